@@ -1,0 +1,1 @@
+"""An inference engine for hybrid models, in JAX and Pallas."""

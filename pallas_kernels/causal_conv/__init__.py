@@ -1,0 +1,38 @@
+"""A short depthwise causal convolution followed by SiLU, which keeps its last inputs by slot.
+
+    run(pool, x, weight, rows, slots) -> (pool, out)
+
+    pool    [slots, *ConvShape.state], in x's type, updated in place
+    x, out  [T, channels]
+    weight  [width, channels], float32; its last row multiplies the current token
+
+It serves decode and prefill rows, and takes snapshots as the gated delta rule does.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hybridserve.pallas_kernels.examples import Scenario
+from hybridserve.pallas_kernels.op import Op, Work
+from hybridserve.pallas_kernels.shapes import ConvShape
+
+
+def _example(shape: ConvShape, scenario: Scenario) -> tuple[Any, ...]:
+    rng = np.random.default_rng(0)
+    pool, slots = scenario.states(rng, shape.state, shape.dtype)
+    x = rng.standard_normal((scenario.padded_tokens, shape.channels), np.float32)
+    weight = rng.standard_normal((shape.width, shape.channels), np.float32)
+    return pool, scenario.activations(x, shape.dtype), weight, scenario.layout(), slots
+
+
+def _work(shape: ConvShape, scenario: Scenario) -> Work:
+    rows = scenario.of_kind("decode", "prefill")
+    tokens = sum(row.length for row in rows)
+    vectors = 2 * tokens + 2 * len(rows) * (shape.width - 1)
+    return Work(
+        2 * tokens * shape.width * shape.channels, vectors * shape.channels * np.dtype(shape.dtype).itemsize
+    )
+
+
+OP = Op("causal_conv", _example, _work)

@@ -1,0 +1,17 @@
+"""The convolution as a window that slides one token at a time."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.recurrence import scan_tokens
+from hybridserve.pallas_kernels.rows import Rows, StateSlots
+
+
+def run(pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots) -> tuple[Array, Array]:
+    def step(state: Array, token: tuple[Array]) -> tuple[Array, Array]:
+        window = jnp.concatenate([state.reshape(len(state), -1), token[0][None]])
+        out = jax.nn.silu(jnp.sum(window.astype(jnp.float32) * weight, axis=0))
+        return window[1:].reshape(state.shape), out.astype(x.dtype)
+
+    return scan_tokens(step, pool, (x,), rows, slots, serves=jnp.ones(len(rows.starts), bool))

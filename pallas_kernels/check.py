@@ -1,0 +1,53 @@
+"""Compares a back end with its op's reference. Tests, start-up and `doctor` all use this."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybridserve.pallas_kernels.examples import Scenario
+from hybridserve.pallas_kernels.op import Backend, Op
+
+TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 4e-3}
+"""The largest error allowed, as a fraction of the reference's largest magnitude."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Comparison:
+    """Runs both on one example, and compares the whole pool and the rows' outputs.
+
+    The example is NaN wherever the op must not look, so a stray read shows as a NaN that the
+    reference lacks, and a stray write as a number where it has NaN.
+    """
+    args = op.example(shape, scenario)
+    with jax.default_matmul_precision("highest"):
+        expected = op.implementation(Backend("reference"))(*args)
+    actual = op.implementation(backend)(*args)
+    defined = scenario.mask(*op.serves)
+    errors = []
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            raise TypeError(f"{op.name} gave {got.dtype}{got.shape}, not {want.dtype}{want.shape}")
+        is_pool = want.shape == args[0].shape
+        part = slice(None) if is_pool else defined[: len(want)]
+        errors.append(_error(np.asarray(got, np.float32)[part], np.asarray(want, np.float32)[part]))
+    return Comparison(max(errors), TOLERANCE[np.dtype(shape.dtype).name])
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    known = ~np.isnan(expected)
+    if (np.isnan(actual) == known).any():
+        return float("inf")
+    if not known.any():
+        return 0.0
+    return float(np.abs(actual - expected)[known].max() / max(np.abs(expected[known]).max(), 1e-30))

@@ -1,0 +1,53 @@
+"""The gated delta rule, which the decode and prefill ops compute for their own kinds of row.
+
+    run(pool, q, k, v, g, beta, rows, slots) -> (pool, out)
+
+    pool     [slots, value_heads, value_dim, key_dim], float32, updated in place
+    q, k     [T, key_heads, key_dim], already normalised and scaled
+    v, out   [T, value_heads, value_dim]
+    g, beta  [T, value_heads], float32: the log of the decay, and the strength of the update
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.examples import Row, Scenario
+from hybridserve.pallas_kernels.shapes import DeltaShape
+
+
+def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
+    """One token of one request: the definition that every back end must match."""
+    q, k, v, g, beta = (x.astype(jnp.float32) for x in token)
+    q, k = (jnp.repeat(x, len(v) // len(x), axis=0)[:, None, :] for x in (q, k))
+    state *= jnp.exp(g)[:, None, None]
+    correction = (v - jnp.sum(state * k, axis=-1)) * beta[:, None]
+    state += correction[:, :, None] * k
+    return state, jnp.sum(state * q, axis=-1).astype(token[2].dtype)
+
+
+def example(shape: DeltaShape, scenario: Scenario) -> tuple[Any, ...]:
+    rng = np.random.default_rng(0)
+    pool, slots = scenario.states(rng, shape.state, np.float32)
+    tokens = scenario.padded_tokens
+    # A shared direction makes keys alike, as a trained model's are, which strains a chunk's inverse.
+    qk = rng.standard_normal((2, tokens, shape.key_heads, shape.key_dim), np.float32) + 1
+    q, k = qk / np.linalg.norm(qk, axis=-1, keepdims=True)
+    v = rng.standard_normal((tokens, shape.value_heads, shape.value_dim), np.float32)
+    # Heads range from a long memory to a decay whose inverse overflows within one chunk.
+    g = -rng.random((tokens, shape.value_heads)) * np.geomspace(0.01, 8, shape.value_heads)
+    beta = rng.random((tokens, shape.value_heads))
+    narrow = [scenario.activations(x, shape.dtype) for x in (q, k, v)]
+    gates = [scenario.activations(x, np.float32) for x in (g, beta)]
+    return pool, *narrow, *gates, scenario.layout(), slots
+
+
+def least_work(shape: DeltaShape, rows: list[Row]) -> tuple[int, int]:
+    """Operations and bytes: three products with the state per token, and each state moved once."""
+    state = int(np.prod(shape.state))
+    tokens = sum(row.length for row in rows)
+    states_moved = sum(bool(row.context) + 1 + len(row.snapshots) for row in rows)
+    per_token = 2 * (shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim)
+    return 6 * state * tokens, 4 * state * states_moved + tokens * per_token * np.dtype(shape.dtype).itemsize

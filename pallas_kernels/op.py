@@ -1,0 +1,65 @@
+"""What every op has: four back ends behind one contract, and examples to check them on."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from hybridserve.pallas_kernels.examples import Scenario
+
+type BackendName = Literal["reference", "xla", "gpu", "tpu"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: BackendName
+    interpret: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} (interpreted)" if self.interpret else self.name
+
+
+class Work(NamedTuple):
+    """The least that one call must do, from which its roofline follows."""
+
+    flops: int
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Op[Shape]:
+    """An op's folder holds `reference`, `xla`, `gpu` and `tpu`, each with a function `run`.
+
+    `run` takes the pool first. In `gpu` and `tpu` it also takes `interpret`, and beside it stands
+    `unsupported(shape, device)`: None, or why the kernel cannot be compiled for that case.
+    """
+
+    name: str
+    example: Callable[[Shape, Scenario], tuple[Any, ...]]
+    """Arguments for `run`, with NaN wherever the op must not look."""
+    work: Callable[[Shape, Scenario], Work]
+    serves: tuple[Literal["decode", "prefill"], ...] = ("decode", "prefill")
+    """The kinds of row whose output is defined. At every other token it is arbitrary."""
+
+    def implementation(self, backend: Backend) -> Callable[..., Any]:
+        return _jitted(self.name, backend)
+
+    def unsupported(self, name: BackendName, shape: Shape, device: jax.Device) -> str | None:
+        return _module(self.name, name).unsupported(shape, device) if name in ("gpu", "tpu") else None
+
+
+def _module(op: str, backend: BackendName) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{op}.{backend}")
+
+
+@functools.cache
+def _jitted(op: str, backend: Backend) -> Callable[..., Any]:
+    """Jitted, so that a model's layers trace and lower each kernel once between them."""
+    run = _module(op, backend.name).run
+    if backend.name in ("gpu", "tpu"):
+        run = functools.partial(run, interpret=backend.interpret)
+    return jax.jit(run)

@@ -1,0 +1,20 @@
+"""The page write, one token at a time."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
+
+
+def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable) -> Array:
+    tokens = locate_tokens(rows, len(k))
+    entries = jnp.concatenate([k, v], axis=-1).astype(pages.dtype)
+
+    def write(token: Array, pages: Array) -> Array:
+        row = tokens.row[token]
+        index, offset = jnp.divmod(table.contexts[row] + tokens.offset[token], pages.shape[2])
+        page = jnp.where(tokens.live[token], table.pages[table.owners[row], index], len(pages))
+        return pages.at[page, :, offset].set(entries[token], mode="drop")
+
+    return jax.lax.fori_loop(0, len(k), write, pages)

@@ -1,0 +1,36 @@
+"""Causal attention for a ragged batch of decodes and prefill chunks, over paged keys and values.
+
+    run(pages, q, rows, table) -> out
+
+    pages   [pages, kv_heads, page_size, 2 * head_dim], which already holds this step's tokens
+    q, out  [T, heads, head_dim]; consecutive heads share a KV head; scores are scaled by head_dim ** -0.5
+
+A token attends to every position of its row up to its own. What lies past a row's last token, even in
+the same page, may be NaN.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hybridserve.pallas_kernels.examples import Scenario
+from hybridserve.pallas_kernels.op import Op, Work
+from hybridserve.pallas_kernels.shapes import AttentionShape
+
+
+def _example(shape: AttentionShape, scenario: Scenario) -> tuple[Any, ...]:
+    rng = np.random.default_rng(0)
+    pages, table = scenario.pages(rng, shape.page, shape.kv_dtype, written=True)
+    q = 2 * rng.standard_normal((scenario.padded_tokens, shape.heads, shape.head_dim), np.float32)
+    return pages, scenario.activations(q, shape.dtype), scenario.layout(), table
+
+
+def _work(shape: AttentionShape, scenario: Scenario) -> Work:
+    rows = scenario.of_kind("decode", "prefill")
+    pairs = sum(row.length * (2 * row.context + row.length + 1) // 2 for row in rows)
+    keys = sum(row.context + row.length for row in rows) * shape.kv_heads * np.dtype(shape.kv_dtype).itemsize
+    queries = sum(row.length for row in rows) * shape.heads * np.dtype(shape.dtype).itemsize
+    return Work(4 * pairs * shape.heads * shape.head_dim, 2 * shape.head_dim * (keys + queries))
+
+
+OP = Op("paged_attention", _example, _work)

@@ -1,0 +1,24 @@
+"""Attention one token at a time, over everything its row's table could address."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
+
+
+def run(pages: Array, q: Array, rows: Rows, table: PageTable) -> Array:
+    num_tokens, heads, head_dim = q.shape
+    kv_heads = pages.shape[1]
+
+    def attend(token: tuple[Array, Array, Array]) -> Array:
+        query, row, offset = token
+        entries = pages[table.pages[table.owners[row]]].swapaxes(1, 2).reshape(-1, kv_heads, 2 * head_dim)
+        visible = jnp.arange(len(entries)) <= table.contexts[row] + offset
+        entries = jnp.where(visible[:, None, None], entries.astype(jnp.float32), 0)
+        keys, values = jnp.split(jnp.repeat(entries, heads // kv_heads, axis=1), 2, axis=-1)
+        scores = jnp.einsum("hd,shd->hs", query.astype(jnp.float32), keys) * head_dim**-0.5
+        return jnp.einsum("hs,shd->hd", jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), values)
+
+    tokens = locate_tokens(rows, num_tokens)
+    return jax.lax.map(attend, (q, tokens.row, tokens.offset)).astype(q.dtype)

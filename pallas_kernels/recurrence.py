@@ -1,0 +1,38 @@
+"""The plain meaning of state slots, shared by the references of all recurrent ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
+
+
+def scan_tokens(
+    step: Callable[[Array, Any], tuple[Array, Array]],
+    pool: Array,
+    inputs: tuple[Array, ...],
+    rows: Rows,
+    slots: StateSlots,
+    serves: Array,
+) -> tuple[Array, Array]:
+    """Runs `step(state, token_inputs) -> (state, output)` along each row that `serves` marks."""
+    tokens = locate_tokens(rows, len(inputs[0]))
+
+    def store(pool: Array, slot: Array, state: Array, wanted: Array) -> Array:
+        return pool.at[jnp.where(wanted & (slot != NULL_SLOT), slot, len(pool))].set(state, mode="drop")
+
+    def advance(carry: tuple[Array, Array], token: Any) -> tuple[tuple[Array, Array], Array]:
+        (pool, state), ((row, offset, live), snapshot, token_inputs) = carry, token
+        start = jnp.where(slots.read[row] == NULL_SLOT, 0, pool[slots.read[row]])
+        state, output = step(jnp.where(offset == 0, start, state), token_inputs)
+        live &= serves[row]
+        pool = store(pool, snapshot, state, live)
+        pool = store(pool, slots.write[row], state, live & (offset == rows.lengths[row] - 1))
+        return (pool, state), output
+
+    per_token = tokens, slots.snapshot[: len(inputs[0])], inputs
+    (pool, _), outputs = jax.lax.scan(advance, (pool, jnp.zeros_like(pool[0])), per_token)
+    return pool, outputs

@@ -1,0 +1,50 @@
+"""The static sizes of each family of ops, which decide their pools' layouts and their kernels."""
+
+import dataclasses
+import math
+
+_LANES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    """A power of two, from 8 to 256."""
+    dtype: str
+    kv_dtype: str
+
+    @property
+    def page(self) -> tuple[int, int, int]:
+        """Each entry is a key followed by its value, so one copy fetches both and fills a TPU's lanes."""
+        return self.kv_heads, self.page_size, 2 * self.head_dim
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaShape:
+    key_heads: int
+    value_heads: int
+    """Consecutive value heads share a key head."""
+    key_dim: int
+    value_dim: int
+    dtype: str
+
+    @property
+    def state(self) -> tuple[int, int, int]:
+        """Always float32."""
+        return self.value_heads, self.value_dim, self.key_dim
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvShape:
+    channels: int
+    width: int
+    dtype: str
+
+    @property
+    def state(self) -> tuple[int, int, int]:
+        """The last `width - 1` inputs, oldest first. Channels are folded so that a TPU pads nothing."""
+        lanes = math.gcd(self.channels, _LANES)
+        return self.width - 1, self.channels // lanes, lanes

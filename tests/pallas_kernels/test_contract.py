@@ -1,0 +1,57 @@
+"""Every back end of every op against its reference. GPU and TPU kernels are interpreted on a CPU."""
+
+import dataclasses
+
+import chex
+import jax
+import pytest
+
+from hybridserve.pallas_kernels.check import compare
+from hybridserve.pallas_kernels.examples import MIXED
+from hybridserve.pallas_kernels.op import Backend
+from tests.pallas_kernels.cases import FAMILY, SCENARIOS, SHAPES
+
+BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
+QUICK = {("tiny", "mixed"), ("wide", "mixed"), ("tiny", "decodes")}
+
+
+def cases():
+    for op, family in FAMILY.items():
+        for shape_name, shape in SHAPES[family].items():
+            for name, scenario in SCENARIOS.items():
+                if scenario.layout().decode_only and "decode" not in op.serves:
+                    continue
+                if shape_name != "tiny" and name not in ("mixed", "decodes"):
+                    continue
+                for backend in BACKENDS.values():
+                    quick = (shape_name, name) in QUICK or (backend.name, shape_name) == ("xla", "tiny")
+                    yield pytest.param(
+                        op,
+                        backend,
+                        shape,
+                        scenario,
+                        id=f"{op.name}-{backend.name}-{shape_name}-{name}",
+                        marks=() if quick else pytest.mark.slow,
+                    )
+
+
+@pytest.mark.parametrize(("op", "backend", "shape", "scenario"), list(cases()))
+def test_output_and_pool_match_the_reference(op, backend, shape, scenario):
+    comparison = compare(op, backend, shape, scenario)
+    assert comparison.passed, comparison
+
+
+@pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)
+def test_one_trace_serves_any_rows_of_a_bucket(op):
+    shape = SHAPES[FAMILY[op]]["tiny"]
+    *inputs, rows, places = op.example(shape, MIXED)
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def run(rows):
+        return op.implementation(Backend("xla"))(*inputs, rows, places)
+
+    fewer = dataclasses.replace(MIXED, rows=MIXED.rows[:3]).layout()
+    expected = jax.eval_shape(op.implementation(Backend("reference")), *inputs, rows, places)
+    chex.assert_trees_all_equal_shapes_and_dtypes(run(rows), run(fewer), expected)
