@@ -1,0 +1,123 @@
+"""Divides a step's attention into pieces of work for the GPU kernel.
+
+A KV head's queries form one matrix, with a *line* for each token and each head of its group. A *tile*
+is a run of one row's lines, and a *piece* is a tile against a run of that row's keys, which it takes
+in *steps*. A plan depends on no layer, so XLA computes it once per step.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Int
+
+from hybridserve.pallas_kernels.rows import PageTable
+
+LINE_ALIGNMENT = 8
+"""A copy into swizzled shared memory starts at a multiple of this. Misaligned, it reads the wrong lines."""
+_FEWEST_KEYS = 256
+"""A piece shorter than this costs more to start and to merge than it saves."""
+_PIECES_PER_BLOCK = 4
+"""Several short pieces share out more evenly than one long one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    group: int
+    """Lines per token."""
+    lines: int
+    """Lines per tile."""
+    keys: int
+    """Keys per step."""
+    splits: int
+    """The most pieces per tile."""
+    fill: int | None
+    """How many pieces fill the device, so that a large batch is split less. None ignores the batch."""
+
+
+class Pieces(NamedTuple):
+    """Each field is a table for the kernel, longest piece first, and one entry of it inside the kernel."""
+
+    owner: Array
+    first_line: Array
+    diagonal: Array
+    """Line `i` of the tile sees position `p` if `p * group <= diagonal + i`."""
+    row_end: Array
+    """The first position past the row's last token."""
+    first_step: Array
+    end_step: Array
+    result: Array
+    """Which of the kernel's results it writes. A tile's are consecutive."""
+
+
+class Plan(NamedTuple):
+    count: Int[Array, "1"]
+    pieces: Pieces
+    row_first_line: Int[Array, "R"]
+    row_first_tile: Int[Array, "R"]
+    tile_first_result: Int[Array, "tiles"]
+    tile_splits: Int[Array, "tiles"]
+
+
+def make_plan(
+    starts: Int[Array, "R"], lengths: Int[Array, "R"], table: PageTable, tiling: Tiling, max_tiles: int
+) -> Plan:
+    """Plans the rows of nonzero length, whose lines must fit in `max_tiles` tiles."""
+    row_first_line = starts * tiling.group // LINE_ALIGNMENT * LINE_ALIGNMENT
+    row_lines = jnp.where(lengths > 0, (starts + lengths) * tiling.group - row_first_line, 0)
+    tiles = _repeat(pl.cdiv(row_lines, tiling.lines), max_tiles)
+    row = tiles.parent
+    first_line = row_first_line[row] + tiles.rank * tiling.lines
+    diagonal = first_line + (table.contexts - starts)[row] * tiling.group
+    row_end = (table.contexts + lengths)[row]
+    seen = jnp.minimum(pl.cdiv(diagonal + tiling.lines, tiling.group), row_end)
+    steps = jnp.where(tiles.live, pl.cdiv(seen, tiling.keys), 0)
+
+    span = _steps_per_piece(steps, tiling)
+    splits = pl.cdiv(steps, span)
+    pieces = _repeat(splits, _max_pieces(max_tiles, tiling))
+    tile = pieces.parent
+    first_step = pieces.rank * span[tile]
+    end_step = jnp.minimum(first_step + span[tile], steps[tile])
+    order = jnp.argsort(jnp.where(pieces.live, first_step - end_step, 0)).astype(jnp.int32)
+    of_tile = (field[tile[order]] for field in (table.owners[row], first_line, diagonal, row_end))
+    return Plan(
+        count=jnp.sum(splits, keepdims=True),
+        pieces=Pieces._make([*of_tile, first_step[order], end_step[order], order]),
+        row_first_line=row_first_line,
+        row_first_tile=tiles.firsts,
+        tile_first_result=pieces.firsts,
+        tile_splits=splits,
+    )
+
+
+def _steps_per_piece(steps: Int[Array, "tiles"], tiling: Tiling) -> Int[Array, "tiles"]:
+    span = jnp.maximum(pl.cdiv(steps, tiling.splits), pl.cdiv(_FEWEST_KEYS, tiling.keys))
+    if tiling.fill is None:
+        return span
+    return jnp.maximum(span, pl.cdiv(jnp.sum(steps), _PIECES_PER_BLOCK * tiling.fill))
+
+
+def _max_pieces(tiles: int, tiling: Tiling) -> int:
+    if tiling.fill is None:
+        return tiles * tiling.splits
+    return min(tiles * tiling.splits, tiles + _PIECES_PER_BLOCK * tiling.fill)
+
+
+class _Children(NamedTuple):
+    parent: Array
+    rank: Array
+    """Among those of the same parent."""
+    live: Array
+    firsts: Array
+    """Each parent's first child."""
+
+
+def _repeat(counts: Array, size: int) -> _Children:
+    """Lists `counts[i]` children for each parent `i`, in order, padded to `size`."""
+    ends = jnp.cumsum(counts)
+    child = jnp.arange(size, dtype=jnp.int32)
+    parent = jnp.sum(ends[None, :-1] <= child[:, None], axis=1, dtype=jnp.int32)
+    firsts = ends - counts
+    return _Children(parent, child - firsts[parent], child < ends[-1], firsts)
