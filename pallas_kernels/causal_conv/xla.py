@@ -1,0 +1,33 @@
+"""The convolution as gathers from one array that holds the step's inputs and each row's history."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
+from hybridserve.pallas_kernels.xla_support import load, store
+
+
+def run(pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots) -> tuple[Array, Array]:
+    num_tokens, channels = x.shape
+    kept = len(weight) - 1
+    tokens = locate_tokens(rows, num_tokens)
+    # The barrier finishes the reads of the pool first; fused into a later write, they would copy it.
+    inputs = jax.lax.optimization_barrier(jnp.concatenate([x, load(pool, slots.read).reshape(-1, channels)]))
+    lag = jnp.arange(kept, -1, -1)
+    offset = tokens.offset[:, None] - lag
+    in_history = num_tokens + (tokens.row[:, None] + 1) * kept + offset
+    windows = jnp.where(offset >= 0, jnp.arange(num_tokens)[:, None] - lag, in_history)
+    out = sum(inputs[windows[:, tap]].astype(jnp.float32) * weight[tap] for tap in range(kept + 1))
+
+    def state_after(token: Array) -> Array:
+        return inputs[windows[token, 1:]].reshape(*token.shape, *pool.shape[1:])
+
+    pool = store(pool, slots.write, state_after(rows.starts + rows.lengths - 1))
+    if not rows.decode_only:
+        wanted = slots.snapshot != NULL_SLOT
+        (at,) = jnp.nonzero(wanted, size=num_tokens)
+        pool = jax.lax.fori_loop(
+            0, wanted.sum(), lambda i, pool: store(pool, slots.snapshot[at[i]], state_after(at[i])), pool
+        )
+    return pool, jax.nn.silu(out).astype(x.dtype)

@@ -1,0 +1,57 @@
+"""Which back end serves each op, chosen once at start-up and never silently."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from hybridserve.pallas_kernels.op import Backend, BackendName, Op
+
+type Use = tuple[Op[Any], Any]
+"""An op, and the shape at which a model calls it."""
+
+type Verifier = Callable[[Op[Any], Backend, Any], str | None]
+"""Runs a kernel against its reference, and returns what went wrong, if anything."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    op: Op[Any]
+    shape: Any
+    backend: Backend
+    reason: str | None = None
+    """Why the XLA form serves on an accelerator."""
+    failed_check: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    choices: tuple[Choice, ...]
+
+    def __call__(self, op: Op[Any], shape: Any) -> Callable[..., Any]:
+        backend = next(choice.backend for choice in self.choices if (choice.op, choice.shape) == (op, shape))
+        return op.implementation(backend)
+
+
+def choose_kernels(uses: Iterable[Use], wanted: str, device: jax.Device, verify: Verifier) -> Kernels:
+    """`wanted` is "auto" or a back end's name. A kernel that is named must serve, or this raises."""
+    return Kernels(tuple(_choose(op, shape, wanted, device, verify) for op, shape in dict.fromkeys(uses)))
+
+
+def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Verifier) -> Choice:
+    if wanted == "xla" or (wanted == "auto" and device.platform == "cpu"):
+        return Choice(op, shape, Backend("xla"))
+    name: BackendName = "tpu" if (device.platform if wanted == "auto" else wanted) == "tpu" else "gpu"
+    if device.platform == "cpu":
+        return Choice(op, shape, Backend(name, interpret=True))
+    if (name == "tpu") != (device.platform == "tpu"):
+        raise ValueError(f'kernels="{name}" cannot run on {device.device_kind}; use kernels="auto".')
+
+    unsupported = op.unsupported(name, shape, device)
+    problem = unsupported or verify(op, Backend(name), shape)
+    if problem is None:
+        return Choice(op, shape, Backend(name))
+    if wanted != "auto":
+        raise ValueError(f'The {name} kernel for {op.name} cannot serve ({problem}); use kernels="auto".')
+    return Choice(op, shape, Backend("xla"), problem, failed_check=not unsupported)

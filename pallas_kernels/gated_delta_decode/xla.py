@@ -1,0 +1,28 @@
+"""The decode step as an XLA loop over the live rows, so that one row's state stays in a CPU's cache."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.xla_support import load, store
+
+
+def run(
+    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array, rows: Rows, slots: StateSlots
+) -> tuple[Array, Array]:
+    num_rows = len(rows.starts)
+    q, k = (jnp.repeat(x[:num_rows], v.shape[1] // x.shape[1], axis=1).astype(jnp.float32) for x in (q, k))
+    decay, overlap = jnp.exp(g[:num_rows, :, None]), jnp.sum(q * k, axis=-1, keepdims=True)
+
+    def advance(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        pool, out = carry
+        state = load(pool, slots.read[row])
+        # Both products use the old state, so the new one is never read back.
+        recalled, answer = (decay[row] * jnp.sum(state * x[row][:, None], axis=-1) for x in (k, q))
+        correction = (v[row] - recalled) * beta[row][:, None]
+        state = state * decay[row][..., None] + correction[..., None] * k[row][:, None]
+        answer += correction * overlap[row]
+        return store(pool, slots.write[row], state), out.at[row].set(answer.astype(out.dtype))
+
+    return jax.lax.fori_loop(0, rows.num_decodes, advance, (pool, jnp.zeros_like(v[:num_rows])))
