@@ -1,0 +1,1 @@
+"""Flax models: shared layers, one short file per family, and checkpoint loading."""

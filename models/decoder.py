@@ -1,0 +1,68 @@
+"""A stack of pre-norm blocks, each a token mixer and an MLP, between an embedding and a head."""
+
+from collections.abc import Iterable
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from hybridserve.models.config import AttentionConfig, DeltaConfig, Formats, ModelConfig
+from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
+from hybridserve.models.layers.attention import Attention
+from hybridserve.models.layers.basic import Linear, RMSNorm, SwiGLU
+from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
+from hybridserve.pallas_kernels.dispatch import Use
+
+_LAYER = "{body}layers.{layer}"
+
+
+class Block(nnx.Module):
+    def __init__(self, mixer: AttentionConfig | DeltaConfig, config: ModelConfig, formats: Formats) -> None:
+        self.mixer_norm = _norm(f"{_LAYER}.input_layernorm", config)
+        self.mixer = (
+            Attention(f"{_LAYER}.self_attn", mixer, config, formats)
+            if isinstance(mixer, AttentionConfig)
+            else GatedDeltaNet(f"{_LAYER}.linear_attn", mixer, config, formats)
+        )
+        self.mlp_norm = _norm(f"{_LAYER}.post_attention_layernorm", config)
+        self.mlp = SwiGLU(f"{_LAYER}.mlp", config.hidden_size, config.mlp_size, formats.dtype, bias=config.mlp_bias)
+
+    @jax.jit  # so that blocks of one kind are traced once
+    def __call__(
+        self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch
+    ) -> tuple[Float[Array, "T hidden"], LayerPools]:
+        mixed, pools = self.mixer(self.mixer_norm(x), pools, batch)
+        x += mixed
+        return x + self.mlp(self.mlp_norm(x)), pools
+
+
+class Decoder(nnx.Module):
+    """Built with shapes in place of weights. `loading` fills them in."""
+
+    def __init__(self, config: ModelConfig, formats: Formats) -> None:
+        hidden, vocab = config.hidden_size, config.vocab_size
+        self.embedding = Linear(hidden, {"{body}embed_tokens": vocab}, formats.dtype)
+        self.blocks = nnx.List([Block(mixer, config, formats) for mixer in config.mixers])
+        self.norm = _norm("{body}norm", config)
+        self.head = None if config.tied_embeddings else Linear(hidden, {"lm_head": vocab}, formats.dtype)
+
+    def caches(self) -> list[dict[str, Cache]]:
+        """What each layer caches, in the structure of `Pools`."""
+        return [block.mixer.caches() for block in self.blocks]
+
+    def ops(self) -> Iterable[Use]:
+        return (use for block in self.blocks for use in block.mixer.ops())
+
+    def __call__(self, pools: Pools, batch: Batch) -> tuple[Float[Array, "T hidden"], Pools]:
+        x, updated = self.embedding.kernel[...][batch.tokens], []
+        for block, layer_pools in zip(self.blocks, pools, strict=True):
+            x, layer_pools = block(x, layer_pools, batch)
+            updated.append(layer_pools)
+        return self.norm(x), updated
+
+    def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
+        return (self.embedding if self.head is None else self.head).in_float32(hidden)
+
+
+def _norm(name: str, config: ModelConfig) -> RMSNorm:
+    return RMSNorm(name, config.hidden_size, config.norm_eps, config.norm_offset)

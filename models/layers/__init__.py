@@ -1,0 +1,1 @@
+"""Layers that families share. Each takes the name under which a checkpoint stores it."""

@@ -1,0 +1,51 @@
+"""Grouped-query attention over paged keys and values."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from hybridserve.models.config import AttentionConfig, Formats, ModelConfig
+from hybridserve.models.interface import Batch, Cache, LayerPools
+from hybridserve.models.layers.basic import Linear, RMSNorm
+from hybridserve.pallas_kernels import page_write, paged_attention
+from hybridserve.pallas_kernels.dispatch import Use
+from hybridserve.pallas_kernels.shapes import AttentionShape
+
+
+class Attention(nnx.Module):
+    def __init__(self, name: str, config: AttentionConfig, model: ModelConfig, formats: Formats) -> None:
+        self.config = config
+        self.shape = AttentionShape(
+            config.heads, config.kv_heads, config.head_dim, formats.page_size, formats.dtype, formats.kv_dtype
+        )
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        widths = {f"{name}.q_proj": queries * (1 + config.gated), f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        self.qkv = Linear(model.hidden_size, widths, formats.dtype, bias=config.bias)
+        self.out = Linear(queries, {f"{name}.o_proj": model.hidden_size}, formats.dtype, bias=config.bias)
+        if config.qk_norm:
+            self.q_norm = RMSNorm(f"{name}.q_norm", config.head_dim, model.norm_eps, model.norm_offset)
+            self.k_norm = RMSNorm(f"{name}.k_norm", config.head_dim, model.norm_eps, model.norm_offset)
+
+    def caches(self) -> dict[str, Cache]:
+        return {"kv": Cache("paged", self.shape.page, self.shape.kv_dtype)}
+
+    def ops(self) -> list[Use]:
+        return [(page_write.OP, self.shape), (paged_attention.OP, self.shape)]
+
+    def __call__(
+        self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch
+    ) -> tuple[Float[Array, "T hidden"], LayerPools]:
+        config = self.config
+        heads = config.heads, config.kv_heads, config.kv_heads
+        q, k, v = (part.reshape(len(x), n, -1) for part, n in zip(self.qkv.parts(x), heads, strict=True))
+        q, gate = q[..., : config.head_dim], q[..., config.head_dim :]
+        if config.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = config.rope(q, batch.positions), config.rope(k, batch.positions)
+
+        pages = batch.kernels(page_write.OP, self.shape)(pools["kv"], k, v, batch.rows, batch.table)
+        out = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, batch.table)
+        if config.gated:
+            out = (out * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
+        return self.out(out.reshape(len(x), -1)), {"kv": pages}

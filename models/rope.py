@@ -1,0 +1,42 @@
+"""Rotary position embeddings, in the rotate-half form."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    """One for each pair of rotated channels. A head's remaining channels pass through."""
+
+    @classmethod
+    def from_parameters(cls, parameters: dict[str, Any], head_dim: int) -> Self:
+        rotated = int(head_dim * parameters["partial_rotary_factor"])
+        # In float32, as transformers has it: at long contexts the rounding shows in the angles.
+        exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
+        frequencies = 1 / np.float32(parameters.get("rope_theta", 10000.0)) ** exponents
+        kind = parameters.get("rope_type", parameters.get("type", "default"))
+        if kind == "llama3":
+            frequencies = _stretch_long_waves(frequencies, parameters)
+        elif kind != "default":
+            raise ValueError(f"config.json asks for {kind} RoPE scaling, and only llama3's is supported.")
+        return cls(tuple(frequencies.tolist()))
+
+    def __call__(self, x: Float[Array, "T heads dim"], positions: Int[Array, "T"]) -> Float[Array, "T heads dim"]:
+        half = len(self.frequencies)
+        angles = positions.astype(jnp.float32)[:, None, None] * np.float32(self.frequencies)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+        rotated = first * cos - second * sin, second * cos + first * sin, rest
+        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+
+
+def _stretch_long_waves(frequencies: np.ndarray, parameters: dict[str, Any]) -> np.ndarray:
+    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    turns = parameters["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    return frequencies * (kept + (1 - kept) / parameters["factor"])
