@@ -1,7 +1,13 @@
 """What the Mosaic GPU kernels share: how they are interpreted, and which devices can run them."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+type Ref = Any
+"""A kernel's view of memory. JAX has no one public type that covers refs and their slices."""
 
 _AMPERE, _HOPPER = 8, 9
 
@@ -9,6 +15,41 @@ _AMPERE, _HOPPER = 8, 9
 def interpret_params(interpret: bool) -> plgpu.InterpretGPUParams | None:
     """The `interpret` argument of `plgpu.kernel`."""
     return plgpu.InterpretGPUParams(detect_races=True) if interpret else None
+
+
+def compiler_params(**options: Any) -> plgpu.CompilerParams:
+    """For kernels that state every layout. The hardware's `exp` is good to two units in the last place."""
+    return plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, **options)
+
+
+def grid_size(blocks: int, interpret: bool) -> int:
+    """How many blocks to launch, for a kernel whose blocks stride over its live work.
+
+    The interpreter pays for every block, live or not, and two are enough to exercise the striding.
+    """
+    return min(blocks, 2) if interpret else blocks
+
+
+def unravel(index: jax.Array, inner_sizes: Sequence[int]) -> list[jax.Array]:
+    """The coordinates of a flat index, outermost first, given the sizes of all but the outermost axis."""
+    inner: list[jax.Array] = []
+    for size in reversed(inner_sizes):
+        inner.insert(0, jax.lax.rem(index, size))
+        index = jax.lax.div(index, size)
+    return [index, *inner]
+
+
+def load(ref: Ref, layout: Any) -> jax.Array:
+    """Reads unswizzled memory, for which Mosaic cannot plan around bank conflicts."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """Writes unswizzled memory. JAX 0.11 has no `plgpu.store`, and needs none."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
 
 
 def needs_nvidia(device: jax.Device) -> str | None:

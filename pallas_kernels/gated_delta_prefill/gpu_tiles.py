@@ -1,0 +1,58 @@
+"""Tiles as Hopper's matrix units take them: operands in shared memory, results in registers."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.mosaic_gpu import Ref
+
+WGMMA_ROWS = 64
+TILE = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
+_SWIZZLE_BYTES = 128
+
+
+def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory that `wgmma` can read, either way round."""
+    tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))
+
+
+def publish(ref: Ref, value: Array) -> None:
+    """Stores an operand, with the fence that the matrix units and the copy engine need to see it."""
+    ref[...] = value.astype(ref.dtype)
+    plgpu.commit_smem()
+
+
+def transposed(ref: Ref) -> Ref:
+    return ref.transpose((1, 0))
+
+
+def accumulator(rows: int, columns: int) -> Any:
+    return plgpu.ACC((rows, columns), jnp.float32)
+
+
+def matmul(left: Ref, right: Ref) -> Array:
+    def multiply(product: Ref) -> Array:
+        plgpu.wgmma(product, left, right)
+        return product[...]
+
+    return pl.run_scoped(multiply, accumulator(left.shape[0], right.shape[1]))
+
+
+def by_row(values: Array, shape: tuple[int, ...]) -> Array:
+    """A tile whose row `i` is all `values[i]`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (0,)), TILE)
+
+
+def by_column(values: Array, shape: tuple[int, ...]) -> Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, shape, (1,)), TILE)
+
+
+def indices(shape: tuple[int, ...], axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE)
