@@ -3,6 +3,8 @@
 Decodes and prefills are two launches of one kernel, with tiles of different heights.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -10,14 +12,24 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.mosaic_gpu import needs_hopper
 from hybridserve.pallas_kernels.paged_attention.gpu_kernel import WARPGROUP_LINES, attend
-from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Plan, Tiling, make_plan
+from hybridserve.pallas_kernels.paged_attention.gpu_merge import merge
+from hybridserve.pallas_kernels.paged_attention.gpu_plan import (
+    FEWEST_KEYS,
+    LINE_ALIGNMENT,
+    Plan,
+    Tiling,
+    make_plan,
+)
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.shapes import AttentionShape
 
+type _Grouped = Float[Array, "tokens kv_heads group head_dim"]
+type _PerLine = Int[Array, "#tokens #group"]
+
 _H100_CORES = 132
 _MAX_SPLITS = 64
-_MERGED_TOKENS = 2048
-"""The merge reads every split that a token could have, so tokens times splits is held to this."""
+# Several short pieces share out more evenly than one long one, but a prefill's cost more to merge.
+_DECODE_PIECES_PER_CORE, _PREFILL_PIECES_PER_CORE = 4, 2
 
 
 def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
@@ -44,101 +56,78 @@ def run(
     """
     if interpret:
         pages = pages.astype(q.dtype)
+    launcher = _Launcher(pages, table, splits, interpret)
     num_tokens, num_rows = len(q), len(rows.starts)
-    grouped = q.reshape(num_tokens, pages.shape[1], -1, q.shape[-1]).swapaxes(0, 1)
-    out = _attend_decodes(pages, grouped[:, :num_rows], rows, table, splits, interpret)
-    out = jnp.pad(out, ((0, 0), (0, num_tokens - num_rows), (0, 0), (0, 0)))
+    grouped = q.reshape(num_tokens, pages.shape[1], -1, q.shape[-1])
+    out = _pad(_attend_decodes(launcher, grouped[:num_rows], rows), axis=0, multiple=num_tokens)
     if not rows.decode_only:
-        is_decode = (jnp.arange(num_tokens) < rows.num_decodes)[:, None, None]
-        out = jnp.where(is_decode, out, _attend_prefills(pages, grouped, rows, table, splits, interpret))
-    return out.swapaxes(0, 1).reshape(q.shape)
+        is_decode = (jnp.arange(num_tokens) < rows.num_decodes)[:, None, None, None]
+        out = jnp.where(is_decode, out, _attend_prefills(launcher, grouped, rows))
+    return out.reshape(q.shape)
 
 
-def _attend_decodes(
-    pages: Array,
-    q: Float[Array, "kv_heads R group head_dim"],
-    rows: Rows,
-    table: PageTable,
-    splits: int | None,
-    interpret: bool,
-) -> Float[Array, "kv_heads R group head_dim"]:
+@dataclasses.dataclass(frozen=True)
+class _Launcher:
+    pages: Array
+    table: PageTable
+    splits: int | None
+    interpret: bool
+
+    @property
+    def cores(self) -> int:
+        """The interpreter runs blocks one after another, so more would only cost time."""
+        return 1 if self.interpret else getattr(jax.local_devices()[0], "core_count", _H100_CORES)
+
+    def tiling(self, q: _Grouped, lines: int, pieces_per_core: int) -> Tiling:
+        _, kv_heads, group, head_dim = q.shape
+        # Wider heads leave no registers for 128 scores. Narrower ones are toys, with short contexts.
+        keys = 128 if 64 <= head_dim <= 128 else 64
+        if self.splits is not None:
+            return Tiling(group, lines, keys, self.splits, fill=None)
+        fill = pl.cdiv(pieces_per_core * self.cores, kv_heads)
+        longest_context = self.table.pages.shape[1] * self.pages.shape[2]
+        splits = min(pl.cdiv(longest_context, FEWEST_KEYS), _MAX_SPLITS)
+        return Tiling(group, lines, keys, splits, fill)
+
+    def __call__(self, q: _Grouped, plan: Plan, tiling: Tiling, tile: _PerLine, line: _PerLine) -> _Grouped:
+        """Runs the plan, and picks the given line of the given tile for each head of each token."""
+        _, kv_heads, _, head_dim = q.shape
+        queries = _pad(q.swapaxes(0, 1).reshape(kv_heads, -1, head_dim), axis=1, multiple=LINE_ALIGNMENT)
+        results, log_weights = attend(
+            self.pages, queries, self.table.pages, plan, tiling, cores=self.cores, interpret=self.interpret
+        )
+        if tiling.splits > 1:
+            results = merge(results, log_weights, plan.merges, interpret=self.interpret)
+        return results[jnp.arange(kv_heads)[:, None], plan.tile_first_result[tile][:, None], line[:, None]]
+
+
+def _attend_decodes(launcher: _Launcher, q: _Grouped, rows: Rows) -> _Grouped:
     """Each row is one tile, its group padded so that the tile starts on an aligned line."""
-    _, num_rows, group, _ = q.shape
-    q = _pad_lines(q, axis=2)
-    tiling = _tiling(q, q.shape[2], splits, interpret)
+    num_rows, _, group, _ = q.shape
+    q = _pad(q, axis=2, multiple=LINE_ALIGNMENT)
+    tiling = launcher.tiling(q, lines=q.shape[2], pieces_per_core=_DECODE_PIECES_PER_CORE)
     row = jnp.arange(num_rows, dtype=jnp.int32)
-    plan = make_plan(row, jnp.where(row < rows.num_decodes, rows.lengths, 0), table, tiling, num_rows)
-    out, log_weights = _launch(pages, q, table, plan, tiling, interpret)
-    return _merge(out, log_weights, plan, tiling, plan.row_first_tile[:, None], jnp.arange(group)[None, :])
+    lengths = jnp.where(row < rows.num_decodes, rows.lengths, 0)
+    plan = make_plan(row, lengths, launcher.table, tiling, max_tiles=num_rows)
+    return launcher(q, plan, tiling, plan.row_first_tile[:, None], jnp.arange(group)[None, :])
 
 
-def _attend_prefills(
-    pages: Array,
-    q: Float[Array, "kv_heads T group head_dim"],
-    rows: Rows,
-    table: PageTable,
-    splits: int | None,
-    interpret: bool,
-) -> Float[Array, "kv_heads T group head_dim"]:
+def _attend_prefills(launcher: _Launcher, q: _Grouped, rows: Rows) -> _Grouped:
     """Tiles cut through tokens where they must, so no group size wastes any of the matrix unit."""
-    _, num_tokens, group, _ = q.shape
+    num_tokens, _, group, _ = q.shape
     num_rows, lines = len(rows.starts), num_tokens * group
-    tiling = _tiling(q, WARPGROUP_LINES * (2 if lines > WARPGROUP_LINES else 1), splits, interpret)
-    most_waste_per_row = LINE_ALIGNMENT - 1 + tiling.lines - 1
+    warpgroups = 2 if lines > WARPGROUP_LINES else 1
+    tiling = launcher.tiling(q, lines=warpgroups * WARPGROUP_LINES, pieces_per_core=_PREFILL_PIECES_PER_CORE)
+    most_waste_per_row = (LINE_ALIGNMENT - 1) + (tiling.lines - 1)
     max_tiles = (lines + num_rows * most_waste_per_row) // tiling.lines
     lengths = jnp.where(jnp.arange(num_rows) >= rows.num_decodes, rows.lengths, 0)
-    plan = make_plan(rows.starts, lengths, table, tiling, max_tiles)
-    out, log_weights = _launch(pages, q, table, plan, tiling, interpret)
+    plan = make_plan(rows.starts, lengths, launcher.table, tiling, max_tiles)
 
     row = locate_tokens(rows, num_tokens).row[:, None]
     line_in_row = jnp.arange(lines).reshape(num_tokens, group) - plan.row_first_line[row]
     tile_in_row, line = jnp.divmod(line_in_row, tiling.lines)
-    return _merge(out, log_weights, plan, tiling, plan.row_first_tile[row] + tile_in_row, line)
+    return launcher(q, plan, tiling, plan.row_first_tile[row] + tile_in_row, line)
 
 
-def _tiling(q: Array, lines: int, splits: int | None, interpret: bool) -> Tiling:
-    kv_heads, num_tokens, group, head_dim = q.shape
-    # Wider heads leave no registers for 128 scores. Narrower ones are toys, with short contexts.
-    keys = 128 if 64 <= head_dim <= 128 else 64
-    if splits is not None:
-        return Tiling(group, lines, keys, splits, fill=None)
-    splits = max(1, min(_MERGED_TOKENS // num_tokens, _MAX_SPLITS))
-    return Tiling(group, lines, keys, splits, fill=pl.cdiv(_cores(interpret), kv_heads))
-
-
-def _cores(interpret: bool) -> int:
-    """The interpreter runs blocks one after another, so more would only cost time."""
-    return 1 if interpret else getattr(jax.local_devices()[0], "core_count", _H100_CORES)
-
-
-def _launch(
-    pages: Array, q: Array, table: PageTable, plan: Plan, tiling: Tiling, interpret: bool
-) -> tuple[Array, Array]:
-    queries = _pad_lines(q.reshape(len(q), -1, q.shape[-1]), axis=1)
-    return attend(pages, queries, table.pages, plan, tiling, cores=_cores(interpret), interpret=interpret)
-
-
-def _pad_lines(x: Array, axis: int) -> Array:
-    return jnp.pad(x, [(0, -size % LINE_ALIGNMENT if i == axis else 0) for i, size in enumerate(x.shape)])
-
-
-def _merge(
-    out: Array,
-    log_weights: Array,
-    plan: Plan,
-    tiling: Tiling,
-    tile: Int[Array, "#tokens #group"],
-    line: Int[Array, "#tokens #group"],
-) -> Float[Array, "kv_heads tokens group head_dim"]:
-    """Picks each line out of its tile's results, and averages them by their share of the softmax."""
-    first = plan.tile_first_result[tile]
-    if tiling.splits == 1:
-        return out[:, first, line]
-    split = jnp.arange(tiling.splits)
-    exists = split < plan.tile_splits[tile][..., None]
-    # Missing splits reread the first, with no weight: it is in cache, and no other row's NaN is in it.
-    result, line = first[..., None] + jnp.where(exists, split, 0), line[..., None]
-    log_weights = jnp.where(exists, log_weights[:, result, line], -jnp.inf)
-    weights = jnp.exp2(log_weights - log_weights.max(axis=-1, keepdims=True))
-    weights /= weights.sum(axis=-1, keepdims=True)
-    return jnp.sum(weights[..., None] * out[:, result, line], axis=-2).astype(out.dtype)
+def _pad(x: Array, axis: int, multiple: int) -> Array:
+    return jnp.pad(x, [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)])

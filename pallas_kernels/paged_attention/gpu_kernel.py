@@ -18,16 +18,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.mosaic_gpu import interpret_params
-from hybridserve.pallas_kernels.paged_attention.gpu_plan import Pieces, Plan, Tiling
+from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Pieces, Plan, Tiling
+from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, empty_softmax
 
 WARPGROUP_LINES = 64
 _MATRIX = plgpu.Layout.WGMMA
-_PER_LINE = _MATRIX.reduce(1)
 _BUFFER_BYTES = 224 * 1024
-"""A block's 227 KiB of shared memory, less room for barriers and reductions."""
+"""A block's 227 KiB of shared memory, less room for barriers and alignment."""
 _MAX_SLOTS = 12
-_NO_SCORE = -1e30
-"""Finite, so that a line that sees no key of a piece gets no weight instead of NaN."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +52,7 @@ class _Config:
 
 
 class _Refs(NamedTuple):
-    count: Any
+    total: Any
     pieces: Pieces
     table: Any
     pool: Any
@@ -68,12 +66,6 @@ class _Refs(NamedTuple):
     slot_filled: Any
     slot_freed: Any
     values_cleared: Any
-
-
-class _Softmax(NamedTuple):
-    out: Float[Array, "lines head_dim"]
-    peak: Float[Array, "lines"]
-    total: Float[Array, "lines"]
 
 
 def attend(
@@ -96,8 +88,9 @@ def attend(
     slots = 3 if interpret else min(room // tiling.keys, _MAX_SLOTS)
     config = _Config(tiling, kv_heads, head_dim, page_size, min(cores, kv_heads * results), slots, interpret)
 
-    def paged_attention(*refs: Any) -> None:
-        _run_block(config, _Refs(*refs))
+    def paged_attention(total_ref: Any, pieces_ref: Any, *refs: Any) -> None:
+        fields = Pieces._make(pieces_ref.at[field] for field in range(len(Pieces._fields)))
+        _run_block(config, _Refs(total_ref, fields, *refs))
 
     return plgpu.kernel(
         paged_attention,
@@ -110,9 +103,9 @@ def attend(
         grid_names=("block",),
         num_threads=config.consumers + 1,
         thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=interpret_params(interpret),
-    )(plan.count, plan.pieces, table, pages.reshape(-1, 2 * head_dim), queries)
+    )(plan.total, jnp.stack(plan.pieces), table, pages.reshape(-1, 2 * head_dim), queries)
 
 
 def _scratch(config: _Config, dtype: jnp.dtype) -> tuple[Any, ...]:
@@ -156,7 +149,7 @@ def _for_each_piece(
     `visit` takes and returns the *turn*: how many buffers have passed through the ring.
     """
     forward = lax.axis_index("block")
-    count = refs.count[0] * config.kv_heads
+    count = refs.total[0] * config.kv_heads
 
     def dealt(deal: Array) -> Array:
         return deal * config.blocks + jnp.where(deal & 1 == 0, forward, config.blocks - 1 - forward)
@@ -207,7 +200,7 @@ def _attend_piece(config: _Config, refs: _Refs, index: Array, head: Array, turn:
     diagonal = piece.diagonal + consumer * WARPGROUP_LINES
     _load_queries(config, refs, head, piece.first_line + consumer * WARPGROUP_LINES)
 
-    def attend_step(step: Array, carry: tuple[_Softmax, Array]) -> tuple[_Softmax, Array]:
+    def attend_step(step: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
         softmax, turn = carry
         first_key = step * config.tiling.keys
         key_slot, value_slot = lax.rem(turn, config.slots), lax.rem(turn + 1, config.slots)
@@ -225,7 +218,7 @@ def _attend_piece(config: _Config, refs: _Refs, index: Array, head: Array, turn:
         plgpu.barrier_arrive(refs.slot_freed.at[value_slot])
         return softmax._replace(out=out), turn + 2
 
-    start = _empty_softmax(config.head_dim), turn
+    start = empty_softmax(WARPGROUP_LINES, config.head_dim, _MATRIX), turn
     softmax, turn = lax.fori_loop(piece.first_step, piece.end_step, attend_step, start)
     _store_result(config, refs, softmax, head, piece.result)
     return turn
@@ -236,33 +229,23 @@ def _load_queries(config: _Config, refs: _Refs, head: Array, first_line: Array) 
     consumer, lines = lax.axis_index("warpgroup"), config.lines_per_consumer
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last result is still leaving this buffer
     plgpu.copy_gmem_to_smem(
-        refs.queries.at[head, pl.ds(pl.multiple_of(first_line, 8), lines)],
+        refs.queries.at[head, pl.ds(pl.multiple_of(first_line, LINE_ALIGNMENT), lines)],
         refs.tile.at[consumer, pl.ds(0, lines)],
         refs.tile_loaded.at[consumer],
     )
     plgpu.barrier_wait(refs.tile_loaded.at[consumer])
 
 
-def _store_result(config: _Config, refs: _Refs, softmax: _Softmax, head: Array, result: Array) -> None:
+def _store_result(config: _Config, refs: _Refs, softmax: Softmax, head: Array, result: Array) -> None:
     consumer, lines = lax.axis_index("warpgroup"), config.lines_per_consumer
-    out = softmax.out * _across(1 / softmax.total, softmax.out)
-    refs.tile[consumer] = out.astype(refs.tile.dtype)
+    refs.tile[consumer] = softmax.normalized().astype(refs.tile.dtype)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(
         refs.tile.at[consumer, pl.ds(0, lines)], refs.out.at[head, result, pl.ds(consumer * lines, lines)]
     )
     if config.tiling.splits > 1:
         own_lines = pl.ds(consumer * WARPGROUP_LINES, WARPGROUP_LINES)
-        refs.log_weights[head, result, own_lines] = softmax.peak + jnp.log2(softmax.total)
-
-
-def _empty_softmax(head_dim: int) -> _Softmax:
-    """The total starts at 1, which the first visible key scales to 0, so it can always be divided by."""
-    return _Softmax(
-        out=plgpu.layout_cast(jnp.zeros((WARPGROUP_LINES, head_dim), jnp.float32), _MATRIX),
-        peak=plgpu.layout_cast(jnp.full(WARPGROUP_LINES, _NO_SCORE, jnp.float32), _PER_LINE),
-        total=plgpu.layout_cast(jnp.ones(WARPGROUP_LINES, jnp.float32), _PER_LINE),
-    )
+        refs.log_weights[head, result, own_lines] = softmax.log_weight()
 
 
 def _multiply_keys(queries_ref: Any, keys_ref: Any) -> Array:
@@ -283,14 +266,11 @@ def _mask(scores: Array, diagonal: Array, group: int) -> Array:
     return lax.cond((scores.shape[1] - 1) * group > diagonal, hide, lambda: scores)
 
 
-def _weigh(softmax: _Softmax, scores: Array, head_dim: int) -> tuple[_Softmax, Array]:
-    """One step of the online softmax, in base 2 so that a weight is one multiply-add and one `exp2`."""
+def _weigh(softmax: Softmax, scores: Array, head_dim: int) -> tuple[Softmax, Array]:
     scale = math.log2(math.e) / math.sqrt(head_dim)
-    peak = jnp.maximum(softmax.peak, scores.max(axis=1) * scale)
-    decay = jnp.exp2(softmax.peak - peak)
-    weights = jnp.exp2(scores * scale - _across(peak, scores))
-    out = softmax.out * _across(decay, softmax.out)
-    return _Softmax(out, peak, softmax.total * decay + weights.sum(axis=1)), weights
+    softmax = softmax.raised_to(scores.max(axis=1) * scale)
+    weights = jnp.exp2(scores * scale - across(softmax.peak, scores))  # scaled here, in one multiply-add
+    return softmax._replace(total=softmax.total + weights.sum(axis=1)), weights
 
 
 def _clear_values(config: _Config, refs: _Refs, slot: Array, live: Array) -> None:
@@ -322,7 +302,3 @@ def _add_values(out: Array, weights: Array, values_ref: Any, interpret: bool) ->
         plgpu.commit_smem()
         return out + jnp.dot(weights, values, preferred_element_type=jnp.float32)
     return pl.run_state(lambda out_ref: plgpu.wgmma(out_ref, weights, values_ref))(plgpu.ACC.init(out))
-
-
-def _across(per_line: Array, matrix: Array) -> Array:
-    return lax.broadcast_in_dim(per_line, matrix.shape, [0])

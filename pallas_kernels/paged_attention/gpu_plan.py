@@ -16,10 +16,8 @@ from hybridserve.pallas_kernels.rows import PageTable
 
 LINE_ALIGNMENT = 8
 """A copy into swizzled shared memory starts at a multiple of this. Misaligned, it reads the wrong lines."""
-_FEWEST_KEYS = 256
+FEWEST_KEYS = 256
 """A piece shorter than this costs more to start and to merge than it saves."""
-_PIECES_PER_BLOCK = 4
-"""Several short pieces share out more evenly than one long one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Tiling:
     splits: int
     """The most pieces per tile."""
     fill: int | None
-    """How many pieces fill the device, so that a large batch is split less. None ignores the batch."""
+    """How many pieces per KV head fill the device, so a large batch is split less. None ignores the batch."""
 
 
 class Pieces(NamedTuple):
@@ -51,13 +49,22 @@ class Pieces(NamedTuple):
     """Which of the kernel's results it writes. A tile's are consecutive."""
 
 
+class Merges(NamedTuple):
+    """The tiles of more than one piece. Entries from `total` on are dead."""
+
+    total: Int[Array, "1"]
+    first_result: Int[Array, "tiles"]
+    splits: Int[Array, "tiles"]
+
+
 class Plan(NamedTuple):
-    count: Int[Array, "1"]
+    total: Int[Array, "1"]
+    """How many pieces are live."""
     pieces: Pieces
+    merges: Merges
     row_first_line: Int[Array, "R"]
     row_first_tile: Int[Array, "R"]
     tile_first_result: Int[Array, "tiles"]
-    tile_splits: Int[Array, "tiles"]
 
 
 def make_plan(
@@ -83,26 +90,31 @@ def make_plan(
     order = jnp.argsort(jnp.where(pieces.live, first_step - end_step, 0)).astype(jnp.int32)
     of_tile = (field[tile[order]] for field in (table.owners[row], first_line, diagonal, row_end))
     return Plan(
-        count=jnp.sum(splits, keepdims=True),
+        total=jnp.sum(splits, keepdims=True),
         pieces=Pieces._make([*of_tile, first_step[order], end_step[order], order]),
+        merges=_merges(pieces.firsts, splits),
         row_first_line=row_first_line,
         row_first_tile=tiles.firsts,
         tile_first_result=pieces.firsts,
-        tile_splits=splits,
     )
 
 
+def _merges(first_result: Int[Array, "tiles"], splits: Int[Array, "tiles"]) -> Merges:
+    order = jnp.argsort(-splits)
+    return Merges(jnp.sum(splits > 1, keepdims=True), first_result[order], splits[order])
+
+
 def _steps_per_piece(steps: Int[Array, "tiles"], tiling: Tiling) -> Int[Array, "tiles"]:
-    span = jnp.maximum(pl.cdiv(steps, tiling.splits), pl.cdiv(_FEWEST_KEYS, tiling.keys))
+    span = jnp.maximum(pl.cdiv(steps, tiling.splits), pl.cdiv(FEWEST_KEYS, tiling.keys))
     if tiling.fill is None:
         return span
-    return jnp.maximum(span, pl.cdiv(jnp.sum(steps), _PIECES_PER_BLOCK * tiling.fill))
+    return jnp.maximum(span, pl.cdiv(jnp.sum(steps), tiling.fill))
 
 
 def _max_pieces(tiles: int, tiling: Tiling) -> int:
     if tiling.fill is None:
         return tiles * tiling.splits
-    return min(tiles * tiling.splits, tiles + _PIECES_PER_BLOCK * tiling.fill)
+    return min(tiles * tiling.splits, tiles + tiling.fill)
 
 
 class _Children(NamedTuple):
