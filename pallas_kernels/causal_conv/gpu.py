@@ -1,4 +1,4 @@
-"""The convolution as two kernels of plain 16-byte loads and stores, for every GPU from Ampere on.
+"""The convolution as two kernels of plain vector loads and stores, for every GPU from Ampere on.
 
 The first convolves the flat token axis in parallel tiles and ignores rows, which is right for all
 but each row's first `width - 1` tokens. The second redoes those from the row's state and writes the
@@ -6,8 +6,9 @@ row's new states, so the block that reads a slot is the only one that may write 
 prefill rows needs only the second.
 """
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +23,55 @@ from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, split_i
 from hybridserve.pallas_kernels.shapes import ConvShape
 
 _THREADS = 128
-_CHANNELS_PER_THREAD = 8
+_CHANNELS_PER_THREAD = 4
+"""Eight would take twice the registers, and leave too few blocks to hide latency."""
 _TILE_TOKENS = 8
-_MAX_BLOCKS = 2048
+_MAX_BLOCKS = 4096
 """A block that takes several tiles loads its weights once."""
+
+
+class _Strips:
+    """Gives each block a strip of channels, and each of its threads the same few of every token."""
+
+    def __init__(self, channels: int, items: int, interpret: bool) -> None:
+        vector = math.gcd(pl.cdiv(channels, _THREADS), _CHANNELS_PER_THREAD)
+        # The interpreter ignores layouts and pays by the block, so a tiny model's channels are one strip.
+        is_tiny = channels < _THREADS * _CHANNELS_PER_THREAD or channels % _THREADS
+        self.width = channels if interpret and is_tiny else _THREADS * vector
+        self.count = channels // self.width
+        self.blocks = mosaic_gpu.grid_size(min(items, pl.cdiv(_MAX_BLOCKS, self.count)), interpret)
+        self.interpret = interpret
+        self.layout = plgpu.Layout.TILED(
+            plgpu.Tiling(((1, _THREADS * vector), (32 * vector,), (vector,))),
+            warp_dims=(-3,),
+            lane_dims=(-2,),
+            vector_dim=-1,
+        )
+
+    def launch(self, kernel: Callable[..., None], name: str) -> Callable[..., object]:
+        return plgpu.kernel(
+            kernel,
+            grid=(self.blocks, self.count),
+            grid_names=("block", "strip"),
+            kernel_name=name,
+            # No thread touches another's channels, so stores need no barriers.
+            compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
+            interpret=mosaic_gpu.interpret_params(self.interpret),
+        )
+
+    def load(self, ref: Ref) -> list[Array]:
+        """This block's strip of each of `ref`'s rows."""
+        tile = load(self._strip_of(ref), self.layout)
+        return [tile[row : row + 1] for row in range(len(tile))]
+
+    def store(self, ref: Ref, tokens: list[Array]) -> None:
+        store(self._strip_of(ref), jnp.concatenate(tokens))
+
+    def zeros(self, tokens: int, dtype: jnp.dtype) -> list[Array]:
+        return [plgpu.layout_cast(jnp.zeros((1, self.width), dtype), self.layout)] * tokens
+
+    def _strip_of(self, ref: Ref) -> Ref:
+        return ref.at[:, pl.ds(lax.axis_index("strip") * self.width, self.width)]
 
 
 def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
@@ -73,44 +119,61 @@ def _open_and_close_rows(
     pool_ref: Ref, out_ref: Ref, x: Array, weight: Array, rows: Rows, slots: StateSlots, interpret: bool
 ) -> None:
     """Writes the outputs that depend on each row's state, then the row's snapshots and final state."""
-    past = len(weight) - 1
-    opening = 1 if rows.decode_only else min(past, len(x))
     strips = _Strips(x.shape[1], len(rows.starts), interpret)
+    opening = 1 if rows.decode_only else min(len(weight) - 1, len(x))
 
     def kernel(table: dict[str, Ref], x_ref: Ref, weight_ref: Ref) -> None:
-        def serve(row: Array, start: Array, length: Array, read: Array, write: Array) -> None:
-            inputs = lax.cond(
-                read == NULL_SLOT, lambda: strips.zeros(past, x.dtype), lambda: strips.load(pool_ref.at[read])
-            )
-            for offset in range(opening):
-                inputs += strips.load(x_ref.at[pl.ds(start + jnp.minimum(offset, length - 1), 1)])
-            for offset, output in enumerate(_convolve(inputs, strips.load(weight_ref))):
-                with_token = pl.when(offset < length)
-                with_token(lambda at=offset, y=output: strips.store(out_ref.at[pl.ds(start + at, 1)], [y]))
-
-            def state_after(covered: Array) -> list[Array]:
-                early = [lambda n=n: inputs[n : n + past] for n in range(1, opening + 1)]
-                if rows.decode_only or len(x) <= past:
-                    return lax.switch(covered - 1, early)
-                late = x_ref.at[pl.ds(start + covered - past, past)]
-                return lax.switch(covered - 1, [*early, lambda: strips.load(late)])
-
-            def save(slot: Array, covered: Array) -> None:
-                pl.when(slot != NULL_SLOT)(lambda: strips.store(pool_ref.at[slot], state_after(covered)))
-
-            save(write, length)
-            if not rows.decode_only:
-
-                @pl.loop(table["first_piece"][row], table["first_piece"][row + 1])
-                def _(piece: Array) -> None:
-                    save(table["snapshot"][piece], table["piece_end"][piece] - start)
-
         @pl.loop(lax.axis_index("block"), table["count"][0], step=strips.blocks)
         def _(row: Array) -> None:
             start, length, read, write = (table[name][row] for name in ("start", "length", "read", "write"))
-            pl.when(length > 0)(lambda: serve(row, start, length, read, write))
+
+            def save(slot: Array, inputs: list[Array], covered: Array) -> None:
+                @pl.when(slot != NULL_SLOT)
+                def _() -> None:
+                    late_ref = None if rows.decode_only or len(x) == opening else x_ref
+                    state = _state_after(strips, inputs, opening, late_ref, start, covered)
+                    strips.store(pool_ref.at[slot], state)
+
+            @pl.when(length > 0)
+            def _() -> None:
+                inputs = _read_state(strips, pool_ref, read)
+                for offset in range(opening):
+                    inputs += strips.load(x_ref.at[pl.ds(start + jnp.minimum(offset, length - 1), 1)])
+                for offset, output in enumerate(_convolve(inputs, strips.load(weight_ref))):
+                    token_ref = out_ref.at[pl.ds(start + offset, 1)]
+                    pl.when(offset < length)(functools.partial(strips.store, token_ref, [output]))
+                save(write, inputs, length)
+                if not rows.decode_only:
+
+                    @pl.loop(table["first_piece"][row], table["first_piece"][row + 1])
+                    def _(piece: Array) -> None:
+                        save(table["snapshot"][piece], inputs, table["piece_end"][piece] - start)
 
     strips.launch(kernel, "causal_conv_rows")(_row_table(rows, slots), x, weight)
+
+
+def _read_state(strips: _Strips, pool_ref: Ref, slot: Array) -> list[Array]:
+    return lax.cond(
+        slot == NULL_SLOT,
+        lambda: strips.zeros(pool_ref.shape[1], pool_ref.dtype),
+        lambda: strips.load(pool_ref.at[slot]),
+    )
+
+
+def _state_after(
+    strips: _Strips, inputs: list[Array], opening: int, x_ref: Ref | None, start: Array, covered: Array
+) -> list[Array]:
+    """The state after a row's first `covered` tokens.
+
+    `inputs` is the row's old state and its first `opening` tokens. `x_ref` is None if it has no others.
+    """
+    past = len(inputs) - opening
+    cases: list[Callable[[], list[Array]]] = [
+        functools.partial(list, inputs[count : count + past]) for count in range(1, opening + 1)
+    ]
+    if x_ref is not None:
+        cases.append(lambda: strips.load(x_ref.at[pl.ds(start + covered - past, past)]))
+    return lax.switch(covered - 1, cases)
 
 
 def _row_table(rows: Rows, slots: StateSlots) -> dict[str, Array]:
@@ -122,6 +185,7 @@ def _row_table(rows: Rows, slots: StateSlots) -> dict[str, Array]:
         "write": slots.write,
     }
     if not rows.decode_only:
+        # A piece is a run of a row's tokens that ends at a snapshot or at the row's end.
         pieces = split_into_chunks(rows, slots.snapshot, size=len(slots.snapshot))
         table["first_piece"] = pieces.row_bounds
         table["piece_end"] = pieces.starts + pieces.lengths
@@ -138,46 +202,3 @@ def _convolve(inputs: list[Array], weights: list[Array]) -> list[Array]:
         total = sum(rest, head)
         outputs.append((total / (1 + jnp.exp(-total))).astype(inputs[0].dtype))
     return outputs
-
-
-class _Strips:
-    """Gives each block a strip of channels, and each of its threads the same few of every token."""
-
-    def __init__(self, channels: int, items: int, interpret: bool) -> None:
-        vector = math.gcd(pl.cdiv(channels, _THREADS), _CHANNELS_PER_THREAD)
-        self.width = channels if channels < _THREADS * _CHANNELS_PER_THREAD else _THREADS * vector
-        self.width = self.width if channels % self.width == 0 else channels
-        self.count = channels // self.width
-        self.blocks = mosaic_gpu.grid_size(min(items, pl.cdiv(_MAX_BLOCKS, self.count)), interpret)
-        self.interpret = interpret
-        self.layout = plgpu.Layout.TILED(
-            plgpu.Tiling(((1, _THREADS * vector), (32 * vector,), (vector,))),
-            warp_dims=(-3,),
-            lane_dims=(-2,),
-            vector_dim=-1,
-        )
-
-    def launch(self, kernel: Any, name: str) -> Any:
-        return plgpu.kernel(
-            kernel,
-            grid=(self.blocks, self.count),
-            grid_names=("block", "strip"),
-            kernel_name=name,
-            # No thread touches another's channels, so stores need no barriers.
-            compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
-            interpret=mosaic_gpu.interpret_params(self.interpret),
-        )
-
-    def load(self, ref: Ref) -> list[Array]:
-        """This block's strip of each of `ref`'s rows."""
-        tile = load(self._strip_of(ref), self.layout)
-        return [tile[row : row + 1] for row in range(len(tile))]
-
-    def store(self, ref: Ref, tokens: list[Array]) -> None:
-        store(self._strip_of(ref), jnp.concatenate(tokens))
-
-    def zeros(self, tokens: int, dtype: Any) -> list[Array]:
-        return [plgpu.layout_cast(jnp.zeros((1, self.width), dtype), self.layout)] * tokens
-
-    def _strip_of(self, ref: Ref) -> Ref:
-        return ref.at[:, pl.ds(lax.axis_index("strip") * self.width, self.width)]

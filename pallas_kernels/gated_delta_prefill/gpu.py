@@ -26,6 +26,7 @@ from hybridserve.pallas_kernels.rows import NULL_SLOT, Chunks, Rows, StateSlots,
 from hybridserve.pallas_kernels.shapes import DeltaShape
 
 _TOKEN_ALIGNMENT = 16
+"""Tiled copies see the token axis as groups of 8, and need more than one group."""
 
 
 def unsupported(shape: DeltaShape, device: jax.Device) -> str | None:
@@ -55,7 +56,7 @@ def run(
     # Real heads and buckets are multiples already, so only tiny models pay for padding.
     pool = _pad(pool, 1, 1, WGMMA_ROWS, WGMMA_ROWS)
     q, k, v = (_pad(x, _TOKEN_ALIGNMENT, 1, WGMMA_ROWS) for x in (q, k, v))
-    gates = _pad(jnp.stack([g.T, beta.T]), 1, 1, chunk_size)
+    gates = _pad(jnp.concatenate([g, beta], axis=1), chunk_size, 1).T.reshape(2, g.shape[1], -1)
     solved = solve_tiles(q, k, gates, chunks, chunk_size, interpret)
     pool, out = scan_rows(pool, q, k, v, solved, rows, slots, chunks, interpret)
     return pool[:, :, :value_dim, :key_dim], out[:num_tokens, :, :value_dim]

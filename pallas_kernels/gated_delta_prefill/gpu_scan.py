@@ -1,8 +1,10 @@
 """The sequential pass: a block carries 64 value channels of one head's state along one row.
 
-The state stays in float32 registers. While one chunk is computed, the next one's tile is on its way.
+The state stays in float32 registers. While one chunk is computed, the next two are on their way.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -28,7 +30,7 @@ from hybridserve.pallas_kernels.gated_delta_prefill.gpu_tiles import (
 from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Chunks, Rows, StateSlots
 
-_STAGES = 2
+_STAGES = 3
 _MAX_BLOCKS = 512
 """A block fills a multiprocessor's shared memory, so even a dead one makes others wait."""
 
@@ -165,12 +167,13 @@ def _scan_row(
         publish(smem.state, state)
         plgpu.barrier_wait(smem.arrived.at[stage])
         tile = _Inputs(*(buffer.at[stage] for buffer in smem.stages))
-        state = _advance_chunk(state, tile, smem, out_ref, values, start, length)
-        pl.when(chunk + _STAGES < end)(lambda: fetch(chunk + _STAGES))
+        ahead = chunk + _STAGES - 1
+        prefetch = functools.partial(pl.when(ahead < end), lambda: fetch(ahead))
+        state = _advance_chunk(state, tile, smem, out_ref, values, start, length, prefetch)
         save(snapshot, state)
         return state
 
-    pl.loop(first, jnp.minimum(first + _STAGES, end))(fetch)
+    pl.loop(first, jnp.minimum(first + _STAGES - 1, end))(fetch)
     read = table.read[row]
     state = lax.cond(
         read == NULL_SLOT,
@@ -181,7 +184,14 @@ def _scan_row(
 
 
 def _advance_chunk(
-    state: Array, tile: _Inputs, smem: _Scratch, out_ref: Ref, values: pl.Slice, start: Array, length: Array
+    state: Array,
+    tile: _Inputs,
+    smem: _Scratch,
+    out_ref: Ref,
+    values: pl.Slice,
+    start: Array,
+    length: Array,
+    prefetch: Callable[[], object],
 ) -> Array:
     """Writes a chunk's outputs and returns the state after it.
 
@@ -196,15 +206,15 @@ def _advance_chunk(
 
     # A neighbour's keys would meet only zeros, but NaN times zero is NaN.
     pl.when(length < shape[0])(lambda: publish(tile.k, only_chunk(plgpu.load(tile.k, layout=TILE))))
-    decay = by_row(jnp.exp(load(tile.log_decay, PER_ROW)), shape)
-    total_decay = jnp.exp(tile.log_decay[offset + length - 1])
 
     def read_state(recalled: Ref, old_out: Ref) -> Array:
         plgpu.wgmma(recalled, tile.k, transposed(smem.state))
         plgpu.wgmma(old_out, tile.q, transposed(smem.state))
+        prefetch()
         v = plgpu.load(tile.v, layout=TILE).astype(jnp.float32)
+        decay = by_row(jnp.exp(load(tile.log_decay, PER_ROW)), shape)
         publish(smem.errors, only_chunk(v - decay * plgpu.wgmma_accumulator_load(recalled, wait_n=1)))
-        return old_out[...]
+        return decay * old_out[...]
 
     def mix_errors(updates: Ref, new_out: Ref) -> Array:
         plgpu.wgmma(updates, tile.mixers.at[0], smem.errors)
@@ -214,10 +224,11 @@ def _advance_chunk(
 
     def update_state(change: Ref) -> Array:
         plgpu.wgmma(change, transposed(smem.updates), tile.k)
+        total_decay = jnp.exp(tile.log_decay[offset + length - 1])
         _write_outputs(out.astype(out_ref.dtype), out_ref, values, start, length, smem)
         return total_decay * state + change[...]
 
-    out = decay * pl.run_scoped(read_state, accumulator(*shape), accumulator(*shape))
+    out = pl.run_scoped(read_state, accumulator(*shape), accumulator(*shape))
     out += pl.run_scoped(mix_errors, accumulator(*shape), accumulator(*shape))
     return pl.run_scoped(update_state, accumulator(*state.shape))
 

@@ -23,9 +23,14 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))
 
 
+def narrow(tile: Array, dtype: DTypeLike) -> Array:
+    """Converts two values an instruction. Given the chance, LLVM merges it with a select and does one."""
+    return tile if tile.dtype == dtype else lax.optimization_barrier(tile).astype(dtype)
+
+
 def publish(ref: Ref, value: Array) -> None:
     """Stores an operand, with the fence that the matrix units and the copy engine need to see it."""
-    ref[...] = value.astype(ref.dtype)
+    ref[...] = narrow(value, ref.dtype)
     plgpu.commit_smem()
 
 
