@@ -1,0 +1,30 @@
+"""The causal convolution on a TPU: one kernel for decode rows, and one for prefill rows."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels import mosaic_tpu
+from hybridserve.pallas_kernels.causal_conv import tpu_decode, tpu_prefill
+from hybridserve.pallas_kernels.mosaic_tpu import LANES, SUBLANES
+from hybridserve.pallas_kernels.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.shapes import ConvShape
+
+
+def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
+    if shape.channels % (SUBLANES * LANES):
+        return f"{shape.channels} channels are not a multiple of {SUBLANES * LANES}, a TPU's tile"
+    if not 2 <= shape.width <= SUBLANES + 1:
+        return f"the width must be from 2 to {SUBLANES + 1}, not {shape.width}"
+    return mosaic_tpu.unsupported(device, shape.dtype)
+
+
+def run(
+    pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, *, interpret: bool
+) -> tuple[Array, Array]:
+    num_rows = len(rows.starts)
+    pool, decoded = tpu_decode.run(pool, x[:num_rows], weight, rows, slots, interpret=interpret)
+    if rows.decode_only:
+        return pool, jnp.pad(decoded, ((0, len(x) - num_rows), (0, 0)))
+    pool, out = tpu_prefill.run(pool, x, weight, rows, slots, interpret=interpret)
+    return pool, mosaic_tpu.with_decodes(out, decoded, rows.num_decodes)

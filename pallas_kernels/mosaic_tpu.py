@@ -1,0 +1,154 @@
+"""How every TPU kernel is launched, and what they all need of a device."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array
+
+type Ref = Any
+type Index = Array | int
+
+LANES = 128
+SUBLANES = 8
+PACKED_SUBLANES = 16
+"""The rows of a register that holds bfloat16."""
+
+IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+
+_VMEM_LIMIT_BYTES = 56 << 20
+_KINDS_WITH_LITTLE_VMEM = ("TPU v2", "TPU v3", "TPU v4")
+
+
+def unsupported(device: jax.Device, *dtypes: str) -> str | None:
+    if device.platform != "tpu":
+        return f"TPU kernels do not compile for a {device.platform} device"
+    if device.device_kind.startswith(_KINDS_WITH_LITTLE_VMEM):
+        return f"the kernels need the on-chip memory of a TPU v5 or later, not a {device.device_kind}"
+    for dtype in dtypes:
+        if dtype not in ("bfloat16", "float32"):
+            return f"TPU kernels take bfloat16 or float32, not {dtype}"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Column:
+    """One of the integer arrays that lie end to end in scalar memory."""
+
+    scalars: Ref
+    offset: int
+
+    def __getitem__(self, index: Index) -> Array:
+        return self.scalars[self.offset + index]
+
+
+def launch(
+    kernel: Callable[..., None],
+    *,
+    name: str,
+    plan: Any,
+    grid: tuple[Index, ...] = (),
+    pool: Array | None = None,
+    inputs: Sequence[tuple[Array, pl.BlockSpec]],
+    outputs: Sequence[tuple[jax.ShapeDtypeStruct, pl.BlockSpec]] = (),
+    scratch: Sequence[Any],
+    check_bounds: bool = True,
+    interpret: bool,
+) -> Sequence[Array]:
+    """Runs `kernel(plan, *inputs, pool, *outputs, *scratch)`, and returns `(pool, *outputs)`.
+
+    `plan` is a tree of integer arrays, which reach scalar memory in one copy. The kernel, and each
+    index map as its last argument, gets the same tree and reads it an element at a time.
+    `pool`, if there is one, stays in HBM and is updated in place.
+    """
+    columns, tree = jax.tree.flatten(plan)
+    offsets = [sum(column.size for column in columns[:index]) for index in range(len(columns))]
+    pools = [] if pool is None else [(pool, IN_HBM)]
+
+    def unpack(scalars: Ref) -> Any:
+        return tree.unflatten([_Column(scalars, offset) for offset in offsets])
+
+    def with_plan(spec: pl.BlockSpec) -> pl.BlockSpec:
+        if (index_map := spec.index_map) is None:
+            return spec
+        return pl.BlockSpec(spec.block_shape, lambda *args: index_map(*args[:-1], unpack(args[-1])))
+
+    def body(scalars: Ref, *refs: Ref) -> None:
+        kernel(unpack(scalars), *refs[len(pools) :])  # the pool is read through its output
+
+    return pl.pallas_call(
+        body,
+        name=name,
+        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in (*pools, *outputs)],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=grid,
+            in_specs=[with_plan(spec) for _, spec in (*pools, *inputs)],
+            out_specs=[with_plan(spec) for _, spec in (*pools, *outputs)],
+            scratch_shapes=scratch,
+        ),
+        input_output_aliases={1: 0} if pools else {},
+        compiler_params=pltpu.CompilerParams(
+            vmem_limit_bytes=_VMEM_LIMIT_BYTES, disable_bounds_checks=not check_bounds
+        ),
+        interpret=pltpu.InterpretParams(detect_races=True, dma_execution_mode="eager")
+        if interpret
+        else False,
+    )(
+        jnp.concatenate([column.reshape(-1) for column in columns], dtype=jnp.int32),
+        *(x for x, _ in (*pools, *inputs)),
+    )
+
+
+def repeat(start: Index, stop: Index, step: Callable[[Array], None]) -> None:
+    jax.lax.fori_loop(start, stop, lambda index, _: step(index), None)
+
+
+def matmul(subscripts: str, left: Array, right: Array, dtype: Any) -> Array:
+    """A product on the MXU with operands rounded to `dtype`, accumulated in float32."""
+    precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+    operands = left.astype(dtype), right.astype(dtype)
+    return jnp.einsum(subscripts, *operands, precision=precision, preferred_element_type=jnp.float32)
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def quotient(dividend: Index, divisor: Index) -> Array:
+    """For dividends from 0 up. `//` and `%` spend a dozen operations on negative ones."""
+    return jax.lax.div(jnp.int32(dividend), jnp.int32(divisor))
+
+
+def remainder(dividend: Index, divisor: Index) -> Array:
+    return jax.lax.rem(jnp.int32(dividend), jnp.int32(divisor))
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_axis(x: Array, axis: int, multiple: int) -> Array:
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = (0, -x.shape[axis] % multiple)
+    return jnp.pad(x, padding)
+
+
+def largest_divisor(size: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, max(limit, 1) + 1) if size % divisor == 0)
+
+
+def token_tile(num_tokens: int, limit: int) -> int:
+    """The largest power of two within `limit` that the tokens need, and at least a whole register."""
+    return max(PACKED_SUBLANES, min(1 << (max(limit, 1).bit_length() - 1), pl.next_power_of_2(num_tokens)))
+
+
+def with_decodes(out: Array, decoded: Array, num_decodes: Array) -> Array:
+    """`out`, with its first `num_decodes` tokens taken from `decoded`."""
+    first = out[: len(decoded)]
+    merged = jnp.where(iota(first.shape, 0) < num_decodes, decoded, first)
+    return jax.lax.dynamic_update_slice_in_dim(out, merged, 0, axis=0)

@@ -1,0 +1,113 @@
+"""The page write on a TPU.
+
+Neighbouring positions of a page share words in HBM, so no copy can write just one. Instead, each
+group of positions that gains tokens streams through a ring of buffers: read unless it is wholly
+replaced, merged with the new entries, and written back.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Int
+
+from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
+from hybridserve.pallas_kernels.mosaic_tpu import LANES, PACKED_SUBLANES, Ref, iota, quotient, remainder
+from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.shapes import AttentionShape
+from hybridserve.pallas_kernels.tpu_ring import Ring, Transfer
+
+_TILE_ELEMENTS = 1 << 20
+_BUFFERS = 32
+_WINDOW = 2 * PACKED_SUBLANES
+"""An aligned run of this many tokens holds any segment."""
+
+
+class _Plan(NamedTuple):
+    """The new tokens, cut into segments that each fall in one tile and one group of positions."""
+
+    tile_bounds: Int[Array, "tiles+1"]
+    """Tile `t` holds segments `tile_bounds[t]` up to `tile_bounds[t + 1]`."""
+    starts: Int[Array, "segments"]
+    lengths: Int[Array, "segments"]
+    targets: Int[Array, "segments"]
+    """Where each one's first token goes: its page times the page size, plus its entry in the page."""
+
+
+def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
+    if 2 * shape.head_dim % LANES:
+        return f"a key and value of {shape.head_dim} channels each do not fill a TPU's {LANES} lanes"
+    return mosaic_tpu.unsupported(device, shape.kv_dtype)
+
+
+def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
+    _, kv_heads, page_size, width = pages.shape
+    group = min(page_size, PACKED_SUBLANES)
+    tile = max(_WINDOW, mosaic_tpu.token_tile(len(k), _TILE_ELEMENTS // (kv_heads * width)))
+    entries = jnp.concatenate([k, v], axis=-1).astype(pages.dtype).swapaxes(0, 1)
+    plan = _plan(rows, table, len(k), tile, page_size, group)
+    live_tiles = jnp.sum(plan.tile_bounds < plan.tile_bounds[-1], dtype=jnp.int32)
+    by_tile = pl.BlockSpec((kv_heads, tile, width), lambda index, _: (0, index, 0))
+    (pages,) = mosaic_tpu.launch(
+        _kernel,
+        name="page_write",
+        plan=plan,
+        grid=(jnp.maximum(live_tiles, 1),),
+        pool=pages,
+        inputs=[(mosaic_tpu.pad_axis(entries, 1, tile), by_tile)],
+        scratch=[
+            pltpu.VMEM((_BUFFERS, kv_heads, group, width), pages.dtype),
+            pltpu.SemaphoreType.DMA((_BUFFERS,)),
+        ],
+        interpret=interpret,
+    )
+    return pages
+
+
+def _plan(rows: Rows, table: PageTable, num_tokens: int, tile: int, page_size: int, group: int) -> _Plan:
+    tiles = pl.cdiv(num_tokens, tile)
+    tokens = locate_tokens(rows, num_tokens)
+    positions = table.contexts[tokens.row] + tokens.offset
+    opens = (tokens.offset == 0) | (positions % group == 0) | (jnp.arange(num_tokens) % tile == 0)
+    capacity = min(num_tokens, num_tokens // group + 2 * len(rows.starts) + tiles)
+    _, starts, lengths = tpu_segments.split(tokens.live, opens, capacity)
+    index, entry = jnp.divmod(positions[starts], page_size)
+    page = table.pages[table.owners[tokens.row[starts]], index]
+    precedes_tile = (lengths > 0) & (starts < jnp.arange(tiles + 1)[:, None] * tile)
+    return _Plan(jnp.sum(precedes_tile, axis=1, dtype=jnp.int32), starts, lengths, page * page_size + entry)
+
+
+def _kernel(plan: _Plan, entries: Ref, pages: Ref, groups: Ref, semaphores: Ref) -> None:
+    """The ring drains after each tile, because the next may write the rest of its last group."""
+    tile, page_size, group = entries.shape[1], pages.shape[2], groups.shape[2]
+    first = plan.tile_bounds[pl.program_id(0)]
+
+    def in_pool(item: Array) -> Ref:
+        target = plan.targets[first + item]
+        entry = pl.multiple_of(quotient(remainder(target, page_size), group) * group, group)
+        return pages.at[quotient(target, page_size), :, pl.ds(entry, group)]
+
+    def load(item: Array, buffer: Array) -> list[Transfer]:
+        return [Transfer(in_pool(item), groups.at[buffer], wanted=plan.lengths[first + item] < group)]
+
+    def store(item: Array, buffer: Array) -> list[Transfer]:
+        return [Transfer(groups.at[buffer], in_pool(item))]
+
+    def merge(item: Array, buffer: Array) -> None:
+        start = remainder(plan.starts[first + item], tile)
+        offset = remainder(plan.targets[first + item], group)
+        new = _read_shifted(entries, start, offset)[:, :group]
+        entry = iota(new.shape, 1)
+        is_new = (entry >= offset) & (entry < offset + plan.lengths[first + item])
+        groups[buffer] = jnp.where(is_new, new.astype(groups.dtype), groups[buffer])
+
+    Ring(plan.tile_bounds[pl.program_id(0) + 1] - first, load, store, semaphores).stream(merge)
+
+
+def _read_shifted(entries: Ref, start: Array, offset: Array) -> Array:
+    """A window of entries, rotated so that token `start` is in row `offset`. Only 32-bit rows rotate."""
+    aligned = jnp.minimum(quotient(start, PACKED_SUBLANES) * PACKED_SUBLANES, entries.shape[1] - _WINDOW)
+    window = entries[:, pl.ds(pl.multiple_of(aligned, PACKED_SUBLANES), _WINDOW)].astype(jnp.float32)
+    return pltpu.roll(window, remainder(offset + _WINDOW - (start - aligned), _WINDOW), 1)

@@ -1,0 +1,203 @@
+"""Ragged paged attention on a TPU: an online softmax on the MXU, over blocks of streamed pages.
+
+A grid step serves one segment of a tile of queries. The tile's rows are its tokens for each head of a
+group, so a group reads its keys once. One kernel runs twice: over the decode rows with tiles of one
+token, and over the prefill rows with tiles large enough to keep the MXU busy.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Bool, Float, Int
+
+from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
+from hybridserve.pallas_kernels.mosaic_tpu import (
+    IN_HBM,
+    LANES,
+    SUBLANES,
+    Ref,
+    iota,
+    matmul,
+    pad_axis,
+    quotient,
+    remainder,
+    repeat,
+)
+from hybridserve.pallas_kernels.paged_attention import tpu_pages
+from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.shapes import AttentionShape
+
+_MAX_BLOCK_SIZE = 512
+_BLOCK_BYTES = 2 << 20
+_TILE_ROWS = 1024
+"""Queries per KV head. From about this many, a v6e computes for longer than it waits for pages."""
+_TILE_BYTES = 2 << 20
+_SCORES_AT_ONCE = 1 << 18
+"""The compiler unrolls whole arrays, so past this many scores the KV heads take turns in a loop."""
+
+
+class _Plan(NamedTuple):
+    starts: Int[Array, "segments"]
+    lengths: Int[Array, "segments"]
+    owners: Int[Array, "segments"]
+    horizons: Int[Array, "segments"]
+    """How many positions each segment's last token sees."""
+    blocks_before: Int[Array, "segments"]
+
+
+class _Softmax(NamedTuple):
+    """For each query so far: its highest score, and its sums of weights and of weighted values."""
+
+    peak: Ref
+    weight: Ref
+    total: Ref
+
+
+def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
+    if 2 * shape.head_dim % LANES:
+        return f"a key and value of {shape.head_dim} channels each do not fill a TPU's {LANES} lanes"
+    return mosaic_tpu.unsupported(device, shape.dtype, shape.kv_dtype)
+
+
+def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
+    (num_tokens, heads, head_dim), num_rows = q.shape, len(rows.starts)
+    table = table._replace(pages=pad_axis(table.pages, 1, tpu_pages.TABLE_WINDOW))
+    attend = functools.partial(_attend, pages, rows=rows, table=table, interpret=interpret)
+    is_decode = jnp.arange(num_rows) < rows.num_decodes
+    decoded = attend(q[:num_rows], serves=is_decode, tile=1)
+    if rows.decode_only:
+        return jnp.pad(decoded, ((0, num_tokens - num_rows), (0, 0), (0, 0)))
+    token_bytes = heads * mosaic_tpu.round_up(head_dim, LANES) * q.dtype.itemsize
+    limit = min(_TILE_ROWS * pages.shape[1] // heads, _TILE_BYTES // token_bytes, _MAX_BLOCK_SIZE)
+    out = attend(q, serves=~is_decode, tile=mosaic_tpu.token_tile(num_tokens, limit))
+    return mosaic_tpu.with_decodes(out, decoded, rows.num_decodes)
+
+
+def _attend(
+    pages: Array, q: Array, *, rows: Rows, table: PageTable, serves: Array, tile: int, interpret: bool
+) -> Array:
+    (num_tokens, heads, head_dim), (_, kv_heads, page_size, width) = q.shape, pages.shape
+    entry_bytes = kv_heads * width * pages.dtype.itemsize
+    block_size = mosaic_tpu.token_tile(_MAX_BLOCK_SIZE, _BLOCK_BYTES // entry_bytes)
+    block_size = max(block_size, page_size, LANES)
+    plan, steps = _plan(rows, table, serves, num_tokens, tile, block_size)
+    # Entries are only ever sliced at whole registers. Where a key and its value share one, zeros in
+    # the query cancel the value, and the output's extra channels are dropped.
+    key_width = min(mosaic_tpu.round_up(head_dim, LANES), width)
+    queries = pad_axis(_to_tiles(q, kv_heads, tile), -1, key_width)
+    by_tile = pl.BlockSpec(
+        (None, *queries.shape[1:]), lambda segment, plan: (quotient(plan.starts[segment], tile), 0, 0, 0)
+    )
+    per_query = pltpu.VMEM((*queries.shape[1:3], 1), jnp.float32)
+    (out,) = mosaic_tpu.launch(
+        functools.partial(_kernel, tile=tile),
+        name="paged_attention_decode" if tile == 1 else "paged_attention_prefill",
+        plan=plan,
+        grid=(steps,),
+        inputs=[(queries, by_tile), (table.pages, IN_HBM), (pages, IN_HBM)],
+        outputs=[(jax.ShapeDtypeStruct(queries.shape, q.dtype), by_tile)],
+        scratch=[
+            _Softmax(per_query, per_query, pltpu.VMEM(queries.shape[1:], jnp.float32)),
+            *tpu_pages.scratch(pages, block_size),
+        ],
+        check_bounds=False,  # with small pages, checking each copy would hold up the next
+        interpret=interpret,
+    )
+    return _from_tiles(out[..., -head_dim:], heads, tile)[:num_tokens]
+
+
+def _to_tiles(q: Array, kv_heads: int, tile: int) -> Float[Array, "tiles kv_heads rows head_dim"]:
+    _, heads, head_dim = q.shape
+    tiles = pad_axis(q, 0, tile).reshape(-1, tile, heads, head_dim).swapaxes(1, 2)
+    return pad_axis(tiles.reshape(len(tiles), kv_heads, -1, head_dim), 2, SUBLANES)
+
+
+def _from_tiles(tiles: Array, heads: int, tile: int) -> Float[Array, "T heads head_dim"]:
+    _, kv_heads, _, head_dim = tiles.shape
+    tiles = tiles[:, :, : heads // kv_heads * tile].reshape(-1, heads, tile, head_dim)
+    return tiles.swapaxes(1, 2).reshape(-1, heads, head_dim)
+
+
+def _plan(
+    rows: Rows, table: PageTable, serves: Bool[Array, "R"], num_tokens: int, tile: int, block_size: int
+) -> tuple[_Plan, Array]:
+    tokens = locate_tokens(rows, num_tokens)
+    opens = (tokens.offset == 0) | (jnp.arange(num_tokens) % tile == 0)
+    capacity = min(num_tokens, len(serves) + num_tokens // tile) + tpu_pages.LOOKAHEAD
+    segments = tpu_segments.split(tokens.live & serves[tokens.row], opens, capacity)
+    _, starts, lengths = segments
+    row = tokens.row[starts]
+    horizons = jnp.where(lengths > 0, table.contexts[row] + tokens.offset[starts] + lengths, 0)
+    blocks = quotient(horizons + block_size - 1, block_size)
+    plan = _Plan(starts, lengths, table.owners[row], horizons, jnp.cumsum(blocks) - blocks)
+    return plan, segments.grid_steps
+
+
+def _kernel(
+    plan: _Plan, q: Ref, table: Ref, pages: Ref, out: Ref, softmax: _Softmax, *scratch: Ref, tile: int
+) -> None:
+    stream = tpu_pages.PageStream(plan.owners, plan.horizons, table, pages, *scratch)
+    kv_heads, num_queries, _ = q.shape
+    at_once = mosaic_tpu.largest_divisor(kv_heads, _SCORES_AT_ONCE // (num_queries * stream.block_size))
+    segment = pl.program_id(0)
+    horizon, blocks_before = plan.horizons[segment], plan.blocks_before[segment]
+    start, stop = 0, 1
+    if tile > 1:
+        start = remainder(plan.starts[segment], tile)
+        stop = start + plan.lengths[segment]
+
+    def for_heads(step: Any) -> None:
+        repeat(0, kv_heads // at_once, lambda index: step(pl.ds(index * at_once, at_once)))
+
+    def token(width: int) -> Array:
+        return iota((1, num_queries, width), 1) & (tile - 1)
+
+    def reset(heads: Any) -> None:
+        for ref, value in zip(softmax, (-jnp.inf, 0, 0), strict=True):
+            ref[heads] = jnp.full((at_once, *ref.shape[1:]), value, jnp.float32)
+
+    def attend_block(index: Array) -> None:
+        block = tpu_pages.Block(segment, index * stream.block_size, horizon)
+        buffer = remainder(blocks_before + index, 2)
+        stream.receive(block, buffer)
+
+        def attend_heads(heads: Any) -> None:
+            distance = iota((1, num_queries, stream.block_size), 2) - token(stream.block_size)
+            visible = distance <= horizon - stop - block.position
+            _accumulate(softmax, heads, q[heads], stream.buffers[buffer, :, heads], visible)
+
+        for_heads(attend_heads)
+
+    def finish(heads: Any) -> None:
+        result = (softmax.total[heads] * (1 / softmax.weight[heads])).astype(out.dtype)
+        # Tokens from `stop` on are padding, or a later segment will write them again.
+        out[heads] = result if tile == 1 else jnp.where(token(out.shape[2]) < start, out[heads], result)
+
+    pl.when(segment == 0)(lambda: stream.open(tpu_pages.Block(segment, jnp.int32(0), horizon)))
+    for_heads(reset)
+    repeat(0, quotient(horizon + stream.block_size - 1, stream.block_size), attend_block)
+    for_heads(finish)
+
+
+def _accumulate(
+    softmax: _Softmax,
+    heads: Any,
+    q: Float[Array, "heads queries key_width"],
+    pages: Float[Array, "pages heads page_size width"],
+    visible: Bool[Array, "1 queries block_size"],
+) -> None:
+    key_width, width = q.shape[-1], pages.shape[-1]
+    entries = jnp.stack([pages[:, head].reshape(-1, width) for head in range(len(q))])
+    scores = matmul("hqd,hkd->hqk", q, entries[..., :key_width], q.dtype) * (width // 2) ** -0.5
+    scores = jnp.where(visible, scores, -jnp.inf)
+    old_peak = softmax.peak[heads]
+    peak = jnp.maximum(old_peak, jnp.max(scores, axis=-1, keepdims=True))
+    weights, kept = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+    values = matmul("hqk,hkd->hqd", weights, entries[..., width - key_width :], q.dtype)
+    softmax.peak[heads] = peak
+    softmax.weight[heads] = kept * softmax.weight[heads] + jnp.sum(weights, axis=-1, keepdims=True)
+    softmax.total[heads] = kept * softmax.total[heads] + values

@@ -1,0 +1,118 @@
+"""Streams each segment's pages to the chip, a block at a time, without a pause between segments.
+
+The page table is too large for scalar memory, so there are three stages. While one block is in use,
+the pages of the next are arriving, and so is the window of the table that lists the one after.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Int
+
+from hybridserve.pallas_kernels.mosaic_tpu import LANES, Ref, iota, quotient, remainder, repeat
+
+TABLE_WINDOW = LANES
+"""Entries of the table per copy. A block has at most this many pages."""
+LOOKAHEAD = 2
+"""How many dead segments must follow the last live one."""
+
+
+class Block(NamedTuple):
+    segment: Array
+    position: Array
+    """Of the block's first entry."""
+    horizon: Array
+    """How many positions the segment sees. It is 0 past the last segment."""
+
+
+def scratch(pages: Array, block_size: int) -> list[Any]:
+    """The last three fields of a `PageStream`."""
+    return [
+        pltpu.VMEM((2, block_size // pages.shape[2], *pages.shape[1:]), pages.dtype),
+        pltpu.SMEM((1, TABLE_WINDOW), jnp.int32),
+        pltpu.SemaphoreType.DMA((3,)),
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class PageStream:
+    owners: Int[Array, "segments"]
+    horizons: Int[Array, "segments"]
+    table: Ref
+    pages: Ref
+    buffers: Ref
+    window: Ref
+    semaphores: Ref
+    """One for each of the two buffers, and one for the window."""
+
+    @property
+    def page_size(self) -> int:
+        return self.pages.shape[2]
+
+    @property
+    def block_size(self) -> int:
+        return self.buffers.shape[1] * self.page_size
+
+    def open(self, block: Block) -> None:
+        """Starts on the first block of all, which takes buffer 0."""
+        self._request_window(block)
+        self._request_pages(block, jnp.int32(0))
+
+    def receive(self, block: Block, buffer: Array) -> None:
+        """Requests the following block into the other buffer, and waits for this one."""
+        self._request_pages(self._following(block), 1 - buffer)
+        is_full = block.position + self.block_size <= block.horizon
+        jax.lax.cond(
+            is_full,
+            lambda: self._wait(self.buffers.at[buffer], buffer),
+            lambda: self._receive_tail(block, buffer),
+        )
+
+    def _receive_tail(self, block: Block, buffer: Array) -> None:
+        """Entries past the horizon are cleared, because even a weight of zero would pass on their NaNs."""
+        repeat(0, self._live_pages(block), lambda _: self._wait(self.buffers.at[buffer, 0], buffer))
+        count, _, page_size, width = self.buffers.shape[1:]
+        shape = count, 1, page_size, width
+        is_seen = iota(shape, 0) * page_size + iota(shape, 2) < block.horizon - block.position
+        self.buffers[buffer] = jnp.where(is_seen, self.buffers[buffer], 0)
+
+    def _wait(self, filled: Ref, buffer: Array) -> None:
+        """A semaphore counts bytes, so one wait can cover many copies."""
+        pltpu.make_async_copy(filled, filled, self.semaphores.at[buffer]).wait()
+
+    def _following(self, block: Block) -> Block:
+        position = block.position + self.block_size
+        continues = position < block.horizon
+        segment = jnp.where(continues, block.segment, block.segment + 1)
+        return Block(segment, jnp.where(continues, position, 0), self.horizons[segment])
+
+    def _live_pages(self, block: Block) -> Array:
+        entries = jnp.minimum(block.horizon - block.position, self.block_size)
+        return quotient(entries + self.page_size - 1, self.page_size)
+
+    def _window_copy(self, owner: Array | int, first: Array | int) -> Any:
+        source = self.table.at[pl.ds(owner, 1), pl.ds(first, TABLE_WINDOW)]
+        return pltpu.make_async_copy(source, self.window, self.semaphores.at[2])
+
+    def _request_window(self, block: Block) -> None:
+        @pl.when(block.horizon > 0)
+        def _() -> None:
+            first = quotient(block.position, self.page_size * TABLE_WINDOW) * TABLE_WINDOW
+            self._window_copy(self.owners[block.segment], pl.multiple_of(first, TABLE_WINDOW)).start()
+
+    def _request_pages(self, block: Block, buffer: Array) -> None:
+        first = remainder(quotient(block.position, self.page_size), TABLE_WINDOW)
+
+        def request(index: Array) -> None:
+            page = self.pages.at[self.window[0, first + index]]
+            pltpu.make_async_copy(page, self.buffers.at[buffer, index], self.semaphores.at[buffer]).start()
+
+        @pl.when(block.horizon > 0)
+        def _() -> None:
+            self._window_copy(0, 0).wait()
+            repeat(0, self._live_pages(block), request)
+            self._request_window(self._following(block))
