@@ -39,8 +39,8 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
         return f"needs bfloat16 or float16, since the matrix unit would round {shape.dtype}"
     if shape.kv_dtype != shape.dtype:
         return f"needs the cache in the model's type, {shape.dtype}, not {shape.kv_dtype}"
-    if shape.head_dim % 16 or shape.head_dim > 256:
-        return f"needs a head size that is a multiple of 16 up to 256, not {shape.head_dim}"
+    if shape.head_dim % 32 or shape.head_dim > 256:
+        return f"needs a head size that is a multiple of 32 up to 256, not {shape.head_dim}"
     if (group := shape.heads // shape.kv_heads) > WARPGROUP_LINES:
         return f"needs at most {WARPGROUP_LINES} heads per KV head, not {group}"
     return None
@@ -80,12 +80,13 @@ class _Launcher:
 
     def tiling(self, q: _Grouped, lines: int, pieces_per_core: int) -> Tiling:
         _, kv_heads, group, head_dim = q.shape
-        # Wider heads leave no registers for 128 scores. Narrower ones are toys, with short contexts.
-        keys = 128 if 64 <= head_dim <= 128 else 64
+        page_size = self.pages.shape[2]
+        # Registers hold neither 128 scores beside a wider head, nor the addresses of more than 8 pages.
+        keys = 128 if 64 <= head_dim <= 128 and page_size >= 16 else 64
         if self.splits is not None:
             return Tiling(group, lines, keys, self.splits, fill=None)
         fill = pl.cdiv(pieces_per_core * self.cores, kv_heads)
-        longest_context = self.table.pages.shape[1] * self.pages.shape[2]
+        longest_context = self.table.pages.shape[1] * page_size
         splits = min(pl.cdiv(longest_context, FEWEST_KEYS), _MAX_SPLITS)
         return Tiling(group, lines, keys, splits, fill)
 

@@ -130,7 +130,11 @@ def _run_block(config: _Config, refs: _Refs) -> None:
     def produce() -> None:
         if short_of_registers:
             plgpu.set_max_registers(40, action="decrease")
-        _for_each_piece(config, refs, _fetch_piece)
+        turn = _for_each_piece(config, refs, _fetch_piece)
+
+        @pl.loop(0, jnp.minimum(turn, config.slots))
+        def drain(slot: Array) -> None:  # Pallas wants a thread that waits on a barrier to see every phase
+            plgpu.barrier_wait(refs.slot_freed.at[slot])
 
     def consume() -> None:
         if short_of_registers:
@@ -143,7 +147,7 @@ def _run_block(config: _Config, refs: _Refs) -> None:
 
 def _for_each_piece(
     config: _Config, refs: _Refs, visit: Callable[[_Config, _Refs, Array, Array, Array], Array]
-) -> None:
+) -> Array:
     """Deals pieces to the blocks back and forth, which evens out their lengths, since they are sorted.
 
     `visit` takes and returns the *turn*: how many buffers have passed through the ring.
@@ -159,7 +163,8 @@ def _for_each_piece(
         return visit(config, refs, index, head, turn)
 
     whole_deals = lax.div(count, config.blocks)
-    lax.fori_loop(0, whole_deals + (dealt(whole_deals) < count).astype(jnp.int32), take, jnp.int32(0))
+    deals = whole_deals + (dealt(whole_deals) < count).astype(jnp.int32)
+    return lax.fori_loop(0, deals, take, jnp.int32(0))
 
 
 def _fetch_piece(config: _Config, refs: _Refs, index: Array, head: Array, turn: Array) -> Array:
