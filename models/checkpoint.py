@@ -24,10 +24,14 @@ def locate(model: str, *, weights: bool) -> Path:
         raise ValueError(f"There is no folder {model!r}.")
     patterns = _SMALL_FILES + ["*.safetensors"] * weights
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"])
+        )
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
-        raise ValueError(f"{model} is not a folder, and could not be fetched from the hub ({cause}).") from error
+        raise ValueError(
+            f"{model} is not a folder, and could not be fetched from the hub ({cause})."
+        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -53,7 +57,9 @@ class TensorFiles:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (not a dict)
                     if name in self._files:
-                        raise ValueError(f"The tensor {name} is in both {self._files[name].name} and {path.name}.")
+                        raise ValueError(
+                            f"The tensor {name} is in both {self._files[name].name} and {path.name}."
+                        )
                     header = file.get_slice(name)
                     self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
                     self._files[name] = path

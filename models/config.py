@@ -33,7 +33,9 @@ class Settings:
             raise ValueError(f"config.json sets {key} to {value!r}, and only {supported!r} is supported.")
 
     def rope(self, head_dim: int, *, default_fraction: float = 1.0) -> Rope:
-        flat = {key: self._values[key] for key in ("rope_theta", "partial_rotary_factor") if key in self._values}
+        flat = {
+            key: self._values[key] for key in ("rope_theta", "partial_rotary_factor") if key in self._values
+        }
         nested = self.get("rope_scaling", None) or self.get("rope_parameters", {})
         return Rope.from_parameters({"partial_rotary_factor": default_fraction, **flat, **nested}, head_dim)
 
@@ -50,7 +52,9 @@ class AttentionConfig:
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
-            raise ValueError(f"config.json has {self.heads} heads, which {self.kv_heads} KV heads cannot share.")
+            raise ValueError(
+                f"config.json has {self.heads} heads, which {self.kv_heads} KV heads cannot share."
+            )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,7 +25,9 @@ class Block(nnx.Module):
             else GatedDeltaNet(f"{_LAYER}.linear_attn", mixer, config, formats)
         )
         self.mlp_norm = _norm(f"{_LAYER}.post_attention_layernorm", config)
-        self.mlp = SwiGLU(f"{_LAYER}.mlp", config.hidden_size, config.mlp_size, formats.dtype, bias=config.mlp_bias)
+        self.mlp = SwiGLU(
+            f"{_LAYER}.mlp", config.hidden_size, config.mlp_size, formats.dtype, bias=config.mlp_bias
+        )
 
     @jax.jit  # so that blocks of one kind are traced once
     def __call__(

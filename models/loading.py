@@ -72,7 +72,9 @@ def _check(expected: dict[str, tuple[int, ...]], files: TensorFiles, unused: str
         raise ValueError(f"The checkpoint has {_listed(extra)}, which its config.json gives no place to.")
     for name, shape in expected.items():
         if files.shapes[name] != shape:
-            raise ValueError(f"The tensor {name} has shape {files.shapes[name]}, but config.json implies {shape}.")
+            raise ValueError(
+                f"The tensor {name} has shape {files.shapes[name]}, but config.json implies {shape}."
+            )
         if files.dtypes[name] not in _FLOATS:
             raise ValueError(f"The tensor {name} is stored as {files.dtypes[name]}, which is not supported.")
 

@@ -26,7 +26,9 @@ class Rope:
             raise ValueError(f"config.json asks for {kind} RoPE scaling, and only llama3's is supported.")
         return cls(tuple(frequencies.tolist()))
 
-    def __call__(self, x: Float[Array, "T heads dim"], positions: Int[Array, "T"]) -> Float[Array, "T heads dim"]:
+    def __call__(
+        self, x: Float[Array, "T heads dim"], positions: Int[Array, "T"]
+    ) -> Float[Array, "T heads dim"]:
         half = len(self.frequencies)
         angles = positions.astype(jnp.float32)[:, None, None] * np.float32(self.frequencies)
         cos, sin = jnp.cos(angles), jnp.sin(angles)

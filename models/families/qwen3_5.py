@@ -35,5 +35,8 @@ def read_config(settings: Settings) -> ModelConfig:
     if len(kinds) != layers or not set(kinds) <= set(mixers):
         raise ValueError(f"layer_types in config.json must list {layers} of {' and '.join(mixers)}.")
     return ModelConfig(
-        family="qwen3_5", mixers=tuple(mixers[kind] for kind in kinds), norm_offset=1.0, **common_fields(settings)
+        family="qwen3_5",
+        mixers=tuple(mixers[kind] for kind in kinds),
+        norm_offset=1.0,
+        **common_fields(settings),
     )

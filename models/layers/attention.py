@@ -20,7 +20,11 @@ class Attention(nnx.Module):
             config.heads, config.kv_heads, config.head_dim, formats.page_size, formats.dtype, formats.kv_dtype
         )
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        widths = {f"{name}.q_proj": queries * (1 + config.gated), f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        widths = {
+            f"{name}.q_proj": queries * (1 + config.gated),
+            f"{name}.k_proj": keys,
+            f"{name}.v_proj": keys,
+        }
         self.qkv = Linear(model.hidden_size, widths, formats.dtype, bias=config.bias)
         self.out = Linear(queries, {f"{name}.o_proj": model.hidden_size}, formats.dtype, bias=config.bias)
         if config.qk_norm:

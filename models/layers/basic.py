@@ -44,7 +44,9 @@ class RMSNorm(nnx.Module):
 
 class SwiGLU(nnx.Module):
     def __init__(self, name: str, hidden: int, inner: int, dtype: str, *, bias: bool) -> None:
-        self.gate_up = Linear(hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, dtype, bias=bias)
+        self.gate_up = Linear(
+            hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, dtype, bias=bias
+        )
         self.down = Linear(inner, {f"{name}.down_proj": hidden}, dtype, bias=bias)
 
     def __call__(self, x: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:

@@ -85,4 +85,6 @@ def _taps_first(stored: np.ndarray) -> np.ndarray:
 
 def _scaled_to(x: Array, length: float) -> Array:
     wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.sum(wide * wide, axis=-1, keepdims=True) + 1e-6) * length).astype(x.dtype)
+    return (wide * jax.lax.rsqrt(jnp.sum(wide * wide, axis=-1, keepdims=True) + 1e-6) * length).astype(
+        x.dtype
+    )

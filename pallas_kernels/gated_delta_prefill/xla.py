@@ -51,7 +51,9 @@ def _chunk(
     log_decay = jnp.cumsum(g, axis=1)
     between = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), log_decay - log_decay.swapaxes(1, 2), -jnp.inf))
     both = jnp.stack([k, q], axis=1)
-    recalled, answer = jnp.unstack(product("hxck,hvk->hxcv", both, state) * jnp.exp(log_decay)[:, None], axis=1)
+    recalled, answer = jnp.unstack(
+        product("hxck,hvk->hxcv", both, state) * jnp.exp(log_decay)[:, None], axis=1
+    )
     interference, attention = jnp.unstack(product("hxck,hsk->hxcs", both, k) * between[:, None], axis=1)
     corrections = jax.lax.linalg.triangular_solve(
         beta * interference, beta * (v - recalled), left_side=True, lower=True, unit_diagonal=True
