@@ -1,0 +1,1 @@
+"""The prefix cache's bookkeeping: plain Python on integers, with no tensors."""

@@ -1,0 +1,250 @@
+"""Keeps the cache groups in step: where a request resumes, what it holds, and what it leaves behind."""
+
+import dataclasses
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from hybridserve.cache.lease import Advance, CacheReport, Lease, Resume
+from hybridserve.cache.marks import Landmarks, Mark, Marks
+from hybridserve.cache.pages import PagedGroup
+from hybridserve.cache.pool import ensure
+from hybridserve.cache.ranking import Ranking
+from hybridserve.cache.states import StateGroup
+from hybridserve.cache.tree import Namespace, Node, Path, PrefixTree
+
+type SnapshotMode = Literal["none", "align", "all"]
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheLayout:
+    num_pages: int
+    page_size: int
+    num_slots: int
+    """0 for a model with no recurrent layers."""
+
+    @property
+    def longest_sequence(self) -> int:
+        """One page is held back, for the source of a copy."""
+        return (self.num_pages - 1) * self.page_size
+
+
+class Limit(NamedTuple):
+    """The furthest position at which a request may resume, since a reused token has no logits."""
+
+    position: int
+    reason: str = "everything was reused but the last token, which is computed for its logits"
+
+
+class Match(NamedTuple):
+    """A lookup's result. It holds only until the cache next changes."""
+
+    path: Path
+    position: int
+    report: CacheReport
+
+
+class Coordinator:
+    def __init__(self, layout: CacheLayout, *, enabled: bool = True, mode: SnapshotMode = "align") -> None:
+        self.attention = PagedGroup(layout.num_pages, layout.page_size)
+        self.recurrent = StateGroup(layout.num_slots, self._rank_leaf) if layout.num_slots else None
+        self.groups = [group for group in (self.attention, self.recurrent) if group is not None]
+        self.off_because: str | None = None
+        if not enabled:
+            self.off_because = "prefix caching is off"
+        elif self.recurrent and mode == "none":
+            self.off_because = 'mamba_cache_mode="none" keeps no recurrent states, so nothing is reused'
+        self.tree = PrefixTree(on_split=self.attention.split)
+        self._spare_every = layout.page_size if mode == "all" else None
+        self._leases: dict[Lease, None] = {}  # an ordered set, so that runs repeat
+        self._leaves: Ranking[Node] = Ranking()
+        self._clock = 0
+
+    def marks_for(self, prompt_length: int, landmarks: Landmarks) -> Marks:
+        return Marks(prompt_length, landmarks, self._spare_every)
+
+    def lookup(self, namespace: Namespace, tokens: list[int], limit: Limit) -> Match:
+        path = self.tree.match(namespace, tokens, limit.position)
+        hits = {group.name: group.latest_resumable(path, limit.position) for group in self.groups}
+        position = self.resume_point(path, limit.position)
+        reason = self.off_because or (
+            limit.reason if position == limit.position else _explain(position, hits)
+        )
+        return Match(path, position, CacheReport(hits, "device" if position else None, reason))
+
+    def resume_point(self, path: Path, position: int) -> int:
+        """The largest position, up to the one given, from which every group can continue."""
+        while (agreed := min(group.latest_resumable(path, position) for group in self.groups)) < position:
+            position = agreed
+        return position
+
+    def admit(
+        self, namespace: Namespace, tokens: list[int], match: Match, marks: Marks, *, headroom: int
+    ) -> tuple[Lease, Resume] | None:
+        """Takes what a prefill of `tokens` needs, or nothing if that would leave under `headroom` pages."""
+        position, attention = match.position, self.attention
+        cached, covers = attention.cached(match.path, position)
+        if attention.demand(cached, position, len(tokens)) + headroom > attention.pool.available:
+            return None
+        if self.recurrent and not self.recurrent.make_room(self._leases):
+            return None
+
+        lease = Lease(namespace, tokens, marks, planned=position, written=position)
+        self._leases[lease] = None
+        if (fork := match.report.group_hits[attention.name]) > position:
+            marks.add_fork(fork, position, attention.page_size)
+        attention.open(lease, cached)
+        state = self.recurrent.open(lease, match.path) if self.recurrent else None
+        if not self.off_because:
+            self._move_tip(lease, self.tree.node_at(self.tree.base(namespace), tokens, position))
+        self.reserve(lease, len(tokens))
+        return lease, Resume(position, attention.grant(lease, covers), state, attention.page_size)
+
+    def will_publish(self, leader: Lease, fork: int, beyond: int) -> bool:
+        """Whether a prefill under way will leave a place to resume near `fork`. If it can, it now will.
+
+        `beyond` is the best place that there is already.
+        """
+        page_size = self.attention.page_size
+        if leader.tip is None:
+            return False
+        if not self.recurrent:
+            return leader.written < fork
+        if leader.planned < fork:
+            leader.marks.add_fork(fork, beyond, page_size)
+            return True
+        return any(beyond + page_size <= position <= fork for position in leader.kept)
+
+    def reserve(self, lease: Lease, length: int) -> bool:
+        """Extends the lease's pages to hold `length` tokens, evicting as needed."""
+        pool = self.attention.pool
+        missing = self.attention.pages_for(length) - len(lease.pages)
+        if missing > pool.available:
+            return False
+        while pool.free < missing:
+            self._evict(missing - pool.free)
+        lease.pages.extend(pool.take() for _ in range(missing))
+        return True
+
+    def plan_prefill(self, lease: Lease, end: int) -> Advance:
+        """Plan a step's rows after all its admissions, so that snapshots take only what is left."""
+        advance = self.recurrent.prefill(lease, end) if self.recurrent else Advance(lease.planned, end)
+        lease.planned = end
+        return advance
+
+    def plan_decode(self, lease: Lease, *, may_have_ended: bool) -> Advance:
+        """`may_have_ended`: a token still in flight could end the request unknown to the device."""
+        advance = Advance(lease.planned, lease.planned + 1)
+        if self.recurrent:
+            advance = self.recurrent.decode(lease, may_have_ended=may_have_ended)
+        lease.planned = advance.end
+        return advance
+
+    def settle(self, lease: Lease, advance: Advance, *, publish: bool, ended: bool) -> None:
+        """Records that the device has run a row. Its snapshots become visible, and its pages if asked."""
+        lease.written, lease.written_slot = advance.end, advance.write
+        for group in self.groups:
+            group.release_source(lease)
+        for position in sorted(position for position in lease.kept if position <= advance.end):
+            self._resolve_kept(lease, position, ended=ended and position == advance.end)
+        if publish:
+            self._publish(lease, advance.end)
+
+    def release(self, lease: Lease, *, preempted: bool = False) -> None:
+        """Publishes all that was written and gives up the rest. No row in flight may overwrite it."""
+        self._publish(lease, lease.written)
+        if self.recurrent and lease.tip and lease.written_slot == lease.slot:
+            self.recurrent.add_ending(lease, lease.slot, Mark.TURN if preempted else lease.marks.reply_end)
+        for group in self.groups:
+            group.close(lease)
+        self._move_tip(lease, None)
+        del self._leases[lease]
+
+    def reset(self) -> None:
+        """Forgets every prefix. Running requests go on, and publish nothing more."""
+        for lease in self._leases:
+            self._move_tip(lease, None)
+        for node in self.tree.nodes():
+            for group in self.groups:
+                group.forget(node)
+        self.tree.root.children.clear()
+        self._leaves = Ranking()
+
+    def check_invariants(self) -> None:
+        """Raises `InvariantError` if anything has leaked, or is held twice, or lacks its data."""
+        nodes = set(self.tree.nodes())
+        for group in self.groups:
+            group.check({node for node in nodes if node.tokens}, self._leases)
+        tips = Counter(lease.tip for lease in self._leases if lease.tip)
+        ensure(tips == Counter({node: node.pins for node in nodes}), "a node's pins are miscounted")
+        for node in nodes:
+            ensure(node.children or node.pins or node in self._leaves, "a leaf can never be evicted")
+
+    def _resolve_kept(self, lease: Lease, position: int, *, ended: bool) -> None:
+        assert self.recurrent is not None
+        slot, mark = lease.kept.pop(position)
+        if lease.tip and (ended or mark is not None):
+            self._publish(lease, position)
+            if mark is not None:
+                self.recurrent.snapshots.add(lease.tip, slot, mark)
+            if ended:
+                self.recurrent.add_ending(lease, slot, lease.marks.reply_end)
+        self.recurrent.pool.release([slot])
+
+    def _publish(self, lease: Lease, end: int) -> None:
+        if lease.tip and (since := lease.tip.end) < end:
+            self._move_tip(lease, self.tree.node_at(lease.tip, lease.tokens, end))
+            self.attention.publish(lease, since)
+
+    def _move_tip(self, lease: Lease, tip: Node | None) -> None:
+        self._clock += 1
+        old, lease.tip = lease.tip, tip
+        for node, change in (tip, 1), (old, -1):
+            if node:
+                node.pins += change
+                node.last_used = self._clock
+                self._rank_leaf(node)
+
+    def _rank_leaf(self, node: Node) -> None:
+        """Pages save the same compute per byte everywhere, if a state is there to resume with them."""
+        if node.children or node.pins or node.parent is None:
+            self._leaves.discard(node)
+        elif not node.tokens:  # an empty namespace
+            self._leaves.discard(node)
+            self.tree.remove(node)
+        else:
+            snapshot = self.recurrent.snapshots.at.get(node) if self.recurrent else None
+            wanted = not self.recurrent or (snapshot is not None and not snapshot.superseded)
+            self._leaves.put(node, (wanted, node.last_used))
+
+    def _evict(self, pages: int) -> None:
+        """Takes up to `pages` from the end of the least valuable leaf."""
+        lowest = self._leaves.lowest()
+        if lowest is None:
+            self._drop_duplicates()
+            return
+        leaf = lowest[0]
+        if not leaf.children:  # it may have gained one since it was ranked
+            if self.recurrent:
+                self.recurrent.forget(leaf)
+            self.attention.trim(leaf, pages)
+        if leaf.tokens:
+            self._rank_leaf(leaf)
+        else:
+            self.attention.forget(leaf)
+            self._leaves.discard(leaf)
+            self._rank_leaf(self.tree.remove(leaf))
+
+    def _drop_duplicates(self) -> None:
+        """With every leaf in use, the tree can still hold second copies of running requests' pages."""
+        before = self.attention.pool.free
+        for lease in self._leases:
+            if lease.tip:
+                self.attention.publish(lease, since=0)
+        ensure(self.attention.pool.free > before, "pages counted as available cannot be freed")
+
+
+def _explain(position: int, hits: dict[str, int]) -> str:
+    furthest, shortest = max(hits, key=hits.__getitem__), min(hits, key=hits.__getitem__)
+    if hits[furthest] > position:
+        return f"{furthest} could resume at {hits[furthest]}, but {shortest} has no data there"
+    return f"no cached sequence shares more than {position} tokens with this prompt"

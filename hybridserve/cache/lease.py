@@ -1,0 +1,103 @@
+"""What a running request holds, and the one value that says where it may start."""
+
+import dataclasses
+from typing import NamedTuple
+
+from hybridserve.cache.marks import Mark, Marks
+from hybridserve.cache.pool import ensure
+from hybridserve.cache.tree import Namespace, Node
+
+NULL_SLOT = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheReport:
+    """What the prefix cache did for one request."""
+
+    group_hits: dict[str, int]
+    """How far each cache group could have resumed alone, before they were aligned."""
+    tier: str | None
+    """The slowest tier that was read, or None on a miss."""
+    reason: str
+    """Why the hit was no longer."""
+
+
+class PageGrant(NamedTuple):
+    covers: int
+    """How many tokens the cached pages among `table` hold for this request."""
+    table: tuple[int, ...]
+    copy: tuple[int, int] | None
+    """Source and target, where the hit ends inside a page. It must precede the request's first step."""
+
+
+class StateGrant(NamedTuple):
+    covers: int
+    """How many tokens the state in `slot` has absorbed."""
+    slot: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Resume:
+    """A start position, with every group's data for it. It cannot be made if they disagree."""
+
+    position: int
+    pages: PageGrant
+    state: StateGrant | None
+    page_size: int
+
+    def __post_init__(self) -> None:
+        position, pages, state = self.position, self.pages, self.state
+        ensure(pages.covers == position, f"resuming at {position} with pages for {pages.covers} tokens")
+        ensure(len(pages.table) * self.page_size > position, f"no page for position {position}")
+        ensure((pages.copy is None) == (position % self.page_size == 0), "a part-used page must be copied")
+        if state is not None:
+            ensure(state.covers == position, f"resuming at {position} with a state of {state.covers} tokens")
+            ensure((state.slot == NULL_SLOT) == (position == 0), "only position 0 starts from zeros")
+
+
+class Kept(NamedTuple):
+    """A slot that holds, or is about to receive, a state that may become a snapshot."""
+
+    slot: int
+    mark: Mark | None
+    """None if it is wanted only should the request turn out to have ended there."""
+
+
+class Advance(NamedTuple):
+    """One row of a step: the tokens that it computes, and the state slots that it uses."""
+
+    start: int
+    end: int
+    read: int = NULL_SLOT
+    write: int = NULL_SLOT
+    snapshots: tuple[tuple[int, int], ...] = ()
+    """Positions, and the slots that receive the state at them."""
+
+
+@dataclasses.dataclass(eq=False)
+class Lease:
+    """Changed by the coordinator and its groups alone."""
+
+    namespace: Namespace
+    tokens: list[int]
+    """The request's own list, which grows as tokens are sampled."""
+    marks: Marks
+    planned: int
+    """Tokens handed to the device."""
+    written: int
+    """Tokens whose step has finished. Only these are ever published."""
+    tip: Node | None = None
+    """The end of what it has published, or None if it publishes nothing."""
+
+    pages: list[int] = dataclasses.field(default_factory=list)
+    source_page: int | None = None
+    """The cached page that its first step copies."""
+
+    slot: int = NULL_SLOT
+    """The slot that its latest row writes."""
+    source_slot: int = NULL_SLOT
+    """The snapshot that its first step reads."""
+    started: bool = False
+    written_slot: int = NULL_SLOT
+    """The slot that received the state at `written`."""
+    kept: dict[int, Kept] = dataclasses.field(default_factory=dict)

@@ -1,0 +1,69 @@
+"""Who holds each page or state slot."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+
+class InvariantError(AssertionError):
+    """The cache's books do not balance. This is always a bug."""
+
+
+def ensure(condition: object, message: str) -> None:
+    if not condition:
+        raise InvariantError(message)
+
+
+class Pool:
+    """Numbered units, each held by running requests, by the prefix tree, by both, or free."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.users: Counter[int] = Counter()
+        self._cached: Counter[int] = Counter()
+        self._returned: list[int] = []
+        self._untouched = 0  # units from here on were never handed out, so a huge pool costs nothing
+
+    @property
+    def free(self) -> int:
+        return len(self._returned) + self.size - self._untouched
+
+    @property
+    def available(self) -> int:
+        """Free, or held by the tree alone and so free after eviction."""
+        return self.size - len(self.users)
+
+    def take(self) -> int:
+        if self._returned:
+            unit = self._returned.pop()
+        else:
+            ensure(self._untouched < self.size, "took from an empty pool")
+            unit, self._untouched = self._untouched, self._untouched + 1
+        self.users[unit] = 1
+        return unit
+
+    def use(self, units: Iterable[int]) -> None:
+        self.users.update(units)
+
+    def release(self, units: Iterable[int]) -> None:
+        self._drop(units, self.users, self._cached)
+
+    def cache(self, units: Iterable[int]) -> None:
+        self._cached.update(units)
+
+    def uncache(self, units: Iterable[int]) -> None:
+        self._drop(units, self._cached, self.users)
+
+    def check(self, used: Iterable[int], cached: Iterable[int]) -> None:
+        """Compares the counts with what the requests and the tree really hold."""
+        ensure(Counter(used) == self.users, "a unit's users are miscounted")
+        ensure(Counter(cached) == self._cached, "a unit's place in the tree is miscounted")
+        accounted = [*self._returned, *(self.users.keys() | self._cached.keys())]
+        ensure(sorted(accounted) == list(range(self._untouched)), "a unit leaked, or is both free and held")
+
+    def _drop(self, units: Iterable[int], holders: Counter[int], others: Counter[int]) -> None:
+        for unit in units:
+            remaining = holders.pop(unit) - 1
+            if remaining:
+                holders[unit] = remaining
+            elif unit not in others:
+                self._returned.append(unit)

@@ -1,0 +1,113 @@
+"""The recurrent group: one state per request, so it can resume only where a snapshot was taken."""
+
+from collections.abc import Callable, Collection
+
+from hybridserve.cache.lease import NULL_SLOT, Advance, Kept, Lease, StateGrant
+from hybridserve.cache.marks import Mark
+from hybridserve.cache.pool import Pool, ensure
+from hybridserve.cache.snapshots import Snapshots
+from hybridserve.cache.tree import Node, Path
+
+
+class StateGroup:
+    """Resuming and snapshotting are choices of slot index. No state is ever copied or cleared."""
+
+    name = "recurrent"
+
+    def __init__(self, num_slots: int, on_change: Callable[[Node], None]) -> None:
+        self.pool = Pool(num_slots)
+        self.snapshots = Snapshots(self.pool, on_change)
+
+    def latest_resumable(self, path: Path, position: int) -> int:
+        reach = min(position, path.length)
+        return next((n.end for n in reversed(path.nodes) if n.end <= reach and n in self.snapshots.at), 0)
+
+    def make_room(self, leases: Collection[Lease]) -> bool:
+        """Whether a request can get a slot, if need be one that was meant for a snapshot.
+
+        Steps run in order, so whatever is on its way into that slot is simply overwritten.
+        """
+        if not self.pool.available and (holder := next((lease for lease in leases if lease.kept), None)):
+            self.pool.release([holder.kept.popitem()[1].slot])
+        return self.pool.available > 0
+
+    def open(self, lease: Lease, path: Path) -> StateGrant:
+        position = self.latest_resumable(path, lease.written)
+        source = next((self.snapshots.at[node] for node in path.nodes if node.end == position), None)
+        if source is not None:
+            self.snapshots.record_hit(path, source, lease.marks)
+            lease.source_slot = source.slot
+            self.pool.use([source.slot])
+        sole_reader = source is not None and self.pool.users[source.slot] == 1
+        slot = self._take(spare_only=source is not None and sole_reader and source.superseded)
+        if slot is None:  # the best slot to give up is the snapshot's own, so the state advances in place
+            assert source is not None and sole_reader
+            self.snapshots.drop(source.node)
+            self.pool.use([slot := source.slot])
+        lease.slot = slot
+        return StateGrant(position, lease.source_slot)
+
+    def prefill(self, lease: Lease, end: int) -> Advance:
+        read = lease.slot if lease.started else lease.source_slot
+        lease.started = True
+        wanted = lease.marks.between(lease.planned, end) if lease.tip else {}
+        snapshots = []
+        for position in sorted(wanted, key=lambda position: (wanted[position], position), reverse=True):
+            if (slot := self._take(spare_only=wanted[position] is Mark.SPARE)) is not None:
+                lease.kept[position] = Kept(slot, wanted[position])
+                snapshots.append((position, slot))
+        return Advance(lease.planned, end, read, lease.slot, tuple(snapshots))
+
+    def decode(self, lease: Lease, *, may_have_ended: bool) -> Advance:
+        """To keep the state that it starts from, the row writes a new slot and leaves the old one."""
+        start, read = lease.planned, lease.slot
+        if lease.tip and start not in lease.kept and not self._has_snapshot(lease.tip, start):
+            mark = lease.marks.between(start - 1, start).get(start)
+            spare_only = mark is Mark.SPARE and not may_have_ended
+            if (mark is not None or may_have_ended) and (
+                slot := self._take(spare_only=spare_only)
+            ) is not None:
+                lease.kept[start], lease.slot = Kept(read, mark), slot
+        return Advance(start, start + 1, read, lease.slot)
+
+    def add_ending(self, lease: Lease, slot: int, mark: Mark) -> None:
+        """Makes `slot` the snapshot at the lease's tip, where its reply ends or is cut short."""
+        assert lease.tip is not None
+        ending = self.snapshots.add(lease.tip, slot, mark)
+        opener = next((node for node in lease.tip.lineage() if node.end == lease.marks.turn_start), None)
+        if opener and opener is not lease.tip and opener in self.snapshots.at:
+            self.snapshots.at[opener].reply = ending
+
+    def release_source(self, lease: Lease) -> None:
+        if lease.source_slot != NULL_SLOT:
+            self.pool.release([lease.source_slot])
+            lease.source_slot = NULL_SLOT
+
+    def close(self, lease: Lease) -> None:
+        self.pool.release(_held_by(lease))
+
+    def forget(self, node: Node) -> None:
+        self.snapshots.drop(node)
+
+    def check(self, nodes: set[Node], leases: Collection[Lease]) -> None:
+        ensure(self.snapshots.at.keys() <= nodes, "a snapshot outlives its pages")
+        cached = [snapshot.slot for snapshot in self.snapshots.at.values()]
+        written = [lease.slot for lease in leases] + [k.slot for lease in leases for k in lease.kept.values()]
+        ensure(len({*cached, *written}) == len(cached) + len(written), "a slot holds two states")
+        self.pool.check((slot for lease in leases for slot in _held_by(lease)), cached)
+
+    def _has_snapshot(self, tip: Node, position: int) -> bool:
+        return tip.end == position and tip in self.snapshots.at
+
+    def _take(self, *, spare_only: bool) -> int | None:
+        if not self.pool.free:
+            victim = self.snapshots.victim()
+            if victim is None or (spare_only and not victim.superseded):
+                return None
+            self.snapshots.drop(victim.node)
+        return self.pool.take()
+
+
+def _held_by(lease: Lease) -> list[int]:
+    slots = lease.slot, lease.source_slot, *(kept.slot for kept in lease.kept.values())
+    return [slot for slot in slots if slot != NULL_SLOT]
