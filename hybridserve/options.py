@@ -1,0 +1,84 @@
+"""The engine's options. This one definition feeds Python, the command-line flags and the docs."""
+
+import dataclasses
+from typing import Any, Self
+
+from hybridserve import checks
+
+DEFAULT_UTILIZATION = 0.9
+_DTYPES = "auto", "bfloat16", "float16", "float32"
+
+# vLLM scripts often spell out that these are off, and that much is true here.
+_ONLY_WHEN_OFF = {"speculative_config": None, "tensor_parallel_size": 1, "enable_hierarchical_cache": False}
+
+
+def option(default: Any, description: str, choices: tuple[Any, ...] = ()) -> Any:
+    return dataclasses.field(default=default, metadata={"help": description, "choices": choices})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    dtype: str = option("auto", "The type of weights and activations; auto is the checkpoint's.", _DTYPES)
+    kv_cache_dtype: str = option("auto", "The type of cached keys and values; auto follows dtype.", _DTYPES)
+    load_format: str = option(
+        "auto",
+        "With dummy, weights are random and only config.json is needed.",
+        ("auto", "safetensors", "dummy"),
+    )
+    max_model_len: int | None = option(
+        None, "The most tokens in a prompt and its reply together. Default: the checkpoint's context length."
+    )
+    max_num_seqs: int | None = option(
+        None, "The most requests that run at once. Default: 256 on an accelerator, 32 on a CPU."
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "The most tokens in one step. Default: 8192 on an accelerator, 512 on a CPU."
+    )
+    block_size: int = option(
+        16, "Tokens in a page. Hits are exact whatever it is.", (8, 16, 32, 64, 128, 256)
+    )
+    gpu_memory_utilization: float = option(
+        DEFAULT_UTILIZATION,
+        "The share of an accelerator's memory to use in all. On a CPU it scales a budget of at most 2 GiB.",
+    )
+    kv_cache_memory_bytes: int | None = option(
+        None, "The exact bytes for pages and states together, in place of gpu_memory_utilization."
+    )
+    state_memory_fraction: float = option(
+        0.5, "The share of the cache's bytes that holds recurrent states and snapshots. Pages get the rest."
+    )
+    enable_prefix_caching: bool = option(True, "Whether requests reuse what earlier ones computed.")
+    mamba_cache_mode: str = option(
+        "align",
+        "Where recurrent states are kept: where later requests will resume (align), "
+        "at every page's end too (all), or nowhere (none).",
+        ("none", "align", "all"),
+    )
+    kernels: str = option(
+        "auto",
+        "Which back end serves each op. On a CPU, gpu and tpu are interpreted.",
+        ("auto", "xla", "gpu", "tpu"),
+    )
+    seed: int = option(0, "Seeds the requests that have no seed of their own, and dummy weights.")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.metadata["choices"]:
+                checks.one_of(field.name, getattr(self, field.name), field.metadata["choices"])
+        for name in "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes":
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name), low=1)
+        checks.integer("block_size", self.block_size)
+        checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        checks.number("state_memory_fraction", self.state_memory_fraction, 0, 1, above=True)
+        checks.flag("enable_prefix_caching", self.enable_prefix_caching)
+        checks.integer("seed", self.seed, low=0)
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        keywords = dict(keywords)
+        for name, off in _ONLY_WHEN_OFF.items():
+            if keywords.pop(name, off) != off:
+                raise ValueError(f"This release supports only {name}={off!r}.")
+        checks.known_names("option", keywords, [field.name for field in dataclasses.fields(cls)])
+        return cls(**keywords)

@@ -1,0 +1,57 @@
+"""What the engine returns."""
+
+import dataclasses
+from typing import Literal
+
+from hybridserve.cache.lease import CacheReport
+
+type FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Logprob:
+    """The model's own log-probability of a token, before temperature, penalties and bias."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    """Without the end token or the stop string."""
+    token_ids: list[int]
+    """With the end token."""
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+    """The stop string, or the one of `stop_token_ids`, that ended the reply."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    cache: CacheReport
+    time_to_first_token: float | None
+    """In seconds from submission."""
+
+
+@dataclasses.dataclass
+class Stats:
+    """Totals since start-up. Each of a request's `n` samples counts its prompt."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+    compilations: int = 0

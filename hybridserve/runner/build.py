@@ -1,0 +1,101 @@
+"""From a checkpoint's folder and the options to a runner that is ready for steps."""
+
+import functools
+from pathlib import Path
+
+import jax
+
+from hybridserve import console
+from hybridserve.console import log
+from hybridserve.models import loading
+from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.decoder import Decoder
+from hybridserve.options import EngineOptions
+from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
+from hybridserve.runner import memory
+from hybridserve.runner.compiler import Sizes
+from hybridserve.runner.device import cache_folder, claim_device, memory_of
+from hybridserve.runner.kernel_checks import remembered_problem
+from hybridserve.runner.packing import Buckets
+from hybridserve.runner.runner import Runner
+
+
+def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> Runner:
+    """All that can be refused is refused before any weight is read."""
+    device = claim_device(options.gpu_memory_utilization)
+    model = abstract_model(config, options)
+    sizes = plan_sizes(model, config, options, device)
+    files = None if options.load_format == "dummy" else TensorFiles(folder)
+    verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
+    kernels = choose_kernels(model.ops(), options.kernels, device, verify)
+    with console.progress("Loading weights", loading.weight_bytes(model), unit="B", unit_scale=True) as bar:
+        if files is None:
+            loading.randomise_weights(model, options.seed, device, bar.update)
+        else:
+            loading.load_weights(model, config, files, device, bar.update)
+    _announce(model, config, sizes, kernels, device)
+    return Runner(model, sizes, kernels, device)
+
+
+def abstract_model(config: ModelConfig, options: EngineOptions) -> Decoder:
+    dtype = config.dtype if options.dtype == "auto" else options.dtype
+    if dtype not in ("bfloat16", "float16", "float32"):
+        raise ValueError(f"config.json gives the dtype {dtype!r}, which is not supported; set dtype.")
+    kv_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    return Decoder(config, Formats(dtype, kv_dtype, options.block_size))
+
+
+def plan_sizes(model: Decoder, config: ModelConfig, options: EngineOptions, device: jax.Device) -> Sizes:
+    on_cpu = device.platform == "cpu"
+    max_length = options.max_model_len or config.context_length
+    if max_length > config.context_length:
+        raise ValueError(
+            f"max_model_len ({max_length}) is past the model's context length ({config.context_length})."
+        )
+    max_tokens = options.max_num_batched_tokens or (512 if on_cpu else 8192)
+    buckets = Buckets(min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens), max_tokens)
+
+    units = memory.unit_bytes(model)
+    if options.kv_cache_memory_bytes:
+        budget = options.kv_cache_memory_bytes
+    elif on_cpu:
+        budget = memory.cpu_budget(units, options)
+    else:
+        budget = _accelerator_budget(model, buckets, max_length // options.block_size, options, device)
+    num_pages, num_slots = memory.divide(budget, units, options)
+    return Sizes(num_pages, options.block_size, num_slots, max_length, buckets)
+
+
+def _accelerator_budget(
+    model: Decoder, buckets: Buckets, max_pages: int, options: EngineOptions, device: jax.Device
+) -> int:
+    total, limit, in_use = memory_of(device)
+    allowed = int(total * options.gpu_memory_utilization)
+    if allowed > 1.01 * limit:
+        log.warning(f"JAX was already limited to {console.size(limit)}, under gpu_memory_utilization.")
+    weights, working = loading.weight_bytes(model), memory.working_bytes(model, buckets, max_pages)
+    free = min(allowed, limit) - in_use
+    if weights + working >= free:
+        raise ValueError(
+            f"The weights ({console.size(weights)}) and a step's working memory ({console.size(working)}) leave no "
+            f"cache in {console.size(max(free, 0))}; raise gpu_memory_utilization or lower max_num_batched_tokens."
+        )
+    return free - weights - working
+
+
+def _announce(
+    model: Decoder, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device
+) -> None:
+    units = memory.unit_bytes(model)
+    states = f", {sizes.num_slots} states ({console.size(sizes.num_slots * units.state)})" * bool(units.state)
+    log.info(
+        f"{config.family} in {model.embedding.kernel.dtype} on {device.device_kind}; cache: "
+        f"{sizes.num_pages * sizes.page_size:,} tokens ({console.size(sizes.num_pages * units.page)}){states}"
+    )
+    log.info("kernels: " + ", ".join(f"{choice.op.name}={choice.backend}" for choice in kernels.choices))
+    for choice in kernels.choices:
+        if choice.failed_check:
+            log.warning(f"The {choice.op.name} kernel FAILED its check, so XLA serves it: {choice.reason}.")
+        elif choice.reason:
+            log.info(f"XLA serves {choice.op.name}: {choice.reason}.")

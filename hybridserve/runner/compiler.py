@@ -1,0 +1,144 @@
+"""Compiles the step's programs from shapes alone, so it also serves a device that is not there."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.stages import Compiled
+
+from hybridserve.models.decoder import Decoder
+from hybridserve.models.interface import Pools
+from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.runner import programs, settings
+from hybridserve.runner.packing import Bucket, Buckets
+from hybridserve.runner.sampling import Effort
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """Everything besides the model that decides the shapes of the device's arrays."""
+
+    num_pages: int
+    page_size: int
+    num_slots: int
+    max_length: int
+    buckets: Buckets
+
+    @property
+    def max_pages(self) -> int:
+        return -(-self.max_length // self.page_size)
+
+
+class DeviceState(NamedTuple):
+    pools: Pools
+    table: Any
+    seats: programs.Seats
+    seen: Any
+    hidden: programs.Hidden
+
+
+class Compiler:
+    def __init__(self, model: Decoder, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
+        self._sizes, self._kernels = sizes, kernels
+        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._model = jax.tree.map(lambda x: self._array(*x.shape, dtype=x.dtype), model)
+        self._compiled: dict[Any, Compiled] = {}
+        self.paged = [
+            (layer, name)
+            for layer, caches in enumerate(model.caches())
+            for name, cache in caches.items()
+            if cache.kind == "paged"
+        ]
+        self.state = self._state_shapes(model)
+
+    @property
+    def compilations(self) -> int:
+        """Programs made ready so far, whether compiled or read back from disk."""
+        return len(self._compiled)
+
+    def forward(self, bucket: Bucket) -> Compiled:
+        state = self.state
+        args = (
+            self._model,
+            state.pools,
+            state.table,
+            state.seats,
+            state.hidden,
+            self._array(bucket.packed_size),
+        )
+        static = {"bucket": bucket, "kernels": self._kernels, "page_size": self._sizes.page_size}
+        return self._program(bucket, programs.forward, args, (1, 2, 3, 4), static)
+
+    def sample(self, rows: int, effort: Effort) -> Compiled:
+        args = self._model, self.state.seats, self.state.seen, self.state.hidden
+        return self._program((rows, effort), programs.sample, args, (1, 2), {"rows": rows, "effort": effort})
+
+    def score_prompt(self) -> Compiled:
+        args = self._model, self.state.hidden, self._array(2, programs.SCORED_AT_ONCE)
+        return self._program("score_prompt", programs.score_prompt, args, (), {})
+
+    def take_seat(self) -> Compiled:
+        pages = [self.state.pools[layer][name] for layer, name in self.paged]
+        args = (
+            pages,
+            self.state.table,
+            self.state.seats,
+            self._array(3 + settings.WIDTH + self._sizes.max_pages),
+        )
+        return self._program("take_seat", programs.take_seat, args, (0, 1, 2), {})
+
+    def set_seen(self) -> Compiled:
+        args = self.state.seen, self._array(), self._array(self.state.seen.shape[1])
+        return self._program("set_seen", programs.set_seen, args, (0,), {})
+
+    def everything(self) -> list[Callable[[], Compiled]]:
+        buckets = self._sizes.buckets
+        forwards = [functools.partial(self.forward, bucket) for bucket in buckets.all()]
+        samplers = [
+            functools.partial(self.sample, n, effort) for n in buckets.row_counts() for effort in Effort
+        ]
+        return [*forwards, *samplers, self.score_prompt, self.take_seat, self.set_seen]
+
+    def _program(
+        self,
+        key: Any,
+        function: Callable[..., Any],
+        args: Any,
+        donated: tuple[int, ...],
+        static: dict[str, Any],
+    ) -> Compiled:
+        if key not in self._compiled:
+            jitted = jax.jit(function, donate_argnums=donated, static_argnames=tuple(static))
+            self._compiled[key] = jitted.lower(*args, **static).compile()
+        return self._compiled[key]
+
+    def _array(self, *shape: int, dtype: Any = np.int32) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
+
+    def _state_shapes(self, model: Decoder) -> DeviceState:
+        sizes, array = self._sizes, self._array
+        seats, embedding = sizes.buckets.max_rows, model.embedding.kernel.get_value()
+        vocab_size, hidden_size = embedding.shape
+        units = {"paged": sizes.num_pages, "state": sizes.num_slots}
+        return DeviceState(
+            pools=[
+                {
+                    name: array(units[cache.kind], *cache.shape, dtype=cache.dtype)
+                    for name, cache in caches.items()
+                }
+                for caches in model.caches()
+            ],
+            table=array(seats, sizes.max_pages),
+            seats=programs.Seats(
+                array(seats), array(seats), array(seats, dtype=bool), array(seats, settings.WIDTH)
+            ),
+            seen=array(seats, vocab_size),
+            hidden=programs.Hidden(
+                array(sizes.buckets.max_tokens, hidden_size, dtype=embedding.dtype),
+                array(seats),
+                array(seats),
+            ),
+        )

@@ -1,0 +1,47 @@
+"""Checks each kernel on the chip before it serves, and remembers those that passed."""
+
+import contextlib
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from hybridserve import pallas_kernels
+from hybridserve.pallas_kernels.check import compare
+from hybridserve.pallas_kernels.examples import DECODES, MIXED
+from hybridserve.pallas_kernels.op import Backend, Op
+
+
+def problem_with(op: Op[Any], backend: Backend, shape: Any) -> str | None:
+    """What is wrong with a back end at this shape, if anything."""
+    for scenario in (DECODES, MIXED) if "decode" in op.serves else (MIXED,):
+        try:
+            comparison = compare(op, backend, shape, scenario)
+        except Exception as error:  # compilers raise many kinds, and each means that the kernel cannot serve
+            return f"it raised {type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
+        if not comparison.passed:
+            return f"it differs from its reference by {comparison.error:.2g}, over {comparison.tolerance:.2g}"
+    return None
+
+
+def remembered_problem(
+    folder: Path, device: jax.Device, op: Op[Any], backend: Backend, shape: Any
+) -> str | None:
+    """A pass holds until the kernels, JAX, the driver or the chip change. A failure is tried afresh."""
+    subject = op.name, backend, shape, device.device_kind, device.client.platform_version, jax.__version__
+    receipt = folder / hashlib.sha256(repr(subject).encode() + _kernel_sources()).hexdigest()
+    if receipt.exists():
+        return None
+    problem = problem_with(op, backend, shape)
+    if problem is None:
+        with contextlib.suppress(OSError):  # with a read-only home, each start checks again
+            folder.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
+    return problem
+
+
+@functools.cache
+def _kernel_sources() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(Path(pallas_kernels.__file__).parent.rglob("*.py")))

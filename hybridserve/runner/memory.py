@@ -1,0 +1,62 @@
+"""How many bytes the cache gets, and how they are divided between pages and states."""
+
+from typing import NamedTuple
+
+import jax
+
+from hybridserve.models.decoder import Decoder
+from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
+from hybridserve.runner.packing import Buckets
+from hybridserve.runner.programs import SCORED_AT_ONCE
+
+_CPU_BUDGET = 2 << 30
+_CPU_TOKENS, _CPU_SLOTS = 65536, 512
+"""What is ample for a tiny model, which then takes less than the whole budget."""
+
+_MOST_TOKENS, _MOST_SLOTS = 1 << 24, 1 << 14
+"""More would be of no use, and would overflow 32-bit indices on a tiny model."""
+
+
+class UnitBytes(NamedTuple):
+    """The bytes of one page and of one state slot, over all layers."""
+
+    page: int
+    state: int
+
+
+def unit_bytes(model: Decoder) -> UnitBytes:
+    caches = [cache for layer in model.caches() for cache in layer.values()]
+    return UnitBytes(*(sum(c.nbytes for c in caches if c.kind == kind) for kind in ("paged", "state")))
+
+
+def cpu_budget(units: UnitBytes, options: EngineOptions) -> int:
+    ample = max(units.page * _CPU_TOKENS // options.block_size, units.state * _CPU_SLOTS) * (
+        2 if units.state else 1
+    )
+    return int(min(_CPU_BUDGET, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
+
+
+def working_bytes(model: Decoder, buckets: Buckets, max_pages: int) -> int:
+    """An upper estimate of all that a step needs besides weights and pools."""
+    widest = max(leaf.shape[0] for leaf in jax.tree.leaves(model.blocks))
+    vocab_size, hidden_size = model.embedding.kernel.shape
+    activations = buckets.max_tokens * (widest + hidden_size) * 4 * 3
+    logits = max(buckets.max_rows, SCORED_AT_ONCE) * vocab_size * 4 * 6
+    per_seat = buckets.max_rows * (vocab_size + max_pages) * 4
+    return activations + logits + per_seat + (256 << 20)
+
+
+def divide(budget: int, units: UnitBytes, options: EngineOptions) -> tuple[int, int]:
+    """Returns the number of pages and of state slots."""
+    slots = 0
+    if units.state:
+        slots = min(max(int(budget * options.state_memory_fraction) // units.state, 1), _MOST_SLOTS)
+    pages = min((budget - slots * units.state) // max(units.page, 1), _MOST_TOKENS // options.block_size)
+    if pages < 2:
+        raise ValueError(
+            f"A cache of {max(budget, 0):,} bytes is too small for one request, which needs at least two pages of "
+            f"{units.page:,} bytes"
+            + f" beside {slots} state(s) of {units.state:,}" * bool(slots)
+            + "; raise kv_cache_memory_bytes or gpu_memory_utilization."
+        )
+    return pages, slots

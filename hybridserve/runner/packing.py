@@ -1,0 +1,108 @@
+"""Lays a step's rows out as one array of integers, for a single upload."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybridserve.pallas_kernels.rows import NULL_SLOT
+from hybridserve.runner.plan import StepPlan
+
+NO_SEAT = 1 << 30
+"""Out of range, so that a scatter drops the rows that have it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """The padded sizes for which one forward program is compiled."""
+
+    tokens: int
+    rows: int
+    decode_only: bool
+
+    @property
+    def packed_size(self) -> int:
+        return 2 + 2 * self.tokens + _ROW_FIELDS * self.rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Buckets:
+    max_rows: int
+    max_tokens: int
+
+    def row_counts(self) -> list[int]:
+        return list(_sizes(1, self.max_rows))
+
+    def all(self) -> list[Bucket]:
+        decodes = [Bucket(rows, rows, decode_only=True) for rows in self.row_counts()]
+        return decodes + [
+            Bucket(n, min(n, self.max_rows), decode_only=False) for n in _sizes(16, self.max_tokens)
+        ]
+
+
+def _sizes(smallest: int, largest: int) -> Iterator[int]:
+    """Small steps are bound by reading the weights, so the first size is skipped."""
+    size = smallest
+    while size < largest:
+        yield size
+        size *= 4 if size == smallest else 2
+    yield largest
+
+
+class Packed(NamedTuple):
+    """Views into the packed array, on the host or on the device."""
+
+    counts: Any
+    """Decode rows, and all rows."""
+    tokens: Any
+    snapshot: Any
+    seats: Any
+    starts: Any
+    lengths: Any
+    contexts: Any
+    read: Any
+    write: Any
+    pages: Any
+    sampled_seats: Any
+    """The rows that need logits, moved to the front."""
+    sampled_tokens: Any
+
+
+_ROW_FIELDS = len(Packed._fields) - 3
+
+
+def unpack(packed: Any, bucket: Bucket) -> Packed:
+    split = 2 + 2 * bucket.tokens
+    per_token, per_row = packed[2:split].reshape(2, -1), packed[split:].reshape(_ROW_FIELDS, -1)
+    return Packed(packed[:2], *per_token, *per_row)
+
+
+def pack(plan: StepPlan, bucket: Bucket) -> np.ndarray:
+    packed = np.zeros(bucket.packed_size, np.int32)
+    view = unpack(packed, bucket)
+    view.snapshot[:] = view.read[:] = view.write[:] = NULL_SLOT
+    view.starts[:] = bucket.tokens
+    view.sampled_seats[:] = NO_SEAT
+
+    n = len(plan.decodes)
+    view.counts[:] = n, n + len(plan.prefills)
+    if n:
+        view.seats[:n], view.pages[:n], view.read[:n], view.write[:n] = zip(*plan.decodes, strict=True)
+        view.starts[:n] = view.sampled_tokens[:n] = np.arange(n)
+        view.lengths[:n] = 1
+        view.sampled_seats[:n] = view.seats[:n]
+
+    at = sampled = n
+    for index, row in enumerate(plan.prefills, n):
+        length = len(row.tokens)
+        view.tokens[at : at + length] = row.tokens
+        view.seats[index], view.starts[index], view.lengths[index] = row.seat, at, length
+        view.contexts[index], view.read[index], view.write[index] = row.start, row.read, row.write
+        for position, slot in row.snapshots:
+            view.snapshot[at + position - row.start - 1] = slot
+        at += length
+        if row.samples:
+            view.sampled_seats[sampled], view.sampled_tokens[sampled] = row.seat, at - 1
+            sampled += 1
+    return packed

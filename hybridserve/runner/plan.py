@@ -1,0 +1,89 @@
+"""What the scheduler asks of the device, and what comes back, as plain Python values.
+
+A request is known here by its seat: its index in the device's per-request arrays.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """One sample's settings, with every default filled in. Lengths count the prompt."""
+
+    prompt_length: int
+    min_length: int = 0
+    max_length: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0
+    sample: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None
+
+    @property
+    def penalised(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+class Seating(NamedTuple):
+    """A request takes a seat, just before its first row runs."""
+
+    seat: int
+    sampling: Sampling
+    tokens: list[int]
+    pages: tuple[int, ...]
+    copy: tuple[int, int] | None
+    """A page to copy, and where to."""
+
+
+class DecodeRow(NamedTuple):
+    """The device knows the row's token and position, and whether its request has ended."""
+
+    seat: int
+    page: int
+    """The page that holds the row's position."""
+    read: int
+    write: int
+
+
+class PrefillRow(NamedTuple):
+    seat: int
+    start: int
+    tokens: list[int]
+    read: int
+    write: int
+    snapshots: tuple[tuple[int, int], ...]
+    """Positions, and the slots that receive the state at them."""
+    samples: bool
+    targets: list[int]
+    """To score the prompt: the token that follows each of `tokens`, as far as the prompt goes."""
+
+
+class StepPlan(NamedTuple):
+    seatings: list[Seating]
+    decodes: list[DecodeRow]
+    prefills: list[PrefillRow]
+
+
+class Scores(NamedTuple):
+    """The logprob and rank of one token, and the likeliest tokens in its place."""
+
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class StepResult(NamedTuple):
+    """Keyed by seat. A decode row whose request had ended on the device has no entry."""
+
+    tokens: dict[int, int]
+    scores: dict[int, Scores]
+    prompt_scores: dict[int, list[Scores]]

@@ -1,0 +1,118 @@
+"""Owns the device's arrays, and launches steps on them without waiting."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hybridserve.models.decoder import Decoder
+from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.runner import programs
+from hybridserve.runner.compiler import Compiler, DeviceState, Sizes
+from hybridserve.runner.packing import pack
+from hybridserve.runner.plan import Scores, Seating, StepPlan, StepResult
+from hybridserve.runner.sampling import Effort, ScoreArrays, effort_for
+
+
+class Launched(NamedTuple):
+    """A step that the device may still be running."""
+
+    sampled_seats: list[int]
+    tokens: Any
+    """If nothing was sampled, any array that is ready once the step has run."""
+    scores: ScoreArrays | None
+    scored_seats: list[int]
+    """The seat of each prompt token that was scored."""
+    prompt_scores: list[ScoreArrays]
+
+    def result(self) -> StepResult:
+        """Waits for the device."""
+        result = StepResult({}, {}, {})
+        sampled = zip(self.sampled_seats, np.asarray(self.tokens).tolist(), strict=False)
+        result.tokens.update((seat, token) for seat, token in sampled if token != programs.ENDED)
+        if self.scores is not None:
+            result.scores.update(zip(self.sampled_seats, _by_row(self.scores), strict=False))
+        scored = itertools.chain.from_iterable(map(_by_row, self.prompt_scores))
+        for seat, scores in zip(self.scored_seats, scored, strict=False):
+            result.prompt_scores.setdefault(seat, []).append(scores)
+        return result
+
+
+def _by_row(arrays: ScoreArrays) -> list[Scores]:
+    return [Scores(*row) for row in zip(*(np.asarray(array).tolist() for array in arrays), strict=True)]
+
+
+class Runner:
+    def __init__(self, model: Decoder, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
+        self.model, self.sizes, self.kernels, self.device = model, sizes, kernels, device
+        self.compiler = Compiler(model, sizes, kernels, device)
+        self.state: DeviceState = jax.tree.map(
+            lambda x: jnp.zeros(x.shape, x.dtype, device=device), self.compiler.state
+        )
+        self._buckets, self._row_counts = sizes.buckets.all(), sizes.buckets.row_counts()
+        self._efforts: dict[int, Effort] = {}
+        self._wants_scores: dict[int, bool] = {}
+
+    def launch(self, plan: StepPlan) -> Launched:
+        for seating in plan.seatings:
+            self._seat(seating)
+        finished = self._forward(plan)
+        seats = [row.seat for row in plan.decodes] + [row.seat for row in plan.prefills if row.samples]
+        tokens, scores = self._sample(seats) if seats else (finished, None)
+        scored_seats, prompt_scores = self._score_prompts(plan)
+        for array in jax.tree.leaves((tokens, scores, prompt_scores)):
+            array.copy_to_host_async()
+        return Launched(seats, tokens, scores, scored_seats, prompt_scores)
+
+    def close(self) -> None:
+        for array in jax.tree.leaves((self.state, self.model)):
+            array.delete()
+
+    def _seat(self, seating: Seating) -> None:
+        state, paged = self.state, self.compiler.paged
+        pages = [state.pools[layer][name] for layer, name in paged]
+        packed = programs.pack_seating(seating, self.sizes.max_pages)
+        pages, table, seats = self.compiler.take_seat()(pages, state.table, state.seats, packed)
+        for (layer, name), pool in zip(paged, pages, strict=True):
+            state.pools[layer][name] = pool
+        seen = state.seen
+        if seating.sampling.penalised:  # other requests multiply their stale counts by zero
+            seen = self.compiler.set_seen()(
+                seen, np.int32(seating.seat), programs.count_seen(seating, seen.shape[1])
+            )
+        self.state = state._replace(table=table, seats=seats, seen=seen)
+        self._efforts[seating.seat] = effort_for(seating.sampling)
+        self._wants_scores[seating.seat] = seating.sampling.logprobs is not None
+
+    def _forward(self, plan: StepPlan) -> jax.Array:
+        tokens = len(plan.decodes) + sum(len(row.tokens) for row in plan.prefills)
+        bucket = next(b for b in self._buckets if b.tokens >= tokens and b.decode_only == (not plan.prefills))
+        pools, table, seats, seen, hidden = self.state
+        run = self.compiler.forward(bucket)
+        pools, table, seats, hidden, finished = run(
+            self.model, pools, table, seats, hidden, pack(plan, bucket)
+        )
+        self.state = DeviceState(pools, table, seats, seen, hidden)
+        return finished
+
+    def _sample(self, sampled: list[int]) -> tuple[jax.Array, ScoreArrays | None]:
+        state = self.state
+        rows = next(count for count in self._row_counts if count >= len(sampled))
+        run = self.compiler.sample(rows, max(map(self._efforts.__getitem__, sampled)))
+        seats, seen, tokens, scores = run(self.model, state.seats, state.seen, state.hidden)
+        self.state = state._replace(seats=seats, seen=seen)
+        return tokens, scores if any(map(self._wants_scores.__getitem__, sampled)) else None
+
+    def _score_prompts(self, plan: StepPlan) -> tuple[list[int], list[ScoreArrays]]:
+        seats: list[int] = []
+        pairs: list[tuple[int, int]] = []
+        at = len(plan.decodes)
+        for row in plan.prefills:
+            seats += [row.seat] * len(row.targets)
+            pairs += enumerate(row.targets, at)
+            at += len(row.tokens)
+        pairs += [(0, 0)] * (-len(pairs) % programs.SCORED_AT_ONCE)
+        slices = np.array(pairs, np.int32).reshape(-1, programs.SCORED_AT_ONCE, 2)
+        return seats, [self.compiler.score_prompt()(self.model, self.state.hidden, part.T) for part in slices]

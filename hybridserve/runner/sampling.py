@@ -1,0 +1,142 @@
+"""Turns logits into tokens. A row's result depends on that row alone, never on its batch."""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from hybridserve.runner.plan import Sampling
+from hybridserve.runner.settings import Settings
+from hybridserve.sampling_params import MAX_LOGPROBS
+
+SHORTLIST = 64
+"""Up to this top_k, the cut-offs are found among the likeliest tokens alone."""
+
+_BLOCK = 128
+
+type Logits = Float[Array, "rows vocab"]
+type Column = Float[Array, "rows 1"]
+
+
+class Effort(enum.IntEnum):
+    """How much of the sampler a step needs. The host chooses, since a branch on a GPU would stall it."""
+
+    ARGMAX = 0
+    SHORTLIST = 1
+    SEARCH = 2
+
+
+def effort_for(sampling: Sampling) -> Effort:
+    if sampling.temperature and (sampling.top_k > SHORTLIST or (sampling.top_p < 1 and not sampling.top_k)):
+        return Effort.SEARCH
+    adjusted = sampling.penalised or sampling.logit_bias or sampling.min_length > sampling.prompt_length
+    return (
+        Effort.SHORTLIST
+        if sampling.temperature or adjusted or sampling.logprobs is not None
+        else Effort.ARGMAX
+    )
+
+
+class ScoreArrays(NamedTuple):
+    logprob: Float[Array, "rows"]
+    rank: Int[Array, "rows"]
+    top_tokens: Int[Array, "rows top"]
+    top_logprobs: Float[Array, "rows top"]
+
+
+def score(logits: Logits, tokens: Int[Array, "rows"]) -> ScoreArrays:
+    normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
+    values, top_tokens = _largest(logits, MAX_LOGPROBS)
+    rank = 1 + jnp.sum(logits > chosen, axis=1, dtype=jnp.int32)
+    return ScoreArrays((chosen - normaliser)[:, 0], rank, top_tokens, values - normaliser)
+
+
+def adjust(logits: Logits, settings: Settings, seen: Int[Array, "rows vocab"], lengths: Array) -> Logits:
+    """Applies the bias, the penalties and `min_tokens`.
+
+    `seen` is twice each token's count in the reply, plus one if it is in the prompt.
+    """
+    row = jnp.arange(len(logits))[:, None]
+    logits = logits.at[row, settings.bias_tokens].add(settings.bias_values, mode="drop")
+    penalty = jnp.where(seen > 0, settings.repetition_penalty, 1)
+    logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
+    logits -= (seen // 2) * settings.frequency_penalty + (seen > 1) * settings.presence_penalty
+    too_early = jnp.where(lengths < settings.min_length, -jnp.inf, 0.0)
+    return logits.at[row, settings.stop_tokens].add(too_early, mode="drop")
+
+
+def draw(logits: Logits, settings: Settings, lengths: Array, effort: Effort) -> Int[Array, "rows"]:
+    """A Gumbel-max draw, keyed by (seed, sample, output position)."""
+    greedy = settings.temperature == 0
+    scaled = (logits - logits.max(axis=1, keepdims=True)) / jnp.where(greedy, 1, settings.temperature)
+    cutoff = _shortlist_cutoff(scaled, settings)
+    if effort is Effort.SEARCH:
+        shortlisted = (settings.top_k > 0) & (settings.top_k <= SHORTLIST)
+        cutoff = jnp.where(shortlisted, cutoff, _searched_cutoff(scaled, settings))
+    kept = scaled >= jnp.maximum(cutoff, jnp.log(settings.min_p))
+
+    def noise(seed: Array, sample: Array, position: Array) -> Array:
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        return jax.random.gumbel(
+            jax.random.fold_in(jax.random.fold_in(key, sample), position), logits.shape[1:]
+        )
+
+    gumbel = jax.vmap(noise)(settings.seed, settings.sample[:, 0], (lengths - settings.prompt_length)[:, 0])
+    return jnp.argmax(jnp.where(greedy, logits, jnp.where(kept, scaled + gumbel, -jnp.inf)), axis=1)
+
+
+def _shortlist_cutoff(scaled: Logits, settings: Settings) -> Column:
+    """The least logit that top-k and then top-p keep, where top_k is at most `SHORTLIST`."""
+    values, _ = _largest(scaled, SHORTLIST)
+    in_top_k = jnp.arange(values.shape[1]) < settings.top_k
+    weights = jnp.where(in_top_k, jnp.exp(values), 0)
+    mass_before = jnp.cumsum(weights, axis=1) - weights
+    in_top_p = (mass_before < settings.top_p * weights.sum(axis=1, keepdims=True)) | (settings.top_p == 1)
+    cutoff = jnp.where(in_top_k & in_top_p, values, 0).min(axis=1, keepdims=True)
+    return jnp.where(settings.top_k > 0, cutoff, -jnp.inf)
+
+
+def _searched_cutoff(scaled: Logits, settings: Settings) -> Column:
+    """The same for any top_k, by bisection, which costs less than sorting the vocabulary."""
+    by_count = _highest_cutoff(scaled, lambda kept: kept.sum(axis=1, keepdims=True) >= settings.top_k)
+    by_count = jnp.where(settings.top_k > 0, by_count, -jnp.inf)
+    weights = jnp.where(scaled >= by_count, jnp.exp(scaled), 0)
+    wanted = settings.top_p * weights.sum(axis=1, keepdims=True)
+    by_mass = _highest_cutoff(
+        scaled, lambda kept: jnp.where(kept, weights, 0).sum(axis=1, keepdims=True) >= wanted
+    )
+    return jnp.maximum(by_count, jnp.where(settings.top_p < 1, by_mass, -jnp.inf))
+
+
+def _highest_cutoff(scaled: Logits, enough: Callable[[Bool[Array, "rows vocab"]], Array]) -> Column:
+    """No logit here is positive, so their magnitudes' bits order them, and 31 halvings are exact."""
+
+    def cutoff(bits: Array) -> Column:
+        return -jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        suffices = enough(scaled >= cutoff(middle))
+        return jnp.where(suffices, low, middle + 1), jnp.where(suffices, middle, high)
+
+    zero = jnp.zeros((len(scaled), 1), jnp.int32)
+    infinity = jax.lax.bitcast_convert_type(jnp.float32(jnp.inf), jnp.int32)
+    return cutoff(jax.lax.fori_loop(0, 31, halve, (zero, zero + infinity))[1])
+
+
+def _largest(logits: Logits, count: int) -> tuple[Array, Array]:
+    """An exact top-k that looks only inside the `count` blocks with the greatest maxima."""
+    rows, vocab = logits.shape
+    if vocab <= count * _BLOCK:
+        return jax.lax.top_k(logits, min(count, vocab))
+    blocks = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf).reshape(
+        rows, -1, _BLOCK
+    )
+    _, best = jax.lax.top_k(blocks.max(axis=2), count)
+    values, at = jax.lax.top_k(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(rows, -1), count)
+    return values, jnp.take_along_axis(best, at // _BLOCK, axis=1) * _BLOCK + at % _BLOCK

@@ -1,0 +1,105 @@
+"""How one request's reply is sampled, and when it ends."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from hybridserve import checks
+from hybridserve.options import option
+
+MAX_LOGPROBS = 20
+MAX_STOP_TOKENS = 128
+MAX_LOGIT_BIASES = 1024
+
+
+@dataclasses.dataclass(kw_only=True)
+class SamplingParams:
+    """Of temperature, top_p, top_k, min_p and repetition_penalty, those left None are the checkpoint's."""
+
+    n: int = option(1, "How many replies to sample.")
+    temperature: float | None = option(None, "0 is greedy. Default: the checkpoint's, or 1.")
+    top_p: float | None = option(
+        None, "Keeps the likeliest tokens up to this mass. Default: the checkpoint's, or 1."
+    )
+    top_k: int | None = option(
+        None, "Keeps this many tokens; 0 or -1 keeps all. Default: the checkpoint's, or 0."
+    )
+    min_p: float | None = option(
+        None, "Drops tokens under this share of the top probability. Default: the checkpoint's, or 0."
+    )
+    repetition_penalty: float | None = option(
+        None, "Above 1, discourages tokens of the prompt and the reply. Default: the checkpoint's, or 1."
+    )
+    presence_penalty: float = option(0.0, "Subtracted from the logit of each token in the reply so far.")
+    frequency_penalty: float = option(0.0, "Subtracted from a logit for each time its token is in the reply.")
+    logit_bias: Mapping[int, float] | None = option(None, "Added to the logits of these token ids.")
+    seed: int | None = option(None, "Makes the reply the same in any batch.")
+    max_tokens: int | None = option(16, "The most tokens in a reply. None runs to the end of the context.")
+    min_tokens: int = option(0, "Nothing ends the reply before this many tokens.")
+    stop: str | Sequence[str] | None = option(
+        None, "Strings that end the reply, and are left out of its text."
+    )
+    stop_token_ids: Sequence[int] | None = option(None, "Tokens that end the reply, besides the model's own.")
+    ignore_eos: bool = option(False, "Goes on past the model's own end tokens.")
+    include_stop_str_in_output: bool = option(False, "Keeps the stop string in the text.")
+    skip_special_tokens: bool = option(True, "Leaves special tokens out of the text.")
+    logprobs: int | None = option(
+        None, "Reports each sampled token's logprob, and this many of the likeliest."
+    )
+    prompt_logprobs: int | None = option(None, "The same for the prompt, none of which is then reused.")
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def check(self) -> None:
+        """Run again on submission, since fields can be assigned to."""
+        checks.integer("n", self.n, low=1)
+        self._check_distribution()
+        self._check_ending()
+        if self.seed is not None:
+            checks.integer("seed", self.seed)
+        for name in "logprobs", "prompt_logprobs":
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name), 0, MAX_LOGPROBS)
+        for name in "ignore_eos", "include_stop_str_in_output", "skip_special_tokens":
+            checks.flag(name, getattr(self, name))
+
+    def _check_distribution(self) -> None:
+        if self.temperature is not None:
+            checks.number("temperature", self.temperature, 0, 1_000_000)
+        if self.top_p is not None:
+            checks.number("top_p", self.top_p, 0, 1, above=True)
+        if self.top_k is not None:
+            checks.integer("top_k", self.top_k, low=-1)
+        if self.min_p is not None:
+            checks.number("min_p", self.min_p, 0, 1)
+        if self.repetition_penalty is not None:
+            checks.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        checks.number("presence_penalty", self.presence_penalty, -2, 2)
+        checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        biases = {} if self.logit_bias is None else self.logit_bias
+        if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
+            raise ValueError(f"logit_bias must map at most {MAX_LOGIT_BIASES} token ids to numbers.")
+        for token, bias in biases.items():
+            checks.integer("A key of logit_bias", token, low=0)
+            checks.number(f"logit_bias[{token}]", bias, -100, 100)
+
+    def _check_ending(self) -> None:
+        checks.integer("min_tokens", self.min_tokens, low=0)
+        if (
+            self.max_tokens is not None
+            and checks.integer("max_tokens", self.max_tokens, low=1) < self.min_tokens
+        ):
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
+            )
+        listed = self.stop is None or isinstance(self.stop, Sequence)
+        if not listed or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise ValueError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
+        if not (self.stop_token_ids is None or isinstance(self.stop_token_ids, Sequence)):
+            raise ValueError(f"stop_token_ids must be a list of token ids, not {self.stop_token_ids!r}.")
+        for token in self.stop_token_ids or ():
+            checks.integer("Each of stop_token_ids", token, low=0)
