@@ -1,1 +1,22 @@
 """An inference engine for hybrid models, in JAX and Pallas."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hybridserve.outputs import CompletionOutput, RequestOutput
+from hybridserve.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hybridserve.async_llm import AsyncLLM
+    from hybridserve.llm import LLM
+
+__all__ = ["LLM", "AsyncLLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+
+_NEEDING_JAX = {"LLM": "hybridserve.llm", "AsyncLLM": "hybridserve.async_llm"}
+
+
+def __getattr__(name: str) -> Any:
+    """Importing jax takes seconds, which `--help` and the cache's bookkeeping should not pay."""
+    if name in _NEEDING_JAX:
+        return getattr(importlib.import_module(_NEEDING_JAX[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

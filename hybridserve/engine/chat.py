@@ -1,0 +1,142 @@
+"""Renders a chat to tokens, and finds by rendering where its later turns will resume."""
+
+import bisect
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+
+from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.tree import common_length
+
+type Message = dict[str, Any]
+
+_ROLES = "system", "developer", "user", "assistant", "tool"
+_NEARBY_TOKENS, _NEARBY_CHARACTERS = 8, 32
+"""How far around a difference in the text its tokens can change."""
+
+
+class Rendered(NamedTuple):
+    text: str
+    tokens: list[int]
+    landmarks: Landmarks
+
+
+class Chat:
+    def __init__(
+        self, tokenizer: Any, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None
+    ) -> None:
+        if tokenizer is None or not tokenizer.chat_template:
+            raise ValueError("This checkpoint has no chat template, so it takes only raw prompts.")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise ValueError("A chat must be a non-empty list of messages.")
+        if tools is not None and not isinstance(tools, list | tuple):
+            raise ValueError("tools must be a list of tool definitions.")
+        if not isinstance(template_kwargs, Mapping | None):
+            raise ValueError("chat_template_kwargs must be a dict.")
+        self._tokenizer, self._tools = tokenizer, tools or None
+        self._kwargs = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
+        self._messages = [_normalised(message, index) for index, message in enumerate(messages)]
+        self._text = require_unicode(self._render(self._messages))
+        self._encoding = self._encode(self._text)
+
+    def rendered(self, *, with_landmarks: bool) -> Rendered:
+        return Rendered(self._text, self._encoding.ids, self._landmarks() if with_landmarks else Landmarks())
+
+    def _landmarks(self) -> Landmarks:
+        messages = self._messages
+        reply = {"role": "assistant", "content": "A", "reasoning_content": "R"}
+        next_user = self._shared_with([*messages, reply, {"role": "user", "content": "U"}])
+
+        preamble_end = None
+        preamble = messages[: next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)]
+        if preamble or self._tools:
+            ends = [self._shared_with([*preamble, {"role": "user", "content": opening}]) for opening in "AB"]
+            preamble_end = min(end or 0 for end in ends) or None
+        return Landmarks(preamble_end, next_user, self._next_tool() if self._tools else None)
+
+    def _next_tool(self) -> int | None:
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        result = {"role": "tool", "tool_call_id": call["id"], "content": "T"}
+        # A client that left the reasoning out of its last call will leave it out of the next one too.
+        last_call = next((m for m in reversed(self._messages) if m.get("tool_calls")), None)
+        reasonings = ("",) if last_call and not last_call.get("reasoning_content") else ("", "R")
+        replies = (
+            {"role": "assistant", "content": "", "reasoning_content": r, "tool_calls": [call]}
+            for r in reasonings
+        )
+        return max(self._shared_with([*self._messages, reply, result]) or 0 for reply in replies) or None
+
+    def _shared_with(self, messages: list[Message]) -> int | None:
+        """How many of the prompt's tokens would also start that other chat, if the template accepts it."""
+        try:
+            other = self._render(messages)
+        except ValueError:
+            return None
+        parting = common_length(self._text, other)
+        token = self._tokens_within(parting)
+        start = self._encoding.token_to_chars(max(token - _NEARBY_TOKENS, 0))[0]
+        ours, theirs = (
+            self._encode(text[start : parting + _NEARBY_CHARACTERS]) for text in (self._text, other)
+        )
+        shared = common_length(ours.ids, theirs.ids)
+        return self._tokens_within(min(start + (ours.offsets[shared - 1][1] if shared else 0), parting))
+
+    def _tokens_within(self, characters: int) -> int:
+        encoding = self._encoding
+        return bisect.bisect_right(
+            range(len(encoding)), characters, key=lambda i: encoding.token_to_chars(i)[1]
+        )
+
+    def _render(self, messages: list[Message]) -> str:
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tools=self._tools, **self._kwargs))
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise ValueError(f"The chat template refused these messages ({cause}).") from error
+
+    def _encode(self, text: str) -> Any:
+        return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+
+
+def require_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"The prompt has an invalid character at position {error.start}.") from error
+    return text
+
+
+def _normalised(message: Any, index: int) -> Message:
+    """OpenAI's spelling of a message, in the form that chat templates expect."""
+    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+        raise ValueError(f"Message {index} must be a dict whose role is one of {', '.join(_ROLES)}.")
+    result = {**message, "content": _text_of(message, index)}
+    if result["role"] == "developer":
+        result["role"] = "system"
+    if message.get("tool_calls"):
+        try:
+            result["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise ValueError(
+                f"Each tool call in message {index} needs a function with JSON arguments."
+            ) from error
+    return result
+
+
+def _text_of(message: Mapping[str, Any], index: int) -> str:
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message["role"] == "assistant"):
+        return content or ""
+    if isinstance(content, Sequence) and all(
+        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+    ):
+        return "\n".join(part["text"] for part in content)
+    raise ValueError(f"The content of message {index} must be a string or a list of text parts.")
+
+
+def _with_parsed_arguments(call: Mapping[str, Any]) -> Message:
+    arguments = call["function"].get("arguments") or {}
+    parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return {**call, "function": {**call["function"], "arguments": parsed}}

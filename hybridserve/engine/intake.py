@@ -1,0 +1,169 @@
+"""Turns what a user passes into requests that the engine can run, or says why it cannot."""
+
+import copy
+import dataclasses
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybridserve import checks
+from hybridserve.cache.marks import Landmarks
+from hybridserve.engine.chat import Chat, require_unicode
+from hybridserve.engine.request import Request
+from hybridserve.runner.plan import Sampling
+from hybridserve.sampling_params import MAX_STOP_TOKENS, SamplingParams
+
+type Prompt = str | Mapping[str, Any]
+"""Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "cache_salt"."""
+
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_GREEDY_BELOW = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    context: int
+    """The most tokens in a prompt and its reply."""
+    pool: int
+    """The most tokens that the page pool can hold for one request."""
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: generation_config[name] for name in _NEUTRAL if generation_config.get(name) is not None}
+    if generation_config.get("do_sample") is False:
+        given["temperature"] = 0.0
+    try:
+        SamplingParams(**given)
+    except ValueError as error:
+        raise ValueError(f"In generation_config.json, {error}") from error
+    return _NEUTRAL | given
+
+
+@dataclasses.dataclass
+class Intake:
+    tokenizer: Any | None
+    limits: Limits
+    defaults: dict[str, Any]
+    end_tokens: frozenset[int]
+    wants_landmarks: bool
+    seeds: random.Random
+
+    def from_prompt(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(fields, Mapping) or not ("prompt" in fields or "prompt_token_ids" in fields):
+            raise ValueError('A prompt must be a string, or a dict with "prompt" or "prompt_token_ids".')
+        checks.known_names("prompt field", fields, ("prompt", "prompt_token_ids", "cache_salt"))
+        text = fields.get("prompt")
+        tokens = (
+            self._checked(fields["prompt_token_ids"]) if "prompt_token_ids" in fields else self._encode(text)
+        )
+        return self._request(request_id, text, tokens, params, Landmarks(), fields.get("cache_salt"))
+
+    def from_chat(
+        self,
+        request_id: str,
+        messages: Any,
+        params: SamplingParams,
+        tools: Any,
+        template_kwargs: Mapping[str, Any] | None,
+        salt: str | None,
+    ) -> Request:
+        chat = Chat(self.tokenizer, messages, tools, template_kwargs)
+        text, tokens, landmarks = chat.rendered(with_landmarks=self.wants_landmarks)
+        return self._request(request_id, text, tokens, params, landmarks, salt)
+
+    def _encode(self, text: Any) -> list[int]:
+        if not isinstance(text, str):
+            raise ValueError(f"A prompt's text must be a string, not {type(text).__name__}.")
+        if self.tokenizer is None:
+            raise ValueError(
+                'This checkpoint has no tokenizer, so prompts must be given as "prompt_token_ids".'
+            )
+        return self.tokenizer.backend_tokenizer.encode(require_unicode(text)).ids if text else []
+
+    def _checked(self, tokens: Any) -> list[int]:
+        tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
+        if not isinstance(tokens, Sequence) or isinstance(tokens, str | bytes):
+            raise ValueError("prompt_token_ids must be a list of integers.")
+        if set(map(type, tokens)) <= {int}:
+            return list(tokens)
+        return [checks.integer("Each of prompt_token_ids", token) for token in tokens]
+
+    def _request(
+        self,
+        request_id: str,
+        text: str | None,
+        tokens: list[int],
+        params: Any,
+        landmarks: Landmarks,
+        salt: Any,
+    ) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"Sampling parameters must be a SamplingParams, not {type(params).__name__}.")
+        params.check()
+        params = copy.deepcopy(params)
+        if not tokens:
+            raise ValueError("The prompt is empty.")
+        if salt is not None and not (isinstance(salt, str) and salt):
+            raise ValueError(f"cache_salt must be a non-empty string, not {salt!r}.")
+        if params.stop_strings and self.tokenizer is None:
+            raise ValueError("This checkpoint has no tokenizer, so it cannot look for stop strings.")
+        self._require_in_vocabulary("the prompt", tokens)
+        self._require_in_vocabulary("stop_token_ids", params.stop_token_ids)
+        self._require_in_vocabulary("logit_bias", params.logit_bias)
+        return Request(request_id, text, tokens, params, self._sampling(len(tokens), params), landmarks, salt)
+
+    def _require_in_vocabulary(self, place: str, tokens: Any) -> None:
+        size = self.limits.vocab_size
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < size:
+                raise ValueError(
+                    f"The token id {token} in {place} is outside the vocabulary, 0 to {size - 1}."
+                )
+
+    def _sampling(self, prompt_length: int, params: SamplingParams) -> Sampling:
+        shaping = {
+            name: default if (own := getattr(params, name)) is None else own
+            for name, default in self.defaults.items()
+        }
+        if shaping["temperature"] < _GREEDY_BELOW:
+            shaping["temperature"] = 0.0
+        if not 0 < shaping["top_k"] < self.limits.vocab_size:
+            shaping["top_k"] = 0
+        stop_tokens = frozenset(params.stop_token_ids or ()) | (
+            frozenset() if params.ignore_eos else self.end_tokens
+        )
+        if len(stop_tokens) > MAX_STOP_TOKENS:
+            raise ValueError(
+                f"stop_token_ids and the model's end tokens must be at most {MAX_STOP_TOKENS} in all."
+            )
+        max_length = self._max_length(prompt_length, params.max_tokens)
+        return Sampling(
+            prompt_length=prompt_length,
+            min_length=min(prompt_length + params.min_tokens, max_length),
+            max_length=max_length,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=tuple((params.logit_bias or {}).items()),
+            seed=self.seeds.getrandbits(64) if params.seed is None else int(params.seed),
+            stop_tokens=stop_tokens,
+            logprobs=params.logprobs,
+            **shaping,
+        )
+
+    def _max_length(self, prompt_length: int, max_tokens: int | None) -> int:
+        context, pool = self.limits.context, self.limits.pool
+        if prompt_length >= context:
+            raise ValueError(
+                f"The prompt has {prompt_length:,} tokens, which leaves no room for a reply in a context of {context:,}."
+            )
+        wanted = max(pool, prompt_length + 1) if max_tokens is None else prompt_length + int(max_tokens)
+        if (length := min(wanted, context)) > pool:
+            raise ValueError(
+                f"The prompt and its reply can reach {length:,} tokens, but the cache's pool holds {pool:,}; "
+                "lower max_tokens or raise kv_cache_memory_bytes."
+            )
+        return length

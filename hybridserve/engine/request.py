@@ -1,0 +1,105 @@
+"""A checked request, its samples, and the outputs that report on them."""
+
+import dataclasses
+import time
+
+from tokenizers import Tokenizer
+
+from hybridserve.cache.lease import CacheReport
+from hybridserve.cache.marks import Landmarks
+from hybridserve.engine.sequence import Sequence
+from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
+from hybridserve.runner.plan import Sampling, Scores
+from hybridserve.sampling_params import SamplingParams
+
+_NOT_STARTED = CacheReport({}, None, "the request has not started")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Nothing about it can fail later."""
+
+    id: str
+    prompt: str | None
+    tokens: list[int]
+    params: SamplingParams
+    sampling: Sampling
+    landmarks: Landmarks
+    salt: str | None
+    streams: bool = False
+    """Whether it is reported after every token, or only at its end."""
+
+
+class Progress:
+    """A request in the engine."""
+
+    def __init__(self, request: Request, sequences: list[Sequence], tokenizer: Tokenizer | None) -> None:
+        self.request, self.sequences = request, sequences
+        self._tokenizer = tokenizer
+        self._submitted = time.perf_counter()
+        self._time_to_first_token: float | None = None
+        self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in sequences]
+        self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+
+    @property
+    def finished(self) -> bool:
+        return all(sequence.finish_reason for sequence in self.sequences)
+
+    def note_token(self) -> None:
+        if self._time_to_first_token is None:
+            self._time_to_first_token = time.perf_counter() - self._submitted
+
+    def output(self) -> RequestOutput:
+        request, first = self.request, self.sequences[0]
+        prompt_logprobs = None
+        if first.prompt_scores is not None and request.params.prompt_logprobs is not None:
+            known = len(self._prompt_logprobs)
+            self._prompt_logprobs += self._entries(
+                request.tokens[known:], first.prompt_scores[known - 1 :], request.params.prompt_logprobs
+            )
+            prompt_logprobs = list(self._prompt_logprobs)
+        return RequestOutput(
+            request_id=request.id,
+            prompt=request.prompt,
+            prompt_token_ids=request.tokens,
+            prompt_logprobs=prompt_logprobs,
+            outputs=[self._completion(index) for index in range(len(self.sequences))],
+            finished=self.finished,
+            num_cached_tokens=first.cached_tokens,
+            cache=first.cache or _NOT_STARTED,
+            time_to_first_token=self._time_to_first_token,
+        )
+
+    def _completion(self, index: int) -> CompletionOutput:
+        sequence, params = self.sequences[index], self.request.params
+        tokens = sequence.tokens[len(self.request.tokens) :]
+        logprobs = self._logprobs[index]
+        wanted = params.logprobs is not None
+        logprobs += self._entries(
+            tokens[len(logprobs) :], sequence.scores[len(logprobs) :], params.logprobs or 0
+        )
+        asked_for = isinstance(sequence.stopped_by, str) or sequence.stopped_by in (
+            params.stop_token_ids or ()
+        )
+        return CompletionOutput(
+            index=index,
+            text=sequence.text.settled if sequence.text else "",
+            token_ids=tokens,
+            cumulative_logprob=sum(scores.logprob for scores in sequence.scores) if wanted else None,
+            logprobs=list(logprobs) if wanted else None,
+            finish_reason=sequence.finish_reason,
+            stop_reason=sequence.stopped_by if asked_for else None,
+        )
+
+    def _entries(self, tokens: list[int], scored: list[Scores], top: int) -> list[dict[int, Logprob]]:
+        entries = []
+        for token, scores in zip(tokens, scored, strict=False):
+            entry = {token: self._logprob(token, scores.logprob, scores.rank)}
+            likeliest = zip(scores.top_tokens[:top], scores.top_logprobs, strict=False)
+            for rank, (other, logprob) in enumerate(likeliest, 1):
+                entry.setdefault(other, self._logprob(other, logprob, rank))
+            entries.append(entry)
+        return entries
+
+    def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
+        return Logprob(logprob, rank, self._tokenizer.decode([token], False) if self._tokenizer else None)

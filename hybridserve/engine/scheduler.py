@@ -1,0 +1,209 @@
+"""Chooses each step's rows: continuous batching, chunked prefill, bursts and preemption.
+
+It plans step n+1 while step n runs, so between calls at most one step is in flight.
+"""
+
+from collections import Counter, deque
+from typing import NamedTuple
+
+from hybridserve.cache.coordinator import Coordinator
+from hybridserve.cache.lease import Advance, Lease
+from hybridserve.cache.tree import common_length
+from hybridserve.engine.sequence import Sequence
+from hybridserve.outputs import Stats
+from hybridserve.runner.plan import DecodeRow, PrefillRow, Seating, StepPlan, StepResult
+
+
+class Step(NamedTuple):
+    plan: StepPlan
+    rows: list[tuple[Sequence, Advance]]
+
+
+class Scheduler:
+    def __init__(self, coordinator: Coordinator, max_sequences: int, max_tokens: int) -> None:
+        self.coordinator = coordinator
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, Lease] = {}  # in order of admission
+        self.stats = Stats()
+        self._max_tokens = max_tokens
+        self._page_size = coordinator.attention.page_size
+        self._free_seats = list(reversed(range(max_sequences)))
+        self._rows_in_flight: Counter[Sequence] = Counter()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running or self._rows_in_flight)
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        if sequence.finish_reason:
+            return
+        sequence.finish("abort")
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
+        elif sequence not in self._rows_in_flight:
+            self._release(sequence)
+
+    def schedule(self) -> Step | None:
+        """None means that nothing can be planned until the step in flight has finished."""
+        preemptions = self.stats.preemptions
+        while (decodes := self._reserve_decodes()) is None:
+            if self._rows_in_flight:
+                return None
+            self._preempt(next(reversed(self.running)))
+
+        budget = self._max_tokens - len(decodes)
+        chunks: dict[Sequence, int] = {}
+        for sequence, lease in self.running.items():
+            if budget and not sequence.finish_reason and lease.planned < sequence.prefill_end:
+                chunks[sequence] = min(budget, sequence.prefill_end - lease.planned)
+                budget -= chunks[sequence]
+        seatings = self._admit(budget, chunks) if self.stats.preemptions == preemptions else []
+        return self._plan(seatings, decodes, chunks) if decodes or chunks else None
+
+    def complete(self, step: Step, result: StepResult) -> list[Sequence]:
+        """Takes a step's results, and returns the sequences that have a new token."""
+        advanced = []
+        self._rows_in_flight -= Counter(sequence for sequence, _ in step.rows)
+        for sequence, advance in step.rows:
+            if (lease := self.running.get(sequence)) is None:
+                continue  # it had ended on the device, which skipped this row
+            if sequence.finish_reason:
+                self._complete_unwanted(sequence, lease, advance)
+                continue
+            if sequence.prompt_scores is not None and sequence.seat in result.prompt_scores:
+                sequence.prompt_scores[advance.start :] = result.prompt_scores[sequence.seat]
+            if advance.end >= sequence.prefill_end:
+                sequence.accept(result.tokens[sequence.seat], result.scores.get(sequence.seat))
+                advanced.append(sequence)
+            ended = sequence.finish_reason is not None
+            self.coordinator.settle(lease, advance, publish=advance.end <= sequence.prefill_end, ended=ended)
+            still_running_on_device = (
+                isinstance(sequence.stopped_by, str) and sequence in self._rows_in_flight
+            )
+            if ended and not still_running_on_device:
+                self._release(sequence)
+        return advanced
+
+    def _complete_unwanted(self, sequence: Sequence, lease: Lease, advance: Advance) -> None:
+        """The row ran after an abort or a stop string. It counts unless it left the ending state intact."""
+        if sequence.finish_reason == "abort" or advance.write == advance.read:
+            self.coordinator.settle(lease, advance, publish=False, ended=False)
+        self._release(sequence)
+
+    def _reserve_decodes(self) -> list[Sequence] | None:
+        """The sequences that decode next, or None if there are not pages for them all."""
+        decodes = []
+        for sequence, lease in self.running.items():
+            # A sequence's last token is sampled, but never computed.
+            if (
+                not sequence.finish_reason
+                and sequence.prefill_end <= lease.planned < sequence.sampling.max_length - 1
+            ):
+                if lease.planned % self._page_size == 0 and not self.coordinator.reserve(
+                    lease, lease.planned + 1
+                ):
+                    return None
+                decodes.append(sequence)
+        return decodes
+
+    def _admit(self, budget: int, chunks: dict[Sequence, int]) -> list[Seating]:
+        """First come, first served, but that those who wait for a shared prefix keep their places."""
+        seatings, followers = [], []
+        while self.waiting and budget and self._free_seats:
+            sequence = self.waiting.popleft()
+            if self._still_follows(sequence):
+                followers.append(sequence)
+                continue
+            limit = sequence.limit()
+            match = self.coordinator.lookup(sequence.namespace, sequence.tokens, limit)
+            if self._find_leader(sequence, match.position, limit.position):
+                followers.append(sequence)
+                continue
+            # A page is left for each running sequence, or the newcomer would soon be preempted.
+            admitted = self.coordinator.admit(
+                sequence.namespace, sequence.tokens, match, sequence.marks, headroom=len(self.running)
+            )
+            if admitted is None:
+                self.waiting.appendleft(sequence)
+                break
+            self.running[sequence], resume = admitted
+            sequence.seat, sequence.prefill_end = self._free_seats.pop(), len(sequence.tokens)
+            sequence.scoring = (
+                sequence.prompt_scores is not None and limit.position < sequence.sampling.prompt_length - 1
+            )
+            if sequence.cache is None:
+                sequence.cache, sequence.cached_tokens = match.report, resume.position
+                self.stats.prompt_tokens += len(sequence.tokens)
+                self.stats.cached_tokens += resume.position
+            chunks[sequence] = min(budget, sequence.prefill_end - resume.position)
+            budget -= chunks[sequence]
+            seatings.append(
+                Seating(
+                    sequence.seat, sequence.sampling, sequence.tokens, resume.pages.table, resume.pages.copy
+                )
+            )
+        self.waiting.extendleft(reversed(followers))
+        return seatings
+
+    def _still_follows(self, sequence: Sequence) -> bool:
+        if sequence.waits_for:
+            leader, fork = sequence.waits_for
+            if leader.tip and leader.planned < fork:
+                return True
+        sequence.waits_for = None
+        return False
+
+    def _find_leader(self, sequence: Sequence, hit: int, limit: int) -> bool:
+        """Whether a prefill under way will extend this sequence's hit by a page or more."""
+        tokens, worthwhile = sequence.tokens, hit + self._page_size
+        for other, lease in self.running.items():
+            reach = min(limit, other.prefill_end)
+            if lease.written >= reach or reach < worthwhile or other.namespace != sequence.namespace:
+                continue
+            if tokens[worthwhile - 1] != other.tokens[worthwhile - 1]:  # rules most out at once
+                continue
+            if (fork := min(common_length(tokens, other.tokens), reach)) < worthwhile:
+                continue
+            if self.coordinator.will_publish(lease, fork, beyond=hit):
+                sequence.waits_for = lease, fork
+                return True
+            sequence.marks.add_fork(fork, hit, self._page_size)
+        return False
+
+    def _plan(self, seatings: list[Seating], decodes: list[Sequence], chunks: dict[Sequence, int]) -> Step:
+        step = Step(StepPlan(seatings, [], []), [])
+        for sequence in decodes:
+            lease = self.running[sequence]
+            may_have_ended = bool(sequence.text and sequence.text.can_stop) and lease.written < lease.planned
+            advance = self.coordinator.plan_decode(lease, may_have_ended=may_have_ended)
+            page = lease.pages[advance.start // self._page_size]
+            step.plan.decodes.append(DecodeRow(sequence.seat, page, advance.read, advance.write))
+            step.rows.append((sequence, advance))
+        for sequence, length in chunks.items():
+            lease = self.running[sequence]
+            advance = self.coordinator.plan_prefill(lease, lease.planned + length)
+            step.plan.prefills.append(_prefill_row(sequence, advance))
+            step.rows.append((sequence, advance))
+        self._rows_in_flight.update(sequence for sequence, _ in step.rows)
+        return step
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence, preempted=True)
+        self.waiting.appendleft(sequence)
+        self.stats.preemptions += 1
+
+    def _release(self, sequence: Sequence, *, preempted: bool = False) -> None:
+        self.coordinator.release(self.running.pop(sequence), preempted=preempted)
+        self._free_seats.append(sequence.seat)
+
+
+def _prefill_row(sequence: Sequence, advance: Advance) -> PrefillRow:
+    start, end, read, write, snapshots = advance
+    targets = sequence.tokens[start + 1 : end + 1] if sequence.scoring else []
+    samples = end == sequence.prefill_end
+    return PrefillRow(
+        sequence.seat, start, sequence.tokens[start:end], read, write, snapshots, samples, targets
+    )

@@ -1,0 +1,71 @@
+"""One sample of one request: what the scheduler runs."""
+
+import dataclasses
+from typing import Protocol
+
+from hybridserve.cache.coordinator import Limit
+from hybridserve.cache.lease import CacheReport, Lease
+from hybridserve.cache.marks import Marks
+from hybridserve.cache.tree import Namespace
+from hybridserve.outputs import FinishReason
+from hybridserve.runner.plan import Sampling, Scores
+
+
+class Text(Protocol):
+    @property
+    def can_stop(self) -> bool: ...
+    @property
+    def settled(self) -> str: ...
+    def add(self, token: int, *, may_stop: bool) -> str | None: ...
+    def finish(self) -> None: ...
+
+
+@dataclasses.dataclass(eq=False)
+class Sequence:
+    request_id: str
+    tokens: list[int]
+    """The prompt, and then each token as the host learns it."""
+    sampling: Sampling
+    marks: Marks
+    namespace: Namespace = dataclasses.field(default_factory=Namespace)
+    text: Text | None = None
+    prompt_scores: list[Scores] | None = None
+    """If wanted: one for each prompt token but the first."""
+
+    scores: list[Scores] = dataclasses.field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stopped_by: int | str | None = None
+    cached_tokens: int = 0
+    cache: CacheReport | None = None
+    """From its first admission."""
+
+    seat: int = -1
+    prefill_end: int = 0
+    """The length at its latest admission. Past this it decodes."""
+    scoring: bool = False
+    waits_for: tuple[Lease, int] | None = None
+    """Another prefill that shares its prompt, and how far."""
+
+    def limit(self) -> Limit:
+        if self.prompt_scores is not None and len(self.prompt_scores) < self.sampling.prompt_length - 1:
+            return Limit(len(self.prompt_scores), "prompt logprobs need the logits of every prompt token")
+        return Limit(len(self.tokens) - 1)
+
+    def accept(self, token: int, scores: Scores | None) -> None:
+        """Takes a sampled token. End tokens and the length limit end it exactly as on the device."""
+        self.tokens.append(token)
+        if scores is not None and self.sampling.logprobs is not None:
+            self.scores.append(scores)
+        if token in self.sampling.stop_tokens:
+            self.finish("stop", token)
+        elif self.text and (
+            stop := self.text.add(token, may_stop=len(self.tokens) >= self.sampling.min_length)
+        ):
+            self.finish("stop", stop)
+        elif len(self.tokens) >= self.sampling.max_length:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, stopped_by: int | str | None = None) -> None:
+        self.finish_reason, self.stopped_by = reason, stopped_by
+        if self.text:
+            self.text.finish()

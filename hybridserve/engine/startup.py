@@ -1,0 +1,73 @@
+"""Builds an engine, and the intake that feeds it, from a model's name and the options."""
+
+import os
+import random
+from pathlib import Path
+from typing import Any, cast
+
+from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
+from hybridserve.console import log
+from hybridserve.engine.core import Engine
+from hybridserve.engine.intake import Intake, Limits, sampling_defaults
+from hybridserve.engine.tokenizer import load_tokenizer
+from hybridserve.models import checkpoint
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.families import read_config
+from hybridserve.options import EngineOptions
+from hybridserve.runner.build import build_runner
+
+DEMO_FOLDER = Path(__file__).parent.parent / "demo_model"
+
+
+def open_model(model: str | os.PathLike[str], *, weights: bool) -> tuple[Path, ModelConfig]:
+    """From the hub, the config comes first, so that an unknown family costs no large download."""
+    if not isinstance(model, str | os.PathLike):
+        raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
+    name = str(DEMO_FOLDER) if model == "demo" else os.fspath(model)
+    folder = checkpoint.locate(name, weights=False)
+    config = read_config(checkpoint.read_json(folder / "config.json"))
+    return checkpoint.locate(name, weights=True) if weights else folder, config
+
+
+def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
+    folder, config = open_model(model, weights=options.load_format != "dummy")
+    generation_file = folder / "generation_config.json"
+    generation = checkpoint.read_json(generation_file) if generation_file.exists() else {}
+    defaults = sampling_defaults(generation)
+    tokenizer = load_tokenizer(folder)
+    runner = build_runner(folder, config, options)
+
+    sizes = runner.sizes
+    layout = CacheLayout(sizes.num_pages, sizes.page_size, sizes.num_slots)
+    mode = cast(SnapshotMode, options.mamba_cache_mode)
+    coordinator = Coordinator(layout, enabled=options.enable_prefix_caching, mode=mode)
+    if options.enable_prefix_caching and coordinator.off_because:
+        log.warning(f"Prefix caching is on, but {coordinator.off_because}.")
+    if layout.longest_sequence < sizes.max_length:
+        log.info(
+            f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
+        )
+
+    engine = Engine(runner, coordinator, tokenizer.backend_tokenizer if tokenizer else None)
+    if runner.device.platform != "cpu":
+        engine.warm_up()
+    intake = Intake(
+        tokenizer=tokenizer,
+        limits=Limits(config.vocab_size, sizes.max_length, layout.longest_sequence),
+        defaults=defaults,
+        end_tokens=_end_tokens(config, generation, tokenizer),
+        wants_landmarks=bool(coordinator.recurrent) and not coordinator.off_because,
+        seeds=random.Random(options.seed),
+    )
+    return engine, intake
+
+
+def _end_tokens(config: ModelConfig, generation: dict[str, Any], tokenizer: Any | None) -> frozenset[int]:
+    """Each source can lack one: Qwen3.5's config names the end of a text, not the end of a turn."""
+    given = generation.get("eos_token_id")
+    tokens = [
+        *config.end_tokens,
+        *(given if isinstance(given, list) else [given]),
+        tokenizer and tokenizer.eos_token_id,
+    ]
+    return frozenset(token for token in tokens if isinstance(token, int) and 0 <= token < config.vocab_size)

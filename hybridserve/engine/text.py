@@ -1,0 +1,55 @@
+"""A reply's text, built as its tokens arrive, and cut at a stop string."""
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from hybridserve.sampling_params import SamplingParams
+
+_CONTEXT_TOKENS = 6
+"""How much of the prompt the decoder sees. Some tokenizers drop a space that starts a text."""
+
+
+class ReplyText:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
+        self._tokenizer, self._params, self._stops = tokenizer, params, params.stop_strings
+        context = prompt[-_CONTEXT_TOKENS:]
+        whole = not tokenizer.decode(context).endswith("\ufffd")
+        self._stream = DecodeStream(context if whole else [], params.skip_special_tokens)
+        self._undecoded: list[int] = []
+        self._text = ""
+        self._held_back = max(map(len, self._stops), default=1) - 1
+
+    @property
+    def can_stop(self) -> bool:
+        return bool(self._stops)
+
+    @property
+    def settled(self) -> str:
+        """The text that no later token can take back, so each value extends the one before."""
+        return self._text[: max(len(self._text) - self._held_back, 0)]
+
+    def add(self, token: int, *, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completes, if any."""
+        piece = self._stream.step(self._tokenizer, token)
+        if piece is None:  # part of a character
+            self._undecoded.append(token)
+            return None
+        self._undecoded.clear()
+        known = len(self._text)
+        self._text += piece
+        return self._cut_at_stop(known) if may_stop else None
+
+    def finish(self) -> None:
+        self._text += self._tokenizer.decode(self._undecoded, self._params.skip_special_tokens)
+        self._undecoded.clear()
+        self._held_back = 0
+
+    def _cut_at_stop(self, known: int) -> str | None:
+        """Cuts at the stop string that is completed first, wherever in the new text that is."""
+        starts = ((self._text.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stops)
+        found = [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
+        if not found:
+            return None
+        end, start, stop = min(found)
+        self._text = self._text[: end if self._params.include_stop_str_in_output else start]
+        return stop

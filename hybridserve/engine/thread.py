@@ -1,0 +1,95 @@
+"""Runs the engine on a thread of its own, so that no caller can interrupt it in the middle of a step."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from hybridserve.engine.core import Engine
+from hybridserve.engine.request import Request
+from hybridserve.outputs import RequestOutput
+
+type Listener = Callable[[RequestOutput | Exception], None]
+"""Is called on the engine's thread with each output, or with the error that stopped the engine."""
+
+
+class EngineThread:
+    """Commands and steps share one queue, so a command runs between two steps."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="hybridserve")
+        self._listeners: dict[str, Listener] = {}
+        self._stepping = False
+        self._failure: Exception | None = None
+        self._closed = False
+
+    def call[Result](self, command: Callable[[], Result]) -> Future[Result]:
+        if self._closed:
+            raise RuntimeError("This engine has been closed.")
+        return self._executor.submit(command)
+
+    def submit(self, requests: list[Request], listener: Listener) -> Future[None]:
+        """The requests arrive together, so a batch is scheduled the same way on every run."""
+        return self.call(lambda: self._add(requests, listener))
+
+    def abort(self, request_ids: Iterable[str], listener: Listener | None = None) -> Future[None]:
+        """With a listener, only requests that are still its own: a finished one's id may have been reused."""
+        if self._closed:
+            nothing: Future[None] = Future()
+            nothing.set_result(None)
+            return nothing
+        return self.call(lambda: self._abort(request_ids, listener))
+
+    def close(self) -> None:
+        if not self._closed:
+            closing = self.call(self._close)
+            self._closed = True
+            self._executor.shutdown()
+            closing.result()
+
+    def _add(self, requests: list[Request], listener: Listener) -> None:
+        if self._failure:
+            raise RuntimeError(f"The engine has stopped: {self._failure}") from self._failure
+        if taken := [request.id for request in requests if request.id in self._listeners]:
+            raise ValueError(f"The request id {taken[0]!r} is already in use.")
+        for request in requests:
+            self.engine.add(request)
+            self._listeners[request.id] = listener
+        if not self._stepping:
+            self._step_soon()
+
+    def _abort(self, request_ids: Iterable[str], listener: Listener | None) -> None:
+        for request_id in request_ids:
+            own = self._listeners.get(request_id)
+            if own and listener in (None, own) and (output := self.engine.abort(request_id)):
+                self._deliver(output)
+
+    def _close(self) -> None:
+        self._abort(list(self._listeners), None)
+        while not self._failure and self.engine.scheduler.has_work:
+            self.engine.step()
+        self._failure = self._failure or RuntimeError("it was closed")
+        self.engine.runner.close()
+
+    def _step_soon(self) -> None:
+        self._stepping = self.engine.scheduler.has_work and not self._failure
+        if self._stepping:
+            with contextlib.suppress(RuntimeError):  # the engine, or Python itself, is shutting down
+                self._executor.submit(self._step)
+
+    def _step(self) -> None:
+        try:
+            for output in [] if self._failure else self.engine.step():
+                self._deliver(output)
+        except Exception as error:  # the pools were donated to the failed step, so nothing can go on
+            self._failure = error
+            for listener in self._listeners.values():
+                listener(error)
+            self._listeners.clear()
+        self._step_soon()
+
+    def _deliver(self, output: RequestOutput) -> None:
+        listener = (
+            self._listeners.pop(output.request_id) if output.finished else self._listeners[output.request_id]
+        )
+        listener(output)

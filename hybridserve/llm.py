@@ -1,0 +1,128 @@
+"""The engine behind blocking calls."""
+
+import functools
+import itertools
+import os
+import queue
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from hybridserve import console
+from hybridserve.engine.intake import Prompt
+from hybridserve.engine.request import Request
+from hybridserve.engine.startup import start
+from hybridserve.engine.thread import EngineThread
+from hybridserve.options import EngineOptions
+from hybridserve.outputs import RequestOutput, Stats
+from hybridserve.sampling_params import SamplingParams
+
+type Messages = Sequence[Mapping[str, Any]]
+type Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, loaded and ready. `model` is a hub name, a folder or "demo"; see `EngineOptions` for the rest.
+
+    Bad input raises `ValueError` before any of its batch starts. Several threads may call one `LLM`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine, self._intake = start(model, EngineOptions.from_keywords(options))
+        self._thread = EngineThread(self._engine)
+        self._ids = itertools.count()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continues each prompt: text, or a dict with "prompt" or "prompt_token_ids", and "cache_salt"."""
+        batch = prompts if isinstance(prompts, list | tuple) else [prompts]
+        return self._run(self._intake.from_prompt, batch, sampling_params or SamplingParams(), use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Answers one chat, or each of a list. With no `sampling_params`, a reply runs to its end."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        prepare = functools.partial(
+            self._intake.from_chat, tools=tools, template_kwargs=chat_template_kwargs, salt=cache_salt
+        )
+        params = sampling_params or SamplingParams(max_tokens=None)
+        return self._run(prepare, messages if several else [messages], params, use_tqdm)
+
+    def get_tokenizer(self) -> Any | None:
+        """The checkpoint's transformers tokenizer, if it has one."""
+        return self._intake.tokenizer
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def warm_up(self) -> None:
+        """Compiles every program now. An accelerator does at start-up; a CPU otherwise at first use."""
+        self._thread.call(self._engine.warm_up).result()
+
+    def reset_prefix_cache(self) -> None:
+        self._thread.call(self._engine.coordinator.reset).result()
+
+    def close(self) -> None:
+        """Aborts what is running and frees the device."""
+        self._thread.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        prepare: Callable[[str, Any, Any], Request],
+        batch: Sequence[Any],
+        params: Any,
+        show_progress: bool,
+    ) -> list[RequestOutput]:
+        requests = self._prepare(prepare, batch, params)
+        arrivals: queue.SimpleQueue[RequestOutput | Exception] = queue.SimpleQueue()
+        outputs: dict[str, RequestOutput] = {}
+        try:
+            self._thread.submit(requests, arrivals.put).result()
+            with console.progress(
+                "Generating", len(requests), show=show_progress and len(requests) > 1
+            ) as bar:
+                while len(outputs) < len(requests):
+                    if isinstance(output := arrivals.get(), Exception):
+                        raise RuntimeError(f"The engine has stopped: {output}") from output
+                    outputs[output.request_id] = output
+                    bar.update()
+        except BaseException:  # after Ctrl-C, say, the engine stays usable
+            self._thread.abort([request.id for request in requests])
+            raise
+        return [outputs[request.id] for request in requests]
+
+    def _prepare(
+        self, prepare: Callable[[str, Any, Any], Request], batch: Sequence[Any], params: Any
+    ) -> list[Request]:
+        each = params if isinstance(params, list | tuple) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise ValueError(f"There are {len(batch)} prompts but {len(each)} SamplingParams.")
+        requests = []
+        for index, (item, own) in enumerate(zip(batch, each, strict=True)):
+            try:
+                requests.append(prepare(str(next(self._ids)), item, own))
+            except ValueError as error:
+                raise BadPromptError(str(error), index, len(batch)) from None
+        return requests
+
+
+class BadPromptError(ValueError):
+    """Says which of a batch's prompts was refused."""
+
+    def __init__(self, cause: str, index: int = 0, batch_size: int = 1) -> None:
+        super().__init__(f"Prompt at index {index}: {cause}" if batch_size > 1 else cause)
+        self.cause, self.index = cause, index
