@@ -1,0 +1,91 @@
+"""Batching, bursts, aborts and preemption, on the simulated device."""
+
+from collections import Counter
+
+import pytest
+
+from tests.simulation import Simulation, cold_reply
+
+SHARED = list(range(10, 47))
+
+
+def times_computed(sim):
+    return Counter(sim.device.computed)
+
+
+@pytest.mark.parametrize("slots", [0, 50])
+def test_a_burst_computes_its_shared_prefix_once(slots):
+    sim = Simulation(slots=slots, seats=16, step_tokens=32)
+    burst = [sim.add([*SHARED, 100 + n, 200]) for n in range(16)]
+    sim.drain()
+    assert [sequence.cached_tokens for sequence in burst] == [0] + [len(SHARED)] * 15
+    assert max(times_computed(sim).values()) == 1
+
+
+@pytest.mark.parametrize("steps", range(5))
+def test_a_follower_takes_over_from_an_aborted_leader(steps):
+    sim = Simulation()
+    leader, *followers = [sim.add([*SHARED, 100 + n, 200]) for n in range(4)]
+    for _ in range(steps):
+        sim.step()
+    sim.scheduler.abort(leader)
+    sim.drain()
+    assert all(sequence.finish_reason == "length" for sequence in followers)
+    assert max(times_computed(sim).values()) == 1
+
+
+def test_followers_do_not_hold_up_unrelated_requests():
+    sim = Simulation(step_tokens=64)
+    _, follower, unrelated = sim.add([*SHARED, 1]), sim.add([*SHARED, 2]), sim.add([3, 4])
+    sim.step()
+    assert unrelated in sim.scheduler.running
+    assert follower not in sim.scheduler.running
+
+
+def test_decodes_go_on_beside_a_chunked_prefill():
+    sim = Simulation(step_tokens=8)
+    decoding = sim.add([1, 2], 50)
+    sim.step()
+    sim.add(SHARED)
+    plan = sim.scheduler.schedule().plan
+    assert [row.seat for row in plan.decodes] == [decoding.seat]
+    assert [len(row.tokens) for row in plan.prefills] == [7]
+
+
+def test_the_next_step_is_planned_before_the_last_token_is_known():
+    sim = Simulation()
+    sequence = sim.add([1, 2], 5)
+    sim.scheduler.schedule()
+    assert len(sim.scheduler.schedule().plan.decodes) == 1
+    assert sequence.tokens == [1, 2]
+
+
+@pytest.mark.parametrize("slots", [0, 50])
+def test_a_preempted_request_resumes_from_the_cache(slots):
+    sim = Simulation(pages=14, slots=slots, step_tokens=64)
+    prompts = list(range(100, 116)), list(range(200, 216))
+    first, second = sim.add(prompts[0], 16), sim.add(prompts[1], 20)
+    sim.drain()
+    assert sim.scheduler.stats.preemptions == 1
+    assert (first.tokens[16:], second.tokens[16:]) == (cold_reply(prompts[0], 16), cold_reply(prompts[1], 20))
+    assert all(count == 1 for prefix, count in times_computed(sim).items() if len(prefix) <= 16)
+
+
+def test_a_request_as_long_as_the_pool_runs_beside_duplicates_of_its_pages():
+    sim = Simulation(pages=7, seats=2)
+    for length in 5, 6, 10, 11:
+        sim.run(SHARED[:length], 2)
+    sequence = sim.run(SHARED[:13], 11, scored=True)
+    assert len(sequence.tokens) == sim.layout.longest_sequence
+
+
+def test_cancelling_at_every_stage_leaks_nothing():
+    sim = Simulation(slots=4, step_tokens=8)
+    for n in range(40):
+        sequences = [sim.add([*SHARED[:20], 100 + n, extra], 9) for extra in range(3)]
+        for _ in range(n % 8):
+            sim.step()
+        for sequence in sequences:
+            sim.scheduler.abort(sequence)
+    sim.drain()
+    sim.assert_nothing_held()

@@ -1,0 +1,84 @@
+"""Random arrivals, aborts and resets on small pools, which force eviction and preemption."""
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from hybridserve.cache.marks import Landmarks
+from tests.simulation import VOCAB, Simulation, cold_reply
+
+tokens = st.integers(0, VOCAB - 1)
+maybe_token = st.none() | tokens
+
+
+class Traffic(RuleBasedStateMachine):
+    @initialize(
+        pages=st.sampled_from([6, 9, 14, 60]),
+        slots=st.sampled_from([3, 0, 1, 2, 6, 40]),
+        page_size=st.sampled_from([4, 2]),
+        seats=st.sampled_from([4, 1, 2]),
+        step_tokens=st.sampled_from([7, 4, 32]),
+        mode=st.sampled_from(["align", "all", "align", "none"]),
+    )
+    def start(self, **sizes):
+        self.sim = Simulation(**sizes)
+        self.expected = {}
+
+    @rule(
+        data=st.data(),
+        fresh=st.lists(tokens, max_size=10),
+        max_tokens=st.integers(1, 14),
+        end=maybe_token,
+        stop=maybe_token,
+        tenant=st.sampled_from([0, 0, 0, 1]),
+        scored=st.sampled_from([False, False, False, True]),
+        copies=st.sampled_from([1, 1, 3]),
+    )
+    def arrive(self, data, fresh, max_tokens, end, stop, copies, **kwargs):
+        earlier = data.draw(st.sampled_from([[0], *(list(sequence.tokens) for sequence in self.expected)]))
+        dropped = data.draw(st.just(0) | st.integers(0, len(earlier) - 1))
+        room = self.sim.layout.longest_sequence
+        prompt = (earlier[: len(earlier) - dropped] + fresh)[: room - 1]
+        max_tokens = min(max_tokens, room - len(prompt))
+        position = st.none() | st.integers(1, len(prompt))
+        landmarks = data.draw(st.builds(Landmarks, position, position, position))
+        for _ in range(copies):
+            sequence = self.sim.add(prompt, max_tokens, landmarks=landmarks, end=end, stop=stop, **kwargs)
+            self.expected[sequence] = prompt + cold_reply(prompt, max_tokens, (end, stop))
+
+    @rule(count=st.integers(1, 12))
+    def steps(self, count):
+        for _ in range(count):
+            self.sim.step()
+
+    @precondition(lambda self: any(not sequence.finish_reason for sequence in self.expected))
+    @rule(data=st.data())
+    def abort(self, data):
+        live = [sequence for sequence in self.expected if not sequence.finish_reason]
+        self.sim.scheduler.abort(data.draw(st.sampled_from(live)))
+        self.sim.coordinator.check_invariants()
+
+    @precondition(lambda self: len(self.expected) % 5 == 4)
+    @rule()
+    def reset_cache(self):
+        self.sim.coordinator.reset()
+        self.sim.coordinator.check_invariants()
+
+    def teardown(self):
+        if not hasattr(self, "sim"):
+            return
+        self.sim.drain()
+        for sequence, expected in self.expected.items():
+            if sequence.finish_reason == "abort":
+                assert sequence.tokens == expected[: len(sequence.tokens)]
+                continue
+            assert sequence.tokens == expected
+            if sequence.prompt_scores is not None:
+                assert [s.rank for s in sequence.prompt_scores] == list(range(sequence.sampling.prompt_length - 1))
+        self.sim.assert_nothing_held()
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(
+    max_examples=250, stateful_step_count=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
