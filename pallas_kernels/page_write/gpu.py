@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.mosaic_gpu import interpret_params, needs_nvidia
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, load, needs_nvidia
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.shapes import AttentionShape
 
@@ -34,11 +34,11 @@ def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, inter
     layout = _vector_layout(entries)
     pages_ref = jax.new_ref(pages)
 
-    def page_write(end_ref: Any, slots_ref: Any, entries_ref: Any) -> None:
+    def page_write(end_ref: Ref, slots_ref: Ref, entries_ref: Ref) -> None:
         @pl.loop(lax.axis_index("block"), end_ref[0], step=blocks)
         def write(token: Array) -> None:
             slot = slots_ref[token]
-            entry = plgpu.load(entries_ref.at[token], layout=layout, optimized=False)
+            entry = load(entries_ref.at[token], layout)
 
             @pl.when(slot != _DEAD)
             def store() -> None:

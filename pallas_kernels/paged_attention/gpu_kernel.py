@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.mosaic_gpu import interpret_params
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, unravel
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Pieces, Plan, Tiling
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, empty_softmax
 
@@ -52,20 +52,20 @@ class _Config:
 
 
 class _Refs(NamedTuple):
-    total: Any
+    total: Ref
     pieces: Pieces
-    table: Any
-    pool: Any
-    queries: Any
-    out: Any
-    log_weights: Any
-    tile: Any
+    table: Ref
+    pool: Ref
+    queries: Ref
+    out: Ref
+    log_weights: Ref
+    tile: Ref
     """Each consumer's queries, and then its output."""
-    ring: Any
-    tile_loaded: Any
-    slot_filled: Any
-    slot_freed: Any
-    values_cleared: Any
+    ring: Ref
+    tile_loaded: Ref
+    slot_filled: Ref
+    slot_freed: Ref
+    values_cleared: Ref
 
 
 def attend(
@@ -88,7 +88,7 @@ def attend(
     slots = 3 if interpret else min(room // tiling.keys, _MAX_SLOTS)
     config = _Config(tiling, kv_heads, head_dim, page_size, min(cores, kv_heads * results), slots, interpret)
 
-    def paged_attention(total_ref: Any, pieces_ref: Any, *refs: Any) -> None:
+    def paged_attention(total_ref: Ref, pieces_ref: Ref, *refs: Ref) -> None:
         fields = Pieces._make(pieces_ref.at[field] for field in range(len(Pieces._fields)))
         _run_block(config, _Refs(total_ref, fields, *refs))
 
@@ -110,7 +110,10 @@ def attend(
 
 def _scratch(config: _Config, dtype: jnp.dtype) -> tuple[Any, ...]:
     swizzle = math.gcd(config.head_dim * dtype.itemsize, 128)
-    transforms = plgpu.TilingTransform((8, swizzle // dtype.itemsize)), plgpu.SwizzleTransform(swizzle)
+    transforms = (
+        plgpu.TilingTransform((8, swizzle // dtype.itemsize)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
+    )
     buffers = functools.partial(plgpu.SMEM, dtype=dtype, transforms=transforms if swizzle >= 32 else ())
     return (
         buffers((config.consumers, WARPGROUP_LINES, config.head_dim)),
@@ -159,7 +162,7 @@ def _for_each_piece(
         return deal * config.blocks + jnp.where(deal & 1 == 0, forward, config.blocks - 1 - forward)
 
     def take(deal: Array, turn: Array) -> Array:
-        index, head = lax.div(dealt(deal), config.kv_heads), lax.rem(dealt(deal), config.kv_heads)
+        index, head = unravel(dealt(deal), (config.kv_heads,))
         return visit(config, refs, index, head, turn)
 
     whole_deals = lax.div(count, config.blocks)
@@ -253,8 +256,8 @@ def _store_result(config: _Config, refs: _Refs, softmax: Softmax, head: Array, r
         refs.log_weights[head, result, own_lines] = softmax.log_weight()
 
 
-def _multiply_keys(queries_ref: Any, keys_ref: Any) -> Array:
-    def multiply(scores_ref: Any) -> Array:
+def _multiply_keys(queries_ref: Ref, keys_ref: Ref) -> Array:
+    def multiply(scores_ref: Ref) -> Array:
         plgpu.wgmma(scores_ref, queries_ref, keys_ref.transpose((1, 0)))
         return scores_ref[...]
 
@@ -289,7 +292,7 @@ def _clear_values(config: _Config, refs: _Refs, slot: Array, live: Array) -> Non
             plgpu.barrier_wait(refs.values_cleared)
 
 
-def _zero_from(values_ref: Any, live: Array) -> None:
+def _zero_from(values_ref: Ref, live: Array) -> None:
     keys, head_dim = values_ref.shape
     width = math.gcd(head_dim, 64)  # a strip at a time, since the running output fills most registers
     for first_key in range(0, keys, WARPGROUP_LINES):
@@ -301,7 +304,7 @@ def _zero_from(values_ref: Any, live: Array) -> None:
     plgpu.commit_smem()  # `wgmma` and the next copy reach this buffer through the async proxy
 
 
-def _add_values(out: Array, weights: Array, values_ref: Any, interpret: bool) -> Array:
+def _add_values(out: Array, weights: Array, values_ref: Ref, interpret: bool) -> Array:
     if interpret and jax.__version_info__ < (0, 12):  # that interpreter cannot give `wgmma` registers
         values = values_ref[...]
         plgpu.commit_smem()

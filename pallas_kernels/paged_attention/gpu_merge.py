@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.mosaic_gpu import interpret_params
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, load, unravel
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Merges
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, empty_softmax
 
@@ -37,11 +37,11 @@ def merge(
     blocks = 1 if interpret else min(len(merges.splits) * kv_heads * strips, _MAX_BLOCKS)
     results_ref = jax.new_ref(results)
 
-    def merge_attention(merges_ref: Merges, log_weights_ref: Any) -> None:
+    def merge_attention(merges_ref: Merges, log_weights_ref: Ref) -> None:
         @pl.loop(lax.axis_index("block"), merges_ref.total[0] * kv_heads * strips, step=blocks)
         def merge_strip(index: Array) -> None:
-            tile, head = lax.div(index, kv_heads * strips), lax.rem(lax.div(index, strips), kv_heads)
-            strip = pl.ds(lax.rem(index, strips) * lines, lines)
+            tile, head, strip_index = unravel(index, (kv_heads, strips))
+            strip = pl.ds(strip_index * lines, lines)
             first, splits = merges_ref.first_result[tile], merges_ref.splits[tile]
             strip_refs = results_ref.at[head, :, strip], log_weights_ref.at[head, :, strip]
             results_ref[head, first, strip] = _average(*strip_refs, first, splits, at_once)
@@ -56,19 +56,18 @@ def merge(
     return jax.freeze(results_ref)
 
 
-def _average(results_ref: Any, log_weights_ref: Any, first: Array, splits: Array, at_once: int) -> Array:
+def _average(results_ref: Ref, log_weights_ref: Ref, first: Array, splits: Array, at_once: int) -> Array:
     """The mean of `splits` results from `first` on, each weighted by its share of the softmax."""
     _, lines, head_dim = results_ref.shape
     layout = _strip_layout(head_dim)
-    load = functools.partial(plgpu.load, optimized=False)
 
     def add_batch(batch: Array, softmax: Softmax) -> Softmax:
         parts = []
         for split in (batch * at_once + offset for offset in range(at_once)):
             result = first + jnp.minimum(split, splits - 1)  # past the end, the last again, with no weight
-            log_weight = load(log_weights_ref.at[result], layout=layout.reduce(1))
+            log_weight = load(log_weights_ref.at[result], layout.reduce(1))
             log_weight += jnp.where(split < splits, 0.0, -jnp.inf)
-            parts.append((load(results_ref.at[result], layout=layout), log_weight))
+            parts.append((load(results_ref.at[result], layout), log_weight))
         out, peak, total = softmax.raised_to(functools.reduce(jnp.maximum, (log for _, log in parts)))
         for part, log_weight in parts:
             weight = jnp.exp2(log_weight - peak)
