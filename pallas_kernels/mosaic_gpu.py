@@ -44,10 +44,10 @@ def load(ref: Ref, layout: Any) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def store(ref: Ref, value: jax.Array) -> None:
-    """Writes unswizzled memory. JAX 0.11 has no `plgpu.store`, and needs none."""
+def store(ref: Ref, value: jax.Array, *, swizzled: bool = False) -> None:
+    """Writes without first reading the old value, as assignment does. JAX 0.11 has only assignment."""
     if hasattr(plgpu, "store"):
-        plgpu.store(ref, value, optimized=False)
+        plgpu.store(ref, value, optimized=swizzled)
     else:
         ref[...] = value
 

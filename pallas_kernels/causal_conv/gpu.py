@@ -93,12 +93,11 @@ def run(
 
 def _convolve_tiles(out_ref: Ref, x: Array, weight: Array, rows: Rows, interpret: bool) -> None:
     """Writes the output of every prefill token that needs no state, and nonsense for the rest."""
-    past = len(weight) - 1
-    tile = min(_TILE_TOKENS, len(x) - past)
-    strips = _Strips(x.shape[1], pl.cdiv(len(x) - past, tile), interpret)
+    tile = math.gcd(_TILE_TOKENS, len(x))
+    strips = _Strips(x.shape[1], len(x) // tile, interpret)
 
     def kernel(span_ref: Ref, x_ref: Ref, weight_ref: Ref) -> None:
-        first, end = span_ref[0] + past + lax.axis_index("block") * tile, span_ref[1]
+        first, end = (lax.div(span_ref[0], tile) + lax.axis_index("block")) * tile, span_ref[1]
 
         @pl.when(first < end)
         def _() -> None:
@@ -106,9 +105,10 @@ def _convolve_tiles(out_ref: Ref, x: Array, weight: Array, rows: Rows, interpret
 
             @pl.loop(first, end, step=strips.blocks * tile)
             def _(start: Array) -> None:
-                # The last tile slides back into bounds, and rewrites a few outputs with the same values.
-                start = jnp.minimum(start, len(x) - tile)
-                inputs = strips.load(x_ref.at[pl.ds(start - past, past + tile)])
+                inputs = []
+                for offset in range(1 - len(weight), 0):
+                    inputs += strips.load(x_ref.at[pl.ds(jnp.maximum(start + offset, 0), 1)])
+                inputs += strips.load(x_ref.at[pl.ds(start, tile)])
                 strips.store(out_ref.at[pl.ds(start, tile)], _convolve(inputs, weights))
 
     end = jnp.max(jnp.where(rows.lengths > 0, rows.starts + rows.lengths, 0))

@@ -210,7 +210,6 @@ def _advance_chunk(
     def read_state(recalled: Ref, old_out: Ref) -> Array:
         plgpu.wgmma(recalled, tile.k, transposed(smem.state))
         plgpu.wgmma(old_out, tile.q, transposed(smem.state))
-        prefetch()
         v = plgpu.load(tile.v, layout=TILE).astype(jnp.float32)
         decay = by_row(jnp.exp(load(tile.log_decay, PER_ROW)), shape)
         publish(smem.errors, only_chunk(v - decay * plgpu.wgmma_accumulator_load(recalled, wait_n=1)))
@@ -224,6 +223,7 @@ def _advance_chunk(
 
     def update_state(change: Ref) -> Array:
         plgpu.wgmma(change, transposed(smem.updates), tile.k)
+        prefetch()  # Not earlier: across a branch, ptxas turns a wait for one product into a wait for both.
         total_decay = jnp.exp(tile.log_decay[offset + length - 1])
         _write_outputs(out.astype(out_ref.dtype), out_ref, values, start, length, smem)
         return total_decay * state + change[...]

@@ -30,6 +30,7 @@ from hybridserve.pallas_kernels.gated_delta_prefill.gpu_tiles import (
     narrow,
     operand,
     publish,
+    stage,
     transposed,
 )
 from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
@@ -147,15 +148,14 @@ def _solve(gates_ref: Ref, bounds_ref: Ref, levels: Array, smem: _Scratch) -> Ar
     attention = narrow(attention, smem.product.dtype)
     inverse = _invert(beta * decay * matmul(smem.k, transposed(smem.k)), start, levels, smem)
 
-    smem.inverse[...] = inverse
+    stage(smem.inverse, inverse)
     publish(smem.product, attention)
     column_beta = by_column(load(gates_ref.at[1], PER_COLUMN), shape)
     to_output = matmul(smem.product, smem.inverse)
     to_state = by_row(decay_to_end, shape) * inverse.astype(jnp.float32)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    for index, mixer in enumerate((to_state, to_output)):
-        smem.mixers[index] = narrow(_keep_columns(mixer * column_beta, start, row + 1), smem.mixers.dtype)
-    plgpu.commit_smem()
+    stage(smem.mixers.at[0], _keep_columns(to_state * column_beta, start, row + 1))
+    publish(smem.mixers.at[1], _keep_columns(to_output * column_beta, start, row + 1))
     return log_decay
 
 
@@ -175,7 +175,7 @@ def _invert(matrix: Array, start: Array, levels: Array, smem: _Scratch) -> Array
         publish(smem.product, corners(matmul(smem.lower, smem.inverse), 1 << level))
         return inverse - narrow(corners(matmul(smem.inverse, smem.product), 1 << level), dtype)
 
-    smem.lower[...] = narrow(_keep_columns(matrix, start, row), dtype)
+    stage(smem.lower, _keep_columns(matrix, start, row))
     pairs = jnp.where(row == indices(matrix.shape, 1), 1, -corners(matrix, 1))
     return lax.fori_loop(1, levels, join, narrow(pairs, dtype))
 

@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, store
 
 WGMMA_ROWS = 64
 TILE = plgpu.Layout.WGMMA
@@ -19,8 +19,9 @@ _SWIZZLE_BYTES = 128
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory that `wgmma` can read, either way round."""
-    tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))
+    tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(_SWIZZLE_BYTES)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def narrow(tile: Array, dtype: DTypeLike) -> Array:
@@ -28,9 +29,14 @@ def narrow(tile: Array, dtype: DTypeLike) -> Array:
     return tile if tile.dtype == dtype else lax.optimization_barrier(tile).astype(dtype)
 
 
+def stage(ref: Ref, value: Array) -> None:
+    """Stores an operand, which a later `publish` makes visible."""
+    store(ref, narrow(value, ref.dtype), swizzled=True)
+
+
 def publish(ref: Ref, value: Array) -> None:
     """Stores an operand, with the fence that the matrix units and the copy engine need to see it."""
-    ref[...] = narrow(value, ref.dtype)
+    stage(ref, value)
     plgpu.commit_smem()
 
 
