@@ -27,8 +27,7 @@ class Chat:
     def __init__(
         self, tokenizer: Any, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None
     ) -> None:
-        if tokenizer is None or not tokenizer.chat_template:
-            raise ValueError("This checkpoint has no chat template, so it takes only raw prompts.")
+        require_template(tokenizer)
         if not isinstance(messages, list | tuple) or not messages:
             raise ValueError("A chat must be a non-empty list of messages.")
         if tools is not None and not isinstance(tools, list | tuple):
@@ -98,6 +97,11 @@ class Chat:
 
     def _encode(self, text: str) -> Any:
         return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+
+
+def require_template(tokenizer: Any | None) -> None:
+    if tokenizer is None or not tokenizer.chat_template:
+        raise ValueError("This checkpoint has no chat template, so it takes only raw prompts.")
 
 
 def require_unicode(text: str) -> str:

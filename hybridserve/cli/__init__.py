@@ -1,0 +1,28 @@
+"""The `hybridserve` command. Each subcommand imports the engine only when it runs."""
+
+import os
+import sys
+
+import typer
+
+from hybridserve.cli import bench, chat, demo, doctor, generate
+
+app = typer.Typer(
+    help="An inference engine for hybrid attention and recurrent models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in demo.demo, generate.generate, chat.chat, bench.bench, doctor.doctor:
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="hybridserve")
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError) as error:
+        print(f"hybridserve: error: {error}", file=sys.stderr)
+        sys.exit(2)

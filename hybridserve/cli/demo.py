@@ -1,0 +1,43 @@
+"""`hybridserve demo`: a short conversation with the bundled model."""
+
+import time
+from typing import Any
+
+from hybridserve.cli.conversation import as_message
+from hybridserve.cli.flags import with_flags
+from hybridserve.console import log
+from hybridserve.options import EngineOptions
+from hybridserve.sampling_params import SamplingParams
+
+NOTES = {"otter": 482, "heron": 907, "lynx": 311, "puffin": 564, "badger": 128, "raven": 750, "yak": 236}
+ASKED = "heron", "yak", "otter", "puffin"
+
+
+# One seat and small steps leave two programs to compile.
+@with_flags("engine", EngineOptions, max_num_seqs=1, max_num_batched_tokens=16)
+def demo(*, engine: dict[str, Any]) -> None:
+    """Hold a short conversation with a bundled 1 MB Qwen3.5 that recalls notes from its prompt."""
+    from hybridserve.llm import LLM
+
+    notes = "Notes:" + "".join(f" {name} {code}." for name, code in NOTES.items())
+    messages = [{"role": "system", "content": notes}]
+    params = SamplingParams(temperature=0, max_tokens=48)
+    with LLM("demo", **engine) as llm:
+        log.info("Compiling. Later runs read the programs back from disk.")
+        llm.chat([*messages, _question(ASKED[0])], params)
+        llm.reset_prefix_cache()
+
+        print(f"\nsystem     {notes}")
+        for name in ASKED:
+            messages.append(_question(name))
+            start = time.perf_counter()
+            (output,) = llm.chat(messages, params)
+            elapsed = time.perf_counter() - start
+            messages.append(as_message(output.outputs[0].text))
+            print(f"\nuser       {messages[-2]['content']}\nassistant  {messages[-1]['content']}")
+            reused = f"{output.num_cached_tokens} of {len(output.prompt_token_ids)} prompt tokens reused"
+            print(f"           [{reused}, {1000 * elapsed:.0f} ms]")
+
+
+def _question(name: str) -> dict[str, str]:
+    return {"role": "user", "content": f"What is the code for {name}?"}

@@ -1,0 +1,51 @@
+"""`hybridserve doctor`: what this machine has, and whether each kernel gives right answers on it."""
+
+from typing import Annotated, Any
+
+import typer
+
+from hybridserve.cli.flags import engine_flags
+from hybridserve.evals.presets import model_or_preset
+from hybridserve.options import EngineOptions
+
+
+@engine_flags
+def doctor(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="The model or preset whose shapes to check. Default: qwen3.5-4b; interpreted, demo."
+        ),
+    ] = None,
+    *,
+    engine: dict[str, Any],
+) -> None:
+    """List devices and versions, and check the kernel that serves each op against its reference."""
+    options = EngineOptions(**engine)
+
+    from hybridserve.engine.startup import open_model
+    from hybridserve.evals.machine import describe_machine
+    from hybridserve.pallas_kernels.dispatch import choose_kernels
+    from hybridserve.runner.build import abstract_model
+    from hybridserve.runner.device import claim_device
+    from hybridserve.runner.kernel_checks import problem_with
+
+    device = claim_device(options.gpu_memory_utilization)
+    interpreted = device.platform == "cpu" and options.kernels in ("gpu", "tpu")
+    model = model or ("demo" if interpreted else "qwen3.5-4b")
+    with model_or_preset(model) as (source, _):
+        _, config = open_model(source, weights=False)
+    print("\n".join(describe_machine()), flush=True)
+
+    print(f"\nOps, at the shapes of {model}:")
+    healthy = True
+    for choice in choose_kernels(
+        abstract_model(config, options).ops(), options.kernels, device, lambda *_: None
+    ).choices:
+        problem = problem_with(choice.op, choice.backend, choice.shape)
+        verdict = f"FAILED: {problem}" if problem else "matches its reference"
+        why = f" (no kernel: {choice.reason})" if choice.reason else ""
+        print(f"  {choice.op.name:<22}{choice.backend!s:<19}{verdict}{why}", flush=True)
+        healthy &= problem is None
+    if not healthy:
+        raise typer.Exit(1)

@@ -1,0 +1,82 @@
+"""Makes command-line flags from the dataclasses that define the options."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from hybridserve.options import EngineOptions
+from hybridserve.sampling_params import SamplingParams
+
+type Command = Callable[..., None]
+
+MODEL_HELP = 'A hub name, a folder, or "demo".'
+
+_FLAG_TYPES = {"stop": list[str], "stop_token_ids": list[int], "logit_bias": str}
+
+
+def with_flags(
+    argument: str, source: type, without: tuple[str, ...] = (), **defaults: Any
+) -> Callable[[Command], Command]:
+    """Replaces a command's `argument` by one flag per field of `source`, and passes their values in it."""
+    fields = [field for field in dataclasses.fields(source) if field.name not in without]
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [parameter for parameter in signature.parameters.values() if parameter.name != argument]
+        # Engine and sampling options both have a seed. The inner decorator's flag serves both.
+        flags = [
+            _flag(f, defaults.get(f.name, f.default)) for f in fields if f.name not in signature.parameters
+        ]
+
+        @functools.wraps(command)
+        def wrapper(**values: Any) -> None:
+            given = {field.name: values[field.name] for field in fields if values[field.name] is not None}
+            rest = {parameter.name: values[parameter.name] for parameter in own}
+            command(**rest, **{argument: defaults | given})
+
+        wrapper.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        return wrapper
+
+    return decorate
+
+
+engine_flags = with_flags("engine", EngineOptions)
+
+
+def sampling_params(values: dict[str, Any]) -> SamplingParams:
+    """From flags or JSON, where token ids as keys are strings."""
+    bias = values.get("logit_bias")
+    try:
+        bias = json.loads(bias) if isinstance(bias, str) else bias
+        bias = {int(token): value for token, value in bias.items()} if bias is not None else None
+    except (ValueError, AttributeError):
+        raise ValueError(
+            'logit_bias must be a JSON object of token ids and numbers, such as {"13": -5}.'
+        ) from None
+    return SamplingParams(**{**values, "logit_bias": bias})
+
+
+def json_object(name: str, text: str | None) -> dict[str, Any] | None:
+    try:
+        value = None if text is None else json.loads(text)
+    except ValueError:
+        value = text
+    if not isinstance(value, dict | None):
+        raise ValueError(f"{name} must be a JSON object, not {text!r}.")
+    return value
+
+
+def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
+    choices = field.metadata["choices"]
+    option = typer.Option(help=field.metadata["help"], metavar="|".join(map(str, choices)) or None)
+    kind: Any = _FLAG_TYPES[field.name] | None if field.name in _FLAG_TYPES else field.type
+    annotation = Annotated[kind, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )

@@ -1,0 +1,1 @@
+"""Benchmarks, and descriptions of the machine that they ran on."""

@@ -1,0 +1,113 @@
+"""Times the engine through `LLM.generate`, so that every figure includes all of its overhead."""
+
+import dataclasses
+import random
+import time
+from collections.abc import Callable
+
+from hybridserve.console import log
+from hybridserve.llm import LLM
+from hybridserve.outputs import RequestOutput
+from hybridserve.sampling_params import SamplingParams
+
+DECODE_CONTEXT = 32
+CONVERSATIONS, TURNS, TURN_TOKENS, REPLY_TOKENS = 4, 3, 12, 4
+_TOKEN_IDS = range(3, 250)  # within any vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    input_len: int = 512
+    output_len: int = 16
+    batch_sizes: tuple[int, ...] = (1, 8)
+    repeats: int = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Figures:
+    input_len: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: dict[int, float]
+    first_token_seconds_cold: float
+    first_token_seconds_cached: float
+    hit_rate: float
+    best_possible_hit_rate: float
+
+    def table(self) -> str:
+        rows = {
+            f"Prefill, {self.input_len} tokens": f"{self.prefill_tokens_per_second:,.1f} tokens/s",
+            **{
+                f"Decode, batch {n}": f"{rate:,.1f} tokens/s"
+                for n, rate in self.decode_tokens_per_second.items()
+            },
+            "Time to first token, cold": f"{1000 * self.first_token_seconds_cold:,.1f} ms",
+            "Time to first token, cached": f"{1000 * self.first_token_seconds_cached:,.1f} ms",
+            f"Hit rate, {CONVERSATIONS} chats of {TURNS} turns": (
+                f"{self.hit_rate:.1%} of prompt tokens ({self.best_possible_hit_rate:.1%} had been seen)"
+            ),
+        }
+        return "\n".join(f"{name:<32}{value}" for name, value in rows.items())
+
+
+def measure(llm: LLM, workload: Workload) -> Figures:
+    rng = random.Random(0)
+    log.info("Timing prefill.")
+    prompt = rng.choices(_TOKEN_IDS, k=workload.input_len)
+    cold = _best_seconds(lambda: generate(llm, [prompt], 1), workload.repeats, before=llm.reset_prefix_cache)
+    cached = _best_seconds(lambda: generate(llm, [prompt], 1), workload.repeats)
+    decode = {}
+    for batch_size in workload.batch_sizes:
+        log.info(f"Timing decode at batch {batch_size}.")
+        prompts = [rng.choices(_TOKEN_IDS, k=DECODE_CONTEXT) for _ in range(batch_size)]
+        decode[batch_size] = batch_size / decode_step_seconds(
+            llm, prompts, workload.output_len, workload.repeats
+        )
+    log.info("Replaying conversations.")
+    hit_rate, best = _hit_rates(llm, rng.choices(_TOKEN_IDS, k=workload.input_len // 2), rng)
+    return Figures(workload.input_len, workload.input_len / cold, decode, cold, cached, hit_rate, best)
+
+
+def generate(llm: LLM, prompts: list[list[int]], tokens: int) -> list[RequestOutput]:
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    if any(len(output.outputs[0].token_ids) < tokens for output in outputs):
+        raise ValueError(
+            "The benchmark's requests do not fit in the context; shorten them or raise max_model_len."
+        )
+    return outputs
+
+
+def decode_step_seconds(llm: LLM, prompts: list[list[int]], steps: int, repeats: int) -> float:
+    """What each further token adds to the time of a one-token reply."""
+    generate(llm, prompts, 2)  # caches the prompts, so that their prefill adds little noise
+    short = _best_seconds(lambda: generate(llm, prompts, 1), repeats)
+    return (_best_seconds(lambda: generate(llm, prompts, 1 + steps), repeats, warm=False) - short) / steps
+
+
+def _best_seconds(
+    work: Callable[[], object], repeats: int, before: Callable[[], None] = lambda: None, *, warm: bool = True
+) -> float:
+    """With `warm`, a first run is left out, since it may compile."""
+    times = []
+    for _ in range(repeats + warm):
+        before()
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times[warm:])
+
+
+def _hit_rates(llm: LLM, system: list[int], rng: random.Random) -> tuple[float, float]:
+    """Conversations that start together on one system prompt. Returns the shares reused and seen before."""
+    llm.reset_prefix_cache()
+    histories = [[*system, _TOKEN_IDS[index]] for index in range(CONVERSATIONS)]
+    total, reused, seen = 0, 0, (CONVERSATIONS - 1) * len(system)
+    for turn in range(TURNS):
+        seen += sum(len(history) - 1 for history in histories) if turn else 0
+        outputs = generate(
+            llm, [history + rng.choices(_TOKEN_IDS, k=TURN_TOKENS) for history in histories], REPLY_TOKENS
+        )
+        total += sum(len(output.prompt_token_ids) for output in outputs)
+        reused += sum(output.num_cached_tokens for output in outputs)
+        histories = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
+    return reused / total, seen / total

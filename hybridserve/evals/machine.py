@@ -1,0 +1,41 @@
+"""The devices and package versions in use."""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+
+import jax
+
+_PACKAGES = (
+    "hybridserve",
+    "jax",
+    "jaxlib",
+    "jax-cuda13-plugin",
+    "jax-cuda12-plugin",
+    "libtpu",
+    "flax",
+    "transformers",
+)
+
+
+def describe_machine() -> list[str]:
+    devices = jax.local_devices()
+    versions = (f"{name} {version}" for name in _PACKAGES if (version := _version(name)))
+    lines = [
+        f"Devices:  {len(devices)} x {devices[0].device_kind} ({devices[0].platform})",
+        f"Host:     {platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}",
+        f"Versions: {', '.join(versions)}",
+    ]
+    if devices[0].platform == "cpu" and shutil.which("nvidia-smi"):
+        lines.append(
+            "Note:     this machine has NVIDIA's tools, but JAX uses no GPU; is the `cuda` extra installed?"
+        )
+    return lines
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,51 @@
+"""Real models' shapes, for timing and compiling with random weights and no download."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def _qwen3_5(
+    layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, value_heads: int
+) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "tie_word_embeddings": True,
+        "num_hidden_layers": layers,
+        "layer_types": [*["linear_attention"] * 3, "full_attention"] * (layers // 4),
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "rms_norm_eps": 1e-6,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    }
+
+
+PRESETS = {
+    "qwen3.5-0.8b": _qwen3_5(layers=24, hidden=1024, mlp=3584, heads=8, kv_heads=2, value_heads=16),
+    "qwen3.5-4b": _qwen3_5(layers=32, hidden=2560, mlp=9216, heads=16, kv_heads=4, value_heads=32),
+}
+
+
+@contextlib.contextmanager
+def model_or_preset(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The model to give `LLM`, and the options that it needs. A folder wins over a preset of its name."""
+    if name.lower() not in PRESETS or Path(name).is_dir():
+        yield name, {}
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(PRESETS[name.lower()]))
+        yield folder, {"load_format": "dummy"}

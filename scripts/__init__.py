@@ -1,0 +1,1 @@
+"""Tools for working on hybridserve. They are not installed with it."""
