@@ -35,6 +35,14 @@ def unsupported(device: jax.Device, *dtypes: str) -> str | None:
     return None
 
 
+def unfilled_lanes(what: str, *widths: int) -> str | None:
+    """Kernels slice pools at whole registers, and padding a pool to allow that would copy it."""
+    for width in widths:
+        if width % LANES:
+            return f"{what} has {width} channels, which is not a multiple of a TPU's {LANES} lanes"
+    return None
+
+
 @dataclasses.dataclass(frozen=True)
 class _Column:
     """One of the integer arrays that lie end to end in scalar memory."""
@@ -68,9 +76,10 @@ def launch(
     columns, tree = jax.tree.flatten(plan)
     offsets = [sum(column.size for column in columns[:index]) for index in range(len(columns))]
     pools = [] if pool is None else [(pool, IN_HBM)]
+    results: list[tuple[Any, pl.BlockSpec]] = [*pools, *outputs]
 
     def unpack(scalars: Ref) -> Any:
-        return tree.unflatten([_Column(scalars, offset) for offset in offsets])
+        return jax.tree.unflatten(tree, [_Column(scalars, offset) for offset in offsets])
 
     def with_plan(spec: pl.BlockSpec) -> pl.BlockSpec:
         if (index_map := spec.index_map) is None:
@@ -83,12 +92,12 @@ def launch(
     return pl.pallas_call(
         body,
         name=name,
-        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in (*pools, *outputs)],
+        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in results],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=grid,
             in_specs=[with_plan(spec) for _, spec in (*pools, *inputs)],
-            out_specs=[with_plan(spec) for _, spec in (*pools, *outputs)],
+            out_specs=[with_plan(spec) for _, spec in results],
             scratch_shapes=scratch,
         ),
         input_output_aliases={1: 0} if pools else {},

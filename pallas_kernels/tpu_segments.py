@@ -15,22 +15,22 @@ from jaxtyping import Array, Bool, Int
 
 from hybridserve.pallas_kernels.mosaic_tpu import Index, Ref, quotient, remainder
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
-from hybridserve.pallas_kernels.tpu_ring import Ring, read_state, write_state
+from hybridserve.pallas_kernels.tpu_ring import Ring, Transfer, read_state, write_state
 
 _STATE_BUFFERS = 3  # the next row's, this row's and the last row's
 
 
 class Segments(NamedTuple):
-    """Entries from `count` on have length 0, and start at token 0."""
+    """Entries from `total` on have length 0, and start at token 0."""
 
-    count: Int[Array, ""]
+    total: Int[Array, ""]
     starts: Int[Array, "capacity"]
     lengths: Int[Array, "capacity"]
 
     @property
     def grid_steps(self) -> Array:
         """Never zero, because a pipeline always fetches its first blocks."""
-        return jnp.maximum(self.count, 1)
+        return jnp.maximum(self.total, 1)
 
 
 def split(live: Bool[Array, "T"], opens: Bool[Array, "T"], capacity: int) -> Segments:
@@ -100,13 +100,14 @@ def visit_segment(
     part, segment = pl.program_id(0), pl.program_id(1)
     num_rows, row = plan.num_rows[0], plan.rows[segment]
 
-    def load(item: Array, buffer: Array) -> list[Any]:
-        where = pl.ds(quotient(item, num_rows) * part_size, part_size)
-        return [read_state(pool, plan.read[remainder(item, num_rows)], where, states.at[buffer])]
+    def part_of(item: Array) -> Any:
+        return pl.ds(quotient(item, num_rows) * part_size, part_size)
 
-    def store(item: Array, buffer: Array) -> list[Any]:
-        where = pl.ds(quotient(item, num_rows) * part_size, part_size)
-        return [write_state(states.at[buffer], pool, plan.write[remainder(item, num_rows)], where)]
+    def load(item: Array, buffer: Array) -> list[Transfer]:
+        return [read_state(pool, plan.read[remainder(item, num_rows)], part_of(item), states.at[buffer])]
+
+    def store(item: Array, buffer: Array) -> list[Transfer]:
+        return [write_state(states.at[buffer], pool, plan.write[remainder(item, num_rows)], part_of(item))]
 
     @pl.when(row >= 0)
     def _() -> None:
@@ -116,7 +117,7 @@ def visit_segment(
         pl.when((segment == 0) | (plan.rows[jnp.maximum(segment - 1, 0)] != row))(lambda: ring.acquire(item))
         start = remainder(plan.starts[segment], tile_size)
         advance(state, start, start + plan.lengths[segment])
-        snapshot = write_state(state, pool, plan.snapshot[segment], pl.ds(part * part_size, part_size))
+        snapshot = write_state(state, pool, plan.snapshot[segment], part_of(item))
         snapshot.start(semaphore)
         snapshot.wait(semaphore)
         pl.when(plan.rows[segment + 1] != row)(lambda: ring.release(item))

@@ -12,10 +12,10 @@ from hybridserve.pallas_kernels.shapes import ConvShape
 
 
 def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
-    if shape.channels % (SUBLANES * LANES):
+    if shape.channels % (SUBLANES * LANES):  # XLA would lay the pool out in another order, and copy it
         return f"{shape.channels} channels are not a multiple of {SUBLANES * LANES}, a TPU's tile"
-    if not 2 <= shape.width <= SUBLANES + 1:
-        return f"the width must be from 2 to {SUBLANES + 1}, not {shape.width}"
+    if not 2 <= shape.width <= SUBLANES:
+        return f"the width must be from 2 to {SUBLANES}, not {shape.width}"
     return mosaic_tpu.unsupported(device, shape.dtype)
 
 

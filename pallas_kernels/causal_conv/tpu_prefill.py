@@ -16,8 +16,9 @@ from hybridserve.pallas_kernels.mosaic_tpu import SUBLANES, Ref, iota, quotient,
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 
 _TILE_ELEMENTS = 1 << 21
-_STRIP_ELEMENTS = 1 << 16
+_STRIP_ELEMENTS = 1 << 18
 _MAX_TILE_TOKENS = 256
+_MAX_STRIP_TOKENS = 64
 
 
 def run(
@@ -27,6 +28,7 @@ def run(
     tile = mosaic_tpu.token_tile(num_tokens, min(_MAX_TILE_TOKENS, _TILE_ELEMENTS // channels))
     plan, steps = tpu_segments.plan_recurrence(rows, slots, tile)
     x = mosaic_tpu.pad_axis(x, 0, tile)
+    taps = jnp.broadcast_to(weight[:, None], (len(weight), SUBLANES, channels))
     by_tile = pl.BlockSpec((tile, channels), lambda _, segment, plan: (plan.tile(segment, tile), 0))
     pool, out = mosaic_tpu.launch(
         _kernel,
@@ -34,7 +36,7 @@ def run(
         plan=plan,
         grid=(1, steps),
         pool=pool,
-        inputs=[(x, by_tile), (weight, pl.BlockSpec())],
+        inputs=[(x, by_tile), (taps, pl.BlockSpec())],
         outputs=[(jax.ShapeDtypeStruct(x.shape, x.dtype), by_tile)],
         scratch=tpu_segments.state_scratch(pool.shape[1:], pool.dtype),
         interpret=interpret,
@@ -43,25 +45,22 @@ def run(
 
 
 def _kernel(
-    plan: tpu_segments.Recurrence, x: Ref, weight: Ref, pool: Ref, out: Ref, states: Ref, semaphores: Ref
+    plan: tpu_segments.Recurrence, x: Ref, taps: Ref, pool: Ref, out: Ref, states: Ref, semaphores: Ref
 ) -> None:
     tile, channels = x.shape
-    strip = mosaic_tpu.token_tile(tile, _STRIP_ELEMENTS // channels)
+    strip = mosaic_tpu.token_tile(tile, min(_MAX_STRIP_TOKENS, _STRIP_ELEMENTS // channels))
 
     def advance(state: Ref, start: Array, stop: Array) -> None:
-        taps = weight[...]
-
         def convolve_strip(index: Array, recent: Array) -> Array:
             first = pl.multiple_of(index * strip, strip)
-            token = first + iota((strip, channels), 0)
-            inputs = x[pl.ds(first, strip)].astype(jnp.float32)
-            inputs = jnp.where(token < start, jnp.concatenate([recent] * (strip // SUBLANES)), inputs)
-            outputs = _convolve(recent, inputs, taps).astype(out.dtype)
+            inputs = x[pl.ds(first, strip)].astype(jnp.float32).reshape(-1, SUBLANES, channels)
+            token = first + iota(inputs.shape, 0) * SUBLANES + iota(inputs.shape, 1)
+            inputs = jnp.where(token < start, recent, inputs)
+            outputs = _convolve(recent, inputs, taps[...]).reshape(strip, channels).astype(out.dtype)
             # Tokens from `stop` on are padding, or a later segment will write them again.
-            out[pl.ds(first, strip)] = jnp.where(token < start, out[pl.ds(first, strip)], outputs)
-            for row in range(0, strip, SUBLANES):
-                recent = jnp.where(token[row : row + SUBLANES] < stop, inputs[row : row + SUBLANES], recent)
-            return recent
+            is_earlier = first + iota(outputs.shape, 0) < start
+            out[pl.ds(first, strip)] = jnp.where(is_earlier, out[pl.ds(first, strip)], outputs)
+            return _latest(recent, inputs, token < stop)
 
         strips = quotient(start, strip), quotient(stop + strip - 1, strip)
         recent = jax.lax.fori_loop(*strips, convolve_strip, _unfold(state[...], start))
@@ -70,13 +69,24 @@ def _kernel(
     tpu_segments.visit_segment(plan, pool, states, semaphores, tile, advance)
 
 
-def _convolve(before: Float[Array, "8 channels"], inputs: Array, taps: Array) -> Array:
-    width = len(taps)
-    joined = jnp.concatenate([before, inputs])
-    total = inputs * taps[width - 1 :]
-    for delay in range(1, width):
-        total += pltpu.roll(joined, delay, 0)[SUBLANES:] * taps[width - 1 - delay : width - delay]
+def _convolve(
+    before: Float[Array, "8 channels"],
+    inputs: Float[Array, "registers 8 channels"],
+    taps: Float[Array, "width 8 channels"],
+) -> Array:
+    previous = jnp.concatenate([before[None], inputs[:-1]])
+    row = iota(inputs.shape, 1)
+    total = inputs * taps[len(taps) - 1]
+    for delay in range(1, len(taps)):
+        delayed = pltpu.roll(jnp.where(row < SUBLANES - delay, inputs, previous), delay, 1)
+        total += delayed * taps[len(taps) - 1 - delay]
     return jax.nn.silu(total)
+
+
+def _latest(recent: Array, inputs: Float[Array, "registers 8 channels"], is_own: Array) -> Array:
+    for register in range(len(inputs)):
+        recent = jnp.where(is_own[register], inputs[register], recent)
+    return recent
 
 
 def _unfold(state: Array, start: Array) -> Float[Array, "8 channels"]:

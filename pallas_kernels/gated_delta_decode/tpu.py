@@ -14,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels import mosaic_tpu
-from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, LANES, Ref, iota, matmul, quotient, remainder
+from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, Ref, iota, matmul, quotient, remainder
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.shapes import DeltaShape
 from hybridserve.pallas_kernels.tpu_ring import Ring, Transfer, read_state, write_state
@@ -30,9 +30,8 @@ class _Plan(NamedTuple):
 
 
 def unsupported(shape: DeltaShape, device: jax.Device) -> str | None:
-    if shape.key_dim % LANES or shape.value_dim % LANES:
-        return f"heads of {shape.key_dim} and {shape.value_dim} channels do not fill a TPU's {LANES} lanes"
-    return mosaic_tpu.unsupported(device, shape.dtype)
+    narrow = mosaic_tpu.unfilled_lanes("a head", shape.key_dim, shape.value_dim)
+    return narrow or mosaic_tpu.unsupported(device, shape.dtype)
 
 
 def run(

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, Ref, iota, matmul, pad_axis
+from hybridserve.pallas_kernels.mosaic_tpu import Ref, iota, matmul, pad_axis
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.shapes import DeltaShape
 
@@ -28,9 +28,8 @@ _LOG_DECAY_GRID = 2.0**-8
 
 
 def unsupported(shape: DeltaShape, device: jax.Device) -> str | None:
-    if shape.key_dim % LANES or shape.value_dim % LANES:
-        return f"heads of {shape.key_dim} and {shape.value_dim} channels do not fill a TPU's {LANES} lanes"
-    return mosaic_tpu.unsupported(device, shape.dtype)
+    narrow = mosaic_tpu.unfilled_lanes("a head", shape.key_dim, shape.value_dim)
+    return narrow or mosaic_tpu.unsupported(device, shape.dtype)
 
 
 def run(
@@ -138,7 +137,8 @@ def _advance_chunk(
     product = functools.partial(matmul, dtype=v.dtype)
 
     def per_value_head(x: Array) -> Array:
-        return jnp.stack([x[head * len(k) // len(v)] for head in range(len(v))])
+        repeated = jnp.broadcast_to(x[:, None], (len(x), len(v) // len(x), *x.shape[1:]))
+        return repeated.reshape(len(v), *x.shape[1:])
 
     since_start, between = _decays(gates[:, 0:1], gates[:, 1:2])
     strength = between * gates[:, 2:3]  # how much of token j's error is left at token i
@@ -172,15 +172,19 @@ def _decays(
 def _invert_unit_lower(lower: Float[Array, "heads chunk chunk"], dtype: Any) -> Array:
     """The inverse of the identity plus the part of `lower` below its diagonal.
 
-    Each round doubles the size of the diagonal blocks that are inverted. Every intermediate is a
+    Each round doubles the size of the diagonal blocks that are inverted. All that it keeps is a
     part of the result, and so stays bounded, where powers of `lower` explode if keys repeat.
     """
     square = 1, *lower.shape[1:]
     i, j = iota(square, 1), iota(square, 2)
     # The highest bit in which i and j differ is the size of the two blocks that their entry joins.
     differing = jnp.where(j < i, i ^ j, 0)
-    inverse = jnp.where(differing == 1, -lower, (i == j).astype(jnp.float32))
-    for level in range(1, square[1].bit_length() - 1):
-        joining = jnp.where(differing >> level == 1, lower, 0)
-        inverse -= matmul("hij,hjk->hik", matmul("hij,hjk->hik", inverse, joining, dtype), inverse, dtype)
-    return inverse
+    product = functools.partial(matmul, "hij,hjk->hik", dtype=dtype)
+    negated = (-lower).astype(dtype)
+
+    def double(level: Array, inverse: Array) -> Array:
+        joined = product(product(inverse, negated), inverse)
+        return jnp.where(differing >> level == 1, joined.astype(dtype), inverse)
+
+    pairs = jnp.where(differing == 1, negated, (i == j).astype(jnp.float32).astype(dtype))
+    return jax.lax.fori_loop(1, square[1].bit_length() - 1, double, pairs, unroll=True)

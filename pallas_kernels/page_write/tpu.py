@@ -14,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, PACKED_SUBLANES, Ref, iota, quotient, remainder
+from hybridserve.pallas_kernels.mosaic_tpu import PACKED_SUBLANES, Ref, iota, quotient, remainder
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.shapes import AttentionShape
 from hybridserve.pallas_kernels.tpu_ring import Ring, Transfer
@@ -37,9 +37,8 @@ class _Plan(NamedTuple):
 
 
 def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
-    if 2 * shape.head_dim % LANES:
-        return f"a key and value of {shape.head_dim} channels each do not fill a TPU's {LANES} lanes"
-    return mosaic_tpu.unsupported(device, shape.kv_dtype)
+    narrow = mosaic_tpu.unfilled_lanes("a key with its value", 2 * shape.head_dim)
+    return narrow or mosaic_tpu.unsupported(device, shape.kv_dtype)
 
 
 def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:

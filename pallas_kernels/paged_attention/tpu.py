@@ -6,6 +6,8 @@ token, and over the prefill rows with tiles large enough to keep the MXU busy.
 """
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -53,18 +55,20 @@ class _Softmax(NamedTuple):
     """For each query so far: its highest score, and its sums of weights and of weighted values."""
 
     peak: Ref
+    """The same in every lane."""
     weight: Ref
+    """A partial sum in every lane, since sums across lanes are slow and can wait for the end."""
     total: Ref
 
 
 def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
-    if 2 * shape.head_dim % LANES:
-        return f"a key and value of {shape.head_dim} channels each do not fill a TPU's {LANES} lanes"
-    return mosaic_tpu.unsupported(device, shape.dtype, shape.kv_dtype)
+    narrow = mosaic_tpu.unfilled_lanes("a key with its value", 2 * shape.head_dim)
+    return narrow or mosaic_tpu.unsupported(device, shape.dtype, shape.kv_dtype)
 
 
 def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
     (num_tokens, heads, head_dim), num_rows = q.shape, len(rows.starts)
+    # A table whose width is already a multiple of the window is not copied.
     table = table._replace(pages=pad_axis(table.pages, 1, tpu_pages.TABLE_WINDOW))
     attend = functools.partial(_attend, pages, rows=rows, table=table, interpret=interpret)
     is_decode = jnp.arange(num_rows) < rows.num_decodes
@@ -92,7 +96,7 @@ def _attend(
     by_tile = pl.BlockSpec(
         (None, *queries.shape[1:]), lambda segment, plan: (quotient(plan.starts[segment], tile), 0, 0, 0)
     )
-    per_query = pltpu.VMEM((*queries.shape[1:3], 1), jnp.float32)
+    per_query = pltpu.VMEM((*queries.shape[1:3], LANES), jnp.float32)
     (out,) = mosaic_tpu.launch(
         functools.partial(_kernel, tile=tile),
         name="paged_attention_decode" if tile == 1 else "paged_attention_prefill",
@@ -145,13 +149,13 @@ def _kernel(
     at_once = mosaic_tpu.largest_divisor(kv_heads, _SCORES_AT_ONCE // (num_queries * stream.block_size))
     segment = pl.program_id(0)
     horizon, blocks_before = plan.horizons[segment], plan.blocks_before[segment]
-    start, stop = 0, 1
-    if tile > 1:
-        start = remainder(plan.starts[segment], tile)
-        stop = start + plan.lengths[segment]
+    start = 0 if tile == 1 else remainder(plan.starts[segment], tile)
+    stop = 1 if tile == 1 else start + plan.lengths[segment]
 
-    def for_heads(step: Any) -> None:
-        repeat(0, kv_heads // at_once, lambda index: step(pl.ds(index * at_once, at_once)))
+    def for_heads(step: Callable[[Any], None]) -> None:
+        if at_once == kv_heads:
+            return step(slice(None))
+        return repeat(0, kv_heads // at_once, lambda index: step(pl.ds(index * at_once, at_once)))
 
     def token(width: int) -> Array:
         return iota((1, num_queries, width), 1) & (tile - 1)
@@ -166,14 +170,14 @@ def _kernel(
         stream.receive(block, buffer)
 
         def attend_heads(heads: Any) -> None:
-            distance = iota((1, num_queries, stream.block_size), 2) - token(stream.block_size)
-            visible = distance <= horizon - stop - block.position
-            _accumulate(softmax, heads, q[heads], stream.buffers[buffer, :, heads], visible)
+            last_seen = token(LANES) + (horizon - stop - block.position)
+            _accumulate(softmax, heads, q[heads], stream.buffers[buffer, :, heads], last_seen)
 
         for_heads(attend_heads)
 
     def finish(heads: Any) -> None:
-        result = (softmax.total[heads] * (1 / softmax.weight[heads])).astype(out.dtype)
+        weight = jnp.sum(softmax.weight[heads], axis=-1, keepdims=True)
+        result = (softmax.total[heads] * (1 / weight)).astype(out.dtype)
         # Tokens from `stop` on are padding, or a later segment will write them again.
         out[heads] = result if tile == 1 else jnp.where(token(out.shape[2]) < start, out[heads], result)
 
@@ -188,16 +192,25 @@ def _accumulate(
     heads: Any,
     q: Float[Array, "heads queries key_width"],
     pages: Float[Array, "pages heads page_size width"],
-    visible: Bool[Array, "1 queries block_size"],
+    last_seen: Int[Array, "1 queries lanes"],
 ) -> None:
     key_width, width = q.shape[-1], pages.shape[-1]
     entries = jnp.stack([pages[:, head].reshape(-1, width) for head in range(len(q))])
-    scores = matmul("hqd,hkd->hqk", q, entries[..., :key_width], q.dtype) * (width // 2) ** -0.5
-    scores = jnp.where(visible, scores, -jnp.inf)
+    block_size = entries.shape[1]
+    scores = matmul("hqd,hkd->hqk", q, entries[..., :key_width], q.dtype)
+    scores = jnp.where(iota((1, *scores.shape[1:]), 2) <= _widen(last_seen, block_size), scores, -jnp.inf)
     old_peak = softmax.peak[heads]
     peak = jnp.maximum(old_peak, jnp.max(scores, axis=-1, keepdims=True))
-    weights, kept = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+    scale = (width // 2) ** -0.5 * math.log2(math.e)
+    weights = jnp.exp2((scores - _widen(peak, block_size)) * scale)
+    kept = jnp.exp2((old_peak - peak) * scale)
     values = matmul("hqk,hkd->hqd", weights, entries[..., width - key_width :], q.dtype)
     softmax.peak[heads] = peak
-    softmax.weight[heads] = kept * softmax.weight[heads] + jnp.sum(weights, axis=-1, keepdims=True)
-    softmax.total[heads] = kept * softmax.total[heads] + values
+    weights_by_lane = sum(jnp.split(weights, block_size // LANES, axis=-1))
+    softmax.weight[heads] = kept * softmax.weight[heads] + weights_by_lane
+    softmax.total[heads] = _widen(kept, key_width) * softmax.total[heads] + values
+
+
+def _widen(same_in_every_lane: Array, width: int) -> Array:
+    """A broadcast that moves no data."""
+    return jnp.concatenate([same_in_every_lane] * pl.cdiv(width, LANES), axis=-1)[..., :width]

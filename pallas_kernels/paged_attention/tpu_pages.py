@@ -66,19 +66,29 @@ class PageStream:
         """Requests the following block into the other buffer, and waits for this one."""
         self._request_pages(self._following(block), 1 - buffer)
         is_full = block.position + self.block_size <= block.horizon
-        jax.lax.cond(
-            is_full,
-            lambda: self._wait(self.buffers.at[buffer], buffer),
-            lambda: self._receive_tail(block, buffer),
-        )
 
-    def _receive_tail(self, block: Block, buffer: Array) -> None:
-        """Entries past the horizon are cleared, because even a weight of zero would pass on their NaNs."""
-        repeat(0, self._live_pages(block), lambda _: self._wait(self.buffers.at[buffer, 0], buffer))
-        count, _, page_size, width = self.buffers.shape[1:]
-        shape = count, 1, page_size, width
-        is_seen = iota(shape, 0) * page_size + iota(shape, 2) < block.horizon - block.position
-        self.buffers[buffer] = jnp.where(is_seen, self.buffers[buffer], 0)
+        def wait_for_each_page() -> None:
+            repeat(0, self._live_pages(block), lambda _: self._wait(self.buffers.at[buffer, 0], buffer))
+
+        jax.lax.cond(is_full, lambda: self._wait(self.buffers.at[buffer], buffer), wait_for_each_page)
+        self._clear_from(block.horizon - block.position, buffer)
+
+    def _clear_from(self, first_unseen: Array, buffer: Array) -> None:
+        """Even a weight of zero would pass on the NaNs that may lie past the horizon.
+
+        This is a loop, over halves of the block, because the compiler turns a branch into predicated
+        instructions that would take their time on every block.
+        """
+        halves = min(2, self.buffers.shape[1])
+        count, half_size = self.buffers.shape[1] // halves, self.block_size // halves
+        shape = count, 1, *self.buffers.shape[3:]
+
+        def clear(half: Array) -> None:
+            is_seen = iota(shape, 0) * self.page_size + iota(shape, 2) < first_unseen - half * half_size
+            pages = buffer, pl.ds(half * count, count)
+            self.buffers[pages] = jnp.where(is_seen, self.buffers[pages], 0)
+
+        repeat(quotient(first_unseen, half_size), halves, clear)
 
     def _wait(self, filled: Ref, buffer: Array) -> None:
         """A semaphore counts bytes, so one wait can cover many copies."""
