@@ -30,7 +30,7 @@ class Rope:
         self, x: Float[Array, "T heads dim"], positions: Int[Array, "T"]
     ) -> Float[Array, "T heads dim"]:
         half = len(self.frequencies)
-        angles = positions.astype(jnp.float32)[:, None, None] * np.float32(self.frequencies)
+        angles = positions.astype(jnp.float32)[:, None, None] * np.array(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
         rotated = first * cos - second * sin, second * cos + first * sin, rest

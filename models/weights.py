@@ -1,7 +1,7 @@
 """Weights that know their place in a checkpoint, so that a model exists before any is loaded."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ class Source:
 
 
 def weight(
-    tensors: dict[str, tuple[int, ...]],
+    tensors: Mapping[str, tuple[int, ...]],
     dtype: str,
     *,
     rearrange: Callable[[np.ndarray], np.ndarray] | None = None,

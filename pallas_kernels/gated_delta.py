@@ -1,11 +1,11 @@
 """The gated delta rule, which the decode and prefill ops compute for their own kinds of row.
 
-    run(pool, q, k, v, g, beta, rows, slots) -> (pool, out)
+run(pool, q, k, v, g, beta, rows, slots) -> (pool, out)
 
-    pool     [slots, value_heads, value_dim, key_dim], float32, updated in place
-    q, k     [T, key_heads, key_dim], already normalised and scaled
-    v, out   [T, value_heads, value_dim]
-    g, beta  [T, value_heads], float32: the log of the decay, and the strength of the update
+pool     [slots, value_heads, value_dim, key_dim], float32, updated in place
+q, k     [T, key_heads, key_dim], already normalised and scaled
+v, out   [T, value_heads, value_dim]
+g, beta  [T, value_heads], float32: the log of the decay, and the strength of the update
 """
 
 from typing import Any

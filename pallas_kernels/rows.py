@@ -70,7 +70,7 @@ class Tokens(NamedTuple):
 class Chunks(NamedTuple):
     """The prefill rows cut into runs of tokens, in order. Entries from `count` on are dead."""
 
-    count: Int[Array, ""]
+    count: Int[Array, ""]  # type: ignore[assignment]  # hides tuple.count
     row_bounds: Int[Array, "R+1"]
     """Row `r` owns chunks `row_bounds[r]` up to `row_bounds[r + 1]`. Decode rows own none."""
     rows: Int[Array, "T"]

@@ -1,7 +1,23 @@
 import os
+import sys
+from pathlib import Path
+
+import pytest
 
 # Without these, libtpu asks a cloud metadata server what machine it is on.
 if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_ACCELERATOR_TYPE="v6e-8")
     os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # several test processes compile, and none holds a chip
 
+# Compiling is nearly all of the tests' time. Unoptimised code halves it, and a store on disk lets
+# test processes share it.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".cache" / "programs"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+
+
+@pytest.fixture(autouse=True)
+def _close_engines():
+    yield
+    if engines := sys.modules.get("tests.engines"):  # imported only by the tests that need jax
+        engines.close_all()

@@ -32,5 +32,5 @@ def device(name):
 
 def placed_on(name, tree):
     """The shapes of `tree`, as arguments that make `lower` compile for that device."""
-    sharding = jax.sharding.SingleDeviceSharding(device(name))
+    sharding = jax.sharding.make_single_device_sharding(device(name))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)

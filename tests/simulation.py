@@ -52,7 +52,9 @@ class Device:
     def run(self, plan):
         size, result = self.layout.page_size, StepResult({}, {}, {})
         for seating in plan.seatings:
-            self.seats[seating.seat] = Seat(seating.sampling, list(seating.tokens), dict(enumerate(seating.pages)))
+            self.seats[seating.seat] = Seat(
+                seating.sampling, list(seating.tokens), dict(enumerate(seating.pages))
+            )
             if seating.copy:
                 source, target = seating.copy
                 self.entries |= {(target, at): self.entries.get((source, at)) for at in range(size)}
@@ -67,7 +69,9 @@ class Device:
             assert row.tokens == seat.tokens[row.start : end]
             self._compute(seat, row.start, end, row.read, row.write, row.snapshots)
             if row.targets:
-                result.prompt_scores[row.seat] = [Scores(0.0, at, [], []) for at, _ in enumerate(row.targets, row.start)]
+                result.prompt_scores[row.seat] = [
+                    Scores(0.0, at, [], []) for at, _ in enumerate(row.targets, row.start)
+                ]
             if row.samples:
                 result.tokens[row.seat] = self._sample(seat)
         return result

@@ -185,7 +185,9 @@ class Coordinator:
         if lease.tip and (ended or mark is not None):
             self._publish(lease, position)
             if mark is not None:
-                self.recurrent.snapshots.add(lease.tip, slot, mark)
+                self.recurrent.snapshots.add(
+                    lease.tip, slot, mark, starts_turn=position == lease.marks.turn_start
+                )
             if ended:
                 self.recurrent.add_ending(lease, slot, lease.marks.reply_end)
         self.recurrent.pool.release([slot])

@@ -20,8 +20,9 @@ class Snapshot:
     mark: Mark
     last_used: int
     hits: int = 0
+    starts_turn: bool = False
     reply: "Snapshot | None" = None
-    """On a turn's start, the end of the turn's latest reply. A new user message outdates both."""
+    """On a turn's start, the end of the turn's latest reply. The next request has read it, or never will."""
 
     @property
     def superseded(self) -> bool:
@@ -37,12 +38,13 @@ class Snapshots:
         self._clock = 0
         self._half_life = pool.size / HALF_LIVES_PER_TURNOVER
 
-    def add(self, node: Node, slot: int, mark: Mark) -> Snapshot:
+    def add(self, node: Node, slot: int, mark: Mark, *, starts_turn: bool = False) -> Snapshot:
         """If the node has a snapshot already, that one stays."""
         self._clock += mark is not Mark.SPARE
         if (snapshot := self.at.get(node)) is None:
             snapshot = self.at[node] = Snapshot(node, slot, mark, self._clock)
             self._pool.cache([slot])
+        snapshot.starts_turn |= starts_turn
         self._touch(snapshot, mark)
         return snapshot
 
@@ -64,8 +66,8 @@ class Snapshots:
                 self._touch(snapshot, marks.placed[node.end])
             elif snapshot.mark is Mark.TURN:
                 self._supersede(snapshot)
-                if snapshot.reply and snapshot.reply.mark is Mark.TURN:
-                    self._supersede(snapshot.reply)
+            if snapshot.reply and snapshot.reply.mark is Mark.TURN:
+                self._supersede(snapshot.reply)
 
     def victim(self) -> Snapshot | None:
         """The least valuable snapshot that no request is about to read."""
@@ -100,6 +102,10 @@ class Snapshots:
         """The logarithm of tokens saved, decayed by age. All snapshots take the same bytes."""
         if snapshot.superseded:
             return False, snapshot.last_used
-        earlier = (self.at.get(node) for node in snapshot.node.lineage() if node is not snapshot.node)
-        fallback = next((other.node.end for other in earlier if other and not other.superseded), 0)
+        fallback = 0
+        # A turn's start counts in full: a long tool loop reads it only at its end, and by then the
+        # snapshots before it may be gone.
+        if not snapshot.starts_turn:
+            earlier = (self.at.get(node) for node in snapshot.node.lineage() if node is not snapshot.node)
+            fallback = next((other.node.end for other in earlier if other and not other.superseded), 0)
         return True, math.log2(snapshot.node.end - fallback) + snapshot.last_used / self._half_life

@@ -76,7 +76,7 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
     choices = field.metadata["choices"]
     option = typer.Option(help=field.metadata["help"], metavar="|".join(map(str, choices)) or None)
     kind: Any = _FLAG_TYPES[field.name] | None if field.name in _FLAG_TYPES else field.type
-    annotation = Annotated[kind, option]  # type: ignore[valid-type]
+    annotation = Annotated[kind, option]
     return inspect.Parameter(
         field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

@@ -158,7 +158,8 @@ class Intake:
         context, pool = self.limits.context, self.limits.pool
         if prompt_length >= context:
             raise ValueError(
-                f"The prompt has {prompt_length:,} tokens, which leaves no room for a reply in a context of {context:,}."
+                f"The prompt has {prompt_length:,} tokens, "
+                f"which leaves no room for a reply in a context of {context:,}."
             )
         wanted = max(pool, prompt_length + 1) if max_tokens is None else prompt_length + int(max_tokens)
         if (length := min(wanted, context)) > pool:

@@ -24,8 +24,8 @@ def describe_machine() -> list[str]:
     versions = (f"{name} {version}" for name in _PACKAGES if (version := _version(name)))
     lines = [
         f"Devices:  {len(devices)} x {devices[0].device_kind} ({devices[0].platform})",
-        f"Host:     {platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}",
-        f"Versions: {', '.join(versions)}",
+        f"Host:     {platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+        f"Versions: Python {platform.python_version()}, {', '.join(versions)}",
     ]
     if devices[0].platform == "cpu" and shutil.which("nvidia-smi"):
         lines.append(

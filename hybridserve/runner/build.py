@@ -78,8 +78,9 @@ def _accelerator_budget(
     free = min(allowed, limit) - in_use
     if weights + working >= free:
         raise ValueError(
-            f"The weights ({console.size(weights)}) and a step's working memory ({console.size(working)}) leave no "
-            f"cache in {console.size(max(free, 0))}; raise gpu_memory_utilization or lower max_num_batched_tokens."
+            f"The weights ({console.size(weights)}) and a step's working memory ({console.size(working)}) "
+            f"leave no cache in {console.size(max(free, 0))}; "
+            "raise gpu_memory_utilization or lower max_num_batched_tokens."
         )
     return free - weights - working
 

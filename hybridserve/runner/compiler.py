@@ -29,7 +29,9 @@ class Sizes:
 
     @property
     def max_pages(self) -> int:
-        return -(-self.max_length // self.page_size)
+        """The page table's width. A TPU would copy a wide table on every step to fill its last 128 lanes."""
+        pages = -(-self.max_length // self.page_size)
+        return pages + -pages % 128 if pages > 128 else pages
 
 
 class DeviceState(NamedTuple):
@@ -43,7 +45,7 @@ class DeviceState(NamedTuple):
 class Compiler:
     def __init__(self, model: Decoder, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
         self._sizes, self._kernels = sizes, kernels
-        self._sharding = jax.sharding.SingleDeviceSharding(device)
+        self._sharding = jax.sharding.make_single_device_sharding(device)
         self._model = jax.tree.map(lambda x: self._array(*x.shape, dtype=x.dtype), model)
         self._compiled: dict[Any, Compiled] = {}
         self.paged = [

@@ -1,6 +1,7 @@
 """Checks each kernel on the chip before it serves, and remembers those that passed."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 from pathlib import Path
@@ -13,12 +14,16 @@ from hybridserve.pallas_kernels.check import compare
 from hybridserve.pallas_kernels.examples import DECODES, MIXED
 from hybridserve.pallas_kernels.op import Backend, Op
 
+_CONTEXT_SCALE = 5
+"""Makes the examples' contexts long enough for attention to split them."""
+
 
 def problem_with(op: Op[Any], backend: Backend, shape: Any) -> str | None:
     """What is wrong with a back end at this shape, if anything."""
     for scenario in (DECODES, MIXED) if "decode" in op.serves else (MIXED,):
+        rows = tuple(dataclasses.replace(row, context=_CONTEXT_SCALE * row.context) for row in scenario.rows)
         try:
-            comparison = compare(op, backend, shape, scenario)
+            comparison = compare(op, backend, shape, dataclasses.replace(scenario, rows=rows))
         except Exception as error:  # compilers raise many kinds, and each means that the kernel cannot serve
             return f"it raised {type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
         if not comparison.passed:

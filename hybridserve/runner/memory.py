@@ -53,10 +53,9 @@ def divide(budget: int, units: UnitBytes, options: EngineOptions) -> tuple[int, 
         slots = min(max(int(budget * options.state_memory_fraction) // units.state, 1), _MOST_SLOTS)
     pages = min((budget - slots * units.state) // max(units.page, 1), _MOST_TOKENS // options.block_size)
     if pages < 2:
+        beside = f" beside {slots * units.state:,} bytes of states" if slots else ""
         raise ValueError(
-            f"A cache of {max(budget, 0):,} bytes is too small for one request, which needs at least two pages of "
-            f"{units.page:,} bytes"
-            + f" beside {slots} state(s) of {units.state:,}" * bool(slots)
-            + "; raise kv_cache_memory_bytes or gpu_memory_utilization."
+            f"A cache of {budget:,} bytes is too small for one request, which needs two pages of "
+            f"{units.page:,} bytes{beside}; raise kv_cache_memory_bytes or gpu_memory_utilization."
         )
     return pages, slots

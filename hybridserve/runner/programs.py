@@ -98,12 +98,13 @@ def forward(
     rows = Rows(num_decodes, num_rows, step.starts, lengths, bucket.decode_only)
     located = locate_tokens(rows, bucket.tokens)
     first_tokens = jnp.where(decodes, seats.last_token[step.seats], step.tokens[: bucket.rows])
+    read, write = (jnp.where(ended, NULL_SLOT, slots) for slots in (step.read, step.write))
     batch = Batch(
         tokens=step.tokens.at[: bucket.rows].set(first_tokens),
         positions=contexts[located.row] + located.offset,
         rows=rows,
         table=PageTable(table, step.seats, contexts),
-        slots=StateSlots(*(jnp.where(ended, NULL_SLOT, x) for x in (step.read, step.write)), step.snapshot),
+        slots=StateSlots(read, write, step.snapshot),
         kernels=kernels,
     )
     vectors, pools = model(pools, batch)

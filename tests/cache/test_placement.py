@@ -70,6 +70,20 @@ def test_superseded_snapshots_go_before_older_ones():
     assert sim.run(other).cached_tokens == 5
 
 
+@pytest.mark.parametrize("slots", [3, 4, 8])
+def test_a_turn_start_outlasts_a_tool_loop_under_pressure(slots):
+    sim, opener = Simulation(slots=slots, pages=400), 45
+    tokens = run_of(10, opener + 2)
+    for call in range(6):
+        landmarks = Landmarks(preamble_end=40, next_user=opener, next_tool=len(tokens))
+        sequence = sim.run(tokens, 20, landmarks=landmarks)
+        assert sequence.cached_tokens == (len(tokens) - 11 if call else 0)
+        tokens = sequence.tokens + run_of(100 + 10 * call, 10)
+        if slots == 8:
+            sim.run(run_of(1000 + 100 * call, 60))
+    assert sim.run([*tokens[:opener], 7, 7]).cached_tokens == opener
+
+
 def test_a_snapshot_that_saves_much_outlives_newer_ones_that_save_little():
     sim, long = Simulation(slots=16), run_of(1000, 300)
     sim.run(long, 1)

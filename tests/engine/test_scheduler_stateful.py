@@ -74,11 +74,17 @@ class Traffic(RuleBasedStateMachine):
                 continue
             assert sequence.tokens == expected
             if sequence.prompt_scores is not None:
-                assert [s.rank for s in sequence.prompt_scores] == list(range(sequence.sampling.prompt_length - 1))
+                assert [s.rank for s in sequence.prompt_scores] == list(
+                    range(sequence.sampling.prompt_length - 1)
+                )
         self.sim.assert_nothing_held()
 
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(
-    max_examples=250, stateful_step_count=30, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=250,
+    stateful_step_count=30,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )

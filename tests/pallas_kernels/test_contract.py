@@ -4,11 +4,14 @@ import dataclasses
 
 import chex
 import jax
+import numpy as np
 import pytest
 
+from hybridserve.pallas_kernels import gated_delta_prefill
 from hybridserve.pallas_kernels.check import compare
-from hybridserve.pallas_kernels.examples import MIXED
+from hybridserve.pallas_kernels.examples import MIXED, prefill
 from hybridserve.pallas_kernels.op import Backend
+from hybridserve.pallas_kernels.shapes import DeltaShape
 from tests.pallas_kernels.cases import FAMILY, SCENARIOS, SHAPES
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
@@ -38,6 +41,21 @@ def cases():
 @pytest.mark.parametrize(("op", "backend", "shape", "scenario"), list(cases()))
 def test_output_and_pool_match_the_reference(op, backend, shape, scenario):
     comparison = compare(op, backend, shape, scenario)
+    assert comparison.passed, comparison
+
+
+@pytest.mark.parametrize(
+    "backend", ["xla", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpu", "tpu"))]
+)
+def test_a_chunk_of_one_repeated_token_stays_accurate(backend):
+    """Equal keys, full updates and no decay make the chunk's triangular system as hard as it gets."""
+
+    def example(shape, scenario):
+        pool, q, k, v, g, beta, *places = gated_delta_prefill.OP.example(shape, scenario)
+        return pool, q, np.broadcast_to(k[0], k.shape), v, 0 * g, np.full_like(beta, 0.99), *places
+
+    op = dataclasses.replace(gated_delta_prefill.OP, example=example)
+    comparison = compare(op, BACKENDS[backend], SHAPES[DeltaShape]["tiny"], prefill(64))
     assert comparison.passed, comparison
 
 

@@ -1,0 +1,161 @@
+"""The stages of `scripts/check-device`. Each prints Markdown and returns whether all was right.
+
+Usage: python -m scripts.device_checks STAGE
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybridserve import LLM, SamplingParams
+from hybridserve.evals import engine_bench, kernel_bench
+from hybridserve.evals.machine import describe_machine
+from hybridserve.evals.presets import PRESETS, model_or_preset
+from hybridserve.options import DEFAULT_UTILIZATION
+from hybridserve.pallas_kernels import examples
+from hybridserve.pallas_kernels.check import TOLERANCE, compare
+from hybridserve.pallas_kernels.dispatch import Choice, choose_kernels
+from hybridserve.pallas_kernels.op import Backend
+from hybridserve.runner.device import claim_device
+from tests import recorded
+from tests.pallas_kernels.cases import FAMILY, REAL_SHAPES, SCENARIOS
+
+DEVICE = claim_device(DEFAULT_UTILIZATION)
+ON_CPU = DEVICE.platform == "cpu"
+SMALL_ENGINE = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 512}
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|")
+
+
+def _header(*cells: str) -> None:
+    _row(*cells)
+    _row(*["---"] * len(cells))
+
+
+def _choices() -> tuple[Choice, ...]:
+    """The back end that would serve each op at Qwen3.5-4B's shapes."""
+    uses = [(op, REAL_SHAPES[family]["qwen3.5-4b"]) for op, family in FAMILY.items()]
+    return choose_kernels(uses, "auto", DEVICE, verify=lambda *_: None).choices
+
+
+def kernels() -> bool:
+    names = (
+        ("mixed",)
+        if ON_CPU
+        else ("decodes", "mixed", "one_long_decode", "several_chunks", "poisoned_neighbours")
+    )
+    cases = [
+        (choice, name)
+        for choice in _choices()
+        for name in names
+        if "decode" in choice.op.serves or not SCENARIOS[name].layout().decode_only
+    ]
+    print("\n".join(f"    {line}" for line in describe_machine()))
+    print("\nAt Qwen3.5-4B's shapes in bfloat16, against the references.\n")
+    _header("Op", "Back end", "Batch", "Error", "Allowed", "Result")
+    passed = True
+    with ThreadPoolExecutor(1 if ON_CPU else 8) as pool:  # the time goes into compiling
+        results = pool.map(
+            lambda case: compare(case[0].op, case[0].backend, case[0].shape, SCENARIOS[case[1]]), cases
+        )
+        for (choice, name), result in zip(cases, results, strict=True):
+            backend = f"{choice.backend} ({choice.reason})" if choice.reason else choice.backend
+            verdict = "ok" if result.passed else "FAILED"
+            _row(choice.op.name, backend, name, f"{result.error:.1e}", result.tolerance, verdict)
+            passed &= result.passed
+    return passed
+
+
+def parity() -> bool:
+    for name, model in recorded.MODELS.items():
+        with LLM(model, dtype="float32", kv_cache_memory_bytes=32 << 20, **SMALL_ENGINE) as llm:
+            cases = recorded.cases(name)[:7]
+            recorded.replay(llm, cases)
+            reused = sum(output.num_cached_tokens for output in recorded.replay(llm, cases))
+            print(f"- {name} in float32 equals transformers, cold and with {reused} tokens reused")
+            print(f"  ({_backends(llm)})")
+    return True
+
+
+def kernels_in_a_step() -> bool:
+    """Tiny float32 models use few of a chip's kernels, so four real-sized layers run on all of them."""
+    if ON_CPU:
+        print("A CPU runs the XLA forms, so there is nothing to compare them with.")
+        return True
+    config = PRESETS["qwen3.5-0.8b"] | {"num_hidden_layers": 4, "vocab_size": 4096, "layer_types": None}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        ours, xla = (_logprobs_along_a_reply(folder, kernels) for kernels in ("auto", "xla"))
+    error, allowed = np.abs(ours - xla).max() / np.ptp(xla), TOLERANCE["bfloat16"]
+    print(f"- logprobs differ from the XLA forms' by {error:.1e} of their range; {allowed} is allowed")
+    return bool(error <= allowed)
+
+
+def _logprobs_along_a_reply(folder: str, kernels: str) -> np.ndarray:
+    """A bias forces the same reply, so that rounding cannot send the two runs different ways."""
+    params = SamplingParams(temperature=0, max_tokens=8, logprobs=5, logit_bias={7: 100})
+    prompts = [recorded.ids(np.random.default_rng(n).integers(4096, size=n).tolist()) for n in (3, 70, 400)]
+    options = SMALL_ENGINE | {"max_num_seqs": 4, "max_num_batched_tokens": 128}
+    with LLM(folder, load_format="dummy", kernels=kernels, kv_cache_memory_bytes=1 << 28, **options) as llm:
+        print(f"- kernels={kernels} runs on {_backends(llm)}")
+        outputs = llm.generate(prompts, params) + llm.generate(prompts, params)
+    entries = (entry for output in outputs for entry in output.outputs[0].logprobs or ())
+    return np.array([[entry[7].logprob, max(other.logprob for other in entry.values())] for entry in entries])
+
+
+def _backends(llm: LLM) -> str:
+    choices = llm._engine.runner.kernels.choices
+    return ", ".join(
+        f"{choice.op.name}={choice.backend}" + " (FAILED its check)" * choice.failed_check
+        for choice in choices
+    )
+
+
+def _workloads(choice: Choice) -> Iterator[tuple[str, examples.Scenario]]:
+    batch, context, prompt = (8, 512, 256) if ON_CPU else (64, 2048, 8192)
+    if "decode" in choice.op.serves:
+        yield f"{batch} decodes at {context}", examples.decodes(*[context] * batch)
+    if choice.op.name == "paged_attention":
+        yield f"1 decode at {16 * context}", examples.decodes(16 * context)
+    if "prefill" in choice.op.serves:
+        yield f"prefill of {prompt}", examples.prefill(prompt)
+
+
+def kernel_speed() -> bool:
+    peak = kernel_bench.measure_peak(1024 if ON_CPU else 8192)
+    bandwidth, arithmetic = peak.bytes_per_second / 1e9, peak.flops_per_second / 1e12
+    print(f"Measured peaks: {bandwidth:,.0f} GB/s and {arithmetic:,.2f} TFLOP/s.\n")
+    _header("Op", "Work", "Back end", "ms", "XLA form, ms", "Roofline, ms", "Of roofline")
+    for choice in _choices():
+        for label, scenario in _workloads(choice):
+            backends = list(dict.fromkeys([choice.backend, Backend("xla")]))
+            seconds = kernel_bench.time_op(choice.op, backends, choice.shape, scenario)
+            least = peak.seconds_for(choice.op.work(choice.shape, scenario))
+            times = (f"{1000 * value:.3f}" for value in (seconds[0], seconds[-1], least))
+            _row(choice.op.name, label, choice.backend, *times, f"{least / seconds[0]:.0%}")
+    return True
+
+
+def engine_speed() -> bool:
+    model = "demo" if ON_CPU else "qwen3.5-0.8b"
+    workload = engine_bench.Workload(64, 16, (1,)) if ON_CPU else engine_bench.Workload(1024, 64, (1, 8, 32))
+    options: dict[str, Any] = SMALL_ENGINE if ON_CPU else {"max_num_seqs": 32, "max_num_batched_tokens": 1024}
+    with model_or_preset(model) as (source, overrides), LLM(source, **options, **overrides) as llm:
+        print(f"{model} on {_backends(llm)}\n\n```\n{engine_bench.measure(llm, workload).table()}\n```")
+    return True
+
+
+STAGES: dict[str, Callable[[], bool]] = {
+    stage.__name__: stage for stage in (kernels, parity, kernels_in_a_step, kernel_speed, engine_speed)
+}
+
+if __name__ == "__main__":
+    sys.exit(not STAGES[sys.argv[1]]())

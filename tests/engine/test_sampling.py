@@ -1,0 +1,108 @@
+"""Sampling options, end to end."""
+
+import math
+from collections import Counter
+
+import pytest
+
+from hybridserve import SamplingParams
+from tests.engines import engine, on_worker_of, random_tokens
+from tests.recorded import cases, greedy, ids
+
+NAME = "llama"
+pytestmark = on_worker_of(NAME)
+CASE = cases(NAME)[3]
+PROMPT = ids(CASE["prompt_token_ids"])
+
+
+def tokens_of(outputs):
+    return [[reply.token_ids for reply in output.outputs] for output in outputs]
+
+
+def test_a_seed_gives_the_same_text_in_any_batch():
+    seeded = [
+        SamplingParams(seed=7, n=2, max_tokens=24, ignore_eos=True, **options)
+        for options in (
+            {},
+            {"top_k": 20, "top_p": 0.9, "presence_penalty": 1.5, "repetition_penalty": 1.3},
+            {"top_p": 0.8},
+        )
+    ]
+    llm = engine(NAME)
+    alone = [tokens_of(llm.generate(PROMPT, params))[0] for params in seeded]
+    assert all(first != second for first, second in alone)
+
+    crowded = engine(NAME, pages=12, step_tokens=23, seed=5)
+    others = [ids(random_tokens(30, n)) for n in range(3)]
+    outputs = crowded.generate(
+        others + [PROMPT] * 3, [SamplingParams(max_tokens=40, top_p=0.5, ignore_eos=True)] * 3 + seeded
+    )
+    assert crowded.stats().preemptions > 0
+    assert tokens_of(outputs[3:]) == alone
+
+
+def test_unseeded_requests_differ_and_follow_the_engine_seed():
+    runs = [tokens_of(engine(NAME, seed=seed).generate([PROMPT] * 2, SamplingParams())) for seed in (1, 1, 2)]
+    assert runs[0] == runs[1] != runs[2]
+    assert runs[0][0] != runs[0][1]
+
+
+def test_samples_follow_the_reported_distribution():
+    params = SamplingParams(n=400, max_tokens=1, temperature=0.5, top_k=3, logprobs=3, seed=0)
+    (output,) = engine(NAME).generate(PROMPT, params)
+    weights = {token: math.exp(entry.logprob / 0.5) for token, entry in output.outputs[0].logprobs[0].items()}
+    counts = Counter(reply.token_ids[0] for reply in output.outputs)
+    assert counts.keys() == weights.keys()
+    expected = {token: 400 * weight / sum(weights.values()) for token, weight in weights.items()}
+    assert sum((counts[token] - count) ** 2 / count for token, count in expected.items()) < 13.8  # p = 0.001
+
+
+def test_logprobs_are_the_models_own():
+    params = SamplingParams(
+        max_tokens=1, temperature=3, logprobs=2, logit_bias={77: 100}, repetition_penalty=2
+    )
+    reply = engine(NAME).generate(PROMPT, params)[0].outputs[0]
+    entries = reply.logprobs[0]
+    assert reply.token_ids == [77]
+    assert entries[CASE["token_ids"][0]].logprob == pytest.approx(CASE["logprobs"][0], abs=1e-3)
+    assert sorted(entry.rank for entry in entries.values())[:2] == [1, 2] and entries[77].rank > 2
+    assert reply.cumulative_logprob == entries[77].logprob
+
+
+def test_prompt_logprobs_match_transformers_and_bound_the_hit():
+    llm, case = engine(NAME), cases(NAME)[-1]
+    prompt = case["prompt_token_ids"] + case["token_ids"]
+    llm.generate(ids(prompt), greedy(1))
+    _, output = llm.generate([ids([5] * 9), ids(prompt)], greedy(2, prompt_logprobs=1))
+    scored = zip(output.prompt_logprobs[-16:], case["token_ids"], strict=True)
+    assert [entry[token].logprob for entry, token in scored] == pytest.approx(case["logprobs"], abs=1e-3)
+    assert (output.prompt_logprobs[0], len(output.prompt_logprobs)) == (None, len(prompt))
+    assert output.num_cached_tokens == 0 and "prompt logprobs" in output.cache.reason
+
+
+def test_penalties_see_the_reply_and_do_not_outlive_their_request():
+    llm = engine(NAME)
+    biased = {"logit_bias": {9: 100, 8: 100}, "logprobs": 0}
+    penalised = llm.generate(PROMPT, greedy(16, frequency_penalty=2, **biased))[0].outputs[0].token_ids
+    assert abs(penalised.count(9) - penalised.count(8)) <= 2
+    assert llm.generate(PROMPT, greedy(16))[0].outputs[0].token_ids == CASE["token_ids"]
+
+
+def test_stop_tokens_end_a_reply_but_not_before_min_tokens():
+    llm, stop = engine(NAME), CASE["token_ids"][2]
+    at = CASE["token_ids"].index(stop)
+    stopped = llm.generate(PROMPT, greedy(16, stop_token_ids=[stop], logprobs=None))[0].outputs[0]
+    assert (stopped.token_ids, stopped.finish_reason, stopped.stop_reason) == (
+        CASE["token_ids"][: at + 1],
+        "stop",
+        stop,
+    )
+    forced = llm.generate(PROMPT, greedy(16, stop_token_ids=[stop], logit_bias={stop: 100}, min_tokens=5))[
+        0
+    ].outputs[0]
+    assert forced.token_ids.index(stop) == 5 == len(forced.token_ids) - 1
+
+
+def test_a_reply_ends_with_the_context():
+    reply = engine(NAME).generate(ids(random_tokens(1020, 0)), greedy(50))[0].outputs[0]
+    assert (len(reply.token_ids), reply.finish_reason) == (4, "length")

@@ -1,0 +1,42 @@
+"""A reply's text, against the tokenizer's own decoding of the whole."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+import hybridserve
+from hybridserve import SamplingParams
+from hybridserve.engine.text import ReplyText
+
+TOKENIZER = Tokenizer.from_file(str(Path(hybridserve.__file__).parent / "demo_model" / "tokenizer.json"))
+REPLY = "I will read the notes. It is héron 🦊 907."
+
+
+def stream(tokens, **params):
+    text, seen = ReplyText(TOKENIZER, [47, 314], SamplingParams(**params)), []
+    for token in tokens:
+        stop = text.add(token, may_stop=True)
+        seen.append(text.settled)
+        if stop:
+            break
+    text.finish()
+    assert all(text.settled.startswith(earlier) for earlier in seen)
+    return text.settled, len(seen)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 639), min_size=1, max_size=12))
+def test_any_tokens_decode_as_the_whole_does(tokens):
+    assert stream(tokens)[0] == TOKENIZER.decode(tokens)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_every_substring_works_as_a_stop_string(keep):
+    tokens = TOKENIZER.encode(REPLY).ids
+    for stop in {REPLY[start : start + length] for start in range(len(REPLY)) for length in (1, 2, 5, 11)}:
+        text, count = stream(tokens, stop=["never", stop], include_stop_str_in_output=keep)
+        assert text == REPLY[: REPLY.index(stop) + keep * len(stop)]
+        assert stop in TOKENIZER.decode(tokens[:count]) and stop not in TOKENIZER.decode(tokens[: count - 1])

@@ -1,0 +1,64 @@
+"""The model as a pure function, with no engine around it."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from hybridserve.engine.startup import open_model
+from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.models.config import Formats
+from hybridserve.models.decoder import Decoder
+from hybridserve.models.interface import Batch
+from hybridserve.models.loading import load_weights
+from hybridserve.pallas_kernels.dispatch import Choice, Kernels
+from hybridserve.pallas_kernels.op import Backend
+from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots
+from tests.recorded import LOGPROB_TOLERANCE, MODELS, cases
+
+TOKENS = 32
+
+
+def one_prefill(tokens, kernels):
+    def ints(*values):
+        return np.int32(values)
+
+    return Batch(
+        tokens=np.pad(np.int32(tokens), (0, TOKENS - len(tokens))),
+        positions=np.arange(TOKENS, dtype=np.int32),
+        rows=Rows(np.int32(0), np.int32(1), ints(0), ints(len(tokens)), decode_only=False),
+        table=PageTable(ints(1, 0)[None], ints(0), ints(0)),
+        slots=StateSlots(ints(NULL_SLOT), ints(1), np.full(TOKENS, NULL_SLOT, np.int32)),
+        kernels=kernels,
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "llama"])
+def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name):
+    """This ties the references, to which every kernel is held, to an outside truth."""
+    folder, config = open_model(MODELS[name], weights=True)
+    model = Decoder(config, Formats("float32", "float32", page_size=16))
+    load_weights(model, config, TensorFiles(folder), jax.devices()[0], lambda _: None)
+    kernels = Kernels(
+        tuple(Choice(op, shape, Backend("reference")) for op, shape in dict.fromkeys(model.ops()))
+    )
+    pools = [
+        {key: np.full((2, *c.shape), np.nan, c.dtype) for key, c in layer.items()} for layer in model.caches()
+    ]
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def logprobs_of(model, pools, batch):
+        hidden, pools = model(pools, batch)
+        return jax.nn.log_softmax(model.logits(hidden)), pools
+
+    for case in cases(name)[:3]:
+        prompt, reply = case["prompt_token_ids"], case["token_ids"]
+        logprobs, updated = logprobs_of(model, pools, one_prefill(prompt + reply, kernels))
+        chex.assert_shape(logprobs, (TOKENS, config.vocab_size))
+        chex.assert_type(logprobs, jnp.float32)
+        chex.assert_trees_all_equal_shapes_and_dtypes(updated, pools)
+        chosen = np.asarray(logprobs)[len(prompt) - 1 + np.arange(len(reply)), reply]
+        chex.assert_trees_all_close(chosen, np.float32(case["logprobs"]), atol=LOGPROB_TOLERANCE, rtol=0)

@@ -1,0 +1,68 @@
+"""On a chip, a kernel serves only after passing its check, and never gives way silently."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+
+from hybridserve.pallas_kernels import causal_conv, paged_attention
+from hybridserve.pallas_kernels.dispatch import choose_kernels
+from hybridserve.pallas_kernels.op import Backend, Op
+from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape
+from hybridserve.runner import kernel_checks
+
+CONV = causal_conv.OP, ConvShape(96, 4, "float32")
+USES = [
+    (causal_conv.OP, ConvShape(8192, 4, "bfloat16")),
+    (paged_attention.OP, AttentionShape(16, 4, 256, 16, "bfloat16", "bfloat16")),
+]
+
+
+def gpu(capability):
+    client = SimpleNamespace(platform_version="cuda 13000")
+    return SimpleNamespace(platform="gpu", device_kind="NVIDIA", compute_capability=capability, client=client)
+
+
+def test_a_device_with_no_kernel_for_an_op_gets_the_xla_form_and_a_reason():
+    conv, attention = choose_kernels(USES, "auto", gpu("8.0"), lambda *_: None).choices
+    assert (conv.backend.name, attention.backend.name) == ("gpu", "xla")
+    assert "Hopper" in attention.reason and not attention.failed_check
+
+
+def test_a_kernel_that_fails_its_check_gives_way_only_under_auto():
+    choices = choose_kernels(USES, "auto", gpu("9.0"), lambda *_: "it is wrong").choices
+    assert [(choice.backend.name, choice.failed_check) for choice in choices] == [("xla", True)] * 2
+    with pytest.raises(ValueError, match=r"causal_conv cannot serve \(it is wrong\)"):
+        choose_kernels(USES, "gpu", gpu("9.0"), lambda *_: "it is wrong")
+    with pytest.raises(ValueError, match="cannot run on NVIDIA"):
+        choose_kernels(USES, "tpu", gpu("9.0"), lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        (lambda pool, out: (pool, out * 1.01), "differs from its reference"),
+        (lambda pool, out: (pool.at[:].set(0), out), "differs from its reference"),
+        (lambda pool, out: 1 / 0, "raised ZeroDivisionError"),
+    ],
+    ids=["output", "stray_write", "crash"],
+)
+def test_the_check_catches_a_faulty_kernel_and_remembers_only_a_pass(fault, verdict, monkeypatch, tmp_path):
+    (op, shape), real = CONV, Op.implementation
+    check = functools.partial(
+        kernel_checks.remembered_problem, tmp_path, gpu("9.0"), op, Backend("xla"), shape
+    )
+
+    def faulty(op, backend):
+        return (
+            real(op, backend)
+            if backend.name == "reference"
+            else lambda *args: fault(*real(op, backend)(*args))
+        )
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Op, "implementation", faulty)
+        assert verdict in check() and verdict in check()
+    assert check() is None
+    monkeypatch.setattr(Op, "implementation", faulty)
+    assert check() is None

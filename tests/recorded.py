@@ -1,0 +1,50 @@
+"""Transformers' recorded answers, and how to hold an engine to them. Needs no test framework."""
+
+import json
+from pathlib import Path
+
+from hybridserve import SamplingParams
+
+FIXTURES = Path(__file__).parent / "fixtures"
+MODELS = {"qwen3_5": str(FIXTURES / "qwen3_5"), "llama": str(FIXTURES / "llama"), "recall": "demo"}
+LOGPROB_TOLERANCE = 1e-3
+
+
+def cases(name):
+    return json.loads((FIXTURES / name / "expected.json").read_text())
+
+
+def ids(tokens, **fields):
+    return {"prompt_token_ids": list(tokens), **fields}
+
+
+def greedy(max_tokens, **params):
+    return SamplingParams(
+        **{"temperature": 0, "max_tokens": max_tokens, "logprobs": 0, "ignore_eos": True} | params
+    )
+
+
+def answer_of(output):
+    reply = output.outputs[0]
+    logprobs = [entry[token].logprob for entry, token in zip(reply.logprobs, reply.token_ids, strict=True)]
+    return {"token_ids": reply.token_ids, "logprobs": logprobs}
+
+
+def assert_answers(output, expected):
+    actual = answer_of(output)
+    assert actual["token_ids"] == expected["token_ids"], f"{actual['token_ids']} != {expected['token_ids']}"
+    errors = [abs(a - b) for a, b in zip(actual["logprobs"], expected["logprobs"], strict=True)]
+    assert all(error <= LOGPROB_TOLERANCE for error in errors), f"logprobs differ by {errors}"
+
+
+def shortened(case, tokens):
+    return case | {key: case[key][:tokens] for key in ("token_ids", "logprobs")}
+
+
+def replay(llm, some_cases):
+    """Runs the cases as one batch, checks each answer, and returns the outputs."""
+    prompts = [ids(case["prompt_token_ids"]) for case in some_cases]
+    outputs = llm.generate(prompts, [greedy(len(case["token_ids"])) for case in some_cases], use_tqdm=False)
+    for output, case in zip(outputs, some_cases, strict=True):
+        assert_answers(output, case)
+    return outputs

@@ -1,0 +1,75 @@
+"""What gets compiled, and that no program's work grows with the pools."""
+
+import jax
+import pytest
+
+from hybridserve import LLM, SamplingParams
+from hybridserve.engine.startup import open_model
+from hybridserve.options import EngineOptions
+from hybridserve.pallas_kernels.dispatch import choose_kernels
+from hybridserve.runner.build import abstract_model, plan_sizes
+from hybridserve.runner.compiler import Compiler
+from hybridserve.runner.packing import Bucket
+from tests.engines import SMALL, random_tokens
+from tests.recorded import MODELS, ids
+
+COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+
+
+def planned(name, **options):
+    options, device = EngineOptions(**options), jax.devices()[0]
+    _, config = open_model(MODELS[name], weights=False)
+    model = abstract_model(config, options)
+    return model, plan_sizes(model, config, options, device), device
+
+
+def test_after_warm_up_nothing_compiles():
+    compiles = []
+
+    def listen(event, *_, **__):
+        compiles.extend([event] * (event == COMPILE_EVENT))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    with LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20) as llm:
+        llm.warm_up()
+        warm, seen = llm.stats().compilations, len(compiles)
+        kinds = [
+            {"temperature": 0},
+            {"top_p": 0.5, "n": 3},
+            {"top_k": 5, "logprobs": 2, "presence_penalty": 1, "stop": "."},
+            {"prompt_logprobs": 1, "logit_bias": {5: 1}, "min_tokens": 2},
+        ]
+        for batch in 1, 1, 1, 1, 2, 3, 9:
+            kinds = kinds[1:] + kinds[:1]
+            prompts = [ids(random_tokens(1 + 23 * n * batch % 150, n % 2)) for n in range(batch)]
+            llm.generate(prompts, [SamplingParams(max_tokens=3 + n, **kinds[n % 4]) for n in range(batch)])
+        assert llm.stats().compilations == warm > 0
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert len(compiles) == seen > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_on_a_cpu_no_program_copies_a_pool(dtype):
+    model, sizes, device = planned(
+        "recall", **SMALL | {"dtype": dtype, "max_model_len": 32768}, kv_cache_memory_bytes=1 << 30
+    )
+    compiler = Compiler(model, sizes, choose_kernels(model.ops(), "xla", device, None), device)
+    smallest_pool = min(pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.state.pools))
+    for program in (
+        compiler.forward(Bucket(4, 4, True)),
+        compiler.forward(Bucket(64, 4, False)),
+        compiler.take_seat(),
+    ):
+        assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
+
+
+def test_on_a_cpu_the_default_cache_is_modest_but_has_room_for_snapshots():
+    for name in "qwen3_5", "recall":
+        model, sizes, _ = planned(name)
+        _, half, _ = planned(name, gpu_memory_utilization=0.45)
+        assert sizes.num_slots >= 256 + sizes.buckets.max_rows
+        assert half.num_pages == pytest.approx(sizes.num_pages / 2, rel=0.01)
+        assert (
+            sizes.num_pages * sum(layer["kv"].nbytes for layer in model.caches() if "kv" in layer) < 256 << 20
+        )

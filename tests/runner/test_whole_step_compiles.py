@@ -1,0 +1,68 @@
+"""The whole step at Qwen3.5-4B's shapes, through the real GPU and TPU compilers, with no device."""
+
+import dataclasses
+
+import jax
+import pytest
+
+from hybridserve.evals.presets import PRESETS
+from hybridserve.models.families import read_config
+from hybridserve.options import EngineOptions
+from hybridserve.pallas_kernels.dispatch import choose_kernels
+from hybridserve.runner import memory
+from hybridserve.runner.build import abstract_model
+from hybridserve.runner.compiler import Compiler, Sizes
+from hybridserve.runner.packing import Bucket, Buckets
+from hybridserve.runner.sampling import Effort
+from tests import deviceless
+
+pytestmark = pytest.mark.compile
+
+CONFIG = read_config(PRESETS["qwen3.5-4b"])
+BUCKETS = Buckets(max_rows=64, max_tokens=2048)
+SMALL_POOLS = Sizes(num_pages=400, page_size=16, num_slots=7, max_length=262144, buckets=BUCKETS)
+LARGE_POOLS = dataclasses.replace(
+    SMALL_POOLS, num_pages=4000, num_slots=70
+)  # these fit a v5e beside the weights
+
+
+def compiler_for(target, sizes):
+    model, device = abstract_model(CONFIG, EngineOptions()), deviceless.device(target)
+    kernels = choose_kernels(model.ops(), deviceless.BACKEND_OF[target], device, verify=lambda *_: None)
+    return Compiler(model, sizes, kernels, device), memory.working_bytes(model, BUCKETS, sizes.max_pages)
+
+
+def nbytes(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("target", deviceless.BACKEND_OF)
+def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
+    """A mixed step has every kernel in it."""
+    temporary = []
+    for sizes in SMALL_POOLS, LARGE_POOLS:
+        compiler, allowance = compiler_for(target, sizes)
+        step = compiler.forward(Bucket(BUCKETS.max_tokens, BUCKETS.max_rows, decode_only=False))
+        call = "mosaic_gpu" if target == "h100" else "tpu_custom_call"
+        kernels = sum(f'custom_call_target="{call}' in line for line in step.as_text().splitlines())
+        analysis = step.memory_analysis()
+        print(
+            f"{target}: pools {nbytes(compiler.state.pools):,}, aliased {analysis.alias_size_in_bytes:,}, ",
+            end="",
+        )
+        print(f"temporary {analysis.temp_size_in_bytes:,}, {kernels} kernel calls")
+        assert kernels >= 24 * 3 + 8 * 2
+        assert nbytes(compiler.state.pools) <= analysis.alias_size_in_bytes < 1.05 * nbytes(compiler.state)
+        assert analysis.temp_size_in_bytes < allowance
+        temporary.append(analysis.temp_size_in_bytes)
+    assert temporary[1] <= 1.02 * temporary[0]
+
+
+@pytest.mark.parametrize("target", deviceless.BACKEND_OF)
+def test_the_other_programs_compile_within_their_allowance(target):
+    compiler, allowance = compiler_for(target, LARGE_POOLS)
+    smallest_pool = min(nbytes(layer.get("kv", layer.get("delta"))) for layer in compiler.state.pools)
+    for program in compiler.forward(Bucket(8, 8, decode_only=True)), compiler.take_seat():
+        assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
+    for program in compiler.sample(BUCKETS.max_rows, Effort.SEARCH), compiler.score_prompt():
+        assert program.memory_analysis().temp_size_in_bytes < allowance
