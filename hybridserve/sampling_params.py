@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from hybridserve import checks
 from hybridserve.options import option
 
+MAX_SAMPLES = 16384
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 128
 MAX_LOGIT_BIASES = 1024
@@ -56,7 +57,7 @@ class SamplingParams:
 
     def check(self) -> None:
         """Run again on submission, since fields can be assigned to."""
-        checks.integer("n", self.n, low=1)
+        checks.integer("n", self.n, 1, MAX_SAMPLES)
         self._check_distribution()
         self._check_ending()
         if self.seed is not None:

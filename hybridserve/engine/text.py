@@ -30,7 +30,7 @@ class ReplyText:
 
     def add(self, token: int, *, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any."""
-        piece = self._stream.step(self._tokenizer, token)
+        piece = self._decode(token)
         if piece is None:  # part of a character
             self._undecoded.append(token)
             return None
@@ -43,6 +43,13 @@ class ReplyText:
         self._text += self._tokenizer.decode(self._undecoded, self._params.skip_special_tokens)
         self._undecoded.clear()
         self._held_back = 0
+
+    def _decode(self, token: int) -> str | None:
+        try:
+            return self._stream.step(self._tokenizer, token)
+        except Exception:  # the library's only type, raised where a token rewrites the text before it
+            self._stream = DecodeStream([], self._params.skip_special_tokens)
+            return self._stream.step(self._tokenizer, token)
 
     def _cut_at_stop(self, known: int) -> str | None:
         """Cuts at the stop string that is completed first, wherever in the new text that is."""

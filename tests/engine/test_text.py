@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models
 
 import hybridserve
 from hybridserve import SamplingParams
@@ -31,6 +31,16 @@ def stream(tokens, **params):
 @given(st.lists(st.integers(0, 639), min_size=1, max_size=12))
 def test_any_tokens_decode_as_the_whole_does(tokens):
     assert stream(tokens)[0] == TOKENIZER.decode(tokens)
+
+
+def test_a_stray_byte_that_spoils_earlier_text_does_not_stop_the_engine():
+    """With Llama 2's kind of decoder, one invalid byte turns the whole run of bytes before it invalid."""
+    tokenizer = Tokenizer(models.BPE({"x": 0, "<0x41>": 1, "<0xE9>": 2}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    text = ReplyText(tokenizer, [0], SamplingParams())
+    for token in 1, 2, 0, 0:
+        text.add(token, may_stop=True)
+    assert text.settled.startswith("A") and text.settled.endswith("xx")
 
 
 @pytest.mark.parametrize("keep", [False, True])

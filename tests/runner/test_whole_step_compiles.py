@@ -1,7 +1,5 @@
 """The whole step at Qwen3.5-4B's shapes, through the real GPU and TPU compilers, with no device."""
 
-import dataclasses
-
 import jax
 import pytest
 
@@ -20,13 +18,13 @@ pytestmark = pytest.mark.compile
 
 CONFIG = read_config(PRESETS["qwen3.5-4b"])
 BUCKETS = Buckets(max_rows=64, max_tokens=2048)
-SMALL_POOLS = Sizes(num_pages=400, page_size=16, num_slots=7, max_length=262144, buckets=BUCKETS)
-LARGE_POOLS = dataclasses.replace(
-    SMALL_POOLS, num_pages=4000, num_slots=70
-)  # these fit a v5e beside the weights
+PAGES, SLOTS = 400, 7
+SCALE = {"h100": 10, "v5e": 1, "v6e": 3}  # at ten times this, the pools take most of what the weights leave
 
 
-def compiler_for(target, sizes):
+def compiler_for(target, times):
+    scale = times * SCALE[target]
+    sizes = Sizes(scale * PAGES, 16, scale * SLOTS, CONFIG.context_length, BUCKETS)
     model, device = abstract_model(CONFIG, EngineOptions()), deviceless.device(target)
     kernels = choose_kernels(model.ops(), deviceless.BACKEND_OF[target], device, verify=lambda *_: None)
     return Compiler(model, sizes, kernels, device), memory.working_bytes(model, BUCKETS, sizes.max_pages)
@@ -40,8 +38,8 @@ def nbytes(tree):
 def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
     """A mixed step has every kernel in it."""
     temporary = []
-    for sizes in SMALL_POOLS, LARGE_POOLS:
-        compiler, allowance = compiler_for(target, sizes)
+    for times in 1, 10:
+        compiler, allowance = compiler_for(target, times)
         step = compiler.forward(Bucket(BUCKETS.max_tokens, BUCKETS.max_rows, decode_only=False))
         call = "mosaic_gpu" if target == "h100" else "tpu_custom_call"
         kernels = sum(f'custom_call_target="{call}' in line for line in step.as_text().splitlines())
@@ -60,7 +58,7 @@ def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
 
 @pytest.mark.parametrize("target", deviceless.BACKEND_OF)
 def test_the_other_programs_compile_within_their_allowance(target):
-    compiler, allowance = compiler_for(target, LARGE_POOLS)
+    compiler, allowance = compiler_for(target, 10)
     smallest_pool = min(nbytes(layer.get("kv", layer.get("delta"))) for layer in compiler.state.pools)
     for program in compiler.forward(Bucket(8, 8, decode_only=True)), compiler.take_seat():
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
