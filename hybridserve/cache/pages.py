@@ -35,6 +35,7 @@ class PagedGroup:
             if node.start >= position or node not in self._pages:
                 break
             table[node.start // self.page_size :] = self._pages[node]
+            ensure(len(table) == self.pages_for(node.end), "a node's pages do not span its tokens")
             covers = min(node.end, position)
         return table[: self.pages_for(covers)], covers
 
@@ -69,14 +70,13 @@ class PagedGroup:
         Pages that those nodes had before hold the same tokens, and are let go.
         """
         assert lease.tip is not None
+        written = lease.pages
+        if lease.source_page is not None:  # its copy has not been made yet, and may have no page
+            written = [*written[: lease.written // self.page_size], lease.source_page]
         for node in lease.tip.lineage():
             if node.end <= since - since % self.page_size:
                 break
-            first = node.start // self.page_size
-            pages = lease.pages[first : self.pages_for(node.end)]
-            copied = lease.written // self.page_size - first
-            if lease.source_page is not None and copied < len(pages):
-                pages[copied] = lease.source_page  # the copy may not have been made yet
+            pages = written[node.start // self.page_size : self.pages_for(node.end)]
             self.pool.cache(pages)
             self.forget(node)
             self._pages[node] = pages

@@ -89,3 +89,17 @@ def test_cancelling_at_every_stage_leaks_nothing():
             sim.scheduler.abort(sequence)
     sim.drain()
     sim.assert_nothing_held()
+
+
+@pytest.mark.parametrize("slots", [0, 20])
+def test_freeing_duplicates_during_an_admission_keeps_the_page_that_it_will_copy(slots):
+    sim, long = Simulation(pages=22, slots=slots, step_tokens=64), SHARED[:30]
+    short = [5, *SHARED[:13]]
+    sim.run(short, 1)
+    sim.add(long, 12)
+    sim.step()
+    sim.step()
+    sim.run(long, 1, scored=True)  # leaves a second copy of the running request's pages
+    together = sim.add(short + [1] * 8, 2), sim.add([*short, 2], 2)
+    sim.drain()
+    assert [sequence.cached_tokens for sequence in together] == [14, 14]

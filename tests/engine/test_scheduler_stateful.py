@@ -13,7 +13,7 @@ maybe_token = st.none() | tokens
 
 class Traffic(RuleBasedStateMachine):
     @initialize(
-        pages=st.sampled_from([6, 9, 14, 60]),
+        pages=st.sampled_from([6, 3, 9, 14, 60]),
         slots=st.sampled_from([3, 0, 1, 2, 6, 40]),
         page_size=st.sampled_from([4, 2]),
         seats=st.sampled_from([4, 1, 2]),
