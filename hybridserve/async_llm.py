@@ -58,7 +58,7 @@ class AsyncLLM:
         await asyncio.wrap_future(self._thread.abort([request_id]))
 
     def get_tokenizer(self) -> Any | None:
-        return self._intake.tokenizer
+        return self._intake.tokenizer_for_users
 
     def stats(self) -> Stats:
         return self._engine.stats()

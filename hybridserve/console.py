@@ -25,7 +25,10 @@ if log.level == logging.NOTSET:
 
 def progress(description: str, total: int, *, show: bool = True, **style: Any) -> tqdm:
     """A bar that appears only if the work takes a while."""
-    return tqdm(desc=description, total=total, disable=not show, leave=False, delay=0.5, **style)
+    pace = 0.1 if sys.stderr.isatty() else 5  # a log keeps every redraw
+    return tqdm(
+        desc=description, total=total, disable=not show, leave=False, delay=0.5, mininterval=pace, **style
+    )
 
 
 def size(nbytes: int) -> str:

@@ -58,7 +58,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any | None:
         """The checkpoint's transformers tokenizer, if it has one."""
-        return self._intake.tokenizer
+        return self._intake.tokenizer_for_users
 
     def stats(self) -> Stats:
         return self._engine.stats()

@@ -13,6 +13,8 @@ class Settings:
 
     def __init__(self, raw: dict[str, Any]) -> None:
         nested = raw.get("text_config") or {}
+        if not isinstance(nested, dict):
+            raise ValueError("text_config in config.json must be a JSON object.")
         self._values = {key: value for key, value in (*raw.items(), *nested.items()) if value is not None}
         self.model_type = raw.get("model_type")
 

@@ -38,6 +38,11 @@ class Rope:
 
 
 def _stretch_long_waves(frequencies: np.ndarray, parameters: dict[str, Any]) -> np.ndarray:
+    if (
+        missing := {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}
+        - parameters.keys()
+    ):
+        raise ValueError(f"The llama3 RoPE scaling in config.json lacks {', '.join(sorted(missing))}.")
     low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
     turns = parameters["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1)

@@ -8,6 +8,8 @@ import functools
 import random
 from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 from hybridserve import LLM
@@ -70,6 +72,12 @@ def close_all():
         llm.close()
         llm._engine.coordinator.check_invariants()
         assert all(group.pool.available == group.pool.size for group in llm._engine.coordinator.groups)
+
+
+def fill_pools_with_nan(llm):
+    runner = llm._engine.runner
+    pools = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), runner.state.pools)
+    runner.state = runner.state._replace(pools=pools)
 
 
 def random_tokens(length, seed):

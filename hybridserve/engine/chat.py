@@ -5,8 +5,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jinja2
-
 from hybridserve.cache.marks import Landmarks
 from hybridserve.cache.tree import common_length
 
@@ -91,7 +89,7 @@ class Chat:
     def _render(self, messages: list[Message]) -> str:
         try:
             return str(self._tokenizer.apply_chat_template(messages, tools=self._tools, **self._kwargs))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is the checkpoint's own program, and can raise anything
             cause = " ".join(str(error).split()).rstrip(".")
             raise ValueError(f"The chat template refused these messages ({cause}).") from error
 
@@ -136,7 +134,7 @@ def _text_of(message: Mapping[str, Any], index: int) -> str:
     if isinstance(content, Sequence) and all(
         isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
     ):
-        return "\n".join(part["text"] for part in content)
+        return "".join(part["text"] for part in content)
     raise ValueError(f"The content of message {index} must be a string or a list of text parts.")
 
 

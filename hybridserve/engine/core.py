@@ -66,13 +66,14 @@ class Engine:
 
     def warm_up(self) -> None:
         programs = self.runner.compiler.everything()
-        with (
-            ThreadPoolExecutor(_COMPILER_THREADS) as pool,
-            console.progress("Compiling", len(programs)) as bar,
-        ):
-            for compiled in as_completed([pool.submit(program) for program in programs]):
-                compiled.result()
-                bar.update()
+        pool = ThreadPoolExecutor(_COMPILER_THREADS)
+        try:
+            with console.progress("Compiling", len(programs)) as bar:
+                for compiled in as_completed([pool.submit(program) for program in programs]):
+                    compiled.result()
+                    bar.update()
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C or an error, the rest are not wanted
 
     def _sequence(self, request: Request, sample: int) -> Sequence:
         scores_prompt = sample == 0 and request.params.prompt_logprobs is not None

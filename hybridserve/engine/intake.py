@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,6 +51,11 @@ class Intake:
     end_tokens: frozenset[int]
     wants_landmarks: bool
     seeds: random.Random
+
+    @functools.cached_property
+    def tokenizer_for_users(self) -> Any | None:
+        """A copy, since one call with `truncation=True` would leave the engine's own cutting every prompt."""
+        return copy.deepcopy(self.tokenizer)
 
     def from_prompt(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt

@@ -1,6 +1,5 @@
 """Runs the engine on a thread of its own, so that no caller can interrupt it in the middle of a step."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -74,19 +73,25 @@ class EngineThread:
     def _step_soon(self) -> None:
         self._stepping = self.engine.scheduler.has_work and not self._failure
         if self._stepping:
-            with contextlib.suppress(RuntimeError):  # the engine, or Python itself, is shutting down
+            try:
                 self._executor.submit(self._step)
+            except RuntimeError as error:
+                if not self._closed:  # Python is exiting, and would wait for ever on a caller's thread
+                    self._fail(error)
 
     def _step(self) -> None:
         try:
             for output in [] if self._failure else self.engine.step():
                 self._deliver(output)
         except Exception as error:  # the pools were donated to the failed step, so nothing can go on
-            self._failure = error
-            for listener in self._listeners.values():
-                listener(error)
-            self._listeners.clear()
+            self._fail(error)
         self._step_soon()
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        for listener in self._listeners.values():
+            listener(error)
+        self._listeners.clear()
 
     def _deliver(self, output: RequestOutput) -> None:
         listener = (

@@ -1,6 +1,7 @@
 """From a checkpoint's folder and the options to a runner that is ready for steps."""
 
 import functools
+import os
 from pathlib import Path
 
 import jax
@@ -57,32 +58,44 @@ def plan_sizes(model: Decoder, config: ModelConfig, options: EngineOptions, devi
     buckets = Buckets(min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens), max_tokens)
 
     units = memory.unit_bytes(model)
-    if options.kv_cache_memory_bytes:
-        budget = options.kv_cache_memory_bytes
-    elif on_cpu:
-        budget = memory.cpu_budget(units, options)
+    if on_cpu:
+        budget = _cpu_budget(model, units, options)
     else:
         budget = _accelerator_budget(model, buckets, max_length // options.block_size, options, device)
-    num_pages, num_slots = memory.divide(budget, units, options)
+    num_pages, num_slots = memory.divide(budget, units, options, buckets.max_rows)
     return Sizes(num_pages, options.block_size, num_slots, max_length, buckets)
+
+
+def _cpu_budget(model: Decoder, units: memory.UnitBytes, options: EngineOptions) -> int:
+    budget = options.kv_cache_memory_bytes or memory.cpu_budget(units, options)
+    _require_room(model, budget, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return budget
 
 
 def _accelerator_budget(
     model: Decoder, buckets: Buckets, max_pages: int, options: EngineOptions, device: jax.Device
 ) -> int:
-    total, limit, in_use = memory_of(device)
-    allowed = int(total * options.gpu_memory_utilization)
-    if allowed > 1.01 * limit:
-        log.warning(f"JAX was already limited to {console.size(limit)}, under gpu_memory_utilization.")
-    weights, working = loading.weight_bytes(model), memory.working_bytes(model, buckets, max_pages)
-    free = min(allowed, limit) - in_use
-    if weights + working >= free:
+    working, exact = memory.working_bytes(model, buckets, max_pages), options.kv_cache_memory_bytes
+    if (found := memory_of(device)) is None:
+        if exact is None:
+            raise ValueError(f"JAX does not report {device.device_kind}'s memory; set kv_cache_memory_bytes.")
+        return exact
+    allowed = found.limit if exact else int(found.total * options.gpu_memory_utilization)
+    if allowed > 1.01 * found.limit:
+        log.warning(f"JAX was already limited to {console.size(found.limit)}, under gpu_memory_utilization.")
+    free = min(allowed, found.limit) - found.in_use
+    _require_room(model, working + (exact or 0), free)
+    return exact or free - loading.weight_bytes(model) - working
+
+
+def _require_room(model: Decoder, other_bytes: int, free: int) -> None:
+    weights = loading.weight_bytes(model)
+    if weights + other_bytes >= free:
         raise ValueError(
-            f"The weights ({console.size(weights)}) and a step's working memory ({console.size(working)}) "
-            f"leave no cache in {console.size(max(free, 0))}; "
-            "raise gpu_memory_utilization or lower max_num_batched_tokens."
+            f"The weights ({console.size(weights)}) and {console.size(other_bytes)} of cache and working "
+            f"memory do not fit in {console.size(max(free, 0))}; see gpu_memory_utilization, "
+            "kv_cache_memory_bytes and max_num_batched_tokens."
         )
-    return free - weights - working
 
 
 def _announce(

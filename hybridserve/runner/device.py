@@ -34,12 +34,10 @@ def claim_device(utilization: float) -> jax.Device:
     return jax.local_devices()[0]
 
 
-def memory_of(device: jax.Device) -> Memory:
+def memory_of(device: jax.Device) -> Memory | None:
     stats = device.memory_stats() or {}
     if "bytes_limit" not in stats:
-        raise ValueError(
-            f"JAX does not report the memory of {device.device_kind}; set kv_cache_memory_bytes."
-        )
+        return None
     fraction = 1.0
     if device.platform == "gpu":
         given = (float(os.environ[name]) for name in _FRACTION_VARIABLES if name in os.environ)

@@ -46,11 +46,15 @@ def working_bytes(model: Decoder, buckets: Buckets, max_pages: int) -> int:
     return activations + logits + per_seat + (256 << 20)
 
 
-def divide(budget: int, units: UnitBytes, options: EngineOptions) -> tuple[int, int]:
+def divide(budget: int, units: UnitBytes, options: EngineOptions, seats: int) -> tuple[int, int]:
     """Returns the number of pages and of state slots."""
     slots = 0
     if units.state:
-        slots = min(max(int(budget * options.state_memory_fraction) // units.state, 1), _MOST_SLOTS)
+        keeps_snapshots = options.enable_prefix_caching and options.mamba_cache_mode != "none"
+        slots = min(
+            max(int(budget * options.state_memory_fraction) // units.state, 1),
+            _MOST_SLOTS if keeps_snapshots else seats,
+        )
     pages = min((budget - slots * units.state) // max(units.page, 1), _MOST_TOKENS // options.block_size)
     if pages < 2:
         beside = f" beside {slots * units.state:,} bytes of states" if slots else ""

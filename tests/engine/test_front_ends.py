@@ -62,6 +62,22 @@ def test_a_failed_step_is_an_error_and_not_a_hang(monkeypatch):
             llm.generate("a")
 
 
+def test_a_caller_is_not_left_waiting_when_python_exits():
+    llm = engine("recall")
+    executor, add = llm._thread._executor, llm._engine.add
+    llm._engine.add = lambda request: (executor.shutdown(wait=False), add(request))  # as exiting does
+    with pytest.raises(RuntimeError, match="shutdown"):
+        llm.generate("a")
+    llm._thread._executor = ThreadPoolExecutor(1)
+    llm._engine.abort("0")
+
+
+def test_truncating_with_the_tokenizer_does_not_truncate_prompts():
+    llm = engine("recall")
+    llm.get_tokenizer()("It is otter 482.", truncation=True, max_length=2)
+    assert llm.chat(CASE["messages"], greedy(1))[0].prompt_token_ids == CASE["prompt_token_ids"]
+
+
 def test_a_closed_engine_says_so():
     with engine("recall") as llm:
         pass

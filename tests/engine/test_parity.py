@@ -3,7 +3,7 @@
 import pytest
 
 from hybridserve import LLM, SamplingParams
-from tests.engines import SMALL, engine, for_models, on_worker_of
+from tests.engines import SMALL, engine, fill_pools_with_nan, for_models, on_worker_of
 from tests.recorded import MODELS, cases, replay, shortened
 
 every_model = for_models(*MODELS)
@@ -78,6 +78,7 @@ def test_on_the_interpreted_kernels(name, kernels):
         assert {str(choice.backend) for choice in llm._engine.runner.kernels.choices} == {
             f"{kernels} (interpreted)"
         }
+        fill_pools_with_nan(llm)  # a new prompt must ignore what its slot and pages held
         replay(llm, some)
         assert replay(llm, some[-1:])[0].num_cached_tokens > 0
 

@@ -3,7 +3,6 @@
 import asyncio
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 from hybridserve import LLM, AsyncLLM
@@ -14,6 +13,7 @@ from tests.engines import (
     STEP_TOKENS,
     assert_equal_cold,
     engine,
+    fill_pools_with_nan,
     for_models,
     on_worker_of,
     random_tokens,
@@ -127,10 +127,7 @@ def test_a_boundary_crossed_while_decoding_is_saved(short_by):
 @hybrid
 def test_pools_full_of_nan_harm_no_later_request():
     llm = engine(NAME)
-    runner = llm._engine.runner
-    runner.state = runner.state._replace(
-        pools=jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), runner.state.pools)
-    )
+    fill_pools_with_nan(llm)
     replay(llm, cases(NAME))
     assert all(output.num_cached_tokens for output in replay(llm, cases(NAME)[1:]))
 

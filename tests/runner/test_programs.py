@@ -1,10 +1,14 @@
 """What gets compiled, and that no program's work grows with the pools."""
 
+from types import SimpleNamespace
+
 import jax
 import pytest
 
 from hybridserve import LLM, SamplingParams
 from hybridserve.engine.startup import open_model
+from hybridserve.evals.presets import PRESETS
+from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import choose_kernels
 from hybridserve.runner.build import abstract_model, plan_sizes
@@ -62,6 +66,30 @@ def test_on_a_cpu_no_program_copies_a_pool(dtype):
         compiler.take_seat(),
     ):
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
+
+
+def test_on_an_accelerator_the_cache_takes_what_the_weights_leave(monkeypatch):
+    config, gib = read_config(PRESETS["qwen3.5-4b"]), 1 << 30
+    model = abstract_model(config, EngineOptions())
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
+
+    def plan(total, **options):
+        stats = {"bytes_limit": int(0.9 * total), "bytes_in_use": 0}
+        gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+        sizes = plan_sizes(model, config, EngineOptions(**options), gpu)
+        return (
+            sizes.num_pages * 16 * 32768 + sizes.num_slots * 51_511_296,
+            sizes,
+        )  # 32 KiB a token, 49 MiB a state
+
+    weights = 8.4e9
+    for utilization in 0.9, 0.5:
+        left = utilization * 80 * gib - weights
+        assert left - 5 * gib < plan(80 * gib, gpu_memory_utilization=utilization)[0] < left - gib
+    assert plan(80 * gib, enable_prefix_caching=False)[1].num_slots == 256
+    for total, options in (8 * gib, {}), (80 * gib, {"kv_cache_memory_bytes": 70 * gib}):
+        with pytest.raises(ValueError, match="do not fit"):
+            plan(total, **options)
 
 
 def test_on_a_cpu_the_default_cache_is_modest_but_has_room_for_snapshots():
