@@ -14,12 +14,15 @@ def run(
     num_rows = len(rows.starts)
     q, k = (jnp.repeat(x[:num_rows], v.shape[1] // x.shape[1], axis=1).astype(jnp.float32) for x in (q, k))
     decay, overlap = jnp.exp(g[:num_rows, :, None]), jnp.sum(q * k, axis=-1, keepdims=True)
+    probes = jnp.stack([k, q], axis=2)
 
     def advance(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         pool, out = carry
         state = load(pool, slots.read[row])
-        # Both products use the old state, so the new one is never read back.
-        recalled, answer = (decay[row] * jnp.sum(state * x[row][:, None], axis=-1) for x in (k, q))
+        # One reduction for both, which the write depends on. XLA would copy the pool to let a second
+        # read run beside the write.
+        products = jnp.sum(state[:, None] * probes[row][:, :, None], axis=-1)
+        recalled, answer = jnp.unstack(decay[row][:, None] * products, axis=1)
         correction = (v[row] - recalled) * beta[row][:, None]
         state = state * decay[row][..., None] + correction[..., None] * k[row][:, None]
         answer += correction * overlap[row]

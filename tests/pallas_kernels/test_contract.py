@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from hybridserve.pallas_kernels import gated_delta_prefill
+from hybridserve.pallas_kernels import gated_delta_prefill, paged_attention
 from hybridserve.pallas_kernels.check import compare
 from hybridserve.pallas_kernels.examples import MIXED, prefill
 from hybridserve.pallas_kernels.op import Backend
@@ -57,6 +57,16 @@ def test_a_chunk_of_one_repeated_token_stays_accurate(backend):
     op = dataclasses.replace(gated_delta_prefill.OP, example=example)
     comparison = compare(op, BACKENDS[backend], SHAPES[DeltaShape]["tiny"], prefill(64))
     assert comparison.passed, comparison
+
+
+@pytest.mark.parametrize("size", ["tiny", "wide"])
+@pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)
+def test_the_xla_form_does_not_copy_its_pool(op, size):
+    """XLA copies a pool if a read of it is not ordered before the write, and fusion varies with shape."""
+    pool, *inputs = op.example(SHAPES[FAMILY[op]][size], MIXED)
+    pool = jax.ShapeDtypeStruct(((1 << 28) // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
+    run = jax.jit(op.implementation(Backend("xla")), donate_argnums=() if op is paged_attention.OP else (0,))
+    assert run.lower(pool, *inputs).compile().memory_analysis().temp_size_in_bytes < 1 << 26
 
 
 @pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)

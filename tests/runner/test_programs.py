@@ -53,11 +53,9 @@ def test_after_warm_up_nothing_compiles():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_on_a_cpu_no_program_copies_a_pool(dtype):
-    model, sizes, device = planned(
-        "recall", **SMALL | {"dtype": dtype, "max_model_len": 32768}, kv_cache_memory_bytes=1 << 30
-    )
+@pytest.mark.parametrize(("name", "dtype"), [("recall", "bfloat16"), ("qwen3_5", "float32")])
+def test_on_a_cpu_no_program_copies_a_pool(name, dtype):
+    model, sizes, device = planned(name, **SMALL | {"dtype": dtype}, kv_cache_memory_bytes=4 << 30)
     compiler = Compiler(model, sizes, choose_kernels(model.ops(), "xla", device, None), device)
     smallest_pool = min(pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.state.pools))
     for program in (
