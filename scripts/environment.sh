@@ -57,8 +57,8 @@ ensure_venv() {
   echo "Installing hybridserve$extra ${group:+with its $group tools }into .venv. This takes a minute or two, once." >&2
   (
     cd "$root"
-    "$venv/bin/python" -m pip install --quiet 'pip>=25.1' # for --group
-    "$venv/bin/python" -m pip install --quiet --constraint constraints.txt --editable ".$extra" ${group:+--group "$group"}
+    "$venv/bin/python" -m pip install -qq 'pip>=25.1' # for --group
+    "$venv/bin/python" -m pip install -qq --constraint constraints.txt --editable ".$extra" ${group:+--group "$group"}
   ) </dev/null >&2
   echo "$wanted" | tee "$stamp" >"$venv/installed-core"
 }
