@@ -35,7 +35,7 @@ def test_chunked(name):
 @every_model
 def test_under_preemption(name):
     """Each pair starts together in a pool with too few pages for both replies."""
-    pairs = {"recall": [(0, 3, 7), (1, 4, 9)]}.get(name, [(3, 4, 9), (2, 3, 6)])
+    pairs = {"recall": [(0, 3, 7), (3, 4, 10)]}.get(name, [(3, 4, 9), (2, 3, 6)])
     for first, second, pages in pairs:
         llm = engine(name, pages=pages)
         replay(llm, [cases(name)[first], cases(name)[second]])
