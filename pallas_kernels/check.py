@@ -29,11 +29,12 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Co
     The example is NaN wherever the op must not look, so a stray read shows as a NaN that the
     reference lacks, and a stray write as a number where it has NaN.
     """
+    scenario = scenario.widened(shape.window, op.serves)
     args = op.example(shape, scenario)
     with jax.default_matmul_precision("highest"):
         expected = op.implementation(Backend("reference"))(*args)
     actual = op.implementation(backend)(*args)
-    defined = scenario.mask(*op.serves)
+    defined = op.live_outputs(scenario) if op.live_outputs else scenario.mask(*op.serves)
     errors = []
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         if (got.shape, got.dtype) != (want.shape, want.dtype):

@@ -1,26 +1,36 @@
 """Made-up batches on which kernels are checked and timed."""
 
 import dataclasses
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import Any, Literal, Self
 
 import numpy as np
 from jax.typing import DTypeLike
 
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots
+from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+
+type Kind = Literal["decode", "window", "prefill"]
+"""A window is a decode row of a speculating step."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    kind: Literal["decode", "prefill"]
+    kind: Kind
     length: int
     context: int = 0
     """Tokens already cached. With none, the row starts from the null slot."""
     in_place: bool = True
     """Whether a row with a context writes the slot that it reads."""
+    writes: bool = True
+    """Whether it writes a slot at all."""
     snapshots: tuple[int, ...] = ()
     """How many of the row's tokens each snapshot covers."""
     poisoned: bool = False
     """Whether the row's inputs are NaN, which must reach no other row."""
+    accepted: int = 0
+    """How many tokens of its previous window a recurrence folds in first."""
+    skipped: int = 0
+    """Dead tokens before its first. Only the page write allows any."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +38,31 @@ class Scenario:
     rows: tuple[Row, ...]
     padded_tokens: int
     padded_rows: int
+    window: int = 1
+
+    def widened(self, window: int, serves: Collection[Kind]) -> Self:
+        """With windows of various lengths for its decodes. They are empty if the op serves none."""
+        if window == self.window:
+            return self
+        rows = list(self.rows)
+        for index, row in enumerate(rows):
+            if row.kind == "decode":
+                live = row.length > 0 and "window" in serves
+                length, accepted = window - index // 2 % window, 1 + (window - 1 + index) % window
+                rows[index] = dataclasses.replace(
+                    row, kind="window", length=live * length, accepted=live * accepted
+                )
+        decodes = sum(row.kind == "window" for row in rows)
+        tokens = self.padded_tokens + -(-decodes * (window - 1) // 16) * 16
+        tokens = self.padded_rows * window if decodes == len(rows) else tokens
+        return dataclasses.replace(self, rows=tuple(rows), padded_tokens=tokens, window=window)
 
     def of_kind(self, *kinds: str) -> list[Row]:
         return [row for row in self.rows if row.kind in kinds and row.length]
 
     def starts(self) -> list[int]:
-        return np.cumsum([0, *(max(row.length, 1) for row in self.rows)])[:-1].tolist()
+        spans = [row.skipped + row.length if row.kind == "prefill" else self.window for row in self.rows]
+        return [sum(spans[:index]) + row.skipped for index, row in enumerate(self.rows)]
 
     def mask(self, *kinds: str) -> np.ndarray:
         """The tokens of healthy rows of these kinds."""
@@ -43,7 +72,7 @@ class Scenario:
         return mask
 
     def layout(self) -> Rows:
-        decodes = sum(row.kind == "decode" for row in self.rows)
+        decodes = sum(row.kind != "prefill" for row in self.rows)
         counts: Any = np.int32(decodes), np.int32(len(self.rows))
         return Rows(
             counts[0],
@@ -51,12 +80,35 @@ class Scenario:
             starts=self._per_row(self.starts(), self.padded_tokens),
             lengths=self._per_row([row.length for row in self.rows], 0),
             decode_only=decodes == len(self.rows),
+            window=self.window,
         )
+
+    def windows(self, slots: StateSlots) -> Windows:
+        rows = [row for row in self.rows if row.kind == "window"]
+        is_window = np.arange(self.padded_rows) < len(rows)
+        count: Any = np.int32(len(rows))
+        read, write = (self._per_row(own[is_window].tolist(), NULL_SLOT) for own in (slots.read, slots.write))
+        accepted, lengths = [row.accepted for row in rows], [row.length for row in rows]
+        return Windows(count, self._per_row(accepted, 0), self._per_row(lengths, 0), read, write)
+
+    def window_mask(self) -> np.ndarray:
+        """[R, 2W]: the live tokens of each healthy row's previous window, and of its new one."""
+        mask = np.zeros((self.padded_rows, 2 * self.window), bool)
+        for index, row in enumerate(self.rows):
+            if row.kind == "window" and not row.poisoned:
+                mask[index, : row.accepted] = mask[index, self.window : self.window + row.length] = True
+        return mask
 
     def activations(self, values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
         """`values`, one per token, with NaN at every token outside a healthy row."""
         values = values.astype(dtype)
-        values[~self.mask("decode", "prefill")] = np.nan
+        values[~self.mask("decode", "window", "prefill")] = np.nan
+        return values
+
+    def window_activations(self, values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        """The same for `Windows`, from one value for each of R * 2W tokens."""
+        values = values.astype(dtype).reshape(self.padded_rows, 2 * self.window, *values.shape[1:])
+        values[~self.window_mask()] = np.nan
         return values
 
     def states(
@@ -70,10 +122,10 @@ class Scenario:
         snapshot: Any = np.full(self.padded_tokens, NULL_SLOT, np.int32)
         for row, start in zip(self.rows, self.starts(), strict=True):
             read = write = NULL_SLOT
-            if row.length and row.context:
+            if (row.length or row.accepted) and row.context:
                 read = free.pop()
                 pool[read] = rng.standard_normal(shape, np.float32)
-            if row.length:
+            if (row.length or row.accepted) and row.writes:
                 write = read if row.context and row.in_place else free.pop()
             for covered in row.snapshots:
                 snapshot[start + covered - 1] = free.pop()

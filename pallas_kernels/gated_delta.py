@@ -31,7 +31,12 @@ def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
 def example(shape: DeltaShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     pool, slots = scenario.states(rng, shape.state, np.float32)
-    tokens = scenario.padded_tokens
+    inputs = random_inputs(rng, shape, scenario.padded_tokens)
+    return pool, *(scenario.activations(*x) for x in inputs), scenario.layout(), slots
+
+
+def random_inputs(rng: np.random.Generator, shape: DeltaShape, tokens: int) -> list[tuple[np.ndarray, str]]:
+    """q, k, v, g and beta, each with its type."""
     # A shared direction makes keys alike, as a trained model's are, which strains a chunk's inverse.
     qk = rng.standard_normal((2, tokens, shape.key_heads, shape.key_dim), np.float32) + 1
     q, k = qk / np.linalg.norm(qk, axis=-1, keepdims=True)
@@ -39,15 +44,13 @@ def example(shape: DeltaShape, scenario: Scenario) -> tuple[Any, ...]:
     # Heads range from a long memory to a decay whose inverse overflows within one chunk.
     g = -rng.random((tokens, shape.value_heads)) * np.geomspace(0.01, 8, shape.value_heads)
     beta = rng.random((tokens, shape.value_heads))
-    narrow = [scenario.activations(x, shape.dtype) for x in (q, k, v)]
-    gates = [scenario.activations(x, np.float32) for x in (g, beta)]
-    return pool, *narrow, *gates, scenario.layout(), slots
+    return [(q, shape.dtype), (k, shape.dtype), (v, shape.dtype), (g, "float32"), (beta, "float32")]
 
 
 def least_work(shape: DeltaShape, rows: list[Row]) -> tuple[int, int]:
     """Operations and bytes: three products with the state per token, and each state moved once."""
     state = int(np.prod(shape.state))
-    tokens = sum(row.length for row in rows)
+    tokens = sum(row.accepted + row.length for row in rows)
     states_moved = sum(bool(row.context) + 1 + len(row.snapshots) for row in rows)
     per_token = 2 * (shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim)
     return 6 * state * tokens, 4 * state * states_moved + tokens * per_token * np.dtype(shape.dtype).itemsize

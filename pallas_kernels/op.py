@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 
-from hybridserve.pallas_kernels.examples import Scenario
+from hybridserve.pallas_kernels.examples import Kind, Scenario
 
 type BackendName = Literal["reference", "xla", "gpu", "tpu"]
 
@@ -42,8 +43,10 @@ class Op[Shape]:
     example: Callable[[Shape, Scenario], tuple[Any, ...]]
     """Arguments for `run`, with NaN wherever the op must not look."""
     work: Callable[[Shape, Scenario], Work]
-    serves: tuple[Literal["decode", "prefill"], ...] = ("decode", "prefill")
+    serves: tuple[Kind, ...]
     """The kinds of row whose output is defined. At every other token it is arbitrary."""
+    live_outputs: Callable[[Scenario], np.ndarray] | None = None
+    """Where the output is defined, if it does not lie along the step's token axis."""
 
     def implementation(self, backend: Backend) -> Callable[..., Any]:
         return _jitted(self.name, backend)

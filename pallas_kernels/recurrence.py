@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
+from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, Windows, locate_tokens
 
 
 def scan_tokens(
@@ -36,3 +36,30 @@ def scan_tokens(
     per_token = tokens, slots.snapshot[: len(inputs[0])], inputs
     (pool, _), outputs = jax.lax.scan(advance, (pool, jnp.zeros_like(pool[0])), per_token)
     return pool, outputs
+
+
+def scan_windows(
+    step: Callable[[Array, Any], tuple[Array, Array]],
+    pool: Array,
+    inputs: tuple[Array, ...],
+    windows: Windows,
+) -> tuple[Array, Array]:
+    """Runs `step` through each row's accepted tokens, keeps that state, and goes on through its window."""
+    window = inputs[0].shape[1] // 2
+
+    def advance(state: Array, token: Any) -> tuple[Array, Array]:
+        live, token_inputs = token
+        after, output = step(state, token_inputs)
+        return jnp.where(live, after, state), output
+
+    def run_row(row: Any) -> tuple[Array, Array]:
+        read, accepted, length, own = row
+        state, offset = jnp.where(read == NULL_SLOT, 0, pool[read]), jnp.arange(window)
+        state, earlier = jax.lax.scan(advance, state, (offset < accepted, [x[:window] for x in own]))
+        _, later = jax.lax.scan(advance, state, (offset < length, [x[window:] for x in own]))
+        return state, jnp.concatenate([earlier, later])
+
+    states, outputs = jax.lax.map(run_row, (windows.read, windows.accepted, windows.lengths, inputs))
+    return pool.at[jnp.where(windows.write == NULL_SLOT, len(pool), windows.write)].set(
+        states, mode="drop"
+    ), outputs

@@ -18,11 +18,11 @@ NULL_SLOT = -1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """A ragged batch: decode rows first, then prefill rows, packed in order with no gaps.
+    """A ragged batch: decode rows first, then prefill rows, packed in order.
 
-    Decode row `i` is token `i`. Its length is 1, or 0 if its request has ended, and then it touches
-    no pool. A prefill row has any length from 1 up. Rows from `num_rows` on have length 0 and start
-    at T. R is at most T.
+    Decode row `i` has the `window` tokens from `i * window` to itself, and uses the first `length` of
+    them. That is 0 if its request has ended, and then it touches no pool. A prefill row has any length
+    from 1 up. Rows from `num_rows` on have length 0 and start at T. R is at most T.
     """
 
     num_decodes: Int[Array, ""]
@@ -31,6 +31,11 @@ class Rows:
     lengths: Int[Array, "R"]
     decode_only: bool = dataclasses.field(metadata={"static": True})
     """A promise that `num_rows == num_decodes`, so the program needs no prefill code."""
+    window: int = dataclasses.field(default=1, metadata={"static": True})
+    """A request's last token and its drafts. It is 1 with no speculation."""
+
+    def max_decodes(self, num_tokens: int) -> int:
+        return min(len(self.starts), num_tokens // self.window)
 
 
 class StateSlots(NamedTuple):
@@ -46,7 +51,27 @@ class StateSlots(NamedTuple):
     """The slot that receives the state just after each token. Null for all but a few prefill tokens."""
 
 
-class PageTable(NamedTuple):
+class Windows(NamedTuple):
+    """The decode rows of a speculating step, as a recurrence sees them.
+
+    A state cannot step back, so a window's tokens stay out of it until the next step knows how many
+    were accepted. Inputs are [R, 2W, ...]: a row's previous window, and then its new one. The row reads
+    its state, folds in the first `accepted` tokens of the previous window, and writes that. From there
+    it computes outputs for the first `length` tokens of the new window. With `length` 0 it only folds.
+
+    Slots are as in `StateSlots`. Inputs at every other token may be NaN, and outputs there are arbitrary.
+    """
+
+    num_rows: Int[Array, ""]
+    accepted: Int[Array, "R"]
+    lengths: Int[Array, "R"]
+    read: Int[Array, "R"]
+    write: Int[Array, "R"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PageTable:
     """Where each row's keys and values lie.
 
     Position `p` of row `r` is entry `p % page_size` of page `pages[owners[r], p // page_size]`.
@@ -57,6 +82,8 @@ class PageTable(NamedTuple):
     owners: Int[Array, "R"]
     contexts: Int[Array, "R"]
     """How many tokens precede each row's first, which is also that token's position."""
+    first: int = dataclasses.field(default=0, metadata={"static": True})
+    """The first position that is attended to: 0 or 1. An entry before it holds numbers, but wrong ones."""
 
 
 class Tokens(NamedTuple):

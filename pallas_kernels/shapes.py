@@ -15,6 +15,9 @@ class AttentionShape:
     """A power of two, from 8 to 256."""
     dtype: str
     kv_dtype: str
+    window: int = 1
+    first: int = 0
+    """The first position that is attended to."""
 
     @property
     def page(self) -> tuple[int, int, int]:
@@ -30,6 +33,7 @@ class DeltaShape:
     key_dim: int
     value_dim: int
     dtype: str
+    window: int = 1
 
     @property
     def state(self) -> tuple[int, int, int]:
@@ -42,6 +46,7 @@ class ConvShape:
     channels: int
     width: int
     dtype: str
+    window: int = 1
 
     @property
     def state(self) -> tuple[int, int, int]:

@@ -20,7 +20,8 @@ _CONTEXT_SCALE = 5
 
 def problem_with(op: Op[Any], backend: Backend, shape: Any) -> str | None:
     """What is wrong with a back end at this shape, if anything."""
-    for scenario in (DECODES, MIXED) if "decode" in op.serves else (MIXED,):
+    decodes = ("decode" if shape.window == 1 else "window") in op.serves
+    for scenario in (DECODES, MIXED) if decodes else (MIXED,):
         rows = tuple(dataclasses.replace(row, context=_CONTEXT_SCALE * row.context) for row in scenario.rows)
         try:
             comparison = compare(op, backend, shape, dataclasses.replace(scenario, rows=rows))

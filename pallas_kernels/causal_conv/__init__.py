@@ -6,7 +6,8 @@
     x, out  [T, channels]
     weight  [width, channels], float32; its last row multiplies the current token
 
-It serves decode and prefill rows, and takes snapshots as the gated delta rule does.
+It serves decode and prefill rows, and takes snapshots as the gated delta rule does. Windows are
+`causal_conv_verify`'s, and must come here empty.
 """
 
 from typing import Any
@@ -35,4 +36,4 @@ def _work(shape: ConvShape, scenario: Scenario) -> Work:
     )
 
 
-OP = Op("causal_conv", _example, _work)
+OP = Op("causal_conv", _example, _work, serves=("decode", "prefill"))

@@ -1,5 +1,7 @@
 """The convolution as a window that slides one token at a time."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -8,10 +10,12 @@ from hybridserve.pallas_kernels.recurrence import scan_tokens
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 
 
-def run(pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots) -> tuple[Array, Array]:
-    def step(state: Array, token: tuple[Array]) -> tuple[Array, Array]:
-        window = jnp.concatenate([state.reshape(len(state), -1), token[0][None]])
-        out = jax.nn.silu(jnp.sum(window.astype(jnp.float32) * weight, axis=0))
-        return window[1:].reshape(state.shape), out.astype(x.dtype)
+def step(weight: Array, state: Array, token: tuple[Array]) -> tuple[Array, Array]:
+    window = jnp.concatenate([state.reshape(len(state), -1), token[0][None]])
+    out = jax.nn.silu(jnp.sum(window.astype(jnp.float32) * weight, axis=0))
+    return window[1:].reshape(state.shape), out.astype(token[0].dtype)
 
-    return scan_tokens(step, pool, (x,), rows, slots, serves=jnp.ones(len(rows.starts), bool))
+
+def run(pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots) -> tuple[Array, Array]:
+    serves = jnp.ones(len(rows.starts), bool)
+    return scan_tokens(functools.partial(step, weight), pool, (x,), rows, slots, serves)

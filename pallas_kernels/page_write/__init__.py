@@ -5,7 +5,8 @@
     pages  [pages, kv_heads, page_size, 2 * head_dim]
     k, v   [T, kv_heads, head_dim], rounded to the pool's type on the way
 
-No two rows write to one page. Every other entry keeps its bits.
+No two rows write to one page. Every other entry keeps its bits. It treats all kinds of row alike, and
+asks less of them than `Rows` promises: any row may be empty, or start some tokens late.
 """
 
 from typing import Any
@@ -29,4 +30,4 @@ def _work(shape: AttentionShape, scenario: Scenario) -> Work:
     return Work(0, numbers * (np.dtype(shape.dtype).itemsize + np.dtype(shape.kv_dtype).itemsize))
 
 
-OP = Op("page_write", _example, _work)
+OP = Op("page_write", _example, _work, serves=("decode", "window", "prefill"))

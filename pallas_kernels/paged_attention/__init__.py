@@ -5,10 +5,11 @@
     pages   [pages, kv_heads, page_size, 2 * head_dim], which already holds this step's tokens
     q, out  [T, heads, head_dim]; consecutive heads share a KV head; scores are scaled by head_dim ** -0.5
 
-A token attends to every position of its row up to its own. What lies past a row's last token, even in
-the same page, may be NaN.
+A token attends to every position of its row from `table.first` up to its own, and one that lies before
+`table.first` attends to itself. What lies past a row's last token, even in the same page, may be NaN.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -22,15 +23,16 @@ def _example(shape: AttentionShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     pages, table = scenario.pages(rng, shape.page, shape.kv_dtype, written=True)
     q = 2 * rng.standard_normal((scenario.padded_tokens, shape.heads, shape.head_dim), np.float32)
+    table = dataclasses.replace(table, first=shape.first)
     return pages, scenario.activations(q, shape.dtype), scenario.layout(), table
 
 
 def _work(shape: AttentionShape, scenario: Scenario) -> Work:
-    rows = scenario.of_kind("decode", "prefill")
+    rows = scenario.of_kind(*OP.serves)
     pairs = sum(row.length * (2 * row.context + row.length + 1) // 2 for row in rows)
     keys = sum(row.context + row.length for row in rows) * shape.kv_heads * np.dtype(shape.kv_dtype).itemsize
     queries = sum(row.length for row in rows) * shape.heads * np.dtype(shape.dtype).itemsize
     return Work(4 * pairs * shape.heads * shape.head_dim, 2 * shape.head_dim * (keys + queries))
 
 
-OP = Op("paged_attention", _example, _work)
+OP = Op("paged_attention", _example, _work, serves=("decode", "window", "prefill"))

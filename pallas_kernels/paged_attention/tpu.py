@@ -5,6 +5,7 @@ group, so a group reads its keys once. One kernel runs twice: over the decode ro
 token, and over the prefill rows with tiles large enough to keep the MXU busy.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -69,7 +70,7 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
 def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
     (num_tokens, heads, head_dim), num_rows = q.shape, len(rows.starts)
     # A table whose width is already a multiple of the window is not copied.
-    table = table._replace(pages=pad_axis(table.pages, 1, tpu_pages.TABLE_WINDOW))
+    table = dataclasses.replace(table, pages=pad_axis(table.pages, 1, tpu_pages.TABLE_WINDOW))
     attend = functools.partial(_attend, pages, rows=rows, table=table, interpret=interpret)
     is_decode = jnp.arange(num_rows) < rows.num_decodes
     decoded = attend(q[:num_rows], serves=is_decode, tile=1)

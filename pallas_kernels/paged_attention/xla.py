@@ -1,6 +1,6 @@
 """Flash attention as XLA loops over the live rows and the pages in use.
 
-A tile is several decode rows with one query each, or one prefill row with many.
+A tile is several decode rows with a window of queries each, or one prefill row with many.
 """
 
 import jax
@@ -16,15 +16,16 @@ KEY_TILE = 128
 
 
 def run(pages: Array, q: Array, rows: Rows, table: PageTable) -> Array:
-    num_tokens, num_rows = len(q), len(rows.starts)
+    num_tokens, offset = len(q), jnp.arange(rows.window)
 
     def decode_tile(index: Array, out: Array) -> Array:
-        size = min(DECODE_TILE, num_rows)
-        row = index * size + jnp.arange(size)
-        live = (row < rows.num_decodes) & (rows.lengths[row] > 0)
-        last_visible = jnp.where(live, table.contexts[row], -1)[:, None]
-        tile = _attend(pages, q[row][:, None], table.pages, table.owners[row], last_visible)
-        return out.at[jnp.where(live, row, num_tokens)].set(tile[:, 0], mode="drop")
+        size = min(DECODE_TILE, rows.max_decodes(num_tokens))
+        row = index * size + jnp.arange(size)[:, None]
+        token = row * rows.window + offset
+        live = (row < rows.num_decodes) & (offset < rows.lengths[row])
+        last_visible = jnp.where(live, table.contexts[row] + offset, -1)
+        tile = _attend(pages, q[token], table, table.owners[row[:, 0]], last_visible)
+        return out.at[jnp.where(live, token, num_tokens)].set(tile, mode="drop")
 
     out = jax.lax.fori_loop(0, -(-rows.num_decodes // DECODE_TILE), decode_tile, jnp.zeros_like(q))
     if rows.decode_only:
@@ -37,7 +38,7 @@ def run(pages: Array, q: Array, rows: Rows, table: PageTable) -> Array:
         row, token = chunks.rows[index], chunks.starts[index] + jnp.arange(size)
         live = jnp.arange(size) < chunks.lengths[index]
         last_visible = jnp.where(live, table.contexts[row] + token - rows.starts[row], -1)[None]
-        tile = _attend(pages, q[token][None], table.pages, table.owners[row][None], last_visible)
+        tile = _attend(pages, q[token][None], table, table.owners[row][None], last_visible)
         return out.at[jnp.where(live, token, num_tokens)].set(tile[0], mode="drop")
 
     return jax.lax.fori_loop(0, chunks.count, prefill_tile, out)
@@ -46,7 +47,7 @@ def run(pages: Array, q: Array, rows: Rows, table: PageTable) -> Array:
 def _attend(
     pages: Array,
     q: Float[Array, "rows queries heads dim"],
-    table: Array,
+    table: PageTable,
     owners: Int[Array, "rows"],
     last_visible: Int[Array, "rows queries"],
 ) -> Float[Array, "rows queries heads dim"]:
@@ -60,13 +61,16 @@ def _attend(
     def accumulate(tile: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, out = carry
         index = tile * pages_per_tile + jnp.arange(pages_per_tile)
-        ids = jnp.where(index * page_size <= row_end, table[owners[:, None], index], 0)
+        ids = jnp.where(index * page_size <= row_end, table.pages[owners[:, None], index], 0)
         entries = pages[ids].swapaxes(1, 2).reshape(num_rows, kv_heads, keys_per_tile, 2 * dim)
         position = tile * keys_per_tile + jnp.arange(keys_per_tile)
         keys = entries[..., :dim].astype(q.dtype)
         values = jnp.where((position <= row_end)[:, None, :, None], entries[..., dim:], 0).astype(q.dtype)
         scores = product("rhgqd,rhkd->rhgqk", grouped, keys) * dim**-0.5
-        scores = jnp.where(position <= last_visible[:, None, None, :, None], scores, -jnp.inf)
+        last = last_visible[:, None, None, :, None]
+        scores = jnp.where(
+            (position >= jnp.minimum(table.first, last)) & (position <= last), scores, -jnp.inf
+        )
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         total = total * rescale + weights.sum(axis=-1, keepdims=True)

@@ -2,8 +2,10 @@
 
 from hybridserve.pallas_kernels import (
     causal_conv,
+    causal_conv_verify,
     gated_delta_decode,
     gated_delta_prefill,
+    gated_delta_verify,
     page_write,
     paged_attention,
 )
@@ -15,7 +17,9 @@ FAMILY = {
     page_write.OP: AttentionShape,
     gated_delta_decode.OP: DeltaShape,
     gated_delta_prefill.OP: DeltaShape,
+    gated_delta_verify.OP: DeltaShape,
     causal_conv.OP: ConvShape,
+    causal_conv_verify.OP: ConvShape,
 }
 
 # Few heads, so that interpreting is quick. "wide" has real models' head sizes.
@@ -25,14 +29,24 @@ SHAPES = {
         "wide": AttentionShape(4, 1, 256, 16, "bfloat16", "bfloat16"),
         "odd_group": AttentionShape(3, 1, 64, 8, "bfloat16", "bfloat16"),
         "big_pages": AttentionShape(2, 2, 128, 128, "float32", "bfloat16"),
+        "draft_head": AttentionShape(4, 2, 32, 16, "float32", "float32", first=1),
+        "tiny_k2": AttentionShape(4, 2, 32, 16, "float32", "float32", window=3),
+        "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", "bfloat16", window=2),
+        "large_group_k8": AttentionShape(16, 1, 64, 8, "bfloat16", "bfloat16", window=9),
     },
     DeltaShape: {
         "tiny": DeltaShape(1, 2, 16, 8, "float32"),
         "wide": DeltaShape(1, 2, 128, 128, "bfloat16"),
+        "tiny_k2": DeltaShape(1, 2, 16, 8, "float32", window=3),
+        "wide_k1": DeltaShape(1, 2, 128, 128, "bfloat16", window=2),
+        "wide_k8": DeltaShape(1, 2, 128, 128, "bfloat16", window=9),
     },
     ConvShape: {
         "tiny": ConvShape(96, 4, "float32"),
         "wide": ConvShape(2048, 4, "bfloat16"),
+        "tiny_k2": ConvShape(96, 4, "float32", window=3),
+        "wide_k1": ConvShape(2048, 4, "bfloat16", window=2),
+        "wide_k8": ConvShape(2048, 4, "bfloat16", window=9),
     },
 }
 
@@ -42,18 +56,33 @@ REAL_SHAPES = {
         "qwen3.5-27b": AttentionShape(24, 4, 256, 16, "bfloat16", "bfloat16"),
         "llama-8b": AttentionShape(32, 8, 128, 16, "bfloat16", "bfloat16"),
         "smollm2": AttentionShape(9, 3, 64, 16, "bfloat16", "bfloat16"),
+        "qwen3.5-4b-head": AttentionShape(16, 4, 256, 16, "bfloat16", "bfloat16", first=1),
+        "qwen3.5-4b-k1": AttentionShape(16, 4, 256, 16, "bfloat16", "bfloat16", window=2),
+        "qwen3.5-27b-k8": AttentionShape(24, 4, 256, 16, "bfloat16", "bfloat16", window=9),
     },
     DeltaShape: {
         "qwen3.5-0.8b": DeltaShape(16, 16, 128, 128, "bfloat16"),
         "qwen3.5-4b": DeltaShape(16, 32, 128, 128, "bfloat16"),
         "qwen3.5-27b": DeltaShape(16, 48, 128, 128, "bfloat16"),
+        "qwen3.5-4b-k1": DeltaShape(16, 32, 128, 128, "bfloat16", window=2),
+        "qwen3.5-27b-k8": DeltaShape(16, 48, 128, 128, "bfloat16", window=9),
     },
     ConvShape: {
         "qwen3.5-0.8b": ConvShape(6144, 4, "bfloat16"),
         "qwen3.5-4b": ConvShape(8192, 4, "bfloat16"),
         "qwen3.5-27b": ConvShape(10240, 4, "bfloat16"),
+        "qwen3.5-4b-k1": ConvShape(8192, 4, "bfloat16", window=2),
+        "qwen3.5-27b-k8": ConvShape(10240, 4, "bfloat16", window=9),
     },
 }
+
+
+def shapes_for(op, shapes):
+    """The named shapes at which a model can call the op."""
+    for name, shape in shapes[FAMILY[op]].items():
+        if {"prefill", "decode" if shape.window == 1 else "window"} & set(op.serves):
+            yield name, shape
+
 
 SCENARIOS = {
     "decodes": DECODES,
@@ -74,3 +103,35 @@ SCENARIOS = {
     ),
     "empty": Scenario((Row("decode", 0, 4),), 2, 2),
 }
+
+# Rows that only some ops take, each with the name of its shape.
+_LATE_STARTS = Scenario(
+    (
+        Row("window", 2, 15, skipped=1),
+        Row("window", 0, 8, skipped=1),
+        Row("prefill", 0, 5, skipped=1),
+        Row("prefill", 20, 16, skipped=1),
+        Row("prefill", 3),
+        Row("prefill", 0, 9, skipped=1),
+    ),
+    32,
+    8,
+    window=3,
+)
+_FOLDS = Scenario(
+    (
+        Row("window", 0, 9, accepted=2),
+        Row("window", 0, 9, accepted=3, in_place=False),
+        Row("window", 3, 9),
+        Row("window", 2, 9, accepted=1, writes=False),
+        Row("window", 1, 0, accepted=1),
+    ),
+    18,
+    6,
+    window=3,
+)
+SPECIAL_CASES = [
+    (page_write.OP, "tiny_k2", "late_starts", _LATE_STARTS),
+    (gated_delta_verify.OP, "tiny_k2", "folds", _FOLDS),
+    (causal_conv_verify.OP, "tiny_k2", "folds", _FOLDS),
+]

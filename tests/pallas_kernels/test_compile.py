@@ -1,5 +1,7 @@
 """Every kernel through its real compiler, at real models' shapes, with no device."""
 
+import dataclasses
+
 import jax
 import pytest
 
@@ -8,7 +10,7 @@ from hybridserve.pallas_kernels.examples import Row, Scenario
 from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.rows import PageTable
 from tests import deviceless
-from tests.pallas_kernels.cases import FAMILY, REAL_SHAPES
+from tests.pallas_kernels.cases import FAMILY, REAL_SHAPES, shapes_for
 
 pytestmark = pytest.mark.compile
 
@@ -22,12 +24,13 @@ BUCKETS = {
 
 
 def cases():
-    for op, family in FAMILY.items():
-        for model, shape in REAL_SHAPES[family].items():
+    for op in FAMILY:
+        for model, shape in shapes_for(op, REAL_SHAPES):
             for name, bucket in BUCKETS.items():
+                bucket = bucket.widened(shape.window, op.serves)
                 if bucket.rows[0].kind not in op.serves:
                     continue
-                every_case = model == "qwen3.5-4b"
+                every_case = model in ("qwen3.5-4b", "qwen3.5-4b-k1")
                 if every_case or name in ("many_decodes", "long_prefill"):
                     for target in deviceless.BACKEND_OF if every_case else ("h100", "v6e"):
                         yield pytest.param(op, shape, bucket, target, id=f"{op.name}-{target}-{model}-{name}")
@@ -40,7 +43,7 @@ def test_kernel_compiles_and_leaves_its_pool_in_place(op, shape, bucket, target)
     pool, *inputs, places = op.example(shape, bucket)
     pool = jax.ShapeDtypeStruct((POOL_BYTES // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
     if isinstance(places, PageTable):  # 256 requests of 262,144 tokens
-        places = places._replace(pages=jax.ShapeDtypeStruct((256, 16384), "int32"))
+        places = dataclasses.replace(places, pages=jax.ShapeDtypeStruct((256, 16384), "int32"))
     writes = op is not paged_attention.OP
 
     run = jax.jit(op.implementation(Backend(backend)), donate_argnums=(0,) if writes else ())

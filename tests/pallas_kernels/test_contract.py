@@ -11,31 +11,42 @@ from hybridserve.pallas_kernels import gated_delta_prefill, paged_attention
 from hybridserve.pallas_kernels.check import compare
 from hybridserve.pallas_kernels.examples import MIXED, prefill
 from hybridserve.pallas_kernels.op import Backend
+from hybridserve.pallas_kernels.rows import PageTable
 from hybridserve.pallas_kernels.shapes import DeltaShape
-from tests.pallas_kernels.cases import FAMILY, SCENARIOS, SHAPES
+from tests.pallas_kernels.cases import FAMILY, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
-QUICK = {("tiny", "mixed"), ("wide", "mixed"), ("tiny", "decodes")}
+QUICK = {("tiny", "mixed"), ("wide", "mixed"), ("tiny", "decodes"), ("tiny_k2", "mixed")}
+
+
+def combinations():
+    for op in FAMILY:
+        for shape_name, shape in shapes_for(op, SHAPES):
+            for name, scenario in SCENARIOS.items():
+                kinds = {row.kind for row in scenario.widened(shape.window, op.serves).rows}
+                every_scenario = shape_name == "tiny" or (shape_name == "tiny_k2" and "window" in kinds)
+                if kinds & set(op.serves) and (every_scenario or name in ("mixed", "decodes")):
+                    yield op, shape_name, name, scenario
+    yield from SPECIAL_CASES
 
 
 def cases():
-    for op, family in FAMILY.items():
-        for shape_name, shape in SHAPES[family].items():
-            for name, scenario in SCENARIOS.items():
-                if scenario.layout().decode_only and "decode" not in op.serves:
-                    continue
-                if shape_name != "tiny" and name not in ("mixed", "decodes"):
-                    continue
-                for backend in BACKENDS.values():
-                    quick = (shape_name, name) in QUICK or (backend.name, shape_name) == ("xla", "tiny")
-                    yield pytest.param(
-                        op,
-                        backend,
-                        shape,
-                        scenario,
-                        id=f"{op.name}-{backend.name}-{shape_name}-{name}",
-                        marks=() if quick else pytest.mark.slow,
-                    )
+    for op, shape_name, name, scenario in combinations():
+        for backend in BACKENDS.values():
+            quick = (shape_name, name) in QUICK or (backend.name == "xla" and shape_name.startswith("tiny"))
+            yield pytest.param(
+                op,
+                backend,
+                SHAPES[FAMILY[op]][shape_name],
+                scenario,
+                id=f"{op.name}-{backend.name}-{shape_name}-{name}",
+                marks=() if quick else pytest.mark.slow,
+            )
+
+
+def example_of(op, size, scenario=MIXED):
+    shape = next(shape for name, shape in shapes_for(op, SHAPES) if name.startswith(size))
+    return op.example(shape, scenario.widened(shape.window, op.serves))
 
 
 @pytest.mark.parametrize(("op", "backend", "shape", "scenario"), list(cases()))
@@ -63,7 +74,7 @@ def test_a_chunk_of_one_repeated_token_stays_accurate(backend):
 @pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)
 def test_the_xla_form_does_not_copy_its_pool(op, size):
     """XLA copies a pool if a read of it is not ordered before the write, and fusion varies with shape."""
-    pool, *inputs = op.example(SHAPES[FAMILY[op]][size], MIXED)
+    pool, *inputs = example_of(op, size)
     pool = jax.ShapeDtypeStruct(((1 << 28) // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
     run = jax.jit(op.implementation(Backend("xla")), donate_argnums=() if op is paged_attention.OP else (0,))
     assert run.lower(pool, *inputs).compile().memory_analysis().temp_size_in_bytes < 1 << 26
@@ -71,15 +82,11 @@ def test_the_xla_form_does_not_copy_its_pool(op, size):
 
 @pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)
 def test_one_trace_serves_any_rows_of_a_bucket(op):
-    shape = SHAPES[FAMILY[op]]["tiny"]
-    *inputs, rows, places = op.example(shape, MIXED)
+    many, fewer = (example_of(op, "tiny", dataclasses.replace(MIXED, rows=MIXED.rows[:n])) for n in (5, 3))
+    many, fewer = ((many[0], *args[1:]) for args in (many, fewer))
+    if isinstance(many[-1], PageTable):
+        fewer = *fewer[:-1], many[-1]
     chex.clear_trace_counter()
-
-    @jax.jit
-    @chex.assert_max_traces(n=1)
-    def run(rows):
-        return op.implementation(Backend("xla"))(*inputs, rows, places)
-
-    fewer = dataclasses.replace(MIXED, rows=MIXED.rows[:3]).layout()
-    expected = jax.eval_shape(op.implementation(Backend("reference")), *inputs, rows, places)
-    chex.assert_trees_all_equal_shapes_and_dtypes(run(rows), run(fewer), expected)
+    run = jax.jit(chex.assert_max_traces(lambda *args: op.implementation(Backend("xla"))(*args), n=1))
+    expected = jax.eval_shape(op.implementation(Backend("reference")), *many)
+    chex.assert_trees_all_equal_shapes_and_dtypes(run(*many), run(*fewer), expected)

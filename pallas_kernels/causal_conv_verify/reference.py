@@ -1,0 +1,13 @@
+"""The convolution one token at a time, through both windows."""
+
+import functools
+
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.causal_conv.reference import step
+from hybridserve.pallas_kernels.recurrence import scan_windows
+from hybridserve.pallas_kernels.rows import Windows
+
+
+def run(pool: Array, x: Array, weight: Array, windows: Windows) -> tuple[Array, Array]:
+    return scan_windows(functools.partial(step, weight), pool, (x,), windows)

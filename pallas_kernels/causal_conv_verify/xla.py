@@ -1,0 +1,21 @@
+"""Two plain convolutions: of the previous window after the state, and of the new one after what was kept."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.xla_support import load, store
+
+
+def run(pool: Array, x: Array, weight: Array, windows: Windows) -> tuple[Array, Array]:
+    num_rows, span, channels = x.shape
+    window, kept = span // 2, len(weight) - 1
+    history = load(pool, windows.read).reshape(num_rows, kept, channels)
+    # The barrier finishes the reads of the pool first; fused into a later write, they would copy it.
+    earlier = jax.lax.optimization_barrier(jnp.concatenate([history, x[:, :window]], axis=1))
+    state = earlier[jnp.arange(num_rows)[:, None], windows.accepted[:, None] + jnp.arange(kept)]
+    both = jnp.stack([earlier, jnp.concatenate([state, x[:, window:]], axis=1)], axis=1).astype(jnp.float32)
+    out = sum(both[:, :, tap : tap + window] * weight[tap] for tap in range(kept + 1))
+    pool = store(pool, windows.write, state.reshape(num_rows, *pool.shape[1:]))
+    return pool, jax.nn.silu(out).reshape(x.shape).astype(x.dtype)
