@@ -1,0 +1,87 @@
+"""The convolution on a strip of channels in a block's registers, with plain vector loads and stores."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels import mosaic_gpu
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.rows import NULL_SLOT
+from hybridserve.pallas_kernels.shapes import ConvShape
+
+_THREADS = 128
+_CHANNELS_PER_THREAD = 4
+"""Eight would take twice the registers, and leave too few blocks to hide latency."""
+_MAX_BLOCKS = 4096
+"""A block that takes several tiles loads its weights once."""
+
+
+class Strips:
+    """Gives each block a strip of channels, and each of its threads the same few of every token."""
+
+    def __init__(self, channels: int, items: int, interpret: bool) -> None:
+        vector = math.gcd(pl.cdiv(channels, _THREADS), _CHANNELS_PER_THREAD)
+        # The interpreter ignores layouts and pays by the block, so a tiny model's channels are one strip.
+        is_tiny = channels < _THREADS * _CHANNELS_PER_THREAD or channels % _THREADS
+        self.width = channels if interpret and is_tiny else _THREADS * vector
+        self.count = channels // self.width
+        self.blocks = mosaic_gpu.grid_size(min(items, pl.cdiv(_MAX_BLOCKS, self.count)), interpret)
+        self.interpret = interpret
+        self.layout = plgpu.Layout.TILED(
+            plgpu.Tiling(((1, _THREADS * vector), (32 * vector,), (vector,))),
+            warp_dims=(-3,),
+            lane_dims=(-2,),
+            vector_dim=-1,
+        )
+
+    def launch(self, kernel: Callable[..., None], name: str) -> Callable[..., object]:
+        return plgpu.kernel(
+            kernel,
+            grid=(self.blocks, self.count),
+            grid_names=("block", "strip"),
+            kernel_name=name,
+            # No thread touches another's channels, so stores need no barriers.
+            compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
+            interpret=mosaic_gpu.interpret_params(self.interpret),
+        )
+
+    def load(self, ref: Ref) -> list[Array]:
+        """This block's strip of each of `ref`'s rows."""
+        tile = load(self._strip_of(ref), self.layout)
+        return [tile[row : row + 1] for row in range(len(tile))]
+
+    def store(self, ref: Ref, tokens: list[Array]) -> None:
+        store(self._strip_of(ref), jnp.concatenate(tokens))
+
+    def read_state(self, pool_ref: Ref, slot: Array) -> list[Array]:
+        def zeros() -> list[Array]:
+            token = plgpu.layout_cast(jnp.zeros((1, self.width), pool_ref.dtype), self.layout)
+            return [token] * int(pool_ref.shape[1])
+
+        return lax.cond(slot == NULL_SLOT, zeros, lambda: self.load(pool_ref.at[slot]))
+
+    def _strip_of(self, ref: Ref) -> Ref:
+        return ref.at[:, pl.ds(lax.axis_index("strip") * self.width, self.width)]
+
+
+def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
+    if shape.channels % _THREADS:
+        return f"needs a multiple of {_THREADS} channels"
+    return mosaic_gpu.needs_nvidia(device)
+
+
+def convolve(inputs: list[Array], weights: list[Array]) -> list[Array]:
+    """One output for each full window of `inputs`."""
+    wide = [token.astype(jnp.float32) for token in inputs]
+    outputs = []
+    for first in range(len(inputs) - len(weights) + 1):
+        head, *rest = (token * weight for token, weight in zip(wide[first:], weights, strict=False))
+        total = sum(rest, head)
+        outputs.append((total / (1 + jnp.exp(-total))).astype(inputs[0].dtype))
+    return outputs

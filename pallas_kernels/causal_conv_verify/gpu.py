@@ -1,0 +1,45 @@
+"""Convolves both windows of a row in registers, and keeps the inputs that end at its last accepted token.
+
+A block loads a row's tokens all at once, dead ones too, which is quicker than a wait for each live one.
+The convolution is causal, so those reach only dead outputs.
+"""
+
+import functools
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.causal_conv.gpu_strips import Strips, convolve, unsupported
+from hybridserve.pallas_kernels.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows
+
+__all__ = ["run", "unsupported"]
+
+
+def run(pool: Array, x: Array, weight: Array, windows: Windows, *, interpret: bool) -> tuple[Array, Array]:
+    num_rows, span, channels = x.shape
+    window, past = span // 2, len(weight) - 1
+    strips = Strips(channels, num_rows, interpret)
+    pool_ref = jax.new_ref(pool.reshape(*pool.shape[:2], -1))
+    out_ref = jax.new_ref(lax.empty(x.shape, x.dtype))
+
+    def kernel(table: Windows, x_ref: Ref, weight_ref: Ref) -> None:
+        @pl.loop(lax.axis_index("block"), table.num_rows[0], step=strips.blocks)
+        def _(row: Array) -> None:
+            accepted, length, read, write = (ref[row] for ref in table[1:])
+
+            @pl.when((accepted + length > 0) | (write != NULL_SLOT))
+            def _() -> None:
+                tokens, weights = strips.load(x_ref.at[row]), strips.load(weight_ref)
+                earlier = strips.read_state(pool_ref, read) + tokens[:window]
+                states = [earlier[count : count + past] for count in range(window + 1)]
+                state = lax.switch(accepted, [functools.partial(list, state) for state in states])
+                pl.when(write != NULL_SLOT)(lambda: strips.store(pool_ref.at[write], state))
+                outputs = convolve(earlier, weights) + convolve(state + tokens[window:], weights)
+                strips.store(out_ref.at[row], outputs)
+
+    table = windows._replace(num_rows=windows.num_rows.reshape(1))
+    strips.launch(kernel, "causal_conv_verify")(table, x, weight)
+    return jax.freeze(pool_ref).reshape(pool.shape), jax.freeze(out_ref)
