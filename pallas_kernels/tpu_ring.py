@@ -8,10 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels.mosaic_tpu import Index, Ref, remainder, repeat
 from hybridserve.pallas_kernels.rows import NULL_SLOT
+
+
+class SlotPlan(NamedTuple):
+    """The live rows of a kernel that streams one state for each."""
+
+    num_rows: Int[Array, ""]
+    read: Int[Array, "R"]
+    write: Int[Array, "R"]
 
 
 class Transfer(NamedTuple):

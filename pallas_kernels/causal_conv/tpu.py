@@ -22,6 +22,10 @@ def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
 def run(
     pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, *, interpret: bool
 ) -> tuple[Array, Array]:
+    if rows.window > 1:  # the decode rows are empty
+        if rows.decode_only:
+            return pool, jnp.zeros_like(x)
+        return tpu_prefill.run(pool, x, weight, rows, slots, interpret=interpret)
     num_rows = len(rows.starts)
     pool, decoded = tpu_decode.run(pool, x[:num_rows], weight, rows, slots, interpret=interpret)
     if rows.decode_only:

@@ -1,68 +1,97 @@
 """The convolution for decode rows, with channels folded as they are in the pool.
 
-A row's state and its token are copied side by side into a window. Copying back all but the oldest
-entry advances the state, so the vector unit only computes the output.
+A row's state and its tokens are copied side by side into a buffer. Copying back a later run of its
+entries advances the state, so for one token the vector unit only computes the output.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels import mosaic_tpu
 from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, Ref
-from hybridserve.pallas_kernels.rows import Rows, StateSlots
-from hybridserve.pallas_kernels.tpu_ring import Ring, Transfer, read_state, write_state
+from hybridserve.pallas_kernels.rows import Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
 
-_BUFFERS = 32  # a state is small, so many must be in flight to hide HBM's latency
-
-
-class _Plan(NamedTuple):
-    num_decodes: Int[Array, ""]
-    read: Int[Array, "R"]
-    write: Int[Array, "R"]
+_TOKENS_IN_FLIGHT = 32  # a row is small, so many must be in flight to hide HBM's latency
+_LEAST_BUFFERS = 4
 
 
 def run(
     pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, *, interpret: bool
 ) -> tuple[Array, Array]:
-    folded = pool.shape[2:]
+    def compute(_plan: SlotPlan, _row: Array, inputs: Ref, taps: Array, out: Ref) -> None:
+        out[...] = convolve(inputs[...], taps)
+
+    plan = SlotPlan(rows.num_decodes, slots.read, slots.write)
+    pool, out = stream_rows(
+        compute, pool, x[:, None], weight, name="causal_conv_decode", plan=plan, window=1, interpret=interpret
+    )
+    return pool, out[:, 0]
+
+
+def stream_rows(
+    compute: Callable[[Any, Array, Ref, Array, Ref], None],
+    pool: Array,
+    x: Float[Array, "R tokens channels"],
+    weight: Array,
+    *,
+    name: str,
+    plan: SlotPlan | Windows,
+    window: int,
+    interpret: bool,
+) -> tuple[Array, Array]:
+    """Calls `compute(plan, row, inputs, taps, out)` for each live row.
+
+    `inputs` holds the row's state and then its tokens. The new state is taken from entry `window` on.
+    """
+    (num_rows, tokens, _), (_, history, *folded) = x.shape, pool.shape
+    depth = max(_LEAST_BUFFERS, _TOKENS_IN_FLIGHT // window)
+
+    def kernel(
+        plan: Any, x: Ref, weight: Ref, pool: Ref, all_outs: Ref, inputs: Ref, outs: Ref, semaphores: Ref
+    ) -> None:
+        taps = weight[...]
+
+        def load(row: Array, buffer: Array) -> list[Transfer]:
+            state = read_state(pool, plan.read[row], slice(None), inputs.at[buffer, :history])
+            return [state, Transfer(x.at[row], inputs.at[buffer, history:])]
+
+        def store(row: Array, buffer: Array) -> list[Transfer]:
+            state = inputs.at[buffer, window : window + history]
+            out = Transfer(outs.at[buffer], all_outs.at[row])
+            return [write_state(state, pool, plan.write[row], slice(None)), out]
+
+        ring = Ring(plan.num_rows[0], load, store, semaphores)
+        ring.stream(lambda row, buffer: compute(plan, row, inputs.at[buffer], taps, outs.at[buffer]))
+
     pool, out = mosaic_tpu.launch(
-        _kernel,
-        name="causal_conv_decode",
-        plan=_Plan(rows.num_decodes, slots.read, slots.write),
+        kernel,
+        name=name,
+        plan=plan,
         pool=pool,
-        inputs=[(x.reshape(-1, *folded), IN_HBM), (weight.reshape(-1, *folded), pl.BlockSpec())],
-        outputs=[(jax.ShapeDtypeStruct((len(x), *folded), x.dtype), IN_HBM)],
+        inputs=[
+            (x.reshape(num_rows, tokens, *folded), IN_HBM),
+            (weight.reshape(-1, *folded), pl.BlockSpec()),
+        ],
+        outputs=[(jax.ShapeDtypeStruct((num_rows, tokens, *folded), x.dtype), IN_HBM)],
         scratch=[
-            pltpu.VMEM((_BUFFERS, len(weight), *folded), x.dtype),
-            pltpu.VMEM((_BUFFERS, *folded), x.dtype),
-            pltpu.SemaphoreType.DMA((_BUFFERS,)),
+            pltpu.VMEM((depth, history + tokens, *folded), x.dtype),
+            pltpu.VMEM((depth, tokens, *folded), x.dtype),
+            pltpu.SemaphoreType.DMA((depth,)),
         ],
         interpret=interpret,
     )
     return pool, out.reshape(x.shape)
 
 
-def _kernel(
-    plan: _Plan, x: Ref, weight: Ref, pool: Ref, all_outs: Ref, windows: Ref, outs: Ref, semaphores: Ref
-) -> None:
-    history = pool.shape[1]
-    taps = weight[...]
-
-    def load(row: Array, buffer: Array) -> list[Transfer]:
-        state = read_state(pool, plan.read[row], slice(None), windows.at[buffer, :history])
-        return [state, Transfer(x.at[row], windows.at[buffer, history])]
-
-    def store(row: Array, buffer: Array) -> list[Transfer]:
-        state = write_state(windows.at[buffer, 1:], pool, plan.write[row], slice(None))
-        return [state, Transfer(outs.at[buffer], all_outs.at[row])]
-
-    def compute(_: Array, buffer: Array) -> None:
-        total = jnp.sum(windows[buffer].astype(jnp.float32) * taps, axis=0)
-        outs[buffer] = jax.nn.silu(total).astype(outs.dtype)
-
-    Ring(plan.num_decodes[0], load, store, semaphores).stream(compute)
+def convolve(inputs: Array, taps: Array) -> Array:
+    """The output at each of `inputs` that has a whole history before it."""
+    count, wide = len(inputs) - len(taps) + 1, inputs.astype(jnp.float32)
+    first, *others = (wide[tap : tap + count] * taps[tap] for tap in range(len(taps)))
+    return jax.nn.silu(sum(others, first)).astype(inputs.dtype)

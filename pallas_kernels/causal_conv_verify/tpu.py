@@ -1,0 +1,28 @@
+"""The convolution for windows of drafts on a TPU: the decode kernel's stream, with two windows a row.
+
+Once the previous window is convolved, the inputs that the state keeps are moved up against the new
+window, over the rejected ones. There they are both that window's history and the state to write.
+"""
+
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.causal_conv import tpu
+from hybridserve.pallas_kernels.causal_conv.tpu_decode import convolve, stream_rows
+from hybridserve.pallas_kernels.mosaic_tpu import Ref
+from hybridserve.pallas_kernels.rows import Windows
+
+unsupported = tpu.unsupported
+
+
+def run(pool: Array, x: Array, weight: Array, windows: Windows, *, interpret: bool) -> tuple[Array, Array]:
+    window, history = x.shape[1] // 2, len(weight) - 1
+
+    def compute(plan: Windows, row: Array, inputs: Ref, taps: Array, out: Ref) -> None:
+        out[:window] = convolve(inputs[: history + window], taps)
+        inputs[window : window + history] = inputs[pl.ds(plan.accepted[row], history)]
+        out[window:] = convolve(inputs[window:], taps)
+
+    return stream_rows(
+        compute, pool, x, weight, name="causal_conv_verify", plan=windows, window=window, interpret=interpret
+    )

@@ -1,0 +1,123 @@
+"""What the delta rule's decode and verify kernels share on a TPU.
+
+States stream through a ring of buffers, a block of heads at a time, and are updated there in float32.
+A token's vectors have the block's heads along the sublanes, so that each fills a register.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float
+
+from hybridserve.pallas_kernels import mosaic_tpu
+from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, Ref, iota, matmul, quotient, remainder
+from hybridserve.pallas_kernels.shapes import DeltaShape
+from hybridserve.pallas_kernels.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
+
+_BLOCK_ELEMENTS = 8 * 128 * 128
+_BUFFERS = 8
+
+
+def unsupported(shape: DeltaShape, device: jax.Device) -> str | None:
+    narrow = mosaic_tpu.unfilled_lanes("a head", shape.key_dim, shape.value_dim)
+    return narrow or mosaic_tpu.unsupported(device, shape.dtype)
+
+
+class Blocks(NamedTuple):
+    """How a state is cut. Its rows are independent, so a head that is taller than wide runs as several."""
+
+    heads: int
+    height: int
+    key_dim: int
+    size: int
+    """Heads per block."""
+
+    @classmethod
+    def of(cls, pool: Array) -> Self:
+        _, value_heads, value_dim, key_dim = pool.shape
+        height = math.gcd(value_dim, key_dim)
+        heads = value_heads * value_dim // height
+        size = mosaic_tpu.largest_divisor(heads, _BLOCK_ELEMENTS // (height * key_dim))
+        return cls(heads, height, key_dim, size)
+
+    def spread(self, x: Float[Array, "... fewer_heads channels"]) -> Float[Array, "... heads channels"]:
+        return jnp.repeat(x, self.heads // x.shape[-2], axis=-2)
+
+    def values(self, v: Float[Array, "... value_heads value_dim"]) -> Float[Array, "... heads key_dim"]:
+        """Padded, so that they can be stacked with the keys."""
+        return mosaic_tpu.pad_axis(v.reshape(*v.shape[:-2], self.heads, self.height), -1, self.key_dim)
+
+
+def stream_states(
+    step: Callable[..., tuple[Array, Array]],
+    *,
+    name: str,
+    plan: SlotPlan,
+    pool: Array,
+    inputs: Sequence[Float[Array, "blocks ..."]],
+    out: jax.ShapeDtypeStruct,
+    interpret: bool,
+) -> tuple[Array, Array]:
+    """Runs `step(state, *inputs) -> (state, out)` on each block of each live row, and stacks the `out`s."""
+    blocks = Blocks.of(pool)
+    blocks_per_row = blocks.heads // blocks.size
+
+    def kernel(plan: SlotPlan, *refs: Any) -> None:
+        *all_inputs, pool, all_outs, buffered_inputs, states, outs, semaphores = refs
+
+        def locate(item: Array) -> tuple[Array, Any]:
+            first = remainder(item, blocks_per_row) * blocks.size
+            return quotient(item, blocks_per_row), pl.ds(first, blocks.size)
+
+        def load(item: Array, buffer: Array) -> list[Transfer]:
+            row, heads = locate(item)
+            pairs: zip[tuple[Ref, Ref]] = zip(all_inputs, buffered_inputs, strict=True)
+            small = [Transfer(source.at[item], target.at[buffer]) for source, target in pairs]
+            return [*small, read_state(pool, plan.read[row], heads, states.at[buffer])]
+
+        def store(item: Array, buffer: Array) -> list[Transfer]:
+            row, heads = locate(item)
+            state = write_state(states.at[buffer], pool, plan.write[row], heads)
+            return [Transfer(outs.at[buffer], all_outs.at[item]), state]
+
+        def compute(_: Array, buffer: Array) -> None:
+            states[buffer], outs[buffer] = step(states[buffer], *(x[buffer] for x in buffered_inputs))
+
+        Ring(plan.num_rows[0] * blocks_per_row, load, store, semaphores).stream(compute)
+
+    new_pool, outs = mosaic_tpu.launch(
+        kernel,
+        name=name,
+        plan=plan,
+        pool=pool.reshape(len(pool), blocks.heads, blocks.height, blocks.key_dim),
+        inputs=[(x, IN_HBM) for x in inputs],
+        outputs=[(jax.ShapeDtypeStruct((len(inputs[0]), *out.shape), out.dtype), IN_HBM)],
+        scratch=[
+            [pltpu.VMEM((_BUFFERS, *x.shape[1:]), x.dtype) for x in inputs],
+            pltpu.VMEM((_BUFFERS, blocks.size, blocks.height, blocks.key_dim), jnp.float32),
+            pltpu.VMEM((_BUFFERS, *out.shape), out.dtype),
+            pltpu.SemaphoreType.DMA((_BUFFERS,)),
+        ],
+        interpret=interpret,
+    )
+    return new_pool.reshape(pool.shape), outs
+
+
+def recall(
+    state: Float[Array, "block height key_dim"], probes: Float[Array, "probes block key_dim"], dtype: Any
+) -> Float[Array, "probes block height"]:
+    """Each head's state times its own probes.
+
+    Loading a state into the MXU takes longer than a few registers of probes take to pass through it.
+    So each state meets the probes of all the block's heads, which saves sorting them by head.
+    """
+    block, height, key_dim = state.shape
+    flat = probes.reshape(-1, key_dim)
+    reads = matmul("hpk,hvk->hpv", jnp.broadcast_to(flat, (block, *flat.shape)), state, dtype)
+    reads = reads.reshape(block, len(probes), block, height)
+    return jnp.sum(jnp.where(iota(reads.shape, 0) == iota(reads.shape, 2), reads, 0), axis=0)
