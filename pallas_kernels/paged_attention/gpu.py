@@ -41,8 +41,6 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
         return f"needs the cache in the model's type, {shape.dtype}, not {shape.kv_dtype}"
     if shape.head_dim % 32 or shape.head_dim > 256:
         return f"needs a head size that is a multiple of 32 up to 256, not {shape.head_dim}"
-    if (group := shape.heads // shape.kv_heads) > WARPGROUP_LINES:
-        return f"needs at most {WARPGROUP_LINES} heads per KV head, not {group}"
     return None
 
 
@@ -57,11 +55,11 @@ def run(
     if interpret:
         pages = pages.astype(q.dtype)
     launcher = _Launcher(pages, table, splits, interpret)
-    num_tokens, num_rows = len(q), len(rows.starts)
+    num_tokens = len(q)
     grouped = q.reshape(num_tokens, pages.shape[1], -1, q.shape[-1])
-    out = _pad(_attend_decodes(launcher, grouped[:num_rows], rows), axis=0, multiple=num_tokens)
+    out = _pad(_attend_decodes(launcher, grouped, rows), axis=0, multiple=num_tokens)
     if not rows.decode_only:
-        is_decode = (jnp.arange(num_tokens) < rows.num_decodes)[:, None, None, None]
+        is_decode = (jnp.arange(num_tokens) < rows.num_decodes * rows.window)[:, None, None, None]
         out = jnp.where(is_decode, out, _attend_prefills(launcher, grouped, rows))
     return out.reshape(q.shape)
 
@@ -79,8 +77,10 @@ class _Launcher:
         return 1 if self.interpret else getattr(jax.local_devices()[0], "core_count", _H100_CORES)
 
     def tiling(self, q: _Grouped, lines: int, pieces_per_core: int) -> Tiling:
+        """For runs of up to `lines` lines. Two warpgroups share a tile's keys if one cannot hold them all."""
         _, kv_heads, group, head_dim = q.shape
         page_size = self.pages.shape[2]
+        lines = 2 * WARPGROUP_LINES if lines > WARPGROUP_LINES else lines + -lines % LINE_ALIGNMENT
         # Registers hold neither 128 scores beside a wider head, nor the addresses of more than 8 pages.
         keys = 128 if 64 <= head_dim <= 128 and page_size >= 16 else 64
         if self.splits is not None:
@@ -95,7 +95,7 @@ class _Launcher:
         _, kv_heads, _, head_dim = q.shape
         queries = _pad(q.swapaxes(0, 1).reshape(kv_heads, -1, head_dim), axis=1, multiple=LINE_ALIGNMENT)
         results, log_weights = attend(
-            self.pages, queries, self.table.pages, plan, tiling, cores=self.cores, interpret=self.interpret
+            self.pages, queries, self.table, plan, tiling, cores=self.cores, interpret=self.interpret
         )
         if tiling.splits > 1:
             results = merge(results, log_weights, plan.merges, interpret=self.interpret)
@@ -103,26 +103,33 @@ class _Launcher:
 
 
 def _attend_decodes(launcher: _Launcher, q: _Grouped, rows: Rows) -> _Grouped:
-    """Each row is one tile, its group padded so that the tile starts on an aligned line."""
-    num_rows, _, group, _ = q.shape
-    q = _pad(q, axis=2, multiple=LINE_ALIGNMENT)
-    tiling = launcher.tiling(q, lines=q.shape[2], pieces_per_core=_DECODE_PIECES_PER_CORE)
+    """A row's window is padded to one tile, and so reads its keys once. Past 128 lines it takes several."""
+    num_tokens, kv_heads, group, head_dim = q.shape
+    num_rows, lines = rows.max_decodes(num_tokens), rows.window * group
+    tiling = launcher.tiling(q, lines, _DECODE_PIECES_PER_CORE)
+    tiles_per_row = pl.cdiv(lines, tiling.lines)
+    windows = q[: num_rows * rows.window].reshape(num_rows, rows.window, kv_heads, group, head_dim)
+    windows = _pad(windows.swapaxes(1, 2).reshape(num_rows, kv_heads, lines, head_dim), 2, tiling.lines)
     row = jnp.arange(num_rows, dtype=jnp.int32)
-    lengths = jnp.where(row < rows.num_decodes, rows.lengths, 0)
-    plan = make_plan(row, lengths, launcher.table, tiling, max_tiles=num_rows)
-    return launcher(q, plan, tiling, plan.row_first_tile[:, None], jnp.arange(group)[None, :])
+    lengths = jnp.where(row < rows.num_decodes, rows.lengths[:num_rows], 0)
+    plan = make_plan(row * windows.shape[2], lengths, launcher.table, tiling, num_rows * tiles_per_row)
+
+    line = jnp.tile(jnp.arange(lines).reshape(rows.window, group), (num_rows, 1))
+    tile = jnp.repeat(plan.row_first_tile, rows.window)[:, None]
+    if tiles_per_row > 1:
+        tile, line = tile + line // tiling.lines, line % tiling.lines
+    return launcher(windows, plan, tiling, tile, line)
 
 
 def _attend_prefills(launcher: _Launcher, q: _Grouped, rows: Rows) -> _Grouped:
     """Tiles cut through tokens where they must, so no group size wastes any of the matrix unit."""
     num_tokens, _, group, _ = q.shape
     num_rows, lines = len(rows.starts), num_tokens * group
-    warpgroups = 2 if lines > WARPGROUP_LINES else 1
-    tiling = launcher.tiling(q, lines=warpgroups * WARPGROUP_LINES, pieces_per_core=_PREFILL_PIECES_PER_CORE)
+    tiling = launcher.tiling(q, max(lines, WARPGROUP_LINES), _PREFILL_PIECES_PER_CORE)
     most_waste_per_row = (LINE_ALIGNMENT - 1) + (tiling.lines - 1)
     max_tiles = (lines + num_rows * most_waste_per_row) // tiling.lines
     lengths = jnp.where(jnp.arange(num_rows) >= rows.num_decodes, rows.lengths, 0)
-    plan = make_plan(rows.starts, lengths, launcher.table, tiling, max_tiles)
+    plan = make_plan(rows.starts * group, lengths, launcher.table, tiling, max_tiles)
 
     row = locate_tokens(rows, num_tokens).row[:, None]
     line_in_row = jnp.arange(lines).reshape(num_tokens, group) - plan.row_first_line[row]

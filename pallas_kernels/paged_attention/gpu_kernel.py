@@ -15,11 +15,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, unravel
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Pieces, Plan, Tiling
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, empty_softmax
+from hybridserve.pallas_kernels.rows import PageTable
 
 WARPGROUP_LINES = 64
 _MATRIX = plgpu.Layout.WGMMA
@@ -34,6 +35,7 @@ class _Config:
     kv_heads: int
     head_dim: int
     page_size: int
+    first_position: int
     blocks: int
     slots: int
     interpret: bool
@@ -71,7 +73,7 @@ class _Refs(NamedTuple):
 def attend(
     pages: Array,
     queries: Float[Array, "kv_heads lines head_dim"],
-    table: Int[Array, "requests max_pages"],
+    table: PageTable,
     plan: Plan,
     tiling: Tiling,
     *,
@@ -86,7 +88,8 @@ def attend(
     room = _BUFFER_BYTES // (head_dim * queries.dtype.itemsize) - padded_tile
     # The interpreter has no latency to hide and pays for each barrier, and a short ring wraps sooner.
     slots = 3 if interpret else min(room // tiling.keys, _MAX_SLOTS)
-    config = _Config(tiling, kv_heads, head_dim, page_size, min(cores, kv_heads * results), slots, interpret)
+    blocks = min(cores, kv_heads * results)
+    config = _Config(tiling, kv_heads, head_dim, page_size, table.first, blocks, slots, interpret)
 
     def paged_attention(total_ref: Ref, pieces_ref: Ref, *refs: Ref) -> None:
         fields = Pieces._make(pieces_ref.at[field] for field in range(len(Pieces._fields)))
@@ -105,7 +108,7 @@ def attend(
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=interpret_params(interpret),
-    )(plan.total, jnp.stack(plan.pieces), table, pages.reshape(-1, 2 * head_dim), queries)
+    )(plan.total, jnp.stack(plan.pieces), table.pages, pages.reshape(-1, 2 * head_dim), queries)
 
 
 def _scratch(config: _Config, dtype: jnp.dtype) -> tuple[Any, ...]:
@@ -217,6 +220,8 @@ def _attend_piece(config: _Config, refs: _Refs, index: Array, head: Array, turn:
         scores = _multiply_keys(refs.tile.at[consumer], refs.ring.at[key_slot])
         plgpu.barrier_arrive(refs.slot_freed.at[key_slot])
         scores = _mask(scores, diagonal - first_key * config.tiling.group, config.tiling.group)
+        if config.first_position:
+            scores = _mask_position_zero(scores, step, diagonal, config.tiling.group)
         softmax, weights = _weigh(softmax, scores, config.head_dim)
         weights = weights.astype(refs.ring.dtype)
 
@@ -272,6 +277,16 @@ def _mask(scores: Array, diagonal: Array, group: int) -> Array:
         return jnp.where(key * group <= diagonal + line, scores, -jnp.inf)
 
     return lax.cond((scores.shape[1] - 1) * group > diagonal, hide, lambda: scores)
+
+
+def _mask_position_zero(scores: Array, step: Array, diagonal: Array, group: int) -> Array:
+    """Hides the row's first key from each line that sees the second. Only the first step pays for it."""
+
+    def hide() -> Array:
+        line, key = (plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=_MATRIX) for axis in (0, 1))
+        return jnp.where((key > 0) | (diagonal + line < group), scores, -jnp.inf)
+
+    return lax.cond(step == 0, hide, lambda: scores)
 
 
 def _weigh(softmax: Softmax, scores: Array, head_dim: int) -> tuple[Softmax, Array]:

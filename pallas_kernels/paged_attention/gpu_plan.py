@@ -68,16 +68,17 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    starts: Int[Array, "R"], lengths: Int[Array, "R"], table: PageTable, tiling: Tiling, max_tiles: int
+    start_lines: Int[Array, "R"], lengths: Int[Array, "R"], table: PageTable, tiling: Tiling, max_tiles: int
 ) -> Plan:
-    """Plans the rows of nonzero length, whose lines must fit in `max_tiles` tiles."""
-    row_first_line = starts * tiling.group // LINE_ALIGNMENT * LINE_ALIGNMENT
-    row_lines = jnp.where(lengths > 0, (starts + lengths) * tiling.group - row_first_line, 0)
+    """Plans the table's first R rows. Those of nonzero length must fit in `max_tiles` tiles."""
+    contexts = table.contexts[: len(lengths)]
+    row_first_line = start_lines // LINE_ALIGNMENT * LINE_ALIGNMENT
+    row_lines = jnp.where(lengths > 0, start_lines + lengths * tiling.group - row_first_line, 0)
     tiles = _repeat(pl.cdiv(row_lines, tiling.lines), max_tiles)
     row = tiles.parent
     first_line = row_first_line[row] + tiles.rank * tiling.lines
-    diagonal = first_line + (table.contexts - starts)[row] * tiling.group
-    row_end = (table.contexts + lengths)[row]
+    diagonal = first_line + (contexts * tiling.group - start_lines)[row]
+    row_end = (contexts + lengths)[row]
     seen = jnp.minimum(pl.cdiv(diagonal + tiling.lines, tiling.group), row_end)
     steps = jnp.where(tiles.live, pl.cdiv(seen, tiling.keys), 0)
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from hybridserve.pallas_kernels import paged_attention
-from hybridserve.pallas_kernels.check import TOLERANCE
+from hybridserve.pallas_kernels.check import TOLERANCE, compare
 from hybridserve.pallas_kernels.examples import Row, Scenario
 from hybridserve.pallas_kernels.mosaic_gpu import interpret_params
+from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.paged_attention import gpu, gpu_kernel, gpu_merge, reference
 from hybridserve.pallas_kernels.shapes import AttentionShape
 
@@ -34,18 +35,35 @@ LONG_CONTEXTS = Scenario(
     [
         (AttentionShape(6, 1, 16, 256, "float32", "float32"), 3),
         (AttentionShape(2, 2, 8, 32, "float32", "float32"), None),
+        (AttentionShape(3, 1, 8, 128, "float32", "float32", window=4, first=1), 3),
+        (AttentionShape(16, 1, 8, 128, "float32", "float32", window=9), None),  # two tiles a window
     ],
 )
 def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape, splits):
     for module in (gpu_kernel, gpu_merge):
         monkeypatch.setattr(module, "interpret_params", lambda _: interpret_params(True))
     monkeypatch.setattr(gpu, "_H100_CORES", 5)
-    args = paged_attention.OP.example(shape, LONG_CONTEXTS)
+    scenario = LONG_CONTEXTS.widened(shape.window, paged_attention.OP.serves)
+    args = paged_attention.OP.example(shape, scenario)
 
     actual = jax.jit(functools.partial(gpu.run, interpret=False, splits=splits))(*args)
 
-    healthy = LONG_CONTEXTS.mask("decode", "prefill")
+    healthy = scenario.mask(*paged_attention.OP.serves)
     expected = np.asarray(jax.jit(reference.run)(*args))[healthy]
     assert (
         np.abs(np.asarray(actual)[healthy] - expected).max() <= TOLERANCE["float32"] * np.abs(expected).max()
     )
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        Scenario((Row("window", 3, 0),), 3, 1, window=3),
+        Scenario((Row("window", 3, 1), Row("window", 2, 0), Row("prefill", 5, 0)), 11, 8, window=3),
+    ],
+    ids=["one_window", "more_rows_than_windows_fit"],
+)
+def test_only_the_token_at_position_zero_sees_it_in_any_bucket(scenario):
+    shape = AttentionShape(3, 1, 8, 64, "float32", "float32", window=3, first=1)
+    comparison = compare(paged_attention.OP, Backend("gpu", interpret=True), shape, scenario)
+    assert comparison.passed, comparison
