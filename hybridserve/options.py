@@ -1,15 +1,18 @@
 """The engine's options. This one definition feeds Python, the command-line flags and the docs."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any, Self
 
 from hybridserve import checks
+from hybridserve.speculation import Speculation
 
 DEFAULT_UTILIZATION = 0.9
 _DTYPES = "auto", "bfloat16", "float16", "float32"
 
 # vLLM scripts often spell out that these are off, and that much is true here.
-_ONLY_WHEN_OFF = {"speculative_config": None, "tensor_parallel_size": 1, "enable_hierarchical_cache": False}
+_ONLY_WHEN_OFF = {"tensor_parallel_size": 1, "enable_hierarchical_cache": False}
 
 
 def option(default: Any, description: str, choices: tuple[Any, ...] = ()) -> Any:
@@ -54,6 +57,9 @@ class EngineOptions:
         "at every page's end too (all), or nowhere (none).",
         ("none", "align", "all"),
     )
+    speculative_config: Mapping[str, Any] | None = option(
+        None, 'Turns on speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 1}.'
+    )
     kernels: str = option(
         "auto",
         "Which back end serves each op. On a CPU, gpu and tpu are interpreted.",
@@ -73,6 +79,20 @@ class EngineOptions:
         checks.number("state_memory_fraction", self.state_memory_fraction, 0, 1, above=True)
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
         checks.integer("seed", self.seed, low=0)
+        if self.max_num_batched_tokens is not None and self.window > self.max_num_batched_tokens:
+            raise ValueError(
+                f"max_num_batched_tokens must hold a token and its drafts: at least {self.window}."
+            )
+        _ = self.speculation  # so that a bad one fails here
+
+    @functools.cached_property
+    def speculation(self) -> Speculation | None:
+        return None if self.speculative_config is None else Speculation.from_config(self.speculative_config)
+
+    @property
+    def window(self) -> int:
+        """The tokens of a decode row: a request's last, and its drafts."""
+        return 1 + (self.speculation.drafts if self.speculation else 0)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:

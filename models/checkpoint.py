@@ -10,12 +10,13 @@ import numpy as np
 import safetensors
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+DEMO_FOLDER = Path(__file__).absolute().parent.parent / "demo_model"
 _INDEX = "model.safetensors.index.json"
 
 
 def locate(model: str, *, weights: bool) -> Path:
-    """The folder of a local or hub checkpoint. From the hub, `weights` says whether to fetch those."""
-    path = Path(model).expanduser()
+    """The folder of a local or hub checkpoint, or of "demo". `weights` says whether to fetch those too."""
+    path = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
     if path.is_dir():
         return path
     if path.exists():

@@ -69,6 +69,13 @@ class DeltaConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class MtpConfig:
+    depth: int
+    attention: AttentionConfig
+    own_embedding: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -84,6 +91,17 @@ class ModelConfig:
     dtype: str
     end_tokens: tuple[int, ...]
     mlp_bias: bool = False
+    mtp: MtpConfig | None = None
+    """The checkpoint's own draft head, if it has one."""
+
+
+def mtp_config(settings: Settings, attention: AttentionConfig) -> MtpConfig | None:
+    for key in "mtp_num_hidden_layers", "num_nextn_predict_layers":
+        if settings.get(key, 0):
+            return MtpConfig(
+                settings.size(key), attention, settings.get("mtp_use_dedicated_embeddings", False)
+            )
+    return None
 
 
 def common_fields(settings: Settings) -> dict[str, Any]:
@@ -109,3 +127,5 @@ class Formats:
     dtype: str
     kv_dtype: str
     page_size: int
+    window: int = 1
+    """The tokens of a decode row: a request's last, and its drafts."""

@@ -1,30 +1,31 @@
 """A stack of pre-norm blocks, each a token mixer and an MLP, between an embedding and a head."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import AttentionConfig, DeltaConfig, Formats, ModelConfig
 from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.basic import Linear, RMSNorm, SwiGLU
 from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
-from hybridserve.pallas_kernels.dispatch import Use
+from hybridserve.pallas_kernels.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.rows import Windows
 
 _LAYER = "{body}layers.{layer}"
 
 
 class Block(nnx.Module):
     def __init__(self, mixer: AttentionConfig | DeltaConfig, config: ModelConfig, formats: Formats) -> None:
-        self.mixer_norm = _norm(f"{_LAYER}.input_layernorm", config)
+        self.mixer_norm = model_norm(f"{_LAYER}.input_layernorm", config)
         self.mixer = (
             Attention(f"{_LAYER}.self_attn", mixer, config, formats)
             if isinstance(mixer, AttentionConfig)
             else GatedDeltaNet(f"{_LAYER}.linear_attn", mixer, config, formats)
         )
-        self.mlp_norm = _norm(f"{_LAYER}.post_attention_layernorm", config)
+        self.mlp_norm = model_norm(f"{_LAYER}.post_attention_layernorm", config)
         self.mlp = SwiGLU(
             f"{_LAYER}.mlp", config.hidden_size, config.mlp_size, formats.dtype, bias=config.mlp_bias
         )
@@ -45,7 +46,7 @@ class Decoder(nnx.Module):
         hidden, vocab = config.hidden_size, config.vocab_size
         self.embedding = Linear(hidden, {"{body}embed_tokens": vocab}, formats.dtype)
         self.blocks = nnx.List([Block(mixer, config, formats) for mixer in config.mixers])
-        self.norm = _norm("{body}norm", config)
+        self.norm = model_norm("{body}norm", config)
         self.head = None if config.tied_embeddings else Linear(hidden, {"lm_head": vocab}, formats.dtype)
 
     def caches(self) -> list[dict[str, Cache]]:
@@ -55,16 +56,28 @@ class Decoder(nnx.Module):
     def ops(self) -> Iterable[Use]:
         return (use for block in self.blocks for use in block.mixer.ops())
 
-    def __call__(self, pools: Pools, batch: Batch) -> tuple[Float[Array, "T hidden"], Pools]:
-        x, updated = self.embedding.kernel[...][batch.tokens], []
+    def __call__(
+        self, pools: Pools, batch: Batch, taps: Sequence[int] = ()
+    ) -> tuple[Float[Array, "T hidden"], list[Array], Pools]:
+        """Returns the final hidden vectors, the inputs of the layers named in `taps`, and the pools."""
+        inputs, updated = [self.embed(batch.tokens)], []
         for block, layer_pools in zip(self.blocks, pools, strict=True):
-            x, layer_pools = block(x, layer_pools, batch)
+            x, layer_pools = block(inputs[-1], layer_pools, batch)
+            inputs.append(x)
             updated.append(layer_pools)
-        return self.norm(x), updated
+        return self.norm(inputs[-1]), [inputs[layer] for layer in taps], updated
+
+    def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
+        return [
+            block.mixer.commit(own, windows, kernels) for block, own in zip(self.blocks, pools, strict=True)
+        ]
+
+    def embed(self, tokens: Int[Array, "T"]) -> Float[Array, "T hidden"]:
+        return self.embedding.kernel[...][tokens]
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         return (self.embedding if self.head is None else self.head).in_float32(hidden)
 
 
-def _norm(name: str, config: ModelConfig) -> RMSNorm:
+def model_norm(name: str, config: ModelConfig) -> RMSNorm:
     return RMSNorm(name, config.hidden_size, config.norm_eps, config.norm_offset)

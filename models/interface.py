@@ -4,11 +4,12 @@ import dataclasses
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.pallas_kernels.rows import PageTable, Rows, StateSlots
+from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
 
 type LayerPools = dict[str, Array]
 type Pools = list[LayerPools]
@@ -18,7 +19,8 @@ type Pools = list[LayerPools]
 class Cache:
     """One pool that a layer needs: pages that grow with a sequence, or one fixed state for it."""
 
-    kind: Literal["paged", "state"]
+    kind: Literal["paged", "state", "seat"]
+    """A seat's is a state of which no snapshots are taken."""
     shape: tuple[int, ...]
     """Of one page or one slot."""
     dtype: str
@@ -37,3 +39,27 @@ class Batch:
     table: PageTable
     slots: StateSlots
     kernels: Kernels = dataclasses.field(metadata={"static": True})
+    accepted: Int[Array, "R"] | None = None
+    """With speculation: how many tokens of each decode row's previous window stand."""
+
+    def windows(self) -> Windows:
+        assert self.accepted is not None
+        rows, slots = self.rows, self.slots
+        count = rows.max_decodes(len(self.tokens))
+        live = (jnp.arange(count) < rows.num_decodes) & (rows.lengths[:count] > 0)
+        accepted, lengths = (jnp.where(live, x[:count], 0) for x in (self.accepted, rows.lengths))
+        read, write = (jnp.where(live, x[:count], NULL_SLOT) for x in (slots.read, slots.write))
+        return Windows(rows.num_decodes, accepted, lengths, read, write)
+
+    def in_windows(self, x: Array) -> Array:
+        """[R, W, ...] from [T, ...], for the rows of `windows`."""
+        count, window = self.rows.max_decodes(len(x)), self.rows.window
+        return x[: count * window].reshape(count, window, *x.shape[1:])
+
+    def prefills(self) -> tuple[Rows, StateSlots]:
+        """The rows and their slots, with every decode row empty."""
+        rows, slots = self.rows, self.slots
+        decodes = jnp.arange(len(rows.starts)) < rows.num_decodes
+        read, write = (jnp.where(decodes, NULL_SLOT, x) for x in (slots.read, slots.write))
+        emptied = dataclasses.replace(rows, lengths=jnp.where(decodes, 0, rows.lengths))
+        return emptied, StateSlots(read, write, slots.snapshot)

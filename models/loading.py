@@ -1,7 +1,9 @@
 """Fills a model's weights on a device, one at a time, from files or at random."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,37 +11,61 @@ from flax import nnx
 
 from hybridserve.models.checkpoint import TensorFiles
 from hybridserve.models.config import ModelConfig
-from hybridserve.models.decoder import Decoder
 from hybridserve.models.families import FAMILIES
 
 type Progress = Callable[[int], None]
 """Is told the bytes of each weight as it arrives."""
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_FLOATS, _INTEGERS = ("F64", "F32", "F16", "BF16"), ("I64", "I32")
 
 
-def weight_bytes(model: Decoder) -> int:
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """How a checkpoint names a module's tensors."""
+
+    bodies: tuple[str, ...]
+    """What `{body}` may stand for, in order of preference."""
+    unused: str
+    """A pattern for the tensors that the module may leave."""
+
+
+class Load(NamedTuple):
+    param: nnx.Param
+    files: TensorFiles
+    names: list[str]
+
+
+def naming_of(config: ModelConfig) -> Naming:
+    family = FAMILIES[config.family]
+    return Naming(
+        family.BODY_PREFIXES, family.UNUSED_TENSORS + (r"|lm_head\.weight" if config.tied_embeddings else "")
+    )
+
+
+def weight_bytes(model: nnx.Module) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
 
 
-def load_weights(
-    model: Decoder, config: ModelConfig, files: TensorFiles, device: jax.Device, progress: Progress
-) -> None:
-    """Checks every name and shape before it reads any tensor."""
-    family = FAMILIES[config.family]
-    present = (prefix for prefix in family.BODY_PREFIXES if any(n.startswith(prefix) for n in files.shapes))
-    body = next(present, family.BODY_PREFIXES[0])
-    plan = [
-        (param, {name.format(body=body, layer=layer): shape for name, shape in param.source.tensors})
-        for param, layer in _params(model)
-    ]
-    unused = family.UNUSED_TENSORS + (r"|lm_head\.weight" if config.tied_embeddings else "")
-    _check({name: shape for _, tensors in plan for name, shape in tensors.items()}, files, unused)
-    for param, tensors in plan:
-        _place(param, [files.read(name) for name in tensors], device, progress)
+def plan_loads(module: nnx.Module, naming: Naming, files: TensorFiles) -> list[Load]:
+    """Checks every name and shape, and reads no tensor."""
+    present = (prefix for prefix in naming.bodies if any(n.startswith(prefix) for n in files.shapes))
+    body = next(present, naming.bodies[0])
+    loads, expected = [], {}
+    for param, layer in _params(module):
+        tensors = {name.format(body=body, layer=layer): shape for name, shape in param.source.tensors}
+        types = _INTEGERS if param.get_value().dtype == np.int32 else _FLOATS
+        expected |= {name: (shape, types) for name, shape in tensors.items()}
+        loads.append(Load(param, files, list(tensors)))
+    _check(expected, files, naming.unused)
+    return loads
 
 
-def randomise_weights(model: Decoder, seed: int, device: jax.Device, progress: Progress) -> None:
+def load_weights(loads: list[Load], device: jax.Device, progress: Progress) -> None:
+    for param, files, names in loads:
+        _place(param, [files.read(name) for name in names], device, progress)
+
+
+def randomise_weights(model: nnx.Module, seed: int, device: jax.Device, progress: Progress) -> None:
     rng = np.random.default_rng(seed)
     # Drawing billions of numbers takes minutes. Repeating a run of prime length leaves no two rows alike.
     noise = 0.02 * rng.standard_normal(1_000_003, np.float32)
@@ -49,7 +75,7 @@ def randomise_weights(model: Decoder, seed: int, device: jax.Device, progress: P
         _place(param, [np.resize(run.astype(param.get_value().dtype), shape)], device, progress)
 
 
-def _params(model: Decoder) -> list[tuple[nnx.Param, int | None]]:
+def _params(model: nnx.Module) -> list[tuple[nnx.Param, int | None]]:
     """Each parameter, with the index of its layer."""
     return [
         (node, next((key for key in path if isinstance(key, int)), None))
@@ -65,17 +91,19 @@ def _place(param: nnx.Param, parts: list[np.ndarray], device: jax.Device, progre
     progress(array.nbytes)
 
 
-def _check(expected: dict[str, tuple[int, ...]], files: TensorFiles, unused: str) -> None:
+def _check(
+    expected: dict[str, tuple[tuple[int, ...], tuple[str, ...]]], files: TensorFiles, unused: str
+) -> None:
     if missing := expected.keys() - files.shapes.keys():
         raise ValueError(f"The checkpoint lacks {_listed(missing)}.")
     if extra := [name for name in files.shapes if name not in expected and not re.fullmatch(unused, name)]:
         raise ValueError(f"The checkpoint has {_listed(extra)}, which its config.json gives no place to.")
-    for name, shape in expected.items():
+    for name, (shape, types) in expected.items():
         if files.shapes[name] != shape:
             raise ValueError(
                 f"The tensor {name} has shape {files.shapes[name]}, but config.json implies {shape}."
             )
-        if files.dtypes[name] not in _FLOATS:
+        if files.dtypes[name] not in types:
             raise ValueError(f"The tensor {name} is stored as {files.dtypes[name]}, which is not supported.")
 
 

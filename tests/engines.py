@@ -1,11 +1,15 @@
 """Engines for tests, which share one runner per model, and so its compiled programs.
 
-The runner's pools keep whatever earlier tests left in them, which no answer may depend on.
+The runner's pools keep whatever earlier tests left in them, which no answer may depend on. A name may add
+a drafter to its model, as in "qwen3_5+mtp2" or "recall+mtp1_sidecar".
 """
 
 import dataclasses
 import functools
 import random
+import re
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -14,9 +18,11 @@ import pytest
 
 from hybridserve import LLM
 from hybridserve.engine import startup
+from hybridserve.models.checkpoint import locate
 from hybridserve.options import EngineOptions
 from hybridserve.runner.build import build_runner
 from tests.recorded import MODELS, answer_of, assert_answers, greedy, ids
+from tests.references.eagle3_heads import write_head
 
 STEP_TOKENS, SEATS, BLOCK = 64, 4, 16
 SMALL = {
@@ -28,26 +34,50 @@ SMALL = {
 
 
 def on_worker_of(name):
-    """Keeps a model's tests in one process."""
-    return pytest.mark.xdist_group(name)
+    """Keeps a model's tests in one process, with or without a drafter."""
+    return pytest.mark.xdist_group(name.partition("+")[0])
 
 
 def for_models(*names):
     return pytest.mark.parametrize("name", [pytest.param(name, marks=on_worker_of(name)) for name in names])
 
 
+_scratch = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def eagle_head(model, layout):
+    folder = Path(_scratch.name, f"{model}-{layout}")
+    write_head(folder, locate(MODELS[model], weights=True), layout=layout)
+    return str(folder)
+
+
+def options_for(name):
+    model, _, drafter = name.partition("+")
+    if not drafter:
+        return {"model": MODELS[model], **SMALL}
+    kind, drafts, sidecar = re.fullmatch(r"(\w+)(\d)(_sidecar)?", drafter).groups()
+    if kind in ("eagle", "speculators"):
+        config = {"method": "eagle3", "model": eagle_head(model, kind)}
+    else:
+        config = {"method": "draft_model", "model": MODELS[kind]} if kind in MODELS else {"method": kind}
+    config |= {"num_speculative_tokens": int(drafts)} | ({"draft_cache": "sidecar"} if sidecar else {})
+    return {"model": MODELS[model], **SMALL, "speculative_config": config}
+
+
 @functools.cache
 def shared_runner(name):
-    folder, config = startup.open_model(MODELS[name], weights=True)
-    runner = build_runner(folder, config, EngineOptions(**SMALL, kv_cache_memory_bytes=16 << 20))
+    options = options_for(name)
+    folder, config = startup.open_model(options.pop("model"), weights=True)
+    runner = build_runner(folder, config, EngineOptions(**options, kv_cache_memory_bytes=16 << 20))
     # Small steps share the programs of larger ones, which halves the compiling.
-    runner._buckets = [bucket for bucket in runner._buckets if bucket.tokens in (SEATS, STEP_TOKENS)]
+    runner._buckets = [runner.sizes.buckets.decoding(SEATS), runner.sizes.buckets.mixed(STEP_TOKENS)]
     runner._row_counts = [SEATS]
     runner.close = lambda: None
     return runner, runner.sizes
 
 
-def engine(name, *, pages=None, slots=None, step_tokens=STEP_TOKENS, front=LLM, model=None, **options):
+def engine(name, *, pages=None, slots=None, step_tokens=STEP_TOKENS, front=LLM, **options):
     """An empty cache, on as much of the shared pools as is asked for."""
     runner, sizes = shared_runner(name)
     runner.sizes = dataclasses.replace(
@@ -57,7 +87,7 @@ def engine(name, *, pages=None, slots=None, step_tokens=STEP_TOKENS, front=LLM, 
         buckets=dataclasses.replace(sizes.buckets, max_tokens=step_tokens),
     )
     with mock.patch.object(startup, "build_runner", return_value=runner):
-        llm = front(model or MODELS[name], **SMALL, **options)
+        llm = front(**options_for(name) | options)
     _open.append(llm)
     return llm
 
@@ -76,7 +106,10 @@ def close_all():
 
 def fill_pools_with_nan(llm):
     runner = llm._engine.runner
-    pools = jax.tree.map(lambda pool: jnp.full_like(pool, jnp.nan), runner.state.pools)
+    pools = jax.tree.map(
+        lambda pool: jnp.full_like(pool, jnp.nan) if jnp.issubdtype(pool.dtype, jnp.floating) else pool,
+        runner.state.pools,
+    )
     runner.state = runner.state._replace(pools=pools)
 
 
@@ -84,12 +117,12 @@ def random_tokens(length, seed):
     return random.Random(seed).choices(range(3, 250), k=length)
 
 
-def assert_equal_cold(name, outputs):
-    """Compares with each request run alone and uncached. It ends the engines made so far."""
+def assert_equal_cold(name, outputs, params=greedy):
+    """Compares with each request run alone, uncached and undrafted. It ends the engines made so far."""
     close_all()
-    cold = engine(name, enable_prefix_caching=False)
+    cold = engine(name.partition("+")[0], enable_prefix_caching=False)
     for output in outputs:
-        (alone,) = cold.generate(ids(output.prompt_token_ids), greedy(len(output.outputs[0].token_ids)))
+        (alone,) = cold.generate(ids(output.prompt_token_ids), params(len(output.outputs[0].token_ids)))
         assert alone.num_cached_tokens == 0
         assert_answers(output, answer_of(alone))
     close_all()

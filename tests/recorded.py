@@ -11,7 +11,7 @@ LOGPROB_TOLERANCE = 1e-3
 
 
 def cases(name):
-    return json.loads((FIXTURES / name / "expected.json").read_text())
+    return json.loads((FIXTURES / name.partition("+")[0] / "expected.json").read_text())
 
 
 def ids(tokens, **fields):
@@ -22,6 +22,11 @@ def greedy(max_tokens, **params):
     return SamplingParams(
         **{"temperature": 0, "max_tokens": max_tokens, "logprobs": 0, "ignore_eos": True} | params
     )
+
+
+def seeded(max_tokens, **params):
+    """Hot enough that even a random head's drafts, drawn with the same noise, are often accepted."""
+    return greedy(max_tokens, **{"temperature": 3, "seed": 1} | params)
 
 
 def answer_of(output):

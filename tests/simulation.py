@@ -31,43 +31,54 @@ def cold_reply(prompt, max_tokens, enders=()):
     return tokens[len(prompt) :]
 
 
+def drafts_after(tokens, count):
+    """Up to `count` guesses, of which about two in three are right."""
+    guessed = list(tokens)
+    for _ in range(count - (next_token([*tokens, -1]) == 0)):
+        guessed.append((next_token(guessed) + (next_token([*guessed, -2]) < 2)) % VOCAB)
+    return guessed[len(tokens) :]
+
+
 @dataclasses.dataclass
 class Seat:
     sampling: Sampling
     tokens: list
-    table: dict
+    tables: list
+    drafts: list = dataclasses.field(default_factory=list)
     computed: int = 0
+    accepted: int = 0
     ended: bool = False
 
     def prefix(self, length):
-        return self.sampling.seed, *self.tokens[:length]  # the seed stands in for the salt
+        return self.sampling.seed, *(self.tokens + self.drafts)[:length]  # the seed stands in for the salt
 
 
 class Device:
     def __init__(self, layout):
         self.layout = layout
-        self.entries, self.states, self.seats = {}, {}, {}
+        self.entries, self.states, self.windows, self.seats = {}, {}, {}, {}
         self.computed = []
 
     def run(self, plan):
-        size, result = self.layout.page_size, StepResult({}, {}, {})
+        result = StepResult({}, {}, {}, {})
+        for read, write, tokens in plan.commits:
+            self.states[write], self.windows[write] = self._folded(read, tokens), ()
         for seating in plan.seatings:
-            self.seats[seating.seat] = Seat(
-                seating.sampling, list(seating.tokens), dict(enumerate(seating.pages))
-            )
-            if seating.copy:
-                source, target = seating.copy
-                self.entries |= {(target, at): self.entries.get((source, at)) for at in range(size)}
+            self._seat(seating)
+        assert len(plan.new_pages) <= len(plan.decodes) * self._most_new_pages()
+        for group, seat, place, page in plan.new_pages:
+            self.seats[seat].tables[group][place] = page
         self._assert_no_races(plan)
         for row in plan.decodes:
             if not (seat := self.seats[row.seat]).ended:
-                seat.table[seat.computed // size] = row.page
-                self._compute(seat, seat.computed, seat.computed + 1, row.read, row.write, ())
+                result.drafts[row.seat] = seat.drafts
+                self._decode(seat, row.read, row.write)
                 result.tokens[row.seat] = self._sample(seat)
+                seat.accepted = len(result.tokens[row.seat]) if self.layout.drafts else 0
         for row in plan.prefills:
             seat, end = self.seats[row.seat], row.start + len(row.tokens)
             assert row.tokens == seat.tokens[row.start : end]
-            self._compute(seat, row.start, end, row.read, row.write, row.snapshots)
+            self._compute(seat, row.start, end, row.read, (*row.snapshots, (end, row.write)))
             if row.targets:
                 result.prompt_scores[row.seat] = [
                     Scores(0.0, at, [], []) for at, _ in enumerate(row.targets, row.start)
@@ -75,6 +86,16 @@ class Device:
             if row.samples:
                 result.tokens[row.seat] = self._sample(seat)
         return result
+
+    def _most_new_pages(self):
+        return (1 + self.layout.sidecar) * -(-(1 + self.layout.drafts) // self.layout.page_size)
+
+    def _seat(self, seating):
+        tables = [dict(enumerate(pages)) for pages in seating.pages]
+        self.seats[seating.seat] = Seat(seating.sampling, list(seating.tokens), tables)
+        for group, copy in enumerate(seating.copies):
+            for at in range(self.layout.page_size if copy else 0):
+                self.entries[group, copy[1], at] = self.entries.get((group, copy[0], at))
 
     def _assert_no_races(self, plan):
         rows = [*plan.decodes, *plan.prefills]
@@ -84,26 +105,55 @@ class Device:
             assert all(0 <= slot < self.layout.num_slots for slot in writes)
             assert not any(row.read in writes and row.read != row.write for row in rows)
 
-    def _compute(self, seat, start, end, read, write, snapshots):
-        size = self.layout.page_size
+    def _folded(self, slot, tokens):
+        assert tokens <= len(self.windows[slot]), "a window was overwritten before it was folded in"
+        return *self.states[slot], *self.windows[slot][:tokens]
+
+    def _decode(self, seat, read, write):
+        start = seat.computed
+        if not self.layout.drafts:
+            self._compute(seat, start, start + 1, read, [(start + 1, write)])
+            return
+        end = min(start + 1 + len(seat.drafts), seat.sampling.max_length - 1)
+        self._compute(seat, start, end, read, [(start, write)])
+        self.windows[write] = seat.prefix(end)[1 + start :]
+
+    def _places(self, seat, at):
+        """Where a token's entry lies in each group. The last group has the drafter's."""
+        index, offset = divmod(at, self.layout.page_size)
+        assert all(0 <= table[index] < self.layout.num_pages for table in seat.tables)
+        return [(group, table[index], offset) for group, table in enumerate(seat.tables)]
+
+    def _compute(self, seat, start, end, read, writes):
+        if self.layout.backs_off and seat.computed != start:
+            entry = self.entries.get(self._places(seat, start)[-1])
+            assert entry == seat.prefix(start + 1), "the draft head lacks the entry that it cannot make"
         for at in range(end):
-            place = seat.table[at // size], at % size
-            assert 0 <= place[0] < self.layout.num_pages
-            if at < start:
-                assert self.entries.get(place) == seat.prefix(at + 1), "attention resumed without its data"
-            else:
+            for place in self._places(seat, at):
+                if at < start:
+                    assert self.entries.get(place) == seat.prefix(at + 1), "pages resumed without their data"
                 self.entries[place] = seat.prefix(at + 1)
-                self.computed.append(seat.prefix(at + 1))
+        self.computed += [seat.prefix(at + 1) for at in range(start, end)]
         if self.layout.num_slots:
-            state = seat.prefix(0) if read == NULL_SLOT else self.states.get(read)
+            state = seat.prefix(0) if read == NULL_SLOT else self._folded(read, seat.accepted)
             assert state == seat.prefix(start), "the recurrent group resumed without its data"
-            self.states |= {slot: seat.prefix(position) for position, slot in (*snapshots, (end, write))}
+            for position, slot in writes:
+                self.states[slot], self.windows[slot] = seat.prefix(position), ()
         seat.computed = end
 
     def _sample(self, seat):
-        seat.tokens.append(token := next_token(seat.tokens))
-        seat.ended = token in seat.sampling.stop_tokens or len(seat.tokens) >= seat.sampling.max_length
-        return token
+        known, sampling = len(seat.tokens), seat.sampling
+        for draft in *seat.drafts, None:
+            seat.tokens.append(token := next_token(seat.tokens))
+            seat.ended = token in sampling.stop_tokens or len(seat.tokens) >= sampling.max_length
+            if seat.ended or token != draft:
+                break
+        seat.computed = len(seat.tokens) - 1
+        count = 0 if seat.ended else min(self.layout.drafts, sampling.max_length - len(seat.tokens))
+        seat.drafts = drafts_after(seat.tokens, count)
+        for at in range(seat.computed, seat.computed + count):
+            self.entries[self._places(seat, at)[-1]] = "a draft"
+        return seat.tokens[known:]
 
 
 @dataclasses.dataclass
@@ -121,8 +171,13 @@ class StopsAt:
 
 
 class Simulation:
-    def __init__(self, *, pages=200, slots=50, page_size=4, seats=4, step_tokens=16, **cache):
-        self.layout = CacheLayout(pages, page_size, slots)
+    def __init__(
+        self, *, pages=200, slots=50, page_size=4, seats=4, step_tokens=16, drafts=0, sidecar=False, **cache
+    ):
+        speculates = drafts > 0
+        self.layout = CacheLayout(
+            pages, page_size, slots, drafts, speculates and sidecar, speculates and not slots
+        )
         self.coordinator = Coordinator(self.layout, **cache)
         self.scheduler = Scheduler(self.coordinator, seats, step_tokens)
         self.device = Device(self.layout)

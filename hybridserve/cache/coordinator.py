@@ -1,10 +1,11 @@
 """Keeps the cache groups in step: where a request resumes, what it holds, and what it leaves behind."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from hybridserve.cache.lease import Advance, CacheReport, Lease, Resume
+from hybridserve.cache.lease import NULL_SLOT, Advance, CacheReport, Commit, Lease, Resume
 from hybridserve.cache.marks import Landmarks, Mark, Marks
 from hybridserve.cache.pages import PagedGroup
 from hybridserve.cache.pool import ensure
@@ -21,6 +22,12 @@ class CacheLayout:
     page_size: int
     num_slots: int
     """0 for a model with no recurrent layers."""
+    drafts: int = 0
+    """Draft tokens in a decode row."""
+    sidecar: bool = False
+    """Whether a drafter has a group of `num_pages` of its own."""
+    backs_off: bool = False
+    """Whether a drafter needs the hidden vector before a hit's end, and no snapshot carries it."""
 
     @property
     def longest_sequence(self) -> int:
@@ -45,15 +52,17 @@ class Match(NamedTuple):
 
 class Coordinator:
     def __init__(self, layout: CacheLayout, *, enabled: bool = True, mode: SnapshotMode = "align") -> None:
-        self.attention = PagedGroup(layout.num_pages, layout.page_size)
+        self.layout = layout
+        self.paged = _paged_groups(layout)
+        self.attention = self.paged[0]
         self.recurrent = StateGroup(layout.num_slots, self._rank_leaf) if layout.num_slots else None
-        self.groups = [group for group in (self.attention, self.recurrent) if group is not None]
+        self.groups = [group for group in (*self.paged, self.recurrent) if group is not None]
         self.off_because: str | None = None
         if not enabled:
             self.off_because = "prefix caching is off"
         elif self.recurrent and mode == "none":
             self.off_because = 'mamba_cache_mode="none" keeps no recurrent states, so nothing is reused'
-        self.tree = PrefixTree(on_split=self.attention.split)
+        self.tree = PrefixTree(on_split=self._split)
         self._spare_every = layout.page_size if mode == "all" else None
         self._leases: dict[Lease, None] = {}  # an ordered set, so that runs repeat
         self._leaves: Ranking[Node] = Ranking()
@@ -63,11 +72,11 @@ class Coordinator:
         return Marks(prompt_length, landmarks, self._spare_every)
 
     def lookup(self, namespace: Namespace, tokens: list[int], limit: Limit) -> Match:
-        path = self.tree.match(namespace, tokens, limit.position)
+        path = self.tree.match(namespace, tokens, limit.position + self.layout.backs_off)
         hits = {group.name: group.latest_resumable(path, limit.position) for group in self.groups}
         position = self.resume_point(path, limit.position)
         reason = self.off_because or (
-            limit.reason if position == limit.position else _explain(position, hits)
+            limit.reason if position == limit.position else self._explain(position, path, hits)
         )
         return Match(path, position, CacheReport(hits, "device" if position else None, reason))
 
@@ -78,33 +87,42 @@ class Coordinator:
         return position
 
     def admit(
-        self, namespace: Namespace, tokens: list[int], match: Match, marks: Marks, *, headroom: int
+        self,
+        namespace: Namespace,
+        tokens: list[int],
+        match: Match,
+        marks: Marks,
+        *,
+        length: int,
+        headroom: int,
     ) -> tuple[Lease, Resume] | None:
-        """Takes what a prefill of `tokens` needs, or nothing if that would leave under `headroom` pages."""
-        position, attention = match.position, self.attention
-        cached, covers = attention.cached(match.path, position)
-        if attention.demand(cached, position, len(tokens)) + headroom > attention.pool.available:
+        """Takes a slot and pages for `length` tokens, unless that would leave under `headroom` pages."""
+        position, page_size = match.position, self.layout.page_size
+        hits = {group: group.cached(match.path, position) for group in self.paged}
+        if not all(group.has_room(cached, position, length, headroom) for group, (cached, _) in hits.items()):
             return None
         if self.recurrent and not self.recurrent.make_room(self._leases):
             return None
 
         lease = Lease(namespace, tokens, marks, planned=position, written=position)
         self._leases[lease] = None
-        if (fork := match.report.group_hits[attention.name]) > position:
-            marks.add_fork(fork, position, attention.page_size)
-        attention.open(lease, cached)
+        if (fork := match.report.group_hits[self.attention.name]) > position:
+            marks.add_fork(fork, position, page_size)
+        for group, (cached, _) in hits.items():
+            group.open(lease, cached)
         state = self.recurrent.open(lease, match.path) if self.recurrent else None
         if not self.off_because:
             self._move_tip(lease, self.tree.node_at(self.tree.base(namespace), tokens, position))
-        self.reserve(lease, len(tokens))
-        return lease, Resume(position, attention.grant(lease, covers), state, attention.page_size)
+        self.reserve(lease, length)
+        grants = tuple(group.grant(lease, covers) for group, (_, covers) in hits.items())
+        return lease, Resume(position, grants, state, page_size)
 
     def will_publish(self, leader: Lease, fork: int, beyond: int) -> bool:
         """Whether a prefill under way will leave a place to resume near `fork`. If it can, it now will.
 
         `beyond` is the best place that there is already.
         """
-        page_size = self.attention.page_size
+        page_size = self.layout.page_size
         if leader.tip is None:
             return False
         if not self.recurrent:
@@ -116,13 +134,13 @@ class Coordinator:
 
     def reserve(self, lease: Lease, length: int) -> bool:
         """Extends the lease's pages to hold `length` tokens, evicting as needed."""
-        pool = self.attention.pool
-        missing = self.attention.pages_for(length) - len(lease.pages)
-        if missing > pool.available:
+        if any(group.missing(lease, length) > group.pool.available for group in self.paged):
             return False
-        while pool.free < missing:
-            self._evict(missing - pool.free)
-        lease.pages.extend(pool.take() for _ in range(missing))
+        for group in self.paged:
+            while (lacking := group.missing(lease, length) - group.pool.free) > 0:
+                self._evict(lacking)
+            group.extend(lease, length)
+        lease.capacity = max(lease.capacity, length + -length % self.layout.page_size)
         return True
 
     def plan_prefill(self, lease: Lease, end: int) -> Advance:
@@ -133,14 +151,37 @@ class Coordinator:
 
     def plan_decode(self, lease: Lease, *, may_have_ended: bool) -> Advance:
         """`may_have_ended`: a token still in flight could end the request unknown to the device."""
-        advance = Advance(lease.planned, lease.planned + 1)
-        if self.recurrent:
+        window = 1 + self.layout.drafts
+        if not self.recurrent:
+            advance = Advance(lease.planned, lease.planned + window, verifies=window > 1)
+        elif window > 1:
+            advance = self.recurrent.verify(lease, window, may_have_ended=may_have_ended)
+        else:
             advance = self.recurrent.decode(lease, may_have_ended=may_have_ended)
         lease.planned = advance.end
+        lease.windows_in_flight += advance.verifies
         return advance
 
-    def settle(self, lease: Lease, advance: Advance, *, publish: bool, ended: bool) -> None:
-        """Records that the device has run a row. Its snapshots become visible, and its pages if asked."""
+    def take_commits(self) -> list[Commit]:
+        """Their snapshots are visible already, so they must run before the next step's rows."""
+        if not self.recurrent:
+            return []
+        commits, self.recurrent.commits = self.recurrent.commits, []
+        return commits
+
+    def settle(
+        self, lease: Lease, advance: Advance, *, publish: bool, ended: bool, accepted: int = 1
+    ) -> None:
+        """Records that the device has run a row. Its snapshots become visible, and its pages if asked.
+
+        `accepted` is how many tokens of a window stand, counting the first, which is no draft.
+        """
+        if advance.verifies:
+            lease.planned -= advance.end - advance.start - accepted
+            lease.windows_in_flight, lease.unfolded = lease.windows_in_flight - 1, accepted
+            advance = advance._replace(start=lease.written, end=lease.written + accepted)
+            if self.recurrent:
+                self.recurrent.keep_from_window(lease, advance, ended=ended)
         lease.written, lease.written_slot = advance.end, advance.write
         for group in self.groups:
             group.release_source(lease)
@@ -149,11 +190,20 @@ class Coordinator:
         if publish:
             self._publish(lease, advance.end)
 
+    def settle_overrun(self, lease: Lease, advance: Advance) -> None:
+        """Records a row that ran past a stop string. It matters only if it overwrote the ending's state."""
+        if advance.write != advance.read:
+            return
+        if advance.verifies:  # it may have started from tokens that were cut off
+            lease.written_slot = NULL_SLOT
+        else:
+            self.settle(lease, advance, publish=False, ended=False)
+
     def release(self, lease: Lease, *, preempted: bool = False) -> None:
         """Publishes all that was written and gives up the rest. No row in flight may overwrite it."""
         self._publish(lease, lease.written)
         if self.recurrent and lease.tip and lease.written_slot == lease.slot:
-            self.recurrent.add_ending(lease, lease.slot, Mark.TURN if preempted else lease.marks.reply_end)
+            self.recurrent.leave_state(lease, Mark.TURN if preempted else lease.marks.reply_end)
         for group in self.groups:
             group.close(lease)
         self._move_tip(lease, None)
@@ -179,6 +229,14 @@ class Coordinator:
         for node in nodes:
             ensure(node.children or node.pins or node in self._leaves, "a leaf can never be evicted")
 
+    def _explain(self, position: int, path: Path, hits: dict[str, int]) -> str:
+        if self.layout.backs_off and position == path.length - 1:
+            return f"{path.length} tokens were cached, and the last is computed again for the draft head"
+        furthest, shortest = max(hits, key=hits.__getitem__), min(hits, key=hits.__getitem__)
+        if hits[furthest] > position:
+            return f"{furthest} could resume at {hits[furthest]}, but {shortest} has no data there"
+        return f"no cached sequence shares more than {position} tokens with this prompt"
+
     def _resolve_kept(self, lease: Lease, position: int, *, ended: bool) -> None:
         assert self.recurrent is not None
         slot, mark = lease.kept.pop(position)
@@ -195,7 +253,12 @@ class Coordinator:
     def _publish(self, lease: Lease, end: int) -> None:
         if lease.tip and (since := lease.tip.end) < end:
             self._move_tip(lease, self.tree.node_at(lease.tip, lease.tokens, end))
-            self.attention.publish(lease, since)
+            for group in self.paged:
+                group.publish(lease, since)
+
+    def _split(self, upper: Node, lower: Node) -> None:
+        for group in self.paged:
+            group.split(upper, lower)
 
     def _move_tip(self, lease: Lease, tip: Node | None) -> None:
         self._clock += 1
@@ -228,25 +291,32 @@ class Coordinator:
         if not leaf.children:  # it may have gained one since it was ranked
             if self.recurrent:
                 self.recurrent.forget(leaf)
-            self.attention.trim(leaf, pages)
+            end = (self.attention.pages_for(leaf.end) - pages) * self.layout.page_size
+            del leaf.tokens[max(end - leaf.start, 0) :]
         if leaf.tokens:
+            for group in self.paged:
+                group.trim(leaf)
             self._rank_leaf(leaf)
         else:
-            self.attention.forget(leaf)
+            for group in self.paged:
+                group.forget(leaf)
             self._leaves.discard(leaf)
             self._rank_leaf(self.tree.remove(leaf))
 
     def _drop_duplicates(self) -> None:
         """With every leaf in use, the tree can still hold second copies of running requests' pages."""
-        before = self.attention.pool.free
-        for lease in self._leases:
+        before = sum(group.pool.free for group in self.paged)
+        for lease, group in itertools.product(self._leases, self.paged):
             if lease.tip:
-                self.attention.publish(lease, since=0)
-        ensure(self.attention.pool.free > before, "pages counted as available cannot be freed")
+                group.publish(lease, since=0)
+        freed = sum(group.pool.free for group in self.paged) - before
+        ensure(freed > 0, "pages counted as available cannot be freed")
 
 
-def _explain(position: int, hits: dict[str, int]) -> str:
-    furthest, shortest = max(hits, key=hits.__getitem__), min(hits, key=hits.__getitem__)
-    if hits[furthest] > position:
-        return f"{furthest} could resume at {hits[furthest]}, but {shortest} has no data there"
-    return f"no cached sequence shares more than {position} tokens with this prompt"
+def _paged_groups(layout: CacheLayout) -> list[PagedGroup]:
+    """The last one holds the drafter's entries."""
+    names = ("attention", "draft") if layout.sidecar else ("attention",)
+    return [
+        PagedGroup(name, layout.num_pages, layout.page_size, lookahead=layout.backs_off and name == names[-1])
+        for name in names
+    ]

@@ -28,6 +28,8 @@ class PageGrant(NamedTuple):
     table: tuple[int, ...]
     copy: tuple[int, int] | None
     """Source and target, where the hit ends inside a page. It must precede the request's first step."""
+    lookahead: int = 0
+    """How many cached entries past `covers` the request needs too."""
 
 
 class StateGrant(NamedTuple):
@@ -41,15 +43,18 @@ class Resume:
     """A start position, with every group's data for it. It cannot be made if they disagree."""
 
     position: int
-    pages: PageGrant
+    pages: tuple[PageGrant, ...]
+    """One for each paged group."""
     state: StateGrant | None
     page_size: int
 
     def __post_init__(self) -> None:
-        position, pages, state = self.position, self.pages, self.state
-        ensure(pages.covers == position, f"resuming at {position} with pages for {pages.covers} tokens")
-        ensure(len(pages.table) * self.page_size > position, f"no page for position {position}")
-        ensure((pages.copy is None) == (position % self.page_size == 0), "a part-used page must be copied")
+        position, state = self.position, self.state
+        for pages in self.pages:
+            ensure(pages.covers == position, f"resuming at {position} with pages for {pages.covers} tokens")
+            ensure(len(pages.table) * self.page_size > position, f"no page for position {position}")
+            part_used = position % self.page_size + pages.lookahead > 0
+            ensure((pages.copy is not None) == part_used, "a part-used page must be copied")
         if state is not None:
             ensure(state.covers == position, f"resuming at {position} with a state of {state.covers} tokens")
             ensure((state.slot == NULL_SLOT) == (position == 0), "only position 0 starts from zeros")
@@ -63,6 +68,14 @@ class Kept(NamedTuple):
     """None if it is wanted only should the request turn out to have ended there."""
 
 
+class Commit(NamedTuple):
+    """Folds the first tokens of a slot's window into its state, which makes a state that can be resumed."""
+
+    read: int
+    write: int
+    tokens: int
+
+
 class Advance(NamedTuple):
     """One row of a step: the tokens that it computes, and the state slots that it uses."""
 
@@ -72,6 +85,8 @@ class Advance(NamedTuple):
     write: int = NULL_SLOT
     snapshots: tuple[tuple[int, int], ...] = ()
     """Positions, and the slots that receive the state at them."""
+    verifies: bool = False
+    """Whether it has drafts. Until it has run, `start` and `end` are then only upper bounds."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,15 +98,13 @@ class Lease:
     """The request's own list, which grows as tokens are sampled."""
     marks: Marks
     planned: int
-    """Tokens handed to the device."""
+    """Tokens handed to the device, if every draft in flight is accepted."""
     written: int
     """Tokens whose step has finished. Only these are ever published."""
     tip: Node | None = None
     """The end of what it has published, or None if it publishes nothing."""
-
-    pages: list[int] = dataclasses.field(default_factory=list)
-    source_page: int | None = None
-    """The cached page that its first step copies."""
+    capacity: int = 0
+    """How many tokens its pages can hold."""
 
     slot: int = NULL_SLOT
     """The slot that its latest row writes."""
@@ -101,3 +114,9 @@ class Lease:
     written_slot: int = NULL_SLOT
     """The slot that received the state at `written`."""
     kept: dict[int, Kept] = dataclasses.field(default_factory=dict)
+
+    windows_in_flight: int = 0
+    unfolded: int = 0
+    """How many of the written tokens wait in `written_slot`'s window, and have not reached its state."""
+    aside: int = NULL_SLOT
+    """The slot of a window in flight that may hold a place worth a snapshot. The next row writes another."""

@@ -1,10 +1,22 @@
-"""The attention group: one entry per token, in pages, so it can resume anywhere it has data."""
+"""A group of pages: one entry per token, so it can resume anywhere it has data."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Collection
 
 from hybridserve.cache.lease import Lease, PageGrant
 from hybridserve.cache.pool import Pool, ensure
 from hybridserve.cache.tree import Node, Path
+
+
+@dataclasses.dataclass
+class _Holding:
+    """A running request's pages."""
+
+    pages: list[int]
+    source: int | None = None
+    """The cached page that its first step copies."""
+    announced: int = 0
+    """How many of them the device knows."""
 
 
 class PagedGroup:
@@ -13,56 +25,70 @@ class PagedGroup:
     So where nodes meet inside a page, the deepest one's serves for all of them.
     """
 
-    name = "attention"
-
-    def __init__(self, num_pages: int, page_size: int) -> None:
+    def __init__(self, name: str, num_pages: int, page_size: int, lookahead: int = 0) -> None:
+        """With a `lookahead` of 1, a request cannot make its first entry itself, so that must be cached."""
+        self.name, self.page_size, self.lookahead = name, page_size, lookahead
         self.pool = Pool(num_pages)
-        self.page_size = page_size
         self._pages: dict[Node, list[int]] = {}
+        self._held: dict[Lease, _Holding] = {}
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def latest_resumable(self, path: Path, position: int) -> int:
         held = next((node.start for node in path.nodes if node not in self._pages), path.length)
-        return min(held, position)
+        return min(max(held - self.lookahead, 0), position)
 
     def cached(self, path: Path, position: int) -> tuple[list[int], int]:
-        """The pages along `path` up to `position`, and how many tokens they cover."""
+        """The pages along `path` for a start at `position`, and how far they really allow one."""
         table: list[int] = []
-        covers = 0
+        lookahead, covers = self._lookahead_at(position), 0
         for node in path.nodes:
-            if node.start >= position or node not in self._pages:
+            if node.start >= position + lookahead or node not in self._pages:
                 break
             table[node.start // self.page_size :] = self._pages[node]
             ensure(len(table) == self.pages_for(node.end), "a node's pages do not span its tokens")
-            covers = min(node.end, position)
-        return table[: self.pages_for(covers)], covers
+            covers = min(node.end, position + lookahead)
+        return table[: self.pages_for(covers)], covers - lookahead
 
-    def demand(self, cached: list[int], position: int, length: int) -> int:
-        """How much of `pool.available` a request of `length` tokens takes if it resumes on these pages."""
+    def has_room(self, cached: list[int], position: int, length: int, headroom: int) -> bool:
+        """Whether a request of `length` tokens can resume on these pages and leave `headroom` available."""
         newly_held = sum(page not in self.pool.users for page in cached)
-        return newly_held + self.pages_for(length) - position // self.page_size
+        demand = newly_held + self.pages_for(length) - position // self.page_size
+        return demand + headroom <= self.pool.available
 
     def open(self, lease: Lease, cached: list[int]) -> None:
         self.pool.use(cached)
-        lease.pages = list(cached)
-        if lease.written % self.page_size and cached:
-            lease.source_page = lease.pages.pop()
+        held = self._held[lease] = _Holding(list(cached))
+        if len(cached) > lease.written // self.page_size:
+            held.source = held.pages.pop()
+
+    def missing(self, lease: Lease, length: int) -> int:
+        return self.pages_for(length) - len(self._held[lease].pages)
+
+    def extend(self, lease: Lease, length: int) -> None:
+        self._held[lease].pages += [self.pool.take() for _ in range(self.missing(lease, length))]
 
     def grant(self, lease: Lease, covers: int) -> PageGrant:
-        source = lease.source_page
-        copy = None if source is None else (source, lease.pages[covers // self.page_size])
-        return PageGrant(covers, tuple(lease.pages), copy)
+        held = self._held[lease]
+        held.announced = len(held.pages)
+        copy = None if held.source is None else (held.source, held.pages[covers // self.page_size])
+        return PageGrant(covers, tuple(held.pages), copy, self._lookahead_at(covers))
+
+    def announce(self, lease: Lease) -> list[tuple[int, int]]:
+        """The pages gained since the device was last told, each after its index in the table."""
+        held = self._held[lease]
+        known, held.announced = held.announced, len(held.pages)
+        return list(enumerate(held.pages[known:], known))
 
     def release_source(self, lease: Lease) -> None:
-        if lease.source_page is not None:
-            self.pool.release([lease.source_page])
-            lease.source_page = None
+        if (held := self._held[lease]).source is not None:
+            self.pool.release([held.source])
+            held.source = None
 
     def close(self, lease: Lease) -> None:
         self.release_source(lease)
-        self.pool.release(lease.pages)
+        self.pool.release(self._held.pop(lease).pages)
 
     def publish(self, lease: Lease, since: int) -> None:
         """Gives the lease's pages to the nodes on its path that reach the page of `since`.
@@ -70,9 +96,10 @@ class PagedGroup:
         Pages that those nodes had before hold the same tokens, and are let go.
         """
         assert lease.tip is not None
-        written = lease.pages
-        if lease.source_page is not None:  # its copy has not been made yet, and may have no page
-            written = [*written[: lease.written // self.page_size], lease.source_page]
+        held = self._held[lease]
+        written = held.pages
+        if held.source is not None:  # its copy has not been made yet, and may have no page
+            written = [*written[: lease.written // self.page_size], held.source]
         for node in lease.tip.lineage():
             if node.end <= since - since % self.page_size:
                 break
@@ -90,22 +117,26 @@ class PagedGroup:
         if upper.end % self.page_size:
             self.pool.cache(pages[:1])
 
-    def trim(self, leaf: Node, count: int) -> None:
-        """Shortens a leaf by its last `count` pages, or to nothing."""
+    def trim(self, leaf: Node) -> None:
+        """Lets go of the pages that a leaf's tokens, now fewer, do not reach."""
         pages = self._pages.get(leaf, [])
-        kept = max(len(pages) - count, 0)
+        kept = self.pages_for(leaf.end) - leaf.start // self.page_size
         self.pool.uncache(pages[kept:])
         del pages[kept:]
-        end = (leaf.start // self.page_size + kept) * self.page_size
-        del leaf.tokens[max(end - leaf.start, 0) :]
 
     def forget(self, node: Node) -> None:
         self.pool.uncache(self._pages.pop(node, ()))
 
-    def check(self, nodes: set[Node], leases: Iterable[Lease]) -> None:
+    def check(self, nodes: set[Node], leases: Collection[Lease]) -> None:
         ensure(self._pages.keys() == nodes, "a node lacks pages, or pages outlive their node")
+        ensure(self._held.keys() == set(leases), "pages outlive their request")
         for node, pages in self._pages.items():
             expected = self.pages_for(node.end) - node.start // self.page_size
             ensure(len(pages) == expected, "a node's pages do not span its tokens")
-        used = [page for lease in leases for page in (*lease.pages, lease.source_page) if page is not None]
+        used = [
+            page for held in self._held.values() for page in (*held.pages, held.source) if page is not None
+        ]
         self.pool.check(used, (page for pages in self._pages.values() for page in pages))
+
+    def _lookahead_at(self, position: int) -> int:
+        return self.lookahead if position else 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from hybridserve.cache.lease import NULL_SLOT, Advance, Kept, Lease, StateGrant
+from hybridserve.cache.lease import NULL_SLOT, Advance, Commit, Kept, Lease, StateGrant
 from hybridserve.cache.marks import Mark
 from hybridserve.cache.pool import Pool, ensure
 from hybridserve.cache.snapshots import Snapshots
@@ -17,6 +17,8 @@ class StateGroup:
     def __init__(self, num_slots: int, on_change: Callable[[Node], None]) -> None:
         self.pool = Pool(num_slots)
         self.snapshots = Snapshots(self.pool, on_change)
+        self.commits: list[Commit] = []
+        """For the device to run in this order, before any row that has yet to be planned."""
 
     def latest_resumable(self, path: Path, position: int) -> int:
         reach = min(position, path.length)
@@ -70,6 +72,44 @@ class StateGroup:
                 lease.kept[start], lease.slot = Kept(read, mark), slot
         return Advance(start, start + 1, read, lease.slot)
 
+    def verify(self, lease: Lease, window: int, *, may_have_ended: bool) -> Advance:
+        """As `decode`, but what is worth keeping may lie anywhere in the window before."""
+        start, read = lease.planned, lease.slot
+        if lease.windows_in_flight and lease.tip:
+            marks = lease.marks.between(lease.written, start).values()
+            spare_only = not may_have_ended and all(mark is Mark.SPARE for mark in marks)
+            if (marks or may_have_ended) and (slot := self._take(spare_only=spare_only)) is not None:
+                lease.aside, lease.slot = read, slot
+        elif not lease.unfolded:  # it follows a prefill, whose end is known
+            self.decode(lease, may_have_ended=may_have_ended)
+        return Advance(start, start + window, read, lease.slot, verifies=True)
+
+    def keep_from_window(self, lease: Lease, advance: Advance, *, ended: bool) -> None:
+        """Commits the wanted states within a window that has just run, if no later row has overwritten it."""
+        aside, lease.aside = lease.aside, NULL_SLOT
+        wanted: dict[int, Mark | None] = {}
+        if lease.tip and (aside != NULL_SLOT or not lease.windows_in_flight):
+            wanted |= lease.marks.between(advance.start, advance.end)
+            if ended and aside != NULL_SLOT:
+                wanted.setdefault(advance.end, None)
+        for position, mark in sorted(wanted.items()):
+            slot: int | None
+            if aside != NULL_SLOT and position == max(wanted):
+                slot, aside = aside, NULL_SLOT
+            else:
+                slot = self._take(spare_only=mark is Mark.SPARE)
+            if slot is not None:
+                self.commits.append(Commit(advance.write, slot, position - advance.start))
+                lease.kept[position] = Kept(slot, mark)
+        if aside != NULL_SLOT:
+            self.pool.release([aside])
+
+    def leave_state(self, lease: Lease, mark: Mark) -> None:
+        """Makes a departing request's own slot the snapshot at its tip."""
+        if lease.unfolded:
+            self.commits.append(Commit(lease.slot, lease.slot, lease.unfolded))
+        self.add_ending(lease, lease.slot, mark)
+
     def add_ending(self, lease: Lease, slot: int, mark: Mark) -> None:
         """Makes `slot` the snapshot at the lease's tip, where its reply ends or is cut short."""
         assert lease.tip is not None
@@ -109,5 +149,5 @@ class StateGroup:
 
 
 def _held_by(lease: Lease) -> list[int]:
-    slots = lease.slot, lease.source_slot, *(kept.slot for kept in lease.kept.values())
+    slots = lease.slot, lease.source_slot, lease.aside, *(kept.slot for kept in lease.kept.values())
     return [slot for slot in slots if slot != NULL_SLOT]

@@ -16,7 +16,7 @@ type Command = Callable[..., None]
 
 MODEL_HELP = 'A hub name, a folder, or "demo".'
 
-_FLAG_TYPES = {"stop": list[str], "stop_token_ids": list[int], "logit_bias": str}
+_FLAG_TYPES = {"stop": list[str], "stop_token_ids": list[int], "logit_bias": str, "speculative_config": str}
 
 
 def with_flags(

@@ -11,7 +11,7 @@ from hybridserve.cache.lease import Advance, Lease
 from hybridserve.cache.tree import common_length
 from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import Stats
-from hybridserve.runner.plan import DecodeRow, PrefillRow, Seating, StepPlan, StepResult
+from hybridserve.runner.plan import DecodeRow, NewPage, PrefillRow, Seating, StepPlan, StepResult
 
 
 class Step(NamedTuple):
@@ -26,13 +26,18 @@ class Scheduler:
         self.running: dict[Sequence, Lease] = {}  # in order of admission
         self.stats = Stats()
         self._max_tokens = max_tokens
-        self._page_size = coordinator.attention.page_size
-        self._free_seats = list(reversed(range(max_sequences)))
+        self._page_size, self._drafts = coordinator.layout.page_size, coordinator.layout.drafts
+        self._window = 1 + self._drafts
+        self._free_seats = list(reversed(range(min(max_sequences, max_tokens // self._window))))
+        self._must_preempt = False
         self._rows_in_flight: Counter[Sequence] = Counter()
+        self._steps_in_flight = 0
 
     @property
     def has_work(self) -> bool:
-        return bool(self.waiting or self.running or self._rows_in_flight)
+        recurrent = self.coordinator.recurrent
+        busy = self.waiting or self.running or self._steps_in_flight
+        return bool(busy or (recurrent and recurrent.commits))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -46,6 +51,10 @@ class Scheduler:
         elif sequence not in self._rows_in_flight:
             self._release(sequence)
 
+    def force_preemption(self) -> None:
+        """Acts once as if the pages had run out, so that an audit can try a preemption on any pool."""
+        self._must_preempt = True
+
     def schedule(self) -> Step | None:
         """None means that nothing can be planned until the step in flight has finished."""
         preemptions = self.stats.preemptions
@@ -53,19 +62,27 @@ class Scheduler:
             if self._rows_in_flight:
                 return None
             self._preempt(next(reversed(self.running)))
+        self._must_preempt = False
 
-        budget = self._max_tokens - len(decodes)
+        budget = self._max_tokens - len(decodes) * self._window
         chunks: dict[Sequence, int] = {}
         for sequence, lease in self.running.items():
             if budget and not sequence.finish_reason and lease.planned < sequence.prefill_end:
                 chunks[sequence] = min(budget, sequence.prefill_end - lease.planned)
                 budget -= chunks[sequence]
-        seatings = self._admit(budget, chunks) if self.stats.preemptions == preemptions else []
-        return self._plan(seatings, decodes, chunks) if decodes or chunks else None
+        crowded = self.stats.preemptions > preemptions and self.running
+        seatings = [] if crowded else self._admit(budget, chunks)
+        step = Step(StepPlan(self.coordinator.take_commits(), seatings, [], [], []), [])
+        if not (decodes or chunks or step.plan.commits):
+            return None
+        self._plan_rows(step, decodes, chunks)
+        self._steps_in_flight += 1
+        return step
 
     def complete(self, step: Step, result: StepResult) -> list[Sequence]:
         """Takes a step's results, and returns the sequences that have a new token."""
         advanced = []
+        self._steps_in_flight -= 1
         self._rows_in_flight -= Counter(sequence for sequence, _ in step.rows)
         for sequence, advance in step.rows:
             if (lease := self.running.get(sequence)) is None:
@@ -75,11 +92,12 @@ class Scheduler:
                 continue
             if sequence.prompt_scores is not None and sequence.seat in result.prompt_scores:
                 sequence.prompt_scores[advance.start :] = result.prompt_scores[sequence.seat]
+            taken = 0
             if advance.end >= sequence.prefill_end:
-                sequence.accept(result.tokens[sequence.seat], result.scores.get(sequence.seat))
+                taken = self._take_tokens(sequence, result)
                 advanced.append(sequence)
-            ended = sequence.finish_reason is not None
-            self.coordinator.settle(lease, advance, publish=advance.end <= sequence.prefill_end, ended=ended)
+            ended, prefills = sequence.finish_reason is not None, advance.end <= sequence.prefill_end
+            self.coordinator.settle(lease, advance, publish=prefills, ended=ended, accepted=taken)
             still_running_on_device = (
                 isinstance(sequence.stopped_by, str) and sequence in self._rows_in_flight
             )
@@ -87,14 +105,30 @@ class Scheduler:
                 self._release(sequence)
         return advanced
 
+    def _take_tokens(self, sequence: Sequence, result: StepResult) -> int:
+        """Returns how many it took. A stop string cuts off the rest."""
+        tokens, scores = result.tokens[sequence.seat], result.scores.get(sequence.seat)
+        taken = 0
+        while taken < len(tokens) and not sequence.finish_reason:
+            sequence.accept(tokens[taken], scores[taken] if scores else None)
+            taken += 1
+        if drafts := result.drafts.get(sequence.seat):
+            self.stats.draft_tokens += min(len(drafts), taken) if sequence.finish_reason else len(drafts)
+            self.stats.accepted_tokens += common_length(drafts, tokens[:taken])
+        return taken
+
     def _complete_unwanted(self, sequence: Sequence, lease: Lease, advance: Advance) -> None:
-        """The row ran after an abort or a stop string. It counts unless it left the ending state intact."""
-        if sequence.finish_reason == "abort" or advance.write == advance.read:
+        """The row ran after an abort or a stop string."""
+        if sequence.finish_reason == "abort":
             self.coordinator.settle(lease, advance, publish=False, ended=False)
+        else:
+            self.coordinator.settle_overrun(lease, advance)
         self._release(sequence)
 
     def _reserve_decodes(self) -> list[Sequence] | None:
         """The sequences that decode next, or None if there are not pages for them all."""
+        if self._must_preempt and self.running:
+            return None
         decodes = []
         for sequence, lease in self.running.items():
             # A sequence's last token is sampled, but never computed.
@@ -102,12 +136,15 @@ class Scheduler:
                 not sequence.finish_reason
                 and sequence.prefill_end <= lease.planned < sequence.sampling.max_length - 1
             ):
-                if lease.planned % self._page_size == 0 and not self.coordinator.reserve(
-                    lease, lease.planned + 1
-                ):
+                length = self._with_drafts(sequence, lease.planned + self._window)
+                if length > lease.capacity and not self.coordinator.reserve(lease, length):
                     return None
                 decodes.append(sequence)
         return decodes
+
+    def _with_drafts(self, sequence: Sequence, length: int) -> int:
+        """The pages must also hold what the drafter writes after a row that ends at `length`."""
+        return min(length + self._drafts, sequence.sampling.max_length)
 
     def _admit(self, budget: int, chunks: dict[Sequence, int]) -> list[Seating]:
         """First come, first served, but that those who wait for a shared prefix keep their places."""
@@ -124,7 +161,12 @@ class Scheduler:
                 continue
             # A page is left for each running sequence, or the newcomer would soon be preempted.
             admitted = self.coordinator.admit(
-                sequence.namespace, sequence.tokens, match, sequence.marks, headroom=len(self.running)
+                sequence.namespace,
+                sequence.tokens,
+                match,
+                sequence.marks,
+                length=self._with_drafts(sequence, len(sequence.tokens)),
+                headroom=len(self.running),
             )
             if admitted is None:
                 self.waiting.appendleft(sequence)
@@ -140,11 +182,8 @@ class Scheduler:
                 self.stats.cached_tokens += resume.position
             chunks[sequence] = min(budget, sequence.prefill_end - resume.position)
             budget -= chunks[sequence]
-            seatings.append(
-                Seating(
-                    sequence.seat, sequence.sampling, sequence.tokens, resume.pages.table, resume.pages.copy
-                )
-            )
+            tables, copies = [pages.table for pages in resume.pages], [pages.copy for pages in resume.pages]
+            seatings.append(Seating(sequence.seat, sequence.sampling, sequence.tokens, tables, copies))
         self.waiting.extendleft(reversed(followers))
         return seatings
 
@@ -173,14 +212,16 @@ class Scheduler:
             sequence.marks.add_fork(fork, hit, self._page_size)
         return False
 
-    def _plan(self, seatings: list[Seating], decodes: list[Sequence], chunks: dict[Sequence, int]) -> Step:
-        step = Step(StepPlan(seatings, [], []), [])
+    def _plan_rows(self, step: Step, decodes: list[Sequence], chunks: dict[Sequence, int]) -> None:
         for sequence in decodes:
             lease = self.running[sequence]
             may_have_ended = bool(sequence.text and sequence.text.can_stop) and lease.written < lease.planned
             advance = self.coordinator.plan_decode(lease, may_have_ended=may_have_ended)
-            page = lease.pages[advance.start // self._page_size]
-            step.plan.decodes.append(DecodeRow(sequence.seat, page, advance.read, advance.write))
+            for index, group in enumerate(self.coordinator.paged):
+                step.plan.new_pages.extend(
+                    NewPage(index, sequence.seat, *new) for new in group.announce(lease)
+                )
+            step.plan.decodes.append(DecodeRow(sequence.seat, advance.read, advance.write))
             step.rows.append((sequence, advance))
         for sequence, length in chunks.items():
             lease = self.running[sequence]
@@ -188,9 +229,9 @@ class Scheduler:
             step.plan.prefills.append(_prefill_row(sequence, advance))
             step.rows.append((sequence, advance))
         self._rows_in_flight.update(sequence for sequence, _ in step.rows)
-        return step
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._must_preempt = False
         self._release(sequence, preempted=True)
         self.waiting.appendleft(sequence)
         self.stats.preemptions += 1
@@ -201,7 +242,7 @@ class Scheduler:
 
 
 def _prefill_row(sequence: Sequence, advance: Advance) -> PrefillRow:
-    start, end, read, write, snapshots = advance
+    start, end, read, write, snapshots, _ = advance
     targets = sequence.tokens[start + 1 : end + 1] if sequence.scoring else []
     samples = end == sequence.prefill_end
     return PrefillRow(

@@ -16,14 +16,12 @@ from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.build import build_runner
 
-DEMO_FOLDER = Path(__file__).parent.parent / "demo_model"
-
 
 def open_model(model: str | os.PathLike[str], *, weights: bool) -> tuple[Path, ModelConfig]:
     """From the hub, the config comes first, so that an unknown family costs no large download."""
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
-    name = str(DEMO_FOLDER) if model == "demo" else os.fspath(model)
+    name = os.fspath(model)
     folder = checkpoint.locate(name, weights=False)
     config = read_config(checkpoint.read_json(folder / "config.json"))
     return checkpoint.locate(name, weights=True) if weights else folder, config
@@ -38,7 +36,14 @@ def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine
     runner = build_runner(folder, config, options)
 
     sizes = runner.sizes
-    layout = CacheLayout(sizes.num_pages, sizes.page_size, sizes.num_slots)
+    layout = CacheLayout(
+        sizes.num_pages,
+        sizes.page_size,
+        sizes.num_slots,
+        drafts=runner.model.drafts,
+        sidecar=runner.model.sidecar,
+        backs_off=runner.model.has_cache("seat"),
+    )
     mode = cast(SnapshotMode, options.mamba_cache_mode)
     coordinator = Coordinator(layout, enabled=options.enable_prefix_caching, mode=mode)
     if options.enable_prefix_caching and coordinator.off_because:

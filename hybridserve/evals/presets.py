@@ -31,6 +31,7 @@ def _qwen3_5(
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
+        "mtp_num_hidden_layers": 1,
     }
 
 

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.stages import Compiled
 
-from hybridserve.models.decoder import Decoder
 from hybridserve.models.interface import Pools
+from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.runner import programs, settings
+from hybridserve.runner import programs, seats, settings
 from hybridserve.runner.packing import Bucket, Buckets
 from hybridserve.runner.sampling import Effort
 
@@ -37,13 +37,13 @@ class Sizes:
 class DeviceState(NamedTuple):
     pools: Pools
     table: Any
-    seats: programs.Seats
+    seats: seats.Seats
     seen: Any
     hidden: programs.Hidden
 
 
 class Compiler:
-    def __init__(self, model: Decoder, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
+    def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
         self._sizes, self._kernels = sizes, kernels
         self._sharding = jax.sharding.make_single_device_sharding(device)
         self._model = jax.tree.map(lambda x: self._array(*x.shape, dtype=x.dtype), model)
@@ -71,12 +71,22 @@ class Compiler:
             state.hidden,
             self._array(bucket.packed_size),
         )
-        static = {"bucket": bucket, "kernels": self._kernels, "page_size": self._sizes.page_size}
+        static = {"bucket": bucket, "kernels": self._kernels}
         return self._program(bucket, programs.forward, args, (1, 2, 3, 4), static)
 
     def sample(self, rows: int, effort: Effort) -> Compiled:
         args = self._model, self.state.seats, self.state.seen, self.state.hidden
         return self._program((rows, effort), programs.sample, args, (1, 2), {"rows": rows, "effort": effort})
+
+    def propose(self, rows: int, effort: Effort) -> Compiled:
+        pools, table, seats, seen, hidden = self.state
+        args = self._model, pools, seats, table, seen, hidden
+        static = {"rows": rows, "effort": effort, "kernels": self._kernels}
+        return self._program(("propose", rows, effort), programs.propose, args, (1, 2), static)
+
+    def commit(self) -> Compiled:
+        args = self._model, self.state.pools, self._array(3)
+        return self._program("commit", programs.commit, args, (1,), {"kernels": self._kernels})
 
     def score_prompt(self) -> Compiled:
         args = self._model, self.state.hidden, self._array(2, programs.SCORED_AT_ONCE)
@@ -84,25 +94,27 @@ class Compiler:
 
     def take_seat(self) -> Compiled:
         pages = [self.state.pools[layer][name] for layer, name in self.paged]
-        args = (
-            pages,
-            self.state.table,
-            self.state.seats,
-            self._array(3 + settings.WIDTH + self._sizes.max_pages),
-        )
-        return self._program("take_seat", programs.take_seat, args, (0, 1, 2), {})
+        groups = tuple(self._model.paged_group(layer) for layer, _ in self.paged)
+        packed = self._array(seats.seating_size(1 + self._model.sidecar, self._sizes.max_pages))
+        args = pages, self.state.table, self.state.seats, packed
+        return self._program("take_seat", seats.take_seat, args, (0, 1, 2), {"groups": groups})
 
     def set_seen(self) -> Compiled:
         args = self.state.seen, self._array(), self._array(self.state.seen.shape[1])
-        return self._program("set_seen", programs.set_seen, args, (0,), {})
+        return self._program("set_seen", seats.set_seen, args, (0,), {})
 
     def everything(self) -> list[Callable[[], Compiled]]:
         buckets = self._sizes.buckets
         forwards = [functools.partial(self.forward, bucket) for bucket in buckets.all()]
+        speculates = self._model.drafts > 0
         samplers = [
-            functools.partial(self.sample, n, effort) for n in buckets.row_counts() for effort in Effort
+            functools.partial(program, rows, effort)
+            for program in ([self.sample, self.propose] if speculates else [self.sample])
+            for rows in buckets.row_counts()
+            for effort in Effort
         ]
-        return [*forwards, *samplers, self.score_prompt, self.take_seat, self.set_seen]
+        commits = [self.commit] if speculates and self._sizes.num_slots else []
+        return [*forwards, *samplers, *commits, self.score_prompt, self.take_seat, self.set_seen]
 
     def _program(
         self,
@@ -120,11 +132,11 @@ class Compiler:
     def _array(self, *shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
 
-    def _state_shapes(self, model: Decoder) -> DeviceState:
+    def _state_shapes(self, model: Model) -> DeviceState:
         sizes, array = self._sizes, self._array
-        seats, embedding = sizes.buckets.max_rows, model.embedding.kernel.get_value()
+        rows, embedding = sizes.buckets.max_rows, model.target.embedding.kernel.get_value()
         vocab_size, hidden_size = embedding.shape
-        units = {"paged": sizes.num_pages, "state": sizes.num_slots}
+        units = {"paged": sizes.num_pages, "state": sizes.num_slots, "seat": rows}
         return DeviceState(
             pools=[
                 {
@@ -133,14 +145,18 @@ class Compiler:
                 }
                 for caches in model.caches()
             ],
-            table=array(seats, sizes.max_pages),
-            seats=programs.Seats(
-                array(seats), array(seats), array(seats, dtype=bool), array(seats, settings.WIDTH)
+            table=array((1 + model.sidecar) * rows, sizes.max_pages),
+            seats=seats.Seats(
+                computed=array(rows),
+                window=array(rows, sizes.buckets.window),
+                num_drafts=array(rows),
+                accepted=array(rows),
+                slot=array(rows),
+                ended=array(rows, dtype=bool),
+                settings=array(rows, settings.WIDTH),
             ),
-            seen=array(seats, vocab_size),
+            seen=array(rows, vocab_size),
             hidden=programs.Hidden(
-                array(sizes.buckets.max_tokens, hidden_size, dtype=embedding.dtype),
-                array(seats),
-                array(seats),
+                array(sizes.buckets.max_tokens, hidden_size, dtype=embedding.dtype), array(rows), array(rows)
             ),
         )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 
-from hybridserve.models.decoder import Decoder
+from hybridserve.models.model import Model
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.runner.packing import Buckets
 from hybridserve.runner.programs import SCORED_AT_ONCE
@@ -24,7 +24,7 @@ class UnitBytes(NamedTuple):
     state: int
 
 
-def unit_bytes(model: Decoder) -> UnitBytes:
+def unit_bytes(model: Model) -> UnitBytes:
     caches = [cache for layer in model.caches() for cache in layer.values()]
     return UnitBytes(*(sum(c.nbytes for c in caches if c.kind == kind) for kind in ("paged", "state")))
 
@@ -36,13 +36,16 @@ def cpu_budget(units: UnitBytes, options: EngineOptions) -> int:
     return int(min(_CPU_BUDGET, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
 
 
-def working_bytes(model: Decoder, buckets: Buckets, max_pages: int) -> int:
+def working_bytes(model: Model, buckets: Buckets, max_pages: int) -> int:
     """An upper estimate of all that a step needs besides weights and pools."""
-    widest = max(leaf.shape[0] for leaf in jax.tree.leaves(model.blocks))
-    vocab_size, hidden_size = model.embedding.kernel.shape
+    widest = max(leaf.shape[0] for leaf in jax.tree.leaves(model.target.blocks))
+    vocab_size, hidden_size = model.target.embedding.kernel.shape
     activations = buckets.max_tokens * (widest + hidden_size) * 4 * 3
-    logits = max(buckets.max_rows, SCORED_AT_ONCE) * vocab_size * 4 * 6
-    per_seat = buckets.max_rows * (vocab_size + max_pages) * 4
+    logits = (
+        (max(buckets.max_rows, SCORED_AT_ONCE) * 6 + buckets.max_rows * 2 * model.drafts) * vocab_size * 4
+    )
+    seat_caches = sum(c.nbytes for layer in model.caches() for c in layer.values() if c.kind == "seat")
+    per_seat = buckets.max_rows * ((vocab_size + (1 + model.sidecar) * max_pages) * 4 + seat_caches)
     return activations + logits + per_seat + (256 << 20)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridserve.pallas_kernels.rows import NULL_SLOT
-from hybridserve.runner.plan import StepPlan
+from hybridserve.runner.plan import NewPage, StepPlan
 
 NO_SEAT = 1 << 30
 """Out of range, so that a scatter drops the rows that have it."""
@@ -20,25 +20,33 @@ class Bucket:
     tokens: int
     rows: int
     decode_only: bool
+    window: int = 1
+    pages_per_row: int = 1
+    """The most pages that a decode row gains in a step, in all groups."""
 
     @property
     def packed_size(self) -> int:
-        return 2 + 2 * self.tokens + _ROW_FIELDS * self.rows
+        return 2 + 2 * self.tokens + (_ROW_FIELDS + _NEW_PAGE_FIELDS * self.pages_per_row) * self.rows
 
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
     max_rows: int
     max_tokens: int
+    window: int = 1
+    pages_per_row: int = 1
 
     def row_counts(self) -> list[int]:
         return list(_sizes(1, self.max_rows))
 
+    def decoding(self, rows: int) -> Bucket:
+        return Bucket(rows * self.window, rows, True, self.window, self.pages_per_row)
+
+    def mixed(self, tokens: int) -> Bucket:
+        return Bucket(tokens, min(tokens, self.max_rows), False, self.window, self.pages_per_row)
+
     def all(self) -> list[Bucket]:
-        decodes = [Bucket(rows, rows, decode_only=True) for rows in self.row_counts()]
-        return decodes + [
-            Bucket(n, min(n, self.max_rows), decode_only=False) for n in _sizes(16, self.max_tokens)
-        ]
+        return [*map(self.decoding, self.row_counts()), *map(self.mixed, _sizes(16, self.max_tokens))]
 
 
 def _sizes(smallest: int, largest: int) -> Iterator[int]:
@@ -55,6 +63,8 @@ class Packed(NamedTuple):
 
     counts: Any
     """Decode rows, and all rows."""
+    new_pages: Any
+    """A column for each `NewPage`."""
     tokens: Any
     snapshot: Any
     seats: Any
@@ -63,19 +73,23 @@ class Packed(NamedTuple):
     contexts: Any
     read: Any
     write: Any
-    pages: Any
     sampled_seats: Any
     """The rows that need logits, moved to the front."""
     sampled_tokens: Any
 
 
-_ROW_FIELDS = len(Packed._fields) - 3
+_ROW_FIELDS = len(Packed._fields) - 4
+_NEW_PAGE_FIELDS = len(NewPage._fields)
 
 
 def unpack(packed: Any, bucket: Bucket) -> Packed:
-    split = 2 + 2 * bucket.tokens
-    per_token, per_row = packed[2:split].reshape(2, -1), packed[split:].reshape(_ROW_FIELDS, -1)
-    return Packed(packed[:2], *per_token, *per_row)
+    tokens_end = 2 + 2 * bucket.tokens
+    rows_end = tokens_end + _ROW_FIELDS * bucket.rows
+    per_token, per_row = (
+        packed[2:tokens_end].reshape(2, -1),
+        packed[tokens_end:rows_end].reshape(_ROW_FIELDS, -1),
+    )
+    return Packed(packed[:2], packed[rows_end:].reshape(_NEW_PAGE_FIELDS, -1), *per_token, *per_row)
 
 
 def pack(plan: StepPlan, bucket: Bucket) -> np.ndarray:
@@ -83,17 +97,18 @@ def pack(plan: StepPlan, bucket: Bucket) -> np.ndarray:
     view = unpack(packed, bucket)
     view.snapshot[:] = view.read[:] = view.write[:] = NULL_SLOT
     view.starts[:] = bucket.tokens
-    view.sampled_seats[:] = NO_SEAT
+    view.sampled_seats[:] = NewPage(*view.new_pages).seat[:] = NO_SEAT
+    if plan.new_pages:
+        view.new_pages.T[: len(plan.new_pages)] = plan.new_pages
 
     n = len(plan.decodes)
     view.counts[:] = n, n + len(plan.prefills)
     if n:
-        view.seats[:n], view.pages[:n], view.read[:n], view.write[:n] = zip(*plan.decodes, strict=True)
-        view.starts[:n] = view.sampled_tokens[:n] = np.arange(n)
-        view.lengths[:n] = 1
+        view.seats[:n], view.read[:n], view.write[:n] = zip(*plan.decodes, strict=True)
+        view.starts[:n] = view.sampled_tokens[:n] = bucket.window * np.arange(n)
         view.sampled_seats[:n] = view.seats[:n]
 
-    at = sampled = n
+    at, sampled = bucket.window * n, n
     for index, row in enumerate(plan.prefills, n):
         length = len(row.tokens)
         view.tokens[at : at + length] = row.tokens

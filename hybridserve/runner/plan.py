@@ -4,6 +4,7 @@ A request is known here by its seat: its index in the device's per-request array
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -38,17 +39,24 @@ class Seating(NamedTuple):
     seat: int
     sampling: Sampling
     tokens: list[int]
-    pages: tuple[int, ...]
-    copy: tuple[int, int] | None
-    """A page to copy, and where to."""
+    pages: list[tuple[int, ...]]
+    """Its table in each paged group."""
+    copies: list[tuple[int, int] | None]
+    """In each paged group, a page to copy, and where to."""
+
+
+class NewPage(NamedTuple):
+    group: int
+    seat: int
+    place: int
+    """Its index in the seat's table."""
+    page: int
 
 
 class DecodeRow(NamedTuple):
-    """The device knows the row's token and position, and whether its request has ended."""
+    """The device knows the row's token, drafts and position, and whether its request has ended."""
 
     seat: int
-    page: int
-    """The page that holds the row's position."""
     read: int
     write: int
 
@@ -67,7 +75,12 @@ class PrefillRow(NamedTuple):
 
 
 class StepPlan(NamedTuple):
+    """The device takes its parts in this order."""
+
+    commits: Sequence[tuple[int, int, int]]
+    """Each is a slot to read, a slot to write, and how many tokens of the first one's window to fold in."""
     seatings: list[Seating]
+    new_pages: list[NewPage]
     decodes: list[DecodeRow]
     prefills: list[PrefillRow]
 
@@ -84,6 +97,8 @@ class Scores(NamedTuple):
 class StepResult(NamedTuple):
     """Keyed by seat. A decode row whose request had ended on the device has no entry."""
 
-    tokens: dict[int, int]
-    scores: dict[int, Scores]
+    tokens: dict[int, list[int]]
+    """The drafts that were accepted, and one more token unless the request ended with those."""
+    drafts: dict[int, list[int]]
+    scores: dict[int, list[Scores]]
     prompt_scores: dict[int, list[Scores]]

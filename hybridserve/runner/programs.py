@@ -1,34 +1,26 @@
-"""The pure functions that run on the device. Each takes its state as donated arguments and returns it."""
+"""The pure functions that make a step. Each takes its state as donated arguments and returns it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from hybridserve.models.decoder import Decoder
+from hybridserve.models.drafters.base import Drafts, Tips
 from hybridserve.models.interface import Batch, Pools
+from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, locate_tokens
+from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows, locate_tokens
 from hybridserve.runner import sampling, settings
 from hybridserve.runner.packing import NO_SEAT, Bucket, unpack
-from hybridserve.runner.plan import Seating
+from hybridserve.runner.sampling import Effort
+from hybridserve.runner.seats import Seats
 
-ENDED = -1
-"""Stands for the token of a row whose request had already ended."""
+NOTHING = -1
+"""Pads a row's tokens and its drafts."""
 
 SCORED_AT_ONCE = 64
 """Prompt tokens whose logits exist at one time."""
-
-
-class Seats(NamedTuple):
-    """What the device knows of each request, so that the host can plan a step before the last has ended."""
-
-    computed: Int[Array, "seats"]
-    last_token: Int[Array, "seats"]
-    ended: Bool[Array, "seats"]
-    settings: Int[Array, "seats width"]
 
 
 class Hidden(NamedTuple):
@@ -39,40 +31,8 @@ class Hidden(NamedTuple):
     sampled_tokens: Int[Array, "seats"]
 
 
-def pack_seating(seating: Seating, max_pages: int) -> np.ndarray:
-    pages = np.zeros(max_pages, np.int32)
-    pages[: len(seating.pages)] = seating.pages
-    header = seating.seat, *(seating.copy or (0, 0))
-    return np.concatenate([header, settings.encode(seating.sampling), pages], dtype=np.int32)
-
-
-def take_seat(
-    pages: list[Array], table: Array, seats: Seats, packed: Array
-) -> tuple[list[Array], Array, Seats]:
-    (seat, source, target), row, own_pages = jnp.split(packed, [3, 3 + settings.WIDTH])
-    # The barrier ends each read before the write, which could otherwise cost a copy of the pool.
-    copies = jax.lax.optimization_barrier([pool[source] for pool in pages])
-    pages = [
-        jax.lax.dynamic_update_index_in_dim(p, copy, target, 0) for p, copy in zip(pages, copies, strict=True)
-    ]
-    seats = seats._replace(ended=seats.ended.at[seat].set(False), settings=seats.settings.at[seat].set(row))
-    return pages, table.at[seat].set(own_pages), seats
-
-
-def count_seen(seating: Seating, vocab_size: int) -> np.ndarray:
-    """A seat's row of `seen`, as `sampling.adjust` reads it."""
-    split = seating.sampling.prompt_length
-    seen = 2 * np.bincount(np.array(seating.tokens[split:], np.int32), minlength=vocab_size).astype(np.int32)
-    seen[seating.tokens[:split]] += 1
-    return seen
-
-
-def set_seen(seen: Array, seat: Array, row: Array) -> Array:
-    return seen.at[seat].set(row)
-
-
 def forward(
-    model: Decoder,
+    model: Model,
     pools: Pools,
     table: Array,
     seats: Seats,
@@ -81,35 +41,44 @@ def forward(
     *,
     bucket: Bucket,
     kernels: Kernels,
-    page_size: int,
 ) -> tuple[Pools, Array, Seats, Hidden, Array]:
     """Its last result is only something to wait on: no later program consumes it."""
     step = unpack(packed, bucket)
-    num_decodes, num_rows = step.counts
-    decodes = jnp.arange(bucket.rows) < num_decodes
-    ended = decodes & seats.ended[step.seats]
-    lengths = jnp.where(ended, 0, step.lengths)
-    contexts = jnp.where(decodes, seats.computed[step.seats], step.contexts)
-    live_seats = jnp.where(lengths > 0, step.seats, NO_SEAT)
-    table = table.at[jnp.where(decodes, live_seats, NO_SEAT), contexts // page_size].set(
-        step.pages, mode="drop"
-    )
+    group, owner, place, page = step.new_pages
+    table = table.at[seats.table_rows(owner, group), place].set(page, mode="drop")
 
-    rows = Rows(num_decodes, num_rows, step.starts, lengths, bucket.decode_only)
+    (num_decodes, num_rows), seat = step.counts, step.seats
+    decodes, computed = jnp.arange(bucket.rows) < num_decodes, seats.computed[seat]
+    contexts = jnp.where(decodes, computed, step.contexts)
+    # A request's last token is sampled, but never computed.
+    room = settings.decode(seats.settings[seat]).max_length[:, 0] - 1 - computed
+    windows = jnp.where(seats.ended[seat], 0, jnp.minimum(1 + seats.num_drafts[seat], room))
+    lengths = jnp.where(decodes, windows, step.lengths)
+    read, write = step.read, step.write
+    if model.has_cache("seat"):  # what a seat holds is of use only to a row that goes on from it
+        read, write = jnp.where((contexts == computed) & (contexts > 0), seat, NULL_SLOT), seat
+    read, write = (jnp.where(lengths > 0, slots, NULL_SLOT) for slots in (read, write))
+
+    rows = Rows(num_decodes, num_rows, step.starts, lengths, bucket.decode_only, bucket.window)
     located = locate_tokens(rows, bucket.tokens)
-    first_tokens = jnp.where(decodes, seats.last_token[step.seats], step.tokens[: bucket.rows])
-    read, write = (jnp.where(ended, NULL_SLOT, slots) for slots in (step.read, step.write))
     batch = Batch(
-        tokens=step.tokens.at[: bucket.rows].set(first_tokens),
+        tokens=jnp.where(decodes[located.row], seats.window[seat[located.row], located.offset], step.tokens),
         positions=contexts[located.row] + located.offset,
         rows=rows,
-        table=PageTable(table, step.seats, contexts),
+        table=PageTable(table, seat, contexts),
         slots=StateSlots(read, write, step.snapshot),
         kernels=kernels,
+        accepted=seats.accepted[seat],
     )
-    vectors, pools = model(pools, batch)
+    vectors, pools = model(pools, batch, seats.table_rows(seat, int(model.sidecar)))
 
-    seats = seats._replace(computed=seats.computed.at[live_seats].set(contexts + lengths, mode="drop"))
+    # So far only a window's first token stands. `sample` adds the drafts that it accepts.
+    seats = seats.put(
+        jnp.where(lengths > 0, seat, NO_SEAT),
+        computed=contexts + jnp.where(decodes, 1, lengths),
+        accepted=decodes.astype(jnp.int32),
+        slot=write,
+    )
     hidden = Hidden(
         hidden.vectors.at[: bucket.tokens].set(vectors),
         jnp.full_like(hidden.sampled_seats, NO_SEAT).at[: bucket.rows].set(step.sampled_seats),
@@ -119,30 +88,97 @@ def forward(
 
 
 def sample(
-    model: Decoder, seats: Seats, seen: Array, hidden: Hidden, *, rows: int, effort: sampling.Effort
-) -> tuple[Seats, Array, Array, sampling.ScoreArrays | None]:
-    seat = hidden.sampled_seats[:rows]
-    seat = jnp.where(seats.ended[seat], NO_SEAT, seat)
-    own = settings.decode(seats.settings[seat])
-    lengths = seats.computed[seat][:, None]
-    logits = model.logits(hidden.vectors[hidden.sampled_tokens[:rows]])
+    model: Model, seats: Seats, seen: Array, hidden: Hidden, *, rows: int, effort: Effort
+) -> tuple[Seats, Array, Int[Array, "2 rows W"], sampling.ScoreArrays | None]:
+    """Draws along each window as if there were no drafts, for as long as the drafts foretold the draws.
 
-    scores = None
-    if effort is sampling.Effort.ARGMAX:
-        tokens = jnp.argmax(logits, axis=1)
-    else:
-        tokens = sampling.draw(sampling.adjust(logits, own, seen[seat], lengths), own, lengths, effort)
-        scores = sampling.score(logits, tokens)
-        seen = seen.at[seat, tokens].add(2, mode="drop")
-
-    ends = jnp.any((own.stop_tokens == tokens[:, None]) | (lengths + 1 >= own.max_length), axis=1)
-    seats = seats._replace(
-        last_token=seats.last_token.at[seat].set(tokens, mode="drop"),
-        ended=seats.ended.at[seat].set(ends, mode="drop"),
+    Returns the tokens and the drafts as one array, and scores that are [W, rows, ...].
+    """
+    seat, window = _live_seats(seats, hidden, rows), 1 + model.drafts
+    own, offsets = settings.decode(seats.settings[seat]), jnp.arange(window)
+    drafts = jnp.where(
+        offsets < seats.num_drafts[seat][:, None], jnp.roll(seats.window[seat], -1, axis=1), NOTHING
     )
-    return seats, seen, jnp.where(seat == NO_SEAT, ENDED, tokens), scores
+    vectors = hidden.vectors[offsets[:, None] + hidden.sampled_tokens[:rows]]
+    logits = model.target.logits(vectors.reshape(window * rows, -1)).reshape(window, rows, -1)
+    computed = seats.computed[seat]
+
+    def draw(carry: tuple[Array, ...], place: tuple[Array, ...]) -> tuple[tuple[Array, ...], Any]:
+        (seen, goes_on, ended), (offset, logits, draft) = carry, place
+        lengths, scores = (computed + offset)[:, None], None
+        tokens = sampling.choose(logits, own, seen[seat], lengths, effort)
+        if effort is not Effort.ARGMAX:
+            scores = sampling.score(logits, tokens)
+            seen = seen.at[jnp.where(goes_on, seat, NO_SEAT), tokens].add(2, mode="drop")
+        ended |= goes_on & jnp.any(
+            (own.stop_tokens == tokens[:, None]) | (lengths + 1 >= own.max_length), axis=1
+        )
+        return (seen, goes_on & ~ended & (tokens == draft), ended), (
+            jnp.where(goes_on, tokens, NOTHING),
+            scores,
+        )
+
+    start = seen, seat != NO_SEAT, jnp.zeros(rows, bool)
+    unroll = window == 1 or effort is Effort.ARGMAX
+    (seen, _, ended), (tokens, scores) = jax.lax.scan(draw, start, (offsets, logits, drafts.T), unroll=unroll)
+    further = jnp.sum(tokens[1:] != NOTHING, axis=0)
+    seats = seats.put(
+        seat,
+        computed=computed + further,
+        accepted=seats.accepted[seat] + further,
+        window=tokens[further, jnp.arange(rows), None],
+        ended=ended,
+    )
+    return seats, seen, jnp.stack([tokens.T, drafts]), scores
 
 
-def score_prompt(model: Decoder, hidden: Hidden, pairs: Int[Array, "2 scored"]) -> sampling.ScoreArrays:
+def propose(
+    model: Model,
+    pools: Pools,
+    seats: Seats,
+    table: Array,
+    seen: Array,
+    hidden: Hidden,
+    *,
+    rows: int,
+    effort: Effort,
+    kernels: Kernels,
+) -> tuple[Pools, Seats]:
+    """Drafts for the requests that `sample` has just served."""
+    seat = _live_seats(seats, hidden, rows)
+    own, computed, live = settings.decode(seats.settings[seat]), seats.computed[seat], seat != NO_SEAT
+
+    def choose(logits: Array, index: Array, drafts: Drafts) -> Array:
+        earlier = jnp.where(jnp.arange(model.drafts) < index, drafts, settings.NO_TOKEN)
+        counts = seen[seat].at[jnp.arange(rows)[:, None], earlier].add(2, mode="drop")
+        return sampling.choose(logits, own, counts, (computed + 1 + index)[:, None], effort)
+
+    tips = Tips(
+        tokens=seats.window[seat, 0],
+        table=PageTable(table, seats.table_rows(jnp.where(live, seat, 0), int(model.sidecar)), computed),
+        slots=jnp.where(live, seats.slot[seat], NULL_SLOT),
+        accepted=seats.accepted[seat],
+        wanted=jnp.where(live, jnp.minimum(own.max_length[:, 0] - 1 - computed, model.drafts), 0),
+        most=model.drafts,
+        kernels=kernels,
+        choose=choose,
+    )
+    drafts, counts, pools = model.propose(pools, tips)
+    window = jnp.concatenate([tips.tokens[:, None], drafts], axis=1)
+    return pools, seats.put(seat, window=window, num_drafts=counts)
+
+
+def commit(model: Model, pools: Pools, packed: Int[Array, "3"], *, kernels: Kernels) -> Pools:
+    """Runs one of a plan's commits."""
+    read, write, tokens = packed[:, None]
+    return model.commit(pools, Windows(jnp.int32(1), tokens, jnp.zeros_like(tokens), read, write), kernels)
+
+
+def score_prompt(model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"]) -> sampling.ScoreArrays:
     """`pairs` holds indices on the step's token axis, and the token that follows each."""
-    return sampling.score(model.logits(hidden.vectors[pairs[0]]), pairs[1])
+    return sampling.score(model.target.logits(hidden.vectors[pairs[0]]), pairs[1])
+
+
+def _live_seats(seats: Seats, hidden: Hidden, rows: int) -> Int[Array, "rows"]:
+    seat = hidden.sampled_seats[:rows]
+    return jnp.where(seats.ended[seat], NO_SEAT, seat)

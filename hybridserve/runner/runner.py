@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hybridserve.models.decoder import Decoder
+from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.runner import programs
 from hybridserve.runner.compiler import Compiler, DeviceState, Sizes
 from hybridserve.runner.packing import pack
 from hybridserve.runner.plan import Scores, Seating, StepPlan, StepResult
+from hybridserve.runner.programs import NOTHING, SCORED_AT_ONCE
 from hybridserve.runner.sampling import Effort, ScoreArrays, effort_for
+from hybridserve.runner.seats import count_seen, pack_seating
 
 
 class Launched(NamedTuple):
@@ -29,11 +30,20 @@ class Launched(NamedTuple):
 
     def result(self) -> StepResult:
         """Waits for the device."""
-        result = StepResult({}, {}, {})
-        sampled = zip(self.sampled_seats, np.asarray(self.tokens).tolist(), strict=False)
-        result.tokens.update((seat, token) for seat, token in sampled if token != programs.ENDED)
+        result, sampled = StepResult({}, {}, {}, {}), np.asarray(self.tokens).tolist()
+        for by_seat, rows in zip(
+            (result.tokens, result.drafts), sampled if self.sampled_seats else (), strict=False
+        ):
+            for seat, row in zip(self.sampled_seats, rows, strict=False):
+                if row[0] != NOTHING:
+                    by_seat[seat] = row[: row.index(NOTHING)] if row[-1] == NOTHING else row
         if self.scores is not None:
-            result.scores.update(zip(self.sampled_seats, _by_row(self.scores), strict=False))
+            by_offset = [
+                _by_row(ScoreArrays(*own)) for own in zip(*map(np.asarray, self.scores), strict=True)
+            ]
+            result.scores.update(
+                zip(self.sampled_seats, map(list, zip(*by_offset, strict=True)), strict=False)
+            )
         scored = itertools.chain.from_iterable(map(_by_row, self.prompt_scores))
         for seat, scores in zip(self.scored_seats, scored, strict=False):
             result.prompt_scores.setdefault(seat, []).append(scores)
@@ -45,7 +55,7 @@ def _by_row(arrays: ScoreArrays) -> list[Scores]:
 
 
 class Runner:
-    def __init__(self, model: Decoder, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
+    def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
         self.model, self.sizes, self.kernels, self.device = model, sizes, kernels, device
         self.compiler = Compiler(model, sizes, kernels, device)
         self.state: DeviceState = jax.tree.map(
@@ -56,6 +66,11 @@ class Runner:
         self._wants_scores: dict[int, bool] = {}
 
     def launch(self, plan: StepPlan) -> Launched:
+        for commit in plan.commits:
+            pools = self.compiler.commit()(self.model, self.state.pools, np.array(commit, np.int32))
+            self.state = self.state._replace(pools=pools)
+        if not (plan.decodes or plan.prefills):
+            return Launched([], (), None, [], [])
         for seating in plan.seatings:
             self._seat(seating)
         finished = self._forward(plan)
@@ -64,6 +79,8 @@ class Runner:
         scored_seats, prompt_scores = self._score_prompts(plan)
         for array in jax.tree.leaves((tokens, scores, prompt_scores)):
             array.copy_to_host_async()
+        if seats and self.model.drafts:  # last, so that the host has its tokens while the device drafts
+            self._propose(seats)
         return Launched(seats, tokens, scores, scored_seats, prompt_scores)
 
     def close(self) -> None:
@@ -73,21 +90,19 @@ class Runner:
     def _seat(self, seating: Seating) -> None:
         state, paged = self.state, self.compiler.paged
         pages = [state.pools[layer][name] for layer, name in paged]
-        packed = programs.pack_seating(seating, self.sizes.max_pages)
+        packed = pack_seating(seating, self.sizes.max_pages)
         pages, table, seats = self.compiler.take_seat()(pages, state.table, state.seats, packed)
         for (layer, name), pool in zip(paged, pages, strict=True):
             state.pools[layer][name] = pool
         seen = state.seen
         if seating.sampling.penalised:  # other requests multiply their stale counts by zero
-            seen = self.compiler.set_seen()(
-                seen, np.int32(seating.seat), programs.count_seen(seating, seen.shape[1])
-            )
+            seen = self.compiler.set_seen()(seen, np.int32(seating.seat), count_seen(seating, seen.shape[1]))
         self.state = state._replace(table=table, seats=seats, seen=seen)
         self._efforts[seating.seat] = effort_for(seating.sampling)
         self._wants_scores[seating.seat] = seating.sampling.logprobs is not None
 
     def _forward(self, plan: StepPlan) -> jax.Array:
-        tokens = len(plan.decodes) + sum(len(row.tokens) for row in plan.prefills)
+        tokens = len(plan.decodes) * self.sizes.buckets.window + sum(len(row.tokens) for row in plan.prefills)
         bucket = next(b for b in self._buckets if b.tokens >= tokens and b.decode_only == (not plan.prefills))
         pools, table, seats, seen, hidden = self.state
         run = self.compiler.forward(bucket)
@@ -99,20 +114,30 @@ class Runner:
 
     def _sample(self, sampled: list[int]) -> tuple[jax.Array, ScoreArrays | None]:
         state = self.state
-        rows = next(count for count in self._row_counts if count >= len(sampled))
-        run = self.compiler.sample(rows, max(map(self._efforts.__getitem__, sampled)))
+        run = self.compiler.sample(*self._sampler_for(sampled))
         seats, seen, tokens, scores = run(self.model, state.seats, state.seen, state.hidden)
         self.state = state._replace(seats=seats, seen=seen)
         return tokens, scores if any(map(self._wants_scores.__getitem__, sampled)) else None
 
+    def _propose(self, sampled: list[int]) -> None:
+        pools, table, seats, seen, hidden = self.state
+        pools, seats = self.compiler.propose(*self._sampler_for(sampled))(
+            self.model, pools, seats, table, seen, hidden
+        )
+        self.state = self.state._replace(pools=pools, seats=seats)
+
+    def _sampler_for(self, sampled: list[int]) -> tuple[int, Effort]:
+        rows = next(count for count in self._row_counts if count >= len(sampled))
+        return rows, max(map(self._efforts.__getitem__, sampled))
+
     def _score_prompts(self, plan: StepPlan) -> tuple[list[int], list[ScoreArrays]]:
         seats: list[int] = []
         pairs: list[tuple[int, int]] = []
-        at = len(plan.decodes)
+        at = len(plan.decodes) * self.sizes.buckets.window
         for row in plan.prefills:
             seats += [row.seat] * len(row.targets)
             pairs += enumerate(row.targets, at)
             at += len(row.tokens)
-        pairs += [(0, 0)] * (-len(pairs) % programs.SCORED_AT_ONCE)
-        slices = np.array(pairs, np.int32).reshape(-1, programs.SCORED_AT_ONCE, 2)
+        pairs += [(0, 0)] * (-len(pairs) % SCORED_AT_ONCE)
+        slices = np.array(pairs, np.int32).reshape(-1, SCORED_AT_ONCE, 2)
         return seats, [self.compiler.score_prompt()(self.model, self.state.hidden, part.T) for part in slices]

@@ -55,6 +55,15 @@ def score(logits: Logits, tokens: Int[Array, "rows"]) -> ScoreArrays:
     return ScoreArrays((chosen - normaliser)[:, 0], rank, top_tokens, values - normaliser)
 
 
+def choose(
+    logits: Logits, settings: Settings, seen: Int[Array, "rows vocab"], lengths: Array, effort: Effort
+) -> Int[Array, "rows"]:
+    """The token that follows the first `lengths` of each request."""
+    if effort is Effort.ARGMAX:
+        return jnp.argmax(logits, axis=1)
+    return draw(adjust(logits, settings, seen, lengths), settings, lengths, effort)
+
+
 def adjust(logits: Logits, settings: Settings, seen: Int[Array, "rows vocab"], lengths: Array) -> Logits:
     """Applies the bias, the penalties and `min_tokens`.
 

@@ -9,9 +9,17 @@ from jaxtyping import Array, Float
 from hybridserve.models.config import DeltaConfig, Formats, ModelConfig
 from hybridserve.models.interface import Batch, Cache, LayerPools
 from hybridserve.models.layers.basic import Linear, RMSNorm, silu_gated
+from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels import causal_conv, gated_delta_decode, gated_delta_prefill
-from hybridserve.pallas_kernels.dispatch import Use
+from hybridserve.pallas_kernels import (
+    causal_conv,
+    causal_conv_verify,
+    gated_delta_decode,
+    gated_delta_prefill,
+    gated_delta_verify,
+)
+from hybridserve.pallas_kernels.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.rows import Windows
 from hybridserve.pallas_kernels.shapes import ConvShape, DeltaShape
 
 
@@ -19,8 +27,11 @@ class GatedDeltaNet(nnx.Module):
     def __init__(self, name: str, config: DeltaConfig, model: ModelConfig, formats: Formats) -> None:
         heads, values = config.value_heads, config.value_heads * config.value_dim
         channels = 2 * config.key_heads * config.key_dim + values
-        self.shape = DeltaShape(config.key_heads, heads, config.key_dim, config.value_dim, formats.dtype)
-        self.conv_shape = ConvShape(channels, config.conv_width, formats.dtype)
+        self.shape = DeltaShape(
+            config.key_heads, heads, config.key_dim, config.value_dim, formats.dtype, formats.window
+        )
+        self.conv_shape = ConvShape(channels, config.conv_width, formats.dtype, formats.window)
+        self.unfolded = WindowInputs(formats.window, channels + 2 * heads) if formats.window > 1 else None
         widths = {"qkv": channels, "z": values, "b": heads, "a": heads}
         self.project = Linear(
             model.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}, formats.dtype
@@ -37,46 +48,94 @@ class GatedDeltaNet(nnx.Module):
         self.out = Linear(values, {f"{name}.out_proj": model.hidden_size}, formats.dtype)
 
     def caches(self) -> dict[str, Cache]:
-        return {
+        caches = {
             "conv": Cache("state", self.conv_shape.state, self.conv_shape.dtype),
             "delta": Cache("state", self.shape.state, "float32"),
         }
+        if self.unfolded:
+            caches["window"] = Cache("state", self.unfolded.slot_shape, self.shape.dtype)
+        return caches
 
     def ops(self) -> list[Use]:
-        return [
-            (causal_conv.OP, self.conv_shape),
-            (gated_delta_decode.OP, self.shape),
-            (gated_delta_prefill.OP, self.shape),
-        ]
+        decoding: list[Use] = [(gated_delta_decode.OP, self.shape)]
+        if self.unfolded:
+            decoding = [(causal_conv_verify.OP, self.conv_shape), (gated_delta_verify.OP, self.shape)]
+        return [(causal_conv.OP, self.conv_shape), *decoding, (gated_delta_prefill.OP, self.shape)]
 
     def __call__(
         self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch
     ) -> tuple[Float[Array, "T hidden"], LayerPools]:
-        shape, num_tokens = self.shape, len(x)
         qkv, z, b, a = self.project.parts(x)
-        convolve = batch.kernels(causal_conv.OP, self.conv_shape)
-        conv, qkv = convolve(pools["conv"], qkv, self.taps[...], batch.rows, batch.slots)
+        mix = self._mix_with_windows if self.unfolded else self._mix
+        out, pools = mix(qkv, b, a, pools, batch)
+        return self.out(silu_gated(self.norm(out).reshape(len(x), -1), z)), pools
 
+    def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
+        assert self.unfolded
+        shape = len(windows.read), self.unfolded.window, self.unfolded.width
+        return self._verify(jnp.zeros(shape, self.shape.dtype), pools, windows, kernels)[1]
+
+    def _mix(
+        self, qkv: Array, b: Array, a: Array, pools: LayerPools, batch: Batch
+    ) -> tuple[Array, LayerPools]:
+        places = batch.rows, batch.slots
+        conv, qkv = batch.kernels(causal_conv.OP, self.conv_shape)(
+            pools["conv"], qkv, self.taps[...], *places
+        )
+        inputs = self._delta_inputs(qkv, b, a)
+        delta, out = batch.kernels(gated_delta_decode.OP, self.shape)(pools["delta"], *inputs, *places)
+        if not batch.rows.decode_only:
+            delta, prefilled = batch.kernels(gated_delta_prefill.OP, self.shape)(delta, *inputs, *places)
+            out = _joined(out, prefilled, batch)
+        return out, {"conv": conv, "delta": delta}
+
+    def _mix_with_windows(
+        self, qkv: Array, b: Array, a: Array, pools: LayerPools, batch: Batch
+    ) -> tuple[Array, LayerPools]:
+        fresh = jnp.concatenate([batch.in_windows(x) for x in (qkv, b, a)], axis=-1)
+        out, pools = self._verify(fresh, pools, batch.windows(), batch.kernels)
+        out = out.reshape(-1, *out.shape[2:])
+        if batch.rows.decode_only:
+            return out, pools
+        places = batch.prefills()
+        conv, qkv = batch.kernels(causal_conv.OP, self.conv_shape)(
+            pools["conv"], qkv, self.taps[...], *places
+        )
+        inputs = self._delta_inputs(qkv, b, a)
+        delta, prefilled = batch.kernels(gated_delta_prefill.OP, self.shape)(pools["delta"], *inputs, *places)
+        return _joined(out, prefilled, batch), pools | {"conv": conv, "delta": delta}
+
+    def _verify(
+        self, fresh: Float[Array, "R W width"], pools: LayerPools, windows: Windows, kernels: Kernels
+    ) -> tuple[Array, LayerPools]:
+        assert self.unfolded
+        both = jnp.concatenate([self.unfolded.load(pools["window"], windows.read), fresh], axis=1)
+        # Writing from behind the barrier ends the read first. Side by side, they would copy the pool.
+        both = jax.lax.optimization_barrier(both)
+        window = self.unfolded.store(pools["window"], windows.write, both[:, self.unfolded.window :])
+        channels = self.conv_shape.channels
+        qkv, b, a = jnp.split(both, [channels, channels + self.shape.value_heads], axis=-1)
+        conv, qkv = kernels(causal_conv_verify.OP, self.conv_shape)(
+            pools["conv"], qkv, self.taps[...], windows
+        )
+        inputs = self._delta_inputs(qkv, b, a)
+        delta, out = kernels(gated_delta_verify.OP, self.shape)(pools["delta"], *inputs, windows)
+        return out, {"conv": conv, "delta": delta, "window": window}
+
+    def _delta_inputs(self, qkv: Array, b: Array, a: Array) -> tuple[Array, ...]:
+        shape, tokens = self.shape, qkv.shape[:-1]
         keys = shape.key_heads * shape.key_dim
         q, k, v = jnp.split(qkv, [keys, 2 * keys], axis=-1)
-        q = _scaled_to(q.reshape(num_tokens, shape.key_heads, -1), shape.key_dim**-0.5)
-        k = _scaled_to(k.reshape(num_tokens, shape.key_heads, -1), 1.0)
-        v = v.reshape(num_tokens, shape.value_heads, -1)
+        q = _scaled_to(q.reshape(*tokens, shape.key_heads, -1), shape.key_dim**-0.5)
+        k = _scaled_to(k.reshape(*tokens, shape.key_heads, -1), 1.0)
         g = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(a.astype(jnp.float32) + self.step_bias[...])
-        beta = jax.nn.sigmoid(b.astype(jnp.float32))
+        return q, k, v.reshape(*tokens, shape.value_heads, -1), g, jax.nn.sigmoid(b.astype(jnp.float32))
 
-        delta, out = self._delta_rule(pools["delta"], (q, k, v, g, beta), batch)
-        out = silu_gated(self.norm(out).reshape(num_tokens, -1), z)
-        return self.out(out), {"conv": conv, "delta": delta}
 
-    def _delta_rule(self, pool: Array, inputs: tuple[Array, ...], batch: Batch) -> tuple[Array, Array]:
-        rows = batch.rows
-        pool, decoded = batch.kernels(gated_delta_decode.OP, self.shape)(pool, *inputs, rows, batch.slots)
-        if rows.decode_only:
-            return pool, decoded
-        pool, out = batch.kernels(gated_delta_prefill.OP, self.shape)(pool, *inputs, rows, batch.slots)
-        decoded = jnp.pad(decoded, ((0, len(out) - len(decoded)), (0, 0), (0, 0)))
-        return pool, jnp.where((jnp.arange(len(out)) < rows.num_decodes)[:, None, None], decoded, out)
+def _joined(decoded: Array, prefilled: Array, batch: Batch) -> Array:
+    decoded = jnp.pad(decoded, ((0, len(prefilled) - len(decoded)), (0, 0), (0, 0)))
+    is_decode = jnp.arange(len(prefilled)) < batch.rows.num_decodes * batch.rows.window
+    return jnp.where(is_decode[:, None, None], decoded, prefilled)
 
 
 def _taps_first(stored: np.ndarray) -> np.ndarray:

@@ -60,7 +60,7 @@ def test_a_start_that_one_group_lacks_is_refused(behind, monkeypatch):
 )
 def test_resume_rejects_data_that_does_not_fit_its_position(position, pages, state):
     with pytest.raises(InvariantError):
-        Resume(position, pages, state, BLOCK)
+        Resume(position, (pages,), state, BLOCK)
 
 
 def test_a_prefix_is_invisible_until_its_step_has_finished():

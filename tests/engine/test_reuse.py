@@ -1,4 +1,4 @@
-"""Reuse is exact to the token, through a real tokenizer and chat template."""
+"""Reuse is exact to the token, through a real tokenizer and chat template, with MTP on as off."""
 
 import logging
 import random
@@ -8,10 +8,10 @@ import pytest
 from hybridserve import SamplingParams
 from hybridserve.cli.conversation import as_message
 from scripts.fixtures import corpus
-from tests.engines import assert_equal_cold, engine, on_worker_of, random_tokens
+from tests.engines import assert_equal_cold, engine, for_models, random_tokens
 from tests.recorded import greedy, ids
 
-pytestmark = on_worker_of("recall")
+pytestmark = for_models("recall", "recall+mtp1")
 
 NOTES = corpus.notes(random.Random(0), 10)
 SYSTEM = corpus.system_message(NOTES)
@@ -28,8 +28,8 @@ def last_opener(llm, output):
     return max(at for at, token in enumerate(output.prompt_token_ids) if token == think)
 
 
-def test_raw_prompts_recompute_one_token_at_most():
-    llm, prompt = engine("recall"), random_tokens(37, 0)
+def test_raw_prompts_recompute_one_token_at_most(name):
+    llm, prompt = engine(name), random_tokens(37, 0)
     first, again = (llm.generate(ids(prompt), greedy(9))[0] for _ in range(2))
     (longer,) = llm.generate(ids(prompt + first.outputs[0].token_ids + [9, 9]), greedy(3))
     assert [output.num_cached_tokens for output in (first, again, longer)] == [0, 36, 45]
@@ -39,8 +39,8 @@ def test_raw_prompts_recompute_one_token_at_most():
 
 
 @pytest.mark.parametrize("ending", [{}, {"stop": "</think>"}], ids=["end_token", "stop_string"])
-def test_a_reply_that_ends_unforeseen_can_be_continued(ending):
-    llm = engine("recall")
+def test_a_reply_that_ends_unforeseen_can_be_continued(name, ending):
+    llm = engine(name)
     text = llm.get_tokenizer().apply_chat_template(
         [SYSTEM, corpus.question(next(iter(NOTES)))], tokenize=False, add_generation_prompt=True
     )
@@ -49,28 +49,28 @@ def test_a_reply_that_ends_unforeseen_can_be_continued(ending):
     (second,) = llm.generate(ids([*seen, 205]), greedy(3))
     assert first.outputs[0].finish_reason == "stop"
     assert second.num_cached_tokens == len(seen) - 1
-    assert_equal_cold("recall", [second])
+    assert_equal_cold(name, [second])
 
 
 @pytest.mark.parametrize("template", [None, THINKING_OFF], ids=["thinking", "not_thinking"])
 @pytest.mark.parametrize("slots", [4, 200])
-def test_each_of_ten_turns_resumes_at_the_last_think_opener(template, slots):
-    llm, messages, outputs = engine("recall", slots=slots), [SYSTEM], []
-    for name, code in NOTES.items():
-        messages.append(corpus.question(name))
+def test_each_of_ten_turns_resumes_at_the_last_think_opener(name, template, slots):
+    llm, messages, outputs = engine(name, slots=slots), [SYSTEM], []
+    for animal, code in NOTES.items():
+        messages.append(corpus.question(animal))
         (output,) = llm.chat(messages, PARAMS, chat_template_kwargs=template)
         assert output.num_cached_tokens == (last_opener(llm, outputs[-1]) if outputs else 0)
-        assert template or output.outputs[0].text.endswith(f"It is {name} {code}.")
+        assert template or output.outputs[0].text.endswith(f"It is {animal} {code}.")
         messages.append(as_message(output.outputs[0].text))
         outputs.append(output)
     assert outputs[0].prompt.endswith("</think>\n\n" if template else "<think>\n")
-    assert_equal_cold("recall", outputs[-2:])
+    assert_equal_cold(name, outputs[-2:])
 
 
 @pytest.mark.parametrize("slots", [4, 200])
-def test_a_question_after_three_tool_calls_resumes_at_the_first_opener(slots):
-    llm, tools = engine("recall", slots=slots), [corpus.LOOKUP_TOOL]
-    unknown = next(name for name in corpus.NAMES if name not in NOTES)
+def test_a_question_after_three_tool_calls_resumes_at_the_first_opener(name, slots):
+    llm, tools = engine(name, slots=slots), [corpus.LOOKUP_TOOL]
+    unknown = next(animal for animal in corpus.NAMES if animal not in NOTES)
     call = {"function": {"name": "lookup", "arguments": f'{{"name": "{unknown}"}}'}}
     messages = [SYSTEM, {"role": "user", "content": f"Look up {unknown}."}]
     outputs = llm.chat(messages, PARAMS, tools=tools)
@@ -86,38 +86,38 @@ def test_a_question_after_three_tool_calls_resumes_at_the_first_opener(slots):
     first = outputs[0]
     assert outputs[1].num_cached_tokens == len(first.prompt_token_ids) + len(first.outputs[0].token_ids) - 1
     assert outputs[-1].num_cached_tokens == last_opener(llm, first)
-    assert_equal_cold("recall", outputs[1:])
+    assert_equal_cold(name, outputs[1:])
 
 
 @pytest.mark.parametrize("tokens", [100, 300, 500])
-def test_a_second_chat_reuses_all_of_a_shared_system_prompt(tokens):
-    llm = engine("recall")
+def test_a_second_chat_reuses_all_of_a_shared_system_prompt(name, tokens):
+    llm = engine(name)
     system = {"role": "system", "content": "Notes:" + " otter 482." * (tokens // 6)}
     questions = corpus.question("otter"), {"role": "user", "content": "Look up lynx."}
     first, second = (llm.chat([system, question], greedy(2))[0] for question in questions)
     system_tokens = llm.get_tokenizer().apply_chat_template([system], tokenize=True, return_dict=False)
     assert first.num_cached_tokens == 0
     assert second.num_cached_tokens >= len(system_tokens) >= tokens
-    assert_equal_cold("recall", [second])
+    assert_equal_cold(name, [second])
 
 
 @pytest.mark.parametrize("tokens", [100, 300, 500])
-def test_raw_prompts_with_a_shared_start_hit_by_the_third(tokens):
-    llm, shared = engine("recall"), random_tokens(tokens, 0)
+def test_raw_prompts_with_a_shared_start_hit_by_the_third(name, tokens):
+    llm, shared = engine(name), random_tokens(tokens, 0)
     outputs = [llm.generate(ids([*shared, n, n]), greedy(2))[0] for n in (10, 11, 12)]
     assert outputs[1].cache.group_hits == {"attention": tokens, "recurrent": 0}
     assert outputs[2].num_cached_tokens == tokens
-    assert_equal_cold("recall", outputs[2:])
+    assert_equal_cold(name, outputs[2:])
 
 
-def test_samples_of_one_request_share_its_prefill():
-    llm = engine("recall")
+def test_samples_of_one_request_share_its_prefill(name):
+    llm = engine(name)
     llm.generate(ids(random_tokens(40, 0)), SamplingParams(n=6, max_tokens=3))
     assert llm.stats().cached_tokens == 5 * 39
 
 
-def test_salts_keep_tenants_apart():
-    llm, prompt = engine("recall"), random_tokens(40, 0)
+def test_salts_keep_tenants_apart(name):
+    llm, prompt = engine(name), random_tokens(40, 0)
     together = llm.generate([ids(prompt, cache_salt=salt) for salt in ("a", "b", None)], greedy(2))
     later = [llm.generate(ids(prompt, cache_salt=salt), greedy(2))[0] for salt in ("c", "a", None)]
     chats = [llm.chat([SYSTEM, corpus.question("yak")], greedy(2), cache_salt=salt)[0] for salt in "xyx"]
@@ -125,15 +125,15 @@ def test_salts_keep_tenants_apart():
     assert [output.num_cached_tokens > 0 for output in chats] == [False, False, True]
 
 
-def test_mode_none_says_that_it_reuses_nothing(caplog):
+def test_mode_none_says_that_it_reuses_nothing(name, caplog):
     with caplog.at_level(logging.WARNING, "hybridserve"):
-        llm = engine("recall", mamba_cache_mode="none")
+        llm = engine(name, mamba_cache_mode="none")
     assert "nothing is reused" in caplog.text
     assert "nothing is reused" in llm.generate("Notes:", greedy(1))[0].cache.reason
 
 
-def test_reset_forgets_everything():
-    llm, prompt = engine("recall"), ids(random_tokens(40, 0))
+def test_reset_forgets_everything(name):
+    llm, prompt = engine(name), ids(random_tokens(40, 0))
     llm.generate(prompt, greedy(2))
     llm.reset_prefix_cache()
     assert llm.generate(prompt, greedy(2))[0].num_cached_tokens == 0

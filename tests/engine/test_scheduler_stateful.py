@@ -19,6 +19,8 @@ class Traffic(RuleBasedStateMachine):
         seats=st.sampled_from([4, 1, 2]),
         step_tokens=st.sampled_from([7, 4, 32]),
         mode=st.sampled_from(["align", "all", "align", "none"]),
+        drafts=st.sampled_from([0, 0, 1, 3]),
+        sidecar=st.booleans(),
     )
     def start(self, **sizes):
         self.sim = Simulation(**sizes)
@@ -58,6 +60,11 @@ class Traffic(RuleBasedStateMachine):
         self.sim.scheduler.abort(data.draw(st.sampled_from(live)))
         self.sim.coordinator.check_invariants()
 
+    @precondition(lambda self: len(self.expected) % 3 == 2)
+    @rule()
+    def preempt(self):
+        self.sim.scheduler.force_preemption()
+
     @precondition(lambda self: len(self.expected) % 5 == 4)
     @rule()
     def reset_cache(self):
@@ -82,7 +89,7 @@ class Traffic(RuleBasedStateMachine):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(
-    max_examples=250,
+    max_examples=400,
     stateful_step_count=30,
     derandomize=True,
     deadline=None,

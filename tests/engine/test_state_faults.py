@@ -15,17 +15,16 @@ from tests.engines import (
     engine,
     fill_pools_with_nan,
     for_models,
-    on_worker_of,
     random_tokens,
 )
-from tests.recorded import MODELS, assert_answers, cases, greedy, ids, replay, shortened
+from tests.recorded import MODELS, assert_answers, cases, greedy, ids, replay, seeded, shortened
 
 NAME = "qwen3_5"
-hybrid = on_worker_of(NAME)
+hybrid = for_models(NAME, f"{NAME}+mtp2")
 
 
 def run(llm, *prompts, tokens=4):
-    return llm.generate([ids(prompt) for prompt in prompts], greedy(tokens))
+    return llm.generate([ids(prompt) for prompt in prompts], seeded(tokens))
 
 
 def whole(output):
@@ -34,25 +33,25 @@ def whole(output):
 
 @hybrid
 @pytest.mark.parametrize("pools", [{"pages": 8}, {"slots": 3}], ids=["few_pages", "few_states"])
-def test_either_pool_can_run_out_under_the_other(pools):
-    llm, prompt, outputs = engine(NAME, **pools), random_tokens(50, 0), []
+def test_either_pool_can_run_out_under_the_other(name, pools):
+    llm, prompt, outputs = engine(name, **pools), random_tokens(50, 0), []
     for pressure in 0, 0, 1, 3:
         for seed in range(pressure):
             run(llm, random_tokens(70, 10 * pressure + seed))
         outputs += run(llm, prompt)
     assert (outputs[1].num_cached_tokens, outputs[-1].num_cached_tokens) == (49, 0)
-    assert_equal_cold(NAME, outputs)
+    assert_equal_cold(name, outputs, seeded)
 
 
 @hybrid
-def test_every_row_of_a_packed_prefill_gets_its_own_snapshot():
-    llm, prompts = engine(NAME), [random_tokens(length, length) for length in (7, 13, 17, 23)]
+def test_every_row_of_a_packed_prefill_gets_its_own_snapshot(name):
+    llm, prompts = engine(name), [random_tokens(length, length) for length in (7, 13, 17, 23)]
     run(llm, *prompts, tokens=1)
     outputs = [
         output for p in prompts for extended in ([*p[:-1], 1, 2], [*p, 1]) for output in run(llm, extended)
     ]
     assert [output.num_cached_tokens for output in outputs] == [6, 7, 12, 13, 16, 17, 22, 23]
-    assert_equal_cold(NAME, outputs)
+    assert_equal_cold(name, outputs, seeded)
 
 
 @pytest.mark.slow
@@ -77,64 +76,64 @@ def test_a_hit_can_be_followed_by_fewer_tokens_than_the_convolution_spans(name):
 
 
 @hybrid
-def test_a_new_prompt_ignores_what_the_slot_held_before():
-    llm = engine(NAME, slots=1)
-    for case in cases(NAME)[::-1]:
+def test_a_new_prompt_ignores_what_the_slot_held_before(name):
+    llm = engine(name, slots=1)
+    for case in cases(name)[::-1]:
         replay(llm, [case])
 
 
 @hybrid
-def test_with_one_slot_a_continuation_advances_the_snapshot_in_place():
-    llm = engine(NAME, slots=1)
+def test_with_one_slot_a_continuation_advances_the_snapshot_in_place(name):
+    llm = engine(name, slots=1)
     (first,) = run(llm, random_tokens(20, 0))
     (second,) = run(llm, [*whole(first), 5])
     assert second.num_cached_tokens == 23
-    assert_equal_cold(NAME, [second])
+    assert_equal_cold(name, [second], seeded)
 
 
 @hybrid
-def test_a_short_last_chunk_beside_a_decode_is_still_a_prefill():
-    llm, outputs = engine(NAME), []
-    for last_chunk in -1, 0, 1, 2, 5:
+def test_a_short_last_chunk_beside_a_decode_is_still_a_prefill(name):
+    llm, outputs = engine(name), []
+    for last_chunk in range(-3, 4):
         decoding, chunked = (
             random_tokens(1, last_chunk),
             random_tokens(STEP_TOKENS - 1 + last_chunk, last_chunk + 9),
         )
         outputs += run(llm, decoding, chunked)
-    assert_equal_cold(NAME, outputs)
+    assert_equal_cold(name, outputs, seeded)
 
 
 @hybrid
 @pytest.mark.parametrize("length", [2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 1])
-def test_hits_around_a_page_boundary_are_exact(length):
-    llm, prompt = engine(NAME), random_tokens(length, length)
+def test_hits_around_a_page_boundary_are_exact(name, length):
+    llm, prompt = engine(name), random_tokens(length, length)
     outputs = run(llm, prompt) + run(llm, prompt)
     outputs += run(llm, [*whole(outputs[0]), 7])
     assert [output.num_cached_tokens for output in outputs] == [0, length - 1, length + 3]
-    assert_equal_cold(NAME, outputs)
+    assert_equal_cold(name, outputs, seeded)
 
 
 @hybrid
-@pytest.mark.parametrize("short_by", [1, 2])
-def test_a_boundary_crossed_while_decoding_is_saved(short_by):
-    llm = engine(NAME, mamba_cache_mode="all")
+@pytest.mark.parametrize("short_by", [1, 2, 3])
+def test_a_boundary_crossed_while_decoding_is_saved(name, short_by):
+    llm = engine(name, mamba_cache_mode="all")
     (first,) = run(llm, random_tokens(BLOCK - short_by, 0), tokens=6)
     outputs = run(llm, [*whole(first)[: BLOCK + 1], 1, 1]) + run(llm, [*whole(first), 1])
     assert [output.num_cached_tokens for output in outputs] == [BLOCK, len(whole(first)) - 1]
-    assert_equal_cold(NAME, outputs)
+    assert_equal_cold(name, outputs, seeded)
 
 
 @hybrid
-def test_pools_full_of_nan_harm_no_later_request():
-    llm = engine(NAME)
+def test_pools_full_of_nan_harm_no_later_request(name):
+    llm = engine(name)
     fill_pools_with_nan(llm)
-    replay(llm, cases(NAME))
-    assert all(output.num_cached_tokens for output in replay(llm, cases(NAME)[1:]))
+    replay(llm, cases(name))
+    assert all(output.num_cached_tokens for output in replay(llm, cases(name)[1:]))
 
 
 @hybrid
-def test_a_canary_stays_right_through_a_soak():
-    llm, canary = engine(NAME, pages=24, slots=9, mamba_cache_mode="all"), cases(NAME)[5]
+def test_a_canary_stays_right_through_a_soak(name):
+    llm, canary = engine(name, pages=24, slots=9, mamba_cache_mode="all"), cases(name)[5]
     for batch in range(4):
         run(
             llm,
@@ -147,8 +146,8 @@ def test_a_canary_stays_right_through_a_soak():
 
 @hybrid
 @pytest.mark.parametrize("steps", range(1, 7))
-def test_a_retry_just_after_an_abort_resumes_from_written_data(steps):
-    llm, case = engine(NAME), cases(NAME)[-1]
+def test_a_retry_just_after_an_abort_resumes_from_written_data(name, steps):
+    llm, case = engine(name), cases(name)[-1]
     core, prompt = llm._engine, case["prompt_token_ids"]
     core.add(llm._intake.from_prompt("aborted", ids(prompt), greedy(16)))
     for _ in range(steps):
@@ -158,16 +157,16 @@ def test_a_retry_just_after_an_abort_resumes_from_written_data(steps):
 
 
 @hybrid
-def test_a_burst_on_a_cold_prefix_computes_it_once():
-    llm, shared = engine(NAME), random_tokens(75, 0)
+def test_a_burst_on_a_cold_prefix_computes_it_once(name):
+    llm, shared = engine(name), random_tokens(75, 0)
     outputs = run(llm, *([*shared, 10 + n, 3] for n in range(16)), tokens=2)
     assert [output.num_cached_tokens for output in outputs] == [0] + [75] * 15
-    assert_equal_cold(NAME, outputs)
+    assert_equal_cold(name, outputs, seeded)
 
 
 @hybrid
-def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs():
-    llm = engine(NAME, slots=SEATS, front=AsyncLLM)
+def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs(name):
+    llm = engine(name, slots=SEATS, front=AsyncLLM)
 
     async def read(prompt, params, request_id=None):
         return [output async for output in llm.generate(ids(prompt), params, request_id)][-1]
@@ -183,9 +182,9 @@ def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs():
             for reader in readers:
                 reader.cancel()
             await asyncio.gather(*readers, return_exceptions=True)
-        return await asyncio.gather(*(read(case["prompt_token_ids"], greedy(16)) for case in cases(NAME)))
+        return await asyncio.gather(*(read(case["prompt_token_ids"], greedy(16)) for case in cases(name)))
 
-    for output, case in zip(asyncio.run(cancel_at_every_stage()), cases(NAME), strict=True):
+    for output, case in zip(asyncio.run(cancel_at_every_stage()), cases(name), strict=True):
         assert_answers(output, case)
     assert not llm._engine.scheduler.running
 

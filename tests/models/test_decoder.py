@@ -11,7 +11,7 @@ from hybridserve.models.checkpoint import TensorFiles
 from hybridserve.models.config import Formats
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.interface import Batch
-from hybridserve.models.loading import load_weights
+from hybridserve.models.loading import load_weights, naming_of, plan_loads
 from hybridserve.pallas_kernels.dispatch import Choice, Kernels
 from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots
@@ -39,7 +39,7 @@ def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name)
     """This ties the references, to which every kernel is held, to an outside truth."""
     folder, config = open_model(MODELS[name], weights=True)
     model = Decoder(config, Formats("float32", "float32", page_size=16))
-    load_weights(model, config, TensorFiles(folder), jax.devices()[0], lambda _: None)
+    load_weights(plan_loads(model, naming_of(config), TensorFiles(folder)), jax.devices()[0], lambda _: None)
     kernels = Kernels(
         tuple(Choice(op, shape, Backend("reference")) for op, shape in dict.fromkeys(model.ops()))
     )
@@ -51,7 +51,7 @@ def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name)
     @jax.jit
     @chex.assert_max_traces(n=1)
     def logprobs_of(model, pools, batch):
-        hidden, pools = model(pools, batch)
+        hidden, _, pools = model(pools, batch)
         return jax.nn.log_softmax(model.logits(hidden)), pools
 
     for case in cases(name)[:3]:

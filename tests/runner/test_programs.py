@@ -13,7 +13,6 @@ from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import choose_kernels
 from hybridserve.runner.build import abstract_model, plan_sizes
 from hybridserve.runner.compiler import Compiler
-from hybridserve.runner.packing import Bucket
 from tests.engines import SMALL, random_tokens
 from tests.recorded import MODELS, ids
 
@@ -59,8 +58,8 @@ def test_on_a_cpu_no_program_copies_a_pool(name, dtype):
     compiler = Compiler(model, sizes, choose_kernels(model.ops(), "xla", device, None), device)
     smallest_pool = min(pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.state.pools))
     for program in (
-        compiler.forward(Bucket(4, 4, True)),
-        compiler.forward(Bucket(64, 4, False)),
+        compiler.forward(sizes.buckets.decoding(4)),
+        compiler.forward(sizes.buckets.mixed(64)),
         compiler.take_seat(),
     ):
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2

@@ -1,0 +1,80 @@
+"""From `speculative_config` to a drafter, with the checkpoint that it loads from."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from flax import nnx
+
+from hybridserve.console import log
+from hybridserve.models import checkpoint, loading
+from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.drafters.base import Drafter
+from hybridserve.models.drafters.draft_model import DraftModel
+from hybridserve.models.drafters.eagle3 import Eagle3
+from hybridserve.models.drafters.eagle3_config import Eagle3Config
+from hybridserve.models.drafters.mtp import Mtp
+from hybridserve.models.drafters.ngram import Ngram
+from hybridserve.models.families import read_config
+from hybridserve.speculation import Speculation
+
+
+class Drafting(NamedTuple):
+    drafter: Drafter
+    loads: list[loading.Load]
+    """Checked, but not yet read."""
+
+
+def plan_drafter(
+    speculation: Speculation, target: ModelConfig, formats: Formats, folder: Path | None
+) -> Drafting:
+    """`folder` is the target's, or None if only shapes are wanted."""
+    if speculation.method == "ngram":
+        return Drafting(Ngram(*speculation.lookup, formats.page_size), [])
+    if speculation.method == "mtp":
+        head = Mtp(target, formats)
+        if target.mtp and target.mtp.depth > 1:
+            log.info(f"The MTP head has {target.mtp.depth} layers, of which the first makes every draft.")
+        return Drafting(head, _loads(head, head.naming, folder and TensorFiles(folder)))
+
+    assert speculation.model is not None
+    with _blamed_on(speculation.model):
+        own = checkpoint.locate(speculation.model, weights=folder is not None)
+        raw, files = checkpoint.read_json(own / "config.json"), TensorFiles(own) if folder else None
+        if speculation.method == "eagle3":
+            eagle_config = Eagle3Config.read(raw, files and files.shapes, target)
+            _require_same_vocabulary(eagle_config.layer, target, own, folder)
+            eagle = Eagle3(eagle_config, target, formats)
+            log.info(f"The EAGLE-3 head reads the inputs of layers {', '.join(map(str, eagle.taps))}.")
+            return Drafting(eagle, _loads(eagle, eagle.naming, files))
+        config = read_config(raw)
+        _require_same_vocabulary(config, target, own, folder)
+        small = DraftModel(config, formats)
+        return Drafting(small, _loads(small, loading.naming_of(config), files))
+
+
+def _loads(module: nnx.Module, naming: loading.Naming, files: TensorFiles | None) -> list[loading.Load]:
+    return loading.plan_loads(module, naming, files) if files else []
+
+
+@contextlib.contextmanager
+def _blamed_on(model: str) -> Iterator[None]:
+    """The loader's errors speak of "config.json" and "the checkpoint", and here there are two."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In the draft model {model}: {error}") from error
+
+
+def _require_same_vocabulary(draft: ModelConfig, target: ModelConfig, *folders: Path | None) -> None:
+    if draft.vocab_size != target.vocab_size:
+        raise ValueError(
+            f"Its vocabulary has {draft.vocab_size:,} tokens, and the model's has {target.vocab_size:,}."
+        )
+    paths = [folder / "tokenizer.json" for folder in folders if folder]
+    if len(paths) == 2 and all(path.exists() for path in paths):
+        own, other = (checkpoint.read_json(path).get("model", {}).get("vocab") for path in paths)
+        if own != other:
+            raise ValueError("Its tokenizer.json has another vocabulary than the model's.")

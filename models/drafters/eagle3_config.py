@@ -1,0 +1,77 @@
+"""An EAGLE-3 head's config, as the method's authors, SpecForge or the speculators library write it."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, Self
+
+from hybridserve.models.config import AttentionConfig, ModelConfig, Settings
+from hybridserve.models.families import llama
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_PLAIN = {
+    "num_hidden_layers": 1,
+    "use_aux_hidden_state": True,
+    "norm_before_fc": False,
+    "fc_norm": False,
+    "norm_output": False,
+    "use_sliding_window": False,
+    "logit_scale": 1,
+    "spec_config": None,
+}
+"""Settings of later variants, some of which no tensor gives away, with the values of the original."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Eagle3Config:
+    layer: ModelConfig
+    attention: AttentionConfig
+    taps: tuple[int, ...]
+    """The target's layers whose inputs it reads. One past the last stands for the last one's output."""
+    draft_vocab_size: int
+    norm_before_residual: bool
+    layer_name: str
+    own_embedding: bool
+    maps_tokens: bool
+
+    @classmethod
+    def read(cls, raw: dict[str, Any], tensors: Collection[str] | None, target: ModelConfig) -> Self:
+        """With random weights there are no `tensors`, and the head has only what it must."""
+        nested = raw.get("eagle_config") or {}
+        settings = Settings(raw | nested | (raw.get("transformer_layer_config") or {}))
+        if tensors is not None and "fc.weight" not in tensors:
+            raise ValueError("This is not an EAGLE-3 head: it lacks the tensor fc.weight.")
+        for key, supported in _PLAIN.items():
+            settings.require(key, supported)
+        layer = llama.read_config(settings)
+        (attention,) = layer.mixers
+        assert isinstance(attention, AttentionConfig)
+        own_embedding = "embed_tokens.weight" in (tensors or ())
+        made_for = settings.size("target_hidden_size", layer.hidden_size)
+        if made_for != target.hidden_size or not (own_embedding or made_for == layer.hidden_size):
+            raise ValueError(
+                f"It is made for a hidden size of {made_for}, and the model's is {target.hidden_size}."
+            )
+        draft_vocab_size = settings.size("draft_vocab_size", layer.vocab_size)
+        return cls(
+            layer=layer,
+            attention=attention,
+            taps=_taps(raw.get(_TAPS), nested.get(_TAPS), len(target.mixers)),
+            draft_vocab_size=draft_vocab_size,
+            norm_before_residual=settings.get("norm_before_residual", False),
+            layer_name="layers.0" if "layers.0.hidden_norm.weight" in (tensors or ()) else "midlayer",
+            own_embedding=own_embedding,
+            maps_tokens=draft_vocab_size != layer.vocab_size or "d2t" in (tensors or ()),
+        )
+
+
+def _taps(inputs: Any, outputs: Any, layers: int) -> tuple[int, ...]:
+    """Top-level ids name layers' inputs. SpecForge's, under `eagle_config`, name their outputs."""
+    given, shift = (inputs, 0) if inputs or not outputs else (outputs, 1)
+    ids = given or sorted({2, layers // 2, layers - 3})
+    if (
+        not isinstance(ids, list)
+        or len(ids) != 3
+        or not all(type(n) is int and 0 <= n + shift <= layers for n in ids)
+    ):
+        raise ValueError(f"{_TAPS} must name three of the model's {layers} layers, not {ids!r}.")
+    return tuple(n + shift for n in ids)

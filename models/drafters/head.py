@@ -1,0 +1,140 @@
+"""A one-layer head that drafts from the target's hidden vectors, as MTP and EAGLE-3 do.
+
+Its entry for (hidden[t-1], token[t]) is stored at position t, so it depends on the prefix alone and a
+cache hit loses nothing. It is rotated at t-1. Position 0 has no such entry, and is never attended to.
+"""
+
+import abc
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from hybridserve.models.config import AttentionConfig, DeltaConfig, Formats, ModelConfig
+from hybridserve.models.decoder import Decoder, model_norm
+from hybridserve.models.drafters.base import Drafter, Drafts, Tips
+from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
+from hybridserve.models.layers.attention import Attention
+from hybridserve.models.layers.basic import SwiGLU
+from hybridserve.models.layers.window_inputs import WindowInputs
+from hybridserve.pallas_kernels.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows, locate_tokens
+
+type Vectors = Float[Array, "T hidden"]
+
+
+class Head(Drafter):
+    def __init__(
+        self,
+        layer: str,
+        attention: AttentionConfig,
+        config: ModelConfig,
+        target: ModelConfig,
+        formats: Formats,
+        inputs: int,
+    ) -> None:
+        """`config` gives the layer's sizes and norms, and `inputs` the width of its attention's input."""
+        one_at_a_time = dataclasses.replace(formats, window=1)
+        self.attention = Attention(
+            f"{layer}.self_attn", attention, config, one_at_a_time, inputs=inputs, first=1
+        )
+        self.mlp_norm = model_norm(f"{layer}.post_attention_layernorm", config)
+        self.mlp = SwiGLU(
+            f"{layer}.mlp", config.hidden_size, config.mlp_size, formats.dtype, bias=config.mlp_bias
+        )
+        self.unfolded = WindowInputs(formats.window, config.hidden_size)
+        self.in_snapshots = any(isinstance(mixer, DeltaConfig) for mixer in target.mixers)
+
+    @abc.abstractmethod
+    def features(self, hidden: Array, taps: list[Array]) -> Vectors:
+        """What the head reads of the target at each token."""
+
+    @abc.abstractmethod
+    def combine(self, target: Decoder, previous: Vectors, tokens: Int[Array, "T"]) -> tuple[Vectors, Array]:
+        """The layer's residual, and its attention's input."""
+
+    @abc.abstractmethod
+    def finish(self, target: Decoder, x: Vectors) -> tuple[Vectors, Float[Array, "T vocab"]]:
+        """From the layer's output: what stands in for the target's features next, and the logits."""
+
+    def caches(self) -> list[dict[str, Cache]]:
+        """Beside its pages, the features of a prefix's last token, and those of the latest window."""
+        shapes = {"last": self._last.slot_shape, "window": self.unfolded.slot_shape}
+        dtype = self.attention.shape.dtype
+        states = {
+            name: Cache("state" if self.in_snapshots else "seat", shape, dtype)
+            for name, shape in shapes.items()
+        }
+        return [self.attention.caches() | states]
+
+    def ops(self) -> list[Use]:
+        return self.attention.ops()
+
+    def follow(self, target: Decoder, pools: Pools, batch: Batch, hidden: Array, taps: list[Array]) -> Pools:
+        """Entries need no attention and no MLP, so those are never run on a prompt."""
+        (own,), rows, features = pools, batch.rows, self.features(hidden, taps)
+        tokens = locate_tokens(rows, len(features))
+        before = self._last.load(own["last"], batch.slots.read)[tokens.row, 0]
+        previous = jnp.where((tokens.offset == 0)[:, None], before, jnp.roll(features, 1, axis=0))
+        # Writing from behind the barrier ends the read first. Side by side, they would copy the pool.
+        previous, features = jax.lax.optimization_barrier((previous, features))
+        own = own | self.attention.record(
+            self.combine(target, previous, batch.tokens)[1], own, _new_entries(batch)
+        )
+        own["window"] = self.unfolded.store(own["window"], batch.windows().write, batch.in_windows(features))
+        if not rows.decode_only:
+            _, slots = batch.prefills()
+            last = self._last.store(own["last"], slots.write, features[rows.starts + rows.lengths - 1])
+            own["last"] = self._last.store(last, slots.snapshot, features)
+        return [own]
+
+    def propose(self, target: Decoder, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:
+        """Entries past the first come from the head's own vectors, and `follow` rewrites them."""
+        (own,) = pools
+
+        def extend(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            pages, previous, tokens, drafts = carry
+            batch = _rotated(
+                tips.batch(tokens[:, None], (index < tips.wanted).astype(jnp.int32), ahead=index)
+            )
+            x, inputs = self.combine(target, previous, tokens)
+            mixed, written = self.attention(inputs, {"kv": pages}, batch)
+            x += mixed
+            previous, logits = self.finish(target, x + self.mlp(self.mlp_norm(x)))
+            tokens = tips.choose(logits, index, drafts)
+            return written["kv"], previous, tokens, drafts.at[:, index].set(tokens)
+
+        start = own["kv"], self._latest(own, tips.slots, tips.accepted), tips.tokens, tips.no_drafts()
+        pages, _, _, drafts = jax.lax.fori_loop(0, tips.most, extend, start)
+        return drafts, tips.wanted, [own | {"kv": pages}]
+
+    def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
+        (own,) = pools
+        latest = jax.lax.optimization_barrier(self._latest(own, windows.read, windows.accepted))
+        return [own | {"last": self._last.store(own["last"], windows.write, latest)}]
+
+    @property
+    def _last(self) -> WindowInputs:
+        return dataclasses.replace(self.unfolded, window=1)
+
+    def _latest(self, own: LayerPools, slots: Int[Array, "R"], accepted: Int[Array, "R"]) -> Vectors:
+        """The features of the last token that stands."""
+        both = self._last.load(own["last"], slots), self.unfolded.load(own["window"], slots)
+        return jnp.concatenate(both, axis=1)[jnp.arange(len(slots)), accepted]
+
+
+def _rotated(batch: Batch) -> Batch:
+    return dataclasses.replace(batch, positions=batch.positions - 1)
+
+
+def _new_entries(batch: Batch) -> Batch:
+    """Leaves out first entries that exist: a decode's from `propose`, or a hit's that has no snapshot."""
+    rows, table = batch.rows, batch.table
+    decodes = jnp.arange(len(rows.starts)) < rows.num_decodes
+    exists = (rows.lengths > 0) & (decodes | ((batch.slots.read == NULL_SLOT) & (table.contexts > 0)))
+    return dataclasses.replace(
+        _rotated(batch),
+        rows=dataclasses.replace(rows, starts=rows.starts + exists, lengths=rows.lengths - exists),
+        table=dataclasses.replace(table, contexts=table.contexts + exists),
+    )

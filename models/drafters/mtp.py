@@ -1,0 +1,45 @@
+"""A checkpoint's own multi-token-prediction head, which shares its embedding and its output head."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.decoder import Decoder, model_norm
+from hybridserve.models.drafters.head import Head, Vectors
+from hybridserve.models.layers.basic import Linear
+from hybridserve.models.loading import Naming
+
+_LAYER = "mtp.layers.0"
+
+
+class Mtp(Head):
+    def __init__(self, config: ModelConfig, formats: Formats) -> None:
+        if config.mtp is None:
+            raise ValueError(
+                f"This {config.family} checkpoint has no MTP head (mtp_num_hidden_layers or "
+                'num_nextn_predict_layers in a Qwen3.5 config.json); the method "ngram" needs none.'
+            )
+        if config.mtp.own_embedding:
+            raise ValueError("config.json sets mtp_use_dedicated_embeddings, which is not supported.")
+        hidden = config.hidden_size
+        super().__init__(_LAYER, config.mtp.attention, config, config, formats, inputs=hidden)
+        self.embedding_norm = model_norm("mtp.pre_fc_norm_embedding", config)
+        self.hidden_norm = model_norm("mtp.pre_fc_norm_hidden", config)
+        self.mix = Linear(2 * hidden, {"mtp.fc": hidden}, formats.dtype)
+        self.attention_norm = model_norm(f"{_LAYER}.input_layernorm", config)
+        self.norm = model_norm("mtp.norm", config)
+        later_layers = "".join(rf"|mtp\.layers\.{layer}\..*" for layer in range(1, config.mtp.depth))
+        self.naming = Naming(("",), unused=rf"(?!mtp\.).*{later_layers}")
+
+    def features(self, hidden: Array, taps: list[Array]) -> Vectors:
+        return hidden
+
+    def combine(self, target: Decoder, previous: Vectors, tokens: Int[Array, "T"]) -> tuple[Vectors, Array]:
+        x = self.mix(
+            jnp.concatenate([self.embedding_norm(target.embed(tokens)), self.hidden_norm(previous)], axis=-1)
+        )
+        return x, self.attention_norm(x)
+
+    def finish(self, target: Decoder, x: Vectors) -> tuple[Vectors, Float[Array, "T vocab"]]:
+        x = self.norm(x)
+        return x, target.logits(x)

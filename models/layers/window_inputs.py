@@ -1,0 +1,31 @@
+"""The inputs of a request's latest window, kept in its slot until it is known how many were accepted."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from hybridserve.pallas_kernels.xla_support import load, store
+
+_LANES = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowInputs:
+    window: int
+    width: int
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        """Folded, since a TPU would pad a short window to a whole tile."""
+        return -(-self.window * self.width // _LANES), _LANES
+
+    def load(self, pool: Array, slots: Int[Array, "R"]) -> Float[Array, "R W width"]:
+        flat = load(pool, slots).reshape(len(slots), -1)
+        return flat[:, : self.window * self.width].reshape(-1, self.window, self.width)
+
+    def store(self, pool: Array, slots: Int[Array, "R"], inputs: Float[Array, "R W width"]) -> Array:
+        flat = inputs.reshape(len(slots), -1)
+        flat = jnp.pad(flat, ((0, 0), (0, math.prod(self.slot_shape) - flat.shape[1])))
+        return store(pool, slots, flat.reshape(-1, *self.slot_shape))

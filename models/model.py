@@ -1,0 +1,60 @@
+"""All that an engine runs: the model that answers, and a drafter if it speculates."""
+
+import dataclasses
+
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from hybridserve.models.decoder import Decoder
+from hybridserve.models.drafters.base import Drafter, Drafts, Tips
+from hybridserve.models.interface import Batch, Cache, Pools
+from hybridserve.pallas_kernels.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.rows import Windows
+
+
+class Model(nnx.Module):
+    """Its pools are the target's layers', and then the drafter's."""
+
+    def __init__(
+        self, target: Decoder, drafter: Drafter | None = None, *, drafts: int = 0, sidecar: bool = False
+    ) -> None:
+        """With `sidecar`, the drafter's pages have a table of their own."""
+        self.target, self.drafter = target, drafter
+        self.drafts, self.sidecar = drafts, sidecar
+
+    def caches(self) -> list[dict[str, Cache]]:
+        return self.target.caches() + (self.drafter.caches() if self.drafter else [])
+
+    def has_cache(self, kind: str) -> bool:
+        return any(cache.kind == kind for layer in self.caches() for cache in layer.values())
+
+    def paged_group(self, layer: int) -> int:
+        return int(self.sidecar and layer >= len(self.target.blocks))
+
+    def ops(self) -> list[Use]:
+        return [*self.target.ops(), *(self.drafter.ops() if self.drafter else ())]
+
+    def __call__(
+        self, pools: Pools, batch: Batch, draft_owners: Int[Array, "R"]
+    ) -> tuple[Float[Array, "T hidden"], Pools]:
+        """`draft_owners` are the drafter's rows of the page table."""
+        own, drafters = self._split(pools)
+        hidden, taps, own = self.target(own, batch, self.drafter.taps if self.drafter else ())
+        if self.drafter:
+            batch = dataclasses.replace(batch, table=dataclasses.replace(batch.table, owners=draft_owners))
+            drafters = self.drafter.follow(self.target, drafters, batch, hidden, taps)
+        return hidden, own + drafters
+
+    def propose(self, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:
+        assert self.drafter
+        own, drafters = self._split(pools)
+        drafts, counts, drafters = self.drafter.propose(self.target, drafters, tips)
+        return drafts, counts, own + drafters
+
+    def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
+        assert self.drafter
+        own, drafters = self._split(pools)
+        return self.target.commit(own, windows, kernels) + self.drafter.commit(drafters, windows, kernels)
+
+    def _split(self, pools: Pools) -> tuple[Pools, Pools]:
+        return pools[: len(self.target.blocks)], pools[len(self.target.blocks) :]
