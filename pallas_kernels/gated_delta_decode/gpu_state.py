@@ -61,7 +61,7 @@ class Part:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *(part.size for part in self.where), self.pool_ref.shape[-1]
+        return *(int(part.size) for part in self.where), self.pool_ref.shape[-1]
 
     def read(self, slot: Array) -> Array:
         return lax.cond(
