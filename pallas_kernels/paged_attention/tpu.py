@@ -2,7 +2,7 @@
 
 A grid step serves one segment of a tile of queries. The tile's rows are its tokens for each head of a
 group, so a group reads its keys once. One kernel runs twice: over the decode rows with tiles of one
-token, and over the prefill rows with tiles large enough to keep the MXU busy.
+window, and over the prefill rows with tiles large enough to keep the MXU busy.
 """
 
 import dataclasses
@@ -68,27 +68,27 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
 
 
 def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
-    (num_tokens, heads, head_dim), num_rows = q.shape, len(rows.starts)
+    num_tokens, heads, head_dim = q.shape
     # A table whose width is already a multiple of the window is not copied.
     table = dataclasses.replace(table, pages=pad_axis(table.pages, 1, tpu_pages.TABLE_WINDOW))
     attend = functools.partial(_attend, pages, rows=rows, table=table, interpret=interpret)
-    is_decode = jnp.arange(num_rows) < rows.num_decodes
-    decoded = attend(q[:num_rows], serves=is_decode, tile=1)
+    decoded = attend(q[: rows.max_decodes(num_tokens) * rows.window], decodes=True, tile=rows.window)
     if rows.decode_only:
-        return jnp.pad(decoded, ((0, num_tokens - num_rows), (0, 0), (0, 0)))
+        return jnp.pad(decoded, ((0, num_tokens - len(decoded)), (0, 0), (0, 0)))
     token_bytes = heads * mosaic_tpu.round_up(head_dim, LANES) * q.dtype.itemsize
     limit = min(_TILE_ROWS * pages.shape[1] // heads, _TILE_BYTES // token_bytes, _MAX_BLOCK_SIZE)
-    out = attend(q, serves=~is_decode, tile=mosaic_tpu.token_tile(num_tokens, limit))
-    return mosaic_tpu.with_decodes(out, decoded, rows.num_decodes)
+    out = attend(q, decodes=False, tile=mosaic_tpu.token_tile(num_tokens, limit))
+    return mosaic_tpu.with_decodes(out, decoded, rows.num_decodes * rows.window)
 
 
 def _attend(
-    pages: Array, q: Array, *, rows: Rows, table: PageTable, serves: Array, tile: int, interpret: bool
+    pages: Array, q: Array, *, rows: Rows, table: PageTable, decodes: bool, tile: int, interpret: bool
 ) -> Array:
     (num_tokens, heads, head_dim), (_, kv_heads, page_size, width) = q.shape, pages.shape
     entry_bytes = kv_heads * width * pages.dtype.itemsize
     block_size = mosaic_tpu.token_tile(_MAX_BLOCK_SIZE, _BLOCK_BYTES // entry_bytes)
     block_size = max(block_size, page_size, LANES)
+    serves = (jnp.arange(len(rows.starts)) < rows.num_decodes) == decodes
     plan, steps = _plan(rows, table, serves, num_tokens, tile, block_size)
     # Entries are only ever sliced at whole registers. Where a key and its value share one, zeros in
     # the query cancel the value, and the output's extra channels are dropped.
@@ -99,8 +99,8 @@ def _attend(
     )
     per_query = pltpu.VMEM((*queries.shape[1:3], LANES), jnp.float32)
     (out,) = mosaic_tpu.launch(
-        functools.partial(_kernel, tile=tile),
-        name="paged_attention_decode" if tile == 1 else "paged_attention_prefill",
+        functools.partial(_kernel, tile=tile, shares_tiles=not decodes, first=table.first),
+        name="paged_attention_decode" if decodes else "paged_attention_prefill",
         plan=plan,
         grid=(steps,),
         inputs=[(queries, by_tile), (table.pages, IN_HBM), (pages, IN_HBM)],
@@ -143,14 +143,23 @@ def _plan(
 
 
 def _kernel(
-    plan: _Plan, q: Ref, table: Ref, pages: Ref, out: Ref, softmax: _Softmax, *scratch: Ref, tile: int
+    plan: _Plan,
+    q: Ref,
+    table: Ref,
+    pages: Ref,
+    out: Ref,
+    softmax: _Softmax,
+    *scratch: Ref,
+    tile: int,
+    shares_tiles: bool,
+    first: int,
 ) -> None:
     stream = tpu_pages.PageStream(plan.owners, plan.horizons, table, pages, *scratch)
     kv_heads, num_queries, _ = q.shape
     at_once = mosaic_tpu.largest_divisor(kv_heads, _SCORES_AT_ONCE // (num_queries * stream.block_size))
     segment = pl.program_id(0)
     horizon, blocks_before = plan.horizons[segment], plan.blocks_before[segment]
-    start = 0 if tile == 1 else remainder(plan.starts[segment], tile)
+    start = remainder(plan.starts[segment], tile) if shares_tiles else 0
     stop = 1 if tile == 1 else start + plan.lengths[segment]
 
     def for_heads(step: Callable[[Any], None]) -> None:
@@ -159,7 +168,7 @@ def _kernel(
         return repeat(0, kv_heads // at_once, lambda index: step(pl.ds(index * at_once, at_once)))
 
     def token(width: int) -> Array:
-        return iota((1, num_queries, width), 1) & (tile - 1)
+        return _token_of(iota((1, num_queries, width), 1), tile)
 
     def reset(heads: Any) -> None:
         for ref, value in zip(softmax, (-jnp.inf, 0, 0), strict=True):
@@ -172,7 +181,8 @@ def _kernel(
 
         def attend_heads(heads: Any) -> None:
             last_seen = token(LANES) + (horizon - stop - block.position)
-            _accumulate(softmax, heads, q[heads], stream.buffers[buffer, :, heads], last_seen)
+            first_seen = jnp.minimum(first - block.position, last_seen) if first else None
+            _accumulate(softmax, heads, q[heads], stream.buffers[buffer, :, heads], first_seen, last_seen)
 
         for_heads(attend_heads)
 
@@ -180,7 +190,7 @@ def _kernel(
         weight = jnp.sum(softmax.weight[heads], axis=-1, keepdims=True)
         result = (softmax.total[heads] * (1 / weight)).astype(out.dtype)
         # Tokens from `stop` on are padding, or a later segment will write them again.
-        out[heads] = result if tile == 1 else jnp.where(token(out.shape[2]) < start, out[heads], result)
+        out[heads] = jnp.where(token(out.shape[2]) < start, out[heads], result) if shares_tiles else result
 
     pl.when(segment == 0)(lambda: stream.open(tpu_pages.Block(segment, jnp.int32(0), horizon)))
     for_heads(reset)
@@ -188,18 +198,30 @@ def _kernel(
     for_heads(finish)
 
 
+def _token_of(query: Array, tile: int) -> Array:
+    """`query % tile`, without the division that a vector unit lacks. Exact while `query * tile < 2**20`."""
+    if tile.bit_count() == 1:
+        return query & (tile - 1)
+    return query - tile * (query * pl.cdiv(1 << 20, tile) >> 20)
+
+
 def _accumulate(
     softmax: _Softmax,
     heads: Any,
     q: Float[Array, "heads queries key_width"],
     pages: Float[Array, "pages heads page_size width"],
+    first_seen: Int[Array, "1 queries lanes"] | None,
     last_seen: Int[Array, "1 queries lanes"],
 ) -> None:
     key_width, width = q.shape[-1], pages.shape[-1]
     entries = jnp.stack([pages[:, head].reshape(-1, width) for head in range(len(q))])
     block_size = entries.shape[1]
     scores = matmul("hqd,hkd->hqk", q, entries[..., :key_width], q.dtype)
-    scores = jnp.where(iota((1, *scores.shape[1:]), 2) <= _widen(last_seen, block_size), scores, -jnp.inf)
+    entry = iota((1, *scores.shape[1:]), 2)
+    is_seen = entry <= _widen(last_seen, block_size)
+    if first_seen is not None:
+        is_seen &= entry >= _widen(first_seen, block_size)
+    scores = jnp.where(is_seen, scores, -jnp.inf)
     old_peak = softmax.peak[heads]
     peak = jnp.maximum(old_peak, jnp.max(scores, axis=-1, keepdims=True))
     scale = (width // 2) ** -0.5 * math.log2(math.e)
