@@ -47,7 +47,7 @@ def generate(
         entries += read_prompts(source or Path("-"), input_format)
     params = [_params_of(entry, sampling) for entry in entries]
     if output:
-        _require_writable(output)
+        _require_writable(output, source)
 
     from hybridserve.cli.mixed_batch import MixedBatchLLM
 
@@ -67,11 +67,14 @@ def _params_of(entry: Entry, flags: dict[str, Any]) -> SamplingParams:
         raise ValueError(f"{entry.place}: {error}") from None
 
 
-def _require_writable(output: Path) -> None:
+def _require_writable(output: Path, source: Path | None) -> None:
     """Checked before the work, and without emptying a file that a failed run should leave alone."""
     target = output if output.exists() else output.absolute().parent
     if output.is_dir() or not os.access(target, os.W_OK):
-        raise ValueError(f"Cannot write the results to {output}.")
+        cause = "it is a folder" if output.is_dir() else f"{target} is missing or read-only"
+        raise ValueError(f"Cannot write the results to {output}: {cause}.")
+    if source and output.is_file() and source.exists() and output.samefile(source):
+        raise ValueError(f"The results would overwrite the prompts in {source}; choose another --output.")
 
 
 def _record(index: int, entry: Entry, result: RequestOutput) -> dict[str, Any]:
