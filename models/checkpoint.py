@@ -1,6 +1,7 @@
 """Finds a checkpoint's folder, and reads its JSON files and tensors."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _INDEX = "model.safetensors.index.json"
 
 def locate(model: str, *, weights: bool) -> Path:
     """The folder of a local or hub checkpoint, or of "demo". `weights` says whether to fetch those too."""
-    path = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
+    path = DEMO_FOLDER if model == "demo" else Path(os.path.expanduser(model))
     if path.is_dir():
         return path
     if path.exists():
@@ -31,7 +32,7 @@ def locate(model: str, *, weights: bool) -> Path:
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
         raise ValueError(
-            f"{model} is not a folder, and could not be fetched from the hub ({cause})."
+            f"{model} is not a folder, and could not be fetched from the hub ({cause}); check its name."
         ) from error
 
 

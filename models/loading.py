@@ -16,6 +16,9 @@ from hybridserve.models.families import FAMILIES
 type Progress = Callable[[int], None]
 """Is told the bytes of each weight as it arrives."""
 
+type _Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
+"""By name, each tensor's shape and the types that it may have."""
+
 _FLOATS, _INTEGERS = ("F64", "F32", "F16", "BF16"), ("I64", "I32")
 
 
@@ -50,7 +53,8 @@ def plan_loads(module: nnx.Module, naming: Naming, files: TensorFiles) -> list[L
     """Checks every name and shape, and reads no tensor."""
     present = (prefix for prefix in naming.bodies if any(n.startswith(prefix) for n in files.shapes))
     body = next(present, naming.bodies[0])
-    loads, expected = [], {}
+    loads: list[Load] = []
+    expected: _Expected = {}
     for param, layer in _params(module):
         tensors = {name.format(body=body, layer=layer): shape for name, shape in param.source.tensors}
         types = _INTEGERS if param.get_value().dtype == np.int32 else _FLOATS
@@ -91,9 +95,7 @@ def _place(param: nnx.Param, parts: list[np.ndarray], device: jax.Device, progre
     progress(array.nbytes)
 
 
-def _check(
-    expected: dict[str, tuple[tuple[int, ...], tuple[str, ...]]], files: TensorFiles, unused: str
-) -> None:
+def _check(expected: _Expected, files: TensorFiles, unused: str) -> None:
     if missing := expected.keys() - files.shapes.keys():
         raise ValueError(f"The checkpoint lacks {_listed(missing)}.")
     if extra := [name for name in files.shapes if name not in expected and not re.fullmatch(unused, name)]:

@@ -28,8 +28,12 @@ class Model(nnx.Module):
     def has_cache(self, kind: str) -> bool:
         return any(cache.kind == kind for layer in self.caches() for cache in layer.values())
 
+    @property
+    def draft_group(self) -> int:
+        return int(self.sidecar)
+
     def paged_group(self, layer: int) -> int:
-        return int(self.sidecar and layer >= len(self.target.blocks))
+        return 0 if layer < len(self.target.blocks) else self.draft_group
 
     def ops(self) -> list[Use]:
         return [*self.target.ops(), *(self.drafter.ops() if self.drafter else ())]

@@ -48,6 +48,9 @@ class Op[Shape]:
     live_outputs: Callable[[Scenario], np.ndarray] | None = None
     """Where the output is defined, if it does not lie along the step's token axis."""
 
+    def applies_to(self, shape: Any, scenario: Scenario) -> bool:
+        return any(row.kind in self.serves for row in scenario.widened(shape.window, self.serves).rows)
+
     def implementation(self, backend: Backend) -> Callable[..., Any]:
         return _jitted(self.name, backend)
 

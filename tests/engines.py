@@ -68,7 +68,7 @@ def options_for(name):
 @functools.cache
 def shared_runner(name):
     options = options_for(name)
-    folder, config = startup.open_model(options.pop("model"), weights=True)
+    folder, config = startup.open_model(options.pop("model"))
     runner = build_runner(folder, config, EngineOptions(**options, kv_cache_memory_bytes=16 << 20))
     # Small steps share the programs of larger ones, which halves the compiling.
     runner._buckets = [runner.sizes.buckets.decoding(SEATS), runner.sizes.buckets.mixed(STEP_TOKENS)]

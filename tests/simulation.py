@@ -172,11 +172,22 @@ class StopsAt:
 
 class Simulation:
     def __init__(
-        self, *, pages=200, slots=50, page_size=4, seats=4, step_tokens=16, drafts=0, sidecar=False, **cache
+        self,
+        *,
+        pages=200,
+        slots=50,
+        page_size=4,
+        seats=4,
+        step_tokens=16,
+        drafts=0,
+        sidecar=False,
+        head=True,
+        **cache,
     ):
+        """`head`: whether the drafter reads hidden vectors."""
         speculates = drafts > 0
         self.layout = CacheLayout(
-            pages, page_size, slots, drafts, speculates and sidecar, speculates and not slots
+            pages, page_size, slots, drafts, speculates and sidecar, speculates and head and not slots
         )
         self.coordinator = Coordinator(self.layout, **cache)
         self.scheduler = Scheduler(self.coordinator, seats, step_tokens)

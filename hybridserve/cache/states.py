@@ -61,16 +61,9 @@ class StateGroup:
         return Advance(lease.planned, end, read, lease.slot, tuple(snapshots))
 
     def decode(self, lease: Lease, *, may_have_ended: bool) -> Advance:
-        """To keep the state that it starts from, the row writes a new slot and leaves the old one."""
-        start, read = lease.planned, lease.slot
-        if lease.tip and start not in lease.kept and not self._has_snapshot(lease.tip, start):
-            mark = lease.marks.between(start - 1, start).get(start)
-            spare_only = mark is Mark.SPARE and not may_have_ended
-            if (mark is not None or may_have_ended) and (
-                slot := self._take(spare_only=spare_only)
-            ) is not None:
-                lease.kept[start], lease.slot = Kept(read, mark), slot
-        return Advance(start, start + 1, read, lease.slot)
+        read = lease.slot
+        self._keep_start(lease, may_have_ended=may_have_ended)
+        return Advance(lease.planned, lease.planned + 1, read, lease.slot)
 
     def verify(self, lease: Lease, window: int, *, may_have_ended: bool) -> Advance:
         """As `decode`, but what is worth keeping may lie anywhere in the window before."""
@@ -81,7 +74,7 @@ class StateGroup:
             if (marks or may_have_ended) and (slot := self._take(spare_only=spare_only)) is not None:
                 lease.aside, lease.slot = read, slot
         elif not lease.unfolded:  # it follows a prefill, whose end is known
-            self.decode(lease, may_have_ended=may_have_ended)
+            self._keep_start(lease, may_have_ended=may_have_ended)
         return Advance(start, start + window, read, lease.slot, verifies=True)
 
     def keep_from_window(self, lease: Lease, advance: Advance, *, ended: bool) -> None:
@@ -92,6 +85,8 @@ class StateGroup:
             wanted |= lease.marks.between(advance.start, advance.end)
             if ended and aside != NULL_SLOT:
                 wanted.setdefault(advance.end, None)
+            elif ended:  # its own slot is about to serve
+                wanted.pop(advance.end, None)
         for position, mark in sorted(wanted.items()):
             slot: int | None
             if aside != NULL_SLOT and position == max(wanted):
@@ -106,7 +101,7 @@ class StateGroup:
 
     def leave_state(self, lease: Lease, mark: Mark) -> None:
         """Makes a departing request's own slot the snapshot at its tip."""
-        if lease.unfolded:
+        if lease.unfolded and lease.tip not in self.snapshots.at:
             self.commits.append(Commit(lease.slot, lease.slot, lease.unfolded))
         self.add_ending(lease, lease.slot, mark)
 
@@ -135,6 +130,16 @@ class StateGroup:
         written = [lease.slot for lease in leases] + [k.slot for lease in leases for k in lease.kept.values()]
         ensure(len({*cached, *written}) == len(cached) + len(written), "a slot holds two states")
         self.pool.check((slot for lease in leases for slot in _held_by(lease)), cached)
+
+    def _keep_start(self, lease: Lease, *, may_have_ended: bool) -> None:
+        """To keep the state that the next row starts from, gives the row a new slot to write."""
+        start = lease.planned
+        if not lease.tip or start in lease.kept or self._has_snapshot(lease.tip, start):
+            return
+        mark = lease.marks.between(start - 1, start).get(start)
+        spare_only = mark is Mark.SPARE and not may_have_ended
+        if (mark is not None or may_have_ended) and (slot := self._take(spare_only=spare_only)) is not None:
+            lease.kept[start], lease.slot = Kept(lease.slot, mark), slot
 
     def _has_snapshot(self, tip: Node, position: int) -> bool:
         return tip.end == position and tip in self.snapshots.at

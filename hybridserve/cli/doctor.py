@@ -34,7 +34,7 @@ def doctor(
     interpreted = device.platform == "cpu" and options.kernels in ("gpu", "tpu")
     model = model or ("demo" if interpreted else "qwen3.5-4b")
     with model_or_preset(model) as (source, _):
-        _, config = open_model(source, weights=False)
+        _, config = open_model(source)
     print("\n".join(describe_machine()), flush=True)
 
     print(f"\nOps, at the shapes of {model}:")

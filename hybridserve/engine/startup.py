@@ -14,21 +14,26 @@ from hybridserve.models import checkpoint
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.build import build_runner
+from hybridserve.runner.build import abstract_model, build_runner
 
 
-def open_model(model: str | os.PathLike[str], *, weights: bool) -> tuple[Path, ModelConfig]:
-    """From the hub, the config comes first, so that an unknown family costs no large download."""
+def open_model(
+    model: str | os.PathLike[str], options: EngineOptions | None = None
+) -> tuple[Path, ModelConfig]:
+    """With `options`, also fetches the weights that they need, but only after checking them."""
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
     name = os.fspath(model)
     folder = checkpoint.locate(name, weights=False)
     config = read_config(checkpoint.read_json(folder / "config.json"))
-    return checkpoint.locate(name, weights=True) if weights else folder, config
+    if options is None or options.load_format == "dummy":
+        return folder, config
+    abstract_model(config, options)
+    return checkpoint.locate(name, weights=True), config
 
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
-    folder, config = open_model(model, weights=options.load_format != "dummy")
+    folder, config = open_model(model, options)
     generation_file = folder / "generation_config.json"
     generation = checkpoint.read_json(generation_file) if generation_file.exists() else {}
     defaults = sampling_defaults(generation)

@@ -124,7 +124,7 @@ def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels,
     )
     if model.drafter:
         pages = "sidecar" if model.sidecar else "packed"
-        log.info(f"speculation: {type(model.drafter).__name__}, {model.drafts} ahead, with {pages} pages")
+        log.info(f"speculation: k={model.drafts} from {model.drafter.description}, with {pages} pages")
     served = dict.fromkeys(f"{choice.op.name}={choice.backend}" for choice in kernels.choices)
     log.info("kernels: " + ", ".join(served))
     for choice in kernels.choices:

@@ -13,7 +13,7 @@ from hybridserve.models.interface import Pools
 from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner import programs, seats, settings
-from hybridserve.runner.packing import Bucket, Buckets
+from hybridserve.runner.packing import COMMITS_AT_ONCE, Bucket, Buckets
 from hybridserve.runner.sampling import Effort
 
 
@@ -85,7 +85,7 @@ class Compiler:
         return self._program(("propose", rows, effort), programs.propose, args, (1, 2), static)
 
     def commit(self) -> Compiled:
-        args = self._model, self.state.pools, self._array(3)
+        args = self._model, self.state.pools, self._array(3, COMMITS_AT_ONCE)
         return self._program("commit", programs.commit, args, (1,), {"kernels": self._kernels})
 
     def score_prompt(self) -> Compiled:

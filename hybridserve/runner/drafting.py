@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from hybridserve.console import log
 from hybridserve.models import checkpoint, loading
 from hybridserve.models.checkpoint import TensorFiles
 from hybridserve.models.config import Formats, ModelConfig
@@ -35,19 +34,16 @@ def plan_drafter(
         return Drafting(Ngram(*speculation.lookup, formats.page_size), [])
     if speculation.method == "mtp":
         head = Mtp(target, formats)
-        if target.mtp and target.mtp.depth > 1:
-            log.info(f"The MTP head has {target.mtp.depth} layers, of which the first makes every draft.")
-        return Drafting(head, _loads(head, head.naming, folder and TensorFiles(folder)))
+        return Drafting(head, _loads(head, head.naming, TensorFiles(folder) if folder else None))
 
     assert speculation.model is not None
     with _blamed_on(speculation.model):
         own = checkpoint.locate(speculation.model, weights=folder is not None)
         raw, files = checkpoint.read_json(own / "config.json"), TensorFiles(own) if folder else None
         if speculation.method == "eagle3":
-            eagle_config = Eagle3Config.read(raw, files and files.shapes, target)
+            eagle_config = Eagle3Config.read(raw, files.shapes if files else (), target)
             _require_same_vocabulary(eagle_config.layer, target, own, folder)
             eagle = Eagle3(eagle_config, target, formats)
-            log.info(f"The EAGLE-3 head reads the inputs of layers {', '.join(map(str, eagle.taps))}.")
             return Drafting(eagle, _loads(eagle, eagle.naming, files))
         config = read_config(raw)
         _require_same_vocabulary(config, target, own, folder)
@@ -75,6 +71,6 @@ def _require_same_vocabulary(draft: ModelConfig, target: ModelConfig, *folders: 
         )
     paths = [folder / "tokenizer.json" for folder in folders if folder]
     if len(paths) == 2 and all(path.exists() for path in paths):
-        own, other = (checkpoint.read_json(path).get("model", {}).get("vocab") for path in paths)
-        if own != other:
+        own, other = (checkpoint.read_json(path).get("model") for path in paths)
+        if not (isinstance(own, dict) and isinstance(other, dict) and own.get("vocab") == other.get("vocab")):
             raise ValueError("Its tokenizer.json has another vocabulary than the model's.")

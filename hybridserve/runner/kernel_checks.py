@@ -20,8 +20,7 @@ _CONTEXT_SCALE = 5
 
 def problem_with(op: Op[Any], backend: Backend, shape: Any) -> str | None:
     """What is wrong with a back end at this shape, if anything."""
-    decodes = ("decode" if shape.window == 1 else "window") in op.serves
-    for scenario in (DECODES, MIXED) if decodes else (MIXED,):
+    for scenario in (DECODES, MIXED) if op.applies_to(shape, DECODES) else (MIXED,):
         rows = tuple(dataclasses.replace(row, context=_CONTEXT_SCALE * row.context) for row in scenario.rows)
         try:
             comparison = compare(op, backend, shape, dataclasses.replace(scenario, rows=rows))

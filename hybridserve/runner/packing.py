@@ -1,7 +1,7 @@
 """Lays a step's rows out as one array of integers, for a single upload."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from hybridserve.runner.plan import NewPage, StepPlan
 
 NO_SEAT = 1 << 30
 """Out of range, so that a scatter drops the rows that have it."""
+
+COMMITS_AT_ONCE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +94,26 @@ def unpack(packed: Any, bucket: Bucket) -> Packed:
     return Packed(packed[:2], packed[rows_end:].reshape(_NEW_PAGE_FIELDS, -1), *per_token, *per_row)
 
 
+def pack_commits(commits: Iterable[tuple[int, int, int]]) -> Iterator[np.ndarray]:
+    """In batches, [3, COMMITS_AT_ONCE]. One that shares a slot with an earlier one must wait for it."""
+    batches: list[list[tuple[int, int, int]]] = []
+    slots: set[int] = set()
+    for read, write, tokens in commits:
+        if not batches or len(batches[-1]) == COMMITS_AT_ONCE or slots & {read, write}:
+            batches.append([])
+            slots.clear()
+        batches[-1].append((read, write, tokens))
+        slots |= {read, write}
+    for batch in batches:
+        yield np.array(batch + [(NULL_SLOT, NULL_SLOT, 0)] * (COMMITS_AT_ONCE - len(batch)), np.int32).T
+
+
 def pack(plan: StepPlan, bucket: Bucket) -> np.ndarray:
     packed = np.zeros(bucket.packed_size, np.int32)
     view = unpack(packed, bucket)
     view.snapshot[:] = view.read[:] = view.write[:] = NULL_SLOT
     view.starts[:] = bucket.tokens
-    view.sampled_seats[:] = NewPage(*view.new_pages).seat[:] = NO_SEAT
+    view.sampled_seats[:] = view.new_pages[NewPage._fields.index("seat")] = NO_SEAT
     if plan.new_pages:
         view.new_pages.T[: len(plan.new_pages)] = plan.new_pages
 

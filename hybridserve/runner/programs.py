@@ -70,7 +70,7 @@ def forward(
         kernels=kernels,
         accepted=seats.accepted[seat],
     )
-    vectors, pools = model(pools, batch, seats.table_rows(seat, int(model.sidecar)))
+    vectors, pools = model(pools, batch, seats.table_rows(seat, model.draft_group))
 
     # So far only a window's first token stands. `sample` adds the drafts that it accepts.
     seats = seats.put(
@@ -103,7 +103,7 @@ def sample(
     logits = model.target.logits(vectors.reshape(window * rows, -1)).reshape(window, rows, -1)
     computed = seats.computed[seat]
 
-    def draw(carry: tuple[Array, ...], place: tuple[Array, ...]) -> tuple[tuple[Array, ...], Any]:
+    def draw(carry: Any, place: Any) -> tuple[Any, Any]:
         (seen, goes_on, ended), (offset, logits, draft) = carry, place
         lengths, scores = (computed + offset)[:, None], None
         tokens = sampling.choose(logits, own, seen[seat], lengths, effort)
@@ -155,7 +155,7 @@ def propose(
 
     tips = Tips(
         tokens=seats.window[seat, 0],
-        table=PageTable(table, seats.table_rows(jnp.where(live, seat, 0), int(model.sidecar)), computed),
+        table=PageTable(table, seats.table_rows(jnp.where(live, seat, 0), model.draft_group), computed),
         slots=jnp.where(live, seats.slot[seat], NULL_SLOT),
         accepted=seats.accepted[seat],
         wanted=jnp.where(live, jnp.minimum(own.max_length[:, 0] - 1 - computed, model.drafts), 0),
@@ -168,10 +168,11 @@ def propose(
     return pools, seats.put(seat, window=window, num_drafts=counts)
 
 
-def commit(model: Model, pools: Pools, packed: Int[Array, "3"], *, kernels: Kernels) -> Pools:
-    """Runs one of a plan's commits."""
-    read, write, tokens = packed[:, None]
-    return model.commit(pools, Windows(jnp.int32(1), tokens, jnp.zeros_like(tokens), read, write), kernels)
+def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kernels: Kernels) -> Pools:
+    """Windows that only fold."""
+    read, write, tokens = packed
+    count = jnp.sum(write != NULL_SLOT, dtype=jnp.int32)
+    return model.commit(pools, Windows(count, tokens, jnp.zeros_like(tokens), read, write), kernels)
 
 
 def score_prompt(model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"]) -> sampling.ScoreArrays:

@@ -10,7 +10,7 @@ import numpy as np
 from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner.compiler import Compiler, DeviceState, Sizes
-from hybridserve.runner.packing import pack
+from hybridserve.runner.packing import pack, pack_commits
 from hybridserve.runner.plan import Scores, Seating, StepPlan, StepResult
 from hybridserve.runner.programs import NOTHING, SCORED_AT_ONCE
 from hybridserve.runner.sampling import Effort, ScoreArrays, effort_for
@@ -31,12 +31,9 @@ class Launched(NamedTuple):
     def result(self) -> StepResult:
         """Waits for the device."""
         result, sampled = StepResult({}, {}, {}, {}), np.asarray(self.tokens).tolist()
-        for by_seat, rows in zip(
-            (result.tokens, result.drafts), sampled if self.sampled_seats else (), strict=False
-        ):
-            for seat, row in zip(self.sampled_seats, rows, strict=False):
-                if row[0] != NOTHING:
-                    by_seat[seat] = row[: row.index(NOTHING)] if row[-1] == NOTHING else row
+        for index, seat in enumerate(self.sampled_seats):
+            if tokens := _unpadded(sampled[0][index]):
+                result.tokens[seat], result.drafts[seat] = tokens, _unpadded(sampled[1][index])
         if self.scores is not None:
             by_offset = [
                 _by_row(ScoreArrays(*own)) for own in zip(*map(np.asarray, self.scores), strict=True)
@@ -48,6 +45,10 @@ class Launched(NamedTuple):
         for seat, scores in zip(self.scored_seats, scored, strict=False):
             result.prompt_scores.setdefault(seat, []).append(scores)
         return result
+
+
+def _unpadded(row: list[int]) -> list[int]:
+    return row[: row.index(NOTHING)] if row[-1] == NOTHING else row
 
 
 def _by_row(arrays: ScoreArrays) -> list[Scores]:
@@ -62,12 +63,13 @@ class Runner:
             lambda x: jnp.zeros(x.shape, x.dtype, device=device), self.compiler.state
         )
         self._buckets, self._row_counts = sizes.buckets.all(), sizes.buckets.row_counts()
+        self.forward_passes = 0
         self._efforts: dict[int, Effort] = {}
         self._wants_scores: dict[int, bool] = {}
 
     def launch(self, plan: StepPlan) -> Launched:
-        for commit in plan.commits:
-            pools = self.compiler.commit()(self.model, self.state.pools, np.array(commit, np.int32))
+        for commits in pack_commits(plan.commits):
+            pools = self.compiler.commit()(self.model, self.state.pools, commits)
             self.state = self.state._replace(pools=pools)
         if not (plan.decodes or plan.prefills):
             return Launched([], (), None, [], [])
@@ -110,6 +112,7 @@ class Runner:
             self.model, pools, table, seats, hidden, pack(plan, bucket)
         )
         self.state = DeviceState(pools, table, seats, seen, hidden)
+        self.forward_passes += 1
         return finished
 
     def _sample(self, sampled: list[int]) -> tuple[jax.Array, ScoreArrays | None]:

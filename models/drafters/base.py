@@ -57,6 +57,7 @@ class Tips:
 class Drafter(nnx.Module):
     taps: tuple[int, ...] = ()
     """The target's layers whose inputs `follow` wants."""
+    description: str
 
     @abc.abstractmethod
     def caches(self) -> list[dict[str, Cache]]:

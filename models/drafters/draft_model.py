@@ -17,6 +17,7 @@ from hybridserve.pallas_kernels.rows import Windows
 class DraftModel(Drafter):
     def __init__(self, config: ModelConfig, formats: Formats) -> None:
         self.model = Decoder(config, formats)
+        self.description = f"a {config.family} model"
 
     def caches(self) -> list[dict[str, Cache]]:
         return self.model.caches()

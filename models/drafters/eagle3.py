@@ -28,6 +28,7 @@ class Eagle3(Head):
         self.norm = model_norm("norm", layer)
         self.head = Linear(hidden, {"lm_head": tokens}, dtype)
         self.token_offsets = weight({"d2t": (tokens,)}, "int32") if config.maps_tokens else None
+        self.description = f"an EAGLE-3 head on the inputs of layers {self.taps}"
         self.naming = Naming(("",), unused=r"t2d|.*\.rotary_emb\.inv_freq")
 
     def features(self, hidden: Array, taps: list[Array]) -> Vectors:

@@ -34,20 +34,17 @@ class Eagle3Config:
     maps_tokens: bool
 
     @classmethod
-    def read(cls, raw: dict[str, Any], tensors: Collection[str] | None, target: ModelConfig) -> Self:
+    def read(cls, raw: dict[str, Any], tensors: Collection[str], target: ModelConfig) -> Self:
         """With random weights there are no `tensors`, and the head has only what it must."""
-        nested = raw.get("eagle_config") or {}
-        settings = Settings(raw | nested | (raw.get("transformer_layer_config") or {}))
-        if tensors is not None and "fc.weight" not in tensors:
-            raise ValueError("This is not an EAGLE-3 head: it lacks the tensor fc.weight.")
+        nested, of_layer = (_section(raw, key) for key in ("eagle_config", "transformer_layer_config"))
+        settings = Settings(raw | nested | of_layer)
         for key, supported in _PLAIN.items():
             settings.require(key, supported)
         layer = llama.read_config(settings)
         (attention,) = layer.mixers
         assert isinstance(attention, AttentionConfig)
-        own_embedding = "embed_tokens.weight" in (tensors or ())
         made_for = settings.size("target_hidden_size", layer.hidden_size)
-        if made_for != target.hidden_size or not (own_embedding or made_for == layer.hidden_size):
+        if made_for != target.hidden_size:
             raise ValueError(
                 f"It is made for a hidden size of {made_for}, and the model's is {target.hidden_size}."
             )
@@ -58,16 +55,24 @@ class Eagle3Config:
             taps=_taps(raw.get(_TAPS), nested.get(_TAPS), len(target.mixers)),
             draft_vocab_size=draft_vocab_size,
             norm_before_residual=settings.get("norm_before_residual", False),
-            layer_name="layers.0" if "layers.0.hidden_norm.weight" in (tensors or ()) else "midlayer",
-            own_embedding=own_embedding,
-            maps_tokens=draft_vocab_size != layer.vocab_size or "d2t" in (tensors or ()),
+            layer_name="layers.0" if "layers.0.hidden_norm.weight" in tensors else "midlayer",
+            own_embedding=layer.hidden_size != made_for or "embed_tokens.weight" in tensors,
+            maps_tokens=draft_vocab_size != layer.vocab_size or "d2t" in tensors,
         )
+
+
+def _section(raw: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(section := raw.get(key) or {}, dict):
+        raise ValueError(f"{key} in config.json must be a JSON object.")
+    return section
 
 
 def _taps(inputs: Any, outputs: Any, layers: int) -> tuple[int, ...]:
     """Top-level ids name layers' inputs. SpecForge's, under `eagle_config`, name their outputs."""
     given, shift = (inputs, 0) if inputs or not outputs else (outputs, 1)
     ids = given or sorted({2, layers // 2, layers - 3})
+    if not given and (len(ids) < 3 or ids[0] < 0):
+        raise ValueError(f"A model of {layers} layers has no default {_TAPS}, so config.json must give them.")
     if (
         not isinstance(ids, list)
         or len(ids) != 3

@@ -29,6 +29,9 @@ class Mtp(Head):
         self.attention_norm = model_norm(f"{_LAYER}.input_layernorm", config)
         self.norm = model_norm("mtp.norm", config)
         later_layers = "".join(rf"|mtp\.layers\.{layer}\..*" for layer in range(1, config.mtp.depth))
+        self.description = (
+            "the MTP head" if config.mtp.depth == 1 else f"the first of {config.mtp.depth} MTP layers"
+        )
         self.naming = Naming(("",), unused=rf"(?!mtp\.).*{later_layers}")
 
     def features(self, hidden: Array, taps: list[Array]) -> Vectors:

@@ -18,6 +18,7 @@ HORIZON = 32768
 class Ngram(Drafter):
     def __init__(self, shortest: int, longest: int, page_size: int) -> None:
         self.shortest, self.longest, self.page_size = shortest, longest, page_size
+        self.description = "prompt lookup"
 
     def caches(self) -> list[dict[str, Cache]]:
         return [{"tokens": Cache("paged", (self.page_size,), "int32")}]

@@ -15,8 +15,8 @@ BLOCK = 4
 PROMPT = list(range(10, 10 + 3 * BLOCK + 1))
 
 
-def three_cached_blocks():
-    sim = Simulation(page_size=BLOCK, mode="all")
+def three_cached_blocks(**options):
+    sim = Simulation(page_size=BLOCK, mode="all", **options)
     sim.run(PROMPT, 1)
     path = sim.coordinator.lookup(Namespace("0"), PROMPT, Limit(3 * BLOCK)).path
     assert [node.end for node in path.nodes] == [BLOCK, 2 * BLOCK, 3 * BLOCK]
@@ -37,6 +37,15 @@ def test_hit_shrinks_to_the_group_that_has_least(behind, ahead):
     assert f"{behind} has no data" in sequence.cache.reason
     assert sequence.tokens[len(PROMPT) :] == cold_reply(PROMPT, 1)
     sim.coordinator.check_invariants()
+
+
+def test_a_sidecar_that_lacks_a_block_shortens_the_hit():
+    sim, last_block = three_cached_blocks(drafts=1, sidecar=True)
+    sim.coordinator.paged[1].forget(last_block)
+    sequence = sim.add(PROMPT, 1)
+    sim.device.run(sim.scheduler.schedule().plan)
+    assert sequence.cache.group_hits == {"attention": 12, "draft": 8, "recurrent": 12}
+    assert sequence.cached_tokens == 8
 
 
 @pytest.mark.parametrize("behind", ["attention", "recurrent"])

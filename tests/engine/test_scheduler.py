@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from hybridserve.cache.marks import Mark
 from tests.simulation import Simulation, cold_reply
 
 SHARED = list(range(10, 47))
@@ -77,6 +78,44 @@ def test_a_request_as_long_as_the_pool_runs_beside_duplicates_of_its_pages():
         sim.run(SHARED[:length], 2)
     sequence = sim.run(SHARED[:13], 11, scored=True)
     assert len(sequence.tokens) == sim.layout.longest_sequence
+
+
+@pytest.mark.parametrize("drafts", [1, 8])
+def test_a_speculating_request_holds_one_slot_and_steps_still_overlap(drafts):
+    sim = Simulation(drafts=drafts)
+    sequence = sim.add([1, 2], 200)
+    sim.step()
+    sim.step()
+    for _ in range(12):
+        known = len(sequence.tokens)
+        sim.step()
+        assert len(sim.device.seats[sequence.seat].tokens) > len(sequence.tokens) > known
+        assert len(sim.coordinator.recurrent.pool.users) == 1
+
+
+@pytest.mark.parametrize("drafts", [1, 3, 8])
+def test_every_boundary_that_accepted_drafts_step_across_is_saved(drafts):
+    sim = Simulation(drafts=drafts, mode="all")
+    first = sim.run(SHARED[:3], 40)
+    for end in range(4, 42, 4):
+        assert sim.run([*first.tokens[:end], 99], 1).cached_tokens == end
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_a_reply_that_ends_on_a_boundary_takes_no_second_slot(drafts):
+    sim = Simulation(slots=3, drafts=drafts, mode="all")
+    older = sim.run([7], 2)
+    next(iter(sim.coordinator.recurrent.snapshots.at.values())).mark = Mark.SPARE
+    sim.run([9, 9, 9], 2)
+    assert sim.run([*older.tokens, 1], 1).cached_tokens == 2
+
+
+def test_a_head_with_no_snapshots_backs_off_one_token():
+    sim = Simulation(slots=0, drafts=2)
+    sim.run(SHARED, 1)
+    hits = [sim.run(prompt, 3) for prompt in (SHARED, [*SHARED[:9], 1], [*SHARED[:8], 1], [SHARED[0], 1])]
+    assert [sequence.cached_tokens for sequence in hits] == [len(SHARED) - 1, 8, 7, 0]
+    assert "computed again for the draft head" in hits[1].cache.reason
 
 
 def test_cancelling_at_every_stage_leaks_nothing():

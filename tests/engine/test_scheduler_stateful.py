@@ -21,6 +21,7 @@ class Traffic(RuleBasedStateMachine):
         mode=st.sampled_from(["align", "all", "align", "none"]),
         drafts=st.sampled_from([0, 0, 1, 3]),
         sidecar=st.booleans(),
+        head=st.booleans(),
     )
     def start(self, **sizes):
         self.sim = Simulation(**sizes)

@@ -42,7 +42,7 @@ def recorded_drafts(llm):
 
     def record(step, result):
         for sequence, _ in step.rows:
-            if sequence.seat in result.drafts:
+            if result.drafts.get(sequence.seat):
                 drafts[len(sequence.tokens)] = result.drafts[sequence.seat]
         return complete(step, result)
 

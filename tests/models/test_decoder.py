@@ -37,7 +37,7 @@ def one_prefill(tokens, kernels):
 @pytest.mark.parametrize("name", ["qwen3_5", "llama"])
 def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name):
     """This ties the references, to which every kernel is held, to an outside truth."""
-    folder, config = open_model(MODELS[name], weights=True)
+    folder, config = open_model(MODELS[name])
     model = Decoder(config, Formats("float32", "float32", page_size=16))
     load_weights(plan_loads(model, naming_of(config), TensorFiles(folder)), jax.devices()[0], lambda _: None)
     kernels = Kernels(

@@ -1,16 +1,15 @@
 """Checkpoints in every layout load to the same weights, and broken ones fail by name."""
 
-import json
 import shutil
 
 import chex
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from hybridserve import LLM
 from hybridserve.engine.startup import open_model
+from tests.models.editing import edit_config, edit_tensors, flatten, shard
 from tests.recorded import MODELS
 
 GATE = "model.language_model.layers.2.linear_attn.in_proj_z.weight"
@@ -21,28 +20,6 @@ def folder(tmp_path):
     return shutil.copytree(MODELS["qwen3_5"], tmp_path / "model")
 
 
-def edit_tensors(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
-
-
-def edit_config(folder, change):
-    (folder / "config.json").write_text(json.dumps(change(json.loads((folder / "config.json").read_text()))))
-
-
-def shard(folder):
-    tensors = load_file(folder / "model.safetensors")
-    files = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
-    for file in set(files.values()):
-        save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    (folder / "model.safetensors").unlink()
-
-
-def flatten(folder):
-    edit_config(folder, lambda config: {k: v for k, v in config["text_config"].items() if k != "layer_types"})
-    edit_tensors(folder, lambda tensors: {k.replace("language_model.", ""): v for k, v in tensors.items()})
-
-
 def weights_of(model, **options):
     return jax.tree.leaves(LLM(model, kv_cache_memory_bytes=1 << 20, **options)._engine.runner.model)
 
@@ -50,7 +27,7 @@ def weights_of(model, **options):
 @pytest.mark.parametrize("rewrite", [shard, flatten])
 def test_other_layouts_give_the_same_model(folder, rewrite):
     rewrite(folder)
-    assert open_model(folder, weights=True)[1] == open_model(MODELS["qwen3_5"], weights=True)[1]
+    assert open_model(folder)[1] == open_model(MODELS["qwen3_5"])[1]
     chex.assert_trees_all_equal(
         *([np.asarray(w) for w in weights_of(m)] for m in (folder, MODELS["qwen3_5"]))
     )

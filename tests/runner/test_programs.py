@@ -21,7 +21,7 @@ COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 def planned(name, **options):
     options, device = EngineOptions(**options), jax.devices()[0]
-    _, config = open_model(MODELS[name], weights=False)
+    _, config = open_model(MODELS[name])
     model = abstract_model(config, options)
     return model, plan_sizes(model, config, options, device), device
 

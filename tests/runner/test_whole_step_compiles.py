@@ -1,5 +1,8 @@
 """The whole step at Qwen3.5-4B's shapes, through the real GPU and TPU compilers, with no device."""
 
+import dataclasses
+import re
+
 import jax
 import pytest
 
@@ -10,7 +13,7 @@ from hybridserve.pallas_kernels.dispatch import choose_kernels
 from hybridserve.runner import memory
 from hybridserve.runner.build import abstract_model
 from hybridserve.runner.compiler import Compiler, Sizes
-from hybridserve.runner.packing import Bucket, Buckets
+from hybridserve.runner.packing import Buckets
 from hybridserve.runner.sampling import Effort
 from tests import deviceless
 
@@ -22,12 +25,25 @@ PAGES, SLOTS = 400, 7
 SCALE = {"h100": 10, "v5e": 1, "v6e": 3}  # at ten times this, the pools take most of what the weights leave
 
 
-def compiler_for(target, times):
-    scale = times * SCALE[target]
-    sizes = Sizes(scale * PAGES, 16, scale * SLOTS, CONFIG.context_length, BUCKETS)
-    model, device = abstract_model(CONFIG, EngineOptions()), deviceless.device(target)
+def compiler_for(target, times, drafts=0):
+    speculation = {"method": "mtp", "num_speculative_tokens": drafts} if drafts else None
+    scale, buckets = times * SCALE[target], dataclasses.replace(BUCKETS, window=1 + drafts)
+    sizes = Sizes(scale * PAGES, 16, scale * SLOTS, CONFIG.context_length, buckets)
+    model, device = (
+        abstract_model(CONFIG, EngineOptions(speculative_config=speculation)),
+        deviceless.device(target),
+    )
     kernels = choose_kernels(model.ops(), deviceless.BACKEND_OF[target], device, verify=lambda *_: None)
-    return Compiler(model, sizes, kernels, device), memory.working_bytes(model, BUCKETS, sizes.max_pages)
+    return Compiler(model, sizes, kernels, device), memory.working_bytes(model, buckets, sizes.max_pages)
+
+
+def kernel_calls(program):
+    return len(re.findall(r'custom_call_target="(mosaic_gpu|tpu_custom_call)', program.as_text()))
+
+
+def copied_pools(program, pools):
+    shapes = {",".join(map(str, pool.shape)) for pool in jax.tree.leaves(pools)}
+    return shapes & set(re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose)\(", program.as_text()))
 
 
 def nbytes(tree):
@@ -40,9 +56,8 @@ def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
     temporary = []
     for times in 1, 10:
         compiler, allowance = compiler_for(target, times)
-        step = compiler.forward(Bucket(BUCKETS.max_tokens, BUCKETS.max_rows, decode_only=False))
-        call = "mosaic_gpu" if target == "h100" else "tpu_custom_call"
-        kernels = sum(f'custom_call_target="{call}' in line for line in step.as_text().splitlines())
+        step = compiler.forward(BUCKETS.mixed(BUCKETS.max_tokens))
+        kernels = kernel_calls(step)
         analysis = step.memory_analysis()
         print(
             f"{target}: pools {nbytes(compiler.state.pools):,}, aliased {analysis.alias_size_in_bytes:,}, ",
@@ -60,7 +75,26 @@ def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
 def test_the_other_programs_compile_within_their_allowance(target):
     compiler, allowance = compiler_for(target, 10)
     smallest_pool = min(nbytes(layer.get("kv", layer.get("delta"))) for layer in compiler.state.pools)
-    for program in compiler.forward(Bucket(8, 8, decode_only=True)), compiler.take_seat():
+    for program in compiler.forward(BUCKETS.decoding(8)), compiler.take_seat():
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
     for program in compiler.sample(BUCKETS.max_rows, Effort.SEARCH), compiler.score_prompt():
         assert program.memory_analysis().temp_size_in_bytes < allowance
+
+
+@pytest.mark.parametrize("target", ["h100", "v6e"])
+def test_the_speculative_step_holds_our_kernels_and_copies_no_pool(target):
+    compiler, allowance = compiler_for(target, 10, drafts=2)
+    buckets = dataclasses.replace(BUCKETS, window=3)
+    programs = {
+        "forward": (compiler.forward(buckets.mixed(buckets.max_tokens)), 24 * 4 + 8 * 2 + 1),
+        "sample": (compiler.sample(buckets.max_rows, Effort.SHORTLIST), 0),
+        "propose": (compiler.propose(buckets.max_rows, Effort.SHORTLIST), 2),
+        "commit": (compiler.commit(), 24 * 2),
+    }
+    for name, (program, least_calls) in programs.items():
+        analysis = program.memory_analysis()
+        print(f"{target} {name}: temporary {analysis.temp_size_in_bytes:,}, {kernel_calls(program)} kernels")
+        assert kernel_calls(program) >= least_calls
+        assert analysis.temp_size_in_bytes < allowance
+        assert name == "sample" or analysis.alias_size_in_bytes >= nbytes(compiler.state.pools)
+        assert not copied_pools(program, compiler.state.pools)

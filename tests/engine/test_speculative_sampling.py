@@ -1,0 +1,62 @@
+"""Sampled replies follow the target's distribution, whatever is drafted."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+from hybridserve import SamplingParams
+from hybridserve.runner import programs
+from hybridserve.runner.sampling import Effort
+from tests.engines import SEATS, engine, on_worker_of, random_tokens
+from tests.recorded import MODELS, ids
+from tests.references.targets import Target
+
+NAME = "qwen3_5+mtp2"
+pytestmark = on_worker_of(NAME)
+
+PROMPT, TOKENS, LENGTH, SAMPLES, TEMPERATURE = random_tokens(9, 0), (11, 12), 3, 300, 4.5
+CHI_SQUARE_LIMIT = 24.3  # p = 0.001, with 2 ** LENGTH - 1 degrees of freedom
+
+
+@functools.cache
+def probability(reply):
+    """By the NumPy reference. A large bias on both of `TOKENS` leaves only those, at their own odds."""
+    logits = Target(MODELS["qwen3_5"]).forward([*PROMPT, *reply]).logits[len(PROMPT) - 1 : -1]
+    weights = np.exp(logits / TEMPERATURE)
+    return np.prod(weights[np.arange(LENGTH), reply] / weights[:, TOKENS].sum(axis=1))
+
+
+def chi_square(llm):
+    bias = dict.fromkeys(TOKENS, 100)
+    params = SamplingParams(n=SAMPLES, max_tokens=LENGTH, temperature=TEMPERATURE, logit_bias=bias, seed=0)
+    replies = [tuple(reply.token_ids) for reply in llm.generate(ids(PROMPT), params)[0].outputs]
+    possible = [tuple(TOKENS[at] for at in choice) for choice in np.ndindex(*[len(TOKENS)] * LENGTH)]
+    expected = {reply: SAMPLES * probability(reply) for reply in possible}
+    assert min(expected.values()) > 5, "too rare for this test to hold"
+    return sum((replies.count(reply) - count) ** 2 / count for reply, count in expected.items())
+
+
+def test_replies_follow_the_targets_distribution():
+    llm = engine(NAME)
+    assert chi_square(llm) < CHI_SQUARE_LIMIT
+    assert 0.3 < llm.stats().accepted_tokens / llm.stats().draft_tokens < 0.95
+
+
+def test_the_check_fails_when_acceptance_is_biased(monkeypatch):
+    """Each window's first draft is let through, whatever the target drew."""
+    llm = engine(NAME)
+    compiler = llm._engine.runner.compiler
+    honest = compiler.sample(SEATS, Effort.SHORTLIST)
+
+    def lenient(model, seats, seen, hidden):
+        seats, seen, sampled, scores = honest(model, seats, seen, hidden)
+        (tokens, drafts), seat = np.array(sampled), np.array(hidden.sampled_seats)
+        swap = (drafts[:, 0] != programs.NOTHING) & (tokens[:, 0] != programs.NOTHING)
+        tokens[swap, 0] = drafts[swap, 0]
+        window = np.array(seats.window)
+        window[seat[swap], 0] = drafts[swap, 0]
+        return seats._replace(window=jnp.array(window)), seen, jnp.array([tokens, drafts]), scores
+
+    monkeypatch.setattr(compiler, "sample", lambda *_: lenient)
+    assert chi_square(llm) > CHI_SQUARE_LIMIT

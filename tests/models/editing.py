@@ -1,0 +1,27 @@
+"""Rewrites a copy of a checkpoint."""
+
+import json
+
+from safetensors.numpy import load_file, save_file
+
+
+def edit_tensors(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def edit_config(folder, change):
+    (folder / "config.json").write_text(json.dumps(change(json.loads((folder / "config.json").read_text()))))
+
+
+def shard(folder):
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+
+
+def flatten(folder):
+    edit_config(folder, lambda config: {k: v for k, v in config["text_config"].items() if k != "layer_types"})
+    edit_tensors(folder, lambda tensors: {k.replace("language_model.", ""): v for k, v in tensors.items()})
