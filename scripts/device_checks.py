@@ -17,18 +17,21 @@ from hybridserve import LLM, SamplingParams
 from hybridserve.evals import engine_bench, kernel_bench
 from hybridserve.evals.machine import describe_machine
 from hybridserve.evals.presets import PRESETS, model_or_preset
-from hybridserve.options import DEFAULT_UTILIZATION
+from hybridserve.models.families import read_config
+from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.pallas_kernels import examples
 from hybridserve.pallas_kernels.check import TOLERANCE, compare
 from hybridserve.pallas_kernels.dispatch import Choice, choose_kernels
 from hybridserve.pallas_kernels.op import Backend
+from hybridserve.runner.build import abstract_model
 from hybridserve.runner.device import claim_device
 from tests import recorded
-from tests.pallas_kernels.cases import FAMILY, REAL_SHAPES, SCENARIOS
+from tests.pallas_kernels.cases import SCENARIOS
 
 DEVICE = claim_device(DEFAULT_UTILIZATION)
 ON_CPU = DEVICE.platform == "cpu"
 SMALL_ENGINE = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 512}
+MTP = {"method": "mtp"}
 
 
 def _row(*cells: object) -> None:
@@ -41,9 +44,15 @@ def _header(*cells: str) -> None:
 
 
 def _choices() -> tuple[Choice, ...]:
-    """The back end that would serve each op at Qwen3.5-4B's shapes."""
-    uses = [(op, REAL_SHAPES[family]["qwen3.5-4b"]) for op, family in FAMILY.items()]
+    """The back end that would serve each op at Qwen3.5-4B's shapes, with no drafts and with one."""
+    config = read_config(PRESETS["qwen3.5-4b"])
+    plain, drafting = (abstract_model(config, EngineOptions(speculative_config=c)).ops() for c in (None, MTP))
+    uses = plain + [(op, shape) for op, shape in drafting if "window" in op.serves and shape.window > 1]
     return choose_kernels(uses, "auto", DEVICE, verify=lambda *_: None).choices
+
+
+def _label(choice: Choice) -> str:
+    return choice.op.name + ", k=1" * (choice.shape.window > 1)
 
 
 def kernels() -> bool:
@@ -56,7 +65,7 @@ def kernels() -> bool:
         (choice, name)
         for choice in _choices()
         for name in names
-        if "decode" in choice.op.serves or not SCENARIOS[name].layout().decode_only
+        if choice.op.applies_to(choice.shape, SCENARIOS[name])
     ]
     print("\n".join(f"    {line}" for line in describe_machine()))
     print("\nAt Qwen3.5-4B's shapes in bfloat16, against the references.\n")
@@ -69,18 +78,19 @@ def kernels() -> bool:
         for (choice, name), result in zip(cases, results, strict=True):
             backend = f"{choice.backend} ({choice.reason})" if choice.reason else choice.backend
             verdict = "ok" if result.passed else "FAILED"
-            _row(choice.op.name, backend, name, f"{result.error:.1e}", result.tolerance, verdict)
+            _row(_label(choice), backend, name, f"{result.error:.1e}", result.tolerance, verdict)
             passed &= result.passed
     return passed
 
 
 def parity() -> bool:
-    for name, model in recorded.MODELS.items():
-        with LLM(model, dtype="float32", kv_cache_memory_bytes=32 << 20, **SMALL_ENGINE) as llm:
-            cases = recorded.cases(name)[:7]
+    for name, drafter in (("recall", None), ("llama", None), ("qwen3_5", MTP)):
+        options = SMALL_ENGINE | {"speculative_config": drafter, "kv_cache_memory_bytes": 32 << 20}
+        with LLM(recorded.MODELS[name], dtype="float32", **options) as llm:
+            cases, label = recorded.cases(name)[:7], name + " with MTP" * bool(drafter)
             recorded.replay(llm, cases)
             reused = sum(output.num_cached_tokens for output in recorded.replay(llm, cases))
-            print(f"- {name} in float32 equals transformers, cold and with {reused} tokens reused")
+            print(f"- {label} in float32 equals transformers, cold and with {reused} tokens reused")
             print(f"  ({_backends(llm)})")
     return True
 
@@ -121,11 +131,11 @@ def _backends(llm: LLM) -> str:
 
 def _workloads(choice: Choice) -> Iterator[tuple[str, examples.Scenario]]:
     batch, context, prompt = (8, 512, 256) if ON_CPU else (64, 2048, 8192)
-    if "decode" in choice.op.serves:
+    if choice.op.applies_to(choice.shape, examples.DECODES):
         yield f"{batch} decodes at {context}", examples.decodes(*[context] * batch)
     if choice.op.name == "paged_attention":
         yield f"1 decode at {16 * context}", examples.decodes(16 * context)
-    if "prefill" in choice.op.serves:
+    if "prefill" in choice.op.serves and choice.shape.window == 1:
         yield f"prefill of {prompt}", examples.prefill(prompt)
 
 
@@ -135,12 +145,13 @@ def kernel_speed() -> bool:
     print(f"Measured peaks: {bandwidth:,.0f} GB/s and {arithmetic:,.2f} TFLOP/s.\n")
     _header("Op", "Work", "Back end", "ms", "XLA form, ms", "Roofline, ms", "Of roofline")
     for choice in _choices():
-        for label, scenario in _workloads(choice):
+        for label, rows in _workloads(choice):
+            scenario = rows.widened(choice.shape.window, choice.op.serves)
             backends = list(dict.fromkeys([choice.backend, Backend("xla")]))
             seconds = kernel_bench.time_op(choice.op, backends, choice.shape, scenario)
             least = peak.seconds_for(choice.op.work(choice.shape, scenario))
             times = (f"{1000 * value:.3f}" for value in (seconds[0], seconds[-1], least))
-            _row(choice.op.name, label, choice.backend, *times, f"{least / seconds[0]:.0%}")
+            _row(_label(choice), label, choice.backend, *times, f"{least / seconds[0]:.0%}")
     return True
 
 

@@ -12,7 +12,7 @@ from hybridserve.sampling_params import SamplingParams
 
 DECODE_CONTEXT = 32
 CONVERSATIONS, TURNS, TURN_TOKENS, REPLY_TOKENS = 4, 3, 12, 4
-_TOKEN_IDS = range(3, 250)  # within any vocabulary
+TOKEN_IDS = range(3, 250)  # within any vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,24 +46,28 @@ class Figures:
                 f"{self.hit_rate:.1%} of prompt tokens ({self.best_possible_hit_rate:.1%} had been seen)"
             ),
         }
-        return "\n".join(f"{name:<32}{value}" for name, value in rows.items())
+        return table(rows)
+
+
+def table(rows: dict[str, str]) -> str:
+    return "\n".join(f"{name:<32}{value}" for name, value in rows.items())
 
 
 def measure(llm: LLM, workload: Workload) -> Figures:
     rng = random.Random(0)
     log.info("Timing prefill.")
-    prompt = rng.choices(_TOKEN_IDS, k=workload.input_len)
+    prompt = rng.choices(TOKEN_IDS, k=workload.input_len)
     cold = _best_seconds(lambda: generate(llm, [prompt], 1), workload.repeats, before=llm.reset_prefix_cache)
     cached = _best_seconds(lambda: generate(llm, [prompt], 1), workload.repeats)
     decode = {}
     for batch_size in workload.batch_sizes:
         log.info(f"Timing decode at batch {batch_size}.")
-        prompts = [rng.choices(_TOKEN_IDS, k=DECODE_CONTEXT) for _ in range(batch_size)]
+        prompts = [rng.choices(TOKEN_IDS, k=DECODE_CONTEXT) for _ in range(batch_size)]
         decode[batch_size] = batch_size / decode_step_seconds(
             llm, prompts, workload.output_len, workload.repeats
         )
     log.info("Replaying conversations.")
-    hit_rate, best = _hit_rates(llm, rng.choices(_TOKEN_IDS, k=workload.input_len // 2), rng)
+    hit_rate, best = _hit_rates(llm, rng.choices(TOKEN_IDS, k=workload.input_len // 2), rng)
     return Figures(workload.input_len, workload.input_len / cold, decode, cold, cached, hit_rate, best)
 
 
@@ -100,12 +104,12 @@ def _best_seconds(
 def _hit_rates(llm: LLM, system: list[int], rng: random.Random) -> tuple[float, float]:
     """Conversations that start together on one system prompt. Returns the shares reused and seen before."""
     llm.reset_prefix_cache()
-    histories = [[*system, _TOKEN_IDS[index]] for index in range(CONVERSATIONS)]
+    histories = [[*system, TOKEN_IDS[index]] for index in range(CONVERSATIONS)]
     total, reused, seen = 0, 0, (CONVERSATIONS - 1) * len(system)
     for turn in range(TURNS):
         seen += sum(len(history) - 1 for history in histories) if turn else 0
         outputs = generate(
-            llm, [history + rng.choices(_TOKEN_IDS, k=TURN_TOKENS) for history in histories], REPLY_TOKENS
+            llm, [history + rng.choices(TOKEN_IDS, k=TURN_TOKENS) for history in histories], REPLY_TOKENS
         )
         total += sum(len(output.prompt_token_ids) for output in outputs)
         reused += sum(output.num_cached_tokens for output in outputs)

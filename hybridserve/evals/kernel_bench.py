@@ -32,7 +32,7 @@ def measure_peak(size: int) -> Peak:
 
 def time_op(op: Op[Any], backends: list[Backend], shape: Any, scenario: Scenario) -> list[float]:
     """Seconds per call for each back end, with the pool updated in place as in a step."""
-    pool, *inputs = op.example(shape, scenario.widened(shape.window, op.serves))
+    pool, *inputs = op.example(shape, scenario)
     inputs = jax.device_put(inputs)
     return [_time_backend(op.implementation(backend), jnp.array(pool), inputs) for backend in backends]
 

@@ -4,17 +4,21 @@ import io
 import json
 import re
 import sys
-from unittest import mock
 
 import pytest
 
 from hybridserve.cli import main
 from hybridserve.engine import startup
-from tests.engines import engine, on_worker_of, shared_runner
+from tests.engines import on_worker_of, shared_runner
 from tests.recorded import MODELS, cases
 
 pytestmark = on_worker_of("recall")
 CASE = cases("recall")[0]
+
+
+def shared_runner_for(folder, config, options):
+    runner, runner.sizes = shared_runner("recall+mtp1" if options.speculation else "recall")
+    return runner
 
 
 @pytest.fixture
@@ -25,8 +29,7 @@ def command(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["hybridserve", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
         if shared:
-            engine("recall")  # restores the runner's full sizes
-            monkeypatch.setattr(startup, "build_runner", mock.Mock(return_value=shared_runner("recall")[0]))
+            monkeypatch.setattr(startup, "build_runner", shared_runner_for)
         with pytest.raises(SystemExit) as exit_:
             main()
         return exit_.value.code, *capsys.readouterr()
@@ -87,6 +90,22 @@ def test_bench_reuses_all_that_was_seen(command):
     assert figures["hit_rate"] == figures["best_possible_hit_rate"] > 0.5
 
 
+def test_bench_reports_what_speculation_gains(command):
+    flags = "--input-len", 64, "--batch-size", 1, "--repeats", 1, "--speculative-config", '{"method": "mtp"}'
+    code, out, _ = command("bench", "demo", *flags, "--prompt", "What is the code for yak?", "--json")
+    gain = json.loads(out)["speculation"]["1"]
+    assert (code, gain["acceptance_rate"]) == (0, 1)
+    assert gain["speed_up"] * gain["step_cost"] == pytest.approx(2)
+    assert "breaks even" in command("bench", "demo", *flags)[1]
+
+
+def test_results_never_overwrite_their_prompts(command, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("Notes:")
+    code, _, errors = command("generate", "demo", "-i", prompts, "-o", prompts)
+    assert (code, prompts.read_text()) == (2, "Notes:")
+    assert "overwrite" in errors
+
+
 def test_doctor_checks_each_op_and_fails_on_a_fault(command, monkeypatch):
     code, out, _ = command("doctor", MODELS["llama"], shared=False)
     assert (code, re.findall(r"(\w+) +xla +matches", out)) == (0, ["page_write", "paged_attention"])
@@ -105,6 +124,7 @@ def test_doctor_checks_each_op_and_fails_on_a_fault(command, monkeypatch):
         (["generate", "demo", "a", "-o", "/no/such/file"], "", "Cannot write"),
         (["generate", "demo", "-i", "/no/such/file"], "", "Cannot read"),
         (["generate", "./nowhere", "a"], "", "no folder"),
+        (["chat", "demo", "--speculative-config", "mtp"], "", "speculative_config must be a dict or JSON"),
         (["chat", "demo", "--dtype", "int3"], "", "dtype must be one of"),
     ],
 )
