@@ -75,6 +75,8 @@ def launch(
     """
     columns, tree = jax.tree.flatten(plan)
     offsets = [sum(column.size for column in columns[:index]) for index in range(len(columns))]
+    if pool is not None and not interpret:  # or XLA copies a small pool to VMEM and back, on every call
+        pool = pltpu.with_memory_space_constraint(pool, pltpu.HBM)
     pools = [] if pool is None else [(pool, IN_HBM)]
     results: list[tuple[Any, pl.BlockSpec]] = [*pools, *outputs]
 

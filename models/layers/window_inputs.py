@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.xla_support import load, store
 
-_LANES = 128
+_SUBLANES, _LANES = 8, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +18,8 @@ class WindowInputs:
 
     @property
     def slot_shape(self) -> tuple[int, int]:
-        """Folded, since a TPU would pad a short window to a whole tile."""
-        return -(-self.window * self.width // _LANES), _LANES
+        """Folded into whole tiles: a TPU would pad a short window, and transpose a pool of ragged ones."""
+        return -(-self.window * self.width // (_SUBLANES * _LANES)) * _SUBLANES, _LANES
 
     def load(self, pool: Array, slots: Int[Array, "R"]) -> Float[Array, "R W width"]:
         flat = load(pool, slots).reshape(len(slots), -1)
