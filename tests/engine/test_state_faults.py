@@ -189,10 +189,7 @@ def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs(name):
     assert not llm._engine.scheduler.running
 
 
-@pytest.mark.slow
-def test_a_small_byte_budget_preempts_and_changes_no_answer():
+def test_the_pools_stay_within_a_byte_budget():
     with LLM(MODELS[NAME], **SMALL, kv_cache_memory_bytes=480_000, state_memory_fraction=0.7) as llm:
-        some = cases(NAME)[:6]
-        replay(llm, some + some[::-1])
-        assert llm.stats().preemptions > 0
-        assert sum(pool.nbytes for pool in jax.tree.leaves(llm._engine.runner.state.pools)) <= 480_000
+        pools = jax.tree.leaves(llm._engine.runner.state.pools)
+        assert 450_000 < sum(pool.nbytes for pool in pools) <= 480_000

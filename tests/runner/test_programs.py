@@ -13,6 +13,7 @@ from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import choose_kernels
 from hybridserve.runner.build import abstract_model, plan_sizes
 from hybridserve.runner.compiler import Compiler
+from hybridserve.runner.sampling import Effort
 from tests.engines import SMALL, random_tokens
 from tests.recorded import MODELS, ids
 
@@ -26,14 +27,15 @@ def planned(name, **options):
     return model, plan_sizes(model, config, options, device), device
 
 
-def test_after_warm_up_nothing_compiles():
+@pytest.mark.parametrize("speculation", [None, pytest.param({"method": "mtp"}, marks=pytest.mark.slow)])
+def test_after_warm_up_nothing_compiles(speculation):
     compiles = []
 
     def listen(event, *_, **__):
         compiles.extend([event] * (event == COMPILE_EVENT))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    with LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20) as llm:
+    with LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20, speculative_config=speculation) as llm:
         llm.warm_up()
         warm, seen = llm.stats().compilations, len(compiles)
         kinds = [
@@ -52,15 +54,20 @@ def test_after_warm_up_nothing_compiles():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "dtype"), [("recall", "bfloat16"), ("qwen3_5", "float32")])
-def test_on_a_cpu_no_program_copies_a_pool(name, dtype):
-    model, sizes, device = planned(name, **SMALL | {"dtype": dtype}, kv_cache_memory_bytes=4 << 30)
+@pytest.mark.parametrize(
+    ("name", "dtype", "speculation"),
+    [("recall", "bfloat16", None), ("qwen3_5", "float32", None), ("recall", "bfloat16", {"method": "mtp"})],
+)
+def test_on_a_cpu_no_program_copies_a_pool(name, dtype, speculation):
+    options = SMALL | {"dtype": dtype, "speculative_config": speculation}
+    model, sizes, device = planned(name, **options, kv_cache_memory_bytes=4 << 30)
     compiler = Compiler(model, sizes, choose_kernels(model.ops(), "xla", device, None), device)
     smallest_pool = min(pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.state.pools))
     for program in (
         compiler.forward(sizes.buckets.decoding(4)),
         compiler.forward(sizes.buckets.mixed(64)),
         compiler.take_seat(),
+        *([compiler.propose(4, Effort.ARGMAX), compiler.commit()] if speculation else []),
     ):
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
 

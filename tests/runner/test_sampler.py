@@ -9,7 +9,7 @@ import pytest
 
 from hybridserve.runner import sampling, settings
 from hybridserve.runner.plan import Sampling, Seating
-from hybridserve.runner.programs import count_seen
+from hybridserve.runner.seats import count_seen
 
 DRAWS = 3000
 
