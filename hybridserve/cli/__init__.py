@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from hybridserve.cli import bench, chat, demo, doctor, generate
+from hybridserve.cli import audit, bench, chat, demo, doctor, generate
 
 app = typer.Typer(
     help="An inference engine for hybrid attention and recurrent models.",
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in demo.demo, generate.generate, chat.chat, bench.bench, doctor.doctor:
+for command in demo.demo, generate.generate, chat.chat, bench.bench, audit.audit, doctor.doctor:
     app.command()(command)
 
 

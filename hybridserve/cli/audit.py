@@ -1,0 +1,65 @@
+"""`hybridserve audit`: whether this model, on this machine and with these flags, gives the cold answers."""
+
+import dataclasses
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hybridserve import checks
+from hybridserve.cli.flags import MODEL_HELP, engine_flags
+from hybridserve.evals.audit.cases import Kind
+from hybridserve.evals.presets import model_or_preset
+from hybridserve.options import EngineOptions
+
+
+@engine_flags
+def audit(
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} With --replay, the saved one.")] = None,
+    *,
+    only: Annotated[
+        list[str] | None, typer.Option(help=f"A kind of case to run; may be repeated: {', '.join(Kind)}.")
+    ] = None,
+    save: Annotated[Path, typer.Option(help="Where the smallest failing case goes.")] = Path(
+        "audit-fault.json"
+    ),
+    replay: Annotated[
+        Path | None, typer.Option(help="Run a saved case again, with its options but for the flags given.")
+    ] = None,
+    engine: dict[str, Any],
+) -> None:
+    """Check that caching, speculation, batching and preemption leave every answer as it is cold."""
+    options = EngineOptions(**engine)
+    for kind in only or ():
+        checks.one_of("--only", kind, tuple(map(str, Kind)))
+    if replay and only:
+        raise ValueError("--replay runs one saved case, so --only does not go with it.")
+    if not replay and (save.is_dir() or not os.access(save.parent, os.W_OK)):
+        raise ValueError(f"A failing case could not be written to {save}; choose another file with --save.")
+
+    from hybridserve.evals.audit import run, saved
+
+    earlier = saved.load(replay) if replay else None
+    if earlier:
+        model, options = model or earlier.model, dataclasses.replace(earlier.options, **_not_default(options))
+    if model is None:
+        raise ValueError("Name a model to audit, or a saved case with --replay.")
+    with model_or_preset(model) as (source, overrides):
+        options = dataclasses.replace(options, **overrides)
+        if earlier:
+            report = run.replay(source, options, earlier.case, earlier.tolerance)
+        else:
+            report = run.audit(source, options, [Kind(kind) for kind in only or Kind])
+    print(report.text())
+    if report.faults and not earlier:
+        saved.save(save, model, options, report.faults[0], report.tolerance)
+        print(f"It is saved. To run it again: hybridserve audit --replay {shlex.quote(str(save))}")
+    if report.failed:
+        raise typer.Exit(1)
+
+
+def _not_default(options: EngineOptions) -> dict[str, Any]:
+    defaults = dataclasses.asdict(EngineOptions())
+    return {name: value for name, value in dataclasses.asdict(options).items() if value != defaults[name]}

@@ -1,0 +1,1 @@
+"""`hybridserve audit`: shows that an engine, as configured, gives the answers of a cold one."""

@@ -1,0 +1,75 @@
+"""The reference: an engine with no cache and no speculation, which runs one request at a time."""
+
+import dataclasses
+from collections import Counter
+
+from hybridserve.engine.core import Engine
+from hybridserve.engine.intake import Intake
+from hybridserve.engine.request import Request
+from hybridserve.engine.scheduler import Scheduler
+from hybridserve.evals.audit.cases import Answer, EngineFailure, Exchange
+from hybridserve.evals.audit.driver import step_allowance
+from hybridserve.options import EngineOptions
+
+_STEP_TOKENS = 64
+
+
+def cold_options(options: EngineOptions) -> EngineOptions:
+    """With one seat and short steps, there are few programs to compile."""
+    return dataclasses.replace(
+        options,
+        enable_prefix_caching=False,
+        speculative_config=None,
+        max_num_seqs=1,
+        max_num_batched_tokens=_STEP_TOKENS,
+    )
+
+
+class Cold:
+    def __init__(self, engine: Engine, intake: Intake) -> None:
+        self._engine, self._intake = engine, intake
+        self._answers: dict[tuple[object, ...], Answer] = {}
+
+    def answer(self, exchange: Exchange, start: int = 0) -> Answer:
+        """The reply from token `start` on, given the exchange's own tokens before it."""
+        request = self._request(exchange, start)
+        if (key := (request.sampling, *request.tokens)) not in self._answers:
+            self._answers[key] = self._run(request)
+        return self._answers[key]
+
+    def rechunked(self, exchange: Exchange, share: float, start: int = 0) -> Answer:
+        """The same sums in another order: in chunks of this `share` of the usual, off every kernel's grid."""
+        engine, usual, request = self._engine, self._engine.scheduler, self._request(exchange, start)
+        chunk = int(share * min(len(request.tokens), _STEP_TOKENS)) | 1
+        engine.scheduler = Scheduler(engine.coordinator, 1, chunk)
+        try:
+            return self._run(request)
+        finally:
+            engine.scheduler = usual
+
+    def pick(self, exchange: Exchange, position: int, bias: dict[int, float]) -> int:
+        """The token at `position` of the reply, once `bias` is added to its logits."""
+        request = self._request(exchange, position)
+        biases = Counter(dict(request.sampling.logit_bias))
+        biases.update(bias)
+        sampling = dataclasses.replace(
+            request.sampling, logit_bias=tuple(biases.items()), max_length=len(request.tokens) + 1
+        )
+        return self._run(dataclasses.replace(request, sampling=sampling)).tokens[0]
+
+    def _request(self, exchange: Exchange, start: int) -> Request:
+        """As after a preemption, the tokens given still count as reply, so the seed's draws stay in step."""
+        request = self._intake.from_prompt("cold", {"prompt_token_ids": exchange.prompt}, exchange.params)
+        return dataclasses.replace(request, tokens=exchange.prompt + exchange.answer.tokens[:start])
+
+    def _run(self, request: Request) -> Answer:
+        engine, outputs = self._engine, []
+        try:
+            engine.add(request)
+            for _ in range(step_allowance(request)):
+                outputs += engine.step()
+                if outputs and not engine.scheduler.has_work:
+                    return Answer.of(outputs[0])
+        except Exception as error:  # whatever the engine raises is a finding
+            raise EngineFailure.caused_by(error) from error
+        raise EngineFailure("did not finish a request")

@@ -1,0 +1,114 @@
+"""Plays a case on the configured engine one step at a time, so that arrivals and preemptions repeat."""
+
+import dataclasses
+from collections import deque
+from typing import Any
+
+from hybridserve.engine.core import Engine
+from hybridserve.engine.intake import Intake
+from hybridserve.engine.request import Request
+from hybridserve.evals.audit.cases import Answer, Ask, Case, EngineFailure, Exchange
+from hybridserve.outputs import RequestOutput
+
+_STEPS_PER_TOKEN = 8
+"""Far more than any schedule takes, recomputing after preemptions included."""
+
+
+@dataclasses.dataclass
+class Played:
+    case: Case
+    exchanges: list[Exchange] = dataclasses.field(default_factory=list)
+    left_out: int = 0
+    """Requests that this engine's limits, or its chat template, do not allow."""
+    preemptions: int = 0
+    accepted: int = 0
+    rejected: int = 0
+    failure: EngineFailure | None = None
+
+
+def play(case: Case, engine: Engine, intake: Intake) -> Played:
+    played, before = Played(case), engine.stats()
+    try:
+        _Player(played, engine, intake).run()
+    except Exception as error:  # whatever the engine raises is a finding
+        played.failure = EngineFailure.caused_by(error)
+    after = engine.stats()
+    played.preemptions = after.preemptions - before.preemptions
+    played.accepted = after.accepted_tokens - before.accepted_tokens
+    played.rejected = after.draft_tokens - before.draft_tokens - played.accepted
+    return played
+
+
+def step_allowance(request: Request) -> int:
+    return _STEPS_PER_TOKEN * request.sampling.max_length
+
+
+class _Player:
+    def __init__(self, played: Played, engine: Engine, intake: Intake) -> None:
+        self._played, self._engine, self._intake = played, engine, intake
+        self._unsent = deque(enumerate(played.case.asks))
+        self._outputs: dict[int, RequestOutput] = {}
+        self._chats: dict[int, list[dict[str, Any]]] = {}
+        self._step = self._last_arrival = self._deadline = 0
+
+    def run(self) -> None:
+        engine, case = self._engine, self._played.case
+        engine.coordinator.reset()
+        while self._send_what_is_due():
+            if self._step in case.preempt_at and engine.scheduler.running:
+                engine.scheduler.force_preemption()
+            for output in engine.step():
+                self._record(output)
+            engine.coordinator.check_invariants()
+            self._step += 1
+            if self._step > self._deadline:
+                raise EngineFailure(f"had not finished after {self._step:,} steps")
+        if len(self._outputs) + self._played.left_out < len(case.asks):
+            raise EngineFailure("went idle with a request unanswered")
+        for group in engine.coordinator.groups:
+            if held := group.pool.size - group.pool.available:
+                raise EngineFailure(f"still held {held} of the {group.name} pool's units when idle")
+
+    def _send_what_is_due(self) -> bool:
+        """Returns whether the engine has work."""
+        scheduler = self._engine.scheduler
+        while self._unsent:
+            number, ask = self._unsent[0]
+            if scheduler.has_work and (ask.delay is None or self._step < self._last_arrival + ask.delay):
+                break
+            self._unsent.popleft()
+            self._last_arrival = self._step
+            if request := self._request(number, ask):
+                self._deadline += step_allowance(request)
+                self._engine.add(request)
+            else:
+                self._played.left_out += 1
+        return scheduler.has_work
+
+    def _request(self, number: int, ask: Ask) -> Request | None:
+        tokens, messages = ask.tokens, ask.messages
+        if ask.continues is not None:
+            if (earlier := self._outputs.get(ask.continues)) is None:
+                return None
+            reply = earlier.outputs[0]
+            tokens = [*earlier.prompt_token_ids, *reply.token_ids, *tokens]
+            if messages:
+                messages = [
+                    *self._chats[ask.continues],
+                    {"role": "assistant", "content": reply.text},
+                    *messages,
+                ]
+        self._chats[number] = messages
+        try:
+            if messages:
+                return self._intake.from_chat(str(number), messages, ask.params, None, None, None)
+            return self._intake.from_prompt(str(number), {"prompt_token_ids": tokens}, ask.params)
+        except ValueError:
+            return None
+
+    def _record(self, output: RequestOutput) -> None:
+        number, asks = int(output.request_id), self._played.case.asks
+        self._outputs[number] = output
+        sent = len(asks) - len(self._unsent)
+        exchange = Exchange(number, output.prompt_token_ids, asks[number].params, Answer.of(output), sent)
+        self._played.exchanges.append(exchange)

@@ -1,0 +1,151 @@
+"""Compares answers with cold ones, and tells rounding from lost context."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from hybridserve import console
+from hybridserve.evals.audit.cases import Answer, Exchange
+from hybridserve.evals.audit.cold import Cold
+
+FLOAT32_LIMIT = 1e-3
+NOISE_MARGIN = 3
+"""The limit, in multiples of the largest rounding error that a sample of the requests shows."""
+
+_EPSILON = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 0}
+_NOISE_SAMPLES, _CONTROLS = 48, 12
+_CHUNK_SHARES = 0.35, 0.2, 0.6, 0.8
+_LOST_TOKEN = -4
+"""Which token a control's prompt lacks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    dtype: str
+    """The narrowest type that the engine computes or caches in."""
+    noise: float = 0
+    controls: tuple[float, ...] = ()
+    """How far logprobs moved when a prompt lost one token on purpose."""
+
+    @property
+    def exact(self) -> bool:
+        return self.dtype == "float32"
+
+    @property
+    def limit(self) -> float:
+        return FLOAT32_LIMIT if self.exact else NOISE_MARGIN * max(self.noise, _EPSILON[self.dtype])
+
+    @property
+    def controls_caught(self) -> int:
+        return sum(error > self.limit for error in self.controls)
+
+    @property
+    def blind(self) -> bool:
+        """Whether the limit is so wide that it would let most lost tokens pass."""
+        return 2 * self.controls_caught < len(self.controls)
+
+
+class Verdict(NamedTuple):
+    error: float
+    """The largest difference in a logprob."""
+    ties: int
+    """Tokens that differ only because two were all but equally likely."""
+    fault: str | None
+
+
+def narrowest(*dtypes: str) -> str:
+    return max(dtypes, key=_EPSILON.__getitem__)
+
+
+def calibrate(dtype: str, exchanges: Sequence[Exchange], cold: Cold) -> Tolerance:
+    """Only the cold engine's answers count here, so a fault in the other cannot widen its own limit."""
+    if dtype == "float32":
+        return Tolerance(dtype)
+    samples = _spread([e for e in exchanges if len(e.prompt) > 1], _NOISE_SAMPLES)
+    to_damage = _spread([e for e in exchanges if len(e.prompt) > -2 * _LOST_TOKEN], _CONTROLS)
+    noise, controls = [], []
+    with console.progress("Measuring noise", len(samples) + len(to_damage)) as bar:
+        for exchange in samples:
+            noise.append(
+                _error_until_they_part(cold.answer(exchange), cold.rechunked(exchange, _CHUNK_SHARES[0]))
+            )
+            bar.update()
+        for exchange in to_damage:
+            damaged = exchange._replace(
+                prompt=exchange.prompt[:_LOST_TOKEN] + exchange.prompt[_LOST_TOKEN + 1 :]
+            )
+            controls.append(_error_until_they_part(cold.answer(exchange), cold.answer(damaged)))
+            bar.update()
+    return Tolerance(dtype, _largest_finite(noise), tuple(controls))
+
+
+def judge(exchange: Exchange, cold: Cold, tolerance: Tolerance) -> Verdict:
+    """After a tie, the cold engine takes the other's token and goes on, so that every token is checked."""
+    answer = exchange.answer
+    if len(answer.logprobs) != len(answer.tokens):
+        return Verdict(0, 0, f"it has {len(answer.tokens)} tokens but logprobs for {len(answer.logprobs)}")
+    worst, ties, start = 0.0, 0, 0
+    expected = cold.answer(exchange)
+    for position, (token, logprobs) in enumerate(zip(answer.tokens, answer.logprobs, strict=True)):
+        if position - start == len(expected.tokens):
+            return Verdict(worst, ties, f"it goes on past token {position - 1}, where the cold reply ends")
+        cold_logprobs, limit = expected.logprobs[position - start], tolerance.limit
+        worst = max(worst, error := distance(logprobs, cold_logprobs))
+        if error > limit and not tolerance.exact:
+            limit = NOISE_MARGIN * _noise_at(exchange, position, cold_logprobs, cold)
+        if error > limit:
+            return Verdict(
+                worst, ties, f"at token {position} of the reply, a logprob is {error:.3g} from cold"
+            )
+        if token == (wanted := expected.tokens[position - start]):
+            continue
+        if tolerance.exact or cold.pick(exchange, position, {token: limit, wanted: -limit}) != token:
+            return Verdict(worst, ties, f"token {position} of the reply is {token}, and cold it is {wanted}")
+        ties += 1
+        if (start := position + 1) in (len(answer.tokens), exchange.params.max_tokens):
+            expected = Answer([], [])
+        else:
+            expected = cold.answer(exchange, start)
+    if len(answer.tokens) < start + len(expected.tokens):
+        return Verdict(worst, ties, f"it ends after {len(answer.tokens)} tokens, and the cold reply goes on")
+    return Verdict(worst, ties, None)
+
+
+def distance(ours: dict[int, float], theirs: dict[int, float]) -> float:
+    """The most by which one token's logprob is known to differ, between two lists of the likeliest."""
+    if any(map(math.isnan, (*ours.values(), *theirs.values()))):
+        return math.inf
+    gaps = [
+        abs(ours[token] - theirs[token]) for token in ours.keys() & theirs if ours[token] != theirs[token]
+    ]
+    for one, other in (ours, theirs), (theirs, ours):
+        # A token that a list lacks is at most as likely as its last but one: the last may be a rare sample.
+        ceiling = sorted(other.values())[:2][-1]
+        gaps += [one[token] - ceiling for token in one.keys() - other]
+    return max([0.0, *gaps])
+
+
+def _noise_at(exchange: Exchange, position: int, cold_logprobs: dict[int, float], cold: Cold) -> float:
+    """A few places magnify rounding far more than any in the sample, so a suspect is measured by itself."""
+    others = (cold.rechunked(exchange, share, position).logprobs[0] for share in _CHUNK_SHARES)
+    return _largest_finite(distance(cold_logprobs, other) for other in others)
+
+
+def _largest_finite(errors: Iterable[float]) -> float:
+    """What is not a number is a fault when it is judged, and must not excuse every other."""
+    return max(filter(math.isfinite, errors), default=0)
+
+
+def _error_until_they_part(one: Answer, other: Answer) -> float:
+    errors = []
+    for position, logprobs in enumerate(zip(one.logprobs, other.logprobs, strict=False)):
+        errors.append(distance(*logprobs))
+        if one.tokens[position] != other.tokens[position]:
+            break
+    return max(errors)
+
+
+def _spread(exchanges: Sequence[Exchange], count: int) -> list[Exchange]:
+    count = min(count, len(exchanges))
+    return [exchanges[index * len(exchanges) // count] for index in range(count)]

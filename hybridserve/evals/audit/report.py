@@ -1,0 +1,154 @@
+"""An audit's findings, and how they are printed."""
+
+import dataclasses
+import statistics
+from typing import NamedTuple
+
+from hybridserve.evals.audit.cases import Answer, Case, Exchange, Kind
+from hybridserve.evals.audit.driver import Played
+from hybridserve.evals.audit.judge import Tolerance, Verdict
+
+_HEADINGS = "Cases", "Requests", "Hits", "Preempted", "Accepted", "Rejected", "Ties", "Worst error", "Result"
+
+
+class Fault(NamedTuple):
+    case: Case
+    """Cut down to the requests that can have played a part."""
+    what: str
+    exchange: Exchange | None = None
+    """None if the engine failed, rather than gave a wrong answer."""
+    cold: Answer | None = None
+
+    def __str__(self) -> str:
+        place = f"{self.case.kind}, {self.case.name}"
+        if self.exchange is None:
+            return f"{place}: {self.what}"
+        number, prompt, _, answer, _ = self.exchange
+        return (
+            f"{place}, request {number} ({answer.cached_tokens} of {len(prompt)} tokens cached): {self.what}"
+        )
+
+    @property
+    def size(self) -> tuple[int, int]:
+        asks = self.case.asks
+        return len(asks), sum(len(ask.tokens) + (ask.params.max_tokens or 0) for ask in asks)
+
+
+@dataclasses.dataclass
+class Row:
+    """The totals of one kind of case."""
+
+    requests: int = 0
+    left_out: int = 0
+    hits: int = 0
+    preemptions: int = 0
+    accepted: int = 0
+    rejected: int = 0
+    ties: int = 0
+    error: float = 0
+    faults: list[Fault] = dataclasses.field(default_factory=list)
+
+    def count(self, played: Played) -> None:
+        self.left_out += played.left_out
+        self.hits += sum(exchange.answer.cached_tokens > 0 for exchange in played.exchanges)
+        self.preemptions += played.preemptions
+        self.accepted += played.accepted
+        self.rejected += played.rejected
+        if played.failure:
+            self.faults.append(Fault(played.case, f"the engine {played.failure}"))
+
+    def note(self, verdict: Verdict) -> None:
+        self.requests += 1
+        self.ties += verdict.ties
+        self.error = max(self.error, verdict.error)
+
+
+@dataclasses.dataclass
+class Report:
+    rows: dict[Kind, Row]
+    tolerance: Tolerance
+    caches: bool = False
+    speculates: bool = False
+    stopped_by: str | None = None
+    """An engine's failure outside any case."""
+
+    @property
+    def faults(self) -> list[Fault]:
+        """The smallest first."""
+        return sorted((fault for row in self.rows.values() for fault in row.faults), key=lambda f: f.size)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.faults or self.stopped_by)
+
+    def gaps(self, kind: Kind) -> list[str]:
+        """What should have happened in cases of this kind, and never did."""
+        row = self.rows[kind]
+        if not row.requests:
+            return ["not reached" if self.failed else "nothing fits the context"]
+        missing = {
+            "no cache hit": self.caches and not row.hits,
+            "no preemption": kind is Kind.PREEMPTIONS and not row.preemptions,
+            "no draft accepted": self.speculates and not row.accepted,
+            "no draft rejected": self.speculates and not row.rejected,
+        }
+        return [gap for gap, is_missing in missing.items() if is_missing]
+
+    def text(self) -> str:
+        return "\n".join([*self._table(), "", *self._notes(), self._conclusion()])
+
+    def _table(self) -> list[str]:
+        lines = [_HEADINGS, *map(self._cells, self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), result])
+            for name, *figures, result in lines
+        ]
+
+    def _cells(self, kind: Kind) -> tuple[str, ...]:
+        row, gaps = self.rows[kind], self.gaps(kind)
+        result = f"NOT EXERCISED: {', '.join(gaps)}" if gaps else "ok"
+        return (
+            kind,
+            str(row.requests),
+            str(row.hits) if self.caches else "-",
+            str(row.preemptions),
+            *(str(drafts) if self.speculates else "-" for drafts in (row.accepted, row.rejected)),
+            str(row.ties),
+            f"{row.error:.1e}" if row.requests else "-",
+            f"FAULT in {len(row.faults)}" if row.faults else result,
+        )
+
+    def _notes(self) -> list[str]:
+        tolerance, notes = self.tolerance, []
+        if tolerance.exact:
+            notes.append(
+                f"In float32, tokens must equal the cold ones, and logprobs be within {tolerance.limit}."
+            )
+        elif any(row.requests for row in self.rows.values()):
+            notes.append(
+                f"In {tolerance.dtype}, chunking the cold run differently moves logprobs by up to "
+                f"{tolerance.noise:.2g}, so the limit is {tolerance.limit:.2g}."
+            )
+        if controls := tolerance.controls:
+            notes.append(
+                f"Losing one prompt token moves them by {statistics.median(controls):.2g} at the median; "
+                f"the limit catches {tolerance.controls_caught} of {len(controls)} such losses."
+            )
+        if left_out := sum(row.left_out for row in self.rows.values()):
+            notes.append(f"Left out {left_out} requests that the engine's limits or chat template refuse.")
+        if self.stopped_by:
+            notes.append(f"The audit stopped because {self.stopped_by}.")
+        return notes
+
+    def _conclusion(self) -> str:
+        if faults := self.faults:
+            return f"FAILED. The smallest fault of {len(faults)}: {faults[0]}."
+        if self.failed:
+            return "FAILED."
+        if self.tolerance.blind:
+            return "INCONCLUSIVE: no fault showed, but this much noise could hide one. Try --dtype float32."
+        passed = f"All {sum(row.requests for row in self.rows.values())} answers match the cold ones"
+        if unexercised := [kind for kind in self.rows if self.gaps(kind)]:
+            return f"PASSED IN PART. {passed}, but these were not exercised: {', '.join(unexercised)}."
+        return f"PASSED. {passed}."

@@ -1,0 +1,115 @@
+"""An audit from start to end: the configured engine, then the cold one, and never both at once."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+
+from hybridserve import console
+from hybridserve.console import log
+from hybridserve.engine import startup
+from hybridserve.engine.core import Engine
+from hybridserve.engine.intake import Intake
+from hybridserve.evals.audit.cases import Case, EngineFailure, Kind
+from hybridserve.evals.audit.cold import Cold, cold_options
+from hybridserve.evals.audit.driver import Played, play
+from hybridserve.evals.audit.judge import Tolerance, calibrate, judge, narrowest
+from hybridserve.evals.audit.report import Fault, Report, Row
+from hybridserve.evals.audit.workload import Boundaries, Workload
+from hybridserve.options import EngineOptions
+
+type CaseMaker = Callable[[Engine, Intake], list[Case]]
+
+
+def audit(model: str, options: EngineOptions, kinds: Collection[Kind] = tuple(Kind)) -> Report:
+    def make_cases(engine: Engine, intake: Intake) -> list[Case]:
+        sizes, limits = engine.runner.sizes, intake.limits
+        room = min(limits.context, limits.pool)
+        boundaries = Boundaries(options.window, sizes.page_size, sizes.buckets.max_tokens, room)
+        burst_size = 8 if engine.runner.device.platform == "cpu" else 40  # a CPU compiles each size it meets
+        workload = Workload(boundaries, intake, options.seed, burst_size)
+        return [case for case in workload.cases() if case.kind in kinds]
+
+    return _run(model, options, kinds, make_cases)
+
+
+def replay(model: str, options: EngineOptions, case: Case, measured: Tolerance) -> Report:
+    """One case is too few to measure noise on, so what the whole audit `measured` is the least allowed."""
+    return _run(model, options, [case.kind], lambda *_: [case], measured)
+
+
+def _run(
+    model: str,
+    options: EngineOptions,
+    kinds: Collection[Kind],
+    make_cases: CaseMaker,
+    measured: Tolerance | None = None,
+) -> Report:
+    _, config = startup.open_model(model)
+    dtype = config.dtype if options.dtype == "auto" else options.dtype
+    rows = {kind: Row() for kind in Kind if kind in kinds}
+    report = Report(rows, Tolerance("float32"), speculates=options.speculation is not None)
+    stage = "configured"
+    try:
+        with _started(model, options, stage) as (engine, intake):
+            report.tolerance = Tolerance(narrowest(dtype, options.kv_cache_dtype.replace("auto", dtype)))
+            report.caches = not engine.coordinator.off_because
+            plays = _play_all(make_cases(engine, intake), engine, intake, report)
+        if not any(played.exchanges or played.failure for played in plays):
+            raise ValueError(
+                "None of the audit's requests fits this engine; raise max_model_len or its cache."
+            )
+        stage = "cold"
+        with _started(model, cold_options(options), stage) as (engine, intake):
+            _judge_all(plays, Cold(engine, intake), report, measured)
+    except EngineFailure as failure:
+        report.stopped_by = f"the {stage} engine {failure}"
+    return report
+
+
+@contextlib.contextmanager
+def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[Engine, Intake]]:
+    log.info(f"Starting the {stage} engine.")
+    try:
+        engine, intake = startup.start(model, options)
+    except (ValueError, OSError):  # the user's to mend, and no fault
+        raise
+    except Exception as error:
+        raise EngineFailure.caused_by(error) from error
+    try:
+        yield engine, intake
+    finally:
+        with contextlib.suppress(RuntimeError):  # a step that raised has taken some arrays with it
+            engine.runner.close()
+
+
+def _play_all(cases: list[Case], engine: Engine, intake: Intake, report: Report) -> list[Played]:
+    plays = []
+    with console.progress("Running cases", len(cases)) as bar:
+        for case in cases:
+            plays.append(played := play(case, engine, intake))
+            report.rows[case.kind].count(played)
+            if played.failure:
+                break
+            bar.update()
+    return plays
+
+
+def _judge_all(plays: list[Played], cold: Cold, report: Report, measured: Tolerance | None) -> None:
+    exchanges = [exchange for played in plays for exchange in played.exchanges]
+    with console.progress("Answering cold", len(exchanges)) as bar:
+        for exchange in exchanges:
+            cold.answer(exchange)
+            bar.update()
+    tolerance = calibrate(report.tolerance.dtype, exchanges, cold)
+    if measured and measured.dtype == tolerance.dtype:
+        tolerance = dataclasses.replace(tolerance, noise=max(tolerance.noise, measured.noise))
+    report.tolerance = tolerance
+    with console.progress("Comparing", len(plays)) as bar:
+        for played in plays:
+            case, row = played.case, report.rows[played.case.kind]
+            for exchange in played.exchanges:
+                row.note(verdict := judge(exchange, cold, tolerance))
+                if verdict.fault:
+                    needed = dataclasses.replace(case, asks=case.asks[: exchange.sent_by_its_end])
+                    row.faults.append(Fault(needed, verdict.fault, exchange, cold.answer(exchange)))
+            bar.update()

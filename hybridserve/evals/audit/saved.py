@@ -1,0 +1,67 @@
+"""A failing case as a JSON file, for a bug report and for replaying."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hybridserve.evals.audit.cases import Ask, Case, Kind
+from hybridserve.evals.audit.judge import Tolerance
+from hybridserve.evals.audit.report import Fault
+from hybridserve.evals.machine import describe_machine
+from hybridserve.options import EngineOptions
+from hybridserve.sampling_params import SamplingParams
+
+FORMAT_VERSION = 1
+
+
+class Saved(NamedTuple):
+    model: str
+    options: EngineOptions
+    case: Case
+    tolerance: Tolerance
+
+
+def save(path: Path, model: str, options: EngineOptions, fault: Fault, tolerance: Tolerance) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        "fault": str(fault),
+        "model": model,
+        "options": dataclasses.asdict(options),
+        "machine": describe_machine(),
+        "tolerance": {"dtype": tolerance.dtype, "noise": tolerance.noise, "limit": tolerance.limit},
+        "case": dataclasses.asdict(fault.case),
+    }
+    if fault.exchange and fault.cold:
+        record |= {
+            "request": fault.exchange.number,
+            "prompt_token_ids": fault.exchange.prompt,
+            "answer": dataclasses.asdict(fault.exchange.answer),
+            "cold_answer": dataclasses.asdict(fault.cold),
+        }
+    strict = json.loads(json.dumps(record), parse_constant=str)  # JSON has no NaN
+    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in strict.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def load(path: Path) -> Saved:
+    try:
+        record = json.loads(path.read_text())
+        if (version := record["format_version"]) != FORMAT_VERSION:
+            raise ValueError(f"its format is version {version}, and this release reads {FORMAT_VERSION}")
+        case, tolerance = record["case"], record["tolerance"]
+        return Saved(
+            str(record["model"]),
+            EngineOptions.from_keywords(record["options"]),
+            Case(Kind(case["kind"]), case["name"], list(map(_ask, case["asks"])), list(case["preempt_at"])),
+            Tolerance(tolerance["dtype"], float(tolerance["noise"])),
+        )
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(f"{path} is not a case that audit can replay ({cause}).") from error
+
+
+def _ask(fields: dict[str, Any]) -> Ask:
+    bias = {int(token): value for token, value in (fields["params"]["logit_bias"] or {}).items()}
+    params = SamplingParams(**fields["params"] | {"logit_bias": bias or None})
+    return Ask(params, fields["tokens"], fields["messages"], fields["continues"], fields["delay"])

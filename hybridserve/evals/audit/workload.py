@@ -1,0 +1,175 @@
+"""Makes the cases for one engine's sizes: requests around each boundary at which engines have gone wrong."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from hybridserve.engine.intake import Intake
+from hybridserve.evals.audit.cases import Ask, Case, Kind
+from hybridserve.evals.audit.material import Material, Style
+from hybridserve.sampling_params import SamplingParams
+
+_KERNEL_CHUNKS = 64, 128
+
+
+class Boundaries(NamedTuple):
+    """In tokens."""
+
+    window: int
+    """A token and its drafts."""
+    page: int
+    step: int
+    room: int
+    """The most in one prompt and its reply."""
+
+
+class Workload:
+    def __init__(self, boundaries: Boundaries, intake: Intake, seed: int, burst_size: int) -> None:
+        self._sizes, self._intake, self._burst_size = boundaries, intake, burst_size
+        self._material = Material(intake, seed)
+        self._tokens, self._random = self._material.tokens, self._material.random
+        self._styles = itertools.cycle(Style)
+        # A hit's first tokens still read the convolution's saved inputs.
+        self._suffix_lengths = itertools.cycle((1, 2, 3))
+        self._reply_length = boundaries.window + 4
+
+    def cases(self) -> list[Case]:
+        window, page, step, _ = self._sizes
+        return [
+            *self._resent(Kind.WINDOWS, range(1, window + 2)),
+            self._batch_of_windows(),
+            *self._resent(Kind.PAGES, _around(page, 2 * page)),
+            *self._resent(Kind.KERNEL_CHUNKS, _around(*_KERNEL_CHUNKS)),
+            *self._resent(Kind.STEP_CHUNKS, {*_around(step), step + window}),
+            *self._chunks_beside_a_decode(),
+            *self._reply_ends(),
+            *self._chats(),
+            *self._bursts(),
+            *self._preemptions(),
+        ]
+
+    def _resent(self, kind: Kind, lengths: Iterable[int]) -> Iterator[Case]:
+        """Cold, again, extended, and then two branches from its middle, where only attention has data."""
+        for length in sorted(lengths):
+            if not 0 < length < self._sizes.room:
+                continue
+            first = Ask(self._params(), self._tokens(length))
+            asks = [first, first, Ask(self._params(), first.tokens + self._suffix())]
+            if length > 2:
+                stem = first.tokens[: max(length - 3, 1)]
+                asks += [Ask(self._params(2), stem + self._suffix()) for _ in range(2)]
+            yield Case(kind, f"a prompt of length {length}", asks)
+
+    def _batch_of_windows(self) -> Case:
+        """Prefills that have the shape of a step of verifies."""
+        asks = [Ask(self._params(), self._tokens(self._sizes.window), delay=0) for _ in range(3)]
+        return Case(Kind.WINDOWS, "a batch of prompts one window long", self._each_continued(asks))
+
+    def _chunks_beside_a_decode(self) -> Iterator[Case]:
+        """The decode takes a window from each step, and the prompt's last chunk looks like another decode."""
+        window, _, step, room = self._sizes
+        for last in sorted({1, window}):
+            if 0 < (length := step - window + last) < room:
+                decode = Ask(self._params(4 * window + 4), self._tokens(3))
+                asks = [decode, Ask(self._params(), self._tokens(length), delay=2)]
+                yield Case(Kind.STEP_CHUNKS, f"a last chunk of length {last} beside a decode", asks)
+
+    def _reply_ends(self) -> Iterator[Case]:
+        """Replies that cross a page's edge and end at each offset of a window, in each way that one can."""
+        window, page, _, room = self._sizes
+        material = self._material
+        for length in range(1, window + 3):
+            endings = {
+                "its length": material.params(Style.HOT, length),
+                "a stop token": material.ending_on_token(length, spare=window),
+                "a stop string": material.ending_on_text(length, spare=window + 2),
+            }
+            prompt_length = max(min(page, room // 2) - (length + 1) // 2, 1)
+            for cause, params in endings.items():
+                if params is not None:
+                    asks = self._each_continued([Ask(params, self._tokens(prompt_length))])
+                    yield Case(Kind.REPLY_ENDS, f"a reply ended by {cause} from token {length}", asks)
+
+    def _chats(self) -> Iterator[Case]:
+        """Two conversations on one preamble take turns."""
+        material = self._material
+        if (preamble := self._chat_preamble()) is not None:
+            asks = []
+            for number in range(6):
+                said = {"role": "user", "content": f"Notes: {material.notes(2)} {material.question()}"}
+                earlier = number - 2 if number >= 2 else None
+                messages = [*preamble, said] if earlier is None else [said]
+                asks.append(Ask(self._params(), messages=messages, continues=earlier))
+            yield Case(Kind.CHATS, "two chats through the template", asks)
+
+        system = self._tokens(self._capped(40))
+        asks = [Ask(self._params(), system + self._tokens(self._capped(9))) for _ in range(2)]
+        asks += [Ask(self._params(), self._tokens(self._capped(7)), continues=turn) for turn in range(4)]
+        asks.append(Ask(self._params(), asks[0].tokens + self._suffix()))  # as when reasoning is dropped
+        yield Case(Kind.CHATS, "two conversations in token ids", asks)
+
+    def _chat_preamble(self) -> list[dict[str, str]] | None:
+        """A system message if the template takes one. None if there is no template that works."""
+        for preamble in [{"role": "system", "content": f"Notes: {self._material.notes(6)}"}], []:
+            try:
+                messages = [*preamble, {"role": "user", "content": "Hello."}]
+                self._intake.from_chat("probe", messages, SamplingParams(max_tokens=1), None, None, None)
+            except ValueError:
+                continue
+            return preamble
+        return None
+
+    def _bursts(self) -> Iterator[Case]:
+        """Requests join and leave at different steps, so each one's row in the batch keeps changing."""
+        shared = self._tokens(self._capped(2 * self._sizes.page + 5))
+        for name, stem, delays in (
+            ("staggered arrivals", [], (0, 1, 2)),
+            ("one shared prefix", shared, (0, 0, 1)),
+        ):
+            asks = [
+                Ask(
+                    self._params(self._random.randint(2, 3 * self._reply_length)),
+                    stem + self._tokens(self._random.randint(1, self._capped(40))),
+                    delay=self._random.choice(delays),
+                )
+                for _ in range(self._burst_size)
+            ]
+            yield Case(Kind.BURSTS, name, self._each_continued(asks, every=3))
+
+    def _preemptions(self) -> Iterator[Case]:
+        window, page, step, room = self._sizes
+        long_reply = min(4 * window + 8, room // 2)
+        for style in Style:
+            ask = Ask(self._material.params(style, long_reply), self._tokens(self._capped(page + 3)))
+            name = f"a {style.name.lower()} reply, preempted three times"
+            yield Case(Kind.PREEMPTIONS, name, self._each_continued([ask]), preempt_at=[2, 7, 13])
+        asks = [
+            Ask(self._params(long_reply), self._tokens(self._capped(5 + 9 * n)), delay=n) for n in range(3)
+        ]
+        yield Case(Kind.PREEMPTIONS, "a batch", self._each_continued(asks), preempt_at=[4, 6, 9, 13, 18])
+        if step + page < room:
+            ask = Ask(self._params(), self._tokens(step + page))
+            yield Case(Kind.PREEMPTIONS, "a prompt between two chunks", [ask], preempt_at=[1])
+
+    def _each_continued(self, asks: list[Ask], every: int = 1) -> list[Ask]:
+        """A wrong state at a reply's end shows only in a request that resumes from it."""
+        sequels = [
+            Ask(self._params(), self._suffix(), continues=number, delay=0)
+            for number in range(0, len(asks), every)
+        ]
+        return [*asks, dataclasses.replace(sequels[0], delay=None), *sequels[1:]]
+
+    def _params(self, length: int | None = None) -> SamplingParams:
+        return self._material.params(next(self._styles), length or self._reply_length)
+
+    def _suffix(self) -> list[int]:
+        return self._tokens(next(self._suffix_lengths))
+
+    def _capped(self, length: int) -> int:
+        """For lengths that mark no boundary, and so can shrink to suit a short context."""
+        return max(min(length, self._sizes.room // 4), 1)
+
+
+def _around(*edges: int) -> set[int]:
+    return {edge + offset for edge in edges for offset in (-1, 0, 1)}

@@ -1,0 +1,198 @@
+"""`hybridserve audit`, through the real command, on engines with and without faults."""
+
+import functools
+import json
+import re
+import sys
+from unittest import mock
+
+import pytest
+
+from hybridserve.cache.pages import PagedGroup
+from hybridserve.cli import main
+from hybridserve.engine import startup
+from hybridserve.engine.scheduler import Scheduler
+from hybridserve.evals.audit.cases import Kind
+from hybridserve.options import EngineOptions
+from hybridserve.runner.build import build_runner
+from hybridserve.runner.runner import Runner
+from tests.engines import SEATS, STEP_TOKENS, engine, on_worker_of, options_for, shared_runner
+from tests.evals import faults
+from tests.recorded import FIXTURES, MODELS
+
+pytestmark = on_worker_of("qwen3_5")
+MTP = "qwen3_5+mtp2"
+DTYPES = ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)]
+
+
+@functools.cache
+def bfloat16_runner(name):
+    """As `shared_runner`, with two forward programs and one sampler."""
+    options = options_for(name) | {"dtype": "bfloat16", "kv_cache_memory_bytes": 16 << 20}
+    runner = build_runner(*startup.open_model(options.pop("model")), EngineOptions(**options))
+    runner._buckets = [runner.sizes.buckets.decoding(SEATS), runner.sizes.buckets.mixed(STEP_TOKENS)]
+    runner._row_counts, runner.close = [SEATS], lambda: None
+    return runner
+
+
+def float32_runner(name):
+    engine(name)  # restores the runner's full sizes
+    return shared_runner(name)[0]
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Returns the exit code, and all that was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hybridserve", "audit", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        out, err = capsys.readouterr()
+        return exit_.value.code, err + out
+
+    return run
+
+
+@pytest.fixture
+def audit(command, monkeypatch):
+    """The command on shared programs. `audit.events` lists each runner's building and closing."""
+
+    def run(*arguments, name=MTP, dtype="float32"):
+        get = float32_runner if dtype == "float32" else bfloat16_runner
+        configured, cold = get(name), get(name.partition("+")[0])
+
+        def build(folder, config, options):
+            runner = configured if options.speculation else cold
+            run.events.append("build")
+            monkeypatch.setattr(runner, "close", lambda: run.events.append("close"))
+            return runner
+
+        options = options_for(name) | {"dtype": dtype}
+        model = options.pop("model")
+        flags = [
+            f"--{key.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
+            for key, value in options.items()
+        ]
+        with mock.patch.object(startup, "build_runner", build):
+            return command(*arguments) if "--replay" in arguments else command(model, *flags, *arguments)
+
+    run.events = []
+    return run
+
+
+def results(text):
+    """The table's last column."""
+    return dict(re.findall(r"^([a-z-]+)(?: +[-+.\de]+|  +inf){7}  (.+)$", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_real_engine_passes_with_every_kind_of_case_exercised(audit, tmp_path, dtype):
+    code, text = audit(dtype=dtype)
+    assert code == 0 and "PASSED. All" in text, text
+    assert results(text) == dict.fromkeys(Kind, "ok")
+    assert ("chunking the cold run differently" in text) == (dtype == "bfloat16")
+    assert audit.events == ["build", "close", "build", "close"], "the weights were held twice"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        (faults.groups_not_aligned, Kind.PAGES),
+        (faults.snapshot_one_token_off, Kind.WINDOWS),
+        (faults.rejected_token_folded, Kind.REPLY_ENDS),
+        (faults.accepted_counts_by_row, Kind.BURSTS),
+    ],
+)
+def test_a_silent_fault_is_caught_by_a_wrong_answer(audit, monkeypatch, tmp_path, fault, kind, dtype):
+    fault(monkeypatch)
+    code, text = audit("--only", kind, dtype=dtype)
+    assert code == 1 and results(text)[kind].startswith("FAULT"), text
+    saved = json.loads((tmp_path / "audit-fault.json").read_text())
+    assert "a logprob is" in saved["fault"] and saved["answer"] != saved["cold_answer"]
+
+
+def test_a_saved_case_fails_again_until_the_fault_is_mended(audit, monkeypatch, tmp_path):
+    with monkeypatch.context() as broken:
+        faults.snapshot_one_token_off(broken)
+        _, first = audit("--only", "windows", "--save", "case.json")
+        code, again = audit("--replay", "case.json")
+    saved = json.loads((tmp_path / "case.json").read_text())
+    assert code == 1 and saved["fault"] in first and saved["fault"] in again
+    assert saved["format_version"] == 1 and "mtp" in str(saved["options"]["speculative_config"])
+    assert (saved["request"], len(saved["case"]["asks"])) == (1, 2), "a prompt, and the same again"
+    assert audit("--replay", "case.json")[0] == 0
+
+
+def test_a_case_saved_in_format_1_still_replays(audit):
+    code, text = audit("--replay", FIXTURES / "audit" / "format-1.json", MODELS["qwen3_5"])
+    assert code == 0 and "PASSED" in text and "All 2 answers match" in text, text
+
+
+def test_an_exception_from_the_engine_is_a_fault_and_no_traceback(audit, monkeypatch, tmp_path):
+    monkeypatch.setattr(Runner, "launch", mock.Mock(side_effect=ValueError("no such page")))
+    code, text = audit()
+    assert code == 1 and "the engine raised ValueError: no such page" in text
+    assert results(text)["bursts"] == "NOT EXERCISED: not reached"
+    assert (tmp_path / "audit-fault.json").exists()
+
+
+def test_a_leaked_page_is_a_fault(audit, monkeypatch):
+    close = PagedGroup.close
+    monkeypatch.setattr(PagedGroup, "close", lambda group, lease: (close(group, lease), group.pool.take()))
+    code, text = audit("--only", "windows")
+    assert code == 1 and "InvariantError" in text
+
+
+def test_an_engine_that_stalls_is_a_fault(audit, monkeypatch):
+    monkeypatch.setattr(Scheduler, "schedule", lambda _: None)
+    code, text = audit("--only", "windows")
+    assert code == 1 and "had not finished" in text
+
+
+def test_what_never_happened_is_not_passed(audit, monkeypatch):
+    monkeypatch.setattr(Scheduler, "force_preemption", lambda _: None)
+    monkeypatch.setattr(PagedGroup, "latest_resumable", lambda *_: 0)
+    code, text = audit("--only", "preemptions")
+    assert code == 0 and "PASSED IN PART" in text
+    assert results(text) == {"preemptions": "NOT EXERCISED: no cache hit, no preemption"}
+
+
+def test_cases_shrink_to_a_small_pool(audit, monkeypatch):
+    def on_few_pages(name):
+        engine(name, pages=4 if name == MTP else None, slots=3)
+        return shared_runner(name)[0]
+
+    monkeypatch.setattr(sys.modules[__name__], "float32_runner", on_few_pages)
+    code, text = audit("--only", "kernel-chunks", "--only", "bursts")
+    assert code == 0, text
+    assert results(text) == {"kernel-chunks": "NOT EXERCISED: nothing fits the context", "bursts": "ok"}
+
+
+@pytest.mark.slow
+def test_a_model_with_a_template_is_given_real_chats_and_stop_strings(audit):
+    code, text = audit("--only", "chats", "--only", "reply-ends", name="recall+mtp2")
+    assert code == 0 and "PASSED. All 43 answers" in text, text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a model"),
+        (["demo", "--only", "page"], "--only must be one of windows, pages"),
+        (["demo", "--save", "missing/case.json"], "could not be written to missing/case.json"),
+        (["--replay", "later.json", "--only", "pages"], "--only does not go with it"),
+        (["--replay", "later.json"], "its format is version 2"),
+        (["--replay", "other.json"], "it has no 'format_version'"),
+        (["--replay", "missing.json"], "missing.json"),
+    ],
+)
+def test_a_bad_argument_gets_one_sentence(command, tmp_path, arguments, message):
+    (tmp_path / "later.json").write_text('{"format_version": 2}')
+    (tmp_path / "other.json").write_text("{}")
+    code, text = command(*arguments)
+    assert code == 2 and message in text and text.count("\n") == 1
