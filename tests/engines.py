@@ -31,6 +31,8 @@ SMALL = {
     "max_num_batched_tokens": STEP_TOKENS,
     "max_model_len": 1024,
 }
+BUSY = "qwen3_5", "qwen3_5+mtp2", "recall", "recall+mtp1"
+"""These run so many steps that optimising their programs pays."""
 
 
 def on_worker_of(name):
@@ -66,20 +68,23 @@ def options_for(name):
 
 
 @functools.cache
-def shared_runner(name):
+def shared_runner(name, dtype, /):
     options = options_for(name)
     folder, config = startup.open_model(options.pop("model"))
-    runner = build_runner(folder, config, EngineOptions(**options, kv_cache_memory_bytes=16 << 20))
+    options |= {"dtype": dtype, "kv_cache_memory_bytes": 16 << 20}
+    runner = build_runner(folder, config, EngineOptions(**options))
     # Small steps share the programs of larger ones, which halves the compiling.
     runner._buckets = [runner.sizes.buckets.decoding(SEATS), runner.sizes.buckets.mixed(STEP_TOKENS)]
     runner._row_counts = [SEATS]
     runner.close = lambda: None
+    if name in BUSY:
+        runner.compiler.xla_options = {"xla_backend_optimization_level": 1}
     return runner, runner.sizes
 
 
 def engine(name, *, pages=None, slots=None, step_tokens=STEP_TOKENS, front=LLM, **options):
     """An empty cache, on as much of the shared pools as is asked for."""
-    runner, sizes = shared_runner(name)
+    runner, sizes = shared_runner(name, "float32")
     runner.sizes = dataclasses.replace(
         sizes,
         num_pages=pages or sizes.num_pages,

@@ -48,6 +48,7 @@ class Compiler:
         self._sharding = jax.sharding.make_single_device_sharding(device)
         self._model = jax.tree.map(lambda x: self._array(*x.shape, dtype=x.dtype), model)
         self._compiled: dict[Any, Compiled] = {}
+        self.xla_options: dict[str, Any] = {}
         self.paged = [
             (layer, name)
             for layer, caches in enumerate(model.caches())
@@ -126,7 +127,7 @@ class Compiler:
     ) -> Compiled:
         if key not in self._compiled:
             jitted = jax.jit(function, donate_argnums=donated, static_argnames=tuple(static))
-            self._compiled[key] = jitted.lower(*args, **static).compile()
+            self._compiled[key] = jitted.lower(*args, **static).compile(self.xla_options or None)
         return self._compiled[key]
 
     def _array(self, *shape: int, dtype: Any = np.int32) -> Any:

@@ -17,7 +17,7 @@ CASE = cases("recall")[0]
 
 
 def shared_runner_for(folder, config, options):
-    runner, runner.sizes = shared_runner("recall+mtp1" if options.speculation else "recall")
+    runner, runner.sizes = shared_runner("recall+mtp1" if options.speculation else "recall", "float32")
     return runner
 
 
