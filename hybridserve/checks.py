@@ -28,7 +28,8 @@ def flag(name: str, value: Any) -> None:
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}.")
+        wanted = "one of " * (len(choices) > 1) + ", ".join(map(str, choices))
+        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
 
 
 def known_names(kind: str, given: Collection[str], known: Collection[str]) -> None:

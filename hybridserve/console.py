@@ -25,9 +25,10 @@ if log.level == logging.NOTSET:
 
 def progress(description: str, total: int, *, show: bool = True, **style: Any) -> tqdm:
     """A bar that appears only if the work takes a while."""
-    pace = 0.1 if sys.stderr.isatty() else 5  # a log keeps every redraw
+    logged = not sys.stderr.isatty()  # a log keeps every redraw, and cannot erase the last
+    pace = 5 if logged else 0.1
     return tqdm(
-        desc=description, total=total, disable=not show, leave=False, delay=0.5, mininterval=pace, **style
+        desc=description, total=total, disable=not show, leave=logged, delay=0.5, mininterval=pace, **style
     )
 
 

@@ -38,7 +38,9 @@ class Speculation:
         values = {key: value for key, value in _as_mapping(config).items() if value is not None}
         every_key = {*_COMMON_KEYS, *(key for keys in _OWN_KEYS.values() for key in keys)}
         checks.known_names("speculative_config key", values, every_key)
-        method: Any = values.get("method", "draft_model" if "model" in values else None)
+        if not values.keys() & {"method", "model"}:
+            raise ValueError(f'speculative_config needs a "method": one of {", ".join(_OWN_KEYS)}.')
+        method: Any = values.get("method", "draft_model")
         method = _ALIASES.get(method.lower(), method.lower()) if isinstance(method, str) else method
         checks.one_of("speculative_config's method", method, list(_OWN_KEYS))
         if stray := values.keys() - {*_COMMON_KEYS, *_OWN_KEYS[method]}:

@@ -30,7 +30,11 @@ def bench(
     engine: dict[str, Any],
 ) -> None:
     """Measure prefill and decode speed, time to first token, the cache's hit rate, and speculation's gain."""
-    speculation = EngineOptions(**engine).speculation
+    options = EngineOptions(**engine)
+    speculation, seats = options.speculation, options.max_num_seqs
+    sizes = tuple(batch_size or sorted({1, min(8, seats or 8)}))
+    if seats and max(sizes) > seats:
+        raise ValueError(f"A batch of {max(sizes)} cannot run at once with --max-num-seqs {seats}.")
     if prompt and not speculation:
         raise ValueError("--prompt is for measuring speculation, and needs --speculative-config.")
 
@@ -38,7 +42,7 @@ def bench(
     from hybridserve.evals.speculation_bench import Gain, gains_table, measure_paces
     from hybridserve.llm import LLM
 
-    workload, gains = Workload(input_len, output_len, tuple(batch_size or (1, 8)), repeats), {}
+    workload, gains = Workload(input_len, output_len, sizes, repeats), {}
     with model_or_preset(model) as (source, overrides):
         with LLM(source, **engine | overrides) as llm:
             drafted = measure_paces(llm, workload, prompt) if speculation else {}

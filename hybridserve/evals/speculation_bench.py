@@ -53,9 +53,8 @@ def gains_table(gains: dict[int, Gain]) -> str:
     rows = {}
     for size, gain in gains.items():
         rows[f"Speed-up, batch {size}"] = f"{gain.speed_up:.2f}x, with steps that cost {gain.step_cost:.2f}x"
-        rows[f"Acceptance, batch {size}"] = (
-            f"{gain.acceptance_rate:.1%} ({gain.break_even_rate:.1%} breaks even)"
-        )
+        needed = "no rate" if gain.break_even_rate > 1 else f"{max(gain.break_even_rate, 0):.1%}"
+        rows[f"Acceptance, batch {size}"] = f"{gain.acceptance_rate:.1%} ({needed} breaks even)"
     return table(rows)
 
 

@@ -9,7 +9,6 @@ from hybridserve.models.families import llama
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _PLAIN = {
-    "num_hidden_layers": 1,
     "use_aux_hidden_state": True,
     "norm_before_fc": False,
     "fc_norm": False,
@@ -38,6 +37,8 @@ class Eagle3Config:
         """With random weights there are no `tensors`, and the head has only what it must."""
         nested, of_layer = (_section(raw, key) for key in ("eagle_config", "transformer_layer_config"))
         settings = Settings(raw | nested | of_layer)
+        if settings.size("num_hidden_layers", 1) > 1:
+            raise ValueError("An EAGLE-3 head has one layer. For a whole model, use the method draft_model.")
         for key, supported in _PLAIN.items():
             settings.require(key, supported)
         layer = llama.read_config(settings)

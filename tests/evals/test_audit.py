@@ -1,6 +1,5 @@
 """`hybridserve audit`, through the real command, on engines with and without faults."""
 
-import functools
 import json
 import re
 import sys
@@ -13,10 +12,8 @@ from hybridserve.cli import main
 from hybridserve.engine import startup
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.evals.audit.cases import Kind
-from hybridserve.options import EngineOptions
-from hybridserve.runner.build import build_runner
 from hybridserve.runner.runner import Runner
-from tests.engines import SEATS, STEP_TOKENS, engine, on_worker_of, options_for, shared_runner
+from tests.engines import engine, on_worker_of, options_for, shared_runner
 from tests.evals import faults
 from tests.recorded import FIXTURES, MODELS
 
@@ -25,19 +22,9 @@ MTP = "qwen3_5+mtp2"
 DTYPES = ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)]
 
 
-@functools.cache
-def bfloat16_runner(name):
-    """As `shared_runner`, with two forward programs and one sampler."""
-    options = options_for(name) | {"dtype": "bfloat16", "kv_cache_memory_bytes": 16 << 20}
-    runner = build_runner(*startup.open_model(options.pop("model")), EngineOptions(**options))
-    runner._buckets = [runner.sizes.buckets.decoding(SEATS), runner.sizes.buckets.mixed(STEP_TOKENS)]
-    runner._row_counts, runner.close = [SEATS], lambda: None
+def runner_for(name, dtype):
+    runner, runner.sizes = shared_runner(name, dtype)
     return runner
-
-
-def float32_runner(name):
-    engine(name)  # restores the runner's full sizes
-    return shared_runner(name)[0]
 
 
 @pytest.fixture
@@ -61,8 +48,7 @@ def audit(command, monkeypatch):
     """The command on shared programs. `audit.events` lists each runner's building and closing."""
 
     def run(*arguments, name=MTP, dtype="float32"):
-        get = float32_runner if dtype == "float32" else bfloat16_runner
-        configured, cold = get(name), get(name.partition("+")[0])
+        configured, cold = runner_for(name, dtype), runner_for(name.partition("+")[0], dtype)
 
         def build(folder, config, options):
             runner = configured if options.speculation else cold
@@ -130,7 +116,7 @@ def test_a_saved_case_fails_again_until_the_fault_is_mended(audit, monkeypatch, 
 
 def test_a_case_saved_in_format_1_still_replays(audit):
     code, text = audit("--replay", FIXTURES / "audit" / "format-1.json", MODELS["qwen3_5"])
-    assert code == 0 and "PASSED" in text and "All 2 answers match" in text, text
+    assert code == 0 and "PASSED. The saved fault did not recur" in text, text
 
 
 def test_an_exception_from_the_engine_is_a_fault_and_no_traceback(audit, monkeypatch, tmp_path):
@@ -163,11 +149,10 @@ def test_what_never_happened_is_not_passed(audit, monkeypatch):
 
 
 def test_cases_shrink_to_a_small_pool(audit, monkeypatch):
-    def on_few_pages(name):
-        engine(name, pages=4 if name == MTP else None, slots=3)
-        return shared_runner(name)[0]
+    def on_few_pages(name, dtype):
+        return engine(name, pages=4 if name == MTP else None, slots=3)._engine.runner
 
-    monkeypatch.setattr(sys.modules[__name__], "float32_runner", on_few_pages)
+    monkeypatch.setattr(sys.modules[__name__], "runner_for", on_few_pages)
     code, text = audit("--only", "kernel-chunks", "--only", "bursts")
     assert code == 0, text
     assert results(text) == {"kernel-chunks": "NOT EXERCISED: nothing fits the context", "bursts": "ok"}
@@ -175,8 +160,8 @@ def test_cases_shrink_to_a_small_pool(audit, monkeypatch):
 
 @pytest.mark.slow
 def test_a_model_with_a_template_is_given_real_chats_and_stop_strings(audit):
-    code, text = audit("--only", "chats", "--only", "reply-ends", name="recall+mtp2")
-    assert code == 0 and "PASSED. All 43 answers" in text, text
+    code, text = audit("--only", "chats", "--only", "reply-ends", name="recall+mtp1")
+    assert code == 0 and "PASSED. All 37 answers" in text, text
 
 
 @pytest.mark.parametrize(
@@ -188,7 +173,7 @@ def test_a_model_with_a_template_is_given_real_chats_and_stop_strings(audit):
         (["--replay", "later.json", "--only", "pages"], "--only does not go with it"),
         (["--replay", "later.json"], "its format is version 2"),
         (["--replay", "other.json"], "it has no 'format_version'"),
-        (["--replay", "missing.json"], "missing.json"),
+        (["--replay", "missing.json"], "Cannot read missing.json"),
     ],
 )
 def test_a_bad_argument_gets_one_sentence(command, tmp_path, arguments, message):

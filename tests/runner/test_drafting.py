@@ -88,7 +88,7 @@ def test_missing_head_tensors_are_named(folder, dropped, cause):
             {"method": "medusa"},
             "method must be one of mtp, draft_model, eagle3, ngram, not 'medusa'",
         ),
-        ("recall", {}, "method must be one of"),
+        ("recall", {}, 'needs a "method"'),
         ("recall", ["mtp"], "must be a dict"),
         ("recall", {"method": "eagle3"}, 'needs a "model"'),
         (
@@ -97,10 +97,10 @@ def test_missing_head_tensors_are_named(folder, dropped, cause):
             "prompt_lookup_max must be",
         ),
         ("recall", {"model": MODELS["qwen3_5"]}, "vocabulary has 256 tokens, and the model's has 640"),
-        ("recall", {"model": "demo", "draft_cache": "packed"}, "draft_cache must be one of sidecar"),
+        ("recall", {"model": "demo", "draft_cache": "packed"}, "draft_cache must be sidecar"),
         ("recall", {"model": "./nowhere"}, "In the draft model ./nowhere: There is no folder"),
         ("recall", {"model": "~nobody-here/draft"}, "There is no folder"),
-        ("qwen3_5", {"method": "eagle3", "model": MODELS["llama"]}, "sets num_hidden_layers to 3"),
+        ("qwen3_5", {"method": "eagle3", "model": MODELS["llama"]}, "use the method draft_model"),
     ],
 )
 def test_an_unusable_setting_fails_at_start_up_and_names_the_cause(model, config, cause):
@@ -149,6 +149,7 @@ def test_a_slot_grows_by_the_windows_inputs_alone(k):
         unit_bytes(abstract_model(config, EngineOptions(speculative_config=speculation))).state
         for speculation in (None, MTP | {"num_speculative_tokens": k})
     )
-    hidden, inputs_per_token, padding = 2 * 2560, 24 * 2 * (8192 + 2 * 32), 24 * 2 * 64
+    hidden, inputs_per_token = 2 * 2560, 24 * 2 * (8192 + 2 * 32)
+    padding = (24 + 2) * 2 * 8 * 128  # each layer's inputs, and the head's two parts, fill whole tiles
     print(f"k={k}: {drafting:,} bytes a request, {drafting / plain:.3f} of {plain:,}")
     assert 0 <= drafting - plain - hidden - (k + 1) * (inputs_per_token + hidden) <= padding

@@ -69,6 +69,7 @@ class Report:
     tolerance: Tolerance
     caches: bool = False
     speculates: bool = False
+    replays: bool = False
     stopped_by: str | None = None
     """An engine's failure outside any case."""
 
@@ -86,6 +87,8 @@ class Report:
         row = self.rows[kind]
         if not row.requests:
             return ["not reached" if self.failed else "nothing fits the context"]
+        if self.replays:
+            return []
         missing = {
             "no cache hit": self.caches and not row.hits,
             "no preemption": kind is Kind.PREEMPTIONS and not row.preemptions,
@@ -148,6 +151,8 @@ class Report:
             return "FAILED."
         if self.tolerance.blind:
             return "INCONCLUSIVE: no fault showed, but this much noise could hide one. Try --dtype float32."
+        if self.replays:
+            return "PASSED. The saved fault did not recur."
         passed = f"All {sum(row.requests for row in self.rows.values())} answers match the cold ones"
         if unexercised := [kind for kind in self.rows if self.gaps(kind)]:
             return f"PASSED IN PART. {passed}, but these were not exercised: {', '.join(unexercised)}."

@@ -47,7 +47,7 @@ def _run(
     _, config = startup.open_model(model)
     dtype = config.dtype if options.dtype == "auto" else options.dtype
     rows = {kind: Row() for kind in Kind if kind in kinds}
-    report = Report(rows, Tolerance("float32"), speculates=options.speculation is not None)
+    report = Report(rows, Tolerance("float32"), speculates=bool(options.speculation), replays=bool(measured))
     stage = "configured"
     try:
         with _started(model, options, stage) as (engine, intake):
@@ -68,7 +68,7 @@ def _run(
 
 @contextlib.contextmanager
 def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[Engine, Intake]]:
-    log.info(f"Starting the {stage} engine.")
+    log.info(f"Starting the {stage} engine. Compiling makes its first requests slow.")
     try:
         engine, intake = startup.start(model, options)
     except (ValueError, OSError):  # the user's to mend, and no fault

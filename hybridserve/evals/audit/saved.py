@@ -56,6 +56,8 @@ def load(path: Path) -> Saved:
             Case(Kind(case["kind"]), case["name"], list(map(_ask, case["asks"])), list(case["preempt_at"])),
             Tolerance(tolerance["dtype"], float(tolerance["noise"])),
         )
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(f"{path} is not a case that audit can replay ({cause}).") from error
