@@ -65,6 +65,20 @@ class EngineOptions:
         "Which back end serves each op. On a CPU, gpu and tpu are interpreted.",
         ("auto", "xla", "gpu", "tpu"),
     )
+    reasoning_parser: str = option(
+        "auto",
+        "How a chat reply's reasoning is told from its content; auto goes by the chat template.",
+        ("auto", "none", "qwen3"),
+    )
+    tool_call_parser: str = option(
+        "auto",
+        "How tool calls are written: in XML (qwen3_coder, qwen3_xml) or JSON (hermes). "
+        "auto goes by the chat template.",
+        ("auto", "none", "qwen3_coder", "qwen3_xml", "hermes"),
+    )
+    chat_template: str | None = option(
+        None, "A Jinja file, or a template's text, in place of the checkpoint's chat template."
+    )
     seed: int = option(0, "Seeds the requests that have no seed of their own, and dummy weights.")
 
     def __post_init__(self) -> None:

@@ -1,11 +1,11 @@
 """What the engine returns."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from hybridserve.cache.lease import CacheReport
 
-type FinishReason = Literal["stop", "length", "abort"]
+type FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +15,14 @@ class Logprob:
     logprob: float
     rank: int
     decoded_token: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +36,26 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None
     stop_reason: int | str | None
-    """The stop string, or the one of `stop_token_ids`, that ended the reply."""
+    """The stop string, or the one of `stop_token_ids`, that ended the reply. After an error, its cause."""
+    content: str | None = None
+    """A chat reply's text without its reasoning and tool calls. None for a raw prompt."""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    num_reasoning_tokens: int = 0
+    """Known once the reply has ended."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A chat reply as an assistant's message, to append to the chat."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+                for c in self.tool_calls
+            ]
+        return message
 
 
 @dataclasses.dataclass(frozen=True)

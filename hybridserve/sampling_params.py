@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hybridserve import checks
 from hybridserve.options import option
@@ -47,6 +48,20 @@ class SamplingParams:
         None, "Reports each sampled token's logprob, and this many of the likeliest."
     )
     prompt_logprobs: int | None = option(None, "The same for the prompt, none of which is then reused.")
+    prompt_logprobs_start: int = option(
+        0, "The first prompt position to score. The tokens before it can be reused, and have no logprobs."
+    )
+    thinking_token_budget: int | None = option(None, "Ends a chat reply's reasoning after this many tokens.")
+    response_format: Mapping[str, Any] | None = option(
+        None, 'OpenAI\'s, enforced after any reasoning: its "type" is text, json_object or json_schema.'
+    )
+    structured_outputs: Mapping[str, Any] | None = option(
+        None, 'The same in vLLM\'s form: one of "json", "json_object", "regex", "choice" and "grammar".'
+    )
+    tool_choice: str | Mapping[str, Any] = option(
+        "auto", "In a chat with tools: none, auto, required, or OpenAI's object that names a function."
+    )
+    parallel_tool_calls: bool = option(True, "Whether a reply may make more than one tool call.")
 
     def __post_init__(self) -> None:
         self.check()

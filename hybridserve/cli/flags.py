@@ -16,7 +16,8 @@ type Command = Callable[..., None]
 
 MODEL_HELP = 'A hub name, a folder, or "demo".'
 
-_FLAG_TYPES = {"stop": list[str], "stop_token_ids": list[int], "logit_bias": str, "speculative_config": str}
+_JSON_FLAGS = "logit_bias", "speculative_config", "response_format", "structured_outputs", "tool_choice"
+_FLAG_TYPES = {"stop": list[str], "stop_token_ids": list[int]} | dict.fromkeys(_JSON_FLAGS, str)
 
 
 def with_flags(
