@@ -1,0 +1,1 @@
+"""Runs one suite under several configurations, and holds each to the cold run."""
