@@ -1,0 +1,134 @@
+"""The grammar of a whole reply: free reasoning, and then content in some format, or tool calls."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hybridserve import checks
+from hybridserve.parsers.calls import CALL_CLOSE, CALL_OPEN, CallSyntax, strict_json
+from hybridserve.parsers.lark import ANYTHING, Rules, literal, regex
+from hybridserve.parsers.reply import AFTER_REASONING
+from hybridserve.parsers.shape import ReplyShape
+
+_ANY_OBJECT = {"type": "object"}
+_LONGEST_CAUSE = 300
+
+
+def grammar_for(shape: ReplyShape | None, response_format: Any, structured_outputs: Any) -> str | None:
+    """For llguidance's LLMatcher, or None if there is nothing to enforce. A raw prompt has no shape."""
+    kind, value = _wanted(response_format, structured_outputs)
+    must_call = shape is not None and shape.must_call
+    if kind is None and not must_call:
+        return None
+    rules, bodies = Rules(), []
+    if shape is not None and shape.call_syntax is not None:
+        bodies.append(_calls(rules, shape, shape.call_syntax))
+    with _blaming("The tools" if must_call else "The format of the reply"):
+        if not must_call:
+            bodies.append(_content(rules, kind, value))
+        return rules.grammar(f"{_reasoning(rules, shape)} {rules.either(bodies)}")
+
+
+def _reasoning(rules: Rules, shape: ReplyShape | None) -> str:
+    if shape is None or shape.reasoning_markers is None:
+        return ""
+    opening, closing = map(literal, shape.reasoning_markers)
+    rest = f"{rules.lazy(f'{ANYTHING} {closing}')} {literal(AFTER_REASONING)}"
+    return rest if shape.starts_in_reasoning else f"({rules.lazy(opening)} {rest})?"
+
+
+def _calls(rules: Rules, shape: ReplyShape, syntax: CallSyntax) -> str:
+    functions = []
+    for name, parameters in shape.functions.items():
+        with _blaming(f"The parameters of tool {name!r}"):
+            Rules.check(parameters)
+            functions.append(syntax.write(rules, name, parameters))
+    newline = literal("\n")
+    call = (
+        f"{rules.lazy(literal(CALL_OPEN))} {newline} {rules.either(functions)} {literal('\n' + CALL_CLOSE)}"
+    )
+    return f"{call} ({newline} {call})*" if shape.parallel_calls else call
+
+
+def _content(rules: Rules, kind: str | None, value: Any) -> str:
+    match kind:
+        case "json":
+            return rules.json(value)
+        case "regex":
+            return regex(value)
+        case "choice":
+            return rules.terminal(" | ".join(map(literal, value)))
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        lark = any_to_lark(value)
+    except Exception as error:  # it raises plain Exceptions
+        raise ValueError(f"it has no Lark rule named start, and as GBNF: {error}") from error
+    return rules.nested(lark)
+
+
+def _wanted(response_format: Any, structured_outputs: Any) -> tuple[str | None, Any]:
+    """One of json, regex, choice and grammar, with its value."""
+    schema = None if response_format is None else _schema_of(response_format)
+    if structured_outputs is None:
+        return (None, None) if schema is None else ("json", schema)
+    if schema is not None:
+        raise ValueError("Give response_format or structured_outputs, not both.")
+    return _structured(structured_outputs)
+
+
+def _schema_of(response_format: Any) -> Mapping[str, Any] | None:
+    if not isinstance(response_format, Mapping):
+        raise ValueError('response_format must be a dict with a "type".')
+    kind = response_format.get("type")
+    checks.one_of("The type of response_format", kind, ("text", "json_object", "json_schema"))
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return _ANY_OBJECT
+        case {"json_schema": {"schema": Mapping() as schema}}:
+            return schema
+    raise ValueError('A response_format of type json_schema needs "json_schema": {"schema": {...}}.')
+
+
+def _structured(structured_outputs: Any) -> tuple[str, Any]:
+    needs = {
+        "json": "a JSON schema, as a dict or as text",
+        "json_object": "True",
+        "regex": "a string",
+        "choice": "a non-empty list of strings",
+        "grammar": "a string, in Lark or GBNF",
+    }
+    if not isinstance(structured_outputs, Mapping):
+        raise ValueError(f"structured_outputs must be a dict with one of {', '.join(needs)}.")
+    given = {
+        key: value for key, value in structured_outputs.items() if value is not None and value is not False
+    }
+    checks.known_names("kind of structured_outputs", given, needs)
+    if len(given) != 1:
+        raise ValueError(f"structured_outputs must have exactly one of {', '.join(needs)}.")
+    ((kind, value),) = given.items()
+    if kind == "json" and isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = strict_json(value)
+    match kind, value:
+        case "json_object", True:
+            return "json", _ANY_OBJECT
+        case ("json", Mapping()) | ("regex" | "grammar", str()):
+            return kind, value
+        case "choice", [_, *_] if all(isinstance(choice, str) for choice in value):
+            return kind, value
+    raise ValueError(f"The {kind} of structured_outputs must be {needs[kind]}.")
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        # llguidance adds a position in, and an excerpt of, a grammar that the user never saw.
+        cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|(?s:.*)", "", str(error))
+        cause = " ".join(cause.split())[:_LONGEST_CAUSE].rstrip(".")
+        raise ValueError(f"{subject} cannot be enforced ({cause}).") from error

@@ -1,0 +1,169 @@
+"""The little that has to be known about a JSON schema to read and write values that are not in JSON."""
+
+import dataclasses
+import itertools
+import json
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+type Schema = Mapping[str, Any]
+
+_TYPES = "null", "boolean", "number", "string", "array", "object"
+_COMBINERS = "$ref", "allOf", "anyOf", "oneOf"
+_MOST_STEPS = 2000
+"""References can be circular, and a few lines of them can have billions of branches."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Values:
+    """What a schema allows, with the strings apart."""
+
+    listed_strings: list[str]
+    other_strings: list[Schema]
+    other_types: set[str]
+    words: set[str]
+    """Which of true, false and null."""
+
+    @classmethod
+    def of(cls, schema: Any, root: Schema) -> "Values":
+        values = cls([], [], set(), set())
+        for branch in branches(schema, root):
+            types = _types_of(branch)
+            if "enum" in branch:
+                samples = [value for value in branch["enum"] if type_of(value) in types]
+                values.listed_strings.extend(value for value in samples if isinstance(value, str))
+                types = set(map(type_of, samples))
+            else:
+                samples = [value for value in (True, False, None) if type_of(value) in types]
+                values.other_strings.extend([branch] * ("string" in types))
+            values.other_types.update(types - {"string"})
+            values.words.update(json.dumps(value) for value in samples if isinstance(value, bool | None))
+        return values
+
+    @classmethod
+    def of_property(cls, root: Schema, name: str) -> "Values":
+        """Where the schema is faulty or does not say, anything."""
+        try:
+            forms = branches(root, root)
+            declaring = [form for form in forms if name in form.get("properties", {})]
+            return cls.of({"anyOf": [property_of(form, name) for form in declaring or forms]}, root)
+        except (ValueError, TypeError, AttributeError):
+            return cls.of({}, {})
+
+
+def type_of(value: Any) -> str:
+    kinds = type(None), bool, int | float, str, list | tuple, object
+    return next(name for name, kind in zip(_TYPES, kinds, strict=True) if isinstance(value, kind))
+
+
+def property_of(form: Schema, name: str) -> Any:
+    return form.get("properties", {}).get(name, form.get("additionalProperties") or {})
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """Schemas with no reference or combination at their top, one of which each valid value fits."""
+    steps = itertools.count()
+
+    def step() -> None:
+        if next(steps) > _MOST_STEPS:
+            raise RecursionError
+
+    def expand(node: Any) -> list[Schema]:
+        step()
+        if not isinstance(node, Mapping):
+            return [] if node is False else [{}]
+        own = {key: value for key, value in node.items() if key not in _COMBINERS}
+        if "const" in own:
+            own["enum"] = [own.pop("const")]
+        factors = [expand(part) for part in node.get("allOf", ())]
+        if "$ref" in node:
+            factors.append(expand(_target(node["$ref"], root)))
+        for options in filter(None, (node.get("anyOf"), node.get("oneOf"))):
+            factors.append([branch for option in options for branch in expand(option)])
+        found: list[Schema] = [own]
+        for factor in factors:
+            pairs, found = itertools.product(found, factor), []
+            for pair in pairs:
+                step()
+                found.append(_both(*pair))
+        return found
+
+    try:
+        return expand(schema)
+    except RecursionError:
+        raise ValueError("A schema's references are circular, or have too many branches.") from None
+
+
+def _both(first: Schema, second: Schema) -> Schema:
+    both = {**first, **second}
+    for key in first.keys() & second.keys():
+        ours, theirs = first[key], second[key]
+        match key:
+            case "type":
+                both[key] = sorted(_types_of(first) & _types_of(second))
+            case "enum":
+                both[key] = [value for value in ours if value in theirs]
+            case "required":
+                both[key] = [*ours, *theirs]
+            case "properties":
+                shared = {name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs}
+                both[key] = {**ours, **theirs, **shared}
+            case "minLength" | "maxLength":
+                both[key] = (max if key == "minLength" else min)(ours, theirs)
+    return both
+
+
+def _types_of(schema: Schema) -> set[str]:
+    named = schema.get("type", _TYPES)
+    names = {
+        "number" if name == "integer" else name for name in ([named] if isinstance(named, str) else named)
+    }
+    if not names <= set(_TYPES):
+        raise ValueError(f"A schema has the unknown type {named!r}.")
+    return names
+
+
+def _target(reference: str, root: Schema) -> Any:
+    document, *path = urllib.parse.unquote(reference).split("/")
+    node: Any = root if document == "#" else None
+    try:
+        for key in path:
+            node = node[int(key) if isinstance(node, list) else key.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        node = None
+    if node is None:
+        raise ValueError(f"The reference {reference!r} leads to nothing within its schema.")
+    return node
+
+
+def standalone(part: Schema, root: Schema) -> Schema:
+    """A part of a schema, with its own copy of all that it refers to."""
+    names: dict[str, str] = {}
+    definitions = {}
+
+    def copy(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return dict(members(node))
+        return [copy(item) for item in node] if isinstance(node, list | tuple) else node
+
+    def members(node: Schema) -> Iterator[tuple[str, Any]]:
+        for key, value in node.items():
+            if key == "$ref" and isinstance(value, str):
+                if value not in names:
+                    name = names[value] = str(len(names))
+                    definitions[name] = copy(_target(value, root))
+                yield key, f"#/$defs/{names[value]}"
+            else:
+                yield key, copy(value)
+
+    return {**copy(part), "$defs": definitions}
+
+
+def closed(parameters: Schema) -> Schema:
+    """A function's schema, without the arguments that it neither declares nor expressly allows."""
+    declared = parameters.get("properties", {})
+    simple = parameters.keys().isdisjoint(_COMBINERS) and all(
+        n in declared for n in parameters.get("required", ())
+    )
+    return {"type": "object", **({"additionalProperties": False} if simple else {}), **parameters}
