@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, sampling_params, with_flags
-from hybridserve.cli.prompt_files import KNOWN_FIELDS, SAMPLING_FIELDS, Entry, Format, read_prompts
+from hybridserve.evals.prompt_files import KNOWN_FIELDS, SAMPLING_FIELDS, Entry, Format, read_prompts
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 
@@ -49,7 +49,7 @@ def generate(
     if output:
         _require_writable(output, source)
 
-    from hybridserve.cli.mixed_batch import MixedBatchLLM
+    from hybridserve.evals.mixed_batch import MixedBatchLLM
 
     with MixedBatchLLM(model, **engine) as llm:
         results = llm.answer(entries, params, as_chat=chat)
