@@ -103,7 +103,7 @@ class LLM:
         except BaseException:  # after Ctrl-C, say, the engine stays usable
             self._thread.abort([request.id for request in requests])
             raise
-        return [outputs[request.id] for request in requests]
+        return [self._intake.reader(request).read(outputs[request.id]) for request in requests]
 
     def _prepare(
         self, prepare: Callable[[str, Any, Any], Request], batch: Sequence[Any], params: Any

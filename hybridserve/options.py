@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -93,6 +94,10 @@ class EngineOptions:
         checks.number("state_memory_fraction", self.state_memory_fraction, 0, 1, above=True)
         checks.flag("enable_prefix_caching", self.enable_prefix_caching)
         checks.integer("seed", self.seed, low=0)
+        if not isinstance(self.chat_template, str | os.PathLike | None):
+            raise ValueError(
+                f"chat_template must be a file's path or Jinja text, not {self.chat_template!r}."
+            )
         if self.max_num_batched_tokens is not None and self.window > self.max_num_batched_tokens:
             raise ValueError(
                 f"max_num_batched_tokens must hold a token and its drafts: at least {self.window}."

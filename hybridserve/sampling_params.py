@@ -47,7 +47,7 @@ class SamplingParams:
     logprobs: int | None = option(
         None, "Reports each sampled token's logprob, and this many of the likeliest."
     )
-    prompt_logprobs: int | None = option(None, "The same for the prompt, none of which is then reused.")
+    prompt_logprobs: int | None = option(None, "The same for the prompt, which is then not reused.")
     prompt_logprobs_start: int = option(
         0, "The first prompt position to score. The tokens before it can be reused, and have no logprobs."
     )
@@ -70,6 +70,16 @@ class SamplingParams:
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
+    @property
+    def first_scored(self) -> int:
+        """Nothing comes before a prompt's first token, so it has no logprob."""
+        return max(int(self.prompt_logprobs_start), 1)
+
+    @property
+    def constrained(self) -> bool:
+        """Whether the content must follow a format."""
+        return bool(self.structured_outputs) or (self.response_format or {}).get("type", "text") != "text"
+
     def check(self) -> None:
         """Run again on submission, since fields can be assigned to."""
         checks.integer("n", self.n, 1, MAX_SAMPLES)
@@ -80,8 +90,14 @@ class SamplingParams:
         for name in "logprobs", "prompt_logprobs":
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 0, MAX_LOGPROBS)
-        for name in "ignore_eos", "include_stop_str_in_output", "skip_special_tokens":
+        for name in "ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "parallel_tool_calls":
             checks.flag(name, getattr(self, name))
+        checks.integer("prompt_logprobs_start", self.prompt_logprobs_start, low=0)
+        if self.thinking_token_budget is not None:
+            checks.integer("thinking_token_budget", self.thinking_token_budget, low=0)
+        for name in "response_format", "structured_outputs":
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise ValueError(f"{name} must be a dict or JSON object, not {getattr(self, name)!r}.")
 
     def _check_distribution(self) -> None:
         if self.temperature is not None:

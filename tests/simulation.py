@@ -81,7 +81,7 @@ class Device:
             self._compute(seat, row.start, end, row.read, (*row.snapshots, (end, row.write)))
             if row.targets:
                 result.prompt_scores[row.seat] = [
-                    Scores(0.0, at, [], []) for at, _ in enumerate(row.targets, row.start)
+                    Scores(0.0, at, [], []) for at, _ in enumerate(row.targets, row.start + row.unscored)
                 ]
             if row.samples:
                 result.tokens[row.seat] = self._sample(seat)

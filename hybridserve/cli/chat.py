@@ -8,14 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from hybridserve.cli.conversation import as_message
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, json_object, sampling_params, with_flags
-from hybridserve.outputs import RequestOutput
+from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
+
+_UNUSED = "n", "logprobs", "prompt_logprobs", "prompt_logprobs_start", "tool_choice", "parallel_tool_calls"
 
 
 @engine_flags
-@with_flags("sampling", SamplingParams, without=("n", "logprobs", "prompt_logprobs"), max_tokens=None)
+@with_flags("sampling", SamplingParams, without=_UNUSED, max_tokens=None)
 def chat(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     *,
@@ -48,7 +49,7 @@ def chat(
             asked = [*history, {"role": "user", "content": line}]
             try:
                 reply = asyncio.run(_show(llm.chat(asked, params, chat_template_kwargs=template_kwargs)))
-                history = [*asked, as_message(reply)]
+                history = [*asked, reply.message]
             except KeyboardInterrupt:
                 print()
             except ValueError as error:
@@ -68,7 +69,7 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-async def _show(stream: AsyncIterator[RequestOutput]) -> str:
+async def _show(stream: AsyncIterator[RequestOutput]) -> CompletionOutput:
     shown = ""
     async for output in stream:
         reply = output.outputs[0]
@@ -80,4 +81,4 @@ async def _show(stream: AsyncIterator[RequestOutput]) -> str:
         f"[{output.num_cached_tokens} of {len(output.prompt_token_ids)} prompt tokens reused{cut}]",
         file=sys.stderr,
     )
-    return shown
+    return reply

@@ -3,7 +3,6 @@
 import time
 from typing import Any
 
-from hybridserve.cli.conversation import as_message
 from hybridserve.cli.flags import with_flags
 from hybridserve.console import log
 from hybridserve.options import EngineOptions
@@ -33,7 +32,7 @@ def demo(*, engine: dict[str, Any]) -> None:
             start = time.perf_counter()
             (output,) = llm.chat(messages, params)
             elapsed = time.perf_counter() - start
-            messages.append(as_message(output.outputs[0].text))
+            messages.append(output.outputs[0].message)
             print(f"\nuser       {messages[-2]['content']}\nassistant  {messages[-1]['content']}")
             reused = f"{output.num_cached_tokens} of {len(output.prompt_token_ids)} prompt tokens reused"
             print(f"           [{reused}, {1000 * elapsed:.0f} ms]")

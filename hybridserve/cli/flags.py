@@ -60,7 +60,12 @@ def sampling_params(values: dict[str, Any]) -> SamplingParams:
         raise ValueError(
             'logit_bias must be a JSON object of token ids and numbers, such as {"13": -5}.'
         ) from None
-    return SamplingParams(**{**values, "logit_bias": bias})
+    objects = {
+        name: json_object(name, text)
+        for name in ("response_format", "structured_outputs", "tool_choice")
+        if isinstance(text := values.get(name), str) and (name != "tool_choice" or text.startswith("{"))
+    }
+    return SamplingParams(**{**values, **objects, "logit_bias": bias})
 
 
 def json_object(name: str, text: str | None) -> dict[str, Any] | None:

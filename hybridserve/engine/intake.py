@@ -12,7 +12,10 @@ import numpy as np
 from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
 from hybridserve.engine.chat import Chat, require_unicode
+from hybridserve.engine.reader import Reader
+from hybridserve.engine.replies import Replies
 from hybridserve.engine.request import Request
+from hybridserve.parsers import ReplyShape
 from hybridserve.runner.plan import Sampling
 from hybridserve.sampling_params import MAX_STOP_TOKENS, SamplingParams
 
@@ -51,6 +54,9 @@ class Intake:
     end_tokens: frozenset[int]
     wants_landmarks: bool
     seeds: random.Random
+    replies: Replies
+    clamps_to_pool: bool = False
+    """Whether a `max_tokens` that the page pool cannot hold is lowered, rather than refused."""
 
     @functools.cached_property
     def tokenizer_for_users(self) -> Any | None:
@@ -66,7 +72,8 @@ class Intake:
         tokens = (
             self._checked(fields["prompt_token_ids"]) if "prompt_token_ids" in fields else self._encode(text)
         )
-        return self._request(request_id, text, tokens, params, Landmarks(), fields.get("cache_salt"))
+        request = self._request(request_id, text, tokens, params, Landmarks(), fields.get("cache_salt"))
+        return self._with_rules(request, None)
 
     def from_chat(
         self,
@@ -79,7 +86,18 @@ class Intake:
     ) -> Request:
         chat = Chat(self.tokenizer, messages, tools, template_kwargs)
         text, tokens, landmarks = chat.rendered(with_landmarks=self.wants_landmarks)
-        return self._request(request_id, text, tokens, params, landmarks, salt)
+        request = self._request(request_id, text, tokens, params, landmarks, salt)
+        return self._with_rules(request, self.replies.shape(text, tools, request.params))
+
+    def reader(self, request: Request) -> Reader:
+        return Reader(request, self.tokenizer)
+
+    def _with_rules(self, request: Request, shape: ReplyShape | None) -> Request:
+        rules = self.replies.rules(shape, request.params)
+        if rules and rules.grammar and request.params.ignore_eos:
+            raise ValueError("A constrained reply ends with its grammar, so ignore_eos does not go with it.")
+        sampling = dataclasses.replace(request.sampling, guided=rules is not None)
+        return dataclasses.replace(request, sampling=sampling, rules=rules, shape=shape)
 
     def _encode(self, text: Any) -> list[int]:
         if not isinstance(text, str):
@@ -88,7 +106,8 @@ class Intake:
             raise ValueError(
                 'This checkpoint has no tokenizer, so prompts must be given as "prompt_token_ids".'
             )
-        return self.tokenizer.backend_tokenizer.encode(require_unicode(text)).ids if text else []
+        encode_batch = self.tokenizer.backend_tokenizer.encode_batch  # unlike `encode`, it lets go of the GIL
+        return encode_batch([require_unicode(text)])[0].ids if text else []
 
     def _checked(self, tokens: Any) -> list[int]:
         tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
@@ -167,7 +186,10 @@ class Intake:
                 f"The prompt has {prompt_length:,} tokens, "
                 f"which leaves no room for a reply in a context of {context:,}."
             )
-        wanted = max(pool, prompt_length + 1) if max_tokens is None else prompt_length + int(max_tokens)
+        fitting = max(pool, prompt_length + 1)
+        wanted = fitting if max_tokens is None else prompt_length + int(max_tokens)
+        if self.clamps_to_pool:
+            wanted = min(wanted, fitting)
         if (length := min(wanted, context)) > pool:
             raise ValueError(
                 f"The prompt and its reply can reach {length:,} tokens, but the cache's pool holds {pool:,}; "

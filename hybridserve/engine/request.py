@@ -7,8 +7,10 @@ from tokenizers import Tokenizer
 
 from hybridserve.cache.lease import CacheReport
 from hybridserve.cache.marks import Landmarks
+from hybridserve.engine.guide import Rules
 from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
+from hybridserve.parsers import ReplyShape
 from hybridserve.runner.plan import Sampling, Scores
 from hybridserve.sampling_params import SamplingParams
 
@@ -26,6 +28,9 @@ class Request:
     sampling: Sampling
     landmarks: Landmarks
     salt: str | None
+    rules: Rules | None = None
+    shape: ReplyShape | None = None
+    """How to read a chat's reply."""
     streams: bool = False
     """Whether it is reported after every token, or only at its end."""
 
@@ -39,7 +44,7 @@ class Progress:
         self._submitted = time.perf_counter()
         self._time_to_first_token: float | None = None
         self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in sequences]
-        self._prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        self._prompt_logprobs: list[dict[int, Logprob] | None] = []
 
     @property
     def finished(self) -> bool:
@@ -53,11 +58,13 @@ class Progress:
         request, first = self.request, self.sequences[0]
         prompt_logprobs = None
         if first.prompt_scores is not None and request.params.prompt_logprobs is not None:
-            known = len(self._prompt_logprobs)
+            unscored, known = min(first.first_scored, len(request.tokens)), len(self._prompt_logprobs)
             self._prompt_logprobs += self._entries(
-                request.tokens[known:], first.prompt_scores[known - 1 :], request.params.prompt_logprobs
+                request.tokens[unscored + known :],
+                first.prompt_scores[known:],
+                request.params.prompt_logprobs,
             )
-            prompt_logprobs = list(self._prompt_logprobs)
+            prompt_logprobs = [*[None] * unscored, *self._prompt_logprobs]
         return RequestOutput(
             request_id=request.id,
             prompt=request.prompt,

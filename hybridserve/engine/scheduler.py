@@ -91,17 +91,15 @@ class Scheduler:
                 self._complete_unwanted(sequence, lease, advance)
                 continue
             if sequence.prompt_scores is not None and sequence.seat in result.prompt_scores:
-                sequence.prompt_scores[advance.start :] = result.prompt_scores[sequence.seat]
+                sequence.prompt_scores += result.prompt_scores[sequence.seat]
             taken = 0
             if advance.end >= sequence.prefill_end:
                 taken = self._take_tokens(sequence, result)
                 advanced.append(sequence)
             ended, prefills = sequence.finish_reason is not None, advance.end <= sequence.prefill_end
             self.coordinator.settle(lease, advance, publish=prefills, ended=ended, accepted=taken)
-            still_running_on_device = (
-                isinstance(sequence.stopped_by, str) and sequence in self._rows_in_flight
-            )
-            if ended and not still_running_on_device:
+            by_stop_string = sequence.finish_reason == "stop" and isinstance(sequence.stopped_by, str)
+            if ended and not (by_stop_string and sequence in self._rows_in_flight):
                 self._release(sequence)
         return advanced
 
@@ -173,9 +171,7 @@ class Scheduler:
                 break
             self.running[sequence], resume = admitted
             sequence.seat, sequence.prefill_end = self._free_seats.pop(), len(sequence.tokens)
-            sequence.scoring = (
-                sequence.prompt_scores is not None and limit.position < sequence.sampling.prompt_length - 1
-            )
+            sequence.scores_from, sequence.drafts = sequence.next_to_score(), []
             if sequence.cache is None:
                 sequence.cache, sequence.cached_tokens = match.report, resume.position
                 self.stats.prompt_tokens += len(sequence.tokens)
@@ -243,8 +239,7 @@ class Scheduler:
 
 def _prefill_row(sequence: Sequence, advance: Advance) -> PrefillRow:
     start, end, read, write, snapshots, _ = advance
-    targets = sequence.tokens[start + 1 : end + 1] if sequence.scoring else []
+    first = end if sequence.scores_from is None else max(start, sequence.scores_from)
+    tokens, targets = sequence.tokens[start:end], sequence.tokens[first + 1 : end + 1]
     samples = end == sequence.prefill_end
-    return PrefillRow(
-        sequence.seat, start, sequence.tokens[start:end], read, write, snapshots, samples, targets
-    )
+    return PrefillRow(sequence.seat, start, tokens, read, write, snapshots, samples, targets, first - start)

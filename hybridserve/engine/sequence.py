@@ -20,6 +20,15 @@ class Text(Protocol):
     def finish(self) -> None: ...
 
 
+class Guidance(Protocol):
+    @property
+    def active(self) -> bool: ...
+    @property
+    def error(self) -> str | None: ...
+    def masks(self, drafts: list[int]) -> list[bytes]: ...
+    def accept(self, token: int) -> None: ...
+
+
 @dataclasses.dataclass(eq=False)
 class Sequence:
     request_id: str
@@ -30,7 +39,9 @@ class Sequence:
     namespace: Namespace = dataclasses.field(default_factory=Namespace)
     text: Text | None = None
     prompt_scores: list[Scores] | None = None
-    """If wanted: one for each prompt token but the first."""
+    """If wanted: one for each prompt token from `first_scored` on."""
+    first_scored: int = 1
+    guide: Guidance | None = None
 
     scores: list[Scores] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -42,22 +53,35 @@ class Sequence:
     seat: int = -1
     prefill_end: int = 0
     """The length at its latest admission. Past this it decodes."""
-    scoring: bool = False
+    scores_from: int | None = None
+    """Where this admission starts to need the prompt's logits, if it does."""
+    drafts: list[int] = dataclasses.field(default_factory=list)
+    """Those that the device holds for its next row. Known only while it is guided."""
     waits_for: tuple[Lease, int] | None = None
     """Another prefill that shares its prompt, and how far."""
 
     def limit(self) -> Limit:
-        if self.prompt_scores is not None and len(self.prompt_scores) < self.sampling.prompt_length - 1:
-            return Limit(len(self.prompt_scores), "prompt logprobs need the logits of every prompt token")
+        if (position := self.next_to_score()) is not None:
+            return Limit(position, "prompt logprobs need the logits of every token that is scored")
         return Limit(len(self.tokens) - 1)
+
+    def next_to_score(self) -> int | None:
+        """The position whose logits give the next prompt logprob that is wanted."""
+        if self.prompt_scores is None:
+            return None
+        token = self.first_scored + len(self.prompt_scores)
+        return token - 1 if token < self.sampling.prompt_length else None
 
     def accept(self, token: int, scores: Scores | None) -> None:
         """Takes a sampled token. End tokens and the length limit end it exactly as on the device."""
         self.tokens.append(token)
         if scores is not None and self.sampling.logprobs is not None:
             self.scores.append(scores)
+        if self.guide:
+            self.guide.accept(token)
         if token in self.sampling.stop_tokens:
-            self.finish("stop", token)
+            error = self.guide.error if self.guide else None
+            self.finish("error" if error else "stop", error or token)
         elif self.text and (
             stop := self.text.add(token, may_stop=len(self.tokens) >= self.sampling.min_length)
         ):

@@ -9,11 +9,13 @@ from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
 from hybridserve.console import log
 from hybridserve.engine.core import Engine
 from hybridserve.engine.intake import Intake, Limits, sampling_defaults
-from hybridserve.engine.tokenizer import load_tokenizer
+from hybridserve.engine.replies import Replies
+from hybridserve.engine.tokenizer import load_tokenizer, read_template, template_text
 from hybridserve.models import checkpoint
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
+from hybridserve.parsers import choose_format
 from hybridserve.runner.build import abstract_model, build_runner
 
 
@@ -33,11 +35,14 @@ def open_model(
 
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
+    template = read_template(options.chat_template) if options.chat_template is not None else None
     folder, config = open_model(model, options)
     generation_file = folder / "generation_config.json"
     generation = checkpoint.read_json(generation_file) if generation_file.exists() else {}
     defaults = sampling_defaults(generation)
-    tokenizer = load_tokenizer(folder)
+    tokenizer = load_tokenizer(folder, template)
+    reply_format = choose_format(template_text(tokenizer), options.reasoning_parser, options.tool_call_parser)
+    end_tokens = _end_tokens(config, generation, tokenizer)
     runner = build_runner(folder, config, options)
 
     sizes = runner.sizes
@@ -65,9 +70,10 @@ def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine
         tokenizer=tokenizer,
         limits=Limits(config.vocab_size, sizes.max_length, layout.longest_sequence),
         defaults=defaults,
-        end_tokens=_end_tokens(config, generation, tokenizer),
+        end_tokens=end_tokens,
         wants_landmarks=bool(coordinator.recurrent) and not coordinator.off_because,
         seeds=random.Random(options.seed),
+        replies=Replies(reply_format, tokenizer, config.vocab_size, end_tokens),
     )
     return engine, intake
 

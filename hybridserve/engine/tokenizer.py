@@ -4,14 +4,19 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it laments that torch is missing
+
 _FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
-def load_tokenizer(folder: Path) -> Any | None:
+def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
     """None if the folder has none, and then the engine serves token ids alone."""
     if not any((folder / name).exists() for name in _FILES):
+        if template:
+            raise ValueError("This checkpoint has no tokenizer, so it cannot use a chat_template.")
         return None
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it laments that torch is missing
     from transformers import AutoTokenizer  # takes seconds
 
     try:
@@ -22,4 +27,32 @@ def load_tokenizer(folder: Path) -> Any | None:
     # A tokenizer.json can carry settings from training that would silently cut or pad prompts.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
+    if template:
+        tokenizer.chat_template = template
     return tokenizer
+
+
+def read_template(given: str | os.PathLike[str]) -> str:
+    """From a file, unless it is Jinja itself."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    text = os.fspath(given)
+    try:
+        text = text if "{{" in text or "{%" in text else Path(text).read_text(encoding="utf-8-sig")
+        _compile_jinja_template(text)
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise ValueError(f"Cannot read the chat template {given}: {cause}.") from error
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(
+            f"chat_template is not valid Jinja, on line {error.lineno}: {error.message}"
+        ) from error
+    if not text.strip():
+        raise ValueError(f"The chat template {given} is empty.")
+    return text
+
+
+def template_text(tokenizer: Any | None) -> str | None:
+    """A checkpoint may have several templates, one of them for tools."""
+    template = tokenizer.chat_template if tokenizer else None
+    return "\n".join(template.values()) if isinstance(template, dict) else template

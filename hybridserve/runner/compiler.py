@@ -76,8 +76,13 @@ class Compiler:
         return self._program(bucket, programs.forward, args, (1, 2, 3, 4), static)
 
     def sample(self, rows: int, effort: Effort) -> Compiled:
-        args = self._model, self.state.seats, self.state.seen, self.state.hidden
+        state = self.state
+        args = self._model, state.seats, state.seen, state.hidden, self._array(*self.mask_shape(rows))
         return self._program((rows, effort), programs.sample, args, (1, 2), {"rows": rows, "effort": effort})
+
+    def mask_shape(self, rows: int) -> tuple[int, int, int]:
+        """A bit for each token, at each place in each row's window."""
+        return self._sizes.buckets.window, rows, -(-self.state.seen.shape[1] // 32)
 
     def propose(self, rows: int, effort: Effort) -> Compiled:
         pools, table, seats, seen, hidden = self.state

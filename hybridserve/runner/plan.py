@@ -27,6 +27,8 @@ class Sampling:
     sample: int = 0
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
+    guided: bool = False
+    """Whether the host may send masks of the tokens that it can take."""
 
     @property
     def penalised(self) -> bool:
@@ -71,7 +73,8 @@ class PrefillRow(NamedTuple):
     """Positions, and the slots that receive the state at them."""
     samples: bool
     targets: list[int]
-    """To score the prompt: the token that follows each of `tokens`, as far as the prompt goes."""
+    """To score the prompt: the token that follows each of `tokens[unscored:]`, as far as the prompt goes."""
+    unscored: int = 0
 
 
 class StepPlan(NamedTuple):
@@ -83,6 +86,10 @@ class StepPlan(NamedTuple):
     new_pages: list[NewPage]
     decodes: list[DecodeRow]
     prefills: list[PrefillRow]
+
+
+type Masks = dict[int, list[bytes]]
+"""By seat, for the first places of its window: a bit for each token that may be drawn there."""
 
 
 class Scores(NamedTuple):

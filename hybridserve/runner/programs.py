@@ -88,7 +88,14 @@ def forward(
 
 
 def sample(
-    model: Model, seats: Seats, seen: Array, hidden: Hidden, *, rows: int, effort: Effort
+    model: Model,
+    seats: Seats,
+    seen: Array,
+    hidden: Hidden,
+    masks: Int[Array, "W rows words"],
+    *,
+    rows: int,
+    effort: Effort,
 ) -> tuple[Seats, Array, Int[Array, "2 rows W"], sampling.ScoreArrays | None]:
     """Draws along each window as if there were no drafts, for as long as the drafts foretold the draws.
 
@@ -104,9 +111,9 @@ def sample(
     computed = seats.computed[seat]
 
     def draw(carry: Any, place: Any) -> tuple[Any, Any]:
-        (seen, goes_on, ended), (offset, logits, draft) = carry, place
+        (seen, goes_on, ended), (offset, logits, draft, mask) = carry, place
         lengths, scores = (computed + offset)[:, None], None
-        tokens = sampling.choose(logits, own, seen[seat], lengths, effort)
+        tokens = sampling.choose(logits, own, seen[seat], lengths, effort, mask)
         if effort is not Effort.ARGMAX:
             scores = sampling.score(logits, tokens)
             seen = seen.at[jnp.where(goes_on, seat, NO_SEAT), tokens].add(2, mode="drop")
@@ -120,7 +127,8 @@ def sample(
 
     start = seen, seat != NO_SEAT, jnp.zeros(rows, bool)
     unroll = window == 1 or effort is Effort.ARGMAX
-    (seen, _, ended), (tokens, scores) = jax.lax.scan(draw, start, (offsets, logits, drafts.T), unroll=unroll)
+    places = offsets, logits, drafts.T, masks
+    (seen, _, ended), (tokens, scores) = jax.lax.scan(draw, start, places, unroll=unroll)
     further = jnp.sum(tokens[1:] != NOTHING, axis=0)
     seats = seats.put(
         seat,
@@ -143,8 +151,8 @@ def propose(
     rows: int,
     effort: Effort,
     kernels: Kernels,
-) -> tuple[Pools, Seats]:
-    """Drafts for the requests that `sample` has just served."""
+) -> tuple[Pools, Seats, Int[Array, "rows drafts"]]:
+    """Drafts for the requests that `sample` has just served. The host reads them only to make masks."""
     seat = _live_seats(seats, hidden, rows)
     own, computed, live = settings.decode(seats.settings[seat]), seats.computed[seat], seat != NO_SEAT
 
@@ -165,7 +173,8 @@ def propose(
     )
     drafts, counts, pools = model.propose(pools, tips)
     window = jnp.concatenate([tips.tokens[:, None], drafts], axis=1)
-    return pools, seats.put(seat, window=window, num_drafts=counts)
+    padded = jnp.where(jnp.arange(model.drafts) < counts[:, None], drafts, NOTHING)
+    return pools, seats.put(seat, window=window, num_drafts=counts), padded
 
 
 def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kernels: Kernels) -> Pools:

@@ -11,7 +11,7 @@ from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner.compiler import Compiler, DeviceState, Sizes
 from hybridserve.runner.packing import pack, pack_commits
-from hybridserve.runner.plan import Scores, Seating, StepPlan, StepResult
+from hybridserve.runner.plan import Masks, Scores, Seating, StepPlan, StepResult
 from hybridserve.runner.programs import NOTHING, SCORED_AT_ONCE
 from hybridserve.runner.sampling import Effort, ScoreArrays, effort_for
 from hybridserve.runner.seats import count_seen, pack_seating
@@ -27,6 +27,12 @@ class Launched(NamedTuple):
     scored_seats: list[int]
     """The seat of each prompt token that was scored."""
     prompt_scores: list[ScoreArrays]
+    proposed: Any = None
+
+    def next_drafts(self) -> dict[int, list[int]]:
+        """By seat, what the next step will verify. It is a second wait, so only masks are worth it."""
+        rows = [] if self.proposed is None else np.asarray(self.proposed).tolist()
+        return {seat: _unpadded(row) for seat, row in zip(self.sampled_seats, rows, strict=False)}
 
     def result(self) -> StepResult:
         """Waits for the device."""
@@ -66,27 +72,32 @@ class Runner:
         self.forward_passes = 0
         self._efforts: dict[int, Effort] = {}
         self._wants_scores: dict[int, bool] = {}
+        self._open_masks: dict[int, jax.Array] = {}
 
-    def launch(self, plan: StepPlan) -> Launched:
+    def launch(self, plan: StepPlan) -> Any:
+        """Starts the forward pass. What it returns goes to `finish`, before the next launch."""
         for commits in pack_commits(plan.commits):
             pools = self.compiler.commit()(self.model, self.state.pools, commits)
             self.state = self.state._replace(pools=pools)
         if not (plan.decodes or plan.prefills):
-            return Launched([], (), None, [], [])
+            return ()
         for seating in plan.seatings:
             self._seat(seating)
-        finished = self._forward(plan)
+        return self._forward(plan)
+
+    def finish(self, plan: StepPlan, forwarded: Any, masks: Masks) -> Launched:
+        """Starts sampling and drafting."""
         seats = [row.seat for row in plan.decodes] + [row.seat for row in plan.prefills if row.samples]
-        tokens, scores = self._sample(seats) if seats else (finished, None)
+        tokens, scores = self._sample(seats, masks) if seats else (forwarded, None)
         scored_seats, prompt_scores = self._score_prompts(plan)
         for array in jax.tree.leaves((tokens, scores, prompt_scores)):
             array.copy_to_host_async()
-        if seats and self.model.drafts:  # last, so that the host has its tokens while the device drafts
-            self._propose(seats)
-        return Launched(seats, tokens, scores, scored_seats, prompt_scores)
+        # Last, so that the host has its tokens while the device drafts.
+        proposed = self._propose(seats) if seats and self.model.drafts else None
+        return Launched(seats, tokens, scores, scored_seats, prompt_scores, proposed)
 
     def close(self) -> None:
-        for array in jax.tree.leaves((self.state, self.model)):
+        for array in jax.tree.leaves((self.state, self.model, self._open_masks)):
             array.delete()
 
     def _seat(self, seating: Seating) -> None:
@@ -115,19 +126,32 @@ class Runner:
         self.forward_passes += 1
         return finished
 
-    def _sample(self, sampled: list[int]) -> tuple[jax.Array, ScoreArrays | None]:
-        state = self.state
-        run = self.compiler.sample(*self._sampler_for(sampled))
-        seats, seen, tokens, scores = run(self.model, state.seats, state.seen, state.hidden)
+    def _sample(self, sampled: list[int], masks: Masks) -> tuple[jax.Array, ScoreArrays | None]:
+        state, (rows, effort) = self.state, self._sampler_for(sampled)
+        run, packed = self.compiler.sample(rows, effort), self._pack_masks(rows, sampled, masks)
+        seats, seen, tokens, scores = run(self.model, state.seats, state.seen, state.hidden, packed)
         self.state = state._replace(seats=seats, seen=seen)
         return tokens, scores if any(map(self._wants_scores.__getitem__, sampled)) else None
 
-    def _propose(self, sampled: list[int]) -> None:
+    def _pack_masks(self, rows: int, sampled: list[int], masks: Masks) -> Any:
+        """A step with none uploads nothing."""
+        if not masks and rows in self._open_masks:
+            return self._open_masks[rows]
+        packed = np.full(self.compiler.mask_shape(rows), -1, np.int32)
+        if not masks:
+            return self._open_masks.setdefault(rows, jax.device_put(packed, self.device))
+        for row, seat in enumerate(sampled):
+            for place, mask in enumerate(masks.get(seat, ())):
+                packed[place, row] = np.frombuffer(mask, np.int32, packed.shape[2])
+        return packed
+
+    def _propose(self, sampled: list[int]) -> jax.Array:
         pools, table, seats, seen, hidden = self.state
-        pools, seats = self.compiler.propose(*self._sampler_for(sampled))(
+        pools, seats, drafts = self.compiler.propose(*self._sampler_for(sampled))(
             self.model, pools, seats, table, seen, hidden
         )
         self.state = self.state._replace(pools=pools, seats=seats)
+        return drafts
 
     def _sampler_for(self, sampled: list[int]) -> tuple[int, Effort]:
         rows = next(count for count in self._row_counts if count >= len(sampled))
@@ -139,7 +163,7 @@ class Runner:
         at = len(plan.decodes) * self.sizes.buckets.window
         for row in plan.prefills:
             seats += [row.seat] * len(row.targets)
-            pairs += enumerate(row.targets, at)
+            pairs += enumerate(row.targets, at + row.unscored)
             at += len(row.tokens)
         pairs += [(0, 0)] * (-len(pairs) % SCORED_AT_ONCE)
         slices = np.array(pairs, np.int32).reshape(-1, SCORED_AT_ONCE, 2)

@@ -16,6 +16,7 @@ SHORTLIST = 64
 """Up to this top_k, the cut-offs are found among the likeliest tokens alone."""
 
 _BLOCK = 128
+_LAST_RESORT = -1e30
 
 type Logits = Float[Array, "rows vocab"]
 type Column = Float[Array, "rows 1"]
@@ -33,11 +34,9 @@ def effort_for(sampling: Sampling) -> Effort:
     if sampling.temperature and (sampling.top_k > SHORTLIST or (sampling.top_p < 1 and not sampling.top_k)):
         return Effort.SEARCH
     adjusted = sampling.penalised or sampling.logit_bias or sampling.min_length > sampling.prompt_length
-    return (
-        Effort.SHORTLIST
-        if sampling.temperature or adjusted or sampling.logprobs is not None
-        else Effort.ARGMAX
-    )
+    if sampling.temperature or adjusted or sampling.guided or sampling.logprobs is not None:
+        return Effort.SHORTLIST
+    return Effort.ARGMAX
 
 
 class ScoreArrays(NamedTuple):
@@ -56,12 +55,25 @@ def score(logits: Logits, tokens: Int[Array, "rows"]) -> ScoreArrays:
 
 
 def choose(
-    logits: Logits, settings: Settings, seen: Int[Array, "rows vocab"], lengths: Array, effort: Effort
+    logits: Logits,
+    settings: Settings,
+    seen: Int[Array, "rows vocab"],
+    lengths: Array,
+    effort: Effort,
+    mask: Int[Array, "rows words"] | None = None,
 ) -> Int[Array, "rows"]:
     """The token that follows the first `lengths` of each request."""
     if effort is Effort.ARGMAX:
         return jnp.argmax(logits, axis=1)
-    return draw(adjust(logits, settings, seen, lengths), settings, lengths, effort)
+    logits = adjust(logits, settings, seen, lengths)
+    return draw(logits if mask is None else restrict(logits, mask), settings, lengths, effort)
+
+
+def restrict(logits: Logits, mask: Int[Array, "rows words"]) -> Logits:
+    """Keeps the tokens whose bit is set. Where that leaves only an end token, it beats `min_tokens`."""
+    bits = (mask[..., None] >> jnp.arange(32)) & 1
+    allowed = bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1
+    return jnp.where(allowed, jnp.maximum(logits, _LAST_RESORT), -jnp.inf)
 
 
 def adjust(logits: Logits, settings: Settings, seen: Int[Array, "rows vocab"], lengths: Array) -> Logits:

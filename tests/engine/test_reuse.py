@@ -6,7 +6,6 @@ import random
 import pytest
 
 from hybridserve import SamplingParams
-from hybridserve.cli.conversation import as_message
 from scripts.fixtures import corpus
 from tests.engines import assert_equal_cold, engine, for_models, random_tokens
 from tests.recorded import greedy, ids
@@ -61,7 +60,7 @@ def test_each_of_ten_turns_resumes_at_the_last_think_opener(name, template, slot
         (output,) = llm.chat(messages, PARAMS, chat_template_kwargs=template)
         assert output.num_cached_tokens == (last_opener(llm, outputs[-1]) if outputs else 0)
         assert template or output.outputs[0].text.endswith(f"It is {animal} {code}.")
-        messages.append(as_message(output.outputs[0].text))
+        messages.append(output.outputs[0].message)
         outputs.append(output)
     assert outputs[0].prompt.endswith("</think>\n\n" if template else "<think>\n")
     assert_equal_cold(name, outputs[-2:])
@@ -80,7 +79,7 @@ def test_a_question_after_three_tool_calls_resumes_at_the_first_opener(name, slo
             {"role": "tool", "content": f"Found {unknown} 311."},
         ]
         outputs += llm.chat(messages, PARAMS, tools=tools)
-    messages += [as_message(outputs[-1].outputs[0].text), corpus.question(next(iter(NOTES)))]
+    messages += [outputs[-1].outputs[0].message, corpus.question(next(iter(NOTES)))]
     outputs += llm.chat(messages, PARAMS, tools=tools)
 
     first = outputs[0]

@@ -49,8 +49,8 @@ def test_the_check_fails_when_acceptance_is_biased(monkeypatch):
     compiler = llm._engine.runner.compiler
     honest = compiler.sample(SEATS, Effort.SHORTLIST)
 
-    def lenient(model, seats, seen, hidden):
-        seats, seen, sampled, scores = honest(model, seats, seen, hidden)
+    def lenient(model, seats, seen, hidden, masks):
+        seats, seen, sampled, scores = honest(model, seats, seen, hidden, masks)
         (tokens, drafts), seat = np.array(sampled), np.array(hidden.sampled_seats)
         swap = (drafts[:, 0] != programs.NOTHING) & (tokens[:, 0] != programs.NOTHING)
         tokens[swap, 0] = drafts[swap, 0]

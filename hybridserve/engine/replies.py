@@ -1,0 +1,58 @@
+"""What a request asks of its reply's form, as rules to enforce."""
+
+import functools
+import threading
+from typing import TYPE_CHECKING, Any
+
+from hybridserve.engine.guide import Budget, Rules
+from hybridserve.parsers import ReplyFormat, ReplyShape, grammar_for
+from hybridserve.parsers.calls import CALL_OPEN
+from hybridserve.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hybridserve.engine.vocabulary import Vocabulary
+
+
+class Replies:
+    def __init__(
+        self, form: ReplyFormat, tokenizer: Any | None, vocab_size: int, end_tokens: frozenset[int]
+    ) -> None:
+        self.format = form
+        self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
+        self._building = threading.Lock()
+
+    def shape(self, prompt: str, tools: Any, params: SamplingParams) -> ReplyShape:
+        if params.thinking_token_budget is not None and self.format.reasoning is None:
+            raise ValueError("thinking_token_budget needs a reasoning_parser, and none is in use.")
+        choice = params.tool_choice, params.parallel_tool_calls
+        return ReplyShape.of(self.format, prompt, tools, *choice, constrained=params.constrained)
+
+    def rules(self, shape: ReplyShape | None, params: SamplingParams) -> Rules | None:
+        """`shape` is None for a raw prompt."""
+        budget = params.thinking_token_budget
+        if shape is None and (budget is not None or params.tool_choice not in ("auto", "none")):
+            raise ValueError("thinking_token_budget and forced tool calls are for chats, not raw prompts.")
+        grammar = grammar_for(shape, params.response_format, params.structured_outputs)
+        markers = shape.reasoning_markers if shape and budget is not None else None
+        if grammar is None and markers is None:
+            return None
+        with self._building:
+            vocabulary = self._vocabulary
+        limit = None
+        if shape and markers and budget is not None:
+            opener, closer = markers
+            # A call that starts inside the reasoning ends it, and must not be cut in two.
+            may_call = shape.call_syntax is not None and grammar is None
+            enders = tuple(marker.encode() for marker in (closer, *[CALL_OPEN] * may_call))
+            closing = tuple(vocabulary.encode(closer))
+            limit = Budget(vocabulary, budget, shape.starts_in_reasoning, opener.encode(), closing, enders)
+        return Rules(vocabulary, None if grammar is None else vocabulary.compile(grammar), limit)
+
+    @functools.cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        """Made at first use, since it takes seconds on a large vocabulary."""
+        if self._tokenizer is None:
+            raise ValueError("This checkpoint has no tokenizer, so its replies cannot be constrained.")
+        from hybridserve.engine.vocabulary import Vocabulary
+
+        return Vocabulary(self._tokenizer.backend_tokenizer, self._vocab_size, self._end_tokens)

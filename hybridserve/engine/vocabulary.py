@@ -1,0 +1,61 @@
+"""A tokenizer as llguidance sees it, and grammars compiled against it."""
+
+import dataclasses
+from collections.abc import Collection
+
+import llguidance
+from tokenizers import Tokenizer
+
+_SPECIAL = b"\xff"
+"""Starts the bytes of a token that no text in a grammar matches."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spelling:
+    """What `llguidance.TokenizerWrapper` takes."""
+
+    tokenizer: Tokenizer
+    tokens: list[bytes]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+
+class Vocabulary:
+    """Added tokens such as `</think>` count as their text, so a grammar holds for exactly what is parsed."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
+        if not end_tokens:
+            raise ValueError("This checkpoint names no end token, which a constrained reply needs.")
+        self.end_tokens, ends = frozenset(end_tokens), sorted(end_tokens)
+        self.everything = b"\xff" * 4 * -(-size // 32)
+        added, known = tokenizer.get_added_tokens_decoder(), tokenizer.get_vocab_size()
+        usual = llguidance.LLTokenizer(tokenizer.to_str(), max(size, known), ends)
+        self.pieces = [
+            _SPECIAL
+            * (token in ends or (added[token].special if token in added else usual.is_special_token(token)))
+            + usual.decode_bytes([token])
+            for token in range(size)
+        ]
+        self.encode = _Spelling(tokenizer, self.pieces, ends[0])
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.encode), eos_token=ends)
+
+    def only(self, *tokens: int) -> bytes:
+        mask = bytearray(len(self.everything))
+        for token in tokens:
+            mask[token // 8] |= 1 << token % 8
+        return bytes(mask)
+
+    def compile(self, grammar: str) -> llguidance.LLMatcher:
+        """Takes a first step and takes it back, as verifying drafts will, so that most faults show now."""
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+        allowed &= ~int.from_bytes(self.only(*self.end_tokens), "little")
+        if allowed and matcher.consume_token(allowed.bit_length() - 1):
+            matcher.rollback(1)
+        if matcher.is_error():
+            cause = matcher.get_error().splitlines()[0][:300].rstrip(".")
+            raise ValueError(f"The reply's schema or grammar cannot be enforced ({cause}).")
+        return matcher

@@ -1,0 +1,172 @@
+"""Grammars and thinking budgets hold, under speculation, batching and preemption too."""
+
+import json
+import re
+from unittest import mock
+
+import jsonschema
+import pytest
+
+from hybridserve import SamplingParams
+from hybridserve.engine.guide import Guide
+from scripts.fixtures import corpus
+from tests.engines import engine, for_models, on_worker_of
+from tests.recorded import answer_of, assert_answers, cases, greedy, ids
+
+pytestmark = on_worker_of("recall")
+BOTH = for_models("recall", "recall+mtp1")
+CHAT = [corpus.system_message({"otter": "482", "heron": "907"}), corpus.question("heron")]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"enum": ["otter", "heron"]},
+        "code": {"type": "integer", "minimum": 0, "maximum": 999},
+    },
+    "required": ["name", "code"],
+    "additionalProperties": False,
+}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "note", "schema": SCHEMA}}
+TOOL = {"type": "function", "function": {"name": "lookup", "parameters": SCHEMA}}
+
+
+def params(**own):
+    return SamplingParams(**{"temperature": 0, "max_tokens": 200, "logprobs": 0, "seed": 1} | own)
+
+
+def reply_of(llm, tools=None, **own):
+    return llm.chat(CHAT, params(**own), tools=tools)[0].outputs[0]
+
+
+@BOTH
+def test_a_chat_reply_comes_parsed(name):
+    llm = engine(name)
+    reply = reply_of(llm)
+    assert (reply.reasoning, reply.content) == ("I will read the notes.", "It is heron 907.")
+    assert reply.num_reasoning_tokens == reply.token_ids.index(llm.get_tokenizer().encode("</think>")[0])
+    asked = [CHAT[0], {"role": "user", "content": "Look up lynx."}]
+    (call,) = llm.chat(asked, params(), tools=[corpus.LOOKUP_TOOL])[0].outputs[0].tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("lookup", {"name": "lynx"})
+    assert llm.generate("Notes:", greedy(2))[0].outputs[0].content is None
+
+
+@pytest.mark.parametrize("name", ["recall+mtp1", pytest.param("recall+mtp4", marks=pytest.mark.slow)])
+def test_content_follows_its_schema_wherever_in_a_window_the_reasoning_ends(name):
+    each = [
+        params(response_format=FORMAT, thinking_token_budget=budget, temperature=temperature)
+        for budget in (None, *range(6))
+        for temperature in (0, 2)
+        if budget is not None or not temperature
+    ]
+    llm = engine(name)
+    drafted = llm.chat([CHAT] * len(each), each)
+    assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
+    for own, output, plain in zip(
+        each, drafted, engine("recall").chat([CHAT] * len(each), each), strict=True
+    ):
+        reply = output.outputs[0]
+        assert reply.finish_reason == "stop"
+        jsonschema.validate(json.loads(reply.content), SCHEMA)
+        assert_answers(output, answer_of(plain))
+        if not own.temperature and own.thinking_token_budget is not None:
+            assert reply.num_reasoning_tokens == own.thinking_token_budget
+
+
+@BOTH
+def test_a_budget_ends_the_reasoning_at_its_length_and_a_roomy_one_changes_nothing(name):
+    llm = engine(name)
+    free, closer = reply_of(llm), llm.get_tokenizer().encode("</think>")
+    for budget in range(free.num_reasoning_tokens):
+        reply = reply_of(llm, thinking_token_budget=budget, max_tokens=budget + 3)
+        assert reply.token_ids[: budget + 1] == free.token_ids[:budget] + closer
+        assert reply.num_reasoning_tokens == budget
+    assert reply_of(llm, thinking_token_budget=free.num_reasoning_tokens + 1).token_ids == free.token_ids
+
+
+def test_a_budget_counts_from_where_the_reply_opens_its_own_reasoning():
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{# <think></think> #}"
+    llm = engine("recall+mtp1", chat_template=template, reasoning_parser="qwen3")
+    opener, closer, word = (llm.get_tokenizer().encode(text)[0] for text in ("<think>", "</think>", " otter"))
+    opening = reply_of(llm, thinking_token_budget=2, max_tokens=4, logit_bias={opener: 100})
+    assert opening.token_ids == [opener] * 3 + [closer]
+    assert (
+        reply_of(llm, thinking_token_budget=2, max_tokens=4, logit_bias={word: 100}).token_ids == [word] * 4
+    )
+
+
+@BOTH
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "lookup"}}])
+def test_a_forced_call_is_made_by_a_model_that_would_not(name, choice):
+    llm = engine(name)
+    assert not reply_of(llm, [TOOL]).tool_calls
+    (call,) = reply_of(llm, [TOOL], tool_choice=choice, parallel_tool_calls=False).tool_calls
+    assert call.name == "lookup"
+    jsonschema.validate(json.loads(call.arguments), SCHEMA)
+
+
+@BOTH
+def test_each_sample_has_its_own_place_in_the_grammar_which_beats_min_tokens(name):
+    pattern = r"(otter|heron) [0-9]{3}é"
+    own = params(n=6, temperature=5, min_tokens=50, structured_outputs={"regex": pattern})
+    replies = engine(name).generate("Notes:", own)[0].outputs
+    assert all(re.fullmatch(pattern, reply.text) and reply.finish_reason == "stop" for reply in replies)
+    assert len({reply.text for reply in replies}) > 3
+
+
+@BOTH
+def test_a_constrained_reply_survives_preemption_and_leaves_its_neighbour_alone(name):
+    case, own = cases(name)[0], params(structured_outputs={"regex": "[a-z ]{90}"}, temperature=1)
+    prompts, each = [ids(case["prompt_token_ids"]), "Notes:"], [greedy(len(case["token_ids"])), own]
+    (alone,) = engine("recall").generate(prompts[1], own)
+    llm = engine(name)
+    scheduler, schedule, steps = llm._engine.scheduler, llm._engine.scheduler.schedule, iter(range(10**6))
+
+    def preempting():
+        if next(steps) % 7 == 4:
+            scheduler.force_preemption()
+        return schedule()
+
+    with mock.patch.object(scheduler, "schedule", preempting):
+        plain, constrained = llm.generate(prompts, each)
+    assert llm.stats().preemptions > 1
+    assert_answers(plain, case)
+    assert_answers(constrained, answer_of(alone))
+
+
+@BOTH
+def test_a_grammar_that_fails_midway_ends_only_its_own_reply(name, monkeypatch):
+    accept = Guide.accept
+    monkeypatch.setattr(Guide, "accept", lambda guide, token: accept(guide, 616))
+    case = cases(name)[0]
+    each = [greedy(len(case["token_ids"])), params(structured_outputs={"regex": "[0-9]{30}"})]
+    plain, failed = engine(name).generate([ids(case["prompt_token_ids"]), "Notes:"], each)
+    assert_answers(plain, case)
+    assert failed.outputs[0].finish_reason == "error" and "grammar failed" in failed.outputs[0].stop_reason
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ({"structured_outputs": {"regex": "("}}, "cannot be enforced"),
+        (
+            {"structured_outputs": {"json": {"type": "integer", "minimum": 2, "maximum": 1}}},
+            "cannot be enforced",
+        ),
+        ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
+        ({"thinking_token_budget": 3}, "for chats"),
+        ({"tool_choice": "required"}, "for chats"),
+        ({"response_format": "json"}, "must be a dict"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(own, message):
+    with pytest.raises(ValueError, match=message):
+        engine("recall").generate("Notes:", params(**own))
+
+
+def test_a_template_of_the_users_replaces_the_checkpoints(tmp_path):
+    path = tmp_path / "plain.jinja"
+    path.write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}", encoding="utf-8-sig")
+    (output,) = engine("recall", chat_template=path).chat(CHAT[1:], greedy(2))
+    assert output.prompt == "[What is the code for heron?]" and output.outputs[0].reasoning is None
+    for given, message in ("plain.jinja", "Cannot read the chat template"), ("{% if %}", "not valid Jinja"):
+        with pytest.raises(ValueError, match=message):
+            engine("recall", chat_template=given)
