@@ -1,16 +1,17 @@
 """Renders a chat to tokens, and finds by rendering where its later turns will resume."""
 
 import bisect
-import json
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
 from hybridserve.cache.tree import common_length
+from hybridserve.engine.messages import Message, normalised
 
-type Message = dict[str, Any]
-
-_ROLES = "system", "developer", "user", "assistant", "tool"
+_ENDINGS = "add_generation_prompt", "continue_final_message"
+"""They only choose where the prompt ends."""
 _NEARBY_TOKENS, _NEARBY_CHARACTERS = 8, 32
 """How far around a difference in the text its tokens can change."""
 
@@ -26,20 +27,27 @@ class Chat:
         self, tokenizer: Any, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None
     ) -> None:
         require_template(tokenizer)
-        if not isinstance(messages, list | tuple) or not messages:
-            raise ValueError("A chat must be a non-empty list of messages.")
         if tools is not None and not isinstance(tools, list | tuple):
             raise ValueError("tools must be a list of tool definitions.")
-        if not isinstance(template_kwargs, Mapping | None):
-            raise ValueError("chat_template_kwargs must be a dict.")
         self._tokenizer, self._tools = tokenizer, tools or None
-        self._kwargs = {"add_generation_prompt": True, **(template_kwargs or {}), "tokenize": False}
-        self._messages = [_normalised(message, index) for index, message in enumerate(messages)]
+        self._variables = _template_variables(tokenizer, template_kwargs)
+        self._messages = normalised(messages, self._takes_late_system)
         self._text = require_unicode(self._render(self._messages))
         self._encoding = self._encode(self._text)
 
     def rendered(self, *, with_landmarks: bool) -> Rendered:
         return Rendered(self._text, self._encoding.ids, self._landmarks() if with_landmarks else Landmarks())
+
+    def _takes_late_system(self) -> bool:
+        """Some templates refuse a system message that is not first; some drop it, or move it to the front."""
+        roles = "system", "user", "assistant", "system", "user"
+        messages = [{"role": role, "content": f"(probe {index})"} for index, role in enumerate(roles)]
+        try:
+            text = self._render(messages)
+        except ValueError:
+            return False
+        places = [text.find(message["content"]) for message in messages]
+        return -1 not in places and places == sorted(places)
 
     def _landmarks(self) -> Landmarks:
         messages = self._messages
@@ -88,13 +96,16 @@ class Chat:
 
     def _render(self, messages: list[Message]) -> str:
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tools=self._tools, **self._kwargs))
+            # transformers renders in Jinja's immutable sandbox.
+            apply = self._tokenizer.apply_chat_template
+            return str(apply(messages, tools=self._tools, tokenize=False, **self._variables))
         except Exception as error:  # a template is the checkpoint's own program, and can raise anything
             cause = " ".join(str(error).split()).rstrip(".")
             raise ValueError(f"The chat template refused these messages ({cause}).") from error
 
     def _encode(self, text: str) -> Any:
-        return self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        """Unlike `encode`, `encode_batch` releases the GIL, so a huge prompt stalls no other thread."""
+        return self._tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
 
 def require_template(tokenizer: Any | None) -> None:
@@ -110,35 +121,16 @@ def require_unicode(text: str) -> str:
     return text
 
 
-def _normalised(message: Any, index: int) -> Message:
-    """OpenAI's spelling of a message, in the form that chat templates expect."""
-    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-        raise ValueError(f"Message {index} must be a dict whose role is one of {', '.join(_ROLES)}.")
-    result = {**message, "content": _text_of(message, index)}
-    if result["role"] == "developer":
-        result["role"] = "system"
-    if message.get("tool_calls"):
-        try:
-            result["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+def _template_variables(tokenizer: Any, given: Any) -> dict[str, Any]:
+    """A remote client sends these, so they must not reach the arguments that they are passed beside."""
+    if not isinstance(given, Mapping | None):
+        raise ValueError("chat_template_kwargs must be a dict.")
+    reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+    for name, value in (given or {}).items():
+        if name in _ENDINGS:
+            checks.flag(name, value)
+        elif name in reserved:
             raise ValueError(
-                f"Each tool call in message {index} needs a function with JSON arguments."
-            ) from error
-    return result
-
-
-def _text_of(message: Mapping[str, Any], index: int) -> str:
-    content = message.get("content")
-    if isinstance(content, str) or (content is None and message["role"] == "assistant"):
-        return content or ""
-    if isinstance(content, Sequence) and all(
-        isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-    ):
-        return "".join(part["text"] for part in content)
-    raise ValueError(f"The content of message {index} must be a string or a list of text parts.")
-
-
-def _with_parsed_arguments(call: Mapping[str, Any]) -> Message:
-    arguments = call["function"].get("arguments") or {}
-    parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return {**call, "function": {**call["function"], "arguments": parsed}}
+                f"chat_template_kwargs holds the template's own variables, and cannot set {name}."
+            )
+    return {"add_generation_prompt": not (given or {}).get("continue_final_message"), **(given or {})}
