@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-import dataclasses
+import functools
 import os
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
+from hybridserve.engine.asynchronous import AsyncEngine
 from hybridserve.engine.intake import Prompt
 from hybridserve.engine.request import Request
 from hybridserve.engine.startup import start
@@ -27,12 +28,14 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine, self._intake = start(model, EngineOptions.from_keywords(options))
         self._thread = EngineThread(self._engine)
+        self._async = AsyncEngine(self._thread, self._intake)
+        self._preparing: dict[str, asyncio.Event] = {}  # requests that the engine has yet to hear of
 
     def generate(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
-        params = sampling_params or SamplingParams()
-        return self._stream(lambda id_: self._intake.from_prompt(id_, prompt, params), request_id)
+        prepare = functools.partial(self._intake.from_prompt, prompt=prompt)
+        return self._stream(prepare, sampling_params or SamplingParams(), request_id)
 
     def chat(
         self,
@@ -44,17 +47,19 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput]:
-        arguments = (
-            messages,
-            sampling_params or SamplingParams(max_tokens=None),
-            tools,
-            chat_template_kwargs,
-            cache_salt,
+        prepare = functools.partial(
+            self._intake.from_chat,
+            messages=messages,
+            tools=tools,
+            template_kwargs=chat_template_kwargs,
+            salt=cache_salt,
         )
-        return self._stream(lambda id_: self._intake.from_chat(id_, *arguments), request_id)
+        return self._stream(prepare, sampling_params or SamplingParams(max_tokens=None), request_id)
 
     async def abort(self, request_id: str) -> None:
         """Ends the request's stream with the finish reason "abort". An unknown id is ignored."""
+        if started := self._preparing.get(request_id):
+            await started.wait()
         await asyncio.wrap_future(self._thread.abort([request_id]))
 
     def get_tokenizer(self) -> Any | None:
@@ -79,38 +84,21 @@ class AsyncLLM:
         self.close()
 
     async def _stream(
-        self, prepare: Callable[[str], Request], request_id: str | None
+        self, prepare: Callable[..., Request], params: SamplingParams, request_id: str | None
     ) -> AsyncGenerator[RequestOutput]:
-        request = dataclasses.replace(prepare(request_id or uuid.uuid4().hex), streams=True)
-        latest = _Latest()
-        try:
-            await asyncio.wrap_future(self._thread.submit([request], latest))
-            while not (output := await latest.get()).finished:
-                yield output
-            yield output
-        finally:
-            self._thread.abort([request.id], latest)
+        request_id, params = request_id or uuid.uuid4().hex, self._async.seeded(params)
+        self._preparing[request_id] = started = asyncio.Event()
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                request = await asyncio.to_thread(prepare, request_id, params=params)
+                batch = await stack.enter_async_context(self._async.run([request], streams=True))
+            finally:
+                self._preparing.pop(request_id, None)
+                started.set()
+            async for outputs in batch:
+                yield outputs[0]
 
 
-class _Latest:
-    """Hands a request's newest output from the engine's thread to an event loop."""
-
-    _value: RequestOutput | Exception
-
-    def __init__(self) -> None:
-        self._loop, self._fresh = asyncio.get_running_loop(), asyncio.Event()
-
-    def __call__(self, value: RequestOutput | Exception) -> None:
-        with contextlib.suppress(RuntimeError):  # a reader whose loop has closed must not stop the engine
-            self._loop.call_soon_threadsafe(self._set, value)
-
-    async def get(self) -> RequestOutput:
-        await self._fresh.wait()
-        self._fresh.clear()
-        if isinstance(self._value, Exception):
-            raise RuntimeError(f"The engine has stopped: {self._value}") from self._value
-        return self._value
-
-    def _set(self, value: RequestOutput | Exception) -> None:
-        self._value = value
-        self._fresh.set()
+def engine_of(llm: AsyncLLM) -> AsyncEngine:
+    """For the server, which checks all of a call's requests before it starts any."""
+    return llm._async

@@ -5,7 +5,8 @@ import sys
 
 import typer
 
-from hybridserve.cli import audit, bench, chat, demo, doctor, generate
+from hybridserve.cli import audit, bench, chat, demo, doctor, generate, serve
+from hybridserve.cli.eval import evaluate
 
 app = typer.Typer(
     help="An inference engine for hybrid attention and recurrent models.",
@@ -16,6 +17,8 @@ app = typer.Typer(
 )
 for command in demo.demo, generate.generate, chat.chat, bench.bench, audit.audit, doctor.doctor:
     app.command()(command)
+app.command(cls=serve.ServeCommand)(serve.serve)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Runs the engine on a thread of its own, so that no caller can interrupt it in the middle of a step."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from hybridserve.engine.core import Engine
@@ -18,9 +19,19 @@ class EngineThread:
         self.engine = engine
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="hybridserve")
         self._listeners: dict[str, Listener] = {}
+        self._deferred: list[Callable[[], None]] = []
         self._stepping = False
         self._failure: Exception | None = None
         self._closed = False
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why the engine has stopped for good, or None while it lives."""
+        return self._failure
+
+    def defer(self, callback: Callable[[], None]) -> None:
+        """For a listener: runs once every other listener has had its share of the same step."""
+        self._deferred.append(callback)
 
     def call[Result](self, command: Callable[[], Result]) -> Future[Result]:
         if self._closed:
@@ -58,10 +69,11 @@ class EngineThread:
             self._step_soon()
 
     def _abort(self, request_ids: Iterable[str], listener: Listener | None) -> None:
-        for request_id in request_ids:
-            own = self._listeners.get(request_id)
-            if own and listener in (None, own) and (output := self.engine.abort(request_id)):
-                self._deliver(output)
+        with self._delivering():
+            for request_id in request_ids:
+                own = self._listeners.get(request_id)
+                if own and listener in (None, own) and (output := self.engine.abort(request_id)):
+                    self._deliver(output)
 
     def _close(self) -> None:
         self._abort(list(self._listeners), None)
@@ -80,18 +92,31 @@ class EngineThread:
                     self._fail(error)
 
     def _step(self) -> None:
-        try:
+        with self._delivering():
             for output in [] if self._failure else self.engine.step():
                 self._deliver(output)
+        self._step_soon()
+
+    @contextlib.contextmanager
+    def _delivering(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # the pools were donated to the failed step, so nothing can go on
             self._fail(error)
-        self._step_soon()
+        except BaseException as error:  # a panic in a Rust library is not an Exception
+            self._fail(RuntimeError(repr(error)))
+        self._run_deferred()
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop()()
 
     def _fail(self, error: Exception) -> None:
         self._failure = error
         for listener in self._listeners.values():
             listener(error)
         self._listeners.clear()
+        self._run_deferred()
 
     def _deliver(self, output: RequestOutput) -> None:
         listener = (

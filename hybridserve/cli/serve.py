@@ -1,0 +1,57 @@
+"""`hybridserve serve`: the OpenAI-compatible server."""
+
+import dataclasses
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from hybridserve.cli.flags import MODEL_HELP, engine_flags, with_flags
+from hybridserve.cli.serve_spellings import in_our_flags
+from hybridserve.console import log
+from hybridserve.options import EngineOptions
+from hybridserve.server import address
+from hybridserve.server.options import ServerOptions
+
+
+class ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [parameter for parameter in self.params if isinstance(parameter, TyperOption)]
+        own = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+        return super().parse_args(ctx, in_our_flags(args, own))
+
+
+@engine_flags
+@with_flags("server", ServerOptions)
+def serve(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    *,
+    server: dict[str, Any],
+    engine: dict[str, Any],
+    tensor_parallel_size: Annotated[int, typer.Option(help="Only 1 is supported.")] = 1,
+    trust_remote_code: Annotated[
+        bool, typer.Option(help="Changes nothing: no checkpoint's code is ever run.")
+    ] = False,
+    enable_auto_tool_choice: Annotated[
+        bool, typer.Option("--enable-auto-tool-choice", help="Changes nothing: it is always on.")
+    ] = False,
+) -> None:
+    """Serve OpenAI's API over HTTP. vLLM's and SGLang's spellings of these options work too."""
+    if tensor_parallel_size != 1:
+        raise ValueError(
+            f"This release runs on one device, so --tensor-parallel-size (--tp-size) must be 1, "
+            f"not {tensor_parallel_size}."
+        )
+    options = ServerOptions(**server)
+    options = dataclasses.replace(options, served_model_name=options.names or [model])
+    EngineOptions.from_keywords(engine)  # so that a mistake shows before the slow imports
+    if trust_remote_code:
+        log.info("--trust-remote-code changes nothing: no checkpoint's code is ever run here.")
+    with address.bind(options.host, options.port) as sock:
+        from hybridserve.async_llm import AsyncLLM
+        from hybridserve.server import lifecycle
+
+        with AsyncLLM(model, **engine) as llm:
+            engine_lived = lifecycle.serve(llm, sock, options)
+    if not engine_lived:
+        raise typer.Exit(1)

@@ -1,0 +1,146 @@
+"""Rewrites a launch line of vLLM's or SGLang's in our own flags."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hybridserve.cli.serve_speculation import SPECULATION_FLAGS, speculative_config
+
+_MODEL = "MODEL"
+_ALIASES = {
+    **dict.fromkeys(("--model", "--model-path"), _MODEL),
+    **dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"),
+    "-sc": "--speculative-config",
+    "--speculative-algo": "--speculative-algorithm",
+    "--speculative-draft-model": "--speculative-draft-model-path",
+    "--mem-fraction-static": "--gpu-memory-utilization",
+    "--context-length": "--max-model-len",
+    "--max-running-requests": "--max-num-seqs",
+    "--chunked-prefill-size": "--max-num-batched-tokens",
+    "--page-size": "--block-size",
+    "--random-seed": "--seed",
+    "--disable-radix-cache": "--no-enable-prefix-caching",
+    "--disable-uvicorn-access-log": "--no-access-log",
+    "-h": "--help",
+}
+_SEVERAL_VALUES = "--served-model-name", "--api-key"
+
+_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_VALUE_ALIASES = {
+    "--dtype": _DTYPES,
+    "--kv-cache-dtype": _DTYPES,
+    "--tool-call-parser": {"qwen": "hermes", "qwen25": "hermes"},
+    "--reasoning-parser": {"qwen3-thinking": "qwen3"},
+}
+_WITH_UNITS = "--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"
+
+# These ask for what is always so.
+_ALWAYS_ON = (
+    *("--enable-chunked-prefill", "--async-scheduling", "--language-model-only", "--enable-metrics"),
+    *("--enable-cache-report", "--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"),
+    *("--disable-log-requests", "--no-enable-log-requests", "--disable-log-stats"),
+)
+_ONLY_VALUE = {
+    **dict.fromkeys(("--pipeline-parallel-size", "-pp", "--pp-size"), "1"),
+    **dict.fromkeys(("--data-parallel-size", "-dp", "--dp", "--dp-size"), "1"),
+    "--generation-config": "auto",
+    "--grammar-backend": "llguidance",
+    "--schedule-policy": "fcfs",
+    "--scheduling-policy": "fcfs",
+}
+
+# Where the nearest flag in meaning is not the nearest in spelling.
+_NEAREST = {
+    **dict.fromkeys(("--quantization", "-q", "--mamba-ssm-dtype", "--mamba-ssm-cache-dtype"), "--dtype"),
+    **dict.fromkeys(("--enforce-eager", "--disable-cuda-graph", "--compilation-config"), "--kernels"),
+    **dict.fromkeys(("--attention-backend", "--device"), "--kernels"),
+    **dict.fromkeys(("--max-total-tokens", "--num-gpu-blocks-override"), "--kv-cache-memory-bytes"),
+    **dict.fromkeys(("--swap-space", "--cpu-offload-gb"), "--kv-cache-memory-bytes"),
+    **dict.fromkeys(("--mamba-full-memory-ratio", "--max-mamba-cache-size"), "--state-memory-fraction"),
+    **dict.fromkeys(("--mamba-scheduler-strategy", "--mamba-block-size"), "--mamba-cache-mode"),
+    **dict.fromkeys(("--enable-expert-parallel", "--ep-size"), "--tensor-parallel-size"),
+    **dict.fromkeys(("--log-level", "--uvicorn-log-level", "--log-requests"), "--access-log"),
+    **dict.fromkeys(("--tokenizer", "--tokenizer-path", "--revision"), _MODEL),
+    **dict.fromkeys(("--enable-hierarchical-cache", "--hicache-size"), "--enable-prefix-caching"),
+    "--max-prefill-tokens": "--max-num-batched-tokens",
+    "--enable-reasoning": "--reasoning-parser",
+    "--limit-mm-per-prompt": "--language-model-only",
+}
+
+
+def in_our_flags(arguments: list[str], own: Mapping[str, bool]) -> list[str]:
+    """`own` has each of our flags, and whether it takes a value."""
+    if {"--help", "-h"} & {*arguments}:
+        return ["--help"]
+    settings: dict[str, Any] = {}
+    spellings: dict[str, str] = {}
+    for written, name, value in _read(arguments, own):
+        if name in _SEVERAL_VALUES:
+            settings.setdefault(name, []).extend(value)
+        elif settings.setdefault(name, value) != value:
+            raise ValueError(f"{spellings[name]} conflicts with {written}.")
+        spellings[name] = written
+    if (model := settings.pop(_MODEL, None)) is None:
+        greedy = next((name for name in _SEVERAL_VALUES if len(settings.get(name, ())) > 1), None)
+        hint = f" Put it before {greedy}, which takes several values." if greedy else ""
+        raise ValueError(f'serve needs a MODEL: a hub name, a folder or "demo".{hint}')
+    speculation = {name: settings.pop(name) for name in list(settings) if name.startswith("--speculative-")}
+    if speculation:
+        settings["--speculative-config"] = json.dumps(speculative_config(speculation))
+    return [*(word for name, value in settings.items() for word in _words(name, value)), "--", model]
+
+
+def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, str, Any]]:
+    """Yields each setting as it was written, by our name, and its value."""
+    rest = arguments[::-1]
+    while rest:
+        if not _is_flag(word := rest.pop()):
+            yield f"the model {word}", _MODEL, word
+            continue
+        flag, equals, inline = word.partition("=")
+        name = _ALIASES.get(dashed := flag.replace("_", "-"), dashed)
+        if name in _ALWAYS_ON or own.get(name) is False:
+            if equals:
+                raise ValueError(f"{flag} takes no value.")
+            if name in own:
+                yield flag, name.replace("--no-", "--", 1), not name.startswith("--no-")
+            continue
+        dotted = name.startswith("--speculative-config.")
+        if not (dotted or name in (_MODEL, *own, *_ONLY_VALUE, *SPECULATION_FLAGS)):
+            raise ValueError(f"There is no option {flag} here; the nearest is {_nearest(name, own)}.")
+        if not equals and (not rest or _is_flag(rest[-1])):
+            raise ValueError(f"{flag} needs a value.")
+        value = inline if equals else rest.pop()
+        if name in _SEVERAL_VALUES:
+            values = [value]
+            while not equals and rest and not _is_flag(rest[-1]):
+                values.append(rest.pop())
+            yield flag, name, values
+        elif name not in _ONLY_VALUE:
+            yield f"{flag} {value}", name, _our_value(name, value)
+        elif value != _ONLY_VALUE[name]:
+            raise ValueError(f"This release supports only {flag} {_ONLY_VALUE[name]}.")
+
+
+def _is_flag(word: str) -> bool:
+    return bool(re.match("--?[a-zA-Z]", word))
+
+
+def _our_value(name: str, value: str) -> str:
+    if name in _WITH_UNITS and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
+        base = 1024 if match[2].isupper() else 1000  # as in vLLM
+        return str(round(float(match[1]) * base ** (1 + "kmg".index(match[2].lower()))))
+    return _VALUE_ALIASES.get(name, {}).get(value, value)
+
+
+def _nearest(name: str, own: Mapping[str, bool]) -> str:
+    known = [flag for flag in (*own, *_ALIASES, *SPECULATION_FLAGS) if flag not in ("-h", "--help")]
+    return _NEAREST.get(name) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [name if value else name.replace("--", "--no-", 1)]
+    return [f"{name}={each}" for each in (value if isinstance(value, list) else [value])]

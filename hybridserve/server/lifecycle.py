@@ -1,0 +1,116 @@
+"""Starting, draining and stopping."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from hybridserve.async_llm import AsyncLLM
+from hybridserve.console import log
+from hybridserve.server import address
+from hybridserve.server.options import ServerOptions
+from hybridserve.server.routes import build_app
+from hybridserve.server.service import Service
+
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than clients keep an idle connection, so that none reuses one just as it closes."""
+_LAST_WORDS_SECONDS = 5
+"""How long interrupted requests have to send their errors."""
+
+
+def serve(llm: AsyncLLM, sock: socket.socket, options: ServerOptions) -> bool:
+    """Serves until a signal comes or the engine dies, and returns whether the engine lived."""
+    server = _Server(Service(llm, options), outlives_engine=False)
+    address.listen(sock)
+    log.info(f"Serving {', '.join(options.names)} at {address.url_of(sock)}")
+    if not (options.keys or address.is_loopback(sock)):
+        log.warning("Anyone who can reach this address can use the server; --api-key would guard it.")
+    server.run([sock])
+    if failure := server.service.failure:
+        log.error("The engine has stopped:\n" + "".join(traceback.format_exception(failure)).rstrip())
+    return failure is None
+
+
+@contextlib.contextmanager
+def running(llm: AsyncLLM, *, served_model_name: str | list[str], **server_options: Any) -> Iterator[str]:
+    """Serves from a thread, by default on a free loopback port, and yields the root URL.
+
+    Leaving ends the requests that are under way. `llm` stays open.
+    """
+    defaults = {"port": 0, "access_log": False, "shutdown_timeout": 0, "served_model_name": served_model_name}
+    options = ServerOptions(**defaults | server_options)
+    with address.bind(options.host, options.port) as sock:
+        server = _Server(Service(llm, options), outlives_engine=True)
+        address.listen(sock)
+        thread = threading.Thread(target=server.run, args=[[sock]], name="hybridserve-http", daemon=True)
+        url = address.url_of(sock)
+        thread.start()
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, *, outlives_engine: bool) -> None:
+        options = service.options
+        _log_through_ours("uvicorn.error", logging.WARNING)
+        if options.access_log:
+            _log_through_ours("uvicorn.access", logging.INFO)
+        config = uvicorn.Config(
+            build_app(service),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=options.access_log,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self.service, self._outlives_engine = service, outlives_engine
+        self._patience = options.shutdown_timeout
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's would raise the signal again after draining, and so never exit with 0."""
+        if self.should_exit:
+            self._patience = 0
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or (bool(self.service.failure) and not self._outlives_engine)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.service.queue.length and self._patience and not self.service.failure:
+            log.info(f"Finishing {self.service.queue.length} replies. A second signal ends them now.")
+        deadline = asyncio.create_task(self._enforce_deadline())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+            self.service.close()
+
+    async def _enforce_deadline(self) -> None:
+        start = time.monotonic()
+        while time.monotonic() - start < self._patience and not self.service.failure:
+            await asyncio.sleep(0.1)
+        self.service.interrupt()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):  # clients that neither read nor finish sending
+            connection.transport.abort()
+
+
+def _log_through_ours(name: str, level: int) -> None:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    logger.handlers = list(log.handlers)

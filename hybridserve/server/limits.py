@@ -1,0 +1,69 @@
+"""The limits on what a request may hold, and on how many may wait."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import pydantic_core
+
+from hybridserve.server.errors import ApiError
+from hybridserve.server.options import ServerOptions
+
+MAX_STOP_STRINGS = 256
+"""Each is looked for after every token, on the thread that all requests share."""
+
+
+def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
+    too_deep = f"The body nests more than {options.max_json_depth} levels deep (--max-json-depth)."
+    try:  # this parser refuses invalid UTF-8 and lone surrogates, which the standard one lets through
+        values = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        deep = "recursion limit" in str(error)
+        raise ApiError(400, too_deep if deep else f"The body is not valid JSON ({error}).") from None
+    if not isinstance(values, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    if _depth(values) > options.max_json_depth:
+        raise ApiError(400, too_deep)
+    for name in "tools", "response_format", "structured_outputs":
+        if (
+            size := len(pydantic_core.to_json(values.get(name)))
+        ) > options.max_schema_bytes and name in values:
+            limit = f"the limit is {options.max_schema_bytes:,} (--max-schema-bytes)"
+            raise ApiError(400, f"{name} takes {size:,} bytes, and {limit}.", param=name)
+    if isinstance(stop := values.get("stop"), list) and len(stop) > MAX_STOP_STRINGS:
+        raise ApiError(400, f"stop must hold at most {MAX_STOP_STRINGS} strings.", param="stop")
+    return values
+
+
+def _depth(root: dict[str, Any]) -> int:
+    level: list[Any] = [root]
+    depth = 0
+    while level:
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for each in children for child in each if isinstance(child, (dict, list))]
+        depth += 1
+    return depth
+
+
+class Queue:
+    """Counts the replies that were asked for and are not yet sent. Only the event loop uses it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+
+    def require_room(self, replies: int) -> None:
+        if replies > self.capacity:  # trying again would never help
+            limit = f"the server holds at most {self.capacity:,} (--max-queued-requests)"
+            raise ApiError(400, f"The request asks for {replies:,} replies, and {limit}.", param="n")
+        if self.length + replies > self.capacity:
+            message = f"The queue is full, with {self.length:,} replies under way; try again shortly."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+
+    @contextlib.contextmanager
+    def holding(self, replies: int) -> Iterator[None]:
+        self.require_room(replies)
+        self.length += replies
+        try:
+            yield
+        finally:
+            self.length -= replies

@@ -1,0 +1,103 @@
+"""`/metrics`. Names follow vLLM's where it has one."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hybridserve.engine.core import Engine
+from hybridserve.engine.gauges import read_gauges
+from hybridserve.outputs import RequestOutput
+from hybridserve.server.limits import Queue
+
+_PREFIX = "hybridserve:"
+_SECONDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 2, 3, 5, 7)]
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine, queue: Queue) -> None:
+        self._engine, self._queue = engine, queue
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self._responses = self._counter("http_responses", "Responses by status.", "status")
+        self._replies = self._counter("request_success", "Replies that have ended.", "finished_reason")
+        self._generated = self._counter("generation_tokens", "Tokens of the replies that have ended.")
+        self._group_hits = self._counter(
+            "prefix_cache_group_hits",
+            "Tokens that a cache group had, before the groups were aligned.",
+            "group",
+        )
+        self._tier_hits = self._counter(
+            "prefix_cache_tier_hits", "Tokens reused, by the slowest tier that was read.", "tier"
+        )
+        self._first_token = self._histogram("time_to_first_token", "From arrival to the first token.")
+        self._per_token = self._histogram("request_time_per_output_token", "A reply's mean, after its first.")
+        self._whole = self._histogram("e2e_request_latency", "From arrival to the last token.")
+        self._tier_hits.labels("device")
+        for group in engine.coordinator.groups:
+            self._group_hits.labels(group.name)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def note_response(self, status: int) -> None:
+        self._responses.labels(status).inc()
+
+    def note_end(self, arrived: float, submitted: float, output: RequestOutput) -> None:
+        for reply in output.outputs:
+            self._replies.labels(reply.finish_reason).inc()
+            self._generated.inc(len(reply.token_ids))
+        for group, tokens in output.cache.group_hits.items():
+            self._group_hits.labels(group).inc(tokens)
+        if output.cache.tier:
+            self._tier_hits.labels(output.cache.tier).inc(output.num_cached_tokens)
+        if output.time_to_first_token is None:
+            return
+        first_token, now = submitted + output.time_to_first_token, time.perf_counter()
+        self._first_token.observe(first_token - arrived)
+        if all(reply.finish_reason != "abort" for reply in output.outputs):
+            self._whole.observe(now - arrived)
+            if later_tokens := max(len(reply.token_ids) for reply in output.outputs) - 1:
+                self._per_token.observe((now - first_token) / later_tokens)
+
+    def collect(self) -> Iterator[Metric]:
+        gauges, stats = read_gauges(self._engine), self._engine.stats()
+        pages = gauges.pools[self._engine.coordinator.attention.name]
+        for name, description, value in (
+            ("num_requests_running", "Replies being computed.", gauges.running),
+            ("num_requests_waiting", "Replies waiting for the engine.", gauges.waiting),
+            ("num_requests_in_flight", "Replies accepted and not yet sent.", self._queue.length),
+            (
+                "kv_cache_usage_perc",
+                "The share of pages that running requests hold.",
+                pages.used / pages.size,
+            ),
+        ):
+            yield GaugeMetricFamily(_PREFIX + name, description, value)
+        for field, description in (
+            ("size", "A group's pages or state slots."),
+            ("used", "Those that running requests hold."),
+            ("cached", "Those that only the prefix cache holds."),
+        ):
+            family = GaugeMetricFamily(f"{_PREFIX}pool_{field}", description, labels=["group"])
+            for group, pool in gauges.pools.items():
+                family.add_metric([group], getattr(pool, field))
+            yield family
+        for name, description, total in (
+            ("prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens),
+            ("prefix_cache_hits", "Those that were reused.", stats.cached_tokens),
+            ("spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Those that were accepted.", stats.accepted_tokens),
+            ("num_preemptions", "Preemptions.", stats.preemptions),
+            ("compilations", "Programs compiled.", stats.compilations),
+        ):
+            yield CounterMetricFamily(_PREFIX + name, description, total)
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(_PREFIX + name, description, labels, registry=self._registry)
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        return Histogram(f"{_PREFIX}{name}_seconds", description, buckets=_SECONDS, registry=self._registry)

@@ -1,0 +1,72 @@
+"""The server's options, which are also its flags."""
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+from hybridserve import checks
+from hybridserve.options import option
+
+_DEEPEST_JSON = 190  # the parser has a limit of its own, a little beyond this
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines connect.")
+    port: int = option(8000, "The port to listen on. 0 takes any free one.")
+    served_model_name: list[str] | None = option(  # noqa: RUF009
+        None, "One or more names that requests may give as their model. Default: MODEL as it was written."
+    )
+    api_key: list[str] | None = option(  # noqa: RUF009
+        None, "One or more keys. Every route but /health then needs one of them as its bearer token."
+    )
+    default_chat_template_kwargs: str | None = option(
+        None, "A JSON object of chat template variables, for requests that do not set them."
+    )
+    max_body_bytes: int = option(16 << 20, "A larger request body gets 413.")
+    max_json_depth: int = option(64, "A body whose arrays and objects nest deeper gets 400.")
+    max_schema_bytes: int = option(
+        256 << 10, "A larger tools, response_format or structured_outputs, as compact JSON, gets 400."
+    )
+    max_queued_requests: int = option(
+        2048, "How many replies may wait, beyond the max_num_seqs that run. A request for more gets 429."
+    )
+    shutdown_timeout: float = option(300.0, "The seconds that requests have to finish after SIGTERM.")
+    access_log: bool = option(True, "Whether each request is logged.")
+
+    def __post_init__(self) -> None:
+        checks.integer("port", self.port, 0, 65535)
+        checks.integer("max_body_bytes", self.max_body_bytes, low=1)
+        checks.integer("max_json_depth", self.max_json_depth, 1, _DEEPEST_JSON)
+        checks.integer("max_schema_bytes", self.max_schema_bytes, low=1)
+        checks.integer("max_queued_requests", self.max_queued_requests, low=0)
+        checks.number("shutdown_timeout", self.shutdown_timeout, 0)
+        # An unset shell variable gives an empty value, which must not open the server to everyone.
+        for name, values in ("host", [self.host]), ("api_key", self.keys), ("served_model_name", self.names):
+            if not all(value.strip() for value in values):
+                raise ValueError(f"{name} must not be empty.")
+        _ = self.template_defaults  # so that bad ones fail here
+
+    @property
+    def names(self) -> list[str]:
+        return _listed(self.served_model_name)
+
+    @property
+    def keys(self) -> list[str]:
+        return _listed(self.api_key)
+
+    @functools.cached_property
+    def template_defaults(self) -> dict[str, Any]:
+        text = self.default_chat_template_kwargs
+        try:
+            values = {} if text is None else json.loads(text)
+        except ValueError:
+            values = None
+        if not isinstance(values, dict):
+            raise ValueError(f"default_chat_template_kwargs must be a JSON object, not {text!r}.")
+        return values
+
+
+def _listed(values: str | list[str] | None) -> list[str]:
+    return [values] if isinstance(values, str) else list(values or ())

@@ -1,0 +1,115 @@
+"""The routes."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from hybridserve.server import tokens
+from hybridserve.server.chat import ChatExchange
+from hybridserve.server.completions import CompletionExchange
+from hybridserve.server.errors import ApiError, json_response, respond_to
+from hybridserve.server.exchange import Exchange
+from hybridserve.server.gate import Gate
+from hybridserve.server.protocol import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
+from hybridserve.server.service import Service
+from hybridserve.server.streaming import EventStream, whole_reply
+
+
+def build_app(service: Service) -> ASGIApp:
+    routes = _Routes(service)
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), respond_to),
+    )
+    app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/completions")(routes.completions)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.post("/tokenize")(routes.tokenize)
+    app.post("/detokenize")(routes.detokenize)
+    app.get("/tokenizer_info")(routes.tokenizer_info)
+    app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
+    app.get("/metrics")(routes.metrics)
+    app.post("/reset_prefix_cache")(routes.reset_prefix_cache)
+    return Gate(app, service.options, service.metrics.note_response)
+
+
+class _Routes:
+    """Bodies are parsed on worker threads, and not by FastAPI, which would do it on the event loop."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._intake = service, service.intake
+        self._template_defaults = service.options.template_defaults
+        self._created = int(time.time())
+
+    async def chat(self, request: Request) -> Response:
+        exchange = functools.partial(
+            ChatExchange, vocabulary=self._service.vocabulary, template_defaults=self._template_defaults
+        )
+        return await self._generate(request, ChatBody, exchange)
+
+    async def completions(self, request: Request) -> Response:
+        exchange = functools.partial(CompletionExchange, vocabulary=self._service.vocabulary)
+        return await self._generate(request, CompletionBody, exchange)
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": list(map(self._card, self._service.options.names))})
+
+    async def model(self, name: str) -> Response:
+        return json_response(self._card(self._service.model_name(name)))
+
+    async def tokenize(self, request: Request) -> Response:
+        def answer(body: TokenizeBody, _: str) -> Response:
+            return json_response(tokens.tokenize(self._intake, body, self._template_defaults))
+
+        return await self._service.read(await request.body(), TokenizeBody, answer)
+
+    async def detokenize(self, request: Request) -> Response:
+        def answer(body: DetokenizeBody, _: str) -> Response:
+            return json_response(tokens.detokenize(self._intake, body))
+
+        return await self._service.read(await request.body(), DetokenizeBody, answer)
+
+    async def tokenizer_info(self) -> Response:
+        if self._intake.tokenizer is None:
+            raise ApiError(404, "This checkpoint has no tokenizer.")
+        return json_response(tokens.tokenizer_info(self._intake))
+
+    async def health(self) -> Response:
+        if self._service.failure:  # the cause is not for callers without a key
+            raise ApiError(503, "The engine has stopped.", code="engine_stopped")
+        return Response()
+
+    async def metrics(self) -> Response:
+        return Response(self._service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def reset_prefix_cache(self) -> Response:
+        self._service.require_alive()
+        await self._service.llm.reset_prefix_cache()
+        return Response()
+
+    async def _generate[Kind: Generation](
+        self, request: Request, kind: type[Kind], make_exchange: Callable[[Kind, str], Exchange]
+    ) -> Response:
+        service, data, arrived = self._service, await request.body(), time.perf_counter()
+        service.require_alive()
+        with service.queue.holding(1):  # until the body says how many
+            exchange = await service.read(data, kind, make_exchange)
+        run = service.run(exchange, len(data), arrived)
+        return EventStream(exchange, run) if exchange.body.stream else await whole_reply(exchange, run)
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "hybridserve",
+            "max_model_len": self._intake.limits.context,
+        }

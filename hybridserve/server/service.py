@@ -1,0 +1,115 @@
+"""The engine as the routes see it: admission, work off the event loop, and failures as API errors."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from hybridserve.async_llm import AsyncLLM, engine_of
+from hybridserve.engine.asynchronous import Batch
+from hybridserve.outputs import RequestOutput
+from hybridserve.server.errors import ApiError
+from hybridserve.server.exchange import Exchange
+from hybridserve.server.limits import Queue, read_json
+from hybridserve.server.metrics import Metrics
+from hybridserve.server.options import ServerOptions
+from hybridserve.server.protocol import Body
+from hybridserve.server.vocabulary import Vocabulary
+
+type Outputs = AsyncIterator[dict[int, RequestOutput]]
+
+_LARGE_BODY = 256 << 10
+_WORKERS = 4
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
+        self.llm, self.options = llm, options
+        self._engine = engine_of(llm)
+        self.intake, engine = self._engine.intake, self._engine.thread.engine
+        self.intake.clamps_to_pool = True
+        self.vocabulary = Vocabulary(self.intake.tokenizer)
+        self.queue = Queue(engine.runner.sizes.buckets.max_rows + options.max_queued_requests)
+        self.metrics = Metrics(engine, self.queue)
+        self._batches: set[Batch] = set()
+        self._interrupted = False
+        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="hybridserve-intake")
+        # Large bodies take turns, which bounds the tokenizer's memory and keeps them out of the others' way.
+        self._large_worker = ThreadPoolExecutor(1, thread_name_prefix="hybridserve-large-intake")
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._engine.thread.failure
+
+    def require_alive(self) -> None:
+        if self.failure:
+            raise ApiError(503, f"The engine has stopped: {self.failure}", code="engine_stopped")
+        if self._interrupted:
+            raise ApiError(503, "The server is shutting down.", code="shutting_down")
+
+    def model_name(self, asked: str | None) -> str:
+        names = self.options.names
+        if asked and asked not in names:
+            message = f"There is no model {asked!r} here; this server has {', '.join(map(repr, names))}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return asked or names[0]
+
+    async def read[Kind: Body, Result](
+        self, data: bytes, kind: type[Kind], then: Callable[[Kind, str], Result]
+    ) -> Result:
+        """Parses a body on a worker thread, and there gives it and its model's name to `then`."""
+
+        def work() -> Result:
+            body = kind.parse(read_json(data, self.options))
+            return then(body, self.model_name(body.model))
+
+        return await self._off_loop(work, len(data))
+
+    @contextlib.asynccontextmanager
+    async def run(self, exchange: Exchange, body_size: int, arrived: float) -> AsyncIterator[Outputs]:
+        """Entering raises whatever can be wrong with the request. Leaving frees it."""
+        with self.queue.holding(exchange.prompts * exchange.body.n):
+            params = [self._engine.seeded(exchange.params) for _ in range(exchange.prompts)]
+            requests = await self._off_loop(lambda: exchange.requests(self.intake, params), body_size)
+            self.require_alive()
+            on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())
+            try:
+                async with self._engine.run(requests, streams=exchange.body.stream, on_end=on_end) as batch:
+                    self._batches.add(batch)
+                    try:
+                        yield self._unless_stopped(batch)
+                    finally:
+                        self._batches.remove(batch)
+            except RuntimeError:
+                self.require_alive()
+                raise
+
+    def interrupt(self) -> None:
+        """Ends every request with an error, now."""
+        self._interrupted = True
+        for batch in self._batches:
+            batch.put(RuntimeError("the server is shutting down"))
+
+    def close(self) -> None:
+        for pool in self._workers, self._large_worker:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    async def _unless_stopped(self, batch: Batch) -> Outputs:
+        if self._interrupted:
+            self.require_alive()
+        async for outputs in batch:
+            for output in outputs.values():
+                if output.finished and any(reply.finish_reason == "abort" for reply in output.outputs):
+                    raise ApiError(503, "The engine aborted the request.", code="aborted")
+            yield outputs
+
+    async def _off_loop[Result](self, work: Callable[[], Result], body_size: int) -> Result:
+        pool = self._large_worker if body_size > _LARGE_BODY else self._workers
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, work)
+        except (ValueError, OverflowError) as error:
+            raise ApiError(400, str(error)) from None
+        except RecursionError:  # JSON within a string, such as a call's arguments
+            raise ApiError(400, "A value in the request nests too deeply.") from None

@@ -1,0 +1,110 @@
+"""What the server's tests say to the recall model, and how they read its answers."""
+
+import json
+
+from scripts.fixtures.corpus import LOOKUP_TOOL, question, system_message
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+NOTES = system_message({"otter": "482", "heron": "907", "lynx": "311", "yak": "236"})
+ASK = {"messages": [NOTES, question("heron")], "temperature": 0}
+LOOK_UP = {
+    "messages": [NOTES, {"role": "user", "content": "Look up wolf."}],
+    "tools": [LOOKUP_TOOL],
+    "temperature": 0,
+}
+PROMPT = {"prompt": "Notes: otter 482. heron 907. otter", "temperature": 0}
+
+
+def answer(url, route, body):
+    response = url.http.post(route, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def events(text):
+    *lines, last, nothing = text.split("\n\n")
+    assert (last, nothing) == ("data: [DONE]", "")
+    return [json.loads(line.removeprefix("data: ")) for line in lines]
+
+
+def joined_stream(url, route, body):
+    """A stream, put together in the form of a whole reply."""
+    response = url.http.post(route, json=body | {"stream": True, "stream_options": {"include_usage": True}})
+    assert response.status_code == 200, response.text
+    *chunks, closing = events(response.text)
+    choices = {}
+    for chunk in chunks:
+        (news,) = chunk["choices"]
+        choice = choices.setdefault(news.pop("index"), {})
+        assert not choice.get("finish_reason")
+        _extend(choice, news)
+    for choice in choices.values():
+        if "delta" in choice:
+            choice["message"] = dict.fromkeys(("content", "reasoning", "reasoning_content")) | choice.pop(
+                "delta"
+            )
+            calls = choice["message"].get("tool_calls", [])
+            assert [call.pop("index") for call in calls] == list(range(len(calls)))
+    return chunks[0] | closing | {"choices": [choices[index] | {"index": index} for index in sorted(choices)]}
+
+
+def _extend(whole, part):
+    for key, value in part.items():
+        if isinstance(value, dict):
+            _extend(whole.setdefault(key, {}), value)
+        else:
+            whole[key] = value if whole.get(key) is None else whole[key] + value
+
+
+def comparable(value):
+    """Without what rightly differs between two runs of one request."""
+    if isinstance(value, dict):
+        varying = "id", "object", "created", "cached_tokens"
+        return {key: comparable(each) for key, each in value.items() if key not in varying}
+    if isinstance(value, list):
+        return list(map(comparable, value))
+    return _Near(value) if isinstance(value, float) else value
+
+
+class _Near(float):
+    def __eq__(self, other):
+        return abs(self - other) < 1e-3
+
+
+def assert_error(response, status, *words):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert all(word in error["message"] for word in words), error
+
+
+def assert_completes_a_tool_loop(client, model, *, stream):
+    def reply():
+        request = {"model": model, "messages": messages, "tools": [LOOKUP_TOOL], "temperature": 0}
+        request["extra_body"] = {"cache_salt": f"streamed: {stream}"}
+        if stream:
+            with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as chunks:
+                completion = chunks.get_final_completion()
+        else:
+            completion = client.chat.completions.create(**request)
+        (choice,), usage = completion.choices, completion.usage
+        assert choice.message.reasoning_content == choice.message.reasoning
+        assert 0 < usage.completion_tokens_details.reasoning_tokens < usage.completion_tokens
+        cached.append(usage.prompt_tokens_details.cached_tokens)
+        messages.append(choice.message.model_dump(exclude_none=True))
+        return choice
+
+    messages, cached = [NOTES], []
+    for name, code in ("wolf", "615"), ("seal", "073"):
+        messages.append({"role": "user", "content": f"Look up {name}."})
+        choice = reply()
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        assert choice.message.reasoning == "I need the tool."
+        assert (call.function.name, json.loads(call.function.arguments)) == ("lookup", {"name": name})
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": f"Found {name} {code}."})
+        choice = reply()
+        assert (choice.finish_reason, choice.message.content) == ("stop", f"It is {name} {code}.")
+    messages.append(question("heron"))
+    assert reply().message.content == "It is heron 907."
+    assert cached[0] == 0 and cached == sorted(set(cached))

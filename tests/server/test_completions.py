@@ -1,0 +1,125 @@
+"""`/v1/completions`, and the routes about tokens."""
+
+import math
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from hybridserve.server.vocabulary import Vocabulary, finite
+from tests.engines import on_worker_of
+from tests.recorded import cases
+from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, comparable, joined_stream
+from tests.servers import MODEL, serving
+
+pytestmark = on_worker_of("recall")
+CASE = cases("recall")[0]
+
+
+@pytest.fixture
+def url():
+    with serving("recall") as url:
+        yield url
+
+
+def test_a_prompt_is_text_or_ids_or_a_list_of_either(url):
+    def texts(prompt, **fields):
+        completion = url.client.completions.create(
+            model=MODEL, prompt=prompt, temperature=0, max_tokens=48, **fields
+        )
+        assert [choice.index for choice in completion.choices] == list(range(len(completion.choices)))
+        return [choice.text for choice in completion.choices]
+
+    first, second = cases("recall")[:2]
+    ids = first["prompt_token_ids"]
+    text = answer(url, "/detokenize", {"tokens": ids})["prompt"]
+    assert texts(ids) == texts(text) == [first["text"]]
+    assert texts([text, second["prompt_token_ids"]], n=2) == [first["text"]] * 2 + [second["text"]] * 2
+    assert texts(ids, echo=True) == [text + first["text"]]
+
+
+def test_echo_scores_the_prompt_as_transformers_does(url):
+    prompt, reply = CASE["prompt_token_ids"], CASE["token_ids"]
+    for max_tokens in 0, 1:
+        body = {"prompt": [prompt + reply], "echo": True, "logprobs": 1, "max_tokens": max_tokens}
+        result = answer(url, COMPLETIONS, body | {"temperature": 0})
+        scores = result["choices"][0]["logprobs"]
+        assert result["usage"]["completion_tokens"] == max_tokens
+        assert {len(column) for column in scores.values()} == {len(prompt + reply) + max_tokens}
+        assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
+        span = slice(len(prompt), len(prompt + reply))
+        assert scores["token_logprobs"][span] == pytest.approx(CASE["logprobs"], abs=1e-3)
+        assert scores["token_logprobs"][span] == [max(top.values()) for top in scores["top_logprobs"][span]]
+
+
+def test_offsets_point_at_each_token_in_the_text(url):
+    body = PROMPT | {"prompt": "é€ " + PROMPT["prompt"], "echo": True, "logprobs": 0, "max_tokens": 3}
+    (choice,) = answer(url, COMPLETIONS, body)["choices"]
+    tokens = list(zip(choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"], strict=True))
+    assert tokens[:3] == [("bytes:\\xc3", 0), ("bytes:\\xa9", 0), ("bytes:\\xe2", 1)]
+    assert all(choice["text"].startswith(token, offset) for token, offset in tokens[5:])
+
+
+def test_streaming_changes_nothing(url):
+    everything = {
+        "prompt": [PROMPT["prompt"], "Notes:"],
+        "n": 2,
+        "temperature": 2,
+        "seed": 1,
+        "max_tokens": 6,
+    }
+    for fields in (
+        {"max_tokens": 5},
+        {"stop": ["82", "never"], "logprobs": 0},
+        {"stop": "8", "include_stop_str_in_output": True, "return_token_ids": True},
+        {"echo": True, "max_tokens": 0, "logprobs": 1},
+        everything | {"echo": True, "logprobs": 2, "return_token_ids": True},
+    ):
+        body = PROMPT | fields
+        assert comparable(joined_stream(url, COMPLETIONS, body)) == comparable(answer(url, COMPLETIONS, body))
+
+
+def test_prompt_logprobs_come_in_vllms_form(url):
+    body = PROMPT | {"prompt_logprobs": 0, "max_tokens": 1, "return_token_ids": True}
+    (choice,) = answer(url, COMPLETIONS, body)["choices"]
+    first, *scored = choice["prompt_logprobs"]
+    assert first is None and [int(*entry) for entry in scored] == choice["prompt_token_ids"][1:]
+
+
+def test_salts_and_a_reset_keep_requests_from_reusing(url):
+    def cached(**fields):
+        usage = answer(url, COMPLETIONS, PROMPT | fields | {"max_tokens": 1})["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [cached(), cached(), cached(cache_salt="a"), cached(cache_salt="a")] == [False, True, False, True]
+    assert url.http.post("/reset_prefix_cache").status_code == 200
+    assert not cached()
+
+
+def test_tokenize_agrees_with_the_engine(url):
+    chat = answer(url, CHAT, ASK | {"max_tokens": 1, "return_token_ids": True})
+    assert answer(url, "/tokenize", {"messages": ASK["messages"]})["tokens"] == chat["prompt_token_ids"]
+
+    text = "otter 482. " * 200  # more than the context, which is what a client wants to find out
+    result = answer(url, "/tokenize", {"model": MODEL, "prompt": text, "return_token_strs": True})
+    assert result["count"] == len(result["token_strs"]) > result["max_model_len"] == 1024
+    assert answer(url, "/detokenize", {"tokens": result["tokens"]}) == {"prompt": text}
+    assert url.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+
+
+def test_a_checkpoint_with_no_tokenizer_serves_token_ids(url):
+    url.llm._intake.tokenizer = None
+    assert_error(url.http.post("/tokenize", json={"prompt": "a"}), 400, "no tokenizer")
+    assert Vocabulary(None).name(7, as_id=False) == "token_id:7"
+
+
+def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
+    class Wrapper:
+        backend_tokenizer = Tokenizer(models.BPE({"▁the": 0, "<0xE2>": 1}, [], byte_fallback=True))
+        backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+        backend_tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+
+    assert [Vocabulary(Wrapper).piece(token).data for token in range(3)] == [b" the", b"\xe2", b""]
+
+
+def test_logprobs_that_json_cannot_hold_become_the_floor():
+    assert [finite(value) for value in (-math.inf, math.nan, -1.5)] == [-9999.0, -9999.0, -1.5]

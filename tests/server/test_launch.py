@@ -1,0 +1,173 @@
+"""`hybridserve serve`: launch lines, and the process."""
+
+import json
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from hybridserve import async_llm
+from hybridserve.cli import main
+from hybridserve.server import address, lifecycle
+from tests.engines import on_worker_of
+from tests.server.talk import COMPLETIONS, PROMPT, assert_completes_a_tool_loop, events
+from tests.servers import connected
+
+pytestmark = on_worker_of("recall")
+VLLM_LINE = """demo --tensor-parallel-size 1 --max-model-len 10000 --reasoning-parser qwen3
+    --enable-prefix-caching --kv-cache-dtype bfloat16
+    --speculative-config '{"method":"mtp","num_speculative_tokens":1}'
+    --served-model-name NAME --enable-auto-tool-choice --tool-call-parser qwen3_coder"""
+
+
+@pytest.fixture
+def launch(monkeypatch, capsys):
+    """Returns the exit code, standard error, and the settings that would have been served."""
+    settings = {}
+
+    class Unloaded:
+        def __init__(self, model, **options):
+            settings.update(options, model=model)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            pass
+
+    def run(line, *, port=0, engine_lives=True):
+        def serve(llm, sock, options):
+            settings.update(vars(options), bound=sock.getsockname()[0])
+            return engine_lives
+
+        settings.clear()
+        monkeypatch.setattr(async_llm, "AsyncLLM", Unloaded)
+        monkeypatch.setattr(lifecycle, "serve", serve)
+        monkeypatch.setattr(sys, "argv", ["hybridserve", "serve", f"--port={port}", *shlex.split(line)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        if "speculative_config" in settings:
+            settings["speculative_config"] = json.loads(settings["speculative_config"])
+        return exit_.value.code, capsys.readouterr().err, dict(settings)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted"),
+    [
+        ("demo", {"bound": "127.0.0.1", "served_model_name": ["demo"], "api_key": None}),
+        (VLLM_LINE, {"max_model_len": 10000, "kv_cache_dtype": "bfloat16", "served_model_name": ["NAME"]}),
+        (
+            "--model-path demo --tp-size 1 --mem-fraction-static 0.8 --context-length 262144 "
+            "--speculative-algo NEXTN --host localhost",
+            {"gpu_memory_utilization": 0.8, "max_model_len": 262144, "speculative_config": {"method": "mtp"}},
+        ),
+        (
+            "--model=demo --speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1 "
+            "--speculative-num-draft-tokens 4",
+            {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}},
+        ),
+        (
+            "demo --speculative-config.method ngram --speculative_config.prompt_lookup_max=3",
+            {"speculative_config": {"method": "ngram", "prompt_lookup_max": 3}},
+        ),
+        (
+            "demo --disable-radix-cache --max-running-requests 3 --chunked-prefill-size 64 --page-size 32",
+            {
+                "enable_prefix_caching": False,
+                "max_num_seqs": 3,
+                "max_num_batched_tokens": 64,
+                "block_size": 32,
+            },
+        ),
+        (
+            "-tp 1 demo --max_model_len=32K --context-length 32768 --dtype half --random-seed 7 -pp 1",
+            {"model": "demo", "max_model_len": 32768, "dtype": "float16", "seed": 7},
+        ),
+        (
+            "demo --served-model-name a_b c --api-key=--x_y --enable-metrics --tool-call-parser qwen25",
+            {"served_model_name": ["a_b", "c"], "api_key": ["--x_y"], "tool_call_parser": "hermes"},
+        ),
+    ],
+)
+def test_both_engines_launch_lines_work(launch, line, wanted):
+    code, errors, settings = launch(line)
+    assert code == 0, errors
+    assert {name: settings[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", ["needs a MODEL"]),
+        ("--served-model-name a demo", ["before --served-model-name"]),
+        ("demo --tp 2", ["--tensor-parallel-size", "not 2"]),
+        ("demo --dp-size 2", ["only --dp-size 1"]),
+        ("demo --quantization fp8", ["--quantization", "nearest is --dtype"]),
+        ("demo --max-modle-len 5", ["--max-modle-len", "nearest is --max-model-len"]),
+        ("demo --max-model-len", ["needs a value"]),
+        ("demo --model other", ["demo conflicts with --model other"]),
+        ("demo --max-model-len 5 --context-length 6", ["--max-model-len 5", "--context-length 6"]),
+        ("demo --enable-prefix-caching --disable-radix-cache", ["conflicts"]),
+        ("""demo --speculative-algo NEXTN -sc '{"method": "ngram"}'""", ["conflicts"]),
+        (
+            "demo --speculative-algo NEXTN --speculative-num-steps 2 --speculative-num-draft-tokens 2",
+            ["conf"],
+        ),
+        ("demo --speculative-algo NEXTN --speculative-eagle-topk 4", ["must be 1"]),
+        ("demo --speculative-num-steps 2", ["needs --speculative-algorithm"]),
+        ("demo --tool-call-parser mistral", ["qwen3_coder", "mistral"]),
+        ("demo --api-key ''", ["api_key must not be empty"]),
+    ],
+)
+def test_what_we_lack_is_refused_by_name_before_the_model_loads(launch, line, words):
+    code, errors, settings = launch(line)
+    assert (code, settings) == (2, {})
+    assert all(word in errors for word in words), errors
+
+
+def test_trusting_remote_code_is_said_to_change_nothing(launch, caplog):
+    assert launch("demo --trust-remote-code")[0] == 0
+    assert "no checkpoint's code" in caplog.text
+
+
+def test_a_port_is_taken_from_the_moment_that_a_model_starts_loading(launch):
+    with address.bind("127.0.0.1", 0) as loading:
+        code, errors, settings = launch("demo", port=loading.getsockname()[1])
+    assert (code, settings) == (2, {}) and "--port" in errors
+
+
+def test_a_port_can_be_used_again_at_once():
+    with address.bind("127.0.0.1", 0) as first:
+        address.listen(first)
+        with socket.create_connection(place := first.getsockname()):
+            first.accept()[0].close()
+    with address.bind(*place) as second:
+        address.listen(second)
+
+
+def test_the_engines_death_is_a_failing_exit(launch):
+    assert launch("demo", engine_lives=False)[0] == 1
+
+
+@pytest.mark.slow
+def test_the_vllm_line_serves_tool_loops_and_drains_on_sigterm():
+    command = [sys.executable, "-m", "hybridserve", "serve", *shlex.split(VLLM_LINE), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            root = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+            with connected(root) as url:
+                for stream in False, True:
+                    assert_completes_a_tool_loop(url.client, "NAME", stream=stream)
+                body = PROMPT | {"max_tokens": 300, "ignore_eos": True, "stream": True}
+                with url.http.stream("POST", COMPLETIONS, json=body) as response:
+                    process.send_signal(signal.SIGTERM)
+                    assert events(response.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+            assert process.wait(timeout=120) == 0
+        finally:
+            process.kill()

@@ -1,0 +1,203 @@
+"""Queues, disconnects, metrics, draining and the engine's death."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import math
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from hybridserve import AsyncLLM
+from hybridserve.server import address, lifecycle, running
+from hybridserve.server.options import ServerOptions
+from tests.engines import SEATS, engine, on_worker_of
+from tests.recorded import greedy
+from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, events, joined_stream
+from tests.servers import MODEL, connected, serving, wait_until
+
+pytestmark = on_worker_of("recall")
+LONG = PROMPT | {"max_tokens": 900, "ignore_eos": True}
+
+
+class Brake:
+    """Lets the engine take only so many steps. Requests still arrive and are aborted."""
+
+    def __init__(self, llm, steps):
+        self.steps, self.error, self._step = steps, None, llm._engine.step
+        llm._engine.step = self
+
+    def __call__(self):
+        if self.error:
+            error, self.error = self.error, None
+            raise error
+        if self.steps <= 0:
+            time.sleep(0.01)
+            return []
+        self.steps -= 1
+        return self._step()
+
+
+@contextlib.contextmanager
+def braked(llm, steps):
+    brake = Brake(llm, steps)
+    try:
+        yield brake
+    finally:
+        brake.steps = math.inf
+
+
+def sent(url, route, body):
+    """A connection whose response has not been read."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=120)
+    connection.request("POST", route, json.dumps(body))
+    return connection
+
+
+def outcome(connection):
+    with contextlib.closing(connection):
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def assert_both_fail(plain, streamed, cause):
+    status, text = outcome(plain)
+    assert status == 503 and cause in json.loads(text)["error"]["message"]
+    assert cause in events(outcome(streamed)[1])[-1]["error"]["message"]
+
+
+def forget_the_dead(llm):
+    """Lets the leak check run on an engine whose failure was made up."""
+    llm._thread._failure = None
+    for request_id in list(llm._engine._requests):
+        llm._thread.call(lambda request_id=request_id: llm._engine.abort(request_id)).result()
+
+
+def test_a_client_that_leaves_frees_its_request_wherever_that_is():
+    with serving("recall") as url:
+        with braked(url.llm, steps=0) as brake:
+            connections = [
+                sent(url, COMPLETIONS, LONG | {"stream": i % 2 == 0, "n": 2}) for i in range(SEATS)
+            ]
+            url.wait_for(num_requests_waiting=2 * SEATS)
+            brake.steps = 4
+            url.wait_for(num_requests_running=SEATS, num_requests_waiting=SEATS)
+            assert url.metrics()["pool_used{attention}"] > 0
+            for connection in connections:
+                connection.close()
+            url.wait_for(num_requests_in_flight=0, **{"request_success_total{abort}": 2 * SEATS})
+        url.wait_until_idle()
+
+
+def test_a_full_queue_refuses_at_once_and_counts_every_reply():
+    short = PROMPT | {"max_tokens": 1}
+    with serving("recall", max_queued_requests=2) as url, braked(url.llm, steps=0) as brake:
+        assert_error(url.http.post(COMPLETIONS, json=short | {"n": SEATS + 3}), 400, "--max-queued-requests")
+        held = sent(url, COMPLETIONS, short | {"n": SEATS + 1})
+        url.wait_for(num_requests_in_flight=SEATS + 1)
+        for two in {"n": 2}, {"prompt": ["a", "b"]}, {"n": 2, "stream": True}:
+            response = url.http.post(COMPLETIONS, json=short | two)
+            assert_error(response, 429)
+            assert response.headers["retry-after"]
+        last = sent(url, COMPLETIONS, short)
+        url.wait_for(num_requests_waiting=SEATS + 2)
+        brake.steps = math.inf
+        assert outcome(held)[0] == outcome(last)[0] == 200
+
+
+def test_large_prompts_being_tokenised_hold_up_nobody_else(monkeypatch):
+    release = threading.Event()
+    with serving("recall") as url:
+        monkeypatch.setattr(url.llm._intake, "_encode", lambda text: release.wait() and [5])
+        large = [sent(url, COMPLETIONS, {"prompt": "a" * 300_000, "max_tokens": 1}) for _ in range(6)]
+        try:
+            url.wait_for(num_requests_in_flight=len(large))
+            assert joined_stream(url, CHAT, ASK)["choices"][0]["message"]["content"] == "It is heron 907."
+            large.pop().close()
+            url.wait_for(num_requests_in_flight=len(large))
+        finally:
+            release.set()
+        assert {outcome(connection)[0] for connection in large} == {200}
+
+
+def test_metrics_agree_with_the_replies():
+    with serving("recall+mtp1") as url:
+        usages = [answer(url, CHAT, ASK)["usage"] for _ in range(2)]
+        url.wait_until_idle()
+        metrics = url.metrics()
+    cached = usages[1]["prompt_tokens_details"]["cached_tokens"]
+    assert metrics["prefix_cache_hits_total"] == metrics["prefix_cache_tier_hits_total{device}"] == cached > 0
+    assert all(metrics[f"prefix_cache_group_hits_total{{{g}}}"] >= cached for g in ("attention", "recurrent"))
+    assert metrics["prompt_tokens_total"] == sum(usage["prompt_tokens"] for usage in usages)
+    assert metrics["generation_tokens_total"] == sum(usage["completion_tokens"] for usage in usages)
+    assert (
+        metrics["spec_decode_num_draft_tokens_total"] >= metrics["spec_decode_num_accepted_tokens_total"] > 0
+    )
+    assert metrics["time_to_first_token_seconds_count"] == metrics["e2e_request_latency_seconds_count"] == 2
+    assert 0 < metrics["pool_cached{recurrent}"] < metrics["pool_size{recurrent}"]
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError("boom"), SystemExit("boom")])
+def test_when_the_engine_dies_everyone_is_told(error):
+    with serving("recall") as url, braked(url.llm, steps=0) as brake:
+        plain, streamed = (sent(url, COMPLETIONS, LONG | {"stream": stream}) for stream in (False, True))
+        url.wait_for(num_requests_waiting=2)
+        brake.error = error
+        assert_both_fail(plain, streamed, "boom")
+        assert_error(url.http.get("/health"), 503)
+        assert_error(url.http.post(CHAT, json=ASK | {"stream": True}), 503, "boom")
+        forget_the_dead(url.llm)
+
+
+def test_the_server_ends_when_the_engine_dies_with_nobody_waiting():
+    llm = engine("recall", front=AsyncLLM)
+    options = ServerOptions(served_model_name=[MODEL], access_log=False)
+    with address.bind("127.0.0.1", 0) as sock, ThreadPoolExecutor(1) as pool:
+        lived = pool.submit(lifecycle.serve, llm, sock, options)
+        llm._thread.call(lambda: llm._thread._fail(RuntimeError("boom")))
+        assert lived.result(timeout=120) is False
+
+
+@pytest.mark.parametrize("patience", [0, 300])
+def test_stopping_lets_requests_finish_until_the_deadline(patience):
+    llm = engine("recall", front=AsyncLLM)
+    with contextlib.ExitStack() as server, ThreadPoolExecutor(1) as pool, braked(llm, steps=0) as brake:
+        root = server.enter_context(running(llm, served_model_name=MODEL, shutdown_timeout=patience))
+        with connected(root) as url:
+            plain, streamed = (sent(url, CHAT, ASK | {"stream": stream}) for stream in (False, True))
+            url.wait_for(num_requests_waiting=2)
+        pool.submit(server.pop_all().close)
+        wait_until(lambda: refuses_connections(root))
+        if patience:
+            brake.steps = math.inf
+            assert "It is heron 907." in outcome(plain)[1]
+            assert events(outcome(streamed)[1])[-1]["choices"][0]["finish_reason"] == "stop"
+        else:
+            assert_both_fail(plain, streamed, "shutting down")
+
+
+def refuses_connections(root):
+    try:
+        sent(root, "/health", {}).close()
+    except ConnectionError:
+        return True
+    return False
+
+
+def test_async_llm_parses_chats_and_can_abort_one_that_is_still_being_tokenised():
+    llm = engine("recall", front=AsyncLLM)
+
+    async def last(stream):
+        return [output async for output in stream][-1].outputs[0]
+
+    async def scenario():
+        doomed = asyncio.create_task(last(llm.generate("Notes:", greedy(900), "doomed")))
+        await asyncio.sleep(0)
+        await llm.abort("doomed")
+        return await doomed, await last(llm.chat(ASK["messages"], greedy(48, ignore_eos=False)))
+
+    doomed, reply = asyncio.run(scenario())
+    assert (doomed.finish_reason, reply.content) == ("abort", "It is heron 907.")

@@ -1,0 +1,122 @@
+"""Bad requests, limits and keys."""
+
+import json
+
+from tests.engines import on_worker_of
+from tests.server.talk import ASK, CHAT, COMPLETIONS, LOOK_UP, PROMPT, answer, assert_error
+from tests.servers import MODEL, serving
+
+pytestmark = on_worker_of("recall")
+SHORT = PROMPT | {"max_tokens": 1}
+
+BAD_FIELDS = [
+    (CHAT, {}, "messages is required"),
+    (CHAT, {"messages": []}, "non-empty"),
+    (CHAT, {"messages": [{"role": "owl", "content": ""}]}, "role"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
+    (CHAT, ASK | {"temperature": "hot"}, "temperature"),
+    (CHAT, ASK | {"temperature": 10**400}, ""),
+    (CHAT, ASK | {"temprature": 1}, "did you mean 'temperature'"),
+    (CHAT, ASK | {"n": 0}, "n should"),
+    (CHAT, ASK | {"max_tokens": 0}, "max_tokens"),
+    (CHAT, ASK | {"top_logprobs": 2}, "needs logprobs"),
+    (CHAT, ASK | {"logit_bias": {"owl": 1}}, "token ids"),
+    (CHAT, ASK | {"logit_bias": {"99999": 1}}, "vocabulary"),
+    (CHAT, ASK | {"stop": ["a"] * 257}, "256"),
+    (CHAT, ASK | {"echo": True}, "echo is not supported"),
+    (CHAT, ASK | {"guided_json": {}}, "the nearest is structured_outputs"),
+    (CHAT, ASK | {"chat_template": "x"}, "--chat-template"),
+    (CHAT, ASK | {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
+    (CHAT, ASK | {"response_format": {"type": "yaml"}}, "response_format"),
+    (CHAT, ASK | {"structured_outputs": {"regex": "("}}, "cannot be enforced"),
+    (CHAT, ASK | {"tool_choice": "required"}, "tool"),
+    (CHAT, LOOK_UP | {"tool_choice": {"type": "function", "function": {"name": "owl"}}}, "owl"),
+    (COMPLETIONS, {"prompt": []}, "non-empty"),
+    (COMPLETIONS, {"prompt": ["a", ""]}, "index 1"),
+    (COMPLETIONS, {"prompt": [1, 10**30]}, "vocabulary"),
+    (COMPLETIONS, {"prompt": [5] * 1024}, "1,024"),
+    (COMPLETIONS, PROMPT | {"best_of": 2}, "best_of"),
+    (COMPLETIONS, PROMPT | {"suffix": "."}, "suffix"),
+]
+
+
+def test_a_bad_field_is_a_400_that_names_it_even_for_a_stream():
+    with serving("recall") as url:
+        for route, body, cause in BAD_FIELDS:
+            for stream in False, True:
+                assert_error(url.http.post(route, json=body | {"stream": stream}), 400, cause)
+        assert_error(url.http.post("/detokenize", json={"tokens": [-1]}), 400, "vocabulary")
+        assert_error(url.http.post("/tokenize", json={}), 400, "prompt or messages")
+        assert url.metrics()["prompt_tokens_total"] == 0
+        url.wait_until_idle()
+
+
+def test_no_value_in_any_field_is_a_server_error():
+    from hybridserve.server.protocol import ChatBody, CompletionBody
+
+    values = True, -(2**70), 0.5, "", [[]], {"type": {}}
+    with serving("recall") as url:
+        for route, kind, body in (CHAT, ChatBody, LOOK_UP), (COMPLETIONS, CompletionBody, PROMPT):
+            for field in sorted(kind.model_fields.keys() | kind.passed_on):
+                for value in values:
+                    response = url.http.post(route, json=body | {"max_tokens": 1} | {field: value})
+                    assert response.status_code in (200, 400, 404), (field, value)
+
+
+def test_a_body_that_is_not_json_is_a_400():
+    call = {"id": "a", "function": {"name": "lookup", "arguments": "[" * 100_000}}
+    nested_in_text = json.dumps({"messages": [{"role": "assistant", "tool_calls": [call]}]}).encode()
+    with serving("recall") as url:
+        for content in b"", b"{", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}':
+            assert_error(url.http.post(COMPLETIONS, content=content), 400, "not valid JSON")
+        assert_error(url.http.post(COMPLETIONS, content=b"[]"), 400, "object")
+        assert_error(url.http.post(CHAT, content=nested_in_text), 400)
+
+
+def test_routes_methods_and_models_that_do_not_exist_are_errors_of_the_same_shape():
+    with serving("recall", served_model_name=["a/b", "c"]) as url:
+        assert_error(url.http.get("/v1/embeddings"), 404, "GET /v1/embeddings")
+        assert_error(url.http.get(CHAT), 405)
+        assert_error(url.http.post(CHAT, json=ASK | {"model": MODEL}), 404, "'a/b', 'c'")
+        assert_error(url.http.get("/v1/models/d"), 404)
+        assert [model.id for model in url.client.models.list()] == ["a/b", "c"]
+        assert url.client.models.retrieve("a/b").max_model_len == 1024
+        assert answer(url, COMPLETIONS, SHORT | {"model": "c"})["model"] == "c"
+
+
+def test_size_and_depth_have_limits():
+    def padded(size):
+        return json.dumps(SHORT).encode().ljust(size)
+
+    def nested(depth):
+        return f'{{"prompt": "a", "max_tokens": 1, "metadata": {"[" * (depth - 1)}{"]" * (depth - 1)}}}'
+
+    with serving("recall", max_body_bytes=4000, max_json_depth=8, max_schema_bytes=300) as url:
+        post = url.http.post
+        assert post(COMPLETIONS, content=padded(4000)).status_code == 200
+        assert_error(post(COMPLETIONS, content=padded(4001)), 413, "--max-body-bytes")
+        assert_error(post(COMPLETIONS, content=iter([padded(3000), b" " * 3000])), 413)
+        assert_error(post(COMPLETIONS, content=padded(4_000_000)), 413)
+
+        assert post(COMPLETIONS, content=nested(8)).status_code == 200
+        for depth in 9, 1500:
+            assert_error(post(COMPLETIONS, content=nested(depth)), 400, "--max-json-depth")
+
+        assert post(CHAT, json=LOOK_UP | {"max_tokens": 1}).status_code == 200
+        large = {"tools": LOOK_UP["tools"] * 2, "structured_outputs": {"regex": "a" * 300}}
+        for name, value in large.items():
+            assert_error(post(CHAT, json=ASK | {name: value}), 400, name, "--max-schema-bytes")
+
+
+def test_a_key_guards_every_route_but_health():
+    posts = CHAT, COMPLETIONS, "/tokenize", "/detokenize", "/reset_prefix_cache"
+    gets = "/v1/models", "/metrics", "/tokenizer_info", "/nowhere", "/health/"
+    with serving("recall", api_key=["first", "second"]) as url:
+        assert url.startswith("http://127.0.0.1:")
+        assert url.http.get("/health").status_code == 200
+        for method, route in [("POST", route) for route in posts] + [("GET", route) for route in gets]:
+            assert_error(url.http.request(method, route), 401)
+        for wrong in b"Bearer firs", b"Bearer firstt", b"Bearer", b"first", b"Basic first", b"Bearer \xe9":
+            assert_error(url.http.get("/v1/models", headers={b"Authorization": wrong}), 401)
+        for key in "first", "second":
+            assert url.client.with_options(api_key=key).models.list().data

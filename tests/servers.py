@@ -1,0 +1,65 @@
+"""Real servers on the shared engines, and clients for them."""
+
+import contextlib
+import dataclasses
+import time
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from hybridserve import AsyncLLM
+from hybridserve.server import running
+from hybridserve.server.options import ServerOptions
+from tests.engines import engine
+
+MODEL = "model"
+_SERVER_OPTIONS = {field.name for field in dataclasses.fields(ServerOptions)}
+
+
+class Url(str):
+    """A server's root URL, which also has `llm`, an httpx client `http` and an OpenAI `client`."""
+
+    def metrics(self):
+        """By name, as in "pool_used{attention}"."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            s.name.removeprefix("hybridserve:") + "".join(f"{{{v}}}" for v in s.labels.values()): s.value
+            for family in families
+            for s in family.samples
+        }
+
+    def wait_for(self, **wanted):
+        wait_until(lambda: wanted.items() <= self.metrics().items())
+
+    def wait_until_idle(self):
+        busy = "num_requests_", "pool_used", "kv_cache_usage"
+        wait_until(lambda: not any(value for name, value in self.metrics().items() if name.startswith(busy)))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def connected(root, llm=None):
+    url = Url(root)
+    with httpx.Client(base_url=root, timeout=300, trust_env=False, verify=False) as url.http:
+        transport = openai.DefaultHttpxClient(trust_env=False, verify=False)  # loading certificates is slow
+        with openai.OpenAI(
+            base_url=f"{root}/v1", api_key="unused", max_retries=0, http_client=transport
+        ) as url.client:
+            url.llm = llm
+            yield url
+
+
+@contextlib.contextmanager
+def serving(name, **options):
+    """Takes the options of `engine` and of the server, and yields the root URL. The model is `MODEL`."""
+    own = {key: options.pop(key) for key in _SERVER_OPTIONS & options.keys()}
+    llm = engine(name, front=AsyncLLM, **options)
+    with running(llm, **{"served_model_name": MODEL} | own) as root, connected(root, llm) as url:
+        yield url
