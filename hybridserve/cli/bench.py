@@ -1,24 +1,48 @@
-"""`hybridserve bench`: the engine's speed on this machine."""
+"""`hybridserve bench`: the engine's speed on this machine, or any server's under load."""
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
 
-from hybridserve.cli.flags import engine_flags
+from hybridserve.cli.flags import engine_flags, with_flags
+from hybridserve.console import log
 from hybridserve.evals.presets import PRESETS, model_or_preset
+from hybridserve.evals.traffic.options import TrafficOptions
 from hybridserve.options import EngineOptions
+
+DEFAULT_MODEL, DECODE_STEPS = "qwen3.5-0.8b", 16
+_FOR_BOTH = "model", "input_len", "output_len", "seed", "as_json"
 
 
 @engine_flags
+@with_flags("load", TrafficOptions)
 def bench(
+    context: typer.Context,
     model: Annotated[
-        str, typer.Argument(help=f"A model, or real shapes with random weights: {', '.join(PRESETS)}.")
-    ] = "qwen3.5-0.8b",
+        str | None,
+        typer.Argument(
+            help=f"A model, or real shapes with random weights: {', '.join(PRESETS)}. "
+            f"Default: {DEFAULT_MODEL}. With --base-url, a name that the server knows; default: its first."
+        ),
+    ] = None,
     *,
-    input_len: Annotated[int, typer.Option(min=8, help="Tokens in the prompt that times prefill.")] = 512,
-    output_len: Annotated[int, typer.Option(min=1, help="Decode steps to time.")] = 16,
+    input_len: Annotated[
+        int,
+        typer.Option(
+            min=8, help="Tokens in the prompt that times prefill. With --base-url, words that a request adds."
+        ),
+    ] = 512,
+    output_len: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help=f"Decode steps to time; default: {DECODE_STEPS}. "
+            f"With --base-url, tokens in a reply; default: {TrafficOptions.output_len}.",
+        ),
+    ] = None,
     batch_size: Annotated[
         list[int] | None, typer.Option(min=1, help="A decode batch size; may be repeated. Default: 1 and 8.")
     ] = None,
@@ -26,10 +50,59 @@ def bench(
     prompt: Annotated[
         list[str] | None, typer.Option(help="A question on which to measure speculation; may be repeated.")
     ] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(help="Seeds the engine; default: 0. With --base-url, the prompts; default: fresh ones."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    load: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Measure prefill and decode speed, time to first token, the cache's hit rate, and speculation's gain."""
+    """Measure prefill and decode speed, time to first token, the cache's hit rate, and speculation's gain.
+
+    With --base-url, load any OpenAI-compatible server and measure that.
+    """
+    for_server = {field.name for field in dataclasses.fields(TrafficOptions)} - {*_FOR_BOTH}
+    if "base_url" in load:
+        for_engine = context.params.keys() - {*for_server, *_FOR_BOTH}
+        _refuse(context, for_engine, "is for an engine of our own, and cannot go with --base-url")
+        _bench_server(TrafficOptions(**load), model, as_json)
+    else:
+        _refuse(context, for_server, "is for loading a server, and needs --base-url")
+        lengths = input_len, output_len or DECODE_STEPS
+        _bench_engine(model or DEFAULT_MODEL, engine, lengths, batch_size, repeats, prompt, as_json)
+
+
+def _refuse(context: typer.Context, names: Iterable[str], reason: str) -> None:
+    for name in sorted(names):
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise ValueError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def _bench_server(options: TrafficOptions, model: str | None, as_json: bool) -> None:
+    import asyncio
+
+    from hybridserve.evals.traffic.figures import BUSY_CLIENT
+    from hybridserve.evals.traffic.run import measure
+
+    figures = asyncio.run(measure(options, model))
+    print(json.dumps(dataclasses.asdict(figures)) if as_json else figures.table())
+    if figures.client_cpu_share > BUSY_CLIENT:
+        log.warning("This client was nearly saturated, so the server may be faster than these figures say.")
+    if figures.failed:
+        log.warning(f"{figures.failed:,} of {options.num_requests:,} requests failed.")
+        raise typer.Exit(1)
+
+
+def _bench_engine(
+    model: str,
+    engine: dict[str, Any],
+    lengths: tuple[int, int],
+    batch_size: list[int] | None,
+    repeats: int,
+    prompt: list[str] | None,
+    as_json: bool,
+) -> None:
     options = EngineOptions(**engine)
     speculation, seats = options.speculation, options.max_num_seqs
     sizes = tuple(batch_size or sorted({1, min(8, seats or 8)}))
@@ -42,7 +115,7 @@ def bench(
     from hybridserve.evals.speculation_bench import Gain, gains_table, measure_paces
     from hybridserve.llm import LLM
 
-    workload, gains = Workload(input_len, output_len, sizes, repeats), {}
+    workload, gains = Workload(*lengths, sizes, repeats), {}
     with model_or_preset(model) as (source, overrides):
         with LLM(source, **engine | overrides) as llm:
             drafted = measure_paces(llm, workload, prompt) if speculation else {}
