@@ -1,0 +1,178 @@
+"""The model that lm-eval knows as "hybridserve". Its arguments have the names of lm-eval's vLLM model."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import lm_eval.models  # noqa: F401  (lm-eval registers its own models only while it knows of no other)
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, hash_string, make_disjoint_window
+
+from hybridserve import checks
+from hybridserve.engine.chat import require_template
+from hybridserve.evals.harness import arguments, scoring
+from hybridserve.llm import LLM
+
+
+@register_model("hybridserve")
+class HarnessModel(TemplateLM):
+    """`pretrained` is a hub name, a folder, "demo" or an `LLM`. Other keywords are the engine's options."""
+
+    def __init__(
+        self,
+        pretrained: str | LLM | None = None,
+        *,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._max_gen_toks = checks.integer("max_gen_toks", max_gen_toks, low=1)
+        self._add_bos_token, self._prefix_token_id = add_bos_token, prefix_token_id
+        self._think_end_token = think_end_token
+        self._template_args = _template_args(chat_template_args, enable_thinking, think_end_token)
+
+        options = arguments.engine_options(options)
+        self.llm = _engine(pretrained, options)
+        self.tokenizer: Any = self.llm.get_tokenizer()
+        if self.tokenizer is None:
+            raise ValueError("This checkpoint has no tokenizer, which lm-eval needs.")
+        limits = self.llm._intake.limits
+        self.max_length = min(limits.context, limits.pool, options.get("max_model_len") or limits.context)
+        self.generated_tokens: Counter[tuple[str, int]] = Counter()
+        """By task and document."""
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What stands in for an empty context."""
+        for token in self._prefix_token_id, self.tokenizer.bos_token_id, self.eot_token_id:
+            if token is not None:
+                return token
+        raise ValueError(
+            "The tokenizer has no start or end token to score a text from; give prefix_token_id."
+        )
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Keys lm-eval's cache of rendered requests, so it covers all that shapes them."""
+        return hash_string(
+            repr((self.tokenizer.name_or_path, self.tokenizer.chat_template, self._template_args))
+        )
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            start = self.tokenizer.bos_token  # a chat template writes its own
+            add_special_tokens = self._add_bos_token is not False and not (start and string.startswith(start))
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        require_template(self.tokenizer)
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat_history,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                **self._template_args,
+            )
+        except Exception as error:  # a template is the checkpoint's own program, and can raise anything
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise ValueError(f"The chat template refused the task's messages ({cause}).") from error
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[tuple[str, str], list[int], list[int]]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        # A context of white space alone has moved into its continuation.
+        pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
+        results = {}
+        for index, likelihood in scoring.score(
+            self.llm, pairs, self.max_length, show_progress=not disable_tqdm
+        ):
+            results[index] = likelihood.logprob, likelihood.is_greedy
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
+        return [results[index] for index in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
+        span = self.max_length - 2  # a window has a token before it, and one is sampled after it
+        owners, windows = [], []
+        for owner, request in enumerate(requests):
+            for window in get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, span, 1
+            ):
+                owners.append(owner)
+                windows.append(make_disjoint_window(window))
+        totals = [0.0] * len(requests)
+        for index, likelihood in scoring.score(
+            self.llm, windows, self.max_length, show_progress=not disable_tqdm
+        ):
+            totals[owners[index]] += likelihood.logprob
+        return totals
+
+    def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
+        generations = [normalize_gen_kwargs(request.args[1], self._max_gen_toks) for request in requests]
+        # A task's stop strings are for the answer, and would cut reasoning short.
+        params = [arguments.sampling_params(own, stops=not self._think_end_token) for own in generations]
+        contexts = [
+            (
+                self.tok_encode(request.args[0]) or [self.prefix_token_id],
+                self._room_before(own["max_gen_toks"]),
+            )
+            for request, own in zip(requests, generations, strict=True)
+        ]
+        prompts = [{"prompt_token_ids": tokens} for tokens in scoring.truncated(contexts, self.max_length)]
+        texts = []
+        for batch in scoring.batches(range(len(requests))):
+            outputs = self.llm.generate(
+                [prompts[index] for index in batch],
+                [params[index] for index in batch],
+                use_tqdm=not disable_tqdm,
+            )
+            for index, output in zip(batch, outputs, strict=True):
+                request, reply, until = requests[index], output.outputs[0], generations[index]["until"]
+                texts.append(postprocess_generated_text(reply.text, until, self._think_end_token))
+                self.generated_tokens[request.task_name, request.doc_id] += len(reply.token_ids)
+                self.cache_hook.add_partial("generate_until", request.args, texts[-1])
+        return texts
+
+    def _room_before(self, reply: int) -> int:
+        if reply >= self.max_length:
+            raise ValueError(
+                f"max_gen_toks is {reply:,}, which leaves no room for a prompt in {self.max_length:,} tokens."
+            )
+        return self.max_length - reply
+
+
+def _engine(pretrained: str | LLM | None, options: Mapping[str, Any]) -> LLM:
+    if pretrained is None:
+        raise ValueError('model_args must give pretrained: a hub name, a folder or "demo".')
+    if (length := options.get("max_model_len")) is not None:
+        checks.integer("max_model_len", length, low=3)
+    if not isinstance(pretrained, LLM):
+        return LLM(pretrained, **options)
+    if unused := sorted(options.keys() - {"max_model_len"}):
+        raise ValueError(f"{unused[0]} cannot be set on an LLM that is already loaded.")
+    return pretrained
+
+
+def _template_args(given: Any, enable_thinking: bool | None, think_end_token: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise ValueError("chat_template_args must be a dict; give model_args as one JSON object.")
+    if not isinstance(think_end_token, str | None):
+        raise ValueError(f'think_end_token must be text such as "</think>", not {think_end_token!r}.')
+    args = dict(given or {}) | ({} if enable_thinking is None else {"enable_thinking": enable_thinking})
+    if args.get("enable_thinking") and not think_end_token:
+        raise ValueError("enable_thinking needs think_end_token, or reasoning would be scored as the answer.")
+    return args
