@@ -100,8 +100,7 @@ class _Routes:
     ) -> Response:
         service, data, arrived = self._service, await request.body(), time.perf_counter()
         service.require_alive()
-        with service.queue.holding(1):  # until the body says how many
-            exchange = await service.read(data, kind, make_exchange)
+        exchange = await service.read(data, kind, make_exchange)
         run = service.run(exchange, len(data), arrived)
         return EventStream(exchange, run) if exchange.body.stream else await whole_reply(exchange, run)
 

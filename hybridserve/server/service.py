@@ -65,7 +65,8 @@ class Service:
             body = kind.parse(read_json(data, self.options))
             return then(body, self.model_name(body.model))
 
-        return await self._off_loop(work, len(data))
+        with self.queue.holding(1):  # until the body says how many
+            return await self._off_loop(work, len(data))
 
     @contextlib.asynccontextmanager
     async def run(self, exchange: Exchange, body_size: int, arrived: float) -> AsyncIterator[Outputs]:
@@ -109,7 +110,10 @@ class Service:
         pool = self._large_worker if body_size > _LARGE_BODY else self._workers
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, work)
-        except (ValueError, OverflowError) as error:
-            raise ApiError(400, str(error)) from None
+        except ValueError as error:
+            too_long = "no room for a reply" in str(error)  # agents look for this code, and shorten the chat
+            raise ApiError(400, str(error), code="context_length_exceeded" if too_long else None) from None
+        except OverflowError:
+            raise ApiError(400, "A number in the request is too large.") from None
         except RecursionError:  # JSON within a string, such as a call's arguments
             raise ApiError(400, "A value in the request nests too deeply.") from None

@@ -95,16 +95,18 @@ def assert_completes_a_tool_loop(client, model, *, stream):
         return choice
 
     messages, cached = [NOTES], []
-    for name, code in ("wolf", "615"), ("seal", "073"):
-        messages.append({"role": "user", "content": f"Look up {name}."})
-        choice = reply()
-        (call,) = choice.message.tool_calls
-        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
-        assert choice.message.reasoning == "I need the tool."
-        assert (call.function.name, json.loads(call.function.arguments)) == ("lookup", {"name": name})
-        messages.append({"role": "tool", "tool_call_id": call.id, "content": f"Found {name} {code}."})
-        choice = reply()
-        assert (choice.finish_reason, choice.message.content) == ("stop", f"It is {name} {code}.")
-    messages.append(question("heron"))
-    assert reply().message.content == "It is heron 907."
-    assert cached[0] == 0 and cached == sorted(set(cached))
+    for name, code in ("heron", "907"), ("yak", "236"):
+        messages.append(question(name))
+        assert reply().message.content == f"It is {name} {code}."
+
+    messages.append({"role": "user", "content": "Look up wolf."})
+    choice = reply()
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert choice.message.reasoning == "I need the tool."
+    assert (call.function.name, json.loads(call.function.arguments)) == ("lookup", {"name": "wolf"})
+
+    messages.append({"role": "tool", "tool_call_id": call.id, "content": "Found wolf 615."})
+    choice = reply()
+    assert (choice.finish_reason, choice.message.content) == ("stop", "It is wolf 615.")
+    assert cached[0] == 0 and cached == sorted(set(cached)), cached

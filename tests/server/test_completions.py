@@ -21,6 +21,7 @@ def url():
         yield url
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's own view of this route
 def test_a_prompt_is_text_or_ids_or_a_list_of_either(url):
     def texts(prompt, **fields):
         completion = url.client.completions.create(

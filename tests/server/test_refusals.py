@@ -2,6 +2,7 @@
 
 import json
 
+from hybridserve.server.protocol import ChatBody, CompletionBody
 from tests.engines import on_worker_of
 from tests.server.talk import ASK, CHAT, COMPLETIONS, LOOK_UP, PROMPT, answer, assert_error
 from tests.servers import MODEL, serving
@@ -15,7 +16,7 @@ BAD_FIELDS = [
     (CHAT, {"messages": [{"role": "owl", "content": ""}]}, "role"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
     (CHAT, ASK | {"temperature": "hot"}, "temperature"),
-    (CHAT, ASK | {"temperature": 10**400}, ""),
+    (CHAT, ASK | {"temperature": 10**400}, "number"),
     (CHAT, ASK | {"temprature": 1}, "did you mean 'temperature'"),
     (CHAT, ASK | {"n": 0}, "n should"),
     (CHAT, ASK | {"max_tokens": 0}, "max_tokens"),
@@ -34,7 +35,6 @@ BAD_FIELDS = [
     (COMPLETIONS, {"prompt": []}, "non-empty"),
     (COMPLETIONS, {"prompt": ["a", ""]}, "index 1"),
     (COMPLETIONS, {"prompt": [1, 10**30]}, "vocabulary"),
-    (COMPLETIONS, {"prompt": [5] * 1024}, "1,024"),
     (COMPLETIONS, PROMPT | {"best_of": 2}, "best_of"),
     (COMPLETIONS, PROMPT | {"suffix": "."}, "suffix"),
 ]
@@ -45,6 +45,8 @@ def test_a_bad_field_is_a_400_that_names_it_even_for_a_stream():
         for route, body, cause in BAD_FIELDS:
             for stream in False, True:
                 assert_error(url.http.post(route, json=body | {"stream": stream}), 400, cause)
+        too_long = url.http.post(COMPLETIONS, json={"prompt": [5] * 1024})
+        assert (too_long.status_code, too_long.json()["error"]["code"]) == (400, "context_length_exceeded")
         assert_error(url.http.post("/detokenize", json={"tokens": [-1]}), 400, "vocabulary")
         assert_error(url.http.post("/tokenize", json={}), 400, "prompt or messages")
         assert url.metrics()["prompt_tokens_total"] == 0
@@ -52,8 +54,6 @@ def test_a_bad_field_is_a_400_that_names_it_even_for_a_stream():
 
 
 def test_no_value_in_any_field_is_a_server_error():
-    from hybridserve.server.protocol import ChatBody, CompletionBody
-
     values = True, -(2**70), 0.5, "", [[]], {"type": {}}
     with serving("recall") as url:
         for route, kind, body in (CHAT, ChatBody, LOOK_UP), (COMPLETIONS, CompletionBody, PROMPT):
