@@ -38,8 +38,8 @@ class Entry:
     fields: dict[str, Any]
 
 
-def read_prompts(path: Path, form: Format) -> list[Entry]:
-    """`-` is standard input. Blank lines are skipped."""
+def read_prompts(path: Path, form: Format, more_fields: tuple[str, ...] = ()) -> list[Entry]:
+    """`-` is standard input. Blank lines are skipped. `more_fields` are others that the caller reads."""
     name = "standard input" if str(path) == "-" else str(path)
     try:
         text = _decode(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes(), name)
@@ -54,7 +54,7 @@ def read_prompts(path: Path, form: Format) -> list[Entry]:
             else Format.TEXT
         )
     if form is Format.JSONL:
-        entries = _json_entries(text, name)
+        entries = _json_entries(text, name, KNOWN_FIELDS + more_fields)
     else:
         lines = enumerate(text.split("\n"), 1)
         entries = [
@@ -81,7 +81,7 @@ def _decode(data: bytes, name: str) -> str:
     return text
 
 
-def _json_entries(text: str, name: str) -> list[Entry]:
+def _json_entries(text: str, name: str, known: tuple[str, ...]) -> list[Entry]:
     """JSON values one after another, on any number of lines each. An array stands for its items."""
     entries: list[Entry] = []
     decoder, content = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
@@ -95,21 +95,22 @@ def _json_entries(text: str, name: str) -> list[Entry]:
             raise ValueError(f"{name}, {at}: this is not valid JSON ({error.msg}).") from None
         if isinstance(value, list):
             entries += [
-                _entry(f"{name}, line {line}, item {index}", item) for index, item in enumerate(value, 1)
+                _entry(f"{name}, line {line}, item {index}", item, known)
+                for index, item in enumerate(value, 1)
             ]
         else:
-            entries.append(_entry(f"{name}, line {line}", value))
+            entries.append(_entry(f"{name}, line {line}", value, known))
     return entries
 
 
-def _entry(place: str, value: Any) -> Entry:
+def _entry(place: str, value: Any, known: tuple[str, ...]) -> Entry:
     value = {"prompt": value} if isinstance(value, str) else value
     if not isinstance(value, dict):
         raise ValueError(f"{place}: expected a JSON object or string.")
     # Tables export an empty cell as null.
-    fields = {key: item for key, item in value.items() if item is not None or key not in KNOWN_FIELDS}
-    for key in fields.keys() - set(KNOWN_FIELDS):
-        if meant := difflib.get_close_matches(key.lower(), KNOWN_FIELDS, n=1, cutoff=0.9):
+    fields = {key: item for key, item in value.items() if item is not None or key not in known}
+    for key in fields.keys() - set(known):
+        if meant := difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.9):
             raise ValueError(f"{place}: there is no field {key!r}; did you mean {meant[0]!r}?")
     if ("messages" in fields) == ("prompt" in fields or "prompt_token_ids" in fields):
         raise ValueError(f'{place}: give exactly one of "prompt", "prompt_token_ids" and "messages".')

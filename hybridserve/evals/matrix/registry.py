@@ -1,15 +1,38 @@
-"""From the name of a suite, and the flags that go with it, to the suite."""
+"""From `--suite`, and the flags that go with it, to a suite."""
 
 import importlib
+import inspect
+from pathlib import Path
 from typing import Any
 
 from hybridserve.evals.matrix.suite import Suite
 
 # Each is imported only when it is asked for, since some need the optional `eval` extra.
-_SUITES = {"lm-eval": "hybridserve.evals.harness.suite:HarnessSuite"}
+SUITES = {
+    "recall": "hybridserve.evals.matrix.recall:RecallSuite",
+    "tool-eval-bench": "hybridserve.evals.matrix.tool_eval:ToolEvalSuite",
+    "lm-eval": "hybridserve.evals.harness.suite:HarnessSuite",
+}
+_FILE_SUITE = "hybridserve.evals.matrix.own_file:FileSuite"
+_EXTRA = "lm_eval", "tool-eval-bench"
+_FLAGS = {"tasks": "task"}
 
 
-def open_suite(name: str, **flags: Any) -> Suite:
-    """lm-eval takes `tasks: list[str]`, `include_path: Path | None` and `limit: int | None`."""
-    module, _, kind = _SUITES[name].partition(":")
-    return getattr(importlib.import_module(module), kind)(**flags)
+def open_suite(name: str, seed: int, **flags: Any) -> Suite:
+    """A suite's constructor names the flags that it takes. One that was not given is None, or empty."""
+    if name not in SUITES and not Path(name).exists():
+        raise ValueError(f"--suite must be {', '.join(SUITES)} or a file, and there is no file {name!r}.")
+    module, _, class_name = SUITES.get(name, _FILE_SUITE).partition(":")
+    try:
+        kind = getattr(importlib.import_module(module), class_name)
+        taken = inspect.signature(kind).parameters
+        for flag, value in flags.items():
+            if value and flag not in taken:
+                spelt = _FLAGS.get(flag, flag).replace("_", "-")
+                raise ValueError(f"--{spelt} does not go with --suite {name}.")
+        values = flags | {"seed": seed, "path": Path(name)}
+        return kind(**{flag: value for flag, value in values.items() if flag in taken})
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRA:
+            raise
+        raise ValueError(f"--suite {name} needs the eval extra: pip install '.[eval]' in a clone.") from None

@@ -1,0 +1,76 @@
+"""What a record of an evaluation file says that the reply must be."""
+
+import dataclasses
+import json
+import re
+from typing import Any, Self
+
+from hybridserve import checks
+from hybridserve.outputs import CompletionOutput
+
+FIELDS = "expected", "match", "expected_tool_calls"
+
+type Call = tuple[str, dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Expectation:
+    patterns: list[re.Pattern[str]] | None
+    """One of these must be found in the reply's content."""
+    calls: list[Call] | None
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        expected, match, calls = map(fields.get, FIELDS)
+        if expected is None and calls is None:
+            raise ValueError('give "expected", "expected_tool_calls" or both.')
+        if calls is not None and "messages" not in fields:
+            raise ValueError('"expected_tool_calls" needs "messages".')
+        checks.one_of('"match"', match := match or "contains", ("contains", "exact", "regex"))
+        answers = expected if isinstance(expected, list) and expected else [expected]
+        return cls(
+            None if expected is None else [_pattern(_text(answer), match) for answer in answers],
+            None if calls is None else _calls(calls),
+        )
+
+    def met_by(self, reply: CompletionOutput) -> bool:
+        """Reasoning does not count: a model can think of the answer and then give another."""
+        said = (reply.text if reply.content is None else reply.content).strip()
+        if self.patterns is not None and not any(pattern.search(said) for pattern in self.patterns):
+            return False
+        made = [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+        return self.calls is None or all(made.count(c) == self.calls.count(c) for c in made + self.calls)
+
+
+def _text(answer: Any) -> str:
+    if isinstance(answer, float) and answer.is_integer():  # a table with one empty cell exports 482 as 482.0
+        answer = int(answer)
+    if isinstance(answer, bool) or not isinstance(answer, str | int | float) or not str(answer).strip():
+        raise ValueError(f'"expected" must be text, a number or a list of them, not {json.dumps(answer)}.')
+    return str(answer)
+
+
+def _pattern(answer: str, match: str) -> re.Pattern[str]:
+    if match == "regex":
+        try:
+            return re.compile(answer)
+        except re.error as error:
+            raise ValueError(f"{answer!r} is not a regular expression ({error}).") from None
+    answer = answer.strip()
+    if match == "exact":
+        return re.compile(rf"\A{re.escape(answer)}\Z")
+    # "48" is not in "482" or "4.48", nor "no" in "not". Scripts that put no space between words are spared.
+    before = r"(?<![a-z0-9])(?<!\d[.,])" if answer[0].isdigit() else r"(?<![a-z0-9])" * answer[0].isalpha()
+    after = r"(?![a-z0-9]|[.,]\d)" if answer[-1].isdigit() else r"(?![a-z0-9])" * answer[-1].isalpha()
+    return re.compile(before + re.escape(answer) + after, re.IGNORECASE)
+
+
+def _calls(calls: Any) -> list[Call]:
+    if not isinstance(calls, list) or not all(
+        isinstance(call, dict)
+        and call.keys() == {"name", "arguments"}
+        and isinstance(call["arguments"], dict)
+        for call in calls
+    ):
+        raise ValueError('"expected_tool_calls" must be a list like [{"name": "f", "arguments": {"x": 1}}].')
+    return [(call["name"], call["arguments"]) for call in calls]

@@ -1,0 +1,114 @@
+"""The default suite: seeded conversations in which the model recalls notes and looks up what they lack."""
+
+import dataclasses
+import json
+import random
+import re
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from hybridserve import console
+from hybridserve.evals.matrix import notes
+from hybridserve.evals.matrix.notes import Message
+from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, transcript
+from hybridserve.evals.matrix.suite import Outcome, Suite
+from hybridserve.llm import LLM
+from hybridserve.outputs import CompletionOutput, ToolCall
+from hybridserve.sampling_params import SamplingParams
+
+_CONVERSATIONS, _TURNS, _LOOKUPS = 32, 5, 2
+_NOTES = 6, 24
+"""The fewest and the most. With the turns, they stay within the 512 tokens that the bundled model knows."""
+_REPLIES_PER_TURN = 3
+_SHARING = 2
+"""How many conversations open with the same notes, so that requests resume from each other's work too."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    facts: dict[str, str]
+    directory: dict[str, str]
+    """What only the tool knows."""
+    asked: list[str]
+
+
+class RecallSuite(Suite):
+    name = "recall"
+
+    def __init__(
+        self,
+        *,
+        seed: int,
+        limit: int | None,
+        max_tokens: int | None,
+        chat_template_kwargs: dict[str, Any] | None,
+    ) -> None:
+        self._scripts = [_script(seed, number) for number in range(limit or _CONVERSATIONS)]
+        self._params = SamplingParams(temperature=0, max_tokens=max_tokens or DEFAULT_MAX_TOKENS)
+        self._template_kwargs = chat_template_kwargs
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "conversations": digest([dataclasses.asdict(script) for script in self._scripts]),
+            "max_tokens": self._params.max_tokens,
+            "chat_template_kwargs": self._template_kwargs,
+        }
+
+    def run(self, llm: LLM, folder: Path) -> list[Outcome]:
+        """Each batch holds the next request of every conversation that has one."""
+        talks = [_converse(f"conversation {n}", script) for n, script in enumerate(self._scripts, 1)]
+        waiting, outcomes = {talk: next(talk) for talk in talks}, {}
+        with console.progress("Replies", len(talks) * (_TURNS + _LOOKUPS)) as bar:
+            while waiting:
+                outputs = llm.chat(
+                    list(waiting.values()),
+                    self._params,
+                    tools=[notes.LOOKUP_TOOL],
+                    chat_template_kwargs=self._template_kwargs,
+                    use_tqdm=False,
+                )
+                for talk, output in zip(list(waiting), outputs, strict=True):
+                    try:
+                        waiting[talk] = talk.send(output.outputs[0])
+                    except StopIteration as end:
+                        outcomes[talk] = end.value
+                        del waiting[talk]
+                bar.update(len(outputs))
+        return [outcomes[talk] for talk in talks]
+
+
+def _script(seed: int, number: int) -> Script:
+    shared, rng = random.Random(f"{seed} notes {number // _SHARING}"), random.Random(f"{seed} turns {number}")
+    facts = notes.notes(shared, shared.randint(*_NOTES))
+    unknown = rng.sample([name for name in notes.NAMES if name not in facts], _LOOKUPS)
+    # The last note lies just before where the second of two conversations resumes: the first to be lost.
+    *earlier, last = facts
+    later = [*unknown, *rng.sample(earlier, _TURNS - _LOOKUPS - 1), last]
+    return Script(facts, {name: notes.code(rng) for name in unknown}, rng.sample(later, _TURNS))
+
+
+def _converse(name: str, script: Script) -> Generator[list[Message], CompletionOutput, Outcome]:
+    """Yields each request and is sent its reply, which joins the history, as it would in a real client."""
+    messages, replies, right = [notes.system_message(script.facts)], [], 0
+    for asked in script.asked:
+        turn = [notes.question(asked) if asked in script.facts else notes.lookup_request(asked)]
+        for _ in range(_REPLIES_PER_TURN):
+            replies.append(reply := (yield [*messages, *turn]))
+            turn += [reply.message, *(_result(call, script) for call in reply.tool_calls)]
+            if not reply.tool_calls or reply.finish_reason != "stop":
+                break
+        # A turn that never ended is left out of the history, which it could fill.
+        if reply.finish_reason == "stop" and not reply.tool_calls:
+            messages += turn
+            codes = set(re.findall(r"(?<!\d)\d{3}(?!\d)", reply.content or ""))
+            right += codes == {(script.facts | script.directory)[asked]}
+    tokens = sum(len(reply.token_ids) for reply in replies)
+    return Outcome(name, right / len(script.asked), transcript(replies), tokens)
+
+
+def _result(call: ToolCall, script: Script) -> Message:
+    name = str(json.loads(call.arguments).get("name")).strip().lower()
+    if call.name == "lookup" and name in script.directory:
+        return notes.lookup_result(name, script.directory[name]) | {"tool_call_id": call.id}
+    return {"role": "tool", "content": "Not found.", "tool_call_id": call.id}
