@@ -130,5 +130,6 @@ def _blaming(subject: str) -> Iterator[None]:
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         # llguidance adds a position in, and an excerpt of, a grammar that the user never saw.
         cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|(?s:.*)", "", str(error))
+        cause = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", cause)  # an option that users cannot reach
         cause = " ".join(cause.split())[:_LONGEST_CAUSE].rstrip(".")
         raise ValueError(f"{subject} cannot be enforced ({cause}).") from error

@@ -20,7 +20,15 @@ def literal(text: str) -> str:
 def regex(pattern: str) -> str:
     import llguidance
 
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it without a word
+        raise ValueError("The regex ends with a lone backslash.")
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def text_without(tag: str) -> str:
+    """Spelt out, since llguidance's `~`, intersected with a long maxLength, exhausts its lexer mid-reply."""
+    near_misses = (f"{tag[1:at]}([^<{tag[at]}][^<]*)?" for at in range(1, len(tag)))
+    return regex(f"[^<]*(<({'|'.join(near_misses)}))*")
 
 
 class Rules:

@@ -4,11 +4,12 @@ Strings are not quoted, so only the schema can tell 123 from "123".
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 
 from hybridserve.parsers.calls import NAME, Call, pass_json, strict_json
 from hybridserve.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.parsers.lark import ANYTHING, Rules, literal, regex
+from hybridserve.parsers.lark import ANYTHING, Rules, literal, regex, text_without
 from hybridserve.parsers.schema import Schema, Values, branches, property_of, standalone, type_of
 
 FUNCTION_OPEN, _FUNCTION_CLOSE = "<function=", "</function>"
@@ -16,13 +17,13 @@ _PARAMETER_OPEN, _PARAMETER_CLOSE = "<parameter=", "</parameter>"
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """The templates print these values with Jinja's `string`, and so the models have learnt both spellings."""
 _LOOKALIKES = {
-    "null": "null|None",
-    "boolean": "true|false|True|False",
-    "number": r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?",
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
+    "null": r"/(null|None)(\n(?s:.*))?/",
+    "boolean": r"/(true|false|True|False)(\n(?s:.*))?/",
+    "number": r"/-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?(\n(?s:.*))?/",
+    "array": r"/\[(?s:.*)/",
+    "object": r"/\{(?s:.*)/",
 }
-"""The strings that could be read as another type."""
+"""The strings that start as another type does. llguidance's lexer would never give them up for that type."""
 
 
 def read(cursor: Cursor, sink: Sink, functions: Mapping[str, Schema]) -> Reading[Call | None]:
@@ -90,8 +91,8 @@ def write(rules: Rules, name: str, parameters: Schema) -> str:
 
 def _write_parameters(rules: Rules, form: Schema, root: Schema) -> Iterator[str]:
     """In the schema's order, which is what keeps any from coming twice."""
-    for keyword in form.keys() & {"minProperties", "maxProperties", "enum"}:
-        raise ValueError(f"{keyword} cannot be enforced on the parameters of a call in XML.")
+    if beyond := sorted(form.keys() & {"minProperties", "maxProperties", "enum"}):
+        raise ValueError(f"A call in XML cannot follow {beyond[0]}.")
     required = form.get("required", [])
     for name in dict.fromkeys([*form.get("properties", {}), *required]):
         if not NAME.fullmatch(name):
@@ -107,7 +108,7 @@ def _write_values(rules: Rules, schema: Schema, root: Schema, as_read: Values) -
     """Each way to write a value and its closing tag, such that `_as_json` gets the same value back."""
     closing = f"\n{_PARAMETER_CLOSE}\n"
     values = Values.of(schema, root)
-    words = [word for word, bare in _PYTHON_WORDS.items() if json.dumps(json.loads(bare)) in values.words]
+    words = [word for word, bare in _PYTHON_WORDS.items() if bare in values.words]
     for text in (*values.listed_strings, *words):
         if _PARAMETER_CLOSE not in text:
             yield literal(text + closing)
@@ -117,11 +118,11 @@ def _write_values(rules: Rules, schema: Schema, root: Schema, as_read: Values) -
     for string in values.other_strings:
         limits = [
             *_string_limits(string),
-            *(f"~/{_LOOKALIKES[kind]}/" for kind in sorted(as_read.other_types)),
+            *(f"~{_LOOKALIKES[kind]}" for kind in sorted(as_read.other_types)),
         ]
         if limits:
-            unclosed = f"~({ANYTHING} {literal(_PARAMETER_CLOSE)} {ANYTHING})"
-            yield rules.terminal(f"({' & '.join([ANYTHING, unclosed, *limits])}) {literal(closing)}")
+            text = " & ".join([text_without(_PARAMETER_CLOSE), *limits])
+            yield rules.lazy(f"({text}) {literal(closing)}")
         else:
             yield f"{rules.lazy(f'{ANYTHING} {literal(_PARAMETER_CLOSE)}')} {literal('\n')}"
 
@@ -131,6 +132,7 @@ def _string_limits(schema: Schema) -> Iterator[str]:
         yield f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
     if (pattern := schema.get("pattern")) is not None:
         # A schema's pattern is searched for, where a grammar's must match the whole.
-        before = "" if pattern.startswith("^") else ANYTHING
-        after = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else ANYTHING
+        bare = re.sub(r"\[(\\.|[^]\\])*]|\\[^Az]", "", pattern)
+        before = "" if "^" in bare or r"\A" in bare else ANYTHING
+        after = "" if "$" in bare or r"\z" in bare else ANYTHING
         yield f"({before} {regex(pattern)} {after})"

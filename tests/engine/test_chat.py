@@ -1,0 +1,191 @@
+"""Chats as clients send them become prompts, on templates that are strict about what they take."""
+
+import copy
+import functools
+import json
+from pathlib import Path
+
+import pytest
+
+import hybridserve
+from hybridserve.cache.tree import common_length
+from hybridserve.engine.chat import Chat
+from hybridserve.engine.tokenizer import load_tokenizer
+from hybridserve.parsers import ReplyShape, choose_format
+from tests.parsers.replies import TOOLS, call, parse
+
+DEMO = Path(hybridserve.__file__).parent / "demo_model"
+LATE_SYSTEM = "{{ raise_exception('Only the first message can be a system message.') }}"
+STRICT = (
+    """
+{%- set asked = messages | map(attribute='role') | reverse | list %}
+{%- for t in tools or [] %}{{ t | tojson }}{% endfor %}
+{%- for m in messages %}
+  {%- if m.role not in ('system', 'user', 'assistant', 'tool') %}
+  {%- elif m.role == 'system' and not loop.first %}LATE_SYSTEM
+  {%- elif m.role == 'user' and not loop.first and loop.previtem.role == 'user' %}
+    {{- raise_exception('Roles must alternate.') }}
+  {%- else %}
+    {{- '<|im_start|>' + m.role + '\\n' }}
+    {%- if m.role == 'assistant' and loop.revindex0 < asked.index('user') %}
+      {{- '<think>\\n' + m.reasoning_content | default('') + '\\n</think>\\n\\n' }}
+    {%- endif %}
+    {{- '' + m.content }}
+    {%- for c in m.tool_calls %}
+      {{- ('\\n' if not loop.first else '\\n\\n' if m.content else '') + '<tool_call>\\n' }}
+      {{- '<function=' + c.function.name + '>\\n' }}
+      {%- for k, v in c.function.arguments.items() %}
+        {{- '<parameter=' + k + '>\\n' + (v if v is string else v | tojson) + '\\n</parameter>\\n' }}
+      {%- endfor %}
+      {{- '</function>\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+  {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|im_start|>assistant\\n<think>\\n' + ('\\n</think>\\n\\n' if quick else '') }}
+{%- endif %}"""
+).replace("LATE_SYSTEM", LATE_SYSTEM)
+DROPPING = STRICT.replace(LATE_SYSTEM, "")
+
+
+@functools.cache
+def tokenizer(template):
+    if template is None:
+        return load_tokenizer(DEMO)
+    replaced = copy.copy(tokenizer(None))
+    replaced.chat_template = template
+    return replaced
+
+
+def render(messages, template=STRICT, tools=None, **variables):
+    return Chat(tokenizer(template), messages, tools, variables).rendered(with_landmarks=True)
+
+
+def chat(*turns):
+    return [dict(zip(("role", "content"), turn.split(": "), strict=True)) for turn in turns]
+
+
+def calling(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": arguments}}]}
+
+
+def test_a_developer_message_is_a_system_message():
+    system, developer = (render(chat(f"{role}: Be brief.", "user: Hi")) for role in ("system", "developer"))
+    assert developer == system and "Be brief." in developer.text
+
+
+@pytest.mark.parametrize("template", [STRICT, DROPPING, None], ids=["refusing", "dropping", "accepting"])
+def test_every_system_message_reaches_the_prompt_and_leaves_earlier_turns_alone(template):
+    messages, before = [], None
+    for turn in (
+        chat("system: s0", "developer: s1", "user: u0"),
+        chat("assistant: a0", "system: s2", "system: s3", "user: u1"),
+        chat("assistant: a1", "user: u2", "developer: s4"),
+        chat("assistant: a2", "tool: t0", "system: s5"),
+        chat("assistant: a3", "user: u3"),
+    ):
+        messages += turn
+        now = render(messages, template)
+        places = [now.text.index(message["content"]) for message in messages]
+        assert places == sorted(places)
+        if before:
+            assert common_length(before.tokens, now.tokens) >= before.landmarks.next_user
+            assert (
+                tokenizer(template).decode(before.tokens[before.landmarks.next_user :]).startswith("<think>")
+            )
+        before = now
+    assert ("system\ns2" in now.text) == (template is None)
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
+def test_text_parts_are_their_text(role):
+    def prompt(content):
+        return render([*chat("user: a", "assistant: b"), {"role": role, "content": content}]).text
+
+    one, two = ({"type": "text", "text": text} for text in ("first ", "second"))
+    assert prompt([one]) == prompt("first ")
+    assert "first second" in prompt([one, two])
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"reasoning": "Hm."},
+        {"reasoning": "Hm.", "reasoning_content": None, "tool_calls": None},
+        {"reasoning": "Hm.", "reasoning_content": ""},
+        {"reasoning": None, "reasoning_content": "Hm."},
+    ],
+)
+def test_reasoning_comes_back_under_either_name(spelling):
+    messages = [*chat("user: a"), {"role": "assistant", "content": None, **spelling}]
+    assert "<think>\nHm.\n</think>" in render(messages).text
+
+
+@pytest.mark.parametrize("quick", [False, True], ids=["thinking", "not_thinking"])
+def test_a_parsed_reply_sent_back_continues_its_prompt_from_a_landmark(quick):
+    weather = call("qwen3_coder", "weather", city="12\n", days=2)
+    note = call("qwen3_coder", "note", tags=["a", "b"])
+    messages, form = chat("system: s", "user: u"), choose_format(STRICT, "auto", "auto")
+    for body in [weather, f"Wait.\n\n{weather}\n{note}", "Done."] * 2:
+        before = render(messages, tools=TOOLS, quick=quick)
+        text = ("" if quick else " One.\n\nTwo.\n</think>\n\n") + body
+        reply = parse(ReplyShape.of(form, before.text, TOOLS, "auto", True, constrained=False), text)
+        calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in reply.calls]
+        sent = {"content": reply.content, "reasoning": reply.reasoning, "tool_calls": calls}
+        messages += [{"role": "assistant", **sent}, *chat("tool: t" if calls else "user: u")]
+        after = render(messages, tools=TOOLS, quick=quick)
+        assert not calls or after.text.startswith(before.text + text + "<|im_end|>")
+        landmark = before.landmarks.next_tool if calls else before.landmarks.next_user
+        assert common_length(before.tokens, after.tokens) == landmark
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "user", "content": [{"type": "image_url", "text": ""}]}, "Message 1 .* 'image_url'"),
+        ({"role": "user", "content": [{"type": "text"}]}, "content of message 1"),
+        ({"role": "assistant", "reasoning": ["a"]}, "reasoning of message 1"),
+        ({"role": "assistant", "tool_calls": "now"}, "tool_calls of message 1"),
+        ({"role": "assistant", "tool_calls": [{"name": "now"}]}, "needs a function with a name"),
+        (calling('{"a": '), "Tool call 0 of message 1 needs valid JSON arguments .*column 7"),
+        (calling("[" * 100_000), "valid JSON arguments"),
+        (calling(json.dumps([1])), "an object"),
+    ],
+)
+def test_a_bad_message_is_refused_with_its_place_and_cause(message, cause):
+    with pytest.raises(ValueError, match=cause):
+        render([*chat("user: a"), message])
+
+
+@pytest.mark.parametrize("name", ["chat_template", "tokenize", "tools", "messages", "tokenizer_kwargs"])
+def test_template_variables_cannot_replace_the_template_or_its_arguments(name):
+    with pytest.raises(ValueError, match=f"cannot set {name}"):
+        Chat(tokenizer(None), chat("user: a"), None, {name: "{{ 1 }}"})
+
+
+def test_template_variables_can_choose_where_the_prompt_ends():
+    messages = chat("user: a", "assistant: It is")
+    assert render(messages, add_generation_prompt=False).text.endswith("It is<|im_end|>\n")
+    assert render(messages, continue_final_message=True).text.endswith("It is")
+    with pytest.raises(ValueError, match="True or False"):
+        render(messages, continue_final_message="role")
+
+
+@pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}"])
+def test_a_template_runs_in_the_sandbox(template):
+    with pytest.raises(ValueError, match="unsafe"):
+        render(chat("user: a"), template)
+
+
+def test_tokenising_goes_the_way_that_releases_the_gil():
+    class BatchesOnly:
+        encode_batch = tokenizer(None).backend_tokenizer.encode_batch
+
+    class Tokenizer:
+        chat_template, backend_tokenizer = STRICT, BatchesOnly
+        apply_chat_template = tokenizer(STRICT).apply_chat_template
+
+    assert Chat(Tokenizer, chat("user: a"), None, None).rendered(with_landmarks=True) == render(
+        chat("user: a")
+    )

@@ -1,0 +1,276 @@
+"""What a reply's text is parsed into."""
+
+import json
+import sys
+
+import jsonschema
+import pytest
+
+from hybridserve.parsers import ReplyFormat, ReplyParser, ReplyShape, choose_format
+from tests.parsers.replies import (
+    NOT_THINKING,
+    SYNTAXES,
+    THINKING,
+    TOOLS,
+    UNDECIDED,
+    call,
+    named,
+    parse,
+    result,
+    shape_of,
+    state,
+    tool,
+)
+
+each_syntax = pytest.mark.parametrize("syntax", SYNTAXES)
+OSLO = "weather", {"city": "Oslo"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning", "content", "end"),
+    [
+        (THINKING, "a\n\nb\n</think>\n\n  c\n", "a\n\nb", "  c\n", 13),
+        (THINKING, "\n</think>\n\nc", "", "c", 9),
+        (THINKING, "a</think>b</think>c", "a", "b</think>c", 9),
+        (THINKING, "never </thi", "never </thi", "", 11),
+        (NOT_THINKING, "<think>a</think>b", None, "<think>a</think>b", 0),
+        (UNDECIDED, "\n<think>\na\n</think>\n\nb", "a", "b", 19),
+        (UNDECIDED, "\n b <think>a</think>", None, "\n b <think>a</think>", 0),
+        (UNDECIDED, "<thi", None, "<thi", 0),
+    ],
+)
+def test_the_end_of_the_prompt_decides_what_is_reasoning(prompt, text, reasoning, content, end):
+    assert state(parse(shape_of(prompt=prompt), *text)) == (reasoning, content, [], end)
+
+
+def test_without_parsers_the_content_is_the_text():
+    shape = ReplyShape.of(ReplyFormat(None, None), THINKING, TOOLS, "auto", True, constrained=False)
+    text = f"\n a</think>\n\n{call('hermes', 'now')}\n"
+    assert result(shape, text) == (None, text, [])
+
+
+def test_text_is_held_back_only_while_it_could_be_markup():
+    parser = ReplyParser(shape_of())
+    parser.feed("a <b\n</th")
+    assert parser.reasoning == "a <b"
+    parser.feed("ink>\n\nSee <tool_call> x")
+    assert parser.content == "See <tool_call> x"
+    parser.feed(call("qwen3_coder", "now"))
+    assert parser.calls == [("now", "{}")]
+
+
+@each_syntax
+def test_two_calls_cut_at_every_position_keep_every_parameter(syntax):
+    first, second = {"city": "São\n Paulo ", "days": 3}, {"text": '"</tool_call>\\', "tags": ["</parameter>"]}
+    text = f"r\n</think>\n\nOn it.\n\n{call(syntax, 'weather', **first)}\n{call(syntax, 'note', **second)}\n"
+    shape = shape_of(syntax)
+    assert result(shape, text) == ("r", "On it.", [("weather", first), ("note", second)])
+    for cut in range(len(text)):
+        assert state(parse(shape, text[:cut], text[cut:])) == state(parse(shape, text))
+
+
+@each_syntax
+@pytest.mark.parametrize(
+    "rest", ["", "\n</think>\n\n", "</think>\n\nCALL"], ids=["open", "closed", "repeated"]
+)
+def test_a_call_inside_the_reasoning_is_returned_once(syntax, rest):
+    text = f"I look.\nCALL{rest}".replace("CALL", call(syntax, "weather", city="Oslo"))
+    assert result(shape_of(syntax), text) == ("I look.", "", [OSLO])
+
+
+@each_syntax
+def test_reasoning_that_only_speaks_of_calls_stays_reasoning(syntax):
+    thought = f"As in {call(syntax, 'example')}, so {call(syntax, 'weather', city='Rome')[:-35]}."
+    text = f"{thought}</think>{call(syntax, 'weather', city='Oslo')}"
+    assert result(shape_of(syntax), text) == (thought, "", [OSLO])
+
+
+@each_syntax
+def test_a_call_that_is_cut_off_is_text(syntax):
+    text = "So\n" + call(syntax, "note", text="a", tags=["b"])
+    for cut in range(len(text)):
+        assert result(shape_of(syntax, NOT_THINKING), text[:cut]) == (None, text[:cut], [])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "inside"),
+    [
+        ("hermes", '{"name": "now", "arguments": {"x": NaN}}'),
+        ("hermes", '{"name": "now", "arguments": [1]}'),
+        ("hermes", '{"name": "now", "argument": {"x": 1}}'),
+        ("hermes", '{"name": "\\ud800"}'),
+        ("hermes", '{"name": "now}'),
+        ("hermes", '{"name": 1}'),
+        pytest.param("hermes", '{"name": "now", "arguments": ' + "[" * 20000 + "}", id="deep"),
+        ("qwen3_coder", "<function=>\n</function>"),
+        ("qwen3_coder", "<function=now\n</function>"),
+        ("qwen3_coder", "<function=now>\nx=1\n</function>"),
+    ],
+)
+def test_a_malformed_call_is_text_and_spares_the_next(syntax, inside):
+    malformed = f"<tool_call>\n{inside}\n</tool_call>"
+    text = f"{malformed}\n{call(syntax, 'weather', city='Oslo')}"
+    assert result(shape_of(syntax, NOT_THINKING), text) == (None, malformed, [OSLO])
+
+
+@pytest.mark.parametrize(
+    ("inside", "arguments"),
+    [
+        ('{"name":"now"}', "{}"),
+        ('{"arguments" : {"x":1e999,"y":1.10} , "name":"now"}', '{"x":1e999,"y":1.10}'),
+        ('{"name": "now", "arguments": "{\\"x\\": 1}"}', '{"x": 1}'),
+    ],
+)
+def test_json_arguments_come_as_they_were_written(inside, arguments):
+    parser = parse(shape_of("hermes", NOT_THINKING), f"<tool_call>{inside}</tool_call>")
+    assert parser.calls == [("now", arguments)]
+
+
+def optional(kind):
+    return {"anyOf": [{"type": kind}, {"type": "null"}]}
+
+
+def read_as(schema, written, **more):
+    tools = [tool("f", {"x": schema}, **more)]
+    ((_, arguments),) = result(
+        shape_of(prompt=NOT_THINKING, tools=tools), call("qwen3_coder", "f", x=written)
+    )[2]
+    return arguments, tools[0]["function"]["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        (optional("integer"), "5", 5),
+        (optional("integer"), "None", None),
+        (optional("string"), "123", "123"),
+        (optional("string"), "null", None),
+        (optional("array"), '[1, "a"]', [1, "a"]),
+        ({"$ref": "#/$defs/a~1b"}, '{"y": 1}', {"y": 1}),
+        ({"allOf": [{"$ref": "#/$defs/code"}], "description": "d"}, "007", "007"),
+        ({"oneOf": [{"$ref": "#/$defs/code"}, {"type": "boolean"}]}, "7", "7"),
+        ({"type": ["number", "null"]}, " 1.5 ", 1.5),
+        ({"type": ["string", "integer"]}, "12", 12),
+        ({"type": "string"}, '{"a": true', '{"a": true'),
+        ({"type": "string"}, "\n true\n", "\n true\n"),
+        ({"type": "string"}, "", ""),
+        ({"type": "boolean"}, "True", True),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({}, "[2]", [2]),
+        ({}, "NaN", "NaN"),
+    ],
+)
+def test_a_parameter_has_its_schemas_type(schema, written, value):
+    definitions = {"a/b": {"type": "object"}, "code": {"type": "string"}}
+    arguments, parameters = read_as(schema, written, **{"$defs": definitions})
+    assert json.dumps(arguments) == json.dumps({"x": value})
+    jsonschema.validate(arguments, parameters)
+
+
+@pytest.mark.parametrize("written", ["NaN", "-Infinity", "[NaN]", "three"])
+def test_a_value_that_does_not_fit_its_type_is_a_string(written):
+    assert read_as({"type": ["number", "array"]}, written)[0] == {"x": written}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/properties/x"},
+        {"$ref": "#/no"},
+        {"$ref": 1},
+        {"type": "int"},
+        {"anyOf": 1},
+        {"enum": 1},
+        1,
+    ],
+)
+def test_a_faulty_schema_does_not_lose_the_call(schema):
+    assert read_as(schema, "1")[0] == {"x": 1}
+
+
+@each_syntax
+def test_tool_choice_none_parses_no_calls(syntax):
+    text = call(syntax, "now")
+    assert result(shape_of(syntax, choice="none"), f"{text}</think>{text}") == (text, text, [])
+
+
+@each_syntax
+def test_without_parallel_calls_the_first_is_kept(syntax):
+    text = f"</think>{call(syntax, 'weather', city='Oslo')}\n{call(syntax, 'now')}"
+    assert result(shape_of(syntax, parallel=False), text) == ("", "", [OSLO])
+
+
+@each_syntax
+def test_under_a_grammar_a_call_is_only_where_the_grammar_puts_one(syntax):
+    written = call(syntax, "weather", city="Oslo")
+    shape, content = shape_of(syntax, constrained=True), f"\n {written}\n"
+    assert result(shape, f"{written}</think>\n\n{content}") == (written, content, [])
+    assert result(shape, f"{written}</think>\n\n{written}") == (written, "", [OSLO])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "opening", "repeated"),
+    [
+        ("qwen3_coder", "", "<tool_call>"),
+        ("qwen3_coder", "a", "\n"),
+        ("qwen3_coder", "</think>", "<tool_call><function=f><parameter=x>"),
+        ("hermes", "</think>", '<tool_call>{"'),
+        ("hermes", "<tool_call>", " "),
+    ],
+)
+def test_work_grows_no_faster_than_the_text(syntax, opening, repeated):
+    def work(repeats):
+        """Function calls, and the characters that are kept to be searched again."""
+        count = 0
+
+        def tally(frame, event, argument):
+            nonlocal count
+            count += 1 + len(getattr(frame.f_locals.get("self"), "_text", ""))
+
+        shape, before = shape_of(syntax), sys.getprofile()
+        sys.setprofile(tally)
+        try:
+            parse(shape, opening, *[repeated] * repeats)
+        finally:
+            sys.setprofile(before)
+        return count
+
+    work(1)  # fills the caches
+    assert work(400) < 4.5 * work(100)
+
+
+@pytest.mark.parametrize(
+    ("template", "flags", "expected"),
+    [
+        ("</think> <tool_call><function=", ("auto", "auto"), ("qwen3", "qwen3_coder")),
+        ('<tool_call>{\\"name\\": 1, \\"arguments\\": 2}', ("auto", "auto"), (None, "hermes")),
+        ("<tool_call>{{ call.arguments }}<arg_key>", ("auto", "auto"), (None, None)),
+        (None, ("auto", "auto"), (None, None)),
+        (None, ("qwen3", "qwen3_xml"), ("qwen3", "qwen3_coder")),
+        ("</think> <tool_call><function=", ("none", "none"), (None, None)),
+    ],
+)
+def test_parsers_are_chosen_by_the_template_unless_named(template, flags, expected):
+    assert choose_format(template, *flags) == ReplyFormat(*expected)
+
+
+@pytest.mark.parametrize(
+    ("request_", "cause"),
+    [
+        ({"tools": "now"}, "must be a list"),
+        ({"tools": [{"name": "f"}]}, "Tool 0 must be"),
+        ({"tools": [{"type": "custom", "function": {"name": "f"}}]}, "Tool 0 must be"),
+        ({"tools": [named("a>b")]}, "name of tool 0"),
+        ({"tools": [named("f"), named("f")]}, "Two tools are named 'f'"),
+        ({"tools": [tool("f", {}, type="array")]}, "schema of an object"),
+        ({"choice": "always"}, "tool_choice must be"),
+        ({"choice": named("wether")}, "did you mean 'weather'"),
+        ({"choice": "required", "tools": []}, "no tools"),
+        ({"choice": "required", "syntax": None}, "tool_call_parser"),
+        ({"parallel": "no"}, "parallel_tool_calls"),
+    ],
+)
+def test_bad_tools_and_choices_are_refused(request_, cause):
+    with pytest.raises(ValueError, match=cause):
+        shape_of(**request_)
