@@ -30,7 +30,8 @@ def read(cursor: Cursor, sink: Sink, functions: Mapping[str, Schema]) -> Reading
     function = yield from _read_tag(cursor, sink, FUNCTION_OPEN)
     if function is None:
         return None
-    parameters, arguments = functions.get(function, {}), {}
+    parameters = functions.get(function, {})
+    arguments: dict[str, str] = {}
     while True:
         yield from cursor.space(sink)
         if (yield from cursor.take(sink, _FUNCTION_CLOSE)):

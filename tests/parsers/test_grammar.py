@@ -166,6 +166,12 @@ def test_a_forced_call_cannot_omit_repeat_or_invent_a_parameter(syntax):
         assert not accepts(grammar, wrong)
 
 
+@pytest.mark.parametrize("arguments", [{"big_or_text": "12"}, {"one_or_two": "[3]"}])
+def test_a_string_that_would_be_read_as_an_invalid_value_cannot_be_written(arguments):
+    shape = shape_of(prompt=NOT_THINKING, tools=[tool("f", VALUES, **DEFINITIONS)], choice="required")
+    assert not accepts(grammar_for(shape, None, None), call("qwen3_coder", "f", **arguments))
+
+
 def test_a_long_string_with_limits_can_come_close_to_its_closing_tag():
     schema = {"type": ["string", "null"], "minLength": 100, "maxLength": 100_000}
     shape = shape_of(prompt=NOT_THINKING, tools=[tool("f", {"x": schema})], choice="required")
