@@ -45,8 +45,9 @@ def running(llm: AsyncLLM, *, served_model_name: str | list[str], **server_optio
 
     Leaving ends the requests that are under way. `llm` stays open.
     """
-    defaults = {"port": 0, "access_log": False, "shutdown_timeout": 0, "served_model_name": served_model_name}
-    options = ServerOptions(**defaults | server_options)
+    settings: dict[str, Any] = {"port": 0, "access_log": False, "shutdown_timeout": 0, **server_options}
+    names = [served_model_name] if isinstance(served_model_name, str) else served_model_name
+    options = ServerOptions(served_model_name=names, **settings)
     with address.bind(options.host, options.port) as sock:
         server = _Server(Service(llm, options), outlives_engine=True)
         address.listen(sock)
@@ -92,7 +93,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.service.queue.length and self._patience and not self.service.failure:
-            log.info(f"Finishing {self.service.queue.length} replies. A second signal ends them now.")
+            log.info("Finishing the requests under way. A second signal ends them now.")
         deadline = asyncio.create_task(self._enforce_deadline())
         try:
             await super().shutdown(sockets)

@@ -11,6 +11,8 @@ from hybridserve.server.options import ServerOptions
 
 MAX_STOP_STRINGS = 256
 """Each is looked for after every token, on the thread that all requests share."""
+MAX_FIELDS = 200
+"""An unknown one costs a search for the nearest name, and a line of the log."""
 
 
 def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
@@ -22,6 +24,8 @@ def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
         raise ApiError(400, too_deep if deep else f"The body is not valid JSON ({error}).") from None
     if not isinstance(values, dict):
         raise ApiError(400, "The body must be a JSON object.")
+    if len(values) > MAX_FIELDS:
+        raise ApiError(400, f"The body must have at most {MAX_FIELDS} fields.")
     if _depth(values) > options.max_json_depth:
         raise ApiError(400, too_deep)
     for name in "tools", "response_format", "structured_outputs":

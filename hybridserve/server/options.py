@@ -24,7 +24,7 @@ class ServerOptions:
     default_chat_template_kwargs: str | None = option(
         None, "A JSON object of chat template variables, for requests that do not set them."
     )
-    max_body_bytes: int = option(16 << 20, "A larger request body gets 413.")
+    max_body_bytes: int = option(8 << 20, "A larger request body gets 413.")
     max_json_depth: int = option(64, "A body whose arrays and objects nest deeper gets 400.")
     max_schema_bytes: int = option(
         256 << 10, "A larger tools, response_format or structured_outputs, as compact JSON, gets 400."

@@ -1,10 +1,12 @@
 """`/v1/completions`, and the routes about tokens."""
 
 import math
+import shutil
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from hybridserve.models.checkpoint import DEMO_FOLDER
 from hybridserve.server.vocabulary import Vocabulary, finite
 from tests.engines import on_worker_of
 from tests.recorded import cases
@@ -107,10 +109,20 @@ def test_tokenize_agrees_with_the_engine(url):
     assert url.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
 
 
-def test_a_checkpoint_with_no_tokenizer_serves_token_ids(url):
-    url.llm._intake.tokenizer = None
-    assert_error(url.http.post("/tokenize", json={"prompt": "a"}), 400, "no tokenizer")
-    assert Vocabulary(None).name(7, as_id=False) == "token_id:7"
+def test_a_checkpoint_with_no_tokenizer_serves_token_ids(tmp_path):
+    shutil.copytree(DEMO_FOLDER, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("tokenizer*"))
+    body = {
+        "prompt": CASE["prompt_token_ids"],
+        "temperature": 0,
+        "max_tokens": 2,
+        "echo": True,
+        "logprobs": 0,
+    }
+    with serving("recall", model=tmp_path) as url:
+        names = joined_stream(url, COMPLETIONS, body)["choices"][0]["logprobs"]["tokens"]
+        assert names == [f"token_id:{token}" for token in body["prompt"] + CASE["token_ids"][:2]]
+        for route, text in (COMPLETIONS, PROMPT), ("/tokenize", {"prompt": "a"}), (CHAT, ASK):
+            assert_error(url.http.post(route, json=text), 400, "This checkpoint has no")
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes():

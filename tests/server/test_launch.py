@@ -1,5 +1,6 @@
 """`hybridserve serve`: launch lines, and the process."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -14,7 +15,7 @@ from hybridserve import async_llm
 from hybridserve.cli import main
 from hybridserve.server import address, lifecycle
 from tests.engines import on_worker_of
-from tests.server.talk import COMPLETIONS, PROMPT, assert_completes_a_tool_loop, events
+from tests.server.talk import COMPLETIONS, PROMPT, assert_completes_a_tool_loop, assert_error, events
 from tests.servers import connected
 
 pytestmark = on_worker_of("recall")
@@ -155,19 +156,34 @@ def test_the_engines_death_is_a_failing_exit(launch):
     assert launch("demo", engine_lives=False)[0] == 1
 
 
-@pytest.mark.slow
-def test_the_vllm_line_serves_tool_loops_and_drains_on_sigterm():
-    command = [sys.executable, "-m", "hybridserve", "serve", *shlex.split(VLLM_LINE), "--port", "0"]
+@contextlib.contextmanager
+def launched(line, prelude="pass"):
+    program = f"{prelude}; from hybridserve.cli import main; main()"
+    command = [sys.executable, "-c", program, "serve", *shlex.split(line), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            root = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+            root = next(found[0] for logged in process.stderr if (found := re.search(r"http://\S+", logged)))
             with connected(root) as url:
-                for stream in False, True:
-                    assert_completes_a_tool_loop(url.client, "NAME", stream=stream)
-                body = PROMPT | {"max_tokens": 300, "ignore_eos": True, "stream": True}
-                with url.http.stream("POST", COMPLETIONS, json=body) as response:
-                    process.send_signal(signal.SIGTERM)
-                    assert events(response.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
-            assert process.wait(timeout=120) == 0
+                yield process, url
         finally:
             process.kill()
+
+
+@pytest.mark.slow
+def test_the_vllm_line_serves_tool_loops_and_drains_on_sigterm():
+    with launched(VLLM_LINE) as (process, url):
+        for stream in False, True:
+            assert_completes_a_tool_loop(url.client, "NAME", stream=stream)
+        body = PROMPT | {"max_tokens": 300, "ignore_eos": True, "stream": True}
+        with url.http.stream("POST", COMPLETIONS, json=body) as response:
+            process.send_signal(signal.SIGTERM)
+            assert events(response.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+        assert process.wait(timeout=120) == 0
+
+
+@pytest.mark.slow
+def test_the_process_fails_when_its_engine_dies():
+    with launched("demo", "from hybridserve.engine.core import Engine; Engine.step = None") as (process, url):
+        assert_error(url.http.post(COMPLETIONS, json=PROMPT), 503, "engine has stopped")
+        assert process.wait(timeout=120) == 1
+        assert "Traceback" in process.stderr.read()

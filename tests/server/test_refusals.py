@@ -24,6 +24,7 @@ BAD_FIELDS = [
     (CHAT, ASK | {"logit_bias": {"owl": 1}}, "token ids"),
     (CHAT, ASK | {"logit_bias": {"99999": 1}}, "vocabulary"),
     (CHAT, ASK | {"stop": ["a"] * 257}, "256"),
+    (CHAT, ASK | {str(number): 1 for number in range(200)}, "200 fields"),
     (CHAT, ASK | {"echo": True}, "echo is not supported"),
     (CHAT, ASK | {"guided_json": {}}, "the nearest is structured_outputs"),
     (CHAT, ASK | {"chat_template": "x"}, "--chat-template"),
