@@ -4,10 +4,15 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, NamedTuple
 
+from hybridserve.parsers.calls import CALL_CLOSE, CALL_OPEN
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from hybridserve.engine.vocabulary import Vocabulary
+
+_CALL_MARKERS = CALL_OPEN.encode(), CALL_CLOSE.encode()
+_TAIL_BYTES = 32
 
 
 class Thought(NamedTuple):
@@ -18,6 +23,7 @@ class Thought(NamedTuple):
     tokens: int = 0
     tail: bytes = b""
     """Enough of the latest text to hold the start of a marker."""
+    in_call: bool = False
     forced: int = 0
     """How many tokens of the closing marker have been forced."""
 
@@ -29,8 +35,10 @@ class Budget:
     opened: bool
     """Whether the prompt opened the reasoning. If not, the reply may start with `opener`."""
     opener: bytes
-    closer: tuple[int, ...]
-    enders: tuple[bytes, ...]
+    closer: bytes
+    closing_tokens: tuple[int, ...]
+    may_call: bool
+    """A tool call inside the reasoning counts towards the budget, but is never cut in two."""
 
     def after(self, thought: Thought, token: int) -> Thought:
         if thought.over:
@@ -40,14 +48,15 @@ class Budget:
             if (text := text.lstrip()).startswith(self.opener):
                 return Thought(opened=True, tail=text.removeprefix(self.opener))
             return Thought(opened=False, over=not self.opener.startswith(text), tail=text)
-        over = any(ender in text for ender in self.enders)
+        opens, closes = (text.rfind(marker) for marker in _CALL_MARKERS)
+        in_call = self.may_call and (thought.in_call if opens == closes else opens > closes)
         forced = thought.forced + 1 if token == self.due(thought) else 0
-        return Thought(True, over, thought.tokens + 1, text[-max(map(len, self.enders)) :], forced)
+        return Thought(True, self.closer in text, thought.tokens + 1, text[-_TAIL_BYTES:], in_call, forced)
 
     def due(self, thought: Thought) -> int | None:
         """The token that must come next, if the budget is spent."""
-        spent = thought.opened and not thought.over and thought.tokens >= self.tokens
-        return self.closer[thought.forced % len(self.closer)] if spent else None
+        spent = thought.opened and not (thought.over or thought.in_call) and thought.tokens >= self.tokens
+        return self.closing_tokens[thought.forced % len(self.closing_tokens)] if spent else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from hybridserve.engine.guide import Budget, Rules
 from hybridserve.parsers import ReplyFormat, ReplyShape, grammar_for
-from hybridserve.parsers.calls import CALL_OPEN
 from hybridserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -40,12 +39,9 @@ class Replies:
             vocabulary = self._vocabulary
         limit = None
         if shape and markers and budget is not None:
-            opener, closer = markers
-            # A call that starts inside the reasoning ends it, and must not be cut in two.
-            may_call = shape.call_syntax is not None and grammar is None
-            enders = tuple(marker.encode() for marker in (closer, *[CALL_OPEN] * may_call))
-            closing = tuple(vocabulary.encode(closer))
-            limit = Budget(vocabulary, budget, shape.starts_in_reasoning, opener.encode(), closing, enders)
+            opener, closer = (marker.encode() for marker in markers)
+            closing, may_call = tuple(vocabulary.encode(markers[1])), bool(shape.call_syntax and not grammar)
+            limit = Budget(vocabulary, budget, shape.starts_in_reasoning, opener, closer, closing, may_call)
         return Rules(vocabulary, None if grammar is None else vocabulary.compile(grammar), limit)
 
     @functools.cached_property

@@ -93,6 +93,16 @@ def test_a_budget_counts_from_where_the_reply_opens_its_own_reasoning():
     )
 
 
+def test_a_budget_waits_for_a_call_inside_the_reasoning_to_end():
+    llm = engine("recall")
+    request = llm._intake.from_chat("", CHAT, params(thinking_token_budget=2), [TOOL], None, None)
+    guide, vocabulary = Guide(request.rules), request.rules.vocabulary
+    for token in vocabulary.encode("<tool_call>\n<function=lookup>\n</function>\n</tool_call>"):
+        assert guide.masks([]) == [vocabulary.everything]
+        guide.accept(token)
+    assert guide.masks([]) == [vocabulary.only(*vocabulary.encode("</think>"))]
+
+
 @BOTH
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "lookup"}}])
 def test_a_forced_call_is_made_by_a_model_that_would_not(name, choice):

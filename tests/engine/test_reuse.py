@@ -15,11 +15,9 @@ pytestmark = for_models("recall", "recall+mtp1")
 NOTES = corpus.notes(random.Random(0), 10)
 SYSTEM = corpus.system_message(NOTES)
 PARAMS = greedy(48, ignore_eos=False)
-THINKING_OFF = {
-    "chat_template": corpus.CHAT_TEMPLATE.replace(
-        "assistant\\n<think>\\n' }}{% endif %}", "assistant\\n<think>\\n\\n</think>\\n\\n' }}{% endif %}"
-    )
-}
+THINKING_OFF = corpus.CHAT_TEMPLATE.replace(
+    "assistant\\n<think>\\n' }}{% endif %}", "assistant\\n<think>\\n\\n</think>\\n\\n' }}{% endif %}"
+)
 
 
 def last_opener(llm, output):
@@ -54,10 +52,10 @@ def test_a_reply_that_ends_unforeseen_can_be_continued(name, ending):
 @pytest.mark.parametrize("template", [None, THINKING_OFF], ids=["thinking", "not_thinking"])
 @pytest.mark.parametrize("slots", [4, 200])
 def test_each_of_ten_turns_resumes_at_the_last_think_opener(name, template, slots):
-    llm, messages, outputs = engine(name, slots=slots), [SYSTEM], []
+    llm, messages, outputs = engine(name, slots=slots, chat_template=template), [SYSTEM], []
     for animal, code in NOTES.items():
         messages.append(corpus.question(animal))
-        (output,) = llm.chat(messages, PARAMS, chat_template_kwargs=template)
+        (output,) = llm.chat(messages, PARAMS)
         assert output.num_cached_tokens == (last_opener(llm, outputs[-1]) if outputs else 0)
         assert template or output.outputs[0].text.endswith(f"It is {animal} {code}.")
         messages.append(output.outputs[0].message)
