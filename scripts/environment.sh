@@ -38,12 +38,12 @@ hardware_extra() {
   done
 }
 
-# Installs the project, and the dependency group named if any, unless .venv has them already.
+# Installs the project, and the dependency group and the extra named if any, unless .venv has them already.
 ensure_venv() {
-  local group=${1:-} extra wanted stamp python
+  local group=${1:-} optional=${2:-} extra wanted stamp python
   extra=$(hardware_extra)
   wanted="$root $extra $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
-  stamp=$venv/installed-${group:-core}
+  stamp=$venv/installed-${group:-core}${optional:+-$optional}
   if [ -x "$venv/bin/python" ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]; then return; fi
 
   if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
@@ -54,6 +54,7 @@ ensure_venv() {
     }
     "$python" -m venv --clear "$venv"
   fi
+  if [ -n "$optional" ]; then extra=${extra/]/,$optional]} && extra=${extra:-[$optional]}; fi
   echo "Installing hybridserve$extra ${group:+with its $group tools }into .venv. This takes a minute or two, once." >&2
   (
     cd "$root"

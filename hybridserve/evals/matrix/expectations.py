@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 from typing import Any, Self
 
@@ -45,7 +46,8 @@ class Expectation:
 def _text(answer: Any) -> str:
     if isinstance(answer, float) and answer.is_integer():  # a table with one empty cell exports 482 as 482.0
         answer = int(answer)
-    if isinstance(answer, bool) or not isinstance(answer, str | int | float) or not str(answer).strip():
+    number = type(answer) is int or (type(answer) is float and math.isfinite(answer))
+    if not (number or (isinstance(answer, str) and answer.strip())):
         raise ValueError(f'"expected" must be text, a number or a list of them, not {json.dumps(answer)}.')
     return str(answer)
 

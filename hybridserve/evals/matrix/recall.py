@@ -21,8 +21,6 @@ _CONVERSATIONS, _TURNS, _LOOKUPS = 32, 5, 2
 _NOTES = 6, 24
 """The fewest and the most. With the turns, they stay within the 512 tokens that the bundled model knows."""
 _REPLIES_PER_TURN = 3
-_SHARING = 2
-"""How many conversations open with the same notes, so that requests resume from each other's work too."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +77,16 @@ class RecallSuite(Suite):
 
 
 def _script(seed: int, number: int) -> Script:
-    shared, rng = random.Random(f"{seed} notes {number // _SHARING}"), random.Random(f"{seed} turns {number}")
+    """Conversations come in pairs with the same notes, so that they resume from each other's work too."""
+    pair, second = divmod(number, 2)
+    shared, rng = random.Random(f"{seed} notes {pair}"), random.Random(f"{seed} turns {number}")
     facts = notes.notes(shared, shared.randint(*_NOTES))
     unknown = rng.sample([name for name in notes.NAMES if name not in facts], _LOOKUPS)
-    # The last note lies just before where the second of two conversations resumes: the first to be lost.
     *earlier, last = facts
-    later = [*unknown, *rng.sample(earlier, _TURNS - _LOOKUPS - 1), last]
-    return Script(facts, {name: notes.code(rng) for name in unknown}, rng.sample(later, _TURNS))
+    asked = rng.sample([*unknown, *rng.sample(earlier, _TURNS - _LOOKUPS - 1)], _TURNS - 1)
+    # The second of a pair resumes just after the last note, so that is what a misaligned hit would lose.
+    asked.insert(0 if second else len(asked), last)
+    return Script(facts, {name: notes.code(rng) for name in unknown}, asked)
 
 
 def _converse(name: str, script: Script) -> Generator[list[Message], CompletionOutput, Outcome]:

@@ -1,0 +1,124 @@
+"""How `eval` chooses configurations, judges scores and keeps results. No engine runs."""
+
+import dataclasses
+import json
+import os
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from hybridserve.engine import startup
+from hybridserve.evals.matrix import report, tool_eval
+from hybridserve.evals.matrix.compare import compare
+from hybridserve.evals.matrix.configurations import configurations
+from hybridserve.evals.matrix.results import Results, Run
+from hybridserve.evals.matrix.stopwatch import Stopwatch
+from hybridserve.evals.matrix.suite import Outcome
+from hybridserve.options import EngineOptions
+from tests.recorded import FIXTURES, MODELS
+
+SAMPLE = FIXTURES / "eval" / "format-1.json"
+
+
+def results(dtype, cold, cached):
+    def run(scores):
+        outcomes = [Outcome(str(index), score, str(score), 1) for index, score in enumerate(scores)]
+        return Run(1, 0, 0, 0, 0, 0, outcomes)
+
+    settings = {"model": "m", "suite": {"name": "s"}, "configurations": ["cold", "cache"]}
+    return Results(settings, dtype, {"cold": run(cold), "cache": run(cached)})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cold", "cached", "below"),
+    [
+        ("float32", [1] * 100, [0] + [1] * 99, True),
+        ("float32", [0.2, 0.4, 0.8], [0.0, 0.2, 1.2], False),
+        ("float32", [-1.5] * 9, [-1.5001] * 9, False),
+        ("bfloat16", [1] * 15, [0] * 4 + [1] * 11, False),
+        ("bfloat16", [1] * 15, [0] * 5 + [1] * 10, True),
+        ("bfloat16", [1] * 12 + [0] * 8, [0] * 12 + [1] * 8, False),
+        ("bfloat16", [1] * 9 + [0], [0.95] * 9 + [1], False),
+        ("bfloat16", [0] * 15, [1] * 15, False),
+    ],
+)
+def test_only_a_fall_beyond_noise_fails(dtype, cold, cached, below):
+    assert [row.below_cold for row in compare(results(dtype, cold, cached))] == [False, below]
+
+
+def test_the_report_owns_up_to_changed_answers_and_an_unused_cache():
+    found = results("float32", [0, 1], [1, 1])
+    text = report.text(found, compare(found))
+    assert "cache changed some answers" in text and "cache reused no token" in text
+
+
+def test_the_first_format_is_still_read():
+    saved = Results.load(SAMPLE)
+    assert not saved.missing
+    assert [dataclasses.asdict(row) for row in compare(saved)] == json.loads(SAMPLE.read_text())["summary"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format_version": 2}', "version 2"),
+        ('{"format_vers', "Unterminated"),
+        ("{}", "no 'format_version'"),
+    ],
+)
+def test_another_file_is_not_taken_for_results(tmp_path, text, cause):
+    (path := tmp_path / "results.json").write_text(text)
+    with pytest.raises(ValueError, match=f"holds no results of eval .*{cause}"):
+        Results.load(path)
+
+
+def test_a_failed_write_leaves_the_earlier_results(tmp_path, monkeypatch):
+    def disk_full(_):
+        raise OSError
+
+    (earlier := results("float32", [1], [1])).save(path := tmp_path / "results.json")
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError):
+        results("float32", [0], [0]).save(path)
+    assert Results.load(path) == earlier and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "names"),
+    [
+        ("llama", {}, ["cold", "cache"]),
+        ("llama", {"speculative_config": {"method": "ngram"}}, ["cold", "cache", "ngram", "cache+ngram"]),
+        ("recall", {"enable_prefix_caching": False}, ["cold", "mtp"]),
+    ],
+)
+def test_the_matrix_is_what_the_checkpoint_and_the_flags_allow(caplog, model, options, names):
+    matrix = configurations(EngineOptions(block_size=32, **options), startup.open_model(MODELS[model])[1], ())
+    assert list(matrix) == names
+    assert ("no MTP head" in caplog.text) == (not options)
+    for name, own in matrix.items():
+        assert (own.block_size, own.enable_prefix_caching) == (32, name.startswith("cache"))
+        assert bool(own.speculation) == (name not in ("cold", "cache"))
+
+
+def test_compiling_is_left_out_of_the_time(monkeypatch):
+    now = [time.time()]
+    for clock in "time", "perf_counter":
+        monkeypatch.setattr(time, clock, lambda: now[0])
+
+    @jax.jit
+    def slow_to_trace(x):
+        now[0] += 10
+        return x + 1
+
+    with Stopwatch() as watch:
+        jax.jit(lambda x: slow_to_trace(x))(jnp.zeros(()))
+        now[0] += 3
+    assert (watch.seconds, watch.compile_seconds) == pytest.approx((3, 10))
+
+
+def test_a_scenario_that_the_server_failed_is_not_scored_as_a_wrong_answer():
+    scenario = {"scenario_id": "TC-01", "points": 0, "raw_log": "", "summary": "HTTP 400"}
+    with pytest.raises(ValueError, match="could not grade TC-01: HTTP 400"):
+        tool_eval._outcome(scenario | {"failure_kind": "server_error"})
