@@ -70,6 +70,7 @@ def met(fields, content, *calls):
         ({"expected": 48}, ["It is 48.", "48", "答案是48。"], ["482", "148", "4.48", "48.5", ""]),
         ({"expected": 48.0}, ["48"], ["480"]),
         ({"expected": ["no", "false"]}, ["No!", "It is false"], ["not", "snow"]),
+        ({"expected": "l\u2019e\u0301te"}, ["L'éte", "l\u2019e\u0301te"], ["l'éteint", "l'éteà"]),
         ({"expected": "北京"}, ["是北京市"], ["南京"]),
         ({"expected": "A b", "match": "exact"}, [" A b\n"], ["a b", "A b."]),
         ({"expected": r"\d+ km$", "match": "regex"}, ["It is 3 km"], ["3 km away"]),

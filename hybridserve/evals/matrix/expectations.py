@@ -4,12 +4,16 @@ import dataclasses
 import json
 import math
 import re
+import unicodedata
 from typing import Any, Self
 
 from hybridserve import checks
 from hybridserve.outputs import CompletionOutput
 
 FIELDS = "expected", "match", "expected_tool_calls"
+_IN_WORD = r"(?:(?=\w)[0-9A-Za-z\u00c0-\u052f])"
+"""A digit, or a Latin, Greek or Cyrillic letter. Other scripts may put no space between words."""
+_APOSTROPHES = "['\u2019]"
 
 type Call = tuple[str, dict[str, Any]]
 
@@ -36,7 +40,7 @@ class Expectation:
 
     def met_by(self, reply: CompletionOutput) -> bool:
         """Reasoning does not count: a model can think of the answer and then give another."""
-        said = (reply.text if reply.content is None else reply.content).strip()
+        said = unicodedata.normalize("NFC", reply.text if reply.content is None else reply.content).strip()
         if self.patterns is not None and not any(pattern.search(said) for pattern in self.patterns):
             return False
         made = [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
@@ -49,7 +53,7 @@ def _text(answer: Any) -> str:
     number = type(answer) is int or (type(answer) is float and math.isfinite(answer))
     if not (number or (isinstance(answer, str) and answer.strip())):
         raise ValueError(f'"expected" must be text, a number or a list of them, not {json.dumps(answer)}.')
-    return str(answer)
+    return unicodedata.normalize("NFC", str(answer))
 
 
 def _pattern(answer: str, match: str) -> re.Pattern[str]:
@@ -61,10 +65,11 @@ def _pattern(answer: str, match: str) -> re.Pattern[str]:
     answer = answer.strip()
     if match == "exact":
         return re.compile(rf"\A{re.escape(answer)}\Z")
-    # "48" is not in "482" or "4.48", nor "no" in "not". Scripts that put no space between words are spared.
-    before = r"(?<![a-z0-9])(?<!\d[.,])" if answer[0].isdigit() else r"(?<![a-z0-9])" * answer[0].isalpha()
-    after = r"(?![a-z0-9]|[.,]\d)" if answer[-1].isdigit() else r"(?![a-z0-9])" * answer[-1].isalpha()
-    return re.compile(before + re.escape(answer) + after, re.IGNORECASE)
+    # "48" is not in "482" or "4.48", nor "no" in "not".
+    before = rf"(?<!{_IN_WORD})" * answer[0].isalnum() + r"(?<!\d[.,])" * answer[0].isdigit()
+    after = rf"(?!{_IN_WORD})" * answer[-1].isalnum() + r"(?![.,]\d)" * answer[-1].isdigit()
+    either_apostrophe = re.sub(_APOSTROPHES, _APOSTROPHES, re.escape(answer))
+    return re.compile(before + either_apostrophe + after, re.IGNORECASE)
 
 
 def _calls(calls: Any) -> list[Call]:
