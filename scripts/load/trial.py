@@ -1,0 +1,133 @@
+"""Loads a running server, and judges what it did."""
+
+import asyncio
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hybridserve.console import progress
+from scripts.load.clients import GOOD, HUNG_UP, MALFORMED, Clients, Metrics
+
+MEMORY_ALLOWANCE = 16 << 20
+"""The allocator's slack. Over 2,000 requests, a leak of 12 KiB each would exceed it."""
+IDLE_SECONDS = 10
+_GAUGES = [
+    "hybridserve:num_requests_running",
+    "hybridserve:num_requests_waiting",
+    "hybridserve:num_requests_in_flight",
+    "hybridserve:kv_cache_usage_perc",
+    "hybridserve:pool_used",
+]
+_READINGS = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    seen: str
+
+    def __str__(self) -> str:
+        return f"{'ok' if self.passed else 'FAILED':<8}{self.name:<12}{self.seen}"
+
+
+class Reading(NamedTuple):
+    resident_bytes: int
+    compilations: int
+
+
+async def run_trial(
+    clients: Clients, requests: int, warm_up: int, at_once: int, memory: Callable[[], int]
+) -> list[Check]:
+    """The warm-up's requests are judged too; only their memory is not."""
+    await _send(clients, "Warming up", warm_up, at_once, memory)
+    start = time.perf_counter()
+    ended, readings = await _send(clients, "Requests", requests, at_once, memory)
+    pace = f"{ended:,} from {at_once} clients in {time.perf_counter() - start:.0f} s"
+    metrics, tally = await _once_idle(clients), clients.tally
+    statuses = ", ".join(f"{count:,} x {status}" for status, count in sorted(metrics.statuses.items()))
+
+    def all_passed(name: str, kind: str, did: str) -> Check:
+        passed, sent = tally.passed[kind], tally.sent[kind]
+        return Check(name, passed == sent > 0, f"{passed:,} of {sent:,} {did}")
+
+    return [
+        Check("Requests", ended == requests, f"{pace}, after {warm_up:,} to warm up"),
+        Check("Statuses", max(metrics.statuses) < 500, statuses),
+        all_passed("Answers", GOOD, "equal the cold ones"),
+        all_passed("Malformed", MALFORMED, "got a 4xx in OpenAI's shape"),
+        all_passed("Hang-ups", HUNG_UP, "met no error before they left"),
+        _exercised(metrics.totals),
+        Check("Gauges", not (busy := _busy(metrics.totals)), busy or "all back at zero"),
+        _level(readings),
+    ]
+
+
+async def _send(
+    clients: Clients, description: str, requests: int, at_once: int, memory: Callable[[], int]
+) -> tuple[int, list[Reading]]:
+    """How many requests ended, and readings taken evenly among them."""
+    ended, readings = 0, []
+
+    async def read() -> None:
+        compilations = (await clients.metrics()).totals["hybridserve:compilations_total"]
+        readings.append(Reading(memory(), int(compilations)))
+
+    async def after_each() -> None:
+        nonlocal ended
+        ended += 1
+        bar.update()
+        if ended % max(1, requests // _READINGS) == 0:
+            await read()
+
+    await read()
+    with progress(description, requests) as bar:
+        await clients.send(requests, at_once, after_each)
+    return ended, readings
+
+
+async def _once_idle(clients: Clients) -> Metrics:
+    deadline = time.monotonic() + IDLE_SECONDS
+    while _busy((metrics := await clients.metrics()).totals) and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+    return metrics
+
+
+def _busy(totals: dict[str, float]) -> str:
+    return ", ".join(f"{name} is {totals[name]:g}" for name in _GAUGES if totals[name])
+
+
+def _exercised(totals: dict[str, float]) -> Check:
+    """Equal answers would show nothing if the cache and the drafter had been idle."""
+    prompt, reused, drafted, accepted, preemptions = (
+        int(totals[f"hybridserve:{name}_total"])
+        for name in (
+            "prompt_tokens",
+            "prefix_cache_hits",
+            "spec_decode_num_draft_tokens",
+            "spec_decode_num_accepted_tokens",
+            "num_preemptions",
+        )
+    )
+    seen = f"{reused:,} of {prompt:,} prompt tokens reused, {accepted:,} of {drafted:,} drafts accepted"
+    return Check("Engine", reused > 0 and accepted > 0, f"{seen}, {preemptions:,} preemptions")
+
+
+def _level(readings: list[Reading]) -> Check:
+    """A CPU compiles a rare program late. That is no leak, so the stretch in which it did is left out."""
+    changes = (
+        after.resident_bytes - before.resident_bytes if after.compilations == before.compilations else 0
+        for before, after in itertools.pairwise(readings)
+    )
+    levels, quarter = list(itertools.accumulate(changes, initial=0)), max(1, len(readings) // 4)
+    growth = statistics.median(levels[-quarter:]) - statistics.median(levels[:quarter])
+    first, last = readings[0], readings[-1]
+    seen = (
+        f"{growth / 2**20:+.1f} MiB from the first quarter to the last, compiling aside; "
+        f"{first.resident_bytes / 2**20:,.0f} to {last.resident_bytes / 2**20:,.0f} MiB in all, "
+        f"with {last.compilations - first.compilations} programs compiled"
+    )
+    return Check("Memory", growth <= MEMORY_ALLOWANCE, seen)

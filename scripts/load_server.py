@@ -1,0 +1,112 @@
+"""Starts a server on the demo model with MTP, and loads it with good, malformed and abandoned requests.
+
+Usage: python -m scripts.load_server [OPTIONS] [-- FLAGS FOR THE SERVER]
+
+It exits with 1 unless there is no 5xx, each answer equals the cold one, each malformed request is refused
+in OpenAI's shape, the gauges return to zero and the server's memory is level.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import aiohttp
+
+from hybridserve import LLM
+from hybridserve.console import log
+from scripts.load.cases import Answer, Case, cold_answer, make_cases
+from scripts.load.clients import Clients
+from scripts.load.trial import Check, run_trial
+
+MODEL = "demo"
+SERVE = [
+    *("serve", MODEL, "--dtype=float32", '--speculative-config={"method": "mtp"}'),
+    *("--port=0", "--no-access-log"),
+    # Few seats and a small cache keep requests queueing and prefixes being evicted. Small steps leave few
+    # programs to compile.
+    *("--max-num-seqs=16", "--max-num-batched-tokens=64", f"--kv-cache-memory-bytes={16 << 20}"),
+]
+FAULTS_SHOWN = 10
+
+
+def cold_answers(cases: list[Case]) -> list[tuple[Case, Answer]]:
+    with LLM(
+        MODEL, dtype="float32", enable_prefix_caching=False, max_num_seqs=1, max_num_batched_tokens=64
+    ) as llm:
+        log.info(f"Computing {len(cases)} cold answers.")
+        return [(case, cold_answer(llm, case)) for case in cases]
+
+
+@contextlib.contextmanager
+def started(flags: list[str], messages: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+    """The server's process and its URL."""
+    with messages.open("wb") as sink:
+        command = [sys.executable, "-m", "hybridserve", *SERVE, *flags]
+        server = subprocess.Popen(command, stdout=sink, stderr=sink)
+    try:
+        while not (found := re.search(r"Serving .* at (http://\S+)\n", messages.read_text())):
+            if server.poll() is not None:
+                sys.exit(f"The server did not start:\n{messages.read_text()}")
+            time.sleep(0.1)
+        yield server, found[1]
+    finally:
+        server.kill()
+        server.wait()
+
+
+def resident_bytes(server: subprocess.Popen[bytes]) -> int:
+    return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.pid)]))
+
+
+def stop(server: subprocess.Popen[bytes], messages: Path) -> Check:
+    server.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        server.wait(30)
+    code, tracebacks = server.returncode, messages.read_text().count("Traceback")
+    ending = "still running 30 s" if code is None else f"exit code {code}"
+    return Check("Server", code == 0 and not tracebacks, f"{ending} after SIGTERM, {tracebacks} tracebacks")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--warm-up", type=int, default=500, help="requests before memory is watched")
+    parser.add_argument("--distinct", type=int, default=120, help="different good requests to draw from")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("server_flags", nargs="*")
+    args = parser.parse_args()
+    if args.requests < 10 or args.clients < 1 or args.distinct < 1 or args.warm_up < 0:
+        parser.error("There must be at least 10 requests, one client and one distinct request.")
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is not left behind
+    rng = random.Random(args.seed)
+    cold = cold_answers(make_cases(args.distinct, rng))
+    with tempfile.TemporaryDirectory() as folder:
+        messages = Path(folder, "messages.txt")
+        with started(args.server_flags, messages) as (server, url):
+            clients = Clients(url, MODEL, cold, rng)
+            trial = run_trial(
+                clients, args.requests, args.warm_up, args.clients, lambda: resident_bytes(server)
+            )
+            try:
+                checks = [*asyncio.run(trial), stop(server, messages)]
+            except (aiohttp.ClientError, TimeoutError, subprocess.CalledProcessError) as error:
+                checks = [Check("Server", False, f"stopped answering: {error!r}")]
+        if not checks[-1].passed:
+            print(f"The server's last messages:\n{messages.read_text()[-6000:]}")
+    print(*clients.tally.faults[:FAULTS_SHOWN], *checks, sep="\n")
+    sys.exit(0 if all(check.passed for check in checks) else 1)
+
+
+if __name__ == "__main__":
+    main()
