@@ -18,7 +18,8 @@ class FileSuite(Suite):
         self, path: Path, *, seed: int, limit: int | None, max_tokens: int | None, chat: bool | None
     ) -> None:
         self.name, self._as_chat = path.stem, bool(chat)
-        self._defaults = {"temperature": 0, "seed": seed, "max_tokens": max_tokens or DEFAULT_MAX_TOKENS}
+        max_tokens = max_tokens or DEFAULT_MAX_TOKENS
+        self._defaults: dict[str, Any] = {"temperature": 0, "seed": seed, "max_tokens": max_tokens}
         self._entries = read_prompts(path, Format.JSONL, more_fields=("id", *expectations.FIELDS))[:limit]
         self._params: list[SamplingParams] = []
         self._expectations: dict[str, Expectation] = {}
