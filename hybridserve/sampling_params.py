@@ -133,5 +133,7 @@ class SamplingParams:
             raise ValueError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
         if not (self.stop_token_ids is None or isinstance(self.stop_token_ids, Sequence)):
             raise ValueError(f"stop_token_ids must be a list of token ids, not {self.stop_token_ids!r}.")
+        if len(self.stop_token_ids or ()) > MAX_STOP_TOKENS:
+            raise ValueError(f"stop_token_ids must be at most {MAX_STOP_TOKENS} in all.")
         for token in self.stop_token_ids or ():
             checks.integer("Each of stop_token_ids", token, low=0)

@@ -35,6 +35,10 @@ class Chat:
         self._text = require_unicode(self._render(self._messages))
         self._encoding = self._encode(self._text)
 
+    @property
+    def length(self) -> int:
+        return len(self._encoding)
+
     def rendered(self, *, with_landmarks: bool) -> Rendered:
         return Rendered(self._text, self._encoding.ids, self._landmarks() if with_landmarks else Landmarks())
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from hybridserve.parsers.calls import CALL_CLOSE, CALL_OPEN
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
 
 _CALL_MARKERS = CALL_OPEN.encode(), CALL_CLOSE.encode()
 _TAIL_BYTES = 32
+_LONGEST_CALL = 256
+"""The most tokens by which a call that seems to be under way may overrun a budget."""
+_MOST_MASK_SECONDS = 1
 
 
 class Thought(NamedTuple):
@@ -38,7 +42,7 @@ class Budget:
     closer: bytes
     closing_tokens: tuple[int, ...]
     may_call: bool
-    """A tool call inside the reasoning counts towards the budget, but is never cut in two."""
+    """A tool call inside the reasoning counts towards the budget, but is given time to end."""
 
     def after(self, thought: Thought, token: int) -> Thought:
         if thought.over:
@@ -55,17 +59,20 @@ class Budget:
 
     def due(self, thought: Thought) -> int | None:
         """The token that must come next, if the budget is spent."""
-        spent = thought.opened and not (thought.over or thought.in_call) and thought.tokens >= self.tokens
+        allowed = self.tokens + _LONGEST_CALL * thought.in_call
+        spent = thought.opened and not thought.over and thought.tokens >= allowed
         return self.closing_tokens[thought.forced % len(self.closing_tokens)] if spent else None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Rules:
     """What a request's samples share."""
 
     vocabulary: "Vocabulary"
     grammar: "LLMatcher | None"
     budget: Budget | None
+    too_slow: bool = False
+    """Set by the first sample to find out, since every request waits while a mask is made."""
 
 
 class Guide:
@@ -81,6 +88,8 @@ class Guide:
 
     @property
     def error(self) -> str | None:
+        if self._rules.too_slow:
+            return f"The grammar failed: one token took it over {_MOST_MASK_SECONDS} s"
         if self._matcher and self._matcher.is_error():
             return f"The grammar failed: {self._matcher.get_error().splitlines()[0]}"
         return None
@@ -95,7 +104,7 @@ class Guide:
         """For the next token, and the one after each draft, for as long as the drafts could be drawn."""
         masks, thought, matcher = [self._mask(self._thought)], self._thought, self._matcher
         for draft in drafts:
-            if not _allows(masks[-1], draft) or draft in self._vocabulary.end_tokens:
+            if not _allows(masks[-1], draft) or (matcher and draft in self._vocabulary.end_tokens):
                 break
             if matcher:
                 matcher.consume_token(draft)
@@ -110,9 +119,12 @@ class Guide:
         return self._rules.grammar.deep_copy() if self._rules.grammar else None
 
     def _mask(self, thought: Thought) -> bytes:
-        vocabulary, matcher = self._vocabulary, self._matcher
-        mask = matcher.compute_bitmask() if matcher else vocabulary.everything
-        if matcher and matcher.is_error():
+        vocabulary, mask = self._vocabulary, self._vocabulary.everything
+        if self._matcher and not self.error:
+            start = time.thread_time()
+            mask = self._matcher.compute_bitmask()
+            self._rules.too_slow = time.thread_time() - start > _MOST_MASK_SECONDS
+        if self.error:
             return vocabulary.only(*vocabulary.end_tokens)
         # In the middle of a character, a grammar makes the marker wait.
         due = self._budget.due(thought) if self._budget else None

@@ -85,7 +85,8 @@ class Intake:
         salt: str | None,
     ) -> Request:
         chat = Chat(self.tokenizer, messages, tools, template_kwargs)
-        text, tokens, landmarks = chat.rendered(with_landmarks=self.wants_landmarks)
+        fits = chat.length < self.limits.context  # finding landmarks renders it several times more
+        text, tokens, landmarks = chat.rendered(with_landmarks=self.wants_landmarks and fits)
         request = self._request(request_id, text, tokens, params, landmarks, salt)
         return self._with_rules(request, self.replies.shape(text, tools, request.params))
 

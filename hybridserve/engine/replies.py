@@ -1,11 +1,12 @@
 """What a request asks of its reply's form, as rules to enforce."""
 
-import functools
 import threading
 from typing import TYPE_CHECKING, Any
 
+from hybridserve.console import log
+from hybridserve.engine.grammars import compile_grammar
 from hybridserve.engine.guide import Budget, Rules
-from hybridserve.parsers import ReplyFormat, ReplyShape, grammar_for
+from hybridserve.parsers import ReplyFormat, ReplyShape
 from hybridserve.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -19,10 +20,15 @@ class Replies:
         self.format = form
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
         self._building = threading.Lock()
+        self._built: Vocabulary | None = None
+        self._warned_of_tools = False
 
     def shape(self, prompt: str, tools: Any, params: SamplingParams) -> ReplyShape:
         if params.thinking_token_budget is not None and self.format.reasoning is None:
             raise ValueError("thinking_token_budget needs a reasoning_parser, and none is in use.")
+        if tools and self.format.tool_calls is None and not self._warned_of_tools:
+            self._warned_of_tools = True
+            log.warning("A chat has tools, but no tool_call_parser is in use, so calls stay in the content.")
         choice = params.tool_choice, params.parallel_tool_calls
         return ReplyShape.of(self.format, prompt, tools, *choice, constrained=params.constrained)
 
@@ -31,24 +37,26 @@ class Replies:
         budget = params.thinking_token_budget
         if shape is None and (budget is not None or params.tool_choice not in ("auto", "none")):
             raise ValueError("thinking_token_budget and forced tool calls are for chats, not raw prompts.")
-        grammar = grammar_for(shape, params.response_format, params.structured_outputs)
+        grammar = compile_grammar(shape, params, self._vocabulary)
         markers = shape.reasoning_markers if shape and budget is not None else None
         if grammar is None and markers is None:
             return None
-        with self._building:
-            vocabulary = self._vocabulary
-        limit = None
+        vocabulary, limit = self._vocabulary(), None
         if shape and markers and budget is not None:
             opener, closer = (marker.encode() for marker in markers)
             closing, may_call = tuple(vocabulary.encode(markers[1])), bool(shape.call_syntax and not grammar)
             limit = Budget(vocabulary, budget, shape.starts_in_reasoning, opener, closer, closing, may_call)
-        return Rules(vocabulary, None if grammar is None else vocabulary.compile(grammar), limit)
+        return Rules(vocabulary, grammar, limit)
 
-    @functools.cached_property
     def _vocabulary(self) -> "Vocabulary":
         """Made at first use, since it takes seconds on a large vocabulary."""
         if self._tokenizer is None:
             raise ValueError("This checkpoint has no tokenizer, so its replies cannot be constrained.")
         from hybridserve.engine.vocabulary import Vocabulary
 
-        return Vocabulary(self._tokenizer.backend_tokenizer, self._vocab_size, self._end_tokens)
+        with self._building:
+            if self._built is None:
+                self._built = Vocabulary(
+                    self._tokenizer.backend_tokenizer, self._vocab_size, self._end_tokens
+                )
+            return self._built

@@ -41,6 +41,7 @@ class Progress:
     def __init__(self, request: Request, sequences: list[Sequence], tokenizer: Tokenizer | None) -> None:
         self.request, self.sequences = request, sequences
         self._tokenizer = tokenizer
+        self._decoded: dict[int, str] = {}
         self._submitted = time.perf_counter()
         self._time_to_first_token: float | None = None
         self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in sequences]
@@ -109,4 +110,6 @@ class Progress:
         return entries
 
     def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
-        return Logprob(logprob, rank, self._tokenizer.decode([token], False) if self._tokenizer else None)
+        if self._tokenizer and token not in self._decoded:
+            self._decoded[token] = self._tokenizer.decode([token], False)
+        return Logprob(logprob, rank, self._decoded.get(token))

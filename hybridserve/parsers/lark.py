@@ -9,6 +9,7 @@ ANYTHING = "/(?s:.*)/"
 
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 """Given free whitespace, a model that does not know how to go on writes it for ever."""
+_LONGEST_REGEX = 8192
 _MOST_CHARACTERS = 8 << 20
 """Each parameter of a call has its own copy of what it refers to, so a small schema can ask for much."""
 
@@ -20,6 +21,8 @@ def literal(text: str) -> str:
 def regex(pattern: str) -> str:
     import llguidance
 
+    if len(pattern) > _LONGEST_REGEX:
+        raise ValueError(f"A regex may have at most {_LONGEST_REGEX:,} characters.")
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it without a word
         raise ValueError("The regex ends with a lone backslash.")
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'

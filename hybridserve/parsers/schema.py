@@ -103,7 +103,8 @@ def _both(first: Schema, second: Schema) -> Schema:
             case "type":
                 both[key] = sorted(_types_of(first) & _types_of(second))
             case "enum":
-                both[key] = [value for value in ours if value in theirs]
+                listed = {json.dumps(value, sort_keys=True) for value in theirs}
+                both[key] = [value for value in ours if json.dumps(value, sort_keys=True) in listed]
             case "required":
                 both[key] = [*ours, *theirs]
             case "properties":

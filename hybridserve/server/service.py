@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hybridserve.async_llm import AsyncLLM, engine_of
 from hybridserve.engine.asynchronous import Batch
+from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.errors import ApiError
 from hybridserve.server.exchange import Exchange
@@ -22,6 +23,7 @@ type Outputs = AsyncIterator[dict[int, RequestOutput]]
 
 _LARGE_BODY = 256 << 10
 _WORKERS = 4
+_MOST_PROMPT_LOGPROBS = 1 << 20
 
 
 class Service:
@@ -74,6 +76,7 @@ class Service:
         with self.queue.holding(exchange.prompts * exchange.body.n):
             params = [self._engine.seeded(exchange.params) for _ in range(exchange.prompts)]
             requests = await self._off_loop(lambda: exchange.requests(self.intake, params), body_size)
+            _require_a_sendable_reply(requests)
             self.require_alive()
             on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())
             try:
@@ -117,3 +120,17 @@ class Service:
             raise ApiError(400, "A number in the request is too large.") from None
         except RecursionError:  # JSON within a string, such as a call's arguments
             raise ApiError(400, "A value in the request nests too deeply.") from None
+
+
+def _require_a_sendable_reply(requests: list[Request]) -> None:
+    """Each choice repeats its prompt's logprobs, and other requests wait while those are written out."""
+    count = sum(
+        request.params.n * len(request.tokens) * (1 + top)
+        for request in requests
+        if (top := request.params.prompt_logprobs) is not None
+    )
+    if count > _MOST_PROMPT_LOGPROBS:
+        message = (
+            f"The reply would hold {count:,} prompt logprobs, and the limit is {_MOST_PROMPT_LOGPROBS:,}."
+        )
+        raise ApiError(400, message)

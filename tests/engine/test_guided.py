@@ -1,5 +1,6 @@
 """Grammars and thinking budgets hold, under speculation, batching and preemption too."""
 
+import itertools
 import json
 import re
 from unittest import mock
@@ -94,9 +95,7 @@ def test_a_budget_counts_from_where_the_reply_opens_its_own_reasoning():
 
 
 def test_a_budget_waits_for_a_call_inside_the_reasoning_to_end():
-    llm = engine("recall")
-    request = llm._intake.from_chat("", CHAT, params(thinking_token_budget=2), [TOOL], None, None)
-    guide, vocabulary = Guide(request.rules), request.rules.vocabulary
+    guide, vocabulary = guide_for(thinking_token_budget=2)
     for token in vocabulary.encode("<tool_call>\n<function=lookup>\n</function>\n</tool_call>"):
         assert guide.masks([]) == [vocabulary.everything]
         guide.accept(token)
@@ -153,6 +152,43 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_reply(name, monkeypatch):
     assert failed.outputs[0].finish_reason == "error" and "grammar failed" in failed.outputs[0].stop_reason
 
 
+def guide_for(**own):
+    request = engine("recall")._intake.from_chat("", CHAT, params(**own), [TOOL], None, None)
+    return Guide(request.rules), request.rules.vocabulary
+
+
+def test_a_grammar_that_exhausts_its_lexer_fails_no_other_request_that_has_it():
+    own = {"structured_outputs": {"regex": f"x(yes|bb{'a?' * 3000})"}}
+    (first, vocabulary), (second, _) = guide_for(**own), guide_for(**own)
+    for guide, text in (first, "xbba"), (second, "xyes"):
+        for token in vocabulary.encode(f"</think>\n\n{text}"):
+            guide.accept(token)
+        guide.masks([])
+    assert "lexer error" in first.error and second.error is None
+
+
+def test_a_grammar_that_would_stall_the_engine_ends_its_reply(monkeypatch):
+    guide, vocabulary = guide_for(response_format=FORMAT)
+    monkeypatch.setattr("time.thread_time", itertools.count(step=2).__next__)
+    assert guide.masks([]) == [vocabulary.only(*vocabulary.end_tokens)] and "over 1 s" in guide.error
+
+
+def test_neither_an_ignored_end_token_nor_an_unclosed_call_escapes_a_budget():
+    guide, vocabulary = guide_for(thinking_token_budget=1, ignore_eos=True)
+    closer = vocabulary.only(*vocabulary.encode("</think>"))
+    assert guide.masks([min(vocabulary.end_tokens)])[1] == closer
+    for token in vocabulary.encode("<tool_call>" + " otter" * 256):
+        guide.accept(token)
+    assert guide.masks([]) == [closer]
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)}
+    schema = {"$defs": links | {"4000": {"type": "null"}}, "$ref": "#/$defs/0"}
+    (output,) = engine("recall").generate("Notes:", params(structured_outputs={"json": schema}))
+    assert output.outputs[0].text == "null"
+
+
 @pytest.mark.parametrize(
     ("own", "message"),
     [
@@ -162,6 +198,9 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_reply(name, monkeypatch):
             "cannot be enforced",
         ),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
+        ({"structured_outputs": {"regex": "a?" * 20_000}}, "at most 8,192 characters"),
+        ({"structured_outputs": {"choice": ["a" * 2**20]}}, "characters in all"),
+        ({"stop_token_ids": [1] * 1000}, "at most 128"),
         ({"thinking_token_budget": 3}, "for chats"),
         ({"tool_choice": "required"}, "for chats"),
         ({"response_format": "json"}, "must be a dict"),

@@ -36,6 +36,7 @@ BAD_FIELDS = [
     (COMPLETIONS, {"prompt": []}, "non-empty"),
     (COMPLETIONS, {"prompt": ["a", ""]}, "index 1"),
     (COMPLETIONS, {"prompt": [1, 10**30]}, "vocabulary"),
+    (COMPLETIONS, {"prompt": [5] * 900, "echo": True, "logprobs": 20, "n": 99}, "prompt logprobs"),
     (COMPLETIONS, PROMPT | {"best_of": 2}, "best_of"),
     (COMPLETIONS, PROMPT | {"suffix": "."}, "suffix"),
 ]
