@@ -42,6 +42,10 @@ def question(name: str) -> Message:
     return {"role": "user", "content": f"What is the code for {name}?"}
 
 
+def answer(name: str, value: str) -> Message:
+    return {"role": "assistant", "content": f"It is {name} {value}."}
+
+
 def lookup_request(name: str) -> Message:
     return {"role": "user", "content": f"Look up {name}."}
 

@@ -28,6 +28,8 @@ class Script:
     facts: dict[str, str]
     directory: dict[str, str]
     """What only the tool knows."""
+    shown: str
+    """The name in a turn that is answered already, which tells a model what "code" means here."""
     asked: list[str]
 
 
@@ -83,15 +85,17 @@ def _script(seed: int, number: int) -> Script:
     facts = notes.notes(shared, shared.randint(*_NOTES))
     unknown = rng.sample([name for name in notes.NAMES if name not in facts], _LOOKUPS)
     *earlier, last = facts
+    shown = earlier.pop(second)
     asked = rng.sample([*unknown, *rng.sample(earlier, _TURNS - _LOOKUPS - 1)], _TURNS - 1)
     # The second of a pair resumes just after the last note, so that is what a misaligned hit would lose.
     asked.insert(0 if second else len(asked), last)
-    return Script(facts, {name: notes.code(rng) for name in unknown}, asked)
+    return Script(facts, {name: notes.code(rng) for name in unknown}, shown, asked)
 
 
 def _converse(name: str, script: Script) -> Generator[list[Message], CompletionOutput, Outcome]:
     """Yields each request and is sent its reply, which joins the history, as it would in a real client."""
-    messages, replies, right = [notes.system_message(script.facts)], [], 0
+    example = notes.question(script.shown), notes.answer(script.shown, script.facts[script.shown])
+    messages, replies, right = [notes.system_message(script.facts), *example], [], 0
     for asked in script.asked:
         turn = [notes.question(asked) if asked in script.facts else notes.lookup_request(asked)]
         for _ in range(_REPLIES_PER_TURN):
