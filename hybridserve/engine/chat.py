@@ -9,6 +9,7 @@ from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
 from hybridserve.cache.tree import common_length
 from hybridserve.engine.messages import Message, normalised
+from hybridserve.parsers.shape import functions_of
 
 _ENDINGS = "add_generation_prompt", "continue_final_message"
 """They only choose where the prompt ends."""
@@ -27,8 +28,7 @@ class Chat:
         self, tokenizer: Any, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None
     ) -> None:
         require_template(tokenizer)
-        if tools is not None and not isinstance(tools, list | tuple):
-            raise ValueError("tools must be a list of tool definitions.")
+        functions_of(tools)  # or the template would trip over a bad one, and blame the messages
         self._tokenizer, self._tools = tokenizer, tools or None
         self._variables = _template_variables(tokenizer, template_kwargs)
         self._messages = normalised(messages, self._takes_late_system)

@@ -74,7 +74,7 @@ class ReplyShape:
         constrained: bool,
     ) -> "ReplyShape":
         checks.flag("parallel_tool_calls", parallel_tool_calls)
-        functions = _chosen(_functions_of(tools), tool_choice)
+        functions = _chosen(functions_of(tools), tool_choice)
         must_call = tool_choice not in ("none", "auto")
         if must_call and format.tool_calls is None:
             raise ValueError("tool_choice can force a call only with a tool_call_parser, and there is none.")
@@ -92,7 +92,7 @@ class ReplyShape:
         return self.constrained or self.must_call
 
 
-def _functions_of(tools: Any) -> dict[str, Schema]:
+def functions_of(tools: Any) -> dict[str, Schema]:
     if not isinstance(tools, list | tuple | None):
         raise ValueError("tools must be a list of tool definitions.")
     functions: dict[str, Schema] = {}

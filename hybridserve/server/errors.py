@@ -49,5 +49,7 @@ def as_api_error(error: Exception) -> ApiError:
 async def respond_to(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # from the router
         message = f"There is no route {request.method} {request.scope['path']}."
+        if allowed := (error.headers or {}).get("Allow"):
+            message += f" It takes {allowed}."
         error = ApiError(error.status_code, message, headers=error.headers)
     return as_api_error(error).response()

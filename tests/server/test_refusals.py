@@ -25,6 +25,8 @@ BAD_FIELDS = [
     (CHAT, ASK | {"logit_bias": {"99999": 1}}, "vocabulary"),
     (CHAT, ASK | {"stop": ["a"] * 257}, "256"),
     (CHAT, ASK | {str(number): 1 for number in range(200)}, "200 fields"),
+    (CHAT, ASK | {"thinking_budget": 2}, "the nearest is thinking_token_budget"),
+    (CHAT, ASK | {"tools": [{"type": "function", "name": "lookup"}]}, "Tool 0 must be"),
     (CHAT, ASK | {"echo": True}, "echo is not supported"),
     (CHAT, ASK | {"guided_json": {}}, "the nearest is structured_outputs"),
     (CHAT, ASK | {"chat_template": "x"}, "--chat-template"),
