@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,9 +16,20 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".cache" / "programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
+gc.set_threshold(50_000)  # tracing makes many objects, and few of them are garbage
+
+MAPS = Path("/proc/self/maps")
+MOST_MAPS = 35_000
+"""Each compiled CPU kernel takes a few memory maps, and Linux allows a process 65,530."""
+
 
 @pytest.fixture(autouse=True)
 def _close_engines():
     yield
     if engines := sys.modules.get("tests.engines"):  # imported only by the tests that need jax
         engines.close_all()
+    if (jax := sys.modules.get("jax")) and MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+        if engines:
+            engines.shared_runner.cache_clear()
+        jax.clear_caches()
+        gc.collect()

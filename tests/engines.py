@@ -71,7 +71,8 @@ def options_for(name):
 def shared_runner(name, dtype, /):
     options = options_for(name)
     folder, config = startup.open_model(options.pop("model"))
-    options |= {"dtype": dtype, "kv_cache_memory_bytes": 16 << 20}
+    models = 1 + (options.get("speculative_config", {}).get("method") == "draft_model")
+    options |= {"dtype": dtype, "kv_cache_memory_bytes": models * 16 << 20}
     runner = build_runner(folder, config, EngineOptions(**options))
     # Small steps share the programs of larger ones, which halves the compiling.
     runner._buckets = [runner.sizes.buckets.decoding(SEATS), runner.sizes.buckets.mixed(STEP_TOKENS)]

@@ -23,6 +23,14 @@ BUCKETS = {
 }
 
 
+def targets(model, bucket):
+    """Long prefills take longest to compile, and the whole step's test has one for each target."""
+    if model in ("qwen3.5-4b", "qwen3.5-4b-k1"):
+        return ("h100", "v6e") if bucket == "long_prefill" else deviceless.BACKEND_OF
+    prefill = "long_prefill" if model == "qwen3.5-27b" else "short_prefill"
+    return ("h100", "v6e") if bucket in ("many_decodes", prefill) else ()
+
+
 def cases():
     for op in FAMILY:
         for model, shape in shapes_for(op, REAL_SHAPES):
@@ -30,10 +38,8 @@ def cases():
                 bucket = bucket.widened(shape.window, op.serves)
                 if bucket.rows[0].kind not in op.serves:
                     continue
-                every_case = model in ("qwen3.5-4b", "qwen3.5-4b-k1")
-                if every_case or name in ("many_decodes", "long_prefill"):
-                    for target in deviceless.BACKEND_OF if every_case else ("h100", "v6e"):
-                        yield pytest.param(op, shape, bucket, target, id=f"{op.name}-{target}-{model}-{name}")
+                for target in targets(model, name):
+                    yield pytest.param(op, shape, bucket, target, id=f"{op.name}-{target}-{model}-{name}")
 
 
 @pytest.mark.parametrize(("op", "shape", "bucket", "target"), list(cases()))
