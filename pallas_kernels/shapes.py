@@ -34,10 +34,11 @@ class DeltaShape:
     value_dim: int
     dtype: str
     window: int = 1
+    state_dtype: str = "float32"
+    """The pool's type. Arithmetic is in float32, and a state is rounded only when it is stored."""
 
     @property
     def state(self) -> tuple[int, int, int]:
-        """Always float32."""
         return self.value_heads, self.value_dim, self.key_dim
 
 
@@ -53,3 +54,19 @@ class ConvShape:
         """The last `width - 1` inputs, oldest first. Channels are folded so that a TPU pads nothing."""
         lanes = math.gcd(self.channels, _LANES)
         return self.width - 1, self.channels // lanes, lanes
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulShape:
+    groups: int
+    outputs: int
+    inputs: int
+    dtype: str
+    weight_dtype: str
+    block: tuple[int, int] | None
+    """The outputs and inputs that share a scale, each a divisor of 128. None if there are no scales."""
+
+    @property
+    def window(self) -> int:
+        """A matmul treats all tokens alike, so speculation asks nothing new of it."""
+        return 1
