@@ -2,7 +2,7 @@
 
 run(pool, q, k, v, g, beta, rows, slots) -> (pool, out)
 
-pool     [slots, value_heads, value_dim, key_dim], float32, updated in place
+pool     [slots, value_heads, value_dim, key_dim], in `state_dtype`, updated in place
 q, k     [T, key_heads, key_dim], already normalised and scaled
 v, out   [T, value_heads, value_dim]
 g, beta  [T, value_heads], float32: the log of the decay, and the strength of the update
@@ -30,7 +30,7 @@ def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
 
 def example(shape: DeltaShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    pool, slots = scenario.states(rng, shape.state, np.float32)
+    pool, slots = scenario.states(rng, shape.state, shape.state_dtype)
     inputs = random_inputs(rng, shape, scenario.padded_tokens)
     return pool, *(scenario.activations(*x) for x in inputs), scenario.layout(), slots
 
@@ -53,4 +53,5 @@ def least_work(shape: DeltaShape, rows: list[Row]) -> tuple[int, int]:
     tokens = sum(row.accepted + row.length for row in rows)
     states_moved = sum(bool(row.context) + 1 + len(row.snapshots) for row in rows)
     per_token = 2 * (shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim)
-    return 6 * state * tokens, 4 * state * states_moved + tokens * per_token * np.dtype(shape.dtype).itemsize
+    state_bytes = state * states_moved * np.dtype(shape.state_dtype).itemsize
+    return 6 * state * tokens, state_bytes + tokens * per_token * np.dtype(shape.dtype).itemsize

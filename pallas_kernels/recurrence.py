@@ -1,4 +1,7 @@
-"""The plain meaning of state slots, shared by the references of all recurrent ops."""
+"""The plain meaning of state slots, shared by the references of all recurrent ops.
+
+A state is float32 from when it is read until it is stored.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,11 +25,11 @@ def scan_tokens(
     tokens = locate_tokens(rows, len(inputs[0]))
 
     def store(pool: Array, slot: Array, state: Array, wanted: Array) -> Array:
-        return pool.at[jnp.where(wanted & (slot != NULL_SLOT), slot, len(pool))].set(state, mode="drop")
+        return _store(pool, jnp.where(wanted, slot, NULL_SLOT), state)
 
     def advance(carry: tuple[Array, Array], token: Any) -> tuple[tuple[Array, Array], Array]:
         (pool, state), ((row, offset, live), snapshot, token_inputs) = carry, token
-        start = jnp.where(slots.read[row] == NULL_SLOT, 0, pool[slots.read[row]])
+        start = _load(pool, slots.read[row])
         state, output = step(jnp.where(offset == 0, start, state), token_inputs)
         live &= serves[row]
         pool = store(pool, snapshot, state, live)
@@ -34,7 +37,7 @@ def scan_tokens(
         return (pool, state), output
 
     per_token = tokens, slots.snapshot[: len(inputs[0])], inputs
-    (pool, _), outputs = jax.lax.scan(advance, (pool, jnp.zeros_like(pool[0])), per_token)
+    (pool, _), outputs = jax.lax.scan(advance, (pool, jnp.zeros(pool.shape[1:], jnp.float32)), per_token)
     return pool, outputs
 
 
@@ -54,12 +57,20 @@ def scan_windows(
 
     def run_row(row: Any) -> tuple[Array, Array]:
         read, accepted, length, own = row
-        state, offset = jnp.where(read == NULL_SLOT, 0, pool[read]), jnp.arange(window)
+        state, offset = _load(pool, read), jnp.arange(window)
         state, earlier = jax.lax.scan(advance, state, (offset < accepted, [x[:window] for x in own]))
         _, later = jax.lax.scan(advance, state, (offset < length, [x[window:] for x in own]))
         return state, jnp.concatenate([earlier, later])
 
     states, outputs = jax.lax.map(run_row, (windows.read, windows.accepted, windows.lengths, inputs))
-    return pool.at[jnp.where(windows.write == NULL_SLOT, len(pool), windows.write)].set(
-        states, mode="drop"
-    ), outputs
+    return _store(pool, windows.write, states), outputs
+
+
+def _load(pool: Array, slot: Array) -> Array:
+    return jnp.where(slot == NULL_SLOT, 0, pool[slot]).astype(jnp.float32)
+
+
+def _store(pool: Array, slots: Array, states: Array) -> Array:
+    return pool.at[jnp.where(slots == NULL_SLOT, len(pool), slots)].set(
+        states.astype(pool.dtype), mode="drop"
+    )

@@ -19,4 +19,6 @@ def load(pool: Array, slots: Array) -> Array:
 
 
 def store(pool: Array, slots: Array, states: Array) -> Array:
-    return pool.at[jnp.where(slots == NULL_SLOT, len(pool), slots)].set(states, mode="drop")
+    return pool.at[jnp.where(slots == NULL_SLOT, len(pool), slots)].set(
+        states.astype(pool.dtype), mode="drop"
+    )

@@ -18,7 +18,7 @@ def run(
 
     def advance(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         pool, out = carry
-        state = load(pool, slots.read[row])
+        state = load(pool, slots.read[row]).astype(jnp.float32)
         # One reduction for both, which the write depends on. XLA would copy the pool to let a second
         # read run beside the write.
         products = jnp.sum(state[:, None] * probes[row][:, :, None], axis=-1)

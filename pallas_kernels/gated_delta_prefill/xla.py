@@ -34,7 +34,7 @@ def run(
         final = jnp.where(index + 1 == chunks.row_bounds[row + 1], slots.write[row], NULL_SLOT)
         return store(store(pool, chunks.snapshot[index], state), final, state), out, state
 
-    start = pool, jnp.zeros_like(v), jnp.zeros(pool.shape[1:], pool.dtype)
+    start = pool, jnp.zeros_like(v), jnp.zeros(pool.shape[1:], jnp.float32)
     return jax.lax.fori_loop(0, chunks.count, advance, start)[:2]
 
 

@@ -18,7 +18,7 @@ from hybridserve.pallas_kernels.shapes import DeltaShape
 
 def _example(shape: DeltaShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    pool, slots = scenario.states(rng, shape.state, np.float32)
+    pool, slots = scenario.states(rng, shape.state, shape.state_dtype)
     inputs = gated_delta.random_inputs(rng, shape, scenario.window_mask().size)
     return pool, *(scenario.window_activations(*x) for x in inputs), scenario.windows(slots)
 

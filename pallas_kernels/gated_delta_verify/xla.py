@@ -36,7 +36,7 @@ def run(
 
     def advance(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         pool, out = carry
-        state = load(pool, windows.read[row])
+        state = load(pool, windows.read[row]).astype(jnp.float32)
         recalled = product("hpd,hvd->hpv", probes[row], state)
 
         def correct(at: Array, corrections: Array) -> Array:
