@@ -19,15 +19,25 @@ gpu_device_info {
   device_memory_size: 84978434048  memory_bandwidth: 3352320000000
 }
 """
-TPU_TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x4"}
-BACKEND_OF = {"h100": "gpu", "v5e": "tpu", "v6e": "tpu"}
+TPU_TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x4", "tpu7x": "tpu7x:2x2x1"}  # a tpu7x chip is two devices
+BACKEND_OF = {"h100": "gpu", "v5e": "tpu", "v6e": "tpu", "tpu7x": "tpu"}
 
 
 @functools.cache
-def device(name):
+def _host(name):
     if name == "h100":
-        return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices[0]
-    return topologies.get_topology_desc(TPU_TOPOLOGIES[name], "tpu").devices[0]
+        return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x8").devices
+    return topologies.get_topology_desc(TPU_TOPOLOGIES[name], "tpu").devices
+
+
+def devices(name, count):
+    """Devices of one host, which has 8, or 4 of the v5e."""
+    assert count <= len(_host(name)), f"a host has only {len(_host(name))} of {name}"
+    return list(_host(name)[:count])
+
+
+def device(name):
+    return devices(name, 1)[0]
 
 
 def placed_on(name, tree):
