@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-_LANES = 128
+_SUBLANES, _LANES = 8, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,8 @@ class ConvShape:
     def state(self) -> tuple[int, int, int]:
         """The last `width - 1` inputs, oldest first. Channels are folded so that a TPU pads nothing."""
         lanes = math.gcd(self.channels, _LANES)
+        if lanes == _LANES and self.channels % (_SUBLANES * _LANES):  # one row of tiles, 1, 2 or 4 high
+            lanes = self.channels // math.gcd(self.channels // _LANES, _SUBLANES)
         return self.width - 1, self.channels // lanes, lanes
 
 

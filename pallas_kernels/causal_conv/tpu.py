@@ -12,8 +12,8 @@ from hybridserve.pallas_kernels.shapes import ConvShape
 
 
 def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
-    if shape.channels % (SUBLANES * LANES):  # XLA would lay the pool out in another order, and copy it
-        return f"{shape.channels} channels are not a multiple of {SUBLANES * LANES}, a TPU's tile"
+    if shape.channels % (2 * LANES):  # XLA would lay the pool out in another order, and copy it
+        return f"{shape.channels} channels are not a multiple of {2 * LANES}, a TPU's smallest tile"
     if not 2 <= shape.width <= SUBLANES:
         return f"the width must be from 2 to {SUBLANES}, not {shape.width}"
     return mosaic_tpu.unsupported(device, shape.dtype)
