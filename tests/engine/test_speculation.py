@@ -32,6 +32,13 @@ MTP = [
 HEADS = ["qwen3_5+eagle2", "recall+eagle2_sidecar", "llama+speculators4"]
 SMALL_MODELS = ["qwen3_5+qwen3_52", "recall+recall1", "qwen3_5+llama1", "llama+qwen3_51"]
 LOOKUPS = ["qwen3_5+ngram2", "recall+ngram4", "llama+ngram8"]
+COVERING = [
+    *("recall+mtp4", "recall+mtp2_sidecar"),
+    *("qwen3_5+eagle2", "llama+speculators4"),
+    *("qwen3_5+qwen3_52", "qwen3_5+llama1", "llama+qwen3_51"),
+    *("recall+ngram4", "llama+ngram8"),
+]
+"""With `RANDOM` and `RECALL`: each method, draft cache and k, with and without recurrent layers."""
 
 
 @contextlib.contextmanager
@@ -109,12 +116,14 @@ def check_seeded_text(name):
     return llm.stats()
 
 
+def marks_of(name):
+    if name in (RANDOM, RECALL):
+        return [on_worker_of(name)]
+    return [pytest.mark.slow] if name in COVERING else [pytest.mark.slow, pytest.mark.exhaustive]
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=on_worker_of(name) if name in (RANDOM, RECALL) else pytest.mark.slow)
-        for name in MTP + HEADS + SMALL_MODELS + LOOKUPS
-    ],
+    "name", [pytest.param(name, marks=marks_of(name)) for name in MTP + HEADS + SMALL_MODELS + LOOKUPS]
 )
 def test_every_drafter_gives_the_recorded_answers_and_the_same_seeded_text(name):
     """One test for each, since its programs take far longer to compile than to run."""
