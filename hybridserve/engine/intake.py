@@ -137,12 +137,12 @@ class Intake:
             raise ValueError(f"cache_salt must be a non-empty string, not {salt!r}.")
         if params.stop_strings and self.tokenizer is None:
             raise ValueError("This checkpoint has no tokenizer, so it cannot look for stop strings.")
-        self._require_in_vocabulary("the prompt", tokens)
-        self._require_in_vocabulary("stop_token_ids", params.stop_token_ids)
-        self._require_in_vocabulary("logit_bias", params.logit_bias)
+        self.require_in_vocabulary("the prompt", tokens)
+        self.require_in_vocabulary("stop_token_ids", params.stop_token_ids)
+        self.require_in_vocabulary("logit_bias", params.logit_bias)
         return Request(request_id, text, tokens, params, self._sampling(len(tokens), params), landmarks, salt)
 
-    def _require_in_vocabulary(self, place: str, tokens: Any) -> None:
+    def require_in_vocabulary(self, place: str, tokens: Any) -> None:
         size = self.limits.vocab_size
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < size:

@@ -27,9 +27,7 @@ def tokenize(intake: Intake, body: TokenizeBody, template_defaults: dict[str, An
 
 
 def detokenize(intake: Intake, body: DetokenizeBody) -> dict[str, Any]:
-    size = intake.limits.vocab_size
-    if (stray := next((token for token in body.tokens if not 0 <= token < size), None)) is not None:
-        raise ValueError(f"The token id {stray} is outside the vocabulary, 0 to {size - 1}.")
+    intake.require_in_vocabulary("tokens", body.tokens)
     return {"prompt": decode(intake, body.tokens, skip_special_tokens=body.skip_special_tokens)}
 
 
