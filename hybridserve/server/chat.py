@@ -7,17 +7,15 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.exchange import Choice, Exchange, Json
+from hybridserve.server.pieces import Pieces, by_token_id, finite, likeliest_first
 from hybridserve.server.protocol import ChatBody
-from hybridserve.server.vocabulary import Vocabulary, by_token_id, finite, likeliest_first
 
 
 class ChatExchange(Exchange):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(
-        self, body: ChatBody, model: str, vocabulary: Vocabulary, template_defaults: dict[str, Any]
-    ) -> None:
+    def __init__(self, body: ChatBody, model: str, pieces: Pieces, template_defaults: dict[str, Any]) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true.")
         params = body.sampling(
@@ -25,14 +23,14 @@ class ChatExchange(Exchange):
             logprobs=body.top_logprobs if body.logprobs else None,
         )
         super().__init__(body, model, params, prompts=1)
-        self._vocabulary, self._template_kwargs = vocabulary, body.template_kwargs(template_defaults)
+        self._pieces, self._template_kwargs = pieces, body.template_kwargs(template_defaults)
 
     def requests(self, intake: Intake, params: list[SamplingParams]) -> list[Request]:
         body, kwargs = self.body, self._template_kwargs
         return [intake.from_chat(self.id, body.messages, params[0], body.tools, kwargs, body.cache_salt)]
 
     def choice(self, index: int) -> Choice:
-        return _ChatChoice(index, self.body, self._vocabulary)
+        return _ChatChoice(index, self.body, self._pieces)
 
     def about_prompt(self) -> Json:
         output = self._outputs[0]
@@ -43,9 +41,9 @@ class ChatExchange(Exchange):
 
 
 class _ChatChoice(Choice):
-    def __init__(self, index: int, body: ChatBody, vocabulary: Vocabulary) -> None:
+    def __init__(self, index: int, body: ChatBody, pieces: Pieces) -> None:
         super().__init__(index)
-        self._body, self._vocabulary = body, vocabulary
+        self._body, self._pieces = body, pieces
         self._sent_content = self._sent_reasoning = self._sent_calls = 0
 
     def news(self, output: RequestOutput, reply: CompletionOutput) -> Json | None:
@@ -89,5 +87,5 @@ class _ChatChoice(Choice):
         return self._token(token, finite(entry[token].logprob)) | {"top_logprobs": top}
 
     def _token(self, token: int, logprob: float) -> Json:
-        name = self._vocabulary.name(token, as_id=self._body.return_tokens_as_token_ids)
-        return {"token": name, "logprob": logprob, "bytes": list(self._vocabulary.piece(token).data)}
+        name = self._pieces.name(token, as_id=self._body.return_tokens_as_token_ids)
+        return {"token": name, "logprob": logprob, "bytes": list(self._pieces.piece(token).data)}

@@ -9,9 +9,9 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.exchange import Choice, Exchange, Json
+from hybridserve.server.pieces import Pieces, by_token_id, finite, likeliest_first
 from hybridserve.server.protocol import CompletionBody
 from hybridserve.server.tokens import decode, encode
-from hybridserve.server.vocabulary import Vocabulary, by_token_id, finite, likeliest_first
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -20,8 +20,8 @@ class CompletionExchange(Exchange):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, model: str, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._prompts = vocabulary, _listed(body.prompt)
+    def __init__(self, body: CompletionBody, model: str, pieces: Pieces) -> None:
+        self._pieces, self._prompts = pieces, _listed(body.prompt)
         # The engine always samples a token, which a request that only scores its prompt never sees.
         self._only_echoes = body.echo and body.max_tokens == 0
         own: dict[str, Any] = {"max_tokens": 1 if self._only_echoes else body.max_tokens}
@@ -39,7 +39,7 @@ class CompletionExchange(Exchange):
         return requests
 
     def choice(self, index: int) -> Choice:
-        return _TextChoice(index, self.body, self.params, self._vocabulary)
+        return _TextChoice(index, self.body, self.params, self._pieces)
 
     def shown(self, output: RequestOutput) -> RequestOutput:
         if not self._only_echoes:
@@ -70,11 +70,9 @@ def _listed(prompt: Any) -> list[Any]:
 
 
 class _TextChoice(Choice):
-    def __init__(
-        self, index: int, body: CompletionBody, params: SamplingParams, vocabulary: Vocabulary
-    ) -> None:
+    def __init__(self, index: int, body: CompletionBody, params: SamplingParams, pieces: Pieces) -> None:
         super().__init__(index)
-        self._body, self._vocabulary, self._skips_special = body, vocabulary, params.skip_special_tokens
+        self._body, self._pieces, self._skips_special = body, pieces, params.skip_special_tokens
         self._sent_text = self._offset = 0
         self._decoder = _Utf8Decoder("replace")
 
@@ -118,14 +116,14 @@ class _TextChoice(Choice):
         return top
 
     def _name(self, token: int) -> str:
-        return self._vocabulary.name(token, as_id=self._body.return_tokens_as_token_ids)
+        return self._pieces.name(token, as_id=self._body.return_tokens_as_token_ids)
 
     def _prompt_offsets(self, output: RequestOutput) -> list[int]:
         text, decoder = output.prompt or "", _Utf8Decoder("replace")
         offsets, offset = [], 0
         for token in output.prompt_token_ids:
             offsets.append(min(offset, len(text)))
-            piece = self._vocabulary.piece(token)
+            piece = self._pieces.piece(token)
             characters = decoder.decode(piece.data)
             if not text.startswith(characters, offset):  # the tokenizer added this token, or a space to it
                 characters = "" if piece.special else characters.removeprefix(" ")
@@ -134,7 +132,7 @@ class _TextChoice(Choice):
         return offsets
 
     def _reply_offset(self, token: int) -> int:
-        offset, piece = self._offset, self._vocabulary.piece(token)
+        offset, piece = self._offset, self._pieces.piece(token)
         if not (piece.special and self._skips_special):
             self._offset += len(self._decoder.decode(piece.data))
         return offset

@@ -36,6 +36,7 @@ def build_app(service: Service) -> ASGIApp:
     app.post("/detokenize")(routes.detokenize)
     app.get("/tokenizer_info")(routes.tokenizer_info)
     app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
+    app.get("/server_info")(routes.server_info)
     app.get("/metrics")(routes.metrics)
     app.post("/reset_prefix_cache")(routes.reset_prefix_cache)
     return Gate(app, service.options, service.metrics.note_response)
@@ -51,12 +52,12 @@ class _Routes:
 
     async def chat(self, request: Request) -> Response:
         exchange = functools.partial(
-            ChatExchange, vocabulary=self._service.vocabulary, template_defaults=self._template_defaults
+            ChatExchange, pieces=self._service.pieces, template_defaults=self._template_defaults
         )
         return await self._generate(request, ChatBody, exchange)
 
     async def completions(self, request: Request) -> Response:
-        exchange = functools.partial(CompletionExchange, vocabulary=self._service.vocabulary)
+        exchange = functools.partial(CompletionExchange, pieces=self._service.pieces)
         return await self._generate(request, CompletionBody, exchange)
 
     async def models(self) -> Response:
@@ -86,6 +87,10 @@ class _Routes:
         if self._service.failure:  # the cause is not for callers without a key
             raise ApiError(503, "The engine has stopped.", code="engine_stopped")
         return Response()
+
+    async def server_info(self) -> Response:
+        """What SGLang's router asks of a replica. Told a `model_path` too, it would download a tokenizer."""
+        return json_response({"served_model_name": self._service.options.names[0]})
 
     async def metrics(self) -> Response:
         return Response(self._service.metrics.text(), media_type=CONTENT_TYPE_LATEST)

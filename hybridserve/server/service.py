@@ -16,8 +16,8 @@ from hybridserve.server.exchange import Exchange
 from hybridserve.server.limits import Queue, read_json
 from hybridserve.server.metrics import Metrics
 from hybridserve.server.options import ServerOptions
+from hybridserve.server.pieces import Pieces
 from hybridserve.server.protocol import Body
-from hybridserve.server.vocabulary import Vocabulary
 
 type Outputs = AsyncIterator[dict[int, RequestOutput]]
 
@@ -32,7 +32,7 @@ class Service:
         self._engine = engine_of(llm)
         self.intake, engine = self._engine.intake, self._engine.thread.engine
         self.intake.clamps_to_pool = True
-        self.vocabulary = Vocabulary(self.intake.tokenizer)
+        self.pieces = Pieces(self.intake.tokenizer)
         self.queue = Queue(engine.runner.sizes.buckets.max_rows + options.max_queued_requests)
         self.metrics = Metrics(engine, self.queue)
         self._batches: set[Batch] = set()

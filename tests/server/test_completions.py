@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hybridserve.models.checkpoint import DEMO_FOLDER
-from hybridserve.server.vocabulary import Vocabulary, finite
+from hybridserve.server.pieces import Pieces, finite
 from tests.engines import on_worker_of
 from tests.recorded import cases
 from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, comparable, joined_stream
@@ -131,7 +131,7 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
         backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
         backend_tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
 
-    assert [Vocabulary(Wrapper).piece(token).data for token in range(3)] == [b" the", b"\xe2", b""]
+    assert [Pieces(Wrapper).piece(token).data for token in range(3)] == [b" the", b"\xe2", b""]
 
 
 def test_logprobs_that_json_cannot_hold_become_the_floor():

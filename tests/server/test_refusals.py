@@ -85,6 +85,7 @@ def test_routes_methods_and_models_that_do_not_exist_are_errors_of_the_same_shap
         assert_error(url.http.get("/v1/models/d"), 404)
         assert [model.id for model in url.client.models.list()] == ["a/b", "c"]
         assert url.client.models.retrieve("a/b").max_model_len == 1024
+        assert url.http.get("/server_info").json() == {"served_model_name": "a/b"}
         assert answer(url, COMPLETIONS, SHORT | {"model": "c"})["model"] == "c"
 
 
@@ -114,7 +115,7 @@ def test_size_and_depth_have_limits():
 
 def test_a_key_guards_every_route_but_health():
     posts = CHAT, COMPLETIONS, "/tokenize", "/detokenize", "/reset_prefix_cache"
-    gets = "/v1/models", "/metrics", "/tokenizer_info", "/nowhere", "/health/"
+    gets = "/v1/models", "/metrics", "/tokenizer_info", "/server_info", "/nowhere", "/health/"
     with serving("recall", api_key=["first", "second"]) as url:
         assert url.startswith("http://127.0.0.1:")
         assert url.http.get("/health").status_code == 200

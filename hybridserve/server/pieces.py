@@ -17,7 +17,7 @@ class Piece(NamedTuple):
     special: bool
 
 
-class Vocabulary:
+class Pieces:
     def __init__(self, tokenizer: Any | None) -> None:
         """With no tokenizer, tokens are named by their ids."""
         self._backend = tokenizer.backend_tokenizer if tokenizer is not None else None
