@@ -1,0 +1,35 @@
+"""Blocks of weights that share a scale."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def block_of(weights: Array, scales: Array) -> tuple[int, int]:
+    return weights.shape[-2] // scales.shape[-2], weights.shape[-1] // scales.shape[-1]
+
+
+def scaled(weights: Array, scales: Array) -> Float[Array, "*groups outputs inputs"]:
+    """The numbers that the weights stand for, in float32."""
+    outputs, inputs = block_of(weights, scales)
+    blocks = weights.reshape(*scales.shape[:-1], outputs, scales.shape[-1], inputs)
+    return (blocks.astype(jnp.float32) * scales[..., None, :, None]).reshape(weights.shape)
+
+
+def in_whole_blocks(
+    weights: Array, scales: Array | None, x: Array, side: int
+) -> tuple[Array, Array | None, Array]:
+    """A tiny model's operands as a kernel takes them, in blocks of at least `side` square.
+
+    It copies the weights, so no kernel that needs it is offered on a chip. Finer blocks are merged under
+    the largest of their scales, and their weights make up the difference.
+    """
+    padding = (0, 0), (0, -weights.shape[1] % side), (0, -weights.shape[2] % side)
+    if scales is not None and min(block := block_of(weights, scales)) < side:
+        each = jnp.pad(scales.repeat(block[0], axis=1).repeat(block[1], axis=2), padding)
+        each = each.reshape(len(each), each.shape[1] // side, side, -1, side)
+        scales = jnp.maximum(jnp.abs(each).max(axis=(2, 4)), jnp.finfo(jnp.float32).tiny)
+        weights = jnp.pad(weights.astype(jnp.float32), padding)
+        weights *= (each / scales[:, :, None, :, None]).reshape(weights.shape)
+    else:
+        weights = jnp.pad(weights, padding)
+    return weights, scales, jnp.pad(x, padding[::2])
