@@ -72,7 +72,7 @@ class AsyncLLM:
         await asyncio.wrap_future(self._thread.call(self._engine.warm_up))
 
     async def reset_prefix_cache(self) -> None:
-        await asyncio.wrap_future(self._thread.call(self._engine.coordinator.reset))
+        await asyncio.wrap_future(self._thread.call(self._engine.reset_prefix_cache))
 
     def close(self) -> None:
         self._thread.close()

@@ -68,7 +68,7 @@ class LLM:
         self._thread.call(self._engine.warm_up).result()
 
     def reset_prefix_cache(self) -> None:
-        self._thread.call(self._engine.coordinator.reset).result()
+        self._thread.call(self._engine.reset_prefix_cache).result()
 
     def close(self) -> None:
         """Aborts what is running and frees the device."""

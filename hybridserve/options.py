@@ -13,7 +13,7 @@ DEFAULT_UTILIZATION = 0.9
 _DTYPES = "auto", "bfloat16", "float16", "float32"
 
 # vLLM scripts often spell out that these are off, and that much is true here.
-_ONLY_WHEN_OFF = {"tensor_parallel_size": 1, "enable_hierarchical_cache": False}
+_ONLY_WHEN_OFF = {"enable_hierarchical_cache": False}
 
 
 def option(default: Any, description: str, choices: tuple[Any, ...] = ()) -> Any:
@@ -23,20 +23,35 @@ def option(default: Any, description: str, choices: tuple[Any, ...] = ()) -> Any
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     dtype: str = option("auto", "The type of weights and activations; auto is the checkpoint's.", _DTYPES)
-    kv_cache_dtype: str = option("auto", "The type of cached keys and values; auto follows dtype.", _DTYPES)
+    kv_cache_dtype: str = option(
+        "auto", "The type of cached keys and values; auto follows dtype.", (*_DTYPES, "fp8", "fp8_e4m3")
+    )
+    mamba_ssm_cache_dtype: str = option("auto", "The type of recurrent states; auto is float32.", _DTYPES)
+    quantization: str | None = option(
+        None,
+        "Makes weights one byte each while they load. A block-fp8 checkpoint needs no option.",
+        (None, "fp8", "int8"),
+    )
     load_format: str = option(
         "auto",
         "With dummy, weights are random and only config.json is needed.",
         ("auto", "safetensors", "dummy"),
     )
+    tensor_parallel_size: int = option(1, "How many devices share each layer's heads and channels.")
+    data_parallel_size: int = option(
+        1, "How many ranks, of tensor_parallel_size devices each, serve requests from caches of their own."
+    )
+    enable_expert_parallel: bool = option(
+        False, "Deals whole experts out to the devices of all ranks, in place of slicing each within a rank."
+    )
     max_model_len: int | None = option(
         None, "The most tokens in a prompt and its reply together. Default: the checkpoint's context length."
     )
     max_num_seqs: int | None = option(
-        None, "The most requests that run at once. Default: 256 on an accelerator, 32 on a CPU."
+        None, "The most requests that run at once on a rank. Default: 256 on an accelerator, 32 on a CPU."
     )
     max_num_batched_tokens: int | None = option(
-        None, "The most tokens in one step. Default: 8192 on an accelerator, 512 on a CPU."
+        None, "The most tokens in one step of a rank. Default: 8192 on an accelerator, 512 on a CPU."
     )
     block_size: int = option(
         16, "Tokens in a page. Hits are exact whatever it is.", (8, 16, 32, 64, 128, 256)
@@ -46,7 +61,8 @@ class EngineOptions:
         "The share of an accelerator's memory to use in all. On a CPU it scales a budget of at most 2 GiB.",
     )
     kv_cache_memory_bytes: int | None = option(
-        None, "The exact bytes for pages and states together, in place of gpu_memory_utilization."
+        None,
+        "The exact bytes for pages and states together on each device, in place of gpu_memory_utilization.",
     )
     state_memory_fraction: float = option(
         0.5, "The share of the cache's bytes that holds recurrent states and snapshots. Pages get the rest."
@@ -89,10 +105,12 @@ class EngineOptions:
         for name in "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes":
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), low=1)
-        checks.integer("block_size", self.block_size)
+        for name in "block_size", "tensor_parallel_size", "data_parallel_size":
+            checks.integer(name, getattr(self, name), low=1)
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         checks.number("state_memory_fraction", self.state_memory_fraction, 0, 1, above=True)
-        checks.flag("enable_prefix_caching", self.enable_prefix_caching)
+        for name in "enable_prefix_caching", "enable_expert_parallel":
+            checks.flag(name, getattr(self, name))
         checks.integer("seed", self.seed, low=0)
         if not isinstance(self.chat_template, str | os.PathLike | None):
             raise ValueError(

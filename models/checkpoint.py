@@ -6,13 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, bfloat16)
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
 import numpy as np
 import safetensors
+
+from hybridserve.models.tensors import Index, StackedExperts, Tensors, slices
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 DEMO_FOLDER = Path(__file__).absolute().parent.parent / "demo_model"
 _INDEX = "model.safetensors.index.json"
+_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "I64": "int64",
+    "I32": "int32",
+    "I8": "int8",
+}
 
 
 def locate(model: str, *, weights: bool) -> Path:
@@ -48,29 +60,35 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def open_tensors(folder: Path) -> Tensors:
+    return StackedExperts(TensorFiles(folder))
+
+
 class TensorFiles:
-    """The tensors of one or many safetensors files."""
+    """The tensors of one or many safetensors files.
+
+    The library checks each file, but its NumPy reader has no fp8, so the bytes are mapped here.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
-        self._files: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, int]] = {}
         for path in _weight_files(folder):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
-                    if name in self._files:
-                        raise ValueError(
-                            f"The tensor {name} is in both {self._files[name].name} and {path.name}."
-                        )
-                    header = file.get_slice(name)
-                    self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
-                    self._files[name] = path
+            header, data_start = _read_header(path)
+            for name, entry in header.items():
+                if name in self._places:
+                    raise ValueError(
+                        f"The tensor {name} is in both {self._places[name][0].name} and {path.name}."
+                    )
+                self.shapes[name] = tuple(entry["shape"])
+                self.dtypes[name] = _DTYPES.get(entry["dtype"], entry["dtype"])
+                self._places[name] = path, data_start + entry["data_offsets"][0]
 
-    def read(self, name: str) -> np.ndarray:
-        # Opened for each tensor, so that no file stays mapped beside the weights made from it.
-        with _open(self._files[name]) as file:
-            tensor: np.ndarray = file.get_tensor(name)
-        return tensor
+    def read(self, name: str, index: Index) -> np.ndarray:
+        # Mapped for each read, so that no file stays in memory beside the weights made from it.
+        path, offset = self._places[name]
+        return np.memmap(path, self.dtypes[name], "r", offset, self.shapes[name])[slices(index)]
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -86,9 +104,13 @@ def _weight_files(folder: Path) -> list[Path]:
     return paths
 
 
-def _open(path: Path) -> Any:
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and where the data starts."""
     try:
-        return safetensors.safe_open(path, framework="numpy")
+        with safetensors.safe_open(path, framework="numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header.pop("__metadata__", None)
+            return header, file.tell()
     except FileNotFoundError as error:
         raise ValueError(f"The weights file {path} is missing.") from error
     except (OSError, safetensors.SafetensorError) as error:

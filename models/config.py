@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
+from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.rope import Rope
+from hybridserve.models.sharding import Layout
 
 _REQUIRED: Any = object()
 
@@ -69,6 +71,20 @@ class DeltaConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    chosen: int
+    """For each token."""
+    size: int
+
+    def __post_init__(self) -> None:
+        if self.chosen > self.count:
+            raise ValueError(
+                f"config.json chooses {self.chosen} experts for each token, of only {self.count}."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
 class MtpConfig:
     depth: int
     attention: AttentionConfig
@@ -81,6 +97,7 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     mlp_size: int
+    """With experts, the shared one's."""
     mixers: tuple[AttentionConfig | DeltaConfig, ...]
     """One for each layer."""
     norm_eps: float
@@ -93,6 +110,9 @@ class ModelConfig:
     mlp_bias: bool = False
     mtp: MtpConfig | None = None
     """The checkpoint's own draft head, if it has one."""
+    experts: ExpertsConfig | None = None
+    quantisation: Quantisation | None = None
+    """How its weights are stored."""
 
 
 def mtp_config(settings: Settings, attention: AttentionConfig) -> MtpConfig | None:
@@ -104,14 +124,14 @@ def mtp_config(settings: Settings, attention: AttentionConfig) -> MtpConfig | No
     return None
 
 
-def common_fields(settings: Settings) -> dict[str, Any]:
+def common_fields(settings: Settings, mlp_key: str = "intermediate_size") -> dict[str, Any]:
     """The fields of `ModelConfig` that families spell alike."""
     settings.require("hidden_act", "silu")
     end = settings.get("eos_token_id", [])
     return {
         "vocab_size": settings.size("vocab_size"),
         "hidden_size": settings.size("hidden_size"),
-        "mlp_size": settings.size("intermediate_size"),
+        "mlp_size": settings.size(mlp_key),
         "norm_eps": settings.get("rms_norm_eps", 1e-6),
         "tied_embeddings": settings.get("tie_word_embeddings", False),
         "context_length": settings.size("max_position_embeddings"),
@@ -122,10 +142,20 @@ def common_fields(settings: Settings) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Formats:
-    """How the engine wants a model's numbers and pages held."""
+    """How the engine wants a model's numbers and pages held and divided."""
 
     dtype: str
     kv_dtype: str
     page_size: int
     window: int = 1
     """The tokens of a decode row: a request's last, and its drafts."""
+    state_dtype: str = "float32"
+    layout: Layout = dataclasses.field(default_factory=Layout)
+    quantisation: Quantisation | None = None
+    bodies: tuple[str, ...] = ("",)
+    layer: int | None = None
+    """With `bodies`, what the blanks in a module's name may stand for."""
+
+    def quantises(self, module: str) -> bool:
+        names = (module.format(body=body, layer=self.layer) for body in self.bodies)
+        return self.quantisation is not None and not any(map(self.quantisation.skips, names))

@@ -1,5 +1,6 @@
 """A stack of pre-norm blocks, each a token mixer and an MLP, between an embedding and a head."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -9,8 +10,10 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import AttentionConfig, DeltaConfig, Formats, ModelConfig
 from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
 from hybridserve.models.layers.attention import Attention
-from hybridserve.models.layers.basic import Linear, RMSNorm, SwiGLU
+from hybridserve.models.layers.basic import RMSNorm
+from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
+from hybridserve.models.layers.linear import Embedding
 from hybridserve.pallas_kernels.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.rows import Windows
 
@@ -26,9 +29,7 @@ class Block(nnx.Module):
             else GatedDeltaNet(f"{_LAYER}.linear_attn", mixer, config, formats)
         )
         self.mlp_norm = model_norm(f"{_LAYER}.post_attention_layernorm", config)
-        self.mlp = SwiGLU(
-            f"{_LAYER}.mlp", config.hidden_size, config.mlp_size, formats.dtype, bias=config.mlp_bias
-        )
+        self.mlp = feed_forward(f"{_LAYER}.mlp", config, formats)
 
     @jax.jit  # so that blocks of one kind are traced once
     def __call__(
@@ -36,7 +37,7 @@ class Block(nnx.Module):
     ) -> tuple[Float[Array, "T hidden"], LayerPools]:
         mixed, pools = self.mixer(self.mixer_norm(x), pools, batch)
         x += mixed
-        return x + self.mlp(self.mlp_norm(x)), pools
+        return x + self.mlp(self.mlp_norm(x), batch), pools
 
 
 class Decoder(nnx.Module):
@@ -44,10 +45,15 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, formats: Formats) -> None:
         hidden, vocab = config.hidden_size, config.vocab_size
-        self.embedding = Linear(hidden, {"{body}embed_tokens": vocab}, formats.dtype)
-        self.blocks = nnx.List([Block(mixer, config, formats) for mixer in config.mixers])
+        self.embedding = Embedding("{body}embed_tokens", vocab, hidden, formats)
+        self.blocks = nnx.List(
+            [
+                Block(mixer, config, dataclasses.replace(formats, layer=layer))
+                for layer, mixer in enumerate(config.mixers)
+            ]
+        )
         self.norm = model_norm("{body}norm", config)
-        self.head = None if config.tied_embeddings else Linear(hidden, {"lm_head": vocab}, formats.dtype)
+        self.head = None if config.tied_embeddings else Embedding("lm_head", vocab, hidden, formats)
 
     def caches(self) -> list[dict[str, Cache]]:
         """What each layer caches, in the structure of `Pools`."""
@@ -73,10 +79,10 @@ class Decoder(nnx.Module):
         ]
 
     def embed(self, tokens: Int[Array, "T"]) -> Float[Array, "T hidden"]:
-        return self.embedding.kernel[...][tokens]
+        return self.embedding(tokens)
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        return (self.embedding if self.head is None else self.head).in_float32(hidden)
+        return (self.embedding if self.head is None else self.head).logits(hidden)
 
 
 def model_norm(name: str, config: ModelConfig) -> RMSNorm:

@@ -22,8 +22,10 @@ class Cache:
     kind: Literal["paged", "state", "seat"]
     """A seat's is a state of which no snapshots are taken."""
     shape: tuple[int, ...]
-    """Of one page or one slot."""
+    """Of one page or one slot, on one device."""
     dtype: str
+    divided: tuple[int, str] | None = None
+    """The dimension in which a rank's devices differ, and its logical axis."""
 
     @property
     def nbytes(self) -> int:

@@ -1,25 +1,30 @@
-"""Fills a model's weights on a device, one at a time, from files or at random."""
+"""Fills a model's weights on a mesh, one at a time, from tensors or at random."""
 
 import dataclasses
+import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding
 
-from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.models import dummy
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import FAMILIES
+from hybridserve.models.quantisation import Quantisation, Quantising
+from hybridserve.models.tensors import Tensors
+from hybridserve.models.weights import Spelling, weight_bytes
 
 type Progress = Callable[[int], None]
-"""Is told the bytes of each weight as it arrives."""
+"""Is told the bytes that each weight takes on one device, as it arrives."""
 
-type _Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
-"""By name, each tensor's shape and the types that it may have."""
-
-_FLOATS, _INTEGERS = ("F64", "F32", "F16", "BF16"), ("I64", "I32")
+_FLOATS, _INTEGERS = ("float64", "float32", "float16", "bfloat16"), ("int64", "int32")
+_READERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +39,8 @@ class Naming:
 
 class Load(NamedTuple):
     param: nnx.Param
-    files: TensorFiles
-    names: list[str]
+    tensors: Tensors
+    spelling: Spelling
 
 
 def naming_of(config: ModelConfig) -> Naming:
@@ -45,38 +50,57 @@ def naming_of(config: ModelConfig) -> Naming:
     )
 
 
-def weight_bytes(model: nnx.Module) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
-
-
-def plan_loads(module: nnx.Module, naming: Naming, files: TensorFiles) -> list[Load]:
-    """Checks every name and shape, and reads no tensor."""
-    present = (prefix for prefix in naming.bodies if any(n.startswith(prefix) for n in files.shapes))
+def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[Load]:
+    """Checks every name, shape and type, and reads no tensor."""
+    present = (prefix for prefix in naming.bodies if any(n.startswith(prefix) for n in tensors.shapes))
     body = next(present, naming.bodies[0])
-    loads: list[Load] = []
-    expected: _Expected = {}
+    spelled = []
     for param, layer in _params(module):
-        tensors = {name.format(body=body, layer=layer): shape for name, shape in param.source.tensors}
-        types = _INTEGERS if param.get_value().dtype == np.int32 else _FLOATS
-        expected |= {name: (shape, types) for name, shape in tensors.items()}
-        loads.append(Load(param, files, list(tensors)))
-    _check(expected, files, naming.unused)
+        spellings = [_filled(spelling, body, layer) for spelling in param.source.spellings]
+        found = (spelling for spelling in spellings if any(name in tensors.shapes for name, _ in spelling))
+        spelled.append((param, next(found, spellings[0])))
+    tensors = _quantised_as_asked(spelled, tensors)
+    loads = [Load(param, tensors, spelling) for param, spelling in spelled]
+    _check(loads, tensors, naming.unused)
     return loads
 
 
-def load_weights(loads: list[Load], device: jax.Device, progress: Progress) -> None:
-    for param, files, names in loads:
-        _place(param, [files.read(name) for name in names], device, progress)
+def plan_random_loads(module: nnx.Module, seed: int) -> list[Load]:
+    loads, noise = [], dummy.draw_noise(seed)
+    for param, layer in _params(module):
+        source, dtype = param.source, param.get_value().dtype
+        mean, spread = source.dummy_mean, dummy.QUANTISED_SPREAD if dtype.itemsize == 1 else dummy.SPREAD
+        if source.scaling:
+            mean = dummy.SPREAD / dummy.QUANTISED_SPREAD
+            spread = mean / 10
+        spelling = _filled(source.spellings[0], "", layer)
+        kinds = {name: (shape, dtype.name, mean, spread) for name, shape in source.stored(spelling).items()}
+        loads.append(Load(param, dummy.RandomTensors(kinds, noise), spelling))
+    return loads
 
 
-def randomise_weights(model: nnx.Module, seed: int, device: jax.Device, progress: Progress) -> None:
-    rng = np.random.default_rng(seed)
-    # Drawing billions of numbers takes minutes. Repeating a run of prime length leaves no two rows alike.
-    noise = 0.02 * rng.standard_normal(1_000_003, np.float32)
-    for param, _ in _params(model):
-        shape = param.source.joined_shape
-        run = np.roll(noise, rng.integers(len(noise)))[: np.prod(shape)] + param.source.dummy_mean
-        _place(param, [np.resize(run.astype(param.get_value().dtype), shape)], device, progress)
+def load_weights(loads: list[Load], mesh: Mesh, progress: Progress) -> None:
+    """Reads only what this process's devices hold, and each share once."""
+    own = {number: device for number, device in enumerate(mesh.devices.flat) if device in mesh.local_devices}
+    with ThreadPoolExecutor(_READERS) as readers:
+        for load in loads:
+            source = load.param.source
+            holders: dict[object, dict[int, jax.Device]] = defaultdict(dict)
+            for number, device in own.items():
+                holders[source.share_of(number)][number] = device
+            placed = readers.map(functools.partial(_place, load), holders.values())
+            shards = [shard for copies in placed for shard in copies]
+            sharding = NamedSharding(mesh, source.spec)
+            load.param.set_value(
+                jax.make_array_from_single_device_arrays(source.global_shape, sharding, shards)
+            )
+            progress(weight_bytes(load.param))
+
+
+def _place(load: Load, devices: dict[int, jax.Device]) -> list[jax.Array]:
+    share = load.param.source.read(load.tensors, load.spelling, min(devices), load.param.get_value().dtype)
+    # Waiting keeps one weight in host memory at a time, however far reading could run ahead.
+    return [jax.device_put(share, device).block_until_ready() for device in devices.values()]
 
 
 def _params(model: nnx.Module) -> list[tuple[nnx.Param, int | None]]:
@@ -88,25 +112,44 @@ def _params(model: nnx.Module) -> list[tuple[nnx.Param, int | None]]:
     ]
 
 
-def _place(param: nnx.Param, parts: list[np.ndarray], device: jax.Device, progress: Progress) -> None:
-    array = param.source.assemble(parts, param.get_value().dtype)
-    # Waiting keeps one weight in host memory at a time, however far reading could run ahead.
-    param.set_value(jax.device_put(array, device).block_until_ready())
-    progress(array.nbytes)
+def _filled(spelling: Spelling, body: str, layer: int | None) -> Spelling:
+    return tuple((name.format(body=body, layer=layer), extents) for name, extents in spelling)
 
 
-def _check(expected: _Expected, files: TensorFiles, unused: str) -> None:
-    if missing := expected.keys() - files.shapes.keys():
+def _quantised_as_asked(spelled: list[tuple[nnx.Param, Spelling]], tensors: Tensors) -> Tensors:
+    wanted: dict[Quantisation, list[str]] = defaultdict(list)
+    for param, spelling in spelled:
+        if (scaling := param.source.scaling) and not scaling.quantisation.stored:
+            wanted[scaling.quantisation] += [n for n, _ in spelling if tensors.dtypes.get(n) in _FLOATS]
+    for quantisation, names in wanted.items():
+        tensors = Quantising(tensors, names, quantisation.dtype, quantisation.block)
+    return tensors
+
+
+def _check(loads: list[Load], tensors: Tensors, unused: str) -> None:
+    expected = {
+        name: (shape, _stored_types(param.get_value().dtype))
+        for param, _, spelling in loads
+        for name, shape in param.source.stored(spelling).items()
+    }
+    if missing := expected.keys() - tensors.shapes.keys():
         raise ValueError(f"The checkpoint lacks {_listed(missing)}.")
-    if extra := [name for name in files.shapes if name not in expected and not re.fullmatch(unused, name)]:
+    if extra := [name for name in tensors.shapes if name not in expected and not re.fullmatch(unused, name)]:
         raise ValueError(f"The checkpoint has {_listed(extra)}, which its config.json gives no place to.")
     for name, (shape, types) in expected.items():
-        if files.shapes[name] != shape:
+        if tensors.shapes[name] != shape:
             raise ValueError(
-                f"The tensor {name} has shape {files.shapes[name]}, but config.json implies {shape}."
+                f"The tensor {name} has shape {tensors.shapes[name]}, but config.json implies {shape}."
             )
-        if files.dtypes[name] not in types:
-            raise ValueError(f"The tensor {name} is stored as {files.dtypes[name]}, which is not supported.")
+        if tensors.dtypes[name] not in types:
+            raise ValueError(
+                f"The tensor {name} is stored as {tensors.dtypes[name]}, but config.json implies "
+                f"{' or '.join(types)}."
+            )
+
+
+def _stored_types(dtype: np.dtype) -> tuple[str, ...]:
+    return (dtype.name,) if dtype.itemsize == 1 else _INTEGERS if dtype == np.int32 else _FLOATS
 
 
 def _listed(names: Iterable[str], most: int = 5) -> str:

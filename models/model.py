@@ -8,6 +8,8 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import Batch, Cache, Pools
+from hybridserve.models.layers.linear import matmul_ops
+from hybridserve.models.sharding import Layout
 from hybridserve.pallas_kernels.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.rows import Windows
 
@@ -21,6 +23,10 @@ class Model(nnx.Module):
         """With `sidecar`, the drafter's pages have a table of their own."""
         self.target, self.drafter = target, drafter
         self.drafts, self.sidecar = drafts, sidecar
+
+    @property
+    def layout(self) -> Layout:
+        return self.target.embedding.layout
 
     def caches(self) -> list[dict[str, Cache]]:
         return self.target.caches() + (self.drafter.caches() if self.drafter else [])
@@ -36,7 +42,7 @@ class Model(nnx.Module):
         return 0 if layer < len(self.target.blocks) else self.draft_group
 
     def ops(self) -> list[Use]:
-        return [*self.target.ops(), *(self.drafter.ops() if self.drafter else ())]
+        return [*self.target.ops(), *(self.drafter.ops() if self.drafter else ()), *matmul_ops(self)]
 
     def __call__(
         self, pools: Pools, batch: Batch, draft_owners: Int[Array, "R"]

@@ -1,40 +1,151 @@
-"""Weights that know their place in a checkpoint, so that a model exists before any is loaded."""
+"""Weights that know their place in a checkpoint and on a mesh, so that a model exists before any is loaded.
+
+A weight's global array is its devices' shares end to end. Fused projections are therefore interleaved in
+it, and repeated heads are there several times.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec
+
+from hybridserve.models.quantisation import Quantisation, scale_name, scale_shape
+from hybridserve.models.sharding import Extent, Layout, axes_in, whole_size
+from hybridserve.models.tensors import Index, Tensors
+
+type Spelling = tuple[tuple[str, tuple[Extent, ...]], ...]
+"""Tensors' names and shapes. `{body}` and `{layer}` in a name are filled in when loading."""
+
+_LARGEST_STEP = 128
+
+
+class Scaling(NamedTuple):
+    quantisation: Quantisation
+    step: tuple[int, int]
+    """The block on the device. It is smaller than the stored one where a share begins or ends inside that."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """The checkpoint's tensors that make one weight, joined along their first axis."""
+    """The checkpoint's tensors that make one weight."""
 
-    tensors: tuple[tuple[str, tuple[int, ...]], ...]
-    """Names and shapes. `{body}` and `{layer}` in a name are filled in when loading."""
-    rearrange: Callable[[np.ndarray], np.ndarray] | None = None
+    spellings: tuple[Spelling, ...]
+    """The ways in which checkpoints store it."""
+    layout: Layout
+    joined: int = 0
+    """The dimension along which the tensors are joined."""
+    order: tuple[int, ...] | None = None
+    """The stored dimensions as the weight has them. Those left out have size 1."""
+    scaling: Scaling | None = None
+    """If given, the weight holds the tensors' scales."""
     dummy_mean: float = 0.0
     """Where random weights are centred."""
 
-    @property
-    def joined_shape(self) -> tuple[int, ...]:
-        return sum(shape[0] for _, shape in self.tensors), *self.tensors[0][1][1:]
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        """On one device."""
+        return self._ordered(self._stored_shape)
 
-    def assemble(self, parts: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
-        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=dtype, casting="unsafe")
-        return np.ascontiguousarray(self.rearrange(joined) if self.rearrange else joined, dtype)
+    @functools.cached_property
+    def spec(self) -> PartitionSpec:
+        axes = map(axes_in, self._ordered(self.spellings[0][0][1]))
+        return PartitionSpec(*((self.layout.mesh_axes(own[0].name) or None) if own else None for own in axes))
+
+    @property
+    def global_shape(self) -> tuple[int, ...]:
+        axes = map(axes_in, self._ordered(self.spellings[0][0][1]))
+        return tuple(
+            n * self.layout.shares(a[0].name) if a else n for n, a in zip(self.shape, axes, strict=True)
+        )
+
+    def scales(self, quantisation: Quantisation) -> "Source":
+        """The source of this weight's scales."""
+        indices = [index for _, index in self._reads(self.spellings[0], device=0)]
+        height, width = (
+            math.gcd(_LARGEST_STEP, quantisation.block[at], *(len(index[at]) for index in indices))
+            for at in (-2, -1)
+        )
+        return dataclasses.replace(self, scaling=Scaling(quantisation, (height, width)))
+
+    def stored(self, spelling: Spelling) -> dict[str, tuple[int, ...]]:
+        """The names and shapes that a checkpoint must have."""
+        shapes = {name: tuple(map(whole_size, extents)) for name, extents in spelling}
+        if self.scaling is None:
+            return shapes
+        block = self.scaling.quantisation.block
+        return {scale_name(name): scale_shape(shape, block) for name, shape in shapes.items()}
+
+    def share_of(self, device: int) -> tuple[Index, ...]:
+        """Equal for devices that hold the same numbers."""
+        return tuple(index for _, index in self._reads(self.spellings[0], device))
+
+    def read(self, tensors: Tensors, spelling: Spelling, device: int, dtype: np.dtype) -> np.ndarray:
+        """One device's share, from its slices alone."""
+        read = self._read_scales if self.scaling else lambda tensors, *piece: tensors.read(*piece)
+        share, start = np.zeros(self._stored_shape, dtype), 0
+        for name, index in self._reads(spelling, device):
+            piece = read(tensors, name, index)
+            place = [slice(n) for n in piece.shape]
+            place[self.joined] = slice(start, start := start + piece.shape[self.joined])
+            share[tuple(place)] = piece
+        if self.order is None:
+            return share
+        return np.moveaxis(share, self.order, range(len(self.order))).reshape(self.shape)
+
+    def _reads(self, spelling: Spelling, device: int) -> list[tuple[str, Index]]:
+        reads = []
+        for name, extents in spelling:
+            spans = [self.layout.spans(extent, device) for extent in extents]
+            for span in spans[self.joined]:
+                reads.append((name, tuple(span if at == self.joined else s[0] for at, s in enumerate(spans))))
+        return reads
+
+    def _read_scales(self, tensors: Tensors, name: str, index: Index) -> np.ndarray:
+        assert self.scaling
+        pairs = zip(index[-2:], self.scaling.step, self.scaling.quantisation.block, strict=True)
+        rows, columns = (np.array(span[::step]) // block for span, step, block in pairs)
+        cover = (range(blocks[0], blocks[-1] + 1) for blocks in (rows, columns))
+        stored = tensors.read(scale_name(name), (*index[:-2], *cover))
+        return stored[..., rows[:, None] - rows[0], columns - columns[0]]
+
+    @property
+    def _stored_shape(self) -> list[int]:
+        shapes = [[self.layout.size(extent) for extent in extents] for _, extents in self.spellings[0]]
+        shape = shapes[0]
+        shape[self.joined] = sum(own[self.joined] for own in shapes)
+        return list(scale_shape(tuple(shape), self.scaling.step)) if self.scaling else shape
+
+    def _ordered[Item](self, items: Sequence[Item]) -> tuple[Item, ...]:
+        return tuple(items) if self.order is None else tuple(items[at] for at in self.order)
 
 
 def weight(
-    tensors: Mapping[str, tuple[int, ...]],
+    tensors: Mapping[str, tuple[Extent, ...]],
     dtype: str,
+    layout: Layout = Layout(),  # noqa: B008  (frozen)
     *,
-    rearrange: Callable[[np.ndarray], np.ndarray] | None = None,
+    order: tuple[int, ...] | None = None,
     dummy_mean: float = 0.0,
 ) -> nnx.Param:
+    return weight_from(Source((tuple(tensors.items()),), layout, order=order, dummy_mean=dummy_mean), dtype)
+
+
+def weight_from(source: Source, dtype: str) -> nnx.Param:
     """A parameter that holds only its shape and its source."""
-    source = Source(tuple(tensors.items()), rearrange, dummy_mean)
-    shape = rearrange(np.empty(source.joined_shape)).shape if rearrange else source.joined_shape
-    return nnx.Param(jax.ShapeDtypeStruct(shape, dtype), source=source)
+    return nnx.Param(jax.ShapeDtypeStruct(source.global_shape, dtype), source=source)
+
+
+def weights_of(module: nnx.Module | nnx.Param) -> list[nnx.Param]:
+    """In the order of the module's leaves."""
+    return jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Param))
+
+
+def weight_bytes(module: nnx.Module | nnx.Param) -> int:
+    """On one device."""
+    return sum(math.prod(w.source.shape) * w.get_value().dtype.itemsize for w in weights_of(module))

@@ -17,8 +17,9 @@ from hybridserve import LLM
 from hybridserve.evals.engine_bench import DECODE_CONTEXT, TOKEN_IDS
 from hybridserve.evals.presets import model_or_preset
 from hybridserve.evals.speculation_bench import pace_of
-from hybridserve.models.layers.basic import Linear
+from hybridserve.models.layers.linear import Linear
 from hybridserve.models.model import Model
+from hybridserve.pallas_kernels.xla_support import product
 
 PROMPT = list(TOKEN_IDS[:DECODE_CONTEXT])
 
@@ -32,10 +33,8 @@ def step_seconds(llm: LLM, tokens: int) -> float:
 def read_draft_weights(model: Model, scale: jax.Array) -> list[jax.Array]:
     """One row through each of the head's matrices, and through the output head."""
     layers = [node for _, node in nnx.iter_graph(model.drafter) if isinstance(node, Linear)]
-    layers.append(model.target.head or model.target.embedding)
-    return [
-        layer.in_float32(jnp.full((1, layer.kernel.shape[1]), scale, layer.kernel.dtype)) for layer in layers
-    ]
+    matrices = [layer.kernel[...] for layer in (*layers, model.target.head or model.target.embedding)]
+    return [product("ti,oi->to", jnp.full((1, m.shape[1]), scale, m.dtype), m) for m in matrices]
 
 
 def read_seconds(model: Model, calls: int) -> float:

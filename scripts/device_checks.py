@@ -23,7 +23,7 @@ from hybridserve.pallas_kernels import examples
 from hybridserve.pallas_kernels.check import TOLERANCE, compare
 from hybridserve.pallas_kernels.dispatch import Choice, choose_kernels
 from hybridserve.pallas_kernels.op import Backend
-from hybridserve.runner.build import abstract_model
+from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.device import claim_device
 from tests import recorded
 from tests.pallas_kernels.cases import SCENARIOS

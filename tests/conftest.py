@@ -13,6 +13,7 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
 # Compiling is nearly all of the tests' time. Unoptimised code halves it, and a store on disk lets
 # test processes share it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".cache" / "programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 

@@ -1,7 +1,8 @@
 """Engines for tests, which share one runner per model, and so its compiled programs.
 
 The runner's pools keep whatever earlier tests left in them, which no answer may depend on. A name may add
-a drafter to its model, as in "qwen3_5+mtp2" or "recall+mtp1_sidecar".
+a drafter to its model, as in "qwen3_5+mtp2" or "recall+mtp1_sidecar", and then a mesh: "@4x2" is 4
+data-parallel ranks of 2 devices, and "@4x2ep" deals whole experts out to all 8.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from hybridserve.engine import startup
 from hybridserve.models.checkpoint import locate
 from hybridserve.options import EngineOptions
 from hybridserve.runner.build import build_runner
-from tests.recorded import MODELS, answer_of, assert_answers, greedy, ids
+from tests.recorded import MODELS, answer_of, assert_answers, greedy, ids, model_in
 from tests.references.eagle3_heads import write_head
 
 STEP_TOKENS, SEATS, BLOCK = 64, 4, 16
@@ -37,7 +38,7 @@ BUSY = "qwen3_5", "qwen3_5+mtp2", "recall", "recall+mtp1"
 
 def on_worker_of(name):
     """Keeps a model's tests in one process, with or without a drafter."""
-    return pytest.mark.xdist_group(name.partition("+")[0])
+    return pytest.mark.xdist_group(model_in(name))
 
 
 def for_models(*names):
@@ -55,6 +56,10 @@ def eagle_head(model, layout):
 
 
 def options_for(name):
+    if "@" in name:
+        name, data, tensor, experts = re.fullmatch(r"(.*)@(\d)x(\d)(ep)?", name).groups()
+        mesh = {"data_parallel_size": int(data), "tensor_parallel_size": int(tensor)}
+        return options_for(name) | mesh | {"enable_expert_parallel": bool(experts)}
     model, _, drafter = name.partition("+")
     if not drafter:
         return {"model": MODELS[model], **SMALL}
@@ -106,17 +111,18 @@ def close_all():
     while _open:
         llm = _open.pop()
         llm.close()
-        llm._engine.coordinator.check_invariants()
-        assert all(group.pool.available == group.pool.size for group in llm._engine.coordinator.groups)
+        for coordinator in llm._engine.coordinators:
+            coordinator.check_invariants()
+            assert all(group.pool.available == group.pool.size for group in coordinator.groups)
 
 
 def fill_pools_with_nan(llm):
     runner = llm._engine.runner
     pools = jax.tree.map(
         lambda pool: jnp.full_like(pool, jnp.nan) if jnp.issubdtype(pool.dtype, jnp.floating) else pool,
-        runner.state.pools,
+        runner.executor.state.pools,
     )
-    runner.state = runner.state._replace(pools=pools)
+    runner.executor.state = runner.executor.state._replace(pools=pools)
 
 
 def random_tokens(length, seed):
@@ -126,7 +132,7 @@ def random_tokens(length, seed):
 def assert_equal_cold(name, outputs, params=greedy):
     """Compares with each request run alone, uncached and undrafted. It ends the engines made so far."""
     close_all()
-    cold = engine(name.partition("+")[0], enable_prefix_caching=False)
+    cold = engine(model_in(name), enable_prefix_caching=False)
     for output in outputs:
         (alone,) = cold.generate(ids(output.prompt_token_ids), params(len(output.outputs[0].token_ids)))
         assert alone.num_cached_tokens == 0

@@ -1,17 +1,23 @@
 """Transformers' recorded answers, and how to hold an engine to them. Needs no test framework."""
 
 import json
+import re
 from pathlib import Path
 
 from hybridserve import SamplingParams
 
 FIXTURES = Path(__file__).parent / "fixtures"
-MODELS = {"qwen3_5": str(FIXTURES / "qwen3_5"), "llama": str(FIXTURES / "llama"), "recall": "demo"}
+MODELS = {name: str(FIXTURES / name) for name in ("qwen3_5", "qwen3_5_moe", "llama")} | {"recall": "demo"}
 LOGPROB_TOLERANCE = 1e-3
 
 
+def model_in(name):
+    """An engine's name may add a drafter and a mesh to its model's."""
+    return re.split("[+@]", name)[0]
+
+
 def cases(name):
-    return json.loads((FIXTURES / name.partition("+")[0] / "expected.json").read_text())
+    return json.loads((FIXTURES / model_in(name) / "expected.json").read_text())
 
 
 def ids(tokens, **fields):

@@ -26,7 +26,7 @@ def doctor(
     from hybridserve.engine.startup import open_model
     from hybridserve.evals.machine import describe_machine
     from hybridserve.pallas_kernels.dispatch import choose_kernels
-    from hybridserve.runner.build import abstract_model
+    from hybridserve.runner.assembly import abstract_model
     from hybridserve.runner.device import claim_device
     from hybridserve.runner.kernel_checks import problem_with
 

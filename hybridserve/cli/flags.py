@@ -79,7 +79,7 @@ def json_object(name: str, text: str | None) -> dict[str, Any] | None:
 
 
 def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
-    choices = field.metadata["choices"]
+    choices = [choice for choice in field.metadata["choices"] if choice is not None]
     option = typer.Option(help=field.metadata["help"], metavar="|".join(map(str, choices)) or None)
     kind: Any = _FLAG_TYPES[field.name] | None if field.name in _FLAG_TYPES else field.type
     annotation = Annotated[kind, option]

@@ -12,6 +12,10 @@ _MODEL = "MODEL"
 _ALIASES = {
     **dict.fromkeys(("--model", "--model-path"), _MODEL),
     **dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"),
+    **dict.fromkeys(("-dp", "--dp", "--dp-size"), "--data-parallel-size"),
+    "-ep": "--enable-expert-parallel",
+    "-q": "--quantization",
+    "--mamba-ssm-dtype": "--mamba-ssm-cache-dtype",
     "-sc": "--speculative-config",
     "--speculative-algo": "--speculative-algorithm",
     "--speculative-draft-model": "--speculative-draft-model-path",
@@ -31,6 +35,7 @@ _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "f
 _VALUE_ALIASES = {
     "--dtype": _DTYPES,
     "--kv-cache-dtype": _DTYPES,
+    "--mamba-ssm-cache-dtype": _DTYPES,
     "--tool-call-parser": {"qwen": "hermes", "qwen25": "hermes"},
     "--reasoning-parser": {"qwen3-thinking": "qwen3"},
 }
@@ -44,7 +49,6 @@ _ALWAYS_ON = (
 )
 _ONLY_VALUE = {
     **dict.fromkeys(("--pipeline-parallel-size", "-pp", "--pp-size"), "1"),
-    **dict.fromkeys(("--data-parallel-size", "-dp", "--dp", "--dp-size"), "1"),
     "--generation-config": "auto",
     "--grammar-backend": "llguidance",
     "--schedule-policy": "fcfs",
@@ -53,14 +57,14 @@ _ONLY_VALUE = {
 
 # Where the nearest flag in meaning is not the nearest in spelling.
 _NEAREST = {
-    **dict.fromkeys(("--quantization", "-q", "--mamba-ssm-dtype", "--mamba-ssm-cache-dtype"), "--dtype"),
     **dict.fromkeys(("--enforce-eager", "--disable-cuda-graph", "--compilation-config"), "--kernels"),
     **dict.fromkeys(("--attention-backend", "--device"), "--kernels"),
     **dict.fromkeys(("--max-total-tokens", "--num-gpu-blocks-override"), "--kv-cache-memory-bytes"),
     **dict.fromkeys(("--swap-space", "--cpu-offload-gb"), "--kv-cache-memory-bytes"),
     **dict.fromkeys(("--mamba-full-memory-ratio", "--max-mamba-cache-size"), "--state-memory-fraction"),
     **dict.fromkeys(("--mamba-scheduler-strategy", "--mamba-block-size"), "--mamba-cache-mode"),
-    **dict.fromkeys(("--enable-expert-parallel", "--ep-size"), "--tensor-parallel-size"),
+    **dict.fromkeys(("--ep-size", "--ep", "--expert-parallel-size"), "--enable-expert-parallel"),
+    "--enable-dp-attention": "--data-parallel-size",
     **dict.fromkeys(("--log-level", "--uvicorn-log-level", "--log-requests"), "--access-log"),
     **dict.fromkeys(("--tokenizer", "--tokenizer-path", "--revision"), _MODEL),
     **dict.fromkeys(("--enable-hierarchical-cache", "--hicache-size"), "--enable-prefix-caching"),

@@ -1,49 +1,57 @@
 """The step loop, which keeps the device one step ahead of the host."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tokenizers import Tokenizer
 
-from hybridserve import console
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.cache.marks import Mark
 from hybridserve.cache.tree import Namespace
 from hybridserve.engine.guide import Guide
 from hybridserve.engine.request import Progress, Request
+from hybridserve.engine.routing import choose_rank
 from hybridserve.engine.scheduler import Scheduler, Step
 from hybridserve.engine.sequence import Sequence
 from hybridserve.engine.text import ReplyText
 from hybridserve.outputs import RequestOutput, Stats
-from hybridserve.runner.runner import Launched, Runner
+from hybridserve.runner.launched import Launched
+from hybridserve.runner.plan import IDLE
+from hybridserve.runner.runner import Runner
 
-_COMPILER_THREADS = 8
+type _InFlight = tuple[list[Step | None], Launched]
 
 
 class Engine:
-    """Not thread-safe: `EngineThread` is its only caller."""
+    """Not thread-safe: `EngineThread` is its only caller.
 
-    def __init__(self, runner: Runner, coordinator: Coordinator, tokenizer: Tokenizer | None) -> None:
-        self.runner, self.coordinator = runner, coordinator
-        self.scheduler = Scheduler(
-            coordinator, runner.sizes.buckets.max_rows, runner.sizes.buckets.max_tokens
-        )
+    Each data-parallel rank has a scheduler and a coordinator of its own, and all of them step together.
+    """
+
+    def __init__(self, runner: Runner, coordinators: list[Coordinator], tokenizer: Tokenizer | None) -> None:
+        self.runner, self.coordinators, buckets = runner, coordinators, runner.sizes.buckets
+        self.schedulers = [Scheduler(own, buckets.max_rows, buckets.max_tokens) for own in coordinators]
         self._tokenizer = tokenizer
-        self._requests: dict[str, Progress] = {}
-        self._in_flight: tuple[Step, Launched] | None = None
+        self._requests: dict[str, tuple[Progress, Scheduler]] = {}
+        self._in_flight: _InFlight | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return any(scheduler.has_work for scheduler in self.schedulers)
 
     def add(self, request: Request) -> None:
         sequences = [self._sequence(request, sample) for sample in range(request.params.n)]
-        self._requests[request.id] = Progress(request, sequences, self._tokenizer)
+        scheduler = choose_rank(self.schedulers, sequences[0])
+        self._requests[request.id] = Progress(request, sequences, self._tokenizer), scheduler
         for sequence in sequences:
-            self.scheduler.add(sequence)
+            scheduler.add(sequence)
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Returns the request's last output, or None if it has finished already."""
-        if (progress := self._requests.pop(request_id, None)) is None:
+        if request_id not in self._requests:
             return None
+        progress, scheduler = self._requests.pop(request_id)
         for sequence in progress.sequences:
-            self.scheduler.abort(sequence)
+            scheduler.abort(sequence)
         return progress.output()
 
     def step(self) -> list[RequestOutput]:
@@ -51,44 +59,40 @@ class Engine:
 
         A guided row's masks depend on that step's tokens, so they are made while the forward pass runs.
         """
-        step, previous, self._in_flight = self.scheduler.schedule(), self._in_flight, None
-        if step is None:
+        steps = [scheduler.schedule() for scheduler in self.schedulers]
+        previous, self._in_flight = self._in_flight, None
+        if not any(steps):
             return self._complete(previous)
-        forwarded = self.runner.launch(step.plan)
-        guided = [
-            s for s, advance in step.rows if s.guide and s.guide.active and advance.end >= s.prefill_end
+        plans = [step.plan if step else IDLE for step in steps]
+        forwarded = self.runner.launch(plans)
+        guided = [_guided(step) if step else [] for step in steps]
+        outputs = self._complete(previous) if any(guided) else []
+        masks = [
+            {s.seat: s.guide.masks(s.drafts) for s in own if s.guide and not s.finish_reason}
+            for own in guided
         ]
-        outputs = self._complete(previous) if guided else []
-        masks = {s.seat: s.guide.masks(s.drafts) for s in guided if s.guide and not s.finish_reason}
-        self._in_flight = step, self.runner.finish(step.plan, forwarded, masks)
-        return outputs if guided else self._complete(previous)
+        self._in_flight = steps, self.runner.finish(plans, forwarded, masks)
+        return outputs if any(guided) else self._complete(previous)
 
     def stats(self) -> Stats:
-        return dataclasses.replace(self.scheduler.stats, compilations=self.runner.compiler.compilations)
+        by_field = zip(*(dataclasses.astuple(scheduler.stats) for scheduler in self.schedulers), strict=True)
+        return dataclasses.replace(Stats(*map(sum, by_field)), compilations=self.runner.compiler.compilations)
 
     def warm_up(self) -> None:
-        programs = self.runner.compiler.everything()
-        pool = ThreadPoolExecutor(_COMPILER_THREADS)
-        try:
-            with console.progress("Compiling", len(programs)) as bar:
-                for compiled in as_completed([pool.submit(program) for program in programs]):
-                    compiled.result()
-                    bar.update()
-        finally:
-            pool.shutdown(cancel_futures=True)  # after Ctrl-C or an error, the rest are not wanted
+        self.runner.warm_up()
 
-    def _complete(self, in_flight: tuple[Step, Launched] | None) -> list[RequestOutput]:
+    def reset_prefix_cache(self) -> None:
+        for coordinator in self.coordinators:
+            coordinator.reset()
+
+    def _complete(self, in_flight: _InFlight | None) -> list[RequestOutput]:
         if in_flight is None:
             return []
-        step, launched = in_flight
-        advanced = self.scheduler.complete(step, launched.result())
-        if guided := [sequence for sequence in advanced if sequence.guide and sequence.guide.active]:
-            drafts = launched.next_drafts()
-            for sequence in guided:
-                sequence.drafts = drafts.get(sequence.seat, [])
+        steps, launched = in_flight
+        advanced = [s for rank, step in enumerate(steps) if step for s in self._advance(rank, step, launched)]
         outputs = []
         for request_id in dict.fromkeys(sequence.request_id for sequence in advanced):
-            progress = self._requests[request_id]
+            progress, _ = self._requests[request_id]
             progress.note_token()
             if progress.finished:
                 del self._requests[request_id]
@@ -96,10 +100,18 @@ class Engine:
                 outputs.append(progress.output())
         return outputs
 
+    def _advance(self, rank: int, step: Step, launched: Launched) -> list[Sequence]:
+        advanced = self.schedulers[rank].complete(step, launched.result(rank))
+        if guided := [sequence for sequence in advanced if sequence.guide and sequence.guide.active]:
+            drafts = launched.next_drafts(rank)
+            for sequence in guided:
+                sequence.drafts = drafts.get(sequence.seat, [])
+        return advanced
+
     def _sequence(self, request: Request, sample: int) -> Sequence:
         scores_prompt = sample == 0 and request.params.prompt_logprobs is not None
         first_scored = request.params.first_scored
-        marks = self.coordinator.marks_for(len(request.tokens), request.landmarks)
+        marks = self.coordinators[0].marks_for(len(request.tokens), request.landmarks)
         if scores_prompt and first_scored < len(request.tokens):
             marks.add(first_scored - 1, Mark.SHARED)  # other continuations of this context resume there
         return Sequence(
@@ -113,3 +125,8 @@ class Engine:
             first_scored=first_scored,
             guide=Guide(request.rules) if request.rules else None,
         )
+
+
+def _guided(step: Step) -> list[Sequence]:
+    """Those that sample in this step under a mask."""
+    return [s for s, advance in step.rows if s.guide and s.guide.active and advance.end >= s.prefill_end]

@@ -24,7 +24,9 @@ class Gauges(NamedTuple):
 def read_gauges(engine: Engine) -> Gauges:
     """Reads only lengths and integers, which is safe in the middle of a step, and so never waits for one."""
     pools = {}
-    for group in engine.coordinator.groups:
-        size, available, free = group.pool.size, group.pool.available, group.pool.free
-        pools[group.name] = PoolUse(size, size - available, max(available - free, 0))
-    return Gauges(len(engine.scheduler.running), len(engine.scheduler.waiting), pools)
+    for groups in zip(*(coordinator.groups for coordinator in engine.coordinators), strict=True):
+        by_rank = [(group.pool.size, group.pool.available, group.pool.free) for group in groups]
+        size, available, free = map(sum, zip(*by_rank, strict=True))
+        pools[groups[0].name] = PoolUse(size, size - available, max(available - free, 0))
+    ranks = engine.schedulers
+    return Gauges(sum(len(rank.running) for rank in ranks), sum(len(rank.waiting) for rank in ranks), pools)

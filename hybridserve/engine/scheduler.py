@@ -39,6 +39,10 @@ class Scheduler:
         busy = self.waiting or self.running or self._steps_in_flight
         return bool(busy or (recurrent and recurrent.commits))
 
+    @property
+    def load(self) -> int:
+        return len(self.waiting) + len(self.running)
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 

@@ -16,7 +16,8 @@ from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.parsers import choose_format
-from hybridserve.runner.build import abstract_model, build_runner
+from hybridserve.runner.assembly import abstract_model
+from hybridserve.runner.build import build_runner
 
 
 def open_model(
@@ -55,7 +56,9 @@ def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine
         backs_off=runner.model.has_cache("seat"),
     )
     mode = cast(SnapshotMode, options.mamba_cache_mode)
-    coordinator = Coordinator(layout, enabled=options.enable_prefix_caching, mode=mode)
+    ranks = range(runner.model.layout.data)
+    coordinators = [Coordinator(layout, enabled=options.enable_prefix_caching, mode=mode) for _ in ranks]
+    coordinator = coordinators[0]
     if options.enable_prefix_caching and coordinator.off_because:
         log.warning(f"Prefix caching is on, but {coordinator.off_because}.")
     if layout.longest_sequence < sizes.max_length:
@@ -63,7 +66,7 @@ def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine
             f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
         )
 
-    engine = Engine(runner, coordinator, tokenizer.backend_tokenizer if tokenizer else None)
+    engine = Engine(runner, coordinators, tokenizer.backend_tokenizer if tokenizer else None)
     if runner.device.platform != "cpu":
         engine.warm_up()
     intake = Intake(

@@ -77,13 +77,13 @@ class EngineThread:
 
     def _close(self) -> None:
         self._abort(list(self._listeners), None)
-        while not self._failure and self.engine.scheduler.has_work:
+        while not self._failure and self.engine.has_work:
             self.engine.step()
         self._failure = self._failure or RuntimeError("it was closed")
         self.engine.runner.close()
 
     def _step_soon(self) -> None:
-        self._stepping = self.engine.scheduler.has_work and not self._failure
+        self._stepping = self.engine.has_work and not self._failure
         if self._stepping:
             try:
                 self._executor.submit(self._step)

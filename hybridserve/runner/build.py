@@ -9,16 +9,16 @@ import jax
 from hybridserve import console
 from hybridserve.console import log
 from hybridserve.models import loading
-from hybridserve.models.checkpoint import TensorFiles
-from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.decoder import Decoder
+from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
+from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
 from hybridserve.runner import memory
+from hybridserve.runner.assembly import plan_model
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.device import cache_folder, claim_device, memory_of
-from hybridserve.runner.drafting import plan_drafter
+from hybridserve.runner.device import cache_folder, claim_mesh, memory_of
+from hybridserve.runner.executor import Executor
 from hybridserve.runner.kernel_checks import remembered_problem
 from hybridserve.runner.packing import Buckets
 from hybridserve.runner.runner import Runner
@@ -26,44 +26,24 @@ from hybridserve.runner.runner import Runner
 
 def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> Runner:
     """All that can be refused is refused before any weight is read."""
-    device = claim_device(options.gpu_memory_utilization)
     dummy = options.load_format == "dummy"
-    model, loads = _plan_model(config, options, None if dummy else folder)
-    sizes = plan_sizes(model, config, options, device)
+    model, loads = plan_model(config, options, None if dummy else folder)
+    mesh = claim_mesh(model.layout, options.gpu_memory_utilization)
+    device = mesh.local_devices[0]
+    sizes = plan_sizes(model, config, options, mesh.local_devices)
     verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
     kernels = choose_kernels(model.ops(), options.kernels, device, verify)
-    with console.progress("Loading weights", loading.weight_bytes(model), unit="B", unit_scale=True) as bar:
-        if dummy:
-            loading.randomise_weights(model, options.seed, device, bar.update)
-        else:
-            loading.load_weights(loads, device, bar.update)
+    with console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True) as bar:
+        loading.load_weights(
+            loading.plan_random_loads(model, options.seed) if dummy else loads, mesh, bar.update
+        )
     _announce(model, config, sizes, kernels, device)
-    return Runner(model, sizes, kernels, device)
+    return Runner(Executor(model, sizes, kernels, mesh))
 
 
-def abstract_model(config: ModelConfig, options: EngineOptions) -> Model:
-    return _plan_model(config, options, None)[0]
-
-
-def _plan_model(
-    config: ModelConfig, options: EngineOptions, folder: Path | None
-) -> tuple[Model, list[loading.Load]]:
-    """The model with shapes for weights and, if there is a folder, where each weight comes from."""
-    dtype = config.dtype if options.dtype == "auto" else options.dtype
-    if dtype not in ("bfloat16", "float16", "float32"):
-        raise ValueError(f"config.json gives the dtype {dtype!r}, which is not supported; set dtype.")
-    kv_dtype = dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
-    formats = Formats(dtype, kv_dtype, options.block_size, options.window)
-    target = Decoder(config, formats)
-    loads = loading.plan_loads(target, loading.naming_of(config), TensorFiles(folder)) if folder else []
-    if (speculation := options.speculation) is None:
-        return Model(target), loads
-    drafter, draft_loads = plan_drafter(speculation, config, formats, folder)
-    return Model(target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar), loads + draft_loads
-
-
-def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, device: jax.Device) -> Sizes:
-    on_cpu = device.platform == "cpu"
+def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, devices: list[jax.Device]) -> Sizes:
+    """Of one rank. `devices` are this process's."""
+    on_cpu = devices[0].platform == "cpu"
     max_length = options.max_model_len or config.context_length
     if max_length > config.context_length:
         raise ValueError(
@@ -76,16 +56,19 @@ def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, device
 
     units = memory.unit_bytes(model)
     if on_cpu:
-        budget = _cpu_budget(model, units, options)
+        budget = _cpu_budget(model, units, options, len(devices))
     else:
-        budget = _accelerator_budget(model, buckets, max_length // options.block_size, options, device)
+        budget = min(
+            _accelerator_budget(model, buckets, max_length // options.block_size, options, device)
+            for device in devices
+        )
     num_pages, num_slots = memory.divide(budget, units, options, buckets.max_rows)
     return Sizes(num_pages, options.block_size, num_slots, max_length, buckets)
 
 
-def _cpu_budget(model: Model, units: memory.UnitBytes, options: EngineOptions) -> int:
-    budget = options.kv_cache_memory_bytes or memory.cpu_budget(units, options)
-    _require_room(model, budget, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+def _cpu_budget(model: Model, units: memory.UnitBytes, options: EngineOptions, devices: int) -> int:
+    budget = options.kv_cache_memory_bytes or memory.cpu_budget(units, options, devices)
+    _require_room(model, budget, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // devices)
     return budget
 
 
@@ -102,11 +85,11 @@ def _accelerator_budget(
         log.warning(f"JAX was already limited to {console.size(found.limit)}, under gpu_memory_utilization.")
     free = min(allowed, found.limit) - found.in_use
     _require_room(model, working + (exact or 0), free)
-    return exact or free - loading.weight_bytes(model) - working
+    return exact or free - weight_bytes(model) - working
 
 
 def _require_room(model: Model, other_bytes: int, free: int) -> None:
-    weights = loading.weight_bytes(model)
+    weights = weight_bytes(model)
     if weights + other_bytes >= free:
         raise ValueError(
             f"The weights ({console.size(weights)}) and {console.size(other_bytes)} of cache and working "
@@ -118,8 +101,17 @@ def _require_room(model: Model, other_bytes: int, free: int) -> None:
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
     units = memory.unit_bytes(model)
     states = f", {sizes.num_slots} states ({console.size(sizes.num_slots * units.state)})" * bool(units.state)
+    layout, one_byte = model.layout, {w.dtype.name for w in jax.tree.leaves(model) if w.dtype.itemsize == 1}
+    if layout.devices > 1:
+        simulated = " simulated" * (device.platform == "cpu")
+        experts = ", with whole experts on each" * layout.expert_parallel
+        log.info(
+            f"{layout.devices}{simulated} devices: {layout.data} data-parallel x {layout.tensor} "
+            f"tensor-parallel{experts}; tokens and states are for each rank, and bytes for each device"
+        )
+    weights = "".join(f" with {dtype} weights" for dtype in one_byte)
     log.info(
-        f"{config.family} in {model.target.embedding.kernel.dtype} on {device.device_kind}; cache: "
+        f"{config.family} in {model.target.embedding.dtype}{weights} on {device.device_kind}; cache: "
         f"{sizes.num_pages * sizes.page_size:,} tokens ({console.size(sizes.num_pages * units.page)}){states}"
     )
     if model.drafter:

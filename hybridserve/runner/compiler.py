@@ -1,4 +1,7 @@
-"""Compiles the step's programs from shapes alone, so it also serves a device that is not there."""
+"""Compiles the step's programs from shapes alone, so it also serves a device that is not there.
+
+Every array but the weights holds the ranks' own arrays end to end, along its first dimension.
+"""
 
 import dataclasses
 import functools
@@ -7,10 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled
 
-from hybridserve.models.interface import Pools
+from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
+from hybridserve.models.weights import weights_of
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner import programs, seats, settings
 from hybridserve.runner.packing import COMMITS_AT_ONCE, Bucket, Buckets
@@ -19,7 +25,7 @@ from hybridserve.runner.sampling import Effort
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """Everything besides the model that decides the shapes of the device's arrays."""
+    """Everything besides the model that decides the shapes of one rank's arrays."""
 
     num_pages: int
     page_size: int
@@ -43,10 +49,10 @@ class DeviceState(NamedTuple):
 
 
 class Compiler:
-    def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
-        self._sizes, self._kernels = sizes, kernels
-        self._sharding = jax.sharding.make_single_device_sharding(device)
-        self._model = jax.tree.map(lambda x: self._array(*x.shape, dtype=x.dtype), model)
+    def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
+        self._sizes, self._kernels, self._mesh, self._layout = sizes, kernels, mesh, model.layout
+        self.by_rank = NamedSharding(mesh, PartitionSpec(self._layout.mesh_axes("requests") or None))
+        self._model = jax.tree.unflatten(jax.tree.structure(model), map(self._weight, weights_of(model)))
         self._compiled: dict[Any, Compiled] = {}
         self.xla_options: dict[str, Any] = {}
         self.paged = [
@@ -106,7 +112,7 @@ class Compiler:
         return self._program("take_seat", seats.take_seat, args, (0, 1, 2), {"groups": groups})
 
     def set_seen(self) -> Compiled:
-        args = self.state.seen, self._array(), self._array(self.state.seen.shape[1])
+        args = self.state.seen, self._array(1 + self.state.seen.shape[1])
         return self._program("set_seen", seats.set_seen, args, (0,), {})
 
     def everything(self) -> list[Callable[[], Compiled]]:
@@ -131,24 +137,63 @@ class Compiler:
         static: dict[str, Any],
     ) -> Compiled:
         if key not in self._compiled:
-            jitted = jax.jit(function, donate_argnums=donated, static_argnames=tuple(static))
-            self._compiled[key] = jitted.lower(*args, **static).compile(self.xla_options or None)
+            program = functools.update_wrapper(functools.partial(function, **static), function)
+            kept = tuple(args[index] for index in donated)
+            everywhere = self._on_every_device(program, args, kept) if self._mesh.size > 1 else program
+            lowered = jax.jit(everywhere, donate_argnums=donated).lower(*args)
+            self._compiled[key] = lowered.compile(self.xla_options or None)
         return self._compiled[key]
 
-    def _array(self, *shape: int, dtype: Any = np.int32) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
+    def _on_every_device(self, program: Callable[..., Any], args: Any, kept: Any) -> Callable[..., Any]:
+        """Results past the `kept` state are for the host, so every device gets all ranks'."""
+
+        def on_one(*own: Any) -> Any:
+            results = program(*own)
+            gathered = jax.tree.map(lambda x: self._layout.joined(x, "requests"), results[len(kept) :])
+            return results[: len(kept)], gathered
+
+        @functools.wraps(program)
+        def on_all(*whole: Any) -> Any:
+            in_specs, out_specs = jax.tree.map(lambda x: x.sharding.spec, (args, kept))
+            state, results = jax.shard_map(
+                on_one,
+                mesh=self._mesh,
+                in_specs=in_specs,
+                out_specs=(out_specs, PartitionSpec()),
+                check_vma=False,
+            )(*whole)
+            return *state, *results
+
+        return on_all
+
+    def _weight(self, weight: nnx.Param) -> Any:
+        sharding = NamedSharding(self._mesh, weight.source.spec)
+        return jax.ShapeDtypeStruct(weight.source.global_shape, weight.get_value().dtype, sharding=sharding)
+
+    def _pool(self, units: int, cache: Cache) -> Any:
+        shape, spec = (
+            [units * self._layout.data, *cache.shape],
+            [*self.by_rank.spec, *[None] * len(cache.shape)],
+        )
+        if cache.divided:
+            dimension, axis = cache.divided
+            shape[1 + dimension] *= self._layout.shares(axis)
+            spec[1 + dimension] = self._layout.mesh_axes(axis) or None
+        return jax.ShapeDtypeStruct(
+            shape, cache.dtype, sharding=NamedSharding(self._mesh, PartitionSpec(*spec))
+        )
+
+    def _array(self, length: int, *rest: int, dtype: Any = np.int32) -> Any:
+        return jax.ShapeDtypeStruct((length * self._layout.data, *rest), dtype, sharding=self.by_rank)
 
     def _state_shapes(self, model: Model) -> DeviceState:
         sizes, array = self._sizes, self._array
-        rows, embedding = sizes.buckets.max_rows, model.target.embedding.kernel.get_value()
-        vocab_size, hidden_size = embedding.shape
+        rows, embedding = sizes.buckets.max_rows, model.target.embedding
+        vocab_size, hidden_size = embedding.vocab_size, embedding.hidden_size
         units = {"paged": sizes.num_pages, "state": sizes.num_slots, "seat": rows}
         return DeviceState(
             pools=[
-                {
-                    name: array(units[cache.kind], *cache.shape, dtype=cache.dtype)
-                    for name, cache in caches.items()
-                }
+                {name: self._pool(units[cache.kind], cache) for name, cache in caches.items()}
                 for caches in model.caches()
             ],
             table=array((1 + model.sidecar) * rows, sizes.max_pages),

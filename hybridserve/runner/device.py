@@ -1,11 +1,17 @@
-"""Picks the device, and sets up JAX's memory and its store of compiled programs."""
+"""Picks the devices, and sets up JAX's memory and its store of compiled programs."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax._src import xla_bridge  # JAX has no public way to ask whether it has claimed a device
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from hybridserve.models.sharding import MESH_AXES, Layout
 
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_DEFAULT_FRACTION = 0.75
@@ -32,6 +38,34 @@ def claim_device(utilization: float) -> jax.Device:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     return jax.local_devices()[0]
+
+
+def claim_mesh(layout: Layout, utilization: float) -> Mesh:
+    """On the first local devices. A CPU simulates as many as are wanted, if JAX has not started yet."""
+    if layout.devices > 1 and not xla_bridge.backends_are_initialized() and not _cpu_devices_are_set():
+        jax.config.update("jax_num_cpu_devices", layout.devices)
+    claim_device(utilization)
+    if len(devices := jax.local_devices()) < layout.devices:
+        simulate = f"; set JAX_NUM_CPU_DEVICES={layout.devices} to simulate them" * (
+            devices[0].platform == "cpu"
+        )
+        raise ValueError(
+            f"tensor_parallel_size times data_parallel_size is {layout.devices} devices, but JAX has "
+            f"{len(devices)} ({devices[0].device_kind}){simulate}."
+        )
+    return mesh_of(devices, layout)
+
+
+def mesh_of(devices: Sequence[jax.Device], layout: Layout) -> Mesh:
+    """A rank's devices are neighbours: on a TPU by its links, and otherwise in JAX's order, by host."""
+    used, shape = devices[: layout.devices], (layout.data, layout.tensor)
+    if layout.devices > 1 and used[0].platform == "tpu":
+        return Mesh(mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True), MESH_AXES)
+    return Mesh(np.array(used).reshape(shape), MESH_AXES)
+
+
+def _cpu_devices_are_set() -> bool:
+    return jax.config.jax_num_cpu_devices > 0 or "platform_device_count" in os.environ.get("XLA_FLAGS", "")
 
 
 def memory_of(device: jax.Device) -> Memory | None:

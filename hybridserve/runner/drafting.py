@@ -1,6 +1,7 @@
 """From `speculative_config` to a drafter, with the checkpoint that it loads from."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,6 @@ from typing import NamedTuple
 from flax import nnx
 
 from hybridserve.models import checkpoint, loading
-from hybridserve.models.checkpoint import TensorFiles
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.drafters.base import Drafter
 from hybridserve.models.drafters.draft_model import DraftModel
@@ -17,6 +17,7 @@ from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
 from hybridserve.models.families import read_config
+from hybridserve.models.tensors import Tensors
 from hybridserve.speculation import Speculation
 
 
@@ -27,31 +28,40 @@ class Drafting(NamedTuple):
 
 
 def plan_drafter(
-    speculation: Speculation, target: ModelConfig, formats: Formats, folder: Path | None
+    speculation: Speculation,
+    target: ModelConfig,
+    formats: Formats,
+    folder: Path | None,
+    tensors: Tensors | None,
 ) -> Drafting:
-    """`folder` is the target's, or None if only shapes are wanted."""
+    """`folder` and `tensors` are the target's, or None if only shapes are wanted."""
     if speculation.method == "ngram":
         return Drafting(Ngram(*speculation.lookup, formats.page_size), [])
     if speculation.method == "mtp":
         head = Mtp(target, formats)
-        return Drafting(head, _loads(head, head.naming, TensorFiles(folder) if folder else None))
+        return Drafting(head, _loads(head, head.naming, tensors))
 
     assert speculation.model is not None
     with _blamed_on(speculation.model):
         own = checkpoint.locate(speculation.model, weights=folder is not None)
-        raw, files = checkpoint.read_json(own / "config.json"), TensorFiles(own) if folder else None
+        raw, files = (
+            checkpoint.read_json(own / "config.json"),
+            checkpoint.open_tensors(own) if folder else None,
+        )
         if speculation.method == "eagle3":
             eagle_config = Eagle3Config.read(raw, files.shapes if files else (), target)
             _require_same_vocabulary(eagle_config.layer, target, own, folder)
-            eagle = Eagle3(eagle_config, target, formats)
+            eagle = Eagle3(eagle_config, target, dataclasses.replace(formats, quantisation=None))
             return Drafting(eagle, _loads(eagle, eagle.naming, files))
         config = read_config(raw)
         _require_same_vocabulary(config, target, own, folder)
-        small = DraftModel(config, formats)
-        return Drafting(small, _loads(small, loading.naming_of(config), files))
+        naming = loading.naming_of(config)
+        as_stored = dataclasses.replace(formats, quantisation=config.quantisation, bodies=naming.bodies)
+        small = DraftModel(config, as_stored)
+        return Drafting(small, _loads(small, naming, files))
 
 
-def _loads(module: nnx.Module, naming: loading.Naming, files: TensorFiles | None) -> list[loading.Load]:
+def _loads(module: nnx.Module, naming: loading.Naming, files: Tensors | None) -> list[loading.Load]:
     return loading.plan_loads(module, naming, files) if files else []
 
 

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import jax
-
 from hybridserve.models.model import Model
+from hybridserve.models.weights import weights_of
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.runner.packing import Buckets
 from hybridserve.runner.programs import SCORED_AT_ONCE
@@ -18,7 +17,7 @@ _MOST_TOKENS, _MOST_SLOTS = 1 << 24, 1 << 14
 
 
 class UnitBytes(NamedTuple):
-    """The bytes of one page and of one state slot, over all layers."""
+    """The bytes of one page and of one state slot, over all layers, on one device."""
 
     page: int
     state: int
@@ -29,17 +28,17 @@ def unit_bytes(model: Model) -> UnitBytes:
     return UnitBytes(*(sum(c.nbytes for c in caches if c.kind == kind) for kind in ("paged", "state")))
 
 
-def cpu_budget(units: UnitBytes, options: EngineOptions) -> int:
+def cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
     ample = max(units.page * _CPU_TOKENS // options.block_size, units.state * _CPU_SLOTS) * (
         2 if units.state else 1
     )
-    return int(min(_CPU_BUDGET, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
+    return int(min(_CPU_BUDGET // devices, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
 
 
 def working_bytes(model: Model, buckets: Buckets, max_pages: int) -> int:
     """An upper estimate of all that a step needs besides weights and pools."""
-    widest = max(leaf.shape[0] for leaf in jax.tree.leaves(model.target.blocks))
-    vocab_size, hidden_size = model.target.embedding.kernel.shape
+    widest = max(weight.source.shape[0] for weight in weights_of(model.target.blocks))
+    vocab_size, hidden_size = model.target.embedding.vocab_size, model.target.embedding.hidden_size
     activations = buckets.max_tokens * (widest + hidden_size) * 4 * 3
     logits = (
         (max(buckets.max_rows, SCORED_AT_ONCE) * 6 + buckets.max_rows * 2 * model.drafts) * vocab_size * 4

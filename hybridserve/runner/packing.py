@@ -105,7 +105,11 @@ def pack_commits(commits: Iterable[tuple[int, int, int]]) -> Iterator[np.ndarray
         batches[-1].append((read, write, tokens))
         slots |= {read, write}
     for batch in batches:
-        yield np.array(batch + [(NULL_SLOT, NULL_SLOT, 0)] * (COMMITS_AT_ONCE - len(batch)), np.int32).T
+        yield padded_commits(batch)
+
+
+def padded_commits(batch: list[tuple[int, int, int]]) -> np.ndarray:
+    return np.array(batch + [(NULL_SLOT, NULL_SLOT, 0)] * (COMMITS_AT_ONCE - len(batch)), np.int32).T
 
 
 def pack(plan: StepPlan, bucket: Bucket) -> np.ndarray:

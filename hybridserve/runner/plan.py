@@ -87,6 +87,14 @@ class StepPlan(NamedTuple):
     decodes: list[DecodeRow]
     prefills: list[PrefillRow]
 
+    @property
+    def sampled_seats(self) -> list[int]:
+        return [row.seat for row in self.decodes] + [row.seat for row in self.prefills if row.samples]
+
+
+IDLE = StepPlan((), [], [], [], [])
+"""For a rank that has nothing to do while others step."""
+
 
 type Masks = dict[int, list[bytes]]
 """By seat, for the first places of its window: a bit for each token that may be drawn there."""

@@ -1,4 +1,7 @@
-"""The pure functions that make a step. Each takes its state as donated arguments and returns it."""
+"""The pure functions that make a step. Each takes its state as donated arguments and returns it first.
+
+Each is written for one device of one rank.
+"""
 
 from typing import Any, NamedTuple
 
@@ -177,16 +180,16 @@ def propose(
     return pools, seats.put(seat, window=window, num_drafts=counts), padded
 
 
-def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kernels: Kernels) -> Pools:
+def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kernels: Kernels) -> tuple[Pools]:
     """Windows that only fold."""
     read, write, tokens = packed
     count = jnp.sum(write != NULL_SLOT, dtype=jnp.int32)
-    return model.commit(pools, Windows(count, tokens, jnp.zeros_like(tokens), read, write), kernels)
+    return (model.commit(pools, Windows(count, tokens, jnp.zeros_like(tokens), read, write), kernels),)
 
 
-def score_prompt(model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"]) -> sampling.ScoreArrays:
+def score_prompt(model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"]) -> tuple[sampling.ScoreArrays]:
     """`pairs` holds indices on the step's token axis, and the token that follows each."""
-    return sampling.score(model.target.logits(hidden.vectors[pairs[0]]), pairs[1])
+    return (sampling.score(model.target.logits(hidden.vectors[pairs[0]]), pairs[1]),)
 
 
 def _live_seats(seats: Seats, hidden: Hidden, rows: int) -> Int[Array, "rows"]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from hybridserve.runner import settings
+from hybridserve.runner.packing import NO_SEAT
 from hybridserve.runner.plan import Seating
 
 
@@ -47,6 +48,11 @@ def pack_seating(seating: Seating, max_pages: int) -> np.ndarray:
     return np.concatenate([[seating.seat], settings.encode(seating.sampling), groups.ravel()], dtype=np.int32)
 
 
+def for_no_seat(packed: np.ndarray) -> np.ndarray:
+    """What a rank uploads while another seats a request. It changes nothing."""
+    return np.insert(np.zeros_like(packed[1:]), 0, NO_SEAT)
+
+
 def take_seat(
     pages: list[Array], table: Array, seats: Seats, packed: Array, *, groups: tuple[int, ...]
 ) -> tuple[list[Array], Array, Seats]:
@@ -60,17 +66,17 @@ def take_seat(
         for pool, source, g in zip(pages, sources, groups, strict=True)
     ]
     for group, own in enumerate(own_pages):
-        table = table.at[seats.table_rows(seat, group)].set(own)
+        table = table.at[seats.table_rows(seat, group)].set(own, mode="drop")
     return pages, table, seats.put(seat, computed=0, num_drafts=0, ended=False, settings=row)
 
 
-def count_seen(seating: Seating, vocab_size: int) -> np.ndarray:
-    """A seat's row of `seen`, as `sampling.adjust` reads it."""
+def pack_seen(seating: Seating, vocab_size: int) -> np.ndarray:
+    """A seat, and its row of `seen`, as `sampling.adjust` reads it."""
     split = seating.sampling.prompt_length
     seen = 2 * np.bincount(np.array(seating.tokens[split:], np.int32), minlength=vocab_size).astype(np.int32)
     seen[seating.tokens[:split]] += 1
-    return seen
+    return np.insert(seen, 0, seating.seat)
 
 
-def set_seen(seen: Array, seat: Array, row: Array) -> Array:
-    return seen.at[seat].set(row)
+def set_seen(seen: Array, packed: Array) -> tuple[Array]:
+    return (seen.at[packed[0]].set(packed[1:], mode="drop"),)

@@ -37,7 +37,7 @@ class Metrics(Collector):
         self._per_token = self._histogram("request_time_per_output_token", "A reply's mean, after its first.")
         self._whole = self._histogram("e2e_request_latency", "From arrival to the last token.")
         self._tier_hits.labels("device")
-        for group in engine.coordinator.groups:
+        for group in engine.coordinators[0].groups:
             self._group_hits.labels(group.name)
 
     def text(self) -> bytes:
@@ -65,7 +65,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         gauges, stats = read_gauges(self._engine), self._engine.stats()
-        pages = gauges.pools[self._engine.coordinator.attention.name]
+        pages = gauges.pools[self._engine.coordinators[0].attention.name]
         for name, description, value in (
             ("num_requests_running", "Replies being computed.", gauges.running),
             ("num_requests_waiting", "Replies waiting for the engine.", gauges.waiting),

@@ -33,7 +33,9 @@ class Service:
         self.intake, engine = self._engine.intake, self._engine.thread.engine
         self.intake.clamps_to_pool = True
         self.pieces = Pieces(self.intake.tokenizer)
-        self.queue = Queue(engine.runner.sizes.buckets.max_rows + options.max_queued_requests)
+        self.queue = Queue(
+            engine.runner.sizes.buckets.max_rows * len(engine.schedulers) + options.max_queued_requests
+        )
         self.metrics = Metrics(engine, self.queue)
         self._batches: set[Batch] = set()
         self._interrupted = False

@@ -16,7 +16,7 @@ from hybridserve.models.decoder import Decoder, model_norm
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
 from hybridserve.models.layers.attention import Attention
-from hybridserve.models.layers.basic import SwiGLU
+from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.pallas_kernels.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows, locate_tokens
@@ -40,18 +40,16 @@ class Head(Drafter):
             f"{layer}.self_attn", attention, config, one_at_a_time, inputs=inputs, first=1
         )
         self.mlp_norm = model_norm(f"{layer}.post_attention_layernorm", config)
-        self.mlp = SwiGLU(
-            f"{layer}.mlp", config.hidden_size, config.mlp_size, formats.dtype, bias=config.mlp_bias
-        )
+        self.mlp = feed_forward(f"{layer}.mlp", config, formats)
         self.unfolded = WindowInputs(formats.window, config.hidden_size)
         self.in_snapshots = any(isinstance(mixer, DeltaConfig) for mixer in target.mixers)
 
     @abc.abstractmethod
-    def features(self, hidden: Array, taps: list[Array]) -> Vectors:
+    def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
         """What the head reads of the target at each token."""
 
     @abc.abstractmethod
-    def combine(self, target: Decoder, previous: Vectors, tokens: Int[Array, "T"]) -> tuple[Vectors, Array]:
+    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> tuple[Vectors, Array]:
         """The layer's residual, and its attention's input."""
 
     @abc.abstractmethod
@@ -73,15 +71,13 @@ class Head(Drafter):
 
     def follow(self, target: Decoder, pools: Pools, batch: Batch, hidden: Array, taps: list[Array]) -> Pools:
         """Entries need no attention and no MLP, so those are never run on a prompt."""
-        (own,), rows, features = pools, batch.rows, self.features(hidden, taps)
+        (own,), rows, features = pools, batch.rows, self.features(hidden, taps, batch.kernels)
         tokens = locate_tokens(rows, len(features))
         before = self._last.load(own["last"], batch.slots.read)[tokens.row, 0]
         previous = jnp.where((tokens.offset == 0)[:, None], before, jnp.roll(features, 1, axis=0))
         # Writing from behind the barrier ends the read first. Side by side, they would copy the pool.
         previous, features = jax.lax.optimization_barrier((previous, features))
-        own = own | self.attention.record(
-            self.combine(target, previous, batch.tokens)[1], own, _new_entries(batch)
-        )
+        own = own | self.attention.record(self.combine(target, previous, batch)[1], own, _new_entries(batch))
         own["window"] = self.unfolded.store(own["window"], batch.windows().write, batch.in_windows(features))
         if not rows.decode_only:
             _, slots = batch.prefills()
@@ -98,10 +94,10 @@ class Head(Drafter):
             batch = _rotated(
                 tips.batch(tokens[:, None], (index < tips.wanted).astype(jnp.int32), ahead=index)
             )
-            x, inputs = self.combine(target, previous, tokens)
+            x, inputs = self.combine(target, previous, batch)
             mixed, written = self.attention(inputs, {"kv": pages}, batch)
             x += mixed
-            previous, logits = self.finish(target, x + self.mlp(self.mlp_norm(x)))
+            previous, logits = self.finish(target, x + self.mlp(self.mlp_norm(x), batch))
             tokens = tips.choose(logits, index, drafts)
             return written["kv"], previous, tokens, drafts.at[:, index].set(tokens)
 

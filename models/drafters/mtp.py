@@ -1,13 +1,15 @@
 """A checkpoint's own multi-token-prediction head, which shares its embedding and its output head."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder, model_norm
 from hybridserve.models.drafters.head import Head, Vectors
-from hybridserve.models.layers.basic import Linear
+from hybridserve.models.interface import Batch
+from hybridserve.models.layers.linear import Linear
 from hybridserve.models.loading import Naming
+from hybridserve.pallas_kernels.dispatch import Kernels
 
 _LAYER = "mtp.layers.0"
 
@@ -25,7 +27,7 @@ class Mtp(Head):
         super().__init__(_LAYER, config.mtp.attention, config, config, formats, inputs=hidden)
         self.embedding_norm = model_norm("mtp.pre_fc_norm_embedding", config)
         self.hidden_norm = model_norm("mtp.pre_fc_norm_hidden", config)
-        self.mix = Linear(2 * hidden, {"mtp.fc": hidden}, formats.dtype)
+        self.mix = Linear(2 * hidden, {"mtp.fc": hidden}, formats)
         self.attention_norm = model_norm(f"{_LAYER}.input_layernorm", config)
         self.norm = model_norm("mtp.norm", config)
         later_layers = "".join(rf"|mtp\.layers\.{layer}\..*" for layer in range(1, config.mtp.depth))
@@ -34,13 +36,12 @@ class Mtp(Head):
         )
         self.naming = Naming(("",), unused=rf"(?!mtp\.).*{later_layers}")
 
-    def features(self, hidden: Array, taps: list[Array]) -> Vectors:
+    def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
         return hidden
 
-    def combine(self, target: Decoder, previous: Vectors, tokens: Int[Array, "T"]) -> tuple[Vectors, Array]:
-        x = self.mix(
-            jnp.concatenate([self.embedding_norm(target.embed(tokens)), self.hidden_norm(previous)], axis=-1)
-        )
+    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> tuple[Vectors, Array]:
+        both = self.embedding_norm(target.embed(batch.tokens)), self.hidden_norm(previous)
+        x = self.mix(jnp.concatenate(both, axis=-1), batch.kernels)
         return x, self.attention_norm(x)
 
     def finish(self, target: Decoder, x: Vectors) -> tuple[Vectors, Float[Array, "T vocab"]]:

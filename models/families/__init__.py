@@ -1,12 +1,20 @@
 """The model families, by the `model_type` in their configs."""
 
+import dataclasses
 from types import ModuleType
 from typing import Any
 
 from hybridserve.models.config import ModelConfig, Settings
-from hybridserve.models.families import llama, qwen3_5
+from hybridserve.models.families import llama, qwen3_5, qwen3_5_moe
+from hybridserve.models.quantisation import Quantisation
 
-FAMILIES: dict[str, ModuleType] = {"llama": llama, "qwen3_5": qwen3_5, "qwen3_5_text": qwen3_5}
+FAMILIES: dict[str, ModuleType] = {
+    "llama": llama,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_text": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe,
+}
 
 
 def read_config(raw: dict[str, Any]) -> ModelConfig:
@@ -15,7 +23,7 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
         raise ValueError(
             f"The model_type {settings.model_type!r} is not supported; choose among {', '.join(FAMILIES)}."
         )
-    if quantization := settings.get("quantization_config", None):
-        raise ValueError(f"Quantised checkpoints ({quantization.get('quant_method')}) are not supported.")
+    given = settings.get("quantization_config", None)
+    quantisation = Quantisation.from_config(given) if given else None
     config: ModelConfig = FAMILIES[settings.model_type].read_config(settings)
-    return config
+    return dataclasses.replace(config, quantisation=quantisation)

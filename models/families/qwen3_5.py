@@ -13,7 +13,7 @@ BODY_PREFIXES = ("model.language_model.", "model.")
 UNUSED_TENSORS = r"(model\.visual|mtp)\..*"  # the vision tower and the draft head
 
 
-def read_config(settings: Settings) -> ModelConfig:
+def read_config(settings: Settings, mlp_key: str = "intermediate_size") -> ModelConfig:
     settings.require("attn_output_gate", True)
     if settings.get("output_gate_type", "silu") != "swish":  # two names for one function
         settings.require("output_gate_type", "silu")
@@ -47,5 +47,5 @@ def read_config(settings: Settings) -> ModelConfig:
         mixers=tuple(mixers[kind] for kind in kinds),
         norm_offset=1.0,
         mtp=mtp_config(settings, attention),
-        **common_fields(settings),
+        **common_fields(settings, mlp_key),
     )

@@ -2,14 +2,15 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import DeltaConfig, Formats, ModelConfig
 from hybridserve.models.interface import Batch, Cache, LayerPools
-from hybridserve.models.layers.basic import Linear, RMSNorm, silu_gated
+from hybridserve.models.layers.basic import RMSNorm, silu_gated
+from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.window_inputs import WindowInputs
+from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels import (
     causal_conv,
@@ -25,35 +26,39 @@ from hybridserve.pallas_kernels.shapes import ConvShape, DeltaShape
 
 class GatedDeltaNet(nnx.Module):
     def __init__(self, name: str, config: DeltaConfig, model: ModelConfig, formats: Formats) -> None:
-        heads, values = config.value_heads, config.value_heads * config.value_dim
-        channels = 2 * config.key_heads * config.key_dim + values
-        self.shape = DeltaShape(
-            config.key_heads, heads, config.key_dim, config.value_dim, formats.dtype, formats.window
-        )
-        self.conv_shape = ConvShape(channels, config.conv_width, formats.dtype, formats.window)
-        self.unfolded = WindowInputs(formats.window, channels + 2 * heads) if formats.window > 1 else None
-        widths = {"qkv": channels, "z": values, "b": heads, "a": heads}
+        layout = formats.layout
+        keys = Axis("recurrent key heads", config.key_heads, config.key_dim)
+        values = Axis("recurrent value heads", config.value_heads, config.value_dim)
+        heads, channels = values.times(1), (keys, keys, values)
+        sizes = layout.held(keys), layout.held(values), config.key_dim, config.value_dim
+        self.shape = DeltaShape(*sizes, formats.dtype, formats.window, formats.state_dtype)
+        self.conv_shape = ConvShape(layout.size(channels), config.conv_width, formats.dtype, formats.window)
+        inputs = layout.size((*channels, heads, heads))
+        self.unfolded = WindowInputs(formats.window, inputs) if formats.window > 1 else None
+        widths: dict[str, Extent] = {"qkv": channels, "z": values, "b": heads, "a": heads}
         self.project = Linear(
-            model.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}, formats.dtype
+            model.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}, formats
         )
         self.taps = weight(
             {f"{name}.conv1d.weight": (channels, 1, config.conv_width)},
             "float32",
-            rearrange=_taps_first,
+            layout,
+            order=(2, 0),
             dummy_mean=1 / config.conv_width,
         )
-        self.log_rate = weight({f"{name}.A_log": (heads,)}, "float32", dummy_mean=-2.0)
-        self.step_bias = weight({f"{name}.dt_bias": (heads,)}, "float32")
+        self.log_rate = weight({f"{name}.A_log": (heads,)}, "float32", layout, dummy_mean=-2.0)
+        self.step_bias = weight({f"{name}.dt_bias": (heads,)}, "float32", layout)
         self.norm = RMSNorm(f"{name}.norm", config.value_dim, model.norm_eps)
-        self.out = Linear(values, {f"{name}.out_proj": model.hidden_size}, formats.dtype)
+        self.out = Linear(values, {f"{name}.out_proj": model.hidden_size}, formats)
 
     def caches(self) -> dict[str, Cache]:
+        heads = "recurrent value heads"
         caches = {
-            "conv": Cache("state", self.conv_shape.state, self.conv_shape.dtype),
-            "delta": Cache("state", self.shape.state, "float32"),
+            "conv": Cache("state", self.conv_shape.state, self.conv_shape.dtype, (1, heads)),
+            "delta": Cache("state", self.shape.state, self.shape.state_dtype, (0, heads)),
         }
         if self.unfolded:
-            caches["window"] = Cache("state", self.unfolded.slot_shape, self.shape.dtype)
+            caches["window"] = Cache("state", self.unfolded.slot_shape, self.shape.dtype, (0, heads))
         return caches
 
     def ops(self) -> list[Use]:
@@ -65,10 +70,10 @@ class GatedDeltaNet(nnx.Module):
     def __call__(
         self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch
     ) -> tuple[Float[Array, "T hidden"], LayerPools]:
-        qkv, z, b, a = self.project.parts(x)
+        qkv, z, b, a = self.project.parts(x, batch.kernels)
         mix = self._mix_with_windows if self.unfolded else self._mix
         out, pools = mix(qkv, b, a, pools, batch)
-        return self.out(silu_gated(self.norm(out).reshape(len(x), -1), z)), pools
+        return self.out(silu_gated(self.norm(out).reshape(len(x), -1), z), batch.kernels), pools
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
         assert self.unfolded
@@ -136,10 +141,6 @@ def _joined(decoded: Array, prefilled: Array, batch: Batch) -> Array:
     decoded = jnp.pad(decoded, ((0, len(prefilled) - len(decoded)), (0, 0), (0, 0)))
     is_decode = jnp.arange(len(prefilled)) < batch.rows.num_decodes * batch.rows.window
     return jnp.where(is_decode[:, None, None], decoded, prefilled)
-
-
-def _taps_first(stored: np.ndarray) -> np.ndarray:
-    return stored[:, 0].T
 
 
 def _scaled_to(x: Array, length: float) -> Array:

@@ -56,7 +56,7 @@ def test_threads_can_share_one_llm():
 
 def test_a_failed_step_is_an_error_and_not_a_hang(monkeypatch):
     llm = engine("recall")
-    monkeypatch.setattr(llm._engine.scheduler, "schedule", lambda: 1 / 0)
+    monkeypatch.setattr(llm._engine.schedulers[0], "schedule", lambda: 1 / 0)
     for _ in range(2):
         with pytest.raises(RuntimeError, match="stopped: division by zero"):
             llm.generate("a")

@@ -127,7 +127,11 @@ def test_a_constrained_reply_survives_preemption_and_leaves_its_neighbour_alone(
     prompts, each = [ids(case["prompt_token_ids"]), "Notes:"], [greedy(len(case["token_ids"])), own]
     (alone,) = engine("recall").generate(prompts[1], own)
     llm = engine(name)
-    scheduler, schedule, steps = llm._engine.scheduler, llm._engine.scheduler.schedule, iter(range(10**6))
+    scheduler, schedule, steps = (
+        llm._engine.schedulers[0],
+        llm._engine.schedulers[0].schedule,
+        iter(range(10**6)),
+    )
 
     def preempting():
         if next(steps) % 7 == 4:

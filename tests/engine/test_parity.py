@@ -6,7 +6,8 @@ from hybridserve import LLM, SamplingParams
 from tests.engines import SMALL, engine, fill_pools_with_nan, for_models, on_worker_of
 from tests.recorded import MODELS, cases, replay, shortened
 
-every_model = for_models(*MODELS)
+DENSE = "qwen3_5", "llama", "recall"
+every_model = for_models(*DENSE)
 
 
 @every_model
@@ -66,7 +67,7 @@ def test_in_bfloat16_the_recall_model_recalls_the_same_codes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["gpu", "tpu"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", DENSE)
 def test_on_the_interpreted_kernels(name, kernels):
     some = [shortened(case, 3) for case in (cases(name)[:1] if name == "recall" else cases(name)[1:3])]
     options = {

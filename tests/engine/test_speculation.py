@@ -44,7 +44,7 @@ COVERING = [
 @contextlib.contextmanager
 def recorded_drafts(llm):
     """For one request at a time: the drafts that were verified after each length of its tokens."""
-    scheduler, drafts = llm._engine.scheduler, {}
+    scheduler, drafts = llm._engine.schedulers[0], {}
     complete = scheduler.complete
 
     def record(step, result):
@@ -75,7 +75,7 @@ def check_answers(name):
         llm = engine(name, mamba_cache_mode=mode)
         fill_pools_with_nan(llm)
         replay(llm, cases(name) if mode == "align" else some)
-        reuses = mode != "none" or not llm._engine.coordinator.recurrent
+        reuses = mode != "none" or not llm._engine.coordinators[0].recurrent
         for output in replay(llm, some):
             assert output.num_cached_tokens == (len(output.prompt_token_ids) - 1) * reuses
         assert llm.stats().draft_tokens > 0
@@ -96,7 +96,7 @@ def check_drafts(name):
         with recorded_drafts(llm) as drafts:
             (output,) = llm.generate(ids(prompt + case["token_ids"][:done]), greedy(12))
         expected = reference_drafts(name, whole(output), list(drafts))
-        assert output.num_cached_tokens == max(cached - llm._engine.coordinator.layout.backs_off, 0)
+        assert output.num_cached_tokens == max(cached - llm._engine.coordinators[0].layout.backs_off, 0)
         assert len(drafts) > 2
         assert drafts == {at: expected[at][: len(whole(output)) - at] for at in drafts}
 

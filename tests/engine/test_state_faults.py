@@ -186,10 +186,10 @@ def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs(name):
 
     for output, case in zip(asyncio.run(cancel_at_every_stage()), cases(name), strict=True):
         assert_answers(output, case)
-    assert not llm._engine.scheduler.running
+    assert not llm._engine.schedulers[0].running
 
 
 def test_the_pools_stay_within_a_byte_budget():
     with LLM(MODELS[NAME], **SMALL, kv_cache_memory_bytes=480_000, state_memory_fraction=0.7) as llm:
-        pools = jax.tree.leaves(llm._engine.runner.state.pools)
+        pools = jax.tree.leaves(llm._engine.runner.executor.state.pools)
         assert 450_000 < sum(pool.nbytes for pool in pools) <= 480_000

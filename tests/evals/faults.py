@@ -31,7 +31,7 @@ def snapshot_one_token_off(monkeypatch):
 
 def rejected_token_folded(monkeypatch):
     def one_too_many(runner, plan):
-        accepted = np.array(runner.state.seats.accepted)
+        accepted = np.array(runner.executor.state.seats.accepted)
         for row in plan.decodes:
             accepted[row.seat] += 0 < accepted[row.seat] < runner.sizes.buckets.window
         _set_accepted(runner, accepted)
@@ -44,7 +44,7 @@ def accepted_counts_by_row(monkeypatch):
     earlier_seats = []
 
     def by_row(runner, plan):
-        by_seat = np.asarray(runner.state.seats.accepted)
+        by_seat = np.asarray(runner.executor.state.seats.accepted)
         accepted = by_seat.copy()
         for row, earlier in zip(plan.decodes, earlier_seats, strict=False):
             accepted[row.seat] = by_seat[earlier]
@@ -58,13 +58,16 @@ def _before_each_step(monkeypatch, tamper):
     """Spares the cold engine, which has no drafts."""
     launch = Runner.launch
 
-    def tampered(runner, plan):
+    def tampered(runner, plans):
+        (plan,) = plans
         if runner.sizes.buckets.window > 1 and (plan.decodes or plan.prefills):
             tamper(runner, plan)
-        return launch(runner, plan)
+        return launch(runner, plans)
 
     monkeypatch.setattr(Runner, "launch", tampered)
 
 
 def _set_accepted(runner, accepted):
-    runner.state = runner.state._replace(seats=runner.state.seats._replace(accepted=jnp.array(accepted)))
+    runner.executor.state = runner.executor.state._replace(
+        seats=runner.executor.state.seats._replace(accepted=jnp.array(accepted))
+    )

@@ -58,7 +58,9 @@ def evaluate(monkeypatch, capsys, tmp_path):
     def build(folder, config, options):
         runner, runner.sizes = shared_runner("recall+mtp1" if options.speculation else "recall", "float32")
         # As a new engine's are, so that a fault cannot read the right data that an earlier one left.
-        runner.state = runner.state._replace(pools=jax.tree.map(jnp.zeros_like, runner.state.pools))
+        runner.executor.state = runner.executor.state._replace(
+            pools=jax.tree.map(jnp.zeros_like, runner.executor.state.pools)
+        )
         run.events.append("build")
         monkeypatch.setattr(runner, "close", lambda: run.events.append("close"))
         return runner

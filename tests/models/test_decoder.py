@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 
 from hybridserve.engine.startup import open_model
-from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.models.checkpoint import open_tensors
 from hybridserve.models.config import Formats
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.interface import Batch
 from hybridserve.models.loading import load_weights, naming_of, plan_loads
+from hybridserve.models.sharding import Layout
 from hybridserve.pallas_kernels.dispatch import Choice, Kernels
 from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots
+from hybridserve.runner.device import mesh_of
 from tests.recorded import LOGPROB_TOLERANCE, MODELS, cases
 
 TOKENS = 32
@@ -39,7 +41,11 @@ def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name)
     """This ties the references, to which every kernel is held, to an outside truth."""
     folder, config = open_model(MODELS[name])
     model = Decoder(config, Formats("float32", "float32", page_size=16))
-    load_weights(plan_loads(model, naming_of(config), TensorFiles(folder)), jax.devices()[0], lambda _: None)
+    load_weights(
+        plan_loads(model, naming_of(config), open_tensors(folder)),
+        mesh_of(jax.devices(), Layout()),
+        lambda _: None,
+    )
     kernels = Kernels(
         tuple(Choice(op, shape, Backend("reference")) for op, shape in dict.fromkeys(model.ops()))
     )

@@ -49,7 +49,7 @@ def test_dummy_weights_need_only_a_config(folder):
             lambda t: t | {GATE: t[GATE][:5]},
             rf"{GATE} has shape \(5, 64\), but config.json implies \(128, 64\)",
         ),
-        (lambda t: t | {GATE: np.zeros(t[GATE].shape, np.int8)}, f"{GATE} is stored as I8"),
+        (lambda t: t | {GATE: np.zeros(t[GATE].shape, np.int8)}, f"{GATE} is stored as int8"),
     ],
     ids=["missing", "unexpected", "misshapen", "quantised"],
 )

@@ -13,7 +13,7 @@ from hybridserve.evals.presets import PRESETS
 from hybridserve.models.checkpoint import DEMO_FOLDER
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.build import abstract_model
+from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.memory import unit_bytes
 from tests.engines import eagle_head
 from tests.models.editing import edit_config, edit_tensors, flatten

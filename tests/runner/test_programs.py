@@ -11,8 +11,10 @@ from hybridserve.evals.presets import PRESETS
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import choose_kernels
-from hybridserve.runner.build import abstract_model, plan_sizes
+from hybridserve.runner.assembly import abstract_model
+from hybridserve.runner.build import plan_sizes
 from hybridserve.runner.compiler import Compiler
+from hybridserve.runner.device import mesh_of
 from hybridserve.runner.sampling import Effort
 from tests.engines import SMALL, random_tokens
 from tests.recorded import MODELS, ids
@@ -24,7 +26,7 @@ def planned(name, **options):
     options, device = EngineOptions(**options), jax.devices()[0]
     _, config = open_model(MODELS[name])
     model = abstract_model(config, options)
-    return model, plan_sizes(model, config, options, device), device
+    return model, plan_sizes(model, config, options, [device]), device
 
 
 @pytest.mark.parametrize("speculation", [None, pytest.param({"method": "mtp"}, marks=pytest.mark.slow)])
@@ -61,7 +63,9 @@ def test_after_warm_up_nothing_compiles(speculation):
 def test_on_a_cpu_no_program_copies_a_pool(name, dtype, speculation):
     options = SMALL | {"dtype": dtype, "speculative_config": speculation}
     model, sizes, device = planned(name, **options, kv_cache_memory_bytes=4 << 30)
-    compiler = Compiler(model, sizes, choose_kernels(model.ops(), "xla", device, None), device)
+    compiler = Compiler(
+        model, sizes, choose_kernels(model.ops(), "xla", device, None), mesh_of([device], model.layout)
+    )
     smallest_pool = min(pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.state.pools))
     for program in (
         compiler.forward(sizes.buckets.decoding(4)),
@@ -80,7 +84,7 @@ def test_on_an_accelerator_the_cache_takes_what_the_weights_leave(monkeypatch):
     def plan(total, **options):
         stats = {"bytes_limit": int(0.9 * total), "bytes_in_use": 0}
         gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
-        sizes = plan_sizes(model, config, EngineOptions(**options), gpu)
+        sizes = plan_sizes(model, config, EngineOptions(**options), [gpu])
         return (
             sizes.num_pages * 16 * 32768 + sizes.num_slots * 51_511_296,
             sizes,

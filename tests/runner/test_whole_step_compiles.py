@@ -11,8 +11,9 @@ from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import choose_kernels
 from hybridserve.runner import memory
-from hybridserve.runner.build import abstract_model
+from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.compiler import Compiler, Sizes
+from hybridserve.runner.device import mesh_of
 from hybridserve.runner.packing import Buckets
 from hybridserve.runner.sampling import Effort
 from tests import deviceless
@@ -34,7 +35,9 @@ def compiler_for(target, times, drafts=0, config=CONFIG):
     model = abstract_model(config, EngineOptions(speculative_config=speculation))
     device = deviceless.device(target)
     kernels = choose_kernels(model.ops(), deviceless.BACKEND_OF[target], device, verify=lambda *_: None)
-    return Compiler(model, sizes, kernels, device), memory.working_bytes(model, buckets, sizes.max_pages)
+    return Compiler(model, sizes, kernels, mesh_of([device], model.layout)), memory.working_bytes(
+        model, buckets, sizes.max_pages
+    )
 
 
 def kernel_calls(program):

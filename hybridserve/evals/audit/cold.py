@@ -39,13 +39,13 @@ class Cold:
 
     def rechunked(self, exchange: Exchange, share: float, start: int = 0) -> Answer:
         """The same sums in another order: in chunks of this `share` of the usual, off every kernel's grid."""
-        engine, usual, request = self._engine, self._engine.scheduler, self._request(exchange, start)
+        engine, usual, request = self._engine, self._engine.schedulers, self._request(exchange, start)
         chunk = int(share * min(len(request.tokens), _STEP_TOKENS)) | 1
-        engine.scheduler = Scheduler(engine.coordinator, 1, chunk)
+        engine.schedulers = [Scheduler(coordinator, 1, chunk) for coordinator in engine.coordinators]
         try:
             return self._run(request)
         finally:
-            engine.scheduler = usual
+            engine.schedulers = usual
 
     def pick(self, exchange: Exchange, position: int, bias: dict[int, float]) -> int:
         """The token at `position` of the reply, once `bias` is added to its logits."""
@@ -68,7 +68,7 @@ class Cold:
             engine.add(request)
             for _ in range(step_allowance(request)):
                 outputs += engine.step()
-                if outputs and not engine.scheduler.has_work:
+                if outputs and not engine.has_work:
                     return Answer.of(outputs[0])
         except Exception as error:  # whatever the engine raises is a finding
             raise EngineFailure.caused_by(error) from error

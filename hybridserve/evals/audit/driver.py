@@ -53,28 +53,29 @@ class _Player:
 
     def run(self) -> None:
         engine, case = self._engine, self._played.case
-        engine.coordinator.reset()
+        engine.reset_prefix_cache()
         while self._send_what_is_due():
-            if self._step in case.preempt_at and engine.scheduler.running:
-                engine.scheduler.force_preemption()
+            for scheduler in engine.schedulers:
+                if self._step in case.preempt_at and scheduler.running:
+                    scheduler.force_preemption()
             for output in engine.step():
                 self._record(output)
-            engine.coordinator.check_invariants()
+            for coordinator in engine.coordinators:
+                coordinator.check_invariants()
             self._step += 1
             if self._step > self._deadline:
                 raise EngineFailure(f"had not finished after {self._step:,} steps")
         if len(self._outputs) + self._played.left_out < len(case.asks):
             raise EngineFailure("went idle with a request unanswered")
-        for group in engine.coordinator.groups:
+        for group in (group for coordinator in engine.coordinators for group in coordinator.groups):
             if held := group.pool.size - group.pool.available:
                 raise EngineFailure(f"still held {held} of the {group.name} pool's units when idle")
 
     def _send_what_is_due(self) -> bool:
         """Returns whether the engine has work."""
-        scheduler = self._engine.scheduler
         while self._unsent:
             number, ask = self._unsent[0]
-            if scheduler.has_work and (ask.delay is None or self._step < self._last_arrival + ask.delay):
+            if self._engine.has_work and (ask.delay is None or self._step < self._last_arrival + ask.delay):
                 break
             self._unsent.popleft()
             self._last_arrival = self._step
@@ -83,7 +84,7 @@ class _Player:
                 self._engine.add(request)
             else:
                 self._played.left_out += 1
-        return scheduler.has_work
+        return self._engine.has_work
 
     def _request(self, number: int, ask: Ask) -> Request | None:
         tokens, messages = ask.tokens, ask.messages

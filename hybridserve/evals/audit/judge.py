@@ -13,7 +13,7 @@ FLOAT32_LIMIT = 1e-3
 NOISE_MARGIN = 3
 """The limit, in multiples of the largest rounding error that a sample of the requests shows."""
 
-_EPSILON = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 0}
+_EPSILON = {"float8_e4m3fn": 2**-3, "bfloat16": 2**-7, "float16": 2**-10, "float32": 0}
 _NOISE_SAMPLES, _CONTROLS = 48, 12
 _CHUNK_SHARES = 0.35, 0.2, 0.6, 0.8
 _LOST_TOKEN = -4

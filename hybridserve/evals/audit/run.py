@@ -16,6 +16,7 @@ from hybridserve.evals.audit.judge import Tolerance, calibrate, judge, narrowest
 from hybridserve.evals.audit.report import Fault, Report, Row
 from hybridserve.evals.audit.workload import Boundaries, Workload
 from hybridserve.options import EngineOptions
+from hybridserve.runner.assembly import formats_for
 
 type CaseMaker = Callable[[Engine, Intake], list[Case]]
 
@@ -45,14 +46,14 @@ def _run(
     measured: Tolerance | None = None,
 ) -> Report:
     _, config = startup.open_model(model)
-    dtype = config.dtype if options.dtype == "auto" else options.dtype
+    formats = formats_for(config, options)
     rows = {kind: Row() for kind in Kind if kind in kinds}
     report = Report(rows, Tolerance("float32"), speculates=bool(options.speculation), replays=bool(measured))
     stage = "configured"
     try:
         with _started(model, options, stage) as (engine, intake):
-            report.tolerance = Tolerance(narrowest(dtype, options.kv_cache_dtype.replace("auto", dtype)))
-            report.caches = not engine.coordinator.off_because
+            report.tolerance = Tolerance(narrowest(formats.dtype, formats.kv_dtype, formats.state_dtype))
+            report.caches = not engine.coordinators[0].off_because
             plays = _play_all(make_cases(engine, intake), engine, intake, report)
         if not any(played.exchanges or played.failure for played in plays):
             raise ValueError(

@@ -1,0 +1,63 @@
+"""From a config and the options to a model that has shapes for weights, and to where those come from."""
+
+from pathlib import Path
+
+from hybridserve.models import loading
+from hybridserve.models.checkpoint import open_tensors
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.decoder import Decoder
+from hybridserve.models.model import Model
+from hybridserve.models.quantisation import DTYPES, FP8, Quantisation
+from hybridserve.models.sharding import Layout
+from hybridserve.options import EngineOptions
+from hybridserve.runner.drafting import plan_drafter
+
+
+def layout_for(options: EngineOptions) -> Layout:
+    return Layout(options.tensor_parallel_size, options.data_parallel_size, options.enable_expert_parallel)
+
+
+def formats_for(config: ModelConfig, options: EngineOptions) -> Formats:
+    dtype = config.dtype if options.dtype == "auto" else options.dtype
+    if dtype not in ("bfloat16", "float16", "float32"):
+        raise ValueError(f"config.json gives the dtype {dtype!r}, which is not supported; set dtype.")
+    if options.enable_expert_parallel and not config.experts:
+        raise ValueError(f"enable_expert_parallel is set, but a {config.family} model has no experts.")
+    kv_dtype, state_dtype = options.kv_cache_dtype, options.mamba_ssm_cache_dtype
+    return Formats(
+        dtype=dtype,
+        kv_dtype={"auto": dtype, "fp8": FP8, "fp8_e4m3": FP8}.get(kv_dtype, kv_dtype),
+        page_size=options.block_size,
+        window=options.window,
+        state_dtype="float32" if state_dtype == "auto" else state_dtype,
+        layout=layout_for(options),
+        quantisation=_quantisation(config, options.quantization),
+        bodies=loading.naming_of(config).bodies,
+    )
+
+
+def abstract_model(config: ModelConfig, options: EngineOptions) -> Model:
+    return plan_model(config, options, None)[0]
+
+
+def plan_model(
+    config: ModelConfig, options: EngineOptions, folder: Path | None
+) -> tuple[Model, list[loading.Load]]:
+    """With no folder there are no loads."""
+    formats, tensors = formats_for(config, options), open_tensors(folder) if folder else None
+    target = Decoder(config, formats)
+    loads = loading.plan_loads(target, loading.naming_of(config), tensors) if tensors else []
+    if (speculation := options.speculation) is None:
+        return Model(target), loads
+    drafter, draft_loads = plan_drafter(speculation, config, formats, folder, tensors)
+    return Model(target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar), loads + draft_loads
+
+
+def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:
+    if config.quantisation is None:
+        return Quantisation(DTYPES[wanted], stored=False) if wanted else None
+    if wanted and DTYPES[wanted] != config.quantisation.dtype:
+        raise ValueError(
+            f"The checkpoint is in {config.quantisation.dtype} already, so quantization cannot be {wanted!r}."
+        )
+    return config.quantisation

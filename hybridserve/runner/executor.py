@@ -1,0 +1,125 @@
+"""Owns the devices' arrays, and runs programs on them without waiting.
+
+It knows nothing of requests. A call is a name and integers, so another host can be sent it and do the same.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from hybridserve import console
+from hybridserve.models.model import Model
+from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.runner.compiler import Compiler, DeviceState, Sizes
+from hybridserve.runner.packing import Bucket
+from hybridserve.runner.sampling import Effort, ScoreArrays
+
+_COMPILER_THREADS = 8
+
+
+class Call(NamedTuple):
+    program: str
+    variant: tuple[int, ...] = ()
+    upload: np.ndarray | None = None
+    """In int32: the ranks' arguments, end to end."""
+
+
+class Executor:
+    def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
+        self.model, self.sizes, self.kernels, self.mesh = model, sizes, kernels, mesh
+        self.compiler = Compiler(model, sizes, kernels, mesh)
+        self.state: DeviceState = jax.tree.map(
+            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self.compiler.state
+        )
+        self._open_masks: dict[int, jax.Array] = {}
+        self._programs: dict[str, Callable[..., Any]] = {
+            "take_seat": self._take_seat,
+            "set_seen": self._set_seen,
+            "commit": self._commit,
+            "forward": self._forward,
+            "sample": self._sample,
+            "propose": self._propose,
+            "score_prompt": self._score_prompt,
+            "warm_up": self._warm_up,
+            "close": self._close,
+        }
+
+    def run(self, call: Call) -> Any:
+        """Its results hold the ranks' own, end to end."""
+        uploads: list[Any] = [] if call.upload is None else [call.upload]
+        if self.mesh.is_multi_process:  # a program takes NumPy's arrays only from a single process
+            uploads = list(map(self._uploaded, uploads))
+        return self._programs[call.program](*call.variant, *uploads)
+
+    def _take_seat(self, packed: Any) -> None:
+        state, paged = self.state, self.compiler.paged
+        pages = [state.pools[layer][name] for layer, name in paged]
+        pages, table, seats = self.compiler.take_seat()(pages, state.table, state.seats, packed)
+        for (layer, name), pool in zip(paged, pages, strict=True):
+            state.pools[layer][name] = pool
+        self.state = state._replace(table=table, seats=seats)
+
+    def _set_seen(self, packed: Any) -> None:
+        (seen,) = self.compiler.set_seen()(self.state.seen, packed)
+        self.state = self.state._replace(seen=seen)
+
+    def _commit(self, packed: Any) -> None:
+        (pools,) = self.compiler.commit()(self.model, self.state.pools, packed)
+        self.state = self.state._replace(pools=pools)
+
+    def _forward(self, tokens: int, rows: int, decode_only: int, packed: Any) -> jax.Array:
+        buckets, (pools, table, seats, seen, hidden) = self.sizes.buckets, self.state
+        run = self.compiler.forward(
+            Bucket(tokens, rows, bool(decode_only), buckets.window, buckets.pages_per_row)
+        )
+        pools, table, seats, hidden, finished = run(self.model, pools, table, seats, hidden, packed)
+        self.state = DeviceState(pools, table, seats, seen, hidden)
+        return finished
+
+    def _sample(self, rows: int, effort: int, masks: Any = None) -> tuple[jax.Array, ScoreArrays | None]:
+        state, run = self.state, self.compiler.sample(rows, Effort(effort))
+        masks = self._open_mask(rows) if masks is None else masks
+        seats, seen, tokens, scores = run(self.model, state.seats, state.seen, state.hidden, masks)
+        self.state = state._replace(seats=seats, seen=seen)
+        return tokens, scores
+
+    def _propose(self, rows: int, effort: int) -> jax.Array:
+        run, (pools, table, seats, seen, hidden) = self.compiler.propose(rows, Effort(effort)), self.state
+        pools, seats, drafts = run(self.model, pools, seats, table, seen, hidden)
+        self.state = self.state._replace(pools=pools, seats=seats)
+        return drafts
+
+    def _score_prompt(self, pairs: Any) -> ScoreArrays:
+        return self.compiler.score_prompt()(self.model, self.state.hidden, pairs)[0]
+
+    def _warm_up(self) -> None:
+        programs = self.compiler.everything()
+        pool = ThreadPoolExecutor(_COMPILER_THREADS)
+        try:
+            with console.progress("Compiling", len(programs)) as bar:
+                for compiled in as_completed([pool.submit(program) for program in programs]):
+                    compiled.result()
+                    bar.update()
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C or an error, the rest are not wanted
+
+    def _close(self) -> None:
+        for array in jax.tree.leaves((self.state, self.model, self._open_masks)):
+            array.delete()
+
+    def _open_mask(self, rows: int) -> jax.Array:
+        """Kept, so that a step with no masks uploads none."""
+        if rows not in self._open_masks:
+            window, *rest = self.compiler.mask_shape(rows)
+            self._open_masks[rows] = self._uploaded(
+                np.full((self.model.layout.data * window, *rest), -1, np.int32)
+            )
+        return self._open_masks[rows]
+
+    def _uploaded(self, array: np.ndarray) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, self.compiler.by_rank, array.__getitem__)

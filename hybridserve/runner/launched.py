@@ -1,0 +1,58 @@
+"""A step that the devices may still be running, and how its results are read."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybridserve.runner.plan import Scores, StepResult
+from hybridserve.runner.programs import NOTHING
+from hybridserve.runner.sampling import ScoreArrays
+
+
+class Launched(NamedTuple):
+    """Lists of seats are by rank, and arrays hold the ranks' own end to end."""
+
+    sampled_seats: list[list[int]]
+    tokens: Any
+    """If nothing was sampled, any array that is ready once the step has run."""
+    scores: ScoreArrays | None
+    scored_seats: list[list[int]]
+    """The seat of each prompt token that was scored."""
+    prompt_scores: list[ScoreArrays]
+    proposed: Any = None
+
+    def next_drafts(self, rank: int) -> dict[int, list[int]]:
+        """By seat, what the next step will verify. It is a second wait, so only masks are worth it."""
+        rows = [] if self.proposed is None else self._of(rank, self.proposed).tolist()
+        return {seat: _unpadded(row) for seat, row in zip(self.sampled_seats[rank], rows, strict=False)}
+
+    def result(self, rank: int) -> StepResult:
+        """Waits for the devices."""
+        result, seats = StepResult({}, {}, {}, {}), self.sampled_seats[rank]
+        sampled = self._of(rank, self.tokens).tolist()
+        for index, seat in enumerate(seats):
+            if tokens := _unpadded(sampled[0][index]):
+                result.tokens[seat], result.drafts[seat] = tokens, _unpadded(sampled[1][index])
+        if self.scores is not None:
+            by_offset = map(_by_row, zip(*self._scores_of(rank, self.scores), strict=True))
+            result.scores.update(zip(seats, map(list, zip(*by_offset, strict=True)), strict=False))
+        scored = itertools.chain.from_iterable(_by_row(self._scores_of(rank, s)) for s in self.prompt_scores)
+        for seat, scores in zip(self.scored_seats[rank], scored, strict=False):
+            result.prompt_scores.setdefault(seat, []).append(scores)
+        return result
+
+    def _of(self, rank: int, array: Any) -> np.ndarray:
+        length = len(array) // len(self.sampled_seats)
+        return np.asarray(array)[rank * length : (rank + 1) * length]
+
+    def _scores_of(self, rank: int, arrays: ScoreArrays) -> tuple[np.ndarray, ...]:
+        return tuple(self._of(rank, array) for array in arrays)
+
+
+def _unpadded(row: list[int]) -> list[int]:
+    return row[: row.index(NOTHING)] if row[-1] == NOTHING else row
+
+
+def _by_row(arrays: tuple[np.ndarray, ...]) -> list[Scores]:
+    return [Scores(*row) for row in zip(*(array.tolist() for array in arrays), strict=True)]

@@ -1,0 +1,39 @@
+"""Random tensors that are the same whichever slices of them are read."""
+
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from hybridserve.models.tensors import Index, slices
+
+SPREAD = 0.02
+QUANTISED_SPREAD = 24.0
+"""Fills int8's range without leaving it."""
+
+_STRIDES = 10_007, 37, 1
+_STARTS = 1_000_003
+
+
+class RandomTensors:
+    """Drawing billions of numbers takes minutes, so rows are overlapping runs of one short draw."""
+
+    def __init__(
+        self, tensors: Mapping[str, tuple[tuple[int, ...], str, float, float]], noise: np.ndarray
+    ) -> None:
+        """Each tensor has a shape, a type, a mean and a spread."""
+        self.shapes = {name: tensor[0] for name, tensor in tensors.items()}
+        self.dtypes = {name: tensor[1] for name, tensor in tensors.items()}
+        self._tensors, self._noise = tensors, noise
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        shape, dtype, mean, spread = self._tensors[name]
+        strides = np.array(_STRIDES[-len(shape) :])
+        start, length = zlib.crc32(name.encode()) % _STARTS, int(np.dot(np.array(shape) - 1, strides)) + 1
+        run = (mean + spread * self._noise.take(np.arange(start, start + length), mode="wrap")).astype(dtype)
+        rows = np.ndarray(shape, dtype, run.view(np.uint8), strides=tuple(strides * run.itemsize))
+        return rows[slices(index)]
+
+
+def draw_noise(seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(_STARTS, np.float32).clip(-5, 5)

@@ -1,0 +1,109 @@
+"""Products with weights, plain or quantised, whole or divided among devices."""
+
+import itertools
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from hybridserve.models.config import Formats
+from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.sharding import Axis, Extent, axes_in
+from hybridserve.models.weights import Source, weight, weight_from
+from hybridserve.pallas_kernels import grouped_matmul
+from hybridserve.pallas_kernels.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.shapes import MatmulShape
+from hybridserve.pallas_kernels.xla_support import product
+
+
+class Matrices(nnx.Module):
+    """One matrix, or one for each expert, served by the grouped matmul."""
+
+    def __init__(self, source: Source, dtype: str, quantisation: Quantisation | None) -> None:
+        scales = source.scales(quantisation) if quantisation else None
+        stored = quantisation.dtype if quantisation else dtype
+        self.kernel = weight_from(source, stored)
+        self.scales = weight_from(scales, "float32") if scales else None
+        groups, outputs, inputs = (1, *source.shape)[-3:]
+        block = scales.scaling.step if scales and scales.scaling else None
+        self.shape = MatmulShape(groups, outputs, inputs, dtype, stored, block)
+
+    def __call__(
+        self, x: Float[Array, "M inputs"], sizes: Int[Array, "groups"], kernels: Kernels
+    ) -> Float[Array, "M outputs"]:
+        """The rows are sorted by group, and `sizes` says how many each has."""
+        kernel, scales = (
+            None if own is None else own[...].reshape(-1, *own.shape[-2:])
+            for own in (self.kernel, self.scales)
+        )
+        out: Array = kernels(grouped_matmul.OP, self.shape)(kernel, scales, x, sizes)
+        return out
+
+
+def matmul_ops(module: nnx.Module) -> list[Use]:
+    return [
+        (grouped_matmul.OP, node.shape) for _, node in nnx.iter_graph(module) if isinstance(node, Matrices)
+    ]
+
+
+class Linear(nnx.Module):
+    """One matmul for all the projections that share an input, or two if only some are quantised.
+
+    `outputs` gives their names and widths. Where the input is divided, the devices' results are summed.
+    """
+
+    def __init__(
+        self, inputs: Extent, outputs: dict[str, Extent], formats: Formats, *, bias: bool = False
+    ) -> None:
+        layout = self.layout = formats.layout
+        self.summands = layout.tensor if axes_in(inputs) else 1
+        plain, quantised = ([n for n in outputs if formats.quantises(n) == flag] for flag in (False, True))
+        names = plain + quantised
+        self.order = tuple(names.index(name) for name in outputs)
+        self.splits = tuple(itertools.accumulate(layout.size(outputs[name]) for name in names))[:-1]
+
+        def source(some: list[str]) -> Source:
+            return Source((tuple((f"{name}.weight", (outputs[name], inputs)) for name in some),), layout)
+
+        self.kernel = weight_from(source(plain), formats.dtype) if plain else None
+        self.quantised = (
+            Matrices(source(quantised), formats.dtype, formats.quantisation) if quantised else None
+        )
+        self.bias = weight({f"{n}.bias": (outputs[n],) for n in names}, "float32", layout) if bias else None
+
+    def __call__(self, x: Float[Array, "T inputs"], kernels: Kernels) -> Float[Array, "T outputs"]:
+        y = self.partial(x, kernels).astype(x.dtype)
+        return self.layout.total(y) if self.summands > 1 else y
+
+    def parts(self, x: Float[Array, "T inputs"], kernels: Kernels) -> list[Array]:
+        parts = jnp.split(self(x, kernels), self.splits, axis=-1)
+        return [parts[index] for index in self.order]
+
+    def partial(self, x: Float[Array, "T inputs"], kernels: Kernels) -> Float[Array, "T outputs"]:
+        """This device's summand, in float32."""
+        products = [] if self.kernel is None else [product("ti,oi->to", x, self.kernel[...])]
+        if self.quantised:
+            products.append(self.quantised(x, jnp.full(1, len(x), jnp.int32), kernels))
+        y = jnp.concatenate(products, axis=-1, dtype=jnp.float32)
+        return y if self.bias is None else y + self.bias[...] / self.summands
+
+
+class Embedding(nnx.Module):
+    """A vector for each token, which also serves as an output head."""
+
+    def __init__(self, name: str, vocab_size: int, hidden_size: int, formats: Formats) -> None:
+        self.vocab_size, self.hidden_size, self.dtype = vocab_size, hidden_size, formats.dtype
+        self.layout, self.tokens = formats.layout, Axis("vocabulary", vocab_size)
+        self.kernel = weight({f"{name}.weight": (self.tokens, hidden_size)}, formats.dtype, formats.layout)
+
+    def __call__(self, tokens: Int[Array, "T"]) -> Float[Array, "T hidden"]:
+        if self.layout.tensor == 1:
+            return self.kernel[...][tokens]
+        rows = tokens - self.layout.first(self.tokens)
+        held = (rows >= 0) & (rows < self.kernel.shape[0])
+        return self.layout.total(jnp.where(held[:, None], self.kernel[...][rows], 0))
+
+    def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
+        """In float32, and whole on every device, so that each draws the same tokens."""
+        own = product("ti,oi->to", hidden, self.kernel[...])
+        return self.layout.joined(own, self.tokens.name, dimension=1)[:, : self.vocab_size]

@@ -1,0 +1,116 @@
+"""Weights of one byte each, in blocks that share a scale: which have that form, and how others get it."""
+
+import dataclasses
+import fnmatch
+import itertools
+from collections.abc import Iterable
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+
+from hybridserve.models.tensors import Index, Tensors
+
+FP8 = "float8_e4m3fn"
+DTYPES = {"fp8": FP8, "int8": "int8"}
+_LARGEST = {FP8: float(ml_dtypes.finfo(FP8).max), "int8": 127.0}
+
+_KEPT_WHILE_LOADING = frozenset({"in_proj_a", "in_proj_b", "mtp.fc"})
+"""They are small and sensitive. Embeddings, heads, norms and routers are never quantised."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantisation:
+    dtype: str
+    stored: bool
+    """Whether the checkpoint is in this form already."""
+    block: tuple[int, int] = 128, 128
+    skipped: frozenset[str] = _KEPT_WHILE_LOADING
+    """Modules that stay as they are, each by any dotted part of its name."""
+
+    @classmethod
+    def from_config(cls, given: Any) -> Self:
+        """From `quantization_config`."""
+        method = given.get("quant_method") if isinstance(given, dict) else given
+        if not isinstance(given, dict) or method != "fp8":
+            raise ValueError(f"The checkpoint is quantised with {method}, and only block fp8 is supported.")
+        for key, supported in ("activation_scheme", "dynamic"), ("fmt", "e4m3"):
+            if given.get(key, supported) != supported:
+                raise ValueError(f"An fp8 checkpoint's {key} must be {supported!r}, not {given[key]!r}.")
+        block = given.get("weight_block_size")
+        if not (isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
+            raise ValueError(
+                f"Only fp8 in blocks is supported, so weight_block_size must be two sizes, not {block!r}."
+            )
+        skipped = given.get("modules_to_not_convert") or given.get("ignored_layers") or []
+        if not (isinstance(skipped, list) and all(isinstance(name, str) for name in skipped)):
+            raise ValueError("modules_to_not_convert in config.json must be a list of names.")
+        return cls(FP8, True, (block[0], block[1]), frozenset(n.removesuffix(".weight") for n in skipped))
+
+    def skips(self, module: str) -> bool:
+        words = module.split(".")
+        parts = [
+            ".".join(words[start:end]) for start, end in itertools.combinations(range(len(words) + 1), 2)
+        ]
+        patterns = (entry for entry in self.skipped if "*" in entry)
+        return not self.skipped.isdisjoint(parts) or any(fnmatch.filter(parts, p) for p in patterns)
+
+
+def scale_name(weight: str) -> str:
+    return f"{weight}_scale_inv"
+
+
+def scale_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    return *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
+
+
+class Quantising:
+    """Shows some floating-point tensors as if they had been stored quantised.
+
+    Blocks lie on the whole tensor's grid, so the result does not depend on the slices that are read.
+    """
+
+    def __init__(self, tensors: Tensors, names: Iterable[str], dtype: str, block: tuple[int, int]) -> None:
+        self._tensors, self._dtype, self._block = tensors, dtype, block
+        self._weight_of = {scale_name(name): name for name in names}
+        scales = {scale: scale_shape(tensors.shapes[name], block) for scale, name in self._weight_of.items()}
+        self.shapes = tensors.shapes | scales
+        self.dtypes = tensors.dtypes | dict.fromkeys(scales, "float32")
+        self.dtypes |= dict.fromkeys(self._weight_of.values(), dtype)
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        if name not in self._weight_of and scale_name(name) not in self._weight_of:
+            return self._tensors.read(name, index)
+        out = np.empty([len(span) for span in index], self.dtypes[name])
+        *outer, rows, columns = index
+        for at in np.ndindex(out.shape[:-2]):  # one expert at a time, since float32 is four times the size
+            matrix = [span[i : i + 1] for span, i in zip(outer, at, strict=True)]
+            if name in self._weight_of:
+                out[at] = self._scales(self._blocks(self._weight_of[name], matrix, rows, columns))[:, 0, :, 0]
+            else:
+                out[at] = self._quantised(name, matrix, rows, columns)
+        return out
+
+    def _quantised(self, name: str, matrix: list[range], rows: range, columns: range) -> np.ndarray:
+        (height, width), largest = self._block, _LARGEST[self._dtype]
+        cover = (range(s.start // n, -(-s.stop // n)) for s, n in ((rows, height), (columns, width)))
+        blocks = self._blocks(name, matrix, *cover)
+        blocks /= self._scales(blocks)
+        values = blocks.reshape(len(blocks) * height, -1)[rows.start % height :, columns.start % width :]
+        values = values[: len(rows), : len(columns)].clip(-largest, largest)
+        return np.rint(values) if self._dtype == "int8" else values
+
+    def _blocks(self, name: str, matrix: list[range], rows: range, columns: range) -> np.ndarray:
+        """[rows, height, columns, width], for rows and columns of blocks. Those at an edge are padded."""
+        (height, width), shape = self._block, self._tensors.shapes[name]
+        spans = [
+            range(blocks.start * n, min(blocks.stop * n, end))
+            for blocks, n, end in zip((rows, columns), self._block, shape[-2:], strict=True)
+        ]
+        values = np.zeros((len(rows) * height, len(columns) * width), np.float32)
+        values[: len(spans[0]), : len(spans[1])] = self._tensors.read(name, (*matrix, *spans))
+        return values.reshape(len(rows), height, len(columns), width)
+
+    def _scales(self, blocks: np.ndarray) -> np.ndarray:
+        peak = np.abs(blocks).max(axis=(1, 3), keepdims=True)
+        return np.where(peak > 0, peak / _LARGEST[self._dtype], 1)

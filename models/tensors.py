@@ -1,0 +1,69 @@
+"""Named tensors that are read in slices, wherever they lie."""
+
+import re
+from collections import defaultdict
+from typing import Protocol
+
+import numpy as np
+
+type Index = tuple[range, ...]
+"""A span of each dimension."""
+
+_ONE_EXPERTS = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
+
+
+class Tensors(Protocol):
+    shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, str]
+    """By NumPy's names."""
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        """May be a view, which its caller copies and drops. Several threads call this at once."""
+
+
+def slices(index: Index) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop) for span in index)
+
+
+class StackedExperts:
+    """Shows `experts.0.x`, `experts.1.x` and so on as one tensor, `experts.*.x`."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        counts: dict[str, int] = defaultdict(int)
+        module_of = {}
+        for name, shape in tensors.shapes.items():
+            if match := _ONE_EXPERTS.fullmatch(name):
+                module, number, rest = match.groups()
+                counts[module] = max(counts[module], int(number) + 1)
+                module_of[f"{module}.*.{rest}"] = module
+            else:
+                self.shapes[name], self.dtypes[name] = shape, tensors.dtypes[name]
+        for name, module in module_of.items():
+            first = self._require_alike(name, counts[module])
+            self.shapes[name] = counts[module], *tensors.shapes[first]
+            self.dtypes[name] = tensors.dtypes[first]
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        if name in self._tensors.shapes:
+            return self._tensors.read(name, index)
+        out = np.empty([len(span) for span in index], self.dtypes[name])
+        for place, expert in enumerate(index[0]):
+            out[place] = self._tensors.read(_of_expert(name, expert), index[1:])
+        return out
+
+    def _require_alike(self, stacked: str, count: int) -> str:
+        """Returns the first expert's name."""
+        shapes, dtypes, first = self._tensors.shapes, self._tensors.dtypes, _of_expert(stacked, 0)
+        for name in (_of_expert(stacked, expert) for expert in range(count)):
+            if name not in shapes:
+                raise ValueError(f"The checkpoint lacks the tensor {name}, which other experts have.")
+            if (shapes[name], dtypes[name]) != (shapes[first], dtypes[first]):
+                raise ValueError(f"The tensors {name} and {first} differ in shape or type.")
+        return first
+
+
+def _of_expert(stacked: str, expert: int) -> str:
+    return stacked.replace("*", str(expert))
