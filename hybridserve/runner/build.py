@@ -1,7 +1,6 @@
 """From a checkpoint's folder and the options to a runner that is ready for steps."""
 
 import functools
-import os
 from pathlib import Path
 
 import jax
@@ -17,11 +16,11 @@ from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
 from hybridserve.runner import memory
 from hybridserve.runner.assembly import plan_model
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.device import cache_folder, claim_mesh, memory_of
+from hybridserve.runner.device import cache_folder, claim_mesh
 from hybridserve.runner.executor import Executor
 from hybridserve.runner.kernel_checks import remembered_problem
-from hybridserve.runner.packing import Buckets
 from hybridserve.runner.runner import Runner
+from hybridserve.runner.sizing import plan_sizes
 
 
 def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> Runner:
@@ -39,63 +38,6 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
         )
     _announce(model, config, sizes, kernels, device)
     return Runner(Executor(model, sizes, kernels, mesh))
-
-
-def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, devices: list[jax.Device]) -> Sizes:
-    """Of one rank. `devices` are this process's."""
-    on_cpu = devices[0].platform == "cpu"
-    max_length = options.max_model_len or config.context_length
-    if max_length > config.context_length:
-        raise ValueError(
-            f"max_model_len ({max_length}) is past the model's context length ({config.context_length})."
-        )
-    max_tokens = options.max_num_batched_tokens or (512 if on_cpu else 8192)
-    max_rows = min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens // options.window)
-    pages_per_row = (1 + model.sidecar) * -(-options.window // options.block_size)
-    buckets = Buckets(max_rows, max_tokens, options.window, pages_per_row)
-
-    units = memory.unit_bytes(model)
-    if on_cpu:
-        budget = _cpu_budget(model, units, options, len(devices))
-    else:
-        budget = min(
-            _accelerator_budget(model, buckets, max_length // options.block_size, options, device)
-            for device in devices
-        )
-    num_pages, num_slots = memory.divide(budget, units, options, buckets.max_rows)
-    return Sizes(num_pages, options.block_size, num_slots, max_length, buckets)
-
-
-def _cpu_budget(model: Model, units: memory.UnitBytes, options: EngineOptions, devices: int) -> int:
-    budget = options.kv_cache_memory_bytes or memory.cpu_budget(units, options, devices)
-    _require_room(model, budget, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // devices)
-    return budget
-
-
-def _accelerator_budget(
-    model: Model, buckets: Buckets, max_pages: int, options: EngineOptions, device: jax.Device
-) -> int:
-    working, exact = memory.working_bytes(model, buckets, max_pages), options.kv_cache_memory_bytes
-    if (found := memory_of(device)) is None:
-        if exact is None:
-            raise ValueError(f"JAX does not report {device.device_kind}'s memory; set kv_cache_memory_bytes.")
-        return exact
-    allowed = found.limit if exact else int(found.total * options.gpu_memory_utilization)
-    if allowed > 1.01 * found.limit:
-        log.warning(f"JAX was already limited to {console.size(found.limit)}, under gpu_memory_utilization.")
-    free = min(allowed, found.limit) - found.in_use
-    _require_room(model, working + (exact or 0), free)
-    return exact or free - weight_bytes(model) - working
-
-
-def _require_room(model: Model, other_bytes: int, free: int) -> None:
-    weights = weight_bytes(model)
-    if weights + other_bytes >= free:
-        raise ValueError(
-            f"The weights ({console.size(weights)}) and {console.size(other_bytes)} of cache and working "
-            f"memory do not fit in {console.size(max(free, 0))}; see gpu_memory_utilization, "
-            "kv_cache_memory_bytes and max_num_batched_tokens."
-        )
 
 
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:

@@ -12,10 +12,10 @@ from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import choose_kernels
 from hybridserve.runner.assembly import abstract_model
-from hybridserve.runner.build import plan_sizes
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.device import mesh_of
 from hybridserve.runner.sampling import Effort
+from hybridserve.runner.sizing import plan_sizes
 from tests.engines import SMALL, random_tokens
 from tests.recorded import MODELS, ids
 
