@@ -90,6 +90,7 @@ def launch(monkeypatch, capsys):
             "-tp 1 demo --max_model_len=32K --context-length 32768 --dtype half --random-seed 7 -pp 1",
             {"model": "demo", "max_model_len": 32768, "dtype": "float16", "seed": 7},
         ),
+        ("demo --dp-size 2 -q fp8", {"data_parallel_size": 2, "quantization": "fp8"}),
         (
             "demo --served-model-name a_b c --api-key=--x_y --enable-metrics --tool-call-parser qwen25",
             {"served_model_name": ["a_b", "c"], "api_key": ["--x_y"], "tool_call_parser": "hermes"},
@@ -108,8 +109,8 @@ def test_both_engines_launch_lines_work(launch, line, wanted):
         ("", ["needs a MODEL"]),
         ("--served-model-name a demo", ["before --served-model-name"]),
         ("demo --tp 2", ["--tensor-parallel-size", "not 2"]),
-        ("demo --dp-size 2", ["only --dp-size 1"]),
-        ("demo --quantization fp8", ["--quantization", "nearest is --dtype"]),
+        ("demo -pp 2", ["only -pp 1"]),
+        ("demo --ep-size 2", ["--ep-size", "nearest is --enable-expert-parallel"]),
         ("demo --max-modle-len 5", ["--max-modle-len", "nearest is --max-model-len"]),
         ("demo --max-model-len", ["needs a value"]),
         ("demo --model other", ["demo conflicts with --model other"]),
