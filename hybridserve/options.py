@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,7 +11,9 @@ from hybridserve import checks
 from hybridserve.speculation import Speculation
 
 DEFAULT_UTILIZATION = 0.9
+HOST_OPTIONS = "distributed", "nnodes", "node_rank", "master_addr", "master_port"
 _DTYPES = "auto", "bfloat16", "float16", "float32"
+_HOST = re.compile(r"[\w.-]+|\[?(\w*:){2,}[\w.%]*\]?")
 
 # vLLM scripts often spell out that these are off, and that much is true here.
 _ONLY_WHEN_OFF = {"enable_hierarchical_cache": False}
@@ -44,6 +47,13 @@ class EngineOptions:
     enable_expert_parallel: bool = option(
         False, "Deals whole experts out to the devices of all ranks, in place of slicing each within a rank."
     )
+    distributed: bool = option(
+        False, "Spans all the hosts of a TPU pod or a Slurm job, which JAX finds by itself."
+    )
+    nnodes: int = option(1, "How many hosts the engine spans. Each runs the same script or command.")
+    node_rank: int = option(0, "Which of the nnodes hosts this is. Host 0 schedules, and the others follow.")
+    master_addr: str = option("127.0.0.1", "The name or address at which the other hosts reach host 0.")
+    master_port: int = option(29501, "The port on host 0 at which the hosts meet.")
     max_model_len: int | None = option(
         None, "The most tokens in a prompt and its reply together. Default: the checkpoint's context length."
     )
@@ -105,11 +115,11 @@ class EngineOptions:
         for name in "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes":
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), low=1)
-        for name in "block_size", "tensor_parallel_size", "data_parallel_size":
+        for name in "block_size", "tensor_parallel_size", "data_parallel_size", "nnodes":
             checks.integer(name, getattr(self, name), low=1)
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         checks.number("state_memory_fraction", self.state_memory_fraction, 0, 1, above=True)
-        for name in "enable_prefix_caching", "enable_expert_parallel":
+        for name in "enable_prefix_caching", "enable_expert_parallel", "distributed":
             checks.flag(name, getattr(self, name))
         checks.integer("seed", self.seed, low=0)
         if not isinstance(self.chat_template, str | os.PathLike | None):
@@ -120,7 +130,31 @@ class EngineOptions:
             raise ValueError(
                 f"max_num_batched_tokens must hold a token and its drafts: at least {self.window}."
             )
+        self._check_hosts()
         _ = self.speculation  # so that a bad one fails here
+
+    def _check_hosts(self) -> None:
+        given = [name for name in HOST_OPTIONS[1:] if getattr(self, name) != getattr(EngineOptions, name)]
+        if self.distributed and given:
+            raise ValueError(f"With distributed, JAX finds the hosts itself, so {given[0]} must not be set.")
+        checks.integer(f"With nnodes={self.nnodes}, node_rank", self.node_rank, 0, self.nnodes - 1)
+        checks.integer("master_port", self.master_port, 1, 65535)
+        if not (isinstance(self.master_addr, str) and _HOST.fullmatch(self.master_addr)):
+            raise ValueError(f"master_addr must be a name or address with no port, not {self.master_addr!r}.")
+        if (devices := self.tensor_parallel_size * self.data_parallel_size) % self.nnodes:
+            raise ValueError(
+                f"tensor_parallel_size times data_parallel_size is {devices}, which {self.nnodes} hosts "
+                "(nnodes) cannot share evenly; it counts the devices of all hosts."
+            )
+
+    @property
+    def many_hosts(self) -> bool:
+        return self.distributed or self.nnodes > 1
+
+    def require_one_host(self, command: str) -> None:
+        if self.many_hosts:
+            flag = "--distributed" if self.distributed else "--nnodes"
+            raise ValueError(f"{command} runs on one host, so it takes no {flag}.")
 
     @functools.cached_property
     def speculation(self) -> Speculation | None:

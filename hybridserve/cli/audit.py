@@ -32,6 +32,7 @@ def audit(
 ) -> None:
     """Check that caching, speculation, batching and preemption leave every answer as it is cold."""
     options = EngineOptions(**engine)
+    options.require_one_host("audit")
     for kind in only or ():
         checks.one_of("--only", kind, tuple(map(str, Kind)))
     if replay and only:

@@ -110,6 +110,8 @@ def _bench_engine(
         raise ValueError(f"A batch of {max(sizes)} cannot run at once with --max-num-seqs {seats}.")
     if prompt and not speculation:
         raise ValueError("--prompt is for measuring speculation, and needs --speculative-config.")
+    if speculation:  # it starts a second engine, to compare with
+        options.require_one_host("With --speculative-config, bench")
 
     from hybridserve.evals.engine_bench import Workload, measure
     from hybridserve.evals.speculation_bench import Gain, gains_table, measure_paces

@@ -22,6 +22,7 @@ def doctor(
 ) -> None:
     """List devices and versions, and check the kernel that serves each op against its reference."""
     options = EngineOptions(**engine)
+    options.require_one_host("doctor")
 
     from hybridserve.engine.startup import open_model
     from hybridserve.evals.machine import describe_machine

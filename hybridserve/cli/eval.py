@@ -59,6 +59,7 @@ def evaluate(
 ) -> None:
     """Score a suite with the cache and speculation off and on, and fail if a score falls below cold."""
     options = EngineOptions(**_DEMO_SIZES | engine if model == "demo" else engine)
+    options.require_one_host("eval")
     for name, value in ("--limit", limit), ("--max-tokens", max_tokens):
         if value is not None:
             checks.integer(name, value, low=1)

@@ -1,6 +1,8 @@
 """`hybridserve serve`: the OpenAI-compatible server."""
 
+import contextlib
 import dataclasses
+import socket
 from typing import Annotated, Any
 
 import typer
@@ -28,7 +30,6 @@ def serve(
     *,
     server: dict[str, Any],
     engine: dict[str, Any],
-    tensor_parallel_size: Annotated[int, typer.Option(help="Only 1 is supported.")] = 1,
     trust_remote_code: Annotated[
         bool, typer.Option(help="Changes nothing: no checkpoint's code is ever run.")
     ] = False,
@@ -37,21 +38,28 @@ def serve(
     ] = False,
 ) -> None:
     """Serve OpenAI's API over HTTP. vLLM's and SGLang's spellings of these options work too."""
-    if tensor_parallel_size != 1:
-        raise ValueError(
-            f"This release runs on one device, so --tensor-parallel-size (--tp-size) must be 1, "
-            f"not {tensor_parallel_size}."
-        )
     options = ServerOptions(**server)
     options = dataclasses.replace(options, served_model_name=options.names or [model])
-    EngineOptions.from_keywords(engine)  # so that a mistake shows before the slow imports
+    engine_options = EngineOptions.from_keywords(engine)  # so that a mistake shows before the slow imports
     if trust_remote_code:
         log.info("--trust-remote-code changes nothing: no checkpoint's code is ever run here.")
-    with address.bind(options.host, options.port) as sock:
+    with _leaders_socket(options, engine_options) or contextlib.nullcontext() as sock:
         from hybridserve.async_llm import AsyncLLM
         from hybridserve.server import lifecycle
 
         with AsyncLLM(model, **engine) as llm:
+            assert sock is not None  # a follower has exited by now
             engine_lived = lifecycle.serve(llm, sock, options)
     if not engine_lived:
         raise typer.Exit(1)
+
+
+def _leaders_socket(options: ServerOptions, engine: EngineOptions) -> socket.socket | None:
+    """The hosts join first: only then is the leader known, and can it tell them that its port is taken."""
+    if not engine.many_hosts:
+        return address.bind(options.host, options.port)
+    from hybridserve.runner.hosts import job_for
+
+    job = job_for(engine)
+    with job.starting():
+        return address.bind(options.host, options.port) if job.leads else None

@@ -9,11 +9,15 @@ from typing import Any
 from hybridserve.cli.serve_speculation import SPECULATION_FLAGS, speculative_config
 
 _MODEL = "MODEL"
+_MEETING_PLACE = "--dist-init-addr"
 _ALIASES = {
     **dict.fromkeys(("--model", "--model-path"), _MODEL),
     **dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"),
     **dict.fromkeys(("-dp", "--dp", "--dp-size"), "--data-parallel-size"),
     "-ep": "--enable-expert-parallel",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
+    "--nccl-init-addr": _MEETING_PLACE,
     "-q": "--quantization",
     "--mamba-ssm-dtype": "--mamba-ssm-cache-dtype",
     "-sc": "--speculative-config",
@@ -112,7 +116,7 @@ def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, 
                 yield flag, name.replace("--no-", "--", 1), not name.startswith("--no-")
             continue
         dotted = name.startswith("--speculative-config.")
-        if not (dotted or name in (_MODEL, *own, *_ONLY_VALUE, *SPECULATION_FLAGS)):
+        if not (dotted or name in (_MODEL, _MEETING_PLACE, *own, *_ONLY_VALUE, *SPECULATION_FLAGS)):
             raise ValueError(f"There is no option {flag} here; the nearest is {_nearest(name, own)}.")
         if not equals and (not rest or _is_flag(rest[-1])):
             raise ValueError(f"{flag} needs a value.")
@@ -122,6 +126,12 @@ def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, 
             while not equals and rest and not _is_flag(rest[-1]):
                 values.append(rest.pop())
             yield flag, name, values
+        elif name == _MEETING_PLACE:
+            host, _, port = value.rpartition(":")
+            if not (host and port.isdigit()):
+                raise ValueError(f"{flag} must be HOST:PORT, not {value!r}.")
+            yield f"{flag} {value}", "--master-addr", host
+            yield f"{flag} {value}", "--master-port", port
         elif name not in _ONLY_VALUE:
             yield f"{flag} {value}", name, _our_value(name, value)
         elif value != _ONLY_VALUE[name]:
@@ -140,7 +150,9 @@ def _our_value(name: str, value: str) -> str:
 
 
 def _nearest(name: str, own: Mapping[str, bool]) -> str:
-    known = [flag for flag in (*own, *_ALIASES, *SPECULATION_FLAGS) if flag not in ("-h", "--help")]
+    known = [
+        flag for flag in (*own, *_ALIASES, _MEETING_PLACE, *SPECULATION_FLAGS) if flag not in ("-h", "--help")
+    ]
     return _NEAREST.get(name) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
 
 

@@ -13,9 +13,9 @@ from hybridserve.engine.replies import Replies
 from hybridserve.engine.tokenizer import load_tokenizer, read_template, template_text
 from hybridserve.models import checkpoint
 from hybridserve.models.config import ModelConfig
-from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.parsers import choose_format
+from hybridserve.runner import hosts
 from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.build import build_runner
 
@@ -28,7 +28,7 @@ def open_model(
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
     name = os.fspath(model)
     folder = checkpoint.locate(name, weights=False)
-    config = read_config(checkpoint.read_json(folder / "config.json"))
+    config = checkpoint.model_config(folder)
     if options is None or options.load_format == "dummy":
         return folder, config
     abstract_model(config, options)
@@ -36,6 +36,12 @@ def open_model(
 
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
+    """On every host but the first, this follows that one until it ends, and raises `SystemExit(0)`."""
+    with hosts.job_for(options).starting():
+        return _start(model, options)
+
+
+def _start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
     folder, config = open_model(model, options)
     generation_file = folder / "generation_config.json"

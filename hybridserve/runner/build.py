@@ -13,31 +13,33 @@ from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
-from hybridserve.runner import memory
+from hybridserve.runner import hosts, memory
 from hybridserve.runner.assembly import plan_model
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.device import cache_folder, claim_mesh
-from hybridserve.runner.executor import Executor
 from hybridserve.runner.kernel_checks import remembered_problem
 from hybridserve.runner.runner import Runner
 from hybridserve.runner.sizing import plan_sizes
 
 
 def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> Runner:
-    """All that can be refused is refused before any weight is read."""
+    """All that can be refused is refused before any weight is read. On a follower this never returns."""
+    job = hosts.job_for(options)
     dummy = options.load_format == "dummy"
     model, loads = plan_model(config, options, None if dummy else folder)
-    mesh = claim_mesh(model.layout, options.gpu_memory_utilization)
+    hosts.agree_on_model(job, config, options, model)
+    mesh = claim_mesh(model.layout, options.gpu_memory_utilization, job.size)
     device = mesh.local_devices[0]
     sizes = plan_sizes(model, config, options, mesh.local_devices)
     verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
     kernels = choose_kernels(model.ops(), options.kernels, device, verify)
+    sizes = hosts.agree_on_devices(job, device, sizes, kernels)
     with console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True) as bar:
         loading.load_weights(
             loading.plan_random_loads(model, options.seed) if dummy else loads, mesh, bar.update
         )
     _announce(model, config, sizes, kernels, device)
-    return Runner(Executor(model, sizes, kernels, mesh))
+    return Runner(hosts.executor_for(job, model, sizes, kernels, mesh))
 
 
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:

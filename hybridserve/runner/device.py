@@ -1,13 +1,16 @@
 """Picks the devices, and sets up JAX's memory and its store of compiled programs."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax._src import distributed as jax_distributed
 from jax._src import xla_bridge  # JAX has no public way to ask whether it has claimed a device
+from jax._src.lib import _jax
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
@@ -34,17 +37,30 @@ def claim_device(utilization: float) -> jax.Device:
         name in os.environ for name in _FRACTION_VARIABLES
     ):
         os.environ[_FRACTION_VARIABLES[-1]] = str(utilization)
-    if jax.config.jax_compilation_cache_dir is None:
+    device = jax.local_devices()[0]
+    # Only host 0 fills the store. GPU hosts share out a program's tuning, so the rest would wait for it.
+    tunes_together = device.platform == "gpu" and jax.process_count() > 1
+    if jax.config.jax_compilation_cache_dir is None and not tunes_together:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    return jax.local_devices()[0]
+    return device
 
 
-def claim_mesh(layout: Layout, utilization: float) -> Mesh:
-    """On the first local devices. A CPU simulates as many as are wanted, if JAX has not started yet."""
+def claim_mesh(layout: Layout, utilization: float, hosts: int = 1) -> Mesh:
+    """On one host's first devices, or on all of several hosts'.
+
+    A CPU simulates as many as are wanted, if JAX has not started yet.
+    """
     if layout.devices > 1 and not xla_bridge.backends_are_initialized() and not _cpu_devices_are_set():
-        jax.config.update("jax_num_cpu_devices", layout.devices)
-    claim_device(utilization)
+        jax.config.update("jax_num_cpu_devices", max(layout.devices // hosts, 1))
+    device = claim_device(utilization)
+    if hosts > 1:
+        if jax.device_count() != layout.devices:
+            raise ValueError(
+                f"tensor_parallel_size times data_parallel_size is {layout.devices}, but it must be all "
+                f"{jax.device_count()} devices ({device.device_kind}) of the {hosts} hosts."
+            )
+        return mesh_of(jax.devices(), layout)
     if len(devices := jax.local_devices()) < layout.devices:
         simulate = f"; set JAX_NUM_CPU_DEVICES={layout.devices} to simulate them" * (
             devices[0].platform == "cpu"
@@ -62,6 +78,19 @@ def mesh_of(devices: Sequence[jax.Device], layout: Layout) -> Mesh:
     if layout.devices > 1 and used[0].platform == "tpu":
         return Mesh(mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True), MESH_AXES)
     return Mesh(np.array(used).reshape(shape), MESH_AXES)
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """JAX would listen on whatever this machine's name resolves to, which other hosts may not reach."""
+    if not xla_bridge.backends_are_initialized() and jax.config.jax_cpu_collectives_implementation == "gloo":
+        xla_bridge.register_backend_factory(
+            "cpu", functools.partial(_cpu_client, address), fail_quietly=False
+        )
+
+
+def _cpu_client(address: str) -> Any:
+    client = jax_distributed.global_state.client
+    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=address))
 
 
 def _cpu_devices_are_set() -> bool:

@@ -92,6 +92,10 @@ def launch(monkeypatch, capsys):
         ),
         ("demo --dp-size 2 -q fp8", {"data_parallel_size": 2, "quantization": "fp8"}),
         (
+            "demo --tp 2 --nccl-init-addr [::1]:5000",
+            {"tensor_parallel_size": 2, "master_addr": "[::1]", "master_port": 5000},
+        ),
+        (
             "demo --served-model-name a_b c --api-key=--x_y --enable-metrics --tool-call-parser qwen25",
             {"served_model_name": ["a_b", "c"], "api_key": ["--x_y"], "tool_call_parser": "hermes"},
         ),
@@ -108,7 +112,7 @@ def test_both_engines_launch_lines_work(launch, line, wanted):
     [
         ("", ["needs a MODEL"]),
         ("--served-model-name a demo", ["before --served-model-name"]),
-        ("demo --tp 2", ["--tensor-parallel-size", "not 2"]),
+        ("demo --dist-init-addr leader", ["--dist-init-addr must be HOST:PORT"]),
         ("demo -pp 2", ["only -pp 1"]),
         ("demo --ep-size 2", ["--ep-size", "nearest is --enable-expert-parallel"]),
         ("demo --max-modle-len 5", ["--max-modle-len", "nearest is --max-model-len"]),

@@ -1,0 +1,71 @@
+"""What hosts must have in common before any collective. With different programs they would hang, or worse."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+from typing import Any
+
+import jax
+
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.model import Model
+from hybridserve.models.weights import weights_of
+from hybridserve.options import HOST_OPTIONS, EngineOptions
+from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.runner.compiler import Sizes
+from hybridserve.runner.hosts.job import Job
+
+_MAY_DIFFER = *HOST_OPTIONS, "gpu_memory_utilization", "kv_cache_memory_bytes", "chat_template"
+_LONGEST_SHOWN = 200
+
+
+def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model: Model) -> None:
+    """Comes before JAX starts, which itself waits for every host. Paths may differ."""
+    if job.size == 1:
+        return
+    settings = {name: value for name, value in _fields(options).items() if name not in _MAY_DIFFER}
+    settings["speculative_config"] = options.speculation and dataclasses.replace(
+        options.speculation, model=None
+    )
+    installed = next(iter(importlib.metadata.distributions(name="hybridserve")), None)
+    shapes = [(weight.source.global_shape, weight.get_value().dtype.name) for weight in weights_of(model)]
+    _require_same(
+        job,
+        {
+            "hybridserve's version": installed and installed.version,
+            "JAX's version": jax.__version__,
+            **settings,
+            **{f"the model's {name}": value for name, value in _fields(config).items()},
+            "the hash of the weights' shapes": hashlib.sha256(repr(shapes).encode()).hexdigest()[:12],
+        },
+    )
+
+
+def agree_on_devices(job: Job, device: jax.Device, sizes: Sizes, kernels: Kernels) -> Sizes:
+    """Returns the sizes that fit the host with the least memory."""
+    backends = {f"the kernel for {c.op.name} at {c.shape}": str(c.backend) for c in kernels.choices}
+    _require_same(job, {"the kind of device": device.device_kind, **backends})
+    pages, slots = map(min, zip(*job.gather([sizes.num_pages, sizes.num_slots]), strict=True))
+    return dataclasses.replace(sizes, num_pages=pages, num_slots=slots)
+
+
+def _require_same(job: Job, facts: dict[str, Any]) -> None:
+    first, *others = job.gather({name: json.dumps(value, default=_plain) for name, value in facts.items()})
+    for rank, other in enumerate(others, 1):
+        for name in first | other:
+            if (ours := first.get(name, "")) != (theirs := other.get(name, "")):
+                short = len(ours + theirs) <= _LONGEST_SHOWN
+                values = f": {ours or 'none'} and {theirs or 'none'}" * short
+                job.refuse(f"Hosts 0 and {rank} differ in {name}{values}.")
+
+
+def _plain(value: Any) -> Any:
+    """A set's order, unlike its members, changes from process to process."""
+    if dataclasses.is_dataclass(value):
+        return _fields(value)
+    return sorted(value) if isinstance(value, set | frozenset) else str(value)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -1,0 +1,113 @@
+"""Joins the other hosts: through jax.distributed first, and then by links of our own."""
+
+import json
+import secrets
+
+import jax
+from jax._src import distributed  # JAX has no public way to its key-value store, or to a rank before devices
+
+from hybridserve.console import log
+from hybridserve.options import EngineOptions
+from hybridserve.runner.device import bind_cpu_collectives
+from hybridserve.runner.hosts import admission
+from hybridserve.runner.hosts.job import Job
+from hybridserve.runner.hosts.link import Link
+
+_JOIN_SECONDS = 300
+_INVITATION = "hybridserve/invitation"
+
+_joined: list[Job] = []
+"""At most one, since a process can join jax.distributed only once."""
+
+
+def job_for(options: EngineOptions) -> Job:
+    """Joins at the first call. Later ones get the same job, until its engine has started."""
+    sharded = options.tensor_parallel_size * options.data_parallel_size > 1
+    if not (options.many_hosts or (sharded and jax.distributed.is_initialized())):
+        return Job()
+    if not _joined:
+        if not jax.distributed.is_initialized():
+            _initialize(options)
+        _joined.append(_linked(options))
+    if _joined[0].stage != "starting":
+        raise ValueError("A process can start only one engine that spans hosts; run the job again.")
+    return _joined[0]
+
+
+def _initialize(options: EngineOptions) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if options.distributed:
+        try:
+            jax.distributed.initialize(initialization_timeout=_JOIN_SECONDS)
+        except ValueError as error:
+            raise ValueError(
+                f"distributed is set, but JAX found no cluster ({str(error).rstrip('.')}); "
+                "give nnodes, node_rank and master_addr instead."
+            ) from error
+        return
+    host, port = options.master_addr.strip("[]"), options.master_port
+    if options.node_rank == 0:
+        _require_free(host, port)
+    local = admission.loopback_address(host)
+    address = _address(local or host, port)
+    log.info(f"Host {options.node_rank} of {options.nnodes} is waiting for the others at {address}.")
+    jax.distributed.initialize(
+        address,
+        options.nnodes,
+        options.node_rank,
+        cluster_detection_method="deactivate",
+        initialization_timeout=_JOIN_SECONDS,
+        coordinator_bind_address=address if local else None,
+    )
+
+
+def _require_free(host: str, port: int) -> None:
+    """JAX would crash, or share the port with another job."""
+    try:
+        admission.listen(host, port).close()
+    except OSError as error:
+        raise OSError(
+            f"Cannot listen on port {port} ({error.strerror}); choose another master_port."
+        ) from None
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _linked(options: EngineOptions) -> Job:
+    state = distributed.global_state
+    job = Job(state.process_id, state.num_processes)
+    if job.size > 1:
+        assert state.coordinator_address is not None
+        host = state.coordinator_address.rpartition(":")[0].strip("[]")
+        try:
+            _invite(job, host) if job.leads else _accept_invitation(job, host)
+        except (OSError, jax.errors.JaxRuntimeError) as error:
+            job.abort(f"Host {job.rank} could not reach the others: {error}")
+        bind_cpu_collectives(next(iter(job.links.values())).own_address)
+    if options.nnodes > 1 and (options.nnodes, options.node_rank) != (job.size, job.rank):
+        with job.starting():
+            raise ValueError(
+                f"nnodes is {options.nnodes} and node_rank is {options.node_rank}, but jax.distributed "
+                f"has made this host {job.rank} of {job.size}."
+            )
+    return job
+
+
+def _invite(job: Job, host: str) -> None:
+    store, token = distributed.global_state.client, secrets.token_bytes(admission.TOKEN_BYTES)
+    assert store is not None
+    with admission.listen(host) as listener:
+        store.key_value_set(_INVITATION, json.dumps([listener.getsockname()[1], token.hex()]))
+        for rank, sock in admission.admit(listener, token, job.size, _JOIN_SECONDS):
+            job.links[rank] = Link(sock, rank, job.abort)
+    store.key_value_delete(_INVITATION)
+
+
+def _accept_invitation(job: Job, host: str) -> None:
+    store = distributed.global_state.client
+    assert store is not None
+    port, token = json.loads(store.blocking_key_value_get(_INVITATION, 1000 * _JOIN_SECONDS))
+    sock = admission.knock(host, port, bytes.fromhex(token), job.rank, _JOIN_SECONDS)
+    job.links[0] = Link(sock, 0, job.abort)

@@ -1,0 +1,101 @@
+"""Keeps every host's executor running the same calls in the same order."""
+
+import atexit
+import contextlib
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from hybridserve.console import log
+from hybridserve.models.model import Model
+from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.runner.compiler import Sizes
+from hybridserve.runner.executor import Call, Executor
+from hybridserve.runner.hosts.job import Job
+from hybridserve.runner.hosts.link import Message
+
+_INT32 = np.dtype("<i4")
+_BLAME_SECONDS = 1
+"""A collective also fails when another host is lost. This lets its link name the real cause first."""
+
+
+def executor_for(job: Job, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> Executor:
+    """On a follower this does not return: it follows the leader to the end, and raises `SystemExit(0)`."""
+    if job.size == 1:
+        return Executor(model, sizes, kernels, mesh)
+    job.gather("loaded")  # even making the pools may wait for the other hosts
+    executor = _SharedExecutor(job, model, sizes, kernels, mesh)
+    job.gather("ready")
+    job.stage = "running"
+    if not job.leads:
+        executor.follow()
+    atexit.register(executor.leave)  # this runs before JAX's own, which waits for the followers
+    return executor
+
+
+class _SharedExecutor(Executor):
+    def __init__(self, job: Job, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
+        super().__init__(model, sizes, kernels, mesh)
+        self._job = job
+        self._unfinished: queue.Queue[Any] = queue.Queue()
+        threading.Thread(target=self._watch, name="hybridserve-watch", daemon=True).start()
+
+    def run(self, call: Call) -> Any:
+        with self._failure_ends_job():
+            if self._job.leads:
+                self._job.send(encoded(call))
+            results = super().run(call)
+        self._unfinished.put(results)
+        if self._job.leads and call.program == "close":
+            self.leave()
+        return results
+
+    def follow(self) -> NoReturn:
+        log.info(f"Host {self._job.rank} of {self._job.size} is following host 0.")
+        with self._failure_ends_job():
+            for message in iter(self._job.links[0].receive, None):
+                self.run(decoded(message))
+        self.leave()
+        raise SystemExit(0)
+
+    def leave(self) -> None:
+        self._unfinished.join()
+        self._job.end()
+
+    def _watch(self) -> None:
+        """A device's error shows only to one who waits for a result, and a follower reads none."""
+        with self._failure_ends_job():
+            while True:
+                jax.block_until_ready(self._unfinished.get())
+                self._unfinished.task_done()
+
+    @contextlib.contextmanager
+    def _failure_ends_job(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._job.abort(f"Host {self._job.rank} was interrupted.")
+        except Exception as error:
+            time.sleep(_BLAME_SECONDS)
+            log.error(traceback.format_exc().rstrip())
+            self._job.abort(f"Host {self._job.rank} failed with {error!r}.")
+
+
+def encoded(call: Call) -> Message:
+    program, variant, upload = call
+    shape = None if upload is None else upload.shape
+    payload = b"" if upload is None else upload.astype(_INT32, casting="equiv", copy=False).tobytes()
+    return Message("call", [program, list(map(int, variant)), shape], payload)
+
+
+def decoded(message: Message) -> Call:
+    program, variant, shape = message.value
+    upload = None if shape is None else np.frombuffer(message.payload, _INT32).reshape(shape)
+    return Call(program, tuple(variant), upload)
