@@ -1,6 +1,6 @@
 """What the delta rule's decode and verify kernels share on a TPU.
 
-States stream through a ring of buffers, a block of heads at a time, and are updated there in float32.
+States stream through a ring of buffers, a block of heads at a time, and are updated in float32.
 A token's vectors have the block's heads along the sublanes, so that each fills a register.
 """
 
@@ -24,6 +24,8 @@ _BUFFERS = 8
 
 
 def unsupported(shape: DeltaShape, device: jax.Device) -> str | None:
+    if shape.state_dtype == "float16":
+        return 'TPU kernels cannot hold float16 states; set mamba_ssm_cache_dtype="bfloat16"'
     narrow = mosaic_tpu.unfilled_lanes("a head", shape.key_dim, shape.value_dim)
     return narrow or mosaic_tpu.unsupported(device, shape.dtype)
 
@@ -86,7 +88,10 @@ def stream_states(
             return [Transfer(outs.at[buffer], all_outs.at[item]), state]
 
         def compute(_: Array, buffer: Array) -> None:
-            states[buffer], outs[buffer] = step(states[buffer], *(x[buffer] for x in buffered_inputs))
+            state, outs[buffer] = step(
+                states[buffer].astype(jnp.float32), *(x[buffer] for x in buffered_inputs)
+            )
+            states[buffer] = state.astype(states.dtype)
 
         Ring(plan.num_rows[0] * blocks_per_row, load, store, semaphores).stream(compute)
 
@@ -99,7 +104,7 @@ def stream_states(
         outputs=[(jax.ShapeDtypeStruct((len(inputs[0]), *out.shape), out.dtype), IN_HBM)],
         scratch=[
             [pltpu.VMEM((_BUFFERS, *x.shape[1:]), x.dtype) for x in inputs],
-            pltpu.VMEM((_BUFFERS, blocks.size, blocks.height, blocks.key_dim), jnp.float32),
+            pltpu.VMEM((_BUFFERS, blocks.size, blocks.height, blocks.key_dim), pool.dtype),
             pltpu.VMEM((_BUFFERS, *out.shape), out.dtype),
             pltpu.SemaphoreType.DMA((_BUFFERS,)),
         ],

@@ -90,11 +90,13 @@ def visit_segment(
     semaphores: Ref,
     tile_size: int,
     advance: Callable[[Ref, Array, Array], None],
+    unrounded: Ref | None = None,
 ) -> None:
     """One step of a grid of (parts of the state's first axis, segments).
 
     `advance(state, start, stop)` takes the state, in place, over those tokens of the current tile.
     It stays on the chip from a row's first segment to its last, while its neighbours' are copied.
+    Given `unrounded`, it stays there, in a wider type than the pool's.
     """
     part_size = states.shape[1]
     part, segment = pl.program_id(0), pl.program_id(1)
@@ -114,9 +116,17 @@ def visit_segment(
         ring = Ring(pool.shape[1] // part_size * num_rows, load, store, semaphores)
         item = part * num_rows + row
         state, semaphore = states.at[ring.buffer(item)], semaphores.at[ring.buffer(item)]
-        pl.when((segment == 0) | (plan.rows[jnp.maximum(segment - 1, 0)] != row))(lambda: ring.acquire(item))
+
+        @pl.when((segment == 0) | (plan.rows[jnp.maximum(segment - 1, 0)] != row))
+        def open_row() -> None:
+            ring.acquire(item)
+            if unrounded is not None:
+                unrounded[...] = state[...].astype(unrounded.dtype)
+
         start = remainder(plan.starts[segment], tile_size)
-        advance(state, start, start + plan.lengths[segment])
+        advance(state if unrounded is None else unrounded, start, start + plan.lengths[segment])
+        if unrounded is not None:
+            state[...] = unrounded[...].astype(state.dtype)
         snapshot = write_state(state, pool, plan.snapshot[segment], part_of(item))
         snapshot.start(semaphore)
         snapshot.wait(semaphore)

@@ -1,5 +1,6 @@
-"""Streams each decode row's state through registers: one read and one write, 16 bytes at a time."""
+"""Streams each decode row's state through registers: one read and one write, four numbers at a time."""
 
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
@@ -42,6 +43,6 @@ def _decode(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Up
     def _() -> None:
         state = part.read(read)  # first, so that the small loads' latency hides behind its own
         query, update = part.fetch_query(q_ref, row), part.fetch_update(refs, row)
-        state = part.advance(state, update)
+        state = part.advance(state.astype(jnp.float32), update)
         part.write(write, state)
         part.answer(out_ref.at[row], state, query)

@@ -22,7 +22,7 @@ from hybridserve.pallas_kernels.rows import NULL_SLOT
 from hybridserve.pallas_kernels.shapes import DeltaShape
 
 # A state is [key head, value head within it, value channel, key channel]. Eight lanes share a row, so
-# each access covers whole 128-byte lines and a row's sum takes three shuffles.
+# each access covers whole 128-byte lines of float32, and a row's sum takes three shuffles.
 _TILE_ROWS, _TILE_COLUMNS = 16, 32
 _STATE = plgpu.Layout.TILED(
     plgpu.Tiling(((1, 1, _TILE_ROWS, _TILE_COLUMNS), (4, _TILE_COLUMNS), (4,))),
@@ -64,14 +64,17 @@ class Part:
         return *(int(part.size) for part in self.where), self.pool_ref.shape[-1]
 
     def read(self, slot: Array) -> Array:
+        """In the pool's type, since converting it would wait for the loads."""
         return lax.cond(
             slot == NULL_SLOT,
-            lambda: plgpu.layout_cast(jnp.zeros(self.shape, jnp.float32), _STATE),
+            lambda: plgpu.layout_cast(jnp.zeros(self.shape, self.pool_ref.dtype), _STATE),
             lambda: load(self.pool_ref.at[slot, *self.where], _STATE),
         )
 
     def write(self, slot: Array, state: Array) -> None:
-        pl.when(slot != NULL_SLOT)(lambda: store(self.pool_ref.at[slot, *self.where], state))
+        @pl.when(slot != NULL_SLOT)
+        def _() -> None:
+            store(self.pool_ref.at[slot, *self.where], state.astype(self.pool_ref.dtype))
 
     def fetch_query(self, q_ref: Ref, *token: Array | int) -> Array:
         return self._fetch(q_ref.at[token], _PER_KEY)

@@ -152,7 +152,7 @@ def _scan_row(
         return pool_ref.at[slot, head, pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)]
 
     def save(slot: Array, state: Array) -> None:
-        pl.when(slot != NULL_SLOT)(lambda: store(state_in(slot), state))
+        pl.when(slot != NULL_SLOT)(lambda: store(state_in(slot), state.astype(pool_ref.dtype)))
 
     def fetch(chunk: Array) -> None:
         tile, stage = lax.div(table.starts[chunk], size), lax.rem(chunk, _STAGES)
@@ -178,7 +178,7 @@ def _scan_row(
     state = lax.cond(
         read == NULL_SLOT,
         lambda: plgpu.layout_cast(jnp.zeros(smem.state.shape, jnp.float32), TILE),
-        lambda: load(state_in(read), TILE),
+        lambda: load(state_in(read), TILE).astype(jnp.float32),
     )
     save(table.write[row], lax.fori_loop(first, end, advance, state))
 

@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
+from hybridserve.pallas_kernels import mosaic_tpu, tpu_delta, tpu_segments
 from hybridserve.pallas_kernels.mosaic_tpu import Ref, iota, matmul, pad_axis
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
-from hybridserve.pallas_kernels.shapes import DeltaShape
 
 CHUNK_SIZE = 128
 """A power of two. This one fills the MXU."""
@@ -27,9 +27,7 @@ _LEAST_LOG_DECAY = -64.0
 _LOG_DECAY_GRID = 2.0**-8
 
 
-def unsupported(shape: DeltaShape, device: jax.Device) -> str | None:
-    narrow = mosaic_tpu.unfilled_lanes("a head", shape.key_dim, shape.value_dim)
-    return narrow or mosaic_tpu.unsupported(device, shape.dtype)
+unsupported = tpu_delta.unsupported
 
 
 def run(
@@ -60,6 +58,8 @@ def run(
     gates_spec = pl.BlockSpec(
         (None, value_block, 3, chunk), lambda part, at, plan: (plan.tile(at, chunk), part, 0, 0)
     )
+    state = value_block, value_dim, key_dim
+    unrounded = None if pool.dtype == jnp.float32 else pltpu.VMEM(state, jnp.float32)
     pool, out = mosaic_tpu.launch(
         _kernel,
         name="gated_delta_prefill",
@@ -73,7 +73,7 @@ def run(
             (_gates(g, beta, chunk), gates_spec),
         ],
         outputs=[(jax.ShapeDtypeStruct(values.shape, v.dtype), values_spec)],
-        scratch=tpu_segments.state_scratch((value_block, value_dim, key_dim), jnp.float32),
+        scratch=[*tpu_segments.state_scratch(state, pool.dtype), unrounded],
         interpret=interpret,
     )
     return pool, out[:num_tokens].reshape(v.shape)
@@ -101,6 +101,7 @@ def _kernel(
     out: Ref,
     states: Ref,
     semaphores: Ref,
+    unrounded: Ref | None,
 ) -> None:
     chunk, (value_dim, key_dim) = q.shape[0], states.shape[2:]
 
@@ -123,7 +124,7 @@ def _kernel(
         outputs = jnp.concatenate([outputs[head] for head in range(len(outputs))], axis=1)
         out[...] = own(outputs.astype(out.dtype), 0, out[...])
 
-    tpu_segments.visit_segment(plan, pool, states, semaphores, chunk, advance)
+    tpu_segments.visit_segment(plan, pool, states, semaphores, chunk, advance, unrounded)
 
 
 def _advance_chunk(

@@ -57,6 +57,6 @@ def _verify(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Up
     def _() -> None:
         state = part.read(read)  # first, so that the small loads' latency hides behind its own
         update, query = fetch_kept(0), part.fetch_query(q_ref, row, window)
-        state, update = lax.fori_loop(0, accepted, fold, (state, update))
+        state, update = lax.fori_loop(0, accepted, fold, (state.astype(jnp.float32), update))
         part.write(write, state)
         lax.fori_loop(0, length, try_out, (state, update, query))
