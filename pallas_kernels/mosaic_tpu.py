@@ -10,6 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.shapes import AttentionShape
+
 type Ref = Any
 type Index = Array | int
 
@@ -33,6 +35,12 @@ def unsupported(device: jax.Device, *dtypes: str) -> str | None:
         if dtype not in ("bfloat16", "float32"):
             return f"TPU kernels take bfloat16 or float32, not {dtype}"
     return None
+
+
+def unsupported_pages(shape: AttentionShape, device: jax.Device) -> str | None:
+    if shape.kv_dtype == "float16":
+        return 'TPU kernels cannot hold float16 keys; set kv_cache_dtype="bfloat16"'
+    return unfilled_lanes("a key with its value", 2 * shape.head_dim) or unsupported(device)
 
 
 def unfilled_lanes(what: str, *widths: int) -> str | None:

@@ -3,7 +3,7 @@
     run(pages, k, v, rows, table) -> pages
 
     pages  [pages, kv_heads, page_size, 2 * head_dim]
-    k, v   [T, kv_heads, head_dim], rounded to the pool's type on the way
+    k, v   [T, kv_heads, head_dim], rounded to the pool's type on the way; in FP8, unscaled and saturating
 
 No two rows write to one page. Every other entry keeps its bits. It treats all kinds of row alike, and
 asks less of them than `Rows` promises: any row may be empty, or start some tokens late.
@@ -11,11 +11,22 @@ asks less of them than `Rows` promises: any row may be empty, or start some toke
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from hybridserve.pallas_kernels.examples import Scenario
 from hybridserve.pallas_kernels.op import Op, Work
 from hybridserve.pallas_kernels.shapes import AttentionShape
+
+
+def entries_for(pages: Array, k: Array, v: Array) -> Array:
+    """Each key followed by its value, as `pages` holds them."""
+    entries = jnp.concatenate([k, v], axis=-1)
+    if pages.dtype == jnp.float8_e4m3fn:  # it has no infinity, so an overflow would become NaN
+        limit = float(jnp.finfo(pages.dtype).max)
+        entries = jnp.clip(entries, -limit, limit)
+    return entries.astype(pages.dtype)
 
 
 def _example(shape: AttentionShape, scenario: Scenario) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, load, needs_nvidia
+from hybridserve.pallas_kernels.page_write import entries_for
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.shapes import AttentionShape
 
@@ -29,7 +30,7 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
 
 def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
     page_size = pages.shape[2]
-    entries = jnp.concatenate([k, v], axis=-1).astype(pages.dtype)  # XLA fuses this into their producers
+    entries = entries_for(pages, k, v)  # XLA fuses this into their producers
     blocks = 1 if interpret else min(len(entries), _RESIDENT_BLOCKS)
     layout = _vector_layout(entries)
     pages_ref = jax.new_ref(pages)

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.page_write import entries_for
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 
 
 def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable) -> Array:
     tokens = locate_tokens(rows, len(k))
-    entries = jnp.concatenate([k, v], axis=-1).astype(pages.dtype)
+    entries = entries_for(pages, k, v)
 
     def write(token: Array, pages: Array) -> Array:
         row = tokens.row[token]

@@ -15,14 +15,13 @@ from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
 from hybridserve.pallas_kernels.mosaic_tpu import PACKED_SUBLANES, Ref, iota, quotient, remainder
+from hybridserve.pallas_kernels.page_write import entries_for
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.shapes import AttentionShape
 from hybridserve.pallas_kernels.tpu_ring import Ring, Transfer
 
 _TILE_ELEMENTS = 1 << 20
 _BUFFERS = 32
-_WINDOW = 2 * PACKED_SUBLANES
-"""An aligned run of this many tokens holds any segment."""
 
 
 class _Plan(NamedTuple):
@@ -37,15 +36,14 @@ class _Plan(NamedTuple):
 
 
 def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
-    narrow = mosaic_tpu.unfilled_lanes("a key with its value", 2 * shape.head_dim)
-    return narrow or mosaic_tpu.unsupported(device, shape.kv_dtype)
+    return mosaic_tpu.unsupported_pages(shape, device)
 
 
 def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
     _, kv_heads, page_size, width = pages.shape
     group = min(page_size, PACKED_SUBLANES)
-    tile = max(_WINDOW, mosaic_tpu.token_tile(len(k), _TILE_ELEMENTS // (kv_heads * width)))
-    entries = jnp.concatenate([k, v], axis=-1).astype(pages.dtype).swapaxes(0, 1)
+    tile = max(2 * _alignment(pages), mosaic_tpu.token_tile(len(k), _TILE_ELEMENTS // (kv_heads * width)))
+    entries = entries_for(pages, k, v).swapaxes(0, 1)
     plan = _plan(rows, table, len(k), tile, page_size, group)
     live_tiles = jnp.sum(plan.tile_bounds < plan.tile_bounds[-1], dtype=jnp.int32)
     by_tile = pl.BlockSpec((kv_heads, tile, width), lambda index, _: (0, index, 0))
@@ -107,6 +105,13 @@ def _kernel(plan: _Plan, entries: Ref, pages: Ref, groups: Ref, semaphores: Ref)
 
 def _read_shifted(entries: Ref, start: Array, offset: Array) -> Array:
     """A window of entries, rotated so that token `start` is in row `offset`. Only 32-bit rows rotate."""
-    aligned = jnp.minimum(quotient(start, PACKED_SUBLANES) * PACKED_SUBLANES, entries.shape[1] - _WINDOW)
-    window = entries[:, pl.ds(pl.multiple_of(aligned, PACKED_SUBLANES), _WINDOW)].astype(jnp.float32)
-    return pltpu.roll(window, remainder(offset + _WINDOW - (start - aligned), _WINDOW), 1)
+    alignment = _alignment(entries)
+    size = 2 * alignment  # an aligned run of this many tokens holds any segment
+    aligned = jnp.minimum(quotient(start, alignment) * alignment, entries.shape[1] - size)
+    window = entries[:, pl.ds(pl.multiple_of(aligned, alignment), size)].astype(jnp.float32)
+    return pltpu.roll(window, remainder(offset + size - (start - aligned), size), 1)
+
+
+def _alignment(entries: Ref) -> int:
+    """A load starts at a whole register, which holds twice the rows in FP8."""
+    return PACKED_SUBLANES * (2 if entries.dtype.itemsize == 1 else 1)

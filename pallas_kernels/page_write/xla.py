@@ -1,16 +1,37 @@
 """The page write as one scatter."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.page_write import entries_for
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 
 
 def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable) -> Array:
-    num_pages, kv_heads, page_size, _ = pages.shape
+    num_pages, _, page_size, _ = pages.shape
     tokens = locate_tokens(rows, len(k))
     index, offset = jnp.divmod(table.contexts[tokens.row] + tokens.offset, page_size)
     page = jnp.where(tokens.live, table.pages[table.owners[tokens.row], index], num_pages)
-    entries = jnp.concatenate([k, v], axis=-1).astype(pages.dtype)
+    args = pages, page, offset, entries_for(pages, k, v)
+    if pages.dtype.itemsize == 1:  # on a CPU, XLA would widen a whole pool of FP8 to scatter into it
+        return jax.lax.platform_dependent(*args, cpu=_write_in_turn, default=_scatter)
+    return _scatter(*args)
+
+
+def _scatter(pages: Array, page: Array, offset: Array, entries: Array) -> Array:
     # Indexing every leading axis leaves XLA no reason to transpose the pool.
-    return pages.at[page[:, None], jnp.arange(kv_heads), offset[:, None]].set(entries, mode="drop")
+    return pages.at[page[:, None], jnp.arange(pages.shape[1]), offset[:, None]].set(entries, mode="drop")
+
+
+def _write_in_turn(pages: Array, page: Array, offset: Array, entries: Array) -> Array:
+    live = page < len(pages)
+    (tokens,) = jnp.nonzero(live, size=len(live))
+
+    def write(index: Array, pages: Array) -> Array:
+        token = tokens[index]
+        return jax.lax.dynamic_update_slice(
+            pages, entries[token][None, :, None], (page[token], 0, offset[token], 0)
+        )
+
+    return jax.lax.fori_loop(0, live.sum(), write, pages)

@@ -37,8 +37,8 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
         return reason
     if shape.dtype not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16, since the matrix unit would round {shape.dtype}"
-    if shape.kv_dtype != shape.dtype:
-        return f"needs the cache in the model's type, {shape.dtype}, not {shape.kv_dtype}"
+    if shape.kv_dtype == "float32":
+        return 'has no room in shared memory for float32 keys; set kv_cache_dtype="auto"'
     if shape.head_dim % 32 or shape.head_dim > 256:
         return f"needs a head size that is a multiple of 32 up to 256, not {shape.head_dim}"
     return None
@@ -52,8 +52,6 @@ def run(
     By default the count follows the batch, with just enough pieces to fill the device. Given a number,
     a decode's pieces, and so its rounding, depend on its own length alone.
     """
-    if interpret:
-        pages = pages.astype(q.dtype)
     launcher = _Launcher(pages, table, splits, interpret)
     num_tokens = len(q)
     grouped = q.reshape(num_tokens, pages.shape[1], -1, q.shape[-1])

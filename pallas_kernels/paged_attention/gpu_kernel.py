@@ -2,6 +2,9 @@
 
 One warpgroup copies pages with TMA into a ring of buffers, keys and values in turn, and runs ahead into
 the next piece. Each of the others holds 64 lines of the tile and multiplies them with `wgmma`.
+
+Pages of another type than the queries, such as FP8, arrive in a second ring. The copying warpgroup converts
+each buffer into the first ring just before it is reused, so the others do the same work for any type.
 """
 
 import dataclasses
@@ -17,9 +20,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, unravel
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, load, store, unravel
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Pieces, Plan, Tiling
-from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, empty_softmax
+from hybridserve.pallas_kernels.paged_attention.gpu_softmax import (
+    Softmax,
+    across,
+    empty_softmax,
+    strip_layout,
+)
 from hybridserve.pallas_kernels.rows import PageTable
 
 WARPGROUP_LINES = 64
@@ -27,6 +35,10 @@ _MATRIX = plgpu.Layout.WGMMA
 _BUFFER_BYTES = 224 * 1024
 """A block's 227 KiB of shared memory, less room for barriers and alignment."""
 _MAX_SLOTS = 12
+_CONVERTED_SLOTS = 2
+"""Keys are converted while values are multiplied, and the reverse. The other ring hides the latency."""
+_CONVERTED_AT_ONCE = 4096
+"""Numbers. Beside two consumers, the producer has few registers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +50,8 @@ class _Config:
     first_position: int
     blocks: int
     slots: int
+    raw_slots: int
+    """Buffers in the pool's type, or 0 if that is the queries' type."""
     interpret: bool
 
     @property
@@ -68,6 +82,8 @@ class _Refs(NamedTuple):
     slot_filled: Ref
     slot_freed: Ref
     values_cleared: Ref
+    raw_ring: Ref = None
+    raw_filled: Ref = None
 
 
 def attend(
@@ -85,11 +101,14 @@ def attend(
     head_dim = queries.shape[-1]
     results = len(plan.pieces.result)
     padded_tile = pl.cdiv(tiling.lines, WARPGROUP_LINES) * WARPGROUP_LINES
-    room = _BUFFER_BYTES // (head_dim * queries.dtype.itemsize) - padded_tile
+    converts = pages.dtype != queries.dtype
+    other_lines = padded_tile + converts * _CONVERTED_SLOTS * tiling.keys
+    room = _BUFFER_BYTES // head_dim - other_lines * queries.dtype.itemsize
     # The interpreter has no latency to hide and pays for each barrier, and a short ring wraps sooner.
-    slots = 3 if interpret else min(room // tiling.keys, _MAX_SLOTS)
+    arriving = 3 if interpret else min(room // (tiling.keys * pages.dtype.itemsize), _MAX_SLOTS)
+    slots, raw_slots = (_CONVERTED_SLOTS, arriving) if converts else (arriving, 0)
     blocks = min(cores, kv_heads * results)
-    config = _Config(tiling, kv_heads, head_dim, page_size, table.first, blocks, slots, interpret)
+    config = _Config(tiling, kv_heads, head_dim, page_size, table.first, blocks, slots, raw_slots, interpret)
 
     def paged_attention(total_ref: Ref, pieces_ref: Ref, *refs: Ref) -> None:
         fields = Pieces._make(pieces_ref.at[field] for field in range(len(Pieces._fields)))
@@ -101,7 +120,7 @@ def attend(
             jax.ShapeDtypeStruct((kv_heads, results, tiling.lines, head_dim), queries.dtype),
             jax.ShapeDtypeStruct((kv_heads, results, padded_tile), jnp.float32),
         ),
-        scratch_types=_scratch(config, queries.dtype),
+        scratch_types=_scratch(config, queries.dtype, pages.dtype),
         grid=(config.blocks,),
         grid_names=("block",),
         num_threads=config.consumers + 1,
@@ -111,21 +130,26 @@ def attend(
     )(plan.total, jnp.stack(plan.pieces), table.pages, pages.reshape(-1, 2 * head_dim), queries)
 
 
-def _scratch(config: _Config, dtype: jnp.dtype) -> tuple[Any, ...]:
+def _scratch(config: _Config, dtype: jnp.dtype, pool_dtype: jnp.dtype) -> tuple[Any, ...]:
     swizzle = math.gcd(config.head_dim * dtype.itemsize, 128)
     transforms = (
         plgpu.TilingTransform((8, swizzle // dtype.itemsize)),  # type: ignore[abstract]
         plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
     )
     buffers = functools.partial(plgpu.SMEM, dtype=dtype, transforms=transforms if swizzle >= 32 else ())
-    return (
+    copies = config.tiling.keys // config.keys_per_copy
+    scratch = (
         buffers((config.consumers, WARPGROUP_LINES, config.head_dim)),
         buffers((config.slots, config.tiling.keys, config.head_dim)),
         plgpu.Barrier(num_barriers=config.consumers),
-        plgpu.Barrier(num_barriers=config.slots, num_arrivals=config.tiling.keys // config.keys_per_copy),
+        plgpu.Barrier(num_barriers=config.slots, num_arrivals=1 if config.raw_slots else copies),
         plgpu.Barrier(num_barriers=config.slots, num_arrivals=config.consumers),
         plgpu.Barrier(num_arrivals=config.consumers),
     )
+    if not config.raw_slots:
+        return scratch
+    raw_ring = plgpu.SMEM((config.raw_slots, config.tiling.keys, config.head_dim), pool_dtype)
+    return *scratch, raw_ring, plgpu.Barrier(num_barriers=config.raw_slots, num_arrivals=copies)
 
 
 def _run_block(config: _Config, refs: _Refs) -> None:
@@ -137,6 +161,8 @@ def _run_block(config: _Config, refs: _Refs) -> None:
         if short_of_registers:
             plgpu.set_max_registers(40, action="decrease")
         turn = _for_each_piece(config, refs, _fetch_piece)
+        if config.raw_slots:
+            pl.loop(jnp.maximum(turn - config.raw_slots, 0), turn)(functools.partial(_convert, config, refs))
 
         @pl.loop(0, jnp.minimum(turn, config.slots))
         def drain(slot: Array) -> None:  # Pallas wants a thread that waits on a barrier to see every phase
@@ -191,18 +217,50 @@ def _fetch_piece(config: _Config, refs: _Refs, index: Array, head: Array, turn: 
 
         @pl.loop(0, 2)
         def fetch_keys_or_values(half: Array) -> None:
-            slot = lax.rem(turn + half, config.slots)
-            pl.when(turn + half >= config.slots)(lambda: plgpu.barrier_wait(refs.slot_freed.at[slot]))
+            buffer, filled = _vacate(config, refs, turn + half)
             for copy, offset in enumerate(offsets):
                 plgpu.copy_gmem_to_smem(
                     refs.pool.at[pl.ds(offset, size), pl.ds(half * config.head_dim, config.head_dim)],
-                    refs.ring.at[slot, pl.ds(copy * size, size)],
-                    refs.slot_filled.at[slot],
+                    buffer.at[pl.ds(copy * size, size)],
+                    filled,
                 )
 
         return turn + 2
 
     return lax.fori_loop(refs.pieces.first_step[index], refs.pieces.end_step[index], fetch_step, turn)
+
+
+def _vacate(config: _Config, refs: _Refs, turn: Array) -> tuple[Ref, Ref]:
+    """The buffer that this turn's copies may now fill, and the barrier that counts them."""
+    if not config.raw_slots:
+        return _await_slot(config, refs, turn)
+    pl.when(turn >= config.raw_slots)(lambda: _convert(config, refs, turn - config.raw_slots))
+    slot = lax.rem(turn, config.raw_slots)
+    return refs.raw_ring.at[slot], refs.raw_filled.at[slot]
+
+
+def _await_slot(config: _Config, refs: _Refs, turn: Array) -> tuple[Ref, Ref]:
+    slot = lax.rem(turn, config.slots)
+    pl.when(turn >= config.slots)(lambda: plgpu.barrier_wait(refs.slot_freed.at[slot]))
+    return refs.ring.at[slot], refs.slot_filled.at[slot]
+
+
+def _convert(config: _Config, refs: _Refs, turn: Array) -> None:
+    """Hands the consumers one turn's keys or values, in the queries' type."""
+    raw_slot, keys = lax.rem(turn, config.raw_slots), config.tiling.keys
+    buffer, filled = _await_slot(config, refs, turn)
+    plgpu.barrier_wait(refs.raw_filled.at[raw_slot])
+    at_once = math.gcd(keys, pl.next_power_of_2(_CONVERTED_AT_ONCE // config.head_dim))
+
+    @pl.loop(0, keys // at_once)
+    def convert_strip(index: Array) -> None:
+        strip = pl.ds(index * at_once, at_once)
+        raw = load(refs.raw_ring.at[raw_slot, strip], strip_layout(config.head_dim))
+        # Hopper cannot convert FP8 straight to bfloat16.
+        store(buffer.at[strip], raw.astype(jnp.float32).astype(buffer.dtype), swizzled=True)
+
+    plgpu.commit_smem()  # `wgmma` and the next copy reach these two buffers through the async proxy
+    plgpu.barrier_arrive(filled)
 
 
 def _attend_piece(config: _Config, refs: _Refs, index: Array, head: Array, turn: Array) -> Array:

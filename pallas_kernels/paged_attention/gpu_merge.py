@@ -4,8 +4,6 @@ XLA would take five launches for this, and would move every split that a tile co
 """
 
 import functools
-import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +14,12 @@ from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, load, unravel
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Merges
-from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, empty_softmax
+from hybridserve.pallas_kernels.paged_attention.gpu_softmax import (
+    Softmax,
+    across,
+    empty_softmax,
+    strip_layout,
+)
 
 _MAX_BLOCKS = 512
 _PIECES_AT_ONCE = 8
@@ -59,7 +62,7 @@ def merge(
 def _average(results_ref: Ref, log_weights_ref: Ref, first: Array, splits: Array, at_once: int) -> Array:
     """The mean of `splits` results from `first` on, each weighted by its share of the softmax."""
     _, lines, head_dim = results_ref.shape
-    layout = _strip_layout(head_dim)
+    layout = strip_layout(head_dim)
 
     def add_batch(batch: Array, softmax: Softmax) -> Softmax:
         parts = []
@@ -76,10 +79,3 @@ def _average(results_ref: Ref, log_weights_ref: Ref, first: Array, splits: Array
 
     softmax = lax.fori_loop(0, pl.cdiv(splits, at_once), add_batch, empty_softmax(lines, head_dim, layout))
     return softmax.normalized().astype(results_ref.dtype)
-
-
-def _strip_layout(head_dim: int) -> Any:
-    """Eight lines over a warpgroup: two lines to a warp, and sixteen lanes of vectors to a line."""
-    vector = math.gcd(head_dim // 16, 8)
-    tiling = plgpu.Tiling(((8, 16 * vector), (2, 16 * vector), (vector,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)

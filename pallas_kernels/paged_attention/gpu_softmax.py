@@ -1,5 +1,6 @@
 """The online softmax in a warpgroup's registers, in base 2, which the GPU's `exp2` unit takes directly."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -42,3 +43,10 @@ def empty_softmax(lines: int, head_dim: int, layout: Any) -> Softmax:
 
 def across(per_line: Float[Array, "lines"], matrix: Float[Array, "lines n"]) -> Float[Array, "lines n"]:
     return lax.broadcast_in_dim(per_line, matrix.shape, [0])
+
+
+def strip_layout(head_dim: int) -> Any:
+    """Eight lines over a warpgroup: two lines to a warp, and sixteen lanes of vectors to a line."""
+    vector = math.gcd(head_dim // 16, 8)
+    tiling = plgpu.Tiling(((8, 16 * vector), (2, 16 * vector), (vector,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)

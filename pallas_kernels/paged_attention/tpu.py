@@ -63,8 +63,7 @@ class _Softmax(NamedTuple):
 
 
 def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
-    narrow = mosaic_tpu.unfilled_lanes("a key with its value", 2 * shape.head_dim)
-    return narrow or mosaic_tpu.unsupported(device, shape.dtype, shape.kv_dtype)
+    return mosaic_tpu.unsupported_pages(shape, device) or mosaic_tpu.unsupported(device, shape.dtype)
 
 
 def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:

@@ -3,6 +3,8 @@
 A tile is several decode rows with a window of queries each, or one prefill row with many.
 """
 
+import operator
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -62,7 +64,7 @@ def _attend(
         peak, total, out = carry
         index = tile * pages_per_tile + jnp.arange(pages_per_tile)
         ids = jnp.where(index * page_size <= row_end, table.pages[owners[:, None], index], 0)
-        entries = pages[ids].swapaxes(1, 2).reshape(num_rows, kv_heads, keys_per_tile, 2 * dim)
+        entries = _gather(pages, ids).swapaxes(1, 2).reshape(num_rows, kv_heads, keys_per_tile, 2 * dim)
         position = tile * keys_per_tile + jnp.arange(keys_per_tile)
         keys = entries[..., :dim].astype(q.dtype)
         values = jnp.where((position <= row_end)[:, None, :, None], entries[..., dim:], 0).astype(q.dtype)
@@ -80,3 +82,14 @@ def _attend(
     start = column + jnp.finfo(jnp.float32).min, column, jnp.zeros(grouped.shape, jnp.float32)
     _, total, out = jax.lax.fori_loop(0, row_end.max() // keys_per_tile + 1, accumulate, start)
     return (out / total).transpose(0, 3, 1, 2, 4).reshape(q.shape).astype(q.dtype)
+
+
+def _gather(pages: Array, ids: Array) -> Array:
+    if pages.dtype.itemsize == 1:  # on a CPU, XLA would widen a whole pool of FP8 to gather from it
+        return jax.lax.platform_dependent(pages, ids, cpu=_gather_bytes, default=operator.getitem)
+    return pages[ids]
+
+
+def _gather_bytes(pages: Array, ids: Array) -> Array:
+    pages, ids = jax.lax.optimization_barrier((pages, ids))  # or the view leaves the loop, as a copy
+    return pages.view(jnp.uint8)[ids].view(pages.dtype)
