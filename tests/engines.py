@@ -22,6 +22,7 @@ from hybridserve.engine import startup
 from hybridserve.models.checkpoint import locate
 from hybridserve.options import EngineOptions
 from hybridserve.runner.build import build_runner
+from tests.models.fp8 import write_fp8
 from tests.recorded import MODELS, answer_of, assert_answers, greedy, ids, model_in
 from tests.references.eagle3_heads import write_head
 
@@ -55,21 +56,28 @@ def eagle_head(model, layout):
     return str(folder)
 
 
+@functools.cache
+def fp8_copy():
+    """Of the mixture of experts, with its dequantised twin. An engine's name calls it "fp8"."""
+    return write_fp8(MODELS["qwen3_5_moe"], Path(_scratch.name))
+
+
 def options_for(name):
     if "@" in name:
         name, data, tensor, experts = re.fullmatch(r"(.*)@(\d)x(\d)(ep)?", name).groups()
         mesh = {"data_parallel_size": int(data), "tensor_parallel_size": int(tensor)}
         return options_for(name) | mesh | {"enable_expert_parallel": bool(experts)}
     model, _, drafter = name.partition("+")
+    plain = {"model": str(fp8_copy()[0]) if model == "fp8" else MODELS[model], **SMALL}
     if not drafter:
-        return {"model": MODELS[model], **SMALL}
+        return plain
     kind, drafts, sidecar = re.fullmatch(r"(\w+)(\d)(_sidecar)?", drafter).groups()
     if kind in ("eagle", "speculators"):
         config = {"method": "eagle3", "model": eagle_head(model, kind)}
     else:
         config = {"method": "draft_model", "model": MODELS[kind]} if kind in MODELS else {"method": kind}
     config |= {"num_speculative_tokens": int(drafts)} | ({"draft_cache": "sidecar"} if sidecar else {})
-    return {"model": MODELS[model], **SMALL, "speculative_config": config}
+    return plain | {"speculative_config": config}
 
 
 @functools.cache

@@ -98,7 +98,7 @@ def test_a_parameter_spoiled_after_construction_is_refused():
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
         ({"kv_cache_memory_bytes": 50_000}, "too small for one request"),
         ({"kv_cache_memory_bytes": 1 << 50}, "do not fit in"),
-        ({"tensor_parallel_size": 2}, "only tensor_parallel_size=1"),
+        ({"enable_hierarchical_cache": True}, "only enable_hierarchical_cache=False"),
     ],
 )
 def test_a_bad_option_is_refused_at_start_up(options, cause):

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from hybridserve import LLM, SamplingParams
+from hybridserve.engine.scheduler import Scheduler
 from hybridserve.models.checkpoint import locate
 from tests.engines import (
     BLOCK,
@@ -42,18 +43,17 @@ COVERING = [
 
 
 @contextlib.contextmanager
-def recorded_drafts(llm):
+def recorded_drafts():
     """For one request at a time: the drafts that were verified after each length of its tokens."""
-    scheduler, drafts = llm._engine.schedulers[0], {}
-    complete = scheduler.complete
+    complete, drafts = Scheduler.complete, {}
 
-    def record(step, result):
+    def record(scheduler, step, result):
         for sequence, _ in step.rows:
             if result.drafts.get(sequence.seat):
                 drafts[len(sequence.tokens)] = result.drafts[sequence.seat]
-        return complete(step, result)
+        return complete(scheduler, step, result)
 
-    with mock.patch.object(scheduler, "complete", record):
+    with mock.patch.object(Scheduler, "complete", record):
         yield drafts
 
 
@@ -93,7 +93,7 @@ def check_drafts(name):
         done = max(cached - len(prompt) + 2, 0)
         if cached:
             llm.generate(ids(prompt[:cached]), greedy(max(done - 1, 1)))
-        with recorded_drafts(llm) as drafts:
+        with recorded_drafts() as drafts:
             (output,) = llm.generate(ids(prompt + case["token_ids"][:done]), greedy(12))
         expected = reference_drafts(name, whole(output), list(drafts))
         assert output.num_cached_tokens == max(cached - llm._engine.coordinators[0].layout.backs_off, 0)
@@ -149,7 +149,7 @@ def test_on_the_interpreted_kernels(name, kernels):
     with LLM(**options_for(name) | sizes, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:
         assert {choice.backend.name for choice in llm._engine.runner.kernels.choices} == {kernels}
         fill_pools_with_nan(llm)
-        with recorded_drafts(llm) as drafts:
+        with recorded_drafts() as drafts:
             (output,) = replay(llm, [case])
         assert drafts == {
             at: own[: len(whole(output)) - at]
@@ -168,7 +168,7 @@ def test_first_drafts_are_the_recorded_ones_and_a_hit_costs_no_acceptance(name):
         accepted = []
         for cached in 0, len(case["prompt_token_ids"]) - 1:
             before = llm.stats()
-            with recorded_drafts(llm) as drafts:
+            with recorded_drafts() as drafts:
                 assert replay(llm, [case])[0].num_cached_tokens == cached
             start = len(case["prompt_token_ids"]) + 1
             assert drafts == {at: [case["draft_token_ids"][at - start]] for at in drafts}

@@ -2,11 +2,18 @@
 
 import json
 
+import numpy as np
 from safetensors.numpy import load_file, save_file
+
+from hybridserve.models.checkpoint import TensorFiles
 
 
 def edit_tensors(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    files = TensorFiles(folder)  # the library's own reader has no fp8
+    tensors = {
+        name: np.array(files.read(name, tuple(map(range, shape)))) for name, shape in files.shapes.items()
+    }
+    save_file(change(tensors), folder / "model.safetensors")
 
 
 def edit_config(folder, change):

@@ -13,6 +13,7 @@ from tests.references.targets import Target
 
 FOLDERS = {
     "qwen3_5": FIXTURES / "qwen3_5",
+    "qwen3_5_moe": FIXTURES / "qwen3_5_moe",
     "llama": FIXTURES / "llama",
     "recall": Path(__file__).parents[2] / "hybridserve" / "demo_model",
 }

@@ -130,10 +130,29 @@ def gated_delta_net(module, x):
     return module.linear("out_proj", normed.reshape(count, -1) * silu(module.linear("in_proj_z", x)))
 
 
+def swiglu(module, x):
+    return module.linear("down_proj", silu(module.linear("gate_proj", x)) * module.linear("up_proj", x))
+
+
+def expert(module, number, x):
+    if f"{module.prefix}gate_up_proj" not in module.tensors:
+        return swiglu(module.child(number), x)
+    gate, up = np.split(x @ module["gate_up_proj"][number].T, 2, axis=-1)
+    return (silu(gate) * up) @ module["down_proj"][number].T
+
+
+def mixture(module, x):
+    """Every expert sees every token, and those not chosen weigh nothing."""
+    shares = np.exp(log_softmax(module.linear("gate", x)))
+    shares *= shares >= np.sort(shares)[:, [-module.config["num_experts_per_tok"]]]
+    shares /= shares.sum(axis=1, keepdims=True)
+    routed = sum(share[:, None] * expert(module.child("experts"), n, x) for n, share in enumerate(shares.T))
+    return routed + sigmoid(module.linear("shared_expert_gate", x)) * swiglu(module.child("shared_expert"), x)
+
+
 def add_mlp(layer, residual):
     x = layer.norm("post_attention_layernorm", residual)
-    inner = silu(layer.linear("mlp.gate_proj", x)) * layer.linear("mlp.up_proj", x)
-    return residual + layer.linear("mlp.down_proj", inner)
+    return residual + (mixture if "num_experts" in layer.config else swiglu)(layer.child("mlp"), x)
 
 
 def decoder_layer(layer, kind, x, rows=slice(None)):
