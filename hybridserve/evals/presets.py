@@ -35,9 +35,40 @@ def _qwen3_5(
     }
 
 
+def _with_experts(dense: dict[str, Any], count: int, chosen: int) -> dict[str, Any]:
+    """Each expert, the shared one too, is as wide as `dense`'s MLP."""
+    kept = dict(dense)
+    width = kept.pop("intermediate_size")
+    return kept | {
+        "model_type": "qwen3_5_moe_text",
+        "tie_word_embeddings": False,
+        "num_experts": count,
+        "num_experts_per_tok": chosen,
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": width,
+    }
+
+
+_BLOCK_FP8 = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+    "modules_to_not_convert": [
+        *("lm_head", "embed_tokens", "conv1d", "in_proj_a", "in_proj_b"),
+        *("mlp.gate", "shared_expert_gate", "mtp.fc"),
+    ],
+}
+
 PRESETS = {
     "qwen3.5-0.8b": _qwen3_5(layers=24, hidden=1024, mlp=3584, heads=8, kv_heads=2, value_heads=16),
     "qwen3.5-4b": _qwen3_5(layers=32, hidden=2560, mlp=9216, heads=16, kv_heads=4, value_heads=32),
+    "qwen3.5-35b-a3b": _with_experts(
+        _qwen3_5(layers=40, hidden=2048, mlp=512, heads=16, kv_heads=2, value_heads=32), count=256, chosen=8
+    ),
+    "qwen3.5-397b-a17b-fp8": _with_experts(
+        _qwen3_5(layers=60, hidden=4096, mlp=1024, heads=32, kv_heads=2, value_heads=64), count=512, chosen=10
+    )
+    | {"quantization_config": _BLOCK_FP8},
 }
 
 
