@@ -96,9 +96,9 @@ def multiply(
     blocks = min(cores, len(visits.group) * output_tiles * tiling.splits)
     config = _Config(tiling, output_tiles, steps, blocks, slots, interpret)
 
-    def grouped_matmul(count_ref: Ref, visits_ref: Ref, *refs: Ref) -> None:
+    def grouped_matmul(total_ref: Ref, visits_ref: Ref, *refs: Ref) -> None:
         fields = (visits_ref.at[field] for field in range(len(visits) - 1))
-        _run_block(config, _Refs(Visits(count_ref, *fields), *refs))
+        _run_block(config, _Refs(Visits(total_ref, *fields), *refs))
 
     return plgpu.kernel(
         grouped_matmul,
@@ -116,7 +116,7 @@ def multiply(
         thread_name="warpgroup",
         compiler_params=compiler_params(reduction_scratch_bytes=0),
         interpret=interpret_params(interpret),
-    )(visits.count, jnp.stack(visits[1:]), weights, scales, x)
+    )(visits.total, jnp.stack(visits[1:]), weights, scales, x)
 
 
 def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
@@ -155,7 +155,7 @@ def _for_each_tile(
     `work` also takes the *turn*: how many buffers have passed through the ring. The last is returned.
     """
     block = lax.axis_index("block")
-    tiles = refs.visits.count[0] * (config.output_tiles * config.tiling.splits)
+    tiles = refs.visits.total[0] * (config.output_tiles * config.tiling.splits)
     own_tiles = lax.div(tiles - block + config.blocks - 1, config.blocks)
 
     @pl.loop(0, own_tiles)

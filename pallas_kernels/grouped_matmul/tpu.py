@@ -1,35 +1,26 @@
-"""The grouped matmul in Mosaic TPU: each step multiplies one visit's rows by a band of its group's outputs.
+"""The grouped matmul in Mosaic TPU: JAX's megablox for plain weights, and our own kernel for scaled ones."""
 
-A band holds all of the inputs, so a group's visits share one fetch of it, and no sum outlives a step.
-"""
-
-import functools
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu import megablox
+from jaxtyping import Array
 
 from hybridserve.pallas_kernels import mosaic_tpu
 from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
-from hybridserve.pallas_kernels.grouped_matmul.visits import Visits, plan_visits, row_tile
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, PACKED_SUBLANES, Ref, iota, largest_divisor, quotient
+from hybridserve.pallas_kernels.grouped_matmul.tpu_scaled import multiply_scaled
+from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
+from hybridserve.pallas_kernels.mosaic_tpu import LANES, PACKED_SUBLANES, largest_divisor
 from hybridserve.pallas_kernels.shapes import MatmulShape
 
 _MOST_ROWS = 256
-_BUFFER_BYTES = 4 << 20
-"""What a band of weights, or a tile of rows, should stay within. Each is held twice."""
-_PIECE_BLOCKS = 16
-"""Blocks of 128 square that are widened and multiplied at once. Their code is unrolled."""
-
-
-class _Tiling(NamedTuple):
-    rows: int
-    band: int
-    piece_outputs: int
-    piece_inputs: int
+_ROWS_BYTES = 4 << 20
+"""What a tile of whole rows should stay near."""
+_MEGABLOX_BYTES = 2 << 20
+"""Of each operand's tile. Megablox keeps to the default 16 MiB of on-chip memory, and holds each twice."""
 
 
 def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
@@ -40,94 +31,23 @@ def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
 
 
 def run(weights: Array, scales: Array | None, x: Array, sizes: Array, *, interpret: bool) -> Array:
-    rows, live_outputs = len(x), weights.shape[1]
+    rows, outputs = len(x), weights.shape[1]
     weights, scales, x = in_whole_blocks(weights, scales, x, LANES)
+    most_rows = min(_MOST_ROWS, pl.next_power_of_2(_ROWS_BYTES // (x.shape[1] * x.dtype.itemsize)))
+    tile = row_tile(rows, len(weights), PACKED_SUBLANES, max(most_rows, PACKED_SUBLANES))
+    x = mosaic_tpu.pad_axis(x, 0, tile)
+    if scales is None:
+        return _multiply_plain(weights, x, sizes, tile, interpret)[:rows, :outputs]
+    return multiply_scaled(weights, scales, x, sizes, tile, interpret)[:rows, :outputs]
+
+
+def _multiply_plain(weights: Array, x: Array, sizes: Array, tile: int, interpret: bool) -> Array:
     _, outputs, inputs = weights.shape
-    tiling = _tiling(weights, x)
-    x = mosaic_tpu.pad_axis(x, 0, tiling.rows)
-    visits = plan_visits(sizes, len(x), tiling.rows, alignment=tiling.rows)
-
-    def tile(visit: Array, visits: Visits) -> Array:
-        return quotient(visits.tile_start[visit], tiling.rows)
-
-    operands = [
-        (x, pl.BlockSpec((tiling.rows, inputs), lambda _, visit, plan: (tile(visit, plan), 0))),
-        (
-            weights,
-            pl.BlockSpec((None, tiling.band, inputs), lambda band, visit, plan: (plan.group[visit], band, 0)),
-        ),
-    ]
-    if scales is not None:
-        scales = _by_piece(scales, tiling)
-        spec = pl.BlockSpec((None, *scales.shape[1:]), lambda _, visit, plan: (plan.group[visit], 0, 0))
-        operands.append((scales, spec))
-    out_spec = pl.BlockSpec((tiling.rows, tiling.band), lambda band, visit, plan: (tile(visit, plan), band))
-    (out,) = mosaic_tpu.launch(
-        functools.partial(_multiply_band, tiling),
-        name="grouped_matmul",
-        plan=visits,
-        grid=(outputs // tiling.band, visits.count[0]),
-        inputs=operands,
-        outputs=[(jax.ShapeDtypeStruct((len(x), outputs), x.dtype), out_spec)],
-        scratch=(),
-        interpret=interpret,
-    )
-    return out[:rows, :live_outputs]
-
-
-def _tiling(weights: Array, x: Array) -> _Tiling:
-    groups, outputs, inputs = weights.shape
-    most_rows = min(_MOST_ROWS, pl.next_power_of_2(_BUFFER_BYTES // (inputs * x.dtype.itemsize)))
-    rows = row_tile(len(x), groups, PACKED_SUBLANES, max(most_rows, PACKED_SUBLANES))
-    # A piece is at least two blocks wide where it can be, which fills the MXU of a v6e or later.
-    deep = largest_divisor(inputs // LANES, _PIECE_BLOCKS // 2)
-    wide = largest_divisor(outputs // LANES, _PIECE_BLOCKS // deep)
-    pieces = _BUFFER_BYTES // (wide * LANES * max(inputs * weights.dtype.itemsize, rows * x.dtype.itemsize))
-    band = largest_divisor(outputs // (wide * LANES), pieces) * wide * LANES
-    return _Tiling(rows, band, wide * LANES, deep * LANES)
-
-
-def _by_piece(scales: Array, tiling: _Tiling) -> Float[Array, "groups pieces blocks"]:
-    """A kernel can choose a row as it runs, but must know a lane when it is compiled."""
-    wide, deep = tiling.piece_outputs // LANES, tiling.piece_inputs // LANES
-    pieces = scales.reshape(len(scales), scales.shape[1] // wide, wide, -1, deep)
-    return pieces.swapaxes(2, 3).reshape(len(scales), -1, wide * deep)
-
-
-def _multiply_band(tiling: _Tiling, visits: Visits, x_ref: Ref, weights_ref: Ref, *refs: Ref) -> None:
-    *scales_refs, out_ref = refs
-    band, visit = pl.program_id(0), pl.program_id(1)
-    strips, steps = tiling.band // tiling.piece_outputs, x_ref.shape[1] // tiling.piece_inputs
-    shape = tiling.rows, tiling.piece_outputs
-
-    def multiply_strip(strip: Array) -> None:
-        outputs = _span(strip, tiling.piece_outputs)
-
-        def add_piece(step: Array, total: Array) -> Array:
-            inputs = _span(step, tiling.piece_inputs)
-            weights = weights_ref[outputs, inputs]
-            for scales_ref in scales_refs:
-                weights = _scaled(weights, scales_ref[pl.ds((band * strips + strip) * steps + step, 1), :])
-            return total + mosaic_tpu.matmul("mk,nk->mn", x_ref[:, inputs], weights, x_ref.dtype)
-
-        total = lax.fori_loop(0, steps, add_piece, jnp.zeros(shape, jnp.float32))
-        row = visits.tile_start[visit] + iota(shape, 0)
-        is_own = (row >= visits.start[visit]) & (row < visits.end[visit])
-        # The groups that share a tile visit it in turn, so it stays on the chip until the last has.
-        kept = out_ref[:, outputs].astype(jnp.float32)
-        out_ref[:, outputs] = jnp.where(is_own, total, kept).astype(out_ref.dtype)
-
-    mosaic_tpu.repeat(0, strips, multiply_strip)
-
-
-def _span(index: Array, size: int) -> pl.Slice:
-    return pl.Slice(pl.multiple_of(index * size, size), size)
-
-
-def _scaled(weights: Array, scales: Float[Array, "1 blocks"]) -> Array:
-    strips = jnp.split(weights.astype(jnp.float32), len(weights) // LANES)
-    deep = weights.shape[1] // LANES
-    spread = [jnp.broadcast_to(scales[:, block : block + 1], (1, LANES)) for block in range(scales.shape[1])]
-    return jnp.concatenate(
-        [strip * jnp.concatenate(spread[i * deep : (i + 1) * deep], axis=1) for i, strip in enumerate(strips)]
-    )
+    room = _MEGABLOX_BYTES // LANES
+    deep = LANES * largest_divisor(inputs // LANES, room // (_MOST_ROWS * x.dtype.itemsize))
+    wide = LANES * largest_divisor(outputs // LANES, room // max(deep * x.dtype.itemsize, tile * 4))
+    params: Any = interpret and pltpu.InterpretParams(detect_races=True, dma_execution_mode="eager")
+    with jax.default_matmul_precision("highest" if x.dtype == jnp.float32 else "default"):
+        return megablox.gmm(
+            x, weights, sizes, x.dtype, (tile, deep, wide), transpose_rhs=True, interpret=params
+        )

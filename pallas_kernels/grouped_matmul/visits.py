@@ -7,9 +7,9 @@ from jaxtyping import Array, Int
 
 
 class Visits(NamedTuple):
-    """In the order of their rows. Entries past the count are in bounds, and have no rows."""
+    """In the order of their rows. Entries past the total are in bounds, and are not visited."""
 
-    count: Int[Array, "1"]
+    total: Int[Array, "1"]
     group: Int[Array, "visits"]
     tile_start: Int[Array, "visits"]
     start: Int[Array, "visits"]

@@ -1,37 +1,37 @@
-"""The grouped matmul as a loop over the tiles of rows that exist, each against one group's weights."""
+"""The grouped matmul as a loop over tiles of rows, each multiplied by the weights of its first row's group.
+
+A tile that runs past its group's end spoils the rows that follow, and the next tile overwrites them.
+"""
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.grouped_matmul.blocks import scaled
+from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 from hybridserve.pallas_kernels.xla_support import product
 
-_MAX_TILE = 512
+_MOST_ROWS = 512
 
 
 def run(weights: Array, scales: Array | None, x: Array, sizes: Array) -> Array:
-    def multiply(rows: Array, group: Array | int) -> Array:
-        matrix = weights[group]
-        if scales is not None:
-            matrix = _scaled(matrix, scales[group])
-        return product("mk,nk->mn", rows, matrix.astype(x.dtype)).astype(x.dtype)
-
     if len(weights) == 1:
-        return multiply(x, 0)
-    tile = min(-(-2 * len(x) // len(weights)), _MAX_TILE)
+        return _multiply(weights, scales, x, 0)
+    tile = row_tile(len(x), len(weights), 1, _MOST_ROWS)
     ends = jnp.cumsum(sizes)
-    padded = jnp.pad(x, ((0, tile), (0, 0)))
+    padded = jnp.pad(x, ((0, tile - 1), (0, 0)))
 
     def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
         start, out = state
-        group = jnp.sum(ends <= start)
-        result = multiply(lax.dynamic_slice_in_dim(padded, start, tile), group)
+        # A CPU widens fp8 before slicing it, and without this would widen every group, outside the loop.
+        held, group = lax.optimization_barrier((weights, jnp.sum(ends <= start)))
+        result = _multiply(held, scales, lax.dynamic_slice_in_dim(padded, start, tile), group)
         return jnp.minimum(start + tile, ends[group]), lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
     out = jnp.zeros((len(padded), weights.shape[1]), x.dtype)
     return lax.while_loop(lambda state: state[0] < ends[-1], advance, (jnp.int32(0), out))[1][: len(x)]
 
 
-def _scaled(matrix: Array, scales: Array) -> Array:
-    blocks = matrix.reshape(len(scales), -1, scales.shape[1], matrix.shape[1] // scales.shape[1])
-    return (blocks.astype(jnp.float32) * scales[:, None, :, None]).reshape(matrix.shape)
+def _multiply(weights: Array, scales: Array | None, x: Array, group: Array | int) -> Array:
+    matrix = weights[group] if scales is None else scaled(weights[group], scales[group])
+    return product("mk,nk->mn", x, matrix.astype(x.dtype)).astype(x.dtype)

@@ -1,0 +1,111 @@
+"""The grouped matmul's back ends against its reference, and through the real compilers."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from hybridserve.pallas_kernels.check import compare
+from hybridserve.pallas_kernels.examples import DECODES, MIXED, Row, Scenario
+from hybridserve.pallas_kernels.grouped_matmul import OP
+from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits
+from hybridserve.pallas_kernels.op import Backend
+from hybridserve.pallas_kernels.shapes import MatmulShape
+from hybridserve.runner.kernel_checks import problem_with
+from tests import deviceless
+
+FP8, BLOCK = "float8_e4m3fn", (128, 128)
+XLA, GPU, TPU = Backend("xla"), Backend("gpu", True), Backend("tpu", True)
+RAGGED = Scenario(tuple(Row("prefill", length) for length in (3, 0, 19, 1, 4)), 30, 8)
+IDLE = dataclasses.replace(RAGGED, rows=())
+TINY_FP8 = MatmulShape(16, 72, 6, "float32", FP8, (4, 2))
+CASES = {
+    "tiny": (MatmulShape(16, 4, 64, "float32", "float32", None), RAGGED),
+    "tiny_fp8": (TINY_FP8, RAGGED),
+    "idle": (TINY_FP8, IDLE),
+    "wide_fp8": (MatmulShape(4, 256, 256, "bfloat16", FP8, BLOCK), MIXED),
+    "dense_int8": (MatmulShape(1, 512, 2048, "bfloat16", "int8", BLOCK), DECODES),
+}
+
+
+def cases():
+    for name, (shape, scenario) in CASES.items():
+        for backend in (XLA, GPU, TPU):
+            quick = backend == XLA or shape == TINY_FP8
+            marks = () if quick else pytest.mark.slow
+            yield pytest.param(backend, shape, scenario, id=f"{backend.name}-{name}", marks=marks)
+
+
+def abstract_arguments(shape, rows):
+    weights = jax.ShapeDtypeStruct((shape.groups, shape.outputs, shape.inputs), shape.weight_dtype)
+    scales = shape.block and jax.ShapeDtypeStruct(
+        (shape.groups, shape.outputs // shape.block[0], shape.inputs // shape.block[1]), "float32"
+    )
+    x = jax.ShapeDtypeStruct((rows, shape.inputs), shape.dtype)
+    return weights, scales, x, jax.ShapeDtypeStruct((shape.groups,), "int32")
+
+
+@pytest.mark.parametrize(("backend", "shape", "scenario"), list(cases()))
+def test_output_matches_the_reference(backend, shape, scenario):
+    comparison = compare(OP, backend, shape, scenario)
+    assert comparison.passed, comparison
+
+
+def test_the_reference_scales_each_block_of_each_group():
+    weights, scales, x, sizes = OP.example(TINY_FP8, RAGGED)
+    real = weights.astype(np.float64) * np.kron(scales, np.ones((1, *TINY_FP8.block)))
+    expected = [real[group] @ row for group, row in zip(np.repeat(range(len(sizes)), sizes), x, strict=False)]
+    actual = OP.implementation(Backend("reference"))(weights, scales, x, sizes)
+    np.testing.assert_allclose(actual[: sizes.sum()], expected, atol=1e-7)
+
+
+@pytest.mark.parametrize(("tile", "alignment"), [(16, 8), (16, 16)])
+def test_visits_cover_each_row_once_with_its_own_group(tile, alignment):
+    rng, rows = np.random.default_rng(0), 96
+    plan = jax.jit(plan_visits, static_argnums=(1, 2, 3))
+    for live in [0, rows, *rng.integers(rows, size=200)]:
+        sizes = rng.multinomial(live, rng.dirichlet(np.full(7, 0.5))).astype(np.int32)
+        (total,), *columns = jax.device_get(plan(sizes, rows, tile, alignment))
+        covered = []
+        for group, tile_start, start, end in np.transpose(columns)[:total]:
+            assert tile_start % alignment == 0 and tile_start <= start < end <= tile_start + tile <= rows
+            covered += [(row, group) for row in range(start, end)]
+        assert covered == list(enumerate(np.repeat(range(7), sizes)))
+
+
+@pytest.mark.parametrize("weight_dtype", ["bfloat16", FP8, "int8"])
+def test_the_xla_form_widens_or_copies_only_one_group_at_a_time(weight_dtype):
+    shape = MatmulShape(
+        256, 1024, 2048, "bfloat16", weight_dtype, None if weight_dtype == "bfloat16" else BLOCK
+    )
+    compiled = OP.implementation(XLA).lower(*abstract_arguments(shape, 8)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 4 * shape.outputs * shape.inputs
+
+
+def test_the_start_up_check_of_many_experts_holds_only_a_few():
+    shape = MatmulShape(512, 256, 4096, "bfloat16", FP8, BLOCK)
+    assert OP.example(shape, DECODES)[0].nbytes <= 1 << 25
+    assert problem_with(OP, XLA, dataclasses.replace(TINY_FP8, groups=1)) is None
+
+
+# One device's share of Qwen3.5-397B-A17B among 8, with experts split by width and by number.
+REAL_CASES = {
+    "gate_up-decode": (MatmulShape(512, 256, 4096, "bfloat16", FP8, BLOCK), 10),
+    "down-prefill": (MatmulShape(512, 4096, 128, "bfloat16", "int8", BLOCK), 81920),
+    "whole_gate_up-prefill": (MatmulShape(64, 2048, 4096, "bfloat16", FP8, BLOCK), 81920),
+    "whole_down-decodes": (MatmulShape(64, 4096, 1024, "bfloat16", "bfloat16", None), 640),
+    "dense-decode": (MatmulShape(1, 2560, 4096, "bfloat16", FP8, BLOCK), 1),
+}
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("target", deviceless.BACKEND_OF)
+@pytest.mark.parametrize(("shape", "rows"), REAL_CASES.values(), ids=REAL_CASES)
+def test_kernel_compiles_and_copies_no_weights(shape, rows, target):
+    backend = deviceless.BACKEND_OF[target]
+    assert OP.unsupported(backend, shape, deviceless.device(target)) is None
+    arguments = deviceless.placed_on(target, abstract_arguments(shape, rows))
+    compiled = OP.implementation(Backend(backend)).lower(*arguments).compile()
+    assert ("mosaic_gpu" if backend == "gpu" else "tpu_custom_call") in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < arguments[0].size / 10
