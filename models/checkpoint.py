@@ -1,5 +1,6 @@
 """Finds a checkpoint's folder, and reads its JSON files and tensors."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,10 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
 import numpy as np
 import safetensors
 
+from hybridserve.models import converted
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.converted_store import Store, is_url
+from hybridserve.models.families import read_config
 from hybridserve.models.tensors import Index, StackedExperts, Tensors, slices
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
@@ -28,7 +33,14 @@ _DTYPES = {
 
 
 def locate(model: str, *, weights: bool) -> Path:
-    """The folder of a local or hub checkpoint, or of "demo". `weights` says whether to fetch those too."""
+    """The folder of a local, hub or bucket checkpoint, or of "demo". `weights` fetches a hub's too."""
+    folder = converted.fetch_small_files(model) if is_url(model) else _local_or_hub(model, weights)
+    if converted.is_converted(folder):
+        converted.check_small_files(folder, contents=weights)
+    return folder
+
+
+def _local_or_hub(model: str, weights: bool) -> Path:
     path = DEMO_FOLDER if model == "demo" else Path(os.path.expanduser(model))
     if path.is_dir():
         return path
@@ -60,7 +72,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def model_config(folder: Path) -> ModelConfig:
+    config = read_config(read_json(folder / "config.json"))
+    if not converted.is_converted(folder):
+        return config
+    return dataclasses.replace(
+        config, quantisation=converted.finished_manifest(Store(str(folder))).quantisation
+    )
+
+
 def open_tensors(folder: Path) -> Tensors:
+    if converted.is_converted(folder):
+        return converted.ConvertedTensors(folder)
     return StackedExperts(TensorFiles(folder))
 
 
@@ -99,6 +122,10 @@ def _weight_files(folder: Path) -> list[Path]:
         paths = [folder / name for name in sorted(names)]
     else:
         paths = sorted(folder.glob("*.safetensors"))
+    if not paths and (folder / "_METADATA").exists():
+        raise ValueError(
+            f"{folder} is an Orbax checkpoint, but lacks the {converted.MANIFEST} of `hybridserve convert`."
+        )
     if not paths:
         raise ValueError(f"{folder} holds no safetensors files.")
     return paths

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from hybridserve.cli import audit, bench, chat, demo, doctor, generate, serve
+from hybridserve.cli import audit, bench, chat, convert, demo, doctor, generate, serve
 from hybridserve.cli.eval import evaluate
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ for command in demo.demo, generate.generate, chat.chat, bench.bench, audit.audit
     app.command()(command)
 app.command(cls=serve.ServeCommand)(serve.serve)
 app.command("eval")(evaluate)
+app.command()(convert.convert)
 
 
 def main() -> None:

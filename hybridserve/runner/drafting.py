@@ -16,7 +16,6 @@ from hybridserve.models.drafters.eagle3 import Eagle3
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
-from hybridserve.models.families import read_config
 from hybridserve.models.tensors import Tensors
 from hybridserve.speculation import Speculation
 
@@ -53,7 +52,7 @@ def plan_drafter(
             _require_same_vocabulary(eagle_config.layer, target, own, folder)
             eagle = Eagle3(eagle_config, target, dataclasses.replace(formats, quantisation=None))
             return Drafting(eagle, _loads(eagle, eagle.naming, files))
-        config = read_config(raw)
+        config = checkpoint.model_config(own)
         _require_same_vocabulary(config, target, own, folder)
         naming = loading.naming_of(config)
         as_stored = dataclasses.replace(formats, quantisation=config.quantisation, bodies=naming.bodies)

@@ -1,0 +1,63 @@
+"""From any checkpoint that the engine loads to a converted one. No device is used."""
+
+import dataclasses
+from pathlib import Path
+
+from hybridserve import console
+from hybridserve.console import log
+from hybridserve.models import checkpoint, converted_writing
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.converted_store import Store
+from hybridserve.models.converted_writing import Kept
+from hybridserve.options import EngineOptions
+from hybridserve.runner.assembly import formats_for, plan_model
+
+_TRAVELLING = (
+    *("config.json", "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"),
+    *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+)
+_VISION_TOWER = "model.visual."
+"""The engine does not run it. It is kept so that a stored checkpoint is the whole model."""
+
+
+def convert(model: str, out: str, quantization: str | None = None) -> None:
+    """All that can be refused is refused before anything is written, and most before any download."""
+    options = EngineOptions(quantization=quantization, dtype="float32")  # each tensor keeps its stored type
+    if not out:
+        raise ValueError("OUT is empty; give a folder, or a gs:// or s3:// address.")
+    store = Store(out)
+    converted_writing.require_vacant(store)
+    config = checkpoint.model_config(checkpoint.locate(model, weights=False))
+    quantisation = formats_for(config, options).quantisation
+    folder = checkpoint.locate(model, weights=True)
+    kept = _tensors_to_keep(folder, config, options)
+    stored = quantisation and dataclasses.replace(quantisation, stored=True)
+    size = converted_writing.write(store, kept, _small_files(folder), stored)
+    log.info(f"Wrote {len(kept):,} tensors ({console.size(size)}) to {store.location}.")
+
+
+def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) -> dict[str, Kept]:
+    source = checkpoint.open_tensors(folder)
+    # Fine-tuned models often keep the head's entry in config.json, and lose its tensors.
+    if config.mtp and not config.mtp.own_embedding and any(name.startswith("mtp.") for name in source.shapes):
+        options = dataclasses.replace(options, speculative_config={"method": "mtp"})
+    kept = {}
+    for param, tensors, spelling in plan_model(config, options, folder)[1]:
+        divided = dict(spelling)  # scales are not in it, and are too small to be worth dividing
+        for name, shape in param.source.stored(spelling).items():
+            kept[name] = Kept(tensors, divided.get(name, shape))
+    kept |= {
+        name: Kept(source, shape) for name, shape in source.shapes.items() if name.startswith(_VISION_TOWER)
+    }
+    if left := sorted(source.shapes.keys() - kept.keys()):
+        log.info(f"Leaving out what the engine cannot use: {len(left)} of the tensors, such as {left[0]}.")
+    return kept
+
+
+def _small_files(folder: Path) -> dict[str, bytes]:
+    paths = sorted({path for pattern in _TRAVELLING for path in folder.glob(pattern) if not path.is_dir()})
+    for path in paths:
+        if path.suffix == ".json":
+            checkpoint.read_json(path)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

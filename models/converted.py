@@ -1,0 +1,183 @@
+"""Reads what `hybridserve convert` writes: an Orbax checkpoint with a manifest. See docs/convert.md."""
+
+import functools
+import hashlib
+import json
+import tempfile
+from collections import deque
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+import tensorstore as ts
+
+from hybridserve.console import log
+from hybridserve.models.converted_store import Store
+from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.tensors import Index, slices
+
+FORMAT = 1
+MANIFEST = "conversion_config.json"
+"""Whatever fingerprints a checkpoint by its `*config.json` files thereby tells two conversions apart."""
+TENSOR_NAME = r"^\w[\w.*-]*$"
+DTYPES = "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int32", "int8"
+
+_ORIGIN = "origin.url"
+"""Only in the local copy of a bucket's small files."""
+_FILES_IN_FLIGHT = 4
+
+
+class StoredTensor(pydantic.BaseModel):
+    shape: tuple[pydantic.PositiveInt, ...]
+    dtype: Annotated[str, pydantic.Field(pattern=f"^({'|'.join(DTYPES)})$")]
+    rows_per_file: pydantic.PositiveInt
+
+    def files(self) -> dict[str, Index]:
+        """What each file of the array's folder holds."""
+        if not self.shape:
+            return {"c": ()}
+        rows, *rest = map(range, self.shape)
+        return {
+            f"c/{number}" + "/0" * len(rest): (rows[start : start + self.rows_per_file], *rest)
+            for number, start in enumerate(rows[:: self.rows_per_file])
+        }
+
+
+class Manifest(pydantic.BaseModel):
+    format: Literal[1]
+    id: str
+    finished: bool
+    quantisation: Quantisation | None
+    files: dict[Annotated[str, pydantic.Field(pattern=r"^(\w+/)?\w[^/]*$")], str]
+    """The config, the tokenizer and the like, each with its SHA-256."""
+    tensors: dict[Annotated[str, pydantic.Field(pattern=TENSOR_NAME)], StoredTensor]
+
+
+def array_name(tensor: str) -> str:
+    """In Orbax's tree, and as a folder. Tools that copy files would take the star for a wildcard."""
+    return tensor.replace("*", "all")
+
+
+def array_spec(store: Store, tensor: str) -> dict[str, Any]:
+    files = store.files.spec(retain_context=True)
+    files.path += f"{array_name(tensor)}/"
+    return {"driver": "zarr3", "kvstore": files}
+
+
+def read_manifest(store: Store) -> Manifest | None:
+    if (content := store.read(MANIFEST)) is None:
+        return None
+    try:
+        raw = json.loads(content)
+        version = raw.get("format") if isinstance(raw, dict) else None
+        if not (isinstance(version, int) and version > FORMAT):
+            return Manifest.model_validate(raw)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{' '.join(map(str, first['loc'])) or 'the whole'}: {first['msg']}"
+        raise ValueError(f"{store.path(MANIFEST)} is damaged ({cause}).") from error
+    except ValueError as error:
+        raise ValueError(f"{store.path(MANIFEST)} is damaged ({error}).") from error
+    raise ValueError(
+        f"{store.location} is in format {version}, and this release reads formats up to {FORMAT}; "
+        "upgrade hybridserve, or convert the model again."
+    )
+
+
+def finished_manifest(store: Store) -> Manifest:
+    if (manifest := read_manifest(store)) is None:
+        raise ValueError(
+            f"{store.path(MANIFEST)} is missing, so that is not a checkpoint from `hybridserve convert`."
+        )
+    if not manifest.finished:
+        raise ValueError(
+            f"The conversion into {store.location} was interrupted or is still running; "
+            "run `hybridserve convert` again."
+        )
+    return manifest
+
+
+def is_converted(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def check_small_files(folder: Path, *, contents: bool) -> None:
+    """A missing tokenizer or template would otherwise pass for a model that has none."""
+    origin = _origin_of(folder)
+    for name, digest in finished_manifest(Store(str(folder))).files.items():
+        if not (folder / name).is_file():
+            raise ValueError(f"{origin}/{name} is missing.")
+        if contents and hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
+            log.warning(f"{origin}/{name} has been edited or damaged since it was converted.")
+
+
+def fetch_small_files(url: str) -> Path:
+    """A folder that stands for a bucket's checkpoint while this process lives. The tensors stay there."""
+    store = Store(url)
+    return Path(_fetched(store.location, finished_manifest(store).id).name)
+
+
+@functools.cache
+def _fetched(url: str, conversion: str) -> tempfile.TemporaryDirectory[str]:
+    store, folder = Store(url), tempfile.TemporaryDirectory(prefix="hybridserve-")
+    for name in MANIFEST, *finished_manifest(store).files:
+        if (content := store.read(name)) is None:
+            raise ValueError(f"{store.path(name)} is missing.")
+        Path(folder.name, name).parent.mkdir(exist_ok=True)
+        Path(folder.name, name).write_bytes(content)
+    Path(folder.name, _ORIGIN).write_text(url)
+    return folder
+
+
+def _origin_of(folder: Path) -> str:
+    return (folder / _ORIGIN).read_text() if (folder / _ORIGIN).exists() else str(folder)
+
+
+class ConvertedTensors:
+    def __init__(self, folder: Path) -> None:
+        self._store = Store(_origin_of(folder))
+        self._tensors = finished_manifest(Store(str(folder))).tensors
+        self.shapes: dict[str, tuple[int, ...]] = {name: own.shape for name, own in self._tensors.items()}
+        self.dtypes: dict[str, str] = {name: own.dtype for name, own in self._tensors.items()}
+        self._arrays: dict[str, ts.TensorStore] = {}
+        needed = {
+            f"{array_name(name)}/{file}"
+            for name, own in self._tensors.items()
+            for file in ("zarr.json", *own.files())
+        }
+        if missing := sorted(needed - self._store.names()):
+            others = f", as are {len(missing) - 1} more" * (len(missing) > 1)
+            raise ValueError(f"The weights file {self._store.path(missing[0])} is missing{others}.")
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        """A few files at a time, since TensorStore holds all that it is asked for twice."""
+        array, out = self._array(name), np.empty([len(span) for span in index], self.dtypes[name])
+        reads: deque[tuple[str, Any, ts.Future]] = deque()
+
+        def finish(file: str, place: Any, read: ts.Future) -> None:
+            with self._store.explained("read", f"{array_name(name)}/{file}"):
+                out[place] = read.result()
+
+        for file, held in self._tensors[name].files().items():
+            both = tuple(
+                range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(index, held, strict=True)
+            )
+            if all(both):
+                place = tuple(
+                    slice(b.start - a.start, b.stop - a.start) for a, b in zip(index, both, strict=True)
+                )
+                reads.append((file, place, array[slices(both)].read()))
+            if len(reads) == _FILES_IN_FLIGHT:
+                finish(*reads.popleft())
+        while reads:
+            finish(*reads.popleft())
+        return out
+
+    def _array(self, name: str) -> ts.TensorStore:
+        if name not in self._arrays:
+            spec = array_spec(self._store, name) | {"fill_missing_data_reads": False}  # or they read as zeros
+            with self._store.explained("read", f"{array_name(name)}/zarr.json"):
+                opening = ts.open(spec, read=True, shape=self.shapes[name], dtype=ts.dtype(self.dtypes[name]))
+                self._arrays[name] = opening.result()
+        return self._arrays[name]
