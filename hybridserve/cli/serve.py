@@ -20,7 +20,7 @@ class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [parameter for parameter in self.params if isinstance(parameter, TyperOption)]
         own = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
-        return super().parse_args(ctx, in_our_flags(args, own))
+        return super().parse_args(ctx, in_our_flags(args, own, str(self.name)))
 
 
 @engine_flags

@@ -78,7 +78,7 @@ _NEAREST = {
 }
 
 
-def in_our_flags(arguments: list[str], own: Mapping[str, bool]) -> list[str]:
+def in_our_flags(arguments: list[str], own: Mapping[str, bool], command: str = "serve") -> list[str]:
     """`own` has each of our flags, and whether it takes a value."""
     if {"--help", "-h"} & {*arguments}:
         return ["--help"]
@@ -93,7 +93,7 @@ def in_our_flags(arguments: list[str], own: Mapping[str, bool]) -> list[str]:
     if (model := settings.pop(_MODEL, None)) is None:
         greedy = next((name for name in _SEVERAL_VALUES if len(settings.get(name, ())) > 1), None)
         hint = f" Put it before {greedy}, which takes several values." if greedy else ""
-        raise ValueError(f'serve needs a MODEL: a hub name, a folder or "demo".{hint}')
+        raise ValueError(f'{command} needs a MODEL: a hub name, a folder or "demo".{hint}')
     speculation = {name: settings.pop(name) for name in list(settings) if name.startswith("--speculative-")}
     if speculation:
         settings["--speculative-config"] = json.dumps(speculative_config(speculation))

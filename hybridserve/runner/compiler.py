@@ -68,6 +68,10 @@ class Compiler:
         """Programs made ready so far, whether compiled or read back from disk."""
         return len(self._compiled)
 
+    @property
+    def weights(self) -> list[Any]:
+        return jax.tree.leaves(self._model)
+
     def forward(self, bucket: Bucket) -> Compiled:
         state = self.state
         args = (
@@ -83,12 +87,15 @@ class Compiler:
 
     def sample(self, rows: int, effort: Effort) -> Compiled:
         state = self.state
-        args = self._model, state.seats, state.seen, state.hidden, self._array(*self.mask_shape(rows))
+        args = self._model, state.seats, state.seen, state.hidden, self.masks(rows)
         return self._program((rows, effort), programs.sample, args, (1, 2), {"rows": rows, "effort": effort})
 
     def mask_shape(self, rows: int) -> tuple[int, int, int]:
         """A bit for each token, at each place in each row's window."""
         return self._sizes.buckets.window, rows, -(-self.state.seen.shape[1] // 32)
+
+    def masks(self, rows: int) -> Any:
+        return self._array(*self.mask_shape(rows))
 
     def propose(self, rows: int, effort: Effort) -> Compiled:
         pools, table, seats, seen, hidden = self.state
