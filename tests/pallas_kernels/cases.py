@@ -12,6 +12,7 @@ from hybridserve.pallas_kernels import (
 from hybridserve.pallas_kernels.examples import DECODES, MIXED, Row, Scenario
 from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, DeltaShape
 
+FP8 = "float8_e4m3fn"
 FAMILY = {
     paged_attention.OP: AttentionShape,
     page_write.OP: AttentionShape,
@@ -28,60 +29,37 @@ SHAPES = {
         "tiny": AttentionShape(4, 2, 32, 16, "float32", "float32"),
         "wide": AttentionShape(4, 1, 256, 16, "bfloat16", "bfloat16"),
         "odd_group": AttentionShape(3, 1, 64, 8, "bfloat16", "bfloat16"),
-        "big_pages": AttentionShape(2, 2, 128, 128, "float32", "bfloat16"),
-        "draft_head": AttentionShape(4, 2, 32, 16, "float32", "float32", first=1),
+        "big_pages": AttentionShape(2, 2, 128, 128, "float32", "bfloat16", first=1),
         "tiny_k2": AttentionShape(4, 2, 32, 16, "float32", "float32", window=3),
-        "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", "bfloat16", window=2),
+        "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", FP8, window=2),
         "large_group_k8": AttentionShape(16, 1, 64, 8, "bfloat16", "bfloat16", window=9),
     },
     DeltaShape: {
         "tiny": DeltaShape(1, 2, 16, 8, "float32"),
         "wide": DeltaShape(1, 2, 128, 128, "bfloat16"),
         "tiny_k2": DeltaShape(1, 2, 16, 8, "float32", window=3),
-        "wide_k1": DeltaShape(1, 2, 128, 128, "bfloat16", window=2),
+        "wide_k1": DeltaShape(1, 2, 128, 128, "bfloat16", window=2, state_dtype="bfloat16"),
         "wide_k8": DeltaShape(1, 2, 128, 128, "bfloat16", window=9),
     },
     ConvShape: {
         "tiny": ConvShape(96, 4, "float32"),
-        "wide": ConvShape(2048, 4, "bfloat16"),
+        "wide": ConvShape(1536, 4, "bfloat16"),
         "tiny_k2": ConvShape(96, 4, "float32", window=3),
-        "wide_k1": ConvShape(2048, 4, "bfloat16", window=2),
+        "wide_k1": ConvShape(768, 4, "bfloat16", window=2),
         "wide_k8": ConvShape(2048, 4, "bfloat16", window=9),
     },
 }
 
-REAL_SHAPES = {
-    AttentionShape: {
-        "qwen3.5-4b": AttentionShape(16, 4, 256, 16, "bfloat16", "bfloat16"),
-        "qwen3.5-27b": AttentionShape(24, 4, 256, 16, "bfloat16", "bfloat16"),
-        "llama-8b": AttentionShape(32, 8, 128, 16, "bfloat16", "bfloat16"),
-        "smollm2": AttentionShape(9, 3, 64, 16, "bfloat16", "bfloat16"),
-        "qwen3.5-4b-head": AttentionShape(16, 4, 256, 16, "bfloat16", "bfloat16", first=1),
-        "qwen3.5-4b-k1": AttentionShape(16, 4, 256, 16, "bfloat16", "bfloat16", window=2),
-        "qwen3.5-27b-k8": AttentionShape(24, 4, 256, 16, "bfloat16", "bfloat16", window=9),
-    },
-    DeltaShape: {
-        "qwen3.5-0.8b": DeltaShape(16, 16, 128, 128, "bfloat16"),
-        "qwen3.5-4b": DeltaShape(16, 32, 128, 128, "bfloat16"),
-        "qwen3.5-27b": DeltaShape(16, 48, 128, 128, "bfloat16"),
-        "qwen3.5-4b-k1": DeltaShape(16, 32, 128, 128, "bfloat16", window=2),
-        "qwen3.5-27b-k8": DeltaShape(16, 48, 128, 128, "bfloat16", window=9),
-    },
-    ConvShape: {
-        "qwen3.5-0.8b": ConvShape(6144, 4, "bfloat16"),
-        "qwen3.5-4b": ConvShape(8192, 4, "bfloat16"),
-        "qwen3.5-27b": ConvShape(10240, 4, "bfloat16"),
-        "qwen3.5-4b-k1": ConvShape(8192, 4, "bfloat16", window=2),
-        "qwen3.5-27b-k8": ConvShape(10240, 4, "bfloat16", window=9),
-    },
-}
+
+def takes(op, shape):
+    """Whether a model can call the op at this shape."""
+    return FAMILY[op] is type(shape) and bool(
+        {"prefill", "decode" if shape.window == 1 else "window"} & set(op.serves)
+    )
 
 
-def shapes_for(op, shapes):
-    """The named shapes at which a model can call the op."""
-    for name, shape in shapes[FAMILY[op]].items():
-        if {"prefill", "decode" if shape.window == 1 else "window"} & set(op.serves):
-            yield name, shape
+def shapes_for(op):
+    return {name: shape for name, shape in SHAPES[FAMILY[op]].items() if takes(op, shape)}
 
 
 SCENARIOS = {
@@ -101,7 +79,6 @@ SCENARIOS = {
         32,
         8,
     ),
-    "empty": Scenario((Row("decode", 0, 4),), 2, 2),
 }
 
 # Rows that only some ops take, each with the name of its shape.

@@ -1,16 +1,18 @@
 """Every kernel through its real compiler, at real models' shapes, with no device."""
 
 import dataclasses
+import itertools
 
 import jax
 import pytest
 
-from hybridserve.pallas_kernels import paged_attention
+from hybridserve.pallas_kernels import gated_delta_decode, paged_attention
 from hybridserve.pallas_kernels.examples import Row, Scenario
 from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.rows import PageTable
+from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, DeltaShape
 from tests import deviceless
-from tests.pallas_kernels.cases import FAMILY, REAL_SHAPES, shapes_for
+from tests.pallas_kernels.cases import FAMILY, FP8, takes
 
 pytestmark = pytest.mark.compile
 
@@ -22,28 +24,53 @@ BUCKETS = {
     "long_prefill": Scenario((Row("prefill", 9),), 8192, 256),
 }
 
+BF16 = "bfloat16"
 
-def targets(model, bucket):
-    """Long prefills take longest to compile, and the whole step's test has one for each target."""
-    if model in ("qwen3.5-4b", "qwen3.5-4b-k1"):
-        return ("h100", "v6e") if bucket == "long_prefill" else deviceless.BACKEND_OF
-    prefill = "long_prefill" if model == "qwen3.5-27b" else "short_prefill"
-    return ("h100", "v6e") if bucket in ("many_decodes", prefill) else ()
+# Each line brings a tiling, a type or a compiler that the others lack. A prefill's program holds the decode
+# kernel too, and the whole step's tests compile Qwen3.5-4B's long prefills.
+COMPILES = [
+    ("4b", AttentionShape(16, 4, 256, 16, BF16, BF16), "one_decode", "h100 v5e"),
+    ("4b", AttentionShape(16, 4, 256, 16, BF16, BF16), "many_decodes", "h100 v6e"),
+    ("4b-head-k1", AttentionShape(16, 4, 256, 16, BF16, BF16, 2, first=1), "short_prefill", "h100 v5e v6e"),
+    ("27b", AttentionShape(24, 4, 256, 16, BF16, BF16), "long_prefill", "h100 v6e"),
+    ("27b-k8", AttentionShape(24, 4, 256, 16, BF16, BF16, 9), "many_decodes", "h100 v6e"),
+    ("llama-8b", AttentionShape(32, 8, 128, 16, BF16, BF16), "short_prefill", "h100 v6e"),
+    ("smollm2", AttentionShape(9, 3, 64, 16, BF16, BF16), "short_prefill", "h100 v6e"),
+    ("397b-tp8", AttentionShape(4, 1, 256, 16, BF16, BF16), "short_prefill", "tpu7x"),
+    ("397b-tp8-k1-fp8", AttentionShape(4, 1, 256, 16, BF16, FP8, 2), "long_prefill", "h100"),
+    ("397b-tp8-k1-fp8", AttentionShape(4, 1, 256, 16, BF16, FP8, 2), "short_prefill", "v5e v6e tpu7x"),
+    ("0.8b", DeltaShape(16, 16, 128, 128, BF16), "many_decodes short_prefill", "h100 v6e"),
+    ("4b", DeltaShape(16, 32, 128, 128, BF16), "one_decode short_prefill", "v5e"),
+    ("4b-k1", DeltaShape(16, 32, 128, 128, BF16, 2), "one_decode", "h100 v5e v6e"),
+    ("27b", DeltaShape(16, 48, 128, 128, BF16), "many_decodes long_prefill", "h100 v6e"),
+    ("27b-k8", DeltaShape(16, 48, 128, 128, BF16, 9), "many_decodes", "h100 v6e"),
+    ("397b-tp8-half", DeltaShape(2, 8, 128, 128, BF16, 1, BF16), "one_decode", "h100 tpu7x"),
+    (
+        "397b-tp8-k1-half",
+        DeltaShape(2, 8, 128, 128, BF16, 2, BF16),
+        "many_decodes short_prefill",
+        "h100 tpu7x",
+    ),
+    ("4b", ConvShape(8192, 4, BF16), "one_decode short_prefill", "h100 v5e"),
+    ("4b-k1", ConvShape(8192, 4, BF16, 2), "one_decode", "h100 v5e v6e"),
+    ("27b", ConvShape(10240, 4, BF16), "many_decodes long_prefill", "h100 v6e"),
+    ("27b-k8", ConvShape(10240, 4, BF16, 9), "many_decodes", "h100 v6e"),
+    ("27b-tp8", ConvShape(1280, 4, BF16), "short_prefill", "h100 v6e"),
+    ("397b-tp8", ConvShape(1536, 4, BF16), "many_decodes", "tpu7x"),
+    ("397b-tp8-k1", ConvShape(1536, 4, BF16, 2), "many_decodes short_prefill", "h100 tpu7x"),
+]
 
 
 def cases():
-    for op in FAMILY:
-        for model, shape in shapes_for(op, REAL_SHAPES):
-            for name, bucket in BUCKETS.items():
-                bucket = bucket.widened(shape.window, op.serves)
-                if bucket.rows[0].kind not in op.serves:
-                    continue
-                for target in targets(model, name):
-                    yield pytest.param(op, shape, bucket, target, id=f"{op.name}-{target}-{model}-{name}")
+    for op, (model, shape, buckets, targets) in itertools.product(FAMILY, COMPILES):
+        for name, target in itertools.product(buckets.split(), targets.split()):
+            bucket = BUCKETS[name].widened(shape.window, op.serves)
+            if takes(op, shape) and bucket.rows[0].kind in op.serves:
+                yield pytest.param(op, shape, bucket, target, id=f"{op.name}-{target}-{model}-{name}")
 
 
 @pytest.mark.parametrize(("op", "shape", "bucket", "target"), list(cases()))
-def test_kernel_compiles_and_leaves_its_pool_in_place(op, shape, bucket, target):
+def test_kernel_compiles_and_leaves_its_pool_in_place_and_unpadded(op, shape, bucket, target):
     backend = deviceless.BACKEND_OF[target]
     assert op.unsupported(backend, shape, deviceless.device(target)) is None
     pool, *inputs, places = op.example(shape, bucket)
@@ -58,4 +85,21 @@ def test_kernel_compiles_and_leaves_its_pool_in_place(op, shape, bucket, target)
     assert ("mosaic_gpu" if backend == "gpu" else "tpu_custom_call") in compiled.as_text()
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < POOL_BYTES / 2
-    assert memory.alias_size_in_bytes >= writes * pool.size * pool.dtype.itemsize
+    assert writes * pool.size * pool.dtype.itemsize <= memory.alias_size_in_bytes <= POOL_BYTES
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "target", "option"),
+    [
+        (
+            gated_delta_decode.OP,
+            DeltaShape(2, 8, 128, 128, BF16, 1, "float16"),
+            "v6e",
+            "mamba_ssm_cache_dtype",
+        ),
+        (paged_attention.OP, AttentionShape(4, 1, 256, 16, BF16, "float16"), "v6e", "kv_cache_dtype"),
+        (paged_attention.OP, AttentionShape(4, 1, 256, 16, BF16, "float32"), "h100", "kv_cache_dtype"),
+    ],
+)
+def test_a_pool_type_that_a_kernel_cannot_hold_is_refused_with_the_option_to_set(op, shape, target, option):
+    assert option in op.unsupported(deviceless.BACKEND_OF[target], shape, deviceless.device(target))

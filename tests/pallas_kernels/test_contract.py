@@ -1,32 +1,45 @@
 """Every back end of every op against its reference. GPU and TPU kernels are interpreted on a CPU."""
 
 import dataclasses
+import itertools
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hybridserve.pallas_kernels import gated_delta_prefill, paged_attention
-from hybridserve.pallas_kernels.check import compare
-from hybridserve.pallas_kernels.examples import MIXED, prefill
+from hybridserve.pallas_kernels import gated_delta_prefill, page_write, paged_attention
+from hybridserve.pallas_kernels.check import TOLERANCE, compare
+from hybridserve.pallas_kernels.examples import MIXED, decodes, prefill
 from hybridserve.pallas_kernels.op import Backend
-from hybridserve.pallas_kernels.rows import PageTable
-from hybridserve.pallas_kernels.shapes import DeltaShape
-from tests.pallas_kernels.cases import FAMILY, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for
+from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.shapes import AttentionShape, DeltaShape
+from tests.pallas_kernels.cases import FAMILY, FP8, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
 QUICK = {("tiny", "mixed"), ("wide", "mixed"), ("tiny", "decodes"), ("tiny_k2", "mixed")}
+IDLE_STEPS = {"no_rows": (0, 0), "only_ended_requests": (0, 2), "only_decodes": (2, 2)}
+"""What a data-parallel rank may bring to any bucket: how many rows are live, and how many are listed."""
+
+
+def scenarios_for(op, shape_name, shape):
+    """The tiny shapes meet every kind of batch. Each of the others meets the one that runs most of the op."""
+    if shape_name == "tiny":
+        return SCENARIOS
+    if shape_name == "tiny_k2":
+        return "decodes", "mixed", "poisoned_neighbours"
+    if shape.window > 1 and "window" not in op.serves:  # to this op, a window only moves the prefill rows
+        return ()
+    return ("mixed",) if "prefill" in op.serves else ("decodes",)
 
 
 def combinations():
     for op in FAMILY:
-        for shape_name, shape in shapes_for(op, SHAPES):
-            for name, scenario in SCENARIOS.items():
-                kinds = {row.kind for row in scenario.widened(shape.window, op.serves).rows}
-                every_scenario = shape_name == "tiny" or (shape_name == "tiny_k2" and "window" in kinds)
-                if kinds & set(op.serves) and (every_scenario or name in ("mixed", "decodes")):
-                    yield op, shape_name, name, scenario
+        for shape_name, shape in shapes_for(op).items():
+            for name in scenarios_for(op, shape_name, shape):
+                if op.applies_to(shape, SCENARIOS[name]):
+                    yield op, shape_name, name, SCENARIOS[name]
     yield from SPECIAL_CASES
 
 
@@ -39,20 +52,102 @@ def cases():
                 backend,
                 SHAPES[FAMILY[op]][shape_name],
                 scenario,
+                shape_name.startswith("tiny") and name in ("decodes", "mixed"),
                 id=f"{op.name}-{backend.name}-{shape_name}-{name}",
                 marks=() if quick else pytest.mark.slow,
             )
 
 
 def example_of(op, size, scenario=MIXED):
-    shape = next(shape for name, shape in shapes_for(op, SHAPES) if name.startswith(size))
+    shape = next(shape for name, shape in shapes_for(op).items() if name.startswith(size))
     return op.example(shape, scenario.widened(shape.window, op.serves))
 
 
-@pytest.mark.parametrize(("op", "backend", "shape", "scenario"), list(cases()))
-def test_output_and_pool_match_the_reference(op, backend, shape, scenario):
+def idled(op, scenario, live, listed):
+    """The example with only its first rows left. No array changes its shape, so nothing compiles again."""
+
+    def only_live(values, padding):
+        return np.where(np.arange(len(values)) < live, values, np.int32(padding))
+
+    def idle(part):
+        match part:
+            case Rows():
+                starts = np.where(np.arange(len(part.starts)) < listed, part.starts, scenario.padded_tokens)
+                counts = np.int32(min(part.num_decodes, listed)), np.int32(listed)
+                return Rows(*counts, starts, only_live(part.lengths, 0), part.decode_only, part.window)
+            case StateSlots(read, write, snapshot):
+                return StateSlots(
+                    *(only_live(x, NULL_SLOT) for x in (read, write)), np.full_like(snapshot, NULL_SLOT)
+                )
+            case Windows(count, accepted, lengths, read, write):
+                slots = (only_live(x, NULL_SLOT) for x in (read, write))
+                return Windows(
+                    np.int32(min(count, listed)), only_live(accepted, 0), only_live(lengths, 0), *slots
+                )
+        return part
+
+    return dataclasses.replace(op, example=lambda shape, _: tuple(map(idle, op.example(shape, scenario))))
+
+
+@pytest.mark.parametrize(("op", "backend", "shape", "scenario", "also_idle"), list(cases()))
+def test_output_and_pool_match_the_reference(op, backend, shape, scenario, also_idle, capfd):
     comparison = compare(op, backend, shape, scenario)
     assert comparison.passed, comparison
+
+    if also_idle:  # here, because the programs are at hand
+        scenario = scenario.widened(shape.window, op.serves)
+        for name, (live, listed) in IDLE_STEPS.items():
+            rest = dataclasses.replace(scenario, rows=scenario.rows[:live])
+            idle = idled(op, scenario, live, listed)
+            comparison = compare(idle, backend, shape, rest)
+            assert comparison.passed, (name, comparison)
+            if not live:
+                pool, *inputs = idle.example(shape, rest)
+                result = jax.tree.leaves(op.implementation(backend)(pool, *inputs))[0]
+                assert op is paged_attention.OP or np.array_equal(result, pool, equal_nan=True), name
+    assert (
+        "non-zero count" not in capfd.readouterr().out
+    )  # all that the interpreter says of a copy left in flight
+
+
+@pytest.mark.parametrize("backend", ["reference", *BACKENDS])
+def test_keys_and_values_beyond_fp8s_range_saturate(backend):
+    shape = AttentionShape(1, 1, 4, 16, "float32", FP8)
+    pages, _, _, *places = page_write.OP.example(shape, decodes(0))
+    k = np.array([[[470, 1e9, np.inf, 1.06]]], np.float32)
+
+    pages = page_write.OP.implementation(BACKENDS.get(backend, Backend(backend)))(pages, k, -k, *places)
+
+    written = np.asarray(pages, np.float32)
+    assert written[~np.isnan(written)].tolist() == [448, 448, 448, 1, -448, -448, -448, -1]
+
+
+@pytest.mark.parametrize(
+    ("backend", "state_dtype"),
+    [
+        ("xla", "bfloat16"),
+        pytest.param("gpu", "float16", marks=pytest.mark.slow),
+        pytest.param("tpu", "bfloat16", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("op", [op for op in FAMILY if FAMILY[op] is DeltaShape], ids=lambda op: op.name)
+def test_a_16_bit_state_is_rounded_only_when_it_is_stored(op, backend, state_dtype):
+    """So outputs are as exact as with a float32 pool, and each stored number is off by one rounding."""
+    shape = DeltaShape(1, 2, 16, 8, "float32", 3 if "window" in op.serves else 1)
+    scenario = MIXED.widened(shape.window, op.serves)
+    pool, *inputs = op.example(dataclasses.replace(shape, state_dtype=state_dtype), scenario)
+    exact_pool, exact = op.implementation(Backend("reference"))(pool.astype(np.float32), *inputs)
+
+    pool, out = op.implementation(BACKENDS[backend])(pool, *inputs)
+
+    live = (op.live_outputs(scenario) if op.live_outputs else scenario.mask(*op.serves))[: len(out)]
+    assert pool.dtype == state_dtype
+    for got, want, rounding in (
+        (out[live], exact[live], 0),
+        (pool, exact_pool, jnp.finfo(state_dtype).eps / 2),
+    ):
+        allowed = TOLERANCE["float32"] * np.nanmax(np.abs(want))
+        np.testing.assert_allclose(np.asarray(got, np.float32), want, rtol=float(rounding), atol=allowed)
 
 
 @pytest.mark.parametrize(
@@ -70,10 +165,17 @@ def test_a_chunk_of_one_repeated_token_stays_accurate(backend):
     assert comparison.passed, comparison
 
 
-@pytest.mark.parametrize("size", ["tiny", "wide"])
-@pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    ("op", "size"),
+    [
+        *itertools.product(FAMILY, ["tiny", "wide"]),
+        (page_write.OP, "wide_k1"),
+        (paged_attention.OP, "wide_k1"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
 def test_the_xla_form_does_not_copy_its_pool(op, size):
-    """XLA copies a pool if a read of it is not ordered before the write, and fusion varies with shape."""
+    """XLA copies a pool if a read of it is not ordered before the write, or to widen FP8. Fusion varies."""
     pool, *inputs = example_of(op, size)
     pool = jax.ShapeDtypeStruct(((1 << 28) // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
     run = jax.jit(op.implementation(Backend("xla")), donate_argnums=() if op is paged_attention.OP else (0,))

@@ -13,6 +13,7 @@ from hybridserve.pallas_kernels.mosaic_gpu import interpret_params
 from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.paged_attention import gpu, gpu_kernel, gpu_merge, reference
 from hybridserve.pallas_kernels.shapes import AttentionShape
+from tests.pallas_kernels.cases import FP8
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +35,7 @@ LONG_CONTEXTS = Scenario(
     ("shape", "splits"),
     [
         (AttentionShape(6, 1, 16, 256, "float32", "float32"), 3),
-        (AttentionShape(2, 2, 8, 32, "float32", "float32"), None),
+        (AttentionShape(2, 2, 8, 32, "float32", FP8), None),
         (AttentionShape(3, 1, 8, 128, "float32", "float32", window=4, first=1), 3),
         (AttentionShape(16, 1, 8, 128, "float32", "float32", window=9), None),  # two tiles a window
     ],
