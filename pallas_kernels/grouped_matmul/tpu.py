@@ -19,7 +19,7 @@ from hybridserve.pallas_kernels.shapes import MatmulShape
 _MOST_ROWS = 256
 _ROWS_BYTES = 4 << 20
 """What a tile of whole rows should stay near."""
-_MEGABLOX_BYTES = 2 << 20
+_MEGABLOX_BYTES = 1 << 20
 """Of each operand's tile. Megablox keeps to the default 16 MiB of on-chip memory, and holds each twice."""
 
 
