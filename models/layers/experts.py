@@ -57,16 +57,30 @@ class MixtureOfExperts(nnx.Module):
         self, x: Float[Array, "T hidden"], chosen: Int[Array, "T k"], weights: Array, kernels: Kernels
     ) -> Float[Array, "T hidden"]:
         """What this device's experts add. There is a row for every choice, so no token is ever dropped."""
-        held, own = self.gate_up.shape.groups, chosen - self.layout.first(self.experts)
-        is_held = (own >= 0) & (own < held)
-        groups = jnp.where(is_held, own, held).ravel()
-        order = jnp.argsort(groups)
-        sizes = jnp.zeros(held, jnp.int32).at[groups].add(1, mode="drop")
-        gate, up = jnp.split(self.gate_up(x[order // self.config.chosen], sizes, kernels), 2, axis=1)
+        # Choices lie along the first axis, since a TPU would copy the rows to pad a short second one.
+        held, own = self.gate_up.shape.groups, chosen.T - self.layout.first(self.experts)
+        is_held, (places, sizes) = (own >= 0) & (own < held), _sorted_places(own, held)
+        tokens = (
+            jnp.zeros(own.size, jnp.int32)
+            .at[jnp.where(is_held, places, own.size)]
+            .set(jnp.arange(len(x)), mode="drop")
+        )
+        gate, up = jnp.split(self.gate_up(x[tokens], sizes, kernels), 2, axis=1)
         rows = self.down(silu_gated(up, gate), sizes, kernels)
-        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-        outputs = jnp.where(is_held[..., None], rows[places.reshape(chosen.shape)] * weights[..., None], 0)
-        return outputs.sum(axis=1).astype(x.dtype)
+        outputs = jnp.where(is_held[..., None], rows[places] * weights.T[..., None], 0)
+        return outputs.sum(axis=0).astype(x.dtype)
+
+
+def _sorted_places(own: Int[Array, "k T"], groups: int) -> tuple[Int[Array, "k T"], Int[Array, "groups"]]:
+    """Each choice's row once they are sorted by group, and the groups' sizes. No token has a group twice.
+
+    It counts, since a TPU's compiler spends ten seconds on a sort of this length.
+    """
+    matches = own[..., None] == jnp.arange(groups)
+    joins = matches.any(axis=0).astype(jnp.int32)
+    sizes = joins.sum(axis=0)
+    places = jnp.cumsum(sizes) - sizes + jnp.cumsum(joins, axis=0) - joins
+    return jnp.where(matches, places, 0).sum(axis=2), sizes
 
 
 def feed_forward(name: str, model: ModelConfig, formats: Formats) -> SwiGLU | MixtureOfExperts:
