@@ -72,3 +72,6 @@ class MatmulShape:
     def window(self) -> int:
         """A matmul treats all tokens alike, so speculation asks nothing new of it."""
         return 1
+
+    def __str__(self) -> str:
+        return f"{self.groups} x {self.outputs} x {self.inputs} {self.weight_dtype}"

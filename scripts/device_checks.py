@@ -19,10 +19,11 @@ from hybridserve.evals.machine import describe_machine
 from hybridserve.evals.presets import PRESETS, model_or_preset
 from hybridserve.models.families import read_config
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
-from hybridserve.pallas_kernels import examples
+from hybridserve.pallas_kernels import examples, grouped_matmul
 from hybridserve.pallas_kernels.check import TOLERANCE, compare
 from hybridserve.pallas_kernels.dispatch import Choice, choose_kernels
 from hybridserve.pallas_kernels.op import Backend
+from hybridserve.pallas_kernels.shapes import MatmulShape
 from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.device import claim_device
 from tests import recorded
@@ -32,6 +33,11 @@ DEVICE = claim_device(DEFAULT_UTILIZATION)
 ON_CPU = DEVICE.platform == "cpu"
 SMALL_ENGINE = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 512}
 MTP = {"method": "mtp"}
+MATMULS = (  # one device's share of Qwen3.5-397B-A17B among 8
+    MatmulShape(512, 256, 4096, "bfloat16", "float8_e4m3fn", (128, 128)),
+    MatmulShape(512, 4096, 128, "bfloat16", "bfloat16", None),
+    MatmulShape(1, 2560, 4096, "bfloat16", "int8", (128, 128)),
+)
 
 
 def _row(*cells: object) -> None:
@@ -44,14 +50,17 @@ def _header(*cells: str) -> None:
 
 
 def _choices() -> tuple[Choice, ...]:
-    """The back end that would serve each op at Qwen3.5-4B's shapes, with no drafts and with one."""
+    """The back end that would serve each op at Qwen3.5-4B's shapes, with no drafts and one, and `MATMULS`."""
     config = read_config(PRESETS["qwen3.5-4b"])
     plain, drafting = (abstract_model(config, EngineOptions(speculative_config=c)).ops() for c in (None, MTP))
     uses = plain + [(op, shape) for op, shape in drafting if "window" in op.serves and shape.window > 1]
+    uses += [(grouped_matmul.OP, shape) for shape in MATMULS]
     return choose_kernels(uses, "auto", DEVICE, verify=lambda *_: None).choices
 
 
 def _label(choice: Choice) -> str:
+    if choice.op is grouped_matmul.OP:
+        return f"{choice.op.name}, {choice.shape}"
     return choice.op.name + ", k=1" * (choice.shape.window > 1)
 
 
@@ -68,7 +77,7 @@ def kernels() -> bool:
         if choice.op.applies_to(choice.shape, SCENARIOS[name])
     ]
     print("\n".join(f"    {line}" for line in describe_machine()))
-    print("\nAt Qwen3.5-4B's shapes in bfloat16, against the references.\n")
+    print("\nAt Qwen3.5-4B's shapes, or those given, in bfloat16, against the references.\n")
     _header("Op", "Back end", "Batch", "Error", "Allowed", "Result")
     passed = True
     with ThreadPoolExecutor(1 if ON_CPU else 8) as pool:  # the time goes into compiling

@@ -27,6 +27,7 @@ def doctor(
     from hybridserve.engine.startup import open_model
     from hybridserve.evals.machine import describe_machine
     from hybridserve.pallas_kernels.dispatch import choose_kernels
+    from hybridserve.pallas_kernels.shapes import MatmulShape
     from hybridserve.runner.assembly import abstract_model
     from hybridserve.runner.device import claim_device
     from hybridserve.runner.kernel_checks import problem_with
@@ -46,7 +47,8 @@ def doctor(
         problem = problem_with(choice.op, choice.backend, choice.shape)
         verdict = f"FAILED: {problem}" if problem else "matches its reference"
         why = f" (no kernel: {choice.reason})" if choice.reason else ""
-        print(f"  {choice.op.name:<22}{choice.backend!s:<19}{verdict}{why}", flush=True)
+        which = f" at {choice.shape}" if isinstance(choice.shape, MatmulShape) else ""
+        print(f"  {choice.op.name:<22}{choice.backend!s:<19}{verdict}{which}{why}", flush=True)
         healthy &= problem is None
     if not healthy:
         raise typer.Exit(1)
