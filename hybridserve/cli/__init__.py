@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from hybridserve.cli import audit, bench, chat, convert, demo, doctor, generate, serve
+from hybridserve.cli import audit, bench, chat, convert, demo, doctor, generate, plan, serve
 from hybridserve.cli.eval import evaluate
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in demo.demo, generate.generate, chat.chat, bench.bench, audit.audit, doctor.doctor:
     app.command()(command)
 app.command(cls=serve.ServeCommand)(serve.serve)
+app.command(cls=serve.ServeCommand)(plan.plan)
 app.command("eval")(evaluate)
 app.command()(convert.convert)
 

@@ -22,6 +22,9 @@ from hybridserve.runner import programs, seats, settings
 from hybridserve.runner.packing import COMMITS_AT_ONCE, Bucket, Buckets
 from hybridserve.runner.sampling import Effort
 
+_KEEP_TILES = {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"}
+"""A tpu7x would copy each weight that a drafter's loop reads into taller tiles, on every step."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
@@ -101,7 +104,8 @@ class Compiler:
         pools, table, seats, seen, hidden = self.state
         args = self._model, pools, seats, table, seen, hidden
         static = {"rows": rows, "effort": effort, "kernels": self._kernels}
-        return self._program(("propose", rows, effort), programs.propose, args, (1, 2), static)
+        options = _KEEP_TILES if self._mesh.devices.flat[0].device_kind.startswith("TPU7") else {}
+        return self._program(("propose", rows, effort), programs.propose, args, (1, 2), static, **options)
 
     def commit(self) -> Compiled:
         args = self._model, self.state.pools, self._array(3, COMMITS_AT_ONCE)
@@ -142,13 +146,14 @@ class Compiler:
         args: Any,
         donated: tuple[int, ...],
         static: dict[str, Any],
+        **xla_options: str,
     ) -> Compiled:
         if key not in self._compiled:
             program = functools.update_wrapper(functools.partial(function, **static), function)
             kept = tuple(args[index] for index in donated)
             everywhere = self._on_every_device(program, args, kept) if self._mesh.size > 1 else program
             lowered = jax.jit(everywhere, donate_argnums=donated).lower(*args)
-            self._compiled[key] = lowered.compile(self.xla_options or None)
+            self._compiled[key] = lowered.compile(self.xla_options | xla_options or None)
         return self._compiled[key]
 
     def _on_every_device(self, program: Callable[..., Any], args: Any, kept: Any) -> Callable[..., Any]:

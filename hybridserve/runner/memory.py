@@ -1,12 +1,19 @@
 """How many bytes the cache gets, and how they are divided between pages and states."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
+
+from hybridserve.models.interface import Cache
 from hybridserve.models.model import Model
-from hybridserve.models.weights import weights_of
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
-from hybridserve.runner.packing import Buckets
-from hybridserve.runner.programs import SCORED_AT_ONCE
+from hybridserve.runner import settings
+from hybridserve.runner.compiler import Sizes
+from hybridserve.runner.scratch import scratch_bytes
+
+RESERVE = 256 << 20
+"""Left free on an accelerator, for uploads, results and the allocator's gaps."""
 
 _CPU_BUDGET = 2 << 30
 _CPU_TOKENS, _CPU_SLOTS = 65536, 512
@@ -23,9 +30,8 @@ class UnitBytes(NamedTuple):
     state: int
 
 
-def unit_bytes(model: Model) -> UnitBytes:
-    caches = [cache for layer in model.caches() for cache in layer.values()]
-    return UnitBytes(*(sum(c.nbytes for c in caches if c.kind == kind) for kind in ("paged", "state")))
+def unit_bytes(model: Model, platform: str = "cpu") -> UnitBytes:
+    return UnitBytes(_cache_bytes(model, "paged", platform), _cache_bytes(model, "state", platform))
 
 
 def cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
@@ -35,17 +41,18 @@ def cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
     return int(min(_CPU_BUDGET // devices, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
 
 
-def working_bytes(model: Model, buckets: Buckets, max_pages: int) -> int:
-    """An upper estimate of all that a step needs besides weights and pools."""
-    widest = max(weight.source.shape[0] for weight in weights_of(model.target.blocks))
-    vocab_size, hidden_size = model.target.embedding.vocab_size, model.target.embedding.hidden_size
-    activations = buckets.max_tokens * (widest + hidden_size) * 4 * 3
-    logits = (
-        (max(buckets.max_rows, SCORED_AT_ONCE) * 6 + buckets.max_rows * 2 * model.drafts) * vocab_size * 4
-    )
-    seat_caches = sum(c.nbytes for layer in model.caches() for c in layer.values() if c.kind == "seat")
-    per_seat = buckets.max_rows * ((vocab_size + (1 + model.sidecar) * max_pages) * 4 + seat_caches)
-    return activations + logits + per_seat + (256 << 20)
+def working_bytes(model: Model, sizes: Sizes, platform: str) -> int:
+    """An upper estimate of all that an accelerator holds besides weights and pools."""
+    return buffer_bytes(model, sizes, platform) + scratch_bytes(model, sizes.buckets, platform) + RESERVE
+
+
+def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
+    """What stays between steps: hidden vectors, and each seat's token counts, page table and open masks."""
+    buckets, embedding = sizes.buckets, model.target.embedding
+    hidden = buckets.max_tokens * embedding.hidden_size * np.dtype(embedding.dtype).itemsize
+    seat = 4 * (embedding.vocab_size + (1 + model.sidecar) * sizes.max_pages + settings.WIDTH)
+    masks = sum(buckets.row_counts()) * buckets.window * embedding.vocab_size // 8
+    return hidden + buckets.max_rows * (seat + _cache_bytes(model, "seat", platform)) + masks
 
 
 def divide(budget: int, units: UnitBytes, options: EngineOptions, seats: int) -> tuple[int, int]:
@@ -65,3 +72,17 @@ def divide(budget: int, units: UnitBytes, options: EngineOptions, seats: int) ->
             f"{units.page:,} bytes{beside}; raise kv_cache_memory_bytes or gpu_memory_utilization."
         )
     return pages, slots
+
+
+def _cache_bytes(model: Model, kind: str, platform: str) -> int:
+    caches = [cache for layer in model.caches() for cache in layer.values() if cache.kind == kind]
+    return sum(_tiled_bytes(cache) if platform == "tpu" else cache.nbytes for cache in caches)
+
+
+def _tiled_bytes(cache: Cache) -> int:
+    """A TPU holds arrays in tiles of 128 lanes. They are 8 rows high, or as low as one 32-bit word."""
+    *outer, rows, lanes = 1, *cache.shape
+    itemsize = np.dtype(cache.dtype).itemsize
+    if len(cache.shape) > 1:  # otherwise the units themselves are the rows
+        rows += -rows % next(n for n in (1, 2, 4, 8) if n == 8 or n >= max(rows, 4 // itemsize))
+    return math.prod(outer) * rows * (lanes + -lanes % 128) * itemsize

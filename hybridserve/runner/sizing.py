@@ -1,5 +1,6 @@
 """From the options and the devices' memory to the sizes of a rank's arrays."""
 
+import dataclasses
 import os
 
 import jax
@@ -12,13 +13,23 @@ from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.runner import memory
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.device import memory_of
+from hybridserve.runner.device import Memory, memory_of
 from hybridserve.runner.packing import Buckets
 
 
 def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, devices: list[jax.Device]) -> Sizes:
     """Of one rank. `devices` are this process's."""
-    on_cpu = devices[0].platform == "cpu"
+    platform = devices[0].platform
+    sizes = sizes_without_pools(model, config, options, platform)
+    if platform == "cpu":
+        budget = _cpu_budget(model, options, len(devices))
+    else:
+        budget = min(_device_budget(model, sizes, options, device) for device in devices)
+    return with_pools(model, sizes, options, platform, budget)
+
+
+def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOptions, platform: str) -> Sizes:
+    on_cpu = platform == "cpu"
     max_length = options.max_model_len or config.context_length
     if max_length > config.context_length:
         raise ValueError(
@@ -28,39 +39,41 @@ def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, device
     max_rows = min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens // options.window)
     pages_per_row = (1 + model.sidecar) * -(-options.window // options.block_size)
     buckets = Buckets(max_rows, max_tokens, options.window, pages_per_row)
-
-    units = memory.unit_bytes(model)
-    if on_cpu:
-        budget = _cpu_budget(model, units, options, len(devices))
-    else:
-        budget = min(
-            _accelerator_budget(model, buckets, max_length // options.block_size, options, device)
-            for device in devices
-        )
-    num_pages, num_slots = memory.divide(budget, units, options, buckets.max_rows)
-    return Sizes(num_pages, options.block_size, num_slots, max_length, buckets)
+    return Sizes(0, options.block_size, 0, max_length, buckets)
 
 
-def _cpu_budget(model: Model, units: memory.UnitBytes, options: EngineOptions, devices: int) -> int:
-    budget = options.kv_cache_memory_bytes or memory.cpu_budget(units, options, devices)
-    _require_room(model, budget, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // devices)
-    return budget
+def with_pools(model: Model, sizes: Sizes, options: EngineOptions, platform: str, budget: int) -> Sizes:
+    units = memory.unit_bytes(model, platform)
+    num_pages, num_slots = memory.divide(budget, units, options, sizes.buckets.max_rows)
+    return dataclasses.replace(sizes, num_pages=num_pages, num_slots=num_slots)
 
 
-def _accelerator_budget(
-    model: Model, buckets: Buckets, max_pages: int, options: EngineOptions, device: jax.Device
-) -> int:
-    working, exact = memory.working_bytes(model, buckets, max_pages), options.kv_cache_memory_bytes
-    if (found := memory_of(device)) is None:
-        if exact is None:
-            raise ValueError(f"JAX does not report {device.device_kind}'s memory; set kv_cache_memory_bytes.")
-        return exact
-    allowed = found.limit if exact else int(found.total * options.gpu_memory_utilization)
-    if allowed > 1.01 * found.limit:
-        log.warning(f"JAX was already limited to {console.size(found.limit)}, under gpu_memory_utilization.")
-    free = min(allowed, found.limit) - found.in_use
+def allowed_bytes(found: Memory, options: EngineOptions) -> int:
+    return found.limit if options.kv_cache_memory_bytes else int(found.total * options.gpu_memory_utilization)
+
+
+def cache_budget(model: Model, sizes: Sizes, options: EngineOptions, platform: str, found: Memory) -> int:
+    """What an accelerator has for pages and states."""
+    working, exact = memory.working_bytes(model, sizes, platform), options.kv_cache_memory_bytes
+    free = min(allowed_bytes(found, options), found.limit) - found.in_use
     _require_room(model, working + (exact or 0), free)
     return exact or free - weight_bytes(model) - working
+
+
+def _device_budget(model: Model, sizes: Sizes, options: EngineOptions, device: jax.Device) -> int:
+    if (found := memory_of(device)) is None:
+        if options.kv_cache_memory_bytes is None:
+            raise ValueError(f"JAX does not report {device.device_kind}'s memory; set kv_cache_memory_bytes.")
+        return options.kv_cache_memory_bytes
+    if allowed_bytes(found, options) > 1.01 * found.limit:
+        log.warning(f"JAX was already limited to {console.size(found.limit)}, under gpu_memory_utilization.")
+    return cache_budget(model, sizes, options, device.platform, found)
+
+
+def _cpu_budget(model: Model, options: EngineOptions, devices: int) -> int:
+    budget = options.kv_cache_memory_bytes or memory.cpu_budget(memory.unit_bytes(model), options, devices)
+    _require_room(model, budget, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // devices)
+    return budget
 
 
 def _require_room(model: Model, other_bytes: int, free: int) -> None:

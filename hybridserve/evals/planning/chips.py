@@ -1,0 +1,57 @@
+"""Accelerators' published figures, for one device as JAX counts them. A tpu7x chip is two."""
+
+import dataclasses
+import math
+from typing import Literal
+
+_MIB, _GIB = 1 << 20, 1 << 30
+_FLAT = "1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"
+_CUBIC = "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8"
+_MOST_GPUS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    name: str
+    platform: Literal["gpu", "tpu"]
+    memory: int
+    """What the driver or the runtime reports, which is less than the nominal size."""
+    bytes_per_second: float
+    flops_per_second: float
+    """Dense, in bfloat16, in which quantised weights are multiplied too."""
+    hopper_cores: int = 0
+    """0 for any other architecture."""
+    topologies: tuple[str, ...] = ()
+    devices_per_chip: int = 1
+
+    def slices(self) -> dict[int, str]:
+        """The sizes in which it comes, by their number of devices, smallest first."""
+        if not self.topologies:
+            return {1 << n: f"{1 << n} x {self.name}" for n in range(_MOST_GPUS.bit_length())}
+        return {
+            math.prod(map(int, topology.split("x"))) * self.devices_per_chip: f"{self.name}:{topology}"
+            for topology in self.topologies
+        }
+
+    def slice_for(self, devices: int) -> str:
+        slices = self.slices()
+        if devices > max(slices):
+            raise ValueError(f"plan knows no slice of {self.name} with more than {max(slices)} devices.")
+        return next(name for size, name in slices.items() if size >= devices)
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("l4", "gpu", 23034 * _MIB, 0.3e12, 121e12),
+        Chip("a100", "gpu", 81920 * _MIB, 2.039e12, 312e12),
+        Chip("h20", "gpu", 97871 * _MIB, 4.0e12, 148e12, hopper_cores=78),
+        Chip("h100", "gpu", 81559 * _MIB, 3.35e12, 989e12, hopper_cores=132),
+        Chip("h200", "gpu", 143771 * _MIB, 4.8e12, 989e12, hopper_cores=132),
+        Chip("b200", "gpu", 183359 * _MIB, 8.0e12, 2250e12),
+        Chip("v5e", "tpu", int(15.75 * _GIB), 0.819e12, 197e12, topologies=_FLAT),
+        Chip("v5p", "tpu", 95 * _GIB, 2.765e12, 459e12, topologies=_CUBIC),
+        Chip("v6e", "tpu", int(31.25 * _GIB), 1.638e12, 918e12, topologies=_FLAT),
+        Chip("tpu7x", "tpu", int(94.75 * _GIB), 3.69e12, 1153e12, topologies=_CUBIC, devices_per_chip=2),
+    )
+}

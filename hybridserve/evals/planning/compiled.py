@@ -1,0 +1,111 @@
+"""Asks the real compiler what a plan's step needs, with no device and no weight allocated."""
+
+import dataclasses
+import functools
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.stages import Compiled
+
+from hybridserve.evals.planning import deviceless
+from hybridserve.evals.planning.fit import Footprint, Plan
+from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
+from hybridserve.runner.compiler import Compiler
+from hybridserve.runner.device import mesh_of
+from hybridserve.runner.sampling import Effort
+
+_KERNEL_CALL = re.compile(r'custom_call_target="(?:mosaic_gpu|tpu_custom_call)')
+_COLLECTIVE = re.compile(
+    r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
+)
+
+
+class Program(NamedTuple):
+    compiled: Compiled
+    seconds: float
+
+    @property
+    def scratch(self) -> int:
+        """Its temporaries, and the results that overwrite no argument."""
+        analysis = _analysis(self.compiled)
+        return analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+
+    @property
+    def code(self) -> int:
+        """Only a TPU's compiler tells."""
+        return _analysis(self.compiled).generated_code_size_in_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledStep:
+    kernels: Kernels
+    programs: dict[str, Program]
+    footprint: Footprint
+
+
+def compile_step(plan: Plan, starting: Callable[[str], None] = lambda _: None) -> CompiledStep:
+    """Each program of a step, at its largest. They run in turn, so the scratch is the greatest of theirs."""
+    compiler, kernels = compiler_for(plan)
+    programs = {}
+    for name, make in largest_programs(compiler, plan).items():
+        starting(name)
+        start = time.perf_counter()
+        programs[name] = Program(make(), time.perf_counter() - start)
+    scratch = max(program.scratch for program in programs.values())
+    return CompiledStep(kernels, programs, Footprint(*resident_bytes(compiler, plan), scratch))
+
+
+def compiler_for(plan: Plan) -> tuple[Compiler, Kernels]:
+    model = plan.model
+    devices = deviceless.devices(plan.chip, model.layout.devices)
+    kernels = choose_kernels(model.ops(), plan.options.kernels, devices[0], verify=lambda *_: None)
+    return Compiler(model, plan.sizes, kernels, mesh_of(devices, model.layout)), kernels
+
+
+def largest_programs(compiler: Compiler, plan: Plan) -> dict[str, Callable[[], Compiled]]:
+    buckets = plan.sizes.buckets
+    programs: dict[str, Callable[[], Compiled]] = {
+        "forward": functools.partial(compiler.forward, buckets.mixed(buckets.max_tokens)),
+        "sample": functools.partial(compiler.sample, buckets.max_rows, Effort.SEARCH),
+    }
+    if plan.model.drafts:
+        programs["propose"] = functools.partial(compiler.propose, buckets.max_rows, Effort.SEARCH)
+        if plan.sizes.num_slots:
+            programs["commit"] = compiler.commit
+    return programs
+
+
+def resident_bytes(compiler: Compiler, plan: Plan) -> tuple[int, ...]:
+    """Weights, pages, states and buffers as the compiler lays them out. No one program takes them all."""
+    state, rows = compiler.state, plan.sizes.buckets.row_counts()
+    pools: dict[str, list[Any]] = {"paged": [], "state": [], "seat": []}
+    for caches, layer in zip(plan.model.caches(), state.pools, strict=True):
+        for name, cache in caches.items():
+            pools[cache.kind].append(layer[name])
+    buffers = state._replace(pools=pools["seat"]), [compiler.masks(count) for count in rows]
+    return tuple(map(_laid_out, (compiler.weights, pools["paged"], pools["state"], buffers)))
+
+
+def kernel_calls(program: Compiled) -> int:
+    return len(_KERNEL_CALL.findall(program.as_text() or ""))
+
+
+def collectives(program: Compiled) -> Counter[str]:
+    """Those in a loop count once."""
+    return Counter(_COLLECTIVE.findall(program.as_text() or ""))
+
+
+def _laid_out(tree: Any) -> int:
+    if not (arrays := jax.tree.leaves(tree)):
+        return 0
+    holder = jax.jit(lambda _: jnp.zeros(()), keep_unused=True).lower(arrays).compile()
+    return _analysis(holder).argument_size_in_bytes
+
+
+def _analysis(program: Compiled) -> Any:
+    return program.memory_analysis()

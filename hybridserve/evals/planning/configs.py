@@ -1,0 +1,17 @@
+"""Finds a model's config, and fetches no weight."""
+
+from pathlib import Path
+
+from hybridserve.engine.startup import open_model
+from hybridserve.evals.presets import model_or_preset
+from hybridserve.models.checkpoint import read_json
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.families import read_config
+
+
+def find_config(model: str) -> ModelConfig:
+    """From a JSON file, a folder, a preset or the hub."""
+    if (path := Path(model).expanduser()).suffix == ".json" and not path.is_dir():
+        return read_config(read_json(path))
+    with model_or_preset(model) as (source, _):
+        return open_model(source)[1]

@@ -1,0 +1,126 @@
+"""How the engine would fill a device that is not there, and the smallest slice that serves a model."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hybridserve.cache.coordinator import CacheLayout
+from hybridserve.evals.planning.chips import Chip
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.model import Model
+from hybridserve.models.weights import weight_bytes
+from hybridserve.options import EngineOptions
+from hybridserve.runner import memory, sizing
+from hybridserve.runner.assembly import abstract_model
+from hybridserve.runner.compiler import Sizes
+from hybridserve.runner.device import Memory
+from hybridserve.runner.scratch import scratch_bytes
+
+_NARROWEST_EXPERT = 128
+"""A TPU has no kernel for a narrower slice of one."""
+
+
+class Footprint(NamedTuple):
+    """Bytes on one device."""
+
+    weights: int
+    pages: int
+    states: int
+    buffers: int
+    scratch: int
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    @property
+    def without_pools(self) -> int:
+        """Pools take whatever is left, so it is here that an estimate can be wrong."""
+        return self.total - self.pages - self.states
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    chip: Chip
+    options: EngineOptions
+    model: Model
+    sizes: Sizes
+    allowed: int
+    refusal: str | None
+    """Why the engine would not start. It then has no pools."""
+
+    @property
+    def footprint(self) -> Footprint:
+        model, sizes, platform = self.model, self.sizes, self.chip.platform
+        units = memory.unit_bytes(model, platform)
+        return Footprint(
+            weights=weight_bytes(model),
+            pages=sizes.num_pages * units.page,
+            states=sizes.num_slots * units.state,
+            buffers=memory.buffer_bytes(model, sizes, platform),
+            scratch=scratch_bytes(model, sizes.buckets, platform),
+        )
+
+    def limits(self, length: int) -> dict[str, int]:
+        """How many requests of `length` tokens each resource lets a rank run at once."""
+        sizes = self.sizes
+        room = max(CacheLayout(sizes.num_pages, sizes.page_size, sizes.num_slots).longest_sequence, 0)
+        limits = {
+            "pages": room // (length + -length % sizes.page_size),
+            "max_num_seqs": sizes.buckets.max_rows,
+        }
+        return limits | ({"states": sizes.num_slots} if self.model.has_cache("state") else {})
+
+    def requests(self, length: int) -> int:
+        """On all ranks."""
+        return min(self.limits(length).values()) * self.model.layout.data
+
+
+def make_plan(config: ModelConfig, options: EngineOptions, chip: Chip) -> Plan:
+    return _plan_for(abstract_model(config, options), config, options, chip)
+
+
+def smallest_slice(config: ModelConfig, options: EngineOptions, chip: Chip, length: int) -> Plan | None:
+    """The plan with the fewest devices that holds a request of `length` tokens."""
+    weights = weight_bytes(abstract_model(config, _on(options, 1, 1, False)))
+    for devices in (1 << n for n in range(max(chip.slices()).bit_length())):
+        if weights > devices * chip.memory:
+            continue
+        for candidate in _layouts(config, options, devices):
+            try:
+                model = abstract_model(config, candidate)
+            except ValueError:  # the devices cannot share its heads or experts
+                continue
+            if (plan := _plan_for(model, config, candidate, chip)).requests(length):
+                return plan
+    return None
+
+
+def _plan_for(model: Model, config: ModelConfig, options: EngineOptions, chip: Chip) -> Plan:
+    platform = chip.platform
+    # On a GPU, the engine has JAX claim just its share.
+    limit = int(chip.memory * options.gpu_memory_utilization) if platform == "gpu" else chip.memory
+    found, refusal = Memory(chip.memory, limit, in_use=0), None
+    sizes = sizing.sizes_without_pools(model, config, options, platform)
+    try:
+        budget = sizing.cache_budget(model, sizes, options, platform, found)
+        sizes = sizing.with_pools(model, sizes, options, platform, budget)
+    except ValueError as error:
+        refusal = str(error)
+    return Plan(chip, options, model, sizes, sizing.allowed_bytes(found, options), refusal)
+
+
+def _layouts(config: ModelConfig, options: EngineOptions, devices: int) -> Iterator[EngineOptions]:
+    """Ranks make a device's share smaller only if they deal the experts out among them."""
+    has_experts = config.experts is not None and devices > 1
+    slivers = config.experts is not None and config.experts.size < _NARROWEST_EXPERT * devices
+    if not has_experts or not (slivers or options.enable_expert_parallel):
+        yield _on(options, devices, 1, False)
+    for ranks in (1 << n for n in range(devices.bit_length() * has_experts)):
+        yield _on(options, devices // ranks, ranks, True)
+
+
+def _on(options: EngineOptions, tensor: int, data: int, expert_parallel: bool) -> EngineOptions:
+    return dataclasses.replace(
+        options, tensor_parallel_size=tensor, data_parallel_size=data, enable_expert_parallel=expert_parallel
+    )

@@ -1,0 +1,82 @@
+"""A plan, in words and tables."""
+
+from collections.abc import Iterator
+
+from hybridserve.console import size
+from hybridserve.evals.planning import roofline
+from hybridserve.evals.planning.compiled import CompiledStep, collectives, kernel_calls
+from hybridserve.evals.planning.fit import Footprint, Plan
+from hybridserve.runner.memory import RESERVE
+
+
+def estimate(name: str, plan: Plan, length: int, smallest: Plan | None) -> Iterator[str]:
+    chip, sizes, footprint = plan.chip, plan.sizes, plan.footprint
+    yield f"{name} on {_slice(plan)}"
+    yield f"\nMemory of each device, estimated; {size(plan.allowed)} of its {size(chip.memory)} may be used"
+    for_each_rank = " for each rank" * (plan.model.layout.data > 1)
+    notes = {
+        "pages": f"{sizes.num_pages * sizes.page_size:,} tokens{for_each_rank}",
+        "states": f"{sizes.num_slots:,} states and snapshots{for_each_rank}",
+        "scratch": f"for {sizes.buckets.max_tokens:,} tokens and {sizes.buckets.max_rows:,} requests a step",
+        "total": f"and {size(RESERVE)} is left free",
+    }
+    for part, nbytes in _parts(footprint).items():
+        yield f"  {part:<9}{size(nbytes):>11}   {notes.get(part, '') if nbytes else ''}".rstrip()
+
+    yield ""
+    if requests := plan.requests(length):
+        limits = plan.limits(length)
+        limit = min(limits, key=limits.__getitem__)
+        yield f"It fits. Requests of {length:,} tokens at once: {requests:,}, limited by {limit}."
+        yield from _rates(plan, requests, length)
+    else:
+        too_short = f"Its pages hold no request of {length:,} tokens; see state_memory_fraction."
+        yield f"It does not fit. {plan.refusal or too_short}"
+    yield f"\nSmallest slice for one such request: {_slice(smallest) if smallest else 'none'}"
+
+
+def comparison(plan: Plan, step: CompiledStep) -> Iterator[str]:
+    yield f"\n{'Compiled':<11}{'scratch':>11}{'code':>11}{'seconds':>9}{'kernels':>9}   collectives"
+    for name, program in step.programs.items():
+        found = ", ".join(f"{count} {op}" for op, count in collectives(program.compiled).items()) or "none"
+        yield (
+            f"  {name:<9}{size(program.scratch):>11}{size(program.code) if program.code else '-':>11}"
+            f"{program.seconds:>9.0f}{kernel_calls(program.compiled):>9}   {found}"
+        )
+    for reason in dict.fromkeys(f"{c.op.name}: {c.reason}" for c in step.kernels.choices if c.reason):
+        yield f"  XLA serves {reason}."
+
+    yield f"\n{'Each device':<24}{'estimated':>11}{'compiled':>11}{'estimate':>10}"
+    estimated, compiled = (
+        _parts(footprint) | {"total without pools": footprint.without_pools}
+        for footprint in (plan.footprint, step.footprint)
+    )
+    for part, nbytes in compiled.items():
+        error = f"{estimated[part] / nbytes - 1:+.1%}" if nbytes else "-"
+        yield f"  {part:<22}{size(estimated[part]):>11}{size(nbytes):>11}{error:>10}"
+    total = step.footprint.total
+    verdict = "fits" if total <= plan.allowed else "does NOT fit"
+    yield f"\nAs compiled it {verdict}: {total:,} bytes, {total / plan.chip.memory:.3f} of the device."
+
+
+def _rates(plan: Plan, requests: int, length: int) -> Iterator[str]:
+    model, chip = plan.model, plan.chip
+    rates = {f"decode, batch {n:,}": roofline.decode_rate(model, chip, n, length) for n in (1, requests)}
+    rates["prefill"] = roofline.prefill_rate(model, chip, length, plan.sizes.buckets.max_tokens)
+    yield f"\nTokens a second at the roofline, estimated{', without drafts' * bool(model.drafts)}"
+    for kind, rate in rates.items():
+        yield f"  {kind:<22}{rate:>11,.0f}"
+
+
+def _parts(footprint: Footprint) -> dict[str, int]:
+    return footprint._asdict() | {"total": footprint.total}
+
+
+def _slice(plan: Plan) -> str:
+    layout = plan.model.layout
+    flags = (
+        f" --tp-size {layout.tensor}" * (layout.tensor > 1)
+        + f" --dp-size {layout.data}" * (layout.data > 1)
+        + " --enable-expert-parallel" * layout.expert_parallel
+    )
+    return plan.chip.slice_for(layout.devices) + (f", with{flags}" if flags else "")

@@ -1,0 +1,67 @@
+"""An upper estimate of the temporary bytes of a step's programs, on one device.
+
+Programs run in turn, and so do layers, so it is that of the hungriest. Which arrays exist at one time is
+as the GPU's and the TPU's compilers arrange them; `hybridserve plan --compile` shows both figures.
+"""
+
+import numpy as np
+from flax import nnx
+
+from hybridserve.models.layers.attention import Attention
+from hybridserve.models.layers.basic import SwiGLU
+from hybridserve.models.layers.experts import MixtureOfExperts
+from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
+from hybridserve.models.layers.linear import Linear
+from hybridserve.models.model import Model
+from hybridserve.runner.packing import Buckets
+from hybridserve.runner.programs import SCORED_AT_ONCE
+
+_SMALL_ARRAYS = 64 << 20
+"""Indices, the kernels' plans and partial sums, and the libraries' workspaces."""
+
+_HIDDEN_COPIES = 6
+"""The residual, its norm, a layer's summands, and the embeddings that a drafter reads last."""
+
+_MIXER_COPIES = 3
+"""A mixer's projections, what its kernels take of them, and what they give."""
+
+
+def scratch_bytes(model: Model, buckets: Buckets, platform: str) -> int:
+    return max(_forward_bytes(model, buckets, platform), _sampling_bytes(model, buckets)) + _SMALL_ARRAYS
+
+
+def _forward_bytes(model: Model, buckets: Buckets, platform: str) -> int:
+    embedding, taps = model.target.embedding, model.drafter.taps if model.drafter else ()
+    hidden, itemsize = embedding.hidden_size, np.dtype(embedding.dtype).itemsize
+    widest = max(_layer_width(layer, hidden, platform) for _, layer in nnx.iter_modules(model))
+    return buckets.max_tokens * (widest + (_HIDDEN_COPIES + 2 * len(taps)) * hidden) * itemsize
+
+
+def _layer_width(layer: nnx.Module, hidden: int, platform: str) -> int:
+    """The numbers that it holds at once, for each of a rank's tokens."""
+    match layer:
+        case Attention():
+            return _MIXER_COPIES * _outputs(layer.qkv)
+        case GatedDeltaNet():
+            return _MIXER_COPIES * _outputs(layer.project)
+        case SwiGLU():
+            return 2 * _outputs(layer.gate_up)
+        case MixtureOfExperts():
+            # Every choice has a row, whichever device holds its expert. A GPU sums the rows as it gathers
+            # them, and a TPU gathers them first.
+            row = (1 + (platform == "tpu")) * hidden + layer.gate_up.shape.outputs + layer.down.shape.inputs
+            ranks = layer.layout.data if layer.layout.expert_parallel else 1
+            return ranks * layer.config.chosen * row + 2 * (ranks - 1) * hidden
+    return 0
+
+
+def _outputs(layer: Linear) -> int:
+    plain = 0 if layer.kernel is None else layer.kernel.source.shape[0]
+    return plain + (layer.quantised.shape.outputs if layer.quantised else 0)
+
+
+def _sampling_bytes(model: Model, buckets: Buckets) -> int:
+    """In rows of float32 logits. Those that are gathered from a rank's devices are then transposed."""
+    copies = 1 + (model.layout.tensor > 1)
+    sampled = buckets.max_rows * (copies * buckets.window + 4)
+    return max(sampled, (copies + 1) * SCORED_AT_ONCE) * model.target.embedding.vocab_size * 4
