@@ -43,7 +43,7 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
 
 
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
-    units = memory.unit_bytes(model)
+    units = memory.unit_bytes(model, device.platform)
     states = f", {sizes.num_slots} states ({console.size(sizes.num_slots * units.state)})" * bool(units.state)
     layout, one_byte = model.layout, {w.dtype.name for w in jax.tree.leaves(model) if w.dtype.itemsize == 1}
     if layout.devices > 1:

@@ -25,9 +25,12 @@ _HIDDEN_COPIES = 6
 _MIXER_COPIES = 3
 """A mixer's projections, what its kernels take of them, and what they give."""
 
+_SAMPLER_COPIES = 3.5
+"""Of one place's logits: adjusted, scaled and weighed, and the masks."""
+
 
 def scratch_bytes(model: Model, buckets: Buckets, platform: str) -> int:
-    return max(_forward_bytes(model, buckets, platform), _sampling_bytes(model, buckets)) + _SMALL_ARRAYS
+    return _SMALL_ARRAYS + max(part(model, buckets, platform) for part in (_forward_bytes, _sampling_bytes))
 
 
 def _forward_bytes(model: Model, buckets: Buckets, platform: str) -> int:
@@ -60,8 +63,12 @@ def _outputs(layer: Linear) -> int:
     return plain + (layer.quantised.shape.outputs if layer.quantised else 0)
 
 
-def _sampling_bytes(model: Model, buckets: Buckets) -> int:
-    """In rows of float32 logits. Those that are gathered from a rank's devices are then transposed."""
-    copies = 1 + (model.layout.tensor > 1)
-    sampled = buckets.max_rows * (copies * buckets.window + 4)
-    return max(sampled, (copies + 1) * SCORED_AT_ONCE) * model.target.embedding.vocab_size * 4
+def _sampling_bytes(model: Model, buckets: Buckets, platform: str) -> int:
+    """A whole window's logits exist at once, and the sampler works through one place at a time."""
+    tensor, rows = model.layout.tensor, buckets.max_rows
+    logits = max(rows * buckets.window, SCORED_AT_ONCE)
+    sampler = _SAMPLER_COPIES * max(rows, SCORED_AT_ONCE / 2)
+    # Logits that were gathered from a rank's devices are then transposed. A GPU reuses that room.
+    gathered = logits * (1 + 1 / tensor) * (tensor > 1)
+    beside = sampler + gathered if platform == "tpu" else max(sampler, gathered)
+    return int((logits + beside) * model.target.embedding.vocab_size * 4)

@@ -55,7 +55,11 @@ def compile_step(plan: Plan, starting: Callable[[str], None] = lambda _: None) -
     for name, make in largest_programs(compiler, plan).items():
         starting(name)
         start = time.perf_counter()
-        programs[name] = Program(make(), time.perf_counter() - start)
+        try:
+            programs[name] = Program(make(), time.perf_counter() - start)
+        except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses what would not fit
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise ValueError(f"The compiler for {plan.chip.name} refused {name} ({cause}).") from error
     scratch = max(program.scratch for program in programs.values())
     return CompiledStep(kernels, programs, Footprint(*resident_bytes(compiler, plan), scratch))
 

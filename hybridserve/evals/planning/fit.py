@@ -1,6 +1,7 @@
 """How the engine would fill a device that is not there, and the smallest slice that serves a model."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ class Plan:
     refusal: str | None
     """Why the engine would not start. It then has no pools."""
 
-    @property
+    @functools.cached_property
     def footprint(self) -> Footprint:
         model, sizes, platform = self.model, self.sizes, self.chip.platform
         units = memory.unit_bytes(model, platform)
