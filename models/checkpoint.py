@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from hybridserve.models.tensors import Index, StackedExperts, Tensors, slices
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 DEMO_FOLDER = Path(__file__).absolute().parent.parent / "demo_model"
 _INDEX = "model.safetensors.index.json"
+_MAPPED_BYTES = 2 << 20
 _DTYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -109,6 +111,17 @@ class TensorFiles:
                 self._places[name] = path, data_start + entry["data_offsets"][0]
 
     def read(self, name: str, index: Index) -> np.ndarray:
+        shape, dtype = self.shapes[name], np.dtype(self.dtypes[name])
+        if all(len(span) == size for span, size in zip(index[1:], shape[1:], strict=True)):
+            return self._mapped(name, index)
+        # Columns touch all the pages of their rows, and each device's mapping would count those again.
+        out = np.empty([len(span) for span in index], dtype)
+        band = max(1, _MAPPED_BYTES // (math.prod(shape[1:]) * dtype.itemsize))
+        for start in range(0, len(out), band):
+            out[start : start + band] = self._mapped(name, (index[0][start : start + band], *index[1:]))
+        return out
+
+    def _mapped(self, name: str, index: Index) -> np.ndarray:
         # Mapped for each read, so that no file stays in memory beside the weights made from it.
         path, offset = self._places[name]
         return np.memmap(path, self.dtypes[name], "r", offset, self.shapes[name])[slices(index)]

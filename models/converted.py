@@ -25,7 +25,7 @@ DTYPES = "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", 
 
 _ORIGIN = "origin.url"
 """Only in the local copy of a bucket's small files."""
-_FILES_IN_FLIGHT = 4
+_BUCKET_READS_AHEAD = 3
 
 
 class StoredTensor(pydantic.BaseModel):
@@ -151,27 +151,23 @@ class ConvertedTensors:
             raise ValueError(f"The weights file {self._store.path(missing[0])} is missing{others}.")
 
     def read(self, name: str, index: Index) -> np.ndarray:
-        """A few files at a time, since TensorStore holds all that it is asked for twice."""
+        """File by file, since TensorStore buffers all that it is asked for at once."""
         array, out = self._array(name), np.empty([len(span) for span in index], self.dtypes[name])
-        reads: deque[tuple[str, Any, ts.Future]] = deque()
+        target = ts.array(out, copy=False, write=True)[ts.d[:].translate_to[[span.start for span in index]]]
+        copies: deque[tuple[str, ts.WriteFutures]] = deque()
 
-        def finish(file: str, place: Any, read: ts.Future) -> None:
-            with self._store.explained("read", f"{array_name(name)}/{file}"):
-                out[place] = read.result()
+        def wait_until(in_flight: int) -> None:
+            while len(copies) > in_flight:
+                file, copy = copies.popleft()
+                with self._store.explained("read", f"{array_name(name)}/{file}"):
+                    copy.result()
 
         for file, held in self._tensors[name].files().items():
-            both = tuple(
-                range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(index, held, strict=True)
-            )
-            if all(both):
-                place = tuple(
-                    slice(b.start - a.start, b.stop - a.start) for a, b in zip(index, both, strict=True)
-                )
-                reads.append((file, place, array[slices(both)].read()))
-            if len(reads) == _FILES_IN_FLIGHT:
-                finish(*reads.popleft())
-        while reads:
-            finish(*reads.popleft())
+            pairs = zip(index, held, strict=True)
+            if all(both := tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)):
+                copies.append((file, target[slices(both)].write(array[slices(both)])))
+                wait_until(0 if self._store.folder else _BUCKET_READS_AHEAD)
+        wait_until(0)
         return out
 
     def _array(self, name: str) -> ts.TensorStore:

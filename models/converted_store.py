@@ -89,7 +89,7 @@ def _bucket_spec(url: str) -> dict[str, Any]:
         raise ValueError(f"{url} is neither a folder nor a gs:// or s3:// address.")
     spec = {"driver": driver, "bucket": bucket, "path": path and f"{path}/"}
     spec |= {"context": {f"{driver}_request_retries": _RETRIES}}
-    # Amazon's own tools read these variables, and TensorStore does not.
+    # The variables by which Amazon's own tools find a server that is not Amazon's.
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     if driver == "s3" and endpoint:
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"

@@ -1,5 +1,6 @@
 """Fills a model's weights on a mesh, one at a time, from tensors or at random."""
 
+import ctypes
 import dataclasses
 import functools
 import re
@@ -25,6 +26,7 @@ type Progress = Callable[[int], None]
 
 _FLOATS, _INTEGERS = ("float64", "float32", "float16", "bfloat16"), ("int64", "int32")
 _READERS = 8
+_WORTH_RETURNING = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +85,8 @@ def load_weights(loads: list[Load], mesh: Mesh, progress: Progress) -> None:
     """Reads only what this process's devices hold, and each share once."""
     own = {number: device for number, device in enumerate(mesh.devices.flat) if device in mesh.local_devices}
     with ThreadPoolExecutor(_READERS) as readers:
-        for load in loads:
+        # The largest go first, so that their passing copies come and go while little else is in memory.
+        for load in sorted(loads, key=lambda load: -weight_bytes(load.param)):
             source = load.param.source
             holders: dict[object, dict[int, jax.Device]] = defaultdict(dict)
             for number, device in own.items():
@@ -95,6 +98,14 @@ def load_weights(loads: list[Load], mesh: Mesh, progress: Progress) -> None:
                 jax.make_array_from_single_device_arrays(source.global_shape, sharding, shards)
             )
             progress(weight_bytes(load.param))
+            if weight_bytes(load.param) * len(own) >= _WORTH_RETURNING:
+                _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that passing copies leave between weights, unless it is told not to."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _place(load: Load, devices: dict[int, jax.Device]) -> list[jax.Array]:
