@@ -85,6 +85,8 @@ def _linked(options: EngineOptions) -> Job:
             _invite(job, host) if job.leads else _accept_invitation(job, host)
         except (OSError, jax.errors.JaxRuntimeError) as error:
             job.abort(f"Host {job.rank} could not reach the others: {error}")
+        # Collectives are matched by a hash of the program, which would cover the Python stack that traced it.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         bind_cpu_collectives(next(iter(job.links.values())).own_address)
     if options.nnodes > 1 and (options.nnodes, options.node_rank) != (job.size, job.rank):
         with job.starting():
