@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from hybridserve.pallas_kernels.examples import Kind, Scenario
+from hybridserve.pallas_kernels.interpreting import one_device_at_a_time
 
 type BackendName = Literal["reference", "xla", "gpu", "tpu"]
 
@@ -68,4 +69,6 @@ def _jitted(op: str, backend: Backend) -> Callable[..., Any]:
     run = _module(op, backend.name).run
     if backend.name in ("gpu", "tpu"):
         run = functools.partial(run, interpret=backend.interpret)
+    if backend.interpret:
+        run = one_device_at_a_time(run, _module(op, "reference").run)
     return jax.jit(run)
