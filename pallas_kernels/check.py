@@ -41,7 +41,11 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Co
             raise TypeError(f"{op.name} gave {got.dtype}{got.shape}, not {want.dtype}{want.shape}")
         is_pool = want.shape == args[0].shape
         part = slice(None) if is_pool else defined[: len(want)]
-        errors.append(_error(np.asarray(got, np.float32)[part], np.asarray(want, np.float32)[part]))
+        got, want = np.asarray(got)[part], np.asarray(want)[part]
+        if is_pool and getattr(shape, "state_dtype", "float32") != "float32":
+            # Two right float32 states may round to neighbouring 16-bit numbers.
+            got = np.where(np.nextafter(want, got) == got, want, got)
+        errors.append(_error(got.astype(np.float32), want.astype(np.float32)))
     return Comparison(max(errors), TOLERANCE[np.dtype(shape.dtype).name])
 
 
