@@ -35,6 +35,8 @@ SMALL = {
 }
 BUSY = "qwen3_5", "qwen3_5+mtp2", "recall", "recall+mtp1"
 """These run so many steps that optimising their programs pays."""
+BUSY_MESHES = "qwen3_5_moe+mtp1@4x2ep", "recall+mtp1@4x2", "fp8+mtp1@1x8"
+"""On the other meshes, decodes run in the mixed bucket, as they do beside another rank's prefill."""
 
 
 def on_worker_of(name):
@@ -89,6 +91,8 @@ def shared_runner(name, dtype, /):
     runner = build_runner(folder, config, EngineOptions(**options))
     # Small steps share the programs of larger ones, which halves the compiling.
     runner._buckets = [runner.sizes.buckets.decoding(SEATS), runner.sizes.buckets.mixed(STEP_TOKENS)]
+    if "@" in name and name not in BUSY_MESHES:
+        del runner._buckets[0]
     runner._row_counts = [SEATS]
     runner.close = lambda: None
     if name in BUSY:

@@ -93,10 +93,10 @@ class Runner:
     def _forward(self, plans: Sequence[StepPlan]) -> jax.Array:
         window, decode_only = self.sizes.buckets.window, not any(plan.prefills for plan in plans)
         tokens = max(len(p.decodes) * window + sum(len(row.tokens) for row in p.prefills) for p in plans)
-        bucket = next(b for b in self._buckets if b.tokens >= tokens and b.decode_only == decode_only)
+        bucket = next(b for b in self._buckets if b.tokens >= tokens and (decode_only or not b.decode_only))
         self.forward_passes += 1
         packed = np.concatenate([pack(plan, bucket) for plan in plans])
-        return self.executor.run(Call("forward", (bucket.tokens, bucket.rows, decode_only), packed))
+        return self.executor.run(Call("forward", (bucket.tokens, bucket.rows, bucket.decode_only), packed))
 
     def _pack_masks(self, rows: int, sampled: list[list[int]], masks: Sequence[Masks]) -> np.ndarray | None:
         if not any(masks):

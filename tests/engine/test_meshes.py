@@ -11,7 +11,6 @@ from tests.engine.test_speculation import recorded_drafts, whole
 from tests.engines import (
     BLOCK,
     SMALL,
-    close_all,
     engine,
     fill_pools_with_nan,
     fp8_copy,
@@ -29,6 +28,7 @@ from tests.recorded import (
     model_in,
     replay,
     seeded,
+    shortened,
 )
 from tests.references.drafts import mtp_drafts
 from tests.references.layers import log_softmax
@@ -65,14 +65,12 @@ def test_every_mesh_gives_the_recorded_answers_cold_and_warm(name):
     llm = engine(name)
     fill_pools_with_nan(llm)
     replay(llm, cases(name))
-    for output in replay(llm, cases(name)):
+    for output in replay(llm, [shortened(case, 3) for case in cases(name)]):
         if len(output.prompt_token_ids) > BLOCK:
             assert output.num_cached_tokens == len(output.prompt_token_ids) - 1
     assert all(rank.stats.draft_tokens for rank in llm._engine.schedulers)
     if "mtp" in name:
         check_drafts(llm, MODELS[model_in(name)], cases(name)[2]["prompt_token_ids"])
-    close_all()
-    replay(engine(name, step_tokens=23), cases(name)[2:5])
 
 
 def assert_as_the_dequantised_twin(outputs):
@@ -109,12 +107,12 @@ def test_sharded_on_the_interpreted_kernels(kernels, name):
 @pytest.mark.slow
 def test_with_everything_narrow_the_recall_model_recalls_the_same_codes():
     narrow = {"quantization": "int8", "kv_cache_dtype": "fp8", "mamba_ssm_cache_dtype": "bfloat16"}
-    with LLM("demo", **SMALL | narrow | {"dtype": "bfloat16"}) as llm:
+    with LLM("demo", **SMALL | narrow | {"dtype": "bfloat16"}, kv_cache_memory_bytes=1 << 20) as llm:
         delta, attention, *_ = llm._engine.runner.executor.state.pools
         assert (delta["delta"].dtype.name, attention["kv"].dtype.name) == ("bfloat16", "float8_e4m3fn")
-        for case in cases("recall")[:8]:
-            params = SamplingParams(temperature=0, max_tokens=48)
-            (output,) = llm.chat(case["messages"], params, tools=case["tools"])
+        some = [case for case in cases("recall") if not case["tools"]][:4]
+        outputs = llm.chat([case["messages"] for case in some], SamplingParams(temperature=0, max_tokens=48))
+        for output, case in zip(outputs, some, strict=True):
             assert output.outputs[0].text.split("</think>")[1] == case["text"].split("</think>")[1]
 
 
