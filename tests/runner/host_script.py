@@ -1,0 +1,91 @@
+"""What each host of tests/runner/test_hosts.py runs. The leader takes orders from standard input."""
+
+import dataclasses
+import json
+import math
+import sys
+
+import jax
+
+from hybridserve import LLM
+from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.runner.memory import unit_bytes
+from tests.recorded import cases, replay, shortened
+
+
+def say(value):
+    print("said", json.dumps(value), flush=True)  # JAX's CPU collectives print there too
+
+
+def count_reads():
+    """By tensor, the share of its numbers that this process has read."""
+    shares, read = [], TensorFiles.read
+
+    def counted(files, name, index):
+        shares.append((name, math.prod(map(len, index)) / math.prod(files.shapes[name])))
+        return read(files, name, index)
+
+    TensorFiles.read = counted
+    return shares
+
+
+def answer(llm):
+    runner, recorded = llm._engine.runner, [shortened(case, 6) for case in cases("qwen3_5_moe")[2:]]
+    # Small steps share the programs of larger ones, and only the leader has to know.
+    buckets = runner.sizes.buckets
+    runner._buckets = [buckets.decoding(buckets.max_rows), buckets.mixed(buckets.max_tokens)]
+    runner._row_counts = [buckets.max_rows]
+    cached = [replay(llm, recorded)[-1].num_cached_tokens for _ in range(2)]
+    return {"cached": cached, "ranks": [dataclasses.asdict(own.stats) for own in llm._engine.schedulers]}
+
+
+def get_stuck(llm):
+    executor = llm._engine.runner.executor
+    run = executor.run
+
+    def announced(call):
+        if call.program == "forward":
+            say("stepping")
+        return run(call)
+
+    executor.run = announced
+    answer(llm)
+
+
+def measure_pools(llm):
+    runner = llm._engine.runner
+    units = unit_bytes(runner.model)
+    return runner.sizes.num_pages * units.page + runner.sizes.num_slots * units.state
+
+
+def refusal(options):
+    try:
+        LLM(**options)
+    except ValueError as error:
+        return str(error)
+
+
+def main(options):
+    if address := options.pop("initialise_first", None):
+        rank = options.pop("node_rank")
+        jax.distributed.initialize(
+            address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+        )
+    shares = count_reads()
+    try:
+        llm = LLM(**options)
+    finally:
+        say(shares)
+    orders = {
+        "answer": answer,
+        "get stuck": get_stuck,
+        "measure pools": measure_pools,
+        "start again": lambda _: refusal(options),
+        "close": LLM.close,
+    }
+    for line in sys.stdin:
+        say(orders[line.strip()](llm))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
