@@ -1,111 +1,189 @@
-"""The whole step at Qwen3.5-4B's shapes, through the real GPU and TPU compilers, with no device."""
+"""The whole step at real models' shapes, through the real GPU and TPU compilers, with no device.
+
+A TPU's compiler is slow on many layers, tokens or rows, so a test has no more of them than it needs.
+"""
 
 import dataclasses
+import math
 import re
 
 import jax
 import pytest
 
+from hybridserve.evals.planning import report
+from hybridserve.evals.planning.chips import CHIPS
+from hybridserve.evals.planning.compiled import (
+    collectives,
+    compile_step,
+    compiler_for,
+    kernel_calls,
+    resident_bytes,
+)
+from hybridserve.evals.planning.fit import make_plan
 from hybridserve.evals.presets import PRESETS
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.pallas_kernels.dispatch import choose_kernels
-from hybridserve.runner import memory
-from hybridserve.runner.assembly import abstract_model
-from hybridserve.runner.compiler import Compiler, Sizes
-from hybridserve.runner.device import mesh_of
-from hybridserve.runner.packing import Buckets
 from hybridserve.runner.sampling import Effort
-from tests import deviceless
 
 pytestmark = pytest.mark.compile
 
-RAW = PRESETS["qwen3.5-4b"]
-CONFIG = read_config(RAW)
-FOUR_LAYERS = read_config(RAW | {"num_hidden_layers": 4, "layer_types": RAW["layer_types"][:4]})
-BUCKETS = Buckets(max_rows=64, max_tokens=2048)
+SMALL, LARGE = "qwen3.5-4b", "qwen3.5-397b-a17b-fp8"
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+SMALL_STEPS = {"max_num_batched_tokens": 256, "max_num_seqs": 8}
 PAGES, SLOTS = 400, 7
 SCALE = {"h100": 10, "v5e": 1, "v6e": 1}
 
-
-def compiler_for(target, times, drafts=0, config=CONFIG):
-    speculation = {"method": "mtp", "num_speculative_tokens": drafts} if drafts else None
-    scale, buckets = times * SCALE[target], dataclasses.replace(BUCKETS, window=1 + drafts)
-    sizes = Sizes(scale * PAGES, 16, scale * SLOTS, config.context_length, buckets)
-    model = abstract_model(config, EngineOptions(speculative_config=speculation))
-    device = deviceless.device(target)
-    kernels = choose_kernels(model.ops(), deviceless.BACKEND_OF[target], device, verify=lambda *_: None)
-    return Compiler(model, sizes, kernels, mesh_of([device], model.layout)), memory.working_bytes(
-        model, buckets, sizes.max_pages
-    )
+INSTRUCTION = re.compile(r"\n +(?:ROOT )?(%\S+) = (?:(\w+)\[([\d,]*)\]\S*|\(.*?\)) ([\w-]+)\((%[^,)]+)?")
+MOVES = "copy", "transpose", "all-gather", "all-gather-start", "all-to-all", "collective-permute-start"
+HLO_TYPES = {"bfloat16": "bf16", "float32": "f32", "float8_e4m3fn": "f8e4m3fn"}
 
 
-def kernel_calls(program):
-    return len(re.findall(r'custom_call_target="(mosaic_gpu|tpu_custom_call)', program.as_text()))
+def planned(preset, target, layers, memory=None, **options):
+    config = read_config(PRESETS[preset] | {"num_hidden_layers": layers, "layer_types": None})
+    chip = dataclasses.replace(CHIPS[target], memory=memory or CHIPS[target].memory)
+    return make_plan(config, EngineOptions(**options), chip)
 
 
-def copied_pools(program, pools):
-    """`copy-done` ends a move to or from a TPU's VMEM, which only a kernel can forbid for its pool."""
-    found = set(re.findall(r"= \w+\[([\d,]+)\]\S* (copy|copy-done|transpose)\(", program.as_text()))
-    return {
-        name
-        for layer in pools
-        for name, pool in layer.items()
-        for op in ("copy", "transpose", *["copy-done"] * (name in ("kv", "conv", "delta")))
-        if (",".join(map(str, pool.shape)), op) in found
+def small(target, times, **options):
+    """Four layers of the 4B, with pools of a given size."""
+    steps = {"max_num_batched_tokens": 2048, "max_num_seqs": 64}
+    plan, scale = planned(SMALL, target, 4, **steps | options), times * SCALE[target]
+    sizes = dataclasses.replace(plan.sizes, num_pages=scale * PAGES, num_slots=scale * SLOTS)
+    return dataclasses.replace(plan, sizes=sizes)
+
+
+def hlo_type(dtype, shape):
+    return dtype, tuple(int(size) for size in shape if int(size) != 1)
+
+
+def local_type(array):
+    return hlo_type(HLO_TYPES[array.dtype.name], array.sharding.shard_shape(array.shape))
+
+
+def moved(program, compiler):
+    """What is done to pools and large weights that would make a second copy of one.
+
+    `copy-done` ends a move to or from a TPU's VMEM, which only a kernel can forbid for its pool.
+    """
+    found = INSTRUCTION.findall(program.as_text())
+    types = {name: hlo_type(dtype, filter(None, shape.split(","))) for name, dtype, shape, *_ in found}
+    done = {(types.get(operand), op) for *_, op, operand in found} | {
+        (types[name], op) for name, _, _, op, _ in found if op == "copy-done"
     }
+    forbidden = {
+        (local_type(pool), op)
+        for layer in compiler.state.pools
+        for name, pool in layer.items()
+        for op in (*MOVES, *["copy-done"] * (name in ("kv", "conv", "delta")))
+    } | {
+        (local_type(weight), op)
+        for weight in compiler.weights
+        for op in (*MOVES, *["convert", "fusion"] * (weight.dtype.itemsize == 1))
+        if weight.dtype.itemsize < 4
+    }
+    assert {kind for kind, _ in forbidden} & {*types.values()}, "the program's text was not understood"
+    return done & forbidden
 
 
 def nbytes(tree):
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    """On one device."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-@pytest.mark.parametrize("target", deviceless.BACKEND_OF)
+def checked_step(plan):
+    """Compiles as `plan --compile` does, and checks what must hold of every model's step."""
+    step, (compiler, _) = compile_step(plan), compiler_for(plan)
+    print("\n".join(report.comparison(plan, step)))
+    assert not [choice.reason for choice in step.kernels.choices if choice.reason]
+    for name, program in step.programs.items():
+        assert not moved(program.compiled, compiler), name
+        aliased = program.compiled.memory_analysis().alias_size_in_bytes
+        assert name == "sample" or aliased >= nbytes(compiler.state.pools), name
+    assert step.footprint.scratch <= plan.footprint.scratch
+    assert step.footprint.total <= plan.allowed
+    assert plan.footprint.total == pytest.approx(step.footprint.total, rel=0.05)
+    assert plan.footprint.without_pools == pytest.approx(step.footprint.without_pools, rel=0.05)
+    return step
+
+
+@pytest.mark.parametrize("target", SCALE)
 def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
     """A mixed step has every kernel in it."""
     temporary = []
     for times in 1, 10:
-        compiler, allowance = compiler_for(target, times)
-        step = compiler.forward(BUCKETS.mixed(BUCKETS.max_tokens))
-        kernels = kernel_calls(step)
-        analysis = step.memory_analysis()
-        print(
-            f"{target}: pools {nbytes(compiler.state.pools):,}, aliased {analysis.alias_size_in_bytes:,}, ",
-            end="",
-        )
-        print(f"temporary {analysis.temp_size_in_bytes:,}, {kernels} kernel calls")
-        assert kernels >= 24 * 3 + 8 * 2
-        assert nbytes(compiler.state.pools) <= analysis.alias_size_in_bytes < 1.05 * nbytes(compiler.state)
-        assert analysis.temp_size_in_bytes < allowance
-        assert not copied_pools(step, compiler.state.pools)
+        plan = small(target, times, **{} if target == "h100" else SMALL_STEPS)
+        (compiler, _), buckets = compiler_for(plan), plan.sizes.buckets
+        step = compiler.forward(buckets.mixed(buckets.max_tokens))
+        analysis, pools = step.memory_analysis(), nbytes(compiler.state.pools)
+        print(f"{target}: pools {pools:,}, temporary {analysis.temp_size_in_bytes:,}")
+        assert kernel_calls(step) >= 3 * 3 + 2
+        assert pools <= analysis.alias_size_in_bytes < 1.05 * nbytes(compiler.state)
+        assert analysis.temp_size_in_bytes < plan.footprint.scratch
+        assert not moved(step, compiler)
         temporary.append(analysis.temp_size_in_bytes)
     assert temporary[1] <= 1.02 * temporary[0]
 
 
 @pytest.mark.parametrize("target", ["h100", "v6e"])
 def test_the_other_programs_compile_within_their_allowance(target):
-    compiler, allowance = compiler_for(target, 10, config=FOUR_LAYERS)
+    plan = small(target, 10, max_num_seqs=8)
+    compiler, _ = compiler_for(plan)
     smallest_pool = min(nbytes(layer.get("kv", layer.get("delta"))) for layer in compiler.state.pools)
-    for program in compiler.forward(BUCKETS.decoding(8)), compiler.take_seat():
+    for program in compiler.forward(plan.sizes.buckets.decoding(8)), compiler.take_seat():
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
-    for program in compiler.sample(BUCKETS.max_rows, Effort.SEARCH), compiler.score_prompt():
-        assert program.memory_analysis().temp_size_in_bytes < allowance
+    for program in compiler.sample(8, Effort.SHORTLIST), compiler.score_prompt():
+        assert program.memory_analysis().temp_size_in_bytes < plan.footprint.scratch
 
 
-@pytest.mark.parametrize("target", ["h100", "v6e"])
-def test_the_speculative_step_holds_our_kernels_and_copies_no_pool(target):
-    compiler, allowance = compiler_for(target, 10, drafts=2)
-    buckets = dataclasses.replace(BUCKETS, window=3)
-    programs = {
-        "forward": (compiler.forward(buckets.mixed(256)), 24 * 4 + 8 * 2 + 1),
-        "sample": (compiler.sample(buckets.max_rows, Effort.SHORTLIST), 0),
-        "propose": (compiler.propose(buckets.max_rows, Effort.ARGMAX), 2),
-        "commit": (compiler.commit(), 24 * 2),
+@pytest.mark.parametrize(
+    ("target", "layers", "options"),
+    [("h100", 32, {"memory": 16 * 10**9, "max_model_len": 10_000}), ("v6e", 4, SMALL_STEPS)],
+    ids=["a 16 GB card", "v6e"],
+)
+def test_the_speculative_step_holds_our_kernels_and_copies_no_pool(target, layers, options):
+    plan = planned(SMALL, target, layers, **MTP, **options)
+    assert plan.requests(10_000)
+    calls = {name: kernel_calls(program.compiled) for name, program in checked_step(plan).programs.items()}
+    attention, recurrent = layers // 4, layers // 4 * 3
+    assert calls["forward"] >= 4 * recurrent + 2 * attention + 1
+    assert calls["propose"] >= 2 and calls["commit"] >= 2 * recurrent
+
+
+@pytest.mark.parametrize(
+    ("target", "layers", "options"),
+    [
+        ("h20", 60, {}),
+        ("tpu7x", 4, SMALL_STEPS | {"memory": 10 * 10**9}),
+        pytest.param("tpu7x", 60, {}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["h20", "tpu7x, 4 layers", "tpu7x"],
+)
+def test_the_largest_model_fits_eight_devices_as_planned(target, layers, options):
+    options = {"memory": 96 * 10**9, "tensor_parallel_size": 8, "gpu_memory_utilization": 0.8} | options
+    step = checked_step(planned(LARGE, target, layers, **MTP, **options))
+    assert step.footprint.total <= 0.8 * 96e9
+    found = {name: collectives(program.compiled) for name, program in step.programs.items()}
+    # Looking tokens up in the divided vocabulary adds an all-reduce, and the logits are all that is gathered.
+    assert found == {
+        "forward": {"all-reduce": 2 * layers + 1},
+        "sample": {"all-gather": 1},
+        "propose": {"all-reduce": 2 + 1, "all-gather": 1},
+        "commit": {},
     }
-    for name, (program, least_calls) in programs.items():
-        analysis = program.memory_analysis()
-        print(f"{target} {name}: temporary {analysis.temp_size_in_bytes:,}, {kernel_calls(program)} kernels")
-        assert kernel_calls(program) >= least_calls
-        assert analysis.temp_size_in_bytes < allowance
-        assert name == "sample" or analysis.alias_size_in_bytes >= nbytes(compiler.state.pools)
-        assert not copied_pools(program, compiler.state.pools)
+    assert kernel_calls(step.programs["forward"].compiled) >= (6 + 3) * layers
+
+
+@pytest.mark.parametrize("target", ["h20", "tpu7x"])
+def test_ranks_that_share_their_experts_exchange_only_tokens(target):
+    layout = {"tensor_parallel_size": 2, "data_parallel_size": 4, "enable_expert_parallel": True}
+    steps = {"max_num_batched_tokens": 768, "max_num_seqs": 8}
+    plan = planned(LARGE, target, 4, kv_cache_dtype="fp8", **layout, **steps, **MTP)
+    compiler, kernels = compiler_for(plan)
+    step = compiler.forward(plan.sizes.buckets.mixed(768))
+    scratch = step.memory_analysis().temp_size_in_bytes
+    print(f"{target}: scratch {scratch:,} of {plan.footprint.scratch:,}, {dict(collectives(step))}")
+    assert not [choice.reason for choice in kernels.choices if choice.reason]
+    assert not moved(step, compiler)
+    assert collectives(step)["all-reduce"] <= 2 * 4 + 1
+    assert scratch <= plan.footprint.scratch
+    assert resident_bytes(compiler, plan) == pytest.approx(plan.footprint[:4], rel=0.01)
