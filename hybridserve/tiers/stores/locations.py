@@ -1,0 +1,49 @@
+"""A store's location may hold a password, which no message may repeat."""
+
+import os
+import re
+from urllib.parse import unquote, unquote_plus
+
+# Not urlsplit: a password with an unescaped "/", "?", "#" or "@" must stay hidden too.
+_URL = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+.:_-]*)://"
+    r"(?:(?P<login>(?![^@]*[?&]\w+=).*)@)?(?P<address>[^?#]*)(?P<query>.*)",
+    re.IGNORECASE | re.DOTALL,
+)
+_SECRET_PARAMETER = re.compile(
+    r"[?&][^=&]*(?:pass|secret|token|key|sig|credential)[^=&]*=([^&]+)", re.IGNORECASE
+)
+_SECRET_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
+_LOGIN_IN_TEXT = re.compile(r"(?<=://)[^\s/]*@")
+_LONGEST_CAUSE = 300
+
+
+def scheme_of(location: str) -> str | None:
+    match = _URL.fullmatch(location.strip())
+    return match["scheme"].lower() if match else None
+
+
+def redacted(location: str) -> str:
+    """Without the user, the password and the query."""
+    match = _URL.fullmatch(location.strip())
+    if not match:
+        return location
+    if "@" in match["query"] and not match["login"] and re.search(r":(?!\d+(/|$))", match["address"]):
+        return f"{match['scheme']}://..."  # there is no telling where the password ends
+    return f"{match['scheme']}://{match['address']}"
+
+
+def cause_of(error: BaseException, location: str) -> str:
+    """A client's complaint, on one line and without secrets."""
+    text = (error.strerror if isinstance(error, OSError) else None) or str(error) or type(error).__name__
+    text = _LOGIN_IN_TEXT.sub("", text.replace(location, redacted(location)))
+    for secret in sorted(_secrets(location), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return " ".join(text.split())[:_LONGEST_CAUSE].rstrip(". ")
+
+
+def _secrets(location: str) -> set[str]:
+    found = [os.environ.get(name, "") for name in _SECRET_VARIABLES]
+    if match := _URL.fullmatch(location.strip()):
+        found += [(match["login"] or "").split(":", 1)[-1], *_SECRET_PARAMETER.findall(match["query"])]
+    return {form for secret in found for form in (secret, unquote(secret), unquote_plus(secret)) if form}
