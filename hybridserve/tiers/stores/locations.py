@@ -6,8 +6,8 @@ from urllib.parse import unquote, unquote_plus
 
 # Not urlsplit: a password with an unescaped "/", "?", "#" or "@" must stay hidden too.
 _URL = re.compile(
-    r"(?P<scheme>[a-z][a-z0-9+.:_-]*)://"
-    r"(?:(?P<login>(?![^@]*[?&]\w+=).*)@)?(?P<address>[^?#]*)(?P<query>.*)",
+    r"(?P<scheme>[a-z][a-z0-9+.:_-]*):(?P<slashes>//?)"
+    r"(?:(?P<login>(?!/|[^@]*[?&]\w+=).*)@)?(?P<address>[^?#]*)(?P<query>.*)",
     re.IGNORECASE | re.DOTALL,
 )
 _SECRET_PARAMETER = re.compile(
@@ -28,9 +28,22 @@ def redacted(location: str) -> str:
     match = _URL.fullmatch(location.strip())
     if not match:
         return location
-    if "@" in match["query"] and not match["login"] and re.search(r":(?!\d+(/|$))", match["address"]):
-        return f"{match['scheme']}://..."  # there is no telling where the password ends
-    return f"{match['scheme']}://{match['address']}"
+    return f"{match['scheme']}://{'...' if _ends_unclearly(match) else match['address']}"
+
+
+def require_clear_url(location: str) -> None:
+    match = _URL.fullmatch(location.strip())
+    if match and match["slashes"] == "/":
+        raise ValueError("a URL needs two slashes, and a Path keeps only one")
+    # A client would take a part of such a password for the host, and repeat it in its errors.
+    if match and (_ends_unclearly(match) or re.search(r"[/?#\[\]]", match["login"] or "")):
+        raise ValueError("/, ?, #, @ and brackets in its password must be percent-encoded")
+
+
+def _ends_unclearly(match: re.Match[str]) -> bool:
+    """As in redis://:pass?word=x@host, where what seems to be the port is the password's start."""
+    no_port = re.search(r":(?!\d+(/|$))", match["address"].rpartition("]")[2])
+    return bool("@" in match["query"] and no_port)
 
 
 def cause_of(error: BaseException, location: str) -> str:

@@ -1,7 +1,23 @@
+"""From a location to its store. Each client is imported only when its scheme is asked for."""
+
+import importlib.util
+from urllib.parse import unquote
+
 from hybridserve.tiers.stores.folder import FolderStore
 from hybridserve.tiers.stores.guarded import Guarded
 from hybridserve.tiers.stores.interface import Store
-from hybridserve.tiers.stores.locations import cause_of, redacted, scheme_of
+from hybridserve.tiers.stores.locations import cause_of, redacted, require_clear_url, scheme_of
+from hybridserve.workers import Workers
+
+LONGEST_START = 60.0
+"""Seconds, for a client with no time-out of its own. Importing one can take longer than a call may."""
+
+_CLIENTS = {  # scheme: module and extra
+    **dict.fromkeys(("redis", "rediss", "unix"), ("redis", "redis")),
+    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+    "mooncake": ("mooncake", "mooncake"),
+}
 
 
 def open_store(location: str, *, size: int, timeout: float) -> Store:
@@ -12,14 +28,41 @@ def open_store(location: str, *, size: int, timeout: float) -> Store:
     if not location.strip():
         raise ValueError("The store's location is empty: give a folder or a URL.")
     try:
-        return Guarded(_connect(location, size, timeout), location, timeout)
+        return Guarded(_open(location, size, timeout), location, timeout)
     except Exception as error:  # each client has errors of its own
         cause = cause_of(error, location)
     # Raised outside the `except`, so that the client's own error is not chained to it.
     raise ValueError(f"Cannot use {redacted(location)} as a store: {cause}.")
 
 
-def _connect(location: str, size: int, timeout: float) -> Store:
-    if scheme_of(location) is None:
+def _open(location: str, size: int, timeout: float) -> Store:
+    if (scheme := scheme_of(location)) is None:
         return FolderStore(location, size)
-    raise ValueError("its scheme is unknown")
+    require_clear_url(location)
+    rest = location.strip().partition("://")[2]
+    if scheme in ("file", "local"):
+        return FolderStore(unquote(rest), size)
+    module, extra = _CLIENTS.get(scheme, ("fsspec", "s3"))
+    if importlib.util.find_spec(module) is None:
+        raise ValueError(f"it needs {module}, which `pip install 'hybridserve[{extra}]'` adds")
+    starter = Workers("store-start")
+    connecting = starter.submit(lambda: _connect(module, f"{scheme}://{rest}", timeout))
+    starter.close()
+    try:
+        return connecting.result(max(timeout, LONGEST_START))
+    except TimeoutError:
+        raise ValueError("it does not answer") from None
+
+
+def _connect(module: str, url: str, timeout: float) -> Store:
+    if module == "redis":
+        from hybridserve.tiers.stores.redis_store import RedisStore
+
+        return RedisStore(url, timeout)
+    if module == "mooncake":
+        from hybridserve.tiers.stores.mooncake_store import MooncakeStore
+
+        return MooncakeStore(url, timeout)
+    from hybridserve.tiers.stores.filesystems import open_filesystem
+
+    return open_filesystem(url, timeout)
