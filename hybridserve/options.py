@@ -11,12 +11,14 @@ from hybridserve import checks
 from hybridserve.speculation import Speculation
 
 DEFAULT_UTILIZATION = 0.9
+DEFAULT_HICACHE_RATIO = 2
+NO_TIERS: dict[str, Any] = {
+    "enable_hierarchical_cache": False,
+    **dict.fromkeys(("hicache_size", "hicache_ratio", "hicache_storage")),
+}
 HOST_OPTIONS = "distributed", "nnodes", "node_rank", "master_addr", "master_port"
 _DTYPES = "auto", "bfloat16", "float16", "float32"
 _HOST = re.compile(r"[\w.-]+|\[?(\w*:){2,}[\w.%]*\]?")
-
-# vLLM scripts often spell out that these are off, and that much is true here.
-_ONLY_WHEN_OFF = {"enable_hierarchical_cache": False}
 
 
 def option(default: Any, description: str, choices: tuple[Any, ...] = ()) -> Any:
@@ -84,6 +86,24 @@ class EngineOptions:
         "at every page's end too (all), or nowhere (none).",
         ("none", "align", "all"),
     )
+    enable_hierarchical_cache: bool = option(
+        False, "Whether host memory keeps what the devices evict. Each hicache option implies it."
+    )
+    hicache_size: float | None = option(
+        None,
+        "The most GB of host memory, for pages, states and drafts together. With 0, only storage is used.",
+    )
+    hicache_ratio: float | None = option(
+        None,
+        "In place of hicache_size, a multiple of the devices' caches. Default: 2, up to half the RAM.",
+    )
+    hicache_storage: str | None = option(
+        None, "A tier that outlives the engine: a folder, or a URL (redis://, s3://, gs://, mooncake://)."
+    )
+    hicache_storage_size: float = option(100.0, "The most GB in a hicache_storage folder.")
+    hicache_timeout: float = option(
+        10.0, "How many seconds a request waits for storage before it is computed."
+    )
     speculative_config: Mapping[str, Any] | None = option(
         None, 'Turns on speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 1}.'
     )
@@ -131,6 +151,7 @@ class EngineOptions:
                 f"max_num_batched_tokens must hold a token and its drafts: at least {self.window}."
             )
         self._check_hosts()
+        self._check_tiers()
         _ = self.speculation  # so that a bad one fails here
 
     def _check_hosts(self) -> None:
@@ -146,6 +167,27 @@ class EngineOptions:
                 f"tensor_parallel_size times data_parallel_size is {devices}, which {self.nnodes} hosts "
                 "(nnodes) cannot share evenly; it counts the devices of all hosts."
             )
+
+    def _check_tiers(self) -> None:
+        checks.flag("enable_hierarchical_cache", self.enable_hierarchical_cache)
+        if self.hicache_size is not None:
+            checks.number("hicache_size", self.hicache_size, 0)
+        for name in "hicache_ratio", "hicache_storage_size", "hicache_timeout":
+            if name != "hicache_ratio" or self.hicache_ratio is not None:
+                checks.number(name, getattr(self, name), 0, above=True)
+        if not isinstance(self.hicache_storage, str | os.PathLike | None) or self.hicache_storage == "":
+            raise ValueError("hicache_storage must be a folder or a URL.")
+        if self.enable_hierarchical_cache and self.hicache_size == 0 and not self.tiered:
+            raise ValueError("With hicache_size=0 there is no host tier, so hicache_storage is needed.")
+        if self.tiered and not self.enable_prefix_caching:
+            raise ValueError(
+                "The hierarchical cache extends the prefix cache, so it needs enable_prefix_caching."
+            )
+
+    @property
+    def tiered(self) -> bool:
+        by_default = self.enable_hierarchical_cache and self.hicache_size is None
+        return bool(by_default or self.hicache_size or self.hicache_ratio or self.hicache_storage)
 
     @property
     def many_hosts(self) -> bool:
@@ -167,9 +209,5 @@ class EngineOptions:
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
-        keywords = dict(keywords)
-        for name, off in _ONLY_WHEN_OFF.items():
-            if keywords.pop(name, off) != off:
-                raise ValueError(f"This release supports only {name}={off!r}.")
         checks.known_names("option", keywords, [field.name for field in dataclasses.fields(cls)])
         return cls(**keywords)

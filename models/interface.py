@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from hybridserve.models.sharding import Extent
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
 
@@ -26,6 +27,11 @@ class Cache:
     dtype: str
     divided: tuple[int, str] | None = None
     """The dimension in which a rank's devices differ, and its logical axis."""
+    content: tuple[Extent, ...] | None = None
+    """The shape of one token's entry, or of the state, on no mesh. `shape` may fold and pad the last
+    dimension. It is None where nothing is needed to resume."""
+    tokens_at: int = 0
+    """The dimension of a page along which its tokens lie."""
 
     @property
     def nbytes(self) -> int:

@@ -8,6 +8,8 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 DATA, TENSOR = MESH_AXES = "data", "tensor"
@@ -120,6 +122,26 @@ class Layout:
         over = self.mesh_axes(name)
         return jax.lax.all_gather(x, over, axis=dimension, tiled=True) if over else x
 
+    def whole(self, share: Array, extent: Extent, dimension: int) -> Array:
+        """Inside a program: a dimension as it is on no mesh, from the shares of a rank's devices."""
+        if self.tensor == 1 or not axes_in(extent):
+            return share
+        _, firsts = np.unique(self._places(extent), return_index=True)
+        return jnp.take(
+            jax.lax.all_gather(share, TENSOR, axis=dimension, tiled=True), firsts, dimension, mode="clip"
+        )
+
+    def share(self, whole: Array, extent: Extent, dimension: int) -> Array:
+        """The inverse of `whole`."""
+        if self.tensor == 1 or not axes_in(extent):
+            return whole
+        own = jnp.asarray(self._places(extent))[jax.lax.axis_index(TENSOR)]
+        return jnp.take(whole, own, dimension, mode="clip")
+
+    def of_rank(self, x: Array, rank: Array) -> Array:
+        """Gives every rank what one of them has."""
+        return jax.lax.all_gather(x, DATA)[rank] if self.data > 1 else x
+
     def for_experts(self, x: Array) -> Array:
         """The tokens of every rank that this device's experts serve."""
         return self.joined(x, "requests") if DATA in self.mesh_axes("experts") else x
@@ -133,6 +155,12 @@ class Layout:
     @property
     def _sizes(self) -> dict[str, int]:
         return {DATA: self.data, TENSOR: self.tensor}
+
+    def _places(self, extent: Extent) -> np.ndarray:
+        """[tensor, size]: where each device's numbers lie in the whole dimension."""
+        return np.array(
+            [np.concatenate(self.spans(extent, device)) for device in range(self.tensor)], np.int32
+        )
 
     def _share(self, name: str, device: int) -> int:
         share, place = 0, dict(zip(MESH_AXES, divmod(device, self.tensor), strict=True))

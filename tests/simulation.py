@@ -59,10 +59,12 @@ class Device:
         self.entries, self.states, self.windows, self.seats = {}, {}, {}, {}
         self.computed = []
 
+    def commit(self, commits):
+        for read, write, tokens in commits:
+            self.states[write], self.windows[write] = self._folded(read, tokens), ()
+
     def run(self, plan):
         result = StepResult({}, {}, {}, {})
-        for read, write, tokens in plan.commits:
-            self.states[write], self.windows[write] = self._folded(read, tokens), ()
         for seating in plan.seatings:
             self._seat(seating)
         assert len(plan.new_pages) <= len(plan.decodes) * self._most_new_pages()
@@ -182,16 +184,18 @@ class Simulation:
         drafts=0,
         sidecar=False,
         head=True,
+        tiers=None,
         **cache,
     ):
-        """`head`: whether the drafter reads hidden vectors."""
+        """`head`: whether the drafter reads hidden vectors. `tiers` makes some, given the device."""
         speculates = drafts > 0
         self.layout = CacheLayout(
             pages, page_size, slots, drafts, speculates and sidecar, speculates and head and not slots
         )
-        self.coordinator = Coordinator(self.layout, **cache)
-        self.scheduler = Scheduler(self.coordinator, seats, step_tokens)
         self.device = Device(self.layout)
+        self.tiers = tiers and tiers(self.device)
+        self.coordinator = Coordinator(self.layout, tiered=bool(tiers), **cache)
+        self.scheduler = Scheduler(self.coordinator, seats, step_tokens, self.tiers)
         self._in_flight = None
 
     def add(self, prompt, max_tokens=3, *, landmarks=None, tenant=0, end=None, stop=None, scored=False):
@@ -214,8 +218,14 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.schedule()
+        if step:
+            self.device.commit(step.plan.commits)
+            if self.tiers:
+                self.tiers.transfer(0, step.saves, step.loads)
         previous, self._in_flight = self._in_flight, step and (step, self.device.run(step.plan))
-        assert step or previous or not self.scheduler.has_work, "the scheduler is stuck"
+        if not (step or previous) and self.scheduler.has_work:
+            assert self.tiers and self.tiers.store, "the scheduler is stuck"
+            self.tiers.await_storage()
         if previous:
             self.scheduler.complete(*previous)
         self.coordinator.check_invariants()

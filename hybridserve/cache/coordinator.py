@@ -11,6 +11,7 @@ from hybridserve.cache.pages import PagedGroup
 from hybridserve.cache.pool import ensure
 from hybridserve.cache.ranking import Ranking
 from hybridserve.cache.states import StateGroup
+from hybridserve.cache.transfers import CHUNK, Load, Need, Offer, Save
 from hybridserve.cache.tree import Namespace, Node, Path, PrefixTree
 
 type SnapshotMode = Literal["none", "align", "all"]
@@ -51,7 +52,12 @@ class Match(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, layout: CacheLayout, *, enabled: bool = True, mode: SnapshotMode = "align") -> None:
+    def __init__(
+        self, layout: CacheLayout, *, enabled: bool = True, mode: SnapshotMode = "align", tiered: bool = False
+    ) -> None:
+        """With `tiered`, each new place to resume is also queued for saving."""
+        self._tiered = tiered
+        self.saves: list[Save] = []
         self.layout = layout
         self.paged = _paged_groups(layout)
         self.attention = self.paged[0]
@@ -80,11 +86,57 @@ class Coordinator:
         )
         return Match(path, position, CacheReport(hits, "device" if position else None, reason))
 
-    def resume_point(self, path: Path, position: int) -> int:
-        """The largest position, up to the one given, from which every group can continue."""
-        while (agreed := min(group.latest_resumable(path, position) for group in self.groups)) < position:
+    def resume_point(self, path: Path, position: int, offer: Offer | None = None) -> int:
+        """The largest position, up to the one given, from which every group can continue in some tier."""
+
+        def latest(group: PagedGroup | StateGroup) -> int:
+            offered = group.latest_offered(offer, path, position) if offer else 0
+            return max(group.latest_resumable(path, position), offered)
+
+        while (agreed := min(map(latest, self.groups))) < position:
             position = agreed
         return position
+
+    def need(self, match: Match, limit: Limit) -> Need | None:
+        """None if no tier could add to the match."""
+        if self.off_because or match.position == limit.position:
+            return None
+        lookahead = self.layout.backs_off
+        return Need(match.position + lookahead, match.path.length, limit.position + lookahead)
+
+    def restore(
+        self,
+        namespace: Namespace,
+        tokens: list[int],
+        path: Path,
+        offer: Offer,
+        *,
+        length: int,
+        headroom: int,
+        most: int,
+    ) -> Load | None:
+        """Puts up to `most` tokens of an offer in the tree, where the next lookup finds them like any others.
+
+        It does nothing unless the request could then be admitted, with `length` and `headroom` as in `admit`.
+        """
+        page_size, held = self.layout.page_size, min(path.length, offer.end)
+        start = held - held % CHUNK
+        kept = {group: group.cached(path, start)[0][: start // page_size] for group in self.paged}
+        if not all(group.has_room(pages, start, length, headroom + 1) for group, pages in kept.items()):
+            return None
+        if self.recurrent and not self.recurrent.make_room(self._leases):
+            return None
+
+        if held == offer.end:  # only the state is missing
+            start = end = held
+            node = self.tree.node_at(self.tree.base(namespace), tokens, end)
+            pages: tuple[list[int], ...] = ()
+        else:
+            end = min(offer.end, start + most)
+            lease = Lease(namespace, tokens, self.marks_for(0, Landmarks()), planned=start, written=start)
+            node, pages = self._graft(lease, kept, end)
+        slot = self.recurrent.receive(node) if self.recurrent and end == offer.end else NULL_SLOT
+        return Load(offer, start, end, pages, slot)
 
     def admit(
         self,
@@ -169,6 +221,13 @@ class Coordinator:
         commits, self.recurrent.commits = self.recurrent.commits, []
         return commits
 
+    def take_saves(self) -> list[Save]:
+        """They must run after the commits, and before any load or row that is planned from now on."""
+        if self.recurrent:
+            self.recurrent.release_saved()
+        saves, self.saves = self.saves, []
+        return saves
+
     def settle(
         self, lease: Lease, advance: Advance, *, publish: bool, ended: bool, accepted: int = 1
     ) -> None:
@@ -203,11 +262,12 @@ class Coordinator:
         """Publishes all that was written and gives up the rest. No row in flight may overwrite it."""
         self._publish(lease, lease.written)
         if self.recurrent and lease.tip and lease.written_slot == lease.slot:
-            self.recurrent.leave_state(lease, Mark.TURN if preempted else lease.marks.reply_end)
-        for group in self.groups:
-            group.close(lease)
-        self._move_tip(lease, None)
-        del self._leases[lease]
+            mark = Mark.TURN if preempted else lease.marks.reply_end
+            self.recurrent.leave_state(lease, mark)
+            self._save(lease, lease.written, mark)
+        elif self._tiered and not self.recurrent and lease.tip:
+            self._save_marked(lease)
+        self._close(lease)
 
     def reset(self) -> None:
         """Forgets every prefix. Running requests go on, and publish nothing more."""
@@ -248,7 +308,48 @@ class Coordinator:
                 )
             if ended:
                 self.recurrent.add_ending(lease, slot, lease.marks.reply_end)
+            mark = self.recurrent.snapshots.at[lease.tip].mark
+            if ended or mark is not Mark.SPARE or position in lease.marks.placed:  # not every page's end
+                self._save(lease, position, mark)
         self.recurrent.pool.release([slot])
+
+    def _save(self, lease: Lease, end: int, mark: Mark) -> None:
+        """With a recurrent group, `end` is the lease's tip."""
+        if self._tiered and lease.tip and end:
+            slot = self.recurrent.hold_for_saving(lease.tip) if self.recurrent else NULL_SLOT
+            pages = tuple(group.written(lease)[: group.pages_for(end)] for group in self.paged)
+            self.saves.append(Save(lease.namespace, lease.tokens[:end], pages, slot, mark is Mark.SPARE))
+
+    def _save_marked(self, lease: Lease) -> None:
+        """Pages alone resume anywhere, but a tier can be asked only about the places that were saved."""
+        ends = {lease.written: Mark.TURN}
+        for position, mark in lease.marks.placed.items():
+            ends = dict.fromkeys((position, position + self.layout.backs_off), mark) | ends
+        for end, mark in sorted(ends.items()):
+            if end <= lease.written:
+                self._save(lease, end, mark)
+
+    def _graft(
+        self, lease: Lease, kept: dict[PagedGroup, list[int]], end: int
+    ) -> tuple[Node, tuple[list[int], ...]]:
+        """Publishes new pages up to `end`, as if the lease had computed them. Returns the tip and them."""
+        self._leases[lease] = None
+        for group, pages in kept.items():
+            group.open(lease, pages)
+        self._move_tip(lease, self.tree.node_at(self.tree.base(lease.namespace), lease.tokens, lease.written))
+        self.reserve(lease, end)
+        lease.written = end
+        self._publish(lease, end)
+        assert lease.tip is not None
+        grafted = lease.tip, tuple(group.written(lease)[len(pages) :] for group, pages in kept.items())
+        self._close(lease)
+        return grafted
+
+    def _close(self, lease: Lease) -> None:
+        for group in self.groups:
+            group.close(lease)
+        self._move_tip(lease, None)
+        del self._leases[lease]
 
     def _publish(self, lease: Lease, end: int) -> None:
         if lease.tip and (since := lease.tip.end) < end:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from hybridserve.cache.lease import Lease, PageGrant
 from hybridserve.cache.pool import Pool, ensure
+from hybridserve.cache.transfers import Offer
 from hybridserve.cache.tree import Node, Path
 
 
@@ -38,6 +39,9 @@ class PagedGroup:
     def latest_resumable(self, path: Path, position: int) -> int:
         held = next((node.start for node in path.nodes if node not in self._pages), path.length)
         return min(max(held - self.lookahead, 0), position)
+
+    def latest_offered(self, offer: Offer, path: Path, position: int) -> int:
+        return min(max(offer.end - self.lookahead, 0), position) if offer.start <= path.length else 0
 
     def cached(self, path: Path, position: int) -> tuple[list[int], int]:
         """The pages along `path` for a start at `position`, and how far they really allow one."""
@@ -90,16 +94,20 @@ class PagedGroup:
         self.release_source(lease)
         self.pool.release(self._held.pop(lease).pages)
 
+    def written(self, lease: Lease) -> list[int]:
+        """The pages that hold the lease's written tokens, and perhaps further ones."""
+        held = self._held[lease]
+        if held.source is None:
+            return held.pages
+        return [*held.pages[: lease.written // self.page_size], held.source]  # its copy has yet to be made
+
     def publish(self, lease: Lease, since: int) -> None:
         """Gives the lease's pages to the nodes on its path that reach the page of `since`.
 
         Pages that those nodes had before hold the same tokens, and are let go.
         """
         assert lease.tip is not None
-        held = self._held[lease]
-        written = held.pages
-        if held.source is not None:  # its copy has not been made yet, and may have no page
-            written = [*written[: lease.written // self.page_size], held.source]
+        written = self.written(lease)
         for node in lease.tip.lineage():
             if node.end <= since - since % self.page_size:
                 break

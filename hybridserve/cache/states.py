@@ -6,6 +6,7 @@ from hybridserve.cache.lease import NULL_SLOT, Advance, Commit, Kept, Lease, Sta
 from hybridserve.cache.marks import Mark
 from hybridserve.cache.pool import Pool, ensure
 from hybridserve.cache.snapshots import Snapshots
+from hybridserve.cache.transfers import Offer
 from hybridserve.cache.tree import Node, Path
 
 
@@ -19,10 +20,14 @@ class StateGroup:
         self.snapshots = Snapshots(self.pool, on_change)
         self.commits: list[Commit] = []
         """For the device to run in this order, before any row that has yet to be planned."""
+        self._saving: list[int] = []
 
     def latest_resumable(self, path: Path, position: int) -> int:
         reach = min(position, path.length)
         return next((n.end for n in reversed(path.nodes) if n.end <= reach and n in self.snapshots.at), 0)
+
+    def latest_offered(self, offer: Offer, path: Path, position: int) -> int:
+        return offer.end if offer.end <= position else 0
 
     def make_room(self, leases: Collection[Lease]) -> bool:
         """Whether a request can get a slot, if need be one that was meant for a snapshot.
@@ -113,6 +118,14 @@ class StateGroup:
         if opener and opener is not lease.tip and opener in self.snapshots.at:
             self.snapshots.at[opener].reply = ending
 
+    def receive(self, node: Node) -> int:
+        """Makes a snapshot at `node` of the slot that it returns. There must be room."""
+        slot = self._take(spare_only=False)
+        assert slot is not None
+        self.snapshots.add(node, slot, Mark.TURN)
+        self.pool.release([slot])
+        return slot
+
     def release_source(self, lease: Lease) -> None:
         if lease.source_slot != NULL_SLOT:
             self.pool.release([lease.source_slot])
@@ -120,6 +133,16 @@ class StateGroup:
 
     def close(self, lease: Lease) -> None:
         self.pool.release(_held_by(lease))
+
+    def hold_for_saving(self, node: Node) -> int:
+        """The slot of a snapshot, which no commit can take until `release_saved`."""
+        self._saving.append(slot := self.snapshots.at[node].slot)
+        self.pool.use([slot])
+        return slot
+
+    def release_saved(self) -> None:
+        self.pool.release(self._saving)
+        self._saving.clear()
 
     def forget(self, node: Node) -> None:
         self.snapshots.drop(node)
@@ -129,7 +152,7 @@ class StateGroup:
         cached = [snapshot.slot for snapshot in self.snapshots.at.values()]
         written = [lease.slot for lease in leases] + [k.slot for lease in leases for k in lease.kept.values()]
         ensure(len({*cached, *written}) == len(cached) + len(written), "a slot holds two states")
-        self.pool.check((slot for lease in leases for slot in _held_by(lease)), cached)
+        self.pool.check([*self._saving, *(slot for lease in leases for slot in _held_by(lease))], cached)
 
     def _keep_start(self, lease: Lease, *, may_have_ended: bool) -> None:
         """To keep the state that the next row starts from, gives the row a new slot to write."""

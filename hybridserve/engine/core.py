@@ -17,6 +17,7 @@ from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.launched import Launched
 from hybridserve.runner.plan import IDLE
 from hybridserve.runner.runner import Runner
+from hybridserve.tiers.tiers import Tiers
 
 type _InFlight = tuple[list[Step | None], Launched]
 
@@ -27,9 +28,18 @@ class Engine:
     Each data-parallel rank has a scheduler and a coordinator of its own, and all of them step together.
     """
 
-    def __init__(self, runner: Runner, coordinators: list[Coordinator], tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        coordinators: list[Coordinator],
+        tokenizer: Tokenizer | None,
+        tiers: Tiers | None = None,
+    ) -> None:
         self.runner, self.coordinators, buckets = runner, coordinators, runner.sizes.buckets
-        self.schedulers = [Scheduler(own, buckets.max_rows, buckets.max_tokens) for own in coordinators]
+        self.schedulers = [
+            Scheduler(own, buckets.max_rows, buckets.max_tokens, tiers) for own in coordinators
+        ]
+        self.tiers = tiers
         self._tokenizer = tokenizer
         self._requests: dict[str, tuple[Progress, Scheduler]] = {}
         self._in_flight: _InFlight | None = None
@@ -62,8 +72,14 @@ class Engine:
         steps = [scheduler.schedule() for scheduler in self.schedulers]
         previous, self._in_flight = self._in_flight, None
         if not any(steps):
+            if self.tiers and previous is None:
+                self.tiers.await_storage()
             return self._complete(previous)
         plans = [step.plan if step else IDLE for step in steps]
+        self.runner.commit(plans)
+        for rank, step in enumerate(steps):
+            if step and self.tiers:
+                self.tiers.transfer(rank, step.saves, step.loads)
         forwarded = self.runner.launch(plans)
         guided = [_guided(step) if step else [] for step in steps]
         outputs = self._complete(previous) if any(guided) else []
@@ -79,11 +95,25 @@ class Engine:
         return dataclasses.replace(Stats(*map(sum, by_field)), compilations=self.runner.compiler.compilations)
 
     def warm_up(self) -> None:
-        self.runner.warm_up()
+        self.runner.warm_up(transfers=self.tiers is not None)
 
     def reset_prefix_cache(self) -> None:
+        """Empties the devices' caches, once the lower tiers have all that was on its way to them."""
+        self.finish_saving()
         for coordinator in self.coordinators:
             coordinator.reset()
+
+    def finish_saving(self) -> None:
+        if self.tiers:
+            self.runner.commit([IDLE._replace(commits=own.take_commits()) for own in self.coordinators])
+            for rank, coordinator in enumerate(self.coordinators):
+                self.tiers.transfer(rank, coordinator.take_saves(), [])
+            self.tiers.flush()
+
+    def close(self) -> None:
+        if self.tiers:
+            self.tiers.close()
+        self.runner.close()
 
     def _complete(self, in_flight: _InFlight | None) -> list[RequestOutput]:
         if in_flight is None:

@@ -3,12 +3,15 @@
 It plans step n+1 while step n runs, so between calls at most one step is in flight.
 """
 
+import dataclasses
 from collections import Counter, deque
 from typing import NamedTuple
 
-from hybridserve.cache.coordinator import Coordinator
+from hybridserve.cache.coordinator import Coordinator, Match
 from hybridserve.cache.lease import Advance, Lease
+from hybridserve.cache.transfers import Load, LowerTiers, Save
 from hybridserve.cache.tree import common_length
+from hybridserve.engine.restoring import AT_ONCE, Outcome, Restorer
 from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import Stats
 from hybridserve.runner.plan import DecodeRow, NewPage, PrefillRow, Seating, StepPlan, StepResult
@@ -17,11 +20,17 @@ from hybridserve.runner.plan import DecodeRow, NewPage, PrefillRow, Seating, Ste
 class Step(NamedTuple):
     plan: StepPlan
     rows: list[tuple[Sequence, Advance]]
+    saves: list[Save]
+    loads: list[Load]
+    """Saves and then loads come between the plan's commits and its seatings."""
 
 
 class Scheduler:
-    def __init__(self, coordinator: Coordinator, max_sequences: int, max_tokens: int) -> None:
+    def __init__(
+        self, coordinator: Coordinator, max_sequences: int, max_tokens: int, tiers: LowerTiers | None = None
+    ) -> None:
         self.coordinator = coordinator
+        self._restorer = tiers and Restorer(coordinator, tiers)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, Lease] = {}  # in order of admission
         self.stats = Stats()
@@ -36,7 +45,7 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         recurrent = self.coordinator.recurrent
-        busy = self.waiting or self.running or self._steps_in_flight
+        busy = self.waiting or self.running or self._steps_in_flight or self.coordinator.saves
         return bool(busy or (recurrent and recurrent.commits))
 
     @property
@@ -52,6 +61,8 @@ class Scheduler:
         sequence.finish("abort")
         if sequence not in self.running:
             self.waiting.remove(sequence)
+            if self._restorer:
+                self._restorer.forget(sequence)
         elif sequence not in self._rows_in_flight:
             self._release(sequence)
 
@@ -60,7 +71,7 @@ class Scheduler:
         self._must_preempt = True
 
     def schedule(self) -> Step | None:
-        """None means that nothing can be planned until the step in flight has finished."""
+        """None means that nothing can be planned until the step in flight or a read from storage ends."""
         preemptions = self.stats.preemptions
         while (decodes := self._reserve_decodes()) is None:
             if self._rows_in_flight:
@@ -75,9 +86,13 @@ class Scheduler:
                 chunks[sequence] = min(budget, sequence.prefill_end - lease.planned)
                 budget -= chunks[sequence]
         crowded = self.stats.preemptions > preemptions and self.running
+        saves, loads = self.coordinator.take_saves(), []
         seatings = [] if crowded else self._admit(budget, chunks)
-        step = Step(StepPlan(self.coordinator.take_commits(), seatings, [], [], []), [])
-        if not (decodes or chunks or step.plan.commits):
+        if self._restorer:
+            self._restorer.prefetch(self.waiting)
+            loads = self._restorer.take_loads()
+        step = Step(StepPlan(self.coordinator.take_commits(), seatings, [], [], []), [], saves, loads)
+        if not (decodes or chunks or step.plan.commits or saves or loads):
             return None
         self._plan_rows(step, decodes, chunks)
         self._steps_in_flight += 1
@@ -149,9 +164,9 @@ class Scheduler:
         return min(length + self._drafts, sequence.sampling.max_length)
 
     def _admit(self, budget: int, chunks: dict[Sequence, int]) -> list[Seating]:
-        """First come, first served, but that those who wait for a shared prefix keep their places."""
-        seatings, followers = [], []
-        while self.waiting and budget and self._free_seats:
+        """First come, first served. Those who wait for a shared prefix or storage keep their places."""
+        seatings, followers, fetching = [], [], 0
+        while self.waiting and budget and self._free_seats and fetching < AT_ONCE:
             sequence = self.waiting.popleft()
             if self._still_follows(sequence):
                 followers.append(sequence)
@@ -162,30 +177,49 @@ class Scheduler:
                 followers.append(sequence)
                 continue
             # A page is left for each running sequence, or the newcomer would soon be preempted.
-            admitted = self.coordinator.admit(
-                sequence.namespace,
-                sequence.tokens,
-                match,
-                sequence.marks,
-                length=self._with_drafts(sequence, len(sequence.tokens)),
-                headroom=len(self.running),
-            )
-            if admitted is None:
+            room = {
+                "length": self._with_drafts(sequence, len(sequence.tokens)),
+                "headroom": len(self.running),
+            }
+            outcome = self._restorer.restore(sequence, match, **room) if self._restorer else Outcome.NOTHING
+            if outcome is Outcome.FETCHING:
+                followers.append(sequence)
+                fetching += 1
+                continue
+            if outcome is Outcome.RESTORED:
+                match = self.coordinator.lookup(sequence.namespace, sequence.tokens, limit)
+            seating = None if outcome is Outcome.UNFINISHED else self._seat(sequence, match, **room)
+            if seating is None:
                 self.waiting.appendleft(sequence)
                 break
-            self.running[sequence], resume = admitted
-            sequence.seat, sequence.prefill_end = self._free_seats.pop(), len(sequence.tokens)
-            sequence.scores_from, sequence.drafts = sequence.next_to_score(), []
-            if sequence.cache is None:
-                sequence.cache, sequence.cached_tokens = match.report, resume.position
-                self.stats.prompt_tokens += len(sequence.tokens)
-                self.stats.cached_tokens += resume.position
-            chunks[sequence] = min(budget, sequence.prefill_end - resume.position)
+            chunks[sequence] = min(budget, sequence.prefill_end - match.position)
             budget -= chunks[sequence]
-            tables, copies = [pages.table for pages in resume.pages], [pages.copy for pages in resume.pages]
-            seatings.append(Seating(sequence.seat, sequence.sampling, sequence.tokens, tables, copies))
+            seatings.append(seating)
         self.waiting.extendleft(reversed(followers))
         return seatings
+
+    def _seat(self, sequence: Sequence, match: Match, *, length: int, headroom: int) -> Seating | None:
+        """None if there is no room."""
+        admitted = self.coordinator.admit(
+            sequence.namespace, sequence.tokens, match, sequence.marks, length=length, headroom=headroom
+        )
+        if admitted is None:
+            return None
+        if self._restorer:
+            self._restorer.forget(sequence)
+        self.running[sequence], resume = admitted
+        sequence.seat, sequence.prefill_end = self._free_seats.pop(), len(sequence.tokens)
+        sequence.scores_from, sequence.drafts = sequence.next_to_score(), []
+        if sequence.cache is None:
+            tier = match.report.tier and (sequence.restored_from or match.report.tier)
+            sequence.cache, sequence.cached_tokens = (
+                dataclasses.replace(match.report, tier=tier),
+                resume.position,
+            )
+            self.stats.prompt_tokens += len(sequence.tokens)
+            self.stats.cached_tokens += resume.position
+        tables, copies = [pages.table for pages in resume.pages], [pages.copy for pages in resume.pages]
+        return Seating(sequence.seat, sequence.sampling, sequence.tokens, tables, copies)
 
     def _still_follows(self, sequence: Sequence) -> bool:
         if sequence.waits_for:

@@ -49,6 +49,8 @@ class Sequence:
     cached_tokens: int = 0
     cache: CacheReport | None = None
     """From its first admission."""
+    restored_from: str | None = None
+    """The slowest lower tier that was read for it."""
 
     seat: int = -1
     prefill_end: int = 0

@@ -1,5 +1,6 @@
 """Builds an engine, and the intake that feeds it, from a model's name and the options."""
 
+import contextlib
 import os
 import random
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, cast
 
 from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
 from hybridserve.console import log
+from hybridserve.engine import tier_setup
 from hybridserve.engine.core import Engine
 from hybridserve.engine.intake import Intake, Limits, sampling_defaults
 from hybridserve.engine.replies import Replies
@@ -18,6 +20,7 @@ from hybridserve.parsers import choose_format
 from hybridserve.runner import hosts
 from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.build import build_runner
+from hybridserve.tiers.stores import Store
 
 
 def open_model(
@@ -37,11 +40,17 @@ def open_model(
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
     """On every host but the first, this follows that one until it ends, and raises `SystemExit(0)`."""
-    with hosts.job_for(options).starting():
-        return _start(model, options)
+    with (job := hosts.job_for(options)).starting(), contextlib.ExitStack() as on_failure:
+        if store := tier_setup.connect(options) if job.leads else None:
+            on_failure.callback(store.close)
+        started = _start(model, options, store)
+        on_failure.pop_all()
+        return started
 
 
-def _start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
+def _start(
+    model: str | os.PathLike[str], options: EngineOptions, store: Store | None
+) -> tuple[Engine, Intake]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
     folder, config = open_model(model, options)
     generation_file = folder / "generation_config.json"
@@ -63,7 +72,10 @@ def _start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engin
     )
     mode = cast(SnapshotMode, options.mamba_cache_mode)
     ranks = range(runner.model.layout.data)
-    coordinators = [Coordinator(layout, enabled=options.enable_prefix_caching, mode=mode) for _ in ranks]
+    coordinators = [
+        Coordinator(layout, enabled=options.enable_prefix_caching, mode=mode, tiered=options.tiered)
+        for _ in ranks
+    ]
     coordinator = coordinators[0]
     if options.enable_prefix_caching and coordinator.off_because:
         log.warning(f"Prefix caching is on, but {coordinator.off_because}.")
@@ -72,7 +84,8 @@ def _start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engin
             f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
         )
 
-    engine = Engine(runner, coordinators, tokenizer.backend_tokenizer if tokenizer else None)
+    tiers = tier_setup.build_tiers(runner, folder, config, options, store) if options.tiered else None
+    engine = Engine(runner, coordinators, tokenizer.backend_tokenizer if tokenizer else None, tiers)
     if runner.device.platform != "cpu":
         engine.warm_up()
     intake = Intake(
@@ -80,7 +93,7 @@ def _start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engin
         limits=Limits(config.vocab_size, sizes.max_length, layout.longest_sequence),
         defaults=defaults,
         end_tokens=end_tokens,
-        wants_landmarks=bool(coordinator.recurrent) and not coordinator.off_because,
+        wants_landmarks=bool(coordinator.recurrent or tiers) and not coordinator.off_because,
         seeds=random.Random(options.seed),
         replies=Replies(reply_format, tokenizer, config.vocab_size, end_tokens),
     )

@@ -1,5 +1,6 @@
 """Runs the engine on a thread of its own, so that no caller can interrupt it in the middle of a step."""
 
+import atexit
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +24,8 @@ class EngineThread:
         self._stepping = False
         self._failure: Exception | None = None
         self._closed = False
+        if engine.tiers:
+            atexit.register(self._save_at_exit)
 
     @property
     def failure(self) -> Exception | None:
@@ -80,7 +83,13 @@ class EngineThread:
         while not self._failure and self.engine.has_work:
             self.engine.step()
         self._failure = self._failure or RuntimeError("it was closed")
-        self.engine.runner.close()
+        atexit.unregister(self._save_at_exit)
+        self.engine.close()
+
+    def _save_at_exit(self) -> None:
+        """For a script that never calls `close`. By now the engine's own thread has ended."""
+        if not self._failure:
+            self.engine.finish_saving()
 
     def _step_soon(self) -> None:
         self._stepping = self.engine.has_work and not self._failure

@@ -14,11 +14,12 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled
 
+from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
 from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.runner import programs, seats, settings
+from hybridserve.runner import portable, programs, seats, settings
 from hybridserve.runner.packing import COMMITS_AT_ONCE, Bucket, Buckets
 from hybridserve.runner.sampling import Effort
 
@@ -53,6 +54,8 @@ class Compiler:
         self._sizes, self._kernels, self._mesh, self._layout = sizes, kernels, mesh, model.layout
         self.by_rank = NamedSharding(mesh, PartitionSpec(self._layout.mesh_axes("requests") or None))
         self._model = jax.tree.unflatten(jax.tree.structure(model), map(self._weight, weights_of(model)))
+        self.everywhere = NamedSharding(mesh, PartitionSpec())
+        self.fields = {kind: portable.fields_of(model, kind) for kind in portable.KINDS}
         self._compiled: dict[Any, Compiled] = {}
         self.xla_options: dict[str, Any] = {}
         self.paged = [
@@ -122,6 +125,27 @@ class Compiler:
         args = self.state.seen, self._array(1 + self.state.seen.shape[1])
         return self._program("set_seen", seats.set_seen, args, (0,), {})
 
+    def read(self, kind: portable.Kind) -> Compiled:
+        """Of a chunk's pages, or of one state."""
+        args, static = (self.state.pools, self._array(*self.units_shape(kind))), self._portable(kind)
+        return self._program(("read", kind), portable.read, args, (), static, by_rank=False)
+
+    def write(self, kind: portable.Kind) -> Compiled:
+        arrays = tuple(
+            jax.ShapeDtypeStruct(field.shape(CHUNK), field.cache.dtype, sharding=self.everywhere)
+            for field in self.fields[kind]
+        )
+        args = self.state.pools, self._array(*self.units_shape(kind)), arrays
+        return self._program(("write", kind), portable.write, args, (0,), self._portable(kind))
+
+    def units_shape(self, kind: portable.Kind) -> tuple[int, int]:
+        """For each group: a rank, and then pages or a slot."""
+        return (1 + self._model.sidecar, 1 + CHUNK // self._sizes.page_size) if kind == "paged" else (1, 2)
+
+    def transfers(self) -> list[Callable[[], Compiled]]:
+        kinds = [kind for kind, fields in self.fields.items() if fields]
+        return [functools.partial(program, kind) for program in (self.read, self.write) for kind in kinds]
+
     def everything(self) -> list[Callable[[], Compiled]]:
         buckets = self._sizes.buckets
         forwards = [functools.partial(self.forward, bucket) for bucket in buckets.all()]
@@ -135,6 +159,9 @@ class Compiler:
         commits = [self.commit] if speculates and self._sizes.num_slots else []
         return [*forwards, *samplers, *commits, self.score_prompt, self.take_seat, self.set_seen]
 
+    def _portable(self, kind: portable.Kind) -> dict[str, Any]:
+        return {"fields": self.fields[kind], "layout": self._layout}
+
     def _program(
         self,
         key: Any,
@@ -142,22 +169,31 @@ class Compiler:
         args: Any,
         donated: tuple[int, ...],
         static: dict[str, Any],
+        *,
+        by_rank: bool = True,
     ) -> Compiled:
+        """Unless its results are `by_rank`, they are the same on every device."""
         if key not in self._compiled:
             program = functools.update_wrapper(functools.partial(function, **static), function)
             kept = tuple(args[index] for index in donated)
-            everywhere = self._on_every_device(program, args, kept) if self._mesh.size > 1 else program
+            everywhere = (
+                self._on_every_device(program, args, kept, by_rank) if self._mesh.size > 1 else program
+            )
             lowered = jax.jit(everywhere, donate_argnums=donated).lower(*args)
             self._compiled[key] = lowered.compile(self.xla_options or None)
         return self._compiled[key]
 
-    def _on_every_device(self, program: Callable[..., Any], args: Any, kept: Any) -> Callable[..., Any]:
+    def _on_every_device(
+        self, program: Callable[..., Any], args: Any, kept: Any, by_rank: bool
+    ) -> Callable[..., Any]:
         """Results past the `kept` state are for the host, so every device gets all ranks'."""
 
         def on_one(*own: Any) -> Any:
             results = program(*own)
-            gathered = jax.tree.map(lambda x: self._layout.joined(x, "requests"), results[len(kept) :])
-            return results[: len(kept)], gathered
+            state, rest = results[: len(kept)], results[len(kept) :]
+            return state, jax.tree.map(
+                lambda x: self._layout.joined(x, "requests"), rest
+            ) if by_rank else rest
 
         @functools.wraps(program)
         def on_all(*whole: Any) -> Any:

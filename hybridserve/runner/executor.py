@@ -1,6 +1,6 @@
 """Owns the devices' arrays, and runs programs on them without waiting.
 
-It knows nothing of requests. A call is a name and integers, so another host can be sent it and do the same.
+It knows nothing of requests. A call is plain data, so another host can be sent it and do the same.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner.compiler import Compiler, DeviceState, Sizes
 from hybridserve.runner.packing import Bucket
+from hybridserve.runner.portable import KINDS
 from hybridserve.runner.sampling import Effort, ScoreArrays
 
 _COMPILER_THREADS = 8
@@ -27,6 +28,8 @@ class Call(NamedTuple):
     variant: tuple[int, ...] = ()
     upload: np.ndarray | None = None
     """In int32: the ranks' arguments, end to end."""
+    arrays: tuple[Any, ...] = ()
+    """In host memory, for every device."""
 
 
 class Executor:
@@ -45,6 +48,8 @@ class Executor:
             "sample": self._sample,
             "propose": self._propose,
             "score_prompt": self._score_prompt,
+            "read": self._read,
+            "write": self._write,
             "warm_up": self._warm_up,
             "close": self._close,
         }
@@ -54,7 +59,7 @@ class Executor:
         uploads: list[Any] = [] if call.upload is None else [call.upload]
         if self.mesh.is_multi_process:  # a program takes NumPy's arrays only from a single process
             uploads = list(map(self._uploaded, uploads))
-        return self._programs[call.program](*call.variant, *uploads)
+        return self._programs[call.program](*call.variant, *uploads, *map(self._on_every_device, call.arrays))
 
     def _take_seat(self, packed: Any) -> None:
         state, paged = self.state, self.compiler.paged
@@ -97,8 +102,15 @@ class Executor:
     def _score_prompt(self, pairs: Any) -> ScoreArrays:
         return self.compiler.score_prompt()(self.model, self.state.hidden, pairs)[0]
 
-    def _warm_up(self) -> None:
-        programs = self.compiler.everything()
+    def _read(self, kind: int, packed: Any) -> tuple[jax.Array, ...]:
+        return self.compiler.read(KINDS[kind])(self.state.pools, packed)
+
+    def _write(self, kind: int, packed: Any, *arrays: jax.Array) -> None:
+        (pools,) = self.compiler.write(KINDS[kind])(self.state.pools, packed, arrays)
+        self.state = self.state._replace(pools=pools)
+
+    def _warm_up(self, transfers: int) -> None:
+        programs = self.compiler.everything() + self.compiler.transfers() * transfers
         pool = ThreadPoolExecutor(_COMPILER_THREADS)
         try:
             with console.progress("Compiling", len(programs)) as bar:
@@ -120,6 +132,13 @@ class Executor:
                 np.full((self.model.layout.data * window, *rest), -1, np.int32)
             )
         return self._open_masks[rows]
+
+    def _on_every_device(self, array: Any) -> jax.Array:
+        """It leaves host memory once. The other devices have faster links to the first."""
+        first, *others = map(jax.sharding.make_single_device_sharding, self.mesh.local_devices)
+        copies = [jax.device_put(array, first.with_memory_kind("device"))]
+        copies += [jax.device_put(copies[0], other) for other in others]
+        return jax.make_array_from_single_device_arrays(array.shape, self.compiler.everywhere, copies)
 
     def _uploaded(self, array: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(array.shape, self.compiler.by_rank, array.__getitem__)

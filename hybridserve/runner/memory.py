@@ -1,5 +1,6 @@
 """How many bytes the cache gets, and how they are divided between pages and states."""
 
+import os
 from typing import NamedTuple
 
 from hybridserve.models.model import Model
@@ -7,6 +8,9 @@ from hybridserve.models.weights import weights_of
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.runner.packing import Buckets
 from hybridserve.runner.programs import SCORED_AT_ONCE
+
+STAGING_BYTES = 256 << 20
+"""The most that waits on a device on its way to the lower tiers, and what one step brings back from them."""
 
 _CPU_BUDGET = 2 << 30
 _CPU_TOKENS, _CPU_SLOTS = 65536, 512
@@ -26,6 +30,10 @@ class UnitBytes(NamedTuple):
 def unit_bytes(model: Model) -> UnitBytes:
     caches = [cache for layer in model.caches() for cache in layer.values()]
     return UnitBytes(*(sum(c.nbytes for c in caches if c.kind == kind) for kind in ("paged", "state")))
+
+
+def host_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:

@@ -32,9 +32,11 @@ class Runner:
         self._efforts: dict[_Seat, Effort] = {}
         self._wants_scores: dict[_Seat, bool] = {}
 
-    def launch(self, plans: Sequence[StepPlan]) -> Any:
-        """Starts the forward pass. What it returns goes to `finish`, before the next launch."""
+    def commit(self, plans: Sequence[StepPlan]) -> None:
         self._in_turns("commit", [pack_commits(plan.commits) for plan in plans], lambda _: padded_commits([]))
+
+    def launch(self, plans: Sequence[StepPlan]) -> Any:
+        """After `commit`, starts the forward pass. Its result goes to `finish`, before the next launch."""
         if not any(plan.decodes or plan.prefills for plan in plans):
             return ()
         if any(plan.seatings for plan in plans):
@@ -60,8 +62,8 @@ class Runner:
             proposed = self.executor.run(Call("propose", sampler))
         return Launched(sampled, tokens, scores, scored_seats, prompt_scores, proposed)
 
-    def warm_up(self) -> None:
-        self.executor.run(Call("warm_up"))
+    def warm_up(self, *, transfers: bool) -> None:
+        self.executor.run(Call("warm_up", (transfers,)))
 
     def close(self) -> None:
         self.executor.run(Call("close"))

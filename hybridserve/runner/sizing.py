@@ -1,7 +1,5 @@
 """From the options and the devices' memory to the sizes of a rank's arrays."""
 
-import os
-
 import jax
 
 from hybridserve import console
@@ -43,7 +41,7 @@ def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, device
 
 def _cpu_budget(model: Model, units: memory.UnitBytes, options: EngineOptions, devices: int) -> int:
     budget = options.kv_cache_memory_bytes or memory.cpu_budget(units, options, devices)
-    _require_room(model, budget, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // devices)
+    _require_room(model, budget, memory.host_bytes() // devices)
     return budget
 
 

@@ -6,6 +6,7 @@ cache hit loses nothing. It is rotated at t-1. Position 0 has no such entry, and
 
 import abc
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -58,13 +59,12 @@ class Head(Drafter):
 
     def caches(self) -> list[dict[str, Cache]]:
         """Beside its pages, the features of a prefix's last token, and those of the latest window."""
-        shapes = {"last": self._last.slot_shape, "window": self.unfolded.slot_shape}
+        kind: Literal["state", "seat"] = "state" if self.in_snapshots else "seat"
         dtype = self.attention.shape.dtype
-        states = {
-            name: Cache("state" if self.in_snapshots else "seat", shape, dtype)
-            for name, shape in shapes.items()
-        }
-        return [self.attention.caches() | states]
+        last = Cache(kind, self._last.slot_shape, dtype, content=(self._last.width,))
+        return [
+            self.attention.caches() | {"last": last, "window": Cache(kind, self.unfolded.slot_shape, dtype)}
+        ]
 
     def ops(self) -> list[Use]:
         return self.attention.ops()

@@ -21,7 +21,7 @@ class Ngram(Drafter):
         self.description = "prompt lookup"
 
     def caches(self) -> list[dict[str, Cache]]:
-        return [{"tokens": Cache("paged", (self.page_size,), "int32")}]
+        return [{"tokens": Cache("paged", (self.page_size,), "int32", content=())}]
 
     def follow(self, target: Decoder, pools: Pools, batch: Batch, hidden: Array, taps: list[Array]) -> Pools:
         return [{"tokens": self._record(pools[0]["tokens"], batch)}]

@@ -47,7 +47,10 @@ class Attention(nnx.Module):
             self.k_norm = RMSNorm(f"{name}.k_norm", config.head_dim, model.norm_eps, model.norm_offset)
 
     def caches(self) -> dict[str, Cache]:
-        return {"kv": Cache("paged", self.shape.page, self.shape.kv_dtype, (0, "KV heads"))}
+        entry = Axis("KV heads", self.config.kv_heads), 2 * self.config.head_dim
+        return {
+            "kv": Cache("paged", self.shape.page, self.shape.kv_dtype, (0, "KV heads"), entry, tokens_at=1)
+        }
 
     def ops(self) -> list[Use]:
         return [(page_write.OP, self.shape), (paged_attention.OP, self.shape)]

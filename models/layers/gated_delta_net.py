@@ -33,6 +33,8 @@ class GatedDeltaNet(nnx.Module):
         sizes = layout.held(keys), layout.held(values), config.key_dim, config.value_dim
         self.shape = DeltaShape(*sizes, formats.dtype, formats.window, formats.state_dtype)
         self.conv_shape = ConvShape(layout.size(channels), config.conv_width, formats.dtype, formats.window)
+        self.content = heads, config.value_dim, config.key_dim
+        self.conv_content = config.conv_width - 1, channels
         inputs = layout.size((*channels, heads, heads))
         self.unfolded = WindowInputs(formats.window, inputs) if formats.window > 1 else None
         widths: dict[str, Extent] = {"qkv": channels, "z": values, "b": heads, "a": heads}
@@ -54,8 +56,10 @@ class GatedDeltaNet(nnx.Module):
     def caches(self) -> dict[str, Cache]:
         heads = "recurrent value heads"
         caches = {
-            "conv": Cache("state", self.conv_shape.state, self.conv_shape.dtype, (1, heads)),
-            "delta": Cache("state", self.shape.state, self.shape.state_dtype, (0, heads)),
+            "conv": Cache(
+                "state", self.conv_shape.state, self.conv_shape.dtype, (1, heads), self.conv_content
+            ),
+            "delta": Cache("state", self.shape.state, self.shape.state_dtype, (0, heads), self.content),
         }
         if self.unfolded:
             caches["window"] = Cache("state", self.unfolded.slot_shape, self.shape.dtype, (0, heads))

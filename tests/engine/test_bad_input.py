@@ -98,7 +98,10 @@ def test_a_parameter_spoiled_after_construction_is_refused():
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
         ({"kv_cache_memory_bytes": 50_000}, "too small for one request"),
         ({"kv_cache_memory_bytes": 1 << 50}, "do not fit in"),
-        ({"enable_hierarchical_cache": True}, "only enable_hierarchical_cache=False"),
+        ({"hicache_size": 1e6}, "hicache_size asks for 1000000.0 GB"),
+        ({"hicache_size": -1}, "hicache_size"),
+        ({"enable_hierarchical_cache": True, "hicache_size": 0}, "hicache_storage is needed"),
+        ({"hicache_size": 1, "enable_prefix_caching": False}, "needs enable_prefix_caching"),
     ],
 )
 def test_a_bad_option_is_refused_at_start_up(options, cause):

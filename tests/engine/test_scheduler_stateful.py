@@ -22,10 +22,14 @@ class Traffic(RuleBasedStateMachine):
         drafts=st.sampled_from([0, 0, 1, 3]),
         sidecar=st.booleans(),
         head=st.booleans(),
+        data=st.data(),
     )
     def start(self, **sizes):
-        self.sim = Simulation(**sizes)
+        self.sim = self.simulation(**sizes)
         self.expected = {}
+
+    def simulation(self, data, **sizes):
+        return Simulation(**sizes)
 
     @rule(
         data=st.data(),

@@ -9,7 +9,7 @@ from hybridserve.engine.request import Request
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.evals.audit.cases import Answer, EngineFailure, Exchange
 from hybridserve.evals.audit.driver import step_allowance
-from hybridserve.options import EngineOptions
+from hybridserve.options import NO_TIERS, EngineOptions
 
 _STEP_TOKENS = 64
 
@@ -20,6 +20,7 @@ def cold_options(options: EngineOptions) -> EngineOptions:
         options,
         enable_prefix_caching=False,
         speculative_config=None,
+        **NO_TIERS,
         max_num_seqs=1,
         max_num_batched_tokens=_STEP_TOKENS,
     )

@@ -80,7 +80,7 @@ def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[E
         yield engine, intake
     finally:
         with contextlib.suppress(RuntimeError):  # a step that raised has taken some arrays with it
-            engine.runner.close()
+            engine.close()
 
 
 def _play_all(cases: list[Case], engine: Engine, intake: Intake, report: Report) -> list[Played]:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from hybridserve.buffers import cut_into_arrays
 from hybridserve.console import log
 from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
@@ -89,13 +90,14 @@ class _SharedExecutor(Executor):
 
 
 def encoded(call: Call) -> Message:
-    program, variant, upload = call
-    shape = None if upload is None else upload.shape
-    payload = b"" if upload is None else upload.astype(_INT32, casting="equiv", copy=False).tobytes()
-    return Message("call", [program, list(map(int, variant)), shape], payload)
+    uploads = [] if call.upload is None else [call.upload.astype(_INT32, casting="equiv", copy=False)]
+    arrays = [*uploads, *map(np.asarray, call.arrays)]
+    forms = [(array.shape, array.dtype.name) for array in arrays]
+    value = [call.program, list(map(int, call.variant)), len(uploads), forms]
+    return Message("call", value, b"".join(array.tobytes() for array in arrays))
 
 
 def decoded(message: Message) -> Call:
-    program, variant, shape = message.value
-    upload = None if shape is None else np.frombuffer(message.payload, _INT32).reshape(shape)
-    return Call(program, tuple(variant), upload)
+    program, variant, uploads, forms = message.value
+    arrays = cut_into_arrays(message.payload, forms)
+    return Call(program, tuple(variant), arrays[0] if uploads else None, arrays[uploads:])

@@ -1,0 +1,23 @@
+"""Arrays that lie end to end in plain bytes."""
+
+import math
+from collections.abc import Buffer, Iterable, Sequence
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
+import numpy as np
+
+type Form = tuple[Sequence[int], str]
+"""A shape and a type."""
+
+
+def size_of(forms: Iterable[Form]) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in forms)
+
+
+def cut_into_arrays(content: Buffer, forms: Iterable[Form]) -> tuple[np.ndarray, ...]:
+    """They are views."""
+    arrays, start = [], 0
+    for shape, dtype in forms:
+        arrays.append(np.frombuffer(content, dtype, math.prod(shape), start).reshape(shape))
+        start += arrays[-1].nbytes
+    return tuple(arrays)

@@ -1,0 +1,116 @@
+"""Copies chunks of pages, and states, between the devices' pools and host memory."""
+
+import functools
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import numpy as np
+
+from hybridserve.buffers import Form, size_of
+from hybridserve.cache.transfers import CHUNK
+from hybridserve.runner.executor import Call, Executor
+from hybridserve.runner.memory import STAGING_BYTES
+from hybridserve.runner.portable import KINDS, NO_UNIT, Kind
+from hybridserve.workers import Workers
+
+type Arrays = tuple[Any, ...]
+
+
+class Mover:
+    """The target and the drafter, if any, each own a part of what is moved: its pages, and then its state."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._fields = executor, executor.compiler.fields
+        self._owners = (False, True) if executor.model.drafter else (False,)
+        device = executor.mesh.local_devices[0]
+        self._pinned = None  # a CPU's arrays are in host memory already
+        if device.platform != "cpu":
+            self._pinned = jax.sharding.make_single_device_sharding(device).with_memory_kind("pinned_host")
+        self._copier = Workers("copy")
+        self._staged: deque[tuple[Future[Any], int]] = deque()
+
+    def forms(self, tokens: int, *, state: bool) -> list[list[Form]]:
+        """For each owner."""
+        fields = [*self._fields["paged"], *self._fields["state"] * state]
+        return [
+            [(f.shape(tokens), f.cache.dtype) for f in fields if f.drafts == owner] for owner in self._owners
+        ]
+
+    def read(
+        self, rank: int, pages: Sequence[Sequence[int]], tokens: int, slot: int | None
+    ) -> list[Future[Arrays]]:
+        """Up to a chunk of tokens, for each owner. It waits only if too much is on its way already."""
+        nbytes = sum(map(size_of, self.forms(CHUNK, state=slot is not None)))
+        while self._staged and (
+            self._staged[0][0].done() or nbytes + sum(n for _, n in self._staged) > STAGING_BYTES
+        ):
+            self._staged.popleft()[0].result()
+        paged = self._run("read", "paged", rank, pages)
+        states = self._run("read", "state", rank, [[slot]]) if slot is not None else ()
+        copies = [
+            self._copier.submit(functools.partial(self._to_host, owner, paged, tokens, states))
+            for owner in self._owners
+        ]
+        self._staged.append((self._copier.submit(functools.partial(_raise_if_failed, copies)), nbytes))
+        return copies
+
+    def write(
+        self, rank: int, pages: Sequence[Sequence[int]], slot: int | None, parts: Sequence[Arrays]
+    ) -> None:
+        """The inverse of `read`. With no pages it writes only the state."""
+        counts = [len(forms) for forms in self.forms(CHUNK, state=False)]
+        if any(pages):
+            paged = tuple(_padded(x) for part, n in zip(parts, counts, strict=True) for x in part[:n])
+            self._run("write", "paged", rank, pages, paged)
+        if slot is not None:
+            states = tuple(x for part, n in zip(parts, counts, strict=True) for x in part[n:])
+            self._run("write", "state", rank, [[slot]], states)
+
+    def keep(self, array: Any) -> Any:
+        """A copy in host memory, pinned on an accelerator so that it goes back without the host's help."""
+        if self._pinned is None or not array.size:
+            return np.array(array)
+        return jax.device_put(array, self._pinned).block_until_ready()
+
+    def flush(self) -> None:
+        self._copier.wait()
+
+    def close(self) -> None:
+        self._copier.close()
+
+    def _run(
+        self, program: str, kind: Kind, rank: int, units: Sequence[Sequence[int]], arrays: Arrays = ()
+    ) -> Any:
+        packed = np.full(self._executor.compiler.units_shape(kind), NO_UNIT, np.int32)
+        for row, own in zip(packed, units, strict=True):
+            row[: 1 + len(own)] = rank, *own
+        for_every_rank = np.tile(packed, (self._executor.model.layout.data, 1))
+        return self._executor.run(Call(program, (KINDS.index(kind),), for_every_rank, arrays))
+
+    def _to_host(self, owner: bool, paged: Arrays, tokens: int, states: Arrays) -> Arrays:
+        """On the copier's thread. A tail is cut on the host, where a new length compiles nothing."""
+        kept = []
+        for field, array in (
+            *zip(self._fields["paged"], paged, strict=False),
+            *zip(self._fields["state"], states, strict=False),
+        ):
+            if field.drafts == owner:
+                own = array.addressable_data(0)
+                is_tail = field.cache.kind == "paged" and tokens < CHUNK
+                kept.append(self.keep(np.asarray(own)[:tokens] if is_tail else own))
+        return tuple(kept)
+
+
+def _raise_if_failed(copies: list[Future[Arrays]]) -> None:
+    """Stands for the copies without keeping their data alive."""
+    for copy in copies:
+        copy.result()
+
+
+def _padded(array: Any) -> Any:
+    if len(array) == CHUNK:
+        return array
+    return np.pad(np.asarray(array), [(0, CHUNK - len(array))] + [(0, 0)] * (array.ndim - 1))

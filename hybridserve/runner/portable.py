@@ -1,0 +1,113 @@
+"""The programs that take pages and states out of the pools in a form that suits any mesh, and put them back.
+
+They are written for one device. Their first integer is the rank whose pools are meant.
+"""
+
+import math
+from collections import defaultdict
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from hybridserve.models.interface import Cache, Pools
+from hybridserve.models.model import Model
+from hybridserve.models.sharding import Axis, Extent, Layout, whole_size
+
+type Kind = Literal["paged", "state"]
+KINDS: tuple[Kind, ...] = "paged", "state"
+
+NO_UNIT = 1 << 30
+"""A page or slot that is out of range, so that writing it does nothing."""
+
+
+class Field(NamedTuple):
+    """The caches of one name, in all layers of the target or of the drafter."""
+
+    drafts: bool
+    name: str
+    layers: tuple[int, ...]
+    cache: Cache
+    group: int
+    """Which list of units it follows."""
+
+    @property
+    def content(self) -> tuple[Extent, ...]:
+        assert self.cache.content is not None
+        return self.cache.content
+
+    def shape(self, tokens: int) -> tuple[int, ...]:
+        """Tokens come first, so that the used part of a chunk is one run of bytes."""
+        return *(tokens,) * (self.cache.kind == "paged"), len(self.layers), *map(whole_size, self.content)
+
+
+def fields_of(model: Model, kind: Kind) -> tuple[Field, ...]:
+    """In the order in which they are stored."""
+    layers: dict[tuple[bool, str, Cache], list[int]] = defaultdict(list)
+    for layer, caches in enumerate(model.caches()):
+        for name, cache in caches.items():
+            if cache.kind == kind and cache.content is not None:
+                layers[layer >= len(model.target.blocks), name, cache].append(layer)
+    fields = [
+        Field(drafts, name, tuple(own), cache, model.paged_group(own[0]) if kind == "paged" else 0)
+        for (drafts, name, cache), own in layers.items()
+    ]
+    return tuple(sorted(fields, key=lambda field: field[:3]))
+
+
+def read(
+    pools: Pools, packed: Int[Array, "groups 1+units"], *, fields: tuple[Field, ...], layout: Layout
+) -> tuple[Array, ...]:
+    arrays = []
+    for field in fields:
+        units = packed[field.group, 1:]
+        x = jnp.stack(
+            [_unfolded(pools[layer][field.name][units], field, layout) for layer in field.layers], axis=1
+        )
+        for dimension, extent in enumerate(field.content, 2):
+            x = layout.whole(x, extent, dimension)
+        arrays.append(layout.of_rank(x if field.cache.kind == "paged" else x[0], packed[0, 0]))
+    return tuple(arrays)
+
+
+def write(
+    pools: Pools,
+    packed: Int[Array, "groups 1+units"],
+    arrays: tuple[Array, ...],
+    *,
+    fields: tuple[Field, ...],
+    layout: Layout,
+) -> tuple[Pools]:
+    pools = [dict(layer) for layer in pools]
+    is_meant = packed[0, 0] == layout.first(Axis("requests", layout.data))
+    for field, x in zip(fields, arrays, strict=True):
+        units, x = (
+            jnp.where(is_meant, packed[field.group, 1:], NO_UNIT),
+            x if field.cache.kind == "paged" else x[None],
+        )
+        for dimension, extent in enumerate(field.content, 2):
+            x = layout.share(x, extent, dimension)
+        for index, layer in enumerate(field.layers):
+            pool = pools[layer][field.name]
+            pools[layer][field.name] = pool.at[units].set(
+                _folded(x[:, index], field, len(units)), mode="drop"
+            )
+    return (pools,)
+
+
+def _unfolded(units: Array, field: Field, layout: Layout) -> Array:
+    """[tokens, *content] from pages, or [1, *content] from a slot, for this device's share."""
+    sizes = [layout.size(extent) for extent in field.content]
+    if field.cache.kind == "paged":
+        return jnp.moveaxis(units, 1 + field.cache.tokens_at, 1).reshape(-1, *sizes)
+    return units.reshape(1, *sizes[:-1], -1)[..., : sizes[-1]]
+
+
+def _folded(x: Array, field: Field, units: int) -> Array:
+    if field.cache.kind == "paged":
+        return jnp.moveaxis(x.reshape(units, -1, *x.shape[1:]), 1, 1 + field.cache.tokens_at)
+    padding = math.prod(field.cache.shape) // math.prod(x.shape[:-1]) - x.shape[-1]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, padding, 0)]).reshape(
+        1, *field.cache.shape
+    )
