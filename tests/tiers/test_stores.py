@@ -160,6 +160,23 @@ class TestEveryStore:
         store.delete(name)
 
 
+@slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", servers.STORES)
+def test_a_store_takes_writes_while_python_exits(kind, monkeypatch):
+    script = """
+import atexit, time
+store = open_store(sys.argv[1], size=10**6, timeout=60)
+atexit.register(lambda: (store.put(sys.argv[2], b"last"), store.close(), os._exit(0)))
+time.sleep(11 * sys.argv[1].startswith("s3"))  # until its client must look the host's name up again
+sys.exit(1)
+"""
+    with servers.STORES[kind]() as location, monkeypatch.context() as patch:
+        if kind == "s3":
+            patch.setenv("AWS_ENDPOINT_URL", f"http://localhost:{location.port}")
+        assert python(script, location, key(0)).wait() == 0
+
+
 @pytest.mark.parametrize("kind", REMOTE)
 def test_a_server_that_falls_silent_or_dies_is_used_again(kind):
     with servers.STORES[kind]() as location, opened(location, timeout=2) as store:

@@ -6,6 +6,7 @@ import functools
 import logging
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import fsspec
@@ -40,6 +41,32 @@ def _path(root: str, key: str) -> str:
     return f"{root.rstrip('/')}/{key[:2]}/{key}.entry"
 
 
+class _LastingExecutor(ThreadPoolExecutor):
+    """An event loop looks host names up in its executor, and the usual one stops before the last writes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._workers = Workers("store-loop", 8)
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():  # the loop cancels what has timed out
+                try:
+                    future.set_result(function(*arguments, **options))
+                except Exception as error:  # it belongs to whoever waits for the result
+                    future.set_exception(error)
+
+        self._workers.submit(run)
+        return future
+
+
+@functools.cache
+def _keep_working_at_exit(loop: asyncio.AbstractEventLoop) -> None:
+    loop.set_default_executor(_LastingExecutor())
+
+
 class _Bucket:
     """An object appears whole or not at all. Methods with an underscore are fsspec's asynchronous API."""
 
@@ -52,6 +79,7 @@ class _Bucket:
         self._fs, self._root = fsspec.url_to_fs(
             url, skip_instance_cache=True, use_listings_cache=False, **options
         )
+        _keep_working_at_exit(self._fs.loop)
         bucket = self._root.split("/")[0]
         try:
             sync(self._fs.loop, self._fs._info, bucket, timeout=max(timeout, SHORTEST_START))
