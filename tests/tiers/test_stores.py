@@ -252,13 +252,16 @@ def test_folder_evicts_what_was_used_least_lately(tmp_path):
 
 def test_folder_keeps_its_limit_among_processes(tmp_path):
     script = """
-store = open_store(sys.argv[1], size=20 * 4096, timeout=60)
-for _ in range(150):
+import time
+store = open_store(sys.argv[1], size=100 * 4096, timeout=60)
+write = os.pwrite
+os.pwrite = lambda *arguments: time.sleep(0.01) or write(*arguments)  # so that the two would interleave
+for _ in range(30):
     store.put(os.urandom(32).hex(), bytes(5000))
 """
     writers = [python(script, tmp_path) for _ in range(2)]
     assert [writer.wait() for writer in writers] == [0, 0]
-    assert len(files(tmp_path)) == 10
+    assert len(files(tmp_path)) == 50
 
 
 def test_folder_lists_nothing_to_look_up_and_seldom_to_evict(tmp_path, monkeypatch):
