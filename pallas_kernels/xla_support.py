@@ -1,5 +1,7 @@
 """What the XLA forms share: products at the right precision, and slot access that honours null."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -21,4 +23,18 @@ def load(pool: Array, slots: Array) -> Array:
 def store(pool: Array, slots: Array, states: Array) -> Array:
     return pool.at[jnp.where(slots == NULL_SLOT, len(pool), slots)].set(
         states.astype(pool.dtype), mode="drop"
+    )
+
+
+def overwrite(pool: Array, part: Array, start: Sequence[Array | int]) -> Array:
+    """`dynamic_update_slice`, but that a CPU would convert all of an FP8 pool, and back, for each."""
+    if pool.dtype.itemsize > 1:
+        return jax.lax.dynamic_update_slice(pool, part, start)
+    return jax.lax.platform_dependent(
+        pool,
+        part,
+        cpu=lambda pool, part: jax.lax.dynamic_update_slice(
+            pool.view(jnp.uint8), part.view(jnp.uint8), start
+        ).view(pool.dtype),
+        default=lambda pool, part: jax.lax.dynamic_update_slice(pool, part, start),
     )

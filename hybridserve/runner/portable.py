@@ -14,6 +14,7 @@ from jaxtyping import Array, Int
 from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
 from hybridserve.models.sharding import Axis, Extent, Layout, whole_size
+from hybridserve.pallas_kernels.xla_support import overwrite
 
 type Kind = Literal["paged", "state"]
 KINDS: tuple[Kind, ...] = "paged", "state"
@@ -90,10 +91,27 @@ def write(
             x = layout.share(x, extent, dimension)
         for index, layer in enumerate(field.layers):
             pool = pools[layer][field.name]
-            pools[layer][field.name] = pool.at[units].set(
-                _folded(x[:, index], field, len(units)), mode="drop"
-            )
+            pools[layer][field.name] = _put(pool, units, _folded(x[:, index], field, len(units)))
     return (pools,)
+
+
+def _put(pool: Array, units: Array, x: Array) -> Array:
+    if pool.dtype.itemsize == 1:  # on a CPU, XLA would widen a whole pool of FP8 to scatter into it
+        return jax.lax.platform_dependent(pool, units, x, cpu=_put_in_turn, default=_scatter)
+    return _scatter(pool, units, x)
+
+
+def _scatter(pool: Array, units: Array, x: Array) -> Array:
+    return pool.at[units].set(x, mode="drop")
+
+
+def _put_in_turn(pool: Array, units: Array, x: Array) -> Array:
+    """Any `NO_UNIT` comes last."""
+
+    def put(index: Array, pool: Array) -> Array:
+        return overwrite(pool, x[index][None], (units[index], *[0] * (pool.ndim - 1)))
+
+    return jax.lax.fori_loop(0, jnp.sum(units != NO_UNIT), put, pool)
 
 
 def _unfolded(units: Array, field: Field, layout: Layout) -> Array:

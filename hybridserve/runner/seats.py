@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from hybridserve.pallas_kernels.xla_support import overwrite
 from hybridserve.runner import settings
 from hybridserve.runner.packing import NO_SEAT
 from hybridserve.runner.plan import Seating
@@ -62,7 +63,7 @@ def take_seat(
     # The barrier ends each read before the write, which could otherwise cost a copy of the pool.
     sources = jax.lax.optimization_barrier([pool[copy[g, 0]] for pool, g in zip(pages, groups, strict=True)])
     pages = [
-        jax.lax.dynamic_update_index_in_dim(pool, source, copy[g, 1], 0)
+        overwrite(pool, source[None], (copy[g, 1], *[0] * source.ndim))
         for pool, source, g in zip(pages, sources, groups, strict=True)
     ]
     for group, own in enumerate(own_pages):

@@ -6,6 +6,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.page_write import entries_for
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.xla_support import overwrite
 
 
 def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable) -> Array:
@@ -30,8 +31,6 @@ def _write_in_turn(pages: Array, page: Array, offset: Array, entries: Array) -> 
 
     def write(index: Array, pages: Array) -> Array:
         token = tokens[index]
-        return jax.lax.dynamic_update_slice(
-            pages, entries[token][None, :, None], (page[token], 0, offset[token], 0)
-        )
+        return overwrite(pages, entries[token][None, :, None], (page[token], 0, offset[token], 0))
 
     return jax.lax.fori_loop(0, live.sum(), write, pages)

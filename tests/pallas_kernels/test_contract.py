@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import chex
 import jax
@@ -179,7 +180,9 @@ def test_the_xla_form_does_not_copy_its_pool(op, size):
     pool, *inputs = example_of(op, size)
     pool = jax.ShapeDtypeStruct(((1 << 28) // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
     run = jax.jit(op.implementation(Backend("xla")), donate_argnums=() if op is paged_attention.OP else (0,))
-    assert run.lower(pool, *inputs).compile().memory_analysis().temp_size_in_bytes < 1 << 26
+    compiled = run.lower(pool, *inputs).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1 << 26
+    assert not re.search(rf"= f8\w+\[{pool.shape[0]},\S+ convert\(", compiled.as_text())  # a pass, in place
 
 
 @pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)
