@@ -16,7 +16,11 @@ from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.hosts.job import Job
 
-_MAY_DIFFER = *HOST_OPTIONS, "gpu_memory_utilization", "kv_cache_memory_bytes", "chat_template"
+_MAY_DIFFER = (
+    *HOST_OPTIONS,
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "chat_template"),
+    "hicache_storage",  # only host 0 opens it, and a refusal would print its password
+)
 _LONGEST_SHOWN = 200
 
 
