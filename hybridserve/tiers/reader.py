@@ -58,6 +58,10 @@ class Reader:
         self._workers, self._room = Workers("read", _THREADS), threading.Condition()
         self._reserved = 0
 
+    @property
+    def busy(self) -> bool:
+        return self._workers.unfinished > 0
+
     def start(self, prefix: Prefix, need: Need) -> Fetch:
         fetch = Fetch(prefix, need, done=self.health.paused)
         if not fetch.done:

@@ -1,6 +1,7 @@
 """The host tier and a store, as one engine uses them. All of its ranks share both."""
 
 import functools
+import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -63,6 +64,15 @@ class Tiers:
                 keep=mover.keep,
                 stateless=stateless,
             )
+
+    @property
+    def names(self) -> list[str]:
+        return ["host"] * bool(self.host.budget) + ["storage"] * (self.store is not None)
+
+    def start_afresh(self) -> None:
+        """For measurements, when idle: nothing saved so far will hit. Others' entries stay in the store."""
+        self.host.clear()
+        self._owners = [os.urandom(32) for _ in self._owners]
 
     def search(self, namespace: Namespace, tokens: list[int]) -> Search:
         prefix = Prefix(self._owners, namespace, tokens)
