@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, json_object, sampling_params, with_flags
+from hybridserve.cli.reuse import reuse_of
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 
@@ -77,8 +78,5 @@ async def _show(stream: AsyncIterator[RequestOutput]) -> CompletionOutput:
         shown = reply.text
     print(flush=True)
     cut = "; cut off at the length limit" if reply.finish_reason == "length" else ""
-    print(
-        f"[{output.num_cached_tokens} of {len(output.prompt_token_ids)} prompt tokens reused{cut}]",
-        file=sys.stderr,
-    )
+    print(f"[{reuse_of(output)}{cut}]", file=sys.stderr)
     return reply

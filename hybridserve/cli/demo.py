@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from hybridserve.cli.flags import with_flags
+from hybridserve.cli.reuse import reuse_of
 from hybridserve.console import log
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
@@ -34,8 +35,7 @@ def demo(*, engine: dict[str, Any]) -> None:
             elapsed = time.perf_counter() - start
             messages.append(output.outputs[0].message)
             print(f"\nuser       {messages[-2]['content']}\nassistant  {messages[-1]['content']}")
-            reused = f"{output.num_cached_tokens} of {len(output.prompt_token_ids)} prompt tokens reused"
-            print(f"           [{reused}, {1000 * elapsed:.0f} ms]")
+            print(f"           [{reuse_of(output)}, {1000 * elapsed:.0f} ms]")
 
 
 def _question(name: str) -> dict[str, str]:

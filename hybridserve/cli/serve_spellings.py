@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hybridserve.cli.serve_speculation import SPECULATION_FLAGS, speculative_config
+from hybridserve.cli.serve_storage import BACKEND, EXTRA_CONFIG, STORAGE, storage_location
+from hybridserve.tiers.stores import redacted
 
 _MODEL = "MODEL"
 _MEETING_PLACE = "--dist-init-addr"
@@ -34,6 +36,7 @@ _ALIASES = {
     "-h": "--help",
 }
 _SEVERAL_VALUES = "--served-model-name", "--api-key"
+_FOLDED_INTO_OURS = _MEETING_PLACE, *SPECULATION_FLAGS, BACKEND, EXTRA_CONFIG
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _VALUE_ALIASES = {
@@ -55,6 +58,9 @@ _ONLY_VALUE = {
     **dict.fromkeys(("--pipeline-parallel-size", "-pp", "--pp-size"), "1"),
     "--generation-config": "auto",
     "--grammar-backend": "llguidance",
+    "--hicache-mem-layout": "page_first",
+    "--hicache-storage-prefetch-policy": "timeout",
+    "--hicache-write-policy": "write_through",
     "--schedule-policy": "fcfs",
     "--scheduling-policy": "fcfs",
 }
@@ -64,14 +70,15 @@ _NEAREST = {
     **dict.fromkeys(("--enforce-eager", "--disable-cuda-graph", "--compilation-config"), "--kernels"),
     **dict.fromkeys(("--attention-backend", "--device"), "--kernels"),
     **dict.fromkeys(("--max-total-tokens", "--num-gpu-blocks-override"), "--kv-cache-memory-bytes"),
-    **dict.fromkeys(("--swap-space", "--cpu-offload-gb"), "--kv-cache-memory-bytes"),
+    "--cpu-offload-gb": "--kv-cache-memory-bytes",
+    **dict.fromkeys(("--swap-space", "--kv-offloading-size"), "--hicache-size"),
     **dict.fromkeys(("--mamba-full-memory-ratio", "--max-mamba-cache-size"), "--state-memory-fraction"),
     **dict.fromkeys(("--mamba-scheduler-strategy", "--mamba-block-size"), "--mamba-cache-mode"),
     **dict.fromkeys(("--ep-size", "--ep", "--expert-parallel-size"), "--enable-expert-parallel"),
     "--enable-dp-attention": "--data-parallel-size",
     **dict.fromkeys(("--log-level", "--uvicorn-log-level", "--log-requests"), "--access-log"),
     **dict.fromkeys(("--tokenizer", "--tokenizer-path", "--revision"), _MODEL),
-    **dict.fromkeys(("--enable-hierarchical-cache", "--hicache-size"), "--enable-prefix-caching"),
+    **dict.fromkeys(("--hicache-io-backend", "--enable-lmcache"), "--enable-hierarchical-cache"),
     "--max-prefill-tokens": "--max-num-batched-tokens",
     "--enable-reasoning": "--reasoning-parser",
     "--limit-mm-per-prompt": "--language-model-only",
@@ -97,15 +104,18 @@ def in_our_flags(arguments: list[str], own: Mapping[str, bool], command: str = "
     speculation = {name: settings.pop(name) for name in list(settings) if name.startswith("--speculative-")}
     if speculation:
         settings["--speculative-config"] = json.dumps(speculative_config(speculation))
+    if settings.keys() & {BACKEND, EXTRA_CONFIG}:
+        given = (settings.pop(name, None) for name in (BACKEND, STORAGE, EXTRA_CONFIG))
+        settings[STORAGE] = storage_location(*given)
     return [*(word for name, value in settings.items() for word in _words(name, value)), "--", model]
 
 
 def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, str, Any]]:
-    """Yields each setting as it was written, by our name, and its value."""
+    """Yields each setting as it was written but for passwords, by our name, and its value."""
     rest = arguments[::-1]
     while rest:
         if not _is_flag(word := rest.pop()):
-            yield f"the model {word}", _MODEL, word
+            yield f"the model {redacted(word)}", _MODEL, word
             continue
         flag, equals, inline = word.partition("=")
         name = _ALIASES.get(dashed := flag.replace("_", "-"), dashed)
@@ -116,7 +126,7 @@ def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, 
                 yield flag, name.replace("--no-", "--", 1), not name.startswith("--no-")
             continue
         dotted = name.startswith("--speculative-config.")
-        if not (dotted or name in (_MODEL, _MEETING_PLACE, *own, *_ONLY_VALUE, *SPECULATION_FLAGS)):
+        if not (dotted or name in (_MODEL, *own, *_ONLY_VALUE, *_FOLDED_INTO_OURS)):
             raise ValueError(f"There is no option {flag} here; the nearest is {_nearest(name, own)}.")
         if not equals and (not rest or _is_flag(rest[-1])):
             raise ValueError(f"{flag} needs a value.")
@@ -133,7 +143,7 @@ def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, 
             yield f"{flag} {value}", "--master-addr", host
             yield f"{flag} {value}", "--master-port", port
         elif name not in _ONLY_VALUE:
-            yield f"{flag} {value}", name, _our_value(name, value)
+            yield flag if name == EXTRA_CONFIG else f"{flag} {redacted(value)}", name, _our_value(name, value)
         elif value != _ONLY_VALUE[name]:
             raise ValueError(f"This release supports only {flag} {_ONLY_VALUE[name]}.")
 
@@ -150,9 +160,7 @@ def _our_value(name: str, value: str) -> str:
 
 
 def _nearest(name: str, own: Mapping[str, bool]) -> str:
-    known = [
-        flag for flag in (*own, *_ALIASES, _MEETING_PLACE, *SPECULATION_FLAGS) if flag not in ("-h", "--help")
-    ]
+    known = [flag for flag in (*own, *_ALIASES, *_FOLDED_INTO_OURS) if flag not in ("-h", "--help")]
     return _NEAREST.get(name) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
 
 

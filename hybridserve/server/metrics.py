@@ -11,6 +11,7 @@ from hybridserve.engine.core import Engine
 from hybridserve.engine.gauges import read_gauges
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.limits import Queue
+from hybridserve.tiers.tiers import Tiers
 
 _PREFIX = "hybridserve:"
 _SECONDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 2, 3, 5, 7)]
@@ -36,7 +37,8 @@ class Metrics(Collector):
         self._first_token = self._histogram("time_to_first_token", "From arrival to the first token.")
         self._per_token = self._histogram("request_time_per_output_token", "A reply's mean, after its first.")
         self._whole = self._histogram("e2e_request_latency", "From arrival to the last token.")
-        self._tier_hits.labels("device")
+        for tier in "device", *(engine.tiers.names if engine.tiers else ()):
+            self._tier_hits.labels(tier)
         for group in engine.coordinators[0].groups:
             self._group_hits.labels(group.name)
 
@@ -95,9 +97,31 @@ class Metrics(Collector):
             ("compilations", "Programs compiled.", stats.compilations),
         ):
             yield CounterMetricFamily(_PREFIX + name, description, total)
+        if self._engine.tiers:
+            yield from _of_tiers(self._engine.tiers)
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(_PREFIX + name, description, labels, registry=self._registry)
 
     def _histogram(self, name: str, description: str) -> Histogram:
         return Histogram(f"{_PREFIX}{name}_seconds", description, buckets=_SECONDS, registry=self._registry)
+
+
+def _of_tiers(tiers: Tiers) -> Iterator[Metric]:
+    if tiers.host.budget:
+        yield GaugeMetricFamily(f"{_PREFIX}host_tier_budget_bytes", "What it may hold.", tiers.host.budget)
+        yield GaugeMetricFamily(f"{_PREFIX}host_tier_used_bytes", "What it holds.", tiers.host.used)
+    if (reader := tiers.reader) and (writer := tiers.writer):
+        for name, description, total in (
+            ("read_bytes", "Bytes of intact entries read from the store.", reader.read),
+            ("written_bytes", "Bytes of entries written to the store.", writer.written),
+            ("skipped_writes", "Prefixes not stored because the queue was full.", writer.skipped),
+            ("damaged_entries", "Entries that failed their check.", reader.damaged),
+        ):
+            yield CounterMetricFamily(f"{_PREFIX}storage_{name}", description, total)
+        failures = CounterMetricFamily(
+            f"{_PREFIX}storage_failures", "Errors and time-outs of the store.", labels=["operation"]
+        )
+        failures.add_metric(["read"], reader.health.failures)
+        failures.add_metric(["write"], writer.health.failures)
+        yield failures

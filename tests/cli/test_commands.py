@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from hybridserve.cache.coordinator import Coordinator
 from hybridserve.cli import main
 from hybridserve.engine import startup
 from tests.engines import on_worker_of, shared_runner
@@ -83,6 +84,21 @@ def test_chat_keeps_its_history_until_reset(command):
     assert first == third < second
 
 
+def test_commands_say_which_tier_served(command, tmp_path):
+    flags = "--max-tokens", 2, "--hicache-storage", tmp_path
+    assert "prompt tokens reused;" in command("chat", "demo", *flags, stdin="Hello.")[2]
+    assert "prompt tokens reused from storage" in command("chat", "demo", *flags, stdin="Hello.")[2]
+    assert (
+        json.loads(command("generate", "demo", "Hello.", "--chat", *flags)[1])["cache"]["tier"] == "storage"
+    )
+
+
+def test_bench_times_cold_prefill_with_no_help_from_a_tier(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(Coordinator, "restore", lambda *_, **__: 1 / 0)
+    flags = "--input-len", 64, "--batch-size", 1, "--repeats", 1, "--hicache-storage", tmp_path
+    assert command("bench", "demo", *flags)[0] == 0 and list(tmp_path.glob("*/*.entry"))
+
+
 def test_bench_reuses_all_that_was_seen(command):
     code, out, _ = command("bench", "demo", "--input-len", 64, "--batch-size", 2, "--repeats", 1, "--json")
     figures = json.loads(out)
@@ -107,7 +123,7 @@ def test_results_never_overwrite_their_prompts(command, tmp_path):
 
 
 def test_doctor_checks_each_op_and_fails_on_a_fault(command, monkeypatch):
-    code, out, _ = command("doctor", MODELS["llama"], shared=False)
+    code, out, _ = command("doctor", MODELS["llama"], "--hicache-size", 1e6, shared=False)
     assert (code, re.findall(r"(\w+) +xla +matches", out)) == (0, ["page_write", "paged_attention"])
     monkeypatch.setattr("hybridserve.runner.kernel_checks.problem_with", lambda *_: "it is wrong")
     code, out, _ = command("doctor", "demo", shared=False)

@@ -14,8 +14,8 @@ import pytest
 from hybridserve import async_llm
 from hybridserve.cli import main
 from hybridserve.server import address, lifecycle
-from tests.engines import on_worker_of
-from tests.server.talk import COMPLETIONS, PROMPT, assert_completes_a_tool_loop, assert_error, events
+from tests.engines import fp8_copy, on_worker_of, random_tokens
+from tests.server.talk import COMPLETIONS, PROMPT, answer, assert_completes_a_tool_loop, assert_error, events
 from tests.servers import connected
 
 pytestmark = on_worker_of("recall")
@@ -23,6 +23,10 @@ VLLM_LINE = """demo --tensor-parallel-size 1 --max-model-len 10000 --reasoning-p
     --enable-prefix-caching --kv-cache-dtype bfloat16
     --speculative-config '{"method":"mtp","num_speculative_tokens":1}'
     --served-model-name NAME --enable-auto-tool-choice --tool-call-parser qwen3_coder"""
+SGLANG_LINE = """--model-path {model} --trust-remote-code --tp-size 8 --mem-fraction-static 0.8
+    --speculative-algo NEXTN --enable-hierarchical-cache --hicache-size 8"""
+BACKEND, EXTRA = "--hicache-storage-backend", "--hicache-storage-backend-extra-config"
+REDIS = "redis://:hunter2@127.0.0.1:1"
 
 
 @pytest.fixture
@@ -99,6 +103,17 @@ def launch(monkeypatch, capsys):
             "demo --served-model-name a_b c --api-key=--x_y --enable-metrics --tool-call-parser qwen25",
             {"served_model_name": ["a_b", "c"], "api_key": ["--x_y"], "tool_call_parser": "hermes"},
         ),
+        (
+            "demo --enable-hierarchical-cache --hicache-ratio 1.5 --hicache-write-policy write_through "
+            f"--hicache-storage-prefetch-policy timeout {BACKEND} file --hicache-storage /prefixes",
+            {"enable_hierarchical_cache": True, "hicache_ratio": 1.5, "hicache_storage": "/prefixes"},
+        ),
+        (f"demo --hicache-storage {REDIS} {BACKEND} redis", {"hicache_storage": REDIS}),
+        (
+            f"""demo {BACKEND} mooncake {EXTRA} '{{"master_server_address": "127.0.0.1:1",
+                "protocol": "tcp", "device_name": "", "global_segment_size": "4gb"}}'""",
+            {"hicache_storage": "mooncake://127.0.0.1:1?protocol=tcp&segment_size=4gb"},
+        ),
     ],
 )
 def test_both_engines_launch_lines_work(launch, line, wanted):
@@ -129,12 +144,29 @@ def test_both_engines_launch_lines_work(launch, line, wanted):
         ("demo --speculative-num-steps 2", ["needs --speculative-algorithm"]),
         ("demo --tool-call-parser mistral", ["qwen3_coder", "mistral"]),
         ("demo --api-key ''", ["api_key must not be empty"]),
+        ("demo --hicache-write-policy write_back", ["only --hicache-write-policy write_through"]),
+        (f"demo {BACKEND} hf3fs", ["file, mooncake", "hf3fs"]),
+        (f"demo {BACKEND} mooncake", ["--hicache-storage mooncake://"]),
+        (f"demo {BACKEND} file --hicache-storage {REDIS}", ["file conflicts", "redis://127.0.0.1:1"]),
+        (f"demo --hicache-storage {REDIS}/0 --hicache_storage={REDIS}/1", [":1/0 conflicts", ":1/1"]),
+        (f"demo --enable-hierarchical-cache {REDIS}", ["demo conflicts"]),
+        (f"demo {BACKEND} {REDIS}", ["must be one of"]),
+        (f"demo {BACKEND} file {EXTRA} {{}}", ["only with"]),
+        (f"demo {BACKEND} mooncake {EXTRA} {{{REDIS}", ["master_server_address"]),
+        (f"demo {EXTRA} {{{REDIS} {EXTRA} {{}}", ["conflicts"]),
+        (f"""demo {BACKEND} mooncake {EXTRA} '{{"master_server_address": "a", "tenant": 1}}'""", ["tenant"]),
     ],
 )
 def test_what_we_lack_is_refused_by_name_before_the_model_loads(launch, line, words):
     code, errors, settings = launch(line)
     assert (code, settings) == (2, {})
     assert all(word in errors for word in words), errors
+    assert "hunter2" not in errors
+
+
+def test_the_file_back_end_has_a_folder_of_its_own(launch, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert launch(f"demo {BACKEND} file")[2]["hicache_storage"] == str(tmp_path / "hybridserve" / "prefixes")
 
 
 def test_trusting_remote_code_is_said_to_change_nothing(launch, caplog):
@@ -183,6 +215,30 @@ def test_the_vllm_line_serves_tool_loops_and_drains_on_sigterm():
         with url.http.stream("POST", COMPLETIONS, json=body) as response:
             process.send_signal(signal.SIGTERM)
             assert events(response.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+        assert process.wait(timeout=120) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "forcing", ["", "--speculative-config.draft_cache sidecar"], ids=["packed", "sidecar"]
+)
+def test_the_sglang_line_serves_a_sharded_hybrid_with_drafts_and_a_host_tier(forcing):
+    model = fp8_copy()[0]
+    config = json.loads((model / "config.json").read_text())
+    assert "mtp_num_hidden_layers" in config["text_config"].keys() - config.keys()
+    body = {"prompt": random_tokens(12, seed=0), "max_tokens": 6, "temperature": 0, "return_token_ids": True}
+    with launched(f"{SGLANG_LINE.format(model=model)} {forcing}") as (process, url):
+        assert url.http.get("/health").status_code == 200
+        (cold,) = answer(url, COMPLETIONS, body)["choices"]
+        url.http.post("/reset_prefix_cache").raise_for_status()
+        (restored,) = answer(url, COMPLETIONS, body)["choices"]
+        assert len(cold["token_ids"]) == 6 and restored["token_ids"] == cold["token_ids"]
+        url.wait_for(**{"request_success_total{length}": 2})
+        metrics = url.metrics()
+        assert metrics["prefix_cache_tier_hits_total{host}"] == 11
+        assert metrics["host_tier_budget_bytes"] == 8e9 and metrics["spec_decode_num_draft_tokens_total"]
+        assert ("pool_size{draft}" in metrics) == bool(forcing)
+        process.send_signal(signal.SIGTERM)
         assert process.wait(timeout=120) == 0
 
 
