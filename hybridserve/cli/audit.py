@@ -1,8 +1,11 @@
 """`hybridserve audit`: whether this model, on this machine and with these flags, gives the cold answers."""
 
+import contextlib
 import dataclasses
 import os
 import shlex
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +13,7 @@ import typer
 
 from hybridserve import checks
 from hybridserve.cli.flags import MODEL_HELP, engine_flags
+from hybridserve.console import log
 from hybridserve.evals.audit.cases import Kind
 from hybridserve.evals.presets import model_or_preset
 from hybridserve.options import EngineOptions
@@ -30,7 +34,7 @@ def audit(
     ] = None,
     engine: dict[str, Any],
 ) -> None:
-    """Check that caching, speculation, batching and preemption leave every answer as it is cold."""
+    """Check that caching, speculation, batching, preemption and tiers leave every answer as it is cold."""
     options = EngineOptions(**engine)
     options.require_one_host("audit")
     for kind in only or ():
@@ -43,22 +47,32 @@ def audit(
     from hybridserve.evals.audit import run, saved
 
     earlier = saved.load(replay) if replay else None
+    own_store = options.hicache_storage is not None
     if earlier:
         model, options = model or earlier.model, dataclasses.replace(earlier.options, **_not_default(options))
     if model is None:
         raise ValueError("Name a model to audit, or a saved case with --replay.")
-    with model_or_preset(model) as (source, overrides):
-        options = dataclasses.replace(options, **overrides)
+    stand_in = _scratch_store() if options.hicache_storage and not own_store else contextlib.nullcontext({})
+    with model_or_preset(model) as (source, overrides), stand_in as store:
+        options = dataclasses.replace(options, **overrides, **store)
         if earlier:
             report = run.replay(source, options, earlier.case, earlier.tolerance)
         else:
-            report = run.audit(source, options, [Kind(kind) for kind in only or Kind])
+            report = run.audit(source, options, [Kind(kind) for kind in only or ()])
     print(report.text())
     if report.faults and not earlier:
         saved.save(save, model, options, report.faults[0], report.tolerance)
         print(f"It is saved. To run it again: hybridserve audit --replay {shlex.quote(str(save))}")
     if report.failed:
         raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _scratch_store() -> Iterator[dict[str, Any]]:
+    """A saved location has lost its password, and may be someone else's."""
+    log.info("A temporary folder stands in for the saved case's store; --hicache-storage names another.")
+    with tempfile.TemporaryDirectory(prefix="hybridserve-audit-") as folder:
+        yield {"hicache_storage": folder}
 
 
 def _not_default(options: EngineOptions) -> dict[str, Any]:

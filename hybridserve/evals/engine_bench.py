@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from hybridserve.console import log
+from hybridserve.evals.tiered import start_afresh
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
@@ -57,7 +58,9 @@ def measure(llm: LLM, workload: Workload) -> Figures:
     rng = random.Random(0)
     log.info("Timing prefill.")
     prompt = rng.choices(TOKEN_IDS, k=workload.input_len)
-    cold = _best_seconds(lambda: generate(llm, [prompt], 1), workload.repeats, before=llm.reset_prefix_cache)
+    cold = _best_seconds(
+        lambda: generate(llm, [prompt], 1), workload.repeats, before=lambda: start_afresh(llm)
+    )
     cached = _best_seconds(lambda: generate(llm, [prompt], 1), workload.repeats)
     decode = {}
     for batch_size in workload.batch_sizes:
@@ -103,7 +106,7 @@ def _best_seconds(
 
 def _hit_rates(llm: LLM, system: list[int], rng: random.Random) -> tuple[float, float]:
     """Conversations that start together on one system prompt. Returns the shares reused and seen before."""
-    llm.reset_prefix_cache()
+    start_afresh(llm)
     histories = [[*system, TOKEN_IDS[index]] for index in range(CONVERSATIONS)]
     total, reused, seen = 0, 0, (CONVERSATIONS - 1) * len(system)
     for turn in range(TURNS):

@@ -5,7 +5,9 @@ import numpy as np
 
 from hybridserve.cache.lease import Resume
 from hybridserve.cache.pages import PagedGroup
+from hybridserve.runner.mover import Mover
 from hybridserve.runner.runner import Runner
+from hybridserve.tiers.keys import Prefix
 
 
 def groups_not_aligned(monkeypatch):
@@ -52,6 +54,18 @@ def accepted_counts_by_row(monkeypatch):
         earlier_seats[:] = [row.seat for row in (*plan.decodes, *plan.prefills)]
 
     _before_each_step(monkeypatch, by_row)
+
+
+def state_not_restored(monkeypatch):
+    write = Mover.write
+    monkeypatch.setattr(
+        Mover, "write", lambda mover, rank, pages, _, parts: write(mover, rank, pages, None, parts)
+    )
+
+
+def first_chunk_restored_everywhere(monkeypatch):
+    chunk = Prefix.chunk
+    monkeypatch.setattr(Prefix, "chunk", lambda prefix, _: chunk(prefix, 0))
 
 
 def _before_each_step(monkeypatch, tamper):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -11,10 +12,13 @@ from hybridserve.cache.pages import PagedGroup
 from hybridserve.cli import main
 from hybridserve.engine import startup
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.evals.audit.cases import Kind
+from hybridserve.evals.audit.cases import TIERS, Kind
+from hybridserve.evals.audit.workload import Workload
 from hybridserve.runner.runner import Runner
+from hybridserve.tiers.stores.folder import FolderStore
 from tests.engines import engine, on_worker_of, options_for, shared_runner
 from tests.evals import faults
+from tests.evals.stores import stand_in_for_stores
 from tests.recorded import FIXTURES, MODELS
 
 pytestmark = on_worker_of("qwen3_5")
@@ -78,7 +82,7 @@ def results(text):
 def test_the_real_engine_passes_with_every_kind_of_case_exercised(audit, tmp_path, dtype):
     code, text = audit(dtype=dtype)
     assert code == 0 and "PASSED. All" in text, text
-    assert results(text) == dict.fromkeys(Kind, "ok")
+    assert results(text) == {kind: "ok" for kind in Kind if kind not in TIERS}
     assert ("chunking the cold run differently" in text) == (dtype == "bfloat16")
     assert audit.events == ["build", "close", "build", "close"], "the weights were held twice"
     assert not list(tmp_path.iterdir())
@@ -109,14 +113,59 @@ def test_a_saved_case_fails_again_until_the_fault_is_mended(audit, monkeypatch, 
         code, again = audit("--replay", "case.json")
     saved = json.loads((tmp_path / "case.json").read_text())
     assert code == 1 and saved["fault"] in first and saved["fault"] in again
-    assert saved["format_version"] == 1 and "mtp" in str(saved["options"]["speculative_config"])
+    assert saved["format_version"] == 2 and "mtp" in str(saved["options"]["speculative_config"])
     assert (saved["request"], len(saved["case"]["asks"])) == (1, 2), "a prompt, and the same again"
     assert audit("--replay", "case.json")[0] == 0
 
 
-def test_a_case_saved_in_format_1_still_replays(audit):
-    code, text = audit("--replay", FIXTURES / "audit" / "format-1.json", MODELS["qwen3_5"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_case_saved_in_each_format_still_replays(audit, version):
+    code, text = audit("--replay", FIXTURES / "audit" / f"format-{version}.json", MODELS["qwen3_5"])
     assert code == 0 and "PASSED. The saved fault did not recur" in text, text
+
+
+def test_each_configured_tier_has_a_row_with_its_own_hits(audit, tmp_path):
+    only = "--only", "preemptions", "--only", "host", "--only", "storage"
+    code, text = audit("--hicache-storage", tmp_path, *only)
+    assert code == 0 and "PASSED. All" in text, text
+    assert re.findall(r"^(host|storage) +20 +11 ", text, re.MULTILINE) == list(TIERS), text
+
+
+def test_tiers_are_audited_by_default_and_one_that_never_hits_is_not_passed(audit, monkeypatch):
+    monkeypatch.setattr(Workload, "cases", lambda workload: [next(workload._evictions(Kind.HOST))])
+    code, text = audit("--hicache-size", 1e-6)
+    assert code == 0 and "PASSED IN PART" in text and "host tier is configured but NEVER HIT" in text
+    assert results(text)["host"].startswith("NOT EXERCISED: no hit from this tier") and "storage" not in text
+
+
+def test_a_wrong_chunk_from_the_host_tier_is_caught(audit, monkeypatch):
+    faults.first_chunk_restored_everywhere(monkeypatch)
+    code, text = audit("--hicache-size", 0.1, "--only", "host")
+    assert code == 1 and "length 517" in text and "cached in the host tier" in text, text
+
+
+def test_a_storage_fault_is_saved_with_no_password_and_replays_alike(audit, monkeypatch, tmp_path):
+    url, locations = "redis://:hunter2@127.0.0.1:1", stand_in_for_stores(monkeypatch, tmp_path / "store")
+    monkeypatch.setattr(Workload, "cases", lambda workload: [next(workload._evictions(Kind.STORAGE))])
+    faults.state_not_restored(monkeypatch)
+    code, first = audit("--hicache-storage", url, "--only", "storage")
+    saved = (tmp_path / "audit-fault.json").read_text()
+    assert code == 1 and "cached in the storage tier" in first and "hunter2" not in first + saved
+    code, again = audit("--replay", "audit-fault.json")
+    assert code == 1 and json.loads(saved)["fault"] in again
+    assert len(locations) == 2 and "redis" not in locations[1], (
+        "only the first engine of each run has a store"
+    )
+
+
+def test_waiting_for_a_slow_store_takes_none_of_a_cases_steps(audit, monkeypatch, tmp_path):
+    has = FolderStore.has
+    monkeypatch.setattr(FolderStore, "has", lambda *given: time.sleep(0.02) or has(*given))
+    monkeypatch.setattr("hybridserve.tiers.tiers._IDLE_SECONDS", 0)
+    monkeypatch.setattr("hybridserve.evals.audit.driver._STEPS_PER_TOKEN", 1)
+    monkeypatch.setattr(Workload, "cases", lambda workload: [next(workload._evictions(Kind.STORAGE))])
+    code, text = audit("--hicache-size", 0, "--hicache-storage", tmp_path, "--only", "storage")
+    assert code == 0, text
 
 
 def test_an_exception_from_the_engine_is_a_fault_and_no_traceback(audit, monkeypatch, tmp_path):
@@ -169,15 +218,16 @@ def test_a_model_with_a_template_is_given_real_chats_and_stop_strings(audit):
     [
         ([], "Name a model"),
         (["demo", "--only", "page"], "--only must be one of windows, pages"),
+        (["demo", "--only", "storage", "--hicache-size", 1], "--only storage needs that tier"),
         (["demo", "--save", "missing/case.json"], "could not be written to missing/case.json"),
         (["--replay", "later.json", "--only", "pages"], "--only does not go with it"),
-        (["--replay", "later.json"], "its format is version 2"),
+        (["--replay", "later.json"], "its format is version 3"),
         (["--replay", "other.json"], "it has no 'format_version'"),
         (["--replay", "missing.json"], "Cannot read missing.json"),
     ],
 )
 def test_a_bad_argument_gets_one_sentence(command, tmp_path, arguments, message):
-    (tmp_path / "later.json").write_text('{"format_version": 2}')
+    (tmp_path / "later.json").write_text('{"format_version": 3}')
     (tmp_path / "other.json").write_text("{}")
     code, text = command(*arguments)
     assert code == 2 and message in text and text.count("\n") == 1

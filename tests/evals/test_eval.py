@@ -19,6 +19,7 @@ from hybridserve.engine import startup
 from hybridserve.evals.matrix.recall import RecallSuite
 from hybridserve.models.checkpoint import DEMO_FOLDER
 from tests.engines import on_worker_of, shared_runner
+from tests.evals.stores import stand_in_for_stores
 from tests.recorded import FIXTURES, MODELS
 
 pytestmark = on_worker_of("recall")
@@ -111,6 +112,15 @@ def test_the_demo_scores_the_same_in_all_four_configurations(evaluate):
     assert evaluate.events == ["build", "close"] * 4
     assert sorted(path.name for path in ended.folder.iterdir()) == ["plot.png", "results.json"]
     assert (ended.folder / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_store_serves_no_other_run_and_its_password_is_not_saved(evaluate, monkeypatch, tmp_path):
+    stand_in_for_stores(monkeypatch, tmp_path / "store")
+    flags = *BRIEFLY, "--config", "cache", "--hicache-storage", "redis://:hunter2@127.0.0.1:1"
+    first, second = (evaluate(*flags).column("hit_rate") for _ in range(2))
+    assert first == second and first["cold"] == 0 and list(tmp_path.glob("store/*/*.entry"))
+    saved = (tmp_path / "out" / "results.json").read_text()
+    assert "redis://127.0.0.1:1" in saved and "hunter2" not in saved
 
 
 def test_misaligned_groups_lower_the_score_and_fail(evaluate, monkeypatch):

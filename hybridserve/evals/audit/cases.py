@@ -19,6 +19,12 @@ class Kind(enum.StrEnum):
     CHATS = "chats"
     BURSTS = "bursts"
     PREEMPTIONS = "preemptions"
+    HOST = "host"
+    STORAGE = "storage"
+
+
+TIERS = Kind.HOST, Kind.STORAGE
+"""Their names are those in `CacheReport.tier`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Ask:
     """An earlier request of the case, whose prompt and reply go before these tokens or messages."""
     delay: int | None = None
     """Steps after the request before it. None waits until the engine is idle."""
+    evicts: bool = False
+    """Whether the tiers above the case's own are emptied before it is sent."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +53,11 @@ class Case:
     preempt_at: list[int] = dataclasses.field(default_factory=list)
     """Steps from the case's start."""
 
+    def comes_back(self, number: int) -> bool:
+        """Whether this request continues or repeats an earlier one."""
+        ask = self.asks[number]
+        return ask.continues is not None or any(ask.tokens == other.tokens for other in self.asks[:number])
+
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
@@ -52,12 +65,13 @@ class Answer:
     logprobs: list[dict[int, float]]
     """For each token: its own, and those of the likeliest in its place."""
     cached_tokens: int = 0
+    tier: str | None = None
 
     @classmethod
     def of(cls, output: RequestOutput) -> Self:
         reply = output.outputs[0]
         logprobs = [{token: own.logprob for token, own in entry.items()} for entry in reply.logprobs or ()]
-        return cls(reply.token_ids, logprobs, output.num_cached_tokens)
+        return cls(reply.token_ids, logprobs, output.num_cached_tokens, output.cache.tier)
 
 
 class Exchange(NamedTuple):

@@ -1,13 +1,15 @@
 """Plays a case on the configured engine one step at a time, so that arrivals and preemptions repeat."""
 
 import dataclasses
+import time
 from collections import deque
 from typing import Any
 
 from hybridserve.engine.core import Engine
 from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
-from hybridserve.evals.audit.cases import Answer, Ask, Case, EngineFailure, Exchange
+from hybridserve.evals.audit.cases import Answer, Ask, Case, EngineFailure, Exchange, Kind
+from hybridserve.evals.tiered import forget_every_prefix
 from hybridserve.outputs import RequestOutput
 
 _STEPS_PER_TOKEN = 8
@@ -26,10 +28,10 @@ class Played:
     failure: EngineFailure | None = None
 
 
-def play(case: Case, engine: Engine, intake: Intake) -> Played:
+def play(case: Case, engine: Engine, intake: Intake, storage_timeout: float) -> Played:
     played, before = Played(case), engine.stats()
     try:
-        _Player(played, engine, intake).run()
+        _Player(played, engine, intake, storage_timeout).run()
     except Exception as error:  # whatever the engine raises is a finding
         played.failure = EngineFailure.caused_by(error)
     after = engine.stats()
@@ -44,16 +46,17 @@ def step_allowance(request: Request) -> int:
 
 
 class _Player:
-    def __init__(self, played: Played, engine: Engine, intake: Intake) -> None:
+    def __init__(self, played: Played, engine: Engine, intake: Intake, storage_timeout: float) -> None:
         self._played, self._engine, self._intake = played, engine, intake
         self._unsent = deque(enumerate(played.case.asks))
         self._outputs: dict[int, RequestOutput] = {}
         self._chats: dict[int, list[dict[str, Any]]] = {}
         self._step = self._last_arrival = self._deadline = 0
+        self._storage_timeout, self._asks_storage = storage_timeout, False
 
     def run(self) -> None:
         engine, case = self._engine, self._played.case
-        engine.reset_prefix_cache()
+        forget_every_prefix(engine)
         while self._send_what_is_due():
             for scheduler in engine.schedulers:
                 if self._step in case.preempt_at and scheduler.running:
@@ -62,7 +65,10 @@ class _Player:
                 self._record(output)
             for coordinator in engine.coordinators:
                 coordinator.check_invariants()
-            self._step += 1
+            self._await_storage()
+            # With a store, requests that arrive at an idle engine spend a step on asking it.
+            self._step += not self._asks_storage or any(scheduler.running for scheduler in engine.schedulers)
+            self._asks_storage = False
             if self._step > self._deadline:
                 raise EngineFailure(f"had not finished after {self._step:,} steps")
         if len(self._outputs) + self._played.left_out < len(case.asks):
@@ -70,6 +76,17 @@ class _Player:
         for group in (group for coordinator in engine.coordinators for group in coordinator.groups):
             if held := group.pool.size - group.pool.available:
                 raise EngineFailure(f"still held {held} of the {group.name} pool's units when idle")
+
+    def _await_storage(self) -> None:
+        """Between steps, so that a store's speed moves neither the schedule nor the deadline."""
+        tiers, deadline = self._engine.tiers, time.monotonic() + self._storage_timeout
+        while tiers and tiers.reader and tiers.reader.busy and time.monotonic() < deadline:
+            tiers.await_storage()
+
+    def _evict(self) -> None:
+        self._engine.reset_prefix_cache()
+        if self._engine.tiers and self._played.case.kind is Kind.STORAGE:
+            self._engine.tiers.host.clear()
 
     def _send_what_is_due(self) -> bool:
         """Returns whether the engine has work."""
@@ -79,9 +96,12 @@ class _Player:
                 break
             self._unsent.popleft()
             self._last_arrival = self._step
+            if ask.evicts:
+                self._evict()
             if request := self._request(number, ask):
                 self._deadline += step_allowance(request)
                 self._engine.add(request)
+                self._asks_storage = bool(self._engine.tiers and self._engine.tiers.reader)
             else:
                 self._played.left_out += 1
         return self._engine.has_work

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from typing import NamedTuple
 
-from hybridserve.evals.audit.cases import Answer, Case, Exchange, Kind
+from hybridserve.evals.audit.cases import TIERS, Answer, Case, Exchange, Kind
 from hybridserve.evals.audit.driver import Played
 from hybridserve.evals.audit.judge import Tolerance, Verdict
 
@@ -24,9 +24,9 @@ class Fault(NamedTuple):
         if self.exchange is None:
             return f"{place}: {self.what}"
         number, prompt, _, answer, _ = self.exchange
-        return (
-            f"{place}, request {number} ({answer.cached_tokens} of {len(prompt)} tokens cached): {self.what}"
-        )
+        source = f" in the {answer.tier} tier" * (answer.tier in TIERS)
+        cached = f"{answer.cached_tokens} of {len(prompt)} tokens cached{source}"
+        return f"{place}, request {number} ({cached}): {self.what}"
 
     @property
     def size(self) -> tuple[int, int]:
@@ -41,6 +41,9 @@ class Row:
     requests: int = 0
     left_out: int = 0
     hits: int = 0
+    """In a tier's row, only those that it served."""
+    lost: int = 0
+    """Evicted requests that the row's tier did not serve."""
     preemptions: int = 0
     accepted: int = 0
     rejected: int = 0
@@ -50,7 +53,13 @@ class Row:
 
     def count(self, played: Played) -> None:
         self.left_out += played.left_out
-        self.hits += sum(exchange.answer.cached_tokens > 0 for exchange in played.exchanges)
+        case = played.case
+        if case.kind in TIERS:
+            served = [e.answer.tier == case.kind for e in played.exchanges if case.comes_back(e.number)]
+            self.hits += served.count(True)
+            self.lost += served.count(False)
+        else:
+            self.hits += sum(exchange.answer.cached_tokens > 0 for exchange in played.exchanges)
         self.preemptions += played.preemptions
         self.accepted += played.accepted
         self.rejected += played.rejected
@@ -90,7 +99,9 @@ class Report:
         if self.replays:
             return []
         missing = {
-            "no cache hit": self.caches and not row.hits,
+            "no cache hit": self.caches and not row.hits and kind not in TIERS,
+            "no hit from this tier": kind in TIERS and not row.hits,
+            f"{row.lost} evicted requests did not come back": row.hits and row.lost,
             "no preemption": kind is Kind.PREEMPTIONS and not row.preemptions,
             "no draft accepted": self.speculates and not row.accepted,
             "no draft rejected": self.speculates and not row.rejected,
@@ -140,6 +151,9 @@ class Report:
             )
         if left_out := sum(row.left_out for row in self.rows.values()):
             notes.append(f"Left out {left_out} requests that the engine's limits or chat template refuse.")
+        for kind, row in self.rows.items():
+            if row.lost and not row.hits:
+                notes.append(f"WARNING: the {kind} tier is configured but NEVER HIT, so it was not checked.")
         if self.stopped_by:
             notes.append(f"The audit stopped because {self.stopped_by}.")
         return notes

@@ -9,7 +9,7 @@ from hybridserve.console import log
 from hybridserve.engine import startup
 from hybridserve.engine.core import Engine
 from hybridserve.engine.intake import Intake
-from hybridserve.evals.audit.cases import Case, EngineFailure, Kind
+from hybridserve.evals.audit.cases import TIERS, Case, EngineFailure, Kind
 from hybridserve.evals.audit.cold import Cold, cold_options
 from hybridserve.evals.audit.driver import Played, play
 from hybridserve.evals.audit.judge import Tolerance, calibrate, judge, narrowest
@@ -21,7 +21,15 @@ from hybridserve.runner.assembly import formats_for
 type CaseMaker = Callable[[Engine, Intake], list[Case]]
 
 
-def audit(model: str, options: EngineOptions, kinds: Collection[Kind] = tuple(Kind)) -> Report:
+def audit(model: str, options: EngineOptions, only: Collection[Kind] = ()) -> Report:
+    """By default it runs every kind of case, but for those of tiers that are not configured."""
+    has_host = options.tiered and (options.hicache_size != 0 or options.hicache_ratio is not None)
+    configured = {Kind.HOST: has_host, Kind.STORAGE: options.hicache_storage is not None}
+    if lacking := [tier for tier in TIERS if tier in only and not configured[tier]]:
+        option = "--hicache-size" if lacking[0] is Kind.HOST else "--hicache-storage"
+        raise ValueError(f"--only {lacking[0]} needs that tier; see {option}.")
+    kinds = only or [kind for kind in Kind if configured.get(kind, True)]
+
     def make_cases(engine: Engine, intake: Intake) -> list[Case]:
         sizes, limits = engine.runner.sizes, intake.limits
         room = min(limits.context, limits.pool)
@@ -54,7 +62,7 @@ def _run(
         with _started(model, options, stage) as (engine, intake):
             report.tolerance = Tolerance(narrowest(formats.dtype, formats.kv_dtype, formats.state_dtype))
             report.caches = not engine.coordinators[0].off_because
-            plays = _play_all(make_cases(engine, intake), engine, intake, report)
+            plays = _play_all(make_cases(engine, intake), engine, intake, report, options.hicache_timeout)
         if not any(played.exchanges or played.failure for played in plays):
             raise ValueError(
                 "None of the audit's requests fits this engine; raise max_model_len or its cache."
@@ -83,11 +91,13 @@ def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[E
             engine.close()
 
 
-def _play_all(cases: list[Case], engine: Engine, intake: Intake, report: Report) -> list[Played]:
+def _play_all(
+    cases: list[Case], engine: Engine, intake: Intake, report: Report, storage_timeout: float
+) -> list[Played]:
     plays = []
     with console.progress("Running cases", len(cases)) as bar:
         for case in cases:
-            plays.append(played := play(case, engine, intake))
+            plays.append(played := play(case, engine, intake, storage_timeout))
             report.rows[case.kind].count(played)
             if played.failure:
                 break

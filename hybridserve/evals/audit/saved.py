@@ -9,10 +9,12 @@ from hybridserve.evals.audit.cases import Ask, Case, Kind
 from hybridserve.evals.audit.judge import Tolerance
 from hybridserve.evals.audit.report import Fault
 from hybridserve.evals.machine import describe_machine
+from hybridserve.evals.tiered import without_secrets
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 had no tiers, and so no `evicts`."""
 
 
 class Saved(NamedTuple):
@@ -27,7 +29,7 @@ def save(path: Path, model: str, options: EngineOptions, fault: Fault, tolerance
         "format_version": FORMAT_VERSION,
         "fault": str(fault),
         "model": model,
-        "options": dataclasses.asdict(options),
+        "options": without_secrets(options),
         "machine": describe_machine(),
         "tolerance": {"dtype": tolerance.dtype, "noise": tolerance.noise, "limit": tolerance.limit},
         "case": dataclasses.asdict(fault.case),
@@ -47,8 +49,8 @@ def save(path: Path, model: str, options: EngineOptions, fault: Fault, tolerance
 def load(path: Path) -> Saved:
     try:
         record = json.loads(path.read_text())
-        if (version := record["format_version"]) != FORMAT_VERSION:
-            raise ValueError(f"its format is version {version}, and this release reads {FORMAT_VERSION}")
+        if (version := record["format_version"]) not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(f"its format is version {version}, and this release reads 1 to {FORMAT_VERSION}")
         case, tolerance = record["case"], record["tolerance"]
         return Saved(
             str(record["model"]),
@@ -66,4 +68,5 @@ def load(path: Path) -> Saved:
 def _ask(fields: dict[str, Any]) -> Ask:
     bias = {int(token): value for token, value in (fields["params"]["logit_bias"] or {}).items()}
     params = SamplingParams(**fields["params"] | {"logit_bias": bias or None})
-    return Ask(params, fields["tokens"], fields["messages"], fields["continues"], fields["delay"])
+    evicts = fields.get("evicts", False)
+    return Ask(params, fields["tokens"], fields["messages"], fields["continues"], fields["delay"], evicts)

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from hybridserve.cache.transfers import CHUNK
 from hybridserve.engine.intake import Intake
-from hybridserve.evals.audit.cases import Ask, Case, Kind
+from hybridserve.evals.audit.cases import TIERS, Ask, Case, Kind
 from hybridserve.evals.audit.material import Material, Style
 from hybridserve.sampling_params import SamplingParams
 
@@ -47,6 +48,7 @@ class Workload:
             *self._chats(),
             *self._bursts(),
             *self._preemptions(),
+            *(case for tier in TIERS for case in self._evictions(tier)),
         ]
 
     def _resent(self, kind: Kind, lengths: Iterable[int]) -> Iterator[Case]:
@@ -151,6 +153,22 @@ class Workload:
         if step + page < room:
             ask = Ask(self._params(), self._tokens(step + page))
             yield Case(Kind.PREEMPTIONS, "a prompt between two chunks", [ask], preempt_at=[1])
+
+    def _evictions(self, tier: Kind) -> Iterator[Case]:
+        """Two conversations take turns, so that a restore that skips something finds the other's data."""
+        window, page, _, room = self._sizes
+        short = self._capped(page + 3)
+        # Sent again, the second resumes exactly at the end of a stored chunk.
+        for length in short, CHUNK + 1, 2 * CHUNK + 5:
+            if length + 2 * self._reply_length + 3 <= room:
+                firsts = [Ask(self._params(), self._tokens(length), evicts=True) for _ in range(2)]
+                sequels = [Ask(self._params(), self._suffix(), continues=n, evicts=True) for n in range(2)]
+                yield Case(tier, f"two evicted prompts of length {length}", [*firsts, *sequels, firsts[0]])
+
+        asks = [Ask(self._params(), self._tokens(short + n)) for n in range(2)]
+        asks.append(Ask(self._params(min(4 * window + 8, room // 2)), self._tokens(3), evicts=True))
+        asks += [Ask(self._params(), self._suffix(), continues=n, delay=2 - 2 * n) for n in range(2)]
+        yield Case(tier, "two that come back together beside a decode", asks)
 
     def _each_continued(self, asks: list[Ask], every: int = 1) -> list[Ask]:
         """A wrong state at a reply's end shows only in a request that resumes from it."""

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from hybridserve import checks
 from hybridserve.console import log
 from hybridserve.models.config import ModelConfig
-from hybridserve.options import EngineOptions
+from hybridserve.options import NO_TIERS, EngineOptions
 
 COLD = "cold"
 
@@ -34,7 +34,9 @@ def configurations(
         )
         chosen = ["cache"]
     return {
-        name: dataclasses.replace(options, enable_prefix_caching=caches, speculative_config=drafts)
+        name: dataclasses.replace(
+            options, enable_prefix_caching=caches, speculative_config=drafts, **({} if caches else NO_TIERS)
+        )
         for name, (caches, drafts) in switches.items()
         if (name == COLD or name in chosen or not chosen) and (options.enable_prefix_caching or not caches)
     }

@@ -19,6 +19,7 @@ from hybridserve.evals.matrix.results import Results, Run
 from hybridserve.evals.matrix.stopwatch import Stopwatch
 from hybridserve.evals.matrix.suite import Suite
 from hybridserve.evals.mixed_batch import MixedBatchLLM
+from hybridserve.evals.tiered import start_afresh
 from hybridserve.options import EngineOptions
 from hybridserve.runner.device import claim_device
 
@@ -88,6 +89,7 @@ def _resumed(fresh: Results, path: Path) -> Results:
 def _run(model: str, options: EngineOptions, suite: Suite, folder: Path) -> Run:
     front = AsyncLLM if suite.served else MixedBatchLLM
     with front(model, **dataclasses.asdict(options)) as llm:
+        start_afresh(llm)  # or a store would answer from another configuration's run
         with Stopwatch() as watch:
             outcomes = suite.run(llm, folder)
         stats = llm.stats()

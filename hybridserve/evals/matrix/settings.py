@@ -1,6 +1,5 @@
 """Everything that results depend on, so that those of two experiments are never mixed."""
 
-import dataclasses
 import hashlib
 import os
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from typing import Any
 
 from hybridserve.evals.machine import describe_machine
 from hybridserve.evals.matrix.suite import Suite
+from hybridserve.evals.tiered import without_secrets
 from hybridserve.models import checkpoint
 from hybridserve.options import EngineOptions
 
@@ -27,7 +27,7 @@ def describe(
     return {
         "model": model,
         "model_files": _digest(files),
-        "options": dataclasses.asdict(options),
+        "options": without_secrets(options),
         "configurations": list(configurations),
         "suite": {"name": suite.name} | suite.identity(),
         "machine": describe_machine(),
