@@ -1,68 +1,83 @@
 """Real engines whose conversations are evicted, and come back from a tier."""
 
+import numpy as np
 import pytest
 
 from hybridserve.cache.transfers import CHUNK
-from tests.engines import close_all, engine, fill_pools_with_nan, for_models, on_worker_of, random_tokens
-from tests.recorded import answer_of, assert_answers, ids, seeded
+from hybridserve.runner.mover import Mover
+from tests.engines import BLOCK, engine, for_models, on_worker_of, random_tokens
+from tests.recorded import assert_answers
+from tests.tiers import servers
+from tests.tiers.conversations import (
+    LENGTH,
+    REPLY,
+    assert_comes_back,
+    conversation,
+    evict,
+    on_storage,
+    served,
+    store_first_turn,
+)
 
-PARAMS = seeded(12)
-
-
-def served(llm, prompt):
-    """The output, and how many drafts were made and accepted for it."""
-    before = llm.stats()
-    (output,) = llm.generate(ids(prompt), PARAMS)
-    after = llm.stats()
-    return output, (after.draft_tokens - before.draft_tokens, after.accepted_tokens - before.accepted_tokens)
-
-
-def evict(llm):
-    llm.reset_prefix_cache()
-    llm._thread.call(lambda: fill_pools_with_nan(llm)).result()
-
-
-def conversation(name, length=CHUNK + 37):
-    """A first prompt, and a second with its cold answer, its device hit and its counts of drafts."""
-    llm, first = engine(name), random_tokens(length, seed=length)
-    second = [*first, *served(llm, first)[0].outputs[0].token_ids, *random_tokens(5, seed=1)]
-    warm, counts = served(llm, second)
-    llm.reset_prefix_cache()
-    cold, cold_counts = served(llm, second)
-    assert (cold.num_cached_tokens, cold_counts) == (0, counts)
-    close_all()
-    return first, second, answer_of(cold), warm.num_cached_tokens, counts
+PACKED, SIDECAR = "recall+mtp1", "recall+mtp2_sidecar"
+"""A trained head's drafts depend on its cache, and a random one's hardly do."""
+MTP_MODES = "qwen3_5", PACKED, SIDECAR
 
 
-def assert_comes_back(llm, expected, tier):
-    _, second, answer, cached, counts = expected
-    output, own_counts = served(llm, second)
-    assert (output.num_cached_tokens, output.cache.tier, own_counts) == (cached, tier, counts)
-    assert_answers(output, answer)
-
-
-def check_tier(name, tier, **options):
-    expected = conversation(name)
-    llm = engine(name, **options)
-    served(llm, expected[0])
+def check_host(name, length=LENGTH):
+    expected, llm = conversation(name, length), engine(name, enable_hierarchical_cache=True)
+    served(llm, expected.first)
     evict(llm)
-    assert_comes_back(llm, expected, tier)
-    return expected
+    assert_comes_back(llm, expected, "host")
 
 
-@for_models("qwen3_5", "qwen3_5+mtp2", "llama", "qwen3_5_moe+mtp1@4x2ep")
+def check_store(name, location):
+    """The salt keeps a sidecar engine from using what a packed one has stored."""
+    expected = store_first_turn(name, location, cache_salt=name)
+    assert_comes_back(on_storage(name, location), expected, "storage", cache_salt=name)
+
+
+@for_models(*MTP_MODES, "llama", "qwen3_5_moe+mtp1@4x2ep")
 def test_an_evicted_conversation_comes_back_from_the_host_and_from_a_folder(name, tmp_path):
-    _, _, _, cached, (drafted, accepted) = check_tier(name, "host", hicache_size=0.1)
-    assert cached == CHUNK + 37 + 11
-    assert "mtp" not in name or 0 < accepted < drafted
-    check_tier(name, "storage", hicache_size=0, hicache_storage=tmp_path)
+    check_host(name)
+    check_store(name, tmp_path)
+
+
+@pytest.mark.slow
+def test_an_evicted_conversation_comes_back_from_s3_redis_and_mooncake():
+    for kind in "s3", "redis", "mooncake":
+        with servers.STORES[kind]() as location:
+            for name in MTP_MODES:
+                check_store(name, location)
+
+
+@for_models(PACKED, SIDECAR)
+def test_the_accepted_counts_would_show_a_draft_cache_that_stayed_behind(name, monkeypatch):
+    expected, write = conversation(name), Mover.write
+    assert 0 < expected.drafts.accepted < expected.drafts.made
+
+    def without_draft_pages(mover, rank, pages, slot, parts):
+        write(mover, rank, pages, slot, [parts[0], (np.zeros_like(parts[1][0]), *parts[1][1:])])
+
+    monkeypatch.setattr(Mover, "write", without_draft_pages)
+    llm = engine(name, enable_hierarchical_cache=True)
+    served(llm, expected.first)
+    evict(llm)
+    output, drafts = served(llm, expected.second)
+    assert_answers(output, expected.answer)
+    assert drafts != expected.drafts
+
+
+@for_models("qwen3_5+mtp2", SIDECAR)
+def test_what_other_requests_have_pushed_out_comes_back(name):
+    expected = conversation(name)
+    llm = engine(name, pages=len(expected.second) // BLOCK + 4, slots=2, hicache_size=0.1)
+    served(llm, expected.first)
+    served(llm, random_tokens(len(expected.second), seed=2))
+    assert_comes_back(llm, expected, "host")
 
 
 @on_worker_of("qwen3_5")
-@pytest.mark.parametrize("length", [CHUNK - 12, CHUNK - 11, CHUNK - 10, 2 * CHUNK + 1])
-def test_hits_are_exact_around_a_chunks_end(length):
-    expected = conversation("qwen3_5+mtp2", length)
-    llm = engine("qwen3_5+mtp2", enable_hierarchical_cache=True)
-    served(llm, expected[0])
-    evict(llm)
-    assert_comes_back(llm, expected, "host")
+@pytest.mark.parametrize("past_the_end", [-1, 0, 1])
+def test_hits_are_exact_around_a_chunks_end(past_the_end):
+    check_host("qwen3_5+mtp2", length=CHUNK + past_the_end - (REPLY - 1))
