@@ -14,7 +14,7 @@ from hybridserve.sampling_params import SamplingParams
 
 type Command = Callable[..., None]
 
-MODEL_HELP = 'A hub name, a folder, or "demo".'
+MODEL_HELP = 'A hub name, a folder, the URL of a converted checkpoint, or "demo".'
 
 _JSON_FLAGS = "logit_bias", "speculative_config", "response_format", "structured_outputs", "tool_choice"
 _FLAG_TYPES = {"stop": list[str], "stop_token_ids": list[int]} | dict.fromkeys(_JSON_FLAGS, str)

@@ -1,6 +1,7 @@
 """How many bytes the cache gets, and how they are divided between pages and states."""
 
 import math
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ from hybridserve.runner import settings
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.scratch import scratch_bytes
 
-RESERVE = 256 << 20
-"""Left free on an accelerator, for uploads, results and the allocator's gaps."""
+_RESERVE = 256 << 20
+
+STAGING_BYTES = 256 << 20
+"""The most that waits on a device on its way to the lower tiers, and what one step brings back from them."""
 
 _CPU_BUDGET = 2 << 30
 _CPU_TOKENS, _CPU_SLOTS = 65536, 512
@@ -34,6 +37,10 @@ def unit_bytes(model: Model, platform: str = "cpu") -> UnitBytes:
     return UnitBytes(_cache_bytes(model, "paged", platform), _cache_bytes(model, "state", platform))
 
 
+def host_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
     ample = max(units.page * _CPU_TOKENS // options.block_size, units.state * _CPU_SLOTS) * (
         2 if units.state else 1
@@ -41,9 +48,14 @@ def cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
     return int(min(_CPU_BUDGET // devices, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
 
 
+def reserve_bytes(options: EngineOptions) -> int:
+    """Left free on an accelerator, for uploads, results, the allocator's gaps, and the tiers' copies."""
+    return _RESERVE + 2 * STAGING_BYTES * options.tiered
+
+
 def working_bytes(model: Model, sizes: Sizes, platform: str) -> int:
-    """An upper estimate of all that an accelerator holds besides weights and pools."""
-    return buffer_bytes(model, sizes, platform) + scratch_bytes(model, sizes.buckets, platform) + RESERVE
+    """An upper estimate of what programs hold besides weights and pools."""
+    return buffer_bytes(model, sizes, platform) + scratch_bytes(model, sizes.buckets, platform)
 
 
 def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:

@@ -1,7 +1,6 @@
 """From the options and the devices' memory to the sizes of a rank's arrays."""
 
 import dataclasses
-import os
 
 import jax
 
@@ -54,7 +53,8 @@ def allowed_bytes(found: Memory, options: EngineOptions) -> int:
 
 def cache_budget(model: Model, sizes: Sizes, options: EngineOptions, platform: str, found: Memory) -> int:
     """What an accelerator has for pages and states."""
-    working, exact = memory.working_bytes(model, sizes, platform), options.kv_cache_memory_bytes
+    working = memory.working_bytes(model, sizes, platform) + memory.reserve_bytes(options)
+    exact = options.kv_cache_memory_bytes
     free = min(allowed_bytes(found, options), found.limit) - found.in_use
     _require_room(model, working + (exact or 0), free)
     return exact or free - weight_bytes(model) - working
@@ -72,7 +72,7 @@ def _device_budget(model: Model, sizes: Sizes, options: EngineOptions, device: j
 
 def _cpu_budget(model: Model, options: EngineOptions, devices: int) -> int:
     budget = options.kv_cache_memory_bytes or memory.cpu_budget(memory.unit_bytes(model), options, devices)
-    _require_room(model, budget, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // devices)
+    _require_room(model, budget, memory.host_bytes() // devices)
     return budget
 
 

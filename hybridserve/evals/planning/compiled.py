@@ -61,7 +61,7 @@ def compile_step(plan: Plan, starting: Callable[[str], None] = lambda _: None) -
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise ValueError(f"The compiler for {plan.chip.name} refused {name} ({cause}).") from error
     scratch = max(program.scratch for program in programs.values())
-    return CompiledStep(kernels, programs, Footprint(*resident_bytes(compiler, plan), scratch))
+    return CompiledStep(kernels, programs, Footprint._make([*resident_bytes(compiler, plan), scratch]))
 
 
 def compiler_for(plan: Plan) -> tuple[Compiler, Kernels]:

@@ -6,7 +6,7 @@ from hybridserve.console import size
 from hybridserve.evals.planning import roofline
 from hybridserve.evals.planning.compiled import CompiledStep, collectives, kernel_calls
 from hybridserve.evals.planning.fit import Footprint, Plan
-from hybridserve.runner.memory import RESERVE
+from hybridserve.runner.memory import reserve_bytes
 
 
 def estimate(name: str, plan: Plan, length: int, smallest: Plan | None) -> Iterator[str]:
@@ -18,7 +18,7 @@ def estimate(name: str, plan: Plan, length: int, smallest: Plan | None) -> Itera
         "pages": f"{sizes.num_pages * sizes.page_size:,} tokens{for_each_rank}",
         "states": f"{sizes.num_slots:,} states and snapshots{for_each_rank}",
         "scratch": f"for {sizes.buckets.max_tokens:,} tokens and {sizes.buckets.max_rows:,} requests a step",
-        "total": f"and {size(RESERVE)} is left free",
+        "total": f"and {size(reserve_bytes(plan.options))} is left free",
     }
     for part, nbytes in _parts(footprint).items():
         yield f"  {part:<9}{size(nbytes):>11}   {notes.get(part, '') if nbytes else ''}".rstrip()
