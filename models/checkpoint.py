@@ -16,7 +16,7 @@ from hybridserve.models import converted
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.converted_store import Store, is_url
 from hybridserve.models.families import read_config
-from hybridserve.models.tensors import Index, StackedExperts, Tensors, slices
+from hybridserve.models.tensors import Index, JoinedShards, StackedExperts, Tensors, slices
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 DEMO_FOLDER = Path(__file__).absolute().parent.parent / "demo_model"
@@ -86,7 +86,7 @@ def model_config(folder: Path) -> ModelConfig:
 def open_tensors(folder: Path) -> Tensors:
     if converted.is_converted(folder):
         return converted.ConvertedTensors(folder)
-    return StackedExperts(TensorFiles(folder))
+    return JoinedShards(StackedExperts(TensorFiles(folder)))
 
 
 class TensorFiles:

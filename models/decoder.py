@@ -1,43 +1,19 @@
-"""A stack of pre-norm blocks, each a token mixer and an MLP, between an embedding and a head."""
+"""A stack of blocks between an embedding and a head."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from hybridserve.models.config import AttentionConfig, DeltaConfig, Formats, ModelConfig
-from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
-from hybridserve.models.layers.attention import Attention
-from hybridserve.models.layers.basic import RMSNorm
-from hybridserve.models.layers.experts import feed_forward
-from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
+from hybridserve.models.block import Block
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.interface import Batch, Cache, Pools
 from hybridserve.models.layers.linear import Embedding
+from hybridserve.models.layers.residuals import residual
 from hybridserve.pallas_kernels.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.rows import Windows
-
-_LAYER = "{body}layers.{layer}"
-
-
-class Block(nnx.Module):
-    def __init__(self, mixer: AttentionConfig | DeltaConfig, config: ModelConfig, formats: Formats) -> None:
-        self.mixer_norm = model_norm(f"{_LAYER}.input_layernorm", config)
-        self.mixer = (
-            Attention(f"{_LAYER}.self_attn", mixer, config, formats)
-            if isinstance(mixer, AttentionConfig)
-            else GatedDeltaNet(f"{_LAYER}.linear_attn", mixer, config, formats)
-        )
-        self.mlp_norm = model_norm(f"{_LAYER}.post_attention_layernorm", config)
-        self.mlp = feed_forward(f"{_LAYER}.mlp", config, formats)
-
-    @jax.jit  # so that blocks of one kind are traced once
-    def __call__(
-        self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch
-    ) -> tuple[Float[Array, "T hidden"], LayerPools]:
-        mixed, pools = self.mixer(self.mixer_norm(x), pools, batch)
-        x += mixed
-        return x + self.mlp(self.mlp_norm(x), batch), pools
 
 
 class Decoder(nnx.Module):
@@ -45,45 +21,44 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, formats: Formats) -> None:
         hidden, vocab = config.hidden_size, config.vocab_size
-        self.embedding = Embedding("{body}embed_tokens", vocab, hidden, formats)
+        self.streams = config.streams.count if config.streams else 1
+        self.embedding_gain, self.logit_gain = config.embedding_gain, config.logit_gain
+        self.embedding = Embedding("{body}" + config.embedding_name, vocab, hidden, formats)
         self.blocks = nnx.List(
             [
-                Block(mixer, config, dataclasses.replace(formats, layer=layer))
-                for layer, mixer in enumerate(config.mixers)
+                Block(layer, config, dataclasses.replace(formats, layer=index))
+                for index, layer in enumerate(config.layers)
             ]
         )
-        self.norm = model_norm("{body}norm", config)
+        self.final = residual("{body}" + config.final_norm_name, None, config, formats)
         self.head = None if config.tied_embeddings else Embedding("lm_head", vocab, hidden, formats)
 
     def caches(self) -> list[dict[str, Cache]]:
         """What each layer caches, in the structure of `Pools`."""
-        return [block.mixer.caches() for block in self.blocks]
+        return [block.caches() for block in self.blocks]
 
     def ops(self) -> Iterable[Use]:
-        return (use for block in self.blocks for use in block.mixer.ops())
+        return (use for block in self.blocks for use in block.ops())
 
     def __call__(
         self, pools: Pools, batch: Batch, taps: Sequence[int] = ()
     ) -> tuple[Float[Array, "T hidden"], list[Array], Pools]:
         """Returns the final hidden vectors, the inputs of the layers named in `taps`, and the pools."""
-        inputs, updated = [self.embed(batch.tokens)], []
+        inputs, updated, chosen = [jnp.tile(self.embed(batch.tokens), self.streams)], [], None
         for block, layer_pools in zip(self.blocks, pools, strict=True):
-            x, layer_pools = block(inputs[-1], layer_pools, batch)
+            own = dataclasses.replace(batch, blocks=chosen) if block.reuses_blocks else batch
+            x, layer_pools, blocks = block(inputs[-1], layer_pools, own)
+            chosen = chosen if blocks is None else blocks
             inputs.append(x)
             updated.append(layer_pools)
-        return self.norm(inputs[-1]), [inputs[layer] for layer in taps], updated
+        return self.final(inputs[-1], batch.kernels)[0], [inputs[layer] for layer in taps], updated
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
-        return [
-            block.mixer.commit(own, windows, kernels) for block, own in zip(self.blocks, pools, strict=True)
-        ]
+        return [block.commit(own, windows, kernels) for block, own in zip(self.blocks, pools, strict=True)]
 
     def embed(self, tokens: Int[Array, "T"]) -> Float[Array, "T hidden"]:
-        return self.embedding(tokens)
+        x = self.embedding(tokens)
+        return (x.astype(jnp.float32) * self.embedding_gain).astype(x.dtype)
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        return (self.embedding if self.head is None else self.head).logits(hidden)
-
-
-def model_norm(name: str, config: ModelConfig) -> RMSNorm:
-    return RMSNorm(name, config.hidden_size, config.norm_eps, config.norm_offset)
+        return (self.embedding if self.head is None else self.head).logits(hidden) * self.logit_gain

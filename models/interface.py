@@ -1,7 +1,7 @@
 """What passes between the engine and a model: cache declarations one way, a batch the other."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,16 @@ class Cache:
         return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
 
 
+class Mixed(NamedTuple):
+    """What a layer with caches gives."""
+
+    out: Array
+    pools: LayerPools
+    """Its own."""
+    blocks: Int[Array, "T count"] | None = None
+    """Those that its indexer chose."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
@@ -49,6 +59,8 @@ class Batch:
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     accepted: Int[Array, "R"] | None = None
     """With speculation: how many tokens of each decode row's previous window stand."""
+    blocks: Int[Array, "T count"] | None = None
+    """For a layer that attends to the blocks that an earlier one chose."""
 
     def windows(self) -> Windows:
         assert self.accepted is not None

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from hybridserve.models import dummy
 from hybridserve.models.config import ModelConfig
@@ -86,14 +87,14 @@ def load_weights(loads: list[Load], mesh: Mesh, progress: Progress) -> None:
     own = {number: device for number, device in enumerate(mesh.devices.flat) if device in mesh.local_devices}
     with ThreadPoolExecutor(_READERS) as readers:
         # The largest go first, so that their passing copies come and go while little else is in memory.
-        for load in sorted(loads, key=lambda load: -weight_bytes(load.param)):
+        for load in sorted(loads, key=lambda load: -math.prod(load.param.source.shape)):
             source = load.param.source
             holders: dict[object, dict[int, jax.Device]] = defaultdict(dict)
             for number, device in own.items():
                 holders[source.share_of(number)][number] = device
-            placed = readers.map(functools.partial(_place, load), holders.values())
+            sharding = source.sharding(mesh)
+            placed = readers.map(functools.partial(_place, load, sharding.memory_kind), holders.values())
             shards = [shard for copies in placed for shard in copies]
-            sharding = NamedSharding(mesh, source.spec)
             load.param.set_value(
                 jax.make_array_from_single_device_arrays(source.global_shape, sharding, shards)
             )
@@ -108,10 +109,11 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def _place(load: Load, devices: dict[int, jax.Device]) -> list[jax.Array]:
+def _place(load: Load, memory: str | None, devices: dict[int, jax.Device]) -> list[jax.Array]:
     share = load.param.source.read(load.tensors, load.spelling, min(devices), load.param.get_value().dtype)
     # Waiting keeps one weight in host memory at a time, however far reading could run ahead.
-    return [jax.device_put(share, device).block_until_ready() for device in devices.values()]
+    places = (jax.sharding.make_single_device_sharding(d, memory_kind=memory) for d in devices.values())
+    return [jax.device_put(share, place).block_until_ready() for place in places]
 
 
 def _params(model: nnx.Module) -> list[tuple[nnx.Param, int | None]]:
@@ -160,7 +162,7 @@ def _check(loads: list[Load], tensors: Tensors, unused: str) -> None:
 
 
 def _stored_types(dtype: np.dtype) -> tuple[str, ...]:
-    return (dtype.name,) if dtype.itemsize == 1 else _INTEGERS if dtype == np.int32 else _FLOATS
+    return (dtype.name,) if dtype.itemsize == 1 else _INTEGERS if dtype.kind in "iu" else _FLOATS
 
 
 def _listed(names: Iterable[str], most: int = 5) -> str:

@@ -15,7 +15,13 @@ FP8 = "float8_e4m3fn"
 DTYPES = {"fp8": FP8, "int8": "int8"}
 _LARGEST = {FP8: float(ml_dtypes.finfo(FP8).max), "int8": 127.0}
 
-_KEPT_WHILE_LOADING = frozenset({"in_proj_a", "in_proj_b", "mtp.fc"})
+_KEPT_WHILE_LOADING = frozenset(
+    {
+        *("in_proj_a", "in_proj_b", "in_proj_ba", "b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj"),
+        *("indexer", "kv_b_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
+        "mtp.fc",
+    }
+)
 """They are small and sensitive. Embeddings, heads, norms and routers are never quantised."""
 
 

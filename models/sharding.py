@@ -32,6 +32,8 @@ _TABLE = {
     "KV heads": _Rule((TENSOR,), (TENSOR,), repeats=True),
     "recurrent value heads": _Rule((TENSOR,), (TENSOR,)),
     "recurrent key heads": _Rule((TENSOR,), (TENSOR,), repeats=True),
+    "fused recurrent key heads": _Rule((TENSOR,), (TENSOR,)),
+    "n-gram rows": _Rule((TENSOR,), (TENSOR,), pads=True),
     "MLP channels": _Rule((TENSOR,), (TENSOR,)),
     "expert channels": _Rule((TENSOR,), ()),
     "experts": _Rule((), (DATA, TENSOR)),

@@ -1,7 +1,7 @@
 """Named tensors that are read in slices, wherever they lie."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ type Index = tuple[range, ...]
 """A span of each dimension."""
 
 _ONE_EXPERTS = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
+_ONE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
 
 
 class Tensors(Protocol):
@@ -63,6 +64,37 @@ class StackedExperts:
             if (shapes[name], dtypes[name]) != (shapes[first], dtypes[first]):
                 raise ValueError(f"The tensors {name} and {first} differ in shape or type.")
         return first
+
+
+class JoinedShards:
+    """Shows `x.shard_0.weight`, `x.shard_1.weight` and so on as `x.weight`, which has all their rows."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        matches = {name: _ONE_SHARD.fullmatch(name) for name in tensors.shapes}
+        self.shapes = {name: tensors.shapes[name] for name, match in matches.items() if not match}
+        self.dtypes = {name: tensors.dtypes[name] for name in self.shapes}
+        self._shards: dict[str, list[str]] = {}
+        for module, count in Counter(match[1] for match in matches.values() if match).items():
+            name, shards = f"{module}.weight", [f"{module}.shard_{n}.weight" for n in range(count)]
+            if missing := [shard for shard in shards if shard not in tensors.shapes]:
+                raise ValueError(f"The checkpoint lacks the tensor {missing[0]}, and has later shards.")
+            if len({(tensors.shapes[shard][1:], tensors.dtypes[shard]) for shard in shards}) > 1:
+                raise ValueError(f"The shards of {module} differ in width or type.")
+            self.shapes[name] = sum(tensors.shapes[s][0] for s in shards), *tensors.shapes[shards[0]][1:]
+            self.dtypes[name], self._shards[name] = tensors.dtypes[shards[0]], shards
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        if name not in self._shards:
+            return self._tensors.read(name, index)
+        out, rows, start = np.empty([len(span) for span in index], self.dtypes[name]), index[0], 0
+        for shard in self._shards[name]:
+            stop = start + self._tensors.shapes[shard][0]
+            if (first := max(start, rows.start)) < (last := min(stop, rows.stop)):
+                piece = self._tensors.read(shard, (range(first - start, last - start), *index[1:]))
+                out[first - rows.start : last - rows.start] = piece
+            start = stop
+        return out
 
 
 def _of_expert(stacked: str, expert: int) -> str:

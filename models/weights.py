@@ -6,6 +6,7 @@ it, and repeated heads are there several times.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from hybridserve.models.quantisation import Quantisation, scale_name, scale_shape
 from hybridserve.models.sharding import Extent, Layout, axes_in, whole_size
@@ -46,11 +47,15 @@ class Source:
     """If given, the weight holds the tensors' scales."""
     dummy_mean: float = 0.0
     """Where random weights are centred."""
+    on_host: bool = False
+    """Whether it stays in host memory, as a table of which a step reads a few rows."""
+    in_words: bool = False
+    """Whether it is a vector of 64-bit integers, which JAX holds as two words each, the low one first."""
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """On one device."""
-        return self._ordered(self._stored_shape)
+        return (*self._stored_shape, 2) if self.in_words else self._ordered(self._stored_shape)
 
     @functools.cached_property
     def spec(self) -> PartitionSpec:
@@ -61,8 +66,12 @@ class Source:
     def global_shape(self) -> tuple[int, ...]:
         axes = map(axes_in, self._ordered(self.spellings[0][0][1]))
         return tuple(
-            n * self.layout.shares(a[0].name) if a else n for n, a in zip(self.shape, axes, strict=True)
+            n * self.layout.shares(a[0].name) if a else n for n, a in itertools.zip_longest(self.shape, axes)
         )
+
+    def sharding(self, mesh: Mesh) -> NamedSharding:
+        is_apart = self.on_host and mesh.devices.flat[0].platform != "cpu"
+        return NamedSharding(mesh, self.spec, memory_kind="pinned_host" if is_apart else None)
 
     def scales(self, quantisation: Quantisation) -> "Source":
         """The source of this weight's scales."""
@@ -88,14 +97,14 @@ class Source:
     def read(self, tensors: Tensors, spelling: Spelling, device: int, dtype: np.dtype) -> np.ndarray:
         """One device's share, from its slices alone."""
         read = self._read_scales if self.scaling else lambda tensors, *piece: tensors.read(*piece)
-        share, start = np.zeros(self._stored_shape, dtype), 0
+        share, start = np.zeros(self._stored_shape, "<i8" if self.in_words else dtype), 0
         for name, index in self._reads(spelling, device):
             piece = read(tensors, name, index)
             place = [slice(n) for n in piece.shape]
             place[self.joined] = slice(start, start := start + piece.shape[self.joined])
             share[tuple(place)] = piece
         if self.order is None:
-            return share
+            return share.view(dtype).reshape(self.shape)
         return np.moveaxis(share, self.order, range(len(self.order))).reshape(self.shape)
 
     def _reads(self, spelling: Spelling, device: int) -> list[tuple[str, Index]]:
@@ -146,6 +155,7 @@ def weights_of(module: nnx.Module | nnx.Param) -> list[nnx.Param]:
     return jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, nnx.Param))
 
 
-def weight_bytes(module: nnx.Module | nnx.Param) -> int:
-    """On one device."""
-    return sum(math.prod(w.source.shape) * w.get_value().dtype.itemsize for w in weights_of(module))
+def weight_bytes(module: nnx.Module | nnx.Param, *, on_host: bool = False) -> int:
+    """On one device, or in host memory for its sake."""
+    weights = (w for w in weights_of(module) if w.source.on_host == on_host)
+    return sum(math.prod(w.source.shape) * w.get_value().dtype.itemsize for w in weights)

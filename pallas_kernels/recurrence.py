@@ -16,7 +16,7 @@ from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, Windows
 def scan_tokens(
     step: Callable[[Array, Any], tuple[Array, Array]],
     pool: Array,
-    inputs: tuple[Array, ...],
+    inputs: tuple[Any, ...],
     rows: Rows,
     slots: StateSlots,
     serves: Array,
@@ -44,7 +44,7 @@ def scan_tokens(
 def scan_windows(
     step: Callable[[Array, Any], tuple[Array, Array]],
     pool: Array,
-    inputs: tuple[Array, ...],
+    inputs: tuple[Any, ...],
     windows: Windows,
 ) -> tuple[Array, Array]:
     """Runs `step` through each row's accepted tokens, keeps that state, and goes on through its window."""
@@ -58,8 +58,10 @@ def scan_windows(
     def run_row(row: Any) -> tuple[Array, Array]:
         read, accepted, length, own = row
         state, offset = _load(pool, read), jnp.arange(window)
-        state, earlier = jax.lax.scan(advance, state, (offset < accepted, [x[:window] for x in own]))
-        _, later = jax.lax.scan(advance, state, (offset < length, [x[window:] for x in own]))
+        state, earlier = jax.lax.scan(
+            advance, state, (offset < accepted, jax.tree.map(lambda x: x[:window], own))
+        )
+        _, later = jax.lax.scan(advance, state, (offset < length, jax.tree.map(lambda x: x[window:], own)))
         return state, jnp.concatenate([earlier, later])
 
     states, outputs = jax.lax.map(run_row, (windows.read, windows.accepted, windows.lengths, inputs))

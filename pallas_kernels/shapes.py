@@ -2,6 +2,10 @@
 
 import dataclasses
 import math
+from typing import Literal
+
+type Rule = Literal["delta", "kda", "mamba2"]
+"""See `linear_recurrence`."""
 
 _SUBLANES, _LANES = 8, 128
 
@@ -26,7 +30,34 @@ class AttentionShape:
 
 
 @dataclasses.dataclass(frozen=True)
-class DeltaShape:
+class LatentShape:
+    heads: int
+    latent_dim: int
+    """The channels that serve every head as both key and value."""
+    extra_dim: int
+    """Further channels of the key alone."""
+    page_size: int
+    dtype: str
+    kv_dtype: str
+    window: int = 1
+    first: int = 0
+
+    @property
+    def page(self) -> tuple[int, int, int]:
+        """Each entry is a latent, its extra channels, and zeros up to whole lanes."""
+        used = self.latent_dim + self.extra_dim
+        return 1, self.page_size, used + -used % _LANES
+
+    @property
+    def as_written(self) -> AttentionShape:
+        """`page_write` takes an entry's two halves for a key and a value."""
+        return AttentionShape(
+            1, 1, self.page[2] // 2, self.page_size, self.dtype, self.kv_dtype, self.window, self.first
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentShape:
     key_heads: int
     value_heads: int
     """Consecutive value heads share a key head."""
@@ -36,6 +67,7 @@ class DeltaShape:
     window: int = 1
     state_dtype: str = "float32"
     """The pool's type. Arithmetic is in float32, and a state is rounded only when it is stored."""
+    rule: Rule = "delta"
 
     @property
     def state(self) -> tuple[int, int, int]:
@@ -48,6 +80,7 @@ class ConvShape:
     width: int
     dtype: str
     window: int = 1
+    bias: bool = False
 
     @property
     def state(self) -> tuple[int, int, int]:

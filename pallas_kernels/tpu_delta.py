@@ -16,14 +16,14 @@ from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels import mosaic_tpu
 from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, Ref, iota, matmul, quotient, remainder
-from hybridserve.pallas_kernels.shapes import DeltaShape
+from hybridserve.pallas_kernels.shapes import RecurrentShape
 from hybridserve.pallas_kernels.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
 
 _BLOCK_ELEMENTS = 8 * 128 * 128
 _BUFFERS = 8
 
 
-def unsupported(shape: DeltaShape, device: jax.Device) -> str | None:
+def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
     if shape.state_dtype == "float16":
         return 'TPU kernels cannot hold float16 states; set mamba_ssm_cache_dtype="bfloat16"'
     narrow = mosaic_tpu.unfilled_lanes("a head", shape.key_dim, shape.value_dim)

@@ -7,7 +7,11 @@ from pathlib import Path
 from hybridserve import SamplingParams
 
 FIXTURES = Path(__file__).parent / "fixtures"
-MODELS = {name: str(FIXTURES / name) for name in ("qwen3_5", "qwen3_5_moe", "llama")} | {"recall": "demo"}
+FAMILIES = (
+    *("llama", "qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp"),
+    *("nemotron_h", "granitemoehybrid", "falcon_h1", "kimi_linear", "glm5_next"),
+)
+MODELS = {name: str(FIXTURES / name) for name in FAMILIES} | {"recall": "demo"}
 LOGPROB_TOLERANCE = 1e-3
 
 

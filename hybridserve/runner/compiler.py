@@ -217,7 +217,7 @@ class Compiler:
         return on_all
 
     def _weight(self, weight: nnx.Param) -> Any:
-        sharding = NamedSharding(self._mesh, weight.source.spec)
+        sharding = weight.source.sharding(self._mesh)
         return jax.ShapeDtypeStruct(weight.source.global_shape, weight.get_value().dtype, sharding=sharding)
 
     def _pool(self, units: int, cache: Cache) -> Any:

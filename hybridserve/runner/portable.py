@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
 from hybridserve.models.sharding import Axis, Extent, Layout, whole_size
@@ -118,14 +119,13 @@ def _unfolded(units: Array, field: Field, layout: Layout) -> Array:
     """[tokens, *content] from pages, or [1, *content] from a slot, for this device's share."""
     sizes = [layout.size(extent) for extent in field.content]
     if field.cache.kind == "paged":
-        return jnp.moveaxis(units, 1 + field.cache.tokens_at, 1).reshape(-1, *sizes)
+        tokens = jnp.moveaxis(units, 1 + field.cache.tokens_at, 1)
+        return tokens.reshape(CHUNK, *sizes[:-1], -1)[..., : sizes[-1]] if sizes else tokens.reshape(CHUNK)
     return units.reshape(1, *sizes[:-1], -1)[..., : sizes[-1]]
 
 
 def _folded(x: Array, field: Field, units: int) -> Array:
-    if field.cache.kind == "paged":
-        return jnp.moveaxis(x.reshape(units, -1, *x.shape[1:]), 1, 1 + field.cache.tokens_at)
-    padding = math.prod(field.cache.shape) // math.prod(x.shape[:-1]) - x.shape[-1]
-    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, padding, 0)]).reshape(
-        1, *field.cache.shape
-    )
+    shape, at = list(field.cache.shape), field.cache.tokens_at
+    padding = units * math.prod(shape) // math.prod(x.shape[:-1]) - x.shape[-1]
+    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, padding, 0)])
+    return jnp.moveaxis(x.reshape(units, shape.pop(at), *shape), 1, 1 + at)

@@ -8,11 +8,16 @@ import numpy as np
 from flax import nnx
 
 from hybridserve.models.layers.attention import Attention
-from hybridserve.models.layers.basic import SwiGLU
 from hybridserve.models.layers.experts import MixtureOfExperts
 from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
+from hybridserve.models.layers.kda import Kda
+from hybridserve.models.layers.latent_attention import LatentAttention
 from hybridserve.models.layers.linear import Linear
+from hybridserve.models.layers.mamba import Mamba2
+from hybridserve.models.layers.mlp import Mlp
+from hybridserve.models.layers.ngram_embedding import NgramEmbedding
 from hybridserve.models.model import Model
+from hybridserve.pallas_kernels.xla_sparse_attention import GATHERED_QUERIES
 from hybridserve.runner.packing import Buckets
 from hybridserve.runner.programs import SCORED_AT_ONCE
 
@@ -25,6 +30,15 @@ _HIDDEN_COPIES = 6
 _MIXER_COPIES = 3
 """A mixer's projections, what its kernels take of them, and what they give."""
 
+_DECAY_COPIES = 8
+"""A decay for each channel is in float32, and so are its running sums."""
+
+_NGRAM_COPIES = 8
+"""Of the streams: keys, gated values in float32, and the convolution's shifted inputs."""
+
+_STREAM_COPIES = 4
+"""The streams before and after a sublayer, and their norm in float32."""
+
 _SAMPLER_COPIES = 3.5
 """Of one place's logits: adjusted, scaled and weighed, and the masks."""
 
@@ -36,8 +50,22 @@ def scratch_bytes(model: Model, buckets: Buckets, platform: str) -> int:
 def _forward_bytes(model: Model, buckets: Buckets, platform: str) -> int:
     embedding, taps = model.target.embedding, model.drafter.taps if model.drafter else ()
     hidden, itemsize = embedding.hidden_size, np.dtype(embedding.dtype).itemsize
-    widest = max(_layer_width(layer, hidden, platform) for _, layer in nnx.iter_modules(model))
-    return buckets.max_tokens * (widest + (_HIDDEN_COPIES + 2 * len(taps)) * hidden) * itemsize
+    widest = max(
+        buckets.max_tokens * _layer_width(layer, hidden, platform) + _gathered(layer)
+        for _, layer in nnx.iter_modules(model)
+    )
+    copies = (
+        _HIDDEN_COPIES + 2 * len(taps) + _STREAM_COPIES * model.target.streams * (model.target.streams > 1)
+    )
+    return (widest + buckets.max_tokens * copies * hidden) * itemsize
+
+
+def _gathered(layer: nnx.Module) -> int:
+    """The numbers that sparse attention copies out of its pages at a time, however many tokens there are."""
+    if not (isinstance(layer, Attention | LatentAttention) and (indexer := layer.config.indexer)):
+        return 0
+    kv_heads, _, width = layer.shape.page
+    return _MIXER_COPIES * GATHERED_QUERIES * (indexer.budget + indexer.block_size) * kv_heads * width
 
 
 def _layer_width(layer: nnx.Module, hidden: int, platform: str) -> int:
@@ -45,9 +73,15 @@ def _layer_width(layer: nnx.Module, hidden: int, platform: str) -> int:
     match layer:
         case Attention():
             return _MIXER_COPIES * _outputs(layer.qkv)
-        case GatedDeltaNet():
+        case LatentAttention():
+            return _MIXER_COPIES * layer.shape.heads * layer.shape.page[2] + _outputs(layer.queries)
+        case GatedDeltaNet() | Mamba2():
             return _MIXER_COPIES * _outputs(layer.project)
-        case SwiGLU():
+        case Kda():
+            return _MIXER_COPIES * _outputs(layer.project) + _DECAY_COPIES * _outputs(layer.decay)
+        case NgramEmbedding():
+            return _NGRAM_COPIES * _outputs(layer.project)
+        case Mlp():
             return 2 * _outputs(layer.gate_up)
         case MixtureOfExperts():
             # Every choice has a row, whichever device holds its expert. A GPU sums the rows as it gathers

@@ -4,10 +4,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.decoder import Decoder, model_norm
+from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.head import Head, Vectors
 from hybridserve.models.interface import Batch
+from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.linear import Embedding, Linear
 from hybridserve.models.loading import Naming
 from hybridserve.models.weights import weight
@@ -18,7 +19,7 @@ class Eagle3(Head):
     def __init__(self, config: Eagle3Config, target: ModelConfig, formats: Formats) -> None:
         name, layer = config.layer_name, config.layer
         hidden, tokens = layer.hidden_size, config.draft_vocab_size
-        super().__init__(name, config.attention, layer, target, formats, inputs=2 * hidden)
+        super().__init__(name, config.attention, config.mlp, layer, target, formats, inputs=2 * hidden)
         self.taps, self.vocab_size = config.taps, target.vocab_size
         self.norm_before_residual = config.norm_before_residual
         self.mix = Linear(len(self.taps) * target.hidden_size, {"fc": hidden}, formats)

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, Self
 
-from hybridserve.models.config import AttentionConfig, ModelConfig, Settings
+from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import llama
+from hybridserve.models.parts import AttentionConfig, MlpConfig
+from hybridserve.models.settings import Settings
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _PLAIN = {
@@ -24,6 +26,7 @@ _PLAIN = {
 class Eagle3Config:
     layer: ModelConfig
     attention: AttentionConfig
+    mlp: MlpConfig
     taps: tuple[int, ...]
     """The target's layers whose inputs it reads. One past the last stands for the last one's output."""
     draft_vocab_size: int
@@ -42,8 +45,10 @@ class Eagle3Config:
         for key, supported in _PLAIN.items():
             settings.require(key, supported)
         layer = llama.read_config(settings)
-        (attention,) = layer.mixers
-        assert isinstance(attention, AttentionConfig)
+        (attention,), mlp = layer.layers[0].mixers, layer.layers[0].mlp
+        assert isinstance(attention, AttentionConfig) and isinstance(mlp, MlpConfig)
+        if target.streams:
+            raise ValueError(f"EAGLE-3 reads one residual stream, and a {target.family} model has several.")
         made_for = settings.size("target_hidden_size", layer.hidden_size)
         if made_for != target.hidden_size:
             raise ValueError(
@@ -53,7 +58,8 @@ class Eagle3Config:
         return cls(
             layer=layer,
             attention=attention,
-            taps=_taps(raw.get(_TAPS), nested.get(_TAPS), len(target.mixers)),
+            mlp=mlp,
+            taps=_taps(raw.get(_TAPS), nested.get(_TAPS), len(target.layers)),
             draft_vocab_size=draft_vocab_size,
             norm_before_residual=settings.get("norm_before_residual", False),
             layer_name="layers.0" if "layers.0.hidden_norm.weight" in tensors else "midlayer",

@@ -12,13 +12,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hybridserve.models.config import AttentionConfig, DeltaConfig, Formats, ModelConfig
-from hybridserve.models.decoder import Decoder, model_norm
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
 from hybridserve.models.layers.attention import Attention
+from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.window_inputs import WindowInputs
+from hybridserve.models.parts import AttentionConfig, ExpertsConfig, MlpConfig
 from hybridserve.pallas_kernels.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows, locate_tokens
 
@@ -30,6 +32,7 @@ class Head(Drafter):
         self,
         layer: str,
         attention: AttentionConfig,
+        mlp: MlpConfig | ExpertsConfig,
         config: ModelConfig,
         target: ModelConfig,
         formats: Formats,
@@ -37,13 +40,11 @@ class Head(Drafter):
     ) -> None:
         """`config` gives the layer's sizes and norms, and `inputs` the width of its attention's input."""
         one_at_a_time = dataclasses.replace(formats, window=1)
-        self.attention = Attention(
-            f"{layer}.self_attn", attention, config, one_at_a_time, inputs=inputs, first=1
-        )
+        self.attention = Attention(layer, attention, config, one_at_a_time, inputs=inputs, first=1)
         self.mlp_norm = model_norm(f"{layer}.post_attention_layernorm", config)
-        self.mlp = feed_forward(f"{layer}.mlp", config, formats)
+        self.mlp = feed_forward(layer, mlp, config.hidden_size, formats)
         self.unfolded = WindowInputs(formats.window, config.hidden_size)
-        self.in_snapshots = any(isinstance(mixer, DeltaConfig) for mixer in target.mixers)
+        self.in_snapshots = target.is_recurrent
 
     @abc.abstractmethod
     def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
@@ -95,7 +96,7 @@ class Head(Drafter):
                 tips.batch(tokens[:, None], (index < tips.wanted).astype(jnp.int32), ahead=index)
             )
             x, inputs = self.combine(target, previous, batch)
-            mixed, written = self.attention(inputs, {"kv": pages}, batch)
+            mixed, written, _ = self.attention(inputs, {"kv": pages}, batch)
             x += mixed
             previous, logits = self.finish(target, x + self.mlp(self.mlp_norm(x), batch))
             tokens = tips.choose(logits, index, drafts)

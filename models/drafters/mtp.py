@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.decoder import Decoder, model_norm
+from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.head import Head, Vectors
 from hybridserve.models.interface import Batch
+from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.loading import Naming
 from hybridserve.pallas_kernels.dispatch import Kernels
@@ -24,7 +25,7 @@ class Mtp(Head):
         if config.mtp.own_embedding:
             raise ValueError("config.json sets mtp_use_dedicated_embeddings, which is not supported.")
         hidden = config.hidden_size
-        super().__init__(_LAYER, config.mtp.attention, config, config, formats, inputs=hidden)
+        super().__init__(_LAYER, config.mtp.attention, config.mtp.mlp, config, config, formats, inputs=hidden)
         self.embedding_norm = model_norm("mtp.pre_fc_norm_embedding", config)
         self.hidden_norm = model_norm("mtp.pre_fc_norm_hidden", config)
         self.mix = Linear(2 * hidden, {"mtp.fc": hidden}, formats)

@@ -4,16 +4,37 @@ import dataclasses
 from types import ModuleType
 from typing import Any
 
-from hybridserve.models.config import ModelConfig, Settings
-from hybridserve.models.families import llama, qwen3_5, qwen3_5_moe
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.families import (
+    falcon_h1,
+    glm5_next,
+    granitemoehybrid,
+    kimi_linear,
+    llama,
+    nemotron_h,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_next,
+    qwen4_exp,
+)
 from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.settings import Settings
 
 FAMILIES: dict[str, ModuleType] = {
+    "falcon_h1": falcon_h1,
+    "glm5_next": glm5_next,
+    "glm5_next_text": glm5_next,
+    "granitemoehybrid": granitemoehybrid,
+    "kimi_linear": kimi_linear,
     "llama": llama,
+    "nemotron_h": nemotron_h,
     "qwen3_5": qwen3_5,
     "qwen3_5_text": qwen3_5,
     "qwen3_5_moe": qwen3_5_moe,
     "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_next": qwen3_next,
+    "qwen4_exp": qwen4_exp,
+    "qwen4_exp_text": qwen4_exp,
 }
 
 

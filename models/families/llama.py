@@ -1,25 +1,15 @@
 """Llama and its look-alikes, such as SmolLM2: attention alone."""
 
-from hybridserve.models.config import AttentionConfig, ModelConfig, Settings, common_fields
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.families import common
+from hybridserve.models.parts import LayerConfig, MlpConfig
+from hybridserve.models.settings import Settings
 
 BODY_PREFIXES = ("model.",)
 UNUSED_TENSORS = r".*\.rotary_emb\.inv_freq"
 
 
 def read_config(settings: Settings) -> ModelConfig:
-    heads = settings.size("num_attention_heads")
-    head_dim = settings.size("head_dim", settings.size("hidden_size") // heads)
-    attention = AttentionConfig(
-        heads=heads,
-        kv_heads=settings.size("num_key_value_heads", heads),
-        head_dim=head_dim,
-        rope=settings.rope(head_dim),
-        bias=settings.get("attention_bias", False),
-    )
-    return ModelConfig(
-        family="llama",
-        mixers=(attention,) * settings.size("num_hidden_layers"),
-        norm_offset=0.0,
-        mlp_bias=settings.get("mlp_bias", False),
-        **common_fields(settings),
-    )
+    mlp = MlpConfig(settings.size("intermediate_size"), bias=settings.get("mlp_bias", False))
+    layers = (LayerConfig((common.attention(settings),), mlp),) * settings.size("num_hidden_layers")
+    return ModelConfig(family="llama", layers=layers, **common.common_fields(settings))

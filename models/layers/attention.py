@@ -2,26 +2,28 @@
 
 import dataclasses
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from hybridserve.models.config import AttentionConfig, Formats, ModelConfig
-from hybridserve.models.interface import Batch, Cache, LayerPools
-from hybridserve.models.layers.basic import RMSNorm
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.interface import Batch, Cache, LayerPools, Mixed
+from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated
+from hybridserve.models.layers.indexer import MeanIndexer
 from hybridserve.models.layers.linear import Linear
+from hybridserve.models.parts import AttentionConfig
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.pallas_kernels import page_write, paged_attention
 from hybridserve.pallas_kernels.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.rows import Windows
 from hybridserve.pallas_kernels.shapes import AttentionShape
+from hybridserve.pallas_kernels.xla_attention import Entry
+from hybridserve.pallas_kernels.xla_sparse_attention import attend_to_blocks
 
 
 class Attention(nnx.Module):
     def __init__(
         self,
-        name: str,
+        layer: str,
         config: AttentionConfig,
         model: ModelConfig,
         formats: Formats,
@@ -30,7 +32,7 @@ class Attention(nnx.Module):
         first: int = 0,
     ) -> None:
         """`inputs` is the input's width, if not the model's. `first` is the first position attended to."""
-        self.config = config
+        name, self.config = f"{layer}.{config.name}", config
         queries = Axis("attention heads", config.heads, config.head_dim)
         keys = Axis("KV heads", config.kv_heads, config.head_dim)
         sizes = formats.layout.held(queries), formats.layout.held(keys), config.head_dim, formats.page_size
@@ -40,30 +42,45 @@ class Attention(nnx.Module):
             f"{name}.k_proj": keys,
             f"{name}.v_proj": keys,
         }
-        self.qkv = Linear(inputs or model.hidden_size, widths, formats, bias=config.bias)
-        self.out = Linear(queries, {f"{name}.o_proj": model.hidden_size}, formats, bias=config.bias)
+        self.qkv = Linear(
+            inputs or model.hidden_size, widths, formats, bias=config.bias, gains=config.gains[:3]
+        )
+        self.out = Linear(
+            queries, {f"{name}.o_proj": model.hidden_size}, formats, bias=config.bias, gains=config.gains[3:]
+        )
         if config.qk_norm:
             self.q_norm = RMSNorm(f"{name}.q_norm", config.head_dim, model.norm_eps, model.norm_offset)
             self.k_norm = RMSNorm(f"{name}.k_norm", config.head_dim, model.norm_eps, model.norm_offset)
+        self.indexer = (
+            MeanIndexer(f"{name}.indexer", config.indexer, config.rope, model, formats)
+            if config.indexer and config.rope
+            else None
+        )
 
     def caches(self) -> dict[str, Cache]:
         entry = Axis("KV heads", self.config.kv_heads), 2 * self.config.head_dim
-        return {
-            "kv": Cache("paged", self.shape.page, self.shape.kv_dtype, (0, "KV heads"), entry, tokens_at=1)
-        }
+        pages = Cache("paged", self.shape.page, self.shape.kv_dtype, (0, "KV heads"), entry, tokens_at=1)
+        return {"kv": pages} | (self.indexer.caches() if self.indexer else {})
 
     def ops(self) -> list[Use]:
-        return [(page_write.OP, self.shape), (paged_attention.OP, self.shape)]
+        return [(op, self.shape) for op in ([page_write.OP] + [paged_attention.OP] * (not self.indexer))]
 
-    def __call__(
-        self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch
-    ) -> tuple[Float[Array, "T hidden"], LayerPools]:
+    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> Mixed:
         q, gate, pages = self._write(x, pools["kv"], batch)
         table = dataclasses.replace(batch.table, first=self.shape.first)
-        out = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table)
-        if self.config.gated:
-            out = (out * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)
-        return self.out(out.reshape(len(x), -1), batch.kernels), {"kv": pages}
+        if self.indexer:
+            (blocks, own), dim, size = (
+                self.indexer(x, pools, batch),
+                self.shape.head_dim,
+                self.indexer.config.block_size,
+            )
+            out = attend_to_blocks(
+                pages, q, blocks, batch.rows, table, block_size=size, entry=Entry(dim, dim), scale=dim**-0.5
+            )
+        else:
+            out, own = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table), {}
+        out = sigmoid_gated(out, gate) if self.config.gated else out
+        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), own | {"kv": pages})
 
     def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> LayerPools:
         """Stores the tokens' keys and values, and computes no output."""
@@ -71,7 +88,7 @@ class Attention(nnx.Module):
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
         """A rejected token's entry lies past its row's end, where nothing looks."""
-        return pools
+        return self.indexer.open_block.commit(pools, windows) if self.indexer else {}
 
     def _write(self, x: Float[Array, "T hidden"], pages: Array, batch: Batch) -> tuple[Array, Array, Array]:
         """Returns the queries, their gates and the pages."""
@@ -82,5 +99,6 @@ class Attention(nnx.Module):
         q, gate = q[..., : config.head_dim], q[..., config.head_dim :]
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = config.rope(q, batch.positions), config.rope(k, batch.positions)
+        if config.rope:
+            q, k = config.rope(q, batch.positions), config.rope(k, batch.positions)
         return q, gate, batch.kernels(page_write.OP, self.shape)(pages, k, v, batch.rows, batch.table)

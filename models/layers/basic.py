@@ -1,43 +1,49 @@
-"""The norm and the MLP."""
+"""The norms, and gating."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch
-from hybridserve.models.layers.linear import Linear
-from hybridserve.models.sharding import Axis
+from hybridserve.models.config import ModelConfig
 from hybridserve.models.weights import weight
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, name: str, size: int, eps: float, offset: float = 0.0) -> None:
-        self.eps, self.offset = eps, offset
-        self.scale = weight({f"{name}.weight": (size,)}, "float32", dummy_mean=1 - offset)
+    def __init__(self, name: str, size: int, eps: float, offset: float = 0.0, *, groups: int = 1) -> None:
+        """Each of `groups` runs of `size` channels is normalised alone."""
+        self.eps, self.offset, self.groups = eps, offset, groups
+        self.scale = weight({f"{name}.weight": (groups * size,)}, "float32", dummy_mean=1 - offset)
 
     def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (wide * (self.offset + self.scale[...])).astype(x.dtype)
+        runs = [normalised(run, self.eps) for run in jnp.split(x, self.groups, axis=-1)]
+        return (jnp.concatenate(runs, axis=-1) * (self.offset + self.scale[...])).astype(x.dtype)
 
 
-class SwiGLU(nnx.Module):
-    def __init__(self, name: str, model: ModelConfig, formats: Formats) -> None:
-        hidden, inner, bias = model.hidden_size, Axis("MLP channels", model.mlp_size), model.mlp_bias
-        self.gate_up = Linear(
-            hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, formats, bias=bias
-        )
-        self.down = Linear(inner, {f"{name}.down_proj": hidden}, formats, bias=bias)
+class LayerNorm(nnx.Module):
+    def __init__(self, name: str, size: int, eps: float) -> None:
+        self.eps = eps
+        self.scale = weight({f"{name}.weight": (size,)}, "float32", dummy_mean=1.0)
+        self.bias = weight({f"{name}.bias": (size,)}, "float32")
 
-    def __call__(self, x: Float[Array, "T hidden"], batch: Batch) -> Float[Array, "T hidden"]:
-        return self.down(self.inner(x, batch), batch.kernels)
+    def __call__(self, x: Array) -> Array:
+        centred = x - jnp.mean(x, axis=-1, keepdims=True, dtype=jnp.float32)
+        return (normalised(centred, self.eps) * self.scale[...] + self.bias[...]).astype(x.dtype)
 
-    def inner(self, x: Float[Array, "T hidden"], batch: Batch) -> Float[Array, "T inner"]:
-        gate, up = self.gate_up.parts(x, batch.kernels)
-        return silu_gated(up, gate)
+
+def model_norm(name: str, config: ModelConfig, groups: int = 1) -> RMSNorm:
+    return RMSNorm(name, config.hidden_size, config.norm_eps, config.norm_offset, groups=groups)
+
+
+def normalised(x: Array, eps: float) -> Array:
+    """In float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
 
 
 def silu_gated(x: Array, gate: Array) -> Array:
     return (x * jax.nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
+
+
+def sigmoid_gated(x: Array, gate: Array) -> Array:
+    return (x * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)

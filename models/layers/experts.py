@@ -1,57 +1,60 @@
 """A mixture of experts: each token goes through its best few, and through one that all share."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from hybridserve.models.config import ExpertsConfig, Formats, ModelConfig
+from hybridserve.models.config import Formats
 from hybridserve.models.interface import Batch
-from hybridserve.models.layers.basic import SwiGLU, silu_gated
-from hybridserve.models.layers.linear import Matrices
-from hybridserve.models.sharding import Axis
-from hybridserve.models.weights import Source, Spelling, weight
+from hybridserve.models.layers.linear import Linear, Matrices
+from hybridserve.models.layers.mlp import Mlp, activated, input_rows
+from hybridserve.models.layers.router import Router
+from hybridserve.models.parts import ExpertsConfig, MlpConfig
+from hybridserve.models.sharding import Axis, Extent
+from hybridserve.models.weights import Source, Spelling
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.pallas_kernels.rows import locate_tokens
-from hybridserve.pallas_kernels.xla_support import product
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, name: str, config: ExpertsConfig, model: ModelConfig, formats: Formats) -> None:
+    def __init__(self, layer: str, config: ExpertsConfig, hidden: int, formats: Formats) -> None:
         self.config, self.layout = config, formats.layout
-        hidden, inner = model.hidden_size, Axis("expert channels", config.size)
+        name, form, width = f"{layer}.{config.name}", config.form, config.latent_size or hidden
+        inner = Axis("expert channels", config.size)
         experts = self.experts = Axis("experts", config.count)
-        gates = {
-            f"{name}.gate.weight": (config.count, hidden),
-            f"{name}.shared_expert_gate.weight": (1, hidden),
-        }
-        self.router = weight(gates, formats.dtype)
-        self.shared = SwiGLU(f"{name}.shared_expert", model, formats)
+        self.router = Router(name, config, hidden, formats.dtype)
+        self.shared = Mlp(layer, config.shared, hidden, formats) if config.shared else None
+        if config.latent_size:
+            self.narrow = Linear(hidden, {f"{name}.fc1_latent_proj": width}, formats)
+            self.widen = Linear(width, {f"{name}.fc2_latent_proj": hidden}, formats)
 
-        def matrices(fused: str, apart: tuple[str, ...], outputs: Axis | int, inputs: Axis | int) -> Matrices:
-            together = (outputs,) * len(apart) if isinstance(outputs, Axis) else outputs
+        def matrices(
+            stacked: str, apart: tuple[str, ...], whole: Extent, each: Extent, inputs: Extent
+        ) -> Matrices:
             spellings: tuple[Spelling, ...] = (
-                ((f"{name}.experts.{fused}", (experts, together, inputs)),),
-                tuple((f"{name}.experts.*.{part}.weight", (experts, outputs, inputs)) for part in apart),
+                ((f"{name}.{stacked}", (experts, whole, inputs)),),
+                tuple((f"{name}.experts.*.{part}.weight", (experts, each, inputs)) for part in apart),
             )
-            quantised = all(formats.quantises(f"{name}.experts.{part}") for part in (fused, f"0.{apart[0]}"))
+            modules = stacked.removesuffix(".weight"), f"experts.0.{apart[0]}"
+            quantised = all(formats.quantises(f"{name}.{module}") for module in modules)
             source = Source(spellings, formats.layout, joined=1)
             return Matrices(source, formats.dtype, formats.quantisation if quantised else None)
 
-        self.gate_up = matrices("gate_up_proj", ("gate_proj", "up_proj"), inner, hidden)
-        self.down = matrices("down_proj", ("down_proj",), hidden, inner)
+        self.gate_up = matrices(config.stacked[0], form.inputs, input_rows(form, inner, 1), inner, width)
+        self.down = matrices(config.stacked[1], (form.output,), width, width, inner)
 
     def __call__(self, x: Float[Array, "T hidden"], batch: Batch) -> Float[Array, "T hidden"]:
-        scores, shared_gate = jnp.split(
-            product("ti,oi->to", x, self.router[...]), [self.config.count], axis=1
-        )
-        best, chosen = jax.lax.top_k(scores, self.config.chosen)
+        (chosen, weights, shared_weight), kernels = self.router(x), batch.kernels
         # Padding goes to no expert, so none is read for its sake.
         chosen = jnp.where(locate_tokens(batch.rows, len(x)).live[:, None], chosen, self.config.count)
-        tokens, chosen, weights = map(self.layout.for_experts, (x, chosen, jax.nn.softmax(best, axis=1)))
-        routed = self.layout.from_experts(self._routed(tokens, chosen, weights, batch.kernels))
-        shared = self.shared.down.partial(self.shared.inner(x, batch), batch.kernels)
-        return self.layout.total((routed + shared * jax.nn.sigmoid(shared_gate)).astype(x.dtype))
+        tokens = self.narrow(x, kernels) if self.config.latent_size else x
+        tokens, chosen, weights = map(self.layout.for_experts, (tokens, chosen, weights))
+        out = self.layout.from_experts(self._routed(tokens, chosen, weights, kernels))
+        if self.config.latent_size:
+            out = self.widen.partial(out, kernels)
+        if self.shared:
+            out += self.shared.down.partial(self.shared.inner(x, batch), kernels) * shared_weight
+        return self.layout.total(out.astype(x.dtype))
 
     def _routed(
         self, x: Float[Array, "T hidden"], chosen: Int[Array, "T k"], weights: Array, kernels: Kernels
@@ -65,8 +68,7 @@ class MixtureOfExperts(nnx.Module):
             .at[jnp.where(is_held, places, own.size)]
             .set(jnp.arange(len(x)), mode="drop")
         )
-        gate, up = jnp.split(self.gate_up(x[tokens], sizes, kernels), 2, axis=1)
-        rows = self.down(silu_gated(up, gate), sizes, kernels)
+        rows = self.down(activated(self.config.form, self.gate_up(x[tokens], sizes, kernels)), sizes, kernels)
         outputs = jnp.where(is_held[..., None], rows[places] * weights.T[..., None], 0)
         return outputs.sum(axis=0).astype(x.dtype)
 
@@ -83,9 +85,9 @@ def _sorted_places(own: Int[Array, "k T"], groups: int) -> tuple[Int[Array, "k T
     return jnp.where(matches, places, 0).sum(axis=2), sizes
 
 
-def feed_forward(name: str, model: ModelConfig, formats: Formats) -> SwiGLU | MixtureOfExperts:
-    return (
-        MixtureOfExperts(name, model.experts, model, formats)
-        if model.experts
-        else SwiGLU(name, model, formats)
-    )
+def feed_forward(
+    layer: str, config: MlpConfig | ExpertsConfig, hidden: int, formats: Formats
+) -> Mlp | MixtureOfExperts:
+    if isinstance(config, MlpConfig):
+        return Mlp(layer, config, hidden, formats)
+    return MixtureOfExperts(layer, config, hidden, formats)

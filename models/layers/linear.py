@@ -1,8 +1,10 @@
 """Products with weights, plain or quantised, whole or divided among devices."""
 
 import itertools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -50,10 +52,17 @@ class Linear(nnx.Module):
     """One matmul for all the projections that share an input, or two if only some are quantised.
 
     `outputs` gives their names and widths. Where the input is divided, the devices' results are summed.
+    `gains` multiply the outputs: one for each, or for each axis of one that has several.
     """
 
     def __init__(
-        self, inputs: Extent, outputs: dict[str, Extent], formats: Formats, *, bias: bool = False
+        self,
+        inputs: Extent,
+        outputs: dict[str, Extent],
+        formats: Formats,
+        *,
+        bias: bool = False,
+        gains: Sequence[float] = (),
     ) -> None:
         layout = self.layout = formats.layout
         self.summands = layout.tensor if axes_in(inputs) else 1
@@ -61,6 +70,13 @@ class Linear(nnx.Module):
         names = plain + quantised
         self.order = tuple(names.index(name) for name in outputs)
         self.splits = tuple(itertools.accumulate(layout.size(outputs[name]) for name in names))[:-1]
+        pieces = [(name, piece) for name, own in outputs.items() for piece in axes_in(own) or (own,)]
+        scaled = (
+            sorted(zip(pieces, gains, strict=True), key=lambda pair: names.index(pair[0][0]))
+            if set(gains) - {1.0}
+            else ()
+        )
+        self.gains = tuple((gain, layout.size(piece)) for (_, piece), gain in scaled)
 
         def source(some: list[str]) -> Source:
             return Source((tuple((f"{name}.weight", (outputs[name], inputs)) for name in some),), layout)
@@ -85,7 +101,20 @@ class Linear(nnx.Module):
         if self.quantised:
             products.append(self.quantised(x, jnp.full(1, len(x), jnp.int32), kernels))
         y = jnp.concatenate(products, axis=-1, dtype=jnp.float32)
-        return y if self.bias is None else y + self.bias[...] / self.summands
+        y = y if self.bias is None else y + self.bias[...] / self.summands
+        return (
+            y * np.concatenate([np.full(n, gain, np.float32) for gain, n in self.gains]) if self.gains else y
+        )
+
+    def matrix(self) -> Float[Array, "outputs inputs"]:
+        """For a lone projection that is not applied as it stands. A quantised one is widened."""
+        if self.quantised is None:
+            assert self.kernel is not None
+            return self.kernel[...]
+        own = self.quantised
+        assert own.scales is not None and own.shape.block
+        scales = jnp.repeat(jnp.repeat(own.scales[...], own.shape.block[0], 0), own.shape.block[1], 1)
+        return (own.kernel[...].astype(jnp.float32) * scales).astype(own.shape.dtype)
 
 
 class Embedding(nnx.Module):

@@ -1,12 +1,13 @@
 """A short depthwise causal convolution followed by SiLU, which keeps its last inputs by slot.
 
-    run(pool, x, weight, rows, slots) -> (pool, out)
+    run(pool, x, weight, rows, slots, bias=None) -> (pool, out)
 
     pool    [slots, *ConvShape.state], in x's type, updated in place
     x, out  [T, channels]
     weight  [width, channels], float32; its last row multiplies the current token
+    bias    [channels], float32, added before the SiLU
 
-It serves decode and prefill rows, and takes snapshots as the gated delta rule does. Windows are
+It serves decode and prefill rows, and takes snapshots as the recurrences do. Windows are
 `causal_conv_verify`'s, and must come here empty.
 """
 
@@ -24,7 +25,8 @@ def _example(shape: ConvShape, scenario: Scenario) -> tuple[Any, ...]:
     pool, slots = scenario.states(rng, shape.state, shape.dtype)
     x = rng.standard_normal((scenario.padded_tokens, shape.channels), np.float32)
     weight = rng.standard_normal((shape.width, shape.channels), np.float32)
-    return pool, scenario.activations(x, shape.dtype), weight, scenario.layout(), slots
+    bias = [rng.standard_normal(shape.channels, np.float32)] * shape.bias
+    return pool, scenario.activations(x, shape.dtype), weight, scenario.layout(), slots, *bias
 
 
 def _work(shape: ConvShape, scenario: Scenario) -> Work:

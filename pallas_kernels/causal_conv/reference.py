@@ -10,12 +10,14 @@ from hybridserve.pallas_kernels.recurrence import scan_tokens
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 
 
-def step(weight: Array, state: Array, token: tuple[Array]) -> tuple[Array, Array]:
+def step(weight: Array, bias: Array | None, state: Array, token: tuple[Array]) -> tuple[Array, Array]:
     window = jnp.concatenate([state.reshape(len(state), -1), token[0][None]])
-    out = jax.nn.silu(jnp.sum(window.astype(jnp.float32) * weight, axis=0))
+    out = jax.nn.silu(jnp.sum(window.astype(jnp.float32) * weight, axis=0) + (0 if bias is None else bias))
     return window[1:].reshape(state.shape), out.astype(token[0].dtype)
 
 
-def run(pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots) -> tuple[Array, Array]:
+def run(
+    pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, bias: Array | None = None
+) -> tuple[Array, Array]:
     serves = jnp.ones(len(rows.starts), bool)
-    return scan_tokens(functools.partial(step, weight), pool, (x,), rows, slots, serves)
+    return scan_tokens(functools.partial(step, weight, bias), pool, (x,), rows, slots, serves)

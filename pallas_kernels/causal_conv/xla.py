@@ -8,7 +8,9 @@ from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, locate_
 from hybridserve.pallas_kernels.xla_support import load, store
 
 
-def run(pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots) -> tuple[Array, Array]:
+def run(
+    pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, bias: Array | None = None
+) -> tuple[Array, Array]:
     num_tokens, channels = x.shape
     kept = len(weight) - 1
     tokens = locate_tokens(rows, num_tokens)
@@ -30,4 +32,4 @@ def run(pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots) -> 
         pool = jax.lax.fori_loop(
             0, wanted.sum(), lambda i, pool: store(pool, slots.snapshot[at[i]], state_after(at[i])), pool
         )
-    return pool, jax.nn.silu(out).astype(x.dtype)
+    return pool, jax.nn.silu(out if bias is None else out + bias).astype(x.dtype)

@@ -1,6 +1,6 @@
 """The causal convolution for windows of drafts.
 
-    run(pool, x, weight, windows) -> (pool, out)
+    run(pool, x, weight, windows, bias=None) -> (pool, out)
 
 The arguments are `causal_conv`'s, with [R, 2W] for T, as `Windows` explains. The accepted tokens have
 outputs too, since the recurrence that follows has yet to fold them in.
@@ -20,7 +20,8 @@ def _example(shape: ConvShape, scenario: Scenario) -> tuple[Any, ...]:
     pool, slots = scenario.states(rng, shape.state, shape.dtype)
     x = rng.standard_normal((scenario.window_mask().size, shape.channels), np.float32)
     weight = rng.standard_normal((shape.width, shape.channels), np.float32)
-    return pool, scenario.window_activations(x, shape.dtype), weight, scenario.windows(slots)
+    bias = [rng.standard_normal(shape.channels, np.float32)] * shape.bias
+    return pool, scenario.window_activations(x, shape.dtype), weight, scenario.windows(slots), *bias
 
 
 def _work(shape: ConvShape, scenario: Scenario) -> Work:

@@ -9,5 +9,7 @@ from hybridserve.pallas_kernels.recurrence import scan_windows
 from hybridserve.pallas_kernels.rows import Windows
 
 
-def run(pool: Array, x: Array, weight: Array, windows: Windows) -> tuple[Array, Array]:
-    return scan_windows(functools.partial(step, weight), pool, (x,), windows)
+def run(
+    pool: Array, x: Array, weight: Array, windows: Windows, bias: Array | None = None
+) -> tuple[Array, Array]:
+    return scan_windows(functools.partial(step, weight, bias), pool, (x,), windows)

@@ -8,7 +8,9 @@ from hybridserve.pallas_kernels.rows import Windows
 from hybridserve.pallas_kernels.xla_support import load, store
 
 
-def run(pool: Array, x: Array, weight: Array, windows: Windows) -> tuple[Array, Array]:
+def run(
+    pool: Array, x: Array, weight: Array, windows: Windows, bias: Array | None = None
+) -> tuple[Array, Array]:
     num_rows, span, channels = x.shape
     window, kept = span // 2, len(weight) - 1
     history = load(pool, windows.read).reshape(num_rows, kept, channels)
@@ -18,4 +20,4 @@ def run(pool: Array, x: Array, weight: Array, windows: Windows) -> tuple[Array, 
     both = jnp.stack([earlier, jnp.concatenate([state, x[:, window:]], axis=1)], axis=1).astype(jnp.float32)
     out = sum(both[:, :, tap : tap + window] * weight[tap] for tap in range(kept + 1))
     pool = store(pool, windows.write, state.reshape(num_rows, *pool.shape[1:]))
-    return pool, jax.nn.silu(out).reshape(x.shape).astype(x.dtype)
+    return pool, jax.nn.silu(out if bias is None else out + bias).reshape(x.shape).astype(x.dtype)

@@ -50,7 +50,7 @@ def numbers_in(matrices):
 def some_weights(model):
     """Fused, repeated, and divided by rows, by columns and by expert, from both layouts of experts."""
     block, head = model.target.blocks[1], model.drafter
-    linears = block.mixer.qkv, block.mixer.out, block.mlp.shared.gate_up, block.mlp.shared.down
+    linears = block.mixers[0].qkv, block.mixers[0].out, block.mlp.shared.gate_up, block.mlp.shared.down
     experts = block.mlp.gate_up, block.mlp.down, head.mlp.gate_up, head.mlp.down
     return list(map(numbers_in, (*(linear.quantised or linear.kernel for linear in linears), *experts)))
 
@@ -87,7 +87,7 @@ def test_what_is_quantised_does_not_depend_on_the_slice(dtype):
 def test_a_quantised_weight_takes_one_byte_on_the_devices(mesh):
     def held(model):
         block = model.target.blocks[1]
-        modules = block.mixer.out, block.mlp.gate_up, block.mlp.down, block.mlp.shared
+        modules = block.mixers[0].out, block.mlp.gate_up, block.mlp.down, block.mlp.shared
         shards = [shard.data for leaf in jax.tree.leaves(modules) for shard in leaf.addressable_shards]
         return sum(shard.nbytes for shard in shards)
 

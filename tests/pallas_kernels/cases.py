@@ -3,22 +3,22 @@
 from hybridserve.pallas_kernels import (
     causal_conv,
     causal_conv_verify,
-    gated_delta_decode,
-    gated_delta_prefill,
-    gated_delta_verify,
     page_write,
     paged_attention,
+    recurrent_decode,
+    recurrent_prefill,
+    recurrent_verify,
 )
 from hybridserve.pallas_kernels.examples import DECODES, MIXED, Row, Scenario
-from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, DeltaShape
+from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, RecurrentShape
 
 FP8 = "float8_e4m3fn"
 FAMILY = {
     paged_attention.OP: AttentionShape,
     page_write.OP: AttentionShape,
-    gated_delta_decode.OP: DeltaShape,
-    gated_delta_prefill.OP: DeltaShape,
-    gated_delta_verify.OP: DeltaShape,
+    recurrent_decode.OP: RecurrentShape,
+    recurrent_prefill.OP: RecurrentShape,
+    recurrent_verify.OP: RecurrentShape,
     causal_conv.OP: ConvShape,
     causal_conv_verify.OP: ConvShape,
 }
@@ -34,12 +34,12 @@ SHAPES = {
         "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", FP8, window=2),
         "large_group_k8": AttentionShape(16, 1, 64, 8, "bfloat16", "bfloat16", window=9),
     },
-    DeltaShape: {
-        "tiny": DeltaShape(1, 2, 16, 8, "float32"),
-        "wide": DeltaShape(1, 2, 128, 128, "bfloat16"),
-        "tiny_k2": DeltaShape(1, 2, 16, 8, "float32", window=3),
-        "wide_k1": DeltaShape(1, 2, 128, 128, "bfloat16", window=2, state_dtype="bfloat16"),
-        "wide_k8": DeltaShape(1, 2, 128, 128, "bfloat16", window=9),
+    RecurrentShape: {
+        "tiny": RecurrentShape(1, 2, 16, 8, "float32"),
+        "wide": RecurrentShape(1, 2, 128, 128, "bfloat16"),
+        "tiny_k2": RecurrentShape(1, 2, 16, 8, "float32", window=3),
+        "wide_k1": RecurrentShape(1, 2, 128, 128, "bfloat16", window=2, state_dtype="bfloat16"),
+        "wide_k8": RecurrentShape(1, 2, 128, 128, "bfloat16", window=9),
     },
     ConvShape: {
         "tiny": ConvShape(96, 4, "float32"),
@@ -109,6 +109,6 @@ _FOLDS = Scenario(
 )
 SPECIAL_CASES = [
     (page_write.OP, "tiny_k2", "late_starts", _LATE_STARTS),
-    (gated_delta_verify.OP, "tiny_k2", "folds", _FOLDS),
+    (recurrent_verify.OP, "tiny_k2", "folds", _FOLDS),
     (causal_conv_verify.OP, "tiny_k2", "folds", _FOLDS),
 ]

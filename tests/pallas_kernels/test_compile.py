@@ -6,11 +6,11 @@ import itertools
 import jax
 import pytest
 
-from hybridserve.pallas_kernels import gated_delta_decode, paged_attention
+from hybridserve.pallas_kernels import paged_attention, recurrent_decode
 from hybridserve.pallas_kernels.examples import Row, Scenario
 from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.rows import PageTable
-from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, DeltaShape
+from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, RecurrentShape
 from tests import deviceless
 from tests.pallas_kernels.cases import FAMILY, FP8, takes
 
@@ -39,15 +39,15 @@ COMPILES = [
     ("397b-tp8", AttentionShape(4, 1, 256, 16, BF16, BF16), "short_prefill", "tpu7x"),
     ("397b-tp8-k1-fp8", AttentionShape(4, 1, 256, 16, BF16, FP8, 2), "long_prefill", "h100"),
     ("397b-tp8-k1-fp8", AttentionShape(4, 1, 256, 16, BF16, FP8, 2), "short_prefill", "v5e v6e tpu7x"),
-    ("0.8b", DeltaShape(16, 16, 128, 128, BF16), "many_decodes short_prefill", "h100 v6e"),
-    ("4b", DeltaShape(16, 32, 128, 128, BF16), "one_decode short_prefill", "v5e"),
-    ("4b-k1", DeltaShape(16, 32, 128, 128, BF16, 2), "one_decode", "h100 v5e v6e"),
-    ("27b", DeltaShape(16, 48, 128, 128, BF16), "many_decodes long_prefill", "h100 v6e"),
-    ("27b-k8", DeltaShape(16, 48, 128, 128, BF16, 9), "many_decodes", "h100 v6e"),
-    ("397b-tp8-half", DeltaShape(2, 8, 128, 128, BF16, 1, BF16), "one_decode", "h100 tpu7x"),
+    ("0.8b", RecurrentShape(16, 16, 128, 128, BF16), "many_decodes short_prefill", "h100 v6e"),
+    ("4b", RecurrentShape(16, 32, 128, 128, BF16), "one_decode short_prefill", "v5e"),
+    ("4b-k1", RecurrentShape(16, 32, 128, 128, BF16, 2), "one_decode", "h100 v5e v6e"),
+    ("27b", RecurrentShape(16, 48, 128, 128, BF16), "many_decodes long_prefill", "h100 v6e"),
+    ("27b-k8", RecurrentShape(16, 48, 128, 128, BF16, 9), "many_decodes", "h100 v6e"),
+    ("397b-tp8-half", RecurrentShape(2, 8, 128, 128, BF16, 1, BF16), "one_decode", "h100 tpu7x"),
     (
         "397b-tp8-k1-half",
-        DeltaShape(2, 8, 128, 128, BF16, 2, BF16),
+        RecurrentShape(2, 8, 128, 128, BF16, 2, BF16),
         "many_decodes short_prefill",
         "h100 tpu7x",
     ),
@@ -92,8 +92,8 @@ def test_kernel_compiles_and_leaves_its_pool_in_place_and_unpadded(op, shape, bu
     ("op", "shape", "target", "option"),
     [
         (
-            gated_delta_decode.OP,
-            DeltaShape(2, 8, 128, 128, BF16, 1, "float16"),
+            recurrent_decode.OP,
+            RecurrentShape(2, 8, 128, 128, BF16, 1, "float16"),
             "v6e",
             "mamba_ssm_cache_dtype",
         ),

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hybridserve.pallas_kernels import gated_delta_prefill, page_write, paged_attention
+from hybridserve.pallas_kernels import page_write, paged_attention, recurrent_prefill
 from hybridserve.pallas_kernels.check import TOLERANCE, compare
 from hybridserve.pallas_kernels.examples import MIXED, decodes, prefill
 from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
-from hybridserve.pallas_kernels.shapes import AttentionShape, DeltaShape
+from hybridserve.pallas_kernels.shapes import AttentionShape, RecurrentShape
 from tests.pallas_kernels.cases import FAMILY, FP8, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
@@ -131,10 +131,10 @@ def test_keys_and_values_beyond_fp8s_range_saturate(backend):
         pytest.param("tpu", "bfloat16", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("op", [op for op in FAMILY if FAMILY[op] is DeltaShape], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in FAMILY if FAMILY[op] is RecurrentShape], ids=lambda op: op.name)
 def test_a_16_bit_state_is_rounded_only_when_it_is_stored(op, backend, state_dtype):
     """So outputs are as exact as with a float32 pool, and each stored number is off by one rounding."""
-    shape = DeltaShape(1, 2, 16, 8, "float32", 3 if "window" in op.serves else 1)
+    shape = RecurrentShape(1, 2, 16, 8, "float32", 3 if "window" in op.serves else 1)
     scenario = MIXED.widened(shape.window, op.serves)
     pool, *inputs = op.example(dataclasses.replace(shape, state_dtype=state_dtype), scenario)
     exact_pool, exact = op.implementation(Backend("reference"))(pool.astype(np.float32), *inputs)
@@ -158,11 +158,11 @@ def test_a_chunk_of_one_repeated_token_stays_accurate(backend):
     """Equal keys, full updates and no decay make the chunk's triangular system as hard as it gets."""
 
     def example(shape, scenario):
-        pool, q, k, v, g, beta, *places = gated_delta_prefill.OP.example(shape, scenario)
+        pool, q, k, v, g, beta, *places = recurrent_prefill.OP.example(shape, scenario)
         return pool, q, np.broadcast_to(k[0], k.shape), v, 0 * g, np.full_like(beta, 0.99), *places
 
-    op = dataclasses.replace(gated_delta_prefill.OP, example=example)
-    comparison = compare(op, BACKENDS[backend], SHAPES[DeltaShape]["tiny"], prefill(64))
+    op = dataclasses.replace(recurrent_prefill.OP, example=example)
+    comparison = compare(op, BACKENDS[backend], SHAPES[RecurrentShape]["tiny"], prefill(64))
     assert comparison.passed, comparison
 
 

@@ -74,7 +74,7 @@ def moved(program, compiler):
         (local_type(pool), op)
         for layer in compiler.state.pools
         for name, pool in layer.items()
-        for op in (*MOVES, *["copy-done"] * (name in ("kv", "conv", "delta")))
+        for op in (*MOVES, *["copy-done"] * (name in ("kv", "conv", "ssm")))
     } | {
         (local_type(weight), op)
         for weight in compiler.weights
@@ -128,7 +128,7 @@ def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
 def test_the_other_programs_compile_within_their_allowance(target):
     plan = small(target, 10, max_num_seqs=8)
     compiler, _ = compiler_for(plan)
-    smallest_pool = min(nbytes(layer.get("kv", layer.get("delta"))) for layer in compiler.state.pools)
+    smallest_pool = min(nbytes(layer.get("kv", layer.get("ssm"))) for layer in compiler.state.pools)
     for program in compiler.forward(plan.sizes.buckets.decoding(8)), compiler.take_seat():
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
     for program in compiler.sample(8, Effort.SHORTLIST), compiler.score_prompt():

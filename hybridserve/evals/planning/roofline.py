@@ -5,14 +5,17 @@ Links between devices, launches and drafts are not counted, and tokens choose th
 
 import math
 
+import numpy as np
 from flax import nnx
 
 from hybridserve.evals.planning.chips import Chip
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import MixtureOfExperts
+from hybridserve.models.layers.latent_attention import LatentAttention
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes, weights_of
 from hybridserve.pallas_kernels.op import Work
+from hybridserve.pallas_kernels.shapes import LatentShape
 
 
 def decode_rate(model: Model, chip: Chip, requests: int, length: int) -> float:
@@ -43,9 +46,11 @@ def step_work(
     chance = mixtures[0].config.chosen / mixtures[0].config.count if mixtures else 0
     routed = everyone if model.layout.expert_parallel else tokens
 
-    shapes = [block.mixer.shape for block in target.blocks if isinstance(block.mixer, Attention)]
+    mixers = (mixer for block in target.blocks for mixer in block.mixers)
+    attending = [
+        _attention_work(m, read, attended) for m in mixers if isinstance(m, Attention | LatentAttention)
+    ]
     caches = [cache for layer in target.caches() for cache in layer.values()]
-    entry = sum(cache.nbytes / cache.shape[1] for cache in caches if cache.kind == "paged")
     state = sum(cache.nbytes for cache in caches if cache.kind == "state")
     kinds = (
         (
@@ -53,11 +58,26 @@ def step_work(
             weight_bytes(target.blocks) - expert_bytes,
         ),
         (2 * routed * chance * expert_count, (1 - (1 - chance) ** routed) * expert_bytes),
-        (4 * tokens * attended * sum(s.heads * s.head_dim for s in shapes), rows * read * entry),
+        (tokens * sum(own[0] for own in attending), rows * sum(own[1] for own in attending)),
         (0, 2 * rows * state),
         (2 * rows * _parameters(head), weight_bytes(head)),
     )
     return [Work(round(flops), round(nbytes)) for flops, nbytes in kinds]
+
+
+def _attention_work(layer: Attention | LatentAttention, read: float, attended: float) -> tuple[float, float]:
+    """The operations for a token, and the bytes for a row."""
+    shape, indexer = layer.shape, layer.config.indexer
+    channels = (
+        2 * shape.latent_dim + shape.extra_dim if isinstance(shape, LatentShape) else 2 * shape.head_dim
+    )
+    most = indexer.budget if indexer else math.inf
+    flops = 2 * min(attended, most) * shape.heads * channels
+    nbytes = min(read, most) * shape.page[0] * shape.page[2] * np.dtype(shape.kv_dtype).itemsize
+    if indexer and layer.indexer:
+        flops += 2 * attended / indexer.block_size * indexer.heads * indexer.head_dim
+        nbytes += read / indexer.block_size * indexer.head_dim * np.dtype(shape.dtype).itemsize
+    return flops, nbytes
 
 
 def _seconds(chip: Chip, works: list[Work]) -> float:
@@ -65,4 +85,5 @@ def _seconds(chip: Chip, works: list[Work]) -> float:
 
 
 def _parameters(module: nnx.Module) -> int:
-    return sum(math.prod(w.source.shape) for w in weights_of(module) if w.source.scaling is None)
+    sources = (weight.source for weight in weights_of(module))
+    return sum(math.prod(own.shape) for own in sources if not (own.scaling or own.on_host))

@@ -1,0 +1,90 @@
+"""One layer of a model: token mixers and then an MLP, either of which may be missing."""
+
+import jax
+from flax import nnx
+
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.interface import Batch, Cache, LayerPools, Mixed
+from hybridserve.models.layers.attention import Attention
+from hybridserve.models.layers.experts import feed_forward
+from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
+from hybridserve.models.layers.kda import Kda
+from hybridserve.models.layers.latent_attention import LatentAttention
+from hybridserve.models.layers.mamba import Mamba2
+from hybridserve.models.layers.ngram_embedding import NgramEmbedding
+from hybridserve.models.layers.residuals import Streams, residual
+from hybridserve.models.parts import (
+    AttentionConfig,
+    DeltaConfig,
+    KdaConfig,
+    LatentConfig,
+    LayerConfig,
+    MambaConfig,
+    MixerConfig,
+)
+from hybridserve.pallas_kernels.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.rows import Windows
+
+type Mixer = Attention | LatentAttention | GatedDeltaNet | Kda | Mamba2
+
+_LAYER = "{body}layers.{layer}"
+
+
+class Block(nnx.Module):
+    def __init__(self, config: LayerConfig, model: ModelConfig, formats: Formats) -> None:
+        before_mixers, before_mlp = (f"{_LAYER}.{name}" for name in config.norms)
+        self.ngrams = NgramEmbedding(_LAYER, config.ngrams, model, formats) if config.ngrams else None
+        self.mixers = nnx.List([_mixer(own, model, formats) for own in config.mixers])
+        self.around_mixers = (
+            residual(before_mixers, f"{_LAYER}.hc_attn", model, formats) if config.mixers else None
+        )
+        self.mlp = feed_forward(_LAYER, config.mlp, model.hidden_size, formats) if config.mlp else None
+        self.around_mlp = residual(before_mlp, f"{_LAYER}.hc_ffn", model, formats) if config.mlp else None
+        self.reuses_blocks = any(isinstance(own, LatentConfig) and own.reuses_blocks for own in config.mixers)
+
+    def caches(self) -> dict[str, Cache]:
+        return {name: cache for part in self._cached for name, cache in part.caches().items()}
+
+    def ops(self) -> list[Use]:
+        return [use for part in self._cached for use in part.ops()]
+
+    @jax.jit  # so that blocks of one kind are traced once
+    def __call__(self, x: Streams, pools: LayerPools, batch: Batch) -> Mixed:
+        blocks = None
+        if self.ngrams:
+            added, own, _ = self.ngrams(x, pools, batch)
+            x, pools = x + added, pools | own
+        if self.around_mixers:
+            inputs, write = self.around_mixers(x, batch.kernels)
+            outputs = []
+            for mixer in self.mixers:
+                out, own, blocks = mixer(inputs, pools, batch)
+                outputs, pools = [*outputs, out], pools | own
+            x = write(sum(outputs[1:], outputs[0]))
+        if self.around_mlp and self.mlp:
+            inputs, write = self.around_mlp(x, batch.kernels)
+            x = write(self.mlp(inputs, batch))
+        return Mixed(x, pools, blocks)
+
+    def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
+        for part in self._cached:
+            pools = pools | part.commit(pools, windows, kernels)
+        return pools
+
+    @property
+    def _cached(self) -> list[Mixer | NgramEmbedding]:
+        return [*self.mixers, *([self.ngrams] if self.ngrams else [])]
+
+
+def _mixer(config: MixerConfig, model: ModelConfig, formats: Formats) -> Mixer:
+    match config:
+        case AttentionConfig():
+            return Attention(_LAYER, config, model, formats)
+        case LatentConfig():
+            return LatentAttention(_LAYER, config, model, formats)
+        case DeltaConfig():
+            return GatedDeltaNet(_LAYER, config, model, formats)
+        case KdaConfig():
+            return Kda(_LAYER, config, model, formats)
+        case MambaConfig():
+            return Mamba2(_LAYER, config, model, formats)

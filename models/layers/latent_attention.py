@@ -1,0 +1,106 @@
+"""Multi-head latent attention, cached in its latent form.
+
+No head's keys or values are ever made. Queries go into the latent space instead, and results come out of it.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.interface import Batch, Cache, LayerPools, Mixed
+from hybridserve.models.layers.basic import RMSNorm
+from hybridserve.models.layers.indexer import GatedIndexer
+from hybridserve.models.layers.linear import Linear
+from hybridserve.models.parts import LatentConfig
+from hybridserve.models.sharding import Axis, Extent
+from hybridserve.pallas_kernels import latent_attention, page_write
+from hybridserve.pallas_kernels.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.shapes import LatentShape
+from hybridserve.pallas_kernels.xla_attention import Entry
+from hybridserve.pallas_kernels.xla_sparse_attention import attend_to_blocks
+from hybridserve.pallas_kernels.xla_support import product
+
+
+class LatentAttention(nnx.Module):
+    def __init__(self, layer: str, config: LatentConfig, model: ModelConfig, formats: Formats) -> None:
+        name, hidden, rank, self.config = (
+            f"{layer}.{config.name}",
+            model.hidden_size,
+            config.query_rank,
+            config,
+        )
+        heads = Axis("attention heads", config.heads)
+        sizes = formats.layout.held(heads), config.latent_dim, config.extra_dim, formats.page_size
+        self.shape = LatentShape(*sizes, formats.dtype, formats.kv_dtype, formats.window)
+        inputs: dict[str, Extent] = {f"{name}.kv_a_proj_with_mqa": config.latent_dim + config.extra_dim}
+        if rank:
+            inputs[f"{name}.q_a_proj"] = rank
+            self.q_norm = RMSNorm(f"{name}.q_a_layernorm", rank, config.norm_eps)
+        self.narrow = Linear(hidden, inputs, formats)
+        self.latent_norm = RMSNorm(f"{name}.kv_a_layernorm", config.latent_dim, config.norm_eps)
+        dim = config.key_dim + config.extra_dim
+        queries: dict[str, Extent] = {f"{name}.{'q_b_proj' if rank else 'q_proj'}": heads.times(dim)}
+        self.queries = Linear(rank or hidden, queries, formats, gains=(dim**-0.5,))
+        both = heads.times(config.key_dim + config.value_dim)
+        self.expand = Linear(config.latent_dim, {f"{name}.kv_b_proj": both}, formats)
+        self.out = Linear(heads.times(config.value_dim), {f"{name}.o_proj": hidden}, formats)
+        self.indexer = (
+            GatedIndexer(f"{name}.indexer", config.indexer, rank or hidden, hidden, formats)
+            if config.indexer and not config.reuses_blocks
+            else None
+        )
+
+    def caches(self) -> dict[str, Cache]:
+        """Every device of a rank holds all of the latent."""
+        entry = 1, self.config.latent_dim + self.config.extra_dim
+        pages = Cache("paged", self.shape.page, self.shape.kv_dtype, content=entry, tokens_at=1)
+        return {"latent": pages} | (self.indexer.caches() if self.indexer else {})
+
+    def ops(self) -> list[Use]:
+        writing: list[Use] = [(page_write.OP, self.shape.as_written)]
+        return writing if self.config.indexer else [*writing, (latent_attention.OP, self.shape)]
+
+    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> Mixed:
+        config, heads = self.config, self.shape.heads
+        entries, *narrowed = self.narrow.parts(x, batch.kernels)
+        pages = self._write(entries, pools["latent"], batch)
+        source = self.q_norm(narrowed[0]) if narrowed else x
+        q, extra = jnp.split(
+            self.queries(source, batch.kernels).reshape(len(x), heads, -1), [config.key_dim], axis=-1
+        )
+        to_keys, to_values = jnp.split(
+            self.expand.matrix().reshape(heads, -1, config.latent_dim), [config.key_dim], axis=1
+        )
+        q = product("thk,hkl->thl", q, to_keys).astype(x.dtype)
+
+        table = dataclasses.replace(batch.table, first=self.shape.first)
+        blocks, own = self.indexer(x, source, pools, batch) if self.indexer else (batch.blocks, {})
+        if config.indexer:
+            assert blocks is not None
+            q, size = jnp.concatenate([q, extra], axis=-1), config.indexer.block_size
+            entry = Entry(0, config.latent_dim)
+            out = attend_to_blocks(
+                pages, q, blocks, batch.rows, table, block_size=size, entry=entry, scale=1.0
+            )
+        else:
+            out = batch.kernels(latent_attention.OP, self.shape)(pages, q, extra, batch.rows, table)
+        out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
+        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), own | {"latent": pages}, blocks)
+
+    def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
+        return self.indexer.open_block.commit(pools, windows) if self.indexer else {}
+
+    def _write(self, entries: Float[Array, "T latent+extra"], pages: Array, batch: Batch) -> Array:
+        latent, extra = jnp.split(entries, [self.config.latent_dim], axis=-1)
+        padding = jnp.zeros((len(entries), self.shape.page[2] - entries.shape[1]), entries.dtype)
+        halves = jnp.split(
+            jnp.concatenate([self.latent_norm(latent), extra, padding], axis=-1)[:, None], 2, axis=-1
+        )
+        written: Array = batch.kernels(page_write.OP, self.shape.as_written)(
+            pages, *halves, batch.rows, batch.table
+        )
+        return written

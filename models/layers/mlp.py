@@ -1,0 +1,42 @@
+"""The dense MLP."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from hybridserve.models.config import Formats
+from hybridserve.models.interface import Batch
+from hybridserve.models.layers.basic import silu_gated
+from hybridserve.models.layers.linear import Linear
+from hybridserve.models.parts import MlpConfig, MlpForm
+from hybridserve.models.sharding import Axis, Extent
+
+
+class Mlp(nnx.Module):
+    def __init__(self, layer: str, config: MlpConfig, hidden: int, formats: Formats) -> None:
+        name, inner, (gate, down) = f"{layer}.{config.name}", Axis("MLP channels", config.size), config.gains
+        form = self.form = config.form
+        inputs = {f"{name}.{part}": input_rows(form, inner, len(form.inputs)) for part in form.inputs}
+        self.gate_up = Linear(hidden, inputs, formats, bias=config.bias, gains=(gate, 1.0))
+        self.down = Linear(inner, {f"{name}.{form.output}": hidden}, formats, bias=config.bias, gains=(down,))
+
+    def __call__(self, x: Float[Array, "T hidden"], batch: Batch) -> Float[Array, "T hidden"]:
+        return self.down(self.inner(x, batch), batch.kernels)
+
+    def inner(self, x: Float[Array, "T hidden"], batch: Batch) -> Float[Array, "T inner"]:
+        return activated(self.form, *self.gate_up.parts(x, batch.kernels))
+
+
+def input_rows(form: MlpForm, inner: Axis, tensors: int) -> Extent:
+    """Of each of the `tensors` that hold the input projections."""
+    return (inner,) * ((1 + form.gated) // tensors)
+
+
+def activated(form: MlpForm, *projected: Array) -> Array:
+    if not form.gated:
+        return jnp.square(jax.nn.relu(projected[0]))
+    gate, up = projected if len(projected) == 2 else jnp.split(projected[0], 2, axis=-1)
+    if form.limit is not None:
+        gate, up = jnp.minimum(gate, form.limit), jnp.clip(up, -form.limit, form.limit)
+    return silu_gated(up, gate)

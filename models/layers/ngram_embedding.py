@@ -1,0 +1,113 @@
+"""Adds an embedding of each token's last few to the residual streams, through a gate and a convolution."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.experimental.compute_on import compute_on
+from jaxtyping import Array, Float, Int
+
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.interface import Batch, Cache, LayerPools, Mixed
+from hybridserve.models.layers.basic import model_norm
+from hybridserve.models.layers.history import History, Recent
+from hybridserve.models.layers.linear import Linear
+from hybridserve.models.layers.ngram_hash import hashed_rows
+from hybridserve.models.parts import NgramConfig
+from hybridserve.models.sharding import Axis
+from hybridserve.models.weights import Source, weight, weight_from
+from hybridserve.pallas_kernels.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.rows import Windows
+
+
+class NgramEmbedding(nnx.Module):
+    def __init__(self, layer: str, config: NgramConfig, model: ModelConfig, formats: Formats) -> None:
+        name, layout, self.config, self.layout = (
+            f"{layer}.{config.name}",
+            formats.layout,
+            config,
+            formats.layout,
+        )
+        self.count = model.streams.count if model.streams else 1
+        self.rows, width = Axis("n-gram rows", config.rows), self.count * model.hidden_size
+        table = (
+            f"{name}.ple_embedding.ngram_embedding.weight",
+            (self.rows, config.size // len(config.head_rows)),
+        )
+        self.table = weight_from(Source(((table,),), layout, on_host=True), formats.dtype)
+        multipliers = f"{name}.ple_embedding.layer_multipliers", (config.longest,)
+        self.multipliers = weight_from(
+            Source(((multipliers,),), layout, in_words=True, dummy_mean=40503), "uint32"
+        )
+        self.project = Linear(
+            config.size, {f"{name}.key_proj": width, f"{name}.value_proj": model.hidden_size}, formats
+        )
+        self.key_norm = model_norm(f"{name}.norm_key", model, self.count)
+        self.query_norm = model_norm(f"{name}.norm_query", model, self.count)
+        self.conv_norm = model_norm(f"{name}.norm_conv", model, self.count)
+        self.taps = weight({f"{name}.conv1d.weight": (width, 1, config.conv_width)}, "float32", order=(2, 0))
+        self.tokens = History("ngram_tokens", config.longest - 1, 1, "int32", formats.window)
+        reach = (config.conv_width - 1) * config.longest
+        self.inputs = History("ngram_conv", reach, width, formats.dtype, formats.window)
+
+    def caches(self) -> dict[str, Cache]:
+        return self.tokens.caches() | self.inputs.caches()
+
+    def ops(self) -> list[Use]:
+        return []
+
+    def __call__(self, x: Float[Array, "T streams*hidden"], pools: LayerPools, batch: Batch) -> Mixed:
+        # Tokens are kept plus 1, so that the zeros before a sequence stand for none.
+        tokens, of_tokens = self.tokens(batch.tokens[:, None] + 1, pools, batch)
+        key, value = self.project.parts(self._embedded(self._ngrams(tokens)), batch.kernels)
+        overlaps = self.key_norm(key).astype(jnp.float32) * self.query_norm(x)
+        gated = jnp.concatenate(
+            [_gate(own) * value for own in jnp.split(overlaps, self.count, axis=-1)], axis=-1
+        )
+
+        inputs, of_inputs = self.inputs(self.conv_norm(gated).astype(x.dtype), pools, batch)
+        lags, everyone = range(self.inputs.length, -1, -self.config.longest), jnp.arange(len(x))
+        taps = zip(lags, self.taps[...], strict=True)
+        convolved = sum((inputs.before(everyone, [lag])[:, 0] * tap for lag, tap in taps), jnp.zeros(()))
+        return Mixed((gated + jax.nn.silu(convolved)).astype(x.dtype), of_tokens | of_inputs)
+
+    def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
+        return self.tokens.commit(pools, windows) | self.inputs.commit(pools, windows)
+
+    def _ngrams(self, recent: Recent) -> Int[Array, "T longest"]:
+        """From the latest token back. What lies before an end token, or before the start, reads as that."""
+        end = self.config.end_token
+        own, *earlier = (
+            recent.before(jnp.arange(len(recent.tokens.row)), range(self.config.longest))[..., 0].T - 1
+        )
+        tokens, cut = [own], jnp.zeros(own.shape, bool)
+        for token in earlier:
+            cut |= (token < 0) | (token == end)
+            tokens.append(jnp.where(cut, end, token))
+        return jnp.stack(tokens, axis=1)
+
+    def _embedded(self, ngrams: Int[Array, "T longest"]) -> Float[Array, "T size"]:
+        rows = hashed_rows(ngrams, self.multipliers[...], self.config.head_rows) - self.layout.first(
+            self.rows
+        )
+        table = self.table.get_value()
+        held = (rows >= 0) & (rows < table.shape[0])
+        found = _rows_of(table, jnp.where(held, rows, 0).reshape(-1)).reshape(*rows.shape, -1)
+        return self.layout.total(jnp.where(held[..., None], found, 0).reshape(len(rows), -1))
+
+
+def _rows_of(table: Array, rows: Int[Array, "n"]) -> Array:
+    """The host does the gathering, inside the step's program, so only these rows cross to the device."""
+    if jax.typeof(table).memory_space != jax.memory.Space.Host:
+        return table[rows]
+
+    @compute_on("device_host")
+    @jax.jit
+    def gather(table: Array, rows: Array) -> Array:
+        return table.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.device_put(gather(table, jax.device_put(rows, jax.memory.Space.Host)), jax.memory.Space.Device)
+
+
+def _gate(overlaps: Float[Array, "T hidden"]) -> Float[Array, "T 1"]:
+    score = overlaps.sum(axis=-1, keepdims=True) * overlaps.shape[-1] ** -0.5
+    return jax.nn.sigmoid(jnp.sign(score) * jnp.sqrt(jnp.maximum(jnp.abs(score), 1e-6)))

@@ -1,0 +1,118 @@
+"""How a sublayer reads the residual, and how its output goes back.
+
+Several streams lie end to end in one vector, since a TPU would pad a short axis of their own.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from hybridserve.models.config import Formats, ModelConfig
+from hybridserve.models.layers.basic import model_norm, normalised
+from hybridserve.models.layers.linear import Linear
+from hybridserve.models.parts import GatedStreams, MixedStreams
+from hybridserve.models.weights import weight
+from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.pallas_kernels.xla_support import product
+
+type Streams = Float[Array, "T streams*hidden"]
+type Reading = tuple[Float[Array, "T hidden"], Callable[[Float[Array, "T hidden"]], Streams]]
+"""A sublayer's input, and what gives the next residual from its output."""
+
+
+class PreNorm(nnx.Module):
+    """Of several streams it reads the mean, which serves only at a model's end."""
+
+    def __init__(self, name: str, model: ModelConfig) -> None:
+        self.norm, self.count = model_norm(name, model), model.streams.count if model.streams else 1
+
+    def __call__(self, x: Streams, kernels: Kernels) -> Reading:
+        mean = x if self.count == 1 else _mean(x, self.count).astype(x.dtype)
+        return self.norm(mean), lambda out: x + out
+
+
+class MixingResidual(nnx.Module):
+    def __init__(self, name: str, norm: str, config: MixedStreams, model: ModelConfig) -> None:
+        self.config, self.norm, outputs = config, model_norm(norm, model), (2 + config.count) * config.count
+        self.kernel = weight({f"{name}_fn": (outputs, config.count * model.hidden_size)}, "float32")
+        self.bias = weight({f"{name}_base": (outputs,)}, "float32")
+        self.gains = weight({f"{name}_scale": (3,)}, "float32")
+
+    def __call__(self, x: Streams, kernels: Kernels) -> Reading:
+        count, eps = self.config.count, self.config.eps
+        gains = jnp.concatenate(
+            [jnp.full(n, self.gains[at]) for at, n in enumerate((count, count, count**2))]
+        )
+        # Tokens lie last, where they fill a TPU's lanes.
+        logits = product("oi,ti->ot", self.kernel[...], normalised(x, self.norm.eps))
+        read, write, mix = jnp.split(logits * gains[:, None] + self.bias[...][:, None], [count, 2 * count])
+        streams = jnp.split(x, count, axis=-1)
+
+        def blend(weights: Float[Array, "streams T"]) -> Array:
+            return sum(
+                (own[:, None] * stream for own, stream in zip(weights, streams, strict=True)), jnp.zeros(())
+            )
+
+        def written(out: Array) -> Streams:
+            shares = zip(
+                2 * jax.nn.sigmoid(write), self._balanced(mix.reshape(count, count, -1)), strict=True
+            )
+            return jnp.concatenate([share[:, None] * out + blend(kept) for share, kept in shares], -1).astype(
+                x.dtype
+            )
+
+        return self.norm(blend(jax.nn.sigmoid(read) + eps).astype(x.dtype)), written
+
+    def _balanced(self, logits: Float[Array, "source target T"]) -> Float[Array, "target source T"]:
+        """Sinkhorn's iteration, towards rows and columns that each sum to 1."""
+
+        def scaled(matrix: Array, axis: int) -> Array:
+            return matrix / (matrix.sum(axis=axis, keepdims=True) + self.config.eps)
+
+        start = scaled(jax.nn.softmax(logits, axis=1) + self.config.eps, 0)
+        matrix: Array = jax.lax.fori_loop(
+            1, self.config.iterations, lambda _, m: scaled(scaled(m, 1), 0), start
+        )
+        return matrix.swapaxes(0, 1)
+
+
+class GatedResidual(nnx.Module):
+    def __init__(
+        self, name: str, config: GatedStreams, model: ModelConfig, formats: Formats, *, writes: bool
+    ) -> None:
+        self.count, width = config.count, config.count * model.hidden_size
+        self.norm = model_norm(f"{name}.hc_norm", model, groups=config.count)
+        outputs = {f"{name}.input_mix_weight_down": config.rank}
+        outputs |= {f"{name}.block_inject_weight": config.count} if writes else {}
+        self.down = Linear(width, {**outputs}, formats, gains=(1 / config.count,) * len(outputs))
+        self.up = Linear(config.rank, {f"{name}.input_mix_weight_up": width}, formats)
+
+    def __call__(self, x: Streams, kernels: Kernels) -> Reading:
+        normed = self.norm(x)
+        narrow, *write = self.down.parts(normed, kernels)
+        gates = jax.nn.sigmoid(self.up.partial(jax.nn.silu(narrow), kernels))
+
+        def written(out: Array) -> Streams:
+            shares = jnp.split(2 * jax.nn.sigmoid(write[0].astype(jnp.float32)), self.count, axis=-1)
+            return (x + jnp.concatenate([share * out for share in shares], axis=-1)).astype(x.dtype)
+
+        return _mean(gates * normed, self.count).astype(x.dtype), written
+
+
+type Residual = PreNorm | MixingResidual | GatedResidual
+
+
+def residual(name: str, mixing: str | None, model: ModelConfig, formats: Formats) -> Residual:
+    """`name` is the norm's, or the gate's. `mixing` names a mixing's tensors, and is None at the end."""
+    if isinstance(model.streams, GatedStreams):
+        return GatedResidual(name, model.streams, model, formats, writes=mixing is not None)
+    if model.streams and mixing:
+        return MixingResidual(mixing, name, model.streams, model)
+    return PreNorm(name, model)
+
+
+def _mean(x: Streams, count: int) -> Float[Array, "T hidden"]:
+    return sum(jnp.split(x.astype(jnp.float32), count, axis=-1), jnp.zeros(())) / count

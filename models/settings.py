@@ -1,0 +1,79 @@
+"""The keys of a `config.json`, read with clear errors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hybridserve.models.rope import Rope
+
+_REQUIRED: Any = object()
+
+
+class Settings:
+    """The keys of a `config.json`, wherever they are nested. Those in `text_config` win."""
+
+    def __init__(self, raw: dict[str, Any]) -> None:
+        nested = raw.get("text_config") or {}
+        if not isinstance(nested, dict):
+            raise ValueError("text_config in config.json must be a JSON object.")
+        self._values = {key: value for key, value in (*raw.items(), *nested.items()) if value is not None}
+        self.model_type = raw.get("model_type")
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        if key not in self._values and default is _REQUIRED:
+            raise ValueError(f"config.json has no {key}, which a {self.model_type} model needs.")
+        return self._values.get(key, default)
+
+    def size(self, key: str, default: Any = _REQUIRED) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{key} in config.json must be a positive integer, not {value!r}.")
+        return value
+
+    def optional_size(self, key: str) -> int | None:
+        return self.size(key) if self.get(key, 0) else None
+
+    def number(self, key: str, default: Any = _REQUIRED) -> float:
+        if type(value := self.get(key, default)) not in (int, float):
+            raise ValueError(f"{key} in config.json must be a number, not {value!r}.")
+        return float(value)
+
+    def numbers(self, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+        """As many as `default` has. Transformers writes an infinity as {"__float__": "Infinity"}."""
+        given = self.get(key, default)
+        try:
+            values = tuple(float(x["__float__"] if isinstance(x, dict) else x) for x in given)
+        except (KeyError, TypeError, ValueError):
+            values = ()
+        if len(values) != len(default):
+            raise ValueError(f"{key} in config.json must list {len(default)} numbers, not {given!r}.")
+        return values
+
+    def spelling(self, *keys: str) -> str:
+        """Whichever of a setting's names is used."""
+        return next((key for key in keys if key in self._values), keys[0])
+
+    def section(self, key: str) -> "Settings":
+        if not isinstance(values := self.get(key, {}), dict):
+            raise ValueError(f"{key} in config.json must be a JSON object.")
+        return Settings(values | {"model_type": self.model_type})
+
+    def by_layer[Part](self, key: str, parts: Mapping[str, Part], default: Any = _REQUIRED) -> list[Part]:
+        """Looks up a list, or a string of letters, that names the kind of each layer."""
+        kinds = self.get(key, default)
+        is_list = isinstance(kinds, list | str) and all(isinstance(k, str) and k in parts for k in kinds)
+        layers = self.size("num_hidden_layers", (is_list and len(kinds)) or 1)
+        if not is_list or len(kinds) != layers:
+            raise ValueError(f"{key} in config.json must list {layers} of {' and '.join(parts)}.")
+        return [parts[kind] for kind in kinds]
+
+    def require(self, key: str, supported: Any) -> None:
+        """Refuses a setting that would change the mathematics in a way that is not implemented."""
+        if (value := self.get(key, supported)) != supported:
+            raise ValueError(f"config.json sets {key} to {value!r}, and only {supported!r} is supported.")
+
+    def rope(self, head_dim: int, *, default_fraction: float = 1.0) -> Rope:
+        flat = {
+            key: self._values[key] for key in ("rope_theta", "partial_rotary_factor") if key in self._values
+        }
+        nested = self.get("rope_scaling", None) or self.get("rope_parameters", {})
+        return Rope.from_parameters({"partial_rotary_factor": default_fraction, **flat, **nested}, head_dim)

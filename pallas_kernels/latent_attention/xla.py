@@ -1,0 +1,11 @@
+"""Flash attention in XLA, on entries whose value is the start of their key."""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.rows import PageTable, Rows
+from hybridserve.pallas_kernels.xla_attention import Entry, attend
+
+
+def run(pages: Array, q: Array, extra: Array, rows: Rows, table: PageTable) -> Array:
+    return attend(pages, jnp.concatenate([q, extra], axis=-1), rows, table, Entry(0, q.shape[-1]), 1.0)

@@ -1,0 +1,71 @@
+"""The recurrences on a matrix for each head, which the decode, prefill and verify ops compute.
+
+    run(pool, q, k, v, g, beta, rows, slots) -> (pool, out)
+
+    pool    [slots, value_heads, value_dim, key_dim], in `state_dtype`, updated in place
+    q, k    [T, key_heads, key_dim], already normalised and scaled
+    v, out  [T, value_heads, value_dim]
+    g       [T, value_heads], float32: the log of the decay, which is at most 0
+    beta    [T, value_heads], float32: the strength of the update
+
+That is the gated delta rule. The arguments' forms select the other two rules:
+
+    kda     g is [T, value_heads, key_dim], a decay for each key channel. No heads share a key.
+    mamba2  beta is None, and v is written as it is, with no correction. So q, k and v are C, B and dt * x.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.examples import Row, Scenario
+from hybridserve.pallas_kernels.shapes import RecurrentShape
+
+
+def step(state: Array, token: tuple[Any, ...]) -> tuple[Array, Array]:
+    """One token of one request: the definition that every back end must match."""
+    (q, k, v, g), beta = (x.astype(jnp.float32) for x in token[:4]), token[4]
+    q, k = (jnp.repeat(x, len(v) // len(x), axis=0)[:, None, :] for x in (q, k))
+    state *= jnp.exp(g).reshape(len(v), 1, -1)
+    correction = v if beta is None else (v - jnp.sum(state * k, axis=-1)) * beta[:, None]
+    state += correction[:, :, None] * k
+    return state, jnp.sum(state * q, axis=-1).astype(token[2].dtype)
+
+
+def example(shape: RecurrentShape, scenario: Scenario) -> tuple[Any, ...]:
+    rng = np.random.default_rng(0)
+    pool, slots = scenario.states(rng, shape.state, shape.state_dtype)
+    inputs = random_inputs(rng, shape, scenario.padded_tokens)
+    return pool, *(x and scenario.activations(*x) for x in inputs), scenario.layout(), slots
+
+
+def random_inputs(
+    rng: np.random.Generator, shape: RecurrentShape, tokens: int
+) -> list[tuple[np.ndarray, str] | None]:
+    """q, k, v, g and beta, each with its type."""
+    # A shared direction makes keys alike, as a trained model's are, which strains a chunk's inverse.
+    qk = rng.standard_normal((2, tokens, shape.key_heads, shape.key_dim), np.float32) + 1
+    q, k = qk / np.linalg.norm(qk, axis=-1, keepdims=True)
+    v = rng.standard_normal((tokens, shape.value_heads, shape.value_dim), np.float32)
+    # Heads range from a long memory to a decay whose inverse overflows within one chunk.
+    rates = np.geomspace(0.01, 8, shape.value_heads)
+    if shape.rule == "kda":  # and so do each head's channels
+        rates = rng.permuted(np.tile(np.geomspace(0.01, 20, shape.key_dim), (shape.value_heads, 1)), axis=1)
+    g = -rng.random((tokens, *rates.shape)) * rates
+    beta = None if shape.rule == "mamba2" else (rng.random((tokens, shape.value_heads)), "float32")
+    return [(q, shape.dtype), (k, shape.dtype), (v, shape.dtype), (g, "float32"), beta]
+
+
+def least_work(shape: RecurrentShape, rows: list[Row]) -> tuple[int, int]:
+    """Operations and bytes: two or three products with the state per token, and each state moved once."""
+    state = int(np.prod(shape.state))
+    tokens = sum(row.accepted + row.length for row in rows)
+    states_moved = sum(bool(row.context) + 1 + len(row.snapshots) for row in rows)
+    per_token = 2 * (shape.key_heads * shape.key_dim + shape.value_heads * shape.value_dim)
+    state_bytes = state * states_moved * np.dtype(shape.state_dtype).itemsize
+    decays = 4 * shape.value_heads * shape.key_dim * (shape.rule == "kda")
+    products = 2 if shape.rule == "mamba2" else 3
+    token_bytes = per_token * np.dtype(shape.dtype).itemsize + decays
+    return 2 * products * state * tokens, state_bytes + tokens * token_bytes

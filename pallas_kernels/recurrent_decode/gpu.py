@@ -1,0 +1,48 @@
+"""Streams each decode row's state through registers: one read and one write, four numbers at a time."""
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.recurrent_decode.gpu_state import Part, Update, stream_states, unsupported
+from hybridserve.pallas_kernels.rows import Rows, StateSlots
+
+__all__ = ["run", "unsupported"]
+
+
+def run(
+    pool: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    rows: Rows,
+    slots: StateSlots,
+    *,
+    interpret: bool,
+) -> tuple[Array, Array]:
+    return stream_states(
+        _decode,
+        pool,
+        q,
+        Update(k, v, g, beta),
+        (rows.lengths, slots.read, slots.write),
+        count=rows.num_decodes,
+        out_tokens=(len(rows.starts),),
+        name="recurrent_decode",
+        interpret=interpret,
+    )
+
+
+def _decode(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Update, out_ref: Ref) -> None:
+    length, read, write = (ref[row] for ref in table)
+
+    @pl.when(length > 0)
+    def _() -> None:
+        state = part.read(read)  # first, so that the small loads' latency hides behind its own
+        query, update = part.fetch_query(q_ref, row), part.fetch_update(refs, row)
+        state = part.advance(state.astype(jnp.float32), update)
+        part.write(write, state)
+        part.answer(out_ref.at[row], state, query)

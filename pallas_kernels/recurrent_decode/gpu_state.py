@@ -1,0 +1,157 @@
+"""A part of one state in a block's registers, for the kernels that take a row's tokens one at a time.
+
+Rows of a state are independent, so a block takes a few of them and needs no shared memory. It uses
+plain loads and stores, which every GPU from Ampere on has.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels import mosaic_gpu
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.rows import NULL_SLOT
+from hybridserve.pallas_kernels.shapes import RecurrentShape
+
+# A state is [key head, value head within it, value channel, key channel]. Eight lanes share a row, so
+# each access covers whole 128-byte lines of float32, and a row's sum takes three shuffles.
+_TILE_ROWS, _TILE_COLUMNS = 16, 32
+_STATE = plgpu.Layout.TILED(
+    plgpu.Tiling(((1, 1, _TILE_ROWS, _TILE_COLUMNS), (4, _TILE_COLUMNS), (4,))),
+    warp_dims=(-5,),
+    lane_dims=(-3, -2),
+    vector_dim=-1,
+)
+_PER_KEY, _PER_VALUE, _PER_HEAD = (0, 3), (0, 1, 2), (0, 1)
+_BLOCK_FLOATS = 4096
+"""32 registers a thread, so that several blocks share a multiprocessor and hide each other's latency."""
+_MAX_BLOCKS = 8192
+"""Enough to balance the load, and few enough that a bucket's dead rows cost little."""
+
+
+def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
+    if shape.key_dim % _TILE_COLUMNS or shape.key_dim > 256 or shape.value_dim % _TILE_ROWS:
+        return "needs key_dim to be a multiple of 32 up to 256, and value_dim a multiple of 16"
+    return mosaic_gpu.needs_nvidia(device)
+
+
+class Update(NamedTuple):
+    """What a token does to a state: as arrays, as references to them, or in registers."""
+
+    k: Any
+    v: Any
+    g: Any
+    beta: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A block's share of a row's state, and of that row's tokens."""
+
+    pool_ref: Ref
+    where: tuple[pl.Slice, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *(int(part.size) for part in self.where), self.pool_ref.shape[-1]
+
+    def read(self, slot: Array) -> Array:
+        """In the pool's type, since converting it would wait for the loads."""
+        return lax.cond(
+            slot == NULL_SLOT,
+            lambda: plgpu.layout_cast(jnp.zeros(self.shape, self.pool_ref.dtype), _STATE),
+            lambda: load(self.pool_ref.at[slot, *self.where], _STATE),
+        )
+
+    def write(self, slot: Array, state: Array) -> None:
+        @pl.when(slot != NULL_SLOT)
+        def _() -> None:
+            store(self.pool_ref.at[slot, *self.where], state.astype(self.pool_ref.dtype))
+
+    def fetch_query(self, q_ref: Ref, *token: Array | int) -> Array:
+        return self._fetch(q_ref.at[token], _PER_KEY)
+
+    def fetch_update(self, refs: Update, *token: Array | int) -> Update:
+        """Converts nothing, so that nothing waits for the loads until `advance`."""
+        axes = _PER_KEY, _PER_VALUE, _PER_HEAD, _PER_HEAD
+        return Update._make(self._fetch(ref.at[token], own) for ref, own in zip(refs, axes, strict=True))
+
+    def advance(self, state: Array, update: Update) -> Array:
+        key, value, log_decay, strength = (x.astype(jnp.float32) for x in update)
+        key = self._spread(key, _PER_KEY)
+        state *= self._spread(jnp.exp(log_decay), _PER_HEAD)
+        error = value - jnp.sum(state * key, axis=3)
+        return state + self._spread(error, _PER_VALUE) * self._spread(strength, _PER_HEAD) * key
+
+    def answer(self, out_ref: Ref, state: Array, query: Array) -> None:
+        out = jnp.sum(state * self._spread(query.astype(jnp.float32), _PER_KEY), axis=3)
+        store(out_ref.at[self.where], out.astype(out_ref.dtype))
+
+    def _fetch(self, ref: Ref, axes: tuple[int, ...]) -> Array:
+        layout = _STATE.reduce(tuple(axis for axis in range(4) if axis not in axes))
+        return load(ref.at[tuple(self.where[axis] for axis in axes if axis < 3)], layout)
+
+    def _spread(self, value: Array, axes: tuple[int, ...]) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(value, self.shape, axes), _STATE)
+
+
+def stream_states(
+    visit: Callable[[Part, Array, Any, Ref, Update, Ref], None],
+    pool: Array,
+    q: Array,
+    update: Update,
+    table: Any,
+    *,
+    count: Array,
+    out_tokens: tuple[int, ...],
+    name: str,
+    interpret: bool,
+) -> tuple[Array, Array]:
+    """Calls `visit(part, row, table, q, update, out)`, with references, for each part of `count` rows.
+
+    The inputs and the output lead with as many token axes as `out_tokens` has, and the first is the row.
+    """
+    *tokens, key_heads, key_dim = q.shape
+    value_heads, value_dim = pool.shape[1:3]
+    heads = key_heads, value_heads // key_heads
+    sizes = *heads, value_dim
+    block = _block_shape(sizes, key_dim, interpret)
+    parts = [size // step for size, step in zip(sizes, block, strict=True)]
+    blocks = mosaic_gpu.grid_size(min(out_tokens[0] * math.prod(parts), _MAX_BLOCKS), interpret)
+    pool_ref = jax.new_ref(pool.reshape(-1, *sizes, key_dim))
+
+    def kernel(count_ref: Ref, *refs: Ref) -> None:
+        @pl.loop(lax.axis_index("block"), count_ref[0] * math.prod(parts), step=blocks)
+        def _(item: Array) -> None:
+            row, *part = mosaic_gpu.unravel(item, parts)
+            where = tuple(pl.ds(index * step, step) for index, step in zip(part, block, strict=True))
+            visit(Part(pool_ref, where), row, *refs)
+
+    k, v, g, beta = update
+    grouped = Update(k, v.reshape(*tokens, *sizes), g.reshape(*tokens, *heads), beta.reshape(*tokens, *heads))
+    out = plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct((*out_tokens, *sizes), v.dtype),
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=name,
+        # Each thread writes only what it alone has read, so stores need no barriers.
+        compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
+        interpret=mosaic_gpu.interpret_params(interpret),
+    )(jnp.reshape(count, 1), table, q, grouped)
+    return jax.freeze(pool_ref).reshape(pool.shape), out.reshape(*out_tokens, value_heads, value_dim)
+
+
+def _block_shape(sizes: tuple[int, int, int], key_dim: int, interpret: bool) -> tuple[int, int, int]:
+    """Part of one head's state, or all of a tiny model's, because the interpreter pays by the block."""
+    if interpret and math.prod(sizes) * key_dim <= _BLOCK_FLOATS:
+        return sizes
+    return 1, 1, math.gcd(sizes[2], pl.next_power_of_2(_BLOCK_FLOATS // key_dim))

@@ -1,0 +1,17 @@
+"""The recurrence itself, token by token, over the decode rows."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels import linear_recurrence
+from hybridserve.pallas_kernels.recurrence import scan_tokens
+from hybridserve.pallas_kernels.rows import Rows, StateSlots
+
+
+def run(
+    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None, rows: Rows, slots: StateSlots
+) -> tuple[Array, Array]:
+    inputs = jax.tree.map(lambda x: x[: len(rows.starts)], (q, k, v, g, beta))
+    serves = jnp.arange(len(rows.starts)) < rows.num_decodes
+    return scan_tokens(linear_recurrence.step, pool, inputs, rows, slots, serves)

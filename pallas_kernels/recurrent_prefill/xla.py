@@ -1,0 +1,62 @@
+"""The chunked recurrence as an XLA loop over the live chunks, with all heads at once."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
+from hybridserve.pallas_kernels.xla_recurrence import overlaps
+from hybridserve.pallas_kernels.xla_support import load, product, store
+
+CHUNK = 64
+
+
+def run(
+    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None, rows: Rows, slots: StateSlots
+) -> tuple[Array, Array]:
+    num_tokens = len(v)
+    size = min(CHUNK, num_tokens)
+    chunks = split_into_chunks(rows, slots.snapshot, size)
+
+    def advance(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        pool, out, state = carry
+        row, token = chunks.rows[index], chunks.starts[index] + jnp.arange(size)
+        live = jnp.arange(size) < chunks.lengths[index]
+
+        def by_head(x: Array) -> Array:
+            # A token of zeros neither decays nor changes the state.
+            x = x[token].reshape(size, x.shape[1], -1).astype(jnp.float32)
+            return jnp.where(live[:, None, None], x, 0).swapaxes(0, 1)
+
+        state = jnp.where(index == chunks.row_bounds[row], load(pool, slots.read[row]), state)
+        state, answer = _chunk(state, *jax.tree.map(by_head, (q, k, v, g, beta)))
+        answer = answer.swapaxes(0, 1).astype(out.dtype)
+        out = out.at[jnp.where(live, token, num_tokens)].set(answer, mode="drop")
+        final = jnp.where(index + 1 == chunks.row_bounds[row + 1], slots.write[row], NULL_SLOT)
+        return store(store(pool, chunks.snapshot[index], state), final, state), out, state
+
+    start = pool, jnp.zeros_like(v), jnp.zeros(pool.shape[1:], jnp.float32)
+    return jax.lax.fori_loop(0, chunks.count, advance, start)[:2]
+
+
+def _chunk(
+    state: Float[Array, "heads dv dk"],
+    q: Float[Array, "key_heads chunk dk"],
+    k: Float[Array, "key_heads chunk dk"],
+    v: Float[Array, "heads chunk dv"],
+    g: Float[Array, "heads chunk channels"],
+    beta: Float[Array, "heads chunk 1"] | None,
+) -> tuple[Array, Array]:
+    """Each token's correction depends on the earlier ones', which is a unit triangular system."""
+    elapsed = jnp.cumsum(g, axis=1)
+    probes = jnp.stack([q] if beta is None else [q, k], axis=1)
+    overlap = overlaps(probes, k, elapsed)
+    probes, k = (jnp.repeat(x, len(v) // len(x), axis=0) for x in (probes, k))
+    recalled = product("hxck,hvk->hxcv", probes * jnp.exp(elapsed)[:, None], state)
+    if beta is not None:
+        v = jax.lax.linalg.triangular_solve(
+            beta * overlap[:, 1], beta * (v - recalled[:, 1]), left_side=True, lower=True, unit_diagonal=True
+        )
+    to_end = jnp.exp(elapsed[:, -1:] - elapsed)
+    state = state * jnp.exp(elapsed[:, -1:]) + product("hcv,hck->hvk", v, k * to_end)
+    return state, recalled[:, 0] + product("hcs,hsv->hcv", overlap[:, 0], v)

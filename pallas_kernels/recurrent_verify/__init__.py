@@ -1,0 +1,34 @@
+"""A linear recurrence for windows of drafts, on one state per request, read once and written once.
+
+    run(pool, q, k, v, g, beta, windows) -> (pool, out)
+
+The arguments are `linear_recurrence`'s, with [R, 2W] for T, as `Windows` explains. `out` is [R, W, ...]: only
+the new window has outputs, so the previous one's queries are not looked at.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hybridserve.pallas_kernels import linear_recurrence
+from hybridserve.pallas_kernels.examples import Scenario
+from hybridserve.pallas_kernels.op import Op, Work
+from hybridserve.pallas_kernels.shapes import RecurrentShape
+
+
+def _example(shape: RecurrentShape, scenario: Scenario) -> tuple[Any, ...]:
+    rng = np.random.default_rng(0)
+    pool, slots = scenario.states(rng, shape.state, shape.state_dtype)
+    inputs = linear_recurrence.random_inputs(rng, shape, scenario.window_mask().size)
+    return pool, *(x and scenario.window_activations(*x) for x in inputs), scenario.windows(slots)
+
+
+def _work(shape: RecurrentShape, scenario: Scenario) -> Work:
+    return Work(*linear_recurrence.least_work(shape, scenario.of_kind("window")))
+
+
+def _live_outputs(scenario: Scenario) -> np.ndarray:
+    return scenario.window_mask()[:, scenario.window :]
+
+
+OP = Op("recurrent_verify", _example, _work, serves=("window",), live_outputs=_live_outputs)

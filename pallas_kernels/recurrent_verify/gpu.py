@@ -1,0 +1,62 @@
+"""Holds each row's state in registers through both windows, and writes it once, between them.
+
+A token costs a few multiply-adds for each number of the state, which is less than moving it. Waiting
+for the token's inputs would cost more, so they are fetched while the one before it is computed.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.recurrent_decode.gpu_state import Part, Update, stream_states, unsupported
+from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows
+
+__all__ = ["run", "unsupported"]
+
+
+def run(
+    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array, windows: Windows, *, interpret: bool
+) -> tuple[Array, Array]:
+    num_rows, span = q.shape[:2]
+    return stream_states(
+        _verify,
+        pool,
+        q,
+        Update(k, v, g, beta),
+        (windows.accepted, windows.lengths, windows.read, windows.write),
+        count=windows.num_rows,
+        out_tokens=(num_rows, span // 2),
+        name="recurrent_verify",
+        interpret=interpret,
+    )
+
+
+def _verify(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Update, out_ref: Ref) -> None:
+    accepted, length, read, write = (ref[row] for ref in table)
+    window = out_ref.shape[1]
+
+    def fetch_kept(token: Array | int) -> Update:
+        """After the last accepted token comes the new window's first."""
+        return part.fetch_update(refs, row, jnp.where(token < accepted, token, window))
+
+    def fold(token: Array, carry: tuple[Array, Update]) -> tuple[Array, Update]:
+        following = fetch_kept(token + 1)
+        return part.advance(*carry), following
+
+    def try_out(token: Array, carry: tuple[Array, Update, Array]) -> tuple[Array, Update, Array]:
+        state, update, query = carry
+        ahead = window + jnp.minimum(token + 1, length - 1)
+        following = part.fetch_update(refs, row, ahead), part.fetch_query(q_ref, row, ahead)
+        state = part.advance(state, update)
+        part.answer(out_ref.at[row, token], state, query)
+        return state, *following
+
+    @pl.when((length > 0) | (write != NULL_SLOT))
+    def _() -> None:
+        state = part.read(read)  # first, so that the small loads' latency hides behind its own
+        update, query = fetch_kept(0), part.fetch_query(q_ref, row, window)
+        state, update = lax.fori_loop(0, accepted, fold, (state.astype(jnp.float32), update))
+        part.write(write, state)
+        lax.fori_loop(0, length, try_out, (state, update, query))

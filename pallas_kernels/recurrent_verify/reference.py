@@ -1,0 +1,14 @@
+"""The recurrence itself, token by token, through both windows."""
+
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels import linear_recurrence
+from hybridserve.pallas_kernels.recurrence import scan_windows
+from hybridserve.pallas_kernels.rows import Windows
+
+
+def run(
+    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None, windows: Windows
+) -> tuple[Array, Array]:
+    pool, out = scan_windows(linear_recurrence.step, pool, (q, k, v, g, beta), windows)
+    return pool, out[:, out.shape[1] // 2 :]
