@@ -9,18 +9,10 @@ from hybridserve.models.parts import (
     LatentConfig,
     LayerConfig,
     MixedStreams,
-    MlpConfig,
+    MtpConfig,
 )
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.sharding import Layout
-
-
-@dataclasses.dataclass(frozen=True)
-class MtpConfig:
-    depth: int
-    attention: AttentionConfig
-    mlp: MlpConfig | ExpertsConfig
-    own_embedding: bool
 
 
 @dataclasses.dataclass(frozen=True)

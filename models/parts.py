@@ -225,6 +225,14 @@ class LayerConfig:
     ngrams: NgramConfig | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class MtpConfig:
+    depth: int
+    attention: AttentionConfig
+    mlp: MlpConfig | ExpertsConfig
+    own_embedding: bool
+
+
 def _require_shared(heads: int, groups: int, what: str) -> None:
     if heads % groups:
         raise ValueError(f"config.json has {heads} heads, which {groups} {what} cannot share.")

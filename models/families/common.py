@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-from hybridserve.models.config import MtpConfig
 from hybridserve.models.parts import (
     AttentionConfig,
     ExpertsConfig,
@@ -12,6 +11,7 @@ from hybridserve.models.parts import (
     LatentConfig,
     MambaConfig,
     MlpConfig,
+    MtpConfig,
     RouterConfig,
 )
 from hybridserve.models.settings import Settings

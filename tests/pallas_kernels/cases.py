@@ -3,6 +3,7 @@
 from hybridserve.pallas_kernels import (
     causal_conv,
     causal_conv_verify,
+    latent_attention,
     page_write,
     paged_attention,
     recurrent_decode,
@@ -10,12 +11,13 @@ from hybridserve.pallas_kernels import (
     recurrent_verify,
 )
 from hybridserve.pallas_kernels.examples import DECODES, MIXED, Row, Scenario
-from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, RecurrentShape
+from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 
 FP8 = "float8_e4m3fn"
 FAMILY = {
     paged_attention.OP: AttentionShape,
     page_write.OP: AttentionShape,
+    latent_attention.OP: LatentShape,
     recurrent_decode.OP: RecurrentShape,
     recurrent_prefill.OP: RecurrentShape,
     recurrent_verify.OP: RecurrentShape,
@@ -34,18 +36,30 @@ SHAPES = {
         "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", FP8, window=2),
         "large_group_k8": AttentionShape(16, 1, 64, 8, "bfloat16", "bfloat16", window=9),
     },
+    LatentShape: {
+        "tiny": LatentShape(4, 32, 8, 16, "float32", "float32"),
+        "wide": LatentShape(4, 512, 64, 16, "bfloat16", "bfloat16"),
+        "tiny_k2": LatentShape(4, 32, 0, 16, "float32", "float32", window=3, first=1),
+        "wide_k2": LatentShape(32, 512, 64, 16, "bfloat16", FP8, window=3),
+    },
     RecurrentShape: {
         "tiny": RecurrentShape(1, 2, 16, 8, "float32"),
         "wide": RecurrentShape(1, 2, 128, 128, "bfloat16"),
         "tiny_k2": RecurrentShape(1, 2, 16, 8, "float32", window=3),
         "wide_k1": RecurrentShape(1, 2, 128, 128, "bfloat16", window=2, state_dtype="bfloat16"),
         "wide_k8": RecurrentShape(1, 2, 128, 128, "bfloat16", window=9),
+        "tiny_kda": RecurrentShape(2, 2, 16, 16, "float32", rule="kda"),
+        "wide_kda": RecurrentShape(2, 2, 128, 128, "bfloat16", rule="kda"),
+        "wide_kda_k2": RecurrentShape(2, 2, 128, 128, "bfloat16", window=3, rule="kda"),
+        "tiny_mamba": RecurrentShape(2, 4, 32, 8, "float32", rule="mamba2"),
+        "wide_mamba": RecurrentShape(1, 4, 128, 64, "bfloat16", rule="mamba2"),
+        "wide_mamba_k2": RecurrentShape(1, 2, 256, 128, "bfloat16", window=3, rule="mamba2"),
     },
     ConvShape: {
         "tiny": ConvShape(96, 4, "float32"),
-        "wide": ConvShape(1536, 4, "bfloat16"),
+        "wide": ConvShape(1536, 4, "bfloat16", bias=True),
         "tiny_k2": ConvShape(96, 4, "float32", window=3),
-        "wide_k1": ConvShape(768, 4, "bfloat16", window=2),
+        "wide_k1": ConvShape(768, 4, "bfloat16", window=2, bias=True),
         "wide_k8": ConvShape(2048, 4, "bfloat16", window=9),
     },
 }

@@ -10,7 +10,7 @@ from hybridserve.pallas_kernels import paged_attention, recurrent_decode
 from hybridserve.pallas_kernels.examples import Row, Scenario
 from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.rows import PageTable
-from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, RecurrentShape
+from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 from tests import deviceless
 from tests.pallas_kernels.cases import FAMILY, FP8, takes
 
@@ -51,6 +51,15 @@ COMPILES = [
         "many_decodes short_prefill",
         "h100 tpu7x",
     ),
+    ("kimi", LatentShape(32, 512, 64, 16, BF16, BF16), "long_prefill", "h100"),
+    ("kimi", LatentShape(32, 512, 64, 16, BF16, BF16), "many_decodes", "v6e"),
+    ("kimi-tp8-k2-fp8", LatentShape(4, 512, 64, 16, BF16, FP8, 3), "short_prefill", "h100 tpu7x"),
+    ("kimi", RecurrentShape(32, 32, 128, 128, BF16, rule="kda"), "many_decodes long_prefill", "h100"),
+    ("kimi-tp8", RecurrentShape(4, 4, 128, 128, BF16, rule="kda"), "one_decode", "v5e"),
+    ("nemotron", RecurrentShape(8, 64, 128, 64, BF16, rule="mamba2"), "many_decodes long_prefill", "h100"),
+    ("granite-micro", RecurrentShape(1, 64, 128, 64, BF16, rule="mamba2"), "one_decode", "v5e"),
+    ("falcon-34b-tp4", RecurrentShape(1, 8, 256, 128, BF16, rule="mamba2"), "one_decode", "h100 tpu7x"),
+    ("granite-micro", ConvShape(4352, 4, BF16, bias=True), "one_decode", "h100 v6e"),
     ("4b", ConvShape(8192, 4, BF16), "one_decode short_prefill", "h100 v5e"),
     ("4b-k1", ConvShape(8192, 4, BF16, 2), "one_decode", "h100 v5e v6e"),
     ("27b", ConvShape(10240, 4, BF16), "many_decodes long_prefill", "h100 v6e"),
@@ -73,14 +82,14 @@ def cases():
 def test_kernel_compiles_and_leaves_its_pool_in_place_and_unpadded(op, shape, bucket, target):
     backend = deviceless.BACKEND_OF[target]
     assert op.unsupported(backend, shape, deviceless.device(target)) is None
-    pool, *inputs, places = op.example(shape, bucket)
+    pool, *inputs = op.example(shape, bucket)
     pool = jax.ShapeDtypeStruct((POOL_BYTES // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
-    if isinstance(places, PageTable):  # 256 requests of 262,144 tokens
-        places = dataclasses.replace(places, pages=jax.ShapeDtypeStruct((256, 16384), "int32"))
-    writes = op is not paged_attention.OP
+    if isinstance(inputs[-1], PageTable):  # 256 requests of 262,144 tokens
+        inputs[-1] = dataclasses.replace(inputs[-1], pages=jax.ShapeDtypeStruct((256, 16384), "int32"))
+    writes = not op.name.endswith("attention")
 
     run = jax.jit(op.implementation(Backend(backend)), donate_argnums=(0,) if writes else ())
-    compiled = run.lower(*deviceless.placed_on(target, (pool, *inputs, places))).compile()
+    compiled = run.lower(*deviceless.placed_on(target, (pool, *inputs))).compile()
 
     assert ("mosaic_gpu" if backend == "gpu" else "tpu_custom_call") in compiled.as_text()
     memory = compiled.memory_analysis()

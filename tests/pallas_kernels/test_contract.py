@@ -105,7 +105,7 @@ def test_output_and_pool_match_the_reference(op, backend, shape, scenario, also_
             if not live:
                 pool, *inputs = idle.example(shape, rest)
                 result = jax.tree.leaves(op.implementation(backend)(pool, *inputs))[0]
-                assert op is paged_attention.OP or np.array_equal(result, pool, equal_nan=True), name
+                assert op.name.endswith("attention") or np.array_equal(result, pool, equal_nan=True), name
     assert (
         "non-zero count" not in capfd.readouterr().out
     )  # all that the interpreter says of a copy left in flight
