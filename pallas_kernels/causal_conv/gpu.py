@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.causal_conv.gpu_strips import Strips, convolve, unsupported
+from hybridserve.pallas_kernels.causal_conv.gpu_strips import Filter, Strips, as_filter, convolve, unsupported
 from hybridserve.pallas_kernels.mosaic_gpu import Ref
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
 
@@ -26,48 +26,56 @@ _TILE_TOKENS = 8
 
 
 def run(
-    pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, *, interpret: bool
+    pool: Array,
+    x: Array,
+    weight: Array,
+    rows: Rows,
+    slots: StateSlots,
+    bias: Array | None = None,
+    *,
+    interpret: bool,
 ) -> tuple[Array, Array]:
     pool_ref = jax.new_ref(pool.reshape(*pool.shape[:2], -1))
     out_ref = jax.new_ref(lax.empty(x.shape, x.dtype))
+    taps = as_filter(weight, bias)
     if not rows.decode_only and len(x) >= len(weight):
-        _convolve_tiles(out_ref, x, weight, rows, interpret)
-    _open_and_close_rows(pool_ref, out_ref, x, weight, rows, slots, interpret)
+        _convolve_tiles(out_ref, x, taps, rows, interpret)
+    _open_and_close_rows(pool_ref, out_ref, x, taps, rows, slots, interpret)
     return jax.freeze(pool_ref).reshape(pool.shape), jax.freeze(out_ref)
 
 
-def _convolve_tiles(out_ref: Ref, x: Array, weight: Array, rows: Rows, interpret: bool) -> None:
+def _convolve_tiles(out_ref: Ref, x: Array, taps: Filter, rows: Rows, interpret: bool) -> None:
     """Writes the output of every prefill token that needs no state, and nonsense for the rest."""
     tile = math.gcd(_TILE_TOKENS, len(x))
     strips = Strips(x.shape[1], len(x) // tile, interpret)
 
-    def kernel(span_ref: Ref, x_ref: Ref, weight_ref: Ref) -> None:
+    def kernel(span_ref: Ref, x_ref: Ref, filter_refs: Filter) -> None:
         first, end = (lax.div(span_ref[0], tile) + lax.axis_index("block")) * tile, span_ref[1]
 
         @pl.when(first < end)
         def _() -> None:
-            weights = strips.load(weight_ref)
+            weights = strips.load_filter(filter_refs)
 
             @pl.loop(first, end, step=strips.blocks * tile)
             def _(start: Array) -> None:
                 inputs = []
-                for offset in range(1 - len(weight), 0):
+                for offset in range(1 - len(taps.weight), 0):
                     inputs += strips.load(x_ref.at[pl.ds(jnp.maximum(start + offset, 0), 1)])
                 inputs += strips.load(x_ref.at[pl.ds(start, tile)])
                 strips.store(out_ref.at[pl.ds(start, tile)], convolve(inputs, weights))
 
     end = jnp.max(jnp.where(rows.lengths > 0, rows.starts + rows.lengths, 0))
-    strips.launch(kernel, "causal_conv_tiles")(jnp.stack([rows.num_decodes * rows.window, end]), x, weight)
+    strips.launch(kernel, "causal_conv_tiles")(jnp.stack([rows.num_decodes * rows.window, end]), x, taps)
 
 
 def _open_and_close_rows(
-    pool_ref: Ref, out_ref: Ref, x: Array, weight: Array, rows: Rows, slots: StateSlots, interpret: bool
+    pool_ref: Ref, out_ref: Ref, x: Array, taps: Filter, rows: Rows, slots: StateSlots, interpret: bool
 ) -> None:
     """Writes the outputs that depend on each row's state, then the row's snapshots and final state."""
     strips = Strips(x.shape[1], len(rows.starts), interpret)
-    opening = 1 if rows.decode_only else min(len(weight) - 1, len(x))
+    opening = 1 if rows.decode_only else min(len(taps.weight) - 1, len(x))
 
-    def kernel(table: dict[str, Ref], x_ref: Ref, weight_ref: Ref) -> None:
+    def kernel(table: dict[str, Ref], x_ref: Ref, filter_refs: Filter) -> None:
         @pl.loop(lax.axis_index("block"), table["count"][0], step=strips.blocks)
         def _(row: Array) -> None:
             start, length, read, write = (table[name][row] for name in ("start", "length", "read", "write"))
@@ -84,7 +92,7 @@ def _open_and_close_rows(
                 inputs = strips.read_state(pool_ref, read)
                 for offset in range(opening):
                     inputs += strips.load(x_ref.at[pl.ds(start + jnp.minimum(offset, length - 1), 1)])
-                for offset, output in enumerate(convolve(inputs, strips.load(weight_ref))):
+                for offset, output in enumerate(convolve(inputs, strips.load_filter(filter_refs))):
                     token_ref = out_ref.at[pl.ds(start + offset, 1)]
                     pl.when(offset < length)(functools.partial(strips.store, token_ref, [output]))
                 save(write, inputs, length)
@@ -94,7 +102,7 @@ def _open_and_close_rows(
                     def _(piece: Array) -> None:
                         save(table["snapshot"][piece], inputs, table["piece_end"][piece] - start)
 
-    strips.launch(kernel, "causal_conv_rows")(_row_table(rows, slots), x, weight)
+    strips.launch(kernel, "causal_conv_rows")(_row_table(rows, slots), x, taps)
 
 
 def _state_after(

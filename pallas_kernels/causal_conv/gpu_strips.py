@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,14 @@ _CHANNELS_PER_THREAD = 4
 """Eight would take twice the registers, and leave too few blocks to hide latency."""
 _MAX_BLOCKS = 4096
 """A block that takes several tiles loads its weights once."""
+
+
+class Filter(NamedTuple):
+    """As arrays, as references to them, or a row at a time in registers."""
+
+    weight: Any
+    bias: Any
+    """None if there is none."""
 
 
 class Strips:
@@ -56,6 +65,9 @@ class Strips:
         tile = load(self._strip_of(ref), self.layout)
         return [tile[row : row + 1] for row in range(len(tile))]
 
+    def load_filter(self, refs: Filter) -> Filter:
+        return Filter(self.load(refs.weight), None if refs.bias is None else self.load(refs.bias)[0])
+
     def store(self, ref: Ref, tokens: list[Array]) -> None:
         store(self._strip_of(ref), jnp.concatenate(tokens))
 
@@ -76,12 +88,17 @@ def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
     return mosaic_gpu.needs_nvidia(device)
 
 
-def convolve(inputs: list[Array], weights: list[Array]) -> list[Array]:
+def as_filter(weight: Array, bias: Array | None) -> Filter:
+    return Filter(weight, None if bias is None else bias[None])
+
+
+def convolve(inputs: list[Array], taps: Filter) -> list[Array]:
     """One output for each full window of `inputs`."""
     wide = [token.astype(jnp.float32) for token in inputs]
+    weights, bias = taps
     outputs = []
     for first in range(len(inputs) - len(weights) + 1):
         head, *rest = (token * weight for token, weight in zip(wide[first:], weights, strict=False))
-        total = sum(rest, head)
+        total = sum(rest, head if bias is None else head + bias)
         outputs.append((total / (1 + jnp.exp(-total))).astype(inputs[0].dtype))
     return outputs

@@ -11,28 +11,30 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.causal_conv.gpu_strips import Strips, convolve, unsupported
+from hybridserve.pallas_kernels.causal_conv.gpu_strips import Filter, Strips, as_filter, convolve, unsupported
 from hybridserve.pallas_kernels.mosaic_gpu import Ref
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows
 
 __all__ = ["run", "unsupported"]
 
 
-def run(pool: Array, x: Array, weight: Array, windows: Windows, *, interpret: bool) -> tuple[Array, Array]:
+def run(
+    pool: Array, x: Array, weight: Array, windows: Windows, bias: Array | None = None, *, interpret: bool
+) -> tuple[Array, Array]:
     num_rows, span, channels = x.shape
     window, past = span // 2, len(weight) - 1
     strips = Strips(channels, num_rows, interpret)
     pool_ref = jax.new_ref(pool.reshape(*pool.shape[:2], -1))
     out_ref = jax.new_ref(lax.empty(x.shape, x.dtype))
 
-    def kernel(table: Windows, x_ref: Ref, weight_ref: Ref) -> None:
+    def kernel(table: Windows, x_ref: Ref, filter_refs: Filter) -> None:
         @pl.loop(lax.axis_index("block"), table.num_rows[0], step=strips.blocks)
         def _(row: Array) -> None:
             accepted, length, read, write = (ref[row] for ref in table[1:])
 
             @pl.when((accepted + length > 0) | (write != NULL_SLOT))
             def _() -> None:
-                tokens, weights = strips.load(x_ref.at[row]), strips.load(weight_ref)
+                tokens, weights = strips.load(x_ref.at[row]), strips.load_filter(filter_refs)
                 earlier = strips.read_state(pool_ref, read) + tokens[:window]
                 states = [earlier[count : count + past] for count in range(window + 1)]
                 state = lax.switch(accepted, [functools.partial(list, state) for state in states])
@@ -41,5 +43,5 @@ def run(pool: Array, x: Array, weight: Array, windows: Windows, *, interpret: bo
                 strips.store(out_ref.at[row], outputs)
 
     table = windows._replace(num_rows=windows.num_rows.reshape(1))
-    strips.launch(kernel, "causal_conv_verify")(table, x, weight)
+    strips.launch(kernel, "causal_conv_verify")(table, x, as_filter(weight, bias))
     return jax.freeze(pool_ref).reshape(pool.shape), jax.freeze(out_ref)
