@@ -17,7 +17,7 @@ def run(
     k: Array,
     v: Array,
     g: Array,
-    beta: Array,
+    beta: Array | None,
     rows: Rows,
     slots: StateSlots,
     *,

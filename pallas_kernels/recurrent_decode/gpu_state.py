@@ -30,7 +30,7 @@ _STATE = plgpu.Layout.TILED(
     lane_dims=(-3, -2),
     vector_dim=-1,
 )
-_PER_KEY, _PER_VALUE, _PER_HEAD = (0, 3), (0, 1, 2), (0, 1)
+_PER_KEY, _PER_VALUE, _PER_HEAD, _PER_CHANNEL = (0, 3), (0, 1, 2), (0, 1), (0, 1, 3)
 _BLOCK_FLOATS = 4096
 """32 registers a thread, so that several blocks share a multiprocessor and hide each other's latency."""
 _MAX_BLOCKS = 8192
@@ -50,6 +50,12 @@ class Update(NamedTuple):
     v: Any
     g: Any
     beta: Any
+    """None if the rule makes no correction."""
+
+    @property
+    def decay_axes(self) -> tuple[int, ...]:
+        """A decay for each key channel has one axis more than a decay for each head."""
+        return _PER_CHANNEL if self.g.ndim == self.v.ndim else _PER_HEAD
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,13 +87,18 @@ class Part:
 
     def fetch_update(self, refs: Update, *token: Array | int) -> Update:
         """Converts nothing, so that nothing waits for the loads until `advance`."""
-        axes = _PER_KEY, _PER_VALUE, _PER_HEAD, _PER_HEAD
-        return Update._make(self._fetch(ref.at[token], own) for ref, own in zip(refs, axes, strict=True))
+        axes = _PER_KEY, _PER_VALUE, refs.decay_axes, _PER_HEAD
+        return Update._make(
+            None if ref is None else self._fetch(ref.at[token], own)
+            for ref, own in zip(refs, axes, strict=True)
+        )
 
     def advance(self, state: Array, update: Update) -> Array:
-        key, value, log_decay, strength = (x.astype(jnp.float32) for x in update)
+        key, value, log_decay, strength = jax.tree.map(lambda x: x.astype(jnp.float32), update)
         key = self._spread(key, _PER_KEY)
-        state *= self._spread(jnp.exp(log_decay), _PER_HEAD)
+        state *= self._spread(jnp.exp(log_decay), update.decay_axes)
+        if strength is None:
+            return state + self._spread(value, _PER_VALUE) * key
         error = value - jnp.sum(state * key, axis=3)
         return state + self._spread(error, _PER_VALUE) * self._spread(strength, _PER_HEAD) * key
 
@@ -135,11 +146,13 @@ def stream_states(
             where = tuple(pl.ds(index * step, step) for index, step in zip(part, block, strict=True))
             visit(Part(pool_ref, where), row, *refs)
 
-    k, v, g, beta = update
-    grouped = Update(k, v.reshape(*tokens, *sizes), g.reshape(*tokens, *heads), beta.reshape(*tokens, *heads))
+    def by_key_head(x: Array) -> Array:
+        return x.reshape(*tokens, *heads, *x.shape[len(tokens) + 1 :])
+
+    grouped = Update(update.k, *jax.tree.map(by_key_head, update[1:]))
     out = plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct((*out_tokens, *sizes), v.dtype),
+        out_type=jax.ShapeDtypeStruct((*out_tokens, *sizes), update.v.dtype),
         grid=(blocks,),
         grid_names=("block",),
         kernel_name=name,

@@ -17,7 +17,15 @@ __all__ = ["run", "unsupported"]
 
 
 def run(
-    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array, windows: Windows, *, interpret: bool
+    pool: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array | None,
+    windows: Windows,
+    *,
+    interpret: bool,
 ) -> tuple[Array, Array]:
     num_rows, span = q.shape[:2]
     return stream_states(
