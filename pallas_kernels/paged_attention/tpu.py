@@ -33,6 +33,7 @@ from hybridserve.pallas_kernels.mosaic_tpu import (
 from hybridserve.pallas_kernels.paged_attention import tpu_pages
 from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.shapes import AttentionShape
+from hybridserve.pallas_kernels.xla_attention import Entry
 
 _MAX_BLOCK_SIZE = 512
 _BLOCK_BYTES = 2 << 20
@@ -67,21 +68,49 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
 
 
 def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
+    head_dim = q.shape[-1]
+    entry = Entry(head_dim, head_dim)
+    return attend(pages, q, rows, table, entry, head_dim**-0.5, name="paged_attention", interpret=interpret)
+
+
+def attend(
+    pages: Array,
+    q: Float[Array, "T heads dim"],
+    rows: Rows,
+    table: PageTable,
+    entry: Entry,
+    scale: float,
+    *,
+    name: str,
+    interpret: bool,
+) -> Float[Array, "T heads value_dim"]:
     num_tokens, heads, head_dim = q.shape
     # A table whose width is already a multiple of the window is not copied.
     table = dataclasses.replace(table, pages=pad_axis(table.pages, 1, tpu_pages.TABLE_WINDOW))
-    attend = functools.partial(_attend, pages, rows=rows, table=table, interpret=interpret)
-    decoded = attend(q[: rows.max_decodes(num_tokens) * rows.window], decodes=True, tile=rows.window)
+    launch = functools.partial(
+        _launch, pages, rows=rows, table=table, entry=entry, scale=scale, name=name, interpret=interpret
+    )
+    decoded = launch(q[: rows.max_decodes(num_tokens) * rows.window], decodes=True, tile=rows.window)
     if rows.decode_only:
         return jnp.pad(decoded, ((0, num_tokens - len(decoded)), (0, 0), (0, 0)))
     token_bytes = heads * mosaic_tpu.round_up(head_dim, LANES) * q.dtype.itemsize
     limit = min(_TILE_ROWS * pages.shape[1] // heads, _TILE_BYTES // token_bytes, _MAX_BLOCK_SIZE)
-    out = attend(q, decodes=False, tile=mosaic_tpu.token_tile(num_tokens, limit))
+    out = launch(q, decodes=False, tile=mosaic_tpu.token_tile(num_tokens, limit))
     return mosaic_tpu.with_decodes(out, decoded, rows.num_decodes * rows.window)
 
 
-def _attend(
-    pages: Array, q: Array, *, rows: Rows, table: PageTable, decodes: bool, tile: int, interpret: bool
+def _launch(
+    pages: Array,
+    q: Array,
+    *,
+    rows: Rows,
+    table: PageTable,
+    entry: Entry,
+    scale: float,
+    name: str,
+    decodes: bool,
+    tile: int,
+    interpret: bool,
 ) -> Array:
     (num_tokens, heads, head_dim), (_, kv_heads, page_size, width) = q.shape, pages.shape
     entry_bytes = kv_heads * width * pages.dtype.itemsize
@@ -89,29 +118,45 @@ def _attend(
     block_size = max(block_size, page_size, LANES)
     serves = (jnp.arange(len(rows.starts)) < rows.num_decodes) == decodes
     plan, steps = _plan(rows, table, serves, num_tokens, tile, block_size)
-    # Entries are only ever sliced at whole registers. Where a key and its value share one, zeros in
-    # the query cancel the value, and the output's extra channels are dropped.
+    # Entries are only ever sliced at whole registers. Where a key or a value ends inside one, zeros in
+    # the query cancel the rest, and the output's extra channels are dropped.
     key_width = min(mosaic_tpu.round_up(head_dim, LANES), width)
     queries = pad_axis(_to_tiles(q, kv_heads, tile), -1, key_width)
-    by_tile = pl.BlockSpec(
-        (None, *queries.shape[1:]), lambda segment, plan: (quotient(plan.starts[segment], tile), 0, 0, 0)
+    skipped = entry.value_start % LANES
+    value_start = entry.value_start - skipped
+    value_lanes = Entry(
+        value_start, min(mosaic_tpu.round_up(skipped + entry.value_dim, LANES), width - value_start)
     )
+    out_shape = *queries.shape[:3], value_lanes.value_dim
+
+    def by_tile(shape: tuple[int, ...]) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            (None, *shape[1:]), lambda segment, plan: (quotient(plan.starts[segment], tile), 0, 0, 0)
+        )
+
     per_query = pltpu.VMEM((*queries.shape[1:3], LANES), jnp.float32)
     (out,) = mosaic_tpu.launch(
-        functools.partial(_kernel, tile=tile, shares_tiles=not decodes, first=table.first),
-        name="paged_attention_decode" if decodes else "paged_attention_prefill",
+        functools.partial(
+            _kernel,
+            tile=tile,
+            shares_tiles=not decodes,
+            first=table.first,
+            value_lanes=value_lanes,
+            scale=scale,
+        ),
+        name=f"{name}_decode" if decodes else f"{name}_prefill",
         plan=plan,
         grid=(steps,),
-        inputs=[(queries, by_tile), (table.pages, IN_HBM), (pages, IN_HBM)],
-        outputs=[(jax.ShapeDtypeStruct(queries.shape, q.dtype), by_tile)],
+        inputs=[(queries, by_tile(queries.shape)), (table.pages, IN_HBM), (pages, IN_HBM)],
+        outputs=[(jax.ShapeDtypeStruct(out_shape, q.dtype), by_tile(out_shape))],
         scratch=[
-            _Softmax(per_query, per_query, pltpu.VMEM(queries.shape[1:], jnp.float32)),
+            _Softmax(per_query, per_query, pltpu.VMEM(out_shape[1:], jnp.float32)),
             *tpu_pages.scratch(pages, block_size),
         ],
         check_bounds=False,  # with small pages, checking each copy would hold up the next
         interpret=interpret,
     )
-    return _from_tiles(out[..., -head_dim:], heads, tile)[:num_tokens]
+    return _from_tiles(out[..., skipped : skipped + entry.value_dim], heads, tile)[:num_tokens]
 
 
 def _to_tiles(q: Array, kv_heads: int, tile: int) -> Float[Array, "tiles kv_heads rows head_dim"]:
@@ -152,6 +197,8 @@ def _kernel(
     tile: int,
     shares_tiles: bool,
     first: int,
+    value_lanes: Entry,
+    scale: float,
 ) -> None:
     stream = tpu_pages.PageStream(plan.owners, plan.horizons, table, pages, *scratch)
     kv_heads, num_queries, _ = q.shape
@@ -181,7 +228,8 @@ def _kernel(
         def attend_heads(heads: Any) -> None:
             last_seen = token(LANES) + (horizon - stop - block.position)
             first_seen = jnp.minimum(first - block.position, last_seen) if first else None
-            _accumulate(softmax, heads, q[heads], stream.buffers[buffer, :, heads], first_seen, last_seen)
+            operands = q[heads], stream.buffers[buffer, :, heads]
+            _accumulate(softmax, heads, *operands, first_seen, last_seen, value_lanes, scale)
 
         for_heads(attend_heads)
 
@@ -211,6 +259,8 @@ def _accumulate(
     pages: Float[Array, "pages heads page_size width"],
     first_seen: Int[Array, "1 queries lanes"] | None,
     last_seen: Int[Array, "1 queries lanes"],
+    value_lanes: Entry,
+    scale: float,
 ) -> None:
     key_width, width = q.shape[-1], pages.shape[-1]
     entries = jnp.stack([pages[:, head].reshape(-1, width) for head in range(len(q))])
@@ -223,14 +273,14 @@ def _accumulate(
     scores = jnp.where(is_seen, scores, -jnp.inf)
     old_peak = softmax.peak[heads]
     peak = jnp.maximum(old_peak, jnp.max(scores, axis=-1, keepdims=True))
-    scale = (width // 2) ** -0.5 * math.log2(math.e)
+    scale *= math.log2(math.e)
     weights = jnp.exp2((scores - _widen(peak, block_size)) * scale)
     kept = jnp.exp2((old_peak - peak) * scale)
-    values = matmul("hqk,hkd->hqd", weights, entries[..., width - key_width :], q.dtype)
+    added = matmul("hqk,hkd->hqd", weights, value_lanes.values(entries), q.dtype)
     softmax.peak[heads] = peak
     weights_by_lane = sum(jnp.split(weights, block_size // LANES, axis=-1))
     softmax.weight[heads] = kept * softmax.weight[heads] + weights_by_lane
-    softmax.total[heads] = _widen(kept, key_width) * softmax.total[heads] + values
+    softmax.total[heads] = _widen(kept, value_lanes.value_dim) * softmax.total[heads] + added
 
 
 def _widen(same_in_every_lane: Array, width: int) -> Array:
