@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
 from hybridserve.cache.tree import common_length
+from hybridserve.engine.content import image_parts, source_of
 from hybridserve.engine.messages import Message, normalised
 from hybridserve.parsers.shape import functions_of
 
@@ -32,6 +33,8 @@ class Chat:
         self._tokenizer, self._tools = tokenizer, tools or None
         self._variables = _template_variables(tokenizer, template_kwargs)
         self._messages = normalised(messages, self._takes_late_system)
+        self.images = [source_of(part) for part in image_parts(messages)]
+        """Not yet decoded. Each is one placeholder among the tokens."""
         self._text = require_unicode(self._render(self._messages))
         self._encoding = self._encode(self._text)
 

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hybridserve.engine.content import content_of, joined
+
 type Message = dict[str, Any]
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
-_TEXT_PARTS = "text", "input_text", "output_text"
 
 
 def normalised(messages: Any, takes_late_system: Callable[[], bool]) -> list[Message]:
@@ -29,12 +30,12 @@ def normalised(messages: Any, takes_late_system: Callable[[], bool]) -> list[Mes
             runs[-1].append(given[index])
         else:
             runs.append([given[index]])
-    joined = [_joined(run) for run in runs]
-    return [{**m, "role": "user"} if i and m["role"] == "system" else m for i, m in enumerate(joined)]
+    merged = [_joined(run) for run in runs]
+    return [{**m, "role": "user"} if i and m["role"] == "system" else m for i, m in enumerate(merged)]
 
 
 def _joined(run: list[Message]) -> Message:
-    return {**run[0], "content": "\n\n".join(message["content"] for message in run)}
+    return {**run[0], "content": joined([message["content"] for message in run], "\n\n")}
 
 
 def _message(message: Any, index: int) -> Message:
@@ -42,7 +43,7 @@ def _message(message: Any, index: int) -> Message:
         raise ValueError(f"Message {index} must be a dict whose role is one of {', '.join(_ROLES)}.")
     # Templates ask whether a key is there, and clients send null for what is not.
     result = {key: value for key, value in message.items() if value is not None}
-    result["content"] = _text_of(message, index)
+    result["content"] = content_of(message, index)
     if result["role"] == "developer":
         result["role"] = "system"
     if spellings := [result[key] for key in ("reasoning_content", "reasoning") if key in result]:
@@ -54,21 +55,6 @@ def _message(message: Any, index: int) -> Message:
             raise ValueError(f"The tool_calls of message {index} must be a list.")
         result["tool_calls"] = [_call(c, f"Tool call {i} of message {index}") for i, c in enumerate(calls)]
     return result
-
-
-def _text_of(message: Mapping[str, Any], index: int) -> str:
-    content = message.get("content")
-    if isinstance(content, str) or (content is None and message["role"] == "assistant"):
-        return content or ""
-    if isinstance(content, list | tuple) and all(isinstance(part, Mapping) for part in content):
-        for part in content:
-            if (kind := part.get("type", "text")) not in _TEXT_PARTS:
-                raise ValueError(
-                    f"Message {index} has a part of type {kind!r}; only text parts are supported."
-                )
-        if all(isinstance(part.get("text"), str) for part in content):
-            return "".join(part["text"] for part in content)
-    raise ValueError(f"The content of message {index} must be a string or a list of text parts.")
 
 
 def _call(call: Any, subject: str) -> Message:

@@ -43,7 +43,7 @@ def test_a_bad_prompt_stops_its_batch_from_starting(prompt, params, cause):
         ("hello", "non-empty list"),
         ([{"role": "usr", "content": "a"}], "role"),
         ([{"role": "user"}], "content of message 0"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "text parts"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "no image"),
         (
             [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
             "JSON arguments",

@@ -12,6 +12,7 @@ from hybridserve.cache.tree import common_length
 from hybridserve.engine.chat import Chat
 from hybridserve.engine.tokenizer import load_tokenizer
 from hybridserve.parsers import ReplyShape, choose_format
+from tests import pictures
 from tests.parsers.replies import TOOLS, call, parse
 
 DEMO = Path(hybridserve.__file__).parent / "demo_model"
@@ -108,6 +109,26 @@ def test_text_parts_are_their_text(role):
     assert "first second" in prompt([one, two])
 
 
+def test_images_keep_their_order_and_places_in_every_spelling_and_role():
+    def text(words):
+        return {"type": "text", "text": words}
+
+    messages = [
+        {"role": "user", "content": [text("a"), text("b"), pictures.url_part("0"), text("c")]},
+        {"role": "system", "content": [{"type": "image_url", "image_url": "1"}]},
+        {"role": "assistant", "content": [{"type": "image_pil", "image_pil": "2"}]},
+        {"role": "tool", "content": [{"type": "image", "image": "3"}, {"type": "image", "url": "4"}]},
+        {"role": "user", "content": [{"type": "input_image", "image_url": "5"}, text("d")]},
+    ]
+    given = Chat(tokenizer(pictures.TEMPLATE), messages, None, None)
+    plain = chat("user: ab@c\n\n@", "assistant: @", "tool: @@", "user: @d")
+    plain = [m | {"content": m["content"].replace("@", pictures.IMAGE_MARKUP)} for m in plain]
+    assert given.rendered(with_landmarks=True) == render(plain, pictures.TEMPLATE)
+    assert given.images == list("012345")
+    with pytest.raises(ValueError, match=r"template refused .*No pictures here"):
+        render(messages[1:], pictures.TEMPLATE)
+
+
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -144,6 +165,10 @@ def test_a_parsed_reply_sent_back_continues_its_prompt_from_a_landmark(quick):
     ("message", "cause"),
     [
         ({"role": "user", "content": [{"type": "image_url", "text": ""}]}, "Message 1 .* 'image_url'"),
+        ({"role": "user", "content": [{"type": "image", "path": "a.png"}]}, "no image in its field 'image'"),
+        ({"role": "user", "content": [{"type": "video_url"}]}, "video is not supported"),
+        ({"role": "user", "content": [{"type": "input_audio"}]}, "audio is not supported"),
+        ({"role": "user", "content": [{"type": ["file"]}]}, "only text and image parts"),
         ({"role": "user", "content": [{"type": "text"}]}, "content of message 1"),
         ({"role": "assistant", "reasoning": ["a"]}, "reasoning of message 1"),
         ({"role": "assistant", "tool_calls": "now"}, "tool_calls of message 1"),

@@ -14,7 +14,7 @@ BAD_FIELDS = [
     (CHAT, {}, "messages is required"),
     (CHAT, {"messages": []}, "non-empty"),
     (CHAT, {"messages": [{"role": "owl", "content": ""}]}, "role"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "no image"),
     (CHAT, ASK | {"temperature": "hot"}, "temperature"),
     (CHAT, ASK | {"temperature": 10**400}, "number"),
     (CHAT, ASK | {"temprature": 1}, "did you mean 'temperature'"),
