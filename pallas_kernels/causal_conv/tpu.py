@@ -19,9 +19,22 @@ def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
     return mosaic_tpu.unsupported(device, shape.dtype)
 
 
+def with_bias(weight: Array, bias: Array | None) -> Array:
+    """The kernels take a bias as a row after the taps, so that one copy fetches both."""
+    return weight if bias is None else jnp.concatenate([weight, bias[None]])
+
+
 def run(
-    pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, *, interpret: bool
+    pool: Array,
+    x: Array,
+    weight: Array,
+    rows: Rows,
+    slots: StateSlots,
+    bias: Array | None = None,
+    *,
+    interpret: bool,
 ) -> tuple[Array, Array]:
+    weight = with_bias(weight, bias)
     if rows.window > 1:  # the decode rows are empty
         if rows.decode_only:
             return pool, jnp.zeros_like(x)

@@ -4,6 +4,7 @@ A row's state and its tokens are copied side by side into a buffer. Copying back
 entries advances the state, so for one token the vector unit only computes the output.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, Ref
 from hybridserve.pallas_kernels.rows import Rows, StateSlots, Windows
 from hybridserve.pallas_kernels.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
 
+type Convolve = Callable[[Array], Array]
+
 _TOKENS_IN_FLIGHT = 32  # a row is small, so many must be in flight to hide HBM's latency
 _LEAST_BUFFERS = 4
 
@@ -25,8 +28,8 @@ _LEAST_BUFFERS = 4
 def run(
     pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, *, interpret: bool
 ) -> tuple[Array, Array]:
-    def compute(_plan: SlotPlan, _row: Array, inputs: Ref, taps: Array, out: Ref) -> None:
-        out[...] = convolve(inputs[...], taps)
+    def compute(_plan: SlotPlan, _row: Array, inputs: Ref, convolve: Convolve, out: Ref) -> None:
+        out[...] = convolve(inputs[...])
 
     plan = SlotPlan(rows.num_decodes, slots.read, slots.write)
     pool, out = stream_rows(
@@ -36,7 +39,7 @@ def run(
 
 
 def stream_rows(
-    compute: Callable[[Any, Array, Ref, Array, Ref], None],
+    compute: Callable[[Any, Array, Ref, Convolve, Ref], None],
     pool: Array,
     x: Float[Array, "R tokens channels"],
     weight: Array,
@@ -46,7 +49,7 @@ def stream_rows(
     window: int,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    """Calls `compute(plan, row, inputs, taps, out)` for each live row.
+    """Calls `compute(plan, row, inputs, convolve, out)` for each live row.
 
     `inputs` holds the row's state and then its tokens. The new state is taken from entry `window` on.
     """
@@ -56,7 +59,7 @@ def stream_rows(
     def kernel(
         plan: Any, x: Ref, weight: Ref, pool: Ref, all_outs: Ref, inputs: Ref, outs: Ref, semaphores: Ref
     ) -> None:
-        taps = weight[...]
+        convolve = functools.partial(_convolve, weight=weight[...], width=history + 1)
 
         def load(row: Array, buffer: Array) -> list[Transfer]:
             state = read_state(pool, plan.read[row], slice(None), inputs.at[buffer, :history])
@@ -68,7 +71,7 @@ def stream_rows(
             return [write_state(state, pool, plan.write[row], slice(None)), out]
 
         ring = Ring(plan.num_rows[0], load, store, semaphores)
-        ring.stream(lambda row, buffer: compute(plan, row, inputs.at[buffer], taps, outs.at[buffer]))
+        ring.stream(lambda row, buffer: compute(plan, row, inputs.at[buffer], convolve, outs.at[buffer]))
 
     pool, out = mosaic_tpu.launch(
         kernel,
@@ -90,8 +93,10 @@ def stream_rows(
     return pool, out.reshape(x.shape)
 
 
-def convolve(inputs: Array, taps: Array) -> Array:
+def _convolve(inputs: Array, weight: Array, width: int) -> Array:
     """The output at each of `inputs` that has a whole history before it."""
-    count, wide = len(inputs) - len(taps) + 1, inputs.astype(jnp.float32)
-    first, *others = (wide[tap : tap + count] * taps[tap] for tap in range(len(taps)))
+    count, wide = len(inputs) - width + 1, inputs.astype(jnp.float32)
+    first, *others = (wide[tap : tap + count] * weight[tap] for tap in range(width))
+    if len(weight) > width:
+        first += weight[width]
     return jax.nn.silu(sum(others, first)).astype(inputs.dtype)

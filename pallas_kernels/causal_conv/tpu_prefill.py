@@ -47,7 +47,7 @@ def run(
 def _kernel(
     plan: tpu_segments.Recurrence, x: Ref, taps: Ref, pool: Ref, out: Ref, states: Ref, semaphores: Ref
 ) -> None:
-    tile, channels = x.shape
+    (tile, channels), width = x.shape, pool.shape[1] + 1
     strip = mosaic_tpu.token_tile(tile, min(_MAX_STRIP_TOKENS, _STRIP_ELEMENTS // channels))
 
     def advance(state: Ref, start: Array, stop: Array) -> None:
@@ -56,7 +56,7 @@ def _kernel(
             inputs = x[pl.ds(first, strip)].astype(jnp.float32).reshape(-1, SUBLANES, channels)
             token = first + iota(inputs.shape, 0) * SUBLANES + iota(inputs.shape, 1)
             inputs = jnp.where(token < start, recent, inputs)
-            outputs = _convolve(recent, inputs, taps[...]).reshape(strip, channels).astype(out.dtype)
+            outputs = _convolve(recent, inputs, taps[...], width).reshape(strip, channels).astype(out.dtype)
             # Tokens from `stop` on are padding, or a later segment will write them again.
             is_earlier = first + iota(outputs.shape, 0) < start
             out[pl.ds(first, strip)] = jnp.where(is_earlier, out[pl.ds(first, strip)], outputs)
@@ -72,14 +72,17 @@ def _kernel(
 def _convolve(
     before: Float[Array, "8 channels"],
     inputs: Float[Array, "registers 8 channels"],
-    taps: Float[Array, "width 8 channels"],
+    taps: Float[Array, "taps_and_bias 8 channels"],
+    width: int,
 ) -> Array:
     previous = jnp.concatenate([before[None], inputs[:-1]])
     row = iota(inputs.shape, 1)
-    total = inputs * taps[len(taps) - 1]
-    for delay in range(1, len(taps)):
+    total = inputs * taps[width - 1]
+    if len(taps) > width:
+        total += taps[width]
+    for delay in range(1, width):
         delayed = pltpu.roll(jnp.where(row < SUBLANES - delay, inputs, previous), delay, 1)
-        total += delayed * taps[len(taps) - 1 - delay]
+        total += delayed * taps[width - 1 - delay]
     return jax.nn.silu(total)
 
 

@@ -8,20 +8,23 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.causal_conv import tpu
-from hybridserve.pallas_kernels.causal_conv.tpu_decode import convolve, stream_rows
+from hybridserve.pallas_kernels.causal_conv.tpu_decode import Convolve, stream_rows
 from hybridserve.pallas_kernels.mosaic_tpu import Ref
 from hybridserve.pallas_kernels.rows import Windows
 
 unsupported = tpu.unsupported
 
 
-def run(pool: Array, x: Array, weight: Array, windows: Windows, *, interpret: bool) -> tuple[Array, Array]:
+def run(
+    pool: Array, x: Array, weight: Array, windows: Windows, bias: Array | None = None, *, interpret: bool
+) -> tuple[Array, Array]:
     window, history = x.shape[1] // 2, len(weight) - 1
+    weight = tpu.with_bias(weight, bias)
 
-    def compute(plan: Windows, row: Array, inputs: Ref, taps: Array, out: Ref) -> None:
-        out[:window] = convolve(inputs[: history + window], taps)
+    def compute(plan: Windows, row: Array, inputs: Ref, convolve: Convolve, out: Ref) -> None:
+        out[:window] = convolve(inputs[: history + window])
         inputs[window : window + history] = inputs[pl.ds(plan.accepted[row], history)]
-        out[window:] = convolve(inputs[window:], taps)
+        out[window:] = convolve(inputs[window:])
 
     return stream_rows(
         compute, pool, x, weight, name="causal_conv_verify", plan=windows, window=window, interpret=interpret
