@@ -1,4 +1,4 @@
-"""The gated delta rule for decode rows on a TPU, bound by the bandwidth of HBM."""
+"""The recurrences for decode rows on a TPU, bound by the bandwidth of HBM."""
 
 import functools
 from typing import Any
@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import tpu_delta
+from hybridserve.pallas_kernels import tpu_recurrence
 from hybridserve.pallas_kernels.mosaic_tpu import iota
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.tpu_ring import SlotPlan
 
-unsupported = tpu_delta.unsupported
+unsupported = tpu_recurrence.unsupported
 
 
 def run(
@@ -21,19 +21,20 @@ def run(
     k: Array,
     v: Array,
     g: Array,
-    beta: Array,
+    beta: Array | None,
     rows: Rows,
     slots: StateSlots,
     *,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    blocks = tpu_delta.Blocks.of(pool)
-    q, k, v, g, beta = (x[: len(rows.starts)] for x in (q, k, v, g, beta))
-    pool, out = tpu_delta.stream_states(
-        functools.partial(_step, dtype=v.dtype),
+    blocks = tpu_recurrence.Blocks.of(pool, k.shape[1], beta)
+    q, k, v, g, beta = jax.tree.map(lambda x: x[: len(rows.starts)], (q, k, v, g, beta))
+    pool, out = tpu_recurrence.stream_states(
+        functools.partial(_step, corrects=beta is not None, dtype=v.dtype),
         name="recurrent_decode",
         plan=SlotPlan(rows.num_decodes, slots.read, slots.write),
         pool=pool,
+        blocks=blocks,
         inputs=[_head_vectors(q, k, v, g, beta, blocks)],
         out=jax.ShapeDtypeStruct((blocks.size, blocks.height), jnp.float32),
         interpret=interpret,
@@ -42,25 +43,31 @@ def run(
 
 
 def _head_vectors(
-    q: Array, k: Array, v: Array, g: Array, beta: Array, blocks: tpu_delta.Blocks
-) -> Float[Array, "blocks 5 block key_dim"]:
+    q: Array, k: Array, v: Array, g: Array, beta: Array | None, blocks: tpu_recurrence.Blocks
+) -> Float[Array, "blocks vectors block key_dim"]:
     """All that a block of heads needs beside its state, laid along the lanes, for one copy to fetch."""
 
     def per_head(x: Array) -> Array:
         x = jnp.broadcast_to(blocks.spread(x.astype(jnp.float32)), (len(x), blocks.heads, blocks.key_dim))
         return x.reshape(-1, blocks.size, blocks.key_dim)
 
-    vectors = q, k, blocks.values(v), jnp.exp(g)[..., None], beta[..., None]
+    decays = blocks.decays(g.reshape(*g.shape[:2], -1))
+    vectors = q, k, blocks.values(v), *([] if beta is None else [beta[..., None]]), *decays
     return jnp.stack([per_head(x) for x in vectors], axis=1)
 
 
-def _step(state: Float[Array, "block height key_dim"], vectors: Array, dtype: Any) -> tuple[Array, Array]:
+def _step(
+    state: Float[Array, "block height key_dim"], vectors: Array, corrects: bool, dtype: Any
+) -> tuple[Array, Array]:
     """Moving data across lanes is the slow operation, and this does it once per register of state."""
     _, height, key_dim = state.shape
-    q, k, v, decay, beta = (vectors[index] for index in range(len(vectors)))
-    state *= decay[:, None, :]
+    q, k, v = (vectors[index] for index in range(3))
+    state = tpu_recurrence.decayed(state, vectors[3 + corrects :])
     # On a diagonal, v reaches its column through the sum that the product with k needs anyway.
     diagonal = iota((1, height, key_dim), 1) == iota((1, height, key_dim), 2)
-    error = jnp.sum(jnp.where(diagonal, v[:, None, :], 0) - state * k[:, None, :], axis=-1, keepdims=True)
-    state += error * (beta * k)[:, None, :]
-    return state, tpu_delta.recall(state, q[None], dtype)[0]
+    terms = jnp.where(diagonal, v[:, None, :], 0)
+    if corrects:
+        terms -= state * k[:, None, :]
+        k *= vectors[3]
+    state += jnp.sum(terms, axis=-1, keepdims=True) * k[:, None, :]
+    return state, tpu_recurrence.recall(state, q[None], dtype)[0]

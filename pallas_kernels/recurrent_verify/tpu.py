@@ -1,29 +1,39 @@
-"""The gated delta rule for windows of drafts on a TPU, with two products per state however long they are.
+"""The recurrences for windows of drafts on a TPU, with two products per state however long they are.
 
-The first reads the state with every key and query. The recurrence then runs on those readings in place
-of the state, a register for each. The second adds the accepted tokens' corrections to the state.
+The first reads the state with every query, and every key whose value is corrected. The recurrence then runs
+on those readings in place of the state, a register for each. The second folds in the accepted tokens.
 """
 
 import functools
+import itertools
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import tpu_delta
+from hybridserve.pallas_kernels import tpu_recurrence
 from hybridserve.pallas_kernels.mosaic_tpu import LANES, iota, matmul, pad_axis
 from hybridserve.pallas_kernels.rows import Windows
 from hybridserve.pallas_kernels.tpu_ring import SlotPlan
 
-unsupported = tpu_delta.unsupported
+unsupported = tpu_recurrence.unsupported
 
 
 def run(
-    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array, windows: Windows, *, interpret: bool
+    pool: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array | None,
+    windows: Windows,
+    *,
+    interpret: bool,
 ) -> tuple[Array, Array]:
     num_rows, span = v.shape[:2]
-    window, blocks = span // 2, tpu_delta.Blocks.of(pool)
+    window, blocks = span // 2, tpu_recurrence.Blocks.of(pool, k.shape[2], beta)
     offset = jnp.arange(window)
     live = jnp.concatenate([offset < windows.accepted[:, None], offset < windows.lengths[:, None]], axis=1)
 
@@ -31,20 +41,26 @@ def run(
         """Zeros make a dead token leave the state as it is."""
         return jnp.where(live[..., None, None], x.reshape(*x.shape[:3], -1), 0)
 
-    vectors = jnp.concatenate(
-        [blocks.spread(masked(k)), blocks.spread(q[:, window:]), blocks.values(masked(v))], axis=1
-    )
-    vectors = vectors.reshape(num_rows, 5 * window, -1, blocks.size, blocks.key_dim).swapaxes(1, 2)
-    gates = blocks.spread(jnp.concatenate([jnp.exp(masked(g)), masked(beta)], axis=1)[..., 0].swapaxes(1, 2))
-    pool, out = tpu_delta.stream_states(
-        functools.partial(_step, dtype=v.dtype),
+    def by_block(*vectors: Array) -> Float[Array, "blocks vectors block channels"]:
+        x = jnp.concatenate(vectors, axis=1)
+        x = x.reshape(*x.shape[:2], -1, blocks.size, x.shape[-1]).swapaxes(1, 2)
+        return x.reshape(-1, *x.shape[2:])
+
+    def along_lanes(*scalars: Array) -> Float[Array, "blocks block lanes"]:
+        x = jnp.concatenate(scalars, axis=1)[..., 0].swapaxes(1, 2)
+        return pad_axis(x.reshape(-1, blocks.size, x.shape[-1]), -1, LANES)
+
+    vectors = by_block(blocks.spread(masked(k)), blocks.spread(q[:, window:]), blocks.values(masked(v)))
+    betas = [] if beta is None else [blocks.spread(masked(beta))]
+    decays = blocks.decays(masked(g))
+    gates = [along_lanes(*betas), by_block(*decays)] if g.ndim == k.ndim else [along_lanes(*betas, *decays)]
+    pool, out = tpu_recurrence.stream_states(
+        functools.partial(_step, strips=blocks.strips, corrects=beta is not None, dtype=v.dtype),
         name="recurrent_verify",
         plan=SlotPlan(windows.num_rows, windows.read, windows.write),
         pool=pool,
-        inputs=[
-            vectors.reshape(-1, *vectors.shape[2:]),
-            pad_axis(gates.reshape(-1, blocks.size, 2 * span), -1, LANES),
-        ],
+        blocks=blocks,
+        inputs=[vectors, *gates],
         out=jax.ShapeDtypeStruct((window, blocks.size, blocks.height), v.dtype),
         interpret=interpret,
     )
@@ -56,34 +72,69 @@ def _step(
     state: Float[Array, "block height key_dim"],
     vectors: Float[Array, "5*window block key_dim"],
     gates: Float[Array, "block lanes"],
+    channel_decays: Float[Array, "2*window block key_dim"] | None = None,
+    *,
+    strips: int,
+    corrects: bool,
     dtype: Any,
 ) -> tuple[Array, Array]:
-    """`vectors` are 2W keys, W queries and 2W values. `gates` are 2W decays and 2W betas."""
+    """`vectors` are 2W keys, W queries and 2W values. `gates` are any betas, then any strips' decays."""
     window, (block, height, key_dim) = len(vectors) // 5, state.shape
-    vectors = vectors.astype(jnp.float32)
-    probes, values = vectors[: 3 * window], vectors[3 * window :, :, :height]
+    span, vectors = 2 * window, vectors.astype(jnp.float32)
+    probes, values = vectors[: span + window], vectors[span + window :, :, :height]
 
     def gate(index: int) -> Array:
         return jnp.broadcast_to(gates[:, index : index + 1], (block, key_dim))
 
-    decays = [gate(token) for token in range(2 * window)]
-    # What the state would give for each probe still to come, had it taken in the tokens so far.
-    readings = tpu_delta.recall(state, probes, dtype)
-    corrections, outs = [], []
-    for token in range(2 * window):
-        readings *= decays[token][:, :height]
-        corrections.append(gate(2 * window + token)[:, :height] * (values[token] - readings[0]))
-        overlaps = jnp.sum(probes[token + 1 :] * probes[token], axis=-1, keepdims=True)
-        readings = readings[1:] + overlaps * corrections[token]
-        if token >= window:  # its query comes after the later keys and the earlier queries
-            outs.append(readings[window - 1])
+    if channel_decays is None:
+        decays = jnp.stack([gate(corrects * span + index) for index in range(span * strips)])
+        decays = jnp.stack(jnp.split(decays, strips), axis=1)
+    else:
+        decays = channel_decays[:, None]
+    kept = jnp.stack(list(itertools.accumulate((decays[token] for token in range(span)), operator.mul)))
+    # A decay scales the state's rows or its columns, so it goes after a product with the state or before it.
+    probed = slice(0 if corrects else span, None)
+    kept_at_probes = jnp.concatenate([kept, kept[window:]])[probed]
+    if channel_decays is None:
+        readings = tpu_recurrence.recall(state, probes[probed], dtype) * _by_row(kept_at_probes, height)
+    else:
+        readings = tpu_recurrence.recall(state, probes[probed] * kept_at_probes[:, 0], dtype)
 
-    kept = jnp.ones_like(decays[0])
-    for token in reversed(range(window)):
-        corrections[token] *= kept[:, :height]
-        kept *= decays[token]
-    added = _outer_products(jnp.stack(corrections[:window]), probes[:window], dtype)
-    return state * kept[:, None, :] + added, jnp.stack(outs).astype(dtype)
+    def recalled(probe: int, writes: Array, keys: Array) -> Array:
+        """What the state would give, had it taken in these outer products."""
+        overlaps = jnp.sum(keys * probes[probe], axis=-1, keepdims=True)
+        return readings[probe - probed.start] + jnp.sum(overlaps * writes, axis=0)
+
+    # The tokens so far, as they have decayed since.
+    writes, keys, outs = values[:1], probes[:1], []
+    if corrects:
+        writes = gate(0)[:, :height] * (writes - readings[0])
+    for token in range(1, span):
+        if token == window:
+            state = tpu_recurrence.decayed(state, kept[window - 1]) + _outer_products(writes, keys, dtype)
+        if channel_decays is None:
+            writes *= _by_row(decays[token], height)
+        else:
+            keys *= channel_decays[token]
+        write = values[token]
+        if corrects:
+            write = gate(token)[:, :height] * (write - recalled(token, writes, keys))
+        writes, keys = jnp.concatenate([writes, write[None]]), jnp.concatenate([keys, probes[token][None]])
+        if token >= window:
+            outs.append(recalled(window + token, writes, keys))
+    return state, jnp.stack(outs).astype(dtype)
+
+
+def _by_row(
+    decays: Float[Array, "*tokens strips block key_dim"], height: int
+) -> Float[Array, "*tokens block height"]:
+    """The decay of each of a head's rows, along the lanes as its values are."""
+    strips = decays.shape[-3]
+    by_row = decays[..., 0, :, :height]
+    for strip in range(1, strips):
+        is_later = iota(by_row.shape, by_row.ndim - 1) >= strip * height // strips
+        by_row = jnp.where(is_later, decays[..., strip, :, :height], by_row)
+    return by_row
 
 
 def _outer_products(

@@ -1,4 +1,4 @@
-"""What the delta rule's decode and verify kernels share on a TPU.
+"""What the recurrences' decode and verify kernels share on a TPU.
 
 States stream through a ring of buffers, a block of heads at a time, and are updated in float32.
 A token's vectors have the block's heads along the sublanes, so that each fills a register.
@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels import mosaic_tpu
-from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, Ref, iota, matmul, quotient, remainder
+from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, LANES, Ref, iota, matmul, quotient, remainder
 from hybridserve.pallas_kernels.shapes import RecurrentShape
 from hybridserve.pallas_kernels.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
 
@@ -26,29 +26,50 @@ _BUFFERS = 8
 def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
     if shape.state_dtype == "float16":
         return 'TPU kernels cannot hold float16 states; set mamba_ssm_cache_dtype="bfloat16"'
-    narrow = mosaic_tpu.unfilled_lanes("a head", shape.key_dim, shape.value_dim)
-    return narrow or mosaic_tpu.unsupported(device, shape.dtype)
+    return _unsupported_heads(shape) or mosaic_tpu.unsupported(device, shape.dtype)
+
+
+def _unsupported_heads(shape: RecurrentShape) -> str | None:
+    if shape.rule != "mamba2":
+        return mosaic_tpu.unfilled_lanes("a head", shape.key_dim, shape.value_dim)
+    if shape.value_dim % (LANES // 2):
+        return f"a head has {shape.value_dim} channels, which is not a multiple of {LANES // 2}"
+    group = shape.value_heads // shape.key_heads * shape.value_dim
+    narrow = mosaic_tpu.unfilled_lanes("a key", shape.key_dim)
+    return narrow or mosaic_tpu.unfilled_lanes("a group of heads", group)
 
 
 class Blocks(NamedTuple):
-    """How a state is cut. Its rows are independent, so a head that is taller than wide runs as several."""
+    """How a state is cut. Its rows are independent, so a head that is taller than wide runs as several.
+
+    Mamba-2's short heads differ only in their decays, if they share a key. They run as the strips of one.
+    """
 
     heads: int
     height: int
     key_dim: int
     size: int
     """Heads per block."""
+    strips: int
+    """Runs of a head's rows that each have their own decay."""
 
     @classmethod
-    def of(cls, pool: Array) -> Self:
+    def of(cls, pool: Array, key_heads: int, beta: Array | None) -> Self:
         _, value_heads, value_dim, key_dim = pool.shape
         height = math.gcd(value_dim, key_dim)
+        if beta is None:
+            height = math.gcd(value_heads // key_heads * value_dim, key_dim, LANES)
         heads = value_heads * value_dim // height
         size = mosaic_tpu.largest_divisor(heads, _BLOCK_ELEMENTS // (height * key_dim))
-        return cls(heads, height, key_dim, size)
+        return cls(heads, height, key_dim, size, height // math.gcd(height, value_dim))
 
     def spread(self, x: Float[Array, "... fewer_heads channels"]) -> Float[Array, "... heads channels"]:
         return jnp.repeat(x, self.heads // x.shape[-2], axis=-2)
+
+    def decays(self, g: Float[Array, "... value_heads channels"]) -> list[Float[Array, "... heads channels"]]:
+        """Those of each strip."""
+        decays = jnp.repeat(jnp.exp(g), self.heads * self.strips // g.shape[-2], axis=-2)
+        return jnp.split(decays.reshape(*g.shape[:-2], self.heads, -1), self.strips, axis=-1)
 
     def values(self, v: Float[Array, "... value_heads value_dim"]) -> Float[Array, "... heads key_dim"]:
         """Padded, so that they can be stacked with the keys."""
@@ -61,12 +82,12 @@ def stream_states(
     name: str,
     plan: SlotPlan,
     pool: Array,
+    blocks: Blocks,
     inputs: Sequence[Float[Array, "blocks ..."]],
     out: jax.ShapeDtypeStruct,
     interpret: bool,
 ) -> tuple[Array, Array]:
     """Runs `step(state, *inputs) -> (state, out)` on each block of each live row, and stacks the `out`s."""
-    blocks = Blocks.of(pool)
     blocks_per_row = blocks.heads // blocks.size
 
     def kernel(plan: SlotPlan, *refs: Any) -> None:
@@ -111,6 +132,13 @@ def stream_states(
         interpret=interpret,
     )
     return new_pool.reshape(pool.shape), outs
+
+
+def decayed(
+    state: Float[Array, "block height key_dim"], decay: Float[Array, "strips block key_dim"]
+) -> Array:
+    strips = jnp.split(state, len(decay), axis=1)
+    return jnp.concatenate([strip * decay[at][:, None, :] for at, strip in enumerate(strips)], axis=1)
 
 
 def recall(
