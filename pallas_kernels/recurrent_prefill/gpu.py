@@ -1,4 +1,4 @@
-"""The chunked gated delta rule on Hopper's matrix units, in two passes.
+"""The chunked recurrences on Hopper's matrix units.
 
 With S the state before a chunk and G the running sum of g within it, the chunk computes
 
@@ -9,6 +9,9 @@ With S the state before a chunk and G the running sum of g within it, the chunk 
 M_out and M_state hold the triangular inverse and depend on no state, so `gpu_solve` finds them for
 all chunks in parallel. `gpu_scan` then walks each row with its state in registers.
 
+KDA's G differs by key channel, so the first pass also multiplies Q and K by their decays. Mamba-2's E is V
+itself, and its mixers hold no inverse, so it needs only the second pass.
+
 Chunks never cross a multiple of `chunk_size` on the token axis, so each lies within one *tile*.
 That is needed: a copy into tiled shared memory is silently wrong on a chip, though not interpreted,
 unless it starts at a multiple of 8 rows. It also lets a tile's short chunks share one inverse.
@@ -16,11 +19,13 @@ unless it starts at a multiple of 8 rows. It also lets a tile's short chunks sha
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax import lax
+from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels import mosaic_gpu
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Operands
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_scan import scan_rows
-from hybridserve.pallas_kernels.recurrent_prefill.gpu_solve import solve_tiles
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_solve import Places, solve_tiles
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import WGMMA_ROWS
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Chunks, Rows, StateSlots, split_into_chunks
 from hybridserve.pallas_kernels.shapes import RecurrentShape
@@ -32,8 +37,9 @@ _TOKEN_ALIGNMENT = 16
 def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
     if shape.dtype == "float32":
         return "the matrix units would round float32 to tf32"
-    if shape.key_dim not in (64, 128) or shape.value_dim % WGMMA_ROWS:
-        return f"needs key_dim to be 64 or 128, and value_dim a multiple of {WGMMA_ROWS}"
+    key_dims = (64, 128, 256) if shape.rule == "mamba2" else (64, 128)
+    if shape.key_dim not in key_dims or shape.value_dim % WGMMA_ROWS:
+        return f"needs key_dim to be one of {key_dims}, and value_dim a multiple of {WGMMA_ROWS}"
     return mosaic_gpu.needs_hopper(device)
 
 
@@ -43,7 +49,7 @@ def run(
     k: Array,
     v: Array,
     g: Array,
-    beta: Array,
+    beta: Array | None,
     rows: Rows,
     slots: StateSlots,
     *,
@@ -55,11 +61,18 @@ def run(
     chunks = _split_at_tiles(rows, slots.snapshot, chunk_size)
     # Real heads and buckets are multiples already, so only tiny models pay for padding.
     pool = _pad(pool, 1, 1, WGMMA_ROWS, WGMMA_ROWS)
-    q, k, v = (_pad(x, _TOKEN_ALIGNMENT, 1, WGMMA_ROWS) for x in (q, k, v))
-    gates = _pad(jnp.concatenate([g, beta], axis=1), chunk_size, 1).T.reshape(2, g.shape[1], -1)
-    solved = solve_tiles(q, k, gates, chunks, chunk_size, interpret)
-    pool, out = scan_rows(pool, q, k, v, solved, rows, slots, chunks, interpret)
-    return pool[:, :, :value_dim, :key_dim], out[:num_tokens, :, :value_dim]
+    padded = (_pad(x, _TOKEN_ALIGNMENT, 1, WGMMA_ROWS) for x in (q, k, v))
+    operands = Operands(*(x.reshape(len(x), -1) for x in padded))
+    g = _pad(g, chunk_size, 1, WGMMA_ROWS) if g.ndim == 3 else _pad(g, chunk_size, 1).T
+    places = _locate_chunks(chunks, num_tokens + -num_tokens % chunk_size, chunk_size)
+    if beta is None:
+        operands = operands._replace(log_decay=_sum_within_chunks(g, places))
+    else:
+        operands = solve_tiles(operands, g, _pad(beta, chunk_size, 1).T, places, pool.shape[3], interpret)
+    pool, out = scan_rows(pool, operands, rows, slots, chunks, chunk_size, interpret)
+    return pool[:, :, :value_dim, :key_dim], out.reshape(len(out), *pool.shape[1:3])[
+        :num_tokens, :, :value_dim
+    ]
 
 
 def _split_at_tiles(rows: Rows, snapshot: Array, size: int) -> Chunks:
@@ -67,6 +80,22 @@ def _split_at_tiles(rows: Rows, snapshot: Array, size: int) -> Chunks:
     chunks = split_into_chunks(rows, jnp.where(ends_tile, 0, snapshot), size)
     last_token = chunks.starts + chunks.lengths - 1
     return chunks._replace(snapshot=jnp.where(chunks.lengths > 0, snapshot[last_token], NULL_SLOT))
+
+
+def _locate_chunks(chunks: Chunks, num_tokens: int, size: int) -> Places:
+    first, end = chunks.starts[0], jnp.max(chunks.starts + chunks.lengths)
+    token = jnp.arange(num_tokens, dtype=jnp.int32)
+    lengths = jnp.zeros_like(token).at[chunks.starts].add(chunks.lengths)
+    starts = lax.cummax(jnp.where((lengths > 0) | (token < first) | (token >= end), token, 0))
+    bounds = jnp.stack([starts % size, starts % size + jnp.maximum(lengths[starts], 1)])
+    return Places(size, jnp.stack([first, end]), bounds)
+
+
+def _sum_within_chunks(g: Float[Array, "heads T"], places: Places) -> Float[Array, "heads T"]:
+    """G. Terms are selected, where a difference of running sums would let in a neighbour's NaN."""
+    token = jnp.arange(places.size)
+    counts = (token >= places.bounds[0].reshape(-1, places.size, 1)) & (token <= token[:, None])
+    return jnp.where(counts, g.reshape(len(g), -1, 1, places.size), 0).sum(axis=-1).reshape(g.shape)
 
 
 def _pad(x: Array, *multiples: int) -> Array:

@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, store
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
 
 WGMMA_ROWS = 64
 TILE = plgpu.Layout.WGMMA
@@ -22,6 +22,11 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(_SWIZZLE_BYTES)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+def fine_type(dtype: DTypeLike) -> DTypeLike:
+    """For operands of modest range, which float16 gives three more bits than bfloat16 for nothing."""
+    return jnp.float32 if dtype == jnp.float32 else jnp.float16
 
 
 def narrow(tile: Array, dtype: DTypeLike) -> Array:
@@ -67,3 +72,20 @@ def by_column(values: Array, shape: tuple[int, ...]) -> Array:
 
 def indices(shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE)
+
+
+def keep_rows(x: Array, start: Array, end: Array) -> Array:
+    row = indices(x.shape, 0)
+    return jnp.where((row >= start) & (row < end), x, 0)
+
+
+def keep_columns(x: Array, start: Array, end: Array) -> Array:
+    column = indices(x.shape, 1)
+    return jnp.where((column >= start) & (column < end), x, 0)
+
+
+def decay_between(log_decay: Array, log_decay_ref: Ref) -> Array:
+    """exp(G[i] - G[j]) for j <= i. G comes twice: in registers, for the rows, and in shared memory."""
+    shape = log_decay.shape * 2
+    gap = by_row(log_decay, shape) - by_column(load(log_decay_ref, PER_COLUMN), shape)
+    return jnp.exp(jnp.minimum(gap, 0))

@@ -1,0 +1,91 @@
+"""The parallel pass's products for KDA, whose decay differs by key channel and so must go inside them.
+
+The inverse of a decay would overflow. So two tokens each decay to the middle of the smallest aligned
+block that holds both, and neither factor exceeds 1. That takes a product for each size of block.
+
+Each exponent is a sum of g over a run of tokens, which the matrix units take as a product with ones and
+zeros. Nothing cancels in such a sum, so g in float16 is enough: it moves no factor by more than 2e-4.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, store
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
+    TILE,
+    fine_type,
+    indices,
+    keep_columns,
+    keep_rows,
+    matmul,
+    publish,
+    stage,
+    transposed,
+)
+
+_FORGETS_ALL = -1e4
+
+
+class Channels(NamedTuple):
+    """One head's tile in shared memory."""
+
+    q: Ref
+    k: Ref
+    g: Ref
+    k_to_end: Ref
+    runs: Ref
+    """Room for the ones and zeros."""
+
+
+def summable(g: Array, dtype: DTypeLike) -> Array:
+    """`g` for a model of this type, made finite because other rows multiply it by zero."""
+    return jnp.where(g > _FORGETS_ALL, g, _FORGETS_ALL).astype(fine_type(dtype))
+
+
+def overlap_and_decay(smem: Channels, start: Array, end: Array, levels: Array) -> tuple[Array, Array]:
+    """Q K' and K K', with each key decayed until the row's token. Only the lower triangles mean anything.
+
+    It also decays `smem.q` and `smem.k` from each row's `start`, and fills `smem.k_to_end` up to its `end`.
+    """
+    row, column = (indices(smem.runs.shape, axis) for axis in range(2))
+    q, k = (plgpu.load(ref, layout=TILE) for ref in (smem.q, smem.k))
+
+    def decay(first: Array, last: Array, *targets: tuple[Ref, Array]) -> None:
+        publish(smem.runs, keep_columns(plgpu.layout_cast(jnp.ones(row.shape), TILE), first, last))
+        factors = jnp.exp(matmul(smem.runs, smem.g))
+        for ref, x in targets:
+            # Hoisted out of the loop, the widened q and k would not fit in the registers.
+            stage(ref, factors * lax.optimization_barrier(x).astype(jnp.float32))
+        plgpu.commit_smem()
+
+    def join(level: Array, overlaps: Any) -> Any:
+        half = 1 << level
+        middle = (row & (-2 * half)) + half
+        decay(jnp.minimum(row + 1, middle), jnp.maximum(row + 1, middle), (smem.q, q), (smem.k, k))
+        return tuple(
+            jnp.where((row ^ column) >= half, matmul(probes, transposed(smem.k)), nearer)
+            for probes, nearer in zip((smem.q, smem.k), overlaps, strict=True)
+        )
+
+    undecayed = matmul(smem.q, transposed(smem.k))  # right on the diagonal, where K K' is not needed
+    overlaps = lax.fori_loop(0, levels, join, (undecayed, undecayed))
+    decay(start, row + 1, (smem.q, q), (smem.k, k))
+    decay(row + 1, end, (smem.k_to_end, k))
+    return overlaps
+
+
+def store_chunk_decays(out_ref: Ref, g_ref: Ref, ends_ref: Ref, first: Array, end: Array) -> None:
+    """Writes exp(G_last) at the first token of each chunk, from the tile's row `first` up to `end`."""
+
+    def store_next(start: Array) -> Array:
+        stop = ends_ref[start]
+        g = plgpu.load(g_ref, layout=TILE).astype(jnp.float32)
+        store(out_ref.at[start], jnp.exp(jnp.sum(keep_rows(g, start, stop), axis=0)))
+        return stop
+
+    lax.while_loop(lambda start: start < end, store_next, first)

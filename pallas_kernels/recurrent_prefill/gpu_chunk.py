@@ -1,0 +1,159 @@
+"""What one chunk does to 64 value channels of a head's state, and the outputs that it gives.
+
+Each product is started one step before it is read, so the matrix units and the ALUs overlap.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.mosaic_gpu import Ref, load
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    accumulator,
+    by_column,
+    by_row,
+    decay_between,
+    indices,
+    keep_columns,
+    keep_rows,
+    matmul,
+    publish,
+    stage,
+    transposed,
+)
+
+_UPDATE_COLUMNS = 128
+"""A wider change would not fit in the registers beside the state."""
+
+
+class Operands(NamedTuple):
+    """What the scan reads: as arrays, as references, or as one tile's buffers. A rule leaves some None."""
+
+    q: Any
+    """[T, key_heads * key_dim]. Where channels decay, q and k have decayed from their chunk's start."""
+    k: Any
+    v: Any
+    mixers: Any = None
+    """[tiles, value_heads, 2, size, size]: M_state, then M_out."""
+    log_decay: Any = None
+    """[value_heads, T]: G, where heads decay."""
+    k_to_end: Any = None
+    """Where channels decay, the keys as they will be at their chunk's end."""
+    chunk_decay: Any = None
+    """Shaped as k: exp(G_last) for each channel, at each chunk's first token."""
+
+
+class Workspace(NamedTuple):
+    state: Ref
+    mixed: Ref
+    """The errors that the mixers multiply. With no errors, the mixer that multiplies the values."""
+    updates: Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Some rows of a tile that has arrived. The other rows belong to its neighbours, and may be NaN."""
+
+    tile: Operands
+    smem: Workspace
+    offset: Array
+    length: Array
+    finish: Callable[[Array], None]
+    """Takes the tile of outputs, while the state's change is being multiplied."""
+
+    def advance(self, state: Array) -> Array:
+        """The state after the chunk. `smem.state` must hold the state before it."""
+        out = self._write_values() if self.tile.mixers is None else self._correct_errors()
+        columns = min(_UPDATE_COLUMNS, state.shape[1])
+
+        def update(first: int, change: Ref) -> Array:
+            channels = pl.ds(first, columns)
+            plgpu.wgmma(change, transposed(self.smem.updates), self._written_keys.at[:, channels])
+            if first == 0:
+                self.finish(out)
+            old = state[:, first : first + columns]
+            return self._decay(old, channels) + change[...]
+
+        parts = [
+            pl.run_scoped(functools.partial(update, first), accumulator(len(state), columns))
+            for first in range(0, state.shape[1], columns)
+        ]
+        return jnp.concatenate(parts, axis=1)
+
+    def _correct_errors(self) -> Array:
+        """The delta rule and KDA. Leaves M_state E in `smem.updates`, and returns the outputs."""
+        tile, smem, shape = self.tile, self.smem, self.tile.v.shape
+        self._clear_neighbours(self._written_keys)
+
+        def read_state(recalled: Ref, old_out: Ref) -> Array:
+            plgpu.wgmma(recalled, tile.k, transposed(smem.state))
+            plgpu.wgmma(old_out, tile.q, transposed(smem.state))
+            v = plgpu.load(tile.v, layout=TILE).astype(jnp.float32)
+            decay = 1.0 if tile.log_decay is None else by_row(jnp.exp(load(tile.log_decay, PER_ROW)), shape)
+            publish(smem.mixed, self._only_own(v - decay * plgpu.wgmma_accumulator_load(recalled, wait_n=1)))
+            return decay * old_out[...]
+
+        def mix_errors(updates: Ref, new_out: Ref) -> Array:
+            plgpu.wgmma(updates, tile.mixers.at[0], smem.mixed)
+            plgpu.wgmma(new_out, tile.mixers.at[1], smem.mixed)
+            publish(smem.updates, self._only_own(plgpu.wgmma_accumulator_load(updates, wait_n=1)))
+            return new_out[...]
+
+        out = pl.run_scoped(read_state, accumulator(*shape), accumulator(*shape))
+        return out + pl.run_scoped(mix_errors, accumulator(*shape), accumulator(*shape))
+
+    def _write_values(self) -> Array:
+        """Mamba-2, whose mixers are cheaper to make than to fetch. Leaves M_state V in `smem.updates`."""
+        tile, smem, shape = self.tile, self.smem, self.tile.v.shape
+        self._clear_neighbours(tile.k, tile.v)
+
+        def read_state(overlaps: Ref, old_out: Ref) -> Array:
+            plgpu.wgmma(overlaps, tile.q, transposed(tile.k))
+            plgpu.wgmma(old_out, tile.q, transposed(smem.state))
+            log_decay = load(tile.log_decay, PER_ROW)
+            to_end = by_row(jnp.exp(self._last_log_decay() - log_decay), shape)
+            stage(smem.updates, self._only_own(to_end * plgpu.load(tile.v, layout=TILE).astype(jnp.float32)))
+            mixer = decay_between(log_decay, tile.log_decay) * plgpu.wgmma_accumulator_load(
+                overlaps, wait_n=1
+            )
+            publish(smem.mixed, keep_columns(mixer, self.offset, indices(mixer.shape, 0) + 1))
+            return by_row(jnp.exp(log_decay), shape) * old_out[...]
+
+        out = pl.run_scoped(read_state, accumulator(*smem.mixed.shape), accumulator(*shape))
+        return out + matmul(smem.mixed, tile.v)
+
+    @property
+    def _written_keys(self) -> Ref:
+        return self.tile.k if self.tile.k_to_end is None else self.tile.k_to_end
+
+    def _last_log_decay(self) -> Array:
+        return self.tile.log_decay[self.offset + self.length - 1]
+
+    def _decay(self, state: Array, channels: pl.Slice) -> Array:
+        if self.tile.chunk_decay is None:
+            return jnp.exp(self._last_log_decay()) * state
+        return by_column(load(self.tile.chunk_decay.at[channels], PER_COLUMN), state.shape) * state
+
+    def _only_own(self, x: Array) -> Array:
+        return keep_rows(x, self.offset, self.offset + self.length)
+
+    def _clear_neighbours(self, *refs: Ref) -> None:
+        """Their rows would meet only zeros, but NaN times zero is NaN."""
+
+        @pl.when(self.length < refs[0].shape[0])
+        def _() -> None:
+            for ref in refs:
+                columns = min(_UPDATE_COLUMNS, ref.shape[1])
+                for first in range(0, ref.shape[1], columns):
+                    part = ref.at[:, pl.ds(first, columns)]
+                    stage(part, self._only_own(plgpu.load(part, layout=TILE)))
+            plgpu.commit_smem()
