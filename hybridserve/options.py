@@ -107,6 +107,12 @@ class EngineOptions:
     speculative_config: Mapping[str, Any] | None = option(
         None, 'Turns on speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 1}.'
     )
+    language_model_only: bool = option(
+        False, "Refuses images, so that no memory or start-up time goes to a vision tower."
+    )
+    max_image_tokens: int = option(
+        16384, "The most tokens in one image. A larger one is scaled down, and the tower needs less room."
+    )
     kernels: str = option(
         "auto",
         "Which back end serves each op. On a CPU, gpu and tpu are interpreted.",
@@ -135,11 +141,11 @@ class EngineOptions:
         for name in "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes":
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), low=1)
-        for name in "block_size", "tensor_parallel_size", "data_parallel_size", "nnodes":
+        for name in "block_size", "tensor_parallel_size", "data_parallel_size", "nnodes", "max_image_tokens":
             checks.integer(name, getattr(self, name), low=1)
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
         checks.number("state_memory_fraction", self.state_memory_fraction, 0, 1, above=True)
-        for name in "enable_prefix_caching", "enable_expert_parallel", "distributed":
+        for name in "enable_prefix_caching", "enable_expert_parallel", "distributed", "language_model_only":
             checks.flag(name, getattr(self, name))
         checks.integer("seed", self.seed, low=0)
         if not isinstance(self.chat_template, str | os.PathLike | None):

@@ -12,7 +12,39 @@ from hybridserve.models.parts import (
     MtpConfig,
 )
 from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.rope import Rope
 from hybridserve.models.sharding import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class VisionConfig:
+    name: str
+    """How its tensors' names begin."""
+    depth: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    rope: Rope
+    """The first half of its pairs turn with a patch's row, and the rest with its column."""
+    patch_size: int
+    frames: int
+    merge_size: int
+    """A token is a square of patches, with this many to a side."""
+    table_side: int
+    """Of the square table of learned positions."""
+    output_size: int
+    placeholder: int
+    """The id of an image's tokens."""
+    text_axes: tuple[int, ...]
+    """What each pair of the text model's RoPE turns with: time (0), rows (1) or columns (2)."""
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.heads
+
+    @property
+    def patch_width(self) -> int:
+        return 3 * self.frames * self.patch_size**2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +67,7 @@ class ModelConfig:
     logit_gain: float = 1.0
     mtp: MtpConfig | None = None
     """The checkpoint's own draft head, if it has one."""
+    vision: VisionConfig | None = None
     quantisation: Quantisation | None = None
     """How its weights are stored."""
 

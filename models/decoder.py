@@ -44,7 +44,10 @@ class Decoder(nnx.Module):
         self, pools: Pools, batch: Batch, taps: Sequence[int] = ()
     ) -> tuple[Float[Array, "T hidden"], list[Array], Pools]:
         """Returns the final hidden vectors, the inputs of the layers named in `taps`, and the pools."""
-        inputs, updated, chosen = [jnp.tile(self.embed(batch.tokens), self.streams)], [], None
+        x = self.embed(batch.tokens)
+        if batch.images is not None:
+            x = jnp.where(batch.images.where[:, None], batch.images.vectors, x)
+        inputs, updated, chosen = [jnp.tile(x, self.streams)], [], None
         for block, layer_pools in zip(self.blocks, pools, strict=True):
             own = dataclasses.replace(batch, blocks=chosen) if block.reuses_blocks else batch
             x, layer_pools, blocks = block(inputs[-1], layer_pools, own)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from hybridserve.models.sharding import Extent
 from hybridserve.pallas_kernels.dispatch import Kernels
@@ -48,6 +48,13 @@ class Mixed(NamedTuple):
     """Those that its indexer chose."""
 
 
+class ImageTokens(NamedTuple):
+    """Their vectors take the place of their embeddings."""
+
+    where: Bool[Array, "T"]
+    vectors: Float[Array, "T hidden"]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
@@ -61,6 +68,9 @@ class Batch:
     """With speculation: how many tokens of each decode row's previous window stand."""
     blocks: Int[Array, "T count"] | None = None
     """For a layer that attends to the blocks that an earlier one chose."""
+    rotary: Int[Array, "T"] | Int[Array, "T pairs"] | None = None
+    """The positions for RoPE, where images can make them differ from `positions`."""
+    images: ImageTokens | None = None
 
     def windows(self) -> Windows:
         assert self.accepted is not None

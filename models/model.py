@@ -5,11 +5,13 @@ import dataclasses
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from hybridserve.models.config import Formats, VisionConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import Batch, Cache, Pools
 from hybridserve.models.layers.linear import matmul_ops
 from hybridserve.models.sharding import Layout
+from hybridserve.models.vision import Tower
 from hybridserve.pallas_kernels.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.rows import Windows
 
@@ -18,15 +20,27 @@ class Model(nnx.Module):
     """Its pools are the target's layers', and then the drafter's."""
 
     def __init__(
-        self, target: Decoder, drafter: Drafter | None = None, *, drafts: int = 0, sidecar: bool = False
+        self,
+        target: Decoder,
+        drafter: Drafter | None = None,
+        *,
+        drafts: int = 0,
+        sidecar: bool = False,
+        vision: VisionConfig | None = None,
     ) -> None:
-        """With `sidecar`, the drafter's pages have a table of their own."""
-        self.target, self.drafter = target, drafter
+        """With `sidecar`, the drafter's pages have a table of their own. With `vision`, it takes images."""
+        self.target, self.drafter, self.vision = target, drafter, vision
         self.drafts, self.sidecar = drafts, sidecar
 
     @property
     def layout(self) -> Layout:
         return self.target.embedding.layout
+
+    def tower(self) -> Tower:
+        """With shapes for weights. It is no part of this module, so that steps run before it is loaded."""
+        assert self.vision
+        dtype = self.target.embedding.dtype
+        return Tower(self.vision, Formats(dtype, dtype, page_size=0, layout=self.layout))
 
     def caches(self) -> list[dict[str, Cache]]:
         return self.target.caches() + (self.drafter.caches() if self.drafter else [])
@@ -51,7 +65,9 @@ class Model(nnx.Module):
         own, drafters = self._split(pools)
         hidden, taps, own = self.target(own, batch, self.drafter.taps if self.drafter else ())
         if self.drafter:
-            batch = dataclasses.replace(batch, table=dataclasses.replace(batch.table, owners=draft_owners))
+            # A drafter sees no image, and only its own positions need agree with each other.
+            table = dataclasses.replace(batch.table, owners=draft_owners)
+            batch = dataclasses.replace(batch, table=table, rotary=None, images=None)
             drafters = self.drafter.follow(self.target, drafters, batch, hidden, taps)
         return hidden, own + drafters
 

@@ -27,10 +27,11 @@ class Rope:
         return cls(tuple(frequencies.tolist()))
 
     def __call__(
-        self, x: Float[Array, "T heads dim"], positions: Int[Array, "T"]
+        self, x: Float[Array, "T heads dim"], positions: Int[Array, "T"] | Int[Array, "T pairs"]
     ) -> Float[Array, "T heads dim"]:
+        """Where tokens lie on a grid, each pair of channels has a position of its own."""
         half = len(self.frequencies)
-        angles = positions.astype(jnp.float32)[:, None, None] * np.array(self.frequencies, np.float32)
+        angles = positions.astype(jnp.float32).reshape(len(x), 1, -1) * np.array(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
         rotated = first * cos - second * sin, second * cos + first * sin, rest

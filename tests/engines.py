@@ -109,6 +109,7 @@ def engine(name, *, pages=None, slots=None, step_tokens=STEP_TOKENS, front=LLM, 
         num_slots=sizes.num_slots and (slots or sizes.num_slots),
         buckets=dataclasses.replace(sizes.buckets, max_tokens=step_tokens),
     )
+    runner._held_images.clear()
     with mock.patch.object(startup, "build_runner", return_value=runner):
         llm = front(**options_for(name) | options)
     _open.append(llm)

@@ -5,6 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 
+def stand_in(digest: bytes) -> int:
+    """What the caches see of a token whose id hides its content, as an image's does. No id is negative."""
+    return ~int.from_bytes(digest)
+
+
 @dataclasses.dataclass(frozen=True)
 class Namespace:
     """Everything but the tokens on which cached data depends. Namespaces share nothing."""

@@ -144,6 +144,8 @@ class Engine:
         marks = self.coordinators[0].marks_for(len(request.tokens), request.landmarks)
         if scores_prompt and first_scored < len(request.tokens):
             marks.add(first_scored - 1, Mark.SHARED)  # other continuations of this context resume there
+        if request.images:
+            marks.add(request.images[-1].end, Mark.SHARED)  # and other questions about these images, there
         return Sequence(
             request_id=request.id,
             tokens=list(request.tokens),
@@ -154,6 +156,7 @@ class Engine:
             prompt_scores=[] if scores_prompt else None,
             first_scored=first_scored,
             guide=Guide(request.rules) if request.rules else None,
+            images=request.images,
         )
 
 

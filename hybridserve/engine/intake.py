@@ -12,6 +12,7 @@ import numpy as np
 from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
 from hybridserve.engine.chat import Chat, require_unicode
+from hybridserve.engine.images import Expanded, ImageIntake, images_in
 from hybridserve.engine.reader import Reader
 from hybridserve.engine.replies import Replies
 from hybridserve.engine.request import Request
@@ -20,10 +21,11 @@ from hybridserve.runner.plan import Sampling
 from hybridserve.sampling_params import MAX_STOP_TOKENS, SamplingParams
 
 type Prompt = str | Mapping[str, Any]
-"""Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "cache_salt"."""
+"""Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "multi_modal_data" and "cache_salt"."""
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _GREEDY_BELOW = 1e-5
+_NO_LANDMARKS = Landmarks()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,25 @@ class Intake:
     replies: Replies
     clamps_to_pool: bool = False
     """Whether a `max_tokens` that the page pool cannot hold is lowered, rather than refused."""
+    images: ImageIntake | str = "This engine takes no images."
+    """Or why there is none."""
+
+    @property
+    def takes_images(self) -> bool:
+        return isinstance(self.images, ImageIntake)
+
+    def require_images(self) -> ImageIntake:
+        if isinstance(self.images, str):
+            raise ValueError(self.images)
+        return self.images
+
+    def expand(
+        self, tokens: list[int], images: Sequence[Any], landmarks: Landmarks = _NO_LANDMARKS
+    ) -> Expanded:
+        """Gives each image, which is anything that `as_image` takes, all its tokens. Landmarks move along."""
+        if not images:
+            return Expanded(tokens, (), landmarks)
+        return self.require_images().expand(tokens, list(images), landmarks, self.limits.context)
 
     @functools.cached_property
     def tokenizer_for_users(self) -> Any | None:
@@ -67,12 +88,15 @@ class Intake:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not ("prompt" in fields or "prompt_token_ids" in fields):
             raise ValueError('A prompt must be a string, or a dict with "prompt" or "prompt_token_ids".')
-        checks.known_names("prompt field", fields, ("prompt", "prompt_token_ids", "cache_salt"))
+        checks.known_names(
+            "prompt field", fields, ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
+        )
         text = fields.get("prompt")
         tokens = (
             self._checked(fields["prompt_token_ids"]) if "prompt_token_ids" in fields else self._encode(text)
         )
-        request = self._request(request_id, text, tokens, params, Landmarks(), fields.get("cache_salt"))
+        expanded = self.expand(tokens, images_in(fields.get("multi_modal_data")))
+        request = self._request(request_id, text, expanded, params, fields.get("cache_salt"))
         return self._with_rules(request, None)
 
     def from_chat(
@@ -87,7 +111,7 @@ class Intake:
         chat = Chat(self.tokenizer, messages, tools, template_kwargs)
         fits = chat.length < self.limits.context  # finding landmarks renders it several times more
         text, tokens, landmarks = chat.rendered(with_landmarks=self.wants_landmarks and fits)
-        request = self._request(request_id, text, tokens, params, landmarks, salt)
+        request = self._request(request_id, text, self.expand(tokens, chat.images, landmarks), params, salt)
         return self._with_rules(request, self.replies.shape(text, tools, request.params))
 
     def reader(self, request: Request) -> Reader:
@@ -119,14 +143,9 @@ class Intake:
         return [checks.integer("Each of prompt_token_ids", token) for token in tokens]
 
     def _request(
-        self,
-        request_id: str,
-        text: str | None,
-        tokens: list[int],
-        params: Any,
-        landmarks: Landmarks,
-        salt: Any,
+        self, request_id: str, text: str | None, prompt: Expanded, params: Any, salt: Any
     ) -> Request:
+        tokens, images, landmarks = prompt
         if not isinstance(params, SamplingParams):
             raise ValueError(f"Sampling parameters must be a SamplingParams, not {type(params).__name__}.")
         params.check()
@@ -140,7 +159,8 @@ class Intake:
         self.require_in_vocabulary("the prompt", tokens)
         self.require_in_vocabulary("stop_token_ids", params.stop_token_ids)
         self.require_in_vocabulary("logit_bias", params.logit_bias)
-        return Request(request_id, text, tokens, params, self._sampling(len(tokens), params), landmarks, salt)
+        sampling = self._sampling(len(tokens), params)
+        return Request(request_id, text, tokens, params, sampling, landmarks, salt, images)
 
     def require_in_vocabulary(self, place: str, tokens: Any) -> None:
         size = self.limits.vocab_size

@@ -11,6 +11,7 @@ from hybridserve.engine.guide import Rules
 from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.parsers import ReplyShape
+from hybridserve.runner.placed import PlacedImage
 from hybridserve.runner.plan import Sampling, Scores
 from hybridserve.sampling_params import SamplingParams
 
@@ -28,6 +29,7 @@ class Request:
     sampling: Sampling
     landmarks: Landmarks
     salt: str | None
+    images: tuple[PlacedImage, ...] = ()
     rules: Rules | None = None
     shape: ReplyShape | None = None
     """How to read a chat's reply."""

@@ -219,7 +219,8 @@ class Scheduler:
             self.stats.prompt_tokens += len(sequence.tokens)
             self.stats.cached_tokens += resume.position
         tables, copies = [pages.table for pages in resume.pages], [pages.copy for pages in resume.pages]
-        return Seating(sequence.seat, sequence.sampling, sequence.tokens, tables, copies)
+        tokens, shift = sequence.ids(0, sequence.prefill_end), sum(image.shift for image in sequence.images)
+        return Seating(sequence.seat, sequence.sampling, tokens, tables, copies, shift)
 
     def _still_follows(self, sequence: Sequence) -> bool:
         if sequence.waits_for:
@@ -278,6 +279,8 @@ class Scheduler:
 def _prefill_row(sequence: Sequence, advance: Advance) -> PrefillRow:
     start, end, read, write, snapshots, _ = advance
     first = end if sequence.scores_from is None else max(start, sequence.scores_from)
-    tokens, targets = sequence.tokens[start:end], sequence.tokens[first + 1 : end + 1]
+    tokens, targets = sequence.ids(start, end), sequence.ids(first + 1, end + 1)
     samples = end == sequence.prefill_end
-    return PrefillRow(sequence.seat, start, tokens, read, write, snapshots, samples, targets, first - start)
+    return PrefillRow(
+        sequence.seat, start, tokens, read, write, snapshots, samples, targets, first - start, sequence.images
+    )

@@ -8,6 +8,7 @@ from hybridserve.cache.lease import CacheReport, Lease
 from hybridserve.cache.marks import Marks
 from hybridserve.cache.tree import Namespace
 from hybridserve.outputs import FinishReason
+from hybridserve.runner.placed import PlacedImage
 from hybridserve.runner.plan import Sampling, Scores
 
 
@@ -33,7 +34,7 @@ class Guidance(Protocol):
 class Sequence:
     request_id: str
     tokens: list[int]
-    """The prompt, and then each token as the host learns it."""
+    """The prompt, and then each token as the host learns it. An image's tokens are its stand-in."""
     sampling: Sampling
     marks: Marks
     namespace: Namespace = dataclasses.field(default_factory=Namespace)
@@ -42,6 +43,7 @@ class Sequence:
     """If wanted: one for each prompt token from `first_scored` on."""
     first_scored: int = 1
     guide: Guidance | None = None
+    images: tuple[PlacedImage, ...] = ()
 
     scores: list[Scores] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -61,6 +63,15 @@ class Sequence:
     """Those that the device holds for its next row. Known only while it is guided."""
     waits_for: tuple[Lease, int] | None = None
     """Another prefill that shares its prompt, and how far."""
+
+    def __post_init__(self) -> None:
+        for image in self.images:
+            self.tokens[image.start : image.end] = [image.stand_in] * (image.end - image.start)
+
+    def ids(self, start: int, end: int) -> list[int]:
+        """As the model reads them."""
+        tokens = self.tokens[start:end]
+        return [self.images[0].placeholder if t < 0 else t for t in tokens] if self.images else tokens
 
     def limit(self) -> Limit:
         if (position := self.next_to_score()) is not None:

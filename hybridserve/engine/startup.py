@@ -10,6 +10,7 @@ from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
 from hybridserve.console import log
 from hybridserve.engine import tier_setup
 from hybridserve.engine.core import Engine
+from hybridserve.engine.images import ImageIntake
 from hybridserve.engine.intake import Intake, Limits, sampling_defaults
 from hybridserve.engine.replies import Replies
 from hybridserve.engine.tokenizer import load_tokenizer, read_template, template_text
@@ -59,7 +60,10 @@ def _start(
     tokenizer = load_tokenizer(folder, template)
     reply_format = choose_format(template_text(tokenizer), options.reasoning_parser, options.tool_call_parser)
     end_tokens = _end_tokens(config, generation, tokenizer)
+    images = _image_intake(folder, config, options)
     runner = build_runner(folder, config, options)
+    if isinstance(images, ImageIntake) and not runner.model.vision:
+        log.info(images := "This checkpoint has no weights for its vision tower, so it takes no images.")
 
     sizes = runner.sizes
     layout = CacheLayout(
@@ -96,8 +100,17 @@ def _start(
         wants_landmarks=bool(coordinator.recurrent or tiers) and not coordinator.off_because,
         seeds=random.Random(options.seed),
         replies=Replies(reply_format, tokenizer, config.vocab_size, end_tokens),
+        images=images,
     )
     return engine, intake
+
+
+def _image_intake(folder: Path, config: ModelConfig, options: EngineOptions) -> ImageIntake | str:
+    if config.vision is None:
+        return f"The engine has no vision tower for this {config.family} checkpoint, so it takes no images."
+    if options.language_model_only:
+        return "The engine was started with language_model_only, so it takes no images."
+    return ImageIntake.read(folder, config.vision, options.max_image_tokens)
 
 
 def _end_tokens(config: ModelConfig, generation: dict[str, Any], tokenizer: Any | None) -> frozenset[int]:

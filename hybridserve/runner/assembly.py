@@ -1,7 +1,11 @@
 """From a config and the options to a model that has shapes for weights, and to where those come from."""
 
+import re
 from pathlib import Path
 
+from jax.sharding import Mesh
+
+from hybridserve import console
 from hybridserve.models import loading
 from hybridserve.models.checkpoint import open_tensors
 from hybridserve.models.config import Formats, ModelConfig
@@ -9,8 +13,11 @@ from hybridserve.models.decoder import Decoder
 from hybridserve.models.model import Model
 from hybridserve.models.quantisation import DTYPES, FP8, Quantisation
 from hybridserve.models.sharding import Layout
+from hybridserve.models.vision import Tower
+from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.runner.drafting import plan_drafter
+from hybridserve.runner.executor import TowerLoader
 
 
 def layout_for(options: EngineOptions) -> Layout:
@@ -47,10 +54,37 @@ def plan_model(
     formats, tensors = formats_for(config, options), open_tensors(folder) if folder else None
     target = Decoder(config, formats)
     loads = loading.plan_loads(target, loading.naming_of(config), tensors) if tensors else []
+    vision = None if options.language_model_only else config.vision
+    if vision and tensors and not any(name.startswith(vision.name) for name in tensors.shapes):
+        vision = None  # models that were tuned on text often keep its entry in config.json
     if (speculation := options.speculation) is None:
-        return Model(target), loads
+        return Model(target, vision=vision), loads
     drafter, draft_loads = plan_drafter(speculation, config, formats, folder, tensors)
-    return Model(target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar), loads + draft_loads
+    model = Model(target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar, vision=vision)
+    return model, loads + draft_loads
+
+
+def plan_tower(model: Model, options: EngineOptions, folder: Path | None) -> TowerLoader:
+    """Checks its tensors, and reads none yet. With no folder its weights are random."""
+    tower = model.tower()
+    naming = loading.Naming(("",), unused=rf"(?!{re.escape(tower.config.name)}).*")
+    try:
+        loads = (
+            loading.plan_loads(tower, naming, open_tensors(folder))
+            if folder
+            else loading.plan_random_loads(tower, options.seed)
+        )
+    except ValueError as error:
+        raise ValueError(f"{error} With language_model_only, the vision tower is left alone.") from error
+
+    def load(mesh: Mesh) -> Tower:
+        with console.progress(
+            "Loading the vision tower", weight_bytes(tower), unit="B", unit_scale=True
+        ) as bar:
+            loading.load_weights(loads, mesh, bar.update)
+        return tower
+
+    return load
 
 
 def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:

@@ -14,7 +14,7 @@ from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
 from hybridserve.runner import hosts, memory
-from hybridserve.runner.assembly import plan_model
+from hybridserve.runner.assembly import plan_model, plan_tower
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.device import cache_folder, claim_mesh
 from hybridserve.runner.kernel_checks import remembered_problem
@@ -27,6 +27,7 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
     job = hosts.job_for(options)
     dummy = options.load_format == "dummy"
     model, loads = plan_model(config, options, None if dummy else folder)
+    load_tower = plan_tower(model, options, None if dummy else folder) if model.vision else None
     hosts.agree_on_model(job, config, options, model)
     mesh = claim_mesh(model.layout, options.gpu_memory_utilization, job.size)
     device = mesh.local_devices[0]
@@ -39,7 +40,7 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
             loading.plan_random_loads(model, options.seed) if dummy else loads, mesh, bar.update
         )
     _announce(model, config, sizes, kernels, device)
-    return Runner(hosts.executor_for(job, model, sizes, kernels, mesh))
+    return Runner(hosts.executor_for(job, model, sizes, kernels, mesh, load_tower))
 
 
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:

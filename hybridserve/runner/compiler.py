@@ -19,7 +19,7 @@ from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
 from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.runner import portable, programs, seats, settings
+from hybridserve.runner import images, portable, programs, seats, settings
 from hybridserve.runner.packing import COMMITS_AT_ONCE, Bucket, Buckets
 from hybridserve.runner.sampling import Effort
 
@@ -56,7 +56,7 @@ class Compiler:
     def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
         self._sizes, self._kernels, self._mesh, self._layout = sizes, kernels, mesh, model.layout
         self.by_rank = NamedSharding(mesh, PartitionSpec(self._layout.mesh_axes("requests") or None))
-        self._model = jax.tree.unflatten(jax.tree.structure(model), map(self._weight, weights_of(model)))
+        self._model = self._abstract(model)
         self.everywhere = NamedSharding(mesh, PartitionSpec())
         self.fields = {kind: portable.fields_of(model, kind) for kind in portable.KINDS}
         self._compiled: dict[Any, Compiled] = {}
@@ -131,6 +131,20 @@ class Compiler:
         args = self.state.seen, self._array(1 + self.state.seen.shape[1])
         return self._program("set_seen", seats.set_seen, args, (0,), {})
 
+    def encode_image(self, tokens: int) -> Compiled:
+        packed = self._array(*images.upload_shape(self._tower.config, tokens))
+        args, static = (self._tower, self.held_image, packed), {"kernels": self._kernels}
+        return self._program(("encode_image", tokens), images.encode, args, (1,), static)
+
+    def place_image(self) -> Compiled:
+        args = self.state.hidden.vectors, self.held_image, self._array(3)
+        return self._program("place_image", images.place, args, (0,), {})
+
+    @functools.cached_property
+    def held_image(self) -> Any:
+        vectors = self.state.hidden.vectors
+        return self._array(self._sizes.buckets.max_image_tokens, vectors.shape[1], dtype=vectors.dtype)
+
     def read(self, kind: portable.Kind) -> Compiled:
         """Of a chunk's pages, or of one state."""
         args, static = (self.state.pools, self._array(*self.units_shape(kind))), self._portable(kind)
@@ -163,7 +177,16 @@ class Compiler:
             for effort in Effort
         ]
         commits = [self.commit] if speculates and self._sizes.num_slots else []
-        return [*forwards, *samplers, *commits, self.score_prompt, self.take_seat, self.set_seen]
+        towers = [functools.partial(self.encode_image, tokens) for tokens in buckets.image_sizes()]
+        for_images = [*towers, self.place_image] if towers else []
+        return [*forwards, *for_images, *samplers, *commits, self.score_prompt, self.take_seat, self.set_seen]
+
+    @functools.cached_property
+    def _tower(self) -> Any:
+        return self._abstract(self._model.tower())
+
+    def _abstract(self, module: nnx.Module) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(module), map(self._weight, weights_of(module)))
 
     def _portable(self, kind: portable.Kind) -> dict[str, Any]:
         return {"fields": self.fields[kind], "layout": self._layout}
@@ -253,6 +276,7 @@ class Compiler:
                 num_drafts=array(rows),
                 accepted=array(rows),
                 slot=array(rows),
+                shift=array(rows),
                 ended=array(rows, dtype=bool),
                 settings=array(rows, settings.WIDTH),
             ),

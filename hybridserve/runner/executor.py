@@ -14,13 +14,15 @@ from jax.sharding import Mesh
 
 from hybridserve import console
 from hybridserve.models.model import Model
+from hybridserve.models.vision import Tower
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner.compiler import Compiler, DeviceState, Sizes
-from hybridserve.runner.packing import Bucket
 from hybridserve.runner.portable import KINDS
 from hybridserve.runner.sampling import Effort, ScoreArrays
 
 _COMPILER_THREADS = 8
+
+type TowerLoader = Callable[[Mesh], Tower]
 
 
 class Call(NamedTuple):
@@ -33,17 +35,21 @@ class Call(NamedTuple):
 
 
 class Executor:
-    def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
+    def __init__(
+        self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh, load_tower: TowerLoader | None = None
+    ) -> None:
         self.model, self.sizes, self.kernels, self.mesh = model, sizes, kernels, mesh
         self.compiler = Compiler(model, sizes, kernels, mesh)
-        self.state: DeviceState = jax.tree.map(
-            lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self.compiler.state
-        )
+        self.state: DeviceState = jax.tree.map(_zeros, self.compiler.state)
+        self.tower: Tower | None = None
+        self._load_tower, self._held_image = load_tower, None
         self._open_masks: dict[int, jax.Array] = {}
         self._programs: dict[str, Callable[..., Any]] = {
             "take_seat": self._take_seat,
             "set_seen": self._set_seen,
             "commit": self._commit,
+            "encode_image": self._encode_image,
+            "place_image": self._place_image,
             "forward": self._forward,
             "sample": self._sample,
             "propose": self._propose,
@@ -77,11 +83,23 @@ class Executor:
         (pools,) = self.compiler.commit()(self.model, self.state.pools, packed)
         self.state = self.state._replace(pools=pools)
 
+    def _encode_image(self, tokens: int, packed: Any) -> None:
+        self._prepare_for_images()
+        (self._held_image,) = self.compiler.encode_image(tokens)(self.tower, self._held_image, packed)
+
+    def _place_image(self, packed: Any) -> None:
+        hidden = self.state.hidden
+        (vectors,) = self.compiler.place_image()(hidden.vectors, self._held_image, packed)
+        self.state = self.state._replace(hidden=hidden._replace(vectors=vectors))
+
+    def _prepare_for_images(self) -> None:
+        if self._load_tower:
+            self.tower, self._load_tower = self._load_tower(self.mesh), None
+            self._held_image = _zeros(self.compiler.held_image)
+
     def _forward(self, tokens: int, rows: int, decode_only: int, packed: Any) -> jax.Array:
         buckets, (pools, table, seats, seen, hidden) = self.sizes.buckets, self.state
-        run = self.compiler.forward(
-            Bucket(tokens, rows, bool(decode_only), buckets.window, buckets.pages_per_row)
-        )
+        run = self.compiler.forward(buckets.decoding(rows) if decode_only else buckets.mixed(tokens))
         pools, table, seats, hidden, finished = run(self.model, pools, table, seats, hidden, packed)
         self.state = DeviceState(pools, table, seats, seen, hidden)
         return finished
@@ -110,6 +128,7 @@ class Executor:
         self.state = self.state._replace(pools=pools)
 
     def _warm_up(self, transfers: int) -> None:
+        self._prepare_for_images()
         programs = self.compiler.everything() + self.compiler.transfers() * transfers
         pool = ThreadPoolExecutor(_COMPILER_THREADS)
         try:
@@ -121,7 +140,9 @@ class Executor:
             pool.shutdown(cancel_futures=True)  # after Ctrl-C or an error, the rest are not wanted
 
     def _close(self) -> None:
-        for array in jax.tree.leaves((self.state, self.model, self._open_masks)):
+        for array in jax.tree.leaves(
+            (self.state, self.model, self._open_masks, self.tower, self._held_image)
+        ):
             array.delete()
 
     def _open_mask(self, rows: int) -> jax.Array:
@@ -142,3 +163,7 @@ class Executor:
 
     def _uploaded(self, array: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(array.shape, self.compiler.by_rank, array.__getitem__)
+
+
+def _zeros(like: Any) -> Any:
+    return jnp.zeros(like.shape, like.dtype, device=like.sharding)

@@ -8,8 +8,9 @@ import numpy as np
 
 from hybridserve.models.interface import Cache
 from hybridserve.models.model import Model
+from hybridserve.models.weights import weight_bytes
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
-from hybridserve.runner import settings
+from hybridserve.runner import images, settings
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.scratch import scratch_bytes
 
@@ -55,7 +56,19 @@ def reserve_bytes(options: EngineOptions) -> int:
 
 def working_bytes(model: Model, sizes: Sizes, platform: str) -> int:
     """An upper estimate of what programs hold besides weights and pools."""
-    return buffer_bytes(model, sizes, platform) + scratch_bytes(model, sizes.buckets, platform)
+    for_text = buffer_bytes(model, sizes, platform) + scratch_bytes(model, sizes.buckets, platform)
+    return for_text + image_bytes(model, sizes, platform)
+
+
+def image_bytes(model: Model, sizes: Sizes, platform: str) -> int:
+    """The vision tower, one image's vectors, waiting uploads, and its scratch beyond a step's."""
+    if not model.vision:
+        return 0
+    tower, buckets = model.tower(), sizes.buckets
+    held = buckets.max_image_tokens * model.vision.output_size * np.dtype(tower.dtype).itemsize
+    uploads = 4 * math.prod(images.upload_shape(model.vision, buckets.max_image_tokens + buckets.max_tokens))
+    scratch = tower.scratch_bytes(buckets.max_image_tokens) - scratch_bytes(model, buckets, platform)
+    return weight_bytes(tower) + held + uploads + max(scratch, 0)
 
 
 def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:

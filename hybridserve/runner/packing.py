@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridserve.pallas_kernels.rows import NULL_SLOT
+from hybridserve.runner.placed import PlacedImage
 from hybridserve.runner.plan import NewPage, StepPlan
 
 NO_SEAT = 1 << 30
@@ -25,10 +26,20 @@ class Bucket:
     window: int = 1
     pages_per_row: int = 1
     """The most pages that a decode row gains in a step, in all groups."""
+    images: bool = False
+    """Whether its prefills may have any."""
+
+    @property
+    def token_fields(self) -> int:
+        return 2 + 4 * self.images
 
     @property
     def packed_size(self) -> int:
-        return 2 + 2 * self.tokens + (_ROW_FIELDS + _NEW_PAGE_FIELDS * self.pages_per_row) * self.rows
+        return (
+            2
+            + self.token_fields * self.tokens
+            + (_ROW_FIELDS + _NEW_PAGE_FIELDS * self.pages_per_row) * self.rows
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +48,12 @@ class Buckets:
     max_tokens: int
     window: int = 1
     pages_per_row: int = 1
+    max_image_tokens: int = 0
+    """0 if the engine takes no images."""
+
+    def image_sizes(self) -> list[int]:
+        """In tokens."""
+        return list(_sizes(256, self.max_image_tokens)) if self.max_image_tokens else []
 
     def row_counts(self) -> list[int]:
         return list(_sizes(1, self.max_rows))
@@ -45,7 +62,8 @@ class Buckets:
         return Bucket(rows * self.window, rows, True, self.window, self.pages_per_row)
 
     def mixed(self, tokens: int) -> Bucket:
-        return Bucket(tokens, min(tokens, self.max_rows), False, self.window, self.pages_per_row)
+        rows, images = min(tokens, self.max_rows), self.max_image_tokens > 0
+        return Bucket(tokens, rows, False, self.window, self.pages_per_row, images)
 
     def all(self) -> list[Bucket]:
         return [*map(self.decoding, self.row_counts()), *map(self.mixed, _sizes(16, self.max_tokens))]
@@ -67,6 +85,9 @@ class Packed(NamedTuple):
     """Decode rows, and all rows."""
     new_pages: Any
     """A column for each `NewPage`."""
+    images: Any
+    """If the bucket has them, for each token: whether it is an image's, and how far its rotary time, row
+    and column lie from its position."""
     tokens: Any
     snapshot: Any
     seats: Any
@@ -80,18 +101,19 @@ class Packed(NamedTuple):
     sampled_tokens: Any
 
 
-_ROW_FIELDS = len(Packed._fields) - 4
+_ROW_FIELDS = len(Packed._fields) - 5
 _NEW_PAGE_FIELDS = len(NewPage._fields)
 
 
 def unpack(packed: Any, bucket: Bucket) -> Packed:
-    tokens_end = 2 + 2 * bucket.tokens
+    tokens_end = 2 + bucket.token_fields * bucket.tokens
     rows_end = tokens_end + _ROW_FIELDS * bucket.rows
     per_token, per_row = (
-        packed[2:tokens_end].reshape(2, -1),
+        packed[2:tokens_end].reshape(bucket.token_fields, -1),
         packed[tokens_end:rows_end].reshape(_ROW_FIELDS, -1),
     )
-    return Packed(packed[:2], packed[rows_end:].reshape(_NEW_PAGE_FIELDS, -1), *per_token, *per_row)
+    new_pages = packed[rows_end:].reshape(_NEW_PAGE_FIELDS, -1)
+    return Packed(packed[:2], new_pages, per_token[2:], *per_token[:2], *per_row)
 
 
 def pack_commits(commits: Iterable[tuple[int, int, int]]) -> Iterator[np.ndarray]:
@@ -136,8 +158,19 @@ def pack(plan: StepPlan, bucket: Bucket) -> np.ndarray:
         view.contexts[index], view.read[index], view.write[index] = row.start, row.read, row.write
         for position, slot in row.snapshots:
             view.snapshot[at + position - row.start - 1] = slot
+        for image in row.images:
+            _mark_image(view.images[:, at : at + length], image, row.start)
         at += length
         if row.samples:
             view.sampled_seats[sampled], view.sampled_tokens[sampled] = row.seat, at - 1
             sampled += 1
     return packed
+
+
+def _mark_image(marks: np.ndarray, image: PlacedImage, start: int) -> None:
+    """`marks` are a row's, from position `start`. All of an image lies at the time of its first token."""
+    first, end = (min(max(at - start, 0), marks.shape[1]) for at in (image.start, image.end))
+    index = np.arange(first, end) + start - image.start
+    marks[0, first:end] = 1
+    marks[1:, first:end] += np.stack([np.zeros_like(index), *np.divmod(index, image.columns)]) - index
+    marks[1:, end:] += image.shift

@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hybridserve.runner.placed import PlacedImage
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -45,6 +47,8 @@ class Seating(NamedTuple):
     """Its table in each paged group."""
     copies: list[tuple[int, int] | None]
     """In each paged group, a page to copy, and where to."""
+    shift: int = 0
+    """What its images add to the rotary positions of its reply."""
 
 
 class NewPage(NamedTuple):
@@ -75,6 +79,8 @@ class PrefillRow(NamedTuple):
     targets: list[int]
     """To score the prompt: the token that follows each of `tokens[unscored:]`, as far as the prompt goes."""
     unscored: int = 0
+    images: tuple[PlacedImage, ...] = ()
+    """All of its prompt's."""
 
 
 class StepPlan(NamedTuple):

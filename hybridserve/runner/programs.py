@@ -3,14 +3,16 @@
 Each is written for one device of one rank.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.drafters.base import Drafts, Tips
-from hybridserve.models.interface import Batch, Pools
+from hybridserve.models.interface import Batch, ImageTokens, Pools
 from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows, locate_tokens
@@ -73,6 +75,11 @@ def forward(
         kernels=kernels,
         accepted=seats.accepted[seat],
     )
+    if model.vision:
+        shifts = jnp.where(decodes, seats.shift[seat], 0)[located.row]
+        batch = dataclasses.replace(batch, rotary=batch.positions + shifts)
+    if bucket.images:
+        batch = _with_images(model, batch, step.images, hidden.vectors[: bucket.tokens])
     vectors, pools = model(pools, batch, seats.table_rows(seat, model.draft_group))
 
     # So far only a window's first token stands. `sample` adds the drafts that it accepts.
@@ -190,6 +197,13 @@ def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kerne
 def score_prompt(model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"]) -> tuple[sampling.ScoreArrays]:
     """`pairs` holds indices on the step's token axis, and the token that follows each."""
     return (sampling.score(model.target.logits(hidden.vectors[pairs[0]]), pairs[1]),)
+
+
+def _with_images(model: Model, batch: Batch, marks: Int[Array, "4 T"], placed: Array) -> Batch:
+    """`images.place` has left the tower's vectors where this step's results will go."""
+    assert model.vision and batch.rotary is not None
+    rotary = (batch.rotary + marks[1:]).T[:, np.array(model.vision.text_axes)]
+    return dataclasses.replace(batch, rotary=rotary, images=ImageTokens(marks[0] > 0, placed))
 
 
 def _live_seats(seats: Seats, hidden: Hidden, rows: int) -> Int[Array, "rows"]:

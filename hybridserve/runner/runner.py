@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from hybridserve.runner import images
 from hybridserve.runner.executor import Call, Executor
 from hybridserve.runner.launched import Launched
 from hybridserve.runner.packing import pack, pack_commits, padded_commits
+from hybridserve.runner.placed import PlacedImage
 from hybridserve.runner.plan import Masks, StepPlan
 from hybridserve.runner.programs import SCORED_AT_ONCE
 from hybridserve.runner.sampling import Effort, ScoreArrays, effort_for
@@ -28,7 +30,9 @@ class Runner:
         )
         self.model, self.sizes, self.kernels = executor.model, executor.sizes, executor.kernels
         self._buckets, self._row_counts = self.sizes.buckets.all(), self.sizes.buckets.row_counts()
-        self.forward_passes = 0
+        self.forward_passes = self.images_encoded = 0
+        self._held_images: dict[int, int] = {}
+        """By rank, the stand-in of the image whose vectors it has."""
         self._efforts: dict[_Seat, Effort] = {}
         self._wants_scores: dict[_Seat, bool] = {}
 
@@ -41,6 +45,8 @@ class Runner:
             return ()
         if any(plan.seatings for plan in plans):
             self._seat(plans)
+        if any(row.images for plan in plans for row in plan.prefills):
+            self._place_images(plans)
         return self._forward(plans)
 
     def finish(self, plans: Sequence[StepPlan], forwarded: Any, masks: Sequence[Masks]) -> Launched:
@@ -91,6 +97,27 @@ class Runner:
             for seating in plan.seatings:
                 self._efforts[rank, seating.seat] = effort_for(seating.sampling)
                 self._wants_scores[rank, seating.seat] = seating.sampling.logprobs is not None
+
+    def _place_images(self, plans: Sequence[StepPlan]) -> None:
+        by_rank = (images.pieces_of(plan, self.sizes.buckets.window) for plan in plans)
+        for turn in itertools.zip_longest(*by_rank):
+            missing = [
+                piece.image if piece and piece.image.stand_in != self._held_images.get(rank) else None
+                for rank, piece in enumerate(turn)
+            ]
+            if any(missing):
+                self._encode_images(missing)
+            self.executor.run(Call("place_image", (), images.pack_pieces(turn)))
+
+    def _encode_images(self, by_rank: Sequence[PlacedImage | None]) -> None:
+        assert self.model.vision
+        longest = max(image.end - image.start for image in by_rank if image)
+        tokens = next(size for size in self.sizes.buckets.image_sizes() if size >= longest)
+        self.executor.run(
+            Call("encode_image", (tokens,), images.pack_images(by_rank, self.model.vision, tokens))
+        )
+        self._held_images |= {rank: image.stand_in for rank, image in enumerate(by_rank) if image}
+        self.images_encoded += sum(image is not None for image in by_rank)
 
     def _forward(self, plans: Sequence[StepPlan]) -> jax.Array:
         window, decode_only = self.sizes.buckets.window, not any(plan.prefills for plan in plans)

@@ -24,6 +24,8 @@ class Seats(NamedTuple):
     """How many tokens of the window before stand, counting its first. It is 0 after a prefill."""
     slot: Int[Array, "seats"]
     """The slot that the latest row wrote."""
+    shift: Int[Array, "seats"]
+    """What its images add to the rotary positions of its reply."""
     ended: Bool[Array, "seats"]
     settings: Int[Array, "seats width"]
 
@@ -39,14 +41,15 @@ class Seats(NamedTuple):
 
 
 def seating_size(groups: int, max_pages: int) -> int:
-    return 1 + settings.WIDTH + groups * (2 + max_pages)
+    return 2 + settings.WIDTH + groups * (2 + max_pages)
 
 
 def pack_seating(seating: Seating, max_pages: int) -> np.ndarray:
     groups = np.zeros((len(seating.pages), 2 + max_pages), np.int32)
     for row, copy, pages in zip(groups, seating.copies, seating.pages, strict=True):
         row[: 2 + len(pages)] = *(copy or (0, 0)), *pages
-    return np.concatenate([[seating.seat], settings.encode(seating.sampling), groups.ravel()], dtype=np.int32)
+    parts = [seating.seat, seating.shift], settings.encode(seating.sampling), groups.ravel()
+    return np.concatenate(parts, dtype=np.int32)
 
 
 def for_no_seat(packed: np.ndarray) -> np.ndarray:
@@ -58,7 +61,7 @@ def take_seat(
     pages: list[Array], table: Array, seats: Seats, packed: Array, *, groups: tuple[int, ...]
 ) -> tuple[list[Array], Array, Seats]:
     """`groups` says to which paged group each of `pages` belongs."""
-    (seat,), row, rest = jnp.split(packed, [1, 1 + settings.WIDTH])
+    (seat, shift), row, rest = jnp.split(packed, [2, 2 + settings.WIDTH])
     copy, own_pages = jnp.split(rest.reshape(-1, 2 + table.shape[1]), [2], axis=1)
     # The barrier ends each read before the write, which could otherwise cost a copy of the pool.
     sources = jax.lax.optimization_barrier([pool[copy[g, 0]] for pool, g in zip(pages, groups, strict=True)])
@@ -68,7 +71,7 @@ def take_seat(
     ]
     for group, own in enumerate(own_pages):
         table = table.at[seats.table_rows(seat, group)].set(own, mode="drop")
-    return pages, table, seats.put(seat, computed=0, num_drafts=0, ended=False, settings=row)
+    return pages, table, seats.put(seat, computed=0, num_drafts=0, shift=shift, ended=False, settings=row)
 
 
 def pack_seen(seating: Seating, vocab_size: int) -> np.ndarray:

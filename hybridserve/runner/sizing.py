@@ -37,7 +37,8 @@ def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOption
     max_tokens = options.max_num_batched_tokens or (512 if on_cpu else 8192)
     max_rows = min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens // options.window)
     pages_per_row = (1 + model.sidecar) * -(-options.window // options.block_size)
-    buckets = Buckets(max_rows, max_tokens, options.window, pages_per_row)
+    image_tokens = min(options.max_image_tokens, max_length) if model.vision else 0
+    buckets = Buckets(max_rows, max_tokens, options.window, pages_per_row, image_tokens)
     return Sizes(0, options.block_size, 0, max_length, buckets)
 
 
@@ -78,9 +79,10 @@ def _cpu_budget(model: Model, options: EngineOptions, devices: int) -> int:
 
 def _require_room(model: Model, other_bytes: int, free: int) -> None:
     weights = weight_bytes(model)
+    for_images = "max_image_tokens, language_model_only, " * bool(model.vision)
     if weights + other_bytes >= free:
         raise ValueError(
             f"The weights ({console.size(weights)}) and {console.size(other_bytes)} of cache and working "
             f"memory do not fit in {console.size(max(free, 0))}; see gpu_memory_utilization, "
-            "kv_cache_memory_bytes and max_num_batched_tokens."
+            f"{for_images}kv_cache_memory_bytes and max_num_batched_tokens."
         )

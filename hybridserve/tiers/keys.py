@@ -15,6 +15,9 @@ from hybridserve.tiers.entries import FORMAT
 STRIDES = CHUNK, 16, 1
 """A flag says that some snapshot lies within a stride from its position. At 1, the snapshot itself does."""
 
+_NO_ID = 2**32 - 1
+"""For each token of an image."""
+
 
 class Item(NamedTuple):
     """What one key names."""
@@ -37,12 +40,14 @@ class Prefix:
     """The entries along one sequence of tokens."""
 
     def __init__(self, owners: Sequence[bytes], namespace: Namespace, tokens: list[int]) -> None:
-        self._owners, self._tokens = owners, np.array(tokens, "<u4")
+        self._owners, self._stand_ins = owners, {}
+        if min(tokens, default=0) < 0:
+            self._stand_ins = {at: t for at, t in enumerate(tokens) if t < 0 and _begins_run(tokens, at)}
+            tokens = [_NO_ID if token < 0 else token for token in tokens]
+        self._tokens = np.array(tokens, "<u4")
         self._chain = [identity(dataclasses.asdict(namespace))]
         for end in range(CHUNK, len(tokens) + 1, CHUNK):
-            self._chain.append(
-                hashlib.sha256(self._chain[-1] + self._tokens[end - CHUNK : end].tobytes()).digest()
-            )
+            self._chain.append(hashlib.sha256(self._chain[-1] + self._bytes(end - CHUNK, end)).digest())
 
     def chunk(self, start: int) -> list[Item]:
         return [
@@ -63,7 +68,16 @@ class Prefix:
 
     def _key(self, owner: int, kind: str, position: int) -> str:
         chunks, rest = divmod(position, CHUNK)
-        tail = self._tokens[position - rest : position].tobytes()
+        tail = self._bytes(position - rest, position)
         return hashlib.sha256(
             self._owners[owner] + f"{kind}:".encode() + self._chain[chunks] + tail
         ).hexdigest()
+
+    def _bytes(self, start: int, end: int) -> bytes:
+        """The ids, and then the images that begin among them, if any."""
+        begun = [(at, stand_in) for at, stand_in in self._stand_ins.items() if start <= at < end]
+        return self._tokens[start:end].tobytes() + (json.dumps(begun).encode() if begun else b"")
+
+
+def _begins_run(tokens: list[int], at: int) -> bool:
+    return at == 0 or tokens[at - 1] != tokens[at]

@@ -1,8 +1,10 @@
 """Dense Qwen3.5 and Qwen3.6: Gated DeltaNet layers, with gated attention at intervals."""
 
+import dataclasses
+import math
 from typing import Any
 
-from hybridserve.models.config import ModelConfig
+from hybridserve.models.config import ModelConfig, VisionConfig
 from hybridserve.models.families import common
 from hybridserve.models.parts import (
     AttentionConfig,
@@ -12,14 +14,53 @@ from hybridserve.models.parts import (
     MixerConfig,
     MlpConfig,
 )
+from hybridserve.models.rope import Rope
 from hybridserve.models.settings import Settings
 
 BODY_PREFIXES = ("model.language_model.", "model.")
-UNUSED_TENSORS = r"(model\.visual|mtp)\..*"  # the vision tower and the draft head
+UNUSED_TENSORS = r"(model\.visual|mtp)\..*"  # the vision tower and the draft head load apart
 
 
 def read_config(settings: Settings) -> ModelConfig:
-    return with_mlp("qwen3_5", settings, MlpConfig(settings.size("intermediate_size")))
+    return with_vision(with_mlp("qwen3_5", settings, MlpConfig(settings.size("intermediate_size"))), settings)
+
+
+def with_vision(config: ModelConfig, settings: Settings) -> ModelConfig:
+    """A size that `vision_config` leaves out is transformers' default."""
+    if not settings.get("vision_config", None):
+        return config
+    own = settings.section("vision_config")
+    own.require("hidden_act", "gelu_pytorch_tanh")
+    own.require("in_channels", 3)
+    own.require("deepstack_visual_indexes", [])
+    hidden, heads = own.size("hidden_size", 1152), own.size("num_heads", 16)
+    theta = own.section("rope_parameters").number("rope_theta", 10000.0)
+    one_axis = Rope.from_parameters({"partial_rotary_factor": 0.5, "rope_theta": theta}, hidden // heads)
+    vision = VisionConfig(
+        name="model.visual.",
+        depth=own.size("depth", 27),
+        hidden_size=hidden,
+        mlp_size=own.size("intermediate_size", 4304),
+        heads=heads,
+        rope=Rope(one_axis.frequencies * 2),
+        patch_size=own.size("patch_size", 16),
+        frames=own.size("temporal_patch_size", 2),
+        merge_size=own.size("spatial_merge_size", 2),
+        table_side=math.isqrt(own.size("num_position_embeddings", 2304)),
+        output_size=config.hidden_size,
+        placeholder=settings.size("image_token_id", 248056),
+        text_axes=_interleaved_axes(settings),
+    )
+    return dataclasses.replace(config, vision=vision)
+
+
+def _interleaved_axes(settings: Settings) -> tuple[int, ...]:
+    """The axes take turns, each until its section is full. What is left over turns with time."""
+    rope = gated_attention(settings).rope
+    assert rope
+    given = settings.section(settings.spelling("rope_scaling", "rope_parameters"))
+    sections = given.numbers("mrope_section", (11, 11, 10))
+    return tuple(pair % 3 * (pair // 3 < sections[pair % 3]) for pair in range(len(rope.frequencies)))
 
 
 def with_mlp(family: str, settings: Settings, mlp: MlpConfig | ExpertsConfig, **fields: Any) -> ModelConfig:

@@ -10,7 +10,8 @@ BODY_PREFIXES, UNUSED_TENSORS = qwen3_5.BODY_PREFIXES, qwen3_5.UNUSED_TENSORS
 
 def read_config(settings: Settings) -> ModelConfig:
     settings.require("mlp_only_layers", [])
-    return qwen3_5.with_mlp("qwen3_5_moe", settings, experts(settings, renormalise=True))
+    config = qwen3_5.with_mlp("qwen3_5_moe", settings, experts(settings, renormalise=True))
+    return qwen3_5.with_vision(config, settings)
 
 
 def experts(settings: Settings, *, renormalise: bool) -> ExpertsConfig:

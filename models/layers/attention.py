@@ -100,5 +100,6 @@ class Attention(nnx.Module):
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if config.rope:
-            q, k = config.rope(q, batch.positions), config.rope(k, batch.positions)
+            positions = batch.positions if batch.rotary is None else batch.rotary
+            q, k = config.rope(q, positions), config.rope(k, positions)
         return q, gate, batch.kernels(page_write.OP, self.shape)(pages, k, v, batch.rows, batch.table)

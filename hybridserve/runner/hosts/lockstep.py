@@ -18,7 +18,7 @@ from hybridserve.console import log
 from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.executor import Call, Executor
+from hybridserve.runner.executor import Call, Executor, TowerLoader
 from hybridserve.runner.hosts.job import Job
 from hybridserve.runner.hosts.link import Message
 
@@ -27,12 +27,14 @@ _BLAME_SECONDS = 1
 """A collective also fails when another host is lost. This lets its link name the real cause first."""
 
 
-def executor_for(job: Job, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> Executor:
+def executor_for(
+    job: Job, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh, load_tower: TowerLoader | None
+) -> Executor:
     """On a follower this does not return: it follows the leader to the end, and raises `SystemExit(0)`."""
     if job.size == 1:
-        return Executor(model, sizes, kernels, mesh)
+        return Executor(model, sizes, kernels, mesh, load_tower)
     job.gather("loaded")  # even making the pools may wait for the other hosts
-    executor = _SharedExecutor(job, model, sizes, kernels, mesh)
+    executor = _SharedExecutor(job, model, sizes, kernels, mesh, load_tower)
     job.gather("ready")
     job.stage = "running"
     if not job.leads:
@@ -42,8 +44,16 @@ def executor_for(job: Job, model: Model, sizes: Sizes, kernels: Kernels, mesh: M
 
 
 class _SharedExecutor(Executor):
-    def __init__(self, job: Job, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
-        super().__init__(model, sizes, kernels, mesh)
+    def __init__(
+        self,
+        job: Job,
+        model: Model,
+        sizes: Sizes,
+        kernels: Kernels,
+        mesh: Mesh,
+        load_tower: TowerLoader | None,
+    ) -> None:
+        super().__init__(model, sizes, kernels, mesh, load_tower)
         self._job = job
         self._unfinished: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._watch, name="hybridserve-watch", daemon=True).start()

@@ -1,0 +1,30 @@
+"""An image in a prompt, as the scheduler and the runner know it."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the scheduler imports no NumPy
+    from hybridserve.images.preprocessing import Picture
+
+
+@dataclasses.dataclass(frozen=True)
+class PlacedImage:
+    start: int
+    """The position of its first token."""
+    rows: int
+    columns: int
+    """Of tokens."""
+    placeholder: int
+    """The id of each of its tokens."""
+    stand_in: int
+    """What the caches see in place of that id."""
+    picture: "Picture"
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def shift(self) -> int:
+        """What it adds to the rotary positions after it: it takes only as many as its longer side."""
+        return max(self.rows, self.columns) - self.rows * self.columns
