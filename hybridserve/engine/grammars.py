@@ -24,7 +24,7 @@ def compile_grammar(
 ) -> "LLMatcher | None":
     """Each request gets its own: a matcher's copies share a lexer, and so would share its failure."""
     formats = params.response_format, params.structured_outputs
-    if formats == (None, None) and not (shape and shape.must_call):
+    if formats == (None, None) and not (shape and shape.valid_calls):
         return None
     if len(repr((shape, formats))) > _MOST_CHARACTERS:
         raise ValueError(f"A reply's schemas and grammar may have {_MOST_CHARACTERS:,} characters in all.")

@@ -5,14 +5,11 @@ import functools
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from hybridserve.parsers.calls import CALL_CLOSE, CALL_OPEN
-
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from hybridserve.engine.vocabulary import Vocabulary
 
-_CALL_MARKERS = CALL_OPEN.encode(), CALL_CLOSE.encode()
 _TAIL_BYTES = 32
 _LONGEST_CALL = 256
 """The most tokens by which a call that seems to be under way may overrun a budget."""
@@ -41,8 +38,8 @@ class Budget:
     opener: bytes
     closer: bytes
     closing_tokens: tuple[int, ...]
-    may_call: bool
-    """A tool call inside the reasoning counts towards the budget, but is given time to end."""
+    call_markers: tuple[bytes, bytes] | None
+    """If the reasoning can hold a tool call, which counts towards the budget but is given time to end."""
 
     def after(self, thought: Thought, token: int) -> Thought:
         if thought.over:
@@ -52,8 +49,8 @@ class Budget:
             if (text := text.lstrip()).startswith(self.opener):
                 return Thought(opened=True, tail=text.removeprefix(self.opener))
             return Thought(opened=False, over=not self.opener.startswith(text), tail=text)
-        opens, closes = (text.rfind(marker) for marker in _CALL_MARKERS)
-        in_call = self.may_call and (thought.in_call if opens == closes else opens > closes)
+        opens, closes = map(text.rfind, self.call_markers) if self.call_markers else (-1, -1)
+        in_call = thought.in_call if opens == closes else opens > closes
         forced = thought.forced + 1 if token == self.due(thought) else 0
         return Thought(True, self.closer in text, thought.tokens + 1, text[-_TAIL_BYTES:], in_call, forced)
 

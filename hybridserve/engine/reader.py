@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import uuid
 from typing import Any
 
 from hybridserve.engine.request import Request
@@ -33,9 +32,10 @@ class Reader:
             if raw.finish_reason:
                 parser.finish()
                 reply.reasoning_tokens = self._reasoning_tokens(shape, raw, parser.reasoning_end)
-        reply.calls += [
-            ToolCall(f"call_{uuid.uuid4().hex[:24]}", *call) for call in parser.calls[len(reply.calls) :]
-        ]
+        if syntax := shape.call_syntax:
+            for name, arguments in parser.calls[len(reply.calls) :]:
+                call_id = syntax.call_id(self._request.prompt or "", name, len(reply.calls))
+                reply.calls.append(ToolCall(call_id, name, arguments))
         return dataclasses.replace(
             raw,
             content=parser.content,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hybridserve.console import log
 from hybridserve.engine.grammars import compile_grammar
 from hybridserve.engine.guide import Budget, Rules
+from hybridserve.engine.tokenizer import keep_in_text
 from hybridserve.parsers import ReplyFormat, ReplyShape
 from hybridserve.sampling_params import SamplingParams
 
@@ -18,6 +19,8 @@ class Replies:
         self, form: ReplyFormat, tokenizer: Any | None, vocab_size: int, end_tokens: frozenset[int]
     ) -> None:
         self.format = form
+        if tokenizer is not None:
+            keep_in_text(tokenizer, form.markers)
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
         self._building = threading.Lock()
         self._built: Vocabulary | None = None
@@ -44,8 +47,9 @@ class Replies:
         vocabulary, limit = self._vocabulary(), None
         if shape and markers and budget is not None:
             opener, closer = (marker.encode() for marker in markers)
-            closing, may_call = tuple(vocabulary.encode(markers[1])), bool(shape.call_syntax and not grammar)
-            limit = Budget(vocabulary, budget, shape.starts_in_reasoning, opener, closer, closing, may_call)
+            closing, syntax = tuple(vocabulary.encode(markers[1])), None if grammar else shape.call_syntax
+            calls = (syntax.opening.encode(), syntax.closing.encode()) if syntax else None
+            limit = Budget(vocabulary, budget, shape.starts_in_reasoning, opener, closer, closing, calls)
         return Rules(vocabulary, grammar, limit)
 
     def _vocabulary(self) -> "Vocabulary":

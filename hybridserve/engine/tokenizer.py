@@ -1,10 +1,14 @@
 """Loads a checkpoint's tokenizer and chat template through transformers."""
 
+import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jinja2
+
+from hybridserve.engine import coded_tokenizer
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it laments that torch is missing
 
@@ -13,14 +17,18 @@ _FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
     """None if the folder has none, and then the engine serves token ids alone."""
-    if not any((folder / name).exists() for name in _FILES):
+    standard = any((folder / name).exists() for name in _FILES)
+    if not standard and not coded_tokenizer.is_in(folder):
         if template:
             raise ValueError("This checkpoint has no tokenizer, so it cannot use a chat_template.")
         return None
     from transformers import AutoTokenizer  # takes seconds
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if standard:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        else:
+            tokenizer = coded_tokenizer.rebuild(folder)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         cause = " ".join(str(error).split()).rstrip(".")
         raise ValueError(f"The tokenizer files in {folder} cannot be read ({cause}).") from error
@@ -30,6 +38,18 @@ def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
     if template:
         tokenizer.chat_template = template
     return tokenizer
+
+
+def keep_in_text(tokenizer: Any, markers: Collection[str]) -> None:
+    """Makes these tokens ordinary. Special ones are left out of a reply's text, and match no grammar."""
+    backend = tokenizer.backend_tokenizer
+    if any(
+        token.special and token.content in markers for token in backend.get_added_tokens_decoder().values()
+    ):
+        state = json.loads(backend.to_str())
+        for token in state["added_tokens"]:
+            token["special"] &= token["content"] not in markers
+        backend.__setstate__(json.dumps(state).encode())  # the library has no other way to unmark a token
 
 
 def read_template(given: str | os.PathLike[str]) -> str:

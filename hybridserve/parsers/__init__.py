@@ -1,7 +1,8 @@
 """Tells a chat reply's reasoning, content and tool calls apart, and writes the grammars that enforce them."""
 
 from hybridserve.parsers.grammar import grammar_for
+from hybridserve.parsers.registry import ReplyFormat, choose_format
 from hybridserve.parsers.reply import ReplyParser
-from hybridserve.parsers.shape import ReplyFormat, ReplyShape, choose_format
+from hybridserve.parsers.shape import ReplyShape
 
 __all__ = ["ReplyFormat", "ReplyParser", "ReplyShape", "choose_format", "grammar_for"]

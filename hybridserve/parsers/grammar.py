@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hybridserve import checks
-from hybridserve.parsers.calls import CALL_CLOSE, CALL_OPEN, CallSyntax, strict_json
+from hybridserve.parsers.calls import CallSyntax, strict_json
 from hybridserve.parsers.lark import ANYTHING, Rules, literal, regex
-from hybridserve.parsers.reply import AFTER_REASONING
 from hybridserve.parsers.shape import ReplyShape
 
 _ANY_OBJECT = {"type": "object"}
@@ -19,12 +18,13 @@ def grammar_for(shape: ReplyShape | None, response_format: Any, structured_outpu
     """For llguidance's LLMatcher, or None if there is nothing to enforce. A raw prompt has no shape."""
     kind, value = _wanted(response_format, structured_outputs)
     must_call = shape is not None and shape.must_call
-    if kind is None and not must_call:
+    if kind is None and not (shape and shape.valid_calls):
         return None
     rules, bodies = Rules(), []
+    free_text = kind is None and not must_call
     if shape is not None and shape.call_syntax is not None:
-        bodies.append(_calls(rules, shape, shape.call_syntax))
-    with _blaming("The tools" if must_call else "The format of the reply"):
+        bodies.append(_calls(rules, shape, shape.call_syntax, after_text=free_text))
+    with _blaming("The tools" if must_call or free_text else "The format of the reply"):
         if not must_call:
             bodies.append(_content(rules, kind, value))
         return rules.grammar(f"{_reasoning(rules, shape)} {rules.either(bodies)}")
@@ -34,25 +34,30 @@ def _reasoning(rules: Rules, shape: ReplyShape | None) -> str:
     if shape is None or shape.reasoning_markers is None:
         return ""
     opening, closing = map(literal, shape.reasoning_markers)
-    rest = f"{rules.lazy(f'{ANYTHING} {closing}')} {literal(AFTER_REASONING)}"
+    rest = f"{rules.lazy(f'{ANYTHING} {closing}')} {literal(shape.after_reasoning)}"
     return rest if shape.starts_in_reasoning else f"({rules.lazy(opening)} {rest})?"
 
 
-def _calls(rules: Rules, shape: ReplyShape, syntax: CallSyntax) -> str:
+def _calls(rules: Rules, shape: ReplyShape, syntax: CallSyntax, *, after_text: bool) -> str:
     functions = []
     for name, parameters in shape.functions.items():
         with _blaming(f"The parameters of tool {name!r}"):
             Rules.check(parameters)
             functions.append(syntax.write(rules, name, parameters))
-    newline = literal("\n")
-    call = (
-        f"{rules.lazy(literal(CALL_OPEN))} {newline} {rules.either(functions)} {literal('\n' + CALL_CLOSE)}"
-    )
-    return f"{call} ({newline} {call})*" if shape.parallel_calls else call
+    opening, call = literal(syntax.opening), rules.either(functions)
+    start, end = literal(syntax.padding[0]), literal(syntax.padding[1] + syntax.closing)
+    first = f"{rules.lazy(f'{ANYTHING} {opening}' if after_text else opening)} {start} {call}"
+    another = call if syntax.grouped else f"{rules.lazy(opening)} {start} {call} {end}"
+    more = f"({literal(syntax.separator)} {another})*" if shape.parallel_calls else ""
+    calls = f"{first} {more} {end}" if syntax.grouped else f"{first} {end} {more}"
+    # Some models end every call with a newline, which must not commit them to another.
+    return f"{calls} {literal('\n')}?"
 
 
 def _content(rules: Rules, kind: str | None, value: Any) -> str:
     match kind:
+        case None:  # the lexer leaves this for a call as soon as the marker, which is lazy, matches
+            return ANYTHING
         case "json":
             return rules.json(value)
         case "regex":

@@ -41,6 +41,7 @@ class Rules:
         self._names: dict[tuple[str, str], str] = {}
         self._nested: list[dict[str, str]] = []
         self._characters = 0
+        self._forcing = True
 
     def either(self, options: Iterable[str]) -> str:
         body = " | ".join(options)
@@ -65,11 +66,16 @@ class Rules:
         self._nested.append({"name": name, "lark_grammar": lark})
         return self._add("rule", f"@{name}")
 
+    def allow_any_tokens(self) -> None:
+        """Otherwise, where only one text can follow, llguidance allows only the tokenizer's split of it."""
+        self._forcing = False
+
     def grammar(self, start: str) -> str:
         """Raises ValueError if llguidance cannot compile it."""
         import llguidance
 
         lines = [
+            f"%llguidance {json.dumps({'no_forcing': not self._forcing})}",
             f"start: {start}",
             *(f"{name}{options}: {body}" for (options, body), name in self._names.items()),
         ]

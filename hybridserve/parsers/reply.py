@@ -3,12 +3,9 @@
 import io
 import string
 
-from hybridserve.parsers.calls import CALL_CLOSE, CALL_OPEN, Call, CallSyntax
+from hybridserve.parsers.calls import Call, CallSyntax
 from hybridserve.parsers.cursor import Cursor, Reading, Sink, discard
 from hybridserve.parsers.shape import ReplyShape
-
-AFTER_REASONING = "\n\n"
-"""What templates, and so our grammars, put between the reasoning's closing marker and the rest."""
 
 
 class ReplyParser:
@@ -63,7 +60,7 @@ class ReplyParser:
                 yield from self._read_reasoning(cursor, closing)
 
         syntax = shape.call_syntax
-        if shape.has_grammar and not (syntax and (yield from cursor.peek(CALL_OPEN))):
+        if shape.constrained and not (syntax and (yield from cursor.peek(syntax.opening))):
             # It is all the content that was asked for, to the letter, whatever it looks like.
             yield from cursor.until(self._content.add)
             return
@@ -82,7 +79,8 @@ class ReplyParser:
         inner.finish()
         yield from cursor.take(discard, closing)
         self._reasoning_end = cursor.position
-        yield from cursor.take(discard, AFTER_REASONING, "\n")
+        for character in self._shape.after_reasoning:
+            yield from cursor.take(discard, character)
 
     def _read_text(
         self, cursor: Cursor, sink: Sink, syntax: CallSyntax | None, *, in_reasoning: bool
@@ -90,22 +88,23 @@ class ReplyParser:
         if syntax is None:
             yield from cursor.until(sink)
             return
-        while (yield from cursor.until(sink, CALL_OPEN)):
+        while (yield from cursor.until(sink, syntax.opening)):
             written: list[str] = []
-            call = yield from self._read_call(cursor, written.append, syntax)
+            calls = yield from self._read_calls(cursor, written.append, syntax)
             # Reasoning may well quote the prompt's example of a call.
-            if call is None or (in_reasoning and call[0] not in self._shape.functions):
+            if not calls or (in_reasoning and any(name not in self._shape.functions for name, _ in calls)):
                 sink("".join(written))
-            else:
+                continue
+            for call in calls:
                 self._add_call(call, in_reasoning)
 
-    def _read_call(self, cursor: Cursor, sink: Sink, syntax: CallSyntax) -> Reading[Call | None]:
-        yield from cursor.take(sink, CALL_OPEN)
-        call = yield from syntax.read(cursor, sink, self._shape.functions)
-        if call is None:
-            return None
+    def _read_calls(self, cursor: Cursor, sink: Sink, syntax: CallSyntax) -> Reading[list[Call]]:
+        yield from cursor.take(sink, syntax.opening)
+        calls = yield from syntax.read(cursor, sink, self._shape.functions)
+        if not calls:
+            return []
         yield from cursor.space(sink)
-        return call if (yield from cursor.take(sink, CALL_CLOSE)) else None
+        return calls if (yield from cursor.take(sink, syntax.closing)) else []
 
     def _add_call(self, call: Call, in_reasoning: bool) -> None:
         rehearsed = call in self._calls_in_reasoning

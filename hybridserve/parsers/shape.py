@@ -1,49 +1,13 @@
-"""How a model writes its replies, and what one request's reply can hold."""
+"""What one request's reply can hold."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from hybridserve import checks
-from hybridserve.parsers import hermes, qwen3_coder
-from hybridserve.parsers.calls import CALL_OPEN, NAME, CallSyntax
+from hybridserve.parsers.calls import NAME, CallSyntax
+from hybridserve.parsers.registry import ReplyFormat
 from hybridserve.parsers.schema import Schema
-
-_REASONING_MARKERS = {"qwen3": ("<think>", "</think>")}
-_CALL_SYNTAXES = {
-    "qwen3_coder": CallSyntax(qwen3_coder.read, qwen3_coder.write),
-    "hermes": CallSyntax(hermes.read, hermes.write),
-}
-_ALIASES = {"none": None, "qwen3_xml": "qwen3_coder"}
-
-
-@dataclasses.dataclass(frozen=True)
-class ReplyFormat:
-    """The names of a model's parsers. None is off."""
-
-    reasoning: str | None
-    tool_calls: str | None
-
-
-def choose_format(template: str | None, reasoning_parser: str, tool_call_parser: str) -> ReplyFormat:
-    checks.one_of("reasoning_parser", reasoning_parser, ("auto", "none", *_REASONING_MARKERS))
-    checks.one_of("tool_call_parser", tool_call_parser, ("auto", *_ALIASES, *_CALL_SYNTAXES))
-    template = template or ""
-    if reasoning_parser == "auto":
-        reasoning_parser = next((n for n, (_, end) in _REASONING_MARKERS.items() if end in template), "none")
-    if tool_call_parser == "auto":
-        tool_call_parser = _syntax_of(template)
-    return ReplyFormat(*(_ALIASES.get(name, name) for name in (reasoning_parser, tool_call_parser)))
-
-
-def _syntax_of(template: str) -> str:
-    if CALL_OPEN not in template:
-        return "none"
-    if qwen3_coder.FUNCTION_OPEN in template:
-        return "qwen3_coder"
-    # Other families put a syntax of their own between the same tags.
-    return "hermes" if re.search(r'"arguments\\?":', template) else "none"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +16,15 @@ class ReplyShape:
 
     reasoning_markers: tuple[str, str] | None
     """What opens and closes the reasoning. None if this reply cannot reason."""
+    after_reasoning: str
     starts_in_reasoning: bool
     call_syntax: CallSyntax | None
     """None if this reply makes no calls."""
     functions: Mapping[str, Schema]
     """The parameters of each function that it may call."""
     must_call: bool
+    valid_calls: bool
+    """Whether a grammar holds its calls to their schemas: they are forced, or a tool is strict."""
     parallel_calls: bool
     constrained: bool
     """Whether its content has a format to follow."""
@@ -78,18 +45,21 @@ class ReplyShape:
         must_call = tool_choice not in ("none", "auto")
         if must_call and format.tool_calls is None:
             raise ValueError("tool_choice can force a call only with a tool_call_parser, and there is none.")
-        syntax = _CALL_SYNTAXES[format.tool_calls] if format.tool_calls and functions else None
+        syntax = format.call_syntax if functions else None
+        valid = syntax is not None and (must_call or any(t["function"].get("strict") is True for t in tools))
 
-        markers = _REASONING_MARKERS[format.reasoning] if format.reasoning else None
+        markers, gap = format.reasoning_syntax or (None, "")
         ending = prompt_text.rstrip()
         if markers and ending.endswith(markers[1]):
             markers = None
         opened = markers is not None and ending.endswith(markers[0])
-        return cls(markers, opened, syntax, functions, must_call, parallel_tool_calls, constrained)
+        return cls(
+            markers, gap, opened, syntax, functions, must_call, valid, parallel_tool_calls, constrained
+        )
 
     @property
     def has_grammar(self) -> bool:
-        return self.constrained or self.must_call
+        return self.constrained or self.valid_calls
 
 
 def functions_of(tools: Any) -> dict[str, Schema]:

@@ -4,7 +4,8 @@ import json
 
 from hybridserve.parsers import ReplyFormat, ReplyParser, ReplyShape
 
-SYNTAXES = "qwen3_coder", "hermes"
+SYNTAXES = "qwen3_coder", "hermes", "nemotron_json", "glm47", "kimi_k2"
+UNQUOTED = "qwen3_coder", "glm47"
 THINKING, NOT_THINKING, UNDECIDED = "assistant\n<think>\n", "<think>\n\n</think>\n\n", "assistant\n"
 
 
@@ -25,19 +26,56 @@ TOOLS = [
 
 
 def shape_of(
-    syntax="qwen3_coder", prompt=THINKING, tools=TOOLS, choice="auto", parallel=True, constrained=False
+    syntax="qwen3_coder",
+    prompt=THINKING,
+    tools=TOOLS,
+    choice="auto",
+    parallel=True,
+    constrained=False,
+    reasoning="qwen3",
 ):
     return ReplyShape.of(
-        ReplyFormat("qwen3", syntax), prompt, tools, choice, parallel, constrained=constrained
+        ReplyFormat(reasoning, syntax), prompt, tools, choice, parallel, constrained=constrained
     )
 
 
+def strict(tools):
+    return [{**own, "function": {**own["function"], "strict": True}} for own in tools]
+
+
 def call(syntax, name, **arguments):
-    if syntax == "hermes":
-        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-    values = {key: v if isinstance(v, str) else json.dumps(v) for key, v in arguments.items()}
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+    return calls(syntax, (name, arguments))
+
+
+def calls(syntax, *made):
+    """Spaced as the published chat templates space an earlier turn's calls."""
+    objects = [json.dumps({"name": name, "arguments": arguments}) for name, arguments in made]
+
+    def tagged(form, arguments):
+        return "".join(
+            form.format(k, v if isinstance(v, str) else json.dumps(v)) for k, v in arguments.items()
+        )
+
+    match syntax:
+        case "hermes":
+            return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects)
+        case "nemotron_json":
+            return f"<TOOLCALL>[{', '.join(objects)}]</TOOLCALL>"
+        case "qwen3_coder":
+            form = "<parameter={}>\n{}\n</parameter>\n"
+            return "\n".join(
+                f"<tool_call>\n<function={name}>\n{tagged(form, own)}</function>\n</tool_call>"
+                for name, own in made
+            )
+        case "glm47":
+            form = "<arg_key>{}</arg_key><arg_value>{}</arg_value>"
+            return "".join(f"<tool_call>{name}{tagged(form, own)}</tool_call>" for name, own in made)
+    section = "".join(
+        f"<|tool_call_begin|>functions.{name}:{index}"
+        f"<|tool_call_argument_begin|>{json.dumps(own)}<|tool_call_end|>"
+        for index, (name, own) in enumerate(made)
+    )
+    return f"<|tool_calls_section_begin|>{section}<|tool_calls_section_end|>"
 
 
 def parse(shape, *pieces):

@@ -12,6 +12,13 @@ from tests.parsers.replies import NOT_THINKING, SYNTAXES, THINKING, UNDECIDED, c
 MARKUP = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=note>", "</function>", "</parameter>"),
     *("<parameter=tags>", "<parameter=x>", '{"name": "note", "arguments": ', "NaN", "\n\n", *'<>{}[]"\\\n '),
+    *("<TOOLCALL>[", "]</TOOLCALL>", "<arg_key>tags</arg_key>", "<arg_value>", "</arg_value>", "note"),
+    *(
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>",
+        "<|tool_call_end|>",
+        "<|tool_calls_section_end|>",
+    ),
 ]
 FRAGMENTS = st.sampled_from(MARKUP) | st.text(max_size=3)
 
@@ -25,10 +32,11 @@ def cases(draw):
         choice=draw(st.sampled_from(["auto", "auto", "auto", "none", "required"])),
         parallel=draw(st.booleans()),
         constrained=draw(st.sampled_from([False, False, True])),
+        reasoning=draw(st.sampled_from(["qwen3", "nemotron_v3", "glm45"])),
     )
     values = st.lists(FRAGMENTS, max_size=3).map("".join)
     calls = st.builds(lambda a, b: call(syntax, "note", text=a, tags=b), values, values | st.lists(values))
-    cut_calls = st.builds(lambda text, cut: text[:cut], calls, st.integers(0, 120))
+    cut_calls = st.builds(lambda text, cut: text[:cut], calls, st.integers(0, 160))
     text = "".join(draw(st.lists(st.just("</think>\n\n") | FRAGMENTS | calls | cut_calls, max_size=8)))
     cuts = sorted(draw(st.lists(st.integers(0, len(text)), max_size=10)))
     return shape, [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]

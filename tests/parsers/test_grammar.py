@@ -16,15 +16,19 @@ from tests.parsers.replies import (
     THINKING,
     TOOLS,
     UNDECIDED,
+    UNQUOTED,
     call,
+    calls,
     named,
     parse,
     result,
     shape_of,
+    strict,
     tool,
 )
 
 each_syntax = pytest.mark.parametrize("syntax", SYNTAXES)
+each_way_to_write_values = pytest.mark.parametrize("syntax", [*UNQUOTED, "hermes"])
 each_prompt = pytest.mark.parametrize(
     "prompt", [THINKING, NOT_THINKING, UNDECIDED], ids=["open", "closed", "none"]
 )
@@ -39,6 +43,7 @@ WORDS = [
         "</parameter>",
         "\n</parameter>\n",
     ),
+    *("</arg_value>", "<arg_key>", "<TOOLCALL>", "<|tool_calls_section_begin|>"),
     *("<parameter=", "</function>", "null", "None", "true", "123", "é", "\n\n", *'"[]{},\n'),
 ]
 
@@ -105,16 +110,16 @@ VALUES = {
 DEFINITIONS = {"$defs": {"place": PLACE}}
 
 
-def valid_calls(shape, text):
+def valid_calls(shape, text, *, after_text=False):
     parser = parse(shape, text)
-    assert parser.calls and not parser.content, text
+    assert parser.calls and (after_text or not parser.content), text
     assert len(parser.calls) == 1 or shape.parallel_calls
     for name, arguments in parser.calls:
         assert jsonschema.Draft202012Validator(shape.functions[name]).is_valid(json.loads(arguments)), text
     return [name for name, _ in parser.calls]
 
 
-@each_syntax
+@each_way_to_write_values
 @pytest.mark.parametrize("name", VALUES)
 def test_a_forced_call_has_a_valid_value(syntax, name):
     tools = [tool("f", {name: VALUES[name]}, [name], **DEFINITIONS)]
@@ -134,7 +139,7 @@ def test_forced_calls_follow_free_reasoning_and_the_choice(syntax, prompt):
     assert all(valid_calls(shape, text) == ["note"] for text in walks(grammar_for(shape, None, None), 5))
 
 
-@each_syntax
+@each_way_to_write_values
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -146,7 +151,7 @@ def test_forced_calls_follow_free_reasoning_and_the_choice(syntax, prompt):
         *(("unit", value) for value in ("1", 2, "", False)),
         *(("code", text) for text in ("A1", "x/y")),
         ("searched", "a1,b"),
-        ("tags", ["</parameter>", "b"]),
+        ("tags", ["</parameter>", "</arg_value>"]),
         ("place", {"name": "a", "within": {"name": "b"}}),
     ],
 )
@@ -167,18 +172,55 @@ def test_a_forced_call_cannot_omit_repeat_or_invent_a_parameter(syntax):
 
 
 @pytest.mark.parametrize("arguments", [{"big_or_text": "12"}, {"one_or_two": "[3]"}])
-def test_a_string_that_would_be_read_as_an_invalid_value_cannot_be_written(arguments):
-    shape = shape_of(prompt=NOT_THINKING, tools=[tool("f", VALUES, **DEFINITIONS)], choice="required")
-    assert not accepts(grammar_for(shape, None, None), call("qwen3_coder", "f", **arguments))
+@pytest.mark.parametrize("syntax", UNQUOTED)
+def test_a_string_that_would_be_read_as_an_invalid_value_cannot_be_written(syntax, arguments):
+    shape = shape_of(syntax, NOT_THINKING, [tool("f", VALUES, **DEFINITIONS)], "required")
+    assert not accepts(grammar_for(shape, None, None), call(syntax, "f", **arguments))
 
 
-def test_a_long_string_with_limits_can_come_close_to_its_closing_tag():
+@pytest.mark.parametrize("syntax", UNQUOTED)
+def test_a_long_string_with_limits_can_come_close_to_its_closing_tag(syntax):
     schema = {"type": ["string", "null"], "minLength": 100, "maxLength": 100_000}
-    shape = shape_of(prompt=NOT_THINKING, tools=[tool("f", {"x": schema})], choice="required")
+    shape = shape_of(syntax, NOT_THINKING, [tool("f", {"x": schema})], "required")
     matcher = matcher_of(grammar_for(shape, None, None)).deep_copy()
-    for byte in call("qwen3_coder", "f", x="</p></param></parameter\n" * 8).encode():
+    for byte in call(syntax, "f", x="</p></param></arg_value</parameter\n" * 8 + "<").encode():
         assert matcher.compute_logit_bias()[byte] and matcher.consume_token(byte), matcher.get_error()
     assert matcher.is_accepting()
+
+
+@each_syntax
+@pytest.mark.parametrize("parallel", [True, False])
+def test_forced_calls_are_spaced_as_the_template_does_and_a_newline_can_end_them(syntax, parallel):
+    tools = [*TOOLS, named("now_and_then")]
+    grammar = grammar_for(shape_of(syntax, NOT_THINKING, tools, "required", parallel), None, None)
+    made = ("now", {}), ("weather", {"city": "Oslo", "days": 2}), ("now_and_then", {})
+    assert accepts(grammar, calls(syntax, *made)) == parallel
+    assert accepts(grammar, call(syntax, "now") + "\n") and not accepts(grammar, call(syntax, "now") + "\n\n")
+
+
+@pytest.mark.parametrize(("reasoning", "gap"), [("qwen3", "\n\n"), ("nemotron_v3", "\n"), ("glm45", "")])
+def test_the_reasoning_is_followed_by_the_templates_own_gap_and_content_keeps_its_own(reasoning, gap):
+    shape = shape_of(tools=None, constrained=True, reasoning=reasoning)
+    grammar = grammar_for(shape, None, {"choice": ["\nyes"]})
+    texts = [f"Hm.</think>{'\n' * count}yes" for count in range(5)]
+    assert [text for text in texts if accepts(grammar, text)] == [f"Hm.</think>{gap}\nyes"]
+    assert parse(shape, f"Hm.</think>{gap}\nyes").content == "\nyes"
+
+
+@each_syntax
+@pytest.mark.parametrize(("prompt", "thought"), [(THINKING, "Hm.</think>\n\n"), (UNDECIDED, "")])
+def test_a_strict_tool_leaves_text_free_and_makes_every_call_valid(syntax, prompt, thought):
+    shape = shape_of(syntax, prompt, [*strict(TOOLS[:1]), *TOOLS[1:]])
+    grammar, right = grammar_for(shape, None, None), call(syntax, "weather", city="Oslo")
+    for text in "", "No <tool is <needed>.", right, f"On it.\n\n{right}":
+        assert accepts(grammar, thought + text)
+    for wrong in call(syntax, "weather", days=1), call(syntax, "wether", city="Oslo"), right[:-1]:
+        assert not accepts(grammar, thought + wrong) and not accepts(grammar, f"{thought}On it. {wrong}")
+    assert result(shape, f"{thought}On it.\n\n{right}")[1:] == ("On it.", [("weather", {"city": "Oslo"})])
+    for text in walks(grammar, 8):
+        parser = parse(shape, text)
+        assert shape.call_syntax.opening not in parser.content
+        assert not parser.calls or valid_calls(shape, text, after_text=True)
 
 
 def test_parameters_behind_a_reference_or_a_choice_are_enforced():
@@ -247,6 +289,8 @@ def test_there_is_no_whitespace_to_loop_on(text):
 
 
 def test_a_free_reply_has_no_grammar():
+    for unparsed in {"choice": "none"}, {"syntax": None}:
+        assert grammar_for(shape_of(tools=strict(TOOLS), **unparsed), None, None) is None
     assert grammar_for(shape_of(), {"type": "text"}, None) is grammar_for(None, None, None) is None
 
 

@@ -6,14 +6,16 @@ import sys
 import jsonschema
 import pytest
 
-from hybridserve.parsers import ReplyFormat, ReplyParser, ReplyShape, choose_format
+from hybridserve.parsers import ReplyFormat, ReplyParser, ReplyShape
 from tests.parsers.replies import (
     NOT_THINKING,
     SYNTAXES,
     THINKING,
     TOOLS,
     UNDECIDED,
+    UNQUOTED,
     call,
+    calls,
     named,
     parse,
     result,
@@ -61,8 +63,9 @@ def test_text_is_held_back_only_while_it_could_be_markup():
 
 @each_syntax
 def test_two_calls_cut_at_every_position_keep_every_parameter(syntax):
-    first, second = {"city": "São\n Paulo ", "days": 3}, {"text": '"</tool_call>\\', "tags": ["</parameter>"]}
-    text = f"r\n</think>\n\nOn it.\n\n{call(syntax, 'weather', **first)}\n{call(syntax, 'note', **second)}\n"
+    tags = ["</parameter>", "</arg_value>", "]</TOOLCALL>", "<|tool_call_end|>"]
+    first, second = {"city": "São\n Paulo ", "days": 3}, {"text": '"</tool_call>\\', "tags": tags}
+    text = f"r\n</think>\n\nOn it.\n\n{calls(syntax, ('weather', first), ('note', second))}\n"
     shape = shape_of(syntax)
     assert result(shape, text) == ("r", "On it.", [("weather", first), ("note", second)])
     for cut in range(len(text)):
@@ -105,12 +108,56 @@ def test_a_call_that_is_cut_off_is_text(syntax):
         ("qwen3_coder", "<function=>\n</function>"),
         ("qwen3_coder", "<function=now\n</function>"),
         ("qwen3_coder", "<function=now>\nx=1\n</function>"),
+        ("nemotron_json", "[]"),
+        ("nemotron_json", '[{"name": "now"}, "now"]'),
+        ("nemotron_json", '[["name", "now"]]'),
+        ("nemotron_json", '[{"name": "now"}'),
+        ("glm47", ""),
+        ("glm47", "is the tag"),
+        ("glm47", '{"name":"now"}'),
+        ("glm47", "now<arg_key>x</arg_key>"),
+        ("glm47", "now<arg_key></arg_key><arg_value>1</arg_value>"),
+        ("glm47", "now<arg_value>1</arg_value>"),
+        ("kimi_k2", ""),
+        ("kimi_k2", "<|tool_call_begin|>call_12<|tool_call_argument_begin|>{}<|tool_call_end|>"),
+        ("kimi_k2", "<|tool_call_begin|>functions.now:0<|tool_call_argument_begin|>[]<|tool_call_end|>"),
+        ("kimi_k2", "<|tool_call_begin|>functions.now:0<|tool_call_argument_begin|>{x}<|tool_call_end|>"),
+        ("kimi_k2", "<|tool_call_begin|>functions.now:0<|tool_call_argument_begin|>{}"),
     ],
 )
 def test_a_malformed_call_is_text_and_spares_the_next(syntax, inside):
-    malformed = f"<tool_call>\n{inside}\n</tool_call>"
+    malformed = wrapped(syntax, f"\n{inside}\n")
     text = f"{malformed}\n{call(syntax, 'weather', city='Oslo')}"
     assert result(shape_of(syntax, NOT_THINKING), text) == (None, malformed, [OSLO])
+
+
+def wrapped(syntax, inside):
+    markers = ReplyFormat(None, syntax).call_syntax
+    return markers.opening + inside + markers.closing
+
+
+@pytest.mark.parametrize(
+    ("syntax", "inside"),
+    [
+        ("hermes", '\n[\n{"arguments": {"city": "Oslo"}, "name": "weather"}\n]\n'),
+        ("nemotron_json", '{"name": "weather", "arguments": {"city": "Oslo"}}'),
+        ("nemotron_json", ' [{"name": "weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}] '),
+        ("glm47", "weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"),
+        (
+            "kimi_k2",
+            " <|tool_call_begin|> weather:12 <|tool_call_argument_begin|>"
+            ' {"city": "Oslo"} <|tool_call_end|> ',
+        ),
+    ],
+)
+def test_a_call_may_be_spelt_more_loosely_than_its_template_does(syntax, inside):
+    assert result(shape_of(syntax, NOT_THINKING), wrapped(syntax, inside)) == (None, "", [OSLO])
+
+
+@each_syntax
+def test_a_name_may_have_the_punctuation_of_an_id(syntax):
+    name = "functions.files-v2.read:all"
+    assert result(shape_of(syntax, NOT_THINKING), call(syntax, name))[2] == [(name, {})]
 
 
 @pytest.mark.parametrize(
@@ -130,11 +177,9 @@ def optional(kind):
     return {"anyOf": [{"type": kind}, {"type": "null"}]}
 
 
-def read_as(schema, written, **more):
+def read_as(schema, written, syntax="qwen3_coder", **more):
     tools = [tool("f", {"x": schema}, **more)]
-    ((_, arguments),) = result(
-        shape_of(prompt=NOT_THINKING, tools=tools), call("qwen3_coder", "f", x=written)
-    )[2]
+    ((_, arguments),) = result(shape_of(syntax, NOT_THINKING, tools), call(syntax, "f", x=written))[2]
     return arguments, tools[0]["function"]["parameters"]
 
 
@@ -161,9 +206,10 @@ def read_as(schema, written, **more):
         ({}, "NaN", "NaN"),
     ],
 )
-def test_a_parameter_has_its_schemas_type(schema, written, value):
+@pytest.mark.parametrize("syntax", UNQUOTED)
+def test_a_parameter_has_its_schemas_type(syntax, schema, written, value):
     definitions = {"a/b": {"type": "object"}, "code": {"type": "string"}}
-    arguments, parameters = read_as(schema, written, **{"$defs": definitions})
+    arguments, parameters = read_as(schema, written, syntax, **{"$defs": definitions})
     assert json.dumps(arguments) == json.dumps({"x": value})
     jsonschema.validate(arguments, parameters)
 
@@ -197,7 +243,7 @@ def test_tool_choice_none_parses_no_calls(syntax):
 
 @each_syntax
 def test_without_parallel_calls_the_first_is_kept(syntax):
-    text = f"</think>{call(syntax, 'weather', city='Oslo')}\n{call(syntax, 'now')}"
+    text = f"</think>{calls(syntax, OSLO, ('now', {}))}"
     assert result(shape_of(syntax, parallel=False), text) == ("", "", [OSLO])
 
 
@@ -217,6 +263,12 @@ def test_under_a_grammar_a_call_is_only_where_the_grammar_puts_one(syntax):
         ("qwen3_coder", "</think>", "<tool_call><function=f><parameter=x>"),
         ("hermes", "</think>", '<tool_call>{"'),
         ("hermes", "<tool_call>", " "),
+        ("glm47", "<tool_call>f", "<arg_key>x</arg_key><arg_value>1</arg_value>"),
+        (
+            "kimi_k2",
+            "<|tool_calls_section_begin|>",
+            "<|tool_call_begin|>f:0<|tool_call_argument_begin|>{}<|tool_call_end|>",
+        ),
     ],
 )
 def test_work_grows_no_faster_than_the_text(syntax, opening, repeated):
@@ -238,21 +290,6 @@ def test_work_grows_no_faster_than_the_text(syntax, opening, repeated):
 
     work(1)  # fills the caches
     assert work(400) < 4.5 * work(100)
-
-
-@pytest.mark.parametrize(
-    ("template", "flags", "expected"),
-    [
-        ("</think> <tool_call><function=", ("auto", "auto"), ("qwen3", "qwen3_coder")),
-        ('<tool_call>{\\"name\\": 1, \\"arguments\\": 2}', ("auto", "auto"), (None, "hermes")),
-        ("<tool_call>{{ call.arguments }}<arg_key>", ("auto", "auto"), (None, None)),
-        (None, ("auto", "auto"), (None, None)),
-        (None, ("qwen3", "qwen3_xml"), ("qwen3", "qwen3_coder")),
-        ("</think> <tool_call><function=", ("none", "none"), (None, None)),
-    ],
-)
-def test_parsers_are_chosen_by_the_template_unless_named(template, flags, expected):
-    assert choose_format(template, *flags) == ReplyFormat(*expected)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,84 @@
+"""Rebuilds a tokenizer that is published as tiktoken ranks and a Python class, without running the class.
+
+The ranks do not say how text is cut before merging. transformers would assume one pattern for every model,
+and silently give other tokens, so the pattern is read from the class's source.
+"""
+
+import ast
+import base64
+from pathlib import Path
+from typing import Any
+
+from hybridserve.models.checkpoint import read_json
+
+_RANKS, _CONFIG, _TEMPLATE, _SOURCES = (
+    "tiktoken.model",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "tokenization_*.py",
+)
+
+
+def is_in(folder: Path) -> bool:
+    config = folder / _CONFIG
+    return (folder / _RANKS).exists() or (config.exists() and "auto_map" in read_json(config))
+
+
+def rebuild(folder: Path) -> Any:
+    from tokenizers import AddedToken
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    patterns = {pattern for source in folder.glob(_SOURCES) for pattern in _patterns(source)}
+    if len(patterns) != 1 or None in patterns or not (folder / _RANKS).exists():
+        raise ValueError(
+            f"a checkpoint's own code is never run, so add a tokenizer.json, or else {_RANKS} and the "
+            f"{_SOURCES} that sets pat_str to plain text"
+        )
+    lines = map(bytes.split, filter(None, (folder / _RANKS).read_bytes().splitlines()))
+    ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
+    converter: Any = TikTokenConverter(str(folder / _RANKS), pattern=patterns.pop())
+    # Its own reader needs tiktoken, which goes on serving a cached copy after the file has changed.
+    converter.load_tiktoken_bpe = lambda _: ranks
+    backend = converter.converted()
+
+    config = read_json(folder / _CONFIG)
+    added = {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
+    if max(ranks.values()) != len(ranks) - 1 or min(added, default=len(ranks)) < len(ranks):
+        raise ValueError(f"the ids in {_RANKS} must count from 0, and the added tokens' must follow them")
+    # Tokens can only be added in order, so the gaps between their ids are filled.
+    tokens = [
+        added.get(index, {"content": f"<|reserved_token_{index}|>"})
+        for index in range(len(ranks), max(added, default=0) + 1)
+    ]
+    backend.add_tokens(
+        [AddedToken(t["content"], special=t.get("special", True), normalized=False) for t in tokens]
+    )
+    template = folder / _TEMPLATE
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        name_or_path=str(folder),
+        chat_template=template.read_text(encoding="utf-8")
+        if template.exists()
+        else config.get("chat_template"),
+        **{role: config[role] for role in ("bos_token", "eos_token", "pad_token") if config.get(role)},
+    )
+
+
+def _patterns(source: Path) -> list[str | None]:
+    return [
+        _text(node.value)
+        for node in ast.walk(ast.parse(source.read_bytes()))
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in ("pat_str", "self.pat_str")
+    ]
+
+
+def _text(node: ast.expr) -> str | None:
+    """The value of a string, or of a list of strings that is joined. None for anything that is computed."""
+    match node:
+        case ast.Constant(str(text)):
+            return text
+        case ast.Call(ast.Attribute(ast.Constant(str(joint)), "join"), [ast.List(items) | ast.Tuple(items)]):
+            parts = [part for item in items if (part := _text(item)) is not None]
+            return joint.join(parts) if len(parts) == len(items) else None
+    return None

@@ -1,0 +1,98 @@
+"""The parsers by name, vLLM's and SGLang's included, and which of them a chat template calls for."""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+from hybridserve import checks
+from hybridserve.parsers import function_tags, json_calls, key_value_tags, sections
+from hybridserve.parsers.calls import CALL_OPEN, CallSyntax
+
+_THINK = "<think>", "</think>"
+
+
+class ReasoningSyntax(NamedTuple):
+    markers: tuple[str, str]
+    gap: str
+    """What the template, and so our grammars, put between the closing marker and the rest."""
+
+
+_REASONING = {
+    "qwen3": ReasoningSyntax(_THINK, "\n\n"),
+    "nemotron_v3": ReasoningSyntax(_THINK, "\n"),
+    "glm45": ReasoningSyntax(_THINK, ""),
+}
+_REASONING_ALIASES = {
+    **dict.fromkeys(("qwen3-thinking", "deepseek_r1", "deepseek-r1"), "qwen3"),
+    **dict.fromkeys(("nemotron_3", "nano_v3"), "nemotron_v3"),
+    **dict.fromkeys(("glm47", "kimi_k2"), "glm45"),
+}
+_CALLS = {
+    "qwen3_coder": function_tags.SYNTAX,
+    "hermes": json_calls.OBJECTS,
+    "nemotron_json": json_calls.LIST,
+    "glm47": key_value_tags.SYNTAX,
+    "kimi_k2": sections.SYNTAX,
+}
+_CALL_ALIASES = {
+    "qwen3_xml": "qwen3_coder",
+    **dict.fromkeys(("qwen", "qwen25", "granite4"), "hermes"),
+    **dict.fromkeys(("glm45", "glm"), "glm47"),
+}
+REASONING_PARSERS = "auto", "none", *_REASONING, *_REASONING_ALIASES
+TOOL_CALL_PARSERS = "auto", "none", *_CALLS, *_CALL_ALIASES
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplyFormat:
+    """The names of a model's parsers. None is off."""
+
+    reasoning: str | None
+    tool_calls: str | None
+
+    @property
+    def reasoning_syntax(self) -> ReasoningSyntax | None:
+        return _REASONING[self.reasoning] if self.reasoning else None
+
+    @property
+    def call_syntax(self) -> CallSyntax | None:
+        return _CALLS[self.tool_calls] if self.tool_calls else None
+
+    @property
+    def markers(self) -> set[str]:
+        """The markup that the parsers must see, and that a tokenizer may have tokens for."""
+        reasoning, calls = self.reasoning_syntax, self.call_syntax
+        return {
+            *(reasoning.markers if reasoning else ()),
+            *((calls.opening, calls.closing, *calls.inner_markers) if calls else ()),
+        }
+
+
+def choose_format(template: str | None, reasoning_parser: str, tool_call_parser: str) -> ReplyFormat:
+    checks.one_of("reasoning_parser", reasoning_parser, REASONING_PARSERS)
+    checks.one_of("tool_call_parser", tool_call_parser, TOOL_CALL_PARSERS)
+    template = (template or "").replace("\\n", "\n")
+    reasoning = _reasoning_of(template) if reasoning_parser == "auto" else reasoning_parser
+    calls = _calls_of(template) if tool_call_parser == "auto" else tool_call_parser
+    names = _REASONING_ALIASES.get(reasoning, reasoning), _CALL_ALIASES.get(calls, calls)
+    return ReplyFormat(*(None if name == "none" else name for name in names))
+
+
+def _reasoning_of(template: str) -> str:
+    closing = _THINK[1]
+    if closing not in template:
+        return "none"
+    if key_value_tags.KEY_OPEN in template or sections.SYNTAX.opening in template:
+        return "glm45"
+    return "nemotron_v3" if f"{closing}\n" in template and f"{closing}\n\n" not in template else "qwen3"
+
+
+def _calls_of(template: str) -> str:
+    if CALL_OPEN not in template:
+        return next((name for name, syntax in _CALLS.items() if syntax.opening in template), "none")
+    if function_tags.FUNCTION_OPEN in template:
+        return "qwen3_coder"
+    if key_value_tags.KEY_OPEN in template:
+        return "glm47"
+    # Other families put a syntax of their own between the same tags.
+    return "hermes" if re.search(r"""["']arguments\\?["']:""", template) else "none"
