@@ -5,6 +5,8 @@ A part's `name` is its place in a layer of the checkpoint. A gain multiplies a p
 
 import dataclasses
 import math
+import re
+from collections.abc import Sequence
 from typing import Literal
 
 from hybridserve.models.rope import Rope
@@ -226,11 +228,44 @@ class LayerConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class MtpNames:
+    """Where a checkpoint keeps its MTP head. A name may start with `{body}`."""
+
+    modules: tuple[str, ...] = ("mtp",)
+    """They hold all of its tensors, and no others."""
+    unused: tuple[str, ...] = ()
+    """Within those: its later layers, and copies of what it shares with the model."""
+    input_norms: tuple[str, str] = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
+    mix: tuple[str, ...] = ("mtp.fc",)
+    """One projection of the embedding and the hidden vector end to end. With streams, one of each."""
+    layer: str = "mtp.layers.0"
+    norms: tuple[str, str] = LayerConfig.norms
+    """In `layer`, as the attention's and the MLP's names are."""
+    final_norm: str = "mtp.norm"
+
+
+@dataclasses.dataclass(frozen=True)
 class MtpConfig:
     depth: int
-    attention: AttentionConfig
+    attention: AttentionConfig | LatentConfig
     mlp: MlpConfig | ExpertsConfig
-    own_embedding: bool
+    names: MtpNames = MtpNames()
+    streams: GatedStreams | None = None
+    """If given, the head reads the model's streams in place of its final vector, and carries them on."""
+    declared: bool = True
+    """Whether config.json says that the head exists. If not, only the tensors can tell."""
+    refusal: str | None = None
+    """Why this head cannot run, though the model can."""
+
+    @property
+    def indexer_name(self) -> str:
+        return f"{self.names.layer}.{self.attention.name}.indexer"
+
+
+def tensors_in(modules: Sequence[str], bodies: Sequence[str]) -> str:
+    """A pattern for the names of the modules' tensors, whichever of `bodies` the checkpoint uses."""
+    names = dict.fromkeys(re.escape(module.format(body=body)) for module in modules for body in bodies)
+    return rf"(?:{'|'.join(names)})\..*"
 
 
 def _require_shared(heads: int, groups: int, what: str) -> None:

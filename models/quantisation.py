@@ -19,7 +19,7 @@ _KEPT_WHILE_LOADING = frozenset(
     {
         *("in_proj_a", "in_proj_b", "in_proj_ba", "b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj"),
         *("indexer", "kv_b_proj", "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"),
-        "mtp.fc",
+        *("mtp.fc", "mtp.fc_embedding", "mtp.fc_hidden", "eh_proj"),
     }
 )
 """They are small and sensitive. Embeddings, heads, norms and routers are never quantised."""

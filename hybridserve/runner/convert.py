@@ -1,6 +1,7 @@
 """From any checkpoint that the engine loads to a converted one. No device is used."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 from hybridserve import console
@@ -9,6 +10,7 @@ from hybridserve.models import checkpoint, converted_writing
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.converted_store import Store
 from hybridserve.models.converted_writing import Kept
+from hybridserve.models.parts import tensors_in
 from hybridserve.options import EngineOptions
 from hybridserve.runner.assembly import formats_for, plan_model
 
@@ -39,10 +41,16 @@ def convert(model: str, out: str, quantization: str | None = None) -> None:
 
 def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) -> dict[str, Kept]:
     source = checkpoint.open_tensors(folder)
-    # Fine-tuned models often keep the head's entry in config.json, and lose its tensors.
-    if config.mtp and not config.mtp.own_embedding and any(name.startswith("mtp.") for name in source.shapes):
-        options = dataclasses.replace(options, speculative_config={"method": "mtp"})
+
+    def within(*modules: str) -> dict[str, Kept]:
+        pattern = re.compile(tensors_in(modules, formats_for(config, options).bodies))
+        return {name: Kept(source, shape) for name, shape in source.shapes.items() if pattern.fullmatch(name)}
+
     kept = {}
+    # Fine-tuned models often keep the head's entry in config.json, and lose its tensors.
+    if config.mtp and not config.mtp.refusal and within(*config.mtp.names.modules):
+        options = dataclasses.replace(options, speculative_config={"method": "mtp"})
+        kept = within(config.mtp.indexer_name)  # it is not run, but the head is not whole without it
     for param, tensors, spelling in plan_model(config, options, folder)[1]:
         divided = dict(spelling)  # scales are not in it, and are too small to be worth dividing
         for name, shape in param.source.stored(spelling).items():

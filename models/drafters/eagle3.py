@@ -10,6 +10,7 @@ from hybridserve.models.drafters.head import Head, Vectors
 from hybridserve.models.interface import Batch
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.linear import Embedding, Linear
+from hybridserve.models.layers.residuals import Reading
 from hybridserve.models.loading import Naming
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.dispatch import Kernels
@@ -37,13 +38,15 @@ class Eagle3(Head):
     def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
         return self.mix(jnp.concatenate(taps, axis=-1), kernels)
 
-    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> tuple[Vectors, Array]:
+    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> Reading:
         embedded = (self.embedding or target.embedding)(batch.tokens)
         normed = self.hidden_norm(previous)
         inputs = jnp.concatenate([self.embedding_norm(embedded), normed], axis=-1)
-        return normed if self.norm_before_residual else previous, inputs
+        return inputs, lambda out: (normed if self.norm_before_residual else previous) + out
 
-    def finish(self, target: Decoder, x: Vectors) -> tuple[Vectors, Float[Array, "T vocab"]]:
+    def finish(
+        self, target: Decoder, x: Vectors, kernels: Kernels
+    ) -> tuple[Vectors, Float[Array, "T vocab"]]:
         logits = self.head.logits(self.norm(x))
         if self.token_offsets is None:
             return x, logits

@@ -17,33 +17,42 @@ from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
 from hybridserve.models.layers.attention import Attention
-from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.experts import feed_forward
+from hybridserve.models.layers.latent_attention import LatentAttention
+from hybridserve.models.layers.residuals import Reading, residual
 from hybridserve.models.layers.window_inputs import WindowInputs
-from hybridserve.models.parts import AttentionConfig, ExpertsConfig, MlpConfig
+from hybridserve.models.parts import AttentionConfig, ExpertsConfig, LatentConfig, LayerConfig, MlpConfig
 from hybridserve.pallas_kernels.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows, locate_tokens
 
-type Vectors = Float[Array, "T hidden"]
+type Vectors = Float[Array, "T streams*hidden"]
+type _Chain = tuple[LayerPools, Vectors, Int[Array, "R"], Drafts]
 
 
 class Head(Drafter):
     def __init__(
         self,
         layer: str,
-        attention: AttentionConfig,
+        attention: AttentionConfig | LatentConfig,
         mlp: MlpConfig | ExpertsConfig,
         config: ModelConfig,
         target: ModelConfig,
         formats: Formats,
-        inputs: int,
+        *,
+        inputs: int | None = None,
+        before_mlp: str = LayerConfig.norms[1],
     ) -> None:
-        """`config` gives the layer's sizes and norms, and `inputs` the width of its attention's input."""
+        """`config` gives the layer's sizes, norms and streams, and `inputs` its attention's input's width."""
         one_at_a_time = dataclasses.replace(formats, window=1)
-        self.attention = Attention(layer, attention, config, one_at_a_time, inputs=inputs, first=1)
-        self.mlp_norm = model_norm(f"{layer}.post_attention_layernorm", config)
+        self.attention = (
+            LatentAttention(layer, attention, config, one_at_a_time, first=1)
+            if isinstance(attention, LatentConfig)
+            else Attention(layer, attention, config, one_at_a_time, inputs=inputs, first=1)
+        )
+        self.around_mlp = residual(f"{layer}.{before_mlp}", f"{layer}.hc_ffn", config, formats)
         self.mlp = feed_forward(layer, mlp, config.hidden_size, formats)
-        self.unfolded = WindowInputs(formats.window, config.hidden_size)
+        self.streams = config.streams.count if config.streams else 1
+        self.unfolded = WindowInputs(formats.window, self.streams * config.hidden_size)
         self.in_snapshots = target.is_recurrent
 
     @abc.abstractmethod
@@ -51,11 +60,13 @@ class Head(Drafter):
         """What the head reads of the target at each token."""
 
     @abc.abstractmethod
-    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> tuple[Vectors, Array]:
-        """The layer's residual, and its attention's input."""
+    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> Reading:
+        """The attention's input, and what gives the layer's residual from its output."""
 
     @abc.abstractmethod
-    def finish(self, target: Decoder, x: Vectors) -> tuple[Vectors, Float[Array, "T vocab"]]:
+    def finish(
+        self, target: Decoder, x: Vectors, kernels: Kernels
+    ) -> tuple[Vectors, Float[Array, "T vocab"]]:
         """From the layer's output: what stands in for the target's features next, and the logits."""
 
     def caches(self) -> list[dict[str, Cache]]:
@@ -78,7 +89,7 @@ class Head(Drafter):
         previous = jnp.where((tokens.offset == 0)[:, None], before, jnp.roll(features, 1, axis=0))
         # Writing from behind the barrier ends the read first. Side by side, they would copy the pool.
         previous, features = jax.lax.optimization_barrier((previous, features))
-        own = own | self.attention.record(self.combine(target, previous, batch)[1], own, _new_entries(batch))
+        own = own | self.attention.record(self.combine(target, previous, batch)[0], own, _new_entries(batch))
         own["window"] = self.unfolded.store(own["window"], batch.windows().write, batch.in_windows(features))
         if not rows.decode_only:
             _, slots = batch.prefills()
@@ -90,21 +101,22 @@ class Head(Drafter):
         """Entries past the first come from the head's own vectors, and `follow` rewrites them."""
         (own,) = pools
 
-        def extend(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def extend(index: Array, carry: _Chain) -> _Chain:
             pages, previous, tokens, drafts = carry
             batch = _rotated(
                 tips.batch(tokens[:, None], (index < tips.wanted).astype(jnp.int32), ahead=index)
             )
-            x, inputs = self.combine(target, previous, batch)
-            mixed, written, _ = self.attention(inputs, {"kv": pages}, batch)
-            x += mixed
-            previous, logits = self.finish(target, x + self.mlp(self.mlp_norm(x), batch))
+            inputs, write = self.combine(target, previous, batch)
+            mixed, pages, _ = self.attention(inputs, pages, batch)
+            inputs, write = self.around_mlp(write(mixed), batch.kernels)
+            previous, logits = self.finish(target, write(self.mlp(inputs, batch)), batch.kernels)
             tokens = tips.choose(logits, index, drafts)
-            return written["kv"], previous, tokens, drafts.at[:, index].set(tokens)
+            return pages, previous, tokens, drafts.at[:, index].set(tokens)
 
-        start = own["kv"], self._latest(own, tips.slots, tips.accepted), tips.tokens, tips.no_drafts()
+        pages = {name: own[name] for name in self.attention.caches()}
+        start = pages, self._latest(own, tips.slots, tips.accepted), tips.tokens, tips.no_drafts()
         pages, _, _, drafts = jax.lax.fori_loop(0, tips.most, extend, start)
-        return drafts, tips.wanted, [own | {"kv": pages}]
+        return drafts, tips.wanted, [own | pages]
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
         (own,) = pools

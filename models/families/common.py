@@ -12,6 +12,7 @@ from hybridserve.models.parts import (
     MambaConfig,
     MlpConfig,
     MtpConfig,
+    MtpNames,
     RouterConfig,
 )
 from hybridserve.models.settings import Settings
@@ -136,7 +137,18 @@ def at_intervals(settings: Settings) -> list[str]:
 def mtp_config(
     settings: Settings, attention: AttentionConfig, mlp: MlpConfig | ExpertsConfig
 ) -> MtpConfig | None:
-    for key in "mtp_num_hidden_layers", "num_nextn_predict_layers":
-        if depth := settings.optional_size(key):
-            return MtpConfig(depth, attention, mlp, settings.get("mtp_use_dedicated_embeddings", False))
-    return None
+    """A head with the default names."""
+    if not (depth := mtp_depth(settings)):
+        return None
+    names = MtpNames(unused=tuple(f"mtp.layers.{later}" for later in range(1, depth)))
+    if settings.get(key := "mtp_use_dedicated_embeddings", False):
+        return MtpConfig(
+            depth, attention, mlp, names, refusal=f"config.json sets {key}, which is not supported."
+        )
+    return MtpConfig(depth, attention, mlp, names)
+
+
+def mtp_depth(settings: Settings) -> int | None:
+    return settings.optional_size("mtp_num_hidden_layers") or settings.optional_size(
+        "num_nextn_predict_layers"
+    )

@@ -5,6 +5,7 @@ import dataclasses
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import common
 from hybridserve.models.parts import (
+    ExpertsConfig,
     IndexerConfig,
     LatentConfig,
     LayerConfig,
@@ -12,6 +13,8 @@ from hybridserve.models.parts import (
     MixerConfig,
     MlpConfig,
     MlpForm,
+    MtpConfig,
+    MtpNames,
 )
 from hybridserve.models.settings import Settings
 
@@ -30,7 +33,8 @@ def read_config(settings: Settings) -> ModelConfig:
     )
     experts = common.sigmoid_experts(settings, MlpConfig(0, form, name="mlp.shared_experts"), form=form)
     dense = MlpConfig(settings.size("intermediate_size"), form)
-    mixers = _mixers(settings, common.latent_attention(settings, fields["norm_eps"]))
+    attention = common.latent_attention(settings, fields["norm_eps"])
+    mixers = _mixers(settings, attention)
     mlps = common.dense_then_sparse(settings, dense, experts, first=3)
     return ModelConfig(
         family="glm5_next",
@@ -40,8 +44,25 @@ def read_config(settings: Settings) -> ModelConfig:
             settings.size("hc_sinkhorn_iters", 20),
             settings.number("hc_eps", 1e-6),
         ),
+        mtp=_mtp(settings, attention, experts, first=len(mixers)),
         **fields,
     )
+
+
+def _mtp(settings: Settings, attention: LatentConfig, experts: ExpertsConfig, first: int) -> MtpConfig | None:
+    """Its layers are further entries of `layers`, from `first` on, and have one plain residual."""
+    if not (depth := common.mtp_depth(settings)):
+        return None
+    layer, *later = (f"{{body}}layers.{first + index}" for index in range(depth))
+    names = MtpNames(
+        modules=(layer, *later),
+        unused=(*later, f"{layer}.embed_tokens", f"{layer}.shared_head.head"),
+        input_norms=(f"{layer}.enorm", f"{layer}.hnorm"),
+        mix=(f"{layer}.eh_proj",),
+        layer=layer,
+        final_norm=f"{layer}.shared_head.norm",
+    )
+    return MtpConfig(depth, attention, experts, names)
 
 
 def _mixers(settings: Settings, dense: LatentConfig) -> list[MixerConfig]:

@@ -2,7 +2,15 @@
 
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import common
-from hybridserve.models.parts import LayerConfig, MambaConfig, MlpConfig, MlpForm
+from hybridserve.models.parts import (
+    ExpertsConfig,
+    LayerConfig,
+    MambaConfig,
+    MlpConfig,
+    MlpForm,
+    MtpConfig,
+    MtpNames,
+)
 from hybridserve.models.settings import Settings
 
 BODY_PREFIXES = ("backbone.", "model.")
@@ -31,6 +39,7 @@ def read_config(settings: Settings) -> ModelConfig:
         layers=tuple(_layer(settings, letter) for letter in pattern),
         embedding_name="embeddings",
         final_norm_name="norm_f",
+        mtp=_mtp(settings),
         **common.common_fields(settings, eps=1e-5),
     )
 
@@ -40,19 +49,44 @@ def _layer(settings: Settings, letter: str) -> LayerConfig:
         return LayerConfig((_mamba(settings),), None, _NORMS)
     if letter == "*":
         return LayerConfig((common.attention(settings, rotated=None, name="mixer"),), None, _NORMS)
-    if letter == "-":
-        size, bias = settings.size("intermediate_size"), settings.get("mlp_bias", False)
-        return LayerConfig((), MlpConfig(size, _FORM, bias, name="mixer"), _NORMS)
+    return LayerConfig((), _mlp(settings, "mixer", sparse=letter == "E"), _NORMS)
+
+
+def _mlp(settings: Settings, name: str, *, sparse: bool) -> MlpConfig | ExpertsConfig:
+    if not sparse:
+        return MlpConfig(
+            settings.size("intermediate_size"), _FORM, settings.get("mlp_bias", False), name=name
+        )
     settings.require("mlp_bias", False)
-    experts = common.sigmoid_experts(
+    return common.sigmoid_experts(
         settings,
-        MlpConfig(settings.size("moe_shared_expert_intermediate_size"), _FORM, name="mixer.shared_experts"),
+        MlpConfig(settings.size("moe_shared_expert_intermediate_size"), _FORM, name=f"{name}.shared_experts"),
         form=_FORM,
         stacked=("experts.up_proj", "experts.down_proj"),
         latent_size=settings.optional_size("moe_latent_size"),
-        name="mixer",
+        name=name,
     )
-    return LayerConfig((), experts, _NORMS)
+
+
+def _mtp(settings: Settings) -> MtpConfig | None:
+    """Each MTP layer is two entries of `mtp.layers`: attention, and then experts."""
+    if not (depth := common.mtp_depth(settings)):
+        return None
+    key = settings.spelling("mtp_layers_block_type", "mtp_hybrid_override_pattern")
+    kinds = settings.get(key, "*E")
+    is_known = kinds in ("*E", ["attention", "moe"], ["full_attention", "moe"])
+    refusal = f"config.json sets {key} to {kinds!r}, and only attention and then experts ('*E') is supported."
+    names = MtpNames(
+        unused=tuple(f"mtp.layers.{later}" for later in range(2, 2 * depth)),
+        input_norms=("mtp.layers.0.enorm", "mtp.layers.0.hnorm"),
+        mix=("mtp.layers.0.eh_proj",),
+        layer="mtp.layers",
+        norms=("0.norm", "1.norm"),
+        final_norm="mtp.layers.1.final_layernorm",
+    )
+    attention = common.attention(settings, rotated=None, name="0.mixer")
+    mlp = _mlp(settings, "1.mixer", sparse=is_known)
+    return MtpConfig(depth, attention, mlp, names, refusal=None if is_known else refusal)
 
 
 def _mamba(settings: Settings) -> MambaConfig:

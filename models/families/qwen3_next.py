@@ -4,7 +4,7 @@ import dataclasses
 
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import qwen3_5, qwen3_5_moe
-from hybridserve.models.parts import MlpConfig
+from hybridserve.models.parts import MlpConfig, MtpConfig
 from hybridserve.models.settings import Settings
 
 BODY_PREFIXES = ("model.",)
@@ -21,4 +21,6 @@ def read_config(settings: Settings) -> ModelConfig:
         else layer
         for index, layer in enumerate(config.layers)
     )
-    return dataclasses.replace(config, layers=tuple(layers))
+    # The published checkpoints have a head, of which their configs say nothing.
+    mtp = config.mtp or MtpConfig(1, qwen3_5.gated_attention(settings), experts, declared=False)
+    return dataclasses.replace(config, layers=tuple(layers), mtp=mtp)

@@ -1,11 +1,19 @@
 """Qwen4-Exp: Gated DeltaNet and sparse attention on several streams, with n-gram embeddings. Text only."""
 
+import dataclasses
 import itertools
 import math
 
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import common, qwen3_5, qwen3_5_moe
-from hybridserve.models.parts import GatedStreams, IndexerConfig, LayerConfig, MixerConfig, NgramConfig
+from hybridserve.models.parts import (
+    GatedStreams,
+    IndexerConfig,
+    LayerConfig,
+    MixerConfig,
+    MtpConfig,
+    NgramConfig,
+)
 from hybridserve.models.settings import Settings
 
 BODY_PREFIXES = qwen3_5.BODY_PREFIXES
@@ -26,16 +34,32 @@ def read_config(settings: Settings) -> ModelConfig:
     mixers = settings.by_layer("layer_types", kinds, common.at_intervals(settings))
     experts = qwen3_5_moe.experts(settings, renormalise=settings.get("norm_topk_prob", True))
     ngrams = _ngrams(settings, fields["end_tokens"])
+    streams, head = (
+        GatedStreams(size("hc_count", 4), size("hc_lowrank")),
+        common.mtp_config(settings, attention, experts),
+    )
     return ModelConfig(
         family="qwen4_exp",
         layers=tuple(
             LayerConfig((mixer,), experts, _NORMS, ngrams.get(n)) for n, mixer in enumerate(mixers, 1)
         ),
         norm_offset=1.0,
-        streams=GatedStreams(size("hc_count", 4), size("hc_lowrank")),
+        streams=streams,
         final_norm_name="hyper_connection_mixer",
+        mtp=_on_streams(head, streams) if head else None,
         **fields,
     )
+
+
+def _on_streams(head: MtpConfig, streams: GatedStreams) -> MtpConfig:
+    names = dataclasses.replace(
+        head.names,
+        unused=(*head.names.unused, "mtp.hyper_connection_mixer.block_inject_weight"),
+        mix=("mtp.fc_embedding", "mtp.fc_hidden"),
+        norms=_NORMS,
+        final_norm="mtp.hyper_connection_mixer",
+    )
+    return dataclasses.replace(head, names=names, streams=streams)
 
 
 def _ngrams(settings: Settings, end_tokens: tuple[int, ...]) -> dict[int, NgramConfig]:

@@ -26,7 +26,10 @@ from hybridserve.pallas_kernels.xla_support import product
 
 
 class LatentAttention(nnx.Module):
-    def __init__(self, layer: str, config: LatentConfig, model: ModelConfig, formats: Formats) -> None:
+    def __init__(
+        self, layer: str, config: LatentConfig, model: ModelConfig, formats: Formats, *, first: int = 0
+    ) -> None:
+        """`first` is the first position attended to."""
         name, hidden, rank, self.config = (
             f"{layer}.{config.name}",
             model.hidden_size,
@@ -35,7 +38,7 @@ class LatentAttention(nnx.Module):
         )
         heads = Axis("attention heads", config.heads)
         sizes = formats.layout.held(heads), config.latent_dim, config.extra_dim, formats.page_size
-        self.shape = LatentShape(*sizes, formats.dtype, formats.kv_dtype, formats.window)
+        self.shape = LatentShape(*sizes, formats.dtype, formats.kv_dtype, formats.window, first)
         inputs: dict[str, Extent] = {f"{name}.kv_a_proj_with_mqa": config.latent_dim + config.extra_dim}
         if rank:
             inputs[f"{name}.q_a_proj"] = rank
@@ -90,6 +93,10 @@ class LatentAttention(nnx.Module):
             out = batch.kernels(latent_attention.OP, self.shape)(pages, q, extra, batch.rows, table)
         out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
         return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), own | {"latent": pages}, blocks)
+
+    def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> LayerPools:
+        """Stores the tokens' latents, and computes no output."""
+        return {"latent": self._write(self.narrow.parts(x, batch.kernels)[0], pools["latent"], batch)}
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
         return self.indexer.open_block.commit(pools, windows) if self.indexer else {}

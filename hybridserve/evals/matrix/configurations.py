@@ -27,10 +27,10 @@ def configurations(
         checks.one_of("--config", name, tuple(switches))
         if switches[name][0] and not options.enable_prefix_caching:
             raise ValueError(f"--config {name} does not go with --no-enable-prefix-caching.")
-    if not chosen and not options.speculation and config.mtp is None:
+    if not chosen and not options.speculation and (reason := _why_no_mtp(config)):
         log.warning(
-            "This checkpoint has no MTP head, so no configuration speculates. "
-            """--speculative-config '{"method": "ngram"}' needs none."""
+            f"No configuration speculates: {reason} "
+            """--speculative-config '{"method": "ngram"}' needs no head."""
         )
         chosen = ["cache"]
     return {
@@ -40,3 +40,11 @@ def configurations(
         for name, (caches, drafts) in switches.items()
         if (name == COLD or name in chosen or not chosen) and (options.enable_prefix_caching or not caches)
     }
+
+
+def _why_no_mtp(config: ModelConfig) -> str | None:
+    if config.mtp is None:
+        return "this checkpoint has no MTP head."
+    if not config.mtp.declared:
+        return """config.json lists no MTP head. To try one: --speculative-config '{"method": "mtp"}'."""
+    return config.mtp.refusal
