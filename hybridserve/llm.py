@@ -34,7 +34,10 @@ class LLM:
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """Continues each prompt: text, or a dict with "prompt" or "prompt_token_ids", and "cache_salt"."""
+        """Continues each prompt: text, or a dict with "prompt" or "prompt_token_ids".
+
+        A dict may also have "cache_salt", and images as in "multi_modal_data": {"image": [...]}.
+        """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
         return self._run(self._intake.from_prompt, batch, sampling_params or SamplingParams(), use_tqdm)
 

@@ -16,7 +16,7 @@ TEMPLATE = """
 {%- for m in messages %}
   {%- if m.role == 'system' and not loop.first %}{{ raise_exception('It is too late.') }}{% endif %}
   {{- '<|im_start|>' + m.role + '\\n' }}
-  {%- for part in [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}
+  {%- for part in ([{'type': 'text', 'text': m.content}] if m.content is string else m.content) %}
     {%- if part.type == 'text' %}{{ part.text }}
     {%- elif m.role == 'system' %}{{ raise_exception('No pictures here.') }}
     {%- else %}MARKUP

@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hybridserve.cli.flags import json_object
 from hybridserve.cli.serve_speculation import SPECULATION_FLAGS, speculative_config
 from hybridserve.cli.serve_storage import BACKEND, EXTRA_CONFIG, STORAGE, storage_location
 from hybridserve.tiers.stores import redacted
 
 _MODEL = "MODEL"
 _MEETING_PLACE = "--dist-init-addr"
+_MEDIA_LIMITS = "--limit-mm-per-prompt"
 _ALIASES = {
     **dict.fromkeys(("--model", "--model-path"), _MODEL),
     **dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"),
@@ -21,6 +23,8 @@ _ALIASES = {
     "-r": "--node-rank",
     "--nccl-init-addr": _MEETING_PLACE,
     "-q": "--quantization",
+    "--limit-mm-per-prompt.image": "--max-images",
+    "--limit-mm-data-per-request": _MEDIA_LIMITS,
     "--mamba-ssm-dtype": "--mamba-ssm-cache-dtype",
     "-sc": "--speculative-config",
     "--speculative-algo": "--speculative-algorithm",
@@ -35,8 +39,8 @@ _ALIASES = {
     "--disable-uvicorn-access-log": "--no-access-log",
     "-h": "--help",
 }
-_SEVERAL_VALUES = "--served-model-name", "--api-key"
-_FOLDED_INTO_OURS = _MEETING_PLACE, *SPECULATION_FLAGS, BACKEND, EXTRA_CONFIG
+_SEVERAL_VALUES = "--served-model-name", "--api-key", "--allowed-media-domains"
+_FOLDED_INTO_OURS = _MEETING_PLACE, _MEDIA_LIMITS, *SPECULATION_FLAGS, BACKEND, EXTRA_CONFIG
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _VALUE_ALIASES = {
@@ -50,12 +54,13 @@ _WITH_UNITS = "--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-
 
 # These ask for what is always so.
 _ALWAYS_ON = (
-    *("--enable-chunked-prefill", "--async-scheduling", "--language-model-only", "--enable-metrics"),
+    *("--enable-chunked-prefill", "--async-scheduling", "--enable-metrics"),
     *("--enable-cache-report", "--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"),
     *("--disable-log-requests", "--no-enable-log-requests", "--disable-log-stats"),
 )
 _ONLY_VALUE = {
     **dict.fromkeys(("--pipeline-parallel-size", "-pp", "--pp-size"), "1"),
+    **dict.fromkeys(("--limit-mm-per-prompt.video", "--limit-mm-per-prompt.audio"), "0"),
     "--generation-config": "auto",
     "--grammar-backend": "llguidance",
     "--hicache-mem-layout": "page_first",
@@ -81,7 +86,7 @@ _NEAREST = {
     **dict.fromkeys(("--hicache-io-backend", "--enable-lmcache"), "--enable-hierarchical-cache"),
     "--max-prefill-tokens": "--max-num-batched-tokens",
     "--enable-reasoning": "--reasoning-parser",
-    "--limit-mm-per-prompt": "--language-model-only",
+    "--allowed-local-media-path": "--allowed-media-domains",
 }
 
 
@@ -142,6 +147,13 @@ def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, 
                 raise ValueError(f"{flag} must be HOST:PORT, not {value!r}.")
             yield f"{flag} {value}", "--master-addr", host
             yield f"{flag} {value}", "--master-port", port
+        elif name == _MEDIA_LIMITS:
+            limits = json_object(flag, value) or {}
+            images = limits.pop("image", None)
+            if other := next((medium for medium, most in limits.items() if most), None):
+                raise ValueError(f"{flag} allows {other}, which is not supported.")
+            if images is not None:
+                yield f"{flag} {value}", "--max-images", str(images)
         elif name not in _ONLY_VALUE:
             yield flag if name == EXTRA_CONFIG else f"{flag} {redacted(value)}", name, _our_value(name, value)
         elif value != _ONLY_VALUE[name]:

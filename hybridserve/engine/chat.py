@@ -35,6 +35,8 @@ class Chat:
         self._messages = normalised(messages, self._takes_late_system)
         self.images = [source_of(part) for part in image_parts(messages)]
         """Not yet decoded. Each is one placeholder among the tokens."""
+        if self.images:
+            self._require_image_parts()
         self._text = require_unicode(self._render(self._messages))
         self._encoding = self._encode(self._text)
 
@@ -44,6 +46,14 @@ class Chat:
 
     def rendered(self, *, with_landmarks: bool) -> Rendered:
         return Rendered(self._text, self._encoding.ids, self._landmarks() if with_landmarks else Landmarks())
+
+    def _require_image_parts(self) -> None:
+        """A template for text alone fails on a list of parts, with an error that says nothing of images."""
+        try:
+            self._render([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "U"}]}])
+        except ValueError as error:
+            if isinstance(error.__cause__, TypeError):
+                raise ValueError("This model's chat template takes only text, and no images.") from error
 
     def _takes_late_system(self) -> bool:
         """Some templates refuse a system message that is not first; some drop it, or move it to the front."""

@@ -3,11 +3,16 @@
 import dataclasses
 import functools
 import json
+import re
 from typing import Any
 
 from hybridserve import checks
 from hybridserve.options import option
 
+type Domain = tuple[str, int | None]
+"""A host, and its port unless that is the scheme's own."""
+
+_DOMAIN = re.compile(r"(?:([a-z0-9_.-]+)|\[([0-9a-f:.]+)\])(?::([0-9]{1,5}))?")
 _DEEPEST_JSON = 190  # the parser has a limit of its own, a little beyond this
 
 
@@ -32,6 +37,12 @@ class ServerOptions:
     max_queued_requests: int = option(
         2048, "How many replies may wait, beyond the max_num_seqs that run. A request for more gets 429."
     )
+    max_images: int = option(64, "A chat with more images, over all its turns, gets 400.")
+    allowed_media_domains: list[str] | None = option(  # noqa: RUF009
+        None, "One or more hosts from which images may be fetched. Default: none, so only data: URLs work."
+    )
+    max_fetched_bytes: int = option(32 << 20, "A request whose fetched images are larger in all gets 400.")
+    fetch_timeout: float = option(10.0, "A request whose images take more seconds to fetch gets 400.")
     shutdown_timeout: float = option(300.0, "The seconds that requests have to finish after SIGTERM.")
     access_log: bool = option(True, "Whether each request is logged.")
 
@@ -41,12 +52,15 @@ class ServerOptions:
         checks.integer("max_json_depth", self.max_json_depth, 1, _DEEPEST_JSON)
         checks.integer("max_schema_bytes", self.max_schema_bytes, low=1)
         checks.integer("max_queued_requests", self.max_queued_requests, low=0)
+        checks.integer("max_images", self.max_images, low=0)
+        checks.integer("max_fetched_bytes", self.max_fetched_bytes, low=1)
+        checks.number("fetch_timeout", self.fetch_timeout, 0, above=True)
         checks.number("shutdown_timeout", self.shutdown_timeout, 0)
         # An unset shell variable gives an empty value, which must not open the server to everyone.
         for name, values in ("host", [self.host]), ("api_key", self.keys), ("served_model_name", self.names):
             if not all(value.strip() for value in values):
                 raise ValueError(f"{name} must not be empty.")
-        _ = self.template_defaults  # so that bad ones fail here
+        _ = self.template_defaults, self.media_domains  # so that bad ones fail here
 
     @property
     def names(self) -> list[str]:
@@ -55,6 +69,10 @@ class ServerOptions:
     @property
     def keys(self) -> list[str]:
         return _listed(self.api_key)
+
+    @functools.cached_property
+    def media_domains(self) -> frozenset[Domain]:
+        return frozenset(map(_domain, _listed(self.allowed_media_domains)))
 
     @functools.cached_property
     def template_defaults(self) -> dict[str, Any]:
@@ -66,6 +84,15 @@ class ServerOptions:
         if not isinstance(values, dict):
             raise ValueError(f"default_chat_template_kwargs must be a JSON object, not {text!r}.")
         return values
+
+
+def _domain(text: str) -> Domain:
+    if not (match := _DOMAIN.fullmatch(text.lower())):
+        raise ValueError(
+            f"Each of allowed_media_domains must be HOST or HOST:PORT, with no wildcard, not {text!r}."
+        )
+    name, bracketed, port = match.groups()
+    return name or bracketed, int(port) if port else None
 
 
 def _listed(values: str | list[str] | None) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 import pydantic
 
 from hybridserve.console import log
+from hybridserve.engine.content import image_parts
 from hybridserve.sampling_params import MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
 from hybridserve.server.errors import ApiError, encode
 
@@ -63,6 +64,11 @@ class Body(pydantic.BaseModel):
     """Further fields, which the engine checks."""
 
     model: str | None = None
+
+    @functools.cached_property
+    def images(self) -> list[dict[str, Any]]:
+        """The parts of its messages that hold one."""
+        return list(image_parts(getattr(self, "messages", None) or ()))
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:

@@ -67,10 +67,13 @@ class _Routes:
         return json_response(self._card(self._service.model_name(name)))
 
     async def tokenize(self, request: Request) -> Response:
-        def answer(body: TokenizeBody, _: str) -> Response:
+        def answer() -> Response:
             return json_response(tokens.tokenize(self._intake, body, self._template_defaults))
 
-        return await self._service.read(await request.body(), TokenizeBody, answer)
+        service, data = self._service, await request.body()
+        body = await service.read(data, TokenizeBody, lambda body, _: body)
+        with service.queue.holding(1):
+            return await service.prepare(body, len(data), answer)
 
     async def detokenize(self, request: Request) -> Response:
         def answer(body: DetokenizeBody, _: str) -> Response:

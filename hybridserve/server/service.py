@@ -13,6 +13,7 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.errors import ApiError
 from hybridserve.server.exchange import Exchange
+from hybridserve.server.fetching import fetch_into
 from hybridserve.server.limits import Queue, read_json
 from hybridserve.server.metrics import Metrics
 from hybridserve.server.options import ServerOptions
@@ -22,7 +23,7 @@ from hybridserve.server.protocol import Body
 type Outputs = AsyncIterator[dict[int, RequestOutput]]
 
 _LARGE_BODY = 256 << 10
-_WORKERS = 4
+_WORKERS, _IMAGE_WORKERS = 4, 2
 _MOST_PROMPT_LOGPROBS = 1 << 20
 
 
@@ -42,6 +43,8 @@ class Service:
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="hybridserve-intake")
         # Large bodies take turns, which bounds the tokenizer's memory and keeps them out of the others' way.
         self._large_worker = ThreadPoolExecutor(1, thread_name_prefix="hybridserve-large-intake")
+        # A small file can take a second to decode, which requests of text alone should not wait for.
+        self._image_workers = ThreadPoolExecutor(_IMAGE_WORKERS, thread_name_prefix="hybridserve-images")
 
     @property
     def failure(self) -> Exception | None:
@@ -67,17 +70,31 @@ class Service:
 
         def work() -> Result:
             body = kind.parse(read_json(data, self.options))
+            if (count := len(body.images)) > self.options.max_images:
+                limit = f"the limit is {self.options.max_images:,} (--max-images)"
+                raise ApiError(400, f"The chat has {count:,} images, and {limit}.", param="messages")
+            if count:  # before any is fetched
+                self.intake.require_images()
             return then(body, self.model_name(body.model))
 
         with self.queue.holding(1):  # until the body says how many
-            return await self._off_loop(work, len(data))
+            return await self._off_loop(work, self._pool_for(len(data)))
+
+    async def prepare[Result](self, body: Body, body_size: int, work: Callable[[], Result]) -> Result:
+        """Fetches the body's images, and then runs `work`, which makes its prompt, on a worker thread."""
+        if not body.images:
+            return await self._off_loop(work, self._pool_for(body_size))
+        await fetch_into(body.images, self.options)
+        return await self._off_loop(work, self._image_workers)
 
     @contextlib.asynccontextmanager
     async def run(self, exchange: Exchange, body_size: int, arrived: float) -> AsyncIterator[Outputs]:
         """Entering raises whatever can be wrong with the request. Leaving frees it."""
         with self.queue.holding(exchange.prompts * exchange.body.n):
             params = [self._engine.seeded(exchange.params) for _ in range(exchange.prompts)]
-            requests = await self._off_loop(lambda: exchange.requests(self.intake, params), body_size)
+            requests = await self.prepare(
+                exchange.body, body_size, lambda: exchange.requests(self.intake, params)
+            )
             _require_a_sendable_reply(requests)
             self.require_alive()
             on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())
@@ -99,7 +116,7 @@ class Service:
             batch.put(RuntimeError("the server is shutting down"))
 
     def close(self) -> None:
-        for pool in self._workers, self._large_worker:
+        for pool in self._workers, self._large_worker, self._image_workers:
             pool.shutdown(wait=False, cancel_futures=True)
 
     async def _unless_stopped(self, batch: Batch) -> Outputs:
@@ -111,8 +128,10 @@ class Service:
                     raise ApiError(503, "The engine aborted the request.", code="aborted")
             yield outputs
 
-    async def _off_loop[Result](self, work: Callable[[], Result], body_size: int) -> Result:
-        pool = self._large_worker if body_size > _LARGE_BODY else self._workers
+    def _pool_for(self, body_size: int) -> ThreadPoolExecutor:
+        return self._large_worker if body_size > _LARGE_BODY else self._workers
+
+    async def _off_loop[Result](self, work: Callable[[], Result], pool: ThreadPoolExecutor) -> Result:
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, work)
         except ValueError as error:

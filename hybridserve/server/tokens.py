@@ -16,7 +16,7 @@ def tokenize(intake: Intake, body: TokenizeBody, template_defaults: dict[str, An
         raise ValueError("add_special_tokens is for a prompt; a chat's template adds its own.")
     else:
         chat = Chat(intake.tokenizer, body.messages, body.tools, body.template_kwargs(template_defaults))
-        tokens = chat.rendered(with_landmarks=False).tokens
+        tokens = intake.expand(chat.rendered(with_landmarks=False).tokens, chat.images).tokens
     spellings = list(map(_backend(intake).id_to_token, tokens)) if body.return_token_strs else None
     return {
         "count": len(tokens),

@@ -127,6 +127,8 @@ def test_images_keep_their_order_and_places_in_every_spelling_and_role():
     assert given.images == list("012345")
     with pytest.raises(ValueError, match=r"template refused .*No pictures here"):
         render(messages[1:], pictures.TEMPLATE)
+    with pytest.raises(ValueError, match="takes only text, and no images"):
+        render(messages, None)
 
 
 @pytest.mark.parametrize(

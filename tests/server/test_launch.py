@@ -94,6 +94,14 @@ def launch(monkeypatch, capsys):
             "-tp 1 demo --max_model_len=32K --context-length 32768 --dtype half --random-seed 7 -pp 1",
             {"model": "demo", "max_model_len": 32768, "dtype": "float16", "seed": 7},
         ),
+        (
+            """demo --allowed-media-domains a.example b.example:81 --limit-mm-per-prompt '{"image": 3}'""",
+            {"allowed_media_domains": ["a.example", "b.example:81"], "max_images": 3},
+        ),
+        (
+            "demo --language-model-only --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 0",
+            {"language_model_only": True, "max_images": 0},
+        ),
         ("demo --dp-size 2 -q fp8", {"data_parallel_size": 2, "quantization": "fp8"}),
         (
             "demo --tp 2 --nccl-init-addr [::1]:5000",
@@ -128,6 +136,8 @@ def test_both_engines_launch_lines_work(launch, line, wanted):
         ("", ["needs a MODEL"]),
         ("--served-model-name a demo", ["before --served-model-name"]),
         ("demo --dist-init-addr leader", ["--dist-init-addr must be HOST:PORT"]),
+        ("demo --allowed-media-domains *.example", ["HOST or HOST:PORT", "*.example"]),
+        ("""demo --limit-mm-per-prompt '{"video": 1}'""", ["video, which is not supported"]),
         ("demo -pp 2", ["only -pp 1"]),
         ("demo --ep-size 2", ["--ep-size", "nearest is --enable-expert-parallel"]),
         ("demo --max-modle-len 5", ["--max-modle-len", "nearest is --max-model-len"]),
