@@ -116,7 +116,7 @@ class Picture:
         blocks = self.pixels.reshape(rows // merge, merge, side, columns // merge, merge, side, 3)
         by_channel = blocks.transpose(6, 0, 3, 1, 4, 2, 5).reshape(3, rows * columns, 1, side * side)
         levels = (np.arange(256) * _RESCALE).astype(np.float32)
-        patches = np.empty((rows * columns, 3, how.temporal_patch_size, side * side), np.float32)
+        patches: np.ndarray = np.empty((rows * columns, 3, how.temporal_patch_size, side * side), np.float32)
         for channel, (mean, std) in enumerate(zip(how.mean, how.std, strict=True)):
             patches[:, channel] = ((levels - np.float32(mean)) / np.float32(std))[by_channel[channel]]
         return patches.reshape(rows * columns, -1)
@@ -124,11 +124,12 @@ class Picture:
 
 def _settings(folder: Path) -> Mapping[str, Any]:
     """Where both files have them, transformers takes the processor's."""
-    whole, own = (
-        json.loads(path.read_bytes()) if path.exists() else {}
-        for path in (folder / "processor_config.json", folder / "preprocessor_config.json")
-    )
-    return whole.get("image_processor") or own or _PUBLISHED
+
+    def read(name: str) -> Any:
+        return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
+
+    nested = read("processor_config.json").get("image_processor")
+    return nested or read("preprocessor_config.json") or _PUBLISHED
 
 
 def _by_channel(settings: Mapping[str, Any], name: str, above: float) -> tuple[float, ...]:
