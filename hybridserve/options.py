@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from hybridserve import checks
+from hybridserve.parsers.registry import REASONING_PARSERS, TOOL_CALL_PARSERS
 from hybridserve.speculation import Speculation
 
 DEFAULT_UTILIZATION = 0.9
@@ -121,13 +122,12 @@ class EngineOptions:
     reasoning_parser: str = option(
         "auto",
         "How a chat reply's reasoning is told from its content; auto goes by the chat template.",
-        ("auto", "none", "qwen3"),
+        REASONING_PARSERS,
     )
     tool_call_parser: str = option(
         "auto",
-        "How tool calls are written: in XML (qwen3_coder, qwen3_xml) or JSON (hermes). "
-        "auto goes by the chat template.",
-        ("auto", "none", "qwen3_coder", "qwen3_xml", "hermes"),
+        "How tool calls are written; auto goes by the chat template.",
+        TOOL_CALL_PARSERS,
     )
     chat_template: str | None = option(
         None, "A Jinja file, or a template's text, in place of the checkpoint's chat template."

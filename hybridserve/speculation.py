@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,7 +11,8 @@ from hybridserve import checks
 
 MAX_DRAFTS = 8
 
-_ALIASES = {"nextn": "mtp", "qwen3_next_mtp": "mtp", "qwen3_5_mtp": "mtp"}
+_MTP_SPELLINGS = re.compile(r"\A(nextn|\w+_mtp)\Z")
+"""SGLang's name, and vLLM's for each family."""
 _COMMON_KEYS = "method", "num_speculative_tokens", "draft_cache"
 _OWN_KEYS = {
     "mtp": (),
@@ -41,7 +43,7 @@ class Speculation:
         if not values.keys() & {"method", "model"}:
             raise ValueError(f'speculative_config needs a "method": one of {", ".join(_OWN_KEYS)}.')
         method: Any = values.get("method", "draft_model")
-        method = _ALIASES.get(method.lower(), method.lower()) if isinstance(method, str) else method
+        method = _MTP_SPELLINGS.sub("mtp", method.lower()) if isinstance(method, str) else method
         checks.one_of("speculative_config's method", method, list(_OWN_KEYS))
         if stray := values.keys() - {*_COMMON_KEYS, *_OWN_KEYS[method]}:
             raise ValueError(f"The speculative method {method} takes no {min(stray)}.")

@@ -18,7 +18,7 @@ from hybridserve.models.converted_store import Store, is_url
 from hybridserve.models.families import read_config
 from hybridserve.models.tensors import Index, JoinedShards, StackedExperts, Tensors, slices
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model", "tiktoken.model", "tokenization_*.py"]
 DEMO_FOLDER = Path(__file__).absolute().parent.parent / "demo_model"
 _INDEX = "model.safetensors.index.json"
 _MAPPED_BYTES = 2 << 20

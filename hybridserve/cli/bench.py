@@ -9,11 +9,11 @@ import typer
 
 from hybridserve.cli.flags import engine_flags, with_flags
 from hybridserve.console import log
-from hybridserve.evals.presets import PRESETS, model_or_preset
+from hybridserve.evals.presets import BENCH_PRESET, PRESETS, model_or_preset
 from hybridserve.evals.traffic.options import TrafficOptions
 from hybridserve.options import EngineOptions
 
-DEFAULT_MODEL, DECODE_STEPS = "qwen3.5-0.8b", 16
+DEFAULT_MODEL, DECODE_STEPS = BENCH_PRESET, 16
 _FOR_BOTH = "model", "input_len", "output_len", "seed", "as_json"
 
 

@@ -16,7 +16,7 @@ ASKED = "heron", "yak", "otter", "puffin"
 # One seat and small steps leave two programs to compile.
 @with_flags("engine", EngineOptions, max_num_seqs=1, max_num_batched_tokens=16)
 def demo(*, engine: dict[str, Any]) -> None:
-    """Hold a short conversation with a bundled 1 MB Qwen3.5 that recalls notes from its prompt."""
+    """Hold a short conversation with a bundled 1 MB hybrid that recalls notes from its prompt."""
     from hybridserve.llm import LLM
 
     notes = "Notes:" + "".join(f" {name} {code}." for name, code in NOTES.items())

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from hybridserve.cli.flags import engine_flags
-from hybridserve.evals.presets import model_or_preset
+from hybridserve.evals.presets import DOCTOR_PRESET, model_or_preset
 from hybridserve.options import EngineOptions
 
 
@@ -14,7 +14,7 @@ def doctor(
     model: Annotated[
         str | None,
         typer.Argument(
-            help="The model or preset whose shapes to check. Default: qwen3.5-4b; interpreted, demo."
+            help=f"The model or preset whose shapes to check. Default: {DOCTOR_PRESET}; interpreted, demo."
         ),
     ] = None,
     *,
@@ -34,7 +34,7 @@ def doctor(
 
     device = claim_device(options.gpu_memory_utilization)
     interpreted = device.platform == "cpu" and options.kernels in ("gpu", "tpu")
-    model = model or ("demo" if interpreted else "qwen3.5-4b")
+    model = model or ("demo" if interpreted else DOCTOR_PRESET)
     with model_or_preset(model) as (source, _):
         _, config = open_model(source)
     print("\n".join(describe_machine()), flush=True)

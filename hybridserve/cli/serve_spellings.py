@@ -47,8 +47,6 @@ _VALUE_ALIASES = {
     "--dtype": _DTYPES,
     "--kv-cache-dtype": _DTYPES,
     "--mamba-ssm-cache-dtype": _DTYPES,
-    "--tool-call-parser": {"qwen": "hermes", "qwen25": "hermes"},
-    "--reasoning-parser": {"qwen3-thinking": "qwen3"},
 }
 _WITH_UNITS = "--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"
 

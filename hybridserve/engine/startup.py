@@ -114,7 +114,7 @@ def _image_intake(folder: Path, config: ModelConfig, options: EngineOptions) -> 
 
 
 def _end_tokens(config: ModelConfig, generation: dict[str, Any], tokenizer: Any | None) -> frozenset[int]:
-    """Each source can lack one: Qwen3.5's config names the end of a text, not the end of a turn."""
+    """Each source can lack one: a config may name the end of a text, not the end of a turn."""
     given = generation.get("eos_token_id")
     tokens = [
         *config.end_tokens,

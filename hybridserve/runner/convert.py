@@ -17,7 +17,7 @@ from hybridserve.runner.assembly import formats_for, plan_model
 _TRAVELLING = (
     *("config.json", "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"),
     *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "tiktoken.model", "tokenization_*.py"),
 )
 _VISION_TOWER = "model.visual."
 """The engine does not run it. It is kept so that a stored checkpoint is the whole model."""

@@ -109,7 +109,7 @@ def launch(monkeypatch, capsys):
         ),
         (
             "demo --served-model-name a_b c --api-key=--x_y --enable-metrics --tool-call-parser qwen25",
-            {"served_model_name": ["a_b", "c"], "api_key": ["--x_y"], "tool_call_parser": "hermes"},
+            {"served_model_name": ["a_b", "c"], "api_key": ["--x_y"], "tool_call_parser": "qwen25"},
         ),
         (
             "demo --enable-hierarchical-cache --hicache-ratio 1.5 --hicache-write-policy write_through "
