@@ -12,7 +12,7 @@ from typing import Any
 
 from hybridserve.sampling_params import SamplingParams
 
-PROMPT_FIELDS = "prompt", "prompt_token_ids", "cache_salt"
+PROMPT_FIELDS = "prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"
 CHAT_FIELDS = "messages", "tools", "chat_template_kwargs"
 SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 KNOWN_FIELDS = *PROMPT_FIELDS, *CHAT_FIELDS, *SAMPLING_FIELDS

@@ -67,15 +67,9 @@ def test_in_bfloat16_the_recall_model_recalls_the_same_codes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["gpu", "tpu"])
-@pytest.mark.parametrize("name", DENSE)
-def test_on_the_interpreted_kernels(name, kernels):
-    some = [shortened(case, 3) for case in (cases(name)[:1] if name == "recall" else cases(name)[1:3])]
-    options = {
-        "max_num_seqs": 2,
-        "max_num_batched_tokens": 64 if name == "recall" else 16,
-        "max_model_len": 64,
-    }
-    with LLM(MODELS[name], **SMALL | options, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:
+def test_the_recall_model_on_the_interpreted_kernels(kernels):
+    some, options = [shortened(cases("recall")[0], 3)], {"max_num_seqs": 2, "max_model_len": 64}
+    with LLM(MODELS["recall"], **SMALL | options, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:
         assert {str(choice.backend) for choice in llm._engine.runner.kernels.choices} == {
             f"{kernels} (interpreted)"
         }

@@ -238,7 +238,7 @@ def test_under_churn_no_request_gets_anothers_accepted_count(name):
         core.add(llm._intake.from_prompt(str(number), ids(prompt), seeded(tokens)))
         for _ in range(rng.randint(0, 4)):
             outputs += core.step()
-    while core.scheduler.has_work:
+    while core.has_work:
         outputs += core.step()
     stats = llm.stats()
     assert len(outputs) == 500 and stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens

@@ -4,10 +4,7 @@ A TPU's compiler is slow on many layers, tokens or rows, so a test has no more o
 """
 
 import dataclasses
-import math
-import re
 
-import jax
 import pytest
 
 from hybridserve.evals.planning import report
@@ -24,6 +21,7 @@ from hybridserve.evals.presets import PRESETS
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.sampling import Effort
+from tests.runner.programs import moved, nbytes
 
 pytestmark = pytest.mark.compile
 
@@ -32,10 +30,6 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 SMALL_STEPS = {"max_num_batched_tokens": 256, "max_num_seqs": 8}
 PAGES, SLOTS = 400, 7
 SCALE = {"h100": 10, "v5e": 1, "v6e": 1}
-
-INSTRUCTION = re.compile(r"\n +(?:ROOT )?(%\S+) = (?:(\w+)\[([\d,]*)\]\S*|\(.*?\)) ([\w-]+)\((%[^,)]+)?")
-MOVES = "copy", "transpose", "all-gather", "all-gather-start", "all-to-all", "collective-permute-start"
-HLO_TYPES = {"bfloat16": "bf16", "float32": "f32", "float8_e4m3fn": "f8e4m3fn"}
 
 
 def planned(preset, target, layers, memory=None, **options):
@@ -50,44 +44,6 @@ def small(target, times, **options):
     plan, scale = planned(SMALL, target, 4, **steps | options), times * SCALE[target]
     sizes = dataclasses.replace(plan.sizes, num_pages=scale * PAGES, num_slots=scale * SLOTS)
     return dataclasses.replace(plan, sizes=sizes)
-
-
-def hlo_type(dtype, shape):
-    return dtype, tuple(int(size) for size in shape if int(size) != 1)
-
-
-def local_type(array):
-    return hlo_type(HLO_TYPES[array.dtype.name], array.sharding.shard_shape(array.shape))
-
-
-def moved(program, compiler):
-    """What is done to pools and large weights that would make a second copy of one.
-
-    `copy-done` ends a move to or from a TPU's VMEM, which only a kernel can forbid for its pool.
-    """
-    found = INSTRUCTION.findall(program.as_text())
-    types = {name: hlo_type(dtype, filter(None, shape.split(","))) for name, dtype, shape, *_ in found}
-    done = {(types.get(operand), op) for *_, op, operand in found} | {
-        (types[name], op) for name, _, _, op, _ in found if op == "copy-done"
-    }
-    forbidden = {
-        (local_type(pool), op)
-        for layer in compiler.state.pools
-        for name, pool in layer.items()
-        for op in (*MOVES, *["copy-done"] * (name in ("kv", "conv", "ssm")))
-    } | {
-        (local_type(weight), op)
-        for weight in compiler.weights
-        for op in (*MOVES, *["convert", "fusion"] * (weight.dtype.itemsize == 1))
-        if weight.dtype.itemsize < 4
-    }
-    assert {kind for kind, _ in forbidden} & {*types.values()}, "the program's text was not understood"
-    return done & forbidden
-
-
-def nbytes(tree):
-    """On one device."""
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def checked_step(plan):
