@@ -63,12 +63,14 @@ def run(
     pool = _pad(pool, 1, 1, WGMMA_ROWS, WGMMA_ROWS)
     padded = (_pad(x, _TOKEN_ALIGNMENT, 1, WGMMA_ROWS) for x in (q, k, v))
     operands = Operands(*(x.reshape(len(x), -1) for x in padded))
-    g = _pad(g, chunk_size, 1, WGMMA_ROWS) if g.ndim == 3 else _pad(g, chunk_size, 1).T
-    places = _locate_chunks(chunks, num_tokens + -num_tokens % chunk_size, chunk_size)
+    per_head = jnp.concatenate([x for x in (beta, g) if x is not None and x.ndim == 2], axis=1)
+    gates = _pad(per_head, chunk_size, 1).T.reshape(-1, g.shape[1], num_tokens + -num_tokens % chunk_size)
+    places = _locate_chunks(chunks, gates.shape[2], chunk_size)
     if beta is None:
-        operands = operands._replace(log_decay=_sum_within_chunks(g, places))
+        operands = operands._replace(log_decay=_sum_within_chunks(gates[0], places))
     else:
-        operands = solve_tiles(operands, g, _pad(beta, chunk_size, 1).T, places, pool.shape[3], interpret)
+        channel_g = _pad(g, chunk_size, 1, WGMMA_ROWS) if g.ndim == 3 else None
+        operands = solve_tiles(operands, gates, channel_g, places, pool.shape[3], interpret)
     pool, out = scan_rows(pool, operands, rows, slots, chunks, chunk_size, interpret)
     return pool[:, :, :value_dim, :key_dim], out.reshape(len(out), *pool.shape[1:3])[
         :num_tokens, :, :value_dim

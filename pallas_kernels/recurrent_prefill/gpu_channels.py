@@ -7,10 +7,11 @@ Each exponent is a sum of g over a run of tokens, which the matrix units take as
 zeros. Nothing cancels in such a sum, so g in float16 is enough: it moves no factor by more than 2e-4.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -18,7 +19,9 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.mosaic_gpu import Ref, store
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     TILE,
+    accumulator,
     fine_type,
+    in_columns,
     indices,
     keep_columns,
     keep_rows,
@@ -29,6 +32,7 @@ from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
 )
 
 _FORGETS_ALL = -1e4
+_STRIP = 64
 
 
 class Channels(NamedTuple):
@@ -40,6 +44,8 @@ class Channels(NamedTuple):
     k_to_end: Ref
     runs: Ref
     """Room for the ones and zeros."""
+    spare: Ref
+    """Room for two strips of queries."""
 
 
 def summable(g: Array, dtype: DTypeLike) -> Array:
@@ -52,30 +58,38 @@ def overlap_and_decay(smem: Channels, start: Array, end: Array, levels: Array) -
 
     It also decays `smem.q` and `smem.k` from each row's `start`, and fills `smem.k_to_end` up to its `end`.
     """
-    row, column = (indices(smem.runs.shape, axis) for axis in range(2))
-    q, k = (plgpu.load(ref, layout=TILE) for ref in (smem.q, smem.k))
+    row = indices(smem.runs.shape, 0)
+    strips = [pl.ds(first, _STRIP) for first in range(0, smem.k.shape[1], _STRIP)]
+    q, k, k_spare = ([ref.at[:, strip] for strip in strips] for ref in (smem.q, smem.k, smem.k_to_end))
+    q_spare = [smem.spare.at[index, :, :_STRIP] for index in range(len(strips))]
 
-    def decay(first: Array, last: Array, *targets: tuple[Ref, Array]) -> None:
+    def decay(first: Array, last: Array, *moves: tuple[list[Ref], list[Ref]]) -> None:
+        """Multiplies each row by its decay over the tokens from `first` up to `last`."""
         publish(smem.runs, keep_columns(plgpu.layout_cast(jnp.ones(row.shape), TILE), first, last))
-        factors = jnp.exp(matmul(smem.runs, smem.g))
-        for ref, x in targets:
-            # Hoisted out of the loop, the widened q and k would not fit in the registers.
-            stage(ref, factors * lax.optimization_barrier(x).astype(jnp.float32))
+        for index, strip in enumerate(strips):
+            factors = jnp.exp(matmul(smem.runs, smem.g.at[:, strip]))
+            for source, target in moves:
+                stage(target[index], factors * plgpu.load(source[index], layout=TILE).astype(jnp.float32))
         plgpu.commit_smem()
 
-    def join(level: Array, overlaps: Any) -> Any:
+    def join(level: Array, nearer: tuple[Array, Array]) -> tuple[Array, Array]:
         half = 1 << level
         middle = (row & (-2 * half)) + half
-        decay(jnp.minimum(row + 1, middle), jnp.maximum(row + 1, middle), (smem.q, q), (smem.k, k))
-        return tuple(
-            jnp.where((row ^ column) >= half, matmul(probes, transposed(smem.k)), nearer)
-            for probes, nearer in zip((smem.q, smem.k), overlaps, strict=True)
-        )
+        decay(jnp.minimum(row + 1, middle), jnp.maximum(row + 1, middle), (q, q_spare), (k, k_spare))
+
+        def multiply(queries: Ref, keys: Ref) -> tuple[Array, Array]:
+            for product, probes in ((queries, q_spare), (keys, k_spare)):
+                for probe, key in zip(probes, k_spare, strict=True):
+                    plgpu.wgmma(product, probe, transposed(key))
+            farther = in_columns(row.shape, 0, row & -half)
+            return jnp.where(farther, queries[...], nearer[0]), jnp.where(farther, keys[...], nearer[1])
+
+        return pl.run_scoped(multiply, accumulator(*row.shape), accumulator(*row.shape))
 
     undecayed = matmul(smem.q, transposed(smem.k))  # right on the diagonal, where K K' is not needed
     overlaps = lax.fori_loop(0, levels, join, (undecayed, undecayed))
-    decay(start, row + 1, (smem.q, q), (smem.k, k))
-    decay(row + 1, end, (smem.k_to_end, k))
+    decay(row + 1, end, (k, k_spare))
+    decay(start, row + 1, (q, q), (k, k))
     return overlaps
 
 

@@ -4,7 +4,6 @@ Each product is started one step before it is read, so the matrix units and the 
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,9 +30,6 @@ from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     transposed,
 )
 
-_UPDATE_COLUMNS = 128
-"""A wider change would not fit in the registers beside the state."""
-
 
 class Operands(NamedTuple):
     """What the scan reads: as arrays, as references, or as one tile's buffers. A rule leaves some None."""
@@ -57,6 +53,8 @@ class Workspace(NamedTuple):
     mixed: Ref
     """The errors that the mixers multiply. With no errors, the mixer that multiplies the values."""
     updates: Ref
+    out: Ref
+    unswizzled_out: Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,24 +68,24 @@ class Chunk:
     finish: Callable[[Array], None]
     """Takes the tile of outputs, while the state's change is being multiplied."""
 
-    def advance(self, state: Array) -> Array:
-        """The state after the chunk. `smem.state` must hold the state before it."""
+    def advance(self, state: Array, *, in_place: bool) -> Array:
+        """The state after the chunk. `smem.state` must hold the state before it.
+
+        `in_place` makes the state the last product's accumulator, which saves registers but starts it later.
+        """
         out = self._write_values() if self.tile.mixers is None else self._correct_errors()
-        columns = min(_UPDATE_COLUMNS, state.shape[1])
 
-        def update(first: int, change: Ref) -> Array:
-            channels = pl.ds(first, columns)
-            plgpu.wgmma(change, transposed(self.smem.updates), self._written_keys.at[:, channels])
-            if first == 0:
-                self.finish(out)
-            old = state[:, first : first + columns]
-            return self._decay(old, channels) + change[...]
+        def add_change(total: Ref) -> None:
+            plgpu.wgmma(total, transposed(self.smem.updates), self._written_keys)
+            self.finish(out)
 
-        parts = [
-            pl.run_scoped(functools.partial(update, first), accumulator(len(state), columns))
-            for first in range(0, state.shape[1], columns)
-        ]
-        return jnp.concatenate(parts, axis=1)
+        def update(change: Ref) -> Array:
+            add_change(change)
+            return self._decay(state) + change[...]
+
+        if in_place:
+            return pl.run_state(add_change)(plgpu.ACC.init(self._decay(state)))
+        return pl.run_scoped(update, accumulator(*state.shape))
 
     def _correct_errors(self) -> Array:
         """The delta rule and KDA. Leaves M_state E in `smem.updates`, and returns the outputs."""
@@ -122,9 +120,8 @@ class Chunk:
             log_decay = load(tile.log_decay, PER_ROW)
             to_end = by_row(jnp.exp(self._last_log_decay() - log_decay), shape)
             stage(smem.updates, self._only_own(to_end * plgpu.load(tile.v, layout=TILE).astype(jnp.float32)))
-            mixer = decay_between(log_decay, tile.log_decay) * plgpu.wgmma_accumulator_load(
-                overlaps, wait_n=1
-            )
+            mixer = plgpu.wgmma_accumulator_load(overlaps, wait_n=1)
+            mixer *= decay_between(log_decay, tile.log_decay)
             publish(smem.mixed, keep_columns(mixer, self.offset, indices(mixer.shape, 0) + 1))
             return by_row(jnp.exp(log_decay), shape) * old_out[...]
 
@@ -138,10 +135,10 @@ class Chunk:
     def _last_log_decay(self) -> Array:
         return self.tile.log_decay[self.offset + self.length - 1]
 
-    def _decay(self, state: Array, channels: pl.Slice) -> Array:
+    def _decay(self, state: Array) -> Array:
         if self.tile.chunk_decay is None:
             return jnp.exp(self._last_log_decay()) * state
-        return by_column(load(self.tile.chunk_decay.at[channels], PER_COLUMN), state.shape) * state
+        return by_column(load(self.tile.chunk_decay, PER_COLUMN), state.shape) * state
 
     def _only_own(self, x: Array) -> Array:
         return keep_rows(x, self.offset, self.offset + self.length)
@@ -152,8 +149,5 @@ class Chunk:
         @pl.when(self.length < refs[0].shape[0])
         def _() -> None:
             for ref in refs:
-                columns = min(_UPDATE_COLUMNS, ref.shape[1])
-                for first in range(0, ref.shape[1], columns):
-                    part = ref.at[:, pl.ds(first, columns)]
-                    stage(part, self._only_own(plgpu.load(part, layout=TILE)))
+                stage(ref, self._only_own(plgpu.load(ref, layout=TILE)))
             plgpu.commit_smem()

@@ -16,7 +16,13 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels import mosaic_gpu
 from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Chunk, Operands, Workspace
-from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import TILE, WGMMA_ROWS, operand, publish
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
+    TILE,
+    WGMMA_ROWS,
+    operand,
+    publish,
+    unhoisted,
+)
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Chunks, Rows, StateSlots
 
 _MAX_BLOCKS = 512
@@ -27,8 +33,6 @@ class _Scratch(NamedTuple):
     stages: Operands
     arrived: Ref
     work: Workspace
-    out: Ref
-    unswizzled_out: Ref
 
 
 class _Table(NamedTuple):
@@ -56,7 +60,7 @@ def scan_rows(
         @pl.loop(first + lax.axis_index("block"), end, step=blocks)
         def _(item: Array) -> None:
             row, head, part = mosaic_gpu.unravel(item, [value_heads, parts])
-            _scan_row(pool_ref, table, inputs, out_ref, smem, row, head, part)
+            _scan_row(pool_ref, table, inputs, out_ref, smem, row, head, part, interpret)
 
         plgpu.wait_smem_to_gmem(0)
 
@@ -103,9 +107,9 @@ def _scratch(operands: Operands, size: int, key_dim: int) -> _Scratch:
             state=operand((WGMMA_ROWS, key_dim), dtype),
             mixed=operand((size, size), dtype) if operands.mixers is None else values,
             updates=values,
+            out=values,
+            unswizzled_out=plgpu.SMEM((size, WGMMA_ROWS), dtype),
         ),
-        out=values,
-        unswizzled_out=plgpu.SMEM((size, WGMMA_ROWS), dtype),
     )
 
 
@@ -118,6 +122,7 @@ def _scan_row(
     row: Array,
     head: Array,
     part: Array,
+    interpret: bool,
 ) -> None:
     value_heads, value_dim, key_dim = pool_ref.shape[1:]
     stages, size = smem.stages.v.shape[:2]
@@ -125,6 +130,8 @@ def _scan_row(
     keys = pl.ds(lax.div(head, group) * key_dim, key_dim)
     values = pl.ds(head * value_dim + part * WGMMA_ROWS, WGMMA_ROWS)
     first, end = table.first_chunk[row], table.first_chunk[row + 1]
+    crowded = key_dim > 128  # the state takes half of the registers
+    in_place = crowded and not (interpret and jax.__version_info__ < (0, 12))  # that interpreter cannot
 
     def state_in(slot: Array) -> Ref:
         return pool_ref.at[slot, head, pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)]
@@ -151,6 +158,7 @@ def _scan_row(
 
     def advance(chunk: Array, state: Array) -> Array:
         start, length, snapshot = table.starts[chunk], table.lengths[chunk], table.snapshot[chunk]
+        work = Workspace._make(unhoisted(ref, chunk) for ref in smem.work) if crowded else smem.work
         stage, ahead = lax.rem(chunk, stages), chunk + stages - 1
         prefetch = functools.partial(pl.when(ahead < end), lambda: fetch(ahead))
 
@@ -159,14 +167,14 @@ def _scan_row(
                 stages > 2
             ):  # Not among the products: across a branch, ptxas makes a wait for one wait for both.
                 prefetch()
-            _write_outputs(out.astype(out_ref.dtype), out_ref, values, start, length, smem)
+            _write_outputs(out.astype(out_ref.dtype), out_ref, values, start, length, work)
 
-        publish(smem.work.state, state)
+        publish(work.state, state)
         if stages == 2:  # the very next chunk cannot wait that long
             prefetch()
         plgpu.barrier_wait(smem.arrived.at[stage])
         tile = Operands._make(None if buffer is None else buffer.at[stage] for buffer in smem.stages)
-        state = Chunk(tile, smem.work, lax.rem(start, size), length, finish).advance(state)
+        state = Chunk(tile, work, lax.rem(start, size), length, finish).advance(state, in_place=in_place)
         save(snapshot, state)
         return state
 
@@ -182,7 +190,7 @@ def _scan_row(
 
 
 def _write_outputs(
-    out: Array, out_ref: Ref, values: pl.Slice, start: Array, length: Array, smem: _Scratch
+    out: Array, out_ref: Ref, values: pl.Slice, start: Array, length: Array, smem: Workspace
 ) -> None:
     """Writes the chunk's rows of the tile `out`, and none of its neighbours'."""
     size = len(out)

@@ -45,6 +45,7 @@ from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     publish,
     stage,
     transposed,
+    unhoisted,
 )
 
 _MAX_BLOCKS = 4096
@@ -60,6 +61,25 @@ class Places(NamedTuple):
     """Where each token's chunk starts and ends within its tile. Any other token is a chunk of its own."""
 
 
+class _Tile(NamedTuple):
+    """One head's share of a tile. Positions are within the tile, and the last three are spread along rows."""
+
+    head: Array
+    tokens: pl.Slice
+    channels: pl.Slice
+    first_live: Array
+    end_live: Array
+    ends_ref: Ref
+    starts: Array
+    ends: Array
+    beta: Array
+
+    @property
+    def levels(self) -> Array:
+        """Live tokens that differ only in their low bits need only that many sizes of block."""
+        return 32 - lax.clz(self.first_live ^ (self.end_live - 1))
+
+
 class _Overlaps(NamedTuple):
     queries: Array
     """D Q K'."""
@@ -72,14 +92,14 @@ class _Overlaps(NamedTuple):
 class _Inputs(NamedTuple):
     q: Ref
     k: Ref
-    g: Ref
-    beta: Ref
+    gates: Ref
+    channel_g: Ref
 
 
 class _Scratch(NamedTuple):
+    arrived: Ref
     q: Ref
     k: Ref
-    arrived: Ref
     lower: Ref
     inverse: Ref
     product: Ref
@@ -91,18 +111,19 @@ class _Scratch(NamedTuple):
 
 def solve_tiles(
     given: Operands,
-    g: Array,
-    beta: Float[Array, "value_heads T"],
+    gates: Float[Array, "kinds value_heads T"],
+    channel_g: Float[Array, "T value_heads key_dim"] | None,
     places: Places,
     key_dim: int,
     interpret: bool,
 ) -> Operands:
     """Adds what the scan needs to q, k and v, for the tiles that hold prefill tokens.
 
-    `g` is shaped as `beta`, or by channel as [T, value_heads, key_dim]. Both are padded to whole tiles.
+    `gates` is beta, and then g unless that is `channel_g`. Both are padded to whole tiles.
     """
-    (value_heads, num_tokens), size, dtype = beta.shape, places.size, given.k.dtype
-    group, tiles, by_channel = value_heads * key_dim // given.k.shape[1], num_tokens // size, g.ndim == 3
+    (value_heads, num_tokens), size, dtype = gates.shape[1:], places.size, given.k.dtype
+    group, tiles = value_heads * key_dim // given.k.shape[1], num_tokens // size
+    by_channel = channel_g is not None
     blocks = mosaic_gpu.grid_size(min(tiles * value_heads, _MAX_BLOCKS), interpret)
 
     def kernel(span_ref: Ref, bounds_ref: Ref, inputs: _Inputs, out: dict[str, Ref], smem: _Scratch) -> None:
@@ -111,44 +132,30 @@ def solve_tiles(
 
         @pl.loop(first_item, pl.cdiv(end, size) * value_heads, step=blocks)
         def _(item: Array) -> None:
-            tile, head = mosaic_gpu.unravel(item, [value_heads])
-            tokens, channels = pl.ds(tile * size, size), pl.ds(lax.div(head, group) * key_dim, key_dim)
-            for name in ("q", "k", "g") if by_channel else ("q", "k"):
-                source = getattr(inputs, name).at[tokens, channels]
-                plgpu.copy_gmem_to_smem(source, getattr(smem, name), smem.arrived)
-            live = jnp.maximum(first - tile * size, 0), jnp.minimum(end - tile * size, size)
-            # Live tokens that differ only in their low bits need only that many levels of the inverse.
-            levels = 32 - lax.clz(live[0] ^ (live[1] - 1))
-            start, stop = (
-                by_row(load(bounds_ref.at[side, tokens], PER_ROW), (size, size)) for side in (0, 1)
-            )
-            beta_ref = inputs.beta.at[head, tokens]
-            strength = by_row(load(beta_ref, PER_ROW), (size, size))
-            if by_channel:
-                plgpu.barrier_wait(smem.arrived)
-                store_chunk_decays(
-                    out["chunk_decay"].at[tokens, channels], smem.g, bounds_ref.at[1, tokens], *live
-                )
-                own = Channels(smem.q, smem.k, smem.g, smem.k_to_end, runs=smem.product)
-                overlaps = _Overlaps(*overlap_and_decay(own, start, stop, levels), None)
-                for name in ("q", "k", "k_to_end"):
-                    plgpu.copy_smem_to_gmem(getattr(smem, name), out[name].at[tokens, channels])
-            else:
-                overlaps = _overlap(
-                    inputs.g.at[head, tokens], out["log_decay"].at[head, tokens], start, stop, smem
-                )
-            _mix(overlaps, strength, beta_ref, start, levels, smem)
-            plgpu.copy_smem_to_gmem(smem.mixers, out["mixers"].at[tile, head])
+            index, head = mosaic_gpu.unravel(item, [value_heads])
+            tokens, channels = pl.ds(index * size, size), pl.ds(lax.div(head, group) * key_dim, key_dim)
+            for source, buffer in [(inputs.q, smem.q), (inputs.k, smem.k)] + [
+                (inputs.channel_g, smem.g)
+            ] * by_channel:
+                plgpu.copy_gmem_to_smem(source.at[tokens, channels], buffer, smem.arrived)
+            live = jnp.maximum(first - index * size, 0), jnp.minimum(end - index * size, size)
+            vectors = bounds_ref.at[0, tokens], bounds_ref.at[1, tokens], inputs.gates.at[0, head, tokens]
+            spread = (by_row(load(ref, PER_ROW), (size, size)) for ref in vectors)
+            tile = _Tile(head, tokens, channels, *live, bounds_ref.at[1, tokens], *spread)
+            own = _Scratch(smem.arrived, *(unhoisted(ref, item) for ref in smem[1:])) if by_channel else smem
+            overlaps = (_overlap_by_channel if by_channel else _overlap_by_head)(tile, inputs, out, own)
+            _mix(tile, overlaps, inputs.gates.at[0, head, tokens], own)
+            plgpu.copy_smem_to_gmem(smem.mixers, out["mixers"].at[index, head])
 
         plgpu.wait_smem_to_gmem(0)
 
     results = {"mixers": jax.ShapeDtypeStruct((tiles, value_heads, 2, size, size), dtype)}
-    if by_channel:
-        g = summable(g, dtype).reshape(num_tokens, -1)
-        results |= dict.fromkeys(("q", "k", "k_to_end"), jax.ShapeDtypeStruct(g.shape, dtype))
-        results["chunk_decay"] = jax.ShapeDtypeStruct(g.shape, jnp.float32)
+    if channel_g is not None:
+        channel_g = summable(channel_g, dtype).reshape(num_tokens, -1)
+        results |= dict.fromkeys(("q", "k", "k_to_end"), jax.ShapeDtypeStruct(channel_g.shape, dtype))
+        results["chunk_decay"] = jax.ShapeDtypeStruct(channel_g.shape, jnp.float32)
     else:
-        results["log_decay"] = jax.ShapeDtypeStruct(g.shape, jnp.float32)
+        results["log_decay"] = jax.ShapeDtypeStruct(gates.shape[1:], jnp.float32)
     (solved,) = plgpu.kernel(
         kernel,
         out_type=(results,),
@@ -158,7 +165,7 @@ def solve_tiles(
         kernel_name="recurrent_solve",
         compiler_params=mosaic_gpu.compiler_params(),
         interpret=mosaic_gpu.interpret_params(interpret),
-    )(places.span, places.bounds, _Inputs(given.q, given.k, g, beta))
+    )(places.span, places.bounds, _Inputs(given.q, given.k, gates, channel_g))
     return given._replace(**solved)
 
 
@@ -178,28 +185,40 @@ def _scratch(size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool) -> _Sc
     )
 
 
-def _overlap(g_ref: Ref, log_decay_ref: Ref, start: Array, end: Array, smem: _Scratch) -> _Overlaps:
-    """For a head with one decay. It also writes G."""
+def _overlap_by_head(tile: _Tile, inputs: _Inputs, out: dict[str, Ref], smem: _Scratch) -> _Overlaps:
+    """Also writes G."""
+    start, end = tile.starts, tile.ends
     row = indices(start.shape, 0)
-    g = by_column(load(g_ref, PER_COLUMN), start.shape)
+    g = by_column(load(inputs.gates.at[1, tile.head, tile.tokens], PER_COLUMN), start.shape)
     log_decay = jnp.sum(keep_columns(g, start, row + 1), axis=1)
     to_end = jnp.exp(jnp.sum(keep_columns(g, row + 1, end), axis=1))
-    store(log_decay_ref, log_decay)
     store(smem.g, log_decay)  # and read back, to turn it from a column into a row
     decay = decay_between(log_decay, smem.g)
+    store(out["log_decay"].at[tile.head, tile.tokens], log_decay)
     plgpu.barrier_wait(smem.arrived)
     queries, keys = (decay * matmul(probes, transposed(smem.k)) for probes in (smem.q, smem.k))
     return _Overlaps(queries, keys, to_end)
 
 
-def _mix(
-    overlaps: _Overlaps, beta: Array, beta_ref: Ref, start: Array, levels: Array, smem: _Scratch
-) -> None:
-    """Leaves one head's mixers in `smem.mixers`, ready to be copied out. `beta` is spread along rows."""
-    shape = smem.inverse.shape
+def _overlap_by_channel(tile: _Tile, inputs: _Inputs, out: dict[str, Ref], smem: _Scratch) -> _Overlaps:
+    """Also writes the decayed queries and keys, and each chunk's whole decay."""
+    where = tile.tokens, tile.channels
+    plgpu.barrier_wait(smem.arrived)
+    store_chunk_decays(out["chunk_decay"].at[where], smem.g, tile.ends_ref, tile.first_live, tile.end_live)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # for the previous tile's mixers
+    buffers = Channels(smem.q, smem.k, smem.g, smem.k_to_end, runs=smem.product, spare=smem.mixers)
+    queries, keys = overlap_and_decay(buffers, tile.starts, tile.ends, tile.levels)
+    for name, buffer in (("q", smem.q), ("k", smem.k), ("k_to_end", smem.k_to_end)):
+        plgpu.copy_smem_to_gmem(buffer, out[name].at[where])
+    return _Overlaps(queries, keys, None)
+
+
+def _mix(tile: _Tile, overlaps: _Overlaps, beta_ref: Ref, smem: _Scratch) -> None:
+    """Leaves one head's mixers in `smem.mixers`, ready to be copied out."""
+    shape, start = smem.inverse.shape, tile.starts
     row = indices(shape, 0)
     attention = narrow(keep_columns(overlaps.queries, start, row + 1), smem.product.dtype)
-    inverse = _invert(beta * overlaps.keys, start, levels, smem)
+    inverse = _invert(tile.beta * overlaps.keys, start, tile.levels, smem)
 
     stage(smem.inverse, inverse)
     publish(smem.product, attention)

@@ -15,6 +15,7 @@ WGMMA_ROWS = 64
 TILE = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
 _SWIZZLE_BYTES = 128
+_COLUMN_GROUP = 8
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -45,6 +46,15 @@ def publish(ref: Ref, value: Array) -> None:
     plgpu.commit_smem()
 
 
+def unhoisted(ref: Ref, counter: Array) -> Ref:
+    """The same operand, at an address that seems to depend on a loop's counter.
+
+    Otherwise the compiler works out every address in it before the loop, and spills them.
+    """
+    zero = counter >> 30
+    return ref.at[pl.ds(zero * WGMMA_ROWS, ref.shape[0])]
+
+
 def transposed(ref: Ref) -> Ref:
     return ref.transpose((1, 0))
 
@@ -71,7 +81,17 @@ def by_column(values: Array, shape: tuple[int, ...]) -> Array:
 
 
 def indices(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE)
+    """Spread from a vector, since a whole tile's iota keeps equal numbers in different registers."""
+    vector = plgpu.broadcasted_iota(jnp.int32, (shape[axis],), 0, layout=(PER_ROW, PER_COLUMN)[axis])
+    return (by_row, by_column)[axis](vector, shape)
+
+
+def in_columns(shape: tuple[int, ...], start: Array | int, end: Array) -> Array:
+    """Compares constants with a few differences, where a thread's own columns would take 16 registers."""
+    firsts, group = range(0, shape[1], _COLUMN_GROUP), (shape[0], _COLUMN_GROUP)
+    fixed = jnp.concatenate([plgpu.layout_cast(jnp.full(group, first), TILE) for first in firsts], axis=1)
+    lane = jnp.concatenate([indices(group, 1)] * len(firsts), axis=1)
+    return (fixed >= start - lane) & (fixed < end - lane)
 
 
 def keep_rows(x: Array, start: Array, end: Array) -> Array:
@@ -80,8 +100,7 @@ def keep_rows(x: Array, start: Array, end: Array) -> Array:
 
 
 def keep_columns(x: Array, start: Array, end: Array) -> Array:
-    column = indices(x.shape, 1)
-    return jnp.where((column >= start) & (column < end), x, 0)
+    return jnp.where(in_columns(x.shape, start, end), x, 0)
 
 
 def decay_between(log_decay: Array, log_decay_ref: Ref) -> Array:
