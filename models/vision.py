@@ -56,7 +56,7 @@ class Tower(nnx.Module):
         patches, itemsize = tokens * config.merge_size**2, jnp.dtype(self.dtype).itemsize
         scores = block.heads * _queries_at_once(block.heads, patches) * patches
         widest = max(6 * block.heads * config.head_dim, block.mlp.width)
-        return patches * (config.patch_width + 4 * config.hidden_size + widest) * itemsize + 8 * scores
+        return patches * (config.patch_width + 4 * config.hidden_size + widest) * itemsize + 12 * scores
 
     def _cells(self, count: int, grid: Int[Array, "2"]) -> Int[Array, "N 2"]:
         """Each patch's row and column. The patches of one token are consecutive."""

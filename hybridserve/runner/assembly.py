@@ -77,7 +77,14 @@ def plan_tower(model: Model, options: EngineOptions, folder: Path | None) -> Tow
     except ValueError as error:
         raise ValueError(f"{error} With language_model_only, the vision tower is left alone.") from error
 
+    stamps = folder and _stamps(folder)
+
     def load(mesh: Mesh) -> Tower:
+        if stamps != (folder and _stamps(folder)):
+            raise ValueError(
+                "The checkpoint's files have changed since the engine started, so its vision tower "
+                "cannot be loaded; start the engine again."
+            )
         with console.progress(
             "Loading the vision tower", weight_bytes(tower), unit="B", unit_scale=True
         ) as bar:
@@ -85,6 +92,10 @@ def plan_tower(model: Model, options: EngineOptions, folder: Path | None) -> Tow
         return tower
 
     return load
+
+
+def _stamps(folder: Path) -> dict[Path, int]:
+    return {path: path.stat().st_mtime_ns for path in folder.glob("*.safetensors")}
 
 
 def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:

@@ -42,12 +42,14 @@ class Executor:
         self.compiler = Compiler(model, sizes, kernels, mesh)
         self.state: DeviceState = jax.tree.map(_zeros, self.compiler.state)
         self.tower: Tower | None = None
-        self._load_tower, self._held_image = load_tower, None
+        self._tower_loader = load_tower
+        self._held_image: Any = None
         self._open_masks: dict[int, jax.Array] = {}
         self._programs: dict[str, Callable[..., Any]] = {
             "take_seat": self._take_seat,
             "set_seen": self._set_seen,
             "commit": self._commit,
+            "load_tower": self._load_tower,
             "encode_image": self._encode_image,
             "place_image": self._place_image,
             "forward": self._forward,
@@ -84,7 +86,6 @@ class Executor:
         self.state = self.state._replace(pools=pools)
 
     def _encode_image(self, tokens: int, packed: Any) -> None:
-        self._prepare_for_images()
         (self._held_image,) = self.compiler.encode_image(tokens)(self.tower, self._held_image, packed)
 
     def _place_image(self, packed: Any) -> None:
@@ -92,9 +93,9 @@ class Executor:
         (vectors,) = self.compiler.place_image()(hidden.vectors, self._held_image, packed)
         self.state = self.state._replace(hidden=hidden._replace(vectors=vectors))
 
-    def _prepare_for_images(self) -> None:
-        if self._load_tower:
-            self.tower, self._load_tower = self._load_tower(self.mesh), None
+    def _load_tower(self) -> None:
+        if self._tower_loader:
+            self.tower, self._tower_loader = self._tower_loader(self.mesh), None
             self._held_image = _zeros(self.compiler.held_image)
 
     def _forward(self, tokens: int, rows: int, decode_only: int, packed: Any) -> jax.Array:
@@ -128,7 +129,7 @@ class Executor:
         self.state = self.state._replace(pools=pools)
 
     def _warm_up(self, transfers: int) -> None:
-        self._prepare_for_images()
+        self._load_tower()
         programs = self.compiler.everything() + self.compiler.transfers() * transfers
         pool = ThreadPoolExecutor(_COMPILER_THREADS)
         try:

@@ -202,7 +202,8 @@ def score_prompt(model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"]) ->
 def _with_images(model: Model, batch: Batch, marks: Int[Array, "4 T"], placed: Array) -> Batch:
     """`images.place` has left the tower's vectors where this step's results will go."""
     assert model.vision and batch.rotary is not None
-    rotary = (batch.rotary + marks[1:]).T[:, np.array(model.vision.text_axes)]
+    (time, row, column), axes = (batch.rotary + marks[1:])[..., None], np.array(model.vision.text_axes)
+    rotary = jnp.where(axes == 0, time, jnp.where(axes == 1, row, column))
     return dataclasses.replace(batch, rotary=rotary, images=ImageTokens(marks[0] > 0, placed))
 
 

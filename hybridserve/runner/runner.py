@@ -68,6 +68,10 @@ class Runner:
             proposed = self.executor.run(Call("propose", sampler))
         return Launched(sampled, tokens, scores, scored_seats, prompt_scores, proposed)
 
+    def load_tower(self) -> None:
+        """Must come before a step that has images. Only the first call does anything."""
+        self.executor.run(Call("load_tower"))
+
     def warm_up(self, *, transfers: bool) -> None:
         self.executor.run(Call("warm_up", (transfers,)))
 

@@ -40,7 +40,8 @@ class Prefix:
     """The entries along one sequence of tokens."""
 
     def __init__(self, owners: Sequence[bytes], namespace: Namespace, tokens: list[int]) -> None:
-        self._owners, self._stand_ins = owners, {}
+        self._owners = owners
+        self._stand_ins: dict[int, int] = {}
         if min(tokens, default=0) < 0:
             self._stand_ins = {at: t for at, t in enumerate(tokens) if t < 0 and _begins_run(tokens, at)}
             tokens = [_NO_ID if token < 0 else token for token in tokens]

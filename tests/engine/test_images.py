@@ -22,8 +22,6 @@ A = pattern("RGB", 40, 48)
 B = ImageOps.mirror(A)
 A_TOKENS = 30
 
-pytestmark = on_worker_of(DENSE)
-
 
 def encoded(llm):
     return llm._engine.runner.images_encoded
@@ -57,10 +55,12 @@ def test_more_devices_than_the_tower_has_heads_give_those_answers(name):
     check_cold_and_warm(name)
 
 
+@on_worker_of(DENSE)
 def test_chunks_may_end_anywhere_in_an_image():
     replay(engine(DENSE, step_tokens=7), image_cases(DENSE)[:4])
 
 
+@on_worker_of(DENSE)
 @pytest.mark.parametrize("caching", [True, False])
 def test_a_preempted_request_resumes_with_its_images(caching):
     cases = image_cases(DENSE)[2:4]
@@ -78,6 +78,7 @@ def test_a_preempted_request_resumes_with_its_images(caching):
     assert llm.stats().preemptions == 3
 
 
+@on_worker_of(DENSE)
 def test_an_outputs_prompt_can_be_sent_again_and_continued():
     llm, case = engine(DENSE), image_cases(DENSE)[3]
     (first,) = llm.generate(prompt_of(case), greedy(3))
@@ -87,6 +88,7 @@ def test_an_outputs_prompt_can_be_sent_again_and_continued():
     assert_answers(second, {key: case[key][3:] for key in ("token_ids", "logprobs")})
 
 
+@on_worker_of(DENSE)
 def test_prompt_logprobs_and_penalties_see_the_placeholders_id():
     llm, case = engine(DENSE), image_cases(DENSE)[0]
     prompt = prompt_of(case) | ids(case["prompt_token_ids"] + case["token_ids"])
@@ -95,6 +97,7 @@ def test_prompt_logprobs_and_penalties_see_the_placeholders_id():
     assert [entry[token].logprob for entry, token in pairs][-8:] == pytest.approx(case["logprobs"], abs=1e-3)
 
 
+@on_worker_of(DENSE)
 def test_another_question_about_an_image_skips_the_tower():
     llm, start = engine(DENSE), [5, 6, PLACEHOLDER]
     llm.generate([with_images([*start, 7, 8, 9], A), with_images([9, PLACEHOLDER, 9], B)], greedy(1))
@@ -106,6 +109,7 @@ def test_another_question_about_an_image_skips_the_tower():
     assert encoded(llm) == before + 1
 
 
+@on_worker_of(DENSE)
 @pytest.mark.parametrize("tier", ["device", "host", "storage"])
 @pytest.mark.parametrize("start", [BLOCK + 3, CHUNK - 9], ids=["in the tail", "across a chunk's end"])
 def test_the_same_text_with_another_image_never_hits_past_its_start(tier, start, tmp_path):
@@ -127,16 +131,27 @@ def test_the_same_text_with_another_image_never_hits_past_its_start(tier, start,
     assert_answers(again, answer_of(first))
 
 
+@on_worker_of(MESH)
+def test_a_request_goes_to_the_rank_that_holds_its_image():
+    llm, prompts = engine(MESH), [with_images([PLACEHOLDER, 7, 8], image) for image in (A, B)]
+    llm.generate(prompts, greedy(1))
+    assert [llm.generate(prompt, greedy(1))[0].num_cached_tokens for prompt in prompts] == [A_TOKENS + 1] * 2
+    assert sorted(rank.stats.cached_tokens for rank in llm._engine.schedulers) == [0, 0, *[A_TOKENS + 1] * 2]
+
+
+@on_worker_of(DENSE)
 def test_landmarks_past_an_image_move_with_it():
     expanded = engine(DENSE)._intake.expand([5, PLACEHOLDER, 6, PLACEHOLDER], [A, B], Landmarks(1, 2, 4))
     assert expanded.landmarks == Landmarks(1, 1 + A_TOKENS, 2 + 2 * A_TOKENS)
 
 
+@on_worker_of(DENSE)
 def test_max_image_tokens_scales_an_image_down():
     (output,) = engine(DENSE, max_image_tokens=8).generate(with_images([PLACEHOLDER], A), greedy(1))
     assert len(output.prompt_token_ids) == 3 * 2
 
 
+@on_worker_of(DENSE)
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -161,7 +176,8 @@ def test_what_cannot_be_served_is_refused_by_name(prompt, options, message):
 
 
 def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_path):
-    shutil.copy(FIXTURES / DENSE / "config.json", tmp_path)
+    for name in "config.json", "preprocessor_config.json":
+        shutil.copy(FIXTURES / DENSE / name, tmp_path)
     tensors, options = load_file(FIXTURES / DENSE / "model.safetensors"), SMALL | {"max_model_len": 64}
 
     def without(prefix, **more):
@@ -172,7 +188,10 @@ def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_pa
 
     with without("mtp.") as llm:
         assert llm._intake.takes_images
-        assert llm._engine.runner.executor.tower is None
+        (tmp_path / "model.safetensors").unlink()
+        with pytest.raises(ValueError, match="files have changed since the engine started"):
+            llm.generate(with_images([PLACEHOLDER], A), greedy(1))
+        assert llm._thread.failure is None
     with without("model.visual.") as llm, pytest.raises(ValueError, match="no weights for its vision tower"):
         llm.generate(with_images([PLACEHOLDER], A), greedy(1))
     with pytest.raises(ValueError, match=r"lacks .*merger\.norm\.bias.*language_model_only"):

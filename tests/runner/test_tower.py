@@ -1,0 +1,55 @@
+"""The vision tower at Qwen3.5-4B's shapes: the room left for it, and what the compilers make of it."""
+
+import dataclasses
+
+import pytest
+
+from hybridserve.evals.planning.chips import CHIPS
+from hybridserve.evals.planning.compiled import compiler_for
+from hybridserve.evals.planning.fit import make_plan
+from hybridserve.evals.presets import PRESETS
+from hybridserve.models.families import read_config
+from hybridserve.models.weights import weight_bytes
+from hybridserve.options import EngineOptions
+from tests.runner.programs import moved
+
+GIB = 1 << 30
+TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
+
+
+def planned(target, tower=TOWER, **options):
+    layers = {"num_hidden_layers": 4, "layer_types": None}
+    config = read_config(PRESETS["qwen3.5-4b"] | layers | {"vision_config": tower})
+    return make_plan(config, EngineOptions(**options), CHIPS[target])
+
+
+def test_the_pools_leave_room_for_the_tower_unless_it_is_not_wanted():
+    def pools(**options):
+        footprint = planned("h100", **options).footprint
+        return footprint.pages + footprint.states
+
+    tower = weight_bytes(planned("h100").model.tower())
+    assert tower == pytest.approx(2 * 333.5e6, rel=0.005)
+    without = pools(tower=None)
+    assert pools(language_model_only=True) == without
+    assert without - 4 * GIB < pools() < pools(max_image_tokens=1024) < without - tower
+
+
+def test_the_published_sections_take_turns():
+    assert planned("h100").model.vision.text_axes == (0, 1, 2) * 10 + (0, 1)
+
+
+@pytest.mark.compile
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["h100", "v6e"])
+def test_the_largest_image_compiles_within_its_allowance(target):
+    plan = planned(target, max_num_batched_tokens=256, max_num_seqs=8)
+    plan = dataclasses.replace(plan, sizes=dataclasses.replace(plan.sizes, num_pages=4000, num_slots=70))
+    (compiler, _), buckets = compiler_for(plan), plan.sizes.buckets
+    scratch = compiler.encode_image(buckets.max_image_tokens).memory_analysis().temp_size_in_bytes
+    allowed = plan.model.tower().scratch_bytes(buckets.max_image_tokens)
+    print(f"{target}: scratch {scratch:,} of {allowed:,}")
+    assert scratch <= allowed
+    compiler.place_image()
+    assert not moved(compiler.forward(buckets.mixed(buckets.max_tokens)), compiler)
