@@ -134,10 +134,9 @@ def solve_tiles(
         def _(item: Array) -> None:
             index, head = mosaic_gpu.unravel(item, [value_heads])
             tokens, channels = pl.ds(index * size, size), pl.ds(lax.div(head, group) * key_dim, key_dim)
-            for source, buffer in [(inputs.q, smem.q), (inputs.k, smem.k)] + [
-                (inputs.channel_g, smem.g)
-            ] * by_channel:
-                plgpu.copy_gmem_to_smem(source.at[tokens, channels], buffer, smem.arrived)
+            for source, buffer in (inputs.q, smem.q), (inputs.k, smem.k), (inputs.channel_g, smem.g):
+                if source is not None:
+                    plgpu.copy_gmem_to_smem(source.at[tokens, channels], buffer, smem.arrived)
             live = jnp.maximum(first - index * size, 0), jnp.minimum(end - index * size, size)
             vectors = bounds_ref.at[0, tokens], bounds_ref.at[1, tokens], inputs.gates.at[0, head, tokens]
             spread = (by_row(load(ref, PER_ROW), (size, size)) for ref in vectors)
