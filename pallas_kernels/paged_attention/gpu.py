@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.mosaic_gpu import needs_hopper
-from hybridserve.pallas_kernels.paged_attention.gpu_kernel import WARPGROUP_LINES, attend
+from hybridserve.pallas_kernels.paged_attention import gpu_consumers
+from hybridserve.pallas_kernels.paged_attention.gpu_kernel import WARPGROUP_LINES, Method, launch
 from hybridserve.pallas_kernels.paged_attention.gpu_merge import merge
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import (
     FEWEST_KEYS,
@@ -33,14 +34,20 @@ _DECODE_PIECES_PER_CORE, _PREFILL_PIECES_PER_CORE = 4, 2
 
 
 def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
+    if reason := unsupported_types(shape, device):
+        return reason
+    if shape.head_dim % 32 or shape.head_dim > 256:
+        return f"needs a head size that is a multiple of 32 up to 256, not {shape.head_dim}"
+    return None
+
+
+def unsupported_types(shape: AttentionShape, device: jax.Device) -> str | None:
     if reason := needs_hopper(device):
         return reason
     if shape.dtype not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16, since the matrix unit would round {shape.dtype}"
     if shape.kv_dtype == "float32":
         return 'has no room in shared memory for float32 keys; set kv_cache_dtype="auto"'
-    if shape.head_dim % 32 or shape.head_dim > 256:
-        return f"needs a head size that is a multiple of 32 up to 256, not {shape.head_dim}"
     return None
 
 
@@ -52,18 +59,33 @@ def run(
     By default the count follows the batch, with just enough pieces to fill the device. Given a number,
     a decode's pieces, and so its rounding, depend on its own length alone.
     """
-    launcher = _Launcher(pages, table, splits, interpret)
+    method = gpu_consumers.method(q.shape[-1], pages.shape[2])
+    return attend(method, pages, q, rows, table, interpret=interpret, splits=splits)
+
+
+def attend(
+    method: Method,
+    pages: Array,
+    q: Float[Array, "T heads dim"],
+    rows: Rows,
+    table: PageTable,
+    *,
+    interpret: bool,
+    splits: int | None,
+) -> Float[Array, "T heads value_dim"]:
+    launcher = _Launcher(method, pages, table, splits, interpret)
     num_tokens = len(q)
     grouped = q.reshape(num_tokens, pages.shape[1], -1, q.shape[-1])
     out = _pad(_attend_decodes(launcher, grouped, rows), axis=0, multiple=num_tokens)
     if not rows.decode_only:
         is_decode = (jnp.arange(num_tokens) < rows.num_decodes * rows.window)[:, None, None, None]
         out = jnp.where(is_decode, out, _attend_prefills(launcher, grouped, rows))
-    return out.reshape(q.shape)
+    return out.reshape(*q.shape[:2], method.value_dim)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Launcher:
+    method: Method
     pages: Array
     table: PageTable
     splits: int | None
@@ -75,12 +97,10 @@ class _Launcher:
         return 1 if self.interpret else getattr(jax.local_devices()[0], "core_count", _H100_CORES)
 
     def tiling(self, q: _Grouped, lines: int, pieces_per_core: int) -> Tiling:
-        """For runs of up to `lines` lines. Two warpgroups share a tile's keys if one cannot hold them all."""
-        _, kv_heads, group, head_dim = q.shape
-        page_size = self.pages.shape[2]
-        lines = 2 * WARPGROUP_LINES if lines > WARPGROUP_LINES else lines + -lines % LINE_ALIGNMENT
-        # Registers hold neither 128 scores beside a wider head, nor the addresses of more than 8 pages.
-        keys = 128 if 64 <= head_dim <= 128 and page_size >= 16 else 64
+        """For runs of up to `lines` lines. If one band cannot hold them all, tiles are as tall as can be."""
+        _, kv_heads, group, _ = q.shape
+        page_size, keys = self.pages.shape[2], self.method.keys
+        lines = self.method.max_lines if lines > WARPGROUP_LINES else lines + -lines % LINE_ALIGNMENT
         if self.splits is not None:
             return Tiling(group, lines, keys, self.splits, fill=None)
         fill = pl.cdiv(pieces_per_core * self.cores, kv_heads)
@@ -92,8 +112,15 @@ class _Launcher:
         """Runs the plan, and picks the given line of the given tile for each head of each token."""
         _, kv_heads, _, head_dim = q.shape
         queries = _pad(q.swapaxes(0, 1).reshape(kv_heads, -1, head_dim), axis=1, multiple=LINE_ALIGNMENT)
-        results, log_weights = attend(
-            self.pages, queries, self.table, plan, tiling, cores=self.cores, interpret=self.interpret
+        results, log_weights = launch(
+            self.method,
+            self.pages,
+            queries,
+            self.table,
+            plan,
+            tiling,
+            cores=self.cores,
+            interpret=self.interpret,
         )
         if tiling.splits > 1:
             results = merge(results, log_weights, plan.merges, interpret=self.interpret)
@@ -101,7 +128,7 @@ class _Launcher:
 
 
 def _attend_decodes(launcher: _Launcher, q: _Grouped, rows: Rows) -> _Grouped:
-    """A row's window is padded to one tile, and so reads its keys once. Past 128 lines it takes several."""
+    """A row's window is padded to one tile, and so reads its keys once. A very tall one takes several."""
     num_tokens, kv_heads, group, head_dim = q.shape
     num_rows, lines = rows.max_decodes(num_tokens), rows.window * group
     tiling = launcher.tiling(q, lines, _DECODE_PIECES_PER_CORE)

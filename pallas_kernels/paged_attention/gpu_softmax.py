@@ -45,8 +45,9 @@ def across(per_line: Float[Array, "lines"], matrix: Float[Array, "lines n"]) -> 
     return lax.broadcast_in_dim(per_line, matrix.shape, [0])
 
 
-def strip_layout(head_dim: int) -> Any:
-    """Eight lines over a warpgroup: two lines to a warp, and sixteen lanes of vectors to a line."""
-    vector = math.gcd(head_dim // 16, 8)
-    tiling = plgpu.Tiling(((8, 16 * vector), (2, 16 * vector), (vector,)))
+def strip_layout(head_dim: int, lines: int = 8) -> Any:
+    """`lines` lines over a warpgroup: a quarter of them to a warp, whose lanes hold vectors along each."""
+    lanes = 128 // lines
+    vector = math.gcd(head_dim // lanes, 8)
+    tiling = plgpu.Tiling(((lines, lanes * vector), (lines // 4, lanes * vector), (vector,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
