@@ -18,6 +18,7 @@ from jax.sharding import Mesh
 from hybridserve.models import dummy
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import FAMILIES
+from hybridserve.models.parts import tensors_in
 from hybridserve.models.quantisation import Quantisation, Quantising
 from hybridserve.models.tensors import Tensors
 from hybridserve.models.weights import Spelling, weight_bytes
@@ -48,9 +49,10 @@ class Load(NamedTuple):
 
 def naming_of(config: ModelConfig) -> Naming:
     family = FAMILIES[config.family]
-    return Naming(
-        family.BODY_PREFIXES, family.UNUSED_TENSORS + (r"|lm_head\.weight" if config.tied_embeddings else "")
-    )
+    unused = family.UNUSED_TENSORS + (r"|lm_head\.weight" if config.tied_embeddings else "")
+    if config.mtp:
+        unused += "|" + tensors_in(config.mtp.names.modules, family.BODY_PREFIXES)
+    return Naming(family.BODY_PREFIXES, unused)
 
 
 def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[Load]:

@@ -70,8 +70,7 @@ class Source:
         )
 
     def sharding(self, mesh: Mesh) -> NamedSharding:
-        is_apart = self.on_host and mesh.devices.flat[0].platform != "cpu"
-        return NamedSharding(mesh, self.spec, memory_kind="pinned_host" if is_apart else None)
+        return NamedSharding(mesh, self.spec, memory_kind="pinned_host" if self.on_host else None)
 
     def scales(self, quantisation: Quantisation) -> "Source":
         """The source of this weight's scales."""

@@ -76,7 +76,8 @@ class Compiler:
 
     @property
     def weights(self) -> list[Any]:
-        return jax.tree.leaves(self._model)
+        """Those on the devices."""
+        return [x for x in jax.tree.leaves(self._model) if x.sharding.memory_kind != "pinned_host"]
 
     def forward(self, bucket: Bucket) -> Compiled:
         state = self.state

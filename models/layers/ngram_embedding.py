@@ -97,15 +97,13 @@ class NgramEmbedding(nnx.Module):
 
 def _rows_of(table: Array, rows: Int[Array, "n"]) -> Array:
     """The host does the gathering, inside the step's program, so only these rows cross to the device."""
-    if jax.typeof(table).memory_space != jax.memory.Space.Host:
-        return table[rows]
 
-    @compute_on("device_host")
-    @jax.jit
     def gather(table: Array, rows: Array) -> Array:
         return table.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    return jax.device_put(gather(table, jax.device_put(rows, jax.memory.Space.Host)), jax.memory.Space.Device)
+    on_host = compute_on(gather, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    found: Array = on_host(table, jax.device_put(rows, jax.typeof(table).memory_space))
+    return found
 
 
 def _gate(overlaps: Float[Array, "T hidden"]) -> Float[Array, "T 1"]:

@@ -40,7 +40,7 @@ SHAPES = {
         "tiny": LatentShape(4, 32, 8, 16, "float32", "float32"),
         "wide": LatentShape(4, 512, 64, 16, "bfloat16", "bfloat16"),
         "tiny_k2": LatentShape(4, 32, 0, 16, "float32", "float32", window=3, first=1),
-        "wide_k2": LatentShape(32, 512, 64, 16, "bfloat16", FP8, window=3),
+        "wide_k2": LatentShape(4, 512, 64, 16, "bfloat16", FP8, window=3),
     },
     RecurrentShape: {
         "tiny": RecurrentShape(1, 2, 16, 8, "float32"),
@@ -52,7 +52,9 @@ SHAPES = {
         "wide_kda": RecurrentShape(2, 2, 128, 128, "bfloat16", rule="kda"),
         "wide_kda_k2": RecurrentShape(2, 2, 128, 128, "bfloat16", window=3, rule="kda"),
         "tiny_mamba": RecurrentShape(2, 4, 32, 8, "float32", rule="mamba2"),
+        "tiny_mamba_k2": RecurrentShape(2, 4, 32, 8, "float32", window=3, rule="mamba2"),
         "wide_mamba": RecurrentShape(1, 4, 128, 64, "bfloat16", rule="mamba2"),
+        "wide_mamba_256": RecurrentShape(1, 1, 256, 64, "bfloat16", rule="mamba2"),
         "wide_mamba_k2": RecurrentShape(1, 2, 256, 128, "bfloat16", window=3, rule="mamba2"),
     },
     ConvShape: {

@@ -26,6 +26,8 @@ IDLE_STEPS = {"no_rows": (0, 0), "only_ended_requests": (0, 2), "only_decodes": 
 
 def scenarios_for(op, shape_name, shape):
     """The tiny shapes meet every kind of batch. Each of the others meets the one that runs most of the op."""
+    if shape_name == "tiny" and op.name == "latent_attention":  # its planning is paged_attention's
+        return "decodes", "mixed", "poisoned_neighbours"
     if shape_name == "tiny":
         return SCENARIOS
     if shape_name == "tiny_k2":
