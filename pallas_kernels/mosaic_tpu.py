@@ -21,6 +21,8 @@ PACKED_SUBLANES = 16
 """The rows of a register that holds bfloat16."""
 
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+PINNED_IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+"""For a pool, which XLA would otherwise copy to VMEM on every call if it is small."""
 
 _VMEM_LIMIT_BYTES = 56 << 20
 _KINDS_WITH_LITTLE_VMEM = ("TPU v2", "TPU v3", "TPU v4")
@@ -83,9 +85,7 @@ def launch(
     """
     columns, tree = jax.tree.flatten(plan)
     offsets = [sum(column.size for column in columns[:index]) for index in range(len(columns))]
-    if pool is not None and not interpret:  # or XLA copies a small pool to VMEM and back, on every call
-        pool = pltpu.with_memory_space_constraint(pool, pltpu.HBM)
-    pools = [] if pool is None else [(pool, IN_HBM)]
+    pools = [] if pool is None else [(pool, PINNED_IN_HBM)]
     results: list[tuple[Any, pl.BlockSpec]] = [*pools, *outputs]
 
     def unpack(scalars: Ref) -> Any:
@@ -119,7 +119,10 @@ def launch(
         else False,
     )(
         jnp.concatenate([column.reshape(-1) for column in columns], dtype=jnp.int32),
-        *(x for x, _ in (*pools, *inputs)),
+        *(
+            pltpu.with_memory_space_constraint(x, pltpu.HBM) if spec is PINNED_IN_HBM and not interpret else x
+            for x, spec in (*pools, *inputs)
+        ),
     )
 
 

@@ -89,7 +89,7 @@ class Compiler:
             self._array(bucket.packed_size),
         )
         static = {"bucket": bucket, "kernels": self._kernels}
-        return self._program(bucket, programs.forward, args, (1, 2, 3, 4), static)
+        return self._program(bucket, programs.forward, args, (1, 2, 3, 4), static, by_rank=False)
 
     def sample(self, rows: int, effort: Effort) -> Compiled:
         state = self.state
@@ -179,7 +179,7 @@ class Compiler:
         by_rank: bool = True,
         xla_options: dict[str, str] | None = None,
     ) -> Compiled:
-        """Unless its results are `by_rank`, they are the same on every device."""
+        """Unless its results are `by_rank`, they are the same on every device, or are never read."""
         if key not in self._compiled:
             program = functools.update_wrapper(functools.partial(function, **static), function)
             kept = tuple(args[index] for index in donated)

@@ -102,7 +102,7 @@ def _attend(
         name="paged_attention_decode" if decodes else "paged_attention_prefill",
         plan=plan,
         grid=(steps,),
-        inputs=[(queries, by_tile), (table.pages, IN_HBM), (pages, IN_HBM)],
+        inputs=[(queries, by_tile), (table.pages, IN_HBM), (pages, mosaic_tpu.PINNED_IN_HBM)],
         outputs=[(jax.ShapeDtypeStruct(queries.shape, q.dtype), by_tile)],
         scratch=[
             _Softmax(per_query, per_query, pltpu.VMEM(queries.shape[1:], jnp.float32)),

@@ -9,7 +9,7 @@ import pytest
 
 from hybridserve.runner import sampling, settings
 from hybridserve.runner.plan import Sampling, Seating
-from hybridserve.runner.seats import count_seen
+from hybridserve.runner.seats import pack_seen
 
 DRAWS = 3000
 
@@ -75,7 +75,7 @@ def test_penalties_bias_and_min_tokens_follow_their_definitions():
         logit_bias=((4, 3.0),),
         stop_tokens=frozenset({5}),
     )
-    seen = count_seen(Seating(0, row, [0, 1, 1, 2, 2], (), None), 7)
+    seen = pack_seen(Seating(0, row, [0, 1, 1, 2, 2], (), None), 7)[1:]
     logits = np.float32([[4, -4, 4, 4, 4, 4, 4]])
     adjusted = jax.jit(sampling.adjust)(logits, on_device(row), seen[None], np.int32([[5]]))
     assert adjusted[0].tolist() == [2, -8 - 0.5 - 0.25, 2 - 0.5 - 0.5, 4, 7, -np.inf, 4]

@@ -98,7 +98,7 @@ def checked_step(plan):
     for name, program in step.programs.items():
         assert not moved(program.compiled, compiler), name
         aliased = program.compiled.memory_analysis().alias_size_in_bytes
-        assert name == "sample" or aliased >= nbytes(compiler.state.pools), name
+        assert name in ("sample", "score_prompt") or aliased >= nbytes(compiler.state.pools), name
     assert step.footprint.scratch <= plan.footprint.scratch
     assert step.footprint.total <= plan.allowed
     assert plan.footprint.total == pytest.approx(step.footprint.total, rel=0.05)
@@ -163,6 +163,7 @@ def test_the_largest_model_fits_eight_devices_as_planned(target, layers, options
     step = checked_step(planned(LARGE, target, layers, **MTP, **options))
     assert step.footprint.total <= 0.8 * 96e9
     found = {name: collectives(program.compiled) for name, program in step.programs.items()}
+    found.pop("score_prompt", None)
     # Looking tokens up in the divided vocabulary adds an all-reduce, and the logits are all that is gathered.
     assert found == {
         "forward": {"all-reduce": 2 * layers + 1},

@@ -177,7 +177,7 @@ def test_a_damaged_entry_costs_the_hit_that_needs_it_and_is_written_again(damage
     assert hits == {0, CHUNK + 2, 29}
 
 
-@pytest.mark.parametrize("broken", [{"has", "get", "put"}, {"get"}, {"put", "delete"}], ids=str)
+@pytest.mark.parametrize("broken", [("has", "get", "put"), ("get",), ("put", "delete")], ids="-".join)
 def test_a_failing_store_costs_hits_and_is_used_again_when_it_is_back(broken, monkeypatch, caplog):
     monkeypatch.setattr(health, "FIRST_PAUSE", 1e-9)
     sim, (old, new) = simulation(host=0, store=(store := MemoryStore())), (prompt_of(30), prompt_of(30, 1))

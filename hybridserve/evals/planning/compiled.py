@@ -17,6 +17,7 @@ from hybridserve.evals.planning.fit import Footprint, Plan
 from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.device import mesh_of
+from hybridserve.runner.programs import SCORED_AT_ONCE
 from hybridserve.runner.sampling import Effort
 
 _KERNEL_CALL = re.compile(r'custom_call_target="(?:mosaic_gpu|tpu_custom_call)')
@@ -77,6 +78,8 @@ def largest_programs(compiler: Compiler, plan: Plan) -> dict[str, Callable[[], C
         "forward": functools.partial(compiler.forward, buckets.mixed(buckets.max_tokens)),
         "sample": functools.partial(compiler.sample, buckets.max_rows, Effort.SEARCH),
     }
+    if buckets.max_rows < SCORED_AT_ONCE:  # otherwise the sampler needs more
+        programs["score_prompt"] = compiler.score_prompt
     if plan.model.drafts:
         programs["propose"] = functools.partial(compiler.propose, buckets.max_rows, Effort.SEARCH)
         if plan.sizes.num_slots:
