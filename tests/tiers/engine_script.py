@@ -4,15 +4,19 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import time
+from pathlib import Path
 
+from hybridserve import LLM
+from hybridserve.models.checkpoint import DEMO_FOLDER
 from hybridserve.tiers.stores.folder import FolderStore
-from tests.engines import engine, random_tokens
+from tests.engines import engine, options_for, random_tokens
 from tests.recorded import answer_of, greedy, ids
 from tests.tiers.conversations import served
 
 NAME = "recall+mtp1"
-HOST_BYTES = 30_000_000
+HOST_BYTES = 200_000_000
 
 
 def say(value):
@@ -25,9 +29,26 @@ def resident_bytes():
 
 
 def overfill_the_host_tier():
-    llm = engine(NAME, hicache_size=HOST_BYTES / 1e9)
-    llm.generate(ids(random_tokens(60, seed=0)), greedy(2))  # compiles
+    """With states of a real layer's size, so that the budget dwarfs what the allocator holds in reserve."""
+    config = json.loads((DEMO_FOLDER / "config.json").read_text())
+    config["text_config"] |= {
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        options = {
+            "model": folder,
+            "load_format": "dummy",
+            "max_num_seqs": 1,
+            "kv_cache_memory_bytes": 32 << 20,
+        }
+        llm = LLM(**options_for(NAME) | options, hicache_size=HOST_BYTES / 1e9)
+    # Compiling, and the first use of the pools, take memory too.
+    llm.generate([ids(random_tokens(60, seed=f"warm {n}")) for n in range(4)], greedy(1))
     llm.reset_prefix_cache()
+    llm._engine.tiers.host.clear()
     host, before, offered = llm._engine.tiers.host, resident_bytes(), 0
     while offered < 2 * HOST_BYTES:
         known = set(host.entries)
