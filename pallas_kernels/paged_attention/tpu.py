@@ -147,7 +147,7 @@ def _launch(
         name=f"{name}_decode" if decodes else f"{name}_prefill",
         plan=plan,
         grid=(steps,),
-        inputs=[(queries, by_tile(queries.shape)), (table.pages, IN_HBM), (pages, IN_HBM)],
+        inputs=[(queries, by_tile(queries.shape)), (table.pages, IN_HBM), (pages, mosaic_tpu.PINNED_IN_HBM)],
         outputs=[(jax.ShapeDtypeStruct(out_shape, q.dtype), by_tile(out_shape))],
         scratch=[
             _Softmax(per_query, per_query, pltpu.VMEM(out_shape[1:], jnp.float32)),
