@@ -56,7 +56,7 @@ class Block(nnx.Module):
             x, pools = x + added, pools | own
         if self.around_mixers:
             inputs, write = self.around_mixers(x, batch.kernels)
-            outputs = []
+            outputs: list[jax.Array] = []
             for mixer in self.mixers:
                 out, own, blocks = mixer(inputs, pools, batch)
                 outputs, pools = [*outputs, out], pools | own

@@ -179,7 +179,7 @@ class Compiler:
         ]
         commits = [self.commit] if speculates and self._sizes.num_slots else []
         towers = [functools.partial(self.encode_image, tokens) for tokens in buckets.image_sizes()]
-        for_images = [*towers, self.place_image] if towers else []
+        for_images: list[Callable[[], Compiled]] = [*towers, self.place_image] if towers else []
         return [*forwards, *for_images, *samplers, *commits, self.score_prompt, self.take_seat, self.set_seen]
 
     @functools.cached_property

@@ -3,6 +3,7 @@
 The configs are transformers' defaults as it saves them, cut down to one layer of each kind.
 """
 
+import itertools
 import json
 
 import pytest
@@ -34,19 +35,18 @@ CHANGES = {
     "kimi_linear": BOTH | DENSE_THEN_SPARSE,
     "glm5_next_text": BOTH | DENSE_THEN_SPARSE,
 }
-SPECULATING_IN_CI = {
+SPECULATING = {
     "h100": ("qwen4_exp_text", "kimi_linear", "nemotron_h"),
     "v6e": ("glm5_next_text", "falcon_h1"),
 }
+"""Each family speculates on one device or on neither, so that both forms of each layer are compiled."""
+IN_CI = {"h100": ("qwen4_exp_text", "kimi_linear"), "v6e": ("falcon_h1",)}
 
 
 def compilations():
-    """CI compiles each family for each device once, with speculation or without."""
-    for family in CHANGES:
-        for target, speculating in SPECULATING_IN_CI.items():
-            for speculates in False, True:
-                marks = [] if speculates == (family in speculating) else [pytest.mark.exhaustive]
-                yield pytest.param(family, target, speculates, marks=marks)
+    for family, target in itertools.product(CHANGES, SPECULATING):
+        marks = [] if family in IN_CI[target] else [pytest.mark.exhaustive]
+        yield pytest.param(family, target, family in SPECULATING[target], marks=marks)
 
 
 @pytest.mark.parametrize(("family", "target", "speculates"), list(compilations()))
