@@ -19,11 +19,18 @@ from hybridserve.evals.machine import describe_machine
 from hybridserve.evals.presets import PRESETS, model_or_preset
 from hybridserve.models.families import read_config
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
-from hybridserve.pallas_kernels import examples, grouped_matmul
+from hybridserve.pallas_kernels import (
+    examples,
+    grouped_matmul,
+    latent_attention,
+    recurrent_decode,
+    recurrent_prefill,
+    recurrent_verify,
+)
 from hybridserve.pallas_kernels.check import TOLERANCE, compare
-from hybridserve.pallas_kernels.dispatch import Choice, choose_kernels
+from hybridserve.pallas_kernels.dispatch import Choice, Use, choose_kernels
 from hybridserve.pallas_kernels.op import Backend
-from hybridserve.pallas_kernels.shapes import MatmulShape
+from hybridserve.pallas_kernels.shapes import LatentShape, MatmulShape, RecurrentShape, Rule
 from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.device import claim_device
 from tests import recorded
@@ -33,11 +40,20 @@ DEVICE = claim_device(DEFAULT_UTILIZATION)
 ON_CPU = DEVICE.platform == "cpu"
 SMALL_ENGINE = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 512}
 MTP = {"method": "mtp"}
+_RULES: dict[Rule, tuple[int, int, int, int]] = {"kda": (8, 8, 128, 128), "mamba2": (2, 16, 128, 64)}
 MATMULS = (  # one device's share of Qwen3.5-397B-A17B among 8
     MatmulShape(512, 256, 4096, "bfloat16", "float8_e4m3fn", (128, 128)),
     MatmulShape(512, 4096, 128, "bfloat16", "bfloat16", None),
     MatmulShape(1, 2560, 4096, "bfloat16", "int8", (128, 128)),
 )
+OTHER_FAMILIES: list[Use] = [  # one device's share of Kimi Linear and of Nemotron 3 Nano among 4
+    (latent_attention.OP, LatentShape(8, 512, 64, 16, "bfloat16", "bfloat16")),
+    *(
+        (op, RecurrentShape(*sizes, "bfloat16", window, rule=rule))
+        for rule, sizes in _RULES.items()
+        for op, window in ((recurrent_decode.OP, 1), (recurrent_prefill.OP, 1), (recurrent_verify.OP, 2))
+    ),
+]
 
 
 def _row(*cells: object) -> None:
@@ -50,18 +66,19 @@ def _header(*cells: str) -> None:
 
 
 def _choices() -> tuple[Choice, ...]:
-    """The back end that would serve each op at Qwen3.5-4B's shapes, with no drafts and one, and `MATMULS`."""
+    """The back end that would serve each op at Qwen3.5-4B's shapes, with no drafts and one, and the rest."""
     config = read_config(PRESETS["qwen3.5-4b"])
     plain, drafting = (abstract_model(config, EngineOptions(speculative_config=c)).ops() for c in (None, MTP))
     uses = plain + [(op, shape) for op, shape in drafting if "window" in op.serves and shape.window > 1]
-    uses += [(grouped_matmul.OP, shape) for shape in MATMULS]
+    uses += [(grouped_matmul.OP, shape) for shape in MATMULS] + OTHER_FAMILIES
     return choose_kernels(uses, "auto", DEVICE, verify=lambda *_: None).choices
 
 
 def _label(choice: Choice) -> str:
     if choice.op is grouped_matmul.OP:
         return f"{choice.op.name}, {choice.shape}"
-    return choice.op.name + ", k=1" * (choice.shape.window > 1)
+    rule = f", {choice.shape.rule}" if isinstance(choice.shape, RecurrentShape) else ""
+    return choice.op.name + rule + ", k=1" * (choice.shape.window > 1)
 
 
 def kernels() -> bool:
