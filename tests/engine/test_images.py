@@ -202,3 +202,12 @@ def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_pa
     (tmp_path / "config.json").write_text(json.dumps(config | {"vision_config": None}))
     with without("model.visual.") as llm, pytest.raises(ValueError, match="no vision tower for this qwen3_5"):
         llm.generate(with_images([PLACEHOLDER], A), greedy(1))
+
+
+@pytest.mark.slow
+def test_the_checkpoints_own_narrow_type_takes_images_too():
+    case, options = image_cases(DENSE)[0], SMALL | {"dtype": "auto", "kv_cache_memory_bytes": 4 << 20}
+    with LLM(FIXTURES / DENSE, **options) as llm:
+        answer = answer_of(llm.generate(prompt_of(case), greedy(1))[0])
+    assert answer["token_ids"] == case["token_ids"][:1]
+    assert answer["logprobs"] == pytest.approx(case["logprobs"][:1], abs=0.1)
