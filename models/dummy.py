@@ -11,7 +11,7 @@ SPREAD = 0.02
 QUANTISED_SPREAD = 24.0
 """Fills int8's range without leaving it."""
 
-_STRIDES = 10_007, 37, 1
+_STRIDES = 3_001, 1_009, 10_007, 37, 1
 _STARTS = 1_000_003
 
 

@@ -1,5 +1,6 @@
 """Checkpoints in every layout load to the same weights, and broken ones fail by name."""
 
+import dataclasses
 import shutil
 
 import chex
@@ -27,7 +28,8 @@ def weights_of(model, **options):
 @pytest.mark.parametrize("rewrite", [shard, flatten])
 def test_other_layouts_give_the_same_model(folder, rewrite):
     rewrite(folder)
-    assert open_model(folder)[1] == open_model(MODELS["qwen3_5"])[1]
+    own, nested = (dataclasses.replace(open_model(m)[1], vision=None) for m in (folder, MODELS["qwen3_5"]))
+    assert own == nested  # a flat config has no tower
     chex.assert_trees_all_equal(
         *([np.asarray(w) for w in weights_of(m)] for m in (folder, MODELS["qwen3_5"]))
     )
@@ -67,7 +69,7 @@ def test_a_wrong_tensor_fails_by_name(folder, change, cause):
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "lacks factor"),
         ({"text_config": "a"}, "text_config"),
-        ({"text_config": {}}, "has no head_dim"),
+        ({"text_config": {}}, "has no intermediate_size"),
     ],
 )
 def test_an_unsupported_config_fails_by_name(folder, change, cause):

@@ -10,6 +10,7 @@ import jax
 from hybridserve import LLM
 from hybridserve.models.checkpoint import TensorFiles
 from hybridserve.runner.memory import unit_bytes
+from tests import recorded_images
 from tests.recorded import cases, replay, shortened
 
 
@@ -36,6 +37,7 @@ def answer(llm):
     runner._buckets = [buckets.decoding(buckets.max_rows), buckets.mixed(buckets.max_tokens)]
     runner._row_counts = [buckets.max_rows]
     cached = [replay(llm, recorded)[-1].num_cached_tokens for _ in range(2)]
+    recorded_images.replay(llm, recorded_images.image_cases("qwen3_5_moe")[1:4])
     return {"cached": cached, "ranks": [dataclasses.asdict(own.stats) for own in llm._engine.schedulers]}
 
 

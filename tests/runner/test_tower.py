@@ -2,15 +2,21 @@
 
 import dataclasses
 
+import jax
 import pytest
 
+from hybridserve.engine.startup import open_model
+from hybridserve.evals.planning import report
 from hybridserve.evals.planning.chips import CHIPS
 from hybridserve.evals.planning.compiled import compiler_for
 from hybridserve.evals.planning.fit import make_plan
 from hybridserve.evals.presets import PRESETS
+from hybridserve.models import dummy
 from hybridserve.models.families import read_config
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
+from hybridserve.runner.assembly import abstract_model, plan_tower
+from hybridserve.runner.device import mesh_of
 from tests.runner.programs import moved
 
 GIB = 1 << 30
@@ -33,6 +39,17 @@ def test_the_pools_leave_room_for_the_tower_unless_it_is_not_wanted():
     without = pools(tower=None)
     assert pools(language_model_only=True) == without
     assert without - 4 * GIB < pools() < pools(max_image_tokens=1024) < without - tower
+
+
+def test_plan_shows_that_room():
+    assert any(line.split()[:1] == ["images"] for line in report.estimate("", planned("h100"), 1000, None))
+
+
+def test_a_tower_can_have_dummy_weights():
+    options = EngineOptions(load_format="dummy")
+    model = abstract_model(open_model("demo")[1], options)
+    tower = plan_tower(model, options, None)(mesh_of(jax.devices()[:1], model.layout))
+    assert float(tower.patch_kernel[...].std()) == pytest.approx(dummy.SPREAD, rel=0.1)
 
 
 def test_the_published_sections_take_turns():

@@ -6,7 +6,7 @@ from hybridserve.console import size
 from hybridserve.evals.planning import roofline
 from hybridserve.evals.planning.compiled import CompiledStep, collectives, kernel_calls
 from hybridserve.evals.planning.fit import Footprint, Plan
-from hybridserve.runner.memory import reserve_bytes
+from hybridserve.runner.memory import image_bytes, reserve_bytes
 
 
 def estimate(name: str, plan: Plan, length: int, smallest: Plan | None) -> Iterator[str]:
@@ -22,6 +22,8 @@ def estimate(name: str, plan: Plan, length: int, smallest: Plan | None) -> Itera
     }
     for part, nbytes in _parts(footprint).items():
         yield f"  {part:<9}{size(nbytes):>11}   {notes.get(part, '') if nbytes else ''}".rstrip()
+    if for_images := image_bytes(plan.model, sizes, chip.platform):
+        yield f"  {'images':<9}{size(for_images):>11}   besides; see max_image_tokens and language_model_only"
 
     yield ""
     if requests := plan.requests(length):
