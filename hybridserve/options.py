@@ -88,7 +88,9 @@ class EngineOptions:
         ("none", "align", "all"),
     )
     enable_hierarchical_cache: bool = option(
-        False, "Whether host memory keeps what the devices evict. Each hicache option implies it."
+        False,
+        "Whether host memory keeps what the devices evict. "
+        "hicache_size, hicache_ratio and hicache_storage each imply it.",
     )
     hicache_size: float | None = option(
         None,

@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 from hybridserve import checks
 from hybridserve.tiers.stores import redacted
-from hybridserve.tiers.stores.locations import scheme_of
+from hybridserve.tiers.stores.locations import require_scheme_for_address, scheme_of
 
 STORAGE = "--hicache-storage"
 BACKEND, EXTRA_CONFIG = "--hicache-storage-backend", "--hicache-storage-backend-extra-config"
@@ -38,6 +38,7 @@ def storage_location(backend: str | None, location: str | None, extra_config: st
         from hybridserve.runner.device import cache_folder
 
         return str(cache_folder() / "prefixes")
+    require_scheme_for_address(location)
     if scheme_of(location) not in _SCHEMES[backend]:
         raise ValueError(f"{BACKEND} {backend} conflicts with {STORAGE} {redacted(location)}.")
     return location

@@ -1,6 +1,7 @@
 """The step loop, which keeps the device one step ahead of the host."""
 
 import dataclasses
+import math
 
 from tokenizers import Tokenizer
 
@@ -20,6 +21,9 @@ from hybridserve.runner.runner import Runner
 from hybridserve.tiers.tiers import Tiers
 
 type _InFlight = tuple[list[Step | None], Launched]
+
+_RESET_SECONDS = 30
+"""The longest that a reset, during which no request runs, waits for a store."""
 
 
 class Engine:
@@ -99,16 +103,16 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         """Empties the devices' caches, once the lower tiers have all that was on its way to them."""
-        self.finish_saving()
+        self.finish_saving(_RESET_SECONDS)
         for coordinator in self.coordinators:
             coordinator.reset()
 
-    def finish_saving(self) -> None:
+    def finish_saving(self, patience: float = math.inf) -> None:
         if self.tiers:
             self.runner.commit([IDLE._replace(commits=own.take_commits()) for own in self.coordinators])
             for rank, coordinator in enumerate(self.coordinators):
                 self.tiers.transfer(rank, coordinator.take_saves(), [])
-            self.tiers.flush()
+            self.tiers.flush(patience)
 
     def close(self) -> None:
         if self.tiers:

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.scratch import scratch_bytes
 
 _RESERVE = 256 << 20
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 STAGING_BYTES = 256 << 20
 """The most that waits on a device on its way to the lower tiers, and what one step brings back from them."""
@@ -39,7 +42,25 @@ def unit_bytes(model: Model, platform: str = "cpu") -> UnitBytes:
 
 
 def host_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """The machine's memory, or less if a container allows less."""
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    for line in _text_of(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            root, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            own = Path(path.lstrip("/"))
+            limits = (_text_of(_CGROUPS / root / group / name) for group in (own, *own.parents))
+            yield from (int(limit) for limit in limits if limit.isdigit())
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
 
 
 def cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:

@@ -97,6 +97,8 @@ class _Server(uvicorn.Server):
         deadline = asyncio.create_task(self._enforce_deadline())
         try:
             await super().shutdown(sockets)
+            if not self._outlives_engine:
+                await self.service.finish_saving()  # here, where a signal can still cut it short
         finally:
             deadline.cancel()
             self.service.close()
@@ -106,6 +108,8 @@ class _Server(uvicorn.Server):
         while time.monotonic() - start < self._patience and not self.service.failure:
             await asyncio.sleep(0.1)
         self.service.interrupt()
+        if not self._outlives_engine:
+            self.service.stop_saving(after=_LAST_WORDS_SECONDS)
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):  # clients that neither read nor finish sending
             connection.transport.abort()

@@ -43,7 +43,9 @@ class ServerOptions:
     )
     max_fetched_bytes: int = option(32 << 20, "A request whose fetched images are larger in all gets 400.")
     fetch_timeout: float = option(10.0, "A request whose images take more seconds to fetch gets 400.")
-    shutdown_timeout: float = option(300.0, "The seconds that requests have to finish after SIGTERM.")
+    shutdown_timeout: float = option(
+        300.0, "The seconds that requests, and then writes to a store, have after SIGTERM."
+    )
     access_log: bool = option(True, "Whether each request is logged.")
 
     def __post_init__(self) -> None:

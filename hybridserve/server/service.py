@@ -115,6 +115,17 @@ class Service:
         for batch in self._batches:
             batch.put(RuntimeError("the server is shutting down"))
 
+    async def finish_saving(self) -> None:
+        thread = self._engine.thread
+        if self.failure:
+            self.stop_saving(after=0)
+        elif thread.engine.tiers:
+            await asyncio.wrap_future(thread.call(thread.engine.finish_saving))
+
+    def stop_saving(self, after: float) -> None:
+        if (tiers := self._engine.thread.engine.tiers) and tiers.writer:
+            tiers.writer.stop_waiting(after)
+
     def close(self) -> None:
         for pool in self._workers, self._large_worker, self._image_workers:
             pool.shutdown(wait=False, cancel_futures=True)

@@ -1,7 +1,6 @@
 """Reads a waiting request's entries from a store in the background."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import threading
@@ -12,30 +11,17 @@ from hybridserve.buffers import Form, size_of
 from hybridserve.cache.transfers import Need
 from hybridserve.console import log
 from hybridserve.tiers import entries
+from hybridserve.tiers.fetches import Fetch, Holdings
 from hybridserve.tiers.finding import find
 from hybridserve.tiers.health import Health
-from hybridserve.tiers.host import FLAG, Entry
+from hybridserve.tiers.host import Entry
 from hybridserve.tiers.keys import Item, Prefix
 from hybridserve.tiers.stores import Store, StoreError
 from hybridserve.tiers.writer import Writer
 from hybridserve.workers import Workers
 
-MOST_BYTES = 2 << 30
-"""Held for requests that are still waiting. One alone may hold more."""
-
 _THREADS = 6
 _BYTES_AT_ONCE = 64 << 20
-
-
-@dataclasses.dataclass(eq=False)
-class Fetch:
-    prefix: Prefix
-    need: Need
-    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
-    """It grows as they arrive, so whatever came in time can be used."""
-    done: bool = False
-    cancelled: bool = False
-    reserved: int = 0
 
 
 class Reader:
@@ -55,76 +41,90 @@ class Reader:
         self.read = self.damaged = 0
         self.finished = threading.Event()
         """Is set whenever a fetch ends."""
-        self._workers, self._room = Workers("read", _THREADS), threading.Condition()
-        self._reserved = 0
+        self._workers, self._lock = Workers("read", _THREADS), threading.Lock()
+        self._holdings = Holdings(self._submit)
+        self._has_given_up = False
 
     @property
     def busy(self) -> bool:
         return self._workers.unfinished > 0
 
     def start(self, prefix: Prefix, need: Need) -> Fetch:
-        fetch = Fetch(prefix, need, done=self.health.paused)
-        if not fetch.done:
-            self._workers.submit(functools.partial(self._run, fetch))
+        self.look(fetch := Fetch(prefix, need), need)
         return fetch
 
+    def look(self, fetch: Fetch, need: Need) -> None:
+        """For a fetch that is new or done. It keeps what it has read."""
+        fetch.need, fetch.known, fetch.left_to_host, fetch.done = need, {}, set(), self.health.paused
+        if not fetch.done:
+            self._submit(fetch)
+
     def release(self, fetch: Fetch) -> None:
-        with self._room:
-            self._reserved -= fetch.reserved
-            fetch.reserved, fetch.cancelled = 0, True
-            self._room.notify_all()
+        self._holdings.release(fetch)
+
+    def give_up(self, fetch: Fetch, seconds: float) -> None:
+        """It may have waited for a thread or for room, so this is no failure. A late call raises its own."""
+        self.release(fetch)
+        if not self._has_given_up:
+            log.warning(
+                f"A request's reads from {self._store.name} took over {seconds:g} seconds (hicache_timeout). "
+                "Such requests compute what has not arrived."
+            )
+        self._has_given_up = True
 
     def close(self) -> None:
         self._workers.close()
 
+    def _submit(self, fetch: Fetch) -> None:
+        self._workers.submit(functools.partial(self._run, fetch))
+
     def _run(self, fetch: Fetch) -> None:
-        """Where an entry turns out to be missing or damaged, it looks for the next best place."""
-        known: dict[str, bool] = {}
-        probe = functools.partial(self._probe, fetch, known)
         try:
-            while not (fetch.cancelled or self.health.paused):
-                found = find(fetch.prefix, fetch.need, probe, stateless=self._stateless)
-                absent = [item for item in (found.items if found else ()) if not self._at_hand(fetch, item)]
-                if not absent:
-                    self.health.worked()
-                    break
-                self._reserve(fetch, sum(size_of(self._forms(item)) for item in absent))
-                self._get(fetch, absent, known)
+            if not self._advance(fetch):
+                return
         except Exception as error:  # whatever goes wrong here must cost hits alone
             self.health.failed(error)
-        finally:
-            fetch.done = True
-            self.finished.set()
+            self._holdings.stop_reading(fetch)
+        fetch.done = True
+        self.finished.set()
+
+    def _advance(self, fetch: Fetch) -> bool:
+        """Returns whether it has ended. Past a missing or damaged entry, it takes the next best place."""
+        probe = functools.partial(self._probe, fetch)
+        while not (fetch.cancelled or self.health.paused):
+            found = find(fetch.prefix, fetch.need, probe, stateless=self._stateless)
+            absent = [item for item in (found.items if found else ()) if not self._at_hand(fetch, item)]
+            if not absent:
+                self.health.worked()
+                break
+            own = self._holdings.claim(fetch, {item.key: size_of(self._forms(item)) for item in absent})
+            if own is None:
+                return False
+            if own:
+                self._get(fetch, [item for item in absent if item.key in own])
+                self._holdings.stop_reading(fetch)
+        return True
 
     def _at_hand(self, fetch: Fetch, item: Item) -> bool:
-        return item.key in fetch.entries or item.key in self._in_host
+        if fetch.entry(item.key):
+            return True
+        if in_host := item.key in self._in_host:
+            fetch.left_to_host.add(item.key)
+        return in_host
 
-    def _probe(self, fetch: Fetch, known: dict[str, bool], items: list[Item]) -> list[bool]:
+    def _probe(self, fetch: Fetch, items: list[Item]) -> list[bool]:
+        known = fetch.known
         unknown = [item for item in items if item.key not in known and not self._at_hand(fetch, item)]
         if unknown and not fetch.cancelled:
             keys = [item.key for item in reversed(unknown)]  # as a use, the first chunks count as the latest
             known |= zip(keys, self._store.has(keys), strict=True)
             self._writer.note([key for key in keys if not known[key]], present=False)
-            fetch.entries |= {item.key: FLAG for item in unknown if item.tokens is None and known[item.key]}
+            fetch.flags |= {item.key for item in unknown if item.tokens is None and known[item.key]}
         return [known.get(item.key, False) or self._at_hand(fetch, item) for item in items]
 
-    def _reserve(self, fetch: Fetch, nbytes: int) -> None:
-        with self._room:
-            self._room.wait_for(
-                lambda: (
-                    fetch.cancelled
-                    or fetch.reserved
-                    or not self._reserved
-                    or self._reserved + nbytes <= MOST_BYTES
-                )
-            )
-            if not fetch.cancelled:
-                fetch.reserved += nbytes
-                self._reserved += nbytes
-
-    def _get(self, fetch: Fetch, items: list[Item], known: dict[str, bool]) -> None:
+    def _get(self, fetch: Fetch, items: list[Item]) -> None:
         """Stops at the first batch with a gap, since nothing past one can be used."""
-        count = max(_BYTES_AT_ONCE // max(size_of(self._forms(items[0])), 1), 1)
+        count, known = max(_BYTES_AT_ONCE // max(size_of(self._forms(items[0])), 1), 1), fetch.known
         for batch in itertools.batched(items, count):
             if fetch.cancelled:
                 return
@@ -133,6 +133,7 @@ class Reader:
                 self._writer.note([item.key], present=known[item.key])
             if not all(known[item.key] for item in batch):
                 return
+            self._holdings.wake()
 
     def _accept(self, fetch: Fetch, item: Item, content: bytes) -> bool:
         if (arrays := entries.decode(item.key, content, self._forms(item))) is None:
@@ -145,7 +146,7 @@ class Reader:
                 self._store.delete(item.key)
             return False
         kept = tuple(map(self._keep, arrays))
-        fetch.entries[item.key] = Entry(nbytes := size_of(self._forms(item)), lambda: kept)
-        with self._room:
+        fetch.shares[item.key].entry = Entry(nbytes := size_of(self._forms(item)), lambda: kept)
+        with self._lock:
             self.read += nbytes
         return True

@@ -4,10 +4,11 @@ import time
 from typing import NamedTuple
 
 from hybridserve.cache.transfers import Need, Offer
+from hybridserve.tiers.fetches import Fetch
 from hybridserve.tiers.finding import find
 from hybridserve.tiers.host import Entry, HostTier
 from hybridserve.tiers.keys import Item, Prefix
-from hybridserve.tiers.reader import Fetch, Reader
+from hybridserve.tiers.reader import Reader
 
 
 class Offered(NamedTuple):
@@ -31,18 +32,18 @@ class Search:
     def ready(self, need: Need) -> bool:
         if self._reader is None:
             return True
-        if self._deadline is None:
-            self._deadline = time.monotonic() + self._timeout
-            earlier = self._fetch and self._fetch.need
-            if earlier and (need.position < earlier.position or need.held < earlier.held):
-                self.close()  # while it waited, the device lost some of what that fetch counted on
-            self.prefetch(need)
+        self.prefetch(need)
         fetch = self._fetch
         assert fetch is not None
-        if not (fetch.done or fetch.cancelled) and time.monotonic() > self._deadline:
-            self._reader.release(fetch)
-            self._reader.health.failed(f"it took over {self._timeout:g} seconds (hicache_timeout).")
-        return fetch.done or fetch.cancelled
+        done = fetch.done  # read once, so that a fetch that ends just now is still checked
+        if done and not fetch.cancelled and self._is_outdated(fetch, need):
+            self._reader.look(fetch, need)
+            done, self._deadline = fetch.done, None
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._timeout
+        if not (done or fetch.cancelled) and time.monotonic() > self._deadline:
+            self._reader.give_up(fetch, self._timeout)
+        return done or fetch.cancelled
 
     def offer(self, need: Need) -> Offer | None:
         found = find(self._prefix, need, self._has, stateless=self._stateless)
@@ -57,10 +58,13 @@ class Search:
             self._reader.release(self._fetch)
             self._fetch = None
 
+    def _is_outdated(self, fetch: Fetch, need: Need) -> bool:
+        """Whether the device or the host tier has lost something that the fetch counted on."""
+        on_device = need.position >= fetch.need.position and need.held >= fetch.need.held
+        return not (on_device and all(key in self._host.entries for key in fetch.left_to_host))
+
     def _entry(self, item: Item) -> Entry | None:
-        return self._host.entries.get(item.key) or (
-            self._fetch.entries.get(item.key) if self._fetch else None
-        )
+        return self._host.entries.get(item.key) or (self._fetch.entry(item.key) if self._fetch else None)
 
     def _has(self, items: list[Item]) -> list[bool]:
         return [self._entry(item) is not None for item in items]

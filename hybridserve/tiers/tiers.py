@@ -1,6 +1,7 @@
 """The host tier and a store, as one engine uses them. All of its ranks share both."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -89,10 +90,11 @@ class Tiers:
         if self.reader and self.reader.finished.wait(_IDLE_SECONDS):
             self.reader.finished.clear()
 
-    def flush(self) -> None:
+    def flush(self, patience: float = math.inf) -> None:
+        """Waits for the copies from the device, and up to `patience` seconds for the store."""
         self._mover.flush()
         if self.writer:
-            self.writer.flush()
+            self.writer.flush(patience)
 
     def close(self) -> None:
         self.flush()

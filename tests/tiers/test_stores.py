@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from hybridserve.cli.serve_storage import storage_location
 from hybridserve.tiers.stores import StoreError, folder, mooncake_store, open_store, redacted
 from tests.tiers import servers
 from tests.tiers.servers import HOST, PASSWORD
@@ -197,6 +198,9 @@ def test_a_server_that_falls_silent_or_dies_is_used_again(kind):
     ("location", "shown"),
     [
         ("/a/folder@home", "/a/folder@home"),
+        ("./a:folder@home:1", "./a:folder@home:1"),
+        (f":a@b/{PASSWORD}@host:1/0", "host:1/0"),
+        (f"host:1?password=a@{PASSWORD}", "..."),
         ("s3://bucket/prefix", "s3://bucket/prefix"),
         (f"redis://user:{PASSWORD}@host:1/2", "redis://host:1/2"),
         (f"redis://:a/b@c#{PASSWORD}@host", "redis://host"),
@@ -222,6 +226,22 @@ def test_redacted_hides_every_password(location, shown):
 )
 def test_a_bad_location_is_refused(location, words):
     assert words in refusal(location)
+
+
+@pytest.mark.parametrize(
+    "location",
+    ["host:6379", "[::1]:1", f":{PASSWORD}@{HOST}:1/0", f"me:{PASSWORD}@host", f"host:1?password={PASSWORD}"],
+)
+def test_an_address_with_no_scheme_does_not_become_a_folder(location, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "redis://" in refusal(location)
+    for backend in "redis", "file":
+        with pytest.raises(ValueError, match="redis://") as caught:
+            storage_location(backend, location, None)
+        assert_no_secret(caught.value)
+    assert not list(tmp_path.iterdir())
+    with opened("./host:6379"):
+        assert (tmp_path / "host:6379").is_dir()
 
 
 @pytest.mark.parametrize(

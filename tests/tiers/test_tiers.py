@@ -2,11 +2,14 @@
 
 import itertools
 import random
+import time
 
 import pytest
 
 from hybridserve.cache.marks import Landmarks
-from hybridserve.tiers import health, writer
+from hybridserve.cache.transfers import Need
+from hybridserve.cache.tree import Namespace
+from hybridserve.tiers import fetches, health, writer
 from tests.simulation import VOCAB, Simulation, cold_reply
 from tests.tiers.simulated import CHUNK, STATE_BYTES, TOKEN_BYTES, MemoryStore, small_chunks, tiers
 
@@ -220,3 +223,111 @@ def test_a_store_that_cannot_keep_up_holds_up_nothing_and_its_queue_is_bounded(m
     evict(sim)
     assert 0 < sim.tiers.writer.written <= 100_000
     assert sim.tiers.writer.skipped > 20
+
+
+def stored(*prompts, sizes=None, **options):
+    """A new engine on a store that has the prompts."""
+    first = simulation(host=0, store=(store := MemoryStore()))
+    for prompt in prompts:
+        ask(first, prompt)
+    evict(first)
+    return simulation(sizes, **{"host": 0, "store": store} | options)
+
+
+def await_reads(sim):
+    while sim.tiers.reader.busy:
+        sim.tiers.await_storage()
+
+
+def behind_a_full_engine(sim, prompts):
+    """Queues the prompts, and lets their reads go as far as they can."""
+    sim.add([1], 20, tenant=1)
+    sim.step()
+    while not sim.scheduler.running:
+        sim.step()
+    sequences = [sim.add(prompt) for prompt in prompts]
+    sim.step()
+    await_reads(sim)
+    return sequences
+
+
+def test_what_the_host_evicts_while_a_request_queues_comes_from_the_store():
+    sim = stored(prompt := prompt_of(30), sizes={"seats": 1}, host=1 << 30)
+    ask(sim, prompt)
+    evict(sim)
+    (queued,) = behind_a_full_engine(sim, [prompt])
+    sim.tiers.host.clear()
+    sim.drain()
+    assert (queued.cached_tokens, queued.cache.tier) == (29, "storage")
+
+
+def test_what_the_device_evicts_while_a_request_waits_for_the_store_is_read_too():
+    sim = stored(first := prompt_of(30), longer := first + prompt_of(20, 1))
+    ask(sim, first)
+    sim.drain()
+    sim.tiers.store.open.clear()
+    waiting = sim.add(longer)
+    sim.step()
+    sim.coordinator.reset()
+    sim.tiers.store.open.set()
+    sim.drain()
+    assert waiting.cached_tokens == 49
+
+
+@pytest.mark.parametrize("budget", [1, 1 << 30])
+def test_a_burst_reads_what_it_shares_once(budget, monkeypatch):
+    monkeypatch.setattr(fetches, "MOST_BYTES", budget)
+    prompts = [[*prompt_of(4 * CHUNK), last, 0] for last in range(3)]
+    sim, asked = stored(*prompts, sizes={"seats": 1}), []
+    get = sim.tiers.store.get
+    sim.tiers.store.get = lambda keys: asked.extend(keys) or time.sleep(0.02) or get(keys)
+    burst = behind_a_full_engine(sim, prompts * 3)
+    sim.drain()
+    assert [sequence.cached_tokens for sequence in burst] == [4 * CHUNK + 1] * 9
+    assert len(asked) == 4 + 3
+
+
+def test_reads_keep_to_their_budget_and_go_on_as_requests_are_admitted(monkeypatch):
+    one = 29 * TOKEN_BYTES + STATE_BYTES
+    monkeypatch.setattr(fetches, "MOST_BYTES", 2 * one)
+    prompts = [prompt_of(30, seed) for seed in range(10)]
+    queued = behind_a_full_engine(sim := stored(*prompts, sizes={"seats": 1}), prompts)
+    assert sim.tiers.reader.read == 2 * one
+    sim.drain()
+    assert [sequence.cached_tokens for sequence in queued] == [29] * 10
+
+
+def test_a_wait_for_room_that_others_hold_is_not_the_stores_failure(monkeypatch):
+    monkeypatch.setattr(fetches, "MOST_BYTES", 1)
+    sim = stored(first := prompt_of(30), second := prompt_of(30, 1), timeout=0.02)
+    sim.tiers.search(Namespace("0"), first).prefetch(Need(0, 0, 29))
+    await_reads(sim)
+    assert ask(sim, second) == (0, None)
+    assert sim.tiers.reader.health.failures == 0
+
+
+def test_a_prefix_that_the_host_evicts_before_it_is_written_counts_as_skipped():
+    sim = simulation(store=(store := MemoryStore()), timeout=1e-3)
+    store.open.clear()
+    sim.run(prompt_of(30), 1)
+    sim.drain()
+    queued = sim.tiers.writer._pending
+    sim.tiers.host.clear()
+    store.open.set()
+    evict(sim)
+    assert sim.tiers.writer.skipped == queued > 0
+
+
+def test_a_wait_for_a_slow_store_is_logged_and_can_end_while_the_writes_go_on(monkeypatch, caplog):
+    monkeypatch.setattr(writer, "QUIET_SECONDS", 0)
+    caplog.set_level("INFO", "hybridserve")
+    sim, prompt = simulation(host=0, store=(store := MemoryStore()), timeout=1e-3), prompt_of(30)
+    store.open.clear()
+    ask(sim, prompt)
+    sim.drain()
+    sim.tiers.flush(patience=0.15)
+    assert "Waiting for the test's store" in caplog.text
+    assert not store.values
+    store.open.set()
+    evict(sim)
+    assert ask(simulation(host=0, store=store), prompt) == (29, "storage")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hybridserve.engine.startup import open_model
-from hybridserve.evals.presets import model_or_preset
+from hybridserve.evals.presets import PRESETS, model_or_preset
 from hybridserve.models.checkpoint import read_json
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
@@ -14,4 +14,9 @@ def find_config(model: str) -> ModelConfig:
     if (path := Path(model).expanduser()).suffix == ".json" and not path.is_dir():
         return read_config(read_json(path))
     with model_or_preset(model) as (source, _):
-        return open_model(source)[1]
+        try:
+            return open_model(source)[1]
+        except ValueError as error:
+            if "/" in source or Path(source).exists() or source == "demo":
+                raise
+            raise ValueError(f"{error} The presets are {', '.join(PRESETS)}.") from error

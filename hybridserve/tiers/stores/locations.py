@@ -10,6 +10,10 @@ _URL = re.compile(
     r"(?:(?P<login>(?!/|[^@]*[?&]\w+=).*)@)?(?P<address>[^?#]*)(?P<query>.*)",
     re.IGNORECASE | re.DOTALL,
 )
+_BARE_ADDRESS = re.compile(  # [LOGIN@]HOST:PORT, or USER:PASSWORD@HOST
+    r"(?![./~])(?:(?P<login>.*)@)?(?P<address>(?:[\w.-]+|\[[\w:.%]+\])(?P<port>:\d+)?(?:/[^?]*)?)(?:\?.*)?",
+    re.DOTALL,
+)
 _SECRET_PARAMETER = re.compile(
     r"[?&][^=&]*(?:pass|secret|token|key|sig|credential)[^=&]*=([^&]+)", re.IGNORECASE
 )
@@ -27,8 +31,24 @@ def redacted(location: str) -> str:
     """Without the user, the password and the query."""
     match = _URL.fullmatch(location.strip())
     if not match:
+        if bare := _bare_address(location):
+            return "..." if "?" in (bare["login"] or "") else bare["address"]
         return location
     return f"{match['scheme']}://{'...' if _ends_unclearly(match) else match['address']}"
+
+
+def require_scheme_for_address(location: str) -> None:
+    """Or a server's address would become a folder, with the password in its name."""
+    if _bare_address(location):
+        raise ValueError(
+            f"{redacted(location)} looks like a server's address: put a scheme such as redis:// before it, "
+            "or ./ for a folder of that name."
+        )
+
+
+def _bare_address(location: str) -> re.Match[str] | None:
+    match = None if scheme_of(location) else _BARE_ADDRESS.fullmatch(location.strip())
+    return match if match and (match["port"] or ":" in (match["login"] or "")) else None
 
 
 def require_clear_url(location: str) -> None:

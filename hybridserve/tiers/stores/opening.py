@@ -6,7 +6,13 @@ from urllib.parse import unquote
 from hybridserve.tiers.stores.folder import FolderStore
 from hybridserve.tiers.stores.guarded import Guarded
 from hybridserve.tiers.stores.interface import Store
-from hybridserve.tiers.stores.locations import cause_of, redacted, require_clear_url, scheme_of
+from hybridserve.tiers.stores.locations import (
+    cause_of,
+    redacted,
+    require_clear_url,
+    require_scheme_for_address,
+    scheme_of,
+)
 from hybridserve.workers import Workers
 
 LONGEST_START = 60.0
@@ -27,6 +33,7 @@ def open_store(location: str, *, size: int, timeout: float) -> Store:
     """
     if not location.strip():
         raise ValueError("The store's location is empty: give a folder or a URL.")
+    require_scheme_for_address(location)
     try:
         return Guarded(_open(location, size, timeout), location, timeout)
     except Exception as error:  # each client has errors of its own
