@@ -24,6 +24,27 @@ MOST_MAPS = 35_000
 """Each compiled CPU kernel takes a few memory maps, and Linux allows a process 65,530."""
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--without-tpu-compiler",
+        action="store_true",
+        help="Skip, rather than fail, the cases that need libtpu.",
+    )
+
+
+@pytest.fixture(autouse=True)
+def _skip_tpu_compiles(request, monkeypatch):
+    if request.config.option.without_tpu_compiler and request.node.get_closest_marker("compile"):
+        from hybridserve.evals.planning import deviceless
+
+        require = deviceless.require_compiler
+        monkeypatch.setattr(
+            deviceless,
+            "require_compiler",
+            lambda chip: pytest.skip("libtpu is not installed") if chip.platform == "tpu" else require(chip),
+        )
+
+
 @pytest.fixture(autouse=True)
 def _close_engines():
     yield
