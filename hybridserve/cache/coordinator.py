@@ -378,9 +378,11 @@ class Coordinator:
             self._leaves.discard(node)
             self.tree.remove(node)
         else:
-            snapshot = self.recurrent.snapshots.at.get(node) if self.recurrent else None
-            wanted = not self.recurrent or (snapshot is not None and not snapshot.superseded)
-            self._leaves.put(node, (wanted, node.last_used))
+            self._leaves.put(node, (self._leaf_is_wanted(node), node.last_used))
+
+    def _leaf_is_wanted(self, node: Node) -> bool:
+        snapshot = self.recurrent.snapshots.at.get(node) if self.recurrent else None
+        return not self.recurrent or (snapshot is not None and not snapshot.superseded)
 
     def _evict(self, pages: int) -> None:
         """Takes up to `pages` from the end of the least valuable leaf."""

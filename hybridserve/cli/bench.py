@@ -7,13 +7,20 @@ from typing import Annotated, Any
 
 import typer
 
+from hybridserve import checks
 from hybridserve.cli.flags import engine_flags, with_flags
 from hybridserve.console import log
 from hybridserve.evals.presets import BENCH_PRESET, PRESETS, model_or_preset
+from hybridserve.evals.traces.conversations import KINDS
 from hybridserve.evals.traffic.options import TrafficOptions
 from hybridserve.options import EngineOptions
 
 DEFAULT_MODEL, DECODE_STEPS = BENCH_PRESET, 16
+TRACE_MODEL, TRACE_REQUESTS = "qwen3.5-4b", 4000
+_FOR_TRACES = (
+    *("model", "trace", "num_requests", "seed", "as_json"),
+    *("block_size", "state_memory_fraction", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype"),
+)
 _FOR_BOTH = "model", "input_len", "output_len", "seed", "as_json"
 
 
@@ -50,6 +57,13 @@ def bench(
     prompt: Annotated[
         list[str] | None, typer.Option(help="A question on which to measure speculation; may be repeated.")
     ] = None,
+    trace: Annotated[
+        list[str] | None,
+        typer.Option(
+            help=f"Replays agent traffic on the cache alone, at the model's sizes: {', '.join(KINDS)} or all; "
+            f"may be repeated. The defaults are then {TRACE_MODEL} and {TRACE_REQUESTS:,} requests."
+        ),
+    ] = None,
     seed: Annotated[
         int | None,
         typer.Option(help="Seeds the engine; default: 0. With --base-url, the prompts; default: fresh ones."),
@@ -61,9 +75,14 @@ def bench(
     """Measure prefill and decode speed, time to first token, the cache's hit rate, and speculation's gain.
 
     With --base-url, load any OpenAI-compatible server and measure that.
+    With --trace, count the tokens that the cache would leave to prefill.
     """
     for_server = {field.name for field in dataclasses.fields(TrafficOptions)} - {*_FOR_BOTH}
-    if "base_url" in load:
+    if trace:
+        _refuse(context, context.params.keys() - {*_FOR_TRACES}, "cannot go with --trace")
+        requests = checks.integer("num_requests", load.get("num_requests", TRACE_REQUESTS), low=1)
+        _bench_traces(model or TRACE_MODEL, EngineOptions(**engine), trace, requests, as_json)
+    elif "base_url" in load:
         for_engine = context.params.keys() - {*for_server, *_FOR_BOTH}
         _refuse(context, for_engine, "is for an engine of our own, and cannot go with --base-url")
         _bench_server(TrafficOptions(**load), model, as_json)
@@ -77,6 +96,24 @@ def _refuse(context: typer.Context, names: Iterable[str], reason: str) -> None:
     for name in sorted(names):
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
             raise ValueError(f"--{name.replace('_', '-')} {reason}.")
+
+
+def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests: int, as_json: bool) -> None:
+    for kind in kinds:
+        checks.one_of("trace", kind, (*KINDS, "all"))
+
+    from hybridserve.evals.planning.configs import find_config
+    from hybridserve.evals.traces.compare import compare, table
+    from hybridserve.runner.assembly import abstract_model
+    from hybridserve.runner.memory import unit_bytes
+
+    units, comparisons = unit_bytes(abstract_model(find_config(model), options)), []
+    if not (units.state and units.page):
+        raise ValueError(f"--trace compares where snapshots go, and {model} is not a hybrid.")
+    for kind in KINDS if "all" in kinds else kinds:
+        log.info(f"Replaying {requests:,} requests of {kind}.")
+        comparisons.append(compare(kind, requests, options.seed, units, options))
+    print(json.dumps(list(map(dataclasses.asdict, comparisons))) if as_json else table(comparisons))
 
 
 def _bench_server(options: TrafficOptions, model: str | None, as_json: bool) -> None:

@@ -20,7 +20,7 @@ from hybridserve.options import EngineOptions
 from hybridserve.parsers import choose_format
 from hybridserve.runner import hosts
 from hybridserve.runner.assembly import abstract_model
-from hybridserve.runner.build import build_runner
+from hybridserve.runner.build import build_runner, warms_up
 from hybridserve.tiers.stores import Store
 
 
@@ -90,7 +90,7 @@ def _start(
 
     tiers = tier_setup.build_tiers(runner, folder, config, options, store) if options.tiered else None
     engine = Engine(runner, coordinators, tokenizer.backend_tokenizer if tokenizer else None, tiers)
-    if runner.device.platform != "cpu":
+    if warms_up(runner.device):
         engine.warm_up()
     intake = Intake(
         tokenizer=tokenizer,

@@ -1,5 +1,6 @@
 """From a checkpoint's folder and the options to a runner that is ready for steps."""
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -15,11 +16,12 @@ from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
 from hybridserve.runner import hosts, memory
 from hybridserve.runner.assembly import plan_model, plan_tower
-from hybridserve.runner.compiler import Sizes
+from hybridserve.runner.compiler import Compiler, Sizes
 from hybridserve.runner.device import cache_folder, claim_mesh
 from hybridserve.runner.kernel_checks import remembered_problem
 from hybridserve.runner.runner import Runner
 from hybridserve.runner.sizing import plan_sizes
+from hybridserve.runner.warm_up import compiling_meanwhile
 
 
 def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> Runner:
@@ -35,12 +37,23 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
     verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
     kernels = choose_kernels(model.ops(), options.kernels, device, verify)
     sizes = hosts.agree_on_devices(job, device, sizes, kernels)
-    with console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True) as bar:
-        loading.load_weights(
-            loading.plan_random_loads(model, options.seed) if dummy else loads, mesh, bar.update
-        )
-    _announce(model, config, sizes, kernels, device)
-    return Runner(hosts.executor_for(job, model, sizes, kernels, mesh, load_tower))
+    compiler = Compiler(model, sizes, kernels, mesh)
+    with (
+        compiling_meanwhile(compiler, transfers=options.tiered)
+        if warms_up(device)
+        else contextlib.nullcontext()
+    ):
+        with console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True) as bar:
+            loading.load_weights(
+                loading.plan_random_loads(model, options.seed) if dummy else loads, mesh, bar.update
+            )
+        _announce(model, config, sizes, kernels, device)
+    return Runner(hosts.executor_for(job, model, compiler, load_tower))
+
+
+def warms_up(device: jax.Device) -> bool:
+    """A CPU compiles each program at its first use."""
+    return device.platform != "cpu"
 
 
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:

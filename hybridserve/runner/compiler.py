@@ -1,5 +1,6 @@
 """Compiles the step's programs from shapes alone, so it also serves a device that is not there.
 
+A program takes its module as a list of weights, since flattening one takes longer than a GPU's step.
 Every array but the weights holds the ranks' own arrays end to end, along its first dimension.
 """
 
@@ -54,7 +55,7 @@ class DeviceState(NamedTuple):
 
 class Compiler:
     def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
-        self._sizes, self._kernels, self._mesh, self._layout = sizes, kernels, mesh, model.layout
+        self.sizes, self.kernels, self.mesh, self._layout = sizes, kernels, mesh, model.layout
         self.by_rank = NamedSharding(mesh, PartitionSpec(self._layout.mesh_axes("requests") or None))
         self._model = self._abstract(model)
         self.everywhere = NamedSharding(mesh, PartitionSpec())
@@ -89,7 +90,7 @@ class Compiler:
             state.hidden,
             self._array(bucket.packed_size),
         )
-        static = {"bucket": bucket, "kernels": self._kernels}
+        static = {"bucket": bucket, "kernels": self.kernels}
         return self._program(bucket, programs.forward, args, (1, 2, 3, 4), static, by_rank=False)
 
     def sample(self, rows: int, effort: Effort) -> Compiled:
@@ -99,7 +100,7 @@ class Compiler:
 
     def mask_shape(self, rows: int) -> tuple[int, int, int]:
         """A bit for each token, at each place in each row's window."""
-        return self._sizes.buckets.window, rows, -(-self.state.seen.shape[1] // 32)
+        return self.sizes.buckets.window, rows, -(-self.state.seen.shape[1] // 32)
 
     def masks(self, rows: int) -> Any:
         return self._array(*self.mask_shape(rows))
@@ -107,15 +108,15 @@ class Compiler:
     def propose(self, rows: int, effort: Effort) -> Compiled:
         pools, table, seats, seen, hidden = self.state
         args = self._model, pools, seats, table, seen, hidden
-        static = {"rows": rows, "effort": effort, "kernels": self._kernels}
-        options = _KEEP_TILES if self._mesh.devices.flat[0].device_kind.startswith("TPU7") else {}
+        static = {"rows": rows, "effort": effort, "kernels": self.kernels}
+        options = _KEEP_TILES if self.mesh.devices.flat[0].device_kind.startswith("TPU7") else {}
         return self._program(
             ("propose", rows, effort), programs.propose, args, (1, 2), static, xla_options=options
         )
 
     def commit(self) -> Compiled:
         args = self._model, self.state.pools, self._array(3, COMMITS_AT_ONCE)
-        return self._program("commit", programs.commit, args, (1,), {"kernels": self._kernels})
+        return self._program("commit", programs.commit, args, (1,), {"kernels": self.kernels})
 
     def score_prompt(self) -> Compiled:
         args = self._model, self.state.hidden, self._array(2, programs.SCORED_AT_ONCE)
@@ -124,7 +125,7 @@ class Compiler:
     def take_seat(self) -> Compiled:
         pages = [self.state.pools[layer][name] for layer, name in self.paged]
         groups = tuple(self._model.paged_group(layer) for layer, _ in self.paged)
-        packed = self._array(seats.seating_size(1 + self._model.sidecar, self._sizes.max_pages))
+        packed = self._array(seats.seating_size(1 + self._model.sidecar, self.sizes.max_pages))
         args = pages, self.state.table, self.state.seats, packed
         return self._program("take_seat", seats.take_seat, args, (0, 1, 2), {"groups": groups})
 
@@ -134,7 +135,7 @@ class Compiler:
 
     def encode_image(self, tokens: int) -> Compiled:
         packed = self._array(*images.upload_shape(self._tower.config, tokens))
-        args, static = (self._tower, self.held_image, packed), {"kernels": self._kernels}
+        args, static = (self._tower, self.held_image, packed), {"kernels": self.kernels}
         return self._program(("encode_image", tokens), images.encode, args, (1,), static)
 
     def place_image(self) -> Compiled:
@@ -144,7 +145,7 @@ class Compiler:
     @functools.cached_property
     def held_image(self) -> Any:
         vectors = self.state.hidden.vectors
-        return self._array(self._sizes.buckets.max_image_tokens, vectors.shape[1], dtype=vectors.dtype)
+        return self._array(self.sizes.buckets.max_image_tokens, vectors.shape[1], dtype=vectors.dtype)
 
     def read(self, kind: portable.Kind) -> Compiled:
         """Of a chunk's pages, or of one state."""
@@ -161,14 +162,14 @@ class Compiler:
 
     def units_shape(self, kind: portable.Kind) -> tuple[int, int]:
         """For each group: a rank, and then pages or a slot."""
-        return (1 + self._model.sidecar, 1 + CHUNK // self._sizes.page_size) if kind == "paged" else (1, 2)
+        return (1 + self._model.sidecar, 1 + CHUNK // self.sizes.page_size) if kind == "paged" else (1, 2)
 
     def transfers(self) -> list[Callable[[], Compiled]]:
         kinds = [kind for kind, fields in self.fields.items() if fields]
         return [functools.partial(program, kind) for program in (self.read, self.write) for kind in kinds]
 
     def everything(self) -> list[Callable[[], Compiled]]:
-        buckets = self._sizes.buckets
+        buckets = self.sizes.buckets
         forwards = [functools.partial(self.forward, bucket) for bucket in buckets.all()]
         speculates = self._model.drafts > 0
         samplers = [
@@ -177,7 +178,7 @@ class Compiler:
             for rows in buckets.row_counts()
             for effort in Effort
         ]
-        commits = [self.commit] if speculates and self._sizes.num_slots else []
+        commits = [self.commit] if speculates and self.sizes.num_slots else []
         towers = [functools.partial(self.encode_image, tokens) for tokens in buckets.image_sizes()]
         for_images: list[Callable[[], Compiled]] = [*towers, self.place_image] if towers else []
         return [*forwards, *for_images, *samplers, *commits, self.score_prompt, self.take_seat, self.set_seen]
@@ -205,10 +206,14 @@ class Compiler:
     ) -> Compiled:
         """Unless its results are `by_rank`, they are the same on every device, or are never read."""
         if key not in self._compiled:
-            program = functools.update_wrapper(functools.partial(function, **static), function)
+            program: Callable[..., Any] = functools.partial(function, **static)
+            if isinstance(args[0], nnx.Module):
+                weights, structure = jax.tree.flatten(args[0])
+                program, args = functools.partial(_with_module, program, structure), (weights, *args[1:])
+            program.__name__ = function.__name__  # for profiles
             kept = tuple(args[index] for index in donated)
             everywhere = (
-                self._on_every_device(program, args, kept, by_rank) if self._mesh.size > 1 else program
+                self._on_every_device(program, args, kept, by_rank) if self.mesh.size > 1 else program
             )
             lowered = jax.jit(everywhere, donate_argnums=donated).lower(*args)
             self._compiled[key] = lowered.compile(self.xla_options | (xla_options or {}) or None)
@@ -231,7 +236,7 @@ class Compiler:
             in_specs, out_specs = jax.tree.map(lambda x: x.sharding.spec, (args, kept))
             state, results = jax.shard_map(
                 on_one,
-                mesh=self._mesh,
+                mesh=self.mesh,
                 in_specs=in_specs,
                 out_specs=(out_specs, PartitionSpec()),
                 check_vma=False,
@@ -241,7 +246,7 @@ class Compiler:
         return on_all
 
     def _weight(self, weight: nnx.Param) -> Any:
-        sharding = weight.source.sharding(self._mesh)
+        sharding = weight.source.sharding(self.mesh)
         return jax.ShapeDtypeStruct(weight.source.global_shape, weight.get_value().dtype, sharding=sharding)
 
     def _pool(self, units: int, cache: Cache) -> Any:
@@ -254,14 +259,14 @@ class Compiler:
             shape[1 + dimension] *= self._layout.shares(axis)
             spec[1 + dimension] = self._layout.mesh_axes(axis) or None
         return jax.ShapeDtypeStruct(
-            shape, cache.dtype, sharding=NamedSharding(self._mesh, PartitionSpec(*spec))
+            shape, cache.dtype, sharding=NamedSharding(self.mesh, PartitionSpec(*spec))
         )
 
     def _array(self, length: int, *rest: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct((length * self._layout.data, *rest), dtype, sharding=self.by_rank)
 
     def _state_shapes(self, model: Model) -> DeviceState:
-        sizes, array = self._sizes, self._array
+        sizes, array = self.sizes, self._array
         rows, embedding = sizes.buckets.max_rows, model.target.embedding
         vocab_size, hidden_size = embedding.vocab_size, embedding.hidden_size
         units = {"paged": sizes.num_pages, "state": sizes.num_slots, "seat": rows}
@@ -286,3 +291,7 @@ class Compiler:
                 array(sizes.buckets.max_tokens, hidden_size, dtype=embedding.dtype), array(rows), array(rows)
             ),
         )
+
+
+def _with_module(program: Callable[..., Any], structure: Any, weights: list[Any], *args: Any) -> Any:
+    return program(jax.tree.unflatten(structure, weights), *args)

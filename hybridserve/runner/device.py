@@ -42,7 +42,7 @@ def claim_device(utilization: float) -> jax.Device:
     tunes_together = device.platform == "gpu" and jax.process_count() > 1
     if jax.config.jax_compilation_cache_dir is None and not tunes_together:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     return device
 
 

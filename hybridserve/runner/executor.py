@@ -4,7 +4,6 @@ It knows nothing of requests. A call is plain data, so another host can be sent 
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from hybridserve import console
 from hybridserve.models.model import Model
 from hybridserve.models.vision import Tower
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.runner.compiler import Compiler, DeviceState, Sizes
+from hybridserve.runner.compiler import Compiler, DeviceState
 from hybridserve.runner.portable import KINDS
 from hybridserve.runner.sampling import Effort, ScoreArrays
-
-_COMPILER_THREADS = 8
+from hybridserve.runner.warm_up import compiling_meanwhile
 
 type TowerLoader = Callable[[Mesh], Tower]
 
@@ -35,11 +31,9 @@ class Call(NamedTuple):
 
 
 class Executor:
-    def __init__(
-        self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh, load_tower: TowerLoader | None = None
-    ) -> None:
-        self.model, self.sizes, self.kernels, self.mesh = model, sizes, kernels, mesh
-        self.compiler = Compiler(model, sizes, kernels, mesh)
+    def __init__(self, model: Model, compiler: Compiler, load_tower: TowerLoader | None = None) -> None:
+        self.model, self.weights, self.compiler = model, jax.tree.leaves(model), compiler
+        self.sizes, self.kernels, self.mesh = compiler.sizes, compiler.kernels, compiler.mesh
         self.state: DeviceState = jax.tree.map(_zeros, self.compiler.state)
         self.tower: Tower | None = None
         self._tower_loader = load_tower
@@ -82,11 +76,13 @@ class Executor:
         self.state = self.state._replace(seen=seen)
 
     def _commit(self, packed: Any) -> None:
-        (pools,) = self.compiler.commit()(self.model, self.state.pools, packed)
+        (pools,) = self.compiler.commit()(self.weights, self.state.pools, packed)
         self.state = self.state._replace(pools=pools)
 
     def _encode_image(self, tokens: int, packed: Any) -> None:
-        (self._held_image,) = self.compiler.encode_image(tokens)(self.tower, self._held_image, packed)
+        (self._held_image,) = self.compiler.encode_image(tokens)(
+            jax.tree.leaves(self.tower), self._held_image, packed
+        )
 
     def _place_image(self, packed: Any) -> None:
         hidden = self.state.hidden
@@ -101,25 +97,25 @@ class Executor:
     def _forward(self, tokens: int, rows: int, decode_only: int, packed: Any) -> jax.Array:
         buckets, (pools, table, seats, seen, hidden) = self.sizes.buckets, self.state
         run = self.compiler.forward(buckets.decoding(rows) if decode_only else buckets.mixed(tokens))
-        pools, table, seats, hidden, finished = run(self.model, pools, table, seats, hidden, packed)
+        pools, table, seats, hidden, finished = run(self.weights, pools, table, seats, hidden, packed)
         self.state = DeviceState(pools, table, seats, seen, hidden)
         return finished
 
     def _sample(self, rows: int, effort: int, masks: Any = None) -> tuple[jax.Array, ScoreArrays | None]:
         state, run = self.state, self.compiler.sample(rows, Effort(effort))
         masks = self._open_mask(rows) if masks is None else masks
-        seats, seen, tokens, scores = run(self.model, state.seats, state.seen, state.hidden, masks)
+        seats, seen, tokens, scores = run(self.weights, state.seats, state.seen, state.hidden, masks)
         self.state = state._replace(seats=seats, seen=seen)
         return tokens, scores
 
     def _propose(self, rows: int, effort: int) -> jax.Array:
         run, (pools, table, seats, seen, hidden) = self.compiler.propose(rows, Effort(effort)), self.state
-        pools, seats, drafts = run(self.model, pools, seats, table, seen, hidden)
+        pools, seats, drafts = run(self.weights, pools, seats, table, seen, hidden)
         self.state = self.state._replace(pools=pools, seats=seats)
         return drafts
 
     def _score_prompt(self, pairs: Any) -> ScoreArrays:
-        return self.compiler.score_prompt()(self.model, self.state.hidden, pairs)[0]
+        return self.compiler.score_prompt()(self.weights, self.state.hidden, pairs)[0]
 
     def _read(self, kind: int, packed: Any) -> tuple[jax.Array, ...]:
         return self.compiler.read(KINDS[kind])(self.state.pools, packed)
@@ -130,15 +126,8 @@ class Executor:
 
     def _warm_up(self, transfers: int) -> None:
         self._load_tower()
-        programs = self.compiler.everything() + self.compiler.transfers() * transfers
-        pool = ThreadPoolExecutor(_COMPILER_THREADS)
-        try:
-            with console.progress("Compiling", len(programs)) as bar:
-                for compiled in as_completed([pool.submit(program) for program in programs]):
-                    compiled.result()
-                    bar.update()
-        finally:
-            pool.shutdown(cancel_futures=True)  # after Ctrl-C or an error, the rest are not wanted
+        with compiling_meanwhile(self.compiler, transfers=bool(transfers)):
+            pass
 
     def _close(self) -> None:
         for array in jax.tree.leaves(

@@ -37,13 +37,13 @@ def check_cold_and_warm(name):
     assert bool(llm.stats().draft_tokens) == ("+" in name)
 
 
-@for_models(DENSE, "qwen3_5+mtp2", MESH)
+@for_models(DENSE, "qwen3_5+mtp2")
 def test_answers_are_transformers_cold_and_warm(name):
     check_cold_and_warm(name)
 
 
 @pytest.mark.slow
-@for_models("qwen3_5_moe", "qwen3_5+ngram3")
+@for_models("qwen3_5_moe", "qwen3_5+ngram3", MESH)
 def test_further_engines_give_those_answers(name):
     check_cold_and_warm(name)
 

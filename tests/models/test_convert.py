@@ -94,10 +94,7 @@ def test_a_converted_checkpoint_gives_the_recorded_answers_on_a_mesh(name, moe, 
     options = engines.options_for(name) | {"model": moe}
     llm, model = engines.engine(name, model=moe), loaded(**options)
     shared = llm._engine.runner.executor
-    # The shared engine's structure, so that its programs serve, with only the converted numbers in it.
-    monkeypatch.setattr(
-        shared, "model", jax.tree.unflatten(jax.tree.structure(shared.model), jax.tree.leaves(model))
-    )
+    monkeypatch.setattr(shared, "weights", jax.tree.leaves(model))  # so that its programs serve
     replay(llm, cases(name)[:3])
 
 

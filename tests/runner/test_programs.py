@@ -1,5 +1,9 @@
 """What gets compiled, and that no program's work grows with the pools."""
 
+import os
+import subprocess
+import sys
+import threading
 from types import SimpleNamespace
 
 import jax
@@ -8,9 +12,11 @@ import pytest
 from hybridserve import LLM, SamplingParams
 from hybridserve.engine.startup import open_model
 from hybridserve.evals.presets import PRESETS
+from hybridserve.models import loading
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.dispatch import choose_kernels
+from hybridserve.runner import build
 from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.device import mesh_of
@@ -53,6 +59,39 @@ def test_after_warm_up_nothing_compiles(speculation):
         assert llm.stats().compilations == warm > 0
     jax.monitoring.unregister_event_duration_listener(listen)
     assert len(compiles) == seen > 0
+
+
+def test_programs_compile_side_by_side_while_the_weights_load(monkeypatch):
+    """Two programs and the loader each wait for the other two."""
+    meeting, load = threading.Barrier(3, timeout=20), loading.load_weights
+    monkeypatch.setattr(build, "warms_up", lambda _: True)
+    monkeypatch.setattr(Compiler, "everything", lambda _: [meeting.wait] * 2)
+    monkeypatch.setattr(loading, "load_weights", lambda *args: (meeting.wait(), load(*args)))
+    LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20).close()
+    assert not meeting.broken
+
+
+START = """
+import collections, jax, hybridserve
+events = collections.Counter()
+jax.monitoring.register_event_listener(lambda name, **_: events.update([name.rpartition("/")[2]]))
+with hybridserve.LLM("demo", max_num_seqs=1, max_num_batched_tokens=16, max_model_len=64) as llm:
+    llm.warm_up()
+    llm.generate("Notes:")
+print(events["compile_requests_use_cache"], events["cache_hits"])
+"""
+
+
+@pytest.mark.slow
+def test_a_second_start_compiles_nothing(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
+    (wanted, _), again = (
+        subprocess.check_output(
+            [sys.executable, "-c", START], env=environment | {"XDG_CACHE_HOME": str(tmp_path)}
+        ).split()
+        for _ in range(2)
+    )
+    assert again == [wanted, wanted] and int(wanted) > 5
 
 
 @pytest.mark.slow

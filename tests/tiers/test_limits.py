@@ -15,9 +15,8 @@ from hybridserve.server import address, lifecycle
 from hybridserve.server.options import ServerOptions
 from hybridserve.tiers import writer
 from hybridserve.tiers.host import FLAG
-from tests.engines import on_worker_of
+from tests.engines import engine, on_worker_of
 from tests.servers import wait_until
-from tests.tiers.conversations import on_storage
 
 pytestmark = on_worker_of("recall")
 
@@ -55,7 +54,7 @@ def test_a_slow_store_holds_up_a_server_only_until_its_deadline_or_a_second_sign
     caplog.set_level("INFO", "hybridserve")
     monkeypatch.setattr(writer, "QUIET_SECONDS", 0)
     monkeypatch.setattr(lifecycle, "_LAST_WORDS_SECONDS", 0.1)
-    llm, answers = on_storage("recall", tmp_path, front=AsyncLLM), threading.Event()
+    llm, answers = engine("recall", hicache_storage=tmp_path, front=AsyncLLM), threading.Event()
     llm._engine.tiers.store.put = lambda *_: answers.wait(3)
     llm._engine.tiers.writer.submit(["0" * 64], {"0" * 64: FLAG})
 

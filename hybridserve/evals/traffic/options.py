@@ -23,7 +23,7 @@ class TrafficOptions:
     endpoint: str = option(
         "chat", "With --base-url: completions is for a model with no chat template.", ("chat", "completions")
     )
-    num_requests: int = option(64, "With --base-url: the requests to time, counting each turn.")
+    num_requests: int = option(64, "With --base-url or --trace: the requests, counting each turn.")
     max_concurrency: int | None = option(
         None,
         "With --base-url: the most conversations under way at once. "

@@ -11,13 +11,11 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from hybridserve.buffers import cut_into_arrays
 from hybridserve.console import log
 from hybridserve.models.model import Model
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.runner.compiler import Sizes
+from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.executor import Call, Executor, TowerLoader
 from hybridserve.runner.hosts.job import Job
 from hybridserve.runner.hosts.link import Message
@@ -27,14 +25,12 @@ _BLAME_SECONDS = 1
 """A collective also fails when another host is lost. This lets its link name the real cause first."""
 
 
-def executor_for(
-    job: Job, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh, load_tower: TowerLoader | None
-) -> Executor:
+def executor_for(job: Job, model: Model, compiler: Compiler, load_tower: TowerLoader | None) -> Executor:
     """On a follower this does not return: it follows the leader to the end, and raises `SystemExit(0)`."""
     if job.size == 1:
-        return Executor(model, sizes, kernels, mesh, load_tower)
+        return Executor(model, compiler, load_tower)
     job.gather("loaded")  # even making the pools may wait for the other hosts
-    executor = _SharedExecutor(job, model, sizes, kernels, mesh, load_tower)
+    executor = _SharedExecutor(job, model, compiler, load_tower)
     job.gather("ready")
     job.stage = "running"
     if not job.leads:
@@ -44,16 +40,8 @@ def executor_for(
 
 
 class _SharedExecutor(Executor):
-    def __init__(
-        self,
-        job: Job,
-        model: Model,
-        sizes: Sizes,
-        kernels: Kernels,
-        mesh: Mesh,
-        load_tower: TowerLoader | None,
-    ) -> None:
-        super().__init__(model, sizes, kernels, mesh, load_tower)
+    def __init__(self, job: Job, model: Model, compiler: Compiler, load_tower: TowerLoader | None) -> None:
+        super().__init__(model, compiler, load_tower)
         self._job = job
         self._unfinished: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._watch, name="hybridserve-watch", daemon=True).start()

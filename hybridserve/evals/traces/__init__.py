@@ -1,0 +1,1 @@
+"""Seeded agent traffic, replayed on the real scheduler and cache with no model."""

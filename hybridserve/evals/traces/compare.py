@@ -1,0 +1,66 @@
+"""Our snapshot policy beside a grid with LRU eviction, at a model's sizes and several budgets."""
+
+import dataclasses
+
+from hybridserve.cache.coordinator import CacheLayout, Coordinator
+from hybridserve.evals.traces.conversations import length_of
+from hybridserve.evals.traces.grid import GRID, GridCoordinator
+from hybridserve.evals.traces.replay import DRAFTS, prefilled_tokens
+from hybridserve.evals.traces.trace import Trace, make_trace
+from hybridserve.options import EngineOptions
+from hybridserve.runner import memory
+
+BUDGETS = {"ample": 10.0, "a half": 0.5, "a tenth": 0.1}
+"""As multiples of the working set."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    trace: str
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+    working_set_bytes: int
+    ours: dict[str, int]
+    """The tokens prefilled, by budget."""
+    grid: dict[str, int]
+
+
+def compare(
+    kind: str, requests: int, seed: int, units: memory.UnitBytes, options: EngineOptions
+) -> Comparison:
+    trace = make_trace(kind, requests, seed)
+    working_set = (
+        trace.live_tokens * units.page // options.block_size + trace.live_conversations * units.state
+    )
+    layouts = {
+        name: _layout(trace, int(share * working_set), units, options) for name, share in BUDGETS.items()
+    }
+    ours, grid = (
+        {name: prefilled_tokens(trace, policy(layout)) for name, layout in layouts.items()}
+        for policy in (Coordinator, GridCoordinator)
+    )
+    return Comparison(kind, trace.requests, trace.prompt_tokens, trace.new_tokens, working_set, ours, grid)
+
+
+def table(comparisons: list[Comparison]) -> str:
+    rows = [["Trace", "Requests", "New tokens", "Working set", *(f"Memory: {name}" for name in BUDGETS)]]
+    for own in comparisons:
+        sizes = f"{own.requests:,}", f"{own.new_tokens:,}", f"{own.working_set_bytes / 1e9:.0f} GB"
+        ratios = (f"{own.ours[b] / own.new_tokens:.3f} ({own.grid[b] / own.new_tokens:.2f})" for b in BUDGETS)
+        rows.append([own.trace, *sizes, *ratios])
+    rows.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
+    title = f"Tokens prefilled for each new one. In brackets: with a {GRID}-token grid and LRU eviction."
+    return "\n".join([title, "", *(f"| {' | '.join(row)} |" for row in rows)])
+
+
+def _layout(trace: Trace, budget: int, units: memory.UnitBytes, options: EngineOptions) -> CacheLayout:
+    longest = max(length_of(call.prompt + reply) for _, call, _ in trace.arrivals for reply in call.replies)
+    pages, slots = memory.divide(budget, units, options, seats=1) if budget > 4 * units.state else (0, 0)
+    layout = CacheLayout(pages, options.block_size, slots, DRAFTS)
+    if layout.longest_sequence < longest:
+        raise ValueError(
+            f"{trace.requests:,} requests make too small a working set for the longest of them; "
+            "raise --num-requests."
+        )
+    return layout

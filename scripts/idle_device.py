@@ -1,0 +1,75 @@
+"""A whole engine at a real model's sizes, whose device does nothing and answers at once."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+from unittest import mock
+
+import jax
+import numpy as np
+
+from hybridserve import SamplingParams
+from hybridserve.engine import startup
+from hybridserve.engine.core import Engine
+from hybridserve.engine.intake import Intake
+from hybridserve.engine.request import Request
+from hybridserve.evals.planning.chips import CHIPS
+from hybridserve.evals.planning.fit import Plan, make_plan
+from hybridserve.evals.presets import PRESETS
+from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.families import read_config
+from hybridserve.options import EngineOptions
+from hybridserve.runner.device import mesh_of
+from hybridserve.runner.executor import Call, Executor
+from hybridserve.runner.programs import NOTHING
+from hybridserve.runner.runner import Runner
+
+PRESET = "qwen3.5-4b"
+WORDS = range(40, 200)
+"""Tokens that the demo's tokenizer turns into text."""
+
+
+class _Ready(np.ndarray):
+    def copy_to_host_async(self) -> None:
+        pass
+
+
+class _IdleExecutor:
+    def __init__(self, plan: Plan) -> None:
+        self.model, self.sizes, self.kernels, self.compiler = plan.model, plan.sizes, None, None
+        self.mesh = mesh_of(jax.devices("cpu"), plan.model.layout)
+        sampled = np.full((2, plan.sizes.buckets.max_rows, 1), NOTHING, np.int32)
+        sampled[0, :, 0] = np.random.default_rng(0).choice(WORDS, len(sampled[0]))
+        self._sampled = sampled.view(_Ready)
+
+    def run(self, call: Call) -> Any:
+        return (self._sampled[:, : call.variant[0]], None) if call.program == "sample" else self._sampled[:0]
+
+
+def h100_plan(**options: Any) -> Plan:
+    return make_plan(read_config(PRESETS[PRESET]), EngineOptions(**options), CHIPS["h100"])
+
+
+@contextlib.contextmanager
+def idle_engine(**options: Any) -> Iterator[tuple[Engine, Intake]]:
+    runner = Runner(cast(Executor, _IdleExecutor(plan := h100_plan(**options))))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(PRESETS[PRESET]))
+        for path in DEMO_FOLDER.glob("tokenizer*"):
+            shutil.copy(path, folder)
+        with mock.patch.object(startup, "build_runner", return_value=runner):
+            yield startup.start(folder, plan.options)
+
+
+def request_for(intake: Intake, name: str, tokens: list[int], reply: int) -> Request:
+    params = SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True)
+    return intake.from_prompt(name, {"prompt_token_ids": tokens}, params)
+
+
+def drain(engine: Engine) -> None:
+    while engine.has_work:
+        engine.step()

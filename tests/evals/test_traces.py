@@ -1,0 +1,57 @@
+"""Agent traffic on the real scheduler and coordinator, at Qwen3.5-4B's sizes."""
+
+import os
+
+import pytest
+
+from hybridserve.cache.coordinator import CacheLayout, Coordinator
+from hybridserve.evals.traces import replay, trace
+from hybridserve.evals.traces.compare import compare
+from hybridserve.evals.traces.conversations import KINDS
+from hybridserve.evals.traces.grid import GRID, GridCoordinator
+from hybridserve.options import EngineOptions
+from hybridserve.runner.memory import UnitBytes
+from tests.simulation import Simulation
+
+QWEN_4B = UnitBytes(page=16 * 32768, state=51_511_296)
+
+
+@pytest.fixture
+def few_users(monkeypatch):
+    monkeypatch.setattr(trace, "OPEN_CONVERSATIONS", 6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_new_tokens_are_those_past_the_longest_prefix_seen_before(kind, few_users):
+    made, seen, new = trace.make_trace(kind, 40, seed=1), [[]], 0
+    for _, call, _ in made.arrivals:
+        prompt = replay.tokens_of(call.prompt)
+        new += len(prompt) - max(len(os.path.commonprefix([prompt, other])) for other in seen)
+        seen += [prompt + replay.tokens_of(reply) for reply in call.replies]
+    assert made.new_tokens == new < made.prompt_tokens
+    assert made == trace.make_trace(kind, 40, seed=1) != trace.make_trace(kind, 40, seed=2)
+
+
+@pytest.mark.parametrize("policy", [Coordinator, GridCoordinator])
+def test_replies_in_wide_windows_leave_the_same_snapshots_as_token_by_token(policy, few_users):
+    made = trace.make_trace("tool-loops", 40, seed=0)
+    wide, narrow = (
+        replay.prefilled_tokens(made, policy(CacheLayout(50_000, 16, 500, drafts))) for drafts in (255, 0)
+    )
+    assert wide == narrow
+
+
+def test_the_grid_resumes_at_its_last_line_and_nowhere_else():
+    sim = Simulation(pages=100, page_size=16, step_tokens=1024)
+    sim.coordinator = sim.scheduler.coordinator = GridCoordinator(sim.layout)
+    first = sim.run([1] * (GRID + 9))
+    assert sim.run([*first.tokens, 2]).cached_tokens == GRID
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_we_prefill_only_what_is_new_and_less_than_the_grid_when_memory_is_short(kind):
+    result = compare(kind, 1200, 0, QWEN_4B, EngineOptions())
+    assert result.new_tokens <= result.ours["ample"] <= 1.01 * result.new_tokens
+    for budget in "a half", "a tenth":
+        assert result.ours["ample"] < result.ours[budget] < result.grid[budget]
