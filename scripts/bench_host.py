@@ -101,8 +101,8 @@ def main() -> int:
     lookup = lookup_seconds()
     prefill = LONG_PROMPT / roofline.prefill_rate(plan.model, plan.chip, LONG_PROMPT, 8192)
     print(
-        f"\nLooking up and seating a cached prompt of {LONG_PROMPT:,} tokens takes {1e3 * lookup:.1f} ms, which is "
-        f"{lookup / prefill:.2%} of its prefill\nat the roofline, {prefill:.1f} s."
+        f"\nLooking up and seating a cached prompt of {LONG_PROMPT:,} tokens takes {1e3 * lookup:.1f} ms, "
+        f"which is {lookup / prefill:.2%} of its prefill\nat the roofline, {prefill:.1f} s."
     )
     return int(not met or lookup >= MOST_OF_A_PREFILL * prefill)
 

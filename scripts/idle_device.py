@@ -1,6 +1,8 @@
 """A whole engine at a real model's sizes, whose device does nothing and answers at once."""
 
 import contextlib
+import gc
+import itertools
 import json
 import shutil
 import tempfile
@@ -11,6 +13,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from tokenizers import Tokenizer
 
 from hybridserve import SamplingParams
 from hybridserve.engine import startup
@@ -29,8 +32,8 @@ from hybridserve.runner.programs import NOTHING
 from hybridserve.runner.runner import Runner
 
 PRESET = "qwen3.5-4b"
-WORDS = range(40, 200)
-"""Tokens that the demo's tokenizer turns into text."""
+_TOKENIZER = Tokenizer.from_file(str(DEMO_FOLDER / "tokenizer.json"))
+WORDS = [token for token in range(_TOKENIZER.get_vocab_size()) if _TOKENIZER.decode([token]).isascii()]
 
 
 class _Ready(np.ndarray):
@@ -42,12 +45,14 @@ class _IdleExecutor:
     def __init__(self, plan: Plan) -> None:
         self.model, self.sizes, self.kernels, self.compiler = plan.model, plan.sizes, None, None
         self.mesh = mesh_of(jax.devices("cpu"), plan.model.layout)
-        sampled = np.full((2, plan.sizes.buckets.max_rows, 1), NOTHING, np.int32)
-        sampled[0, :, 0] = np.random.default_rng(0).choice(WORDS, len(sampled[0]))
-        self._sampled = sampled.view(_Ready)
+        sampled = np.full((64, 2, plan.sizes.buckets.max_rows, 1), NOTHING, np.int32)
+        sampled[:, 0] = np.random.default_rng(0).choice(WORDS, sampled[:, 0].shape)
+        self._samples = itertools.cycle(sampled.view(_Ready))
 
     def run(self, call: Call) -> Any:
-        return (self._sampled[:, : call.variant[0]], None) if call.program == "sample" else self._sampled[:0]
+        if call.program == "sample":
+            return next(self._samples)[:, : call.variant[0]], None
+        return np.zeros(1).view(_Ready)
 
 
 def h100_plan(**options: Any) -> Plan:
@@ -62,7 +67,13 @@ def idle_engine(**options: Any) -> Iterator[tuple[Engine, Intake]]:
         for path in DEMO_FOLDER.glob("tokenizer*"):
             shutil.copy(path, folder)
         with mock.patch.object(startup, "build_runner", return_value=runner):
-            yield startup.start(folder, plan.options)
+            started = startup.start(folder, plan.options)
+    gc.collect()
+    gc.freeze()  # as `serve` does
+    try:
+        yield started
+    finally:
+        gc.unfreeze()
 
 
 def request_for(intake: Intake, name: str, tokens: list[int], reply: int) -> Request:

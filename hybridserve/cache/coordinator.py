@@ -242,10 +242,13 @@ class Coordinator:
             if self.recurrent:
                 self.recurrent.keep_from_window(lease, advance, ended=ended)
         lease.written, lease.written_slot = advance.end, advance.write
-        for group in self.groups:
-            group.release_source(lease)
-        for position in sorted(position for position in lease.kept if position <= advance.end):
-            self._resolve_kept(lease, position, ended=ended and position == advance.end)
+        if not lease.has_run:
+            lease.has_run = True
+            for group in self.groups:
+                group.release_source(lease)
+        for position in sorted(lease.kept) if lease.kept else ():
+            if position <= advance.end:
+                self._resolve_kept(lease, position, ended=ended and position == advance.end)
         if publish:
             self._publish(lease, advance.end)
 

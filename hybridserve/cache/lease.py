@@ -105,6 +105,8 @@ class Lease:
     """The end of what it has published, or None if it publishes nothing."""
     capacity: int = 0
     """How many tokens its pages can hold."""
+    has_run: bool = False
+    """Whether its first row has finished, so that it needs its sources no more."""
 
     slot: int = NULL_SLOT
     """The slot that its latest row writes."""

@@ -55,6 +55,10 @@ class Marks:
         others = (at for at, mark in self.placed.items() if at < position and mark is not Mark.SPARE)
         self.add(position, Mark.SHARED if position - max(fallback, *others, 0) >= page_size else Mark.SPARE)
 
+    def may_want(self, position: int) -> bool:
+        """A quick test for decodes, which nearly always want nothing."""
+        return bool(self._spare_every) or position % INTERVAL == 0 or position in self.placed
+
     def between(self, start: int, end: int) -> dict[int, Mark]:
         """The marks after `start`, up to and including `end`."""
         found: dict[int, Mark] = {}

@@ -83,7 +83,7 @@ class PagedGroup:
         """The pages gained since the device was last told, each after its index in the table."""
         held = self._held[lease]
         known, held.announced = held.announced, len(held.pages)
-        return list(enumerate(held.pages[known:], known))
+        return list(enumerate(held.pages[known:], known)) if known < held.announced else []
 
     def release_source(self, lease: Lease) -> None:
         if (held := self._held[lease]).source is not None:

@@ -67,7 +67,8 @@ class StateGroup:
 
     def decode(self, lease: Lease, *, may_have_ended: bool) -> Advance:
         read = lease.slot
-        self._keep_start(lease, may_have_ended=may_have_ended)
+        if may_have_ended or lease.marks.may_want(lease.planned):
+            self._keep_start(lease, may_have_ended=may_have_ended)
         return Advance(lease.planned, lease.planned + 1, read, lease.slot)
 
     def verify(self, lease: Lease, window: int, *, may_have_ended: bool) -> Advance:

@@ -60,7 +60,7 @@ def bench(
     trace: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Replays agent traffic on the cache alone, at the model's sizes: {', '.join(KINDS)} or all; "
+            help=f"Replays agent traffic on the cache alone, with no weights: {', '.join(KINDS)} or all; "
             f"may be repeated. The defaults are then {TRACE_MODEL} and {TRACE_REQUESTS:,} requests."
         ),
     ] = None,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import socket
 from typing import Annotated, Any
 
@@ -49,6 +50,8 @@ def serve(
 
         with AsyncLLM(model, **engine) as llm:
             assert sock is not None  # a follower has exited by now
+            gc.collect()
+            gc.freeze()  # or a full collection would walk all of JAX's objects, and stall every stream
             engine_lived = lifecycle.serve(llm, sock, options)
     if not engine_lived:
         raise typer.Exit(1)

@@ -128,9 +128,9 @@ class Engine:
         for request_id in dict.fromkeys(sequence.request_id for sequence in advanced):
             progress, _ = self._requests[request_id]
             progress.note_token()
-            if progress.finished:
+            if finished := progress.finished:
                 del self._requests[request_id]
-            if progress.finished or progress.request.streams:
+            if finished or progress.request.streams:
                 outputs.append(progress.output())
         return outputs
 

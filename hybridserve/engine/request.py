@@ -1,6 +1,7 @@
 """A checked request, its samples, and the outputs that report on them."""
 
 import dataclasses
+import operator
 import time
 
 from tokenizers import Tokenizer
@@ -15,6 +16,7 @@ from hybridserve.runner.placed import PlacedImage
 from hybridserve.runner.plan import Sampling, Scores
 from hybridserve.sampling_params import SamplingParams
 
+_FINISH_REASON = operator.attrgetter("finish_reason")
 _NOT_STARTED = CacheReport({}, None, "the request has not started")
 
 
@@ -47,11 +49,12 @@ class Progress:
         self._submitted = time.perf_counter()
         self._time_to_first_token: float | None = None
         self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in sequences]
+        self._sums = [0.0] * len(sequences)
         self._prompt_logprobs: list[dict[int, Logprob] | None] = []
 
     @property
     def finished(self) -> bool:
-        return all(sequence.finish_reason for sequence in self.sequences)
+        return None not in map(_FINISH_REASON, self.sequences)
 
     def note_token(self) -> None:
         if self._time_to_first_token is None:
@@ -83,22 +86,21 @@ class Progress:
     def _completion(self, index: int) -> CompletionOutput:
         sequence, params = self.sequences[index], self.request.params
         tokens = sequence.tokens[len(self.request.tokens) :]
-        logprobs = self._logprobs[index]
-        wanted = params.logprobs is not None
-        logprobs += self._entries(
-            tokens[len(logprobs) :], sequence.scores[len(logprobs) :], params.logprobs or 0
-        )
-        asked_for = isinstance(sequence.stopped_by, str) or sequence.stopped_by in (
-            params.stop_token_ids or ()
-        )
+        logprobs, stop = self._logprobs[index], sequence.stopped_by
+        if wanted := params.logprobs is not None:
+            fresh = sequence.scores[len(logprobs) :]
+            logprobs += self._entries(tokens[len(logprobs) :], fresh, params.logprobs or 0)
+            for scores in fresh:
+                self._sums[index] += scores.logprob
+        asked_for = stop is not None and (isinstance(stop, str) or stop in (params.stop_token_ids or ()))
         return CompletionOutput(
             index=index,
             text=sequence.text.settled if sequence.text else "",
             token_ids=tokens,
-            cumulative_logprob=sum(scores.logprob for scores in sequence.scores) if wanted else None,
+            cumulative_logprob=self._sums[index] if wanted else None,
             logprobs=list(logprobs) if wanted else None,
             finish_reason=sequence.finish_reason,
-            stop_reason=sequence.stopped_by if asked_for else None,
+            stop_reason=stop if asked_for else None,
         )
 
     def _entries(self, tokens: list[int], scored: list[Scores], top: int) -> list[dict[int, Logprob]]:

@@ -253,9 +253,8 @@ class Scheduler:
             may_have_ended = bool(sequence.text and sequence.text.can_stop) and lease.written < lease.planned
             advance = self.coordinator.plan_decode(lease, may_have_ended=may_have_ended)
             for index, group in enumerate(self.coordinator.paged):
-                step.plan.new_pages.extend(
-                    NewPage(index, sequence.seat, *new) for new in group.announce(lease)
-                )
+                for place, page in group.announce(lease):
+                    step.plan.new_pages.append(NewPage(index, sequence.seat, place, page))
             step.plan.decodes.append(DecodeRow(sequence.seat, advance.read, advance.write))
             step.rows.append((sequence, advance))
         for sequence, length in chunks.items():

@@ -26,7 +26,7 @@ class ReplyText:
     @property
     def settled(self) -> str:
         """The text that no later token can take back, so each value extends the one before."""
-        return self._text[: max(len(self._text) - self._held_back, 0)]
+        return self._text[: -self._held_back] if self._held_back else self._text
 
     def add(self, token: int, *, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any."""
@@ -37,7 +37,7 @@ class ReplyText:
         self._undecoded.clear()
         known = len(self._text)
         self._text += piece
-        return self._cut_at_stop(known) if may_stop else None
+        return self._cut_at_stop(known) if may_stop and self._stops else None
 
     def finish(self) -> None:
         self._text += self._tokenizer.decode(self._undecoded, self._params.skip_special_tokens)

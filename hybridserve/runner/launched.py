@@ -31,9 +31,11 @@ class Launched(NamedTuple):
         """Waits for the devices."""
         result, seats = StepResult({}, {}, {}, {}), self.sampled_seats[rank]
         sampled = self._of(rank, self.tokens).tolist()
-        for index, seat in enumerate(seats):
-            if tokens := _unpadded(sampled[0][index]):
-                result.tokens[seat], result.drafts[seat] = tokens, _unpadded(sampled[1][index])
+        for seat, tokens, drafts in zip(seats, *sampled, strict=False) if seats else ():
+            if tokens[0] != NOTHING:
+                result.tokens[seat] = _unpadded(tokens)
+                if drafts[0] != NOTHING:
+                    result.drafts[seat] = _unpadded(drafts)
         if self.scores is not None:
             by_offset = map(_by_row, zip(*self._scores_of(rank, self.scores), strict=True))
             result.scores.update(zip(seats, map(list, zip(*by_offset, strict=True)), strict=False))

@@ -1,6 +1,7 @@
 """Agent traffic on the real scheduler and coordinator, at Qwen3.5-4B's sizes."""
 
-import os
+import itertools
+import operator
 
 import pytest
 
@@ -26,7 +27,9 @@ def test_new_tokens_are_those_past_the_longest_prefix_seen_before(kind, few_user
     made, seen, new = trace.make_trace(kind, 40, seed=1), [[]], 0
     for _, call, _ in made.arrivals:
         prompt = replay.tokens_of(call.prompt)
-        new += len(prompt) - max(len(os.path.commonprefix([prompt, other])) for other in seen)
+        new += len(prompt) - max(
+            sum(itertools.takewhile(bool, map(operator.eq, prompt, other))) for other in seen
+        )
         seen += [prompt + replay.tokens_of(reply) for reply in call.replies]
     assert made.new_tokens == new < made.prompt_tokens
     assert made == trace.make_trace(kind, 40, seed=1) != trace.make_trace(kind, 40, seed=2)

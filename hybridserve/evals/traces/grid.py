@@ -34,6 +34,9 @@ class _GridMarks(Marks):
     def add(self, position: int | None, mark: Mark) -> None:
         pass
 
+    def may_want(self, position: int) -> bool:
+        return position % GRID == 0
+
     def between(self, start: int, end: int) -> dict[int, Mark]:
         return dict.fromkeys(range((start // GRID + 1) * GRID, end + 1, GRID), Mark.SHARED)
 
