@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from hybridserve.pallas_kernels.op import Backend, BackendName, Op
+from hybridserve.pallas_kernels.tiles import tiles_for
 
 type Use = tuple[Op[Any], Any]
 """An op, and the shape at which a model calls it."""
@@ -49,9 +50,10 @@ def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Ve
         raise ValueError(f'kernels="{name}" cannot run on {device.device_kind}; use kernels="auto".')
 
     unsupported = op.unsupported(name, shape, device)
-    problem = unsupported or verify(op, Backend(name), shape)
+    backend = Backend(name, tiles=tiles_for(device.device_kind, op.name, shape, op.tile_candidates(name)))
+    problem = unsupported or verify(op, backend, shape)
     if problem is None:
-        return Choice(op, shape, Backend(name))
+        return Choice(op, shape, backend)
     if wanted != "auto":
         raise ValueError(f'The {name} kernel for {op.name} cannot serve ({problem}); use kernels="auto".')
     return Choice(op, shape, Backend("xla"), problem, failed_check=not unsupported)

@@ -12,6 +12,7 @@ import numpy as np
 
 from hybridserve.pallas_kernels.examples import Kind, Scenario
 from hybridserve.pallas_kernels.interpreting import one_device_at_a_time
+from hybridserve.pallas_kernels.tiles import Candidates, Tiles
 
 type BackendName = Literal["reference", "xla", "gpu", "tpu"]
 
@@ -20,6 +21,8 @@ type BackendName = Literal["reference", "xla", "gpu", "tpu"]
 class Backend:
     name: BackendName
     interpret: bool = False
+    tiles: Tiles = ()
+    """Those that differ from the kernel's own."""
 
     def __str__(self) -> str:
         return f"{self.name} (interpreted)" if self.interpret else self.name
@@ -55,6 +58,9 @@ class Op[Shape]:
     def implementation(self, backend: Backend) -> Callable[..., Any]:
         return _jitted(self.name, backend)
 
+    def tile_candidates(self, name: BackendName) -> Candidates:
+        return getattr(_module(self.name, name), "TILES", {})
+
     def unsupported(self, name: BackendName, shape: Shape, device: jax.Device) -> str | None:
         return _module(self.name, name).unsupported(shape, device) if name in ("gpu", "tpu") else None
 
@@ -68,7 +74,7 @@ def _jitted(op: str, backend: Backend) -> Callable[..., Any]:
     """Jitted, so that a model's layers trace and lower each kernel once between them."""
     run = _module(op, backend.name).run
     if backend.name in ("gpu", "tpu"):
-        run = functools.partial(run, interpret=backend.interpret)
+        run = functools.partial(run, interpret=backend.interpret, **dict(backend.tiles))
     if backend.interpret:
         run = one_device_at_a_time(run, _module(op, "reference").run)
     return jax.jit(run)

@@ -19,7 +19,7 @@ from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, LANES, Ref, iota, matm
 from hybridserve.pallas_kernels.shapes import RecurrentShape
 from hybridserve.pallas_kernels.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
 
-_BLOCK_ELEMENTS = 8 * 128 * 128
+TILES = {"block_elements": (8 << 14, 16 << 14)}
 _BUFFERS = 8
 
 
@@ -54,13 +54,15 @@ class Blocks(NamedTuple):
     """Runs of a head's rows that each have their own decay."""
 
     @classmethod
-    def of(cls, pool: Array, key_heads: int, beta: Array | None) -> Self:
+    def of(
+        cls, pool: Array, key_heads: int, beta: Array | None, block_elements: int = TILES["block_elements"][0]
+    ) -> Self:
         _, value_heads, value_dim, key_dim = pool.shape
         height = math.gcd(value_dim, key_dim)
         if beta is None:
             height = math.gcd(value_heads // key_heads * value_dim, key_dim, LANES)
         heads = value_heads * value_dim // height
-        size = mosaic_tpu.largest_divisor(heads, _BLOCK_ELEMENTS // (height * key_dim))
+        size = mosaic_tpu.largest_divisor(heads, block_elements // (height * key_dim))
         return cls(heads, height, key_dim, size, height // math.gcd(height, value_dim))
 
     def spread(self, x: Float[Array, "... fewer_heads channels"]) -> Float[Array, "... heads channels"]:

@@ -6,7 +6,7 @@ Usage: python -m scripts.device_checks STAGE
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from hybridserve.evals.presets import PRESETS, model_or_preset
 from hybridserve.models.families import read_config
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.pallas_kernels import (
-    examples,
     grouped_matmul,
     latent_attention,
     recurrent_decode,
@@ -33,6 +32,7 @@ from hybridserve.pallas_kernels.op import Backend
 from hybridserve.pallas_kernels.shapes import LatentShape, MatmulShape, RecurrentShape, Rule
 from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.device import claim_device
+from scripts import device_targets
 from tests import recorded
 from tests.pallas_kernels.cases import SCENARIOS
 
@@ -155,24 +155,13 @@ def _backends(llm: LLM) -> str:
     )
 
 
-def _workloads(choice: Choice) -> Iterator[tuple[str, examples.Scenario]]:
-    batch, context, prompt = (8, 512, 256) if ON_CPU else (64, 2048, 8192)
-    if choice.op.applies_to(choice.shape, examples.DECODES):
-        yield f"{batch} decodes at {context}", examples.decodes(*[context] * batch)
-    if choice.op.name == "paged_attention":
-        yield f"1 decode at {16 * context}", examples.decodes(16 * context)
-    if "prefill" in choice.op.serves and choice.shape.window == 1:
-        yield f"prefill of {prompt}", examples.prefill(prompt)
-
-
 def kernel_speed() -> bool:
     peak = kernel_bench.measure_peak(1024 if ON_CPU else 8192)
     bandwidth, arithmetic = peak.bytes_per_second / 1e9, peak.flops_per_second / 1e12
     print(f"Measured peaks: {bandwidth:,.0f} GB/s and {arithmetic:,.2f} TFLOP/s.\n")
     _header("Op", "Work", "Back end", "ms", "XLA form, ms", "Roofline, ms", "Of roofline")
     for choice in _choices():
-        for label, rows in _workloads(choice):
-            scenario = rows.widened(choice.shape.window, choice.op.serves)
+        for label, scenario in kernel_bench.workloads(choice.op, choice.shape, small=ON_CPU).items():
             backends = list(dict.fromkeys([choice.backend, Backend("xla")]))
             seconds = kernel_bench.time_op(choice.op, backends, choice.shape, scenario)
             least = peak.seconds_for(choice.op.work(choice.shape, scenario))
@@ -191,7 +180,11 @@ def engine_speed() -> bool:
 
 
 STAGES: dict[str, Callable[[], bool]] = {
-    stage.__name__: stage for stage in (kernels, parity, kernels_in_a_step, kernel_speed, engine_speed)
+    stage.__name__: stage
+    for stage in (
+        *(kernels, parity, kernels_in_a_step, kernel_speed, engine_speed),
+        *(device_targets.kernel_targets, device_targets.decode_target, device_targets.throughput_target),
+    )
 }
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hybridserve.pallas_kernels import examples
 from hybridserve.pallas_kernels.examples import Scenario
 from hybridserve.pallas_kernels.op import Backend, Op, Work
 
@@ -28,6 +29,18 @@ def measure_peak(size: int) -> Peak:
     copy = _seconds(jax.jit(lambda x: x + 1, donate_argnums=0), data)
     product = _seconds(jax.jit(lambda x: x @ x.T / size), matrix)
     return Peak(moved / copy, 2 * size**3 / product)
+
+
+def workloads(op: Op[Any], shape: Any, *, small: bool) -> dict[str, Scenario]:
+    batch, context, prompt = (8, 512, 256) if small else (64, 2048, 8192)
+    found = {}
+    if op.applies_to(shape, examples.DECODES):
+        found[f"{batch} decodes at {context}"] = examples.decodes(*[context] * batch)
+    if op.name == "paged_attention":
+        found[f"1 decode at {16 * context}"] = examples.decodes(16 * context)
+    if "prefill" in op.serves and (shape.window == 1 or not found):
+        found[f"prefill of {prompt}"] = examples.prefill(prompt)
+    return {label: rows.widened(shape.window, op.serves) for label, rows in found.items()}
 
 
 def time_op(op: Op[Any], backends: list[Backend], shape: Any, scenario: Scenario) -> list[float]:

@@ -63,6 +63,8 @@ BENCH_PRESET, DOCTOR_PRESET = "qwen3.5-0.8b", "qwen3.5-4b"
 PRESETS = {
     "qwen3.5-0.8b": _qwen3_5(layers=24, hidden=1024, mlp=3584, heads=8, kv_heads=2, value_heads=16),
     "qwen3.5-4b": _qwen3_5(layers=32, hidden=2560, mlp=9216, heads=16, kv_heads=4, value_heads=32),
+    "qwen3.5-9b": _qwen3_5(layers=32, hidden=4096, mlp=12288, heads=16, kv_heads=4, value_heads=32)
+    | {"tie_word_embeddings": False},
     "qwen3.5-35b-a3b": _with_experts(
         _qwen3_5(layers=40, hidden=2048, mlp=512, heads=16, kv_heads=2, value_heads=32), count=256, chosen=8
     ),

@@ -20,9 +20,9 @@ from hybridserve.pallas_kernels.causal_conv.gpu_strips import Filter, Strips, as
 from hybridserve.pallas_kernels.mosaic_gpu import Ref
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
 
-__all__ = ["run", "unsupported"]
+__all__ = ["TILES", "run", "unsupported"]
 
-_TILE_TOKENS = 8
+TILES = {"tile_tokens": (8, 4, 16)}
 
 
 def run(
@@ -34,19 +34,22 @@ def run(
     bias: Array | None = None,
     *,
     interpret: bool,
+    tile_tokens: int = TILES["tile_tokens"][0],
 ) -> tuple[Array, Array]:
     pool_ref = jax.new_ref(pool.reshape(*pool.shape[:2], -1))
     out_ref = jax.new_ref(lax.empty(x.shape, x.dtype))
     taps = as_filter(weight, bias)
     if not rows.decode_only and len(x) >= len(weight):
-        _convolve_tiles(out_ref, x, taps, rows, interpret)
+        _convolve_tiles(out_ref, x, taps, rows, tile_tokens, interpret)
     _open_and_close_rows(pool_ref, out_ref, x, taps, rows, slots, interpret)
     return jax.freeze(pool_ref).reshape(pool.shape), jax.freeze(out_ref)
 
 
-def _convolve_tiles(out_ref: Ref, x: Array, taps: Filter, rows: Rows, interpret: bool) -> None:
+def _convolve_tiles(
+    out_ref: Ref, x: Array, taps: Filter, rows: Rows, tile_tokens: int, interpret: bool
+) -> None:
     """Writes the output of every prefill token that needs no state, and nonsense for the rest."""
-    tile = math.gcd(_TILE_TOKENS, len(x))
+    tile = math.gcd(tile_tokens, len(x))
     strips = Strips(x.shape[1], len(x) // tile, interpret)
 
     def kernel(span_ref: Ref, x_ref: Ref, filter_refs: Filter) -> None:

@@ -18,7 +18,7 @@ from hybridserve.pallas_kernels.mosaic_gpu import needs_hopper
 from hybridserve.pallas_kernels.shapes import MatmulShape
 
 _H100_CORES = 132
-_MOST_ROWS = 128
+TILES = {"most_rows": (128, 64)}
 """Registers hold two float32 tiles of this many rows: the sum, and one step's product."""
 _FEWEST_STEPS = 4
 """A shorter share of the inputs would not repay the cost of storing and adding its sum."""
@@ -37,22 +37,30 @@ def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
     return None
 
 
-def run(weights: Array, scales: Array | None, x: Array, sizes: Array, *, interpret: bool) -> Array:
+def run(
+    weights: Array,
+    scales: Array | None,
+    x: Array,
+    sizes: Array,
+    *,
+    interpret: bool,
+    most_rows: int = TILES["most_rows"][0],
+) -> Array:
     rows, outputs = len(x), weights.shape[1]
     weights, scales, x = in_whole_blocks(weights, scales, x, WARPGROUP_OUTPUTS)
     # The interpreter runs blocks one after another, so more would only cost time.
     cores = 1 if interpret else getattr(jax.local_devices()[0], "core_count", _H100_CORES)
-    tiling = _tiling(weights, scales, rows, cores)
+    tiling = _tiling(weights, scales, rows, most_rows, cores)
     x = jnp.pad(x, ((0, max(tiling.rows - rows, -rows % ROW_ALIGNMENT)), (0, 0)))
     visits = plan_visits(sizes, len(x), tiling.rows, ROW_ALIGNMENT)
     sums = multiply(weights, scales, x, visits, tiling, cores=cores, interpret=interpret)[:, :rows, :outputs]
     return sums[0] if tiling.splits == 1 else sums.sum(axis=0).astype(x.dtype)
 
 
-def _tiling(weights: Array, scales: Array | None, rows: int, cores: int) -> Tiling:
+def _tiling(weights: Array, scales: Array | None, rows: int, most_rows: int, cores: int) -> Tiling:
     """A small batch has too few tiles to fill the device, so its inputs are split between cores."""
     groups, outputs, inputs = weights.shape
-    tile_rows = row_tile(rows, groups, ROW_ALIGNMENT, _MOST_ROWS)
+    tile_rows = row_tile(rows, groups, ROW_ALIGNMENT, most_rows)
     tile_outputs = math.gcd(outputs, 2 * WARPGROUP_OUTPUTS)
     tile_inputs = math.gcd(inputs if scales is None else block_of(weights, scales)[1], 128)
     tiles = max(min(groups, rows), rows // tile_rows) * (outputs // tile_outputs)

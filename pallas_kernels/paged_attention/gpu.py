@@ -29,8 +29,8 @@ type _PerLine = Int[Array, "#tokens #group"]
 
 _H100_CORES = 132
 _MAX_SPLITS = 64
-# Several short pieces share out more evenly than one long one, but a prefill's cost more to merge.
-_DECODE_PIECES_PER_CORE, _PREFILL_PIECES_PER_CORE = 4, 2
+TILES = {"decode_pieces": (4, 1, 2, 8), "prefill_pieces": (2, 1, 4)}
+"""For each core. Several short pieces share out more evenly than one long one, but cost more to merge."""
 
 
 def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
@@ -52,7 +52,14 @@ def unsupported_types(shape: AttentionShape, device: jax.Device) -> str | None:
 
 
 def run(
-    pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool, splits: int | None = None
+    pages: Array,
+    q: Array,
+    rows: Rows,
+    table: PageTable,
+    *,
+    interpret: bool,
+    splits: int | None = None,
+    **tiles: int,
 ) -> Array:
     """`splits` is the most pieces into which a long context is cut, to be read by several cores at once.
 
@@ -60,7 +67,7 @@ def run(
     a decode's pieces, and so its rounding, depend on its own length alone.
     """
     method = gpu_consumers.method(q.shape[-1], pages.shape[2])
-    return attend(method, pages, q, rows, table, interpret=interpret, splits=splits)
+    return attend(method, pages, q, rows, table, interpret=interpret, splits=splits, **tiles)
 
 
 def attend(
@@ -72,14 +79,16 @@ def attend(
     *,
     interpret: bool,
     splits: int | None,
+    decode_pieces: int = TILES["decode_pieces"][0],
+    prefill_pieces: int = TILES["prefill_pieces"][0],
 ) -> Float[Array, "T heads value_dim"]:
     launcher = _Launcher(method, pages, table, splits, interpret)
     num_tokens = len(q)
     grouped = q.reshape(num_tokens, pages.shape[1], -1, q.shape[-1])
-    out = _pad(_attend_decodes(launcher, grouped, rows), axis=0, multiple=num_tokens)
+    out = _pad(_attend_decodes(launcher, grouped, rows, decode_pieces), axis=0, multiple=num_tokens)
     if not rows.decode_only:
         is_decode = (jnp.arange(num_tokens) < rows.num_decodes * rows.window)[:, None, None, None]
-        out = jnp.where(is_decode, out, _attend_prefills(launcher, grouped, rows))
+        out = jnp.where(is_decode, out, _attend_prefills(launcher, grouped, rows, prefill_pieces))
     return out.reshape(*q.shape[:2], method.value_dim)
 
 
@@ -127,11 +136,11 @@ class _Launcher:
         return results[jnp.arange(kv_heads)[:, None], plan.tile_first_result[tile][:, None], line[:, None]]
 
 
-def _attend_decodes(launcher: _Launcher, q: _Grouped, rows: Rows) -> _Grouped:
+def _attend_decodes(launcher: _Launcher, q: _Grouped, rows: Rows, pieces_per_core: int) -> _Grouped:
     """A row's window is padded to one tile, and so reads its keys once. A very tall one takes several."""
     num_tokens, kv_heads, group, head_dim = q.shape
     num_rows, lines = rows.max_decodes(num_tokens), rows.window * group
-    tiling = launcher.tiling(q, lines, _DECODE_PIECES_PER_CORE)
+    tiling = launcher.tiling(q, lines, pieces_per_core)
     tiles_per_row = pl.cdiv(lines, tiling.lines)
     windows = q[: num_rows * rows.window].reshape(num_rows, rows.window, kv_heads, group, head_dim)
     windows = _pad(windows.swapaxes(1, 2).reshape(num_rows, kv_heads, lines, head_dim), 2, tiling.lines)
@@ -146,11 +155,11 @@ def _attend_decodes(launcher: _Launcher, q: _Grouped, rows: Rows) -> _Grouped:
     return launcher(windows, plan, tiling, tile, line)
 
 
-def _attend_prefills(launcher: _Launcher, q: _Grouped, rows: Rows) -> _Grouped:
+def _attend_prefills(launcher: _Launcher, q: _Grouped, rows: Rows, pieces_per_core: int) -> _Grouped:
     """Tiles cut through tokens where they must, so no group size wastes any of the matrix unit."""
     num_tokens, _, group, _ = q.shape
     num_rows, lines = len(rows.starts), num_tokens * group
-    tiling = launcher.tiling(q, max(lines, WARPGROUP_LINES), _PREFILL_PIECES_PER_CORE)
+    tiling = launcher.tiling(q, max(lines, WARPGROUP_LINES), pieces_per_core)
     most_waste_per_row = (LINE_ALIGNMENT - 1) + (tiling.lines - 1)
     max_tiles = (lines + num_rows * most_waste_per_row) // tiling.lines
     lengths = jnp.where(jnp.arange(num_rows) >= rows.num_decodes, rows.lengths, 0)

@@ -35,10 +35,10 @@ from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.shapes import AttentionShape
 from hybridserve.pallas_kernels.xla_attention import Entry
 
-_MAX_BLOCK_SIZE = 512
+_MOST_TILE_TOKENS = 512
 _BLOCK_BYTES = 2 << 20
-_TILE_ROWS = 1024
-"""Queries per KV head. From about this many, a v6e computes for longer than it waits for pages."""
+TILES = {"block_keys": (512, 256, 1024), "tile_rows": (1024, 512)}
+"""Rows are queries per KV head. From about 1,024, a v6e computes for longer than it waits for pages."""
 _TILE_BYTES = 2 << 20
 _SCORES_AT_ONCE = 1 << 18
 """The compiler unrolls whole arrays, so past this many scores the KV heads take turns in a loop."""
@@ -67,10 +67,12 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
     return mosaic_tpu.unsupported_pages(shape, device) or mosaic_tpu.unsupported(device, shape.dtype)
 
 
-def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
+def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool, **tiles: int) -> Array:
     head_dim = q.shape[-1]
     entry = Entry(head_dim, head_dim)
-    return attend(pages, q, rows, table, entry, head_dim**-0.5, name="paged_attention", interpret=interpret)
+    return attend(
+        pages, q, rows, table, entry, head_dim**-0.5, name="paged_attention", interpret=interpret, **tiles
+    )
 
 
 def attend(
@@ -83,18 +85,28 @@ def attend(
     *,
     name: str,
     interpret: bool,
+    block_keys: int = TILES["block_keys"][0],
+    tile_rows: int = TILES["tile_rows"][0],
 ) -> Float[Array, "T heads value_dim"]:
     num_tokens, heads, head_dim = q.shape
     # A table whose width is already a multiple of the window is not copied.
     table = dataclasses.replace(table, pages=pad_axis(table.pages, 1, tpu_pages.TABLE_WINDOW))
     launch = functools.partial(
-        _launch, pages, rows=rows, table=table, entry=entry, scale=scale, name=name, interpret=interpret
+        _launch,
+        pages,
+        rows=rows,
+        table=table,
+        entry=entry,
+        scale=scale,
+        name=name,
+        block_keys=block_keys,
+        interpret=interpret,
     )
     decoded = launch(q[: rows.max_decodes(num_tokens) * rows.window], decodes=True, tile=rows.window)
     if rows.decode_only:
         return jnp.pad(decoded, ((0, num_tokens - len(decoded)), (0, 0), (0, 0)))
     token_bytes = heads * mosaic_tpu.round_up(head_dim, LANES) * q.dtype.itemsize
-    limit = min(_TILE_ROWS * pages.shape[1] // heads, _TILE_BYTES // token_bytes, _MAX_BLOCK_SIZE)
+    limit = min(tile_rows * pages.shape[1] // heads, _TILE_BYTES // token_bytes, _MOST_TILE_TOKENS)
     out = launch(q, decodes=False, tile=mosaic_tpu.token_tile(num_tokens, limit))
     return mosaic_tpu.with_decodes(out, decoded, rows.num_decodes * rows.window)
 
@@ -110,11 +122,12 @@ def _launch(
     name: str,
     decodes: bool,
     tile: int,
+    block_keys: int,
     interpret: bool,
 ) -> Array:
     (num_tokens, heads, head_dim), (_, kv_heads, page_size, width) = q.shape, pages.shape
     entry_bytes = kv_heads * width * pages.dtype.itemsize
-    block_size = mosaic_tpu.token_tile(_MAX_BLOCK_SIZE, _BLOCK_BYTES // entry_bytes)
+    block_size = mosaic_tpu.token_tile(block_keys, _BLOCK_BYTES // entry_bytes)
     block_size = max(block_size, page_size, LANES)
     serves = (jnp.arange(len(rows.starts)) < rows.num_decodes) == decodes
     plan, steps = _plan(rows, table, serves, num_tokens, tile, block_size)

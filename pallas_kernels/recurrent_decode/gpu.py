@@ -5,10 +5,16 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.mosaic_gpu import Ref
-from hybridserve.pallas_kernels.recurrent_decode.gpu_state import Part, Update, stream_states, unsupported
+from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
+    TILES,
+    Part,
+    Update,
+    stream_states,
+    unsupported,
+)
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 
-__all__ = ["run", "unsupported"]
+__all__ = ["TILES", "run", "unsupported"]
 
 
 def run(
@@ -22,6 +28,7 @@ def run(
     slots: StateSlots,
     *,
     interpret: bool,
+    **tiles: int,
 ) -> tuple[Array, Array]:
     return stream_states(
         _decode,
@@ -33,6 +40,7 @@ def run(
         out_tokens=(len(rows.starts),),
         name="recurrent_decode",
         interpret=interpret,
+        **tiles,
     )
 
 

@@ -31,8 +31,8 @@ _STATE = plgpu.Layout.TILED(
     vector_dim=-1,
 )
 _PER_KEY, _PER_VALUE, _PER_HEAD, _PER_CHANNEL = (0, 3), (0, 1, 2), (0, 1), (0, 1, 3)
-_BLOCK_FLOATS = 4096
-"""32 registers a thread, so that several blocks share a multiprocessor and hide each other's latency."""
+TILES = {"block_floats": (4096, 2048, 8192)}
+"""At 32 registers a thread, several blocks share a multiprocessor and hide each other's latency."""
 _MAX_BLOCKS = 8192
 """Enough to balance the load, and few enough that a bucket's dead rows cost little."""
 
@@ -125,6 +125,7 @@ def stream_states(
     out_tokens: tuple[int, ...],
     name: str,
     interpret: bool,
+    block_floats: int = TILES["block_floats"][0],
 ) -> tuple[Array, Array]:
     """Calls `visit(part, row, table, q, update, out)`, with references, for each part of `count` rows.
 
@@ -134,7 +135,7 @@ def stream_states(
     value_heads, value_dim = pool.shape[1:3]
     heads = key_heads, value_heads // key_heads
     sizes = *heads, value_dim
-    block = _block_shape(sizes, key_dim, interpret)
+    block = _block_shape(sizes, key_dim, block_floats, interpret)
     parts = [size // step for size, step in zip(sizes, block, strict=True)]
     blocks = mosaic_gpu.grid_size(min(out_tokens[0] * math.prod(parts), _MAX_BLOCKS), interpret)
     pool_ref = jax.new_ref(pool.reshape(-1, *sizes, key_dim))
@@ -163,8 +164,10 @@ def stream_states(
     return jax.freeze(pool_ref).reshape(pool.shape), out.reshape(*out_tokens, value_heads, value_dim)
 
 
-def _block_shape(sizes: tuple[int, int, int], key_dim: int, interpret: bool) -> tuple[int, int, int]:
+def _block_shape(
+    sizes: tuple[int, int, int], key_dim: int, floats: int, interpret: bool
+) -> tuple[int, int, int]:
     """Part of one head's state, or all of a tiny model's, because the interpreter pays by the block."""
-    if interpret and math.prod(sizes) * key_dim <= _BLOCK_FLOATS:
+    if interpret and math.prod(sizes) * key_dim <= floats:
         return sizes
-    return 1, 1, math.gcd(sizes[2], pl.next_power_of_2(_BLOCK_FLOATS // key_dim))
+    return 1, 1, math.gcd(sizes[2], max(pl.next_power_of_2(floats // key_dim), _TILE_ROWS))

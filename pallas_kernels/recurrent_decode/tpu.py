@@ -12,7 +12,7 @@ from hybridserve.pallas_kernels.mosaic_tpu import iota
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.tpu_ring import SlotPlan
 
-unsupported = tpu_recurrence.unsupported
+TILES, unsupported = tpu_recurrence.TILES, tpu_recurrence.unsupported
 
 
 def run(
@@ -26,8 +26,9 @@ def run(
     slots: StateSlots,
     *,
     interpret: bool,
+    **tiles: int,
 ) -> tuple[Array, Array]:
-    blocks = tpu_recurrence.Blocks.of(pool, k.shape[1], beta)
+    blocks = tpu_recurrence.Blocks.of(pool, k.shape[1], beta, **tiles)
     q, k, v, g, beta = jax.tree.map(lambda x: x[: len(rows.starts)], (q, k, v, g, beta))
     pool, out = tpu_recurrence.stream_states(
         functools.partial(_step, corrects=beta is not None, dtype=v.dtype),

@@ -18,8 +18,8 @@ from hybridserve.pallas_kernels.mosaic_tpu import Ref, iota, largest_divisor, pa
 from hybridserve.pallas_kernels.recurrent_prefill import tpu_chunks
 from hybridserve.pallas_kernels.rows import Rows, StateSlots
 
-CHUNK_SIZE = 128
-"""A power of two. This one fills the MXU."""
+TILES = {"chunk_size": (128, 256)}
+"""Powers of two that fill the MXU."""
 
 _BLOCK_CHANNELS = 512
 """Value channels per grid step: enough heads that one's products hide the latency of another's."""
@@ -41,7 +41,7 @@ def run(
     slots: StateSlots,
     *,
     interpret: bool,
-    chunk_size: int = CHUNK_SIZE,
+    chunk_size: int = TILES["chunk_size"][0],
 ) -> tuple[Array, Array]:
     (num_tokens, key_heads, key_dim), (_, value_heads, value_dim) = k.shape, v.shape
     chunk = mosaic_tpu.token_tile(num_tokens, chunk_size)

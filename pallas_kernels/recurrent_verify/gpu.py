@@ -10,10 +10,16 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.mosaic_gpu import Ref
-from hybridserve.pallas_kernels.recurrent_decode.gpu_state import Part, Update, stream_states, unsupported
+from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
+    TILES,
+    Part,
+    Update,
+    stream_states,
+    unsupported,
+)
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows
 
-__all__ = ["run", "unsupported"]
+__all__ = ["TILES", "run", "unsupported"]
 
 
 def run(
@@ -26,6 +32,7 @@ def run(
     windows: Windows,
     *,
     interpret: bool,
+    **tiles: int,
 ) -> tuple[Array, Array]:
     num_rows, span = q.shape[:2]
     return stream_states(
@@ -38,6 +45,7 @@ def run(
         out_tokens=(num_rows, span // 2),
         name="recurrent_verify",
         interpret=interpret,
+        **tiles,
     )
 
 

@@ -18,7 +18,7 @@ from hybridserve.pallas_kernels.mosaic_tpu import LANES, iota, matmul, pad_axis
 from hybridserve.pallas_kernels.rows import Windows
 from hybridserve.pallas_kernels.tpu_ring import SlotPlan
 
-unsupported = tpu_recurrence.unsupported
+TILES, unsupported = tpu_recurrence.TILES, tpu_recurrence.unsupported
 
 
 def run(
@@ -31,9 +31,10 @@ def run(
     windows: Windows,
     *,
     interpret: bool,
+    **tiles: int,
 ) -> tuple[Array, Array]:
     num_rows, span = v.shape[:2]
-    window, blocks = span // 2, tpu_recurrence.Blocks.of(pool, k.shape[2], beta)
+    window, blocks = span // 2, tpu_recurrence.Blocks.of(pool, k.shape[2], beta, **tiles)
     offset = jnp.arange(window)
     live = jnp.concatenate([offset < windows.accepted[:, None], offset < windows.lengths[:, None]], axis=1)
 

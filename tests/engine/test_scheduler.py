@@ -53,6 +53,19 @@ def test_decodes_go_on_beside_a_chunked_prefill():
     assert [len(row.tokens) for row in plan.prefills] == [7]
 
 
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_a_long_prompt_holds_decodes_up_for_one_chunk_at_most(drafts):
+    sim = Simulation(step_tokens=16, drafts=drafts)
+    decoding = [sim.add([first, 2], 120) for first in range(3)]
+    sim.step()
+    long = sim.add([5] * 200, 1)
+    while not long.finish_reason:
+        lengths, computed = [len(sequence.tokens) for sequence in decoding], len(sim.device.computed)
+        sim.step()
+        assert len(sim.device.computed) - computed <= 16
+        assert all(len(sequence.tokens) > length for sequence, length in zip(decoding, lengths, strict=True))
+
+
 def test_the_next_step_is_planned_before_the_last_token_is_known():
     sim = Simulation()
     sequence = sim.add([1, 2], 5)

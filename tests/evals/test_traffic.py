@@ -129,14 +129,17 @@ def test_tokens_are_timed_from_the_first_text_wherever_the_stream_is_cut(monkeyp
     whole = wire(ROLE, THOUGHT, WORD, END, USAGE)
     for cut in range(len(whole)):
         monkeypatch.setattr(stream, "time", type("Clock", (), {"perf_counter": itertools.count(1).__next__}))
-        assert asyncio.run(read(whole[:cut], whole[cut:])) == stream.Reply("héllo", "Hm.", 2, 4, 10, 4, None)
+        assert asyncio.run(read(whole[:cut], whole[cut:])) == stream.Reply(
+            "héllo", "Hm.", 2, 4, 10, 4, None, [1]
+        )
 
 
 def test_figures_follow_their_definitions():
-    replies = [stream.Reply("", "", n, 2 * n, 10, 5, 8 if n % 2 else None) for n in range(1, 201)]
+    replies = [stream.Reply("", "", n, 2 * n, 10, 5, 8 if n % 2 else None, [1, 1, n]) for n in range(1, 201)]
     figures = Figures.of("m", TrafficOptions(), replies, collections.Counter(), 4, 1)
     assert (figures.first_token_seconds.median, figures.first_token_seconds.p99) == (100.5, 198)
     assert (figures.per_token_seconds.p99, figures.request_seconds.p99) == (198 / 4, 2 * 198)
+    assert (figures.between_tokens_seconds.median, figures.between_tokens_seconds.p99) == (1, 194)
     assert (figures.requests_per_second, figures.output_tokens_per_second) == (50, 250)
     assert (figures.hit_rate, figures.client_cpu_share) == (0.4, 0.25)
 

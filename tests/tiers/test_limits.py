@@ -78,6 +78,6 @@ def test_a_slow_store_holds_up_a_server_only_until_its_deadline_or_a_second_sign
 def test_plan_lists_the_presets_when_a_bare_name_is_not_found():
     with mock.patch("huggingface_hub.snapshot_download", side_effect=OSError("404")):
         with pytest.raises(ValueError, match=r"not a folder.*qwen3\.5-0\.8b, qwen3\.5-4b"):
-            find_config("qwen3.5-9b")
+            find_config("qwen3.5-8b")
         with pytest.raises(ValueError, match=r"check its name\.$"):
             find_config("owner/name")

@@ -47,6 +47,7 @@ class Figures:
     output_tokens_per_second: float | None
     first_token_seconds: Spread | None
     per_token_seconds: Spread | None
+    between_tokens_seconds: Spread | None
     request_seconds: Spread | None
     hit_rate: float | None
     client_cpu_share: float
@@ -86,6 +87,7 @@ class Figures:
             output_tokens_per_second=None if output is None else output / seconds,
             first_token_seconds=Spread.of([r.first_token for r in replies if r.first_token is not None]),
             per_token_seconds=Spread.of(paces),
+            between_tokens_seconds=Spread.of([gap for reply in replies for gap in reply.gaps]),
             request_seconds=Spread.of([reply.last_token for reply in replies]),
             hit_rate=sum(cached) / prompt if cached and prompt else None,
             client_cpu_share=cpu_seconds / seconds,
@@ -114,6 +116,7 @@ class Figures:
             "Output tokens": self._tokens(self.output_tokens),
             "Time to first token": str(self.first_token_seconds),
             "Time per later token": str(self.per_token_seconds or no_pace),
+            "Time between tokens": str(self.between_tokens_seconds or "no reply came in several pieces"),
             "Time per request": str(self.request_seconds),
             "Hit rate": _UNKNOWN if self.hit_rate is None else f"{self.hit_rate:.1%} of prompt tokens",
             "This client's load": f"{self.client_cpu_share:.0%} of one core",

@@ -22,6 +22,8 @@ class Reply:
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    gaps: list[float] = dataclasses.field(default_factory=list)
+    """Between each event that brought text and the one before."""
 
 
 async def read_reply(body: AsyncIterable[bytes], sent: float) -> Reply:
@@ -74,7 +76,10 @@ def _add(reply: Reply, event: dict[str, Any], now: float) -> str | None:
         reply.content += content
         reply.reasoning += reasoning
         # Servers send the role before they have read the prompt, so that event is no token.
-        if content or reasoning or delta.get("tool_calls") or choice.get("finish_reason"):
+        brings_text = content or reasoning or delta.get("tool_calls")
+        if brings_text and reply.first_token is not None:
+            reply.gaps.append(now - reply.last_token)
+        if brings_text or choice.get("finish_reason"):
             reply.first_token = now if reply.first_token is None else reply.first_token
             reply.last_token = now
         return choice.get("finish_reason")

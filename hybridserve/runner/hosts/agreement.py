@@ -48,7 +48,10 @@ def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model:
 
 def agree_on_devices(job: Job, device: jax.Device, sizes: Sizes, kernels: Kernels) -> Sizes:
     """Returns the sizes that fit the host with the least memory."""
-    backends = {f"the kernel for {c.op.name} at {c.shape}": str(c.backend) for c in kernels.choices}
+    backends = {
+        f"the kernel for {c.op.name} at {c.shape}": ", ".join(map(str, [c.backend, *c.backend.tiles]))
+        for c in kernels.choices
+    }
     _require_same(job, {"the kind of device": device.device_kind, **backends})
     pages, slots = map(min, zip(*job.gather([sizes.num_pages, sizes.num_slots]), strict=True))
     return dataclasses.replace(sizes, num_pages=pages, num_slots=slots)

@@ -1,0 +1,94 @@
+"""The stages of `scripts/check-device` that print speeds beside their targets, which are for one H100.
+
+A missed target fails no stage. A CPU runs the same code on far less work, and its figures mean nothing.
+"""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from hybridserve import LLM
+from hybridserve.evals import engine_bench, kernel_bench
+from hybridserve.evals.presets import PRESETS, model_or_preset
+from hybridserve.models.families import read_config
+from hybridserve.models.weights import weight_bytes
+from hybridserve.options import EngineOptions
+from hybridserve.pallas_kernels import examples
+from hybridserve.pallas_kernels.dispatch import choose_kernels
+from hybridserve.runner.assembly import abstract_model
+from scripts.tables import table
+
+
+def kernel_targets() -> bool:
+    batch, context = (4, 256) if _on_cpu() else (64, 8192)
+    ops = abstract_model(read_config(PRESETS["qwen3.5-4b"]), EngineOptions()).ops()
+    kernels = choose_kernels(ops, "auto", jax.local_devices()[0], verify=lambda *_: None)
+    choices, bandwidth = {choice.op.name: choice for choice in kernels.choices}, _copy_bandwidth()
+
+    def timed(name: str, scenario: examples.Scenario) -> tuple[float, int]:
+        own = choices[name]
+        (seconds,) = kernel_bench.time_op(own.op, [own.backend], own.shape, scenario)
+        return seconds, own.op.work(own.shape, scenario).bytes
+
+    rows = []
+    for label, name, rows_at_once in [
+        (f"State update, batch {batch}", "recurrent_decode", batch),
+        (f"Attention, {batch // 2} decodes at {context:,} tokens", "paged_attention", batch // 2),
+    ]:
+        seconds, nbytes = timed(name, examples.decodes(*[context] * rows_at_once))
+        share = nbytes / seconds / bandwidth
+        rows.append((label, f"{share:.0%} of {bandwidth / 1e9:,.0f} GB/s", "85%", share >= 0.85))
+    seconds, _ = timed("recurrent_prefill", examples.prefill(context))
+    rows.append(
+        (f"Delta rule prefill, {context:,} tokens", f"{1e3 * seconds:.3f} ms", "0.28 ms", seconds <= 28e-5)
+    )
+    return _report(*rows)
+
+
+def decode_target() -> bool:
+    bandwidth, prompt = _copy_bandwidth(), list(engine_bench.TOKEN_IDS[:16])
+    options = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 1 << 29}
+    with _engine("qwen3.5-4b", max_model_len=512, **options) as (name, llm):
+        seconds = engine_bench.decode_step_seconds(llm, [prompt], steps=128, repeats=3)
+        share = weight_bytes(llm._engine.runner.model) / bandwidth / seconds
+    measured = f"{1 / seconds:,.0f} tokens/s, {share:.0%} of the weights' roofline"
+    return _report((f"{name}, decode at batch 1", measured, "80%", share >= 0.8))
+
+
+def throughput_target() -> bool:
+    requests, prompt, reply = (8, 32, 8) if _on_cpu() else (768, 1024, 128)
+    rng, options = random.Random(0), {"max_num_seqs": 4, "max_num_batched_tokens": 16} if _on_cpu() else {}
+    with _engine("qwen3.5-9b", max_model_len=prompt + reply, **options) as (name, llm):
+        for count in requests // 4, requests:  # the first run is a warm-up
+            prompts = [rng.choices(engine_bench.TOKEN_IDS, k=prompt) for _ in range(count)]
+            start = time.perf_counter()
+            engine_bench.generate(llm, prompts, reply)
+            rate = count * (prompt + reply) / (time.perf_counter() - start)
+    label = f"{name}, {requests} requests of {prompt:,} in and {reply} out"
+    return _report((label, f"{rate:,.0f} tokens/s in all", "36,000", rate >= 36_000))
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _copy_bandwidth() -> float:
+    return kernel_bench.measure_peak(1024 if _on_cpu() else 8192).bytes_per_second
+
+
+@contextlib.contextmanager
+def _engine(preset: str, **options: Any) -> Iterator[tuple[str, LLM]]:
+    name = "demo" if _on_cpu() else preset
+    with model_or_preset(name) as (source, overrides), LLM(source, **options, **overrides) as llm:
+        yield name, llm
+
+
+def _report(*rows: tuple[str, str, str, bool]) -> bool:
+    header = "Work", f"Measured on {jax.local_devices()[0].device_kind}", "Target on an H100", "Result"
+    verdicts = ["no verdict on a CPU"] * 2 if _on_cpu() else ["MISSED", "met"]
+    print(table(header, [(*cells, verdicts[met]) for *cells, met in rows]))
+    return True

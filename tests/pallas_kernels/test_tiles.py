@@ -1,0 +1,75 @@
+"""The table of tile sizes, its tuning, and every size that it may hold."""
+
+import dataclasses
+import itertools
+
+import pytest
+
+from hybridserve.pallas_kernels import causal_conv, grouped_matmul, tiles
+from hybridserve.pallas_kernels.check import compare
+from hybridserve.pallas_kernels.dispatch import choose_kernels
+from hybridserve.pallas_kernels.examples import DECODES, MIXED
+from hybridserve.pallas_kernels.op import Backend
+from hybridserve.pallas_kernels.shapes import ConvShape, MatmulShape
+from scripts import tune_tiles
+from tests.pallas_kernels.cases import FAMILY, shapes_for
+from tests.pallas_kernels.test_dispatch import gpu
+
+CONV = ConvShape(8192, 4, "bfloat16")
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    (copy := tmp_path / "tiles.json").write_bytes(tiles.TABLE.read_bytes())
+    monkeypatch.setattr(tiles, "TABLE", copy)
+
+
+def served(shape, kind="NVIDIA"):
+    checked, device = [], gpu("9.0")
+    device.device_kind = kind
+    (choice,) = choose_kernels(
+        [(causal_conv.OP, shape)], "auto", device, lambda *c: checked.append(c[1])
+    ).choices
+    assert checked == [choice.backend]
+    return choice.backend.tiles
+
+
+def test_an_entry_serves_its_own_device_and_shape_alone(table):
+    tiles.record("NVIDIA", "causal_conv", CONV, (("tile_tokens", 16),))
+    assert served(CONV) == (("tile_tokens", 16),)
+    assert served(CONV, "another") == served(dataclasses.replace(CONV, channels=1024)) == ()
+
+
+def test_a_size_that_the_kernel_does_not_offer_is_refused(table):
+    tiles.record("NVIDIA", "causal_conv", CONV, (("tile_tokens", 5),))
+    with pytest.raises(ValueError, match=r"tiles\.json gives causal_conv a tile_tokens of 5"):
+        served(CONV)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "wrong", "kept"),
+    [({4: 0.5, 16: 0.5}, 16, 4), ({4: 0.5, 16: 0.9}, None, 16), ({4: 0.99}, None, None)],
+    ids=["fastest but wrong", "fastest", "noise, and one that does not compile"],
+)
+def test_tuning_keeps_the_fastest_size_that_is_right(ratios, wrong, kept, monkeypatch):
+    monkeypatch.setattr(tune_tiles, "problem_with", lambda _, own, __: "no" * (own.tiles[0][1] == wrong))
+    monkeypatch.setattr(tune_tiles, "relative_time", lambda _, __, own, ___: ratios[own.tiles[0][1]])
+    assert dict(tune_tiles.tune(causal_conv.OP, CONV, Backend("gpu")).tiles).get("tile_tokens") == kept
+
+
+def other_sizes():
+    shapes = {op: shapes_for(op) for op in FAMILY}
+    shapes[grouped_matmul.OP] = {"wide": MatmulShape(4, 128, 128, "bfloat16", "bfloat16", None)}
+    for (op, own), backend in itertools.product(shapes.items(), ("gpu", "tpu")):
+        for name, (_, *sizes) in op.tile_candidates(backend).items():
+            shape = next(shape for label, shape in own.items() if label.startswith("wide"))
+            for size in sizes:
+                tiled = Backend(backend, True, ((name, size),))
+                yield pytest.param(op, tiled, shape, id=f"{op.name}-{backend}-{name}-{size}")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("op", "backend", "shape"), list(other_sizes()))
+def test_every_size_matches_the_reference(op, backend, shape):
+    assert compare(op, backend, shape, MIXED if "prefill" in op.serves else DECODES).passed
