@@ -32,7 +32,7 @@ class Kernels:
 
     def __call__(self, op: Op[Any], shape: Any) -> Callable[..., Any]:
         backend = next(choice.backend for choice in self.choices if (choice.op, choice.shape) == (op, shape))
-        return op.implementation(backend)
+        return op.in_a_step(backend)
 
 
 def choose_kernels(uses: Iterable[Use], wanted: str, device: jax.Device, verify: Verifier) -> Kernels:

@@ -58,6 +58,9 @@ class Op[Shape]:
     def implementation(self, backend: Backend) -> Callable[..., Any]:
         return _jitted(self.name, backend)
 
+    def in_a_step(self, backend: Backend) -> Callable[..., Any]:
+        return _isolated(self.name, backend) if backend.interpret else self.implementation(backend)
+
     def tile_candidates(self, name: BackendName) -> Candidates:
         return getattr(_module(self.name, name), "TILES", {})
 
@@ -75,6 +78,9 @@ def _jitted(op: str, backend: Backend) -> Callable[..., Any]:
     run = _module(op, backend.name).run
     if backend.name in ("gpu", "tpu"):
         run = functools.partial(run, interpret=backend.interpret, **dict(backend.tiles))
-    if backend.interpret:
-        run = one_device_at_a_time(run, _module(op, "reference").run)
     return jax.jit(run)
+
+
+@functools.cache
+def _isolated(op: str, backend: Backend) -> Callable[..., Any]:
+    return jax.jit(one_device_at_a_time(_jitted(op, backend), _module(op, "reference").run))

@@ -27,6 +27,13 @@ from hybridserve.runner.sampling import Effort
 _KEEP_TILES = {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"}
 """A tpu7x would copy each weight that a drafter's loop reads into taller tiles, on every step."""
 
+_GPU_OPTIONS = {
+    # The pools fill the device on purpose. To make room, XLA would repeat matmuls and reread their weights.
+    "xla_disable_hlo_passes": "rematerialization",
+    # A kernel that is fused with a slice of its input cannot go in a command buffer.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
@@ -61,7 +68,9 @@ class Compiler:
         self.everywhere = NamedSharding(mesh, PartitionSpec())
         self.fields = {kind: portable.fields_of(model, kind) for kind in portable.KINDS}
         self._compiled: dict[Any, Compiled] = {}
-        self.xla_options: dict[str, Any] = {}
+        self.xla_options: dict[str, Any] = (
+            dict(_GPU_OPTIONS) if mesh.devices.flat[0].platform == "gpu" else {}
+        )
         self.paged = [
             (layer, name)
             for layer, caches in enumerate(model.caches())

@@ -1,0 +1,52 @@
+"""Qwen3.5-4B's step, compiled for a full device: that is when a compiler trades time for memory."""
+
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from hybridserve.evals.planning.compiled import compiler_for
+from hybridserve.runner.sampling import Effort
+from tests.runner.programs import moved
+from tests.runner.test_whole_step_compiles import SMALL, SMALL_STEPS, planned
+
+pytestmark = pytest.mark.compile
+LAYERS, PROJECTIONS = 4, 4
+"""Each mixer and each MLP has one matmul in, and one out."""
+
+
+def test_gpu_kernels_spill_nothing_and_a_decode_is_one_command_buffer():
+    """In a process of its own, since Mosaic and JAX would otherwise reuse kernels and dump nothing."""
+    done = subprocess.run([sys.executable, "-m", "scripts.inspect_gpu_step"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    for kernel in (
+        "recurrent_decode",
+        "recurrent_scan",
+        "recurrent_solve",
+        "paged_attention",
+        "causal_conv_tiles",
+    ):
+        assert kernel in done.stdout
+
+
+@pytest.mark.parametrize("target", ["h100", "v6e"])
+def test_each_matrix_is_multiplied_once_as_it_lies_and_sampling_sorts_no_vocabulary(target):
+    plan = planned(SMALL, target, LAYERS, **SMALL_STEPS)
+    compiler, _ = compiler_for(plan)
+    matrices = [w for w in jax.tree.leaves(plan.model.target.blocks) if w.dtype == "bfloat16"]
+    assert len(matrices) == LAYERS * PROJECTIONS
+
+    step = compiler.forward(plan.sizes.buckets.decoding(8))
+    assert not moved(step, compiler)
+    if target == "h100":
+        entry = step.as_text().partition("\nENTRY")[2].partition("\n")[2]
+        for name in re.findall(r"(%weights\S+) = bf16\S+ parameter", entry):
+            assert entry.count(name) == 2, f"{name} is read more than once"
+        assert len(re.findall(r"%weights\S+ = bf16\S+ parameter", entry)) == len(matrices) + 1
+
+    sampler = compiler.sample(8, Effort.SEARCH)
+    assert not moved(sampler, compiler)
+    sorted_ = [line for line in sampler.as_text().splitlines() if re.search(r" sort\(|Sort|TopK", line)]
+    assert sorted_ and not [line for line in sorted_ if str(plan.model.target.embedding.vocab_size) in line]
