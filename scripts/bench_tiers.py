@@ -19,34 +19,19 @@ from hybridserve import LLM
 from hybridserve.cache.transfers import CHUNK, Need
 from hybridserve.cache.tree import Namespace
 from hybridserve.console import log
-from hybridserve.evals.engine_bench import TOKEN_IDS, generate
+from hybridserve.evals.engine_bench import generate
 from hybridserve.evals.presets import model_or_preset
 from hybridserve.tiers.finding import find
 from hybridserve.tiers.host import FLAG, HostTier
 from hybridserve.tiers.keys import STRIDES, Prefix
 from hybridserve.tiers.stores import open_store
+from scripts.timing import in_turns, new_prompt
 
 REPLY_TOKENS = 4
 HIT_ROUNDS, LOOKUP_ROUNDS = 3, 200
 ROOMY = 10**12
 
 _rng = random.Random(0)
-
-
-def new_prompt(length: int) -> list[int]:
-    return _rng.choices(TOKEN_IDS, k=length)
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def in_turns(first: Callable[[], object], second: Callable[[], object], rounds: int) -> list[list[float]]:
-    """The seconds of both in each round. They swap places, and a first round, which compiles, is left out."""
-    orders = [(1, -1)[index % 2] for index in range(1 + rounds)]
-    return [[seconds(work) for work in (first, second)[::order]][::order] for order in orders][1:]
 
 
 def serve_and_flush(llm: LLM) -> None:
@@ -143,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="qwen3.5-0.8b")
     parser.add_argument("--context", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=5, help="of writing through")
+    parser.add_argument("--rounds", type=int, default=21, help="of writing through")
     parser.add_argument("--entries", type=int, default=3000, help="in the smaller store")
     parser.add_argument("--cache-bytes", type=int, default=512 << 20)
     parser.add_argument("--disk", default="/var/tmp", help="a folder on the disk to time, so not a tmpfs")

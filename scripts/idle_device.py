@@ -1,6 +1,7 @@
 """A whole engine at a real model's sizes, whose device does nothing and answers at once."""
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import json
@@ -55,8 +56,9 @@ class _IdleExecutor:
         return np.zeros(1).view(_Ready)
 
 
-def h100_plan(**options: Any) -> Plan:
-    return make_plan(read_config(PRESETS[PRESET]), EngineOptions(**options), CHIPS["h100"])
+def h100_plan(memory: int = CHIPS["h100"].memory, **options: Any) -> Plan:
+    chip = dataclasses.replace(CHIPS["h100"], memory=memory)
+    return make_plan(read_config(PRESETS[PRESET]), EngineOptions(**options), chip)
 
 
 @contextlib.contextmanager

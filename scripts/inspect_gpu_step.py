@@ -24,7 +24,6 @@ from scripts.tables import table
 RECURRENT, ATTENTION = "linear_attention", "full_attention"
 PIPELINED = "paged_attention", "recurrent_scan"
 """These loop over their inputs. The others load once, and many of their blocks share a core."""
-_COPY = "kAsyncStart", "kAsyncDone"
 
 
 def step(layers: list[str], *, decodes: int = 0, **options: Any) -> Dump:
@@ -59,9 +58,7 @@ def main() -> int:
         ("Once a step", rest),
     ]
     print(table(["A decode of 64, with each layer's MLP", "Kernels and copies"], rows))
-    whole = all(
-        [kind for kind in dump.outermost if kind not in _COPY] == ["kCommandBuffer"] for dump in decodes
-    )
+    whole = all(dump.outermost == ["kCommandBuffer"] for dump in decodes)
     print(f"\nA decode's forward pass is {'' if whole else 'NOT '}one command buffer.\n")
 
     kernels = [kernel for dump in [*decodes, step(pair)] for kernel in dump.kernels]

@@ -28,11 +28,13 @@ _KEEP_TILES = {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"}
 """A tpu7x would copy each weight that a drafter's loop reads into taller tiles, on every step."""
 
 _GPU_OPTIONS = {
-    # The pools fill the device on purpose. To make room, XLA would repeat matmuls and reread their weights.
-    "xla_disable_hlo_passes": "rematerialization",
-    # A kernel that is fused with a slice of its input cannot go in a command buffer.
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }
+"""The pools fill the device on purpose. To make room, XLA would repeat matmuls and reread their weights.
+
+And it would fuse slices with kernels or turn them into copies, which need CUDA 12.9 to join a command buffer.
+"""
 
 
 @dataclasses.dataclass(frozen=True)

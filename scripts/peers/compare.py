@@ -66,6 +66,7 @@ def time_hybridserve(config_path: Path, repeats: int) -> Figures:
         f"--input-len={PREFILL_TOKENS}",
         f"--output-len={DECODE_STEPS}",
         f"--repeats={repeats}",
+        f"--kv-cache-memory-bytes={4 << 30}",  # a state and a snapshot for each of the largest batch
         *(f"--batch-size={batch}" for batch in BATCH_SIZES),
     ]
     fields = json.loads(
@@ -123,8 +124,7 @@ def report(model: str, repeats: int, figures: Figures, peers: dict[str, Rates]) 
     }
     return "\n\n".join(
         [
-            "\n".join(machine),
-            figures.table(),
+            "```text\n" + "\n".join([*machine, "", figures.table()]) + "\n```",
             markdown_table("Tokens per second", speeds),
             markdown_table("hybridserve's speed over", ratios),
         ]

@@ -11,7 +11,7 @@ from typing import Self
 PREFILL_TOKENS = 512
 DECODE_CONTEXT = 32
 DECODE_STEPS = 16
-BATCH_SIZES = (1, 8)
+BATCH_SIZES = (1, 8, 32)
 
 
 @dataclasses.dataclass(frozen=True)

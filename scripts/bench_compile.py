@@ -1,0 +1,45 @@
+"""Times a cold start's compiling, of every program, through the real compiler and with no device.
+
+Usage: python -m scripts.bench_compile [4b] [397b] [--tpu]      (needs the `compile` dependency group)
+"""
+
+import argparse
+import time
+
+import jax
+
+from hybridserve.evals.planning.chips import CHIPS
+from hybridserve.evals.planning.compiled import compiler_for
+from hybridserve.evals.planning.fit import make_plan
+from hybridserve.evals.presets import PRESETS
+from hybridserve.models.families import read_config
+from hybridserve.options import EngineOptions
+from hybridserve.runner.warm_up import compiling_meanwhile
+from scripts.tables import table
+
+MODELS = {"4b": ("qwen3.5-4b", 1, "h100", "v6e"), "397b": ("qwen3.5-397b-a17b-fp8", 8, "h20", "tpu7x")}
+
+
+def cold_start(preset: str, devices: int, chip: str) -> list[object]:
+    plan = make_plan(read_config(PRESETS[preset]), EngineOptions(tensor_parallel_size=devices), CHIPS[chip])
+    compiler, _ = compiler_for(plan)
+    start, cpu_start = time.perf_counter(), time.process_time()
+    with compiling_meanwhile(compiler, transfers=False):
+        pass
+    seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    return [f"{preset} for {devices} x {chip}", compiler.compilations, *(f"{value:.0f}" for value in seconds)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", choices=MODELS)
+    parser.add_argument("--tpu", action="store_true")
+    args = parser.parse_args()
+    jax.config.update("jax_enable_compilation_cache", False)
+    cases = [MODELS[name] for name in args.models or MODELS]
+    rows = [cold_start(preset, devices, tpu if args.tpu else gpu) for preset, devices, gpu, tpu in cases]
+    print(table(["Model", "Programs", "Seconds", "Seconds of CPU time"], rows))
+
+
+if __name__ == "__main__":
+    main()

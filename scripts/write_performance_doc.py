@@ -1,0 +1,75 @@
+"""Runs the benchmarks, and writes what they print into docs/performance.md.
+
+Usage: python -m scripts.write_performance_doc [SECTION ...] [--torch-python PATH --llama-cpp BIN_DIR]
+
+All sections take about an hour and a half on two cores, which should be otherwise idle.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from scripts.peers.compare import REPOSITORY, cpu_model
+from scripts.peers.workload import usable_cores
+
+PAGE = REPOSITORY / "docs" / "performance.md"
+SECTIONS = {
+    "peers": "scripts.peers.compare",
+    "host": "scripts.bench_host",
+    "gpu-step": "scripts.inspect_gpu_step",
+    "traces": "hybridserve bench --trace all --num-requests 100000",
+    "caching": "scripts.bench_caching",
+    "latency": "scripts.bench_latency",
+    "compile": "scripts.bench_compile",
+    "growth": "scripts.bench_growth",
+    "pools": "scripts.bench_scaling --rounds 5 --steps 6",
+    "experts": "scripts.bench_experts",
+    "speculation": "scripts.bench_draft_cost",
+    "tiers": "scripts.bench_tiers",
+    "http": "scripts.bench_http_overhead",
+}
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    extension = " with AVX-512 bfloat16" * (info.exists() and "avx512_bf16" in info.read_text())
+    return f"{usable_cores()} cores ({cpu_model()}{extension})"
+
+
+def with_section(page: str, name: str, printed: str) -> str:
+    body = printed.strip() if "\n| ---" in printed else f"```text\n{printed.strip()}\n```"
+    block = f"<!-- {name} -->\n{body}\n\nFrom `python -m {SECTIONS[name]}`, on {machine()}.\n<!-- end -->"
+    page, found = re.subn(rf"<!-- {name} -->.*?<!-- end -->", lambda _: block, page, flags=re.DOTALL)
+    if found != 1:
+        raise SystemExit(f"{PAGE} has no place for the section {name}.")
+    return page
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", choices=SECTIONS)
+    parser.add_argument("--torch-python", help="for the peers; see scripts.peers.compare --help")
+    parser.add_argument("--llama-cpp")
+    args = parser.parse_args()
+    names, missed = args.sections or list(SECTIONS), []
+    if "peers" in names and not (args.torch_python and args.llama_cpp):
+        parser.error(
+            "The section `peers` needs --torch-python and --llama-cpp; give them, or name the others."
+        )
+    for name in names:
+        extra = ["--torch-python", args.torch_python, "--llama-cpp", args.llama_cpp] * (name == "peers")
+        command = [sys.executable, "-m", *SECTIONS[name].split(), *extra]
+        done = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, text=True)
+        print(done.stdout)
+        if done.stdout.strip():  # a figure that misses its target is still the figure
+            PAGE.write_text(with_section(PAGE.read_text(), name, done.stdout))
+        missed += [name] * bool(done.returncode)
+    if missed:
+        print(f"These failed, or missed a target: {', '.join(missed)}", file=sys.stderr)
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
