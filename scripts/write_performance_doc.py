@@ -19,7 +19,7 @@ SECTIONS = {
     "peers": "scripts.peers.compare",
     "host": "scripts.bench_host",
     "gpu-step": "scripts.inspect_gpu_step",
-    "traces": "hybridserve bench --trace all --num-requests 100000",
+    "traces": "hybridserve bench --trace all --num-requests 25000",
     "caching": "scripts.bench_caching",
     "latency": "scripts.bench_latency",
     "compile": "scripts.bench_compile",
