@@ -24,6 +24,8 @@ _KERNEL_CALL = re.compile(r'custom_call_target="(?:mosaic_gpu|tpu_custom_call)')
 _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
 )
+_COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}$", re.MULTILINE | re.DOTALL)
+_NAME = re.compile(r"%[\w.-]+")
 
 
 class Program(NamedTuple):
@@ -99,12 +101,24 @@ def resident_bytes(compiler: Compiler, plan: Plan) -> tuple[int, ...]:
 
 
 def kernel_calls(program: Compiled) -> int:
-    return len(_KERNEL_CALL.findall(program.as_text() or ""))
+    return len(_KERNEL_CALL.findall(_called_text(program)))
 
 
 def collectives(program: Compiled) -> Counter[str]:
     """Those in a loop count once."""
-    return Counter(_COLLECTIVE.findall(program.as_text() or ""))
+    return Counter(_COLLECTIVE.findall(_called_text(program)))
+
+
+def _called_text(program: Compiled) -> str:
+    """XLA leaves an uncalled copy of each collective that it makes blocking, which must not count."""
+    found = _COMPUTATION.findall(program.as_text() or "")
+    unseen = {name: body for entry, name, body in found if not entry}
+    called = [body for entry, _, body in found if entry]
+    if not called:
+        raise ValueError("The compiled program's text has no entry computation.")
+    for body in called:
+        called.extend(unseen.pop(name) for name in _NAME.findall(body) if name in unseen)
+    return "".join(called)
 
 
 def _laid_out(tree: Any) -> int:
