@@ -24,6 +24,7 @@ class EngineThread:
         self._stepping = False
         self._failure: Exception | None = None
         self._closed = False
+        self._cut_short_by_exit: list[str] | None = None
         if engine.tiers:
             atexit.register(self._save_at_exit)
 
@@ -90,8 +91,13 @@ class EngineThread:
 
     def _save_at_exit(self) -> None:
         """For a script that never calls `close`. By now the engine's own thread has ended."""
-        if not self._failure:
-            self.engine.finish_saving()
+        if self._failure and self._cut_short_by_exit is None:
+            return
+        for request_id in self._cut_short_by_exit or ():
+            self.engine.abort(request_id)
+        while self.engine.has_work:  # a reply is delivered a step before its last snapshot is taken
+            self.engine.step()
+        self.engine.finish_saving()
 
     def _step_soon(self) -> None:
         self._stepping = self.engine.has_work and not self._failure
@@ -100,6 +106,7 @@ class EngineThread:
                 self._executor.submit(self._step)
             except RuntimeError as error:
                 if not self._closed:  # Python is exiting, and would wait for ever on a caller's thread
+                    self._cut_short_by_exit = list(self._listeners)
                     self._fail(error)
 
     def _step(self) -> None:

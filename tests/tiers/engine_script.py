@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from hybridserve import LLM
+from hybridserve.engine.thread import EngineThread
 from hybridserve.models.checkpoint import DEMO_FOLDER
 from hybridserve.tiers.stores.folder import FolderStore
 from tests.engines import engine, options_for, random_tokens
@@ -61,8 +62,9 @@ def overfill_the_host_tier():
 
 
 def serve_and_exit(folder, prompt):
-    """The disk is slow, so the script ends with writes still queued."""
-    put = FolderStore.put
+    """The disk and the engine are slow, so the script ends with writes queued and a step in flight."""
+    put, deliver = FolderStore.put, EngineThread._deliver
+    EngineThread._deliver = lambda *arguments: (deliver(*arguments), time.sleep(1))
     FolderStore.put = lambda *arguments: (time.sleep(0.3), put(*arguments))
     served(engine(NAME, hicache_storage=folder), prompt)
 
