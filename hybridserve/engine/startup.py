@@ -63,7 +63,7 @@ def _start(
     images = _image_intake(folder, config, options)
     runner = build_runner(folder, config, options)
     if isinstance(images, ImageIntake) and not runner.model.vision:
-        log.info(images := "This checkpoint has no weights for its vision tower, so it takes no images.")
+        log.info(images := "This checkpoint lacks weights for its vision tower, so it takes no images.")
 
     sizes = runner.sizes
     layout = CacheLayout(
@@ -110,7 +110,11 @@ def _image_intake(folder: Path, config: ModelConfig, options: EngineOptions) -> 
         return f"The engine has no vision tower for this {config.family} checkpoint, so it takes no images."
     if options.language_model_only:
         return "The engine was started with language_model_only, so it takes no images."
-    return ImageIntake.read(folder, config.vision, options.max_image_tokens)
+    try:
+        return ImageIntake.read(folder, config.vision, options.max_image_tokens)
+    except ValueError as error:  # text needs none of those settings
+        log.warning(f"{error} The engine takes no images.")
+        return "The checkpoint's image processor cannot be used, so it takes no images; the log says why."
 
 
 def _end_tokens(config: ModelConfig, generation: dict[str, Any], tokenizer: Any | None) -> frozenset[int]:

@@ -68,15 +68,11 @@ def plan_tower(model: Model, options: EngineOptions, folder: Path | None) -> Tow
     """Checks its tensors, and reads none yet. With no folder its weights are random."""
     tower = model.tower()
     naming = loading.Naming(("",), unused=rf"(?!{re.escape(tower.config.name)}).*")
-    try:
-        loads = (
-            loading.plan_loads(tower, naming, open_tensors(folder))
-            if folder
-            else loading.plan_random_loads(tower, options.seed)
-        )
-    except ValueError as error:
-        raise ValueError(f"{error} With language_model_only, the vision tower is left alone.") from error
-
+    loads = (
+        loading.plan_loads(tower, naming, open_tensors(folder))
+        if folder
+        else loading.plan_random_loads(tower, options.seed)
+    )
     stamps = folder and _stamps(folder)
 
     def load(mesh: Mesh) -> Tower:

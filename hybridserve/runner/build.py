@@ -1,6 +1,7 @@
 """From a checkpoint's folder and the options to a runner that is ready for steps."""
 
 import contextlib
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -29,7 +30,12 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
     job = hosts.job_for(options)
     dummy = options.load_format == "dummy"
     model, loads = plan_model(config, options, None if dummy else folder)
-    load_tower = plan_tower(model, options, None if dummy else folder) if model.vision else None
+    try:
+        load_tower = plan_tower(model, options, None if dummy else folder) if model.vision else None
+    except ValueError as error:  # text needs none of those tensors
+        log.warning(f"The vision tower cannot be loaded. {error}")
+        text_only = dataclasses.replace(options, language_model_only=True)
+        (model, loads), load_tower = plan_model(config, text_only, folder), None
     hosts.agree_on_model(job, config, options, model)
     mesh = claim_mesh(model.layout, options.gpu_memory_utilization, job.size)
     device = mesh.local_devices[0]

@@ -1,6 +1,7 @@
 """Prompts with images, held to transformers' answers."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -175,7 +176,7 @@ def test_what_cannot_be_served_is_refused_by_name(prompt, options, message):
         engine(DENSE, **options).generate(prompt, greedy(1))
 
 
-def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_path):
+def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_path, caplog):
     for name in "config.json", "preprocessor_config.json":
         shutil.copy(FIXTURES / DENSE / name, tmp_path)
     tensors, options = load_file(FIXTURES / DENSE / "model.safetensors"), SMALL | {"max_model_len": 64}
@@ -192,11 +193,19 @@ def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_pa
         with pytest.raises(ValueError, match="files have changed since the engine started"):
             llm.generate(with_images([PLACEHOLDER], A), greedy(1))
         assert llm._thread.failure is None
-    with without("model.visual.") as llm, pytest.raises(ValueError, match="no weights for its vision tower"):
+    with (
+        without("model.visual.") as llm,
+        pytest.raises(ValueError, match="lacks weights for its vision tower"),
+    ):
         llm.generate(with_images([PLACEHOLDER], A), greedy(1))
-    with pytest.raises(ValueError, match=r"lacks .*merger\.norm\.bias.*language_model_only"):
-        without("model.visual.merger.norm")
-    without("model.visual.merger.norm", language_model_only=True).close()
+    with without("model.visual.merger.norm") as llm, pytest.raises(ValueError, match="lacks weights for its"):
+        llm.generate(with_images([PLACEHOLDER], A), greedy(1))
+    assert re.search(r"tower cannot be loaded.* lacks .*merger\.norm\.bias", caplog.text)
+
+    (tmp_path / "preprocessor_config.json").write_text('{"patch_size": 3}')
+    with without("mtp.") as llm, pytest.raises(ValueError, match="image processor cannot be used"):
+        llm.generate(with_images([PLACEHOLDER], A), greedy(1))
+    assert "patch_size" in caplog.text
 
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"vision_config": None}))
