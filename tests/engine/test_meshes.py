@@ -55,11 +55,12 @@ def check_drafts(llm, folder, prompt):
 
 @named(
     ["qwen3_5_moe+mtp1@4x2ep"],
+    ["qwen3_5_moe+mtp1@1x1", "qwen3_5_moe+mtp1@1x8", "qwen3_5+mtp1@1x4"],
     [
-        *(f"qwen3_5_moe+mtp1@{mesh}" for mesh in ("1x1", "1x2", "1x4", "1x8")),
-        *(f"qwen3_5+mtp1@{mesh}" for mesh in ("1x2", "1x4", "1x8", "4x2")),
+        *(f"qwen3_5_moe+mtp1@{mesh}" for mesh in ("1x2", "1x4", "4x2", "1x8ep")),
+        *(f"qwen3_5+mtp1@{mesh}" for mesh in ("1x2", "1x8", "4x2")),
+        *("llama+speculators2@2x2", "qwen3_5+llama1@2x2"),
     ],
-    ["qwen3_5_moe+mtp1@4x2", "qwen3_5_moe+mtp1@1x8ep", "llama+speculators2@2x2", "qwen3_5+llama1@2x2"],
 )
 def test_every_mesh_gives_the_recorded_answers_cold_and_warm(name):
     llm = engine(name)

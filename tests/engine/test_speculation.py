@@ -36,7 +36,7 @@ LOOKUPS = ["qwen3_5+ngram2", "recall+ngram4", "llama+ngram8"]
 COVERING = [
     *("recall+mtp4", "recall+mtp2_sidecar"),
     *("qwen3_5+eagle2", "llama+speculators4"),
-    *("qwen3_5+qwen3_52", "qwen3_5+llama1", "llama+qwen3_51"),
+    *("qwen3_5+qwen3_52", "llama+qwen3_51"),
     *("recall+ngram4", "llama+ngram8"),
 ]
 """With `RANDOM` and `RECALL`: each method, draft cache and k, with and without recurrent layers."""
@@ -141,8 +141,15 @@ def test_every_drafter_gives_the_recorded_answers_and_the_same_seeded_text(name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", ["gpu", "tpu"])
-@pytest.mark.parametrize("name", [RANDOM, RECALL])
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        (RANDOM, "tpu"),
+        (RECALL, "gpu"),
+        pytest.param(RANDOM, "gpu", marks=pytest.mark.exhaustive),
+        pytest.param(RECALL, "tpu", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_on_the_interpreted_kernels(name, kernels):
     case = shortened(cases(name)[0 if name == RECALL else 1], 4)
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 64 if name == RECALL else 16, "max_model_len": 64}

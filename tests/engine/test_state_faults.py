@@ -55,7 +55,7 @@ def test_every_row_of_a_packed_prefill_gets_its_own_snapshot(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("block_size", [32, 64, 128])
+@pytest.mark.parametrize("block_size", [32, pytest.param(64, marks=pytest.mark.exhaustive), 128])
 def test_pages_may_be_smaller_or_larger_than_the_kernel_chunk(block_size):
     options = SMALL | {"max_num_seqs": 1, "max_num_batched_tokens": 200}
     case = shortened(cases(NAME)[-1], 1)

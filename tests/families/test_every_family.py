@@ -26,10 +26,14 @@ from tests.tiers.conversations import evict
 DRAFTS = 2
 QUICK = "falcon_h1", "llama", "qwen3_5"
 INTERPRETED_IN_CI = {
-    *(("qwen3_5", "gpu"), ("qwen3_5", "tpu"), ("llama", "gpu"), ("llama", "tpu")),
-    *(("nemotron_h", "gpu"), ("falcon_h1", "tpu"), ("kimi_linear", "gpu"), ("kimi_linear", "tpu")),
+    ("nemotron_h", "gpu"),
+    ("falcon_h1", "tpu"),
+    ("kimi_linear", "gpu"),
+    ("kimi_linear", "tpu"),
 }
-"""Between them they call every kernel of every rule."""
+"""With the engine's own tests of Qwen3.5, they call every kernel of every rule."""
+SHARDED_IN_CI = "falcon_h1", "glm5_next", "nemotron_h", "qwen4_exp"
+"""With those same tests, they hold every kind of layer."""
 
 SLOW, EXHAUSTIVE = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.exhaustive]
 
@@ -134,11 +138,13 @@ def test_a_reply_is_continued_from_a_tier(family, tier, tmp_path):
     assert (output.num_cached_tokens, output.cache.tier) == (len(case["prompt_token_ids"]) + 6, tier)
 
 
-@pytest.mark.slow
-def test_with_speculation_on_two_devices(family, tmp_path):
-    llm = nan_engine(on_two_devices(family), hicache_size=0, hicache_storage=tmp_path)
-    firsts, seconds = [shortened(c, 9) for c in cases(family)], [continued(c, 10) for c in cases(family)]
-    with drafts_from(llm, cases(family)):
+@pytest.mark.parametrize(
+    "name", [pytest.param(f, marks=SLOW if f in SHARDED_IN_CI else EXHAUSTIVE) for f in FAMILIES]
+)
+def test_with_speculation_on_two_devices(name, tmp_path):
+    llm = nan_engine(on_two_devices(name), hicache_size=0, hicache_storage=tmp_path)
+    firsts, seconds = [shortened(c, 9) for c in cases(name)], [continued(c, 10) for c in cases(name)]
+    with drafts_from(llm, cases(name)):
         replay(llm, firsts)
         assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
         evict(llm)
@@ -146,7 +152,7 @@ def test_with_speculation_on_two_devices(family, tmp_path):
     assert hits == [len(case["prompt_token_ids"]) - 2 for case in seconds]
     close_all()
 
-    (output,) = replay(nan_engine(family, hicache_size=0, hicache_storage=tmp_path), seconds[-1:])
+    (output,) = replay(nan_engine(name, hicache_size=0, hicache_storage=tmp_path), seconds[-1:])
     assert output.num_cached_tokens == hits[-1] + 1
 
 

@@ -40,7 +40,7 @@ SPECULATING = {
     "v6e": ("glm5_next_text", "falcon_h1"),
 }
 """Each family speculates on one device or on neither, so that both forms of each layer are compiled."""
-IN_CI = {"h100": ("qwen4_exp_text", "kimi_linear"), "v6e": ("falcon_h1",)}
+IN_CI = {"h100": ("qwen4_exp_text",), "v6e": ("falcon_h1",)}
 
 
 def compilations():

@@ -45,7 +45,7 @@ def test_a_variant_gives_the_tokens_of_transformers(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("groups", [1, 2, 3, 8])
+@pytest.mark.parametrize("groups", [2, 3, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (1, 8))])
 def test_mamba_heads_keep_their_groups_on_any_mesh_that_is_accepted(groups, tmp_path):
     config = config_of(
         "nemotron_h", hybrid_override_pattern="M*", num_hidden_layers=2, mamba_num_heads=24, n_groups=groups

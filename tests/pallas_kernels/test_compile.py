@@ -76,7 +76,11 @@ def cases():
         for name, target in itertools.product(buckets.split(), targets.split()):
             bucket = BUCKETS[name].widened(shape.window, op.serves)
             if takes(op, shape) and bucket.rows[0].kind in op.serves:
-                yield pytest.param(op, shape, bucket, target, id=f"{op.name}-{target}-{model}-{name}")
+                # The whole step's tests, and the short prefills here, compile the same attention kernels.
+                marks = [pytest.mark.exhaustive] * (name == "long_prefill" and "attention" in op.name)
+                yield pytest.param(
+                    op, shape, bucket, target, id=f"{op.name}-{target}-{model}-{name}", marks=marks
+                )
 
 
 @pytest.mark.parametrize(("op", "shape", "bucket", "target"), list(cases()))

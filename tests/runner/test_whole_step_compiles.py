@@ -108,11 +108,12 @@ def test_the_speculative_step_holds_our_kernels_and_copies_no_pool(target, layer
 @pytest.mark.parametrize(
     ("target", "layers", "options"),
     [
-        ("h20", 60, {}),
+        ("h20", 4, SMALL_STEPS | {"memory": 10 * 10**9}),
+        pytest.param("h20", 60, {}, marks=pytest.mark.exhaustive),
         ("tpu7x", 4, SMALL_STEPS | {"memory": 10 * 10**9}),
         pytest.param("tpu7x", 60, {}, marks=pytest.mark.exhaustive),
     ],
-    ids=["h20", "tpu7x, 4 layers", "tpu7x"],
+    ids=["h20, 4 layers", "h20", "tpu7x, 4 layers", "tpu7x"],
 )
 def test_the_largest_model_fits_eight_devices_as_planned(target, layers, options):
     options = {"memory": 96 * 10**9, "tensor_parallel_size": 8, "gpu_memory_utilization": 0.8} | options
@@ -130,6 +131,7 @@ def test_the_largest_model_fits_eight_devices_as_planned(target, layers, options
     assert kernel_calls(step.programs["forward"].compiled) >= (6 + 3) * layers
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["h20", "tpu7x"])
 def test_ranks_that_share_their_experts_exchange_only_tokens(target):
     layout = {"tensor_parallel_size": 2, "data_parallel_size": 4, "enable_expert_parallel": True}

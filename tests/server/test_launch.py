@@ -230,7 +230,9 @@ def test_the_vllm_line_serves_tool_loops_and_drains_on_sigterm():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "forcing", ["", "--speculative-config.draft_cache sidecar"], ids=["packed", "sidecar"]
+    "forcing",
+    ["", pytest.param("--speculative-config.draft_cache sidecar", marks=pytest.mark.exhaustive)],
+    ids=["packed", "sidecar"],
 )
 def test_the_sglang_line_serves_a_sharded_hybrid_with_drafts_and_a_host_tier(forcing):
     model = fp8_copy()[0]
