@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hybridserve.pallas_kernels import linear_recurrence
 from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
 from hybridserve.pallas_kernels.xla_recurrence import overlaps
 from hybridserve.pallas_kernels.xla_support import load, product, store
@@ -14,7 +15,7 @@ CHUNK = 64
 def run(
     pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None, rows: Rows, slots: StateSlots
 ) -> tuple[Array, Array]:
-    num_tokens = len(v)
+    num_tokens, inputs = len(v), (q, k, v, g, beta)
     size = min(CHUNK, num_tokens)
     chunks = split_into_chunks(rows, slots.snapshot, size)
 
@@ -28,9 +29,17 @@ def run(
             x = x[token].reshape(size, x.shape[1], -1).astype(jnp.float32)
             return jnp.where(live[:, None, None], x, 0).swapaxes(0, 1)
 
+        def whole_chunk(state: Array) -> tuple[Array, Array]:
+            state, answer = _chunk(state, *jax.tree.map(by_head, inputs))
+            return state, answer.swapaxes(0, 1).astype(out.dtype)
+
+        def one_token(state: Array) -> tuple[Array, Array]:
+            state, answer = linear_recurrence.step(state, jax.tree.map(lambda x: x[token[0]], inputs))
+            return state, jnp.broadcast_to(answer, (size, *answer.shape))
+
         state = jnp.where(index == chunks.row_bounds[row], load(pool, slots.read[row]), state)
-        state, answer = _chunk(state, *jax.tree.map(by_head, (q, k, v, g, beta)))
-        answer = answer.swapaxes(0, 1).astype(out.dtype)
+        # Every cached prompt ends in a chunk of one token, since a snapshot stands before its last.
+        state, answer = jax.lax.cond(chunks.lengths[index] == 1, one_token, whole_chunk, state)
         out = out.at[jnp.where(live, token, num_tokens)].set(answer, mode="drop")
         final = jnp.where(index + 1 == chunks.row_bounds[row + 1], slots.write[row], NULL_SLOT)
         return store(store(pool, chunks.snapshot[index], state), final, state), out, state
