@@ -25,7 +25,8 @@ class ToolCall:
     """A JSON object."""
 
 
-@dataclasses.dataclass(frozen=True)
+# Neither output is frozen: a stream makes one of each for every token, and a frozen one is slow to make.
+@dataclasses.dataclass
 class CompletionOutput:
     index: int
     text: str
@@ -58,7 +59,7 @@ class CompletionOutput:
         return message
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class RequestOutput:
     request_id: str
     prompt: str | None

@@ -128,10 +128,10 @@ class Engine:
         for request_id in dict.fromkeys(sequence.request_id for sequence in advanced):
             progress, _ = self._requests[request_id]
             progress.note_token()
-            if finished := progress.finished:
-                del self._requests[request_id]
-            if finished or progress.request.streams:
-                outputs.append(progress.output())
+            if progress.request.streams or progress.finished:
+                outputs.append(output := progress.output())
+                if output.finished:
+                    del self._requests[request_id]
         return outputs
 
     def _advance(self, rank: int, step: Step, launched: Launched) -> list[Sequence]:
