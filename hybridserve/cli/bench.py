@@ -22,6 +22,7 @@ _FOR_TRACES = (
     *("block_size", "state_memory_fraction", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype"),
 )
 _FOR_BOTH = "model", "input_len", "output_len", "seed", "as_json"
+_UNUSED_BY_TRAFFIC = {"random": ["prefix_len", "turns"], "shared-prefix": ["turns"], "agent": []}
 
 
 @engine_flags
@@ -85,7 +86,10 @@ def bench(
     elif "base_url" in load:
         for_engine = context.params.keys() - {*for_server, *_FOR_BOTH}
         _refuse(context, for_engine, "is for an engine of our own, and cannot go with --base-url")
-        _bench_server(TrafficOptions(**load), model, as_json)
+        options = TrafficOptions(**load)
+        for flag in _typed(context, _UNUSED_BY_TRAFFIC[options.traffic]):
+            log.warning(f"{flag} has no effect on {options.traffic} traffic. Did you mean --traffic agent?")
+        _bench_server(options, model, as_json)
     else:
         _refuse(context, for_server, "is for loading a server, and needs --base-url")
         lengths = input_len, output_len or DECODE_STEPS
@@ -93,9 +97,17 @@ def bench(
 
 
 def _refuse(context: typer.Context, names: Iterable[str], reason: str) -> None:
-    for name in sorted(names):
-        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
-            raise ValueError(f"--{name.replace('_', '-')} {reason}.")
+    if flags := _typed(context, names):
+        raise ValueError(f"{flags[0]} {reason}.")
+
+
+def _typed(context: typer.Context, names: Iterable[str]) -> list[str]:
+    """The flags among these that are on the command line, as they are spelled there."""
+    return [
+        f"--{'no-' * (context.params[name] is False)}{name.replace('_', '-')}"
+        for name in sorted(names)
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
+    ]
 
 
 def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests: int, as_json: bool) -> None:
@@ -103,16 +115,18 @@ def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests
         checks.one_of("trace", kind, (*KINDS, "all"))
 
     from hybridserve.evals.planning.configs import find_config
-    from hybridserve.evals.traces.compare import compare, table
+    from hybridserve.evals.traces.compare import Replay, table
     from hybridserve.runner.assembly import abstract_model
     from hybridserve.runner.memory import unit_bytes
 
-    units, comparisons = unit_bytes(abstract_model(find_config(model), options)), []
+    units = unit_bytes(abstract_model(find_config(model), options))
     if not (units.state and units.page):
         raise ValueError(f"--trace compares where snapshots go, and {model} is not a hybrid.")
-    for kind in KINDS if "all" in kinds else kinds:
-        log.info(f"Replaying {requests:,} requests of {kind}.")
-        comparisons.append(compare(kind, requests, options.seed, units, options))
+    replays = [Replay(kind, requests, units, options) for kind in (KINDS if "all" in kinds else kinds)]
+    comparisons = []
+    for replay in replays:
+        log.info(f"Replaying {requests:,} requests of {replay.kind}.")
+        comparisons.append(replay.compare())
     print(json.dumps(list(map(dataclasses.asdict, comparisons))) if as_json else table(comparisons))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
 from hybridserve.evals.traces import replay, trace
-from hybridserve.evals.traces.compare import compare
+from hybridserve.evals.traces.compare import Replay
 from hybridserve.evals.traces.conversations import KINDS
 from hybridserve.evals.traces.grid import GRID, GridCoordinator
 from hybridserve.options import EngineOptions
@@ -54,7 +54,7 @@ def test_the_grid_resumes_at_its_last_line_and_nowhere_else():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_we_prefill_only_what_is_new_and_less_than_the_grid_when_memory_is_short(kind):
-    result = compare(kind, 1200, 0, QWEN_4B, EngineOptions())
+    result = Replay(kind, 1200, QWEN_4B, EngineOptions()).compare()
     assert result.new_tokens <= result.ours["ample"] <= 1.01 * result.new_tokens
     for budget in "a half", "a tenth":
         assert result.ours["ample"] < result.ours[budget] < result.grid[budget]

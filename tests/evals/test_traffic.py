@@ -95,7 +95,7 @@ def bench(monkeypatch, capsys):
 
 @on_worker_of("recall")
 @pytest.mark.parametrize("endpoint", ["chat", "completions"])
-def test_our_server_reuses_what_the_traffic_shares(bench, endpoint):
+def test_our_server_reuses_what_the_traffic_shares(bench, endpoint, caplog):
     flags = f"--endpoint {endpoint} --num-requests 6 --turns 3 --prefix-len 16 --output-len 4 --json"
     with serving("recall") as url:
         runs = [
@@ -105,6 +105,11 @@ def test_our_server_reuses_what_the_traffic_shares(bench, endpoint):
     assert [(code, figures["output_tokens"]) for code, figures, _ in runs] == [(0, 24)] * 3
     unrelated, shared, agent = (figures["hit_rate"] for _, figures, _ in runs)
     assert unrelated < 0.2 and shared > 0.3 and agent > 0.5
+    assert [message.split(".")[0] for message in caplog.messages if "no effect" in message] == [
+        "--prefix-len has no effect on random traffic",
+        "--turns has no effect on random traffic",
+        "--turns has no effect on shared-prefix traffic",
+    ]
 
 
 def test_counts_come_from_usage_and_are_never_guessed(bench, peer):

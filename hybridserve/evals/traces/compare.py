@@ -3,10 +3,11 @@
 import dataclasses
 
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
+from hybridserve.console import size
 from hybridserve.evals.traces.conversations import length_of
 from hybridserve.evals.traces.grid import GRID, GridCoordinator
 from hybridserve.evals.traces.replay import DRAFTS, prefilled_tokens
-from hybridserve.evals.traces.trace import Trace, make_trace
+from hybridserve.evals.traces.trace import make_trace
 from hybridserve.options import EngineOptions
 from hybridserve.runner import memory
 
@@ -26,27 +27,41 @@ class Comparison:
     grid: dict[str, int]
 
 
-def compare(
-    kind: str, requests: int, seed: int, units: memory.UnitBytes, options: EngineOptions
-) -> Comparison:
-    trace = make_trace(kind, requests, seed)
-    working_set = (
-        trace.live_tokens * units.page // options.block_size + trace.live_conversations * units.state
-    )
-    layouts = {
-        name: _layout(trace, int(share * working_set), units, options) for name, share in BUDGETS.items()
-    }
-    ours, grid = (
-        {name: prefilled_tokens(trace, policy(layout)) for name, layout in layouts.items()}
-        for policy in (Coordinator, GridCoordinator)
-    )
-    return Comparison(kind, trace.requests, trace.prompt_tokens, trace.new_tokens, working_set, ours, grid)
+class Replay:
+    """Making one checks its sizes, so that a run of several fails before the first has taken its minutes."""
+
+    def __init__(self, kind: str, requests: int, units: memory.UnitBytes, options: EngineOptions) -> None:
+        self.kind = kind
+        self._trace = trace = make_trace(kind, requests, options.seed)
+        self._working_set = (
+            trace.live_tokens * units.page // options.block_size + trace.live_conversations * units.state
+        )
+        self._layouts = {
+            name: _layout(int(share * self._working_set), units, options) for name, share in BUDGETS.items()
+        }
+        longest = max(
+            length_of(call.prompt + reply) for _, call, _ in trace.arrivals for reply in call.replies
+        )
+        if any(layout.longest_sequence < longest for layout in self._layouts.values()):
+            raise ValueError(
+                f"A tenth of the working set of {trace.requests:,} requests of {kind} cannot hold the "
+                "longest of them; raise --num-requests, to 1,000 or so."
+            )
+
+    def compare(self) -> Comparison:
+        trace = self._trace
+        ours, grid = (
+            {name: prefilled_tokens(trace, policy(layout)) for name, layout in self._layouts.items()}
+            for policy in (Coordinator, GridCoordinator)
+        )
+        sizes = trace.requests, trace.prompt_tokens, trace.new_tokens, self._working_set
+        return Comparison(self.kind, *sizes, ours, grid)
 
 
 def table(comparisons: list[Comparison]) -> str:
     rows = [["Trace", "Requests", "New tokens", "Working set", *(f"Memory: {name}" for name in BUDGETS)]]
     for own in comparisons:
-        sizes = f"{own.requests:,}", f"{own.new_tokens:,}", f"{own.working_set_bytes / 1e9:.0f} GB"
+        sizes = f"{own.requests:,}", f"{own.new_tokens:,}", size(own.working_set_bytes)
         ratios = (f"{own.ours[b] / own.new_tokens:.3f} ({own.grid[b] / own.new_tokens:.2f})" for b in BUDGETS)
         rows.append([own.trace, *sizes, *ratios])
     rows.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
@@ -54,13 +69,6 @@ def table(comparisons: list[Comparison]) -> str:
     return "\n".join([title, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
-def _layout(trace: Trace, budget: int, units: memory.UnitBytes, options: EngineOptions) -> CacheLayout:
-    longest = max(length_of(call.prompt + reply) for _, call, _ in trace.arrivals for reply in call.replies)
+def _layout(budget: int, units: memory.UnitBytes, options: EngineOptions) -> CacheLayout:
     pages, slots = memory.divide(budget, units, options, seats=1) if budget > 4 * units.state else (0, 0)
-    layout = CacheLayout(pages, options.block_size, slots, DRAFTS)
-    if layout.longest_sequence < longest:
-        raise ValueError(
-            f"{trace.requests:,} requests make too small a working set for the longest of them; "
-            "raise --num-requests."
-        )
-    return layout
+    return CacheLayout(pages, options.block_size, slots, DRAFTS)
