@@ -1,7 +1,7 @@
 """Time only the weight matmuls of a dense Qwen3.5 config, as plain bfloat16 einsums in XLA.
 
 Usage: python -m scripts.peers.time_xla_matmuls CONFIG_JSON      (needs jax)
-Prints tokens per second as JSON: a bound for a JAX engine that writes its matmuls this way.
+Prints tokens per second as JSON: a yardstick for a JAX engine that writes its matmuls this way.
 """
 
 from pathlib import Path
