@@ -28,7 +28,7 @@ SECTIONS = {
     "experts": "scripts.bench_experts",
     "speculation": "scripts.bench_draft_cost",
     "tiers": "scripts.bench_tiers",
-    "http": "scripts.bench_http_overhead",
+    "http": "scripts.bench_http_overhead --seconds 400",
 }
 
 
