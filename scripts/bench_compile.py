@@ -12,10 +12,10 @@ from hybridserve.evals.planning.chips import CHIPS
 from hybridserve.evals.planning.compiled import compiler_for
 from hybridserve.evals.planning.fit import make_plan
 from hybridserve.evals.presets import PRESETS
+from hybridserve.evals.tables import table
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.warm_up import compiling_meanwhile
-from scripts.tables import table
 
 MODELS = {"4b": ("qwen3.5-4b", 1, "h100", "v6e"), "397b": ("qwen3.5-397b-a17b-fp8", 8, "h20", "tpu7x")}
 

@@ -18,10 +18,10 @@ from hybridserve import LLM
 from hybridserve.evals.engine_bench import generate
 from hybridserve.evals.planning.roofline import step_work
 from hybridserve.evals.presets import BENCH_PRESET, PRESETS
+from hybridserve.evals.tables import table
 from hybridserve.pallas_kernels.op import Work
 from scripts.bench_host import step_seconds
 from scripts.idle_device import drain, idle_engine, request_for
-from scripts.tables import table
 from scripts.timing import in_turns, new_prompt
 
 SHALLOW = PRESETS[BENCH_PRESET] | {"num_hidden_layers": 4, "layer_types": None, "vocab_size": 1024}

@@ -19,9 +19,9 @@ from hybridserve import LLM
 from hybridserve.evals.engine_bench import generate
 from hybridserve.evals.planning import roofline
 from hybridserve.evals.presets import PRESETS
+from hybridserve.evals.tables import table
 from hybridserve.runner.executor import Call
 from scripts.idle_device import PRESET, WORDS, drain, h100_plan, idle_engine, request_for
-from scripts.tables import table
 
 CASES = (1, 1024), (32, 1024), (256, 1024), (32, 32768)
 STEPS, LONG_PROMPT = 256, 131072

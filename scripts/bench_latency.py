@@ -10,7 +10,7 @@ import time
 
 from hybridserve import AsyncLLM, SamplingParams
 from hybridserve.evals.presets import BENCH_PRESET, model_or_preset
-from scripts.tables import table
+from hybridserve.evals.tables import table
 from scripts.timing import new_prompt
 
 CHUNK, CHUNKS, DECODES = 256, 8, 3

@@ -14,13 +14,13 @@ import jax
 from hybridserve import LLM
 from hybridserve.evals import engine_bench, kernel_bench
 from hybridserve.evals.presets import PRESETS, model_or_preset
+from hybridserve.evals.tables import table
 from hybridserve.models.families import read_config
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels import examples
 from hybridserve.pallas_kernels.dispatch import choose_kernels
 from hybridserve.runner.assembly import abstract_model
-from scripts.tables import table
 
 
 def kernel_targets() -> bool:

@@ -15,11 +15,11 @@ from hybridserve.evals.planning.chips import CHIPS
 from hybridserve.evals.planning.compiled import compiler_for
 from hybridserve.evals.planning.fit import make_plan
 from hybridserve.evals.presets import PRESETS
+from hybridserve.evals.tables import table
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.packing import Bucket, Buckets
 from scripts.gpu_dumps import Dump, Kernel, dumped
-from scripts.tables import table
 
 RECURRENT, ATTENTION = "linear_attention", "full_attention"
 PIPELINED = "paged_attention", "recurrent_scan"

@@ -26,6 +26,7 @@ from pathlib import Path
 
 from hybridserve.evals.engine_bench import Figures
 from hybridserve.evals.presets import PRESETS
+from hybridserve.evals.tables import table
 from scripts.peers.random_model import Config, read_config
 from scripts.peers.workload import (
     BATCH_SIZES,
@@ -96,12 +97,7 @@ def cpu_model() -> str:
 
 def markdown_table(title: str, rows: dict[str, list[str]]) -> str:
     header = [title, f"Prefill, {PREFILL_TOKENS}", *(f"Decode, batch {batch}" for batch in BATCH_SIZES)]
-    lines = [
-        header,
-        ["---"] + ["---:"] * (len(header) - 1),
-        *([name, *cells] for name, cells in rows.items()),
-    ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return table(header, ([name, *cells] for name, cells in rows.items()))
 
 
 def report(model: str, repeats: int, figures: Figures, peers: dict[str, Rates]) -> str:

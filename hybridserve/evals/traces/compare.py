@@ -4,6 +4,7 @@ import dataclasses
 
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
 from hybridserve.console import size
+from hybridserve.evals import tables
 from hybridserve.evals.traces.conversations import length_of
 from hybridserve.evals.traces.grid import GRID, GridCoordinator
 from hybridserve.evals.traces.replay import DRAFTS, prefilled_tokens
@@ -59,14 +60,14 @@ class Replay:
 
 
 def table(comparisons: list[Comparison]) -> str:
-    rows = [["Trace", "Requests", "New tokens", "Working set", *(f"Memory: {name}" for name in BUDGETS)]]
+    header = ["Trace", "Requests", "New tokens", "Working set", *(f"Memory: {name}" for name in BUDGETS)]
+    rows = []
     for own in comparisons:
         sizes = f"{own.requests:,}", f"{own.new_tokens:,}", size(own.working_set_bytes)
         ratios = (f"{own.ours[b] / own.new_tokens:.3f} ({own.grid[b] / own.new_tokens:.2f})" for b in BUDGETS)
         rows.append([own.trace, *sizes, *ratios])
-    rows.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
     title = f"Tokens prefilled for each new one. In brackets: with a {GRID}-token grid and LRU eviction."
-    return "\n".join([title, "", *(f"| {' | '.join(row)} |" for row in rows)])
+    return f"{title}\n\n{tables.table(header, rows)}"
 
 
 def _layout(budget: int, units: memory.UnitBytes, options: EngineOptions) -> CacheLayout:
