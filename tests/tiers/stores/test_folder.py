@@ -95,8 +95,8 @@ def test_folder_cleans_up_after_a_killed_writer_but_not_a_live_one(tmp_path):
 import signal
 store = open_store(sys.argv[1], size=10**6, timeout=600)
 store.put(sys.argv[2], b"old")
-write = os.write
-os.write = lambda file, data: (write(file, data[:1]), os.kill(os.getpid(), signal.SIGSTOP))
+write = os.write  # the signal is for the writing thread, which would run on if another one took it
+os.write = lambda file, data: (write(file, data[:1]), signal.raise_signal(signal.SIGSTOP))
 store.put(sys.argv[2], b"new")
 """
     writer = python(script, tmp_path, key(0))
