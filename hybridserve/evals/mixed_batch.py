@@ -2,8 +2,8 @@
 
 import functools
 
+from hybridserve.batch.prompt_files import PROMPT_FIELDS, Entry
 from hybridserve.engine.request import Request
-from hybridserve.evals.prompt_files import PROMPT_FIELDS, Entry
 from hybridserve.llm import LLM, BadPromptError
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams

@@ -4,12 +4,12 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from hybridserve.batch.prompt_files import SAMPLING_FIELDS, Entry, Format, read_prompts
 from hybridserve.evals.matrix import expectations
 from hybridserve.evals.matrix.expectations import Expectation
 from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, transcript
 from hybridserve.evals.matrix.suite import Outcome, Suite
 from hybridserve.evals.mixed_batch import MixedBatchLLM
-from hybridserve.evals.prompt_files import SAMPLING_FIELDS, Entry, Format, read_prompts
 from hybridserve.sampling_params import SamplingParams
 
 

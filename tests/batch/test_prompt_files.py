@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hybridserve.evals.prompt_files import Format, read_prompts
+from hybridserve.batch.prompt_files import Format, read_prompts
 
 RECORDS = [{"prompt": "héron\u2028🦊"}, {"prompt": " two", "max_tokens": 3, "id": 7}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)

@@ -1,0 +1,1 @@
+"""Batch jobs: files of prompts in, a file of replies out."""
