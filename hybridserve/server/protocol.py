@@ -7,55 +7,14 @@ from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
+from hybridserve import unsupported
 from hybridserve.console import log
 from hybridserve.engine.content import image_parts
-from hybridserve.sampling_params import MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
-from hybridserve.server.errors import ApiError, encode
+from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
+from hybridserve.server.errors import ApiError
 
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
-
-_HARMLESS = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "request_id", "rid", "priority", "stream_reasoning"),
-}
-_GRAMMARS = (
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "guided_whitespace_pattern"),
-    *("structural_tag", "json_schema", "regex", "ebnf", "grammar"),
-)
-_NOTHING_LIKE = (
-    *("audio", "web_search_options", "truncate_prompt_tokens", "prompt_embeds", "logits_processors"),
-    *("lora_path", "custom_logit_processor", "mm_processor_kwargs", "kv_transfer_params", "typical_p"),
-)
-
-# What OpenAI, vLLM or SGLang would act on: the value that asks for nothing, and the nearest field we have.
-_LACKING: dict[str, tuple[Any, str | None]] = {
-    "best_of": (1, "n"),
-    "use_beam_search": (False, "n"),
-    "length_penalty": (1, None),
-    "echo": (False, None),
-    "suffix": ("", None),
-    "functions": ([], "tools"),
-    "function_call": ("none", "tool_choice"),
-    "modalities": (["text"], None),
-    "verbosity": ("medium", "max_tokens"),
-    "chat_template": (None, "the flag --chat-template"),
-    "add_special_tokens": (False, None),
-    "spaces_between_special_tokens": (True, None),
-    "separate_reasoning": (True, "the flag --reasoning-parser none"),
-    "no_stop_trim": (False, "include_stop_str_in_output"),
-    "stop_regex": (None, "stop"),
-    "max_new_tokens": (None, "max_tokens"),
-    "min_new_tokens": (0, "min_tokens"),
-    "sampling_params": ({}, "each of its fields, at the top level"),
-    "thinking_budget": (None, "thinking_token_budget"),
-    "documents": ([], "chat_template_kwargs"),
-    "bad_words": ([], "logit_bias"),
-    "allowed_token_ids": (None, "logit_bias"),
-    "return_hidden_states": (False, None),
-    **dict.fromkeys(("enable_thinking", "thinking", "reasoning"), (None, "reasoning_effort")),
-    **dict.fromkeys(_GRAMMARS, (None, "structured_outputs")),
-    **dict.fromkeys(_NOTHING_LIKE, (None, None)),
-}
+_ON_COMPLETIONS = {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs", "messages": "prompt"}
 
 
 class Body(pydantic.BaseModel):
@@ -75,8 +34,8 @@ class Body(pydantic.BaseModel):
         # A null max_tokens is no limit, which is not a completion's default.
         given = {name: value for name, value in values.items() if value is not None or name == "max_tokens"}
         known = cls.model_fields.keys() | cls.passed_on
-        for name in given.keys() - known - _HARMLESS:
-            _refuse_or_ignore(name, given[name], known)
+        for name in given.keys() - known - unsupported.HARMLESS:
+            cls._refuse_or_ignore(name, given[name], known)
         try:
             return cls.model_validate({name: value for name, value in given.items() if name in known})
         except pydantic.ValidationError as error:
@@ -85,21 +44,17 @@ class Body(pydantic.BaseModel):
             problem = "is required" if first["type"] == "missing" else first["msg"].removeprefix("Input ")
             raise ApiError(400, f"{name} {problem}.", param=name) from None
 
-
-def _refuse_or_ignore(name: str, value: Any, known: set[str]) -> None:
-    """Clients send other servers' tuning hints to every server, so a name that nobody knows is let pass."""
-    if name in _LACKING:
-        neutral, nearest = _LACKING[name]
-        if value != neutral:
-            only = "" if neutral is None else f" except as {encode(neutral)}"
-            hint = f"; the nearest is {nearest}" if nearest else ""
-            message = f"{name} is not supported here{only}{hint}."
-            raise ApiError(400, message, param=name, code="unsupported_parameter")
-    elif close := difflib.get_close_matches(name, known, n=1, cutoff=0.85):
-        message = f"There is no field {name!r}; did you mean {close[0]!r}?"
-        raise ApiError(400, message, param=name, code="unknown_parameter")
-    else:
-        _warn_of(name[:80])
+    @classmethod
+    def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
+        """Clients send other servers' tuning hints to all, so a name that nobody knows is let pass."""
+        if name in unsupported.NAMES:
+            if message := unsupported.refusal(name, value):
+                raise ApiError(400, message, param=name, code="unsupported_parameter")
+        elif close := difflib.get_close_matches(name, known, n=1, cutoff=0.85):
+            message = f"There is no field {name!r}; did you mean {close[0]!r}?"
+            raise ApiError(400, message, param=name, code="unknown_parameter")
+        else:
+            _warn_of(name[:80])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,6 +71,7 @@ class StreamOptions(pydantic.BaseModel):
 
 class Generation(Body):
     passed_on = _SAMPLING
+    route: ClassVar[str]
 
     n: int = pydantic.Field(1, ge=1, le=MAX_SAMPLES)
     logit_bias: dict[str, float] | None = None
@@ -125,8 +81,19 @@ class Generation(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
+    @classmethod
+    def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
+        """A field of the other route is refused too, unless it has its default there."""
+        other = CompletionBody if issubclass(cls, ChatBody) else ChatBody
+        if name in unsupported.NAMES or name not in other.model_fields:
+            super()._refuse_or_ignore(name, value, known)
+        elif value not in (other.model_fields[name].default, []):
+            hint = f"; the nearest here is {_ON_COMPLETIONS[name]}" if name in _ON_COMPLETIONS else ""
+            message = f"{name} is a field of {other.route}, not of {cls.route}{hint}."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+
     def sampling(self, **own: Any) -> SamplingParams:
-        values = {**(self.model_extra or {}), **own, "n": self.n}
+        values = {**FROM_CHECKPOINT, **(self.model_extra or {}), **own, "n": self.n}
         if values.get("stop") == "":
             del values["stop"]
         if self.stream and "prompt_logprobs" in (self.model_extra or {}):
@@ -162,6 +129,8 @@ class Templated(Body):
 
 
 class ChatBody(Generation, Templated):
+    route = "/v1/chat/completions"
+
     messages: list[Any]
     max_tokens: int | None = None
     max_completion_tokens: int | None = pydantic.Field(None, ge=1)
@@ -171,6 +140,8 @@ class ChatBody(Generation, Templated):
 
 
 class CompletionBody(Generation):
+    route = "/v1/completions"
+
     prompt: Any
     max_tokens: int | None = 16
     logprobs: int | None = None

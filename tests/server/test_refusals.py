@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+from hybridserve.server.errors import ApiError
 from hybridserve.server.protocol import ChatBody, CompletionBody
 from tests.engines import on_worker_of
 from tests.server.talk import ASK, CHAT, COMPLETIONS, LOOK_UP, PROMPT, answer, assert_error
@@ -55,6 +58,31 @@ def test_a_bad_field_is_a_400_that_names_it_even_for_a_stream():
         assert_error(url.http.post("/tokenize", json={}), 400, "prompt or messages")
         assert url.metrics()["prompt_tokens_total"] == 0
         url.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value", "neutral"),
+    [
+        (ChatBody, "priority", -5, 0),
+        (ChatBody, "logprob_token_ids", [7], None),
+        (ChatBody, "watermarking", True, False),
+        (ChatBody, "repetition_detection", {"min_count": 3}, None),
+        (ChatBody, "return_prompt_text", True, False),
+        (ChatBody, "vllm_xargs", {"a": 1}, {}),
+        (ChatBody, "prompt", "Notes:", None),
+        (CompletionBody, "truncation_side", "left", None),
+        (CompletionBody, "max_completion_tokens", 100, None),
+        (CompletionBody, "top_logprobs", 3, 0),
+        (CompletionBody, "tools", LOOK_UP["tools"], []),
+        (CompletionBody, "chat_template_kwargs", {"enable_thinking": False}, {}),
+    ],
+)
+def test_a_field_that_would_do_nothing_is_refused_unless_it_asks_for_nothing(kind, name, value, neutral):
+    body = (ASK if kind is ChatBody else PROMPT) | {"session_id": "a", "stream_interval": 4}
+    with pytest.raises(ApiError, match=f"^{name} is") as refused:
+        kind.parse(body | {name: value})
+    assert (refused.value.status, refused.value.param) == (400, name)
+    assert kind.parse(body | {name: neutral}) == kind.parse(body)
 
 
 def test_no_value_in_any_field_is_a_server_error():

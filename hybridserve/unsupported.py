@@ -1,0 +1,75 @@
+"""Request fields that OpenAI, vLLM or SGLang would act on and we lack. Each is refused by name."""
+
+import json
+from typing import Any
+
+HARMLESS = frozenset(
+    (
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "session_id"),
+        *("prompt_cache_key", "prompt_cache_retention", "request_id", "rid", "mm_payload"),
+        *("stream_reasoning", "stream_interval"),
+    )
+)
+"""Bookkeeping and hints, which change no answer."""
+
+_GRAMMARS = (
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "guided_whitespace_pattern"),
+    *("structural_tag", "json_schema", "regex", "ebnf", "grammar"),
+)
+_NOTHING_LIKE = (
+    *("audio", "web_search_options", "truncate_prompt_tokens", "prompt_embeds", "logits_processors"),
+    *("lora_path", "custom_logit_processor", "mm_processor_kwargs", "kv_transfer_params", "typical_p"),
+    *("truncation_side", "repetition_detection", "ec_transfer_params"),
+)
+_EXTRA_OUTPUTS = (
+    *("return_hidden_states", "return_prompt_text", "return_weight_versions", "return_token_offsets"),
+    "return_routed_experts",
+)
+
+# For each field, the value that asks for nothing, and the nearest field that we have.
+_LACKING: dict[str, tuple[Any, str | None]] = {
+    "best_of": (1, "n"),
+    "use_beam_search": (False, "n"),
+    "length_penalty": (1, None),
+    "echo": (False, None),
+    "suffix": ("", None),
+    "functions": ([], "tools"),
+    "function_call": ("none", "tool_choice"),
+    "modalities": (["text"], None),
+    "verbosity": ("medium", "max_tokens"),
+    "chat_template": (None, "the flag --chat-template"),
+    "add_special_tokens": (False, None),
+    "spaces_between_special_tokens": (True, None),
+    "separate_reasoning": (True, "the flag --reasoning-parser none"),
+    "no_stop_trim": (False, "include_stop_str_in_output"),
+    "stop_regex": (None, "stop"),
+    "max_new_tokens": (None, "max_tokens"),
+    "min_new_tokens": (0, "min_tokens"),
+    "sampling_params": ({}, "each of its fields, at the top level"),
+    "thinking_budget": (None, "thinking_token_budget"),
+    "documents": ([], "chat_template_kwargs"),
+    "bad_words": ([], "logit_bias"),
+    "allowed_token_ids": (None, "logit_bias"),
+    "logprob_token_ids": ([], "logprobs"),
+    "priority": (0, None),
+    "watermarking": (False, None),
+    "routed_experts_prompt_start": (0, None),
+    **dict.fromkeys(("media_io_kwargs", "vllm_xargs", "custom_params"), ({}, None)),
+    **dict.fromkeys(("enable_thinking", "thinking", "reasoning"), (None, "reasoning_effort")),
+    **dict.fromkeys(_EXTRA_OUTPUTS, (False, None)),
+    **dict.fromkeys(_GRAMMARS, (None, "structured_outputs")),
+    **dict.fromkeys(_NOTHING_LIKE, (None, None)),
+}
+NAMES = frozenset(_LACKING)
+
+
+def refusal(name: str, value: Any) -> str | None:
+    """Why the field cannot have this value. None for a name not listed, or a value that asks for nothing."""
+    if name not in _LACKING or value is None:
+        return None
+    neutral, nearest = _LACKING[name]
+    if neutral is not None and value == neutral:
+        return None
+    only = "" if neutral is None else f" except as {json.dumps(neutral)}"
+    hint = f"; the nearest is {nearest}" if nearest else ""
+    return f"{name} is not supported here{only}{hint}."
