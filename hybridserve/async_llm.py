@@ -36,7 +36,8 @@ class AsyncLLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
         prepare = functools.partial(self._intake.from_prompt, prompt=prompt)
-        return self._stream(prepare, sampling_params or SamplingParams(), request_id)
+        params = self._intake.default_params() if sampling_params is None else sampling_params
+        return self._stream(prepare, params, request_id)
 
     def chat(
         self,
@@ -55,13 +56,18 @@ class AsyncLLM:
             template_kwargs=chat_template_kwargs,
             salt=cache_salt,
         )
-        return self._stream(prepare, sampling_params or SamplingParams(max_tokens=None), request_id)
+        params = self._intake.default_params(max_tokens=None) if sampling_params is None else sampling_params
+        return self._stream(prepare, params, request_id)
 
     async def abort(self, request_id: str) -> None:
         """Ends the request's stream with the finish reason "abort". An unknown id is ignored."""
         if started := self._preparing.get(request_id):
             await started.wait()
         await asyncio.wrap_future(self._thread.abort([request_id]))
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A new `SamplingParams` with the checkpoint's values, to change and pass."""
+        return self._intake.default_params()
 
     def get_tokenizer(self) -> Any | None:
         return self._intake.tokenizer_for_users

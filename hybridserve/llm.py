@@ -39,7 +39,8 @@ class LLM:
         A dict may also have "cache_salt", and images as in "multi_modal_data": {"image": [...]}.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
-        return self._run(self._intake.from_prompt, batch, sampling_params or SamplingParams(), use_tqdm)
+        params = self._intake.default_params() if sampling_params is None else sampling_params
+        return self._run(self._intake.from_prompt, batch, params, use_tqdm)
 
     def chat(
         self,
@@ -56,8 +57,12 @@ class LLM:
         prepare = functools.partial(
             self._intake.from_chat, tools=tools, template_kwargs=chat_template_kwargs, salt=cache_salt
         )
-        params = sampling_params or SamplingParams(max_tokens=None)
+        params = self._intake.default_params(max_tokens=None) if sampling_params is None else sampling_params
         return self._run(prepare, messages if several else [messages], params, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A new `SamplingParams` with the checkpoint's values, to change and pass."""
+        return self._intake.default_params()
 
     def get_tokenizer(self) -> Any | None:
         """The checkpoint's transformers tokenizer, if it has one."""

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybridserve import checks
+from hybridserve import checks, unsupported
 from hybridserve.options import option
 
 MAX_SAMPLES = 16384
@@ -12,25 +12,25 @@ MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 128
 MAX_LOGIT_BIASES = 1024
 
+FROM_CHECKPOINT: Mapping[str, Any] = dict.fromkeys(
+    ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+)
+"""The arguments of `SamplingParams` that leave to the checkpoint all that it can set."""
+
 
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
-    """Of temperature, top_p, top_k, min_p and repetition_penalty, those left None are the checkpoint's."""
+    """As in vLLM, a field that is left out is neutral, whatever the checkpoint's generation config says.
+
+    None for temperature, top_p, top_k, min_p or repetition_penalty asks for the checkpoint's value.
+    """
 
     n: int = option(1, "How many replies to sample.")
-    temperature: float | None = option(None, "0 is greedy. Default: the checkpoint's, or 1.")
-    top_p: float | None = option(
-        None, "Keeps the likeliest tokens up to this mass. Default: the checkpoint's, or 1."
-    )
-    top_k: int | None = option(
-        None, "Keeps this many tokens; 0 or -1 keeps all. Default: the checkpoint's, or 0."
-    )
-    min_p: float | None = option(
-        None, "Drops tokens under this share of the top probability. Default: the checkpoint's, or 0."
-    )
-    repetition_penalty: float | None = option(
-        None, "Above 1, discourages tokens of the prompt and the reply. Default: the checkpoint's, or 1."
-    )
+    temperature: float | None = option(1.0, "0 is greedy.")
+    top_p: float | None = option(1.0, "Keeps the likeliest tokens up to this mass.")
+    top_k: int | None = option(0, "Keeps this many tokens; 0 or -1 keeps all.")
+    min_p: float | None = option(0.0, "Drops tokens under this share of the top probability.")
+    repetition_penalty: float | None = option(1.0, "Above 1, discourages tokens of the prompt and the reply.")
     presence_penalty: float = option(0.0, "Subtracted from the logit of each token in the reply so far.")
     frequency_penalty: float = option(0.0, "Subtracted from a logit for each time its token is in the reply.")
     logit_bias: Mapping[int, float] | None = option(None, "Added to the logits of these token ids.")
@@ -65,6 +65,14 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self.check()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute that is no field would change nothing, though vLLM may act on it."""
+        if name not in self.__dataclass_fields__:
+            if message := unsupported.refusal(name, value):
+                raise ValueError(message)
+            checks.known_names("sampling option", [name], self.__dataclass_fields__)
+        object.__setattr__(self, name, value)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from hybridserve import SamplingParams, server
 from hybridserve.evals.traffic.client import connect
 from hybridserve.evals.traffic.options import TrafficOptions
 from hybridserve.evals.traffic.prompts import conversations
+from hybridserve.sampling_params import FROM_CHECKPOINT
 
 type Chat = list[dict[str, str]]
 
@@ -39,7 +40,7 @@ async def tokens_per_second(
 
 def in_python(llm: "hybridserve.AsyncLLM", chats: list[Chat], params: dict) -> float:
     async def count_tokens(chat: Chat) -> int:
-        outputs = [output async for output in llm.chat(chat, SamplingParams(**params))]
+        outputs = [output async for output in llm.chat(chat, SamplingParams(**{**FROM_CHECKPOINT, **params}))]
         return len(outputs[-1].outputs[0].token_ids)
 
     return asyncio.run(tokens_per_second(count_tokens, chats, params["max_tokens"]))

@@ -11,6 +11,7 @@ import numpy as np
 
 from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
+from hybridserve.console import log
 from hybridserve.engine.chat import Chat, require_unicode
 from hybridserve.engine.images import Expanded, ImageIntake, images_in
 from hybridserve.engine.reader import Reader
@@ -18,12 +19,12 @@ from hybridserve.engine.replies import Replies
 from hybridserve.engine.request import Request
 from hybridserve.parsers import ReplyShape
 from hybridserve.runner.plan import Sampling
-from hybridserve.sampling_params import MAX_STOP_TOKENS, SamplingParams
+from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams
 
 type Prompt = str | Mapping[str, Any]
 """Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "multi_modal_data" and "cache_salt"."""
 
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL = {name: getattr(SamplingParams, name) for name in FROM_CHECKPOINT}
 _GREEDY_BELOW = 1e-5
 _NO_LANDMARKS = Landmarks()
 
@@ -45,6 +46,11 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
         SamplingParams(**given)
     except ValueError as error:
         raise ValueError(f"In generation_config.json, {error}") from error
+    if changed := [f"{name}={value}" for name, value in given.items() if value != _NEUTRAL[name]]:
+        log.info(
+            f"The checkpoint's sampling defaults ({', '.join(changed)}) apply on the server, in commands, "
+            "and to calls with no SamplingParams."
+        )
     return _NEUTRAL | given
 
 
@@ -65,6 +71,9 @@ class Intake:
     @property
     def takes_images(self) -> bool:
         return isinstance(self.images, ImageIntake)
+
+    def default_params(self, **own: Any) -> SamplingParams:
+        return SamplingParams(**self.defaults | own)
 
     def require_images(self) -> ImageIntake:
         if isinstance(self.images, str):

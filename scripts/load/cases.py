@@ -6,6 +6,7 @@ import random
 from typing import Any
 
 from hybridserve import LLM, SamplingParams
+from hybridserve.sampling_params import FROM_CHECKPOINT
 from scripts.fixtures import corpus
 
 type Json = dict[str, Any]
@@ -106,7 +107,7 @@ def _one_of_each(facts: dict[str, str], rng: random.Random) -> list[Case]:
 
 def cold_answer(llm: LLM, case: Case) -> Answer:
     """From the Python API, so that it shares no fault with the server."""
-    params, given = SamplingParams(**case.params), case.given
+    params, given = SamplingParams(**{**FROM_CHECKPOINT, **case.params}), case.given
     if "messages" in given:
         (output,) = llm.chat(given["messages"], params, tools=given.get("tools"))
     else:

@@ -94,12 +94,29 @@ def with_generation_config(folder, **config):
     return engine("recall", model=folder)
 
 
-def test_generation_config_gives_the_defaults_that_a_request_leaves_open(tmp_path):
-    llm = with_generation_config(tmp_path, temperature=50.0, top_k=1)
-    assert llm.chat(CASE["messages"])[0].outputs[0].text == CASE["text"]
-    assert (
-        llm.chat(CASE["messages"], SamplingParams(top_k=0))[0].outputs[0].token_ids != CASE["token_ids"][:16]
+def test_given_params_inherit_nothing_from_the_checkpoint(tmp_path):
+    llm = with_generation_config(
+        tmp_path, temperature=0.1, top_k=2, top_p=0.5, min_p=0.9, repetition_penalty=2
     )
+    given = [SamplingParams(seed=1, **own) for own in ({}, {"temperature": 1.0}, {"temperature": 50})]
+    replies = [output.outputs[0].token_ids for output in llm.generate(["Notes:"] * 3, given)]
+    llm.close()
+    plain = with_generation_config(tmp_path).generate(["Notes:"] * 3, given)
+    assert replies == [output.outputs[0].token_ids for output in plain]
+
+
+def test_the_checkpoints_values_apply_with_no_params_or_when_asked_for_and_the_log_says_so(tmp_path, caplog):
+    llm = with_generation_config(tmp_path, temperature=50.0, top_k=1, top_p=1.0)
+    assert "sampling defaults (temperature=50.0, top_k=1)" in caplog.text
+    assert llm.chat(CASE["messages"])[0].outputs[0].text == CASE["text"]
+
+    defaults = llm.get_default_sampling_params()
+    assert defaults == SamplingParams(temperature=50.0, top_k=1)
+    for params in defaults, SamplingParams(temperature=50, top_k=None):
+        assert llm.chat(CASE["messages"], params)[0].outputs[0].token_ids == CASE["token_ids"][:16]
+    defaults.top_k = 0
+    assert llm.chat(CASE["messages"], defaults)[0].outputs[0].token_ids != CASE["token_ids"][:16]
+    assert llm.get_default_sampling_params().top_k == 1
 
 
 def test_end_tokens_come_from_every_source(tmp_path):

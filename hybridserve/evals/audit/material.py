@@ -76,11 +76,8 @@ class Material:
         return self._tokenizer.encode(text, add_special_tokens=False).ids if self._tokenizer else []
 
     def _params(self, length: int, **own: Any) -> SamplingParams:
-        neutral = dict[str, Any](top_k=0, top_p=1, min_p=0, repetition_penalty=1)  # not the checkpoint's
         seed = self.random.getrandbits(31)
-        return SamplingParams(
-            max_tokens=length, ignore_eos=True, logprobs=LIKELIEST, seed=seed, **neutral | own
-        )
+        return SamplingParams(max_tokens=length, ignore_eos=True, logprobs=LIKELIEST, seed=seed, **own)
 
 
 def _only(tokens: list[int]) -> dict[str, Any]:
