@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from hybridserve.options import EngineOptions
-from hybridserve.sampling_params import SamplingParams
+from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
 
 type Command = Callable[..., None]
 
@@ -25,6 +25,8 @@ def with_flags(
 ) -> Callable[[Command], Command]:
     """Replaces a command's `argument` by one flag per field of `source`, and passes their values in it."""
     fields = [field for field in dataclasses.fields(source) if field.name not in without]
+    if source is SamplingParams:
+        defaults = {**FROM_CHECKPOINT, **defaults}
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
@@ -65,7 +67,7 @@ def sampling_params(values: dict[str, Any]) -> SamplingParams:
         for name in ("response_format", "structured_outputs", "tool_choice")
         if isinstance(text := values.get(name), str) and (name != "tool_choice" or text.startswith("{"))
     }
-    return SamplingParams(**{**values, **objects, "logit_bias": bias})
+    return SamplingParams(**{**FROM_CHECKPOINT, **values, **objects, "logit_bias": bias})
 
 
 def json_object(name: str, text: str | None) -> dict[str, Any] | None:
@@ -80,7 +82,10 @@ def json_object(name: str, text: str | None) -> dict[str, Any] | None:
 
 def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
     choices = [choice for choice in field.metadata["choices"] if choice is not None]
-    option = typer.Option(help=field.metadata["help"], metavar="|".join(map(str, choices)) or None)
+    inherited = " Default: the checkpoint's." * (field.name in FROM_CHECKPOINT)
+    option = typer.Option(
+        help=field.metadata["help"] + inherited, metavar="|".join(map(str, choices)) or None
+    )
     kind: Any = _FLAG_TYPES[field.name] | None if field.name in _FLAG_TYPES else field.type
     annotation = Annotated[kind, option]
     return inspect.Parameter(

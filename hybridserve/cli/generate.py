@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from hybridserve.batch.prompt_files import KNOWN_FIELDS, SAMPLING_FIELDS, Entry, Format, read_prompts
+from hybridserve.batch.entries import KNOWN_FIELDS
+from hybridserve.batch.prompt_files import SAMPLING_FIELDS, Entry, Format, read_prompts
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, sampling_params, with_flags
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
