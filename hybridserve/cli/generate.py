@@ -2,26 +2,32 @@
 
 import contextlib
 import dataclasses
-import json
-import os
+import itertools
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from hybridserve.batch.entries import KNOWN_FIELDS
-from hybridserve.batch.prompt_files import SAMPLING_FIELDS, Entry, Format, read_prompts
+from hybridserve import console
+from hybridserve.batch import job as jobs
+from hybridserve.batch.prompt_files import Entry, Format, PromptFile
+from hybridserve.batch.results import Results
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, sampling_params, with_flags
-from hybridserve.outputs import RequestOutput
+from hybridserve.console import log
+from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
 
 DEFAULT_MAX_TOKENS = 256
+_FAILURES_LOGGED = 10
+_FORM_NAMES = {Format.TEXT: "text, one prompt a line", Format.JSONL: "JSON", Format.CSV: "a table"}
 
 
 @engine_flags
-@with_flags("sampling", SamplingParams, max_tokens=DEFAULT_MAX_TOKENS)
+@with_flags("sampling", SamplingParams, without=("seed",), max_tokens=DEFAULT_MAX_TOKENS)
 def generate(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompts: Annotated[
         list[str] | None, typer.Argument(help="Prompts. With none, a file or a pipe is read.")
@@ -29,58 +35,90 @@ def generate(
     *,
     source: Annotated[
         Path | None,
-        typer.Option("--input", "-i", help="A file of text lines or JSON Lines; - is standard input."),
+        typer.Option(
+            "--input",
+            "-i",
+            help="Text, JSON Lines, CSV or OpenAI's batch format, perhaps gzipped; - is standard input.",
+        ),
     ] = None,
     input_format: Annotated[
         Format, typer.Option(help="auto goes by the file's name and start.")
     ] = Format.AUTO,
+    prompt_field: Annotated[
+        str | None, typer.Option(help="The column or field that holds the prompt. All others are then data.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Keep the rows that --output has, and go on from there.")
+    ] = False,
     chat: Annotated[bool, typer.Option("--chat", help="Send each text prompt as a user's message.")] = False,
     sampling: dict[str, Any],
     engine: dict[str, Any],
 ) -> None:
-    """Continue prompts, and write one JSON line for each."""
-    sampling_params(sampling)
-    entries = [Entry(f"prompt {number}", {"prompt": text}) for number, text in enumerate(prompts or (), 1)]
-    if source or not entries:
-        if source is None and sys.stdin.isatty():
-            raise ValueError("Give prompts as arguments, with --input, or through a pipe.")
-        entries += read_prompts(source or Path("-"), input_format)
-    params = [_params_of(entry, sampling) for entry in entries]
-    if output:
-        _require_writable(output, source)
-
-    from hybridserve.evals.mixed_batch import MixedBatchLLM
-
-    with MixedBatchLLM(model, **engine) as llm:
-        results = llm.answer(entries, params, as_chat=chat)
-    with output.open("w", encoding="utf-8") if output else contextlib.nullcontext(sys.stdout) as stream:
-        for index, (entry, result) in enumerate(zip(entries, results, strict=True)):
-            print(json.dumps(_record(index, entry, result)), file=stream)
-
-
-def _params_of(entry: Entry, flags: dict[str, Any]) -> SamplingParams:
-    try:
-        return sampling_params(
-            flags | {key: value for key, value in entry.fields.items() if key in SAMPLING_FIELDS}
-        )
-    except ValueError as error:
-        raise ValueError(f"{entry.place}: {error}") from None
-
-
-def _require_writable(output: Path, source: Path | None) -> None:
-    """Checked before the work, and without emptying a file that a failed run should leave alone."""
-    target = output if output.exists() else output.absolute().parent
-    if output.is_dir() or not os.access(target, os.W_OK):
-        cause = "it is a folder" if output.is_dir() else f"{target} is missing or read-only"
-        raise ValueError(f"Cannot write the results to {output}: {cause}.")
-    if source and output.is_file() and source.exists() and output.samefile(source):
+    """Continue prompts, and write one JSON line for each. The exit code is 1 if any row has an error."""
+    defaults, options = sampling_params(sampling), EngineOptions.from_keywords(engine)
+    if source and output and output.is_file() and source.exists() and output.samefile(source):
         raise ValueError(f"The results would overwrite the prompts in {source}; choose another --output.")
+    results = Results(output, resume=resume)
+    typed = [Entry(f"prompt {number}", {"prompt": text}) for number, text in enumerate(prompts or (), 1)]
+
+    with contextlib.ExitStack() as stack:
+        file = None
+        if source or not typed:
+            if source is None and sys.stdin.isatty():
+                raise ValueError("Give prompts as arguments, with --input, or through a pipe.")
+            file = stack.enter_context(PromptFile(source or Path("-"), input_format, (), prompt_field))
+        elif given := _given(context, "input_format", "prompt_field"):
+            raise ValueError(f"{given} is for a file of prompts; name one with --input.")
+        found = jobs.survey(itertools.chain(typed, file or ()))
+        if found.of_calls and (given := _given(context, "chat", *sampling)):
+            raise ValueError(f"{given} does not go with OpenAI's batch format, where each body has its own.")
+        if file:
+            log.info(f"Read {found.rows:,} row{'s' * (found.rows != 1)} as {_FORM_NAMES[file.form]}.")
+        job = jobs.describe(found, _changed(defaults) | ({"chat": True} if chat else {}), options)
+        results.check(job)
+
+        from hybridserve.batch.running import BatchLLM
+
+        llm = stack.enter_context(BatchLLM(model, **engine))
+        if results.resumable:
+            job["model"] = jobs.model_digest(model, options)
+        stack.enter_context(results.writing(job))
+        entries = itertools.chain(typed, file or ())
+        _write_all(llm.records(entries, defaults, as_chat=chat, skip=results.tally.rows), results, found)
+
+    if failures := results.tally.failures:
+        log.warning(f'{failures:,} of {found.rows:,} rows failed; each has an "error" that says why.')
+        raise typer.Exit(1)
 
 
-def _record(index: int, entry: Entry, result: RequestOutput) -> dict[str, Any]:
-    record = dataclasses.asdict(result)
-    for name in "request_id", "finished", "time_to_first_token":
-        del record[name]
-    extra = {key: value for key, value in entry.fields.items() if key not in KNOWN_FIELDS}
-    return {"index": index, **record, "extra": extra}
+def _write_all(records: Iterator[tuple[Entry, dict[str, Any]]], results: Results, found: jobs.Survey) -> None:
+    tally, total = results.tally, found.rows
+    if tally.rows:
+        log.info(f"Keeping the {tally.rows:,} of {total:,} rows that {results.path} has.")
+    try:
+        with console.progress("Generating", total, show=total > 1, initial=tally.rows) as bar:
+            for entry, record in records:
+                if error := record.get("error"):
+                    if total == 1 and not found.of_calls and "outputs" not in record:
+                        raise ValueError(f"{entry.place}: {error['message']}")
+                    if tally.failures < _FAILURES_LOGGED:
+                        log.warning(f"{entry.place}: {error['message']}")
+                results.write(record)
+                bar.update()
+    finally:
+        if results.resumable and 0 < tally.rows < total:
+            log.info(f"Stopped with {tally.rows:,} of {total:,} rows in {results.path}; --resume goes on.")
+
+
+def _given(context: typer.Context, *names: str) -> str | None:
+    """The first of these flags that is on the command line."""
+    given = (name for name in names if (how := context.get_parameter_source(name)) and how.name != "DEFAULT")
+    return next(("--" + name.replace("_", "-") for name in given), None)
+
+
+def _changed(params: SamplingParams) -> dict[str, Any]:
+    usual = sampling_params({"max_tokens": DEFAULT_MAX_TOKENS})
+    return {
+        name: value for name, value in dataclasses.asdict(params).items() if value != getattr(usual, name)
+    }

@@ -1,0 +1,113 @@
+"""What a job's results depend on. Each row of an output file carries it, and `--resume` compares it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sqlite3
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hybridserve.batch.entries import KNOWN_FIELDS, Entry
+from hybridserve.console import log
+from hybridserve.options import EngineOptions
+
+FORMAT = 1
+
+_ENGINE_SETTINGS = (
+    *("dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "quantization", "max_model_len", "seed"),
+    *("language_model_only", "max_image_tokens", "reasoning_parser", "tool_call_parser"),
+)
+"""The other options change speed and memory, so a job can be resumed with others, or on another machine."""
+_MODEL_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "generation_config.json"),
+    *("chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json"),
+)
+_LONGEST_SETTING = 60
+_DIGITS = 16
+
+
+class Survey(NamedTuple):
+    rows: int
+    digest: str
+    of_calls: bool
+    """Whether the rows are in OpenAI's batch format."""
+
+
+def survey(entries: Iterable[Entry]) -> Survey:
+    """Reads every row, so that a fault in the file's form is found before any work is done."""
+    digest, rows, of_calls = hashlib.sha256(), 0, False
+    unused: set[str] = set()
+    with contextlib.closing(sqlite3.connect("")) as ids:  # a set that spills to disk
+        ids.execute("CREATE TABLE seen (id TEXT PRIMARY KEY)")
+        for rows, entry in enumerate(entries, 1):
+            if rows > 1 and entry.is_call != of_calls:
+                raise ValueError(f"{entry.place}: rows in OpenAI's batch format cannot be mixed with others.")
+            if of_calls := entry.is_call:
+                name = repr(entry.fields["custom_id"])
+                if not ids.execute("INSERT OR IGNORE INTO seen VALUES (?)", [name]).rowcount:
+                    raise ValueError(f"{entry.place}: an earlier row has the custom_id {name} too.")
+            unused.update(name for name in entry.extra if name in KNOWN_FIELDS)
+            asked = {name: value for name, value in entry.fields.items() if name not in entry.extra}
+            # Only the top level is sorted: the order of a schema's keys shapes the reply.
+            digest.update(json.dumps([sorted(asked.items()), sorted(entry.extra.items())]).encode())
+    if unused:
+        log.warning(f"With --prompt-field, these are data and not options: {', '.join(sorted(unused))}.")
+    return Survey(rows, digest.hexdigest()[:_DIGITS], of_calls)
+
+
+def describe(prompts: Survey, flags: dict[str, Any], options: EngineOptions) -> dict[str, Any]:
+    """All but the model. `flags` are those of the command's own that differ from their defaults."""
+    own = {name: getattr(options, name) for name in _ENGINE_SETTINGS}
+    settings = flags | {name: value for name, value in own.items() if value != getattr(EngineOptions, name)}
+    if options.chat_template is not None:
+        template = os.fspath(options.chat_template)
+        text = Path(template).read_bytes() if os.path.isfile(template) else os.fsencode(template)
+        settings["chat_template"] = _digest(text)
+    shown = {name: _short(value) for name, value in sorted(settings.items())}
+    return {"format": FORMAT, "rows": prompts.rows, "prompts": prompts.digest, "settings": shown}
+
+
+def model_digest(model: str, options: EngineOptions) -> str:
+    """Of the weights, config, tokenizer and templates, wherever they lie."""
+    from hybridserve.models import checkpoint, fingerprint
+    from hybridserve.runner.device import cache_folder
+
+    dummy = options.load_format == "dummy"
+    folder = checkpoint.locate(model, weights=not dummy)
+    weights = "dummy" if dummy else fingerprint.of_weights(folder, cache_folder() / "fingerprints")
+    files = {name: _digest((folder / name).read_bytes()) for name in _MODEL_FILES if (folder / name).exists()}
+    return _digest(json.dumps([fingerprint.of_config(folder), weights, files]).encode())
+
+
+def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The model is compared once `now` has it."""
+    found = []
+    if earlier["rows"] != now["rows"]:
+        found.append(f"other prompts ({earlier['rows']:,} rows, and now there are {now['rows']:,})")
+    elif earlier["prompts"] != now["prompts"]:
+        found.append("other prompts (as many rows, but their fields or their order differ)")
+    if now.get("model", earlier["model"]) != earlier["model"]:
+        found.append("another model (its weights, config, tokenizer or chat template differ)")
+    for name in sorted(earlier["settings"].keys() | now["settings"].keys()):
+        before, after = (job["settings"].get(name) for job in (earlier, now))
+        if before != after:
+            flag = "--" + name.replace("_", "-")
+            found.append(f"another {flag} ({_shown(before)}, and now it is {_shown(after)})")
+    return found
+
+
+def _shown(value: Any) -> str:
+    return "the default" if value is None else json.dumps(value)
+
+
+def _short(value: Any) -> Any:
+    """As it is read back. Every row repeats it, so a long one, such as a schema, becomes its digest."""
+    text = json.dumps(value)
+    return json.loads(text) if len(text) <= _LONGEST_SETTING else _digest(text.encode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_DIGITS]

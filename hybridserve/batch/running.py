@@ -1,0 +1,125 @@
+"""Runs any number of rows with a bounded number in memory, and hands out their records in order."""
+
+import dataclasses
+import itertools
+import queue
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+from hybridserve.batch.call_rows import CallRow
+from hybridserve.batch.entries import Entry
+from hybridserve.batch.prompt_rows import PromptRow
+from hybridserve.engine.intake import Intake
+from hybridserve.engine.request import Request
+from hybridserve.llm import LLM
+from hybridserve.outputs import RequestOutput
+from hybridserve.sampling_params import SamplingParams
+from hybridserve.server.errors import ApiError
+from hybridserve.server.pieces import Pieces
+
+_REPLIES_PER_SEAT = 4
+"""In the engine at once. Those that wait keep its seats full while more rows are tokenised."""
+_ROWS_PER_SEAT = 16
+"""Started and not yet handed out, which is how far short replies can run ahead of a long one."""
+
+
+class Row(Protocol):
+    @property
+    def entry(self) -> Entry: ...
+    def requests(self, intake: Intake, request_id: str, seed: int) -> list[Request]: ...
+    def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]: ...
+    def refused(self, error: Exception) -> dict[str, Any]: ...
+
+
+@dataclasses.dataclass
+class _Started:
+    index: int
+    row: Row
+    requests: list[Request] = dataclasses.field(default_factory=list)
+    outputs: dict[str, RequestOutput] = dataclasses.field(default_factory=dict)
+    refusal: Exception | None = None
+
+    @property
+    def finished(self) -> bool:
+        return len(self.outputs) == len(self.requests)
+
+
+class BatchLLM(LLM):
+    def __init__(self, model: str, **options: Any) -> None:
+        super().__init__(model, **options)
+        self._model, self._seed = model, options.get("seed", 0)
+        self._pieces = Pieces(self._intake.tokenizer)
+
+    def records(
+        self, entries: Iterable[Entry], defaults: SamplingParams, *, as_chat: bool, skip: int = 0
+    ) -> Iterator[tuple[Entry, dict[str, Any]]]:
+        """From the row `skip` on. A row that cannot be answered has an "error", and the others go on."""
+        draws = random.Random(
+            self._seed
+        )  # one for every row, so that a row's seed depends on its index alone
+        seeded = ((index, entry, draws.getrandbits(64)) for index, entry in enumerate(entries))
+        return self._in_order(
+            self._start(index, self._row(entry, defaults, as_chat), seed)
+            for index, entry, seed in itertools.islice(seeded, skip, None)
+        )
+
+    def _row(self, entry: Entry, defaults: SamplingParams, as_chat: bool) -> Row:
+        self._intake.clamps_to_pool = entry.is_call  # as on the server
+        if entry.is_call:
+            return CallRow(entry, self._model, self._pieces)
+        return PromptRow(entry, defaults, as_chat)
+
+    def _start(self, index: int, row: Row, seed: int) -> _Started:
+        try:
+            return _Started(index, row, row.requests(self._intake, str(next(self._ids)), seed))
+        except (ValueError, ApiError) as error:
+            return _Started(index, row, refusal=error.with_traceback(None))
+        except Exception as error:  # the engine has not seen the row, and every resume would stop at it again
+            return _Started(index, row, refusal=ValueError(f"This row cannot be read ({error!r})."))
+
+    def _in_order(self, upcoming: Iterator[_Started]) -> Iterator[tuple[Entry, dict[str, Any]]]:
+        seats = self._engine.runner.sizes.buckets.max_rows * len(self._engine.schedulers)
+        arrivals: queue.SimpleQueue[RequestOutput | Exception] = queue.SimpleQueue()
+        window: deque[_Started] = deque()
+        in_engine: dict[str, tuple[_Started, int]] = {}
+        replies = 0
+        while True:
+            fresh: list[Request] = []
+            while replies < _REPLIES_PER_SEAT * seats and len(window) < _ROWS_PER_SEAT * seats:
+                if (started := next(upcoming, None)) is None:
+                    break
+                window.append(started)
+                fresh += started.requests
+                in_engine |= {request.id: (started, request.params.n) for request in started.requests}
+                replies += sum(request.params.n for request in started.requests)
+            if not window:
+                return
+            if fresh:
+                self._thread.submit(fresh, arrivals.put).result()
+            while not (window[0].finished and arrivals.empty()):
+                if isinstance(output := arrivals.get(), Exception):
+                    yield from self._finished(window)
+                    raise RuntimeError(f"The engine has stopped: {output}") from output
+                started, samples = in_engine.pop(output.request_id)
+                started.outputs[output.request_id] = output
+                replies -= samples
+                if arrivals.empty():
+                    break
+            yield from self._finished(window)
+
+    def _finished(self, window: deque[_Started]) -> Iterator[tuple[Entry, dict[str, Any]]]:
+        while window and window[0].finished:
+            started = window.popleft()
+            yield started.row.entry, {"index": started.index, **self._record(started)}
+
+    def _record(self, started: _Started) -> dict[str, Any]:
+        if started.refusal:
+            return started.row.refused(started.refusal)
+        outputs = [self._intake.reader(each).read(started.outputs[each.id]) for each in started.requests]
+        record = started.row.answered(outputs)
+        for reply in itertools.chain.from_iterable(output.outputs for output in outputs):
+            if reply.finish_reason == "error":
+                record["error"] = {"code": "reply_failed", "message": f"A reply failed: {reply.stop_reason}"}
+        return record
