@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
 from hybridserve.engine import coded_tokenizer
+from hybridserve.models.checkpoint import read_json
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it laments that torch is missing
 
@@ -22,34 +24,62 @@ def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
         if template:
             raise ValueError("This checkpoint has no tokenizer, so it cannot use a chat_template.")
         return None
-    from transformers import AutoTokenizer  # takes seconds
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast  # takes seconds
 
     try:
-        if standard:
+        if (folder / "tokenizer.json").exists():
+            # The class that tokenizer_config.json names would replace the file's rules with its own.
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+        elif standard:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            _apply_split_pattern(tokenizer)
         else:
             tokenizer = coded_tokenizer.rebuild(folder)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         cause = " ".join(str(error).split()).rstrip(".")
         raise ValueError(f"The tokenizer files in {folder} cannot be read ({cause}).") from error
-    # A tokenizer.json can carry settings from training that would silently cut or pad prompts.
+    # A tokenizer.json can carry settings from training that would silently cut, pad or scramble prompts.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
+    if isinstance(model := tokenizer.backend_tokenizer.model, models.BPE):
+        model.dropout = None
     if template:
         tokenizer.chat_template = template
+    elif not tokenizer.chat_template and (saved := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json(saved).get("chat_template")  # where processors save theirs
     return tokenizer
+
+
+def _apply_split_pattern(tokenizer: Any) -> None:
+    """vocab.json does not say how text is cut before merging, and the class assumes an older model's way."""
+    if pattern := tokenizer.init_kwargs.get("pretokenize_regex"):
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(pattern), behavior="isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=bool(tokenizer.add_prefix_space), use_regex=False),
+            ]
+        )
 
 
 def keep_in_text(tokenizer: Any, markers: Collection[str]) -> None:
     """Makes these tokens ordinary. Special ones are left out of a reply's text, and match no grammar."""
     backend = tokenizer.backend_tokenizer
-    if any(
-        token.special and token.content in markers for token in backend.get_added_tokens_decoder().values()
-    ):
+    if special := {t.content for t in backend.get_added_tokens_decoder().values() if t.special} & {*markers}:
+        tokenizer.kept_in_text = frozenset(special)  # typed by a user, they still count as special
         state = json.loads(backend.to_str())
         for token in state["added_tokens"]:
             token["special"] &= token["content"] not in markers
         backend.__setstate__(json.dumps(state).encode())  # the library has no other way to unmark a token
+
+
+def twin_of(backend: Tokenizer, changed: Collection[str], **flags: bool) -> Tokenizer:
+    """An encoder in which some added tokens have other flags. It shares the vocabulary, so it is cheap."""
+    twin = Tokenizer(backend.model)
+    twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    twin.post_processor = backend.post_processor
+    added = (token for _, token in sorted(backend.get_added_tokens_decoder().items()))
+    twin.add_tokens([AddedToken(**t.__getstate__() | flags) if t.content in changed else t for t in added])
+    return twin
 
 
 def read_template(given: str | os.PathLike[str]) -> str:
