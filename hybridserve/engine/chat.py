@@ -9,11 +9,14 @@ from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
 from hybridserve.cache.tree import common_length
 from hybridserve.engine.content import image_parts, source_of
+from hybridserve.engine.escaping import escaper_for, unmarked
 from hybridserve.engine.messages import Message, normalised
 from hybridserve.parsers.shape import functions_of
 
 _ENDINGS = "add_generation_prompt", "continue_final_message"
 """They only choose where the prompt ends."""
+_TOKEN_VARIABLES = "bos_token", "eos_token"
+"""They are there to name special tokens."""
 _NEARBY_TOKENS, _NEARBY_CHARACTERS = 8, 32
 """How far around a difference in the text its tokens can change."""
 
@@ -32,12 +35,16 @@ class Chat:
         functions_of(tools)  # or the template would trip over a bad one, and blame the messages
         self._tokenizer, self._tools = tokenizer, tools or None
         self._variables = _template_variables(tokenizer, template_kwargs)
+        self._escaper, self._escapes = escaper_for(tokenizer), False
         self._messages = normalised(messages, self._takes_late_system)
         self.images = [source_of(part) for part in image_parts(messages)]
         """Not yet decoded. Each is one placeholder among the tokens."""
         if self.images:
             self._require_image_parts()
         self._text = require_unicode(self._render(self._messages))
+        marked = self._render_marked(self._messages)
+        if self._escaper.has_typed_tokens(self._text, marked):
+            self._text, self._escapes = self._escaper.escaped(marked), True
         self._encoding = self._encode(self._text)
 
     @property
@@ -45,7 +52,8 @@ class Chat:
         return len(self._encoding)
 
     def rendered(self, *, with_landmarks: bool) -> Rendered:
-        return Rendered(self._text, self._encoding.ids, self._landmarks() if with_landmarks else Landmarks())
+        landmarks = self._landmarks() if with_landmarks else Landmarks()
+        return Rendered(unmarked(self._text), self._encoding.ids, landmarks)
 
     def _require_image_parts(self) -> None:
         """A template for text alone fails on a list of parts, with an error that says nothing of images."""
@@ -93,7 +101,11 @@ class Chat:
     def _shared_with(self, messages: list[Message]) -> int | None:
         """How many of the prompt's tokens would also start that other chat, if the template accepts it."""
         try:
-            other = self._render(messages)
+            other = (
+                self._escaper.escaped(self._render_marked(messages))
+                if self._escapes
+                else self._render(messages)
+            )
         except ValueError:
             return None
         parting = common_length(self._text, other)
@@ -112,17 +124,34 @@ class Chat:
         )
 
     def _render(self, messages: list[Message]) -> str:
+        return self._apply_template(messages, self._tools, self._variables)
+
+    def _render_marked(self, messages: list[Message]) -> str:
+        escaper = self._escaper
+        try:
+            variables = {
+                name: value if name in _TOKEN_VARIABLES else escaper.marked(value)
+                for name, value in self._variables.items()
+            }
+            marked, tools = list(map(escaper.marked_message, messages)), escaper.marked(self._tools)
+        except RecursionError:
+            raise ValueError("The chat's messages or tools are nested too deeply.") from None
+        return self._apply_template(marked, tools, variables)
+
+    def _apply_template(self, messages: list[Message], tools: Any, variables: Mapping[str, Any]) -> str:
         try:
             # transformers renders in Jinja's immutable sandbox.
-            apply = self._tokenizer.apply_chat_template
-            return str(apply(messages, tools=self._tools, tokenize=False, **self._variables))
+            return str(
+                self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
+            )
         except Exception as error:  # a template is the checkpoint's own program, and can raise anything
-            cause = " ".join(str(error).split()).rstrip(".")
+            cause = " ".join(unmarked(str(error)).split()).rstrip(".")
             raise ValueError(f"The chat template refused these messages ({cause}).") from error
 
     def _encode(self, text: str) -> Any:
         """Unlike `encode`, `encode_batch` releases the GIL, so a huge prompt stalls no other thread."""
-        return self._tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        backend = self._escaper.backend if self._escapes else self._tokenizer.backend_tokenizer
+        return backend.encode_batch([text], add_special_tokens=False)[0]
 
 
 def require_template(tokenizer: Any | None) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Collection
 import llguidance
 from tokenizers import Tokenizer
 
+from hybridserve.engine.tokenizer import twin_of
+
 _SPECIAL = b"\xff"
 """Starts the bytes of a token that no text in a grammar matches."""
 
@@ -39,7 +41,10 @@ class Vocabulary:
             + usual.decode_bytes([token])
             for token in range(size)
         ]
-        self.encode = _Spelling(tokenizer, self.pieces, ends[0])
+        # What a grammar forces is text, even where it spells a special token.
+        speller = twin_of(tokenizer, {added[end].content for end in ends if end in added}, special=True)
+        speller.encode_special_tokens = True
+        self.encode = _Spelling(speller, self.pieces, ends[0])
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.encode), eos_token=ends)
 
     def only(self, *tokens: int) -> bytes:

@@ -122,8 +122,8 @@ def test_images_keep_their_order_and_places_in_every_spelling_and_role():
     ]
     given = Chat(tokenizer(pictures.TEMPLATE), messages, None, None)
     plain = chat("user: ab@c\n\n@", "assistant: @", "tool: @@", "user: @d")
-    plain = [m | {"content": m["content"].replace("@", pictures.IMAGE_MARKUP)} for m in plain]
-    assert given.rendered(with_landmarks=True) == render(plain, pictures.TEMPLATE)
+    drawing = pictures.TEMPLATE.replace("part.text", f"part.text | replace('@', '{pictures.IMAGE_MARKUP}')")
+    assert given.rendered(with_landmarks=True) == render(plain, drawing)
     assert given.images == list("012345")
     with pytest.raises(ValueError, match=r"template refused .*No pictures here"):
         render(messages[1:], pictures.TEMPLATE)
@@ -207,10 +207,12 @@ def test_a_template_runs_in_the_sandbox(template):
 
 def test_tokenising_goes_the_way_that_releases_the_gil():
     class BatchesOnly:
-        encode_batch = tokenizer(None).backend_tokenizer.encode_batch
+        def __getattr__(self, name):
+            assert name != "encode"
+            return getattr(tokenizer(None).backend_tokenizer, name)
 
     class Tokenizer:
-        chat_template, backend_tokenizer = STRICT, BatchesOnly
+        chat_template, backend_tokenizer, all_special_tokens = STRICT, BatchesOnly(), ()
         apply_chat_template = tokenizer(STRICT).apply_chat_template
 
     assert Chat(Tokenizer, chat("user: a"), None, None).rendered(with_landmarks=True) == render(
