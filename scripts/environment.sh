@@ -23,9 +23,29 @@ find_python() {
   return 1
 }
 
+# The lowest value among the GPUs of one of nvidia-smi's fields.
+gpu_field() { nvidia-smi --query-gpu="$1" --format=csv,noheader 2>/dev/null | sort -V | sed -n 1p; }
+
+# CUDA 13 needs driver 580 and compute capability 7.5. CUDA 12 needs driver 525.
+cuda_extra() {
+  local driver capability
+  driver=$(gpu_field driver_version) || true
+  capability=$(gpu_field compute_cap) || true
+  if ! [[ $driver =~ ^[0-9]+\. ]] || [ "${driver%%.*}" -lt 525 ]; then
+    if [ "${JAX_PLATFORMS:-}" = cpu ]; then return; fi
+    echo "JAX needs NVIDIA's driver 525 or later, and nvidia-smi reports '$driver'." \
+      "Upgrade the driver, or set JAX_PLATFORMS=cpu to run without the GPU." >&2
+    return 1
+  elif [ "${driver%%.*}" -lt 580 ] || [[ $capability =~ ^([0-6]\.|7\.[0-4]) ]]; then
+    echo "[cuda12]"
+  else
+    echo "[cuda]"
+  fi
+}
+
 hardware_extra() {
   if nvidia-smi -L 2>/dev/null | grep GPU >/dev/null; then
-    echo "[cuda]"
+    cuda_extra
     return
   fi
   # A TPU is a PCI device of Google's. So are its VMs' network and disk controllers, of classes 01 and 02.
@@ -41,12 +61,15 @@ hardware_extra() {
 # Installs the project, and the dependency group and the extra named if any, unless .venv has them already.
 ensure_venv() {
   local group=${1:-} optional=${2:-} extra wanted stamp python
-  extra=$(hardware_extra)
+  extra=$(hardware_extra) || exit 1
   wanted="$root $extra $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
   stamp=$venv/installed-${group:-core}${optional:+-$optional}
   if [ -x "$venv/bin/python" ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]; then return; fi
 
-  if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+  # The two CUDA builds overwrite each other's libraries, so a change of build starts afresh.
+  local had
+  had=$(grep -osE '\[cuda(12)?\]' "$venv/installed-core") || true
+  if [[ $extra == *cuda* && ${had:-$extra} != "$extra" ]] || ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
     python=$(find_python "import ensurepip, venv") || {
       echo "hybridserve needs Python 3.12 or later with its venv module, and found none on PATH or among" \
         "pyenv's and uv's. 'uv python install 3.12' gets one." >&2
