@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import re
 from typing import Any
 
 from hybridserve import unsupported
@@ -17,6 +18,9 @@ KNOWN_FIELDS = *PROMPT_FIELDS, *CHAT_FIELDS, *SAMPLING_FIELDS, "max_completion_t
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 
 _TEXT_FIELDS = "prompt", "cache_salt", "stop"
+_FRACTIONS = {
+    field.name for field in dataclasses.fields(SamplingParams) if field.type in (float, float | None)
+}
 _COMMON_COLUMNS = "reasoning", "thinking", "documents", "audio"
 """Other servers have options by these names, but far more data sets have such columns."""
 _SERVERS_OWN = {
@@ -151,7 +155,12 @@ def _typed(name: str, value: Any, in_table: bool) -> Any:
         return stops if all(isinstance(stop, str) for stop in stops) else value
     if name in _TEXT_FIELDS or name not in KNOWN_FIELDS:
         return value
-    value = _parsed(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        if name in _FRACTIONS and (number := re.fullmatch(r"\s*(-?\d*)[.,](\d+)\s*", value)):
+            return float(f"{number[1]}.{number[2]}")  # a decimal comma too, as spreadsheets write it
+        if re.fullmatch(r"\s*\d+\.\d{3}\s*", value):
+            return value  # a count of 1.000 may be one or a thousand, so it is refused
+        value = _parsed(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -178,4 +187,4 @@ def _is_chat(value: Any) -> bool:
 
 def _listing(record: dict[str, Any], in_table: bool) -> str:
     names = ", ".join(repr(name[:60]) for name in record) or "none"
-    return f"the {'columns' if in_table else 'fields'} are {names}"
+    return f"the first row names the columns {names}" if in_table else f"the fields are {names}"

@@ -1,41 +1,18 @@
 """The commands, through their real entry point."""
 
-import io
 import json
 import re
-import sys
 
 import pytest
 
 from hybridserve.cache.coordinator import Coordinator
-from hybridserve.cli import main
-from hybridserve.engine import startup
-from tests.engines import on_worker_of, shared_runner
+from tests import commands
+from tests.engines import on_worker_of
 from tests.recorded import MODELS, cases
 
 pytestmark = on_worker_of("recall")
 CASE = cases("recall")[0]
-
-
-def shared_runner_for(folder, config, options):
-    runner, runner.sizes = shared_runner("recall+mtp1" if options.speculation else "recall", "float32")
-    return runner
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Returns the exit code, standard output and standard error."""
-
-    def run(*arguments, stdin="", shared=True):
-        monkeypatch.setattr(sys, "argv", ["hybridserve", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        if shared:
-            monkeypatch.setattr(startup, "build_runner", shared_runner_for)
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
+command = commands.command
 
 
 def test_demo_answers_right_and_reuses_more_each_turn(command):
@@ -150,11 +127,14 @@ def test_doctor_checks_each_op_and_fails_on_a_fault(command, monkeypatch):
     ("arguments", "stdin", "cause"),
     [
         (["generate", "demo", ""], "", "prompt 1: The prompt is empty."),
-        (["generate", "demo"], "a\n\n" + "1" * 2000, "line 3: The prompt has 2,000 tokens"),
+        (["generate", "demo"], "\n\n" + "1" * 2000, "line 3: The prompt has 2,000 tokens"),
         (["generate", "demo"], '{"prompt_token_ids": [999]}', "line 1: The token id 999"),
         (["generate", "demo"], '{"prompt": "a", "top_p": 2}', "line 1: top_p must be"),
         (["generate", "demo", "a", "-o", "/no/such/file"], "", "Cannot write"),
         (["generate", "demo", "-i", "/no/such/file"], "", "Cannot read"),
+        (["generate", "demo", "a", "-o", "out.jsonl.gz"], "", "cannot end in .gz"),
+        (["generate", "demo", "a", "--resume"], "", "--resume needs --output"),
+        (["generate", "demo", "a", "--prompt-field", "q"], "", "--prompt-field is for a file"),
         (["generate", "./nowhere", "a"], "", "no folder"),
         (["chat", "demo", "--speculative-config", "mtp"], "", "speculative_config must be a dict or JSON"),
         (["chat", "demo", "--dtype", "int3"], "", "dtype must be one of"),
