@@ -4,23 +4,31 @@ import dataclasses
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
 import numpy as np
 import safetensors
 
-from hybridserve.models import converted
+from hybridserve.models import adapters, converted, hub
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.converted_store import Store, is_url
 from hybridserve.models.families import read_config
-from hybridserve.models.tensors import Index, JoinedShards, StackedExperts, Tensors, slices
+from hybridserve.models.names import by_published_name
+from hybridserve.models.tensors import (
+    Index,
+    JoinedShards,
+    Renamed,
+    StackedExperts,
+    Tensors,
+    same_values,
+    slices,
+)
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model", "tiktoken.model", "tokenization_*.py"]
 DEMO_FOLDER = Path(__file__).absolute().parent.parent / "demo_model"
-_INDEX = "model.safetensors.index.json"
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAPPED_BYTES = 2 << 20
 _DTYPES = {
     "F64": "float64",
@@ -34,15 +42,20 @@ _DTYPES = {
 }
 
 
-def locate(model: str, *, weights: bool) -> Path:
-    """The folder of a local, hub or bucket checkpoint, or of "demo". `weights` fetches a hub's too."""
-    folder = converted.fetch_small_files(model) if is_url(model) else _local_or_hub(model, weights)
+def locate(model: str, *, weights: bool, also: Sequence[str] = ()) -> Path:
+    """The folder of a local, hub or bucket checkpoint, or of "demo".
+
+    Of a hub's files, `weights` fetches the weights too, and `also` those that match its patterns.
+    """
+    further = [*also, *["*.safetensors"] * weights]
+    folder = converted.fetch_small_files(model) if is_url(model) else _local_or_hub(model, further)
+    adapters.refuse_files(folder, model)
     if converted.is_converted(folder):
         converted.check_small_files(folder, contents=weights)
     return folder
 
 
-def _local_or_hub(model: str, weights: bool) -> Path:
+def _local_or_hub(model: str, further: Sequence[str]) -> Path:
     path = DEMO_FOLDER if model == "demo" else Path(os.path.expanduser(model))
     if path.is_dir():
         return path
@@ -50,16 +63,7 @@ def _local_or_hub(model: str, weights: bool) -> Path:
         raise ValueError(f"{model} is a file; give the checkpoint's folder.")
     if model.startswith((".", "/", "~")) or model.count("/") > 1 or not model:
         raise ValueError(f"There is no folder {model!r}.")
-    patterns = _SMALL_FILES + ["*.safetensors"] * weights
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"])
-        )
-    except Exception as error:  # the hub's client raises its own errors and its HTTP library's
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
-        raise ValueError(
-            f"{model} is not a folder, and could not be fetched from the hub ({cause}); check its name."
-        ) from error
+    return hub.fetch(model, further)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -83,10 +87,16 @@ def model_config(folder: Path) -> ModelConfig:
     )
 
 
-def open_tensors(folder: Path) -> Tensors:
+def open_tensors(folder: Path, *, as_stored: bool = False) -> Tensors:
+    """Under the names of the published checkpoints, unless `as_stored`."""
     if converted.is_converted(folder):
         return converted.ConvertedTensors(folder)
-    return JoinedShards(StackedExperts(TensorFiles(folder)))
+    files: Tensors = TensorFiles(folder)
+    if not as_stored:
+        adapters.refuse_tensors(files.shapes)
+        _require_one_save(folder, files)
+        files = Renamed(files, by_published_name(files.shapes))
+    return JoinedShards(StackedExperts(files))
 
 
 class TensorFiles:
@@ -95,11 +105,11 @@ class TensorFiles:
     The library checks each file, but its NumPy reader has no fp8, so the bytes are mapped here.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, paths: Sequence[Path] = ()) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         self._places: dict[str, tuple[Path, int]] = {}
-        for path in _weight_files(folder):
+        for path in paths or weight_files(folder):
             header, data_start = _read_header(path)
             for name, entry in header.items():
                 if name in self._places:
@@ -127,14 +137,13 @@ class TensorFiles:
         return np.memmap(path, self.dtypes[name], "r", offset, self.shapes[name])[slices(index)]
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if (folder / _INDEX).exists():
-        names = set(read_json(folder / _INDEX).get("weight_map", {}).values())
-        paths = [folder / name for name in sorted(names)]
-    else:
-        paths = sorted(folder.glob("*.safetensors"))
+def weight_files(folder: Path) -> list[Path]:
+    """In transformers' order of preference."""
+    if named := _named_in_config(folder):
+        return _shards(named) if named.name.endswith(".index.json") else [named]
+    if (folder / _SINGLE).exists():
+        return [folder / _SINGLE]
+    paths = _shards(folder / _INDEX) if (folder / _INDEX).exists() else sorted(folder.glob("*.safetensors"))
     if not paths and (folder / "_METADATA").exists():
         raise ValueError(
             f"{folder} is an Orbax checkpoint, but lacks the {converted.MANIFEST} of `hybridserve convert`."
@@ -142,6 +151,39 @@ def _weight_files(folder: Path) -> list[Path]:
     if not paths:
         raise ValueError(f"{folder} holds no safetensors files.")
     return paths
+
+
+def _named_in_config(folder: Path) -> Path | None:
+    config = folder / "config.json"
+    if (name := read_json(config).get("transformers_weights") if config.exists() else None) is None:
+        return None
+    if not isinstance(name, str) or Path(name).name != name:
+        raise ValueError(f"transformers_weights in config.json must name a file beside it, not {name!r}.")
+    return folder / name
+
+
+def _shards(index: Path) -> list[Path]:
+    files = read_json(index).get("weight_map")
+    if not (isinstance(files, dict) and files and all(isinstance(name, str) for name in files.values())):
+        raise ValueError(f"{index} must have a weight_map from tensors to their files.")
+    return [index.parent / name for name in sorted(set(files.values()))]
+
+
+def _require_one_save(folder: Path, chosen: Tensors) -> None:
+    """Saving shards leaves an earlier single file, which transformers then loads. vLLM loads the shards."""
+    if _named_in_config(folder) or not (folder / _SINGLE).exists():
+        return
+    try:
+        if folder / _SINGLE in (paths := _shards(folder / _INDEX)):
+            return
+        shards = TensorFiles(folder, paths)
+    except ValueError:  # there is no index, or it has outlived its shards
+        return
+    if shards.shapes != chosen.shapes or not all(same_values(chosen, n, shards, n) for n in shards.shapes):
+        raise ValueError(
+            f"{folder} holds two different sets of weights, {_SINGLE} and the shards that {_INDEX} lists; "
+            "remove the one that is out of date."
+        )
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:

@@ -130,12 +130,21 @@ def _fetched(url: str, conversion: str) -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
+def present_id(folder: Path) -> str:
+    """Asks the bucket too, if the folder only stands for one."""
+    own, *others = {finished_manifest(Store(place)).id for place in {str(folder), _origin_of(folder)}}
+    if others:
+        raise ValueError(f"{_origin_of(folder)} has been replaced by another conversion; try again.")
+    return own
+
+
 def _origin_of(folder: Path) -> str:
     return (folder / _ORIGIN).read_text() if (folder / _ORIGIN).exists() else str(folder)
 
 
 class ConvertedTensors:
     def __init__(self, folder: Path) -> None:
+        present_id(folder)  # or another conversion's tensors would pass for this one's
         self._store = Store(_origin_of(folder))
         self._tensors = finished_manifest(Store(str(folder))).tensors
         self.shapes: dict[str, tuple[int, ...]] = {name: own.shape for name, own in self._tensors.items()}

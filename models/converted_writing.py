@@ -12,7 +12,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -56,9 +56,13 @@ def require_vacant(store: Store) -> Manifest | None:
 
 
 def write(
-    store: Store, kept: dict[str, Kept], files: dict[str, bytes], quantisation: Quantisation | None
+    store: Store,
+    kept: dict[str, Kept],
+    files: dict[str, bytes],
+    quantisation: Quantisation | None,
+    check_source: Callable[[], None] = lambda: None,
 ) -> int:
-    """Returns the tensors' bytes."""
+    """Returns the tensors' bytes. If `check_source` raises once all is read, it stays unfinished."""
     manifest = Manifest(
         format=1,
         id=uuid.uuid4().hex,
@@ -77,6 +81,7 @@ def write(
     begun, started = manifest.model_dump_json().encode(), time.time_ns()
     store.write(MANIFEST, begun)
     _write_tensors(store, kept, manifest, total, begun)
+    check_source()
     _require_unchanged(store, begun)
     for name, content in (files | _orbax_files(map(array_name, kept), started)).items():
         store.write(name, content)

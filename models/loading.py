@@ -55,11 +55,14 @@ def naming_of(config: ModelConfig) -> Naming:
     return Naming(family.BODY_PREFIXES, unused)
 
 
+def body_in(tensors: Tensors, naming: Naming) -> str:
+    present = (prefix for prefix in naming.bodies if any(n.startswith(prefix) for n in tensors.shapes))
+    return next(present, naming.bodies[0])
+
+
 def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[Load]:
     """Checks every name, shape and type, and reads no tensor."""
-    present = (prefix for prefix in naming.bodies if any(n.startswith(prefix) for n in tensors.shapes))
-    body = next(present, naming.bodies[0])
-    spelled = []
+    body, spelled = body_in(tensors, naming), []
     for param, layer in _params(module):
         spellings = [_filled(spelling, body, layer) for spelling in param.source.spellings]
         found = (spelling for spelling in spellings if any(name in tensors.shapes for name, _ in spelling))

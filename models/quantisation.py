@@ -9,6 +9,7 @@ from typing import Any, Self
 import ml_dtypes
 import numpy as np
 
+from hybridserve.models.names import published
 from hybridserve.models.tensors import Index, Tensors
 
 FP8 = "float8_e4m3fn"
@@ -51,7 +52,8 @@ class Quantisation:
         skipped = given.get("modules_to_not_convert") or given.get("ignored_layers") or []
         if not (isinstance(skipped, list) and all(isinstance(name, str) for name in skipped)):
             raise ValueError("modules_to_not_convert in config.json must be a list of names.")
-        return cls(FP8, True, (block[0], block[1]), frozenset(n.removesuffix(".weight") for n in skipped))
+        modules = frozenset(published(name).removesuffix(".weight") for name in skipped)
+        return cls(FP8, True, (block[0], block[1]), modules)
 
     def skips(self, module: str) -> bool:
         words = module.split(".")
@@ -68,6 +70,30 @@ def scale_name(weight: str) -> str:
 
 def scale_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
     return *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
+
+
+class Widened:
+    """Shows one quantised matrix and its scales as the float32 numbers that they stand for."""
+
+    def __init__(self, tensors: Tensors, name: str, block: tuple[int, int]) -> None:
+        self._tensors, self._name, self._block = tensors, name, block
+        shape, scales = tensors.shapes[name], scale_name(name)
+        if len(shape) != 2 or tensors.shapes[scales] != scale_shape(shape, block):
+            raise ValueError(f"The tensor {scales} does not have one scale for each block of {name}.")
+        self.shapes = {own: shape for own, shape in tensors.shapes.items() if own != scales}
+        self.dtypes = {own: tensors.dtypes[own] for own in self.shapes} | {name: "float32"}
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        if name != self._name:
+            return self._tensors.read(name, index)
+        scales = self._tensors.read(
+            scale_name(name), tuple(map(range, self._tensors.shapes[scale_name(name)]))
+        )
+        values = self._tensors.read(name, index).astype(np.float32)
+        values *= scales[
+            np.ix_(*(np.array(span, int) // n for span, n in zip(index, self._block, strict=True)))
+        ]
+        return values
 
 
 class Quantising:

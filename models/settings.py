@@ -16,12 +16,17 @@ class Settings:
         if not isinstance(nested, dict):
             raise ValueError("text_config in config.json must be a JSON object.")
         self._values = {key: value for key, value in (*raw.items(), *nested.items()) if value is not None}
+        self._levels = nested, raw
         self.model_type = raw.get("model_type")
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         if key not in self._values and default is _REQUIRED:
             raise ValueError(f"config.json has no {key}, which a {self.model_type} model needs.")
         return self._values.get(key, default)
+
+    def at_every_level(self, key: str) -> list[Any]:
+        """Its values in `text_config` and at the top, in that order."""
+        return [level[key] for level in self._levels if level.get(key) is not None]
 
     def size(self, key: str, default: Any = _REQUIRED) -> int:
         value = self.get(key, default)
@@ -76,4 +81,8 @@ class Settings:
             key: self._values[key] for key in ("rope_theta", "partial_rotary_factor") if key in self._values
         }
         nested = self.get("rope_scaling", None) or self.get("rope_parameters", {})
+        if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
+            raise ValueError(
+                "config.json must give one set of RoPE parameters, not one for each kind of layer."
+            )
         return Rope.from_parameters({"partial_rotary_factor": default_fraction, **flat, **nested}, head_dim)

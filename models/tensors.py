@@ -1,7 +1,9 @@
 """Named tensors that are read in slices, wherever they lie."""
 
+import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 type Index = tuple[range, ...]
 """A span of each dimension."""
 
+_NUMBERS_AT_ONCE = 1 << 22
 _ONE_EXPERTS = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _ONE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
 
@@ -24,6 +27,39 @@ class Tensors(Protocol):
 
 def slices(index: Index) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop) for span in index)
+
+
+def bands(shape: tuple[int, ...]) -> Iterator[Index]:
+    """Runs of rows that cover a tensor, each small enough to copy."""
+    if not shape:
+        yield ()
+        return
+    (rows, *rest), step = map(range, shape), max(_NUMBERS_AT_ONCE // max(math.prod(shape[1:]), 1), 1)
+    for start in rows[::step]:
+        yield rows[start : start + step], *rest
+
+
+def same_values(one: Tensors, name: str, other: Tensors, other_name: str) -> bool:
+    """Whatever their types. It stops reading at the first difference."""
+
+    def same_in(index: Index) -> bool:
+        a, b = one.read(name, index), other.read(other_name, index)
+        if a.dtype == b.dtype:  # comparing bits is far faster for bfloat16
+            return np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+        return np.array_equal(a.astype(np.float64), b.astype(np.float64))
+
+    return one.shapes[name] == other.shapes[other_name] and all(map(same_in, bands(one.shapes[name])))
+
+
+class Renamed:
+    def __init__(self, tensors: Tensors, names: Mapping[str, str]) -> None:
+        """`names` gives each new name's old one."""
+        self._tensors, self._names = tensors, names
+        self.shapes = {new: tensors.shapes[old] for new, old in names.items()}
+        self.dtypes = {new: tensors.dtypes[old] for new, old in names.items()}
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        return self._tensors.read(self._names[name], index)
 
 
 class StackedExperts:

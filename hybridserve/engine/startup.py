@@ -16,6 +16,7 @@ from hybridserve.engine.replies import Replies
 from hybridserve.engine.tokenizer import load_tokenizer, read_template, template_text
 from hybridserve.models import checkpoint
 from hybridserve.models.config import ModelConfig
+from hybridserve.models.generation import generation_settings
 from hybridserve.options import EngineOptions
 from hybridserve.parsers import choose_format
 from hybridserve.runner import hosts
@@ -36,7 +37,8 @@ def open_model(
     if options is None or options.load_format == "dummy":
         return folder, config
     abstract_model(config, options)
-    return checkpoint.locate(name, weights=True), config
+    folder = checkpoint.locate(name, weights=True)  # by now the hub may have a later revision
+    return folder, checkpoint.model_config(folder)
 
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
@@ -54,13 +56,13 @@ def _start(
 ) -> tuple[Engine, Intake]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
     folder, config = open_model(model, options)
-    generation_file = folder / "generation_config.json"
-    generation = checkpoint.read_json(generation_file) if generation_file.exists() else {}
+    generation = generation_settings(folder)
     defaults = sampling_defaults(generation)
     tokenizer = load_tokenizer(folder, template)
     reply_format = choose_format(template_text(tokenizer), options.reasoning_parser, options.tool_call_parser)
     end_tokens = _end_tokens(config, generation, tokenizer)
     images = _image_intake(folder, config, options)
+    stamps = tier_setup.stamp_checkpoints(folder, options) if store is not None else []
     runner = build_runner(folder, config, options)
     if isinstance(images, ImageIntake) and not runner.model.vision:
         log.info(images := "This checkpoint lacks weights for its vision tower, so it takes no images.")
@@ -88,7 +90,7 @@ def _start(
             f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
         )
 
-    tiers = tier_setup.build_tiers(runner, folder, config, options, store) if options.tiered else None
+    tiers = tier_setup.build_tiers(runner, folder, config, options, store, stamps) if options.tiered else None
     engine = Engine(runner, coordinators, tokenizer.backend_tokenizer if tokenizer else None, tiers)
     if warms_up(runner.device):
         engine.warm_up()

@@ -1,18 +1,22 @@
 """From the options to the tiers behind an engine's caches."""
 
 import os
+import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from hybridserve import console
 from hybridserve.buffers import size_of
 from hybridserve.cache.transfers import CHUNK
 from hybridserve.console import log
-from hybridserve.models import checkpoint, fingerprint
+from hybridserve.models import fingerprint
 from hybridserve.models.config import ModelConfig
+from hybridserve.models.stamps import Stamp, stamp_of
 from hybridserve.options import DEFAULT_HICACHE_RATIO, EngineOptions
 from hybridserve.runner import memory
 from hybridserve.runner.assembly import formats_for
 from hybridserve.runner.device import cache_folder
+from hybridserve.runner.drafting import locate_draft
 from hybridserve.runner.mover import Mover
 from hybridserve.runner.runner import Runner
 from hybridserve.tiers.keys import identity
@@ -32,15 +36,25 @@ def connect(options: EngineOptions) -> Store | None:
     return open_store(os.fspath(options.hicache_storage), size=size, timeout=options.hicache_timeout)
 
 
+def stamp_checkpoints(folder: Path, options: EngineOptions) -> list[Stamp]:
+    """Comes before the weights load, since they are hashed afterwards and may be replaced in between."""
+    return [stamp_of(own) for own in _folders(folder, options)]
+
+
 def build_tiers(
-    runner: Runner, folder: Path, config: ModelConfig, options: EngineOptions, store: Store | None
+    runner: Runner,
+    folder: Path,
+    config: ModelConfig,
+    options: EngineOptions,
+    store: Store | None,
+    stamps: Sequence[Stamp],
 ) -> Tiers:
     host_bytes, owners = (
         _host_bytes(runner, options),
         [b"target", b"drafter"][: 1 + bool(options.speculation)],
     )
     if store is not None:
-        owners = _identities(folder, config, options)
+        owners = _identities(folder, config, options, stamps)
     mover = Mover(runner.executor)
     chunk_bytes = sum(map(size_of, mover.forms(CHUNK, state=False)))
     kept = [f"{console.size(host_bytes)} of host memory"] * bool(host_bytes) + ([store.name] if store else [])
@@ -75,25 +89,47 @@ def _require_memory(nbytes: int, option: str) -> int:
     return nbytes
 
 
-def _identities(folder: Path, config: ModelConfig, options: EngineOptions) -> list[bytes]:
+def _folders(folder: Path, options: EngineOptions) -> list[Path]:
+    """The target's, and the drafter's if it has one of its own."""
+    draft = options.speculation.model if options.speculation else None
+    return [folder, locate_draft(draft, weights=options.load_format != "dummy")] if draft else [folder]
+
+
+def _identities(
+    folder: Path, config: ModelConfig, options: EngineOptions, stamps: Sequence[Stamp]
+) -> list[bytes]:
     """Of the target and the drafter. Neither depends on the mesh, the page size or the number of drafts."""
-    formats, dummy = formats_for(config, options), options.load_format == "dummy"
-
-    def of_checkpoint(own: Path) -> list[str]:
-        receipts = cache_folder() / "fingerprints"
-        return [
-            fingerprint.of_config(own),
-            f"dummy {options.seed}" if dummy else fingerprint.of_weights(own, receipts),
-        ]
-
+    formats = formats_for(config, options)
+    own, *draft = (_hashes(*pair, options) for pair in zip(_folders(folder, options), stamps, strict=True))
     target = {
-        "checkpoint": of_checkpoint(folder),
+        "checkpoint": own,
         "dtypes": [formats.dtype, formats.kv_dtype, formats.state_dtype],
         "quantisation": formats.quantisation and formats.quantisation.dtype,
     }
     if (speculation := options.speculation) is None:
         return [identity(target)]
-    own = (
-        of_checkpoint(checkpoint.locate(speculation.model, weights=not dummy)) if speculation.model else None
+    drafter = {"drafter": speculation.method, "drafter's checkpoint": draft[0] if draft else None}
+    return [identity(target), identity(target | drafter)]
+
+
+def _hashes(folder: Path, loaded: Stamp, options: EngineOptions) -> list[str]:
+    """Of the config and the weights that were loaded. If those are gone, a name that nothing else has."""
+    if stamp_of(folder) == loaded:
+        try:
+            hashes = [
+                fingerprint.of_config(folder),
+                f"dummy {options.seed}"
+                if options.load_format == "dummy"
+                else fingerprint.of_weights(folder, cache_folder() / "fingerprints"),
+            ]
+        except (ValueError, OSError):
+            if stamp_of(folder) == loaded:
+                raise
+        else:
+            if stamp_of(folder) == loaded:
+                return hashes
+    log.warning(
+        f"The checkpoint in {folder} changed after it was loaded. This engine goes on with the earlier "
+        "weights, and shares no stored prefixes with any other; start it again to use the new ones."
     )
-    return [identity(target), identity(target | {"drafter": speculation.method, "drafter's checkpoint": own})]
+    return [uuid.uuid4().hex]

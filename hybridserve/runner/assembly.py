@@ -11,8 +11,10 @@ from hybridserve.models.checkpoint import open_tensors
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.model import Model
+from hybridserve.models.output_head import settle_head
 from hybridserve.models.quantisation import DTYPES, FP8, Quantisation
 from hybridserve.models.sharding import Layout
+from hybridserve.models.stamps import Watch, stamp_of
 from hybridserve.models.vision import Tower
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
@@ -48,10 +50,12 @@ def abstract_model(config: ModelConfig, options: EngineOptions) -> Model:
 
 
 def plan_model(
-    config: ModelConfig, options: EngineOptions, folder: Path | None
+    config: ModelConfig, options: EngineOptions, folder: Path | None, watch: Watch | None = None
 ) -> tuple[Model, list[loading.Load]]:
-    """With no folder there are no loads."""
+    """With no folder there are no loads. A draft's checkpoint is added to `watch`."""
     formats, tensors = formats_for(config, options), open_tensors(folder) if folder else None
+    if tensors:
+        config, tensors = settle_head(config, tensors)
     target = Decoder(config, formats)
     loads = loading.plan_loads(target, loading.naming_of(config), tensors) if tensors else []
     vision = None if options.language_model_only else config.vision
@@ -59,39 +63,39 @@ def plan_model(
         vision = None  # models that were tuned on text often keep its entry in config.json
     if (speculation := options.speculation) is None:
         return Model(target, vision=vision), loads
-    drafter, draft_loads = plan_drafter(speculation, config, formats, folder, tensors)
+    drafter, draft_loads = plan_drafter(speculation, config, formats, folder, tensors, watch)
     model = Model(target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar, vision=vision)
     return model, loads + draft_loads
 
 
 def plan_tower(model: Model, options: EngineOptions, folder: Path | None) -> TowerLoader:
     """Checks its tensors, and reads none yet. With no folder its weights are random."""
-    tower = model.tower()
+    tower, files = model.tower(), folder and stamp_of(folder).weights
     naming = loading.Naming(("",), unused=rf"(?!{re.escape(tower.config.name)}).*")
     loads = (
         loading.plan_loads(tower, naming, open_tensors(folder))
         if folder
         else loading.plan_random_loads(tower, options.seed)
     )
-    stamps = folder and _stamps(folder)
 
-    def load(mesh: Mesh) -> Tower:
-        if stamps != (folder and _stamps(folder)):
+    def require_unchanged() -> None:
+        if folder and stamp_of(folder).weights != files:
             raise ValueError(
                 "The checkpoint's files have changed since the engine started, so its vision tower "
                 "cannot be loaded; start the engine again."
             )
-        with console.progress(
-            "Loading the vision tower", weight_bytes(tower), unit="B", unit_scale=True
-        ) as bar:
-            loading.load_weights(loads, mesh, bar.update)
+
+    def load(mesh: Mesh) -> Tower:
+        require_unchanged()
+        bar = console.progress("Loading the vision tower", weight_bytes(tower), unit="B", unit_scale=True)
+        try:
+            with bar:
+                loading.load_weights(loads, mesh, bar.update)
+        finally:
+            require_unchanged()
         return tower
 
     return load
-
-
-def _stamps(folder: Path) -> dict[Path, int]:
-    return {path: path.stat().st_mtime_ns for path in folder.glob("*.safetensors")}
 
 
 def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:

@@ -1,7 +1,6 @@
 """From a checkpoint's folder and the options to a runner that is ready for steps."""
 
 import contextlib
-import dataclasses
 import functools
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import jax
 
 from hybridserve import console
 from hybridserve.console import log
-from hybridserve.models import loading
+from hybridserve.models import checkpoint, loading, stamps
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
@@ -19,6 +18,7 @@ from hybridserve.runner import hosts, memory
 from hybridserve.runner.assembly import plan_model, plan_tower
 from hybridserve.runner.compiler import Compiler, Sizes
 from hybridserve.runner.device import cache_folder, claim_mesh
+from hybridserve.runner.executor import TowerLoader
 from hybridserve.runner.kernel_checks import remembered_problem
 from hybridserve.runner.runner import Runner
 from hybridserve.runner.sizing import plan_sizes
@@ -26,16 +26,14 @@ from hybridserve.runner.warm_up import compiling_meanwhile
 
 
 def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> Runner:
-    """All that can be refused is refused before any weight is read. On a follower this never returns."""
+    """All that can be refused is refused before the weights load. On a follower this never returns."""
     job = hosts.job_for(options)
     dummy = options.load_format == "dummy"
-    model, loads = plan_model(config, options, None if dummy else folder)
-    try:
-        load_tower = plan_tower(model, options, None if dummy else folder) if model.vision else None
-    except ValueError as error:  # text needs none of those tensors
-        log.warning(f"The vision tower cannot be loaded. {error}")
-        text_only = dataclasses.replace(options, language_model_only=True)
-        (model, loads), load_tower = plan_model(config, text_only, folder), None
+    watch = stamps.Watch(folder)
+    with watch.explaining():
+        if checkpoint.model_config(folder) != config:
+            raise stamps.changed_error(folder)
+        model, loads, load_tower = _plan(config, options, None if dummy else folder, watch)
     hosts.agree_on_model(job, config, options, model)
     mesh = claim_mesh(model.layout, options.gpu_memory_utilization, job.size)
     device = mesh.local_devices[0]
@@ -49,12 +47,26 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
         if warms_up(device)
         else contextlib.nullcontext()
     ):
-        with console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True) as bar:
+        bar = console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True)
+        with watch.explaining(), bar:
             loading.load_weights(
                 loading.plan_random_loads(model, options.seed) if dummy else loads, mesh, bar.update
             )
+        watch.require_unchanged()
         _announce(model, config, sizes, kernels, device)
     return Runner(hosts.executor_for(job, model, compiler, load_tower))
+
+
+def _plan(
+    config: ModelConfig, options: EngineOptions, folder: Path | None, watch: stamps.Watch
+) -> tuple[Model, list[loading.Load], TowerLoader | None]:
+    model, loads = plan_model(config, options, folder, watch)
+    try:
+        return model, loads, plan_tower(model, options, folder) if model.vision else None
+    except ValueError as error:  # text needs none of those tensors
+        log.warning(f"The vision tower cannot be loaded. {error}")
+        model.vision = None
+        return model, loads, None
 
 
 def warms_up(device: jax.Device) -> bool:

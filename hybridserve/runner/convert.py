@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hybridserve import console
 from hybridserve.console import log
-from hybridserve.models import checkpoint, converted_writing
+from hybridserve.models import checkpoint, converted_writing, stamps
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.converted_store import Store
 from hybridserve.models.converted_writing import Kept
@@ -14,13 +14,14 @@ from hybridserve.models.parts import tensors_in
 from hybridserve.options import EngineOptions
 from hybridserve.runner.assembly import formats_for, plan_model
 
+_LICENCES = "LICENSE*", "NOTICE*"
 _TRAVELLING = (
-    *("config.json", "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"),
+    *("config.json", "generation_config.json", "*processor_config.json", *_LICENCES),
     *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "tiktoken.model", "tokenization_*.py"),
 )
 _VISION_TOWER = "model.visual."
-"""The engine does not run it. It is kept so that a stored checkpoint is the whole model."""
+"""It is kept even where the engine does not run it, so that a stored checkpoint is the whole model."""
 
 
 def convert(model: str, out: str, quantization: str | None = None) -> None:
@@ -30,12 +31,15 @@ def convert(model: str, out: str, quantization: str | None = None) -> None:
         raise ValueError("OUT is empty; give a folder, or a gs:// or s3:// address.")
     store = Store(out)
     converted_writing.require_vacant(store)
-    config = checkpoint.model_config(checkpoint.locate(model, weights=False))
-    quantisation = formats_for(config, options).quantisation
-    folder = checkpoint.locate(model, weights=True)
-    kept = _tensors_to_keep(folder, config, options)
-    stored = quantisation and dataclasses.replace(quantisation, stored=True)
-    size = converted_writing.write(store, kept, _small_files(folder), stored)
+    formats_for(checkpoint.model_config(checkpoint.locate(model, weights=False)), options)
+    folder = checkpoint.locate(model, weights=True, also=_LICENCES)
+    watch = stamps.Watch(folder)
+    with watch.explaining():
+        config = checkpoint.model_config(folder)
+        quantisation = formats_for(config, options).quantisation
+        kept = _tensors_to_keep(folder, config, options)
+        stored = quantisation and dataclasses.replace(quantisation, stored=True)
+        size = converted_writing.write(store, kept, _small_files(folder), stored, watch.require_unchanged)
     log.info(f"Wrote {len(kept):,} tensors ({console.size(size)}) to {store.location}.")
 
 
@@ -58,7 +62,8 @@ def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) 
     kept |= {
         name: Kept(source, shape) for name, shape in source.shapes.items() if name.startswith(_VISION_TOWER)
     }
-    if left := sorted(source.shapes.keys() - kept.keys()):
+    # The head's tensors that go are a copy of the embedding, or are kept under another name or type.
+    if left := sorted(name for name in source.shapes.keys() - kept.keys() if not name.startswith("lm_head.")):
         log.info(f"Leaving out what the engine cannot use: {len(left)} of the tensors, such as {left[0]}.")
     return kept
 

@@ -16,6 +16,8 @@ from hybridserve.models.drafters.eagle3 import Eagle3
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
+from hybridserve.models.output_head import settle_head
+from hybridserve.models.stamps import Watch
 from hybridserve.models.tensors import Tensors
 from hybridserve.speculation import Speculation
 
@@ -32,6 +34,7 @@ def plan_drafter(
     formats: Formats,
     folder: Path | None,
     tensors: Tensors | None,
+    watch: Watch | None = None,
 ) -> Drafting:
     """`folder` and `tensors` are the target's, or None if only shapes are wanted."""
     if speculation.method == "ngram":
@@ -43,6 +46,8 @@ def plan_drafter(
     assert speculation.model is not None
     with _blamed_on(speculation.model):
         own = checkpoint.locate(speculation.model, weights=folder is not None)
+        if watch:
+            watch.add(own)
         raw, files = (
             checkpoint.read_json(own / "config.json"),
             checkpoint.open_tensors(own) if folder else None,
@@ -54,10 +59,17 @@ def plan_drafter(
             return Drafting(eagle, _loads(eagle, eagle.naming, files))
         config = checkpoint.model_config(own)
         _require_same_vocabulary(config, target, own, folder)
+        if files:
+            config, files = settle_head(config, files)
         naming = loading.naming_of(config)
         as_stored = dataclasses.replace(formats, quantisation=config.quantisation, bodies=naming.bodies)
         small = DraftModel(config, as_stored)
         return Drafting(small, _loads(small, naming, files))
+
+
+def locate_draft(model: str, *, weights: bool) -> Path:
+    with _blamed_on(model):
+        return checkpoint.locate(model, weights=weights)
 
 
 def _loads(module: nnx.Module, naming: loading.Naming, files: Tensors | None) -> list[loading.Load]:

@@ -44,7 +44,7 @@ class Eagle3Config:
             raise ValueError("An EAGLE-3 head has one layer. For a whole model, use the method draft_model.")
         for key, supported in _PLAIN.items():
             settings.require(key, supported)
-        layer = llama.read_config(settings)
+        layer = llama.with_any_rope(settings)
         (attention,), mlp = layer.layers[0].mixers, layer.layers[0].mlp
         assert isinstance(attention, AttentionConfig) and isinstance(mlp, MlpConfig)
         if target.streams:

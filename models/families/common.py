@@ -21,15 +21,18 @@ from hybridserve.models.settings import Settings
 def common_fields(settings: Settings, eps: float = 1e-6) -> dict[str, Any]:
     """Of `ModelConfig`. `eps` is the family's default."""
     settings.require("hidden_act", "silu")
-    end = settings.get("eos_token_id", [])
+    settings.require("is_causal", True)
+    settings.require("per_layer_config", {})
+    ends = (end if isinstance(end, list) else [end] for end in settings.at_every_level("eos_token_id"))
+    end_tokens = [token for some in ends for token in some]
     return {
         "vocab_size": settings.size("vocab_size"),
         "hidden_size": settings.size("hidden_size"),
         "norm_eps": settings.number(settings.spelling("rms_norm_eps", "layer_norm_epsilon"), eps),
-        "tied_embeddings": settings.get("tie_word_embeddings", False),
+        "tied_embeddings": any(settings.at_every_level("tie_word_embeddings")),
         "context_length": settings.size(settings.spelling("max_position_embeddings", "model_max_length")),
         "dtype": settings.get("dtype", settings.get("torch_dtype", "float32")),
-        "end_tokens": tuple(end) if isinstance(end, list) else (end,),
+        "end_tokens": tuple(token for at, token in enumerate(end_tokens) if token not in end_tokens[:at]),
     }
 
 
@@ -45,6 +48,12 @@ def attention(settings: Settings, rotated: float | None = 1.0, **fields: Any) ->
         bias=settings.get("attention_bias", False),
         **fields,
     )
+
+
+def require_whole_rope(settings: Settings) -> None:
+    """For the families in which transformers ignores this setting, and other engines may not."""
+    for own in settings, settings.section(settings.spelling("rope_scaling", "rope_parameters")):
+        own.require("partial_rotary_factor", 1.0)
 
 
 def latent_attention(settings: Settings, norm_eps: float) -> LatentConfig:

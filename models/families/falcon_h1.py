@@ -15,6 +15,7 @@ def read_config(settings: Settings) -> ModelConfig:
 
     for key in "attention_bias", "mamba_proj_bias", "projectors_bias":  # inputs' gains go on the outputs
         settings.require(key, False)
+    common.require_whole_rope(settings)
     into = gain("attention_in")
     attention = common.attention(settings, gains=(into, into * gain("key"), into, gain("attention_out")))
     norm = "before gate" if settings.get("mamba_norm_before_gate", True) else "after gate"

@@ -15,7 +15,8 @@ _FORM = MlpForm(inputs=("input_linear",), output="output_linear")
 
 def read_config(settings: Settings) -> ModelConfig:
     gain = settings.number("residual_multiplier", 1.0)
-    rotated = settings.get("position_embedding_type", None) == "rope"
+    if rotated := settings.get("position_embedding_type", None) == "rope":
+        common.require_whole_rope(settings)
     attention = common.attention(settings, rotated=1.0 if rotated else None)
     of_queries = settings.number("attention_multiplier", 1.0) * attention.head_dim**0.5
     attention = dataclasses.replace(attention, gains=(of_queries, 1.0, 1.0, gain))

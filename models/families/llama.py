@@ -10,6 +10,11 @@ UNUSED_TENSORS = r".*\.rotary_emb\.inv_freq"
 
 
 def read_config(settings: Settings) -> ModelConfig:
+    common.require_whole_rope(settings)
+    return with_any_rope(settings)
+
+
+def with_any_rope(settings: Settings) -> ModelConfig:
     mlp = MlpConfig(settings.size("intermediate_size"), bias=settings.get("mlp_bias", False))
     layers = (LayerConfig((common.attention(settings),), mlp),) * settings.size("num_hidden_layers")
     return ModelConfig(family="llama", layers=layers, **common.common_fields(settings))

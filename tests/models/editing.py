@@ -1,11 +1,17 @@
-"""Rewrites a copy of a checkpoint."""
+"""Rewrites a copy of a checkpoint, and compares the weights that it gives."""
 
 import json
 
+import jax
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from hybridserve.models import checkpoint
 from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.models.loading import load_weights
+from hybridserve.options import EngineOptions
+from hybridserve.runner.assembly import plan_model
+from hybridserve.runner.device import mesh_of
 
 
 def edit_tensors(folder, change):
@@ -32,3 +38,15 @@ def shard(folder):
 def flatten(folder):
     edit_config(folder, lambda config: {k: v for k, v in config["text_config"].items() if k != "layer_types"})
     edit_tensors(folder, lambda tensors: {k.replace("language_model.", ""): v for k, v in tensors.items()})
+
+
+def loaded(model, **options):
+    folder = checkpoint.locate(str(model), weights=True)
+    model, loads = plan_model(checkpoint.model_config(folder), EngineOptions(**options), folder)
+    load_weights(loads, mesh_of(jax.devices(), model.layout), lambda _: None)
+    return model
+
+
+def assert_same_weights(*models):
+    one, other = ([(w.dtype, np.asarray(w).tobytes()) for w in jax.tree.leaves(model)] for model in models)
+    assert one == other

@@ -23,33 +23,17 @@ from hybridserve.evals.matrix import settings
 from hybridserve.models import checkpoint, converted_chunks, converted_writing
 from hybridserve.models.converted import MANIFEST
 from hybridserve.models.converted_store import Store
-from hybridserve.models.loading import load_weights
 from hybridserve.models.sharding import Axis, Layout, whole_size
-from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import plan_model
 from hybridserve.runner.convert import convert
-from hybridserve.runner.device import mesh_of
 from scripts import bench_loading
 from tests import engines
-from tests.models.editing import edit_config, edit_tensors
+from tests.models.editing import assert_same_weights, edit_config, edit_tensors, loaded
 from tests.recorded import FIXTURES, MODELS, cases, replay
 
 MOE, LLAMA, MTP = MODELS["qwen3_5_moe"], MODELS["llama"], {"method": "mtp"}
 NORM, CHUNKS = "model.norm.weight", "model.embed_tokens.weight/c/0/0"
 INTERRUPTED = "was interrupted or is still running"
 SAMPLE = json.loads((FIXTURES / "converted" / "format-1.json").read_text())
-
-
-def loaded(model, **options):
-    folder = checkpoint.locate(str(model), weights=True)
-    model, loads = plan_model(checkpoint.model_config(folder), EngineOptions(**options), folder)
-    load_weights(loads, mesh_of(jax.devices(), model.layout), lambda _: None)
-    return model
-
-
-def assert_same_weights(*models):
-    one, other = ([(w.dtype, np.asarray(w).tobytes()) for w in jax.tree.leaves(model)] for model in models)
-    assert one == other
 
 
 def whole(tensors):

@@ -1,0 +1,67 @@
+"""Tells whether a checkpoint's files are still the same ones, without reading them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hybridserve.models import checkpoint, converted
+
+type FileStamp = tuple[str, int, int, int, int]
+
+
+class Stamp(NamedTuple):
+    config: FileStamp | None
+    weights: Sequence[FileStamp | str | None]
+    """A converted checkpoint is known by its id."""
+
+
+def stamp_of(folder: Path) -> Stamp:
+    """What is missing or damaged is None, and is left for the loader to explain."""
+    weights: Sequence[FileStamp | str | None] = [None]
+    with contextlib.suppress(ValueError):
+        if converted.is_converted(folder):
+            weights = [converted.present_id(folder)]
+        else:
+            weights = [_of_file(path) for path in checkpoint.weight_files(folder)]
+    return Stamp(_of_file(folder / "config.json"), weights)
+
+
+class Watch:
+    """Over the checkpoints that are being read, since a trainer may save over them meanwhile."""
+
+    def __init__(self, folder: Path) -> None:
+        self._stamps = {folder: stamp_of(folder)}
+
+    def add(self, folder: Path) -> None:
+        """Must come before the first read."""
+        self._stamps.setdefault(folder, stamp_of(folder))
+
+    def require_unchanged(self) -> None:
+        for folder, stamp in self._stamps.items():
+            if stamp_of(folder) != stamp:
+                raise changed_error(folder)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Reports a change in place of the errors that it causes, such as a file that seems truncated."""
+        try:
+            yield
+        except (ValueError, OSError):
+            self.require_unchanged()
+            raise
+
+
+def changed_error(folder: Path) -> ValueError:
+    return ValueError(
+        f"The checkpoint in {folder} changed while it was being read; try again once it is saved."
+    )
+
+
+def _of_file(path: Path) -> FileStamp | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    # Tools that copy files can restore the time of modification, but not the time of change.
+    return str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
