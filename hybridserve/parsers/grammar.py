@@ -59,6 +59,7 @@ def _content(rules: Rules, kind: str | None, value: Any) -> str:
         case None:  # the lexer leaves this for a call as soon as the marker, which is lazy, matches
             return ANYTHING
         case "json":
+            Rules.check(value)
             return rules.json(value)
         case "regex":
             return regex(value)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from hybridserve.parsers.calls import CALL_CLOSE, CALL_OPEN, NAME, Call, CallSyntax, read_json, strict_json
 from hybridserve.parsers.cursor import Cursor, Reading, Sink
 from hybridserve.parsers.lark import Rules, literal
-from hybridserve.parsers.schema import Schema, closed
+from hybridserve.parsers.schema import Schema, as_arguments
 
 _BETWEEN_VALUES = re.compile(r"[^\s:,]")
 
@@ -46,7 +46,7 @@ def _parts(text: str) -> Iterator[str]:
 
 def _write(rules: Rules, name: str, parameters: Schema) -> str:
     opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
-    return f"{literal(opening)} {rules.json(closed(parameters))} {literal('}')}"
+    return f"{literal(opening)} {rules.json(as_arguments(parameters))} {literal('}')}"
 
 
 OBJECTS = CallSyntax(CALL_OPEN, CALL_CLOSE, _read, _write, padding=("\n", "\n"), separator="\n")

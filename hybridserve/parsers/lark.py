@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 
+from hybridserve.parsers.closing import closed
 from hybridserve.parsers.schema import Schema
 
 ANYTHING = "/(?s:.*)/"
@@ -57,9 +58,8 @@ class Rules:
         return self._add("lazy", body, "[lazy]")
 
     def json(self, schema: Schema) -> str:
-        return self._add(
-            "json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}, allow_nan=False)
-        )
+        """Its objects are closed. `check` it first: closing can hide that a oneOf's options overlap."""
+        return self._json(closed(schema))
 
     def nested(self, lark: str) -> str:
         name = f"nested{len(self._nested)}"
@@ -88,7 +88,12 @@ class Rules:
     @classmethod
     def check(cls, schema: Schema) -> None:
         rules = cls()
-        rules.grammar(rules.json(schema))
+        rules.grammar(rules._json(schema))
+
+    def _json(self, schema: Schema) -> str:
+        return self._add(
+            "json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}, allow_nan=False)
+        )
 
     def _add(self, kind: str, body: str, options: str = "") -> str:
         self._characters += len(body)

@@ -78,7 +78,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             own["enum"] = [own.pop("const")]
         factors = [expand(part) for part in node.get("allOf", ())]
         if "$ref" in node:
-            factors.append(expand(_target(node["$ref"], root)))
+            factors.append(expand(target_of(node["$ref"], root)))
         for options in filter(None, (node.get("anyOf"), node.get("oneOf"))):
             factors.append([branch for option in options for branch in expand(option)])
         found: list[Schema] = [own]
@@ -125,7 +125,7 @@ def _types_of(schema: Schema) -> set[str]:
     return names
 
 
-def _target(reference: str, root: Schema) -> Any:
+def target_of(reference: str, root: Schema) -> Any:
     document, *path = urllib.parse.unquote(reference).split("/")
     node: Any = root if document == "#" else None
     try:
@@ -153,7 +153,7 @@ def standalone(part: Schema, root: Schema) -> Schema:
             if key == "$ref" and isinstance(value, str):
                 if value not in names:
                     name = names[value] = str(len(names))
-                    definitions[name] = copy(_target(value, root))
+                    definitions[name] = copy(target_of(value, root))
                 yield key, f"#/$defs/{names[value]}"
             else:
                 yield key, copy(value)
@@ -161,10 +161,10 @@ def standalone(part: Schema, root: Schema) -> Schema:
     return {**copy(part), "$defs": definitions}
 
 
-def closed(parameters: Schema) -> Schema:
-    """A function's schema, without the arguments that it neither declares nor expressly allows."""
-    declared = parameters.get("properties", {})
-    simple = parameters.keys().isdisjoint(_COMBINERS) and all(
-        n in declared for n in parameters.get("required", ())
-    )
-    return {"type": "object", **({"additionalProperties": False} if simple else {}), **parameters}
+def as_arguments(parameters: Schema) -> Schema:
+    """A function's schema. Unlike other objects, one that names no parameter takes none."""
+    empty = parameters.keys().isdisjoint(_COMBINERS) and not parameters.get("properties")
+    if empty and "additionalProperties" not in parameters:
+        required: Schema = {name: {} for name in parameters.get("required", ())}
+        return {"type": "object", **parameters, "properties": required, "additionalProperties": False}
+    return {"type": "object", **parameters}

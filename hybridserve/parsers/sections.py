@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from hybridserve.parsers.calls import NAME, Call, CallSyntax, read_json, read_label, strict_json
 from hybridserve.parsers.cursor import Cursor, Reading, Sink
 from hybridserve.parsers.lark import Rules, literal, regex
-from hybridserve.parsers.schema import Schema, closed
+from hybridserve.parsers.schema import Schema, as_arguments
 
 _BEGIN, _ARGUMENTS, _END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
 _ID = re.compile(rf"(?:functions\.)?({NAME.pattern}):[0-9]+")
@@ -34,7 +34,7 @@ def _write(rules: Rules, name: str, parameters: Schema) -> str:
     # The markers that can follow a call start alike. Forced, that start would rule out both their tokens.
     rules.allow_any_tokens()
     label = f"{literal(f'{_BEGIN}functions.{name}:')} {regex('[0-9]{1,4}')}"
-    return f"{label} {literal(_ARGUMENTS)} {rules.json(closed(parameters))} {literal(_END)}"
+    return f"{label} {literal(_ARGUMENTS)} {rules.json(as_arguments(parameters))} {literal(_END)}"
 
 
 def _numbered_id(prompt: str, name: str, index: int) -> str:
