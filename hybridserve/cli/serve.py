@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import os
 import socket
 from typing import Annotated, Any
 
@@ -40,7 +41,9 @@ def serve(
 ) -> None:
     """Serve OpenAI's API over HTTP. vLLM's and SGLang's spellings of these options work too."""
     options = ServerOptions(**server)
-    options = dataclasses.replace(options, served_model_name=options.names or [model])
+    options = dataclasses.replace(
+        options, served_model_name=options.names or [model], api_key=options.keys or _key_in_environment()
+    )
     engine_options = EngineOptions.from_keywords(engine)  # so that a mistake shows before the slow imports
     if trust_remote_code:
         log.info("--trust-remote-code changes nothing: no checkpoint's code is ever run here.")
@@ -55,6 +58,16 @@ def serve(
             engine_lived = lifecycle.serve(llm, sock, options)
     if not engine_lived:
         raise typer.Exit(1)
+
+
+def _key_in_environment() -> list[str] | None:
+    """vLLM's deployments pass the key this way, and would otherwise be open to all."""
+    if (key := os.environ.get("VLLM_API_KEY")) is None:
+        return None
+    if not key.strip():
+        raise ValueError("VLLM_API_KEY must not be empty; unset it to serve without a key.")
+    log.info("Requests need the key in VLLM_API_KEY.")
+    return [key]
 
 
 def _leaders_socket(options: ServerOptions, engine: EngineOptions) -> socket.socket | None:

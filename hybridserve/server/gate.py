@@ -1,14 +1,15 @@
-"""What every request passes before its route: the key, the body's size, and a watch on its client."""
+"""What precedes every route: checks of the key, origin and body, and a watch on the client."""
 
 import asyncio
-import hashlib
-import hmac
+import ipaddress
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hybridserve.server import browsers
 from hybridserve.server.errors import ApiError
+from hybridserve.server.keys import Keys
 from hybridserve.server.options import ServerOptions
 
 
@@ -17,8 +18,8 @@ class Gate:
 
     def __init__(self, app: ASGIApp, options: ServerOptions, on_response: Callable[[int], None]) -> None:
         self._app, self._on_response = app, on_response
-        self._max_body_bytes = options.max_body_bytes
-        self._keys = [_digest(key.strip().encode()) for key in options.keys]
+        self._max_body_bytes, self._host = options.max_body_bytes, options.host
+        self._keys = Keys(options.keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
@@ -29,20 +30,17 @@ class Gate:
         headers = Headers(scope=scope)
         try:
             if self._keys and scope["path"] != "/health":
-                self._require_key(headers)
+                self._keys.require(headers)
+            if not self._keys and "origin" in headers and _came_by_loopback(scope):
+                browsers.refuse_rebinding(headers, self._host)
             body = await self._read_body(headers, receive)
+            if body is not None and scope["method"] == "POST":
+                browsers.require_json(headers, body)
         except ApiError as error:
             await error.response()(scope, receive, counted)
             return
         if body is not None:
             await self._serve_while_connected(scope, body, receive, counted)
-
-    def _require_key(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip().encode("latin-1"))
-        if scheme.lower() != "bearer" or not sum(hmac.compare_digest(given, own) for own in self._keys):
-            message = 'This server needs a valid API key, sent as "Authorization: Bearer KEY".'
-            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client has left. A chunked body declares no length, so it is counted as it comes."""
@@ -80,6 +78,5 @@ class Gate:
             watch.cancel()
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests are all as long, so comparing them does not even tell a key's length."""
-    return hashlib.sha256(key).digest()
+def _came_by_loopback(scope: Scope) -> bool:
+    return ipaddress.ip_address(scope["server"][0]).is_loopback

@@ -24,7 +24,9 @@ class ServerOptions:
         None, "One or more names that requests may give as their model. Default: MODEL as it was written."
     )
     api_key: list[str] | None = option(  # noqa: RUF009
-        None, "One or more keys. Every route but /health then needs one of them as its bearer token."
+        None,
+        "One or more keys, which share no cached prefix. Every route but /health then needs one of them "
+        "as its bearer token. Default: VLLM_API_KEY.",
     )
     default_chat_template_kwargs: str | None = option(
         None, "A JSON object of chat template variables, for requests that do not set them."

@@ -16,6 +16,7 @@ from hybridserve.server.completions import CompletionExchange
 from hybridserve.server.errors import ApiError, json_response, respond_to
 from hybridserve.server.exchange import Exchange
 from hybridserve.server.gate import Gate
+from hybridserve.server.keys import Keys
 from hybridserve.server.protocol import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
 from hybridserve.server.service import Service
 from hybridserve.server.streaming import EventStream, whole_reply
@@ -48,6 +49,7 @@ class _Routes:
     def __init__(self, service: Service) -> None:
         self._service, self._intake = service, service.intake
         self._template_defaults = service.options.template_defaults
+        self._keys = Keys(service.options.keys)
         self._created = int(time.time())
 
     async def chat(self, request: Request) -> Response:
@@ -106,9 +108,13 @@ class _Routes:
     async def _generate[Kind: Generation](
         self, request: Request, kind: type[Kind], make_exchange: Callable[[Kind, str], Exchange]
     ) -> Response:
+        def salted_exchange(body: Kind, model: str) -> Exchange:
+            body.cache_salt = self._keys.salt(request.headers, body.cache_salt)
+            return make_exchange(body, model)
+
         service, data, arrived = self._service, await request.body(), time.perf_counter()
         service.require_alive()
-        exchange = await service.read(data, kind, make_exchange)
+        exchange = await service.read(data, kind, salted_exchange)
         run = service.run(exchange, len(data), arrived)
         return EventStream(exchange, run) if exchange.body.stream else await whole_reply(exchange, run)
 

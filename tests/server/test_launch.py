@@ -33,6 +33,7 @@ REDIS = "redis://:hunter2@127.0.0.1:1"
 def launch(monkeypatch, capsys):
     """Returns the exit code, standard error, and the settings that would have been served."""
     settings = {}
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
     class Unloaded:
         def __init__(self, model, **options):
@@ -177,6 +178,16 @@ def test_what_we_lack_is_refused_by_name_before_the_model_loads(launch, line, wo
 def test_the_file_back_end_has_a_folder_of_its_own(launch, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert launch(f"demo {BACKEND} file")[2]["hicache_storage"] == str(tmp_path / "hybridserve" / "prefixes")
+
+
+def test_the_key_comes_from_vllms_variable_unless_a_flag_gives_one(launch, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
+    assert launch("demo")[2]["api_key"] == ["hunter2"]
+    assert "VLLM_API_KEY" in caplog.text and "hunter2" not in caplog.text
+    assert launch("demo --api-key other")[2]["api_key"] == ["other"]
+    monkeypatch.setenv("VLLM_API_KEY", " ")
+    code, errors, settings = launch("demo")
+    assert (code, settings) == (2, {}) and "VLLM_API_KEY must not be empty" in errors
 
 
 def test_trusting_remote_code_is_said_to_change_nothing(launch, caplog):
