@@ -20,11 +20,6 @@ _ENGINE_SETTINGS = (
     *("language_model_only", "max_image_tokens", "reasoning_parser", "tool_call_parser"),
 )
 """The other options change speed and memory, so a job can be resumed with others, or on another machine."""
-_MODEL_FILES = (
-    *("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "generation_config.json"),
-    *("chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json"),
-)
 _LONGEST_SETTING = 60
 _DIGITS = 16
 
@@ -65,21 +60,9 @@ def describe(prompts: Survey, flags: dict[str, Any], options: EngineOptions) -> 
     if options.chat_template is not None:
         template = os.fspath(options.chat_template)
         text = Path(template).read_bytes() if os.path.isfile(template) else os.fsencode(template)
-        settings["chat_template"] = _digest(text)
+        settings["chat_template"] = short_digest(text)
     shown = {name: _short(value) for name, value in sorted(settings.items())}
     return {"format": FORMAT, "rows": prompts.rows, "prompts": prompts.digest, "settings": shown}
-
-
-def model_digest(model: str, options: EngineOptions) -> str:
-    """Of the weights, config, tokenizer and templates, wherever they lie."""
-    from hybridserve.models import checkpoint, fingerprint
-    from hybridserve.runner.device import cache_folder
-
-    dummy = options.load_format == "dummy"
-    folder = checkpoint.locate(model, weights=not dummy)
-    weights = "dummy" if dummy else fingerprint.of_weights(folder, cache_folder() / "fingerprints")
-    files = {name: _digest((folder / name).read_bytes()) for name in _MODEL_FILES if (folder / name).exists()}
-    return _digest(json.dumps([fingerprint.of_config(folder), weights, files]).encode())
 
 
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -106,8 +89,8 @@ def _shown(value: Any) -> str:
 def _short(value: Any) -> Any:
     """As it is read back. Every row repeats it, so a long one, such as a schema, becomes its digest."""
     text = json.dumps(value)
-    return json.loads(text) if len(text) <= _LONGEST_SETTING else _digest(text.encode())
+    return json.loads(text) if len(text) <= _LONGEST_SETTING else short_digest(text.encode())
 
 
-def _digest(data: bytes) -> str:
+def short_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:_DIGITS]

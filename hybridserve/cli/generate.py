@@ -78,11 +78,13 @@ def generate(
         job = jobs.describe(found, _changed(defaults) | ({"chat": True} if chat else {}), options)
         results.check(job)
 
+        from hybridserve.batch.model_identity import ModelIdentity
         from hybridserve.batch.running import BatchLLM
 
+        identity = ModelIdentity(model, options) if results.resumable else None
         llm = stack.enter_context(BatchLLM(model, **engine))
-        if results.resumable:
-            job["model"] = jobs.model_digest(model, options)
+        if identity:
+            job["model"] = identity.digest()
         stack.enter_context(results.writing(job))
         entries = itertools.chain(typed, file or ())
         _write_all(llm.records(entries, defaults, as_chat=chat, skip=results.tally.rows), results, found)

@@ -71,8 +71,8 @@ def job(command, tmp_path, output):
 def test_a_stopped_job_keeps_its_rows_and_resumes_to_the_same_samples(job, output, monkeypatch):
     records, flags, updates = notes(100), ("--temperature", 2, "--seed", 5), iter(range(1, 101))
 
-    def interrupt_at_row_52(_):
-        if next(updates) == 52:
+    def interrupt_at_row_52(bar, *_):
+        if getattr(bar, "total", None) == 100 and next(updates) == 52:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -159,6 +159,18 @@ def test_resume_knows_a_model_by_its_content_and_not_by_its_path(job, output, tm
     keep_rows(output, 1)
     code, _, errors = job(records, "--resume", model=copy)
     assert (code, len(rows_in(output))) == (2, 1) and "another model" in errors
+
+
+def test_rows_are_never_named_for_weights_that_replaced_the_loaded_ones(job, output, tmp_path, monkeypatch):
+    copy, start = shutil.copytree(DEMO_FOLDER, tmp_path / "copy"), EngineThread.__init__
+
+    def replace_weights_once_loaded(self, engine):
+        start(self, engine)
+        shutil.copy(DEMO_FOLDER / "model.safetensors", copy / "next").replace(copy / "model.safetensors")
+
+    monkeypatch.setattr(EngineThread, "__init__", replace_weights_once_loaded)
+    code, _, errors = job(notes(2), model=copy)
+    assert (code, output.exists()) == (2, False) and "changed while it was being read" in errors
 
 
 @pytest.mark.parametrize("flags", [(), ("--resume",)])
