@@ -45,7 +45,7 @@ def test_another_expected_answer_is_another_suite(identity):
         ('{"prompt": "b", "expected": NaN}', "must be text, a number"),
         ('{"prompt": "b", "expected": []}', "must be text, a number"),
         ('{"prompt": "b", "expected": "(", "match": "regex"}', "not a regular expression"),
-        ('{"prompt": "b", "expected": "c", "match": "fuzzy"}', "one of contains, exact, regex"),
+        ('{"prompt": "b", "expected": "c", "match": "fuzzy"}', "one of answer, contains, exact, regex"),
         ('{"prompt": "b", "expected": "c", "max_tokens": 0}', "max_tokens must be"),
         ('{"prompt": "b", "expected": "c", "id": "1"}', "has the id '1' too"),
         ('{"messages": [], "expected_tool_calls": ["f"]}', "must be a list like"),

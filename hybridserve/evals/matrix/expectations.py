@@ -8,20 +8,21 @@ import unicodedata
 from typing import Any, Self
 
 from hybridserve import checks
+from hybridserve.evals.matrix import grading
 from hybridserve.outputs import CompletionOutput
 
 FIELDS = "expected", "match", "expected_tool_calls"
-_IN_WORD = r"(?:(?=\w)[0-9A-Za-z\u00c0-\u052f])"
-"""A digit, or a Latin, Greek or Cyrillic letter. Other scripts may put no space between words."""
-_APOSTROPHES = "['\u2019]"
+_MATCHES = "answer", "contains", "exact", "regex"
 
 type Call = tuple[str, dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Expectation:
-    patterns: list[re.Pattern[str]] | None
-    """One of these must be found in the reply's content."""
+    answers: list[str] | None
+    """The reply's content must match one of these."""
+    match: str
+    question: str
     calls: list[Call] | None
 
     @classmethod
@@ -31,45 +32,55 @@ class Expectation:
             raise ValueError('give "expected", "expected_tool_calls" or both.')
         if calls is not None and "messages" not in fields:
             raise ValueError('"expected_tool_calls" needs "messages".')
-        checks.one_of('"match"', match := match or "contains", ("contains", "exact", "regex"))
+        checks.one_of('"match"', match := match or _MATCHES[0], _MATCHES)
         answers = expected if isinstance(expected, list) and expected else [expected]
         return cls(
-            None if expected is None else [_pattern(_text(answer), match) for answer in answers],
+            None if expected is None else [_text(answer, match) for answer in answers],
+            match,
+            _question(fields),
             None if calls is None else _calls(calls),
         )
 
     def met_by(self, reply: CompletionOutput) -> bool:
         """Reasoning does not count: a model can think of the answer and then give another."""
         said = unicodedata.normalize("NFC", reply.text if reply.content is None else reply.content).strip()
-        if self.patterns is not None and not any(pattern.search(said) for pattern in self.patterns):
+        if self.answers is not None and not any(self._matches(said, answer) for answer in self.answers):
             return False
         made = [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
         return self.calls is None or all(made.count(c) == self.calls.count(c) for c in made + self.calls)
 
+    def _matches(self, said: str, answer: str) -> bool:
+        match self.match:
+            case "regex":
+                return bool(re.search(answer, said))
+            case "exact":
+                return said == answer.strip()
+            case "contains":
+                return grading.mentions(said, answer)
+        return grading.answers(said, answer, self.question)
 
-def _text(answer: Any) -> str:
+
+def _text(answer: Any, match: str) -> str:
     if isinstance(answer, float) and answer.is_integer():  # a table with one empty cell exports 482 as 482.0
         answer = int(answer)
-    number = type(answer) is int or (type(answer) is float and math.isfinite(answer))
+    number = isinstance(answer, int) or (type(answer) is float and math.isfinite(answer))
     if not (number or (isinstance(answer, str) and answer.strip())):
         raise ValueError(f'"expected" must be text, a number or a list of them, not {json.dumps(answer)}.')
-    return unicodedata.normalize("NFC", str(answer))
-
-
-def _pattern(answer: str, match: str) -> re.Pattern[str]:
+    text = unicodedata.normalize("NFC", answer if isinstance(answer, str) else json.dumps(answer))
     if match == "regex":
         try:
-            return re.compile(answer)
+            re.compile(text)
         except re.error as error:
-            raise ValueError(f"{answer!r} is not a regular expression ({error}).") from None
-    answer = answer.strip()
-    if match == "exact":
-        return re.compile(rf"\A{re.escape(answer)}\Z")
-    # "48" is not in "482" or "4.48", nor "no" in "not".
-    before = rf"(?<!{_IN_WORD})" * answer[0].isalnum() + r"(?<!\d[.,])" * answer[0].isdigit()
-    after = rf"(?!{_IN_WORD})" * answer[-1].isalnum() + r"(?![.,]\d)" * answer[-1].isdigit()
-    either_apostrophe = re.sub(_APOSTROPHES, _APOSTROPHES, re.escape(answer))
-    return re.compile(before + either_apostrophe + after, re.IGNORECASE)
+            raise ValueError(f"{text!r} is not a regular expression ({error}).") from None
+    return text
+
+
+def _question(fields: dict[str, Any]) -> str:
+    """The prompt, or the last message. The engine refuses a malformed one."""
+    match fields:
+        case {"messages": [*_, {"content": str(text)}]} | {"prompt": str(text)}:
+            return text
+    return ""
 
 
 def _calls(calls: Any) -> list[Call]:

@@ -1,0 +1,223 @@
+"""Tells the answer that a reply gives from its working, and from what it only mentions or denies."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from hybridserve.evals.matrix import numerals
+from hybridserve.evals.matrix.numerals import Numeral
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE | re.MULTILINE)
+
+
+_IN_WORD = r"(?:(?=\w)[0-9A-Za-z\u00c0-\u052f])"
+"""A digit, or a Latin, Greek or Cyrillic letter. Other scripts may put no space between words."""
+_EMPHASIS = re.compile(r"(?<![\w)])\*+(?=\S)|(?<=\S)\*+(?![\w(])|`")
+_NEXT_QUESTION = _words(r"(?<=\S)\s*\n(?:Q|Question|Problem):")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)\s+|(?<=\b[A-Z]\.)\s+(?=[A-Z])|\n+|。")
+_LIST_NUMBER = _words(r"^[ #]*(?:step \d+[.:)]?|\d+[.)](?= +\S))")
+_BOX = re.compile(r"\\(?:boxed|fbox)\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_MARKER = _words(
+    r"(?:\b(?:the|my|final|correct|right|best) answer(?: to [^.:\n]{1,40}?)?"
+    r"|\b(?:correct|right|best) (?:option|choice)) (?:is|would be|must be|should be)\b:?"
+    r"|\banswer(?: is)?\"? ?[:=]|^[ #]*(?:final )?answer$|答案[是为:]+"
+    r"|#### *(?=\S*\d\S* *$|.{1,30}\Z)"  # GSM8K's mark, but not a Markdown heading
+)
+_NO_ANSWER_YET = _words(
+    r"\W*(?:\w+ )?(?:easy|simple|clear|obvious|straightforward|below|follows|following)\W*"
+)
+_SECOND_THOUGHT = _words(r"\b(?:wait|actually|correction|oops|on second thoughts?)[,:.!]")
+_CHECKING = _words(
+    r"^\W*(?:(?:let's|let me|to|we can) )?(?:double[- ])?(?:check|verif(?:y|ication)|note)\b.*"
+)
+_CONCLUSION = _words(r"[=≈]|\b(?:so|therefore|thus|hence|equals|leaves|gives)\b")
+_ASIDE = _words(r"\([^()]*\)|\b(?:because|since)\b(?:[^,]|,(?=\d))*")
+_DENIED_BEFORE = _words(r"(?:\bnot|n't|\bnever|\brather than|\binstead of)(?: be)?(?: option| choice)? \(?\Z")
+_DENIED_AFTER = _words(r"\)? is(?: (?:wrong|incorrect)|(?: not|n't) (?:right|correct|the answer))\b")
+_AFFIRMED_AFTER = _words(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
+_CIRCUMSTANCE = _words(r"\b(?:in|for|from|after|over|per|at|on|with|by|of)(?: the| all| his| her| their)? \Z")
+_HEDGE = _words(r"\)?,? or (?:maybe |perhaps )?\(?")
+_ALONE_AT_THE_START = re.compile(r"\)?(?: [a-z]+){0,2} *(?:[.,!)](?:\s|$)|$)|(?::| -) [^\W\d]")
+
+_LETTER = re.compile(
+    rf"(?<!{_IN_WORD})(?<![°'.-])(?:[A-Z]|(?<=\()[a-z](?=\))|^ *[a-z](?=[.)]|\s*$))"
+    rf"(?!{_IN_WORD}|['+#]|[.-]\w)"
+)
+_ARTICLE_OR_PRONOUN = re.compile(r"[AI] (?!(?:is|and|or|but|because|since|as|seems|looks|fits)\b)[a-z]")
+_VERDICTS = {"yes": True, "true": True, "no": False, "false": False}
+_VERDICT = _words(r"\b(?:yes|true|false|no(?![ -](?!because|since)\w))\b")
+
+
+class _Span(Protocol):
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+
+
+class _Choice(NamedTuple):
+    start: int
+    end: int
+    value: str | bool
+
+
+type _Finder[Found] = Callable[[str], Sequence[Found]]
+
+
+def answers(reply: str, expected: str, question: str) -> bool:
+    """Whether the reply's answer is the expected one."""
+    reply = _NEXT_QUESTION.split(reply.rpartition("</think>")[2])[0]  # a base model goes on to ask its own
+    reply, expected = _bare(reply), _bare(re.sub(r"(?s).*\n#### *(?=\S+\s*\Z)", "", expected))
+    if number := numerals.only_number(expected):
+        return any(found.gives(number) for found in _numbers(reply, _bare(question)))
+    if letter := re.fullmatch(r"\(?([A-Za-z])[.)]?", expected):
+        return _choice(reply, lambda text: _letters(text, letter[1].upper())) == letter[1].upper()
+    if expected.lower() in _VERDICTS:
+        return _choice(reply, _verdicts) == _VERDICTS[expected.lower()]
+    part = next((part for part in _marked(reply) if not _NO_ANSWER_YET.fullmatch(part)), reply)
+    return bool(_asserted(part, lambda text: _phrases(text, expected)))
+
+
+def mentions(reply: str, expected: str) -> bool:
+    """Whether it is anywhere in the reply, as whole words or a whole number."""
+    reply, expected = _bare(reply), _bare(expected)
+    if number := numerals.only_number(expected):
+        return any(found.gives(number) for found in numerals.in_digits(reply))
+    return bool(_phrases(reply, expected))
+
+
+def _bare(text: str) -> str:
+    plain = numerals.plain(text).strip()
+    return _EMPHASIS.sub("", plain).strip() or plain or text.strip()
+
+
+def _numbers(reply: str, question: str) -> list[Numeral]:
+    if in_steps := len(_LIST_NUMBER.findall(reply)) > 1:
+        reply = _LIST_NUMBER.sub("", reply)
+    given = {found.value for found in numerals.in_digits(question)}
+
+    def find(text: str) -> list[Numeral]:
+        return numerals.in_digits(text) or numerals.in_words(text)
+
+    reply = _after_second_thoughts(reply, find)
+    for part in _marked(reply):
+        if found := _stated(part, find):
+            return found[:1]
+    if opening := _opening(reply, find):
+        return [opening]
+    # Beside digits, a number in words is seldom the answer.
+    sentences = _sentences(reply, numerals.in_digits) or _sentences(reply, numerals.in_words)
+    if not sentences:
+        return []
+    last = _stated(sentences[-1], find)
+    last = [found for found in last if found.value not in given] or last
+    if len(sentences) == 1 or in_steps or _CONCLUSION.search(reply):
+        return last
+    # With no working, a reply may give its answer and then add to it.
+    return last + [found for found in _stated(sentences[0], find) if found.value not in given]
+
+
+def _choice(reply: str, find: _Finder[_Choice]) -> str | bool | None:
+    reply = _after_second_thoughts(reply, find)
+    for part in _marked(reply):
+        if found := _stated(part, find):
+            return found[0].value
+    affirmed = [found for found in find(reply) if _AFFIRMED_AFTER.match(reply, found.end)]
+    if len({found.value for found in affirmed}) == 1:
+        return affirmed[0].value
+    listed = [line for line in reply.splitlines() if _opening(line, find)]
+    if len(listed) > 1:  # it goes through the options, which chooses none
+        reply = "\n".join(line for line in reply.splitlines() if line not in listed)
+    if opening := _opening(reply, find):
+        return opening.value
+    sentences = _sentences(reply, find)
+    values = {found.value for found in _stated(sentences[-1], find)} if sentences else set()
+    return values.pop() if len(values) == 1 else None
+
+
+def _after_second_thoughts[Found: _Span](reply: str, find: _Finder[Found]) -> str:
+    return next((part for part in reversed(_SECOND_THOUGHT.split(reply)) if _asserted(part, find)), reply)
+
+
+def _marked(reply: str) -> Iterator[str]:
+    """What the reply itself calls its answer, the most binding first."""
+    yield from reversed(_BOX.findall(reply))
+    for marker in reversed(list(_MARKER.finditer(reply))):
+        yield _SENTENCE_END.split(reply[marker.end() :].lstrip(), maxsplit=1)[0]
+
+
+def _opening[Found: _Span](reply: str, find: _Finder[Found]) -> Found | None:
+    """An answer that stands by itself at the start, as in "B) Jupiter" or "18 eggs. She had ..."."""
+    line = re.sub(r"^ *(?:- )?\(?", "", reply.partition("\n")[0])
+    found = _asserted(line, find)
+    if not found or found[0].start or re.match(r"[^.]* or ", line):
+        return None
+    return found[0] if _ALONE_AT_THE_START.match(line, found[0].end) else None
+
+
+def _sentences[Found: _Span](reply: str, find: _Finder[Found]) -> list[str]:
+    """Those that state something."""
+    for text in _CHECKING.sub("", reply), reply:
+        if sentences := [sentence for sentence in _SENTENCE_END.split(text) if _asserted(sentence, find)]:
+            return [
+                sentence for sentence in sentences if _asserted(_ASIDE.sub("", sentence), find)
+            ] or sentences
+    return []
+
+
+def _stated[Found: _Span](sentence: str, find: _Finder[Found]) -> list[Found]:
+    """What a sentence comes to, without its reasons and circumstances. Nothing, if it hedges."""
+    if _asserted(without_asides := _ASIDE.sub("", sentence), find) and not _opening(sentence, find):
+        sentence = without_asides
+    sentence = next((part for part in reversed(_CONCLUSION.split(sentence)) if _asserted(part, find)), "")
+    found = _asserted(sentence, find)
+    for one, other in itertools.pairwise(found):
+        if _HEDGE.fullmatch(sentence, one.end, other.start) and not _alike(one, other):
+            return []
+    return [each for each in found if not _follows(_CIRCUMSTANCE, sentence, each)] or found
+
+
+def _alike(one: _Span, other: _Span) -> bool:
+    """As in "3/4, or 75%"."""
+    return isinstance(one, Numeral) and isinstance(other, Numeral) and one.gives(other)
+
+
+def _asserted[Found: _Span](text: str, find: _Finder[Found]) -> list[Found]:
+    return [
+        found
+        for found in find(text)
+        if not (_follows(_DENIED_BEFORE, text, found) or _DENIED_AFTER.match(text, found.end))
+    ]
+
+
+def _follows(pattern: re.Pattern[str], text: str, found: _Span) -> bool:
+    return bool(pattern.search(text, max(found.start - 30, 0), found.start))
+
+
+def _letters(text: str, expected: str) -> list[_Choice]:
+    """Options run from A to J, or on to the expected letter."""
+    choices = []
+    for found in _LETTER.finditer(text):
+        letter, before = found[0].strip().upper(), text[: found.start()].rstrip(' "')
+        # Within a sentence the article has no capital, but the pronoun has.
+        may_be_a_word = letter == "I" or not before or before[-1] in ".!?:\n"
+        if letter <= max("J", expected) and not (
+            may_be_a_word and _ARTICLE_OR_PRONOUN.match(text, found.start())
+        ):
+            choices.append(_Choice(*found.span(), letter))
+    return choices
+
+
+def _verdicts(text: str) -> list[_Choice]:
+    return [_Choice(*found.span(), _VERDICTS[found[0].casefold()]) for found in _VERDICT.finditer(text)]
+
+
+def _phrases(text: str, phrase: str) -> list[_Choice]:
+    # "5 km" is not in "45 km", "4.5 km" or "-5 km", nor "no" in "not".
+    before = rf"(?<!{_IN_WORD})" * phrase[0].isalnum() + r"(?<!\d[.,/])(?<!(?<!\w)-)" * phrase[0].isdigit()
+    after = rf"(?!{_IN_WORD})" * phrase[-1].isalnum() + r"(?![.,/]\d)" * phrase[-1].isdigit()
+    pattern = before + r"\s+".join(map(re.escape, phrase.split())) + after
+    return [_Choice(*found.span(), phrase) for found in re.finditer(pattern, text, re.IGNORECASE)]
