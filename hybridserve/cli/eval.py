@@ -19,7 +19,7 @@ def evaluate(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     *,
     suite: Annotated[
-        str, typer.Option(help=f"{', '.join(SUITES)}, or a JSON Lines file of prompts and expected answers.")
+        str, typer.Option(help=f"{', '.join(SUITES)}, or a file of prompts and expected answers.")
     ] = "recall",
     config: Annotated[
         list[str] | None,
@@ -27,6 +27,9 @@ def evaluate(
             help="A configuration to run beside cold; may be repeated: cache, mtp or cache+mtp, where the "
             "method of --speculative-config takes mtp's place. Default: all."
         ),
+    ] = None,
+    only: Annotated[
+        str | None, typer.Option(help="Score this one configuration, such as cache, with no cold run.")
     ] = None,
     output: Annotated[
         Path | None,
@@ -48,6 +51,12 @@ def evaluate(
     chat: Annotated[
         bool, typer.Option("--chat", help="For a file: send each text prompt as a user's message.")
     ] = False,
+    prompt_field: Annotated[
+        str | None, typer.Option(help="For a file: the field or column that holds the prompt or the chat.")
+    ] = None,
+    expected_field: Annotated[
+        str | None, typer.Option(help="For a file: the one that holds the answer. Default: expected.")
+    ] = None,
     short: Annotated[
         bool, typer.Option("--short", help="For tool-eval-bench: only its 15 core scenarios.")
     ] = False,
@@ -70,6 +79,8 @@ def evaluate(
         max_tokens=max_tokens,
         chat_template_kwargs=json_object("--chat-template-kwargs", chat_template_kwargs),
         chat=chat,
+        prompt_field=prompt_field,
+        expected_field=expected_field,
         short=short,
         tasks=task or [],
         include_path=include_path,
@@ -77,5 +88,5 @@ def evaluate(
 
     from hybridserve.evals.matrix import run
 
-    if not run.evaluate(model, options, config or (), opened, output):
+    if not run.evaluate(model, options, config or (), opened, output, only):
         raise typer.Exit(1)

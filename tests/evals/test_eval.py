@@ -1,10 +1,15 @@
 """`hybridserve eval`, through the real command, on engines with and without faults."""
 
+import gzip
+import itertools
 import json
 import os
 import re
 import shutil
+import signal
+import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +21,9 @@ from hybridserve.cache.lease import Resume
 from hybridserve.cache.pages import PagedGroup
 from hybridserve.cli import main
 from hybridserve.engine import startup
+from hybridserve.engine.core import Engine
+from hybridserve.engine.reader import Reader
+from hybridserve.evals.matrix.journal import Journal
 from hybridserve.evals.matrix.recall import RecallSuite
 from hybridserve.models.checkpoint import DEMO_FOLDER
 from tests.engines import on_worker_of, shared_runner
@@ -47,6 +55,9 @@ class Ended(NamedTuple):
     @property
     def saved(self):
         return json.loads((self.folder / "results.json").read_text())
+
+    def outcomes(self, configuration="cold"):
+        return self.saved["runs"][configuration]["outcomes"]
 
     def column(self, name):
         return {row["configuration"]: row[name] for row in self.saved["summary"]}
@@ -101,6 +112,43 @@ def interrupt(evaluate, monkeypatch):
     return run
 
 
+@pytest.fixture
+def stop_after(evaluate, monkeypatch, tmp_path):
+    """Runs the command until some requests are answered, and leaves its folder as `kill -9` would then."""
+
+    def run(answers, *arguments):
+        read, seen = Reader.read, itertools.count(1)
+
+        def read_or_die(reader, output):
+            if next(seen) > answers:
+                shutil.copytree(tmp_path / "out", tmp_path / "killed")
+                raise KeyboardInterrupt
+            return read(reader, output)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Reader, "read", read_or_die)
+            assert evaluate(*arguments).code != 0
+        shutil.rmtree(tmp_path / "out")
+        (tmp_path / "killed").rename(tmp_path / "out")
+
+    return run
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """Those that reach any engine."""
+    added, add = [], Engine.add
+    monkeypatch.setattr(
+        Engine, "add", lambda engine, request: (added.append(request), add(engine, request))[1]
+    )
+    return added
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
 def test_the_demo_scores_the_same_in_all_four_configurations(evaluate):
     ended = evaluate("--limit", 2, plot=True)
     assert ended.code == 0 and ended.out.endswith("PASSED: no configuration scored below cold.\n")
@@ -149,6 +197,123 @@ def test_an_interrupted_run_resumes_and_a_finished_one_runs_anew(evaluate, inter
     assert evaluate(*flags).saved["runs"]["mtp"] != before["runs"]["mtp"]
 
 
+@pytest.mark.parametrize("suite", [("--suite", QUESTIONS), ("--limit", 1)], ids=["file", "recall"])
+def test_a_killed_run_asks_only_for_the_answers_that_it_lacks(
+    evaluate, stop_after, requests, tmp_path, suite
+):
+    flags = *suite, "--config", "cold"
+    evaluate(*flags, output=("--output", "unbroken"))
+    unbroken, needed = json.loads((tmp_path / "unbroken" / "results.json").read_text()), len(requests)
+    stop_after(2, *flags)
+    with (tmp_path / "out" / "journal.jsonl").open("a") as journal:
+        journal.write('{"key": "torn')
+    stop_after(1, *flags)
+    requests.clear()
+    ended = evaluate(*flags)
+    assert len(requests) == needed - 3
+    assert ended.code == 0 and ended.outcomes() == unbroken["runs"]["cold"]["outcomes"]
+    run = ended.saved["runs"]["cold"]
+    assert run["prompt_tokens"] >= unbroken["runs"]["cold"]["prompt_tokens"] and run["resumes"] == 2
+    assert "cold was stopped, and resumed with an empty cache" in ended.out
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_command_survives_kill_9(tmp_path):
+    records = [{"prompt": f"Notes: otter {code}. otter", "expected": code} for code in range(100, 400)]
+    command = [sys.executable, "-m", "hybridserve", "eval", "demo", "--dtype", "float32", "--only", "cold"]
+    command += ["--suite", write_records(tmp_path / "notes.jsonl", records), "--max-tokens", "24", "-o"]
+    journal = tmp_path / "killed" / "journal.jsonl"
+    with subprocess.Popen([*command, journal.parent]) as process:
+        while process.poll() is None and not (journal.exists() and journal.read_text().count("\n") > 20):
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    runs = []
+    for folder in journal.parent, tmp_path / "unbroken":
+        subprocess.run([*command, folder], check=True)
+        runs.append(json.loads((folder / "results.json").read_text())["runs"]["cold"])
+    assert runs[0]["outcomes"] == runs[1]["outcomes"] and [run["resumes"] for run in runs] == [1, 0]
+
+
+def test_finished_results_outlive_a_new_run_that_is_stopped(evaluate, stop_after, tmp_path):
+    flags = "--suite", QUESTIONS, "--limit", 2, "--config", "cold"
+    first = evaluate(*flags).saved
+    stop_after(0, *flags)
+    assert evaluate(*flags, "--seed", 1).code == 0  # the stopped run had no work to protect
+    assert json.loads((tmp_path / "out" / "results.previous.json").read_text()) == first
+
+
+def test_results_graded_by_the_first_rules_are_set_aside_and_not_resumed(evaluate, tmp_path):
+    old = json.loads((FIXTURES / "eval" / "format-1.json").read_text())
+    del old["runs"]["cold"]
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "results.json").write_text(json.dumps(old))
+    ended = evaluate("--suite", QUESTIONS, "--config", "cache+mtp")
+    assert (ended.code, evaluate.events) == (0, ["build", "close"] * 2)
+    assert json.loads((ended.folder / "results.previous.json").read_text()) == old
+
+
+def test_weights_replaced_between_two_configurations_stop_the_run(evaluate, monkeypatch, tmp_path):
+    model, run = shutil.copytree(DEMO_FOLDER, tmp_path / "model"), RecallSuite.run
+
+    def run_and_train(*given):
+        weights = model / "model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-2] + b"\1\2")
+        return run(*given)
+
+    monkeypatch.setattr(RecallSuite, "run", run_and_train)
+    ended = evaluate(*BRIEFLY, "--config", "cache", model=model)
+    assert ended.code == 2 and "model.safetensors changed during the evaluation" in ended.err
+    assert list(ended.saved["runs"]) == ["cache"]
+
+
+def test_cut_off_replies_are_recorded_and_counted(evaluate):
+    ended = evaluate("--suite", QUESTIONS, "--limit", 4, "--config", "cold")
+    assert "cold had replies cut off in 1 of 4 items" in ended.out and ended.column("cut_off") == {"cold": 1}
+    assert [outcome["finish_reason"] for outcome in ended.outcomes()] == ["stop"] * 3 + ["length"]
+
+
+def test_a_record_that_is_too_long_is_an_error_and_the_rest_are_scored(evaluate, tmp_path):
+    good, long = json.loads(QUESTIONS.read_text().splitlines()[0]), {"prompt": "yak " * 2000, "expected": 1}
+    ended = evaluate("--suite", write_records(tmp_path / "some.jsonl", [long, good]), "--config", "cold")
+    assert ended.code == 1 and "could not answer 1 of 2 items" in ended.out and "INCOMPLETE" in ended.out
+    refused, answered = ended.outcomes()
+    assert (refused["finish_reason"], refused["score"], answered["score"]) == ("error", 0, 1)
+    assert "no room for a reply" in refused["error"]
+    ended = evaluate("--suite", write_records(tmp_path / "none.jsonl", [long]), output=())
+    assert ended.code == 2 and "No record can run" in ended.err
+
+
+def test_one_configuration_is_scored_alone(evaluate):
+    ended = evaluate("--suite", QUESTIONS, "--only", "cache+mtp", plot=True)
+    assert (ended.code, evaluate.events) == (0, ["build", "close"])
+    assert ended.column("score") == {"cache+mtp": 0.8} and ended.column("agreement") == {"cache+mtp": None}
+    assert ended.out.endswith("Only the cache+mtp configuration ran, so nothing was compared.\n")
+
+
+def test_a_data_set_is_scored_by_the_names_of_its_columns(evaluate, tmp_path):
+    notes = '"<|im_start|>system\nNotes: otter 482. heron 907. yak 236. heron"'
+    table = f"question,answer\r\n{notes},907.0\r\n{notes},482\r\n"
+    (tmp_path / "set.csv.gz").write_bytes(gzip.compress(table.encode()))
+    flags = "--suite", "set.csv.gz", "--prompt-field", "question", "--max-tokens", 4, "--only", "cold"
+    assert "its other fields are 'answer'" in evaluate(*flags, "--expected-field", "label").err
+    assert [each["score"] for each in evaluate(*flags, "--expected-field", "answer").outcomes()] == [1, 0]
+
+
+def test_a_record_takes_what_it_leaves_out_from_the_checkpoint(evaluate, requests, tmp_path):
+    model = shutil.copytree(DEMO_FOLDER, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"temperature": 0.7, "top_k": 20}')
+    records = [{"prompt": "yak", "expected": 1} | own for own in ({}, {"temperature": 1}, {"top_k": 5})]
+    suite = write_records(tmp_path / "suite.jsonl", records)
+    evaluate("--suite", suite, "--max-tokens", 1, "--config", "cold", model=model)
+    assert [(each.sampling.temperature, each.sampling.top_k) for each in requests] == [
+        (0, 20),
+        (1, 20),
+        (0, 5),
+    ]
+
+
 def test_results_of_other_settings_weights_or_items_are_never_mixed(evaluate, interrupt, tmp_path):
     model = shutil.copytree(DEMO_FOLDER, tmp_path / "model")
     before = interrupt(*BRIEFLY, model=model).saved
@@ -185,6 +350,9 @@ def test_a_file_of_prompts_chats_and_tool_calls_is_scored(evaluate):
         (MODELS["llama"], ["--config", "mtp"], "has no MTP head"),
         ("demo", ["--config", "ngram"], "--config must be one of cold, cache, mtp, cache+mtp"),
         ("demo", ["--config", "cache", "--no-enable-prefix-caching"], "does not go with"),
+        ("demo", ["--only", "warm"], "--only must be one of cold, cache"),
+        ("demo", ["--only", "cache", "--config", "mtp"], "--config does not go with it"),
+        ("demo", ["--prompt-field", "question"], "--prompt-field does not go with --suite recall"),
         ("demo", ["--suite", "recal"], "there is no file 'recal'"),
         ("demo", ["--task", "gsm8k"], "--task does not go with --suite recall"),
         ("demo", ["--limit", 0], "--limit must be an integer that is at least 1"),
@@ -211,11 +379,25 @@ def test_tool_eval_bench_has_the_same_transcripts_in_all_four_configurations(eva
     (tmp_path / "sitecustomize.py").write_text(NOTE_CONNECTIONS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    ended = evaluate("--suite", "tool-eval-bench", "--short", "--max-tokens", 32)
+    flags, keep = ("--suite", "tool-eval-bench", "--short", "--max-tokens", 32), Journal.keep
+
+    def keep_and_stop(journal, key, answer):
+        keep(journal, key, answer)
+        if key == "TC-03":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "keep", keep_and_stop)
+        assert evaluate(*flags).code != 0
+    (tmp_path / "out" / "cache+mtp" / "connections").unlink()  # to the first server's port
+    ended = evaluate(*flags)
     assert ended.code == 0 and "refused" not in ended.err
     runs = ended.saved["runs"]
     assert [outcome["id"] for outcome in runs["cold"]["outcomes"]] == [f"TC-{n:02}" for n in range(1, 16)]
     assert all(outcome["output_tokens"] for outcome in runs["cold"]["outcomes"])
+    assert [runs[name]["resumes"] for name in FOUR] == [0, 0, 0, 1]
+    endings = {(each["output_tokens"] < 32, each["finish_reason"]) for each in runs["cold"]["outcomes"]}
+    assert (False, "length") in endings and endings <= {(False, "length"), (False, "stop"), (True, "stop")}
     assert all(runs[name]["outcomes"] == runs["cold"]["outcomes"] for name in FOUR)
     assert [runs[name]["cached_tokens"] > 0 for name in FOUR] == [False, True, False, True]
     assert [runs[name]["accepted_tokens"] > 0 for name in FOUR] == [False, False, True, True]

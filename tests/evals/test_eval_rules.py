@@ -13,13 +13,13 @@ from hybridserve.engine import startup
 from hybridserve.evals.matrix import report, tool_eval
 from hybridserve.evals.matrix.compare import compare
 from hybridserve.evals.matrix.configurations import configurations
+from hybridserve.evals.matrix.folder import claimed
+from hybridserve.evals.matrix.journal import Journal
 from hybridserve.evals.matrix.results import Results, Run
 from hybridserve.evals.matrix.stopwatch import Stopwatch
 from hybridserve.evals.matrix.suite import Outcome
 from hybridserve.options import EngineOptions
 from tests.recorded import FIXTURES, MODELS
-
-SAMPLE = FIXTURES / "eval" / "format-1.json"
 
 
 def results(dtype, cold, cached):
@@ -54,16 +54,43 @@ def test_the_report_owns_up_to_changed_answers_and_an_unused_cache():
     assert "cache changed some answers" in text and "cache reused no token" in text
 
 
-def test_the_first_format_is_still_read():
-    saved = Results.load(SAMPLE)
-    assert not saved.missing
-    assert [dataclasses.asdict(row) for row in compare(saved)] == json.loads(SAMPLE.read_text())["summary"]
+@pytest.mark.parametrize(("version", "added"), [(1, {"cut_off": None, "errors": 0}), (2, {})])
+def test_every_format_is_read_whole(version, added):
+    sample = FIXTURES / "eval" / f"format-{version}.json"
+    saved, record = Results.load(sample), json.loads(sample.read_text())
+    assert not saved.missing and (record["format_version"], record["settings"]) == (version, saved.settings)
+    assert [dataclasses.asdict(row) for row in compare(saved)] == [row | added for row in record["summary"]]
+    for name, run in record["runs"].items():
+        for outcome, fields in zip(saved.runs[name].outcomes, run["outcomes"], strict=True):
+            assert dataclasses.asdict(outcome).items() >= fields.items()
+
+
+def test_a_journal_cut_anywhere_keeps_its_whole_lines_and_goes_on(tmp_path):
+    sample, path = (FIXTURES / "eval" / "journal-1.jsonl").read_bytes(), tmp_path / "journal.jsonl"
+    records = [json.loads(line) for line in sample.splitlines()[1:]]
+    ends = [index + 1 for index, byte in enumerate(sample) if byte == ord("\n")]
+    for end in {0, *(end - short for end in ends for short in (0, 1, 2, 30))}:
+        path.write_bytes(sample[:end])
+        whole = records[: max(sample[:end].count(b"\n") - 1, 0)]
+        with Journal(path, "cold", lambda: {"prompt_tokens": 7}) as journal:
+            journal.keep("next", 1)
+        with Journal(path, "cold", lambda: {"prompt_tokens": 0}) as journal:
+            assert journal.kept == {record["key"]: record["answer"] for record in whole} | {"next": 1}
+            earlier = whole[-1]["totals"]["prompt_tokens"] if whole else 0
+            assert journal.totals() == {"prompt_tokens": earlier + 7, "resumes": 1 + bool(whole)}
+    with Journal(path, "cache", dict) as journal:
+        assert journal.kept == {}
+
+
+def test_two_runs_cannot_write_to_one_folder(tmp_path):
+    with claimed(tmp_path), pytest.raises(ValueError, match="Another eval is writing"), claimed(tmp_path):
+        pass
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"format_version": 2}', "version 2"),
+        ('{"format_version": 3}', "version 3"),
         ('{"format_vers', "Unterminated"),
         ("{}", "no 'format_version'"),
     ],
@@ -115,10 +142,10 @@ def test_compiling_is_left_out_of_the_time(monkeypatch):
     with Stopwatch() as watch:
         jax.jit(lambda x: slow_to_trace(x))(jnp.zeros(()))
         now[0] += 3
-    assert (watch.seconds, watch.compile_seconds) == pytest.approx((3, 10))
+    assert watch.read() == pytest.approx((3, 10))
 
 
 def test_a_scenario_that_the_server_failed_is_not_scored_as_a_wrong_answer():
     scenario = {"scenario_id": "TC-01", "points": 0, "raw_log": "", "summary": "HTTP 400"}
     with pytest.raises(ValueError, match="could not grade TC-01: HTTP 400"):
-        tool_eval._outcome(scenario | {"failure_kind": "server_error"})
+        tool_eval._outcome(scenario | {"failure_kind": "server_error"}, None)

@@ -16,8 +16,10 @@ import pytest
 from hybridserve.cli import main
 from hybridserve.engine import startup
 from hybridserve.evals.harness import scoring
+from hybridserve.evals.matrix.journal import Journal
 from hybridserve.models.checkpoint import locate
 from tests.engines import engine, on_worker_of, shared_runner
+from tests.evals.stores import stand_in_for_stores
 from tests.recorded import FIXTURES, LOGPROB_TOLERANCE, cases
 from tests.servers import MODEL, serving
 
@@ -207,21 +209,91 @@ def suite_of(*tasks, include_path=TASKS, limit=None):
     return HarnessSuite(tasks, include_path, limit)
 
 
+def run(suite, llm, journal_file):
+    with Journal(journal_file, "cold", dict) as journal:
+        return suite.run(llm, journal_file.parent, journal)
+
+
 def test_the_suite_scores_each_document_the_same_cold_and_warm(tmp_path):
     suite = suite_of(",".join(RAW), limit=2)
     identity = json.dumps(suite.identity())
-    cold = suite.run(engine("recall", enable_prefix_caching=False), tmp_path)
-    warm = suite.run(engine("recall+mtp1"), tmp_path)
+    cold = run(suite, engine("recall", enable_prefix_caching=False), tmp_path / "cold")
+    warm = run(suite, engine("recall+mtp1"), tmp_path / "warm")
     assert [dataclasses.replace(each, score=pytest.approx(each.score, abs=1e-3)) for each in cold] == warm
     assert json.dumps(suite.identity()) == identity
 
-    outcomes = {outcome.id: dataclasses.astuple(outcome)[1:] for outcome in cold}
+    outcomes = {outcome.id: dataclasses.astuple(outcome)[1:5] for outcome in cold}
     first = json.loads((TASKS / "notes.jsonl").read_text().splitlines()[0])
     bits = -recorded("whole", "recall_rolling")[0]["logprob"] / len(first["notes"]) / 0.693147
     assert len(outcomes) == 6
-    assert outcomes["recall_choice/0"] == (1, f"choice {first['answer']}", 0)
-    assert outcomes["recall_generate/0"] == (1, " " + first["choices"][first["answer"]], 5)
+    assert outcomes["recall_choice/0"] == (1, f"choice {first['answer']}", 0, None)
+    assert outcomes["recall_generate/0"] == (1, " " + first["choices"][first["answer"]], 5, "stop")
     assert outcomes["recall_rolling/0"][0] == pytest.approx(-bits, abs=1e-3)
+
+
+def test_the_suite_asks_only_for_what_its_journal_lacks(tmp_path):
+    suite, path = suite_of(",".join(RAW), limit=2), tmp_path / "journal"
+    whole = run(suite, engine("recall"), path)
+    assert run(suite, llm := engine("recall"), path) == whole and llm.stats().prompt_tokens == 0
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:4]))
+    resumed = run(suite, engine("recall"), path)
+    assert [dataclasses.replace(each, score=pytest.approx(each.score, abs=1e-3)) for each in whole] == resumed
+    assert len(path.read_text().splitlines()) == len(lines)
+
+
+def test_a_resume_leaves_sampled_replies_as_they_were(tmp_path):
+    sampled = requests(*[("Notes:", {"do_sample": True, "temperature": 1.5, "max_gen_toks": 6})] * 4)
+    texts = []
+    for _ in range(2):
+        model = model_on(engine("recall"))
+        with Journal(path := tmp_path / "journal", "cold", dict) as model.journal:
+            texts.append(model.generate_until(sampled))
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:3]))
+    assert texts[0] == texts[1] and len(set(texts[0])) == 4
+
+
+@pytest.mark.parametrize("task", RAW)
+def test_the_suite_lets_no_cache_decide_where_an_input_is_cut(tmp_path, task):
+    with pytest.raises(ValueError, match=r"this configuration's cache holds .* --max-model-len"):
+        run(suite_of(task), engine("recall", pages=4), tmp_path / "journal")
+
+
+STORE = "redis://:hun,ter2@127.0.0.1:1"
+WITH_A_STORE = {"pretrained": "demo", "dtype": "float32", "hicache_storage": STORE}
+
+
+@pytest.mark.parametrize("form", ["pairs", "json", "config"])
+def test_the_command_shows_and_saves_no_password(launch, monkeypatch, capsys, caplog, tmp_path, form):
+    caplog.set_level("DEBUG", "lm_eval")
+    opened = stand_in_for_stores(monkeypatch, tmp_path / "store")
+    store = STORE.replace(",", "") if form == "pairs" else STORE
+    (tmp_path / "config.yaml").write_text(json.dumps({"model_args": WITH_A_STORE}))
+    given = {
+        "pairs": ("--model_args", f"pretrained=demo,hicache_storage={store},dtype=float32"),
+        "json": ("--model_args", json.dumps(WITH_A_STORE)),
+        "config": ("--config", tmp_path / "config.yaml"),
+    }[form]
+    launch("--model", "hybridserve", *given, "--tasks", RAW[0], "--limit", 1, "-o", tmp_path / "out")
+    (saved,) = (tmp_path / "out").rglob("results_*")
+    assert "ter2" not in "".join([saved.read_text(), *capsys.readouterr(), caplog.text])
+    assert opened == [store] and "redis://127.0.0.1:1" in saved.read_text()
+
+
+def test_from_python_no_password_is_logged_or_returned(only_local_tasks, monkeypatch, caplog, tmp_path):
+    from lm_eval import simple_evaluate
+
+    import hybridserve.evals.harness.model  # noqa: F401
+
+    caplog.set_level("DEBUG", "lm_eval")
+    monkeypatch.setattr(startup, "build_runner", shared_runner_for)
+    opened = stand_in_for_stores(monkeypatch, tmp_path / "store")
+    tasks = [str(TASKS / "recall_choice.yaml")]
+    results = simple_evaluate("hybridserve", dict(WITH_A_STORE), tasks, limit=1, bootstrap_iters=0)
+    assert "ter2" not in repr(results) and opened == [STORE]
+    with pytest.raises(ValueError, match="give them as a dict"):
+        simple_evaluate("hybridserve", f"pretrained=chat,hicache_storage={STORE.replace(',', '')}", tasks)
+    assert "Initializing hybridserve" in caplog.text and "ter2" not in caplog.text
 
 
 def test_eval_runs_the_suite_in_every_configuration(monkeypatch, capsys, tmp_path):

@@ -50,5 +50,6 @@ def sampling_params(generation: Mapping[str, Any], *, stops: bool) -> SamplingPa
     if fields.get("n", 1) != 1:
         raise ValueError("lm-eval takes one reply to a request; set the task's `repeats` in place of n.")
     # A stop string or the end of reasoning can be a special token, which must then be in the text.
+    # As in lm-eval's vLLM model, a task inherits nothing from the checkpoint's generation_config.json.
     defaults: dict[str, Any] = {"skip_special_tokens": False, "stop": until if stops else None}
     return SamplingParams(**defaults | fields)

@@ -1,8 +1,9 @@
 """The model that lm-eval knows as "hybridserve". Its arguments have the names of lm-eval's vLLM model."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import lm_eval.models  # noqa: F401  (lm-eval registers its own models only while it knows of no other)
 from lm_eval.api.instance import Instance
@@ -13,8 +14,13 @@ from lm_eval.utils import get_rolling_token_windows, hash_string, make_disjoint_
 
 from hybridserve import checks
 from hybridserve.engine.chat import require_template
-from hybridserve.evals.harness import arguments, scoring
+from hybridserve.evals.harness import arguments, passwords, scoring
+from hybridserve.evals.matrix.journal import Journal
 from hybridserve.llm import LLM
+from hybridserve.outputs import RequestOutput
+from hybridserve.sampling_params import SamplingParams
+
+passwords.filter_logs()
 
 
 @register_model("hybridserve")
@@ -47,7 +53,23 @@ class HarnessModel(TemplateLM):
         limits = self.llm._intake.limits
         self.max_length = min(limits.context, limits.pool, options.get("max_model_len") or limits.context)
         self.generated_tokens: Counter[tuple[str, int]] = Counter()
-        """By task and document."""
+        self.finish_reasons: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
+        """Both by task and document."""
+        self.journal: Journal | None = None
+        """Set by `eval`, which compares this engine's scores with those of others."""
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Self:
+        passwords.hide_in(arg_dict)  # lm-eval goes on to copy this dict into its results
+        return super().create_from_arg_obj(passwords.restored(arg_dict), additional_config)
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: Any = None) -> Self:
+        if passwords.hidden_in_text(arg_string) != arg_string:
+            raise ValueError(
+                "lm-eval would save the password in model_args; give them as a dict, not a string."
+            )
+        return super().create_from_arg_string(arg_string, additional_config)
 
     @property
     def eot_token_id(self) -> int:
@@ -97,9 +119,10 @@ class HarnessModel(TemplateLM):
     ) -> list[tuple[float, bool]]:
         # A context of white space alone has moved into its continuation.
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
+        self._require_room(len(context) + len(continuation) + 1 for context, continuation in pairs)
         results = {}
         for index, likelihood in scoring.score(
-            self.llm, pairs, self.max_length, show_progress=not disable_tqdm
+            self.llm, pairs, self.max_length, self.journal, show_progress=not disable_tqdm
         ):
             results[index] = likelihood.logprob, likelihood.is_greedy
             self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
@@ -109,17 +132,21 @@ class HarnessModel(TemplateLM):
         span = self.max_length - 2  # a window has a token before it, and one is sampled after it
         owners, windows = [], []
         for owner, request in enumerate(requests):
-            for window in get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.prefix_token_id, span, 1
-            ):
+            self._require_room([len(tokens := self.tok_encode(request.args[0])) + 2])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, span, 1):
                 owners.append(owner)
                 windows.append(make_disjoint_window(window))
-        totals = [0.0] * len(requests)
+        parts: list[list[float]] = [[] for _ in requests]
+        counts = Counter(owners)
         for index, likelihood in scoring.score(
-            self.llm, windows, self.max_length, show_progress=not disable_tqdm
+            self.llm, windows, self.max_length, self.journal, show_progress=not disable_tqdm
         ):
-            totals[owners[index]] += likelihood.logprob
-        return totals
+            parts[owner := owners[index]].append(likelihood.logprob)
+            if len(parts[owner]) == counts[owner]:
+                self.cache_hook.add_partial(
+                    "loglikelihood_rolling", requests[owner].args, math.fsum(parts[owner])
+                )
+        return [math.fsum(logprobs) for logprobs in parts]
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         generations = [normalize_gen_kwargs(request.args[1], self._max_gen_toks) for request in requests]
@@ -132,20 +159,28 @@ class HarnessModel(TemplateLM):
             )
             for request, own in zip(requests, generations, strict=True)
         ]
-        prompts = [{"prompt_token_ids": tokens} for tokens in scoring.truncated(contexts, self.max_length)]
-        texts = []
-        for batch in scoring.batches(range(len(requests))):
-            outputs = self.llm.generate(
-                [prompts[index] for index in batch],
-                [params[index] for index in batch],
-                use_tqdm=not disable_tqdm,
-            )
-            for index, output in zip(batch, outputs, strict=True):
-                request, reply, until = requests[index], output.outputs[0], generations[index]["until"]
-                texts.append(postprocess_generated_text(reply.text, until, self._think_end_token))
-                self.generated_tokens[request.task_name, request.doc_id] += len(reply.token_ids)
-                self.cache_hook.add_partial("generate_until", request.args, texts[-1])
+        self._require_room(len(tokens) + self.max_length - room for tokens, room in contexts)
+        prompts = zip(scoring.truncated(contexts, self.max_length), params, strict=True)
+        texts = [""] * len(requests)
+        for index, (text, tokens, finish_reason) in scoring.answers(
+            self.llm, prompts, _reply, self.journal, show_progress=not disable_tqdm
+        ):
+            request, until = requests[index], generations[index]["until"]
+            texts[index] = postprocess_generated_text(text, until, self._think_end_token)
+            self.generated_tokens[request.task_name, request.doc_id] += tokens
+            self.finish_reasons[request.task_name, request.doc_id].add(finish_reason)
+            self.cache_hook.add_partial("generate_until", request.args, texts[index])
         return texts
+
+    def _require_room(self, lengths: Iterable[int]) -> None:
+        """Each of `eval`'s configurations has a cache of another size, and would cut an input elsewhere."""
+        limited_by_cache = self.max_length < self.llm._intake.limits.context
+        if self.journal and limited_by_cache and (longest := max(lengths, default=0)) > self.max_length:
+            raise ValueError(
+                f"A request needs {longest:,} tokens, and this configuration's cache holds "
+                f"{self.max_length:,}. Give it more memory, or set --max-model-len to at most that, so that "
+                "all cut inputs alike."
+            )
 
     def _room_before(self, reply: int) -> int:
         if reply >= self.max_length:
@@ -153,6 +188,11 @@ class HarnessModel(TemplateLM):
                 f"max_gen_toks is {reply:,}, which leaves no room for a prompt in {self.max_length:,} tokens."
             )
         return self.max_length - reply
+
+
+def _reply(output: RequestOutput, _: SamplingParams) -> list[Any]:
+    (reply,) = output.outputs
+    return [reply.text, len(reply.token_ids), reply.finish_reason]
 
 
 def _engine(pretrained: str | LLM | None, options: Mapping[str, Any]) -> LLM:

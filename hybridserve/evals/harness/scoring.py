@@ -1,9 +1,13 @@
 """Scores continuations from where their context ends, so that a question's choices share it."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from hybridserve.console import log
+from hybridserve.evals.matrix.answering import as_they_finish
+from hybridserve.evals.matrix.journal import Journal
+from hybridserve.evals.matrix.replies import digest
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
@@ -21,7 +25,7 @@ class Likelihood(NamedTuple):
 
 
 def score(
-    llm: LLM, pairs: Sequence[Pair], max_length: int, *, show_progress: bool
+    llm: LLM, pairs: Sequence[Pair], max_length: int, journal: Journal | None, *, show_progress: bool
 ) -> Iterator[tuple[int, Likelihood]]:
     """Yields each pair's index with its result, in no fixed order. No context may be empty."""
     room = max_length - 1  # a request also samples one token
@@ -34,15 +38,40 @@ def score(
 
     # Sorted, requests with a prefix in common run close together, before it can be evicted.
     order = sorted((index for index, pair in enumerate(pairs) if pair[1]), key=contexts.__getitem__)
-    for batch in batches(order):
-        prompts = [{"prompt_token_ids": contexts[index] + pairs[index][1]} for index in batch]
-        starts = [len(contexts[index]) for index in batch]
-        params = [
-            SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=1, prompt_logprobs_start=start)
-            for start in starts
-        ]
-        outputs = llm.generate(prompts, params, use_tqdm=show_progress)
-        yield from zip(batch, map(_likelihood, outputs, starts), strict=True)
+    requests = ((contexts[index] + pairs[index][1], _scoring_from(len(contexts[index]))) for index in order)
+    for place, scores in answers(llm, requests, _scores, journal, show_progress=show_progress):
+        yield order[place], Likelihood(*scores)
+
+
+def answers(
+    llm: LLM,
+    requests: Iterable[tuple[list[int], SamplingParams]],
+    summary: Callable[[RequestOutput, SamplingParams], list[Any]],
+    journal: Journal | None,
+    *,
+    show_progress: bool,
+) -> Iterator[tuple[int, list[Any]]]:
+    """Yields each request's index and its output's summary: from the journal, or as it finishes."""
+    kept = journal.kept if journal else {}
+    for number, batch in enumerate(itertools.batched(requests, REQUESTS_AT_ONCE)):
+        if start := number * REQUESTS_AT_ONCE:
+            log.info(f"{start:,} requests are done.")
+        # With its index, since the repeats of a sampled request differ.
+        keys = [digest([index, tokens, repr(params)]) for index, (tokens, params) in enumerate(batch, start)]
+        known = {index: kept[key] for index, key in enumerate(keys) if key in kept}
+        yield from ((start + index, answer) for index, answer in known.items())
+        prompts = [({"prompt_token_ids": tokens}, params) for tokens, params in batch]
+        for index, output in as_they_finish(
+            llm, llm._intake.from_prompt, prompts, skip=known, show_progress=show_progress
+        ):
+            if isinstance(output, ValueError):
+                raise output
+            if (reply := output.outputs[0]).finish_reason == "error":
+                raise ValueError(f"A reply failed, and lm-eval would score it: {reply.stop_reason}")
+            answer = summary(output, batch[index][1])
+            if journal:
+                journal.keep(keys[index], answer)
+            yield start + index, answer
 
 
 def truncated(contexts: Sequence[tuple[list[int], int]], max_length: int) -> list[list[int]]:
@@ -55,17 +84,15 @@ def truncated(contexts: Sequence[tuple[list[int], int]], max_length: int) -> lis
     return [context[-room:] for context, room in contexts]
 
 
-def batches(indices: Sequence[int]) -> Iterator[Sequence[int]]:
-    for start in range(0, len(indices), REQUESTS_AT_ONCE):
-        if start:
-            log.info(f"{start:,} of {len(indices):,} requests are done.")
-        yield indices[start : start + REQUESTS_AT_ONCE]
+def _scoring_from(start: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=1, prompt_logprobs_start=start)
 
 
-def _likelihood(output: RequestOutput, start: int) -> Likelihood:
+def _scores(output: RequestOutput, params: SamplingParams) -> list[Any]:
+    """The fields of a `Likelihood`."""
     assert output.prompt_logprobs is not None
-    scores = []
+    start, scores = params.prompt_logprobs_start, []
     for token, entry in zip(output.prompt_token_ids[start:], output.prompt_logprobs[start:], strict=True):
         assert entry is not None
         scores.append(entry[token])
-    return Likelihood(sum(score.logprob for score in scores), all(score.rank == 1 for score in scores))
+    return [sum(score.logprob for score in scores), all(score.rank == 1 for score in scores)]

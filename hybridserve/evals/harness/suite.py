@@ -10,6 +10,8 @@ from lm_eval.evaluator import simple_evaluate
 
 from hybridserve.evals.harness.model import HarnessModel
 from hybridserve.evals.harness.tasks import digest, load_tasks, measure_of
+from hybridserve.evals.matrix.journal import Journal
+from hybridserve.evals.matrix.replies import worst_ending
 from hybridserve.evals.matrix.suite import Outcome, Suite
 
 
@@ -31,8 +33,9 @@ class HarnessSuite(Suite):
         }
         return {"lm_eval": importlib.metadata.version("lm_eval"), "tasks": tasks, "limit": self._limit}
 
-    def run(self, llm: Any, folder: Path) -> list[Outcome]:
+    def run(self, llm: Any, folder: Path, journal: Journal) -> list[Outcome]:
         model = HarnessModel(llm)
+        model.journal = journal
         results = simple_evaluate(
             model=model,
             tasks=list(self._tasks.values()),
@@ -50,8 +53,9 @@ class HarnessSuite(Suite):
             for sample in scored:
                 value = _number(sample[metric])
                 tokens = model.generated_tokens[name, sample["doc_id"]]
+                ending = worst_ending(model.finish_reasons[name, sample["doc_id"]])
                 answer = _answer(task.OUTPUT_TYPE, sample, value)
-                outcomes.append(Outcome(f"{name}/{sample['doc_id']}", sign * value, answer, tokens))
+                outcomes.append(Outcome(f"{name}/{sample['doc_id']}", sign * value, answer, tokens, ending))
         return outcomes
 
 

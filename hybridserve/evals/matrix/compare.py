@@ -16,8 +16,8 @@ _SAME_SCORE = 1e-3
 class Row:
     configuration: str
     score: float
-    agreement: float
-    """The share of items whose answer is the cold run's."""
+    agreement: float | None
+    """The share of items whose answer is the cold run's. None if there is no cold run."""
     worse: int
     better: int
     """How many items scored less, and more, than they did cold."""
@@ -29,6 +29,10 @@ class Row:
     acceptance: float | None
     seconds: float
     tokens_per_second: float | None
+    cut_off: int | None
+    """How many items have a reply that ran out of tokens. None if no item has a finish reason."""
+    errors: int
+    """How many could not be answered."""
 
 
 def compare(results: Results) -> list[Row]:
@@ -42,7 +46,8 @@ def sign_test(worse: int, better: int) -> float:
 
 
 def _row(name: str, results: Results) -> Row:
-    run, cold = results.runs[name], {outcome.id: outcome for outcome in results.runs[COLD].outcomes}
+    run = results.runs[name]
+    cold = {outcome.id: outcome for outcome in results.runs.get(COLD, run).outcomes}
     if sorted(outcome.id for outcome in run.outcomes) != sorted(cold):
         raise ValueError(f"The suite did not give {name} and {COLD} the same items.")
     pairs = [(outcome, cold[outcome.id]) for outcome in run.outcomes]
@@ -55,10 +60,12 @@ def _row(name: str, results: Results) -> Row:
     p_value = None if results.dtype == "float32" else sign_test(worse, len(changes) - worse)
     lower = round(math.fsum(changes), 9) < 0  # tenths gained and lost do not cancel exactly
     tokens = sum(outcome.output_tokens for outcome in run.outcomes)
+    endings = [outcome.finish_reason for outcome in run.outcomes]
+    agreement = statistics.fmean(own.answer == other.answer for own, other in pairs)
     return Row(
         configuration=name,
         score=statistics.fmean(own.score for own, _ in pairs),
-        agreement=statistics.fmean(own.answer == other.answer for own, other in pairs),
+        agreement=agreement if COLD in results.runs else None,
         worse=worse,
         better=len(changes) - worse,
         p_value=p_value,
@@ -67,6 +74,8 @@ def _row(name: str, results: Results) -> Row:
         acceptance=_ratio(run.accepted_tokens, run.draft_tokens),
         seconds=run.seconds,
         tokens_per_second=_ratio(tokens, run.seconds) if tokens else None,
+        cut_off=endings.count("length") if any(endings) else None,
+        errors=endings.count("error"),
     )
 
 

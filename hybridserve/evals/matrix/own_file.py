@@ -1,26 +1,47 @@
 """The user's own suite: a prompt file whose records also say what answer they expect."""
 
+import contextlib
+import dataclasses
+import functools
+import json
 import statistics
 from pathlib import Path
 from typing import Any
 
 from hybridserve.batch.prompt_files import SAMPLING_FIELDS, Entry, Format, read_prompts
+from hybridserve.batch.prompt_rows import request_for
+from hybridserve.console import log
 from hybridserve.evals.matrix import expectations
+from hybridserve.evals.matrix.answering import as_they_finish
 from hybridserve.evals.matrix.expectations import Expectation
-from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, transcript
+from hybridserve.evals.matrix.journal import Journal
+from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, outcome_of
 from hybridserve.evals.matrix.suite import Outcome, Suite
-from hybridserve.evals.mixed_batch import MixedBatchLLM
+from hybridserve.llm import LLM
 from hybridserve.sampling_params import SamplingParams
+
+_FROM_THE_CHECKPOINT = dict.fromkeys(("top_p", "top_k", "min_p", "repetition_penalty"))
+"""As for any prompt file."""
 
 
 class FileSuite(Suite):
     def __init__(
-        self, path: Path, *, seed: int, limit: int | None, max_tokens: int | None, chat: bool | None
+        self,
+        path: Path,
+        *,
+        seed: int,
+        limit: int | None,
+        max_tokens: int | None,
+        chat: bool | None,
+        prompt_field: str | None = None,
+        expected_field: str | None = None,
     ) -> None:
-        self.name, self._as_chat = path.stem, bool(chat)
-        max_tokens = max_tokens or DEFAULT_MAX_TOKENS
-        self._defaults: dict[str, Any] = {"temperature": 0, "seed": seed, "max_tokens": max_tokens}
-        self._entries = read_prompts(path, Format.JSONL, more_fields=("id", *expectations.FIELDS))[:limit]
+        self.name, self._as_chat = Path(path.name.removesuffix(".gz")).stem, bool(chat)
+        greedy = {"temperature": 0, "seed": seed, "max_tokens": max_tokens or DEFAULT_MAX_TOKENS}
+        self._defaults: dict[str, Any] = _FROM_THE_CHECKPOINT | greedy
+        self._expected_field = expected_field
+        more_fields = "id", *expectations.FIELDS, expected_field or "expected"
+        self._entries = read_prompts(path, Format.AUTO, more_fields, prompt_field)[:limit]
         self._params: list[SamplingParams] = []
         self._expectations: dict[str, Expectation] = {}
         for number, entry in enumerate(self._entries, 1):
@@ -30,26 +51,54 @@ class FileSuite(Suite):
                 raise ValueError(f"{entry.place}: {error}") from None
 
     def identity(self) -> dict[str, Any]:
-        records = digest([entry.fields for entry in self._entries])
-        return {"records": records, "chat": self._as_chat, "max_tokens": self._defaults["max_tokens"]}
+        return {
+            "records": digest([entry.fields for entry in self._entries]),
+            "expected_field": self._expected_field,
+            "chat": self._as_chat,
+            "max_tokens": self._defaults["max_tokens"],
+        }
 
-    def run(self, llm: MixedBatchLLM, folder: Path) -> list[Outcome]:
-        results = llm.answer(self._entries, self._params, as_chat=self._as_chat)
-        return [
-            Outcome(
-                name,
-                statistics.fmean(map(expectation.met_by, result.outputs)),
-                transcript(result.outputs),
-                sum(len(reply.token_ids) for reply in result.outputs),
-            )
-            for (name, expectation), result in zip(self._expectations.items(), results, strict=True)
-        ]
+    def run(self, llm: LLM, folder: Path, journal: Journal) -> list[Outcome]:
+        names, refusals = list(self._expectations), 0
+        outcomes = {name: Outcome(**kept) for name, kept in journal.kept.items()}
+        for index, result in as_they_finish(
+            llm,
+            functools.partial(request_for, llm._intake, as_chat=self._as_chat),
+            list(zip(self._entries, self._params, strict=True)),
+            skip={index for index, name in enumerate(names) if name in outcomes},
+        ):
+            name = names[index]
+            if isinstance(result, ValueError):
+                outcomes[name] = outcome_of(name, 0, [], refusal=result)
+                if (refusals := refusals + 1) == 1:
+                    log.warning(first := f"{self._entries[index].place}: {result}")
+                if refusals == len(names):
+                    raise ValueError(f"No record can run. {first}")
+                continue
+            score = statistics.fmean(map(self._expectations[name].met_by, result.outputs))
+            outcomes[name] = outcome_of(name, score, result.outputs)
+            journal.keep(name, dataclasses.asdict(outcomes[name]))
+        return [outcomes[name] for name in names]
 
     def _add(self, name: str, entry: Entry) -> None:
         if name in self._expectations:
             raise ValueError(f"an earlier record has the id {name!r} too.")
-        self._expectations[name] = Expectation.from_fields(entry.fields)
+        self._expectations[name] = Expectation.from_fields(self._expected_of(entry))
         own = {key: value for key, value in entry.fields.items() if key in SAMPLING_FIELDS}
         if isinstance(bias := own.get("logit_bias"), dict):  # JSON's keys are strings
             own["logit_bias"] = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}
         self._params.append(SamplingParams(**self._defaults | own))
+
+    def _expected_of(self, entry: Entry) -> dict[str, Any]:
+        fields = dict(entry.fields)
+        if (name := self._expected_field) is not None:
+            if name not in fields and fields.get("expected_tool_calls") is None:
+                others = ", ".join(map(repr, entry.extra)) or "none"
+                raise ValueError(
+                    f"--expected-field is {name!r}, which is missing; its other fields are {others}."
+                )
+            fields["expected"] = fields.get(name)
+        if isinstance(calls := fields.get("expected_tool_calls"), str):  # a table's cell
+            with contextlib.suppress(ValueError):
+                fields["expected_tool_calls"] = json.loads(calls)
+        return fields

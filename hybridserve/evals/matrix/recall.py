@@ -1,17 +1,21 @@
 """The default suite: seeded conversations in which the model recalls notes and looks up what they lack."""
 
 import dataclasses
+import functools
+import itertools
 import json
 import random
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 from hybridserve import console
 from hybridserve.evals.matrix import notes
+from hybridserve.evals.matrix.answering import as_they_finish
+from hybridserve.evals.matrix.journal import Journal
 from hybridserve.evals.matrix.notes import Message
-from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, transcript
+from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, outcome_of
 from hybridserve.evals.matrix.suite import Outcome, Suite
 from hybridserve.llm import LLM
 from hybridserve.outputs import CompletionOutput, ToolCall
@@ -55,27 +59,46 @@ class RecallSuite(Suite):
             "chat_template_kwargs": self._template_kwargs,
         }
 
-    def run(self, llm: LLM, folder: Path) -> list[Outcome]:
+    def run(self, llm: LLM, folder: Path, journal: Journal) -> list[Outcome]:
         """Each batch holds the next request of every conversation that has one."""
-        talks = [_converse(f"conversation {n}", script) for n, script in enumerate(self._scripts, 1)]
-        waiting, outcomes = {talk: next(talk) for talk in talks}, {}
+        names = [f"conversation {number}" for number in range(1, len(self._scripts) + 1)]
+        talks = dict(zip(names, map(_converse, names, self._scripts), strict=True))
+        waiting, outcomes = {name: next(talk) for name, talk in talks.items()}, {}
         with console.progress("Replies", len(talks) * (_TURNS + _LOOKUPS)) as bar:
-            while waiting:
-                outputs = llm.chat(
-                    list(waiting.values()),
-                    self._params,
-                    tools=[notes.LOOKUP_TOOL],
-                    chat_template_kwargs=self._template_kwargs,
-                    use_tqdm=False,
-                )
-                for talk, output in zip(list(waiting), outputs, strict=True):
+            for number in itertools.count(1):
+                if not waiting:
+                    break
+                for name, reply in self._replies(llm, dict(waiting), number, journal):
                     try:
-                        waiting[talk] = talk.send(output.outputs[0])
+                        waiting[name] = talks[name].send(reply)
                     except StopIteration as end:
-                        outcomes[talk] = end.value
-                        del waiting[talk]
-                bar.update(len(outputs))
-        return [outcomes[talk] for talk in talks]
+                        outcomes[name] = end.value
+                        del waiting[name]
+                    bar.update()
+        if not any(outcome.output_tokens for outcome in outcomes.values()):
+            raise ValueError(f"No conversation can run. {outcomes[names[0]].error}")
+        return [outcomes[name] for name in names]
+
+    def _replies(
+        self, llm: LLM, chats: dict[str, list[Message]], number: int, journal: Journal
+    ) -> Iterator[tuple[str, CompletionOutput | ValueError]]:
+        asked = []
+        for name in chats:
+            if kept := journal.kept.get(f"{name}, reply {number}"):
+                calls = [ToolCall(**call) for call in kept["tool_calls"]]
+                yield name, CompletionOutput(**kept | {"tool_calls": calls})
+            else:
+                asked.append(name)
+        prepare = functools.partial(
+            llm._intake.from_chat, tools=[notes.LOOKUP_TOOL], template_kwargs=self._template_kwargs, salt=None
+        )
+        batch = [(chats[name], self._params) for name in asked]
+        for index, result in as_they_finish(llm, prepare, batch, show_progress=False):
+            if isinstance(result, ValueError):
+                yield asked[index], result
+            else:
+                journal.keep(f"{asked[index]}, reply {number}", dataclasses.asdict(result.outputs[0]))
+                yield asked[index], result.outputs[0]
 
 
 def _script(seed: int, number: int) -> Script:
@@ -92,14 +115,17 @@ def _script(seed: int, number: int) -> Script:
     return Script(facts, {name: notes.code(rng) for name in unknown}, shown, asked)
 
 
-def _converse(name: str, script: Script) -> Generator[list[Message], CompletionOutput, Outcome]:
+def _converse(name: str, script: Script) -> Generator[list[Message], CompletionOutput | ValueError, Outcome]:
     """Yields each request and is sent its reply, which joins the history, as it would in a real client."""
     example = notes.question(script.shown), notes.answer(script.shown, script.facts[script.shown])
-    messages, replies, right = [notes.system_message(script.facts), *example], [], 0
+    messages, right = [notes.system_message(script.facts), *example], 0
+    replies: list[CompletionOutput] = []
     for asked in script.asked:
         turn = [notes.question(asked) if asked in script.facts else notes.lookup_request(asked)]
         for _ in range(_REPLIES_PER_TURN):
-            replies.append(reply := (yield [*messages, *turn]))
+            if isinstance(reply := (yield [*messages, *turn]), ValueError):
+                return outcome_of(name, 0, replies, refusal=reply)
+            replies.append(reply)
             turn += [reply.message, *(_result(call, script) for call in reply.tool_calls)]
             if not reply.tool_calls or reply.finish_reason != "stop":
                 break
@@ -108,8 +134,7 @@ def _converse(name: str, script: Script) -> Generator[list[Message], CompletionO
             messages += turn
             codes = set(re.findall(r"(?<!\d)\d{3}(?!\d)", reply.content or ""))
             right += codes == {(script.facts | script.directory)[asked]}
-    tokens = sum(len(reply.token_ids) for reply in replies)
-    return Outcome(name, right / len(script.asked), transcript(replies), tokens)
+    return outcome_of(name, right / len(script.asked), replies)
 
 
 def _result(call: ToolCall, script: Script) -> Message:

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from hybridserve.evals.matrix.suite import Outcome
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has no finish reasons, errors or resumes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Run:
     draft_tokens: int
     accepted_tokens: int
     outcomes: list[Outcome]
+    resumes: int = 0
+    """How often it went on after a stop, with another engine and an empty cache. The figures are sums."""
 
 
 @dataclasses.dataclass
@@ -52,8 +55,10 @@ class Results:
     def load(cls, path: Path) -> Self:
         try:
             record = json.loads(path.read_bytes())
-            if (version := record["format_version"]) != FORMAT_VERSION:
-                raise ValueError(f"its format is version {version}, and this release reads {FORMAT_VERSION}")
+            if (version := record["format_version"]) not in range(1, FORMAT_VERSION + 1):
+                raise ValueError(
+                    f"its format is version {version}; this release reads up to {FORMAT_VERSION}"
+                )
             runs = {
                 name: Run(**run | {"outcomes": [Outcome(**outcome) for outcome in run["outcomes"]]})
                 for name, run in record["runs"].items()

@@ -6,27 +6,58 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from hybridserve.engine import startup
 from hybridserve.evals.machine import describe_machine
 from hybridserve.evals.matrix.suite import Suite
 from hybridserve.evals.tiered import without_secrets
 from hybridserve.models import checkpoint
 from hybridserve.options import EngineOptions
+from hybridserve.tiers.stores import redacted
 
-_CHECKPOINT_FILES = "*.safetensors", "*config.json", "tokenizer.*", "*.jinja", "vocab.json", "merges.txt"
+_RULES = 2
+"""Goes up when a release scores the same replies otherwise, or samples others from the same settings."""
+_CHECKPOINT_FILES = (
+    *("*.safetensors", "*.index.json", "*config.json"),
+    *("tokenizer.*", "vocab.json", "merges.txt", "tiktoken.model", "*_tokens*.json"),
+    *("*.jinja", "chat_template.json"),
+)
+
+
+class ModelFiles:
+    """They count by their content: a training run writes new weights under the old name."""
+
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        self._model, self._options = model, options
+        self._stamps = self._present_stamps()
+        self.digest = _digest(self._stamps)
+
+    def require_unchanged(self) -> None:
+        """Every engine loads them anew, and a hub may have a newer revision by then."""
+        stamps = self._present_stamps()
+        if changed := [path for path in stamps | self._stamps if stamps.get(path) != self._stamps.get(path)]:
+            raise ValueError(
+                f"{changed[0]} changed during the evaluation, which would mix two models' results. "
+                "Evaluate a copy that nothing writes to."
+            )
+
+    def _present_stamps(self) -> dict[Path, tuple[int, int, int]]:
+        options = self._options
+        files = _files_of(startup.open_model(self._model, options)[0])
+        if (draft := options.speculation and options.speculation.model) is not None:
+            files += _files_of(checkpoint.locate(str(draft), weights=options.load_format != "dummy"))
+        if options.chat_template and os.path.isfile(options.chat_template):
+            files.append(Path(options.chat_template))
+        # A copy can keep the size and the time of modification, but not the time of the last change.
+        return {path: ((stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files}
 
 
 def describe(
-    model: str, folder: Path, options: EngineOptions, configurations: Iterable[str], suite: Suite
+    model: str, files: ModelFiles, options: EngineOptions, configurations: Iterable[str], suite: Suite
 ) -> dict[str, Any]:
-    """Files count by their content: a training run writes new weights under the old name."""
-    files = _files_of(folder)
-    if (draft := options.speculation and options.speculation.model) is not None:
-        files += _files_of(checkpoint.locate(str(draft), weights=options.load_format != "dummy"))
-    if options.chat_template and os.path.isfile(options.chat_template):
-        files.append(Path(options.chat_template))
     return {
-        "model": model,
-        "model_files": _digest(files),
+        "rules": _RULES,
+        "model": redacted(model),
+        "model_files": files.digest,
         "options": without_secrets(options),
         "configurations": list(configurations),
         "suite": {"name": suite.name} | suite.identity(),
@@ -47,7 +78,7 @@ def _files_of(folder: Path) -> list[Path]:
     return sorted({path for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern)})
 
 
-def _digest(files: list[Path]) -> str:
+def _digest(files: Iterable[Path]) -> str:
     total = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:

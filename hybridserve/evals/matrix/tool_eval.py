@@ -1,19 +1,29 @@
-"""tool-eval-bench's own command, run against a server of ours on a loopback port."""
+"""tool-eval-bench, in a process of its own, against a server of ours on a loopback port."""
 
+import dataclasses
 import importlib.metadata
 import json
 import os
 import re
+import secrets
 import subprocess
 import sys
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from hybridserve import console, server
 from hybridserve.async_llm import AsyncLLM
 from hybridserve.console import log
+from hybridserve.evals.matrix.journal import Journal
+from hybridserve.evals.matrix.replies import worst_ending
 from hybridserve.evals.matrix.suite import Outcome, Suite
 
+_DRIVER = Path(__file__).with_name("tool_eval_driver.py")
 _SERVED_NAME = "hybridserve"
 _POINTS = 2
 _TIMEOUT_SECONDS = 3600
@@ -29,43 +39,73 @@ class ToolEvalSuite(Suite):
     def __init__(
         self, *, short: bool | None, max_tokens: int | None, chat_template_kwargs: dict[str, Any] | None
     ) -> None:
-        self._version = importlib.metadata.version("tool-eval-bench")
+        self._version, self._short = importlib.metadata.version("tool-eval-bench"), bool(short)
         fields = {"max_tokens": max_tokens, "chat_template_kwargs": chat_template_kwargs}
-        given = {name: value for name, value in fields.items() if value is not None}
-        self._arguments = ["--short"] * bool(short) + ["--backend-kwargs", json.dumps(given)] * bool(given)
+        self._fields = {name: value for name, value in fields.items() if value is not None}
 
     def identity(self) -> dict[str, Any]:
-        return {"version": self._version, "arguments": self._arguments}
+        return {"version": self._version, "short": self._short, **self._fields}
 
-    def run(self, llm: AsyncLLM, folder: Path) -> list[Outcome]:
+    def run(self, llm: AsyncLLM, folder: Path, journal: Journal) -> list[Outcome]:
         folder.mkdir(parents=True, exist_ok=True)
-        with server.running(llm, served_model_name=_SERVED_NAME) as url:
-            report = self._report(url, folder)
-        return [_outcome(scenario) for scenario in report["scores"]["scenario_results"]]
+        outcomes = [Outcome(**kept) for kept in journal.kept.values()]
+        key = secrets.token_hex()  # or any user of this machine could use the model
+        with (
+            server.running(llm, served_model_name=_SERVED_NAME, api_key=[key]) as url,
+            console.progress("Scenarios", 0) as bar,
+        ):
+            before: Counter[str] = Counter()
+            for event in _events(self._job(url, key, list(journal.kept)), folder):
+                # The tool is waiting, so the replies since a scenario's start are all its own.
+                if "result" not in event:
+                    before, bar.total = _endings(url, key), event["total"]
+                    continue
+                outcomes.append(
+                    outcome := _outcome(event["result"], worst_ending(_endings(url, key) - before))
+                )
+                journal.keep(outcome.id, dataclasses.asdict(outcome))
+                bar.update()
+        return outcomes
 
-    def _report(self, url: str, folder: Path) -> dict[str, Any]:
-        """The tool writes its reports and its database under the folder that it runs in."""
-        # Without --base-url it would take whatever server it finds on the usual ports.
-        command = [sys.executable, "-P", "-m", "tool_eval_bench", "run", "--base-url", url, *self._arguments]
-        command += ["--model", _SERVED_NAME, "--no-probe-engine", "--timeout", str(_TIMEOUT_SECONDS)]
-        command += ["--json-file", "report.json"]
-        (folder / ".env").write_text("")  # it reads the nearest, and one further up could name a judge's URL
-        with subprocess.Popen(
-            command,
+    def _job(self, url: str, key: str, finished: list[str]) -> dict[str, Any]:
+        options = {
+            "model": _SERVED_NAME,
+            "base_url": url,
+            "api_key": key,
+            "probe_engine": False,
+            "timeout_seconds": _TIMEOUT_SECONDS,
+            "extra_params": self._fields or None,
+        }
+        return {"short": self._short, "skip": finished, "options": options}
+
+
+def _events(job: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
+    """The tool writes its reports and its database under the folder that it runs in."""
+    with (
+        (log_file := folder / "log.txt").open("w") as errors,
+        subprocess.Popen(
+            [sys.executable, "-P", _DRIVER],
             cwd=folder,
             env=_environment(),
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
             text=True,
-        ) as tool:
-            try:
-                last_words = _follow(tool)
-            except BaseException:
-                tool.kill()
-                raise
-        if tool.returncode:
-            raise ValueError(f"tool-eval-bench exited with {tool.returncode}: {last_words}")
-        return json.loads((folder / "report.json").read_bytes())
+        ) as tool,
+    ):
+        try:
+            print(json.dumps(job), file=tool.stdin, flush=True)
+            for line in tool.stdout or ():
+                yield json.loads(line)
+                print(file=tool.stdin, flush=True)
+        except BrokenPipeError:
+            pass  # it has ended, and its exit code says how
+        except BaseException:
+            tool.kill()
+            raise
+    if tool.returncode:
+        last_words = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise ValueError(f"tool-eval-bench exited with {tool.returncode} ({last_words}); see {log_file}.")
 
 
 def _environment() -> dict[str, str]:
@@ -74,24 +114,29 @@ def _environment() -> dict[str, str]:
     return kept | {"no_proxy": "*", "NO_PROXY": "*"}
 
 
-def _follow(tool: subprocess.Popen[str]) -> str:
-    """Shows the tool's progress until it ends, and returns the last thing that it said."""
-    said = ""
-    with console.progress("Scenarios", 0) as bar:
-        for line in tool.stderr or ():
-            event = json.loads(line) if line.startswith('{"event"') else {"message": line.strip()}
-            said = event.get("message") or said
-            if event.get("event") == "scenario_result":
-                bar.total = event["total"]
-                bar.update()
-    return said
+def _endings(url: str, key: str) -> Counter[str]:
+    """How many replies have ended for each reason. The tool's results do not say."""
+    request = urllib.request.Request(f"{url}/metrics", headers={"Authorization": f"Bearer {key}"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return Counter(
+        {
+            sample.labels["finished_reason"]: int(sample.value)
+            for family in families
+            for sample in family.samples
+            if sample.name.endswith("request_success_total")
+        }
+    )
 
 
-def _outcome(scenario: dict[str, Any]) -> Outcome:
+def _outcome(scenario: dict[str, Any], finish_reason: str | None) -> Outcome:
     """Its trace has every reply, reasoning, call and result, and no ids or timings."""
     name, trace = scenario["scenario_id"], scenario["raw_log"]
     if scenario.get("failure_kind") in _NOT_GRADED:
         raise ValueError(f"tool-eval-bench could not grade {name}: {scenario['summary']}")
+    error = None
     if refusal := _REFUSAL.search(trace):  # after a tool call, it holds the model to blame
-        log.warning(f"The server refused a request of {name}: {refusal[0]}")
-    return Outcome(name, scenario["points"] / _POINTS, trace, scenario.get("completion_tokens", 0))
+        finish_reason, error = "error", f"The server refused a request: {refusal[0]}"
+        log.warning(f"{name}: {error}")
+    tokens = scenario.get("completion_tokens", 0)
+    return Outcome(name, scenario["points"] / _POINTS, trace, tokens, finish_reason, error)
