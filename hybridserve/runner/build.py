@@ -35,6 +35,8 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
             raise stamps.changed_error(folder)
         model, loads, load_tower = _plan(config, options, None if dummy else folder, watch)
     hosts.agree_on_model(job, config, options, model)
+    with watch.explaining():
+        hosts.agree_on_weights(job, model, loads)
     mesh = claim_mesh(model.layout, options.gpu_memory_utilization, job.size)
     device = mesh.local_devices[0]
     sizes = plan_sizes(model, config, options, mesh.local_devices)
