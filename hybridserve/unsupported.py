@@ -19,7 +19,7 @@ _GRAMMARS = (
 _NOTHING_LIKE = (
     *("audio", "web_search_options", "truncate_prompt_tokens", "prompt_embeds", "logits_processors"),
     *("lora_path", "custom_logit_processor", "mm_processor_kwargs", "kv_transfer_params", "typical_p"),
-    *("truncation_side", "repetition_detection", "ec_transfer_params"),
+    *("truncation_side", "repetition_detection", "ec_transfer_params", "session_params"),
 )
 _EXTRA_OUTPUTS = (
     *("return_hidden_states", "return_prompt_text", "return_weight_versions", "return_token_offsets"),
@@ -51,6 +51,8 @@ _LACKING: dict[str, tuple[Any, str | None]] = {
     "bad_words": ([], "logit_bias"),
     "allowed_token_ids": (None, "logit_bias"),
     "logprob_token_ids": ([], "logprobs"),
+    "extra_key": (None, "cache_salt"),
+    "sampling_seed": (None, "seed"),
     "priority": (0, None),
     "watermarking": (False, None),
     "routed_experts_prompt_start": (0, None),

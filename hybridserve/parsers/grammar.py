@@ -89,6 +89,8 @@ def _schema_of(response_format: Any) -> Mapping[str, Any] | None:
         raise ValueError('response_format must be a dict with a "type".')
     kind = response_format.get("type")
     checks.one_of("The type of response_format", kind, ("text", "json_object", "json_schema"))
+    if kind != "json_schema" and (stray := [k for k in ("schema", "json_schema") if response_format.get(k)]):
+        raise ValueError(f"A response_format of type {kind} takes no {stray[0]}; use the type json_schema.")
     match response_format:
         case {"type": "text"}:
             return None

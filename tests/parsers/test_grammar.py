@@ -300,6 +300,7 @@ def test_a_free_reply_has_no_grammar():
         ("json", None, "must be a dict"),
         ({"type": "yaml"}, None, "one of text, json_object, json_schema"),
         ({"type": "json_schema", "json_schema": {"type": "object"}}, None, '"schema"'),
+        ({"type": "json_object", "schema": SCHEMA}, None, "takes no schema"),
         ({"type": "json_object"}, {"regex": "a"}, "not both"),
         (None, "a", "must be a dict"),
         (None, {}, "exactly one"),

@@ -69,6 +69,7 @@ def test_a_bad_field_is_a_400_that_names_it_even_for_a_stream():
         (ChatBody, "repetition_detection", {"min_count": 3}, None),
         (ChatBody, "return_prompt_text", True, False),
         (ChatBody, "vllm_xargs", {"a": 1}, {}),
+        (ChatBody, "extra_key", "team-a", None),
         (ChatBody, "prompt", "Notes:", None),
         (CompletionBody, "truncation_side", "left", None),
         (CompletionBody, "max_completion_tokens", 100, None),
