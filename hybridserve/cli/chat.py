@@ -11,13 +11,13 @@ import typer
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, json_object, sampling_params, with_flags
 from hybridserve.cli.reuse import reuse_of
 from hybridserve.outputs import CompletionOutput, RequestOutput
-from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
+from hybridserve.sampling_params import SamplingParams
 
 _UNUSED = "n", "logprobs", "prompt_logprobs", "prompt_logprobs_start", "tool_choice", "parallel_tool_calls"
 
 
 @engine_flags
-@with_flags("sampling", SamplingParams, without=_UNUSED, max_tokens=None, **FROM_CHECKPOINT)
+@with_flags("sampling", SamplingParams, without=_UNUSED, max_tokens=None)
 def chat(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     *,

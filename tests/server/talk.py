@@ -21,6 +21,13 @@ def answer(url, route, body):
     return response.json()
 
 
+def cached(url, key, route=COMPLETIONS, **fields):
+    body = (ASK if route == CHAT else PROMPT) | {"max_tokens": 1} | fields
+    response = url.http.post(route, json=body, headers={"Authorization": f"Bearer {key}"})
+    assert response.status_code == 200, response.text
+    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
 def events(text):
     *lines, last, nothing = text.split("\n\n")
     assert (last, nothing) == ("data: [DONE]", "")

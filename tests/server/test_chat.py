@@ -1,10 +1,12 @@
 """`/v1/chat/completions`."""
 
 import json
+import shutil
 
 import jsonschema
 import pytest
 
+from hybridserve.models.checkpoint import DEMO_FOLDER
 from tests.engines import close_all, on_worker_of
 from tests.server.talk import (
     ASK,
@@ -165,3 +167,14 @@ def test_harmless_and_null_fields_are_accepted(url):
     )
     assert message(url, ASK | harmless | null)["content"] == "It is heron 907."
     assert message(url, ASK | {"include_reasoning": False})["reasoning"] is None
+
+
+def test_a_request_takes_the_checkpoints_sampling_values_for_those_that_it_leaves_out(tmp_path):
+    def reply(**fields):
+        body = ASK | {"temperature": 50, "seed": 0, "max_tokens": 12} | fields
+        return answer(url, CHAT, body)["choices"][0]["message"]
+
+    shutil.copytree(DEMO_FOLDER, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"top_k": 1}')
+    with serving("recall", model=tmp_path) as url:
+        assert reply() == reply(temperature=0) != reply(top_k=0)

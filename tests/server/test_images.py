@@ -126,12 +126,13 @@ def test_a_bad_image_is_a_400_and_a_slow_one_holds_up_no_text(folder, monkeypatc
             ([url_part(PNG)] * 3, "3 images, and the limit is 2 (--max-images)"),
             ([url_part(host.url)], "--allowed-media-domains"),
             ([{"type": "image_pil", "image_pil": 5}], "not int"),
-            ([url_part(PNG), {"type": "text", "text": "<|image_pad|>"}], "2 image placeholders"),
             ([{"type": "video_url", "video_url": {"url": host.url}}], "video is not supported"),
         ):
             for route, fields in (CHAT, {"stream": True}), ("/tokenize", {}):
                 assert_error(url.http.post(route, json={"messages": [user(*parts)], **fields}), 400, cause)
         assert host.asked == []
+        typed = user(url_part(PNG), {"type": "text", "text": "<|image_pad|>"})  # it stays text
+        assert url.http.post("/tokenize", json={"messages": [typed]}).status_code == 200
 
         monkeypatch.setattr(images, "as_image", slowly)
         with ThreadPoolExecutor() as clients:

@@ -6,19 +6,12 @@ from starlette.datastructures import Headers
 
 from hybridserve.server.keys import Keys
 from tests.engines import close_all, on_worker_of
-from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, assert_error
+from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, assert_error, cached
 from tests.servers import serving
 
 pytestmark = on_worker_of("recall")
 SHORT = PROMPT | {"max_tokens": 1}
 JSON = {"Content-Type": "application/json"}
-
-
-def cached(url, key, route=COMPLETIONS, **fields):
-    body = (ASK if route == CHAT else PROMPT) | {"max_tokens": 1} | fields
-    response = url.http.post(route, json=body, headers={"Authorization": f"Bearer {key}"})
-    assert response.status_code == 200, response.text
-    return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def clear_devices(url, key):

@@ -16,7 +16,7 @@ import pytest
 
 from tests import engines
 from tests.chats import CHATS, MAX_TOKENS, TURNS, Reply, hold_chats
-from tests.server.talk import ASK, CHAT, answer, assert_completes_a_tool_loop
+from tests.server.talk import ASK, CHAT, answer, assert_completes_a_tool_loop, cached
 from tests.servers import MODEL, connected, serving, wait_until
 
 RECIPE = Path(__file__).parents[2] / "docs" / "replicas.md"
@@ -128,3 +128,13 @@ def test_the_router_drops_a_salt_as_the_recipe_warns():
     with serving("recall") as replica, routed([replica]) as router:
         _, second = (answer(router, CHAT, ASK | {"model": MODEL, "cache_salt": salt}) for salt in "ab")
         assert second["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+
+@pytest.mark.slow
+def test_keys_keep_their_users_apart_behind_the_router():
+    guarded = {"control-plane-api-keys": ["ops:ops:admin:secret"]}
+    with serving("recall", api_key=["alice", "bob"]) as replica, routed([replica], **guarded) as router:
+        for key in "alice", "bob":
+            assert cached(router, key, CHAT, model=MODEL) == 0 < cached(router, key, CHAT, model=MODEL)
+        assert router.http.post(CHAT, json=ASK | {"model": MODEL}).status_code == 401
+        assert router.http.get("/workers").status_code == 401
