@@ -32,6 +32,16 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_secrets_of_the_user(tmp_path_factory):
+    """Tests make a host key of their own, and send no server the keys that are set in this shell."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        for name in "HYBRIDSERVE_REDIS_PASSWORD", "VLLM_API_KEY":
+            patch.delenv(name, raising=False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _skip_tpu_compiles(request, monkeypatch):
     if request.config.option.without_tpu_compiler and request.node.get_closest_marker("compile"):

@@ -8,6 +8,7 @@ import sys
 import jax
 
 from hybridserve import LLM
+from hybridserve.models import loading
 from hybridserve.models.checkpoint import TensorFiles
 from hybridserve.runner.memory import unit_bytes
 from tests import recorded_images
@@ -19,14 +20,18 @@ def say(value):
 
 
 def count_reads():
-    """By tensor, the share of its numbers that this process has read."""
-    shares, read = [], TensorFiles.read
+    """By tensor, the share of its numbers that this process has read to load them."""
+    shares, read, load_weights = [], TensorFiles.read, loading.load_weights
 
     def counted(files, name, index):
         shares.append((name, math.prod(map(len, index)) / math.prod(files.shapes[name])))
         return read(files, name, index)
 
-    TensorFiles.read = counted
+    def load_counted(*arguments):
+        TensorFiles.read = counted
+        return load_weights(*arguments)
+
+    loading.load_weights = load_counted
     return shares
 
 

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.numpy
 
 from tests.engines import options_for
 from tests.recorded import MODELS
@@ -21,10 +22,15 @@ ROOT = Path(__file__).parents[2]
 LOST_WITHIN_SECONDS = 120
 ON_RANKS = options_for("qwen3_5_moe+mtp2@2x2ep")
 UNCOMPILED = options_for("qwen3_5_moe@1x2")
+PLAIN_JAX = """
+import sys, jax
+jax.distributed.initialize(sys.argv[1], 2, 1, cluster_detection_method="deactivate", initialization_timeout=2)
+print("joined", flush=True)
+"""
 
 
 class Host:
-    def __init__(self, options, log):
+    def __init__(self, options, log, **variables):
         # Each host must work out its own share of simulated devices.
         environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
         self._log = log
@@ -36,7 +42,7 @@ class Host:
                 stderr=errors,
                 text=True,
                 cwd=ROOT,
-                env=environment | {"JAX_PLATFORMS": "cpu"},
+                env=environment | {"JAX_PLATFORMS": "cpu"} | variables,
             )
 
     def hear(self):
@@ -54,24 +60,38 @@ class Host:
         assert words in self._log.read_text()
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @pytest.fixture
-def start(tmp_path):
+def start_one(tmp_path):
     hosts = []
 
-    def two_hosts(options, *, initialised=False, **on_follower):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        meeting = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
-        meeting = {"initialise_first": f"127.0.0.1:{port}"} if initialised else meeting
-        for rank, own in enumerate([{}, on_follower]):
-            every = options | meeting | {"node_rank": rank, "kv_cache_memory_bytes": 16 << 20} | own
-            hosts.append(Host(every, tmp_path / f"{rank}.log"))
-        return hosts
+    def one_host(options, **variables):
+        options = {"kv_cache_memory_bytes": 16 << 20} | options
+        hosts.append(Host(options, tmp_path / f"{len(hosts)}.log", **variables))
+        return hosts[-1]
 
-    yield two_hosts
+    yield one_host
     for host in hosts:
         with host.process:
             host.process.kill()
+
+
+@pytest.fixture
+def start(start_one):
+    def two_hosts(options, *, initialised=False, **on_follower):
+        port = free_port()
+        meeting = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
+        meeting = {"initialise_first": f"127.0.0.1:{port}"} if initialised else meeting
+        return [
+            start_one(options | meeting | {"node_rank": rank} | own)
+            for rank, own in enumerate([{}, on_follower])
+        ]
+
+    return two_hosts
 
 
 def test_two_hosts_give_the_recorded_answers_until_the_follower_is_killed_in_a_step(start):
@@ -116,8 +136,39 @@ def test_hosts_read_their_own_slices_fit_the_least_memory_and_end_at_close(start
 def test_a_job_that_the_caller_initialised_ends_cleanly_without_close(start):
     leader, follower = start(UNCOMPILED, initialised=True)
     leader.process.stdin.close()
+    leader.assert_exits(0, "This script started jax.distributed itself")
+    follower.assert_exits(0, "Host 1 of 2 is following")
+
+
+def test_only_a_host_with_the_same_key_joins_and_the_others_do_the_job_no_harm(start_one, tmp_path):
+    port, elsewhere = free_port(), tmp_path / "another-home"
+    options = UNCOMPILED | {"nnodes": 2, "master_port": port}
+    leader = start_one(options)
+    leader.process.stdin.close()  # it then ends as soon as the engine has started
+    stranger = start_one(options | {"node_rank": 1}, XDG_CONFIG_HOME=str(elsewhere))
+    assert stranger.hear() == [], "a host with another key joined, and loaded weights"
+    stranger.assert_exits(1, f"over {elsewhere}/hybridserve/host-key on this host")
+
+    command = [sys.executable, "-c", PLAIN_JAX, f"127.0.0.1:{port}"]
+    plain = subprocess.run(command, capture_output=True, text=True, timeout=LOST_WITHIN_SECONDS, check=False)
+    assert "joined" not in plain.stdout
+    assert "DEADLINE_EXCEEDED" in plain.stderr
+
+    shutil.copy(Path(os.environ["XDG_CONFIG_HOME"], "hybridserve", "host-key"), elsewhere / "hybridserve")
+    follower = start_one(options | {"node_rank": 1}, XDG_CONFIG_HOME=str(elsewhere))
     leader.assert_exits(0)
     follower.assert_exits(0, "Host 1 of 2 is following")
+
+
+def test_a_fine_tune_on_one_host_is_refused_on_every_host(start, tmp_path):
+    tuned = shutil.copytree(MODELS["qwen3_5_moe"], tmp_path / "tuned")
+    for path in tuned.glob("*.safetensors"):
+        tensors = safetensors.numpy.load_file(path)
+        safetensors.numpy.save_file({n: -x if "q_proj" in n else x for n, x in tensors.items()}, path)
+    hosts = start(UNCOMPILED, model=str(tuned))
+    hosts[0].process.stdin.close()
+    for host in hosts:
+        host.assert_exits(1, "ValueError: Hosts 0 and 1 hold different weights: ")
 
 
 def test_a_mismatch_is_refused_on_every_host(start):

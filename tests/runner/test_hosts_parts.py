@@ -10,6 +10,7 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from jax._src.clusters import ClusterEnv
 from typer.testing import CliRunner
 
 from hybridserve.cli import app
@@ -20,12 +21,11 @@ from hybridserve.pallas_kernels.op import Backend
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.device import claim_mesh
 from hybridserve.runner.executor import Call
-from hybridserve.runner.hosts import admission, agree_on_devices, job_for, joining, link
+from hybridserve.runner.hosts import admission, agree_on_devices, job_for, joining, link, tls
 from hybridserve.runner.hosts.job import Job
 from hybridserve.runner.hosts.link import Link
 from hybridserve.runner.hosts.lockstep import decoded, encoded
 
-TOKEN = b"t" * admission.TOKEN_BYTES
 PATIENCE = 60
 TWO_HOSTS = {"nnodes": 2, "tensor_parallel_size": 2}
 
@@ -43,6 +43,10 @@ def initialize(monkeypatch):
     """JAX's own would look for a cluster."""
     monkeypatch.setattr(joining, "_joined", [])
     monkeypatch.setattr(jax.config, "update", mock.Mock())
+    monkeypatch.setattr(tls, "require_same_key", mock.Mock())
+    monkeypatch.setattr(
+        ClusterEnv, "auto_detect_unset_distributed_params", mock.Mock(return_value=[None] * 4)
+    )
     with mock.patch.object(jax.distributed, "initialize") as mocked:
         yield mocked
 
@@ -81,27 +85,6 @@ def test_a_failure_reaches_the_other_host_in_its_own_words(ends):
     assert failures.get(timeout=PATIENCE) == "Host 2 was lost."
 
 
-def test_strangers_are_not_taken_for_followers_and_delay_none():
-    with admission.listen("localhost") as listener:
-        address = host, port = listener.getsockname()
-        assert host == "127.0.0.1"
-        socket.create_connection(address).close()
-        strangers = [
-            socket.create_connection(address),
-            admission.knock(host, port, b"x" * len(TOKEN), 1, PATIENCE),
-            admission.knock(host, port, TOKEN, 7, PATIENCE),
-        ]
-        with admission.knock(host, port, TOKEN, 1, PATIENCE) as follower:
-            ((rank, admitted),) = admission.admit(listener, TOKEN, 2, PATIENCE)
-            with admitted:
-                assert (rank, admitted.getpeername()) == (1, follower.getsockname())
-        for stranger in strangers:
-            with stranger:
-                assert stranger.recv(1) == b""
-        with pytest.raises(TimeoutError, match="Host 1 did not join"):
-            next(admission.admit(listener, TOKEN, 2, 0))
-
-
 def test_hosts_take_the_smallest_pools_and_refuse_different_kernels(ends, monkeypatch):
     monkeypatch.setattr(jax.distributed, "shutdown", mock.Mock())
     jobs, sizes = [Job(0, 2), Job(1, 2)], Sizes(9, 16, 5, 64, None)
@@ -130,16 +113,32 @@ def test_only_distributed_lets_jax_look_for_a_cluster(initialize):
     job_for(EngineOptions(tensor_parallel_size=2))
     initialize.assert_not_called()
 
-    initialize.side_effect = ValueError("coordinator_address should be defined.")
-    with pytest.raises(ValueError, match=r"JAX found no cluster .* give nnodes"):
+    detect = ClusterEnv.auto_detect_unset_distributed_params
+    detect.assert_not_called()
+
+    with pytest.raises(ValueError, match="JAX found no cluster; give nnodes"):
+        job_for(EngineOptions(distributed=True))
+    detect.return_value, initialize.side_effect = ("127.0.0.1:7", 4, 3, None), InterruptedError
+    with pytest.raises(InterruptedError):
         job_for(EngineOptions(distributed=True))
     initialize.assert_called_once_with(initialization_timeout=300)
+    assert tls.require_same_key.call_args.args[0] == "127.0.0.1:7"
+    jax.config.update.assert_any_call("jax_mtls_ca_file", mock.ANY)
 
-    with pytest.raises(ValueError):
+    with pytest.raises(InterruptedError):
         job_for(EngineOptions(**TWO_HOSTS, node_rank=1, master_addr="::1", master_port=5))
     assert initialize.call_args.args == ("[::1]:5", 2, 1)
     assert initialize.call_args.kwargs["cluster_detection_method"] == "deactivate"
     assert initialize.call_args.kwargs["coordinator_bind_address"] == "[::1]:5"
+
+
+def test_a_users_own_certificates_are_left_alone(initialize, monkeypatch):
+    monkeypatch.setattr(type(jax.config), "jax_mtls_cert_file", "own.pem")
+    initialize.side_effect = InterruptedError
+    with pytest.raises(InterruptedError):
+        job_for(EngineOptions(**TWO_HOSTS, node_rank=1))
+    assert not any("mtls" in call.args[0] for call in jax.config.update.call_args_list)
+    tls.require_same_key.assert_not_called()
 
 
 def test_a_taken_port_is_refused_before_jax_tries_it(initialize):

@@ -1,16 +1,52 @@
-"""How followers reach the leader's port, and how it tells them from strangers."""
+"""How followers reach the leader's port, and how each end proves that it has the host key.
+
+The leader sends a challenge. The follower answers with its rank and a challenge of its own, and signs all
+three. The leader then signs the same. So nothing that crosses the network admits anyone a second time.
+"""
 
 import contextlib
 import ipaddress
+import json
 import secrets
 import selectors
 import socket
 import struct
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
-TOKEN_BYTES = 32
-_GREETING = struct.Struct(f"!{TOKEN_BYTES}sI")
+from hybridserve.runner.hosts.key import HostKey
+
+_NONCE_BYTES = _SIGNATURE_BYTES = 32
+_CLAIM = struct.Struct(f"!I{_NONCE_BYTES}s")
+_ANSWER_BYTES = _CLAIM.size + _SIGNATURE_BYTES
+_SPARE_VISITORS = 64
+"""More than this beside the followers are dropped, oldest first, or they could use up the process's files."""
+
+
+class Invitation(NamedTuple):
+    """All that goes into JAX's store. None of it is secret."""
+
+    port: int
+    nonce: str
+    """Ties each signature to one job, since several jobs may share a key."""
+
+    @classmethod
+    def to(cls, listener: socket.socket) -> "Invitation":
+        return cls(listener.getsockname()[1], secrets.token_hex(_NONCE_BYTES))
+
+    @classmethod
+    def read(cls, text: str, key: HostKey) -> "Invitation | None":
+        """None unless it was written with this key."""
+        body = text.partition(" ")[2]
+        return cls(*json.loads(body)) if secrets.compare_digest(text.encode(), _signed(body, key)) else None
+
+    def write(self, key: HostKey) -> str:
+        return _signed(json.dumps(self), key).decode()
+
+
+def _signed(body: str, key: HostKey) -> bytes:
+    return f"{key.sign('invitation', body.encode()).hex()} {body}".encode()
 
 
 def loopback_address(host: str) -> str | None:
@@ -30,43 +66,79 @@ def listen(host: str, port: int = 0) -> socket.socket:
     return socket.create_server(("", port))
 
 
-def knock(host: str, port: int, token: bytes, rank: int, seconds: float) -> socket.socket:
-    sock = socket.create_connection((loopback_address(host) or host, port), timeout=seconds)
-    sock.sendall(_GREETING.pack(token, rank))
-    return sock
+def knock(host: str, invitation: Invitation, key: HostKey, rank: int, seconds: float) -> socket.socket:
+    with contextlib.ExitStack() as on_failure:
+        address = loopback_address(host) or host, invitation.port
+        sock = on_failure.enter_context(socket.create_connection(address, timeout=seconds))
+        claim = _CLAIM.pack(rank, secrets.token_bytes(_NONCE_BYTES))
+        said = invitation.nonce.encode() + _read_all(sock, _NONCE_BYTES) + claim
+        sock.sendall(claim + key.sign("follower", said))
+        if not key.signed(_read_all(sock, _SIGNATURE_BYTES), "leader", said):
+            raise ConnectionError(f"what listens on port {invitation.port} does not have the host key.")
+        on_failure.pop_all()
+        return sock
 
 
 def admit(
-    listener: socket.socket, token: bytes, size: int, seconds: float
+    listener: socket.socket, invitation: Invitation, key: HostKey, size: int, seconds: float
 ) -> Iterator[tuple[int, socket.socket]]:
     """Yields each follower's rank and socket as it comes. A stranger that says nothing delays no one."""
     missing, deadline = set(range(1, size)), time.monotonic() + seconds
-    greetings: dict[socket.socket, bytes] = {}
-    with selectors.DefaultSelector() as selector:
-        selector.register(listener, selectors.EVENT_READ, listener)
-        try:
-            while missing:
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(f"Host {min(missing)} did not join within {seconds:.0f} seconds.")
-                for sock in (key.data for key, _ in selector.select(left)):
-                    if sock is listener:
-                        visitor, _ = listener.accept()
-                        greetings[visitor] = b""
-                        selector.register(visitor, selectors.EVENT_READ, visitor)
-                        continue
-                    more = _read(sock, _GREETING.size - len(greetings[sock]))
-                    greetings[sock] += more
-                    if more and len(greetings[sock]) < _GREETING.size:
-                        continue
-                    selector.unregister(sock)
-                    if (rank := _rank_in(greetings.pop(sock), token)) in missing:
-                        missing.remove(rank)
-                        yield rank, sock
-                    else:
-                        sock.close()
-        finally:
-            for stranger in greetings:
-                stranger.close()
+    with contextlib.closing(_Visitors(listener, size + _SPARE_VISITORS)) as visitors:
+        while missing:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"Host {min(missing)} did not join within {seconds:.0f} seconds.")
+            for sock, challenge, answer in visitors.answers(left):
+                claim, signature = answer[: _CLAIM.size], answer[_CLAIM.size :]
+                rank, said = _CLAIM.unpack(claim)[0], invitation.nonce.encode() + challenge + claim
+                if rank in missing and key.signed(signature, "follower", said):
+                    sock.sendall(key.sign("leader", said))
+                    missing.remove(rank)
+                    yield rank, sock
+                else:
+                    sock.close()
+
+
+class _Visitors:
+    """Those who have connected and been challenged, and have not answered in full yet."""
+
+    def __init__(self, listener: socket.socket, most: int) -> None:
+        self._listener, self._most = listener, most
+        self._waiting: dict[socket.socket, tuple[bytes, bytearray]] = {}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ, listener)
+
+    def answers(self, seconds: float) -> Iterator[tuple[socket.socket, bytes, bytes]]:
+        """Each visitor whose answer is now whole, with its challenge and that answer."""
+        for sock in (ready.data for ready, _ in self._selector.select(seconds)):
+            if sock is self._listener:
+                self._challenge_next()
+            elif sock in self._waiting:
+                challenge, answer = self._waiting[sock]
+                answer += (more := _read(sock, _ANSWER_BYTES - len(answer)))
+                if not more:
+                    self._release(sock).close()
+                elif len(answer) == _ANSWER_BYTES:
+                    yield self._release(sock), challenge, bytes(answer)
+
+    def close(self) -> None:
+        for stranger in self._waiting:
+            stranger.close()
+        self._selector.close()
+
+    def _challenge_next(self) -> None:
+        if len(self._waiting) >= self._most:
+            self._release(next(iter(self._waiting))).close()
+        with contextlib.suppress(ConnectionError):  # it has left already
+            visitor, _ = self._listener.accept()
+            self._waiting[visitor] = (challenge := secrets.token_bytes(_NONCE_BYTES)), bytearray()
+            self._selector.register(visitor, selectors.EVENT_READ, visitor)
+            visitor.sendall(challenge)
+
+    def _release(self, sock: socket.socket) -> socket.socket:
+        self._selector.unregister(sock)
+        del self._waiting[sock]
+        return sock
 
 
 def _read(sock: socket.socket, most: int) -> bytes:
@@ -76,7 +148,10 @@ def _read(sock: socket.socket, most: int) -> bytes:
         return b""
 
 
-def _rank_in(greeting: bytes, token: bytes) -> int:
-    """A stranger gets 0, which no follower has."""
-    shown, rank = _GREETING.unpack(greeting) if len(greeting) == _GREETING.size else (b"", 0)
-    return rank if secrets.compare_digest(shown, token) else 0
+def _read_all(sock: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (more := sock.recv(count - len(data))):
+            raise ConnectionError("host 0 did not admit this host.")
+        data += more
+    return data

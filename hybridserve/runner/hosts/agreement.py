@@ -4,17 +4,20 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from hybridserve.models.config import ModelConfig
+from hybridserve.models.loading import Load
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
 from hybridserve.options import HOST_OPTIONS, EngineOptions
 from hybridserve.pallas_kernels.dispatch import Kernels
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.hosts.job import Job
+from hybridserve.runner.hosts.weight_samples import sample_hashes
 
 _MAY_DIFFER = (
     *HOST_OPTIONS,
@@ -41,9 +44,21 @@ def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model:
             "JAX's version": jax.__version__,
             **settings,
             **{f"the model's {name}": value for name, value in _fields(config).items()},
+            "whether the vision tower can be loaded": bool(model.vision),
             "the hash of the weights' shapes": hashlib.sha256(repr(shapes).encode()).hexdigest()[:12],
         },
     )
+
+
+def agree_on_weights(job: Job, model: Model, loads: Sequence[Load]) -> None:
+    """A model and its fine-tune have the same shapes, and a mix of the two would answer like neither."""
+    if job.size == 1:
+        return
+    first, *others = job.gather(sample_hashes(model, loads))
+    for rank, other in enumerate(others, 1):
+        for (name, ours), (_, theirs) in zip(first, other, strict=False):
+            if ours != theirs:
+                job.refuse(f"Hosts 0 and {rank} hold different weights: {name} differs.")
 
 
 def agree_on_devices(job: Job, device: jax.Device, sizes: Sizes, kernels: Kernels) -> Sizes:
