@@ -15,6 +15,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from hybridserve.models.sharding import MESH_AXES, Layout
+from hybridserve.runner import pinned
 
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_DEFAULT_FRACTION = 0.75
@@ -33,10 +34,10 @@ def cache_folder() -> Path:
 
 def claim_device(utilization: float) -> jax.Device:
     """The first local device. What the user has set up in JAX already is left as it is."""
-    if not xla_bridge.backends_are_initialized() and not any(
-        name in os.environ for name in _FRACTION_VARIABLES
-    ):
-        os.environ[_FRACTION_VARIABLES[-1]] = str(utilization)
+    if not xla_bridge.backends_are_initialized():
+        pinned.raise_cap()
+        if not any(name in os.environ for name in _FRACTION_VARIABLES):
+            os.environ[_FRACTION_VARIABLES[-1]] = str(utilization)
     device = jax.local_devices()[0]
     # Only host 0 fills the store. GPU hosts share out a program's tuning, so the rest would wait for it.
     tunes_together = device.platform == "gpu" and jax.process_count() > 1

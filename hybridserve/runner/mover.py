@@ -11,6 +11,9 @@ import numpy as np
 
 from hybridserve.buffers import Form, size_of
 from hybridserve.cache.transfers import CHUNK
+from hybridserve.console import log
+from hybridserve.models.weights import weight_bytes
+from hybridserve.runner import pinned
 from hybridserve.runner.executor import Call, Executor
 from hybridserve.runner.memory import STAGING_BYTES
 from hybridserve.runner.portable import KINDS, NO_UNIT, Kind
@@ -25,12 +28,18 @@ class Mover:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._fields = executor, executor.compiler.fields
         self._owners = (False, True) if executor.model.drafter else (False,)
-        device = executor.mesh.local_devices[0]
-        self._pinned = None  # a CPU's arrays are in host memory already
-        if device.platform != "cpu":
-            self._pinned = jax.sharding.make_single_device_sharding(device).with_memory_kind("pinned_host")
+        self._pinned: jax.sharding.Sharding | None = None
         self._copier = Workers("copy")
         self._staged: deque[tuple[Future[Any], int]] = deque()
+
+    def prepare_to_keep(self, nbytes: int) -> None:
+        """Chooses the kind of memory for a host tier of this size."""
+        device = self._executor.mesh.local_devices[0]
+        if device.platform == "cpu":  # its arrays are in host memory already
+            return
+        table_bytes = weight_bytes(self._executor.model, on_host=True)
+        if device.platform != "gpu" or pinned.has_room_for_tier(nbytes, table_bytes):
+            self._pinned = jax.sharding.make_single_device_sharding(device).with_memory_kind("pinned_host")
 
     def forms(self, tokens: int, *, state: bool) -> list[list[Form]]:
         """For each owner."""
@@ -70,10 +79,19 @@ class Mover:
             self._run("write", "state", rank, [[slot]], states)
 
     def keep(self, array: Any) -> Any:
-        """A copy in host memory, pinned on an accelerator so that it goes back without the host's help."""
-        if self._pinned is None or not array.size:
-            return np.array(array)
-        return jax.device_put(array, self._pinned).block_until_ready()
+        """A copy in host memory, pinned if possible so that it goes back without the host's help."""
+        if (place := self._pinned) is not None and array.size:
+            try:
+                return jax.device_put(array, place).block_until_ready()
+            except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+            self._pinned = None  # others in this process draw on the same pool
+            log.warning(
+                "Pinned host memory has run out, so the host tier goes on in ordinary memory, from which "
+                f"prefixes come back more slowly. On a GPU, {pinned.CAP_VARIABLE} sets how much there is."
+            )
+        return np.array(array)
 
     def flush(self) -> None:
         self._copier.wait()

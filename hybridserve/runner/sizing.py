@@ -10,7 +10,7 @@ from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.runner import memory
+from hybridserve.runner import memory, pinned
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.device import Memory, memory_of
 from hybridserve.runner.packing import Buckets
@@ -62,6 +62,8 @@ def cache_budget(model: Model, sizes: Sizes, options: EngineOptions, platform: s
 
 
 def _device_budget(model: Model, sizes: Sizes, options: EngineOptions, device: jax.Device) -> int:
+    if device.platform == "gpu":
+        pinned.require_room_for_table(weight_bytes(model, on_host=True))
     if (found := memory_of(device)) is None:
         if options.kv_cache_memory_bytes is None:
             raise ValueError(f"JAX does not report {device.device_kind}'s memory; set kv_cache_memory_bytes.")

@@ -28,6 +28,7 @@ _IDLE_SECONDS = 0.01
 class Mover(Protocol):
     """See `runner.mover`."""
 
+    def prepare_to_keep(self, nbytes: int) -> None: ...
     def forms(self, tokens: int, *, state: bool) -> list[list[Form]]: ...
     def read(self, rank: int, pages: Pages, tokens: int, slot: int | None) -> list[Future[Arrays]]: ...
     def write(self, rank: int, pages: Pages, slot: int | None, parts: Sequence[Arrays]) -> None: ...
@@ -53,6 +54,7 @@ class Tiers:
         self._mover, self._owners, self._page_size = mover, owners, page_size
         self._stateless, self._timeout, self.tokens_per_step = stateless, timeout, tokens_per_step
         self._forms = functools.cache(mover.forms)
+        mover.prepare_to_keep(host_bytes)
         self.host, self.store = HostTier(host_bytes), store
         self.writer = self.reader = None
         if store is not None:

@@ -36,6 +36,9 @@ class Mover:
         self.device, self.layout = device, device.layout
         self.groups = [0, int(self.layout.sidecar)][: 1 + bool(self.layout.drafts)]
 
+    def prepare_to_keep(self, nbytes):
+        pass
+
     def forms(self, tokens, *, state):
         states = [((1, STATE_BYTES // 4), "int32")] * (state and bool(self.layout.num_slots))
         return [[((tokens, TOKEN_BYTES // 4), "int32"), *states] for _ in self.groups]
