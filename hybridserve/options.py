@@ -13,17 +13,22 @@ from hybridserve.speculation import Speculation
 
 DEFAULT_UTILIZATION = 0.9
 DEFAULT_HICACHE_RATIO = 2
+_FOLDER_GB, _STORE_SECONDS = 100.0, 10.0
 NO_TIERS: dict[str, Any] = {
     "enable_hierarchical_cache": False,
     **dict.fromkeys(("hicache_size", "hicache_ratio", "hicache_storage")),
+    "hicache_storage_size": _FOLDER_GB,
+    "hicache_timeout": _STORE_SECONDS,
 }
 HOST_OPTIONS = "distributed", "nnodes", "node_rank", "master_addr", "master_port"
 _DTYPES = "auto", "bfloat16", "float16", "float32"
 _HOST = re.compile(r"[\w.-]+|\[?(\w*:){2,}[\w.%]*\]?")
+_NOT_A_FOLDER = re.compile(r"\s*(?!(file|local):/)[a-z][a-z0-9+.:_-]*:/", re.IGNORECASE)
 
 
-def option(default: Any, description: str, choices: tuple[Any, ...] = ()) -> Any:
-    return dataclasses.field(default=default, metadata={"help": description, "choices": choices})
+def option(default: Any, description: str, choices: tuple[Any, ...] = (), *, secret: bool = False) -> Any:
+    metadata = {"help": description, "choices": choices}
+    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,11 +106,13 @@ class EngineOptions:
         "In place of hicache_size, a multiple of the devices' caches. Default: 2, up to half the RAM.",
     )
     hicache_storage: str | None = option(
-        None, "A tier that outlives the engine: a folder, or a URL (redis://, s3://, gs://, mooncake://)."
+        None,
+        "A tier that outlives the engine: a folder, or a URL (redis://, s3://, gs://, mooncake://).",
+        secret=True,  # a URL may hold a password
     )
-    hicache_storage_size: float = option(100.0, "The most GB in a hicache_storage folder.")
+    hicache_storage_size: float = option(_FOLDER_GB, "The most GB in a hicache_storage folder.")
     hicache_timeout: float = option(
-        10.0, "How many seconds a request waits for storage before it is computed."
+        _STORE_SECONDS, "How many seconds a request waits for storage before it is computed."
     )
     speculative_config: Mapping[str, Any] | None = option(
         None, 'Turns on speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 1}.'
@@ -190,6 +197,18 @@ class EngineOptions:
         if self.tiered and not self.enable_prefix_caching:
             raise ValueError(
                 "The hierarchical cache extends the prefix cache, so it needs enable_prefix_caching."
+            )
+        self._check_store()
+
+    def _check_store(self) -> None:
+        if self.hicache_storage is None:
+            for name in "hicache_storage_size", "hicache_timeout":
+                if getattr(self, name) != NO_TIERS[name]:
+                    raise ValueError(f"{name} is a setting of the store, so it needs hicache_storage.")
+        elif self.hicache_storage_size != _FOLDER_GB and _NOT_A_FOLDER.match(os.fspath(self.hicache_storage)):
+            raise ValueError(
+                "hicache_storage_size limits only a folder; leave it out, and limit this store in its own "
+                "way, such as Redis's maxmemory or a bucket's lifecycle rules."
             )
 
     @property

@@ -17,7 +17,9 @@ _BARE_ADDRESS = re.compile(  # [LOGIN@]HOST:PORT, or USER:PASSWORD@HOST
 _SECRET_PARAMETER = re.compile(
     r"[?&][^=&]*(?:pass|secret|token|key|sig|credential)[^=&]*=([^&]+)", re.IGNORECASE
 )
-_SECRET_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
+REDIS_PASSWORD = "HYBRIDSERVE_REDIS_PASSWORD"
+"""Other users of a machine can read a process's command line, but not its environment."""
+_SECRET_VARIABLES = REDIS_PASSWORD, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
 _LOGIN_IN_TEXT = re.compile(r"(?<=://)[^\s/]*@")
 _LONGEST_CAUSE = 300
 

@@ -51,7 +51,7 @@ def _open(location: str, size: int, timeout: float) -> Store:
         return FolderStore(unquote(rest), size)
     module, extra = _CLIENTS.get(scheme, ("fsspec", "s3"))
     if importlib.util.find_spec(module) is None:
-        raise ValueError(f"it needs {module}, which `pip install 'hybridserve[{extra}]'` adds")
+        raise ValueError(f"it needs {module}; in hybridserve's clone, run `pip install '.[{extra}]'`")
     starter = Workers("store-start")
     connecting = starter.submit(lambda: _connect(module, f"{scheme}://{rest}", timeout))
     starter.close()

@@ -1,5 +1,6 @@
 """A store in Redis, or in a server that speaks its protocol. The server evicts."""
 
+import os
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
@@ -7,7 +8,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from hybridserve.tiers.stores.locations import redacted
+from hybridserve.tiers.stores.locations import REDIS_PASSWORD, redacted
 
 PREFIX = "hybridserve:"
 
@@ -20,6 +21,7 @@ class RedisStore:
             raise ValueError("what follows the port must be a database's number")  # the client would use 0
         self._client = redis.Redis.from_url(
             url,
+            password=os.environ.get(REDIS_PASSWORD) or None,  # one in the URL comes first
             socket_timeout=timeout,
             socket_connect_timeout=timeout,
             # Once, for a pooled connection that the server has dropped meanwhile.
@@ -31,7 +33,9 @@ class RedisStore:
             self._client.ping()
         except redis.AuthenticationError:
             self.close()
-            raise ValueError("its password is wrong or missing") from None
+            raise ValueError(
+                f"its password is wrong or missing; it comes from the URL, or else from {REDIS_PASSWORD}"
+            ) from None
 
     def has(self, keys: Sequence[str]) -> list[bool]:
         return [bool(count) for count in self._for_each("TOUCH", keys)]  # EXISTS would not count as a use

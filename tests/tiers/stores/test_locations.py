@@ -1,9 +1,11 @@
+import dataclasses
 import sys
 from pathlib import Path
 
 import pytest
 
 from hybridserve.cli.serve_storage import storage_location
+from hybridserve.options import NO_TIERS, EngineOptions
 from hybridserve.tiers.stores import redacted
 from tests.tiers.servers import HOST, PASSWORD
 from tests.tiers.stores.helpers import assert_no_secret, opened, refusal
@@ -65,4 +67,29 @@ def test_an_address_with_no_scheme_does_not_become_a_folder(location, tmp_path, 
 )
 def test_a_missing_client_names_its_extra(monkeypatch, scheme, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f"hybridserve[{extra}]" in refusal(f"{scheme}://{HOST}")
+    assert f"`pip install '.[{extra}]'`" in refusal(f"{scheme}://{HOST}")
+
+
+def test_printed_options_show_no_password():
+    assert PASSWORD not in repr(EngineOptions(hicache_storage=f"redis://:{PASSWORD}@{HOST}"))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"hicache_storage": f"redis://:{PASSWORD}@{HOST}", "hicache_storage_size": 5}, "only a folder"),
+        ({"hicache_storage": "s3://bucket/prefix", "hicache_storage_size": 5}, "only a folder"),
+        ({"hicache_size": 1, "hicache_storage_size": 5}, "hicache_storage_size .* needs hicache_storage"),
+        ({"hicache_size": 1, "hicache_timeout": 5}, "hicache_timeout .* needs hicache_storage"),
+    ],
+)
+def test_a_setting_that_no_store_would_heed_is_refused(options, words):
+    with pytest.raises(ValueError, match=words) as caught:
+        EngineOptions(**options)
+    assert_no_secret(caught.value)
+
+
+@pytest.mark.parametrize("folder", ["prefixes", Path("/a/b"), "./host:/a", "file:///a", "LOCAL://a"])
+def test_a_folder_takes_a_size_and_loses_it_with_the_tiers(folder):
+    options = EngineOptions(hicache_storage=folder, hicache_storage_size=5, hicache_timeout=5)
+    assert dataclasses.replace(options, **NO_TIERS) == EngineOptions()

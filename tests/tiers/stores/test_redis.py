@@ -20,6 +20,18 @@ def test_redis_refuses_a_wrong_password_or_database():
 
 
 @slow
+def test_redis_takes_its_password_from_the_environment_unless_the_url_has_one(monkeypatch):
+    with servers.redis() as location:
+        monkeypatch.setenv("HYBRIDSERVE_REDIS_PASSWORD", PASSWORD)
+        with opened(redacted(location)) as store:
+            store.put(key(0), b"kept")
+        monkeypatch.setenv("HYBRIDSERVE_REDIS_PASSWORD", PASSWORD + "x")
+        assert "HYBRIDSERVE_REDIS_PASSWORD" in refusal(redacted(location))
+        with opened(location) as store:
+            assert store.get([key(0)]) == [b"kept"]
+
+
+@slow
 def test_redis_over_a_socket_file_survives_being_full_or_read_only():
     import redis
 
