@@ -169,6 +169,7 @@ class Intake:
         self.require_in_vocabulary("stop_token_ids", params.stop_token_ids)
         self.require_in_vocabulary("logit_bias", params.logit_bias)
         sampling = self._sampling(len(tokens), params)
+        images = tuple(dataclasses.replace(image, salt=salt) for image in images)
         return Request(request_id, text, tokens, params, sampling, landmarks, salt, images)
 
     def require_in_vocabulary(self, place: str, tokens: Any) -> None:

@@ -19,6 +19,13 @@ class PlacedImage:
     stand_in: int
     """What the caches see in place of that id."""
     picture: "Picture"
+    salt: str | None = None
+    """Its request's."""
+
+    @property
+    def identity(self) -> tuple[int, str | None]:
+        """Salts share no vectors, or skipping the tower would reveal that another had sent the image."""
+        return self.stand_in, self.salt
 
     @property
     def end(self) -> int:

@@ -31,8 +31,8 @@ class Runner:
         self.model, self.sizes, self.kernels = executor.model, executor.sizes, executor.kernels
         self._buckets, self._row_counts = self.sizes.buckets.all(), self.sizes.buckets.row_counts()
         self.forward_passes = self.images_encoded = 0
-        self._held_images: dict[int, int] = {}
-        """By rank, the stand-in of the image whose vectors it has."""
+        self._held_images: dict[int, tuple[int, str | None]] = {}
+        """By rank, the identity of the image whose vectors it has."""
         self._efforts: dict[_Seat, Effort] = {}
         self._wants_scores: dict[_Seat, bool] = {}
 
@@ -106,7 +106,7 @@ class Runner:
         by_rank = (images.pieces_of(plan, self.sizes.buckets.window) for plan in plans)
         for turn in itertools.zip_longest(*by_rank):
             missing = [
-                piece.image if piece and piece.image.stand_in != self._held_images.get(rank) else None
+                piece.image if piece and piece.image.identity != self._held_images.get(rank) else None
                 for rank, piece in enumerate(turn)
             ]
             if any(missing):
@@ -120,7 +120,7 @@ class Runner:
         self.executor.run(
             Call("encode_image", (tokens,), images.pack_images(by_rank, self.model.vision, tokens))
         )
-        self._held_images |= {rank: image.stand_in for rank, image in enumerate(by_rank) if image}
+        self._held_images |= {rank: image.identity for rank, image in enumerate(by_rank) if image}
         self.images_encoded += sum(image is not None for image in by_rank)
 
     def _forward(self, plans: Sequence[StepPlan]) -> jax.Array:

@@ -99,6 +99,16 @@ def test_prompt_logprobs_and_penalties_see_the_placeholders_id():
 
 
 @on_worker_of(DENSE)
+def test_an_image_that_another_salt_just_sent_is_encoded_again():
+    """Skipping the tower would show, in the time taken, that someone else had sent it."""
+    llm = engine(DENSE)
+    before = encoded(llm)
+    for salt in "alice", "bob":
+        llm.generate(with_images([5, PLACEHOLDER, 7], A) | {"cache_salt": salt}, greedy(1))
+    assert encoded(llm) == before + 2
+
+
+@on_worker_of(DENSE)
 def test_another_question_about_an_image_skips_the_tower():
     llm, start = engine(DENSE), [5, 6, PLACEHOLDER]
     llm.generate([with_images([*start, 7, 8, 9], A), with_images([9, PLACEHOLDER, 9], B)], greedy(1))
