@@ -13,6 +13,7 @@ from hybridserve.cli import main
 from hybridserve.engine import startup
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.evals.audit.cases import TIERS, Kind
+from hybridserve.evals.audit.saved import load
 from hybridserve.evals.audit.workload import Workload
 from hybridserve.runner.runner import Runner
 from hybridserve.tiers.stores.folder import FolderStore
@@ -231,3 +232,11 @@ def test_a_bad_argument_gets_one_sentence(command, tmp_path, arguments, message)
     (tmp_path / "other.json").write_text("{}")
     code, text = command(*arguments)
     assert code == 2 and message in text and text.count("\n") == 1
+
+
+@pytest.mark.parametrize("store", [None, "redis://127.0.0.1"])
+def test_a_saved_case_opens_with_settings_that_its_store_did_not_heed(tmp_path, store):
+    record = json.loads((FIXTURES / "audit" / "format-2.json").read_text())
+    record["options"] |= {"hicache_storage": store, "hicache_storage_size": 5.0, "hicache_timeout": 3.0}
+    (path := tmp_path / "case.json").write_text(json.dumps(record))
+    assert load(path).options.hicache_storage == store

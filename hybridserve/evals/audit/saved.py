@@ -54,7 +54,7 @@ def load(path: Path) -> Saved:
         case, tolerance = record["case"], record["tolerance"]
         return Saved(
             str(record["model"]),
-            EngineOptions.from_keywords(record["options"]),
+            EngineOptions.from_keywords(_in_effect(record["options"])),
             Case(Kind(case["kind"]), case["name"], list(map(_ask, case["asks"])), list(case["preempt_at"])),
             Tolerance(tolerance["dtype"], float(tolerance["noise"])),
         )
@@ -63,6 +63,12 @@ def load(path: Path) -> Saved:
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(f"{path} is not a case that audit can replay ({cause}).") from error
+
+
+def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
+    """A case may hold settings that no store heeds, which the engine refuses. No replay fills a store."""
+    idle = {"hicache_storage_size"} | (set() if options.get("hicache_storage") else {"hicache_timeout"})
+    return {name: value for name, value in options.items() if name not in idle}
 
 
 def _ask(fields: dict[str, Any]) -> Ask:
