@@ -34,7 +34,7 @@ class SamplingParams:
     presence_penalty: float = option(0.0, "Subtracted from the logit of each token in the reply so far.")
     frequency_penalty: float = option(0.0, "Subtracted from a logit for each time its token is in the reply.")
     logit_bias: Mapping[int, float] | None = option(None, "Added to the logits of these token ids.")
-    seed: int | None = option(None, "Makes the reply the same in any batch.")
+    seed: int | None = option(None, "Fixes the random draws, whatever else is in the batch.")
     max_tokens: int | None = option(16, "The most tokens in a reply. None runs to the end of the context.")
     min_tokens: int = option(0, "Nothing ends the reply before this many tokens.")
     stop: str | Sequence[str] | None = option(

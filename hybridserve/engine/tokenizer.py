@@ -72,7 +72,7 @@ def keep_in_text(tokenizer: Any, markers: Collection[str]) -> None:
         backend.__setstate__(json.dumps(state).encode())  # the library has no other way to unmark a token
 
 
-def twin_of(backend: Tokenizer, changed: Collection[str], **flags: bool) -> Tokenizer:
+def twin_of(backend: Tokenizer, changed: Collection[str], **flags: Any) -> Tokenizer:
     """An encoder in which some added tokens have other flags. It shares the vocabulary, so it is cheap."""
     twin = Tokenizer(backend.model)
     twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
