@@ -104,6 +104,21 @@ def test_the_answer_is_told_from_the_working(reply):
     assert [number for number in (1, 2, 9, 16, 18) if passes(number, reply)] == [18]
 
 
+@cases(
+    (3, ["It takes a total of 3 bolts to make 1 robe.", "It is three, not 6.", "Hmm...3"], []),
+    (1969, ["Apollo 11 landed on the Moon in 1969."], []),
+    (100, ["It boils at 100 degrees Celsius or 212 degrees Fahrenheit.", "a hundred", "Rs.100"], []),
+    (2, ["<answer>2</answer> I used 6.", "It is **2**.\n\nSteps:\n1. 3 + 3 = 6\n2. Divide by 3"], []),
+    (2, [], ["2 plus 2 is 4.", "\\boxed{2+i}", "\\boxed{2, 6}", "\\boxed{\\frac{2}{x}}", "2 \\boxed{y}"]),
+    ("B", ["option b", "Between A and B, I pick B.", "B\n\nA) no\nB) yes"], ["The answer is B and C."]),
+    ("St. Louis", ["The answer is St. Louis."], ["The answer is St. Paul. St. Louis is larger."]),
+    ("J. K. Rowling", ["The answer is J. K. Rowling."], []),
+    ("no", ["No it isn't."], []),
+)
+def test_answers_in_everyday_sentences(expected, reply, right):
+    assert passes(expected, reply) == right
+
+
 @cases((5, [], ["5 or 6", "It is either 4, 5, or 6.", "The answer is 5 or 6.", "It is not 5."]))
 def test_a_hedge_or_a_denial_is_no_answer(expected, reply, right):
     assert passes(expected, reply) == right

@@ -16,16 +16,20 @@ def _words(pattern: str) -> re.Pattern[str]:
 _IN_WORD = r"(?:(?=\w)[0-9A-Za-z\u00c0-\u052f])"
 """A digit, or a Latin, Greek or Cyrillic letter. Other scripts may put no space between words."""
 _EMPHASIS = re.compile(r"(?<![\w)])\*+(?=\S)|(?<=\S)\*+(?![\w(])|`")
-_NEXT_QUESTION = _words(r"(?<=\S)\s*\n(?:Q|Question|Problem):")
-_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)\s+|(?<=\b[A-Z]\.)\s+(?=[A-Z])|\n+|。")
+_NEXT_QUESTION = _words(r"\n(?:Q|Question|Problem):")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b(?:St|Mr|Ms|Dr|Mt|Rs|vs)\.) (?![a-z])|\n|。")
+_EXPLANATION = _words(r"^[ #]*(?:explanation|steps|here's (?:how|why))\b")
 _LIST_NUMBER = _words(r"^[ #]*(?:step \d+[.:)]?|\d+[.)](?= +\S))")
-_BOX = re.compile(r"\\(?:boxed|fbox)\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_BOX = re.compile(r"\\(?:boxed|fbox)\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}|<answer>([^<]*)</answer>")
 _MARKER = _words(
     r"(?:\b(?:the|my|final|correct|right|best) answer(?: to [^.:\n]{1,40}?)?"
     r"|\b(?:correct|right|best) (?:option|choice)) (?:is|would be|must be|should be)\b:?"
     r"|\banswer(?: is)?\"? ?[:=]|^[ #]*(?:final )?answer$|答案[是为:]+"
+    r"|\bI(?:'d|'ll| would| will)? (?:pick|choose|go with)\b"
     r"|#### *(?=\S*\d\S* *$|.{1,30}\Z)"  # GSM8K's mark, but not a Markdown heading
 )
+_MOST_MARKERS = 8
+"""A model that loops can write thousands."""
 _NO_ANSWER_YET = _words(
     r"\W*(?:\w+ )?(?:easy|simple|clear|obvious|straightforward|below|follows|following)\W*"
 )
@@ -38,17 +42,20 @@ _ASIDE = _words(r"\([^()]*\)|\b(?:because|since)\b(?:[^,]|,(?=\d))*")
 _DENIED_BEFORE = _words(r"(?:\bnot|n't|\bnever|\brather than|\binstead of)(?: be)?(?: option| choice)? \(?\Z")
 _DENIED_AFTER = _words(r"\)? is(?: (?:wrong|incorrect)|(?: not|n't) (?:right|correct|the answer))\b")
 _AFFIRMED_AFTER = _words(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
-_CIRCUMSTANCE = _words(r"\b(?:in|for|from|after|over|per|at|on|with|by|of)(?: the| all| his| her| their)? \Z")
+_CIRCUMSTANCE = _words(r"\b(?:for|from|per|after)(?: the| all| his| her| their)? \Z")
+_OPERATOR = r" ?(?:[-+*/\u00d7÷]|\b(?:x|plus|minus|times|divided by|multiplied by)\b) ?"
+_OPERAND_BEFORE = _words(rf"[\d)]{_OPERATOR}\(?\Z")
+_OPERAND_AFTER = _words(rf"\)?{_OPERATOR}[($]?(?:\d|[a-z]\b)")
 _HEDGE = _words(r"\)?,? or (?:maybe |perhaps )?\(?")
 _ALONE_AT_THE_START = re.compile(r"\)?(?: [a-z]+){0,2} *(?:[.,!)](?:\s|$)|$)|(?::| -) [^\W\d]")
 
 _LETTER = re.compile(
-    rf"(?<!{_IN_WORD})(?<![°'.-])(?:[A-Z]|(?<=\()[a-z](?=\))|^ *[a-z](?=[.)]|\s*$))"
+    rf"(?<!{_IN_WORD})(?<![°'.-])(?:[A-Z]|(?<=\()[a-z](?=\))|^[a-z](?=[.)]|$)|(?<=ption )[a-z])"
     rf"(?!{_IN_WORD}|['+#]|[.-]\w)"
 )
 _ARTICLE_OR_PRONOUN = re.compile(r"[AI] (?!(?:is|and|or|but|because|since|as|seems|looks|fits)\b)[a-z]")
 _VERDICTS = {"yes": True, "true": True, "no": False, "false": False}
-_VERDICT = _words(r"\b(?:yes|true|false|no(?![ -](?!because|since)\w))\b")
+_VERDICT = _words(r"\b(?:yes|true|false|no(?![ -](?!(?:because|since|it|they|he|she|that|there|I)\b)\w))\b")
 
 
 class _Span(Protocol):
@@ -70,14 +77,16 @@ type _Finder[Found] = Callable[[str], Sequence[Found]]
 def answers(reply: str, expected: str, question: str) -> bool:
     """Whether the reply's answer is the expected one."""
     reply = _NEXT_QUESTION.split(reply.rpartition("</think>")[2])[0]  # a base model goes on to ask its own
-    reply, expected = _bare(reply), _bare(re.sub(r"(?s).*\n#### *(?=\S+\s*\Z)", "", expected))
+    reply, expected = _bare(reply), _bare(re.sub(r"(?s)\A(?:.*\n)?#### *(?=\S+\s*\Z)", "", expected))
     if number := numerals.only_number(expected):
         return any(found.gives(number) for found in _numbers(reply, _bare(question)))
     if letter := re.fullmatch(r"\(?([A-Za-z])[.)]?", expected):
         return _choice(reply, lambda text: _letters(text, letter[1].upper())) == letter[1].upper()
     if expected.lower() in _VERDICTS:
         return _choice(reply, _verdicts) == _VERDICTS[expected.lower()]
-    part = next((part for part in _marked(reply) if not _NO_ANSWER_YET.fullmatch(part)), reply)
+    # An answer of several sentences, or with initials, runs past the end of the first.
+    parts = _marked(reply, sentences=len(_SENTENCE_END.split(expected)))
+    part = next((part for part in parts if not _NO_ANSWER_YET.fullmatch(part)), reply)
     return bool(_asserted(part, lambda text: _phrases(text, expected)))
 
 
@@ -90,24 +99,31 @@ def mentions(reply: str, expected: str) -> bool:
 
 
 def _bare(text: str) -> str:
-    plain = numerals.plain(text).strip()
-    return _EMPHASIS.sub("", plain).strip() or plain or text.strip()
+    plain = _EMPHASIS.sub("", numerals.plain(text))
+    lines = (" ".join(line.split()) for line in plain.splitlines())
+    return "\n".join(filter(None, lines)) or text.strip()
 
 
 def _numbers(reply: str, question: str) -> list[Numeral]:
     if in_steps := len(_LIST_NUMBER.findall(reply)) > 1:
         reply = _LIST_NUMBER.sub("", reply)
-    given = {found.value for found in numerals.in_digits(question)}
+    given = {found.value for found in numerals.in_digits(question) + numerals.in_words(question)}
 
     def find(text: str) -> list[Numeral]:
-        return numerals.in_digits(text) or numerals.in_words(text)
+        return _asserted(text, numerals.in_digits) or numerals.in_words(text)
 
     reply = _after_second_thoughts(reply, find)
+    if boxes := _boxes(reply):  # all that is in it counts: 2 + i is not 2
+        found = _stated(boxes[0], find)
+        return found if len(found) == 1 and not _is_operand(boxes[0], found[0]) else []
     for part in _marked(reply):
         if found := _stated(part, find):
             return found[:1]
     if opening := _opening(reply, find):
         return [opening]
+    before = _EXPLANATION.split(reply)[0]
+    if any(found.value not in given for found in numerals.in_digits(before)):
+        reply = before
     # Beside digits, a number in words is seldom the answer.
     sentences = _sentences(reply, numerals.in_digits) or _sentences(reply, numerals.in_words)
     if not sentences:
@@ -124,29 +140,43 @@ def _choice(reply: str, find: _Finder[_Choice]) -> str | bool | None:
     reply = _after_second_thoughts(reply, find)
     for part in _marked(reply):
         if found := _stated(part, find):
-            return found[0].value
+            return None if _enumerates(part, find) else found[0].value
     affirmed = [found for found in find(reply) if _AFFIRMED_AFTER.match(reply, found.end)]
     if len({found.value for found in affirmed}) == 1:
         return affirmed[0].value
-    listed = [line for line in reply.splitlines() if _opening(line, find)]
-    if len(listed) > 1:  # it goes through the options, which chooses none
+    listed = {line: label.value for line in reply.splitlines() if (label := _opening(line, find))}
+    values = list(listed.values())
+    if len(values) > 1 and values[0] == "A" and values.count("A") == 1:  # it goes through the options
         reply = "\n".join(line for line in reply.splitlines() if line not in listed)
     if opening := _opening(reply, find):
         return opening.value
     sentences = _sentences(reply, find)
-    values = {found.value for found in _stated(sentences[-1], find)} if sentences else set()
-    return values.pop() if len(values) == 1 else None
+    chosen = {found.value for found in _stated(sentences[-1], find)} if sentences else set()
+    return chosen.pop() if len(chosen) == 1 else None
+
+
+def _enumerates(part: str, find: _Finder[_Choice]) -> bool:
+    """As in "A, B and C", but not "A, and B is too small"."""
+    found = _asserted(part, find)
+    rest = re.sub(r"\b(?:[A-Z]|and|both)\b|\W", "", part)
+    return len({each.value for each in found}) > 1 and not rest
 
 
 def _after_second_thoughts[Found: _Span](reply: str, find: _Finder[Found]) -> str:
     return next((part for part in reversed(_SECOND_THOUGHT.split(reply)) if _asserted(part, find)), reply)
 
 
-def _marked(reply: str) -> Iterator[str]:
+def _boxes(reply: str) -> list[str]:
+    """The last first. An empty one quotes the instruction to use it."""
+    return [box for groups in reversed(_BOX.findall(reply)) if (box := "".join(groups).strip())]
+
+
+def _marked(reply: str, sentences: int = 1) -> Iterator[str]:
     """What the reply itself calls its answer, the most binding first."""
-    yield from reversed(_BOX.findall(reply))
-    for marker in reversed(list(_MARKER.finditer(reply))):
-        yield _SENTENCE_END.split(reply[marker.end() :].lstrip(), maxsplit=1)[0]
+    yield from _boxes(reply)
+    for marker in reversed(list(_MARKER.finditer(reply))[-_MOST_MARKERS:]):
+        rest = reply[marker.end() :].lstrip()
+        yield " ".join(_SENTENCE_END.split(rest, maxsplit=sentences)[:sentences])
 
 
 def _opening[Found: _Span](reply: str, find: _Finder[Found]) -> Found | None:
@@ -177,7 +207,12 @@ def _stated[Found: _Span](sentence: str, find: _Finder[Found]) -> list[Found]:
     for one, other in itertools.pairwise(found):
         if _HEDGE.fullmatch(sentence, one.end, other.start) and not _alike(one, other):
             return []
-    return [each for each in found if not _follows(_CIRCUMSTANCE, sentence, each)] or found
+    results = [each for each in found if not _is_operand(sentence, each)] or found
+    return [each for each in results if not _follows(_CIRCUMSTANCE, sentence, each)] or results
+
+
+def _is_operand(text: str, found: _Span) -> bool:
+    return _follows(_OPERAND_BEFORE, text, found) or bool(_OPERAND_AFTER.match(text, found.end))
 
 
 def _alike(one: _Span, other: _Span) -> bool:
@@ -201,7 +236,10 @@ def _letters(text: str, expected: str) -> list[_Choice]:
     """Options run from A to J, or on to the expected letter."""
     choices = []
     for found in _LETTER.finditer(text):
-        letter, before = found[0].strip().upper(), text[: found.start()].rstrip(' "')
+        letter, before = (
+            found[0].strip().upper(),
+            text[max(found.start() - 3, 0) : found.start()].rstrip(' "'),
+        )
         # Within a sentence the article has no capital, but the pronoun has.
         may_be_a_word = letter == "I" or not before or before[-1] in ".!?:\n"
         if letter <= max("J", expected) and not (

@@ -14,8 +14,9 @@ _WORD, _SCALE = "|".join(_WORDS), "|".join(_SCALES)
 
 _SIGN = r"(?P<minus>(?<![\w)%])(?:-|negative\ |(?<![\d)]\ )minus\ ))?"
 _IN_DIGITS = re.compile(
-    rf"""{_SIGN} [$€£¥₹]?
-    (?<![A-Za-z\d^√])(?<!\d[.,:/-])(?<![A-Za-z]\.)  # not the end of a name, a date, a time or a range
+    rf"""{_SIGN} (?:[$€£¥₹]|\b(?:USD|EUR|GBP|Rs\.?)(?=\d))?
+    (?:(?<![A-Za-z\d^√])(?<![A-Za-z]\.)|(?<=USD|EUR|GBP|Rs\.)|(?<=Rs))
+    (?<!\d[.,:/-])  # not the end of a name, a date, a time or a range
     (?>
         (?:(?P<whole>\d{{1,9}})\ (?=\d+/\d))? (?P<above>\d{{1,30}}) \ ?/\ ? (?P<below>0*[1-9]\d{{0,30}})
       | (?P<decimal>(?:\d{{1,3}}(?:,\d{{2,3}}){{0,20}},\d{{3}}|\d{{1,300}})(?:\.\d{{1,300}})?|\.\d{{1,300}})
@@ -52,6 +53,8 @@ _SPELLINGS = (
     (r"\\([$%])", r"\1"),
     (r"\\[][()]|\$\$", " "),
     ("\u2019", "'"),
+    (r"\.{2,}", "… "),
+    (r"(?i)\ba (?=(?:hundred|thousand|million|billion)\b)", "one "),
 )
 
 

@@ -123,9 +123,9 @@ def _converse(name: str, script: Script) -> Generator[list[Message], CompletionO
     for asked in script.asked:
         turn = [notes.question(asked) if asked in script.facts else notes.lookup_request(asked)]
         for _ in range(_REPLIES_PER_TURN):
-            if isinstance(reply := (yield [*messages, *turn]), ValueError):
-                return outcome_of(name, 0, replies, refusal=reply)
-            replies.append(reply)
+            if isinstance(sent := (yield [*messages, *turn]), ValueError):
+                return outcome_of(name, 0, replies, refusal=sent)
+            replies.append(reply := sent)
             turn += [reply.message, *(_result(call, script) for call in reply.tool_calls)]
             if not reply.tool_calls or reply.finish_reason != "stop":
                 break
