@@ -68,11 +68,12 @@ class SamplingParams:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An attribute that is no field would change nothing, though vLLM may act on it."""
-        if name not in self.__dataclass_fields__:
-            if message := unsupported.refusal(name, value):
-                raise ValueError(message)
+        if name in self.__dataclass_fields__:
+            object.__setattr__(self, name, value)
+        elif message := unsupported.refusal(name, value):
+            raise ValueError(message)
+        elif name not in unsupported.NAMES:
             checks.known_names("sampling option", [name], self.__dataclass_fields__)
-        object.__setattr__(self, name, value)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from typing import IO, cast
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PIECE = 1 << 16
-_NOT_TEXT = "save the prompts as text, JSON Lines or CSV, in UTF-8"
+_NOT_TEXT = "save the prompts as text, JSON Lines or CSV, in UTF-8 (Excel's 'CSV UTF-8')"
 
 
 class Source:

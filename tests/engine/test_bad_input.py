@@ -85,13 +85,19 @@ def test_a_bad_parameter_is_refused_by_name(params):
     ("name", "value", "cause"),
     [
         ("bad_words", ["otter"], "bad_words is not supported.*logit_bias"),
-        ("bad_words", [], "no sampling option 'bad_words'"),  # it could be appended to
         ("temprature", 0, "did you mean 'temperature'"),
     ],
 )
 def test_an_attribute_that_is_no_option_is_refused_by_name(name, value, cause):
     with pytest.raises(ValueError, match=cause):
         setattr(SamplingParams(), name, value)
+
+
+def test_an_attribute_that_asks_for_nothing_is_taken_but_cannot_be_filled_later():
+    params = SamplingParams()
+    params.bad_words = []
+    with pytest.raises(AttributeError, match="bad_words"):
+        params.bad_words.append("a")
 
 
 def test_a_parameter_spoiled_after_construction_is_refused():

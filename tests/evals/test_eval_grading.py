@@ -185,3 +185,18 @@ def test_letters_and_words_are_read_in_their_place(expected, reply, right):
 def test_contains_takes_any_mention_but_still_reads_numbers_whole():
     assert [number for number in (9, 18, 8) if passes(number, WORKING, match="contains")] == [9, 18]
     assert passes(1000, "1,000", match="contains") and not passes(5, "-5", match="contains")
+
+
+@pytest.mark.parametrize(
+    ("reply", "chosen"),
+    [
+        ("Jupiter.", ["Jupiter"]),
+        ("Jupiter is bigger than the Earth.", ["Jupiter"]),
+        ("Earth and Jupiter are planets. Jupiter is the bigger. Earth is small.", ["Jupiter"]),
+        ("Jupiter is far away, but the answer is Earth.", ["Earth"]),
+        ("Earth and Jupiter are both planets.", []),
+    ],
+)
+def test_only_one_of_a_questions_own_options_passes(reply, chosen):
+    question = "Which is bigger, the Earth or Jupiter?"
+    assert [option for option in ("Earth", "Jupiter") if passes(option, reply, prompt=question)] == chosen

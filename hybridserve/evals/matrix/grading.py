@@ -42,6 +42,7 @@ _ASIDE = _words(r"\([^()]*\)|\b(?:because|since)\b(?:[^,]|,(?=\d))*")
 _DENIED_BEFORE = _words(r"(?:\bnot|n't|\bnever|\brather than|\binstead of)(?: be)?(?: option| choice)? \(?\Z")
 _DENIED_AFTER = _words(r"\)? is(?: (?:wrong|incorrect)|(?: not|n't) (?:right|correct|the answer))\b")
 _AFFIRMED_AFTER = _words(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
+_COMPARED = _words(r"\b(?:than|compared (?:to|with))(?: the| an?)? \Z")
 _CIRCUMSTANCE = _words(r"\b(?:for|from|per|after)(?: the| all| his| her| their)? \Z")
 _OPERATOR = r" ?(?:[-+*/\u00d7÷]|\b(?:x|plus|minus|times|divided by|multiplied by)\b) ?"
 _OPERAND_BEFORE = _words(rf"[\d)]{_OPERATOR}\(?\Z")
@@ -87,7 +88,7 @@ def answers(reply: str, expected: str, question: str) -> bool:
     # An answer of several sentences, or with initials, runs past the end of the first.
     parts = _marked(reply, sentences=len(_SENTENCE_END.split(expected)))
     part = next((part for part in parts if not _NO_ANSWER_YET.fullmatch(part)), reply)
-    return bool(_asserted(part, lambda text: _phrases(text, expected)))
+    return _picks(part, expected, _rivals(_bare(question), expected))
 
 
 def mentions(reply: str, expected: str) -> bool:
@@ -102,6 +103,28 @@ def _bare(text: str) -> str:
     plain = _EMPHASIS.sub("", numerals.plain(text))
     lines = (" ".join(line.split()) for line in plain.splitlines())
     return "\n".join(filter(None, lines)) or text.strip()
+
+
+def _rivals(question: str, expected: str) -> list[str]:
+    """What the question offers in its place, as in "Earth or Jupiter?"."""
+    own, joint = re.escape(expected), r",? or (?:the |an? )?"
+    pairs = _words(rf"\b(\w+){joint}{own}\b|\b{own}{joint}(\w+)").findall(question)
+    return [rival for pair in pairs if (rival := "".join(pair)) and not _phrases(expected, rival)]
+
+
+def _picks(part: str, expected: str, rivals: list[str]) -> bool:
+    """Beside rivals, the first sentence that names only one option decides."""
+
+    def names(text: str, option: str) -> bool:
+        found = _asserted(text, lambda within: _phrases(within, option))
+        return any(not (rivals and _follows(_COMPARED, text, each)) for each in found)
+
+    if not any(names(part, rival) for rival in rivals):
+        return names(part, expected)
+    named = (
+        [name for name in (expected, *rivals) if names(each, name)] for each in _SENTENCE_END.split(part)
+    )
+    return next((options == [expected] for options in named if len(options) == 1), False)
 
 
 def _numbers(reply: str, question: str) -> list[Numeral]:
