@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import queue
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from hybridserve import console
@@ -95,23 +95,29 @@ class LLM:
         params: Any,
         show_progress: bool,
     ) -> list[RequestOutput]:
-        requests = self._prepare(prepare, batch, params)
+        outputs = dict(self._as_they_finish(self._prepare(prepare, batch, params), show_progress))
+        return [outputs[index] for index in range(len(batch))]
+
+    def _as_they_finish(
+        self, requests: list[Request], show_progress: bool
+    ) -> Iterator[tuple[int, RequestOutput]]:
+        """Yields each request's index with its output."""
+        waiting = {request.id: index for index, request in enumerate(requests)}
         arrivals: queue.SimpleQueue[RequestOutput | Exception] = queue.SimpleQueue()
-        outputs: dict[str, RequestOutput] = {}
         try:
             self._thread.submit(requests, arrivals.put).result()
             with console.progress(
                 "Generating", len(requests), show=show_progress and len(requests) > 1
             ) as bar:
-                while len(outputs) < len(requests):
+                while waiting:
                     if isinstance(output := arrivals.get(), Exception):
                         raise RuntimeError(f"The engine has stopped: {output}") from output
-                    outputs[output.request_id] = output
+                    index = waiting.pop(output.request_id)
+                    yield index, self._intake.reader(requests[index]).read(output)
                     bar.update()
         except BaseException:  # after Ctrl-C, say, the engine stays usable
-            self._thread.abort([request.id for request in requests])
+            self._thread.abort(list(waiting))
             raise
-        return [self._intake.reader(request).read(outputs[request.id]) for request in requests]
 
     def _prepare(
         self, prepare: Callable[[str, Any, Any], Request], batch: Sequence[Any], params: Any
@@ -124,13 +130,6 @@ class LLM:
             try:
                 requests.append(prepare(str(next(self._ids)), item, own))
             except ValueError as error:
-                raise BadPromptError(str(error), index, len(batch)) from None
+                place = f"Prompt at index {index}: " if len(batch) > 1 else ""
+                raise ValueError(f"{place}{error}") from None
         return requests
-
-
-class BadPromptError(ValueError):
-    """Says which of a batch's prompts was refused."""
-
-    def __init__(self, cause: str, index: int = 0, batch_size: int = 1) -> None:
-        super().__init__(f"Prompt at index {index}: {cause}" if batch_size > 1 else cause)
-        self.cause, self.index = cause, index

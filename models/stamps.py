@@ -23,8 +23,8 @@ def stamp_of(folder: Path) -> Stamp:
         if converted.is_converted(folder):
             weights = [converted.present_id(folder)]
         else:
-            weights = [_of_file(path) for path in checkpoint.weight_files(folder)]
-    return Stamp(_of_file(folder / "config.json"), weights)
+            weights = [stamp_of_file(path) for path in checkpoint.weight_files(folder)]
+    return Stamp(stamp_of_file(folder / "config.json"), weights)
 
 
 class Watch:
@@ -58,7 +58,7 @@ def changed_error(folder: Path) -> ValueError:
     )
 
 
-def _of_file(path: Path) -> FileStamp | None:
+def stamp_of_file(path: Path) -> FileStamp | None:
     try:
         stat = path.stat()
     except OSError:

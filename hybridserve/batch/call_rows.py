@@ -10,7 +10,7 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.chat import ChatExchange
 from hybridserve.server.completions import CompletionExchange
-from hybridserve.server.errors import ApiError
+from hybridserve.server.errors import ApiError, bad_request
 from hybridserve.server.exchange import Exchange
 from hybridserve.server.pieces import Pieces
 from hybridserve.server.protocol import ChatBody, CompletionBody
@@ -41,7 +41,7 @@ class CallRow:
         return self._record(200, self._exchange.whole(dict(enumerate(outputs))), None)
 
     def refused(self, error: Exception) -> dict[str, Any]:
-        refusal = error if isinstance(error, ApiError) else _as_refusal(error)
+        refusal = error if isinstance(error, ApiError) else bad_request(error)
         summary = {"code": refusal.code or "invalid_request_error", "message": str(refusal)}
         return self._record(refusal.status, refusal.body, summary)
 
@@ -54,8 +54,3 @@ class CallRow:
             "error": error,
             **({"extra": self.entry.extra} if self.entry.extra else {}),
         }
-
-
-def _as_refusal(error: Exception) -> ApiError:
-    too_long = "no room for a reply" in str(error)
-    return ApiError(400, str(error), code="context_length_exceeded" if too_long else None)

@@ -43,6 +43,14 @@ class Entry:
     is_call: bool = False
     """Whether it is a row of OpenAI's batch format, whose fields are custom_id, url and body."""
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The arguments of `SamplingParams` that it sets."""
+        own = {name: value for name, value in self.fields.items() if name in SAMPLING_FIELDS}
+        if isinstance(bias := own.get("logit_bias"), dict):  # JSON's keys are strings
+            own["logit_bias"] = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}
+        return own
+
 
 def entry_from(
     place: str, record: Any, more_fields: tuple[str, ...], prompt_field: str | None, *, in_table: bool

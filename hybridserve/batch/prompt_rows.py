@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from hybridserve.batch.entries import PROMPT_FIELDS, SAMPLING_FIELDS, Entry
+from hybridserve.batch.entries import PROMPT_FIELDS, Entry
 from hybridserve.engine.images import images_in
 from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
@@ -18,10 +18,7 @@ class PromptRow:
     as_chat: bool
 
     def requests(self, intake: Intake, request_id: str, seed: int) -> list[Request]:
-        own = {name: value for name, value in self.entry.fields.items() if name in SAMPLING_FIELDS}
-        if isinstance(bias := own.get("logit_bias"), dict):  # JSON's keys are strings
-            own["logit_bias"] = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}
-        params = dataclasses.replace(self.defaults, **{"seed": seed, **own})
+        params = dataclasses.replace(self.defaults, **{"seed": seed, **self.entry.sampling})
         return [request_for(intake, request_id, self.entry, params, as_chat=self.as_chat)]
 
     def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]:

@@ -66,6 +66,8 @@ class Results:
                 return
             self._lock(self._stream, fcntl.LOCK_EX)
             self.tally, self._kept_bytes = self._review(self._stream, job)
+            if not self._resume and os.fstat(self._stream.fileno()).st_size:
+                log.info(f"This job replaces the earlier results in {self.path}.")
             try:
                 yield
             finally:
@@ -109,8 +111,6 @@ class Results:
                 )
             if earlier is None and 0 < tally.rows < job["rows"]:
                 raise ValueError(f"{self.path} has fewer rows than this job, so it may be partial. {afresh}")
-            if tally.rows and "model" in job:  # once, when the job is about to write
-                log.info(f"This job replaces the {tally.rows:,} finished rows in {self.path}.")
             return Tally(), 0
         if tally.rows and earlier is None:
             raise ValueError(f"{self.path} does not say what job made it, so it cannot be resumed. {afresh}")

@@ -56,9 +56,8 @@ class BatchLLM(LLM):
         self, entries: Iterable[Entry], defaults: SamplingParams, *, as_chat: bool, skip: int = 0
     ) -> Iterator[tuple[Entry, dict[str, Any]]]:
         """From the row `skip` on. A row that cannot be answered has an "error", and the others go on."""
-        draws = random.Random(
-            self._seed
-        )  # one for every row, so that a row's seed depends on its index alone
+        # One draw for every row, so that a row's seed depends on its index alone.
+        draws = random.Random(self._seed)
         seeded = ((index, entry, draws.getrandbits(64)) for index, entry in enumerate(entries))
         return self._in_order(
             self._start(index, self._row(entry, defaults, as_chat), seed)

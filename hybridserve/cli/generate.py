@@ -12,7 +12,8 @@ import typer
 
 from hybridserve import console
 from hybridserve.batch import job as jobs
-from hybridserve.batch.prompt_files import Entry, Format, PromptFile
+from hybridserve.batch.entries import Entry
+from hybridserve.batch.prompt_files import Format, PromptFile
 from hybridserve.batch.results import Results
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, sampling_params, with_flags
 from hybridserve.console import log

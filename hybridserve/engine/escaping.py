@@ -45,10 +45,12 @@ class Escaper:
         """Encodes what `escaped` returns."""
 
     def marked_message(self, message: Message) -> Message:
-        marked = self._marked(message, self._in_result if message["role"] == "tool" else self._in_text)
-        if message["role"] == "assistant":
-            marked["content"] = self._marked(message["content"], self._in_reply)
-        return marked
+        places = self._in_result if message["role"] == "tool" else self._in_text
+        in_content = self._in_reply if message["role"] == "assistant" else places
+        return {
+            self._marked_key(key, places): self._marked(value, in_content if key == "content" else places)
+            for key, value in message.items()
+        }
 
     def marked(self, value: Any) -> Any:
         return self._marked(value, self._in_text)

@@ -53,3 +53,8 @@ async def respond_to(request: Request, error: Exception) -> Response:
             message += f" It takes {allowed}."
         error = ApiError(error.status_code, message, headers=error.headers)
     return as_api_error(error).response()
+
+
+def bad_request(error: Exception) -> ApiError:
+    too_long = "no room for a reply" in str(error)  # agents look for this code, and shorten the chat
+    return ApiError(400, str(error), code="context_length_exceeded" if too_long else None)

@@ -11,7 +11,7 @@ from hybridserve.async_llm import AsyncLLM, engine_of
 from hybridserve.engine.asynchronous import Batch
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
-from hybridserve.server.errors import ApiError
+from hybridserve.server.errors import ApiError, bad_request
 from hybridserve.server.exchange import Exchange
 from hybridserve.server.fetching import fetch_into
 from hybridserve.server.limits import Queue, read_json
@@ -146,8 +146,7 @@ class Service:
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, work)
         except ValueError as error:
-            too_long = "no room for a reply" in str(error)  # agents look for this code, and shorten the chat
-            raise ApiError(400, str(error), code="context_length_exceeded" if too_long else None) from None
+            raise bad_request(error) from None
         except OverflowError:
             raise ApiError(400, "A number in the request is too large.") from None
         except RecursionError:  # JSON within a string, such as a call's arguments

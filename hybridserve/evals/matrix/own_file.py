@@ -8,7 +8,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from hybridserve.batch.prompt_files import SAMPLING_FIELDS, Entry, Format, read_prompts
+from hybridserve.batch.entries import Entry
+from hybridserve.batch.prompt_files import Format, read_prompts
 from hybridserve.batch.prompt_rows import request_for
 from hybridserve.console import log
 from hybridserve.evals.matrix import expectations
@@ -18,10 +19,7 @@ from hybridserve.evals.matrix.journal import Journal
 from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, outcome_of
 from hybridserve.evals.matrix.suite import Outcome, Suite
 from hybridserve.llm import LLM
-from hybridserve.sampling_params import SamplingParams
-
-_FROM_THE_CHECKPOINT = dict.fromkeys(("top_p", "top_k", "min_p", "repetition_penalty"))
-"""As for any prompt file."""
+from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
 
 
 class FileSuite(Suite):
@@ -38,7 +36,7 @@ class FileSuite(Suite):
     ) -> None:
         self.name, self._as_chat = Path(path.name.removesuffix(".gz")).stem, bool(chat)
         greedy = {"temperature": 0, "seed": seed, "max_tokens": max_tokens or DEFAULT_MAX_TOKENS}
-        self._defaults: dict[str, Any] = _FROM_THE_CHECKPOINT | greedy
+        self._defaults: dict[str, Any] = {**FROM_CHECKPOINT, **greedy}
         self._expected_field = expected_field
         more_fields = "id", *expectations.FIELDS, expected_field or "expected"
         self._entries = read_prompts(path, Format.AUTO, more_fields, prompt_field)[:limit]
@@ -84,10 +82,7 @@ class FileSuite(Suite):
         if name in self._expectations:
             raise ValueError(f"an earlier record has the id {name!r} too.")
         self._expectations[name] = Expectation.from_fields(self._expected_of(entry))
-        own = {key: value for key, value in entry.fields.items() if key in SAMPLING_FIELDS}
-        if isinstance(bias := own.get("logit_bias"), dict):  # JSON's keys are strings
-            own["logit_bias"] = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}
-        self._params.append(SamplingParams(**self._defaults | own))
+        self._params.append(SamplingParams(**self._defaults | entry.sampling))
 
     def _expected_of(self, entry: Entry) -> dict[str, Any]:
         fields = dict(entry.fields)

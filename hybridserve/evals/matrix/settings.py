@@ -11,6 +11,7 @@ from hybridserve.evals.machine import describe_machine
 from hybridserve.evals.matrix.suite import Suite
 from hybridserve.evals.tiered import without_secrets
 from hybridserve.models import checkpoint
+from hybridserve.models.stamps import FileStamp, stamp_of_file
 from hybridserve.options import EngineOptions
 from hybridserve.tiers.stores import redacted
 
@@ -40,15 +41,14 @@ class ModelFiles:
                 "Evaluate a copy that nothing writes to."
             )
 
-    def _present_stamps(self) -> dict[Path, tuple[int, int, int]]:
+    def _present_stamps(self) -> dict[Path, FileStamp | None]:
         options = self._options
         files = _files_of(startup.open_model(self._model, options)[0])
         if (draft := options.speculation and options.speculation.model) is not None:
             files += _files_of(checkpoint.locate(str(draft), weights=options.load_format != "dummy"))
         if options.chat_template and os.path.isfile(options.chat_template):
             files.append(Path(options.chat_template))
-        # A copy can keep the size and the time of modification, but not the time of the last change.
-        return {path: ((stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files}
+        return {path: stamp_of_file(path) for path in files}
 
 
 def describe(
