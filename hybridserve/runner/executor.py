@@ -1,159 +1,158 @@
-"""Owns the devices' arrays, and runs programs on them without waiting.
+"""Turns a step's plans, one for each data-parallel rank, into calls that all the devices run together."""
 
-It knows nothing of requests. A call is plain data, so another host can be sent it and do the same.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
-from hybridserve.models.model import Model
-from hybridserve.models.vision import Tower
-from hybridserve.runner.compiler import Compiler, DeviceState
-from hybridserve.runner.portable import KINDS
-from hybridserve.runner.sampling import Effort, ScoreArrays
-from hybridserve.runner.warm_up import compiling_meanwhile
+from hybridserve.runner import images
+from hybridserve.runner.executor import Call, Executor
+from hybridserve.runner.launched import Launched
+from hybridserve.runner.packing import pack, pack_commits, padded_commits
+from hybridserve.runner.placed import PlacedImage
+from hybridserve.runner.plan import Masks, StepPlan
+from hybridserve.runner.programs import SCORED_AT_ONCE
+from hybridserve.runner.sampling import Effort, ScoreArrays, effort_for
+from hybridserve.runner.seats import for_no_seat, pack_seating, pack_seen
 
-type TowerLoader = Callable[[Mesh], Tower]
-
-
-class Call(NamedTuple):
-    program: str
-    variant: tuple[int, ...] = ()
-    upload: np.ndarray | None = None
-    """In int32: the ranks' arguments, end to end."""
-    arrays: tuple[Any, ...] = ()
-    """In host memory, for every device."""
+type _Seat = tuple[int, int]
+"""A rank, and a seat in it."""
 
 
-class Executor:
-    def __init__(self, model: Model, compiler: Compiler, load_tower: TowerLoader | None = None) -> None:
-        self.model, self.weights, self.compiler = model, jax.tree.leaves(model), compiler
-        self.sizes, self.kernels, self.mesh = compiler.sizes, compiler.kernels, compiler.mesh
-        self.state: DeviceState = jax.tree.map(_zeros, self.compiler.state)
-        self.tower: Tower | None = None
-        self._tower_loader = load_tower
-        self._held_image: Any = None
-        self._open_masks: dict[int, jax.Array] = {}
-        self._programs: dict[str, Callable[..., Any]] = {
-            "take_seat": self._take_seat,
-            "set_seen": self._set_seen,
-            "commit": self._commit,
-            "load_tower": self._load_tower,
-            "encode_image": self._encode_image,
-            "place_image": self._place_image,
-            "forward": self._forward,
-            "sample": self._sample,
-            "propose": self._propose,
-            "score_prompt": self._score_prompt,
-            "read": self._read,
-            "write": self._write,
-            "warm_up": self._warm_up,
-            "close": self._close,
-        }
-
-    def run(self, call: Call) -> Any:
-        """Its results hold the ranks' own, end to end."""
-        uploads: list[Any] = [] if call.upload is None else [call.upload]
-        if self.mesh.is_multi_process:  # a program takes NumPy's arrays only from a single process
-            uploads = list(map(self._uploaded, uploads))
-        return self._programs[call.program](*call.variant, *uploads, *map(self._on_every_device, call.arrays))
-
-    def _take_seat(self, packed: Any) -> None:
-        state, paged = self.state, self.compiler.paged
-        pages = [state.pools[layer][name] for layer, name in paged]
-        pages, table, seats = self.compiler.take_seat()(pages, state.table, state.seats, packed)
-        for (layer, name), pool in zip(paged, pages, strict=True):
-            state.pools[layer][name] = pool
-        self.state = state._replace(table=table, seats=seats)
-
-    def _set_seen(self, packed: Any) -> None:
-        (seen,) = self.compiler.set_seen()(self.state.seen, packed)
-        self.state = self.state._replace(seen=seen)
-
-    def _commit(self, packed: Any) -> None:
-        (pools,) = self.compiler.commit()(self.weights, self.state.pools, packed)
-        self.state = self.state._replace(pools=pools)
-
-    def _encode_image(self, tokens: int, packed: Any) -> None:
-        (self._held_image,) = self.compiler.encode_image(tokens)(
-            jax.tree.leaves(self.tower), self._held_image, packed
+class Runner:
+    def __init__(self, executor: Executor) -> None:
+        self.executor, self.compiler, self.device = (
+            executor,
+            executor.compiler,
+            executor.mesh.local_devices[0],
         )
+        self.model, self.sizes, self.kernels = executor.model, executor.sizes, executor.kernels
+        self._buckets, self._row_counts = self.sizes.buckets.all(), self.sizes.buckets.row_counts()
+        self.forward_passes = self.images_encoded = 0
+        self._held_images: dict[int, tuple[int, str | None]] = {}
+        """By rank, the identity of the image whose vectors it has."""
+        self._efforts: dict[_Seat, Effort] = {}
+        self._wants_scores: dict[_Seat, bool] = {}
 
-    def _place_image(self, packed: Any) -> None:
-        hidden = self.state.hidden
-        (vectors,) = self.compiler.place_image()(hidden.vectors, self._held_image, packed)
-        self.state = self.state._replace(hidden=hidden._replace(vectors=vectors))
+    def commit(self, plans: Sequence[StepPlan]) -> None:
+        self._in_turns("commit", [pack_commits(plan.commits) for plan in plans], lambda _: padded_commits([]))
 
-    def _load_tower(self) -> None:
-        if self._tower_loader:
-            self.tower, self._tower_loader = self._tower_loader(self.mesh), None
-            self._held_image = _zeros(self.compiler.held_image)
+    def launch(self, plans: Sequence[StepPlan]) -> Any:
+        """After `commit`, starts the forward pass. Its result goes to `finish`, before the next launch."""
+        if not any(plan.decodes or plan.prefills for plan in plans):
+            return ()
+        if any(plan.seatings for plan in plans):
+            self._seat(plans)
+        if any(row.images for plan in plans for row in plan.prefills):
+            self._place_images(plans)
+        return self._forward(plans)
 
-    def _forward(self, tokens: int, rows: int, decode_only: int, packed: Any) -> jax.Array:
-        buckets, (pools, table, seats, seen, hidden) = self.sizes.buckets, self.state
-        run = self.compiler.forward(buckets.decoding(rows) if decode_only else buckets.mixed(tokens))
-        pools, table, seats, hidden, finished = run(self.weights, pools, table, seats, hidden, packed)
-        self.state = DeviceState(pools, table, seats, seen, hidden)
-        return finished
-
-    def _sample(self, rows: int, effort: int, masks: Any = None) -> tuple[jax.Array, ScoreArrays | None]:
-        state, run = self.state, self.compiler.sample(rows, Effort(effort))
-        masks = self._open_mask(rows) if masks is None else masks
-        seats, seen, tokens, scores = run(self.weights, state.seats, state.seen, state.hidden, masks)
-        self.state = state._replace(seats=seats, seen=seen)
-        return tokens, scores
-
-    def _propose(self, rows: int, effort: int) -> jax.Array:
-        run, (pools, table, seats, seen, hidden) = self.compiler.propose(rows, Effort(effort)), self.state
-        pools, seats, drafts = run(self.weights, pools, seats, table, seen, hidden)
-        self.state = self.state._replace(pools=pools, seats=seats)
-        return drafts
-
-    def _score_prompt(self, pairs: Any) -> ScoreArrays:
-        return self.compiler.score_prompt()(self.weights, self.state.hidden, pairs)[0]
-
-    def _read(self, kind: int, packed: Any) -> tuple[jax.Array, ...]:
-        return self.compiler.read(KINDS[kind])(self.state.pools, packed)
-
-    def _write(self, kind: int, packed: Any, *arrays: jax.Array) -> None:
-        (pools,) = self.compiler.write(KINDS[kind])(self.state.pools, packed, arrays)
-        self.state = self.state._replace(pools=pools)
-
-    def _warm_up(self, transfers: int) -> None:
-        self._load_tower()
-        with compiling_meanwhile(self.compiler, transfers=bool(transfers)):
-            pass
-
-    def _close(self) -> None:
-        for array in jax.tree.leaves(
-            (self.state, self.model, self._open_masks, self.tower, self._held_image)
-        ):
-            array.delete()
-
-    def _open_mask(self, rows: int) -> jax.Array:
-        """Kept, so that a step with no masks uploads none."""
-        if rows not in self._open_masks:
-            window, *rest = self.compiler.mask_shape(rows)
-            self._open_masks[rows] = self._uploaded(
-                np.full((self.model.layout.data * window, *rest), -1, np.int32)
+    def finish(self, plans: Sequence[StepPlan], forwarded: Any, masks: Sequence[Masks]) -> Launched:
+        """Starts sampling and drafting."""
+        sampled = [plan.sampled_seats for plan in plans]
+        seats = [(rank, seat) for rank, own in enumerate(sampled) for seat in own]
+        tokens, scores, proposed = forwarded, None, None
+        if seats:
+            rows = next(count for count in self._row_counts if count >= max(map(len, sampled)))
+            sampler = rows, max(map(self._efforts.__getitem__, seats))
+            tokens, scores = self.executor.run(
+                Call("sample", sampler, self._pack_masks(rows, sampled, masks))
             )
-        return self._open_masks[rows]
+            scores = scores if any(map(self._wants_scores.__getitem__, seats)) else None
+        scored_seats, prompt_scores = self._score_prompts(plans)
+        for array in jax.tree.leaves((tokens, scores, prompt_scores)):
+            array.copy_to_host_async()
+        if seats and self.model.drafts:  # last, so that the host has its tokens while the devices draft
+            proposed = self.executor.run(Call("propose", sampler))
+        return Launched(sampled, tokens, scores, scored_seats, prompt_scores, proposed)
 
-    def _on_every_device(self, array: Any) -> jax.Array:
-        """It leaves host memory once. The other devices have faster links to the first."""
-        first, *others = map(jax.sharding.make_single_device_sharding, self.mesh.local_devices)
-        copies = [jax.device_put(array, first.with_memory_kind("device"))]
-        copies += [jax.device_put(copies[0], other) for other in others]
-        return jax.make_array_from_single_device_arrays(array.shape, self.compiler.everywhere, copies)
+    def load_tower(self) -> None:
+        """Must come before a step that has images. Only the first call does anything."""
+        self.executor.run(Call("load_tower"))
 
-    def _uploaded(self, array: np.ndarray) -> jax.Array:
-        return jax.make_array_from_callback(array.shape, self.compiler.by_rank, array.__getitem__)
+    def warm_up(self, *, transfers: bool) -> None:
+        self.executor.run(Call("warm_up", (transfers,)))
 
+    def close(self) -> None:
+        self.executor.run(Call("close"))
 
-def _zeros(like: Any) -> Any:
-    return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+    def _in_turns(
+        self, program: str, uploads: Sequence[Iterable[np.ndarray]], idle: Callable[[np.ndarray], np.ndarray]
+    ) -> list[Any]:
+        """Runs each rank's uploads in order. One that has run out gets `idle` of another's."""
+        results = []
+        for turn in itertools.zip_longest(*uploads):
+            some = next(upload for upload in turn if upload is not None)
+            joined = np.concatenate([idle(some) if upload is None else upload for upload in turn])
+            results.append(self.executor.run(Call(program, (), joined)))
+        return results
+
+    def _seat(self, plans: Sequence[StepPlan]) -> None:
+        pages, vocab_size = self.sizes.max_pages, self.model.target.embedding.vocab_size
+        self._in_turns(
+            "take_seat", [(pack_seating(s, pages) for s in p.seatings) for p in plans], for_no_seat
+        )
+        # Requests with no penalty multiply their stale counts by zero.
+        seen = [(pack_seen(s, vocab_size) for s in p.seatings if s.sampling.penalised) for p in plans]
+        self._in_turns("set_seen", seen, for_no_seat)
+        for rank, plan in enumerate(plans):
+            for seating in plan.seatings:
+                self._efforts[rank, seating.seat] = effort_for(seating.sampling)
+                self._wants_scores[rank, seating.seat] = seating.sampling.logprobs is not None
+
+    def _place_images(self, plans: Sequence[StepPlan]) -> None:
+        by_rank = (images.pieces_of(plan, self.sizes.buckets.window) for plan in plans)
+        for turn in itertools.zip_longest(*by_rank):
+            missing = [
+                piece.image if piece and piece.image.identity != self._held_images.get(rank) else None
+                for rank, piece in enumerate(turn)
+            ]
+            if any(missing):
+                self._encode_images(missing)
+            self.executor.run(Call("place_image", (), images.pack_pieces(turn)))
+
+    def _encode_images(self, by_rank: Sequence[PlacedImage | None]) -> None:
+        assert self.model.vision
+        longest = max(image.end - image.start for image in by_rank if image)
+        tokens = next(size for size in self.sizes.buckets.image_sizes() if size >= longest)
+        self.executor.run(
+            Call("encode_image", (tokens,), images.pack_images(by_rank, self.model.vision, tokens))
+        )
+        self._held_images |= {rank: image.identity for rank, image in enumerate(by_rank) if image}
+        self.images_encoded += sum(image is not None for image in by_rank)
+
+    def _forward(self, plans: Sequence[StepPlan]) -> jax.Array:
+        window, decode_only = self.sizes.buckets.window, not any(plan.prefills for plan in plans)
+        tokens = max(len(p.decodes) * window + sum(len(row.tokens) for row in p.prefills) for p in plans)
+        bucket = next(b for b in self._buckets if b.tokens >= tokens and (decode_only or not b.decode_only))
+        self.forward_passes += 1
+        packed = np.concatenate([pack(plan, bucket) for plan in plans])
+        return self.executor.run(Call("forward", (bucket.tokens, bucket.rows, bucket.decode_only), packed))
+
+    def _pack_masks(self, rows: int, sampled: list[list[int]], masks: Sequence[Masks]) -> np.ndarray | None:
+        if not any(masks):
+            return None
+        packed = np.full((len(masks), *self.compiler.mask_shape(rows)), -1, np.int32)
+        for own, seats, by_seat in zip(packed, sampled, masks, strict=True):
+            for row, seat in enumerate(seats):
+                for place, mask in enumerate(by_seat.get(seat, ())):
+                    own[place, row] = np.frombuffer(mask, np.int32, own.shape[2])
+        return packed.reshape(-1, *packed.shape[2:])
+
+    def _score_prompts(self, plans: Sequence[StepPlan]) -> tuple[list[list[int]], list[ScoreArrays]]:
+        seats = [[row.seat for row in plan.prefills for _ in row.targets] for plan in plans]
+        if not any(seats):
+            return seats, []
+        return seats, self._in_turns("score_prompt", list(map(self._scored_pairs, plans)), np.zeros_like)
+
+    def _scored_pairs(self, plan: StepPlan) -> np.ndarray:
+        """[slices, 2, SCORED_AT_ONCE]"""
+        pairs: list[tuple[int, int]] = []
+        at = len(plan.decodes) * self.sizes.buckets.window
+        for row in plan.prefills:
+            pairs += enumerate(row.targets, at + row.unscored)
+            at += len(row.tokens)
+        pairs += [(0, 0)] * (-len(pairs) % SCORED_AT_ONCE)
+        return np.array(pairs, np.int32).reshape(-1, SCORED_AT_ONCE, 2).swapaxes(1, 2)
