@@ -9,14 +9,14 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
 from hybridserve.engine.asynchronous import AsyncEngine
-from hybridserve.engine.intake import Prompt
+from hybridserve.engine.output_processor import with_lists
 from hybridserve.engine.request import Request
-from hybridserve.engine.startup import start
 from hybridserve.engine.thread import EngineThread
-from hybridserve.engine.views import with_lists
 from hybridserve.options import EngineOptions
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.setup.startup import start
+from hybridserve.text.input_processor import Prompt
 
 
 class AsyncLLM:

@@ -7,14 +7,14 @@ import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from hybridserve import console
-from hybridserve.engine.intake import Prompt
 from hybridserve.engine.request import Request
-from hybridserve.engine.startup import start
 from hybridserve.engine.thread import EngineThread
 from hybridserve.options import EngineOptions
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.setup.startup import start
+from hybridserve.text.input_processor import Prompt
+from hybridserve.utils import console
 
 type Messages = Sequence[Mapping[str, Any]]
 type Params = SamplingParams | Sequence[SamplingParams] | None

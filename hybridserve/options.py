@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from hybridserve import checks
-from hybridserve.parsers.registry import REASONING_PARSERS, TOOL_CALL_PARSERS
 from hybridserve.speculation import Speculation
+from hybridserve.text.parsers.registry import REASONING_PARSERS, TOOL_CALL_PARSERS
+from hybridserve.utils import checks
 
 DEFAULT_UTILIZATION = 0.9
 DEFAULT_HICACHE_RATIO = 2

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from hybridserve.cache.lease import CacheReport
+from hybridserve.cache.allocation import CacheReport
 
 type FinishReason = Literal["stop", "length", "abort", "error"]
 

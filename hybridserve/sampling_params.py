@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybridserve import checks, unsupported
+from hybridserve import unsupported
 from hybridserve.options import option
+from hybridserve.utils import checks
 
 MAX_SAMPLES = 16384
 MAX_LOGPROBS = 20

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from hybridserve import checks
+from hybridserve.utils import checks
 
 MAX_DRAFTS = 8
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from hybridserve.models.block import Block
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import Batch, Cache, Pools
+from hybridserve.models.layers.block import Block
 from hybridserve.models.layers.linear import Embedding
 from hybridserve.models.layers.residuals import residual
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Windows
 
 
 class Decoder(nnx.Module):

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from hybridserve.models.sharding import Extent
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
 
 type LayerPools = dict[str, Array]
 type Pools = list[LayerPools]

@@ -12,8 +12,8 @@ from hybridserve.models.interface import Batch, Cache, Pools
 from hybridserve.models.layers.linear import matmul_ops
 from hybridserve.models.sharding import Layout
 from hybridserve.models.vision import Tower
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Windows
 
 
 class Model(nnx.Module):

@@ -9,8 +9,8 @@ from typing import Any, Self
 import ml_dtypes
 import numpy as np
 
-from hybridserve.models.names import published
-from hybridserve.models.tensors import Index, Tensors
+from hybridserve.models.checkpoint.names import published
+from hybridserve.models.checkpoint.tensors import Index, Tensors
 
 FP8 = "float8_e4m3fn"
 DTYPES = {"fp8": FP8, "int8": "int8"}

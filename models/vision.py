@@ -10,8 +10,8 @@ from hybridserve.models.layers.basic import LayerNorm
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.sharding import Axis
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.xla_support import product
 
 _EPS = 1e-6
 _MOST_QUERIES, _MOST_SCORES = 512, 1 << 26

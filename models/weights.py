@@ -16,9 +16,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from hybridserve.models.checkpoint.tensors import Index, Tensors
 from hybridserve.models.quantisation import Quantisation, scale_name, scale_shape
 from hybridserve.models.sharding import Extent, Layout, axes_in, whole_size
-from hybridserve.models.tensors import Index, Tensors
 
 type Spelling = tuple[tuple[str, tuple[Extent, ...]], ...]
 """Tensors' names and shapes. `{body}` and `{layer}` in a name are filled in when loading."""

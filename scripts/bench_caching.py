@@ -12,10 +12,10 @@ import sys
 
 from hybridserve import LLM
 from hybridserve.engine.core import Engine
-from hybridserve.engine.intake import Intake
-from hybridserve.evals.engine_bench import generate
-from hybridserve.evals.planning import roofline
-from hybridserve.evals.presets import BENCH_PRESET, model_or_preset
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.bench.engine import generate
+from hybridserve.tools.plan import roofline
+from hybridserve.tools.presets import BENCH_PRESET, model_or_preset
 from scripts.idle_device import drain, h100_plan, idle_engine, request_for
 from scripts.throughput_cost import Cost, enough_rounds
 from scripts.timing import in_turns, new_prompt

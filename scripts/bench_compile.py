@@ -8,14 +8,14 @@ import time
 
 import jax
 
-from hybridserve.evals.planning.chips import CHIPS
-from hybridserve.evals.planning.compiled import compiler_for
-from hybridserve.evals.planning.fit import make_plan
-from hybridserve.evals.presets import PRESETS
-from hybridserve.evals.tables import table
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.warm_up import compiling_meanwhile
+from hybridserve.tools.plan.chips import CHIPS
+from hybridserve.tools.plan.compiled import compiler_for
+from hybridserve.tools.plan.fit import make_plan
+from hybridserve.tools.presets import PRESETS
+from hybridserve.tools.tables import table
 
 MODELS = {"4b": ("qwen3.5-4b", 1, "h100", "v6e"), "397b": ("qwen3.5-397b-a17b-fp8", 8, "h20", "tpu7x")}
 

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from hybridserve import LLM
-from hybridserve.evals.engine_bench import DECODE_CONTEXT, TOKEN_IDS
-from hybridserve.evals.presets import model_or_preset
-from hybridserve.evals.speculation_bench import pace_of
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.model import Model
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.xla_support import product
+from hybridserve.tools.bench.engine import DECODE_CONTEXT, TOKEN_IDS
+from hybridserve.tools.bench.speculation import pace_of
+from hybridserve.tools.presets import model_or_preset
 
 PROMPT = list(TOKEN_IDS[:DECODE_CONTEXT])
 

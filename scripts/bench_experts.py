@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hybridserve import LLM
-from hybridserve.evals.engine_bench import DECODE_CONTEXT, TOKEN_IDS, decode_step_seconds
-from hybridserve.evals.presets import PRESETS
+from hybridserve.tools.bench.engine import DECODE_CONTEXT, TOKEN_IDS, decode_step_seconds
+from hybridserve.tools.presets import PRESETS
 
 FEW, MANY = 32, 256
 LARGEST_RATIO = 1.3

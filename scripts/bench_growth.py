@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hybridserve import LLM
-from hybridserve.evals.engine_bench import generate
-from hybridserve.evals.planning.roofline import step_work
-from hybridserve.evals.presets import BENCH_PRESET, PRESETS
-from hybridserve.evals.tables import table
-from hybridserve.pallas_kernels.op import Work
+from hybridserve.pallas_kernels.common.op import Work
+from hybridserve.tools.bench.engine import generate
+from hybridserve.tools.plan.roofline import step_work
+from hybridserve.tools.presets import BENCH_PRESET, PRESETS
+from hybridserve.tools.tables import table
 from scripts.bench_host import streaming
 from scripts.idle_device import drain, idle_engine, request_for
 from scripts.timing import in_turns, new_prompt

@@ -18,11 +18,11 @@ from typing import Any
 from unittest import mock
 
 from hybridserve import LLM
-from hybridserve.evals.engine_bench import generate
-from hybridserve.evals.planning import roofline
-from hybridserve.evals.presets import PRESETS
-from hybridserve.evals.tables import table
-from hybridserve.runner.executor import Call
+from hybridserve.runner.model_runner import Call
+from hybridserve.tools.bench.engine import generate
+from hybridserve.tools.plan import roofline
+from hybridserve.tools.presets import PRESETS
+from hybridserve.tools.tables import table
 from scripts.idle_device import PRESET, WORDS, drain, h100_plan, idle_engine, request_for
 from scripts.timing import seconds
 

@@ -18,10 +18,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import hybridserve
 from hybridserve import SamplingParams, server
-from hybridserve.evals.traffic.client import connect
-from hybridserve.evals.traffic.options import TrafficOptions
-from hybridserve.evals.traffic.prompts import conversations
 from hybridserve.sampling_params import FROM_CHECKPOINT
+from hybridserve.tools.bench.traffic.client import connect
+from hybridserve.tools.bench.traffic.options import TrafficOptions
+from hybridserve.tools.bench.traffic.prompts import conversations
 
 type Chat = list[dict[str, str]]
 

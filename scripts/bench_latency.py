@@ -9,8 +9,8 @@ import statistics
 import time
 
 from hybridserve import AsyncLLM, SamplingParams
-from hybridserve.evals.presets import BENCH_PRESET, model_or_preset
-from hybridserve.evals.tables import table
+from hybridserve.tools.presets import BENCH_PRESET, model_or_preset
+from hybridserve.tools.tables import table
 from scripts.timing import new_prompt
 
 CHUNK, CHUNKS, DECODES = 256, 8, 3

@@ -23,12 +23,13 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from hybridserve.models import checkpoint, loading
+from hybridserve.models.checkpoint import files as checkpoint
+from hybridserve.models.checkpoint import loading
 from hybridserve.models.weights import weights_of
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import abstract_model, plan_model
-from hybridserve.runner.convert import convert
-from hybridserve.runner.device import mesh_of
+from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.model import abstract_model, plan_model
+from hybridserve.tools.convert import convert
 
 MIB = 1 << 20
 CONFIG = {

@@ -11,8 +11,8 @@ import statistics
 import time
 
 from hybridserve import LLM
-from hybridserve.evals.engine_bench import generate
-from hybridserve.evals.presets import model_or_preset
+from hybridserve.tools.bench.engine import generate
+from hybridserve.tools.presets import model_or_preset
 
 BATCH, PROMPT = 4, 16
 

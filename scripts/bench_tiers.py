@@ -18,13 +18,13 @@ from pathlib import Path
 from hybridserve import LLM
 from hybridserve.cache.transfers import CHUNK, Need
 from hybridserve.cache.tree import Namespace
-from hybridserve.console import log
-from hybridserve.evals.engine_bench import generate
-from hybridserve.evals.presets import model_or_preset
 from hybridserve.tiers.finding import find
 from hybridserve.tiers.host import FLAG, HostTier
 from hybridserve.tiers.keys import STRIDES, Prefix
 from hybridserve.tiers.stores import open_store
+from hybridserve.tools.bench.engine import generate
+from hybridserve.tools.presets import model_or_preset
+from hybridserve.utils.console import log
 from scripts.throughput_cost import Cost, enough_rounds
 from scripts.timing import in_turns, new_prompt
 

@@ -14,9 +14,6 @@ from typing import Any
 import numpy as np
 
 from hybridserve import LLM, SamplingParams
-from hybridserve.evals import engine_bench, kernel_bench
-from hybridserve.evals.machine import describe_machine
-from hybridserve.evals.presets import PRESETS, model_or_preset
 from hybridserve.models.families import read_config
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.pallas_kernels import (
@@ -26,13 +23,17 @@ from hybridserve.pallas_kernels import (
     recurrent_prefill,
     recurrent_verify,
 )
-from hybridserve.pallas_kernels.check import TOLERANCE, compare
-from hybridserve.pallas_kernels.dispatch import Choice, Use, choose_kernels
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Backend
-from hybridserve.pallas_kernels.shapes import LatentShape, MatmulShape, RecurrentShape, Rule
-from hybridserve.runner.assembly import abstract_model
-from hybridserve.runner.device import claim_device
+from hybridserve.pallas_kernels.common.check import TOLERANCE, compare
+from hybridserve.pallas_kernels.common.dispatch import Choice, Use, choose_kernels
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.shapes import LatentShape, MatmulShape, RecurrentShape, Rule
+from hybridserve.setup.devices import claim_device
+from hybridserve.setup.model import abstract_model
+from hybridserve.tools.bench import engine
+from hybridserve.tools.bench import kernels as kernel_bench
+from hybridserve.tools.machine import describe_machine
+from hybridserve.tools.presets import PRESETS, model_or_preset
 from scripts import device_targets
 from scripts.device_turns import wait_until_alone
 from tests import recorded
@@ -192,11 +193,11 @@ def kernel_speed() -> bool:
 
 def engine_speed() -> bool:
     model = "demo" if ON_CPU else "qwen3.5-0.8b"
-    workload = engine_bench.Workload(64, 16, (1,)) if ON_CPU else engine_bench.Workload(1024, 64, (1, 8, 32))
+    workload = engine.Workload(64, 16, (1,)) if ON_CPU else engine.Workload(1024, 64, (1, 8, 32))
     options: dict[str, Any] = SMALL_ENGINE if ON_CPU else _ENGINE_FOR_SPEED
     with model_or_preset(model) as (source, overrides), LLM(source, **options, **overrides) as llm:
         wait_until_alone()
-        print(f"{model} on {_backends(llm)}\n\n```\n{engine_bench.measure(llm, workload).table()}\n```")
+        print(f"{model} on {_backends(llm)}\n\n```\n{engine.measure(llm, workload).table()}\n```")
     return True
 
 

@@ -12,15 +12,16 @@ from typing import Any
 import jax
 
 from hybridserve import LLM
-from hybridserve.evals import engine_bench, kernel_bench
-from hybridserve.evals.presets import PRESETS, model_or_preset
-from hybridserve.evals.tables import table
 from hybridserve.models.families import read_config
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.pallas_kernels import examples
-from hybridserve.pallas_kernels.dispatch import choose_kernels
-from hybridserve.runner.assembly import abstract_model
+from hybridserve.pallas_kernels.common import examples
+from hybridserve.pallas_kernels.common.dispatch import choose_kernels
+from hybridserve.setup.model import abstract_model
+from hybridserve.tools.bench import engine
+from hybridserve.tools.bench import kernels as kernel_bench
+from hybridserve.tools.presets import PRESETS, model_or_preset
+from hybridserve.tools.tables import table
 from scripts.device_turns import wait_until_alone
 
 
@@ -58,10 +59,10 @@ def kernel_targets() -> bool:
 
 
 def decode_target() -> bool:
-    prompt = list(engine_bench.TOKEN_IDS[:16])
+    prompt = list(engine.TOKEN_IDS[:16])
     options = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 1 << 29}
     with _engine("qwen3.5-4b", max_model_len=512, **options) as (name, llm):
-        seconds = engine_bench.decode_step_seconds(llm, [prompt], steps=128, repeats=3)
+        seconds = engine.decode_step_seconds(llm, [prompt], steps=128, repeats=3)
         share = weight_bytes(llm._engine.runner.model) / _copy_bandwidth() / seconds
     measured = f"{1 / seconds:,.0f} tokens/s, {share:.0%} of the weights' roofline"
     return _report((f"{name}, decode at batch 1", measured, "80%", share >= 0.8))
@@ -72,9 +73,9 @@ def throughput_target() -> bool:
     rng, options = random.Random(0), {"max_num_seqs": 4, "max_num_batched_tokens": 16} if _on_cpu() else {}
     with _engine("qwen3.5-9b", max_model_len=prompt + reply, **options) as (name, llm):
         for count in requests // 4, requests:  # the first run is a warm-up
-            prompts = [rng.choices(engine_bench.TOKEN_IDS, k=prompt) for _ in range(count)]
+            prompts = [rng.choices(engine.TOKEN_IDS, k=prompt) for _ in range(count)]
             start = time.perf_counter()
-            engine_bench.generate(llm, prompts, reply)
+            engine.generate(llm, prompts, reply)
             rate = count * (prompt + reply) / (time.perf_counter() - start)
     label = f"{name}, {requests} requests of {prompt:,} in and {reply} out"
     return _report((label, f"{rate:,.0f} tokens/s in all", "36,000", rate >= 36_000))

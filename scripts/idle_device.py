@@ -17,20 +17,20 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from hybridserve import SamplingParams
-from hybridserve.engine import startup
 from hybridserve.engine.core import Engine
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
-from hybridserve.evals.planning.chips import CHIPS
-from hybridserve.evals.planning.fit import Plan, make_plan
-from hybridserve.evals.presets import PRESETS
-from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.device import mesh_of
-from hybridserve.runner.executor import Call, Executor
+from hybridserve.runner.executor import Runner
+from hybridserve.runner.model_runner import Call, Executor
 from hybridserve.runner.programs import NOTHING
-from hybridserve.runner.runner import Runner
+from hybridserve.setup import startup
+from hybridserve.setup.devices import mesh_of
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.plan.chips import CHIPS
+from hybridserve.tools.plan.fit import Plan, make_plan
+from hybridserve.tools.presets import PRESETS
 
 PRESET = "qwen3.5-4b"
 _TOKENIZER = Tokenizer.from_file(str(DEMO_FOLDER / "tokenizer.json"))

@@ -11,14 +11,14 @@ from typing import Any
 
 import jax
 
-from hybridserve.evals.planning.chips import CHIPS
-from hybridserve.evals.planning.compiled import compiler_for
-from hybridserve.evals.planning.fit import make_plan
-from hybridserve.evals.presets import PRESETS
-from hybridserve.evals.tables import table
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.packing import Bucket, Buckets
+from hybridserve.tools.plan.chips import CHIPS
+from hybridserve.tools.plan.compiled import compiler_for
+from hybridserve.tools.plan.fit import make_plan
+from hybridserve.tools.presets import PRESETS
+from hybridserve.tools.tables import table
 from scripts.gpu_dumps import Dump, Kernel, dumped
 
 RECURRENT, ATTENTION = "linear_attention", "full_attention"

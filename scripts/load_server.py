@@ -22,7 +22,7 @@ from pathlib import Path
 import aiohttp
 
 from hybridserve import LLM
-from hybridserve.console import log
+from hybridserve.utils.console import log
 from scripts.load.cases import Answer, Case, cold_answer, make_cases
 from scripts.load.clients import Clients
 from scripts.load.trial import Check, run_trial

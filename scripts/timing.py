@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable
 
-from hybridserve.evals.engine_bench import TOKEN_IDS
+from hybridserve.tools.bench.engine import TOKEN_IDS
 
 _rng = random.Random(0)
 

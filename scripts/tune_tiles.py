@@ -1,4 +1,4 @@
-"""Times each kernel's tile sizes on this machine's GPU or TPU, and rewrites pallas_kernels/tiles.json.
+"""Times each kernel's tile sizes on this machine's GPU or TPU, and rewrites pallas_kernels/common/tiles.json.
 
 Usage: python -m scripts.tune_tiles [MODEL_OR_PRESET ...] [--options '{"tensor_parallel_size": 8}']
 
@@ -11,23 +11,23 @@ import json
 import statistics
 from typing import Any
 
-from hybridserve.evals import kernel_bench
-from hybridserve.evals.planning.configs import find_config
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
-from hybridserve.pallas_kernels import tiles
-from hybridserve.pallas_kernels.dispatch import choose_kernels
-from hybridserve.pallas_kernels.op import Backend, Op
-from hybridserve.runner.assembly import abstract_model
-from hybridserve.runner.device import claim_device
-from hybridserve.runner.kernel_checks import problem_with
+from hybridserve.pallas_kernels.common import tiles
+from hybridserve.pallas_kernels.common.dispatch import choose_kernels
+from hybridserve.pallas_kernels.common.op import Backend, Op
+from hybridserve.setup.devices import claim_device
+from hybridserve.setup.kernel_checks import problem_with
+from hybridserve.setup.model import abstract_model
+from hybridserve.tools.bench import kernels
+from hybridserve.tools.plan.configs import find_config
 
 WORTHWHILE = 0.97
 """A smaller gain may be noise."""
 
 
 def relative_time(op: Op[Any], shape: Any, rival: Backend, best: Backend) -> float:
-    workloads = kernel_bench.workloads(op, shape, small=False).values()
-    pairs = (kernel_bench.time_op(op, [rival, best], shape, scenario) for scenario in workloads)
+    workloads = kernels.workloads(op, shape, small=False).values()
+    pairs = (kernels.time_op(op, [rival, best], shape, scenario) for scenario in workloads)
     return statistics.geometric_mean(new / old for new, old in pairs)
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hybridserve.cli import main
-from hybridserve.engine import startup
+from hybridserve.setup import startup
 from tests.engines import shared_runner
 
 

@@ -45,7 +45,7 @@ def _no_secrets_of_the_user(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _skip_tpu_compiles(request, monkeypatch):
     if request.config.option.without_tpu_compiler and request.node.get_closest_marker("compile"):
-        from hybridserve.evals.planning import deviceless
+        from hybridserve.tools.plan import deviceless
 
         require = deviceless.require_compiler
         monkeypatch.setattr(

@@ -2,8 +2,8 @@
 
 import jax
 
-from hybridserve.evals.planning import deviceless
-from hybridserve.evals.planning.chips import CHIPS
+from hybridserve.tools.plan import deviceless
+from hybridserve.tools.plan.chips import CHIPS
 
 BACKEND_OF = {name: CHIPS[name].platform for name in ("h100", "v5e", "v6e", "tpu7x")}
 

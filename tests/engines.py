@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import pytest
 
 from hybridserve import LLM
-from hybridserve.engine import startup
-from hybridserve.models.checkpoint import locate
+from hybridserve.models.checkpoint.files import locate
 from hybridserve.options import EngineOptions
-from hybridserve.runner.build import build_runner
+from hybridserve.setup import startup
+from hybridserve.setup.executor import build_runner
 from tests.models.fp8 import write_fp8
 from tests.recorded import MODELS, answer_of, assert_answers, greedy, ids, model_in
 from tests.references.eagle3_heads import write_head

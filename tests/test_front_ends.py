@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hybridserve import AsyncLLM, SamplingParams
-from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from tests.engines import engine, on_worker_of
 from tests.recorded import assert_answers, cases, greedy, ids, replay
 

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from hybridserve.cache.lease import NULL_SLOT, Advance, CacheReport, Commit, Lease, Resume
+from hybridserve.cache.allocation import NULL_SLOT, Advance, CacheReport, Commit, Lease, Resume
 from hybridserve.cache.marks import Landmarks, Mark, Marks
 from hybridserve.cache.pages import PagedGroup
 from hybridserve.cache.pool import ensure

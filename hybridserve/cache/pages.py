@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 
-from hybridserve.cache.lease import Lease, PageGrant
+from hybridserve.cache.allocation import Lease, PageGrant
 from hybridserve.cache.pool import Pool, ensure
 from hybridserve.cache.transfers import Offer
 from hybridserve.cache.tree import Node, Path

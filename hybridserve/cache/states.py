@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from hybridserve.cache.lease import NULL_SLOT, Advance, Commit, Kept, Lease, StateGrant
+from hybridserve.cache.allocation import NULL_SLOT, Advance, Commit, Kept, Lease, StateGrant
 from hybridserve.cache.marks import Mark
 from hybridserve.cache.pool import Pool, ensure
 from hybridserve.cache.snapshots import Snapshots

@@ -11,12 +11,12 @@ from typing import Annotated, Any
 
 import typer
 
-from hybridserve import checks
 from hybridserve.cli.flags import MODEL_HELP, engine_flags
-from hybridserve.console import log
-from hybridserve.evals.audit.cases import Kind
-from hybridserve.evals.presets import model_or_preset
 from hybridserve.options import EngineOptions
+from hybridserve.tools.audit.cases import Kind
+from hybridserve.tools.presets import model_or_preset
+from hybridserve.utils import checks
+from hybridserve.utils.console import log
 
 
 @engine_flags
@@ -44,7 +44,7 @@ def audit(
     if not replay and (save.is_dir() or not os.access(save.parent, os.W_OK)):
         raise ValueError(f"A failing case could not be written to {save}; choose another file with --save.")
 
-    from hybridserve.evals.audit import run, saved
+    from hybridserve.tools.audit import run, saved
 
     earlier = saved.load(replay) if replay else None
     own_store = options.hicache_storage is not None

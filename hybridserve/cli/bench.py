@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from hybridserve import checks
 from hybridserve.cli.flags import engine_flags, with_flags
-from hybridserve.console import log
-from hybridserve.evals.presets import BENCH_PRESET, PRESETS, model_or_preset
-from hybridserve.evals.traces.conversations import KINDS
-from hybridserve.evals.traffic.options import TrafficOptions
 from hybridserve.options import EngineOptions
+from hybridserve.tools.bench.traces.conversations import KINDS
+from hybridserve.tools.bench.traffic.options import TrafficOptions
+from hybridserve.tools.presets import BENCH_PRESET, PRESETS, model_or_preset
+from hybridserve.utils import checks
+from hybridserve.utils.console import log
 
 DEFAULT_MODEL, DECODE_STEPS = BENCH_PRESET, 16
 TRACE_MODEL, TRACE_REQUESTS = "qwen3.5-4b", 4000
@@ -114,10 +114,10 @@ def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests
     for kind in kinds:
         checks.one_of("trace", kind, (*KINDS, "all"))
 
-    from hybridserve.evals.planning.configs import find_config
-    from hybridserve.evals.traces.compare import Replay, table
-    from hybridserve.runner.assembly import abstract_model
-    from hybridserve.runner.memory import unit_bytes
+    from hybridserve.setup.memory import unit_bytes
+    from hybridserve.setup.model import abstract_model
+    from hybridserve.tools.bench.traces.compare import Replay, table
+    from hybridserve.tools.plan.configs import find_config
 
     units = unit_bytes(abstract_model(find_config(model), options))
     if not (units.state and units.page):
@@ -133,8 +133,8 @@ def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests
 def _bench_server(options: TrafficOptions, model: str | None, as_json: bool) -> None:
     import asyncio
 
-    from hybridserve.evals.traffic.figures import BUSY_CLIENT
-    from hybridserve.evals.traffic.run import measure
+    from hybridserve.tools.bench.traffic.figures import BUSY_CLIENT
+    from hybridserve.tools.bench.traffic.run import measure
 
     figures = asyncio.run(measure(options, model))
     print(json.dumps(dataclasses.asdict(figures)) if as_json else figures.table())
@@ -164,9 +164,9 @@ def _bench_engine(
     if speculation:  # it starts a second engine, to compare with
         options.require_one_host("With --speculative-config, bench")
 
-    from hybridserve.evals.engine_bench import Workload, measure
-    from hybridserve.evals.speculation_bench import Gain, gains_table, measure_paces
     from hybridserve.llm import LLM
+    from hybridserve.tools.bench.engine import Workload, measure
+    from hybridserve.tools.bench.speculation import Gain, gains_table, measure_paces
 
     workload, gains = Workload(*lengths, sizes, repeats), {}
     with model_or_preset(model) as (source, overrides):

@@ -37,7 +37,7 @@ def chat(
     )
 
     from hybridserve.async_llm import AsyncLLM
-    from hybridserve.engine.chat import require_template
+    from hybridserve.text.chat import require_template
 
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     history = opening

@@ -15,6 +15,6 @@ def convert(
     ] = None,
 ) -> None:
     """Write a model as an Orbax checkpoint, of which each device reads only its share."""
-    from hybridserve.runner import convert
+    from hybridserve.tools import convert
 
     convert.convert(model, out, quantization)

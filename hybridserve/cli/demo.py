@@ -5,9 +5,9 @@ from typing import Any
 
 from hybridserve.cli.flags import with_flags
 from hybridserve.cli.reuse import reuse_of
-from hybridserve.console import log
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.utils.console import log
 
 NOTES = {"otter": 482, "heron": 907, "lynx": 311, "puffin": 564, "badger": 128, "raven": 750, "yak": 236}
 ASKED = "heron", "yak", "otter", "puffin"

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from hybridserve.cli.flags import engine_flags
-from hybridserve.evals.presets import DOCTOR_PRESET, model_or_preset
 from hybridserve.options import EngineOptions
+from hybridserve.tools.presets import DOCTOR_PRESET, model_or_preset
 
 
 @engine_flags
@@ -24,13 +24,13 @@ def doctor(
     options = EngineOptions(**engine)
     options.require_one_host("doctor")
 
-    from hybridserve.engine.startup import open_model
-    from hybridserve.evals.machine import describe_machine
-    from hybridserve.pallas_kernels.dispatch import choose_kernels
-    from hybridserve.pallas_kernels.shapes import MatmulShape
-    from hybridserve.runner.assembly import abstract_model
-    from hybridserve.runner.device import claim_device
-    from hybridserve.runner.kernel_checks import problem_with
+    from hybridserve.pallas_kernels.common.dispatch import choose_kernels
+    from hybridserve.pallas_kernels.common.shapes import MatmulShape
+    from hybridserve.setup.devices import claim_device
+    from hybridserve.setup.kernel_checks import problem_with
+    from hybridserve.setup.model import abstract_model
+    from hybridserve.setup.startup import open_model
+    from hybridserve.tools.machine import describe_machine
 
     device = claim_device(options.gpu_memory_utilization)
     interpreted = device.platform == "cpu" and options.kernels in ("gpu", "tpu")

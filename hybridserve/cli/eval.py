@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from hybridserve import checks
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, json_object
 from hybridserve.evals.matrix.registry import SUITES, open_suite
 from hybridserve.options import EngineOptions
+from hybridserve.utils import checks
 
 _DEMO_SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
 """On so small a model nearly all the time goes on compiling, and these leave half the programs."""

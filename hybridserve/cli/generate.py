@@ -10,15 +10,15 @@ from typing import Annotated, Any
 
 import typer
 
-from hybridserve import console
-from hybridserve.batch import job as jobs
-from hybridserve.batch.entries import Entry
-from hybridserve.batch.prompt_files import Format, PromptFile
-from hybridserve.batch.results import Results
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, sampling_params, with_flags
-from hybridserve.console import log
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.tools.batch import job as jobs
+from hybridserve.tools.batch.entries import Entry
+from hybridserve.tools.batch.prompt_files import Format, PromptFile
+from hybridserve.tools.batch.results import Results
+from hybridserve.utils import console
+from hybridserve.utils.console import log
 
 DEFAULT_MAX_TOKENS = 256
 _FAILURES_LOGGED = 10
@@ -79,8 +79,8 @@ def generate(
         job = jobs.describe(found, _changed(defaults) | ({"chat": True} if chat else {}), options)
         results.check(job)
 
-        from hybridserve.batch.model_identity import ModelIdentity
-        from hybridserve.batch.running import BatchLLM
+        from hybridserve.tools.batch.model_identity import ModelIdentity
+        from hybridserve.tools.batch.running import BatchLLM
 
         identity = ModelIdentity(model, options) if results.resumable else None
         llm = stack.enter_context(BatchLLM(model, **engine))

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from hybridserve import checks
 from hybridserve.cli.flags import with_flags
-from hybridserve.console import log
-from hybridserve.evals.planning.chips import CHIPS
-from hybridserve.evals.presets import PRESETS
 from hybridserve.options import HOST_OPTIONS, EngineOptions
+from hybridserve.tools.plan.chips import CHIPS
+from hybridserve.tools.presets import PRESETS
+from hybridserve.utils import checks
+from hybridserve.utils.console import log
 
 _USUAL_LENGTH = 8192
 
@@ -43,8 +43,8 @@ def plan(
         chip = dataclasses.replace(chip, memory=round(device_memory * 1e9))
     chip.slice_for(options.tensor_parallel_size * options.data_parallel_size)
 
-    from hybridserve.evals.planning import compiled, deviceless, fit, report
-    from hybridserve.evals.planning.configs import find_config
+    from hybridserve.tools.plan import compiled, deviceless, fit, report
+    from hybridserve.tools.plan.configs import find_config
 
     deviceless.leave_hardware_alone()
     if compiles:

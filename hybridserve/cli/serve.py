@@ -12,10 +12,10 @@ from typer.core import TyperCommand, TyperOption
 
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, with_flags
 from hybridserve.cli.serve_spellings import in_our_flags
-from hybridserve.console import log
 from hybridserve.options import EngineOptions
 from hybridserve.server import address
 from hybridserve.server.options import ServerOptions
+from hybridserve.utils.console import log
 
 
 class ServeCommand(TyperCommand):
@@ -74,7 +74,7 @@ def _leaders_socket(options: ServerOptions, engine: EngineOptions) -> socket.soc
     """The hosts join first: only then is the leader known, and can it tell them that its port is taken."""
     if not engine.many_hosts:
         return address.bind(options.host, options.port)
-    from hybridserve.runner.hosts import job_for
+    from hybridserve.setup.hosts.joining import job_for
 
     job = job_for(engine)
     with job.starting():

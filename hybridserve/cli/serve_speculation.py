@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hybridserve import checks
 from hybridserve.cli.flags import json_object
+from hybridserve.utils import checks
 
 _CONFIG, _ALGORITHM = "--speculative-config", "--speculative-algorithm"
 _DRAFT_MODEL, _STEPS = "--speculative-draft-model-path", "--speculative-num-steps"

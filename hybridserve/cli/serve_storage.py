@@ -3,9 +3,9 @@
 import json
 from urllib.parse import urlencode
 
-from hybridserve import checks
 from hybridserve.tiers.stores import redacted
 from hybridserve.tiers.stores.locations import require_scheme_for_address, scheme_of
+from hybridserve.utils import checks
 
 STORAGE = "--hicache-storage"
 BACKEND, EXTRA_CONFIG = "--hicache-storage-backend", "--hicache-storage-backend-extra-config"
@@ -35,7 +35,7 @@ def storage_location(backend: str | None, location: str | None, extra_config: st
     if location is None:
         if backend != "file":
             raise ValueError(f"{BACKEND} {backend} needs its address, as in {STORAGE} {backend}://...")
-        from hybridserve.runner.device import cache_folder
+        from hybridserve.setup.devices import cache_folder
 
         return str(cache_folder() / "prefixes")
     require_scheme_for_address(location)

@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from typing import Self
 
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
 from hybridserve.engine.thread import EngineThread
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.input_processor import Intake
 
 type _Arrival = tuple[Batch, RequestOutput | Exception]
 

@@ -8,16 +8,16 @@ from tokenizers import Tokenizer
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.cache.marks import Mark
 from hybridserve.cache.tree import Namespace
-from hybridserve.engine.guide import Guide
 from hybridserve.engine.request import Progress, Request
 from hybridserve.engine.routing import choose_rank
 from hybridserve.engine.scheduler import Scheduler, Step
 from hybridserve.engine.sequence import Sequence
-from hybridserve.engine.text import ReplyText
 from hybridserve.outputs import RequestOutput, Stats
+from hybridserve.runner.batch import IDLE
+from hybridserve.runner.executor import Runner
 from hybridserve.runner.launched import Launched
-from hybridserve.runner.plan import IDLE
-from hybridserve.runner.runner import Runner
+from hybridserve.text.detokenizer import ReplyText
+from hybridserve.text.grammars.masks import Guide
 from hybridserve.tiers.tiers import Tiers
 
 type _InFlight = tuple[list[Step | None], Launched]

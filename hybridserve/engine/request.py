@@ -6,16 +6,16 @@ import time
 
 from tokenizers import Tokenizer
 
-from hybridserve.cache.lease import CacheReport
+from hybridserve.cache.allocation import CacheReport
 from hybridserve.cache.marks import Landmarks
-from hybridserve.engine.guide import Rules
+from hybridserve.engine.output_processor import so_far, with_lists
 from hybridserve.engine.sequence import Sequence
-from hybridserve.engine.views import so_far, with_lists
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
-from hybridserve.parsers import ReplyShape
+from hybridserve.runner.batch import Sampling, Scores
 from hybridserve.runner.placed import PlacedImage
-from hybridserve.runner.plan import Sampling, Scores
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.grammars.masks import Rules
+from hybridserve.text.parsers import ReplyShape
 
 _FINISH_REASON = operator.attrgetter("finish_reason")
 _NOT_STARTED = CacheReport({}, None, "the request has not started")

@@ -7,14 +7,14 @@ import dataclasses
 from collections import Counter, deque
 from typing import NamedTuple
 
+from hybridserve.cache.allocation import Advance, Lease
 from hybridserve.cache.coordinator import Coordinator, Match
-from hybridserve.cache.lease import Advance, Lease
 from hybridserve.cache.transfers import Load, LowerTiers, Save
 from hybridserve.cache.tree import common_length
 from hybridserve.engine.restoring import AT_ONCE, Outcome, Restorer
 from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import Stats
-from hybridserve.runner.plan import DecodeRow, NewPage, PrefillRow, Seating, StepPlan, StepResult
+from hybridserve.runner.batch import DecodeRow, NewPage, PrefillRow, Seating, StepPlan, StepResult
 
 
 class Step(NamedTuple):

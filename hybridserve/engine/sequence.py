@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Protocol
 
+from hybridserve.cache.allocation import CacheReport, Lease
 from hybridserve.cache.coordinator import Limit
-from hybridserve.cache.lease import CacheReport, Lease
 from hybridserve.cache.marks import Marks
 from hybridserve.cache.tree import Namespace
 from hybridserve.outputs import FinishReason
+from hybridserve.runner.batch import Sampling, Scores
 from hybridserve.runner.placed import PlacedImage
-from hybridserve.runner.plan import Sampling, Scores
 
 
 class Text(Protocol):

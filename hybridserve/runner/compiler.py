@@ -19,8 +19,8 @@ from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.runner import images, portable, programs, seats, settings
+from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.runner import images, portable, programs, request_state, settings
 from hybridserve.runner.packing import COMMITS_AT_ONCE, Bucket, Buckets
 from hybridserve.runner.sampling import Effort
 
@@ -57,7 +57,7 @@ class Sizes:
 class DeviceState(NamedTuple):
     pools: Pools
     table: Any
-    seats: seats.Seats
+    request_state: request_state.Seats
     seen: Any
     hidden: programs.Hidden
 
@@ -136,13 +136,13 @@ class Compiler:
     def take_seat(self) -> Compiled:
         pages = [self.state.pools[layer][name] for layer, name in self.paged]
         groups = tuple(self._model.paged_group(layer) for layer, _ in self.paged)
-        packed = self._array(seats.seating_size(1 + self._model.sidecar, self.sizes.max_pages))
+        packed = self._array(request_state.seating_size(1 + self._model.sidecar, self.sizes.max_pages))
         args = pages, self.state.table, self.state.seats, packed
-        return self._program("take_seat", seats.take_seat, args, (0, 1, 2), {"groups": groups})
+        return self._program("take_seat", request_state.take_seat, args, (0, 1, 2), {"groups": groups})
 
     def set_seen(self) -> Compiled:
         args = self.state.seen, self._array(1 + self.state.seen.shape[1])
-        return self._program("set_seen", seats.set_seen, args, (0,), {})
+        return self._program("set_seen", request_state.set_seen, args, (0,), {})
 
     def encode_image(self, tokens: int) -> Compiled:
         packed = self._array(*images.upload_shape(self._tower.config, tokens))
@@ -287,7 +287,7 @@ class Compiler:
                 for caches in model.caches()
             ],
             table=array((1 + model.sidecar) * rows, sizes.max_pages),
-            seats=seats.Seats(
+            seats=request_state.Seats(
                 computed=array(rows),
                 window=array(rows, sizes.buckets.window),
                 num_drafts=array(rows),

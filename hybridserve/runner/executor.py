@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from hybridserve.runner import images
-from hybridserve.runner.executor import Call, Executor
+from hybridserve.runner.batch import Masks, StepPlan
 from hybridserve.runner.launched import Launched
+from hybridserve.runner.model_runner import Call, Executor
 from hybridserve.runner.packing import pack, pack_commits, padded_commits
 from hybridserve.runner.placed import PlacedImage
-from hybridserve.runner.plan import Masks, StepPlan
 from hybridserve.runner.programs import SCORED_AT_ONCE
+from hybridserve.runner.request_state import for_no_seat, pack_seating, pack_seen
 from hybridserve.runner.sampling import Effort, ScoreArrays, effort_for
-from hybridserve.runner.seats import for_no_seat, pack_seating, pack_seen
 
 type _Seat = tuple[int, int]
 """A rank, and a seat in it."""

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import VisionConfig
 from hybridserve.models.vision import Tower
-from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.runner.batch import StepPlan
 from hybridserve.runner.placed import PlacedImage
-from hybridserve.runner.plan import StepPlan
 
 type Held = Float[Array, "image_tokens hidden"]
 

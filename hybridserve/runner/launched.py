@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybridserve.runner.plan import Scores, StepResult
+from hybridserve.runner.batch import Scores, StepResult
 from hybridserve.runner.programs import NOTHING
 from hybridserve.runner.sampling import ScoreArrays
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybridserve.pallas_kernels.rows import NULL_SLOT
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT
+from hybridserve.runner.batch import NewPage, StepPlan
 from hybridserve.runner.placed import PlacedImage
-from hybridserve.runner.plan import NewPage, StepPlan
 
 NO_SEAT = 1 << 30
 """Out of range, so that a scatter drops the rows that have it."""

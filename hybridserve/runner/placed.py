@@ -4,7 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the scheduler imports no NumPy
-    from hybridserve.images.preprocessing import Picture
+    from hybridserve.text.images.preprocessing import Picture
 
 
 @dataclasses.dataclass(frozen=True)

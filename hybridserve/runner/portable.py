@@ -15,7 +15,7 @@ from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
 from hybridserve.models.sharding import Axis, Extent, Layout, whole_size
-from hybridserve.pallas_kernels.xla_support import overwrite
+from hybridserve.pallas_kernels.common.xla_support import overwrite
 
 type Kind = Literal["paged", "state"]
 KINDS: tuple[Kind, ...] = "paged", "state"

@@ -14,12 +14,19 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.drafters.base import Drafts, Tips
 from hybridserve.models.interface import Batch, ImageTokens, Pools
 from hybridserve.models.model import Model
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows, locate_tokens
+from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.rows import (
+    NULL_SLOT,
+    PageTable,
+    Rows,
+    StateSlots,
+    Windows,
+    locate_tokens,
+)
 from hybridserve.runner import sampling, settings
 from hybridserve.runner.packing import NO_SEAT, Bucket, unpack
+from hybridserve.runner.request_state import Seats
 from hybridserve.runner.sampling import Effort
-from hybridserve.runner.seats import Seats
 
 NOTHING = -1
 """Pads a row's tokens and its drafts."""

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from hybridserve.pallas_kernels.xla_support import overwrite
+from hybridserve.pallas_kernels.common.xla_support import overwrite
 from hybridserve.runner import settings
+from hybridserve.runner.batch import Seating
 from hybridserve.runner.packing import NO_SEAT
-from hybridserve.runner.plan import Seating
 
 
 class Seats(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from hybridserve.runner.plan import Sampling
+from hybridserve.runner.batch import Sampling
 from hybridserve.runner.settings import Settings
 from hybridserve.sampling_params import MAX_LOGPROBS
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from hybridserve.runner.plan import Sampling
+from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 
 NO_TOKEN = 1 << 30

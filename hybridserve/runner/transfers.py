@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybridserve.buffers import Form, size_of
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.console import log
 from hybridserve.models.weights import weight_bytes
-from hybridserve.runner import pinned
-from hybridserve.runner.executor import Call, Executor
-from hybridserve.runner.memory import STAGING_BYTES
+from hybridserve.runner.model_runner import Call, Executor
 from hybridserve.runner.portable import KINDS, NO_UNIT, Kind
-from hybridserve.workers import Workers
+from hybridserve.setup import pinned
+from hybridserve.setup.memory import STAGING_BYTES
+from hybridserve.utils.buffers import Form, size_of
+from hybridserve.utils.console import log
+from hybridserve.utils.workers import Workers
 
 type Arrays = tuple[Any, ...]
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from hybridserve import console
 from hybridserve.runner.compiler import Compiler
+from hybridserve.utils import console
 
 _THREADS = 8
 

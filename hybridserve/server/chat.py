@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.exchange import Choice, Exchange, Json
 from hybridserve.server.pieces import Pieces, by_token_id, finite, likeliest_first
 from hybridserve.server.protocol import ChatBody
+from hybridserve.text.input_processor import Intake
 
 
 class ChatExchange(Exchange):

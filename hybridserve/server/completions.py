@@ -4,7 +4,6 @@ import codecs
 import dataclasses
 from typing import Any
 
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.sampling_params import SamplingParams
@@ -12,6 +11,7 @@ from hybridserve.server.exchange import Choice, Exchange, Json
 from hybridserve.server.pieces import Pieces, by_token_id, finite, likeliest_first
 from hybridserve.server.protocol import CompletionBody
 from hybridserve.server.tokens import decode, encode
+from hybridserve.text.input_processor import Intake
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -9,11 +9,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.protocol import Generation
+from hybridserve.text.input_processor import Intake
 
 type Json = dict[str, Any]
 

@@ -7,10 +7,10 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from hybridserve.engine.content import source_of
-from hybridserve.images.decoding import is_data_url
 from hybridserve.server.errors import ApiError
 from hybridserve.server.options import ServerOptions
+from hybridserve.text.content import source_of
+from hybridserve.text.images.decoding import is_data_url
 
 _MOST_REDIRECTS = 5
 _REDIRECTS = 301, 302, 303, 307, 308

@@ -14,11 +14,11 @@ from typing import Any
 import uvicorn
 
 from hybridserve.async_llm import AsyncLLM
-from hybridserve.console import log
 from hybridserve.server import address
 from hybridserve.server.options import ServerOptions
 from hybridserve.server.routes import build_app
 from hybridserve.server.service import Service
+from hybridserve.utils.console import log
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that none reuses one just as it closes."""

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hybridserve.engine.core import Engine
-from hybridserve.engine.gauges import read_gauges
+from hybridserve.engine.stats import read_gauges
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.limits import Queue
 from hybridserve.tiers.tiers import Tiers

@@ -6,8 +6,8 @@ import json
 import re
 from typing import Any
 
-from hybridserve import checks
 from hybridserve.options import option
+from hybridserve.utils import checks
 
 type Domain = tuple[str, int | None]
 """A host, and its port unless that is the scheme's own."""

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Literal, Self
 import pydantic
 
 from hybridserve import unsupported
-from hybridserve.console import log
-from hybridserve.engine.content import image_parts
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
 from hybridserve.server.errors import ApiError
+from hybridserve.text.content import image_parts
+from hybridserve.utils.console import log
 
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
 _ON_COMPLETIONS = {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs", "messages": "prompt"}

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hybridserve.engine.chat import Chat
-from hybridserve.engine.intake import Intake
 from hybridserve.server.protocol import DetokenizeBody, TokenizeBody
+from hybridserve.text.chat import Chat
+from hybridserve.text.input_processor import Intake
 
 
 def tokenize(intake: Intake, body: TokenizeBody, template_defaults: dict[str, Any]) -> dict[str, Any]:

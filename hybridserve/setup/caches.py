@@ -5,23 +5,23 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from hybridserve import console
-from hybridserve.buffers import size_of
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.console import log
-from hybridserve.models import fingerprint
+from hybridserve.models.checkpoint import fingerprint
+from hybridserve.models.checkpoint.stamps import Stamp, stamp_of
 from hybridserve.models.config import ModelConfig
-from hybridserve.models.stamps import Stamp, stamp_of
 from hybridserve.options import DEFAULT_HICACHE_RATIO, EngineOptions
-from hybridserve.runner import memory
-from hybridserve.runner.assembly import formats_for
-from hybridserve.runner.device import cache_folder
-from hybridserve.runner.drafting import locate_draft
-from hybridserve.runner.mover import Mover
-from hybridserve.runner.runner import Runner
+from hybridserve.runner.executor import Runner
+from hybridserve.runner.transfers import Mover
+from hybridserve.setup import memory
+from hybridserve.setup.devices import cache_folder
+from hybridserve.setup.drafting import locate_draft
+from hybridserve.setup.model import formats_for
 from hybridserve.tiers.keys import identity
 from hybridserve.tiers.stores import Store, open_store
 from hybridserve.tiers.tiers import Tiers
+from hybridserve.utils import console
+from hybridserve.utils.buffers import size_of
+from hybridserve.utils.console import log
 
 GB = 10**9
 

@@ -15,7 +15,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from hybridserve.models.sharding import MESH_AXES, Layout
-from hybridserve.runner import pinned
+from hybridserve.setup import pinned
 
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_DEFAULT_FRACTION = 0.75

@@ -8,7 +8,11 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from hybridserve.models import checkpoint, loading
+from hybridserve.models.checkpoint import files as checkpoint
+from hybridserve.models.checkpoint import loading
+from hybridserve.models.checkpoint.output_head import settle_head
+from hybridserve.models.checkpoint.stamps import Watch
+from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.drafters.base import Drafter
 from hybridserve.models.drafters.draft_model import DraftModel
@@ -16,9 +20,6 @@ from hybridserve.models.drafters.eagle3 import Eagle3
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
-from hybridserve.models.output_head import settle_head
-from hybridserve.models.stamps import Watch
-from hybridserve.models.tensors import Tensors
 from hybridserve.speculation import Speculation
 
 

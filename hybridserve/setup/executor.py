@@ -6,43 +6,46 @@ from pathlib import Path
 
 import jax
 
-from hybridserve import console
-from hybridserve.console import log
-from hybridserve.models import checkpoint, loading, stamps
+from hybridserve.models.checkpoint import files, loading, stamps
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
-from hybridserve.runner import hosts, memory
-from hybridserve.runner.assembly import plan_model, plan_tower
+from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
 from hybridserve.runner.compiler import Compiler, Sizes
-from hybridserve.runner.device import cache_folder, claim_mesh
-from hybridserve.runner.executor import TowerLoader
-from hybridserve.runner.kernel_checks import remembered_problem
-from hybridserve.runner.runner import Runner
-from hybridserve.runner.sizing import plan_sizes
+from hybridserve.runner.executor import Runner
+from hybridserve.runner.hosts.lockstep import executor_for
+from hybridserve.runner.model_runner import TowerLoader
 from hybridserve.runner.warm_up import compiling_meanwhile
+from hybridserve.setup import memory
+from hybridserve.setup.devices import cache_folder, claim_mesh
+from hybridserve.setup.hosts import agreement
+from hybridserve.setup.hosts.joining import job_for
+from hybridserve.setup.kernel_checks import remembered_problem
+from hybridserve.setup.model import plan_model, plan_tower
+from hybridserve.setup.sizing import plan_sizes
+from hybridserve.utils import console
+from hybridserve.utils.console import log
 
 
 def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> Runner:
     """All that can be refused is refused before the weights load. On a follower this never returns."""
-    job = hosts.job_for(options)
+    job = job_for(options)
     dummy = options.load_format == "dummy"
     watch = stamps.Watch(folder)
     with watch.explaining():
-        if checkpoint.model_config(folder) != config:
+        if files.model_config(folder) != config:
             raise stamps.changed_error(folder)
         model, loads, load_tower = _plan(config, options, None if dummy else folder, watch)
-    hosts.agree_on_model(job, config, options, model)
+    agreement.agree_on_model(job, config, options, model)
     with watch.explaining():
-        hosts.agree_on_weights(job, model, loads)
+        agreement.agree_on_weights(job, model, loads)
     mesh = claim_mesh(model.layout, options.gpu_memory_utilization, job.size)
     device = mesh.local_devices[0]
     sizes = plan_sizes(model, config, options, mesh.local_devices)
     verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
     kernels = choose_kernels(model.ops(), options.kernels, device, verify)
-    sizes = hosts.agree_on_devices(job, device, sizes, kernels)
+    sizes = agreement.agree_on_devices(job, device, sizes, kernels)
     compiler = Compiler(model, sizes, kernels, mesh)
     with (
         compiling_meanwhile(compiler, transfers=options.tiered)
@@ -56,7 +59,7 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
             )
         watch.require_unchanged()
         _announce(model, config, sizes, kernels, device)
-    return Runner(hosts.executor_for(job, model, compiler, load_tower))
+    return Runner(executor_for(job, model, compiler, load_tower))
 
 
 def _plan(

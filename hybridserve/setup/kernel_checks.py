@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from hybridserve import pallas_kernels
-from hybridserve.pallas_kernels.check import compare
-from hybridserve.pallas_kernels.examples import DECODES, MIXED
-from hybridserve.pallas_kernels.op import Backend, Op
+from hybridserve.pallas_kernels.common.check import compare
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED
+from hybridserve.pallas_kernels.common.op import Backend, Op
 
 _CONTEXT_SCALE = 5
 """Makes the examples' contexts long enough for attention to split them."""

@@ -14,7 +14,7 @@ from hybridserve.models.weights import weight_bytes
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.runner import images, settings
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.scratch import scratch_bytes
+from hybridserve.setup.scratch import scratch_bytes
 
 _RESERVE = 256 << 20
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")

@@ -5,21 +5,21 @@ from pathlib import Path
 
 from jax.sharding import Mesh
 
-from hybridserve import console
-from hybridserve.models import loading
-from hybridserve.models.checkpoint import open_tensors
+from hybridserve.models.checkpoint import loading
+from hybridserve.models.checkpoint.files import open_tensors
+from hybridserve.models.checkpoint.output_head import settle_head
+from hybridserve.models.checkpoint.stamps import Watch, stamp_of
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.model import Model
-from hybridserve.models.output_head import settle_head
 from hybridserve.models.quantisation import DTYPES, FP8, Quantisation
 from hybridserve.models.sharding import Layout
-from hybridserve.models.stamps import Watch, stamp_of
 from hybridserve.models.vision import Tower
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.runner.drafting import plan_drafter
-from hybridserve.runner.executor import TowerLoader
+from hybridserve.runner.model_runner import TowerLoader
+from hybridserve.setup.drafting import plan_drafter
+from hybridserve.utils import console
 
 
 def layout_for(options: EngineOptions) -> Layout:

@@ -4,9 +4,9 @@ import contextlib
 import math
 import os
 
-from hybridserve import console
-from hybridserve.console import log
-from hybridserve.runner.memory import host_bytes
+from hybridserve.setup.memory import host_bytes
+from hybridserve.utils import console
+from hybridserve.utils.console import log
 
 CAP_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 """In GiB, despite its name. XLA reads it once, when JAX starts, and gives each GPU a pool of that size."""

@@ -17,7 +17,7 @@ from hybridserve.models.layers.mamba import Mamba2
 from hybridserve.models.layers.mlp import Mlp
 from hybridserve.models.layers.ngram_embedding import NgramEmbedding
 from hybridserve.models.model import Model
-from hybridserve.pallas_kernels.xla_sparse_attention import GATHERED_QUERIES
+from hybridserve.pallas_kernels.common.xla_sparse_attention import GATHERED_QUERIES
 from hybridserve.runner.packing import Buckets
 from hybridserve.runner.programs import SCORED_AT_ONCE
 

@@ -4,16 +4,16 @@ import dataclasses
 
 import jax
 
-from hybridserve import console
-from hybridserve.console import log
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.runner import memory, pinned
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.device import Memory, memory_of
 from hybridserve.runner.packing import Buckets
+from hybridserve.setup import memory, pinned
+from hybridserve.setup.devices import Memory, memory_of
+from hybridserve.utils import console
+from hybridserve.utils.console import log
 
 
 def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, devices: list[jax.Device]) -> Sizes:

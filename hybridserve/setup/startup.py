@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any, cast
 
 from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
-from hybridserve.console import log
-from hybridserve.engine import tier_setup
 from hybridserve.engine.core import Engine
-from hybridserve.engine.images import ImageIntake
-from hybridserve.engine.intake import Intake, Limits, sampling_defaults
-from hybridserve.engine.replies import Replies
-from hybridserve.engine.tokenizer import load_tokenizer, read_template, template_text
-from hybridserve.models import checkpoint
+from hybridserve.models.checkpoint import files
+from hybridserve.models.checkpoint.generation import generation_settings
 from hybridserve.models.config import ModelConfig
-from hybridserve.models.generation import generation_settings
 from hybridserve.options import EngineOptions
-from hybridserve.parsers import choose_format
-from hybridserve.runner import hosts
-from hybridserve.runner.assembly import abstract_model
-from hybridserve.runner.build import build_runner, warms_up
+from hybridserve.setup import caches
+from hybridserve.setup.executor import build_runner, warms_up
+from hybridserve.setup.hosts.joining import job_for
+from hybridserve.setup.model import abstract_model
+from hybridserve.text.grammars.builder import Replies
+from hybridserve.text.images.placeholders import ImageIntake
+from hybridserve.text.input_processor import Intake, Limits, sampling_defaults
+from hybridserve.text.parsers import choose_format
+from hybridserve.text.tokenizer import load_tokenizer, read_template, template_text
 from hybridserve.tiers.stores import Store
+from hybridserve.utils.console import log
 
 
 def open_model(
@@ -32,19 +32,19 @@ def open_model(
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
     name = os.fspath(model)
-    folder = checkpoint.locate(name, weights=False)
-    config = checkpoint.model_config(folder)
+    folder = files.locate(name, weights=False)
+    config = files.model_config(folder)
     if options is None or options.load_format == "dummy":
         return folder, config
     abstract_model(config, options)
-    folder = checkpoint.locate(name, weights=True)  # by now the hub may have a later revision
-    return folder, checkpoint.model_config(folder)
+    folder = files.locate(name, weights=True)  # by now the hub may have a later revision
+    return folder, files.model_config(folder)
 
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
     """On every host but the first, this follows that one until it ends, and raises `SystemExit(0)`."""
-    with (job := hosts.job_for(options)).starting(), contextlib.ExitStack() as on_failure:
-        if store := tier_setup.connect(options) if job.leads else None:
+    with (job := job_for(options)).starting(), contextlib.ExitStack() as on_failure:
+        if store := caches.connect(options) if job.leads else None:
             on_failure.callback(store.close)
         started = _start(model, options, store)
         on_failure.pop_all()
@@ -62,7 +62,7 @@ def _start(
     reply_format = choose_format(template_text(tokenizer), options.reasoning_parser, options.tool_call_parser)
     end_tokens = _end_tokens(config, generation, tokenizer)
     images = _image_intake(folder, config, options)
-    stamps = tier_setup.stamp_checkpoints(folder, options) if store is not None else []
+    stamps = caches.stamp_checkpoints(folder, options) if store is not None else []
     runner = build_runner(folder, config, options)
     if isinstance(images, ImageIntake) and not runner.model.vision:
         log.info(images := "This checkpoint lacks weights for its vision tower, so it takes no images.")
@@ -90,7 +90,7 @@ def _start(
             f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
         )
 
-    tiers = tier_setup.build_tiers(runner, folder, config, options, store, stamps) if options.tiered else None
+    tiers = caches.build_tiers(runner, folder, config, options, store, stamps) if options.tiered else None
     engine = Engine(runner, coordinators, tokenizer.backend_tokenizer if tokenizer else None, tiers)
     if warms_up(runner.device):
         engine.warm_up()

@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
 from hybridserve.cache.tree import common_length
-from hybridserve.engine.content import image_parts, source_of
-from hybridserve.engine.escaping import escaper_for, unmarked
-from hybridserve.engine.messages import Message, normalised
-from hybridserve.parsers.shape import functions_of
+from hybridserve.text.content import image_parts, source_of
+from hybridserve.text.escaping import escaper_for, unmarked
+from hybridserve.text.messages import Message, normalised
+from hybridserve.text.parsers.shape import functions_of
+from hybridserve.utils import checks
 
 _ENDINGS = "add_generation_prompt", "continue_final_message"
 """They only choose where the prompt ends."""

@@ -16,8 +16,8 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 
 from hybridserve.cache.tree import common_length
-from hybridserve.engine.messages import Message
-from hybridserve.engine.tokenizer import template_text, twin_of
+from hybridserve.text.messages import Message
+from hybridserve.text.tokenizer import template_text, twin_of
 
 _MARK = str(10**17 + secrets.randbelow(10**17))
 """Digits come through `tojson`, `trim` and `upper` unchanged."""

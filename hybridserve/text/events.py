@@ -6,7 +6,7 @@ from typing import Any
 
 from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, RequestOutput, ToolCall
-from hybridserve.parsers import ReplyParser, ReplyShape
+from hybridserve.text.parsers import ReplyParser, ReplyShape
 
 
 class Reader:

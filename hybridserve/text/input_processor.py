@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
-from hybridserve.console import log
-from hybridserve.engine.chat import Chat, require_unicode
-from hybridserve.engine.images import Expanded, ImageIntake, images_in
-from hybridserve.engine.reader import Reader
-from hybridserve.engine.replies import Replies
 from hybridserve.engine.request import Request
-from hybridserve.parsers import ReplyShape
-from hybridserve.runner.plan import Sampling
+from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams
+from hybridserve.text.chat import Chat, require_unicode
+from hybridserve.text.events import Reader
+from hybridserve.text.grammars.builder import Replies
+from hybridserve.text.images.placeholders import Expanded, ImageIntake, images_in
+from hybridserve.text.parsers import ReplyShape
+from hybridserve.utils import checks
+from hybridserve.utils.console import log
 
 type Prompt = str | Mapping[str, Any]
 """Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "multi_modal_data" and "cache_salt"."""

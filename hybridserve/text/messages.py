@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hybridserve.engine.content import content_of, joined
+from hybridserve.text.content import content_of, joined
 
 type Message = dict[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
-from hybridserve.engine import coded_tokenizer
-from hybridserve.models.checkpoint import read_json
+from hybridserve.models.checkpoint.files import read_json
+from hybridserve.text import tiktoken_tokenizer
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it laments that torch is missing
 
@@ -20,7 +20,7 @@ _FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
     """None if the folder has none, and then the engine serves token ids alone."""
     standard = any((folder / name).exists() for name in _FILES)
-    if not standard and not coded_tokenizer.is_in(folder):
+    if not standard and not tiktoken_tokenizer.is_in(folder):
         if template:
             raise ValueError("This checkpoint has no tokenizer, so it cannot use a chat_template.")
         return None
@@ -34,7 +34,7 @@ def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             _apply_split_pattern(tokenizer)
         else:
-            tokenizer = coded_tokenizer.rebuild(folder)
+            tokenizer = tiktoken_tokenizer.rebuild(folder)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         cause = " ".join(str(error).split()).rstrip(".")
         raise ValueError(f"The tokenizer files in {folder} cannot be read ({cause}).") from error

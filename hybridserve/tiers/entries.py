@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.buffers import Form, cut_into_arrays, size_of
+from hybridserve.utils.buffers import Form, cut_into_arrays, size_of
 
 FORMAT = 1
 

@@ -2,7 +2,7 @@
 
 import time
 
-from hybridserve.console import log
+from hybridserve.utils.console import log
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 16.0
 

@@ -7,9 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hybridserve.buffers import Form, size_of
 from hybridserve.cache.transfers import Need
-from hybridserve.console import log
 from hybridserve.tiers import entries
 from hybridserve.tiers.fetches import Fetch, Holdings
 from hybridserve.tiers.finding import find
@@ -18,7 +16,9 @@ from hybridserve.tiers.host import Entry
 from hybridserve.tiers.keys import Item, Prefix
 from hybridserve.tiers.stores import Store, StoreError
 from hybridserve.tiers.writer import Writer
-from hybridserve.workers import Workers
+from hybridserve.utils.buffers import Form, size_of
+from hybridserve.utils.console import log
+from hybridserve.utils.workers import Workers
 
 _THREADS = 6
 _BYTES_AT_ONCE = 64 << 20

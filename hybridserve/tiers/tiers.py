@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from hybridserve.buffers import Form, size_of
-from hybridserve.cache.lease import NULL_SLOT
+from hybridserve.cache.allocation import NULL_SLOT
 from hybridserve.cache.transfers import CHUNK, Load, Save
 from hybridserve.cache.tree import Namespace
 from hybridserve.tiers.host import FLAG, Entry, HostTier
@@ -17,6 +16,7 @@ from hybridserve.tiers.reader import Reader
 from hybridserve.tiers.search import Offered, Search
 from hybridserve.tiers.stores import Store
 from hybridserve.tiers.writer import Writer
+from hybridserve.utils.buffers import Form, size_of
 
 type Arrays = tuple[Any, ...]
 type Pages = Sequence[Sequence[int]]

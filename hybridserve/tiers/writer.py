@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from concurrent import futures
 
-from hybridserve.console import log
 from hybridserve.tiers import entries
 from hybridserve.tiers.health import Health
 from hybridserve.tiers.host import Entry
 from hybridserve.tiers.stores import Store
-from hybridserve.workers import Workers
+from hybridserve.utils.console import log
+from hybridserve.utils.workers import Workers
 
 MOST_CHAINS, MOST_BYTES = 1024, 1 << 30
 """In the queue. Only entries that the host tier does not hold count as bytes."""

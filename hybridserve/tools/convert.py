@@ -4,15 +4,15 @@ import dataclasses
 import re
 from pathlib import Path
 
-from hybridserve import console
-from hybridserve.console import log
-from hybridserve.models import checkpoint, converted_writing, stamps
+from hybridserve.models.checkpoint import converted_writing, files, stamps
+from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.converted_writing import Kept
 from hybridserve.models.config import ModelConfig
-from hybridserve.models.converted_store import Store
-from hybridserve.models.converted_writing import Kept
 from hybridserve.models.parts import tensors_in
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import formats_for, plan_model
+from hybridserve.setup.model import formats_for, plan_model
+from hybridserve.utils import console
+from hybridserve.utils.console import log
 
 _LICENCES = "LICENSE*", "NOTICE*"
 _TRAVELLING = (
@@ -31,11 +31,11 @@ def convert(model: str, out: str, quantization: str | None = None) -> None:
         raise ValueError("OUT is empty; give a folder, or a gs:// or s3:// address.")
     store = Store(out)
     converted_writing.require_vacant(store)
-    formats_for(checkpoint.model_config(checkpoint.locate(model, weights=False)), options)
-    folder = checkpoint.locate(model, weights=True, also=_LICENCES)
+    formats_for(files.model_config(files.locate(model, weights=False)), options)
+    folder = files.locate(model, weights=True, also=_LICENCES)
     watch = stamps.Watch(folder)
     with watch.explaining():
-        config = checkpoint.model_config(folder)
+        config = files.model_config(folder)
         quantisation = formats_for(config, options).quantisation
         kept = _tensors_to_keep(folder, config, options)
         stored = quantisation and dataclasses.replace(quantisation, stored=True)
@@ -44,7 +44,7 @@ def convert(model: str, out: str, quantization: str | None = None) -> None:
 
 
 def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) -> dict[str, Kept]:
-    source = checkpoint.open_tensors(folder)
+    source = files.open_tensors(folder)
 
     def within(*modules: str) -> dict[str, Kept]:
         pattern = re.compile(tensors_in(modules, formats_for(config, options).bodies))
@@ -72,5 +72,5 @@ def _small_files(folder: Path) -> dict[str, bytes]:
     paths = sorted({path for pattern in _TRAVELLING for path in folder.glob(pattern) if not path.is_dir()})
     for path in paths:
         if path.suffix == ".json":
-            checkpoint.read_json(path)
+            files.read_json(path)
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

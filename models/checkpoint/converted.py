@@ -12,10 +12,10 @@ import numpy as np
 import pydantic
 import tensorstore as ts
 
-from hybridserve.console import log
-from hybridserve.models.converted_store import Store
+from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.tensors import Index, slices
 from hybridserve.models.quantisation import Quantisation
-from hybridserve.models.tensors import Index, slices
+from hybridserve.utils.console import log
 
 FORMAT = 1
 MANIFEST = "conversion_config.json"

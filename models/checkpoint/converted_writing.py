@@ -19,15 +19,15 @@ from typing import NamedTuple
 import numpy as np
 import tensorstore as ts
 
-from hybridserve import console
-from hybridserve.console import log
-from hybridserve.models import converted
-from hybridserve.models.converted import MANIFEST, Manifest, StoredTensor, array_name
-from hybridserve.models.converted_chunks import chunk_shape, rows_per_file
-from hybridserve.models.converted_store import Store
+from hybridserve.models.checkpoint import converted
+from hybridserve.models.checkpoint.converted import MANIFEST, Manifest, StoredTensor, array_name
+from hybridserve.models.checkpoint.converted_chunks import chunk_shape, rows_per_file
+from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.tensors import Index, Tensors, slices
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.sharding import Extent
-from hybridserve.models.tensors import Index, Tensors, slices
+from hybridserve.utils import console
+from hybridserve.utils.console import log
 
 _WRITERS = 4
 _ORBAX_FILES = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hybridserve.models.tensors import Index, slices
+from hybridserve.models.checkpoint.tensors import Index, slices
 
 SPREAD = 0.02
 QUANTISED_SPREAD = 24.0

@@ -12,12 +12,10 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
 import numpy as np
 import safetensors
 
-from hybridserve.models import adapters, converted, hub
-from hybridserve.models.config import ModelConfig
-from hybridserve.models.converted_store import Store, is_url
-from hybridserve.models.families import read_config
-from hybridserve.models.names import by_published_name
-from hybridserve.models.tensors import (
+from hybridserve.models.checkpoint import adapters, converted, hub
+from hybridserve.models.checkpoint.converted_store import Store, is_url
+from hybridserve.models.checkpoint.names import by_published_name
+from hybridserve.models.checkpoint.tensors import (
     Index,
     JoinedShards,
     Renamed,
@@ -26,8 +24,10 @@ from hybridserve.models.tensors import (
     same_values,
     slices,
 )
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.families import read_config
 
-DEMO_FOLDER = Path(__file__).absolute().parent.parent / "demo_model"
+DEMO_FOLDER = Path(__file__).absolute().parents[2] / "demo_model"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAPPED_BYTES = 2 << 20
 _DTYPES = {

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from hybridserve.console import log
-from hybridserve.models import checkpoint, converted
-from hybridserve.models.converted_store import Store
-from hybridserve.models.stamps import stamp_of
-from hybridserve.models.tensors import Tensors, bands
+from hybridserve.models.checkpoint import converted, files
+from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.stamps import stamp_of
+from hybridserve.models.checkpoint.tensors import Tensors, bands
+from hybridserve.utils.console import log
 
 _READERS = 8
 _NOT_THE_MODEL = "_name_or_path", "transformers_version"
 
 
 def of_config(folder: Path) -> str:
-    config = checkpoint.read_json(folder / "config.json")
+    config = files.read_json(folder / "config.json")
     return _hash({key: value for key, value in config.items() if key not in _NOT_THE_MODEL})
 
 
@@ -33,7 +33,7 @@ def of_weights(folder: Path, receipts: Path) -> str:
         if len(known := receipt.read_text()) == len(receipt.name):
             return known
     log.info("Hashing the weights, so that other weights can never use what is stored for these.")
-    tensors = checkpoint.open_tensors(folder, as_stored=True)  # so that no new rule for names changes a key
+    tensors = files.open_tensors(folder, as_stored=True)  # so that no new rule for names changes a key
     with ThreadPoolExecutor(_READERS) as readers:
         found = _hash(dict(readers.map(lambda name: (name, _of_tensor(tensors, name)), tensors.shapes)))
     if stamp_of(folder) == stamp:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from hybridserve.console import log
-from hybridserve.models.checkpoint import read_json
+from hybridserve.models.checkpoint.files import read_json
+from hybridserve.utils.console import log
 
 _FORMER_DEFAULTS = {"do_sample": False, "top_k": 50}
 """Older versions of transformers wrote these into config.json, whether or not anyone chose them."""

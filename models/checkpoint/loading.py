@@ -15,12 +15,12 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from hybridserve.models import dummy
+from hybridserve.models.checkpoint import dummy
+from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import FAMILIES
 from hybridserve.models.parts import tensors_in
 from hybridserve.models.quantisation import Quantisation, Quantising
-from hybridserve.models.tensors import Tensors
 from hybridserve.models.weights import Spelling, weight_bytes
 
 type Progress = Callable[[int], None]

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from hybridserve.console import log
+from hybridserve.models.checkpoint.loading import body_in, naming_of
+from hybridserve.models.checkpoint.tensors import Renamed, Tensors, same_values
 from hybridserve.models.config import ModelConfig
-from hybridserve.models.loading import body_in, naming_of
 from hybridserve.models.quantisation import Widened, scale_name
-from hybridserve.models.tensors import Renamed, Tensors, same_values
+from hybridserve.utils.console import log
 
 _HEAD = "lm_head.weight"
 

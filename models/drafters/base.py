@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.interface import Batch, Cache, Pools
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
 
 type Drafts = Int[Array, "R k"]
 

@@ -10,8 +10,8 @@ from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import Batch, Cache, Pools
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Windows
 
 
 class DraftModel(Drafter):

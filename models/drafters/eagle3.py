@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from hybridserve.models.checkpoint.loading import Naming
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
@@ -11,9 +12,8 @@ from hybridserve.models.interface import Batch
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.linear import Embedding, Linear
 from hybridserve.models.layers.residuals import Reading
-from hybridserve.models.loading import Naming
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 
 
 class Eagle3(Head):

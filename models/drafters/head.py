@@ -22,8 +22,8 @@ from hybridserve.models.layers.latent_attention import LatentAttention
 from hybridserve.models.layers.residuals import Reading, residual
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.parts import AttentionConfig, ExpertsConfig, LatentConfig, LayerConfig, MlpConfig
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows, locate_tokens
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows, locate_tokens
 
 type Vectors = Float[Array, "T streams*hidden"]
 type _Chain = tuple[LayerPools, Vectors, Int[Array, "R"], Drafts]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from hybridserve.models.checkpoint.loading import Naming
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.head import Head, Vectors
@@ -13,9 +14,8 @@ from hybridserve.models.interface import Batch
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.residuals import Reading, residual
-from hybridserve.models.loading import Naming
 from hybridserve.models.parts import tensors_in
-from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 
 
 class Mtp(Head):

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import Batch, Cache, Pools
-from hybridserve.pallas_kernels.rows import locate_tokens
+from hybridserve.pallas_kernels.common.rows import locate_tokens
 
 HORIZON = 32768
 """How many tokens back it looks. A loop as long as the context would make a GPU's launching thread wait."""

@@ -13,11 +13,11 @@ from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import AttentionConfig
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.pallas_kernels import page_write, paged_attention
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import Windows
-from hybridserve.pallas_kernels.shapes import AttentionShape
-from hybridserve.pallas_kernels.xla_attention import Entry
-from hybridserve.pallas_kernels.xla_sparse_attention import attend_to_blocks
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
+from hybridserve.pallas_kernels.common.xla_attention import Entry
+from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blocks
 
 
 class Attention(nnx.Module):

@@ -22,8 +22,8 @@ from hybridserve.models.parts import (
     MambaConfig,
     MixerConfig,
 )
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Windows
 
 type Mixer = Attention | LatentAttention | GatedDeltaNet | Kda | Mamba2
 

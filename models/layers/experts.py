@@ -12,8 +12,8 @@ from hybridserve.models.layers.router import Router
 from hybridserve.models.parts import ExpertsConfig, MlpConfig
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import Source, Spelling
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.pallas_kernels.rows import locate_tokens
+from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.rows import locate_tokens
 
 
 class MixtureOfExperts(nnx.Module):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, Shaped
 
 from hybridserve.models.interface import Batch, Cache, LayerPools
 from hybridserve.models.layers.window_inputs import WindowInputs
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Tokens, Windows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Tokens, Windows, locate_tokens
 
 
 class Recent(NamedTuple):

@@ -19,8 +19,8 @@ from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import IndexerConfig
 from hybridserve.models.rope import Rope
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels.xla_sparse_attention import choose_blocks
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.xla_sparse_attention import choose_blocks
+from hybridserve.pallas_kernels.common.xla_support import product
 
 type Blocks = Int[Array, "T count"]
 

@@ -18,7 +18,7 @@ from hybridserve.models.layers.recurrent import (
 from hybridserve.models.parts import KdaConfig
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 
 
 class Kda(Recurrent):

@@ -17,12 +17,12 @@ from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import LatentConfig
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.pallas_kernels import latent_attention, page_write
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import Windows
-from hybridserve.pallas_kernels.shapes import LatentShape
-from hybridserve.pallas_kernels.xla_attention import Entry
-from hybridserve.pallas_kernels.xla_sparse_attention import attend_to_blocks
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.shapes import LatentShape
+from hybridserve.pallas_kernels.common.xla_attention import Entry
+from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blocks
+from hybridserve.pallas_kernels.common.xla_support import product
 
 
 class LatentAttention(nnx.Module):

@@ -14,8 +14,8 @@ from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.sharding import Axis, Extent, axes_in
 from hybridserve.models.weights import Source, weight, weight_from
 from hybridserve.pallas_kernels import grouped_matmul
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.shapes import MatmulShape
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.shapes import MatmulShape
 
 
 class Matrices(nnx.Module):

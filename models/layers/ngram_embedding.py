@@ -15,8 +15,8 @@ from hybridserve.models.layers.ngram_hash import hashed_rows
 from hybridserve.models.parts import NgramConfig
 from hybridserve.models.sharding import Axis
 from hybridserve.models.weights import Source, weight, weight_from
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Windows
 
 
 class NgramEmbedding(nnx.Module):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.xla_support import product
 
 
 def projected(

@@ -20,9 +20,9 @@ from hybridserve.pallas_kernels import (
     recurrent_prefill,
     recurrent_verify,
 )
-from hybridserve.pallas_kernels.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.rows import Windows
-from hybridserve.pallas_kernels.shapes import ConvShape, RecurrentShape, Rule
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.shapes import ConvShape, RecurrentShape, Rule
 
 KEY_HEADS, VALUE_HEADS = "recurrent key heads", "recurrent value heads"
 

@@ -15,8 +15,8 @@ from hybridserve.models.layers.basic import model_norm, normalised
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import GatedStreams, MixedStreams
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.xla_support import product
 
 type Streams = Float[Array, "T streams*hidden"]
 type Reading = tuple[Float[Array, "T hidden"], Callable[[Float[Array, "T hidden"]], Streams]]

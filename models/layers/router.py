@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.models.parts import ExpertsConfig
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.xla_support import product
 
 
 class Router(nnx.Module):

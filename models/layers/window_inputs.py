@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.xla_support import load, store
+from hybridserve.pallas_kernels.common.xla_support import load, store
 
 _SUBLANES, _LANES = 8, 128
 

@@ -17,8 +17,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.causal_conv.gpu_strips import Filter, Strips, as_filter, convolve, unsupported
-from hybridserve.pallas_kernels.mosaic_gpu import Ref
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
 
 __all__ = ["TILES", "run", "unsupported"]
 

@@ -11,10 +11,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels import mosaic_gpu
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
-from hybridserve.pallas_kernels.rows import NULL_SLOT
-from hybridserve.pallas_kernels.shapes import ConvShape
+from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT
+from hybridserve.pallas_kernels.common.shapes import ConvShape
 
 _THREADS = 128
 _CHANNELS_PER_THREAD = 4

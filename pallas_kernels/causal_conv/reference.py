@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.recurrence import scan_tokens
-from hybridserve.pallas_kernels.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common.recurrence import scan_tokens
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 
 
 def step(weight: Array, bias: Array | None, state: Array, token: tuple[Array]) -> tuple[Array, Array]:

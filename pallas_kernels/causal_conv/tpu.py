@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels import mosaic_tpu
 from hybridserve.pallas_kernels.causal_conv import tpu_decode, tpu_prefill
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, SUBLANES
-from hybridserve.pallas_kernels.rows import Rows, StateSlots
-from hybridserve.pallas_kernels.shapes import ConvShape
+from hybridserve.pallas_kernels.common import mosaic_tpu
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, SUBLANES
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common.shapes import ConvShape
 
 
 def unsupported(shape: ConvShape, device: jax.Device) -> str | None:

@@ -11,9 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
-from hybridserve.pallas_kernels.mosaic_tpu import SUBLANES, Ref, iota, quotient, remainder
-from hybridserve.pallas_kernels.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_segments
+from hybridserve.pallas_kernels.common.mosaic_tpu import SUBLANES, Ref, iota, quotient, remainder
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 
 _TILE_ELEMENTS = 1 << 21
 _STRIP_ELEMENTS = 1 << 18

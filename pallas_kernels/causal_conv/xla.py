@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
-from hybridserve.pallas_kernels.xla_support import load, store
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
+from hybridserve.pallas_kernels.common.xla_support import load, store
 
 
 def run(

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Op, Work
-from hybridserve.pallas_kernels.shapes import ConvShape
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Op, Work
+from hybridserve.pallas_kernels.common.shapes import ConvShape
 
 
 def _example(shape: ConvShape, scenario: Scenario) -> tuple[Any, ...]:

@@ -5,8 +5,8 @@ import functools
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.causal_conv.reference import step
-from hybridserve.pallas_kernels.recurrence import scan_windows
-from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.common.recurrence import scan_windows
+from hybridserve.pallas_kernels.common.rows import Windows
 
 
 def run(

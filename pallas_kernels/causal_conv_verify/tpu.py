@@ -9,8 +9,8 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.causal_conv import tpu
 from hybridserve.pallas_kernels.causal_conv.tpu_decode import Convolve, stream_rows
-from hybridserve.pallas_kernels.mosaic_tpu import Ref
-from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.common.mosaic_tpu import Ref
+from hybridserve.pallas_kernels.common.rows import Windows
 
 unsupported = tpu.unsupported
 

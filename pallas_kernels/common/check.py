@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Backend, Op
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Backend, Op
 
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 4e-3}
 """The largest error allowed, as a fraction of the reference's largest magnitude."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from hybridserve.pallas_kernels.op import Backend, BackendName, Op
-from hybridserve.pallas_kernels.tiles import tiles_for
+from hybridserve.pallas_kernels.common.op import Backend, BackendName, Op
+from hybridserve.pallas_kernels.common.tiles import tiles_for
 
 type Use = tuple[Op[Any], Any]
 """An op, and the shape at which a model calls it."""

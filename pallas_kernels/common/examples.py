@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from jax.typing import DTypeLike
 
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
 
 type Kind = Literal["decode", "window", "prefill"]
 """A window is a decode row of a speculating step."""

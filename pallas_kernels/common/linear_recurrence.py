@@ -20,8 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.examples import Row, Scenario
-from hybridserve.pallas_kernels.shapes import RecurrentShape
+from hybridserve.pallas_kernels.common.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
 
 def step(state: Array, token: tuple[Any, ...]) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.shapes import AttentionShape
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
 
 type Ref = Any
 type Index = Array | int

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from hybridserve.pallas_kernels.examples import Kind, Scenario
-from hybridserve.pallas_kernels.interpreting import one_device_at_a_time
-from hybridserve.pallas_kernels.tiles import Candidates, Tiles
+from hybridserve.pallas_kernels.common.examples import Kind, Scenario
+from hybridserve.pallas_kernels.common.interpreting import one_device_at_a_time
+from hybridserve.pallas_kernels.common.tiles import Candidates, Tiles
 
 type BackendName = Literal["reference", "xla", "gpu", "tpu"]
 
@@ -69,7 +69,7 @@ class Op[Shape]:
 
 
 def _module(op: str, backend: BackendName) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{op}.{backend}")
+    return importlib.import_module(f"hybridserve.pallas_kernels.{op}.{backend}")
 
 
 @functools.cache

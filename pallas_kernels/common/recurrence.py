@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, Windows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, Windows, locate_tokens
 
 
 def scan_tokens(

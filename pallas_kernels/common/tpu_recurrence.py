@@ -14,10 +14,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import mosaic_tpu
-from hybridserve.pallas_kernels.mosaic_tpu import IN_HBM, LANES, Ref, iota, matmul, quotient, remainder
-from hybridserve.pallas_kernels.shapes import RecurrentShape
-from hybridserve.pallas_kernels.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
+from hybridserve.pallas_kernels.common import mosaic_tpu
+from hybridserve.pallas_kernels.common.mosaic_tpu import IN_HBM, LANES, Ref, iota, matmul, quotient, remainder
+from hybridserve.pallas_kernels.common.shapes import RecurrentShape
+from hybridserve.pallas_kernels.common.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
 
 TILES = {"block_elements": (8 << 14, 16 << 14)}
 _BUFFERS = 8

@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.mosaic_tpu import Index, Ref, remainder, repeat
-from hybridserve.pallas_kernels.rows import NULL_SLOT
+from hybridserve.pallas_kernels.common.mosaic_tpu import Index, Ref, remainder, repeat
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 
 
 class SlotPlan(NamedTuple):

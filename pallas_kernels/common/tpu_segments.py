@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Int
 
-from hybridserve.pallas_kernels.mosaic_tpu import Index, Ref, quotient, remainder
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
-from hybridserve.pallas_kernels.tpu_ring import Ring, Transfer, read_state, write_state
+from hybridserve.pallas_kernels.common.mosaic_tpu import Index, Ref, quotient, remainder
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
+from hybridserve.pallas_kernels.common.tpu_ring import Ring, Transfer, read_state, write_state
 
 _STATE_BUFFERS = 3  # the next row's, this row's and the last row's
 

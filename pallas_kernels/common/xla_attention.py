@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, split_into_chunks
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, split_into_chunks
+from hybridserve.pallas_kernels.common.xla_support import product
 
 DECODE_TILE = 8
 QUERY_TILE = 128

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.xla_support import product
 
 
 def overlaps(

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.rows import PageTable, Rows
-from hybridserve.pallas_kernels.xla_attention import Entry, Tile, by_tiles, gather
-from hybridserve.pallas_kernels.xla_support import product
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.xla_attention import Entry, Tile, by_tiles, gather
+from hybridserve.pallas_kernels.common.xla_support import product
 
 NO_BLOCK = -1
 GATHERED_QUERIES = 32

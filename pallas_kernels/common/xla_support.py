@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import NULL_SLOT
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Op, Work
-from hybridserve.pallas_kernels.shapes import MatmulShape
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Op, Work
+from hybridserve.pallas_kernels.common.shapes import MatmulShape
 
 _EXAMPLE_WEIGHTS = 1 << 25
 """An example has fewer groups than its shape if it would otherwise hold more weights than this."""

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.mosaic_gpu import needs_hopper
+from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of, in_whole_blocks
 from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import (
     ROW_ALIGNMENT,
@@ -14,8 +16,6 @@ from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import (
     multiply,
 )
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits, row_tile
-from hybridserve.pallas_kernels.mosaic_gpu import needs_hopper
-from hybridserve.pallas_kernels.shapes import MatmulShape
 
 _H100_CORES = 132
 TILES = {"most_rows": (128, 64)}

@@ -17,9 +17,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from hybridserve.pallas_kernels.common.mosaic_gpu import (
+    Ref,
+    compiler_params,
+    interpret_params,
+    store,
+    unravel,
+)
 from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of
 from hybridserve.pallas_kernels.grouped_matmul.visits import Visits
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, compiler_params, interpret_params, store, unravel
 
 WARPGROUP_OUTPUTS = 64
 ROW_ALIGNMENT = 8

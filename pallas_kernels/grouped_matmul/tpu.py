@@ -9,12 +9,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import megablox
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels import mosaic_tpu
+from hybridserve.pallas_kernels.common import mosaic_tpu
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, PACKED_SUBLANES, largest_divisor
+from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
 from hybridserve.pallas_kernels.grouped_matmul.tpu_scaled import multiply_scaled
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, PACKED_SUBLANES, largest_divisor
-from hybridserve.pallas_kernels.shapes import MatmulShape
 
 _MOST_ROWS = 256
 _ROWS_BYTES = 4 << 20

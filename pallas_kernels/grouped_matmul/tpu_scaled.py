@@ -12,9 +12,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import mosaic_tpu
+from hybridserve.pallas_kernels.common import mosaic_tpu
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, Ref, iota, largest_divisor, quotient
 from hybridserve.pallas_kernels.grouped_matmul.visits import Visits, plan_visits
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, Ref, iota, largest_divisor, quotient
 
 _BAND_BYTES = 4 << 20
 """What a band of weights, or of results, should stay within. Each is held twice."""

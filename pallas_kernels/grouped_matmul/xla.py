@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.xla_support import product
 from hybridserve.pallas_kernels.grouped_matmul.blocks import scaled
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
-from hybridserve.pallas_kernels.xla_support import product
 
 _MOST_ROWS = 512
 

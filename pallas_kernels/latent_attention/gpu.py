@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.pallas_kernels.latent_attention import gpu_consumers
 from hybridserve.pallas_kernels.paged_attention.gpu import attend, unsupported_types
 from hybridserve.pallas_kernels.paged_attention.gpu_kernel import TILE_WIDTH
-from hybridserve.pallas_kernels.rows import PageTable, Rows
-from hybridserve.pallas_kernels.shapes import LatentShape
 
 _MAX_LATENT_DIM = 512
 """Two warpgroups' registers hold the running output."""

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
 from hybridserve.pallas_kernels.paged_attention import gpu_band
 from hybridserve.pallas_kernels.paged_attention.gpu_band import MATRIX
 from hybridserve.pallas_kernels.paged_attention.gpu_kernel import (

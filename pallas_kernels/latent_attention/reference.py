@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
 
 
 def run(pages: Array, q: Array, extra: Array, rows: Rows, table: PageTable) -> Array:

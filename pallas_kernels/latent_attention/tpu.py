@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels import mosaic_tpu
+from hybridserve.pallas_kernels.common import mosaic_tpu
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.shapes import LatentShape
+from hybridserve.pallas_kernels.common.xla_attention import Entry
 from hybridserve.pallas_kernels.paged_attention.tpu import attend
-from hybridserve.pallas_kernels.rows import PageTable, Rows
-from hybridserve.pallas_kernels.shapes import LatentShape
-from hybridserve.pallas_kernels.xla_attention import Entry
 
 _MAX_TOKEN_BYTES = 128 * 640 * 2
 """Of one token's queries. A tile has at least 16 tokens, and must fit on the chip beside its sums."""

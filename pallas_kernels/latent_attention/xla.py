@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import PageTable, Rows
-from hybridserve.pallas_kernels.xla_attention import Entry, attend
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.xla_attention import Entry, attend
 
 
 def run(pages: Array, q: Array, extra: Array, rows: Rows, table: PageTable) -> Array:

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Op, Work
-from hybridserve.pallas_kernels.shapes import AttentionShape
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Op, Work
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
 
 
 def entries_for(pages: Array, k: Array, v: Array) -> Array:

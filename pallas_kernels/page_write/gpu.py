@@ -10,10 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, load, needs_nvidia
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, interpret_params, load, needs_nvidia
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.page_write import entries_for
-from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
-from hybridserve.pallas_kernels.shapes import AttentionShape
 
 _LANES = 128
 _VECTOR_BYTES = 16

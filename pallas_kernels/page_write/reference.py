@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.page_write import entries_for
-from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
 
 
 def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable) -> Array:

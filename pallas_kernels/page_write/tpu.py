@@ -13,12 +13,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
-from hybridserve.pallas_kernels.mosaic_tpu import PACKED_SUBLANES, Ref, iota, quotient, remainder
+from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_segments
+from hybridserve.pallas_kernels.common.mosaic_tpu import PACKED_SUBLANES, Ref, iota, quotient, remainder
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
+from hybridserve.pallas_kernels.common.tpu_ring import Ring, Transfer
 from hybridserve.pallas_kernels.page_write import entries_for
-from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
-from hybridserve.pallas_kernels.shapes import AttentionShape
-from hybridserve.pallas_kernels.tpu_ring import Ring, Transfer
 
 _TILE_ELEMENTS = 1 << 20
 _BUFFERS = 32

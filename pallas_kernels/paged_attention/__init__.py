@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Op, Work
-from hybridserve.pallas_kernels.shapes import AttentionShape
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Op, Work
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
 
 
 def _example(shape: AttentionShape, scenario: Scenario) -> tuple[Any, ...]:

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.mosaic_gpu import needs_hopper
+from hybridserve.pallas_kernels.common.mosaic_gpu import needs_hopper
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.paged_attention import gpu_consumers
 from hybridserve.pallas_kernels.paged_attention.gpu_kernel import WARPGROUP_LINES, Method, launch
 from hybridserve.pallas_kernels.paged_attention.gpu_merge import merge
@@ -21,8 +23,6 @@ from hybridserve.pallas_kernels.paged_attention.gpu_plan import (
     Tiling,
     make_plan,
 )
-from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
-from hybridserve.pallas_kernels.shapes import AttentionShape
 
 type _Grouped = Float[Array, "tokens kv_heads group head_dim"]
 type _PerLine = Int[Array, "#tokens #group"]

@@ -20,10 +20,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, interpret_params, load, store, unravel
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, interpret_params, load, store, unravel
+from hybridserve.pallas_kernels.common.rows import PageTable
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import Pieces, Plan, Tiling
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import strip_layout
-from hybridserve.pallas_kernels.rows import PageTable
 
 WARPGROUP_LINES = 64
 _BUFFER_BYTES = 224 * 1024

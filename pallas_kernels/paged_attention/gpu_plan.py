@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.rows import PageTable
+from hybridserve.pallas_kernels.common.rows import PageTable
 
 LINE_ALIGNMENT = 8
 """A copy into swizzled shared memory starts at a multiple of this. Misaligned, it reads the wrong lines."""

@@ -17,8 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int
 
-from hybridserve.pallas_kernels import mosaic_tpu, tpu_segments
-from hybridserve.pallas_kernels.mosaic_tpu import (
+from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_segments
+from hybridserve.pallas_kernels.common.mosaic_tpu import (
     IN_HBM,
     LANES,
     SUBLANES,
@@ -30,10 +30,10 @@ from hybridserve.pallas_kernels.mosaic_tpu import (
     remainder,
     repeat,
 )
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
+from hybridserve.pallas_kernels.common.xla_attention import Entry
 from hybridserve.pallas_kernels.paged_attention import tpu_pages
-from hybridserve.pallas_kernels.rows import PageTable, Rows, locate_tokens
-from hybridserve.pallas_kernels.shapes import AttentionShape
-from hybridserve.pallas_kernels.xla_attention import Entry
 
 _MOST_TILE_TOKENS = 512
 _BLOCK_BYTES = 2 << 20

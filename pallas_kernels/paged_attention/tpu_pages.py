@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, Ref, iota, quotient, remainder, repeat
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, Ref, iota, quotient, remainder, repeat
 
 TABLE_WINDOW = LANES
 """Entries of the table per copy. A block has at most this many pages."""

@@ -2,8 +2,8 @@
 
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import PageTable, Rows
-from hybridserve.pallas_kernels.xla_attention import Entry, attend
+from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.xla_attention import Entry, attend
 
 
 def run(pages: Array, q: Array, rows: Rows, table: PageTable) -> Array:

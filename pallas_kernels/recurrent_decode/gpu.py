@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     TILES,
     Part,
@@ -12,7 +13,6 @@ from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     stream_states,
     unsupported,
 )
-from hybridserve.pallas_kernels.rows import Rows, StateSlots
 
 __all__ = ["TILES", "run", "unsupported"]
 

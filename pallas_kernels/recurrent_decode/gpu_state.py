@@ -16,10 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels import mosaic_gpu
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
-from hybridserve.pallas_kernels.rows import NULL_SLOT
-from hybridserve.pallas_kernels.shapes import RecurrentShape
+from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT
+from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
 # A state is [key head, value head within it, value channel, key channel]. Eight lanes share a row, so
 # each access covers whole 128-byte lines of float32, and a row's sum takes three shuffles.

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import Rows, StateSlots
-from hybridserve.pallas_kernels.xla_support import load, store
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common.xla_support import load, store
 
 
 def run(

@@ -3,10 +3,10 @@
 See `linear_recurrence` for the arguments. Decode rows and their slots are left alone.
 """
 
-from hybridserve.pallas_kernels import linear_recurrence
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Op, Work
-from hybridserve.pallas_kernels.shapes import RecurrentShape
+from hybridserve.pallas_kernels.common import linear_recurrence
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Op, Work
+from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
 
 def _work(shape: RecurrentShape, scenario: Scenario) -> Work:

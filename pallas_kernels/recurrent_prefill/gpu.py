@@ -22,13 +22,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import mosaic_gpu
+from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots, split_into_chunks
+from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Operands
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_scan import scan_rows
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_solve import Places, solve_tiles
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import WGMMA_ROWS
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Chunks, Rows, StateSlots, split_into_chunks
-from hybridserve.pallas_kernels.shapes import RecurrentShape
 
 _TOKEN_ALIGNMENT = 16
 """Tiled copies see the token axis as groups of 8, and need more than one group."""

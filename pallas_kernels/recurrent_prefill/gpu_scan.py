@@ -13,8 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels import mosaic_gpu
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Chunk, Operands, Workspace
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     TILE,
@@ -23,7 +24,6 @@ from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     publish,
     unhoisted,
 )
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Chunks, Rows, StateSlots
 
 _MAX_BLOCKS = 512
 """A block fills a multiprocessor's shared memory, so even a dead one makes others wait."""

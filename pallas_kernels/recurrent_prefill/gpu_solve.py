@@ -21,8 +21,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels import mosaic_gpu
-from hybridserve.pallas_kernels.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_channels import (
     Channels,
     overlap_and_decay,

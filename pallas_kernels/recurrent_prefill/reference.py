@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels import linear_recurrence
-from hybridserve.pallas_kernels.recurrence import scan_tokens
-from hybridserve.pallas_kernels.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common import linear_recurrence
+from hybridserve.pallas_kernels.common.recurrence import scan_tokens
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 
 
 def run(

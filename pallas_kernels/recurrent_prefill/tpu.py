@@ -13,10 +13,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import mosaic_tpu, tpu_recurrence, tpu_segments
-from hybridserve.pallas_kernels.mosaic_tpu import Ref, iota, largest_divisor, pad_axis
+from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_recurrence, tpu_segments
+from hybridserve.pallas_kernels.common.mosaic_tpu import Ref, iota, largest_divisor, pad_axis
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.recurrent_prefill import tpu_chunks
-from hybridserve.pallas_kernels.rows import Rows, StateSlots
 
 TILES = {"chunk_size": (128, 256)}
 """Powers of two that fill the MXU."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, iota, matmul
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, iota, matmul
 
 type State = Float[Array, "heads value_dim key_dim"]
 type Tile = Float[Array, "chunk channels"]

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import linear_recurrence
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
-from hybridserve.pallas_kernels.xla_recurrence import overlaps
-from hybridserve.pallas_kernels.xla_support import load, product, store
+from hybridserve.pallas_kernels.common import linear_recurrence
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
+from hybridserve.pallas_kernels.common.xla_recurrence import overlaps
+from hybridserve.pallas_kernels.common.xla_support import load, product, store
 
 _CPU_CHUNK, _CHUNK = 32, 64
 """A shorter chunk takes less arithmetic for each token, but an accelerator pays for each turn of the loop."""

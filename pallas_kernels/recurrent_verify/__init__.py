@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.pallas_kernels import linear_recurrence
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Op, Work
-from hybridserve.pallas_kernels.shapes import RecurrentShape
+from hybridserve.pallas_kernels.common import linear_recurrence
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Op, Work
+from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
 
 def _example(shape: RecurrentShape, scenario: Scenario) -> tuple[Any, ...]:

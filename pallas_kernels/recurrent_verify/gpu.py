@@ -9,7 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
 from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     TILES,
     Part,
@@ -17,7 +18,6 @@ from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     stream_states,
     unsupported,
 )
-from hybridserve.pallas_kernels.rows import NULL_SLOT, Windows
 
 __all__ = ["TILES", "run", "unsupported"]
 

@@ -2,9 +2,9 @@
 
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels import linear_recurrence
-from hybridserve.pallas_kernels.recurrence import scan_windows
-from hybridserve.pallas_kernels.rows import Windows
+from hybridserve.pallas_kernels.common import linear_recurrence
+from hybridserve.pallas_kernels.common.recurrence import scan_windows
+from hybridserve.pallas_kernels.common.rows import Windows
 
 
 def run(

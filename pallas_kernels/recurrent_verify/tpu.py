@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels import tpu_recurrence
-from hybridserve.pallas_kernels.mosaic_tpu import LANES, iota, matmul, pad_axis
-from hybridserve.pallas_kernels.rows import Windows
-from hybridserve.pallas_kernels.tpu_ring import SlotPlan
+from hybridserve.pallas_kernels.common import tpu_recurrence
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, iota, matmul, pad_axis
+from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.tpu_ring import SlotPlan
 
 TILES, unsupported = tpu_recurrence.TILES, tpu_recurrence.unsupported
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.rows import Windows
-from hybridserve.pallas_kernels.xla_recurrence import overlaps
-from hybridserve.pallas_kernels.xla_support import load, product, store
+from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.xla_recurrence import overlaps
+from hybridserve.pallas_kernels.common.xla_support import load, product, store
 
 
 def run(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hybridserve.console import progress
+from hybridserve.utils.console import progress
 from scripts.load.clients import GOOD, HUNG_UP, MALFORMED, Clients, Metrics
 
 MEMORY_ALLOWANCE = 16 << 20

@@ -24,9 +24,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from hybridserve.evals.engine_bench import Figures
-from hybridserve.evals.presets import PRESETS
-from hybridserve.evals.tables import table
+from hybridserve.tools.bench.engine import Figures
+from hybridserve.tools.presets import PRESETS
+from hybridserve.tools.tables import table
 from scripts.peers.random_model import Config, read_config
 from scripts.peers.workload import (
     BATCH_SIZES,

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from hybridserve.cache.allocation import NULL_SLOT, PageGrant, Resume, StateGrant
 from hybridserve.cache.coordinator import Coordinator, Limit
-from hybridserve.cache.lease import NULL_SLOT, PageGrant, Resume, StateGrant
 from hybridserve.cache.pool import InvariantError
 from hybridserve.cache.tree import Namespace
 from tests.simulation import Simulation, cold_reply

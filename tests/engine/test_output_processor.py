@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from hybridserve.engine.views import so_far
+from hybridserve.engine.output_processor import so_far
 
 
 @pytest.mark.parametrize("start", [0, 2, 5])

@@ -5,7 +5,7 @@ from hybridserve.cache.marks import Landmarks
 from hybridserve.engine.routing import choose_rank
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.engine.sequence import Sequence
-from hybridserve.runner.plan import Sampling, StepResult
+from hybridserve.runner.batch import Sampling, StepResult
 
 PAGE = 16
 

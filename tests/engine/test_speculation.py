@@ -8,7 +8,7 @@ import pytest
 
 from hybridserve import LLM, SamplingParams
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.models.checkpoint import locate
+from hybridserve.models.checkpoint.files import locate
 from tests.engines import (
     BLOCK,
     assert_equal_cold,

@@ -17,18 +17,18 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from hybridserve.cache.lease import Resume
+from hybridserve.cache.allocation import Resume
 from hybridserve.cache.pages import PagedGroup
 from hybridserve.cli import main
-from hybridserve.engine import startup
 from hybridserve.engine.core import Engine
-from hybridserve.engine.reader import Reader
 from hybridserve.evals.matrix.journal import Journal
 from hybridserve.evals.matrix.recall import RecallSuite
-from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.checkpoint.files import DEMO_FOLDER
+from hybridserve.setup import startup
+from hybridserve.text.events import Reader
 from tests.engines import on_worker_of, shared_runner
-from tests.evals.stores import stand_in_for_stores
 from tests.recorded import FIXTURES, MODELS
+from tests.tools.stores import stand_in_for_stores
 
 pytestmark = on_worker_of("recall")
 FOUR = ["cold", "cache", "mtp", "cache+mtp"]

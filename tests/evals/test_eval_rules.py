@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from hybridserve.engine import startup
 from hybridserve.evals.matrix import report, tool_eval
 from hybridserve.evals.matrix.compare import compare
 from hybridserve.evals.matrix.configurations import configurations
@@ -19,6 +18,7 @@ from hybridserve.evals.matrix.results import Results, Run
 from hybridserve.evals.matrix.stopwatch import Stopwatch
 from hybridserve.evals.matrix.suite import Outcome
 from hybridserve.options import EngineOptions
+from hybridserve.setup import startup
 from tests.recorded import FIXTURES, MODELS
 
 

@@ -14,14 +14,14 @@ from pathlib import Path
 import pytest
 
 from hybridserve.cli import main
-from hybridserve.engine import startup
 from hybridserve.evals.harness import scoring
 from hybridserve.evals.matrix.journal import Journal
-from hybridserve.models.checkpoint import locate
+from hybridserve.models.checkpoint.files import locate
+from hybridserve.setup import startup
 from tests.engines import engine, on_worker_of, shared_runner
-from tests.evals.stores import stand_in_for_stores
 from tests.recorded import FIXTURES, LOGPROB_TOLERANCE, cases
 from tests.servers import MODEL, serving
+from tests.tools.stores import stand_in_for_stores
 
 pytestmark = [pytest.mark.slow, on_worker_of("recall")]
 TASKS = FIXTURES / "harness"

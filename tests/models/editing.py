@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from hybridserve.models import checkpoint
-from hybridserve.models.checkpoint import TensorFiles
-from hybridserve.models.loading import load_weights
+from hybridserve.models.checkpoint import files as checkpoint
+from hybridserve.models.checkpoint.files import TensorFiles
+from hybridserve.models.checkpoint.loading import load_weights
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import plan_model
-from hybridserve.runner.device import mesh_of
+from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.model import plan_model
 
 
 def edit_tensors(folder, change):

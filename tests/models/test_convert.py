@@ -20,11 +20,11 @@ from typer.testing import CliRunner
 from hybridserve import LLM
 from hybridserve.cli import app
 from hybridserve.evals.matrix import settings
-from hybridserve.models import checkpoint, converted_chunks, converted_writing
-from hybridserve.models.converted import MANIFEST
-from hybridserve.models.converted_store import Store
+from hybridserve.models.checkpoint import converted_chunks, converted_writing, files
+from hybridserve.models.checkpoint.converted import MANIFEST
+from hybridserve.models.checkpoint.converted_store import Store
 from hybridserve.models.sharding import Axis, Layout, whole_size
-from hybridserve.runner.convert import convert
+from hybridserve.tools.convert import convert
 from scripts import bench_loading
 from tests import engines
 from tests.models.editing import assert_same_weights, edit_config, edit_tensors, loaded
@@ -113,7 +113,7 @@ def test_it_serves_as_a_draft_model(small):
 def test_orbax_restores_every_tensor_with_the_head_and_the_vision_tower(moe):
     restored, source = (
         ocp.StandardCheckpointer().restore(moe),
-        whole(checkpoint.open_tensors(FIXTURES / "qwen3_5_moe")),
+        whole(files.open_tensors(FIXTURES / "qwen3_5_moe")),
     )
     assert {"mtp", "model.visual"} <= {name[:n] for name in source for n in (3, 12)}
     assert {name: (t.dtype, t.shape, t.tobytes()) for name, t in restored.items()} == {
@@ -122,7 +122,7 @@ def test_orbax_restores_every_tensor_with_the_head_and_the_vision_tower(moe):
 
 
 def test_the_first_format_still_opens_whole(sample):
-    tensors = whole(checkpoint.open_tensors(sample))
+    tensors = whole(files.open_tensors(sample))
     digest = hashlib.sha256(b"".join(tensors[name].tobytes() for name in sorted(tensors)))
     assert digest.hexdigest() == SAMPLE["tensors_sha256"]
     assert loaded(sample, speculative_config=MTP, tensor_parallel_size=2).drafter
@@ -164,14 +164,14 @@ def test_a_share_of_columns_is_read_without_the_rest(tmp_path):
     source = SimpleNamespace(shapes={"w": values.shape}, dtypes={"w": "int8"}, read=lambda *_: values)
     kept = {"w": converted_writing.Kept(source, (Axis("experts", 4), 512, CHANNELS))}
     converted_writing.write(Store(str(tmp_path)), kept, {}, None)
-    tensors, before = checkpoint.open_tensors(tmp_path), bytes_read()
+    tensors, before = files.open_tensors(tmp_path), bytes_read()
     share = tensors.read("w", (range(4), range(512), range(128, 256)))
     assert np.array_equal(share, values[..., 128:256])
     assert share.nbytes <= bytes_read() - before < 1.02 * share.nbytes
 
 
 def test_a_head_that_only_the_config_names_is_no_obstacle(tmp_path):
-    source = shutil.copytree(checkpoint.DEMO_FOLDER, tmp_path / "source")
+    source = shutil.copytree(files.DEMO_FOLDER, tmp_path / "source")
     edit_tensors(source, lambda tensors: {k: v for k, v in tensors.items() if not k.startswith("mtp.")})
     convert(str(source), str(tmp_path / "out"))
     for file in (
@@ -323,7 +323,7 @@ def test_a_damaged_file_is_named(copy, file, damage):
 
 
 def test_a_file_that_vanishes_while_loading_is_not_read_as_zeros(copy):
-    tensors = checkpoint.open_tensors(copy)
+    tensors = files.open_tensors(copy)
     (copy / CHUNKS).unlink()
     with pytest.raises(ValueError, match=CHUNKS):
         whole(tensors)
@@ -331,7 +331,7 @@ def test_a_file_that_vanishes_while_loading_is_not_read_as_zeros(copy):
 
 def test_an_edited_template_is_used_with_a_warning(copy, caplog):
     (copy / "chat_template.jinja").write_text("{{ messages[0] }}")
-    checkpoint.locate(str(copy), weights=True)
+    files.locate(str(copy), weights=True)
     assert "chat_template.jinja has been edited or damaged" in caplog.text
 
 

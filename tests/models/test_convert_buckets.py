@@ -74,8 +74,8 @@ def test_a_bucket_is_written_and_loaded_as_a_folder_is(environment):
 
 def use_both_buckets():
     from hybridserve import LLM
-    from hybridserve.models.converted_store import Store
-    from hybridserve.runner.convert import convert
+    from hybridserve.models.checkpoint.converted_store import Store
+    from hybridserve.tools.convert import convert
     from tests.models import test_convert as local
 
     s3, gcs = "s3://models/team/llama", "gs://models/team/llama/"

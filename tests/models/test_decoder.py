@@ -6,17 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hybridserve.engine.startup import open_model
-from hybridserve.models.checkpoint import open_tensors
+from hybridserve.models.checkpoint.files import open_tensors
+from hybridserve.models.checkpoint.loading import load_weights, naming_of, plan_loads
 from hybridserve.models.config import Formats
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.interface import Batch
-from hybridserve.models.loading import load_weights, naming_of, plan_loads
 from hybridserve.models.sharding import Layout
-from hybridserve.pallas_kernels.dispatch import Choice, Kernels
-from hybridserve.pallas_kernels.op import Backend
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots
-from hybridserve.runner.device import mesh_of
+from hybridserve.pallas_kernels.common.dispatch import Choice, Kernels
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots
+from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.startup import open_model
 from tests.recorded import LOGPROB_TOLERANCE, MODELS, cases
 
 TOKENS = 32

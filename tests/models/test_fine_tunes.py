@@ -9,11 +9,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from hybridserve import LLM
-from hybridserve.engine.startup import open_model
-from hybridserve.models import checkpoint, fingerprint
+from hybridserve.models.checkpoint import files, fingerprint
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import plan_model, plan_tower
-from hybridserve.runner.convert import convert
+from hybridserve.setup.model import plan_model, plan_tower
+from hybridserve.setup.startup import open_model
+from hybridserve.tools.convert import convert
 from tests.engines import engine, on_worker_of
 from tests.models.editing import assert_same_weights, edit_config, edit_tensors, loaded, shard
 from tests.models.fp8 import write_fp8
@@ -47,9 +47,9 @@ def rename(folder, naming):
 
 def read_for(folder):
     """The bytes of every tensor that the model, its MTP head and its tower are made from."""
-    model, loads = plan_model(checkpoint.model_config(folder), EngineOptions(**MTP), folder)
+    model, loads = plan_model(files.model_config(folder), EngineOptions(**MTP), folder)
     plan_tower(model, EngineOptions(), folder)
-    tensors = checkpoint.open_tensors(folder)
+    tensors = files.open_tensors(folder)
     assert loads
     return {n: tensors.read(n, tuple(map(range, shape))).tobytes() for n, shape in tensors.shapes.items()}
 
@@ -83,7 +83,7 @@ def test_a_renamed_fp8_checkpoint_keeps_its_list_of_plain_modules_through_a_conv
     edit_config(rename(fp8, "repeated"), listed)
     convert(str(fp8), str(tmp_path / "out"))
     assert_same_weights(loaded(tmp_path / "out", **MTP), expected)
-    assert "model.visual.pos_embed.weight" in checkpoint.open_tensors(tmp_path / "out").shapes
+    assert "model.visual.pos_embed.weight" in files.open_tensors(tmp_path / "out").shapes
 
 
 def test_two_tensors_for_one_place_are_refused(llama):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hybridserve import LLM
-from hybridserve.engine.startup import open_model
+from hybridserve.setup.startup import open_model
 from tests.models.editing import edit_config, edit_tensors, flatten, shard
 from tests.recorded import MODELS
 

@@ -7,7 +7,7 @@ import pytest
 
 from hybridserve.models.drafters import ngram
 from hybridserve.models.drafters.base import Tips
-from hybridserve.pallas_kernels.rows import PageTable
+from hybridserve.pallas_kernels.common.rows import PageTable
 
 PAGE, PAGES = 4, np.int32([5, 1, 4, 0, 3, 2])
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from hybridserve import LLM
-from hybridserve.engine.startup import open_model
-from hybridserve.models import loading
-from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.models.checkpoint import loading
+from hybridserve.models.checkpoint.files import TensorFiles
 from hybridserve.models.layers.linear import Matrices
 from hybridserve.models.quantisation import FP8, Quantising
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import plan_model
-from hybridserve.runner.device import mesh_of
+from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.model import plan_model
+from hybridserve.setup.startup import open_model
 from tests.engines import fp8_copy
 from tests.models.editing import edit_config, edit_tensors
 from tests.models.fp8 import write_fp8

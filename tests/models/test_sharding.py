@@ -6,12 +6,12 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from hybridserve import LLM
-from hybridserve.models import loading
+from hybridserve.models.checkpoint import loading
 from hybridserve.models.config import Formats
 from hybridserve.models.layers.linear import Embedding, Linear
 from hybridserve.models.sharding import Axis, Layout
 from hybridserve.models.weights import weights_of
-from hybridserve.runner.device import mesh_of
+from hybridserve.setup.devices import mesh_of
 from tests.recorded import MODELS
 
 

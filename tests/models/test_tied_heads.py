@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from hybridserve.runner.convert import convert
-from tests.families.test_variants import one_program
+from hybridserve.tools.convert import convert
 from tests.models.editing import assert_same_weights, edit_config, edit_tensors, loaded
+from tests.models.families.test_variants import one_program
 from tests.models.fp8 import quantise, write_fp8
 from tests.recorded import FAMILIES, MODELS, cases, replay, shortened
 

@@ -10,8 +10,8 @@ from hybridserve.pallas_kernels import (
     recurrent_prefill,
     recurrent_verify,
 )
-from hybridserve.pallas_kernels.examples import DECODES, MIXED, Row, Scenario
-from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, Row, Scenario
+from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 
 FP8 = "float8_e4m3fn"
 FAMILY = {

@@ -7,10 +7,10 @@ import jax
 import pytest
 
 from hybridserve.pallas_kernels import paged_attention, recurrent_decode
-from hybridserve.pallas_kernels.examples import Row, Scenario
-from hybridserve.pallas_kernels.op import Backend
-from hybridserve.pallas_kernels.rows import PageTable
-from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
+from hybridserve.pallas_kernels.common.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.rows import PageTable
+from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 from tests import deviceless
 from tests.pallas_kernels.cases import FAMILY, FP8, takes
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from hybridserve.pallas_kernels import page_write, paged_attention, recurrent_prefill
-from hybridserve.pallas_kernels.check import TOLERANCE, compare
-from hybridserve.pallas_kernels.examples import MIXED, decodes, prefill
-from hybridserve.pallas_kernels.op import Backend
-from hybridserve.pallas_kernels.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
-from hybridserve.pallas_kernels.shapes import AttentionShape, RecurrentShape
+from hybridserve.pallas_kernels.common.check import TOLERANCE, compare
+from hybridserve.pallas_kernels.common.examples import MIXED, decodes, prefill
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.shapes import AttentionShape, RecurrentShape
 from tests.pallas_kernels.cases import FAMILY, FP8, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from hybridserve.pallas_kernels import causal_conv, paged_attention
-from hybridserve.pallas_kernels.dispatch import choose_kernels
-from hybridserve.pallas_kernels.op import Backend, Op
-from hybridserve.pallas_kernels.shapes import AttentionShape, ConvShape
-from hybridserve.runner import kernel_checks
+from hybridserve.pallas_kernels.common.dispatch import choose_kernels
+from hybridserve.pallas_kernels.common.op import Backend, Op
+from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape
+from hybridserve.setup import kernel_checks
 
 CONV = causal_conv.OP, ConvShape(96, 4, "float32")
 USES = [

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from hybridserve.pallas_kernels.check import compare
-from hybridserve.pallas_kernels.examples import DECODES, MIXED, Row, Scenario
+from hybridserve.pallas_kernels.common.check import compare
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, Row, Scenario
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul import OP
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits
-from hybridserve.pallas_kernels.op import Backend
-from hybridserve.pallas_kernels.shapes import MatmulShape
-from hybridserve.runner.kernel_checks import problem_with
+from hybridserve.setup.kernel_checks import problem_with
 from tests import deviceless
 
 FP8, BLOCK = "float8_e4m3fn", (128, 128)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from hybridserve.pallas_kernels import latent_attention
-from hybridserve.pallas_kernels.check import TOLERANCE
-from hybridserve.pallas_kernels.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.check import TOLERANCE
+from hybridserve.pallas_kernels.common.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params
+from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.pallas_kernels.latent_attention import gpu, reference
-from hybridserve.pallas_kernels.mosaic_gpu import interpret_params
 from hybridserve.pallas_kernels.paged_attention import gpu as launcher
 from hybridserve.pallas_kernels.paged_attention import gpu_kernel, gpu_merge
-from hybridserve.pallas_kernels.shapes import LatentShape
 from tests.pallas_kernels.cases import FP8
 
 pytestmark = pytest.mark.slow

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from hybridserve.pallas_kernels import paged_attention
-from hybridserve.pallas_kernels.check import TOLERANCE, compare
-from hybridserve.pallas_kernels.examples import Row, Scenario
-from hybridserve.pallas_kernels.mosaic_gpu import interpret_params
-from hybridserve.pallas_kernels.op import Backend
+from hybridserve.pallas_kernels.common.check import TOLERANCE, compare
+from hybridserve.pallas_kernels.common.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.paged_attention import gpu, gpu_kernel, gpu_merge, reference
-from hybridserve.pallas_kernels.shapes import AttentionShape
 from tests.pallas_kernels.cases import FP8
 
 pytestmark = pytest.mark.slow

@@ -5,12 +5,13 @@ import itertools
 
 import pytest
 
-from hybridserve.pallas_kernels import causal_conv, grouped_matmul, tiles
-from hybridserve.pallas_kernels.check import compare
-from hybridserve.pallas_kernels.dispatch import choose_kernels
-from hybridserve.pallas_kernels.examples import DECODES, MIXED
-from hybridserve.pallas_kernels.op import Backend
-from hybridserve.pallas_kernels.shapes import ConvShape, MatmulShape
+from hybridserve.pallas_kernels import causal_conv, grouped_matmul
+from hybridserve.pallas_kernels.common import tiles
+from hybridserve.pallas_kernels.common.check import compare
+from hybridserve.pallas_kernels.common.dispatch import choose_kernels
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.shapes import ConvShape, MatmulShape
 from scripts import tune_tiles
 from tests.pallas_kernels.cases import FAMILY, shapes_for
 from tests.pallas_kernels.test_dispatch import gpu

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from hybridserve.runner import sampling, settings
-from hybridserve.runner.plan import Sampling, Seating
-from hybridserve.runner.seats import pack_seen
+from hybridserve.runner.batch import Sampling, Seating
+from hybridserve.runner.request_state import pack_seen
 
 DRAWS = 3000
 

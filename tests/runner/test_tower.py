@@ -5,18 +5,18 @@ import dataclasses
 import jax
 import pytest
 
-from hybridserve.engine.startup import open_model
-from hybridserve.evals.planning import report
-from hybridserve.evals.planning.chips import CHIPS
-from hybridserve.evals.planning.compiled import compiler_for
-from hybridserve.evals.planning.fit import make_plan
-from hybridserve.evals.presets import PRESETS
-from hybridserve.models import dummy
+from hybridserve.models.checkpoint import dummy
 from hybridserve.models.families import read_config
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import abstract_model, plan_tower
-from hybridserve.runner.device import mesh_of
+from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.model import abstract_model, plan_tower
+from hybridserve.setup.startup import open_model
+from hybridserve.tools.plan import report
+from hybridserve.tools.plan.chips import CHIPS
+from hybridserve.tools.plan.compiled import compiler_for
+from hybridserve.tools.plan.fit import make_plan
+from hybridserve.tools.presets import PRESETS
 from tests.runner.programs import moved
 
 GIB = 1 << 30

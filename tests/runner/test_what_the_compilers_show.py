@@ -7,8 +7,8 @@ import sys
 import jax
 import pytest
 
-from hybridserve.evals.planning.compiled import compiler_for
 from hybridserve.runner.sampling import Effort
+from hybridserve.tools.plan.compiled import compiler_for
 from tests.runner.programs import moved
 from tests.runner.test_whole_step_compiles import SMALL, SMALL_STEPS, planned
 

@@ -7,20 +7,20 @@ import dataclasses
 
 import pytest
 
-from hybridserve.evals.planning import report
-from hybridserve.evals.planning.chips import CHIPS
-from hybridserve.evals.planning.compiled import (
+from hybridserve.models.families import read_config
+from hybridserve.options import EngineOptions
+from hybridserve.runner.sampling import Effort
+from hybridserve.tools.plan import report
+from hybridserve.tools.plan.chips import CHIPS
+from hybridserve.tools.plan.compiled import (
     collectives,
     compile_step,
     compiler_for,
     kernel_calls,
     resident_bytes,
 )
-from hybridserve.evals.planning.fit import make_plan
-from hybridserve.evals.presets import PRESETS
-from hybridserve.models.families import read_config
-from hybridserve.options import EngineOptions
-from hybridserve.runner.sampling import Effort
+from hybridserve.tools.plan.fit import make_plan
+from hybridserve.tools.presets import PRESETS
 from tests.runner.programs import moved, nbytes
 
 pytestmark = pytest.mark.compile

@@ -6,7 +6,7 @@ import shutil
 import jsonschema
 import pytest
 
-from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from tests.engines import close_all, on_worker_of
 from tests.server.talk import (
     ASK,

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.server.pieces import Pieces, finite
 from tests.engines import on_worker_of
 from tests.recorded import cases

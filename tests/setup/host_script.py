@@ -1,4 +1,4 @@
-"""What each host of tests/runner/test_hosts.py runs. The leader takes orders from standard input."""
+"""What each host of tests/setup/test_hosts.py runs. The leader takes orders from standard input."""
 
 import dataclasses
 import json
@@ -8,9 +8,9 @@ import sys
 import jax
 
 from hybridserve import LLM
-from hybridserve.models import loading
-from hybridserve.models.checkpoint import TensorFiles
-from hybridserve.runner.memory import unit_bytes
+from hybridserve.models.checkpoint import loading
+from hybridserve.models.checkpoint.files import TensorFiles
+from hybridserve.setup.memory import unit_bytes
 from tests import recorded_images
 from tests.recorded import cases, replay, shortened
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from hybridserve import LLM
-from hybridserve.evals.presets import PRESETS
-from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import abstract_model
-from hybridserve.runner.memory import unit_bytes
+from hybridserve.setup.memory import unit_bytes
+from hybridserve.setup.model import abstract_model
+from hybridserve.tools.presets import PRESETS
 from tests.engines import eagle_head
 from tests.models.editing import edit_config, edit_tensors, flatten
 from tests.recorded import MODELS

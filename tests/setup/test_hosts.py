@@ -36,7 +36,7 @@ class Host:
         self._log = log
         with log.open("w") as errors:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tests.runner.host_script", json.dumps(options)],
+                [sys.executable, "-m", "tests.setup.host_script", json.dumps(options)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

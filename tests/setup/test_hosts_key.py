@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from jax._src.lib import _jax
 
-from hybridserve.runner.hosts import admission, tls
-from hybridserve.runner.hosts.admission import Invitation, admit, knock
-from hybridserve.runner.hosts.key import HostKey, load_key
+from hybridserve.setup.hosts import admission, tls
+from hybridserve.setup.hosts.admission import Invitation, admit, knock
+from hybridserve.setup.hosts.key import HostKey, load_key
 
 HOST, PATIENCE = "127.0.0.1", 60
 KEY, OTHER_KEY = HostKey(Path("ours"), b"k" * 32), HostKey(Path("theirs"), b"x" * 32)

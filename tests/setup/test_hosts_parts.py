@@ -16,15 +16,16 @@ from typer.testing import CliRunner
 from hybridserve.cli import app
 from hybridserve.models.sharding import Layout
 from hybridserve.options import EngineOptions
-from hybridserve.pallas_kernels.dispatch import Choice, Kernels
-from hybridserve.pallas_kernels.op import Backend
+from hybridserve.pallas_kernels.common.dispatch import Choice, Kernels
+from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.device import claim_mesh
-from hybridserve.runner.executor import Call
-from hybridserve.runner.hosts import admission, agree_on_devices, job_for, joining, link, tls
+from hybridserve.runner.hosts import agree_on_devices, job_for, link
 from hybridserve.runner.hosts.job import Job
 from hybridserve.runner.hosts.link import Link
 from hybridserve.runner.hosts.lockstep import decoded, encoded
+from hybridserve.runner.model_runner import Call
+from hybridserve.setup.devices import claim_mesh
+from hybridserve.setup.hosts import admission, joining, tls
 
 PATIENCE = 60
 TWO_HOSTS = {"nnodes": 2, "tensor_parallel_size": 2}

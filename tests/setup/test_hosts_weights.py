@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from hybridserve.models import checkpoint
+from hybridserve.models.checkpoint import files as checkpoint
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import plan_model
-from hybridserve.runner.hosts.weight_samples import sample_hashes
+from hybridserve.setup.hosts.weight_samples import sample_hashes
+from hybridserve.setup.model import plan_model
 from tests.recorded import MODELS
 
 SOURCE = Path(MODELS["qwen3_5_moe"])

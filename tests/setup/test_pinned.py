@@ -12,8 +12,9 @@ from flax import nnx
 from hybridserve.models.sharding import Layout
 from hybridserve.models.weights import Source, weight_from
 from hybridserve.options import EngineOptions
-from hybridserve.runner import device, sizing
-from hybridserve.runner.mover import Mover
+from hybridserve.runner.transfers import Mover
+from hybridserve.setup import devices as device
+from hybridserve.setup import sizing
 from hybridserve.tiers.tiers import Tiers
 
 CAP, PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
@@ -66,7 +67,7 @@ def test_the_cap_is_raised_to_suit_the_machine_before_jax_starts(ram, started, v
     os.environ.update(variables)
     seen, devices = [], jax.local_devices()
     monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": GIB, "SC_PHYS_PAGES": ram}.get)
-    monkeypatch.setattr("hybridserve.runner.memory._cgroup_limits", list)
+    monkeypatch.setattr("hybridserve.setup.memory._cgroup_limits", list)
     monkeypatch.setattr(device.xla_bridge, "backends_are_initialized", lambda: started)
     monkeypatch.setattr(jax, "local_devices", lambda: seen.append(os.environ.get(CAP)) or devices)
     device.claim_device(0.9)

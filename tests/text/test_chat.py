@@ -9,11 +9,11 @@ import pytest
 
 import hybridserve
 from hybridserve.cache.tree import common_length
-from hybridserve.engine.chat import Chat
-from hybridserve.engine.tokenizer import load_tokenizer
-from hybridserve.parsers import ReplyShape, choose_format
+from hybridserve.text.chat import Chat
+from hybridserve.text.parsers import ReplyShape, choose_format
+from hybridserve.text.tokenizer import load_tokenizer
 from tests import pictures
-from tests.parsers.replies import TOOLS, call, parse
+from tests.text.parsers.replies import TOOLS, call, parse
 
 DEMO = Path(hybridserve.__file__).parent / "demo_model"
 LATE_SYSTEM = "{{ raise_exception('Only the first message can be a system message.') }}"

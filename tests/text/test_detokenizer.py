@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import hybridserve
 from hybridserve import SamplingParams
-from hybridserve.engine.text import ReplyText
+from hybridserve.text.detokenizer import ReplyText
 
 TOKENIZER = Tokenizer.from_file(str(Path(hybridserve.__file__).parent / "demo_model" / "tokenizer.json"))
 REPLY = "I will read the notes. It is héron 🦊 907."

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from hybridserve import SamplingParams
-from hybridserve.engine.guide import Guide
+from hybridserve.text.grammars.masks import Guide
 from scripts.fixtures import corpus
 from tests.engines import engine, for_models, on_worker_of
 from tests.recorded import answer_of, assert_answers, cases, greedy, ids

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from hybridserve import SamplingParams
-from hybridserve.engine.guide import Guide
-from hybridserve.engine.reader import Reader
-from hybridserve.engine.replies import Replies
-from hybridserve.engine.text import ReplyText
-from hybridserve.engine.tokenizer import load_tokenizer, template_text
 from hybridserve.outputs import CompletionOutput
-from hybridserve.parsers import choose_format
-from tests.parsers.replies import TOOLS, call, calls, strict
+from hybridserve.text.detokenizer import ReplyText
+from hybridserve.text.events import Reader
+from hybridserve.text.grammars.builder import Replies
+from hybridserve.text.grammars.masks import Guide
+from hybridserve.text.parsers import choose_format
+from hybridserve.text.tokenizer import load_tokenizer, template_text
+from tests.text.parsers.replies import TOOLS, call, calls, strict
 
 MERGED = b"oB", b"Ba", b"Bar", b"fo", b"foo"
 SOURCE = r'''

@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from hybridserve.engine.tokenizer import load_tokenizer
+from hybridserve.text.tokenizer import load_tokenizer
 
 PATTERN = r" ?[\p{L}\p{M}]+|\p{N}|\s+|."
 """Unlike the pattern of transformers' class, it keeps vowel signs in their words."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hybridserve import LLM
 from hybridserve.engine.thread import EngineThread
-from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.tiers.stores.folder import FolderStore
 from tests.engines import engine, options_for, random_tokens
 from tests.recorded import answer_of, greedy, ids

@@ -6,14 +6,14 @@ import re
 import jax
 import pytest
 
-from hybridserve.evals.presets import PRESETS
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.pallas_kernels.dispatch import Kernels
-from hybridserve.runner.assembly import abstract_model
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.runner.compiler import Compiler, Sizes
-from hybridserve.runner.device import mesh_of
 from hybridserve.runner.packing import Buckets
+from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.model import abstract_model
+from hybridserve.tools.presets import PRESETS
 from tests import deviceless
 
 pytestmark = pytest.mark.compile

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.runner.mover import Mover
+from hybridserve.runner.transfers import Mover
 from tests.engines import BLOCK, engine, for_models, on_worker_of, random_tokens
 from tests.recorded import assert_answers
 from tests.tiers import servers

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from hybridserve import LLM
-from hybridserve.engine import startup
+from hybridserve.setup import startup
 from hybridserve.tiers import health
 from scripts.fixtures import corpus
 from tests.engines import assert_equal_cold, close_all, engine, on_worker_of, options_for, random_tokens

@@ -9,12 +9,12 @@ from unittest import mock
 import pytest
 
 from hybridserve import AsyncLLM
-from hybridserve.evals.planning.configs import find_config
-from hybridserve.runner import memory
 from hybridserve.server import address, lifecycle
 from hybridserve.server.options import ServerOptions
+from hybridserve.setup import memory
 from hybridserve.tiers import writer
 from hybridserve.tiers.host import FLAG
+from hybridserve.tools.plan.configs import find_config
 from tests.engines import engine, on_worker_of
 from tests.servers import wait_until
 

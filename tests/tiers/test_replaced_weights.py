@@ -6,14 +6,13 @@ import shutil
 import pytest
 
 from hybridserve import LLM
-from hybridserve.engine import startup
-from hybridserve.models import fingerprint, loading
-from hybridserve.models.checkpoint import TensorFiles
-from hybridserve.runner import build
-from hybridserve.runner.convert import convert
+from hybridserve.models.checkpoint import fingerprint, loading
+from hybridserve.models.checkpoint.files import TensorFiles
+from hybridserve.setup import executor, startup
+from hybridserve.tools.convert import convert
 from tests.engines import SMALL, close_all, engine, on_worker_of
-from tests.families.test_variants import one_program
 from tests.models.editing import edit_config, edit_tensors
+from tests.models.families.test_variants import one_program
 from tests.recorded import MODELS, cases, greedy, ids, replay, shortened
 
 LLAMA, TINY = MODELS["llama"], SMALL | {"kv_cache_memory_bytes": 1 << 20, "max_model_len": 64}
@@ -111,7 +110,7 @@ def test_what_changes_while_it_loads_is_refused(changed, copy, tmp_path, monkeyp
         else:
             edit_tensors(copy, other_values)
 
-    once_after(monkeypatch, build, "claim_mesh", change)
+    once_after(monkeypatch, executor, "claim_mesh", change)
     with pytest.raises(ValueError, match="changed while it was being read"):
         LLM(model, **TINY, **options)
 

@@ -11,7 +11,7 @@ import pytest
 
 from hybridserve import LLM
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.models import checkpoint, fingerprint
+from hybridserve.models.checkpoint import files, fingerprint
 from tests.engines import close_all, engine, on_worker_of, options_for
 from tests.models.editing import edit_config, edit_tensors, shard
 from tests.recorded import FIXTURES, MODELS, answer_of, assert_answers, greedy, ids, seeded, shortened
@@ -122,7 +122,7 @@ def test_weights_are_hashed_again_only_once_a_file_is_rewritten(tmp_path, monkey
     copy, receipts = shutil.copytree(MODELS["llama"], tmp_path / "copy"), tmp_path / "receipts"
     original, file = fingerprint.of_weights(copy, receipts), copy / "model.safetensors"
     with monkeypatch.context() as patched:
-        patched.delattr(checkpoint, "open_tensors")
+        patched.delattr(files, "open_tensors")
         assert fingerprint.of_weights(copy, receipts) == original
 
     def flip_a_bit():

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 import numpy as np
 
-from hybridserve.cache.lease import Resume
+from hybridserve.cache.allocation import Resume
 from hybridserve.cache.pages import PagedGroup
-from hybridserve.runner.mover import Mover
-from hybridserve.runner.runner import Runner
+from hybridserve.runner.executor import Runner
+from hybridserve.runner.transfers import Mover
 from hybridserve.tiers.keys import Prefix
 
 

@@ -10,17 +10,17 @@ import pytest
 
 from hybridserve.cache.pages import PagedGroup
 from hybridserve.cli import main
-from hybridserve.engine import startup
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.evals.audit.cases import TIERS, Kind
-from hybridserve.evals.audit.saved import load
-from hybridserve.evals.audit.workload import Workload
-from hybridserve.runner.runner import Runner
+from hybridserve.runner.executor import Runner
+from hybridserve.setup import startup
 from hybridserve.tiers.stores.folder import FolderStore
+from hybridserve.tools.audit.cases import TIERS, Kind
+from hybridserve.tools.audit.saved import load
+from hybridserve.tools.audit.workload import Workload
 from tests.engines import engine, on_worker_of, options_for, shared_runner
-from tests.evals import faults
-from tests.evals.stores import stand_in_for_stores
 from tests.recorded import FIXTURES, MODELS
+from tests.tools import faults
+from tests.tools.stores import stand_in_for_stores
 
 pytestmark = on_worker_of("qwen3_5")
 MTP = "qwen3_5+mtp2"
@@ -163,7 +163,7 @@ def test_waiting_for_a_slow_store_takes_none_of_a_cases_steps(audit, monkeypatch
     has = FolderStore.has
     monkeypatch.setattr(FolderStore, "has", lambda *given: time.sleep(0.02) or has(*given))
     monkeypatch.setattr("hybridserve.tiers.tiers._IDLE_SECONDS", 0)
-    monkeypatch.setattr("hybridserve.evals.audit.driver._STEPS_PER_TOKEN", 1)
+    monkeypatch.setattr("hybridserve.tools.audit.driver._STEPS_PER_TOKEN", 1)
     monkeypatch.setattr(Workload, "cases", lambda workload: [next(workload._evictions(Kind.STORAGE))])
     code, text = audit("--hicache-size", 0, "--hicache-storage", tmp_path, "--only", "storage")
     assert code == 0, text

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from hybridserve.evals.audit.cases import Answer, Exchange, Kind
-from hybridserve.evals.audit.judge import Tolerance, distance, judge
-from hybridserve.evals.audit.report import Report, Row
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.tools.audit.cases import Answer, Exchange, Kind
+from hybridserve.tools.audit.judge import Tolerance, distance, judge
+from hybridserve.tools.audit.report import Report, Row
 
 CLEAR, CLOSE = {1: -0.1, 2: -3.0, 3: -5.0}, {1: -0.70, 2: -0.72, 3: -5.0}
 FLOAT32, BFLOAT16 = Tolerance("float32"), Tolerance("bfloat16", noise=0.02)

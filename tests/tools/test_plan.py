@@ -11,16 +11,16 @@ import jax
 import pytest
 
 from hybridserve.cli import main
-from hybridserve.evals.planning import deviceless, roofline
-from hybridserve.evals.planning.chips import CHIPS
-from hybridserve.evals.planning.fit import make_plan, smallest_slice
-from hybridserve.evals.presets import PRESETS
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.compiler import Compiler
-from hybridserve.runner.device import mesh_of
-from hybridserve.runner.memory import unit_bytes
-from hybridserve.runner.sizing import plan_sizes
+from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.memory import unit_bytes
+from hybridserve.setup.sizing import plan_sizes
+from hybridserve.tools.plan import deviceless, roofline
+from hybridserve.tools.plan.chips import CHIPS
+from hybridserve.tools.plan.fit import make_plan, smallest_slice
+from hybridserve.tools.presets import PRESETS
 
 SMALL, LARGE = "qwen3.5-4b", "qwen3.5-397b-a17b-fp8"
 MTP = {"method": "mtp", "num_speculative_tokens": 2}

@@ -6,12 +6,12 @@ import operator
 import pytest
 
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.evals.traces import replay, trace
-from hybridserve.evals.traces.compare import Replay
-from hybridserve.evals.traces.conversations import KINDS
-from hybridserve.evals.traces.grid import GRID, GridCoordinator
 from hybridserve.options import EngineOptions
-from hybridserve.runner.memory import UnitBytes
+from hybridserve.setup.memory import UnitBytes
+from hybridserve.tools.bench.traces import replay, trace
+from hybridserve.tools.bench.traces.compare import Replay
+from hybridserve.tools.bench.traces.conversations import KINDS
+from hybridserve.tools.bench.traces.grid import GRID, GridCoordinator
 from tests.simulation import Simulation
 
 QWEN_4B = UnitBytes(page=16 * 32768, state=51_511_296)

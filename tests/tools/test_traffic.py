@@ -14,11 +14,11 @@ import pytest
 from aiohttp import web
 
 from hybridserve.cli import main
-from hybridserve.evals.traffic import stream
-from hybridserve.evals.traffic.figures import Figures
-from hybridserve.evals.traffic.options import TrafficOptions
-from hybridserve.evals.traffic.prompts import conversations
-from hybridserve.evals.traffic.run import NOT_SENT
+from hybridserve.tools.bench.traffic import stream
+from hybridserve.tools.bench.traffic.figures import Figures
+from hybridserve.tools.bench.traffic.options import TrafficOptions
+from hybridserve.tools.bench.traffic.prompts import conversations
+from hybridserve.tools.bench.traffic.run import NOT_SENT
 from tests.engines import on_worker_of
 from tests.servers import serving
 

@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from hybridserve import checks
-from hybridserve.console import log
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.utils import checks
+from hybridserve.utils.console import log
 
 _ALIASES = {"max_length": "max_model_len", "max_batch_size": "max_num_seqs"}
 _FOR_OTHER_MODELS = "batch_size", "device"

@@ -12,13 +12,13 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, hash_string, make_disjoint_window
 
-from hybridserve import checks
-from hybridserve.engine.chat import require_template
 from hybridserve.evals.harness import arguments, passwords, scoring
 from hybridserve.evals.matrix.journal import Journal
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.chat import require_template
+from hybridserve.utils import checks
 
 passwords.filter_logs()
 

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hybridserve.console import log
 from hybridserve.evals.matrix.answering import as_they_finish
 from hybridserve.evals.matrix.journal import Journal
 from hybridserve.evals.matrix.replies import digest
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.utils.console import log
 
 REQUESTS_AT_ONCE = 2048
 """Enough to fill any batch. A task can have 100,000, which would all be held in memory."""

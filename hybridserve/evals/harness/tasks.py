@@ -11,7 +11,7 @@ from lm_eval.api.task import Task
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval.tasks import TaskManager
 
-from hybridserve import checks
+from hybridserve.utils import checks
 
 
 class Measure(NamedTuple):

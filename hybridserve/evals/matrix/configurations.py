@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Collection
 
-from hybridserve import checks
-from hybridserve.console import log
 from hybridserve.models.config import ModelConfig
 from hybridserve.options import NO_TIERS, EngineOptions
+from hybridserve.utils import checks
+from hybridserve.utils.console import log
 
 COLD = "cold"
 

@@ -7,9 +7,9 @@ import re
 import unicodedata
 from typing import Any, Self
 
-from hybridserve import checks
 from hybridserve.evals.matrix import grading
 from hybridserve.outputs import CompletionOutput
+from hybridserve.utils import checks
 
 FIELDS = "expected", "match", "expected_tool_calls"
 _MATCHES = "answer", "contains", "exact", "regex"

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hybridserve.console import log
 from hybridserve.evals.matrix import journal, settings
 from hybridserve.evals.matrix.results import Results
+from hybridserve.utils.console import log
 
 RESULTS, PREVIOUS, JOURNAL, PLOT = "results.json", "results.previous.json", "journal.jsonl", "plot.png"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from hybridserve.console import log
+from hybridserve.utils.console import log
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 1

@@ -8,10 +8,6 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from hybridserve.batch.entries import Entry
-from hybridserve.batch.prompt_files import Format, read_prompts
-from hybridserve.batch.prompt_rows import request_for
-from hybridserve.console import log
 from hybridserve.evals.matrix import expectations
 from hybridserve.evals.matrix.answering import as_they_finish
 from hybridserve.evals.matrix.expectations import Expectation
@@ -20,6 +16,10 @@ from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, outcome
 from hybridserve.evals.matrix.suite import Outcome, Suite
 from hybridserve.llm import LLM
 from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
+from hybridserve.tools.batch.entries import Entry
+from hybridserve.tools.batch.prompt_files import Format, read_prompts
+from hybridserve.tools.batch.prompt_rows import request_for
+from hybridserve.utils.console import log
 
 
 class FileSuite(Suite):

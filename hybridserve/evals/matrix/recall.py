@@ -10,7 +10,6 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from hybridserve import console
 from hybridserve.evals.matrix import notes
 from hybridserve.evals.matrix.answering import as_they_finish
 from hybridserve.evals.matrix.journal import Journal
@@ -20,6 +19,7 @@ from hybridserve.evals.matrix.suite import Outcome, Suite
 from hybridserve.llm import LLM
 from hybridserve.outputs import CompletionOutput, ToolCall
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.utils import console
 
 _CONVERSATIONS, _TURNS, _LOOKUPS = 32, 5, 2
 _NOTES = 6, 24

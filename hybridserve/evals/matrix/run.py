@@ -8,9 +8,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from hybridserve.async_llm import AsyncLLM
-from hybridserve.console import log
-from hybridserve.engine import startup
-from hybridserve.evals.audit.judge import narrowest
 from hybridserve.evals.matrix import plot, report, settings
 from hybridserve.evals.matrix.compare import compare
 from hybridserve.evals.matrix.configurations import configurations
@@ -20,10 +17,13 @@ from hybridserve.evals.matrix.replies import digest
 from hybridserve.evals.matrix.results import Results, Run
 from hybridserve.evals.matrix.stopwatch import Stopwatch
 from hybridserve.evals.matrix.suite import Suite
-from hybridserve.evals.tiered import start_afresh
 from hybridserve.llm import LLM
 from hybridserve.options import EngineOptions
-from hybridserve.runner.device import claim_device
+from hybridserve.setup import startup
+from hybridserve.setup.devices import claim_device
+from hybridserve.tools.audit.judge import narrowest
+from hybridserve.tools.tiered import start_afresh
+from hybridserve.utils.console import log
 
 _COUNTS = "prompt_tokens", "cached_tokens", "draft_tokens", "accepted_tokens"
 

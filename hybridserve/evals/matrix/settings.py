@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hybridserve.engine import startup
-from hybridserve.evals.machine import describe_machine
 from hybridserve.evals.matrix.suite import Suite
-from hybridserve.evals.tiered import without_secrets
-from hybridserve.models import checkpoint
-from hybridserve.models.stamps import FileStamp, stamp_of_file
+from hybridserve.models.checkpoint import files as checkpoint
+from hybridserve.models.checkpoint.stamps import FileStamp, stamp_of_file
 from hybridserve.options import EngineOptions
+from hybridserve.setup import startup
 from hybridserve.tiers.stores import redacted
+from hybridserve.tools.machine import describe_machine
+from hybridserve.tools.tiered import without_secrets
 
 _RULES = 2
 """Goes up when a release scores the same replies otherwise, or samples others from the same settings."""

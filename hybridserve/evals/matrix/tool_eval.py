@@ -16,12 +16,13 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from hybridserve import console, server
+from hybridserve import server
 from hybridserve.async_llm import AsyncLLM
-from hybridserve.console import log
 from hybridserve.evals.matrix.journal import Journal
 from hybridserve.evals.matrix.replies import worst_ending
 from hybridserve.evals.matrix.suite import Outcome, Suite
+from hybridserve.utils import console
+from hybridserve.utils.console import log
 
 _DRIVER = Path(__file__).with_name("tool_eval_driver.py")
 _SERVED_NAME = "hybridserve"

@@ -9,8 +9,8 @@ from typing import Any, Literal, NoReturn
 
 import jax
 
-from hybridserve.console import log
 from hybridserve.runner.hosts.link import Link, Message
+from hybridserve.utils.console import log
 
 
 class Job:

@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from hybridserve.buffers import cut_into_arrays
-from hybridserve.console import log
 from hybridserve.models.model import Model
 from hybridserve.runner.compiler import Compiler
-from hybridserve.runner.executor import Call, Executor, TowerLoader
 from hybridserve.runner.hosts.job import Job
 from hybridserve.runner.hosts.link import Message
+from hybridserve.runner.model_runner import Call, Executor, TowerLoader
+from hybridserve.utils.buffers import cut_into_arrays
+from hybridserve.utils.console import log
 
 _INT32 = np.dtype("<i4")
 _BLAME_SECONDS = 1

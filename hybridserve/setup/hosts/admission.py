@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hybridserve.runner.hosts.key import HostKey
+from hybridserve.setup.hosts.key import HostKey
 
 _NONCE_BYTES = _SIGNATURE_BYTES = 32
 _CLAIM = struct.Struct(f"!I{_NONCE_BYTES}s")

@@ -9,15 +9,15 @@ from typing import Any
 
 import jax
 
+from hybridserve.models.checkpoint.loading import Load
 from hybridserve.models.config import ModelConfig
-from hybridserve.models.loading import Load
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
 from hybridserve.options import HOST_OPTIONS, EngineOptions
-from hybridserve.pallas_kernels.dispatch import Kernels
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.hosts.job import Job
-from hybridserve.runner.hosts.weight_samples import sample_hashes
+from hybridserve.setup.hosts.weight_samples import sample_hashes
 
 _MAY_DIFFER = (
     *HOST_OPTIONS,

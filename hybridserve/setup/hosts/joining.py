@@ -5,13 +5,13 @@ import os
 import jax
 from jax._src import clusters, distributed  # JAX has no public way to its store, or to a rank before devices
 
-from hybridserve.console import log
 from hybridserve.options import EngineOptions
-from hybridserve.runner.device import bind_cpu_collectives
-from hybridserve.runner.hosts import admission, tls
 from hybridserve.runner.hosts.job import Job
-from hybridserve.runner.hosts.key import HostKey, load_key
 from hybridserve.runner.hosts.link import Link
+from hybridserve.setup.devices import bind_cpu_collectives
+from hybridserve.setup.hosts import admission, tls
+from hybridserve.setup.hosts.key import HostKey, load_key
+from hybridserve.utils.console import log
 
 _JOIN_SECONDS = 300
 _INVITATION = "hybridserve/invitation"

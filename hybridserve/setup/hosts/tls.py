@@ -13,7 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from hybridserve.runner.hosts.key import HostKey
+from hybridserve.setup.hosts.key import HostKey
 
 _SETTINGS = "jax_mtls_cert_file", "jax_mtls_key_file", "jax_mtls_ca_file"
 _PEERS = "spiffe://hybridserve/"

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from hybridserve.models.loading import Load
+from hybridserve.models.checkpoint.loading import Load
+from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.model import Model
-from hybridserve.models.tensors import Tensors
 
 _OF_EACH_KIND = 4
 """In a bucket each read fetches a whole file, so not every layer is sampled."""

@@ -3,15 +3,15 @@
 import threading
 from typing import TYPE_CHECKING, Any
 
-from hybridserve.console import log
-from hybridserve.engine.grammars import compile_grammar
-from hybridserve.engine.guide import Budget, Rules
-from hybridserve.engine.tokenizer import keep_in_text
-from hybridserve.parsers import ReplyFormat, ReplyShape
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.grammars.compiling import compile_grammar
+from hybridserve.text.grammars.masks import Budget, Rules
+from hybridserve.text.parsers import ReplyFormat, ReplyShape
+from hybridserve.text.tokenizer import keep_in_text
+from hybridserve.utils.console import log
 
 if TYPE_CHECKING:
-    from hybridserve.engine.vocabulary import Vocabulary
+    from hybridserve.text.grammars.vocabulary import Vocabulary
 
 
 class Replies:
@@ -56,7 +56,7 @@ class Replies:
         """Made at first use, since it takes seconds on a large vocabulary."""
         if self._tokenizer is None:
             raise ValueError("This checkpoint has no tokenizer, so its replies cannot be constrained.")
-        from hybridserve.engine.vocabulary import Vocabulary
+        from hybridserve.text.grammars.vocabulary import Vocabulary
 
         with self._building:
             if self._built is None:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from hybridserve.parsers import ReplyShape, grammar_for
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.parsers import ReplyShape, grammar_for
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from hybridserve.engine.vocabulary import Vocabulary
+    from hybridserve.text.grammars.vocabulary import Vocabulary
 
 _MOST_CHARACTERS = 1 << 20
 _STACK_BYTES = 1 << 30

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from hybridserve.engine.vocabulary import Vocabulary
+    from hybridserve.text.grammars.vocabulary import Vocabulary
 
 _TAIL_BYTES = 32
 _LONGEST_CALL = 256

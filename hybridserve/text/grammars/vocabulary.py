@@ -6,7 +6,7 @@ from collections.abc import Collection
 import llguidance
 from tokenizers import Tokenizer
 
-from hybridserve.engine.tokenizer import twin_of
+from hybridserve.text.tokenizer import twin_of
 
 _SPECIAL = b"\xff"
 """Starts the bytes of a token that no text in a grammar matches."""

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from hybridserve import checks
 from hybridserve.cache.marks import Landmarks
 from hybridserve.cache.tree import stand_in
-from hybridserve.images.decoding import as_image
-from hybridserve.images.preprocessing import Picture, Preprocessing
 from hybridserve.models.config import VisionConfig
 from hybridserve.runner.placed import PlacedImage
+from hybridserve.text.images.decoding import as_image
+from hybridserve.text.images.preprocessing import Picture, Preprocessing
+from hybridserve.utils import checks
 
 
 class Expanded(NamedTuple):

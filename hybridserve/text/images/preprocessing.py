@@ -12,8 +12,8 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from hybridserve import checks
-from hybridserve.images.decoding import as_image
+from hybridserve.text.images.decoding import as_image
+from hybridserve.utils import checks
 
 _MOST_ELONGATION = 200
 _RESCALE = 1 / 255

@@ -1,8 +1,8 @@
 """Tells a chat reply's reasoning, content and tool calls apart, and writes the grammars that enforce them."""
 
-from hybridserve.parsers.grammar import grammar_for
-from hybridserve.parsers.registry import ReplyFormat, choose_format
-from hybridserve.parsers.reply import ReplyParser
-from hybridserve.parsers.shape import ReplyShape
+from hybridserve.text.parsers.grammar import grammar_for
+from hybridserve.text.parsers.registry import ReplyFormat, choose_format
+from hybridserve.text.parsers.reply import ReplyParser
+from hybridserve.text.parsers.shape import ReplyShape
 
 __all__ = ["ReplyFormat", "ReplyParser", "ReplyShape", "choose_format", "grammar_for"]

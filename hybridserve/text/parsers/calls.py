@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from hybridserve.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.parsers.lark import Rules
-from hybridserve.parsers.schema import Schema
+from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
+from hybridserve.text.parsers.lark import Rules
+from hybridserve.text.parsers.schema import Schema
 
 type Call = tuple[str, str]
 """A function's name, and its arguments in JSON."""

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hybridserve import checks
-from hybridserve.parsers.calls import CallSyntax, strict_json
-from hybridserve.parsers.lark import ANYTHING, Rules, literal, regex
-from hybridserve.parsers.shape import ReplyShape
+from hybridserve.text.parsers.calls import CallSyntax, strict_json
+from hybridserve.text.parsers.lark import ANYTHING, Rules, literal, regex
+from hybridserve.text.parsers.shape import ReplyShape
+from hybridserve.utils import checks
 
 _ANY_OBJECT = {"type": "object"}
 _LONGEST_CAUSE = 300

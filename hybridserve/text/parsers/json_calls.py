@@ -5,10 +5,18 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
-from hybridserve.parsers.calls import CALL_CLOSE, CALL_OPEN, NAME, Call, CallSyntax, read_json, strict_json
-from hybridserve.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.parsers.lark import Rules, literal
-from hybridserve.parsers.schema import Schema, as_arguments
+from hybridserve.text.parsers.calls import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    NAME,
+    Call,
+    CallSyntax,
+    read_json,
+    strict_json,
+)
+from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
+from hybridserve.text.parsers.lark import Rules, literal
+from hybridserve.text.parsers.schema import Schema, as_arguments
 
 _BETWEEN_VALUES = re.compile(r"[^\s:,]")
 

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable
 
-from hybridserve.parsers.closing import closed
-from hybridserve.parsers.schema import Schema
+from hybridserve.text.parsers.closing import closed
+from hybridserve.text.parsers.schema import Schema
 
 ANYTHING = "/(?s:.*)/"
 

@@ -4,9 +4,9 @@ import dataclasses
 import re
 from typing import NamedTuple
 
-from hybridserve import checks
-from hybridserve.parsers import function_tags, json_calls, key_value_tags, sections
-from hybridserve.parsers.calls import CALL_OPEN, CallSyntax
+from hybridserve.text.parsers import function_tags, json_calls, key_value_tags, sections
+from hybridserve.text.parsers.calls import CALL_OPEN, CallSyntax
+from hybridserve.utils import checks
 
 _THINK = "<think>", "</think>"
 

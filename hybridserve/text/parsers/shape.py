@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from hybridserve import checks
-from hybridserve.parsers.calls import NAME, CallSyntax
-from hybridserve.parsers.registry import ReplyFormat
-from hybridserve.parsers.schema import Schema
+from hybridserve.text.parsers.calls import NAME, CallSyntax
+from hybridserve.text.parsers.registry import ReplyFormat
+from hybridserve.text.parsers.schema import Schema
+from hybridserve.utils import checks
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from fsspec.asyn import sync
 
 from hybridserve.tiers.stores.interface import Store
 from hybridserve.tiers.stores.locations import redacted
-from hybridserve.workers import Workers
+from hybridserve.utils.workers import Workers
 
 REQUESTS_AT_ONCE = 32
 SHORTEST_START = 20.0

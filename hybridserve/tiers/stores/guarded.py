@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from hybridserve.tiers.stores.interface import Store, StoreError
 from hybridserve.tiers.stores.locations import cause_of
-from hybridserve.workers import Workers
+from hybridserve.utils.workers import Workers
 
 MOST_CALLS = 16
 """Under way at once. This bounds the threads and the values that a hung store can hold."""

@@ -13,7 +13,7 @@ from hybridserve.tiers.stores.locations import (
     require_scheme_for_address,
     scheme_of,
 )
-from hybridserve.workers import Workers
+from hybridserve.utils.workers import Workers
 
 LONGEST_START = 60.0
 """Seconds, for a client with no time-out of its own. Importing one can take longer than a call may."""

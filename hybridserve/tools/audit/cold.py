@@ -4,12 +4,12 @@ import dataclasses
 from collections import Counter
 
 from hybridserve.engine.core import Engine
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.evals.audit.cases import Answer, EngineFailure, Exchange
-from hybridserve.evals.audit.driver import step_allowance
 from hybridserve.options import NO_TIERS, EngineOptions
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.audit.cases import Answer, EngineFailure, Exchange
+from hybridserve.tools.audit.driver import step_allowance
 
 _STEP_TOKENS = 64
 

@@ -6,11 +6,11 @@ from collections import deque
 from typing import Any
 
 from hybridserve.engine.core import Engine
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
-from hybridserve.evals.audit.cases import Answer, Ask, Case, EngineFailure, Exchange, Kind
-from hybridserve.evals.tiered import forget_every_prefix
 from hybridserve.outputs import RequestOutput
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.audit.cases import Answer, Ask, Case, EngineFailure, Exchange, Kind
+from hybridserve.tools.tiered import forget_every_prefix
 
 _STEPS_PER_TOKEN = 8
 """Far more than any schedule takes, recomputing after preemptions included."""

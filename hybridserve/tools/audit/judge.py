@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hybridserve import console
-from hybridserve.evals.audit.cases import Answer, Exchange
-from hybridserve.evals.audit.cold import Cold
+from hybridserve.tools.audit.cases import Answer, Exchange
+from hybridserve.tools.audit.cold import Cold
+from hybridserve.utils import console
 
 FLOAT32_LIMIT = 1e-3
 NOISE_MARGIN = 3

@@ -4,8 +4,8 @@ import enum
 import random
 from typing import Any
 
-from hybridserve.engine.intake import Intake
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.input_processor import Intake
 
 LIKELIEST = 8
 """How many tokens' logprobs are compared in each place, beside the sampled one's."""

@@ -4,9 +4,9 @@ import dataclasses
 import statistics
 from typing import NamedTuple
 
-from hybridserve.evals.audit.cases import TIERS, Answer, Case, Exchange, Kind
-from hybridserve.evals.audit.driver import Played
-from hybridserve.evals.audit.judge import Tolerance, Verdict
+from hybridserve.tools.audit.cases import TIERS, Answer, Case, Exchange, Kind
+from hybridserve.tools.audit.driver import Played
+from hybridserve.tools.audit.judge import Tolerance, Verdict
 
 _HEADINGS = "Cases", "Requests", "Hits", "Preempted", "Accepted", "Rejected", "Ties", "Worst error", "Result"
 

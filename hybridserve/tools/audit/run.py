@@ -4,19 +4,19 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
 
-from hybridserve import console
-from hybridserve.console import log
-from hybridserve.engine import startup
 from hybridserve.engine.core import Engine
-from hybridserve.engine.intake import Intake
-from hybridserve.evals.audit.cases import TIERS, Case, EngineFailure, Kind
-from hybridserve.evals.audit.cold import Cold, cold_options
-from hybridserve.evals.audit.driver import Played, play
-from hybridserve.evals.audit.judge import Tolerance, calibrate, judge, narrowest
-from hybridserve.evals.audit.report import Fault, Report, Row
-from hybridserve.evals.audit.workload import Boundaries, Workload
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import formats_for
+from hybridserve.setup import startup
+from hybridserve.setup.model import formats_for
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.audit.cases import TIERS, Case, EngineFailure, Kind
+from hybridserve.tools.audit.cold import Cold, cold_options
+from hybridserve.tools.audit.driver import Played, play
+from hybridserve.tools.audit.judge import Tolerance, calibrate, judge, narrowest
+from hybridserve.tools.audit.report import Fault, Report, Row
+from hybridserve.tools.audit.workload import Boundaries, Workload
+from hybridserve.utils import console
+from hybridserve.utils.console import log
 
 type CaseMaker = Callable[[Engine, Intake], list[Case]]
 

@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hybridserve.evals.audit.cases import Ask, Case, Kind
-from hybridserve.evals.audit.judge import Tolerance
-from hybridserve.evals.audit.report import Fault
-from hybridserve.evals.machine import describe_machine
-from hybridserve.evals.tiered import without_secrets
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.tools.audit.cases import Ask, Case, Kind
+from hybridserve.tools.audit.judge import Tolerance
+from hybridserve.tools.audit.report import Fault
+from hybridserve.tools.machine import describe_machine
+from hybridserve.tools.tiered import without_secrets
 
 FORMAT_VERSION = 2
 """Format 1 had no tiers, and so no `evicts`."""

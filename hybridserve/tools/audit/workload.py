@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.engine.intake import Intake
-from hybridserve.evals.audit.cases import TIERS, Ask, Case, Kind
-from hybridserve.evals.audit.material import Material, Style
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.audit.cases import TIERS, Ask, Case, Kind
+from hybridserve.tools.audit.material import Material, Style
 
 _KERNEL_CHUNKS = 64, 128
 

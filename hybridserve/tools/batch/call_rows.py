@@ -4,8 +4,6 @@ import dataclasses
 import uuid
 from typing import Any
 
-from hybridserve.batch.entries import CHAT_URL, Entry
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.chat import ChatExchange
@@ -14,6 +12,8 @@ from hybridserve.server.errors import ApiError, bad_request
 from hybridserve.server.exchange import Exchange
 from hybridserve.server.pieces import Pieces
 from hybridserve.server.protocol import ChatBody, CompletionBody
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.batch.entries import CHAT_URL, Entry
 
 
 class CallRow:

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hybridserve.batch.entries import KNOWN_FIELDS, Entry
-from hybridserve.console import log
 from hybridserve.options import EngineOptions
+from hybridserve.tools.batch.entries import KNOWN_FIELDS, Entry
+from hybridserve.utils.console import log
 
 FORMAT = 1
 

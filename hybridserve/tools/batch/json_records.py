@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hybridserve.batch.source import Source
+from hybridserve.tools.batch.source import Source
 
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _LONGEST_TOKEN = 16

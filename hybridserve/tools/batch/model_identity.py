@@ -3,11 +3,12 @@
 import json
 import os
 
-from hybridserve.batch.job import short_digest
-from hybridserve.models import checkpoint, fingerprint
-from hybridserve.models.stamps import Watch, changed_error
+from hybridserve.models.checkpoint import files as checkpoint
+from hybridserve.models.checkpoint import fingerprint
+from hybridserve.models.checkpoint.stamps import Watch, changed_error
 from hybridserve.options import EngineOptions
-from hybridserve.runner.device import cache_folder
+from hybridserve.setup.devices import cache_folder
+from hybridserve.tools.batch.job import short_digest
 
 _MODEL_FILES = (
     *("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"),

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from hybridserve.batch.entries import Entry, entry_from
-from hybridserve.batch.json_records import json_records
-from hybridserve.batch.source import Source
-from hybridserve.batch.table_records import header_cells, table_records
+from hybridserve.tools.batch.entries import Entry, entry_from
+from hybridserve.tools.batch.json_records import json_records
+from hybridserve.tools.batch.source import Source
+from hybridserve.tools.batch.table_records import header_cells, table_records
 
 _JSON_START = re.compile(r'\s*(\[\s*\{|\[|\{)\s*"')
 _PROMPT_COLUMNS = {"prompt", "messages", "question", "text", "input", "instruction", "query", "problem"}

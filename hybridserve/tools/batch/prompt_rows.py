@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-from hybridserve.batch.entries import PROMPT_FIELDS, Entry
-from hybridserve.engine.images import images_in
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.images.placeholders import images_in
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.batch.entries import PROMPT_FIELDS, Entry
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from hybridserve.batch.job import FORMAT, differences
-from hybridserve.console import log
+from hybridserve.tools.batch.job import FORMAT, differences
+from hybridserve.utils.console import log
 
 _SYNC_SECONDS = 5
 _FIRST_ROW = b'{"index": 0, '

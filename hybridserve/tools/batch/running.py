@@ -8,16 +8,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-from hybridserve.batch.call_rows import CallRow
-from hybridserve.batch.entries import Entry
-from hybridserve.batch.prompt_rows import PromptRow
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.request import Request
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.server.pieces import Pieces
+from hybridserve.text.input_processor import Intake
+from hybridserve.tools.batch.call_rows import CallRow
+from hybridserve.tools.batch.entries import Entry
+from hybridserve.tools.batch.prompt_rows import PromptRow
 
 _REPLIES_PER_SEAT = 4
 """In the engine at once. Those that wait keep its seats full while more rows are tokenised."""

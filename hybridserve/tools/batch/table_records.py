@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from hybridserve.batch.source import Source
+from hybridserve.tools.batch.source import Source
 
 _DELIMITERS = ",\t;|"
 _LONGEST_CELL = (1 << 31) - 1

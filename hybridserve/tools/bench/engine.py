@@ -5,11 +5,11 @@ import random
 import time
 from collections.abc import Callable
 
-from hybridserve.console import log
-from hybridserve.evals.tiered import start_afresh
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.tools.tiered import start_afresh
+from hybridserve.utils.console import log
 
 DECODE_CONTEXT = 32
 CONVERSATIONS, TURNS, TURN_TOKENS, REPLY_TOKENS = 4, 3, 12, 4

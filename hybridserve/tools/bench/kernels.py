@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hybridserve.evals.device_time import seconds_by_kernel, seconds_per_call
-from hybridserve.pallas_kernels import examples
-from hybridserve.pallas_kernels.examples import Scenario
-from hybridserve.pallas_kernels.op import Backend, Op, Work
+from hybridserve.pallas_kernels.common import examples
+from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.op import Backend, Op, Work
+from hybridserve.tools.bench.device_time import seconds_by_kernel, seconds_per_call
 
 type Timer = Callable[[], dict[str, float]]
 """Gives the seconds of one call, by kernel."""

@@ -5,8 +5,8 @@ import itertools
 import random
 from typing import NamedTuple
 
-from hybridserve.console import log
-from hybridserve.evals.engine_bench import (
+from hybridserve.llm import LLM
+from hybridserve.tools.bench.engine import (
     DECODE_CONTEXT,
     TOKEN_IDS,
     Workload,
@@ -14,7 +14,7 @@ from hybridserve.evals.engine_bench import (
     generate,
     table,
 )
-from hybridserve.llm import LLM
+from hybridserve.utils.console import log
 
 QUESTIONS = (
     "Explain why the seasons change, in a few paragraphs.",

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.stages import Compiled
 
-from hybridserve.evals.planning import deviceless
-from hybridserve.evals.planning.fit import Footprint, Plan
-from hybridserve.pallas_kernels.dispatch import Kernels, choose_kernels
+from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
 from hybridserve.runner.compiler import Compiler
-from hybridserve.runner.device import mesh_of
 from hybridserve.runner.programs import SCORED_AT_ONCE
 from hybridserve.runner.sampling import Effort
+from hybridserve.setup.devices import mesh_of
+from hybridserve.tools.plan import deviceless
+from hybridserve.tools.plan.fit import Footprint, Plan
 
 _KERNEL_CALL = re.compile(r'custom_call_target="(?:mosaic_gpu|tpu_custom_call)')
 _COLLECTIVE = re.compile(

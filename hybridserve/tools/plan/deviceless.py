@@ -8,7 +8,7 @@ import sys
 import jax
 from jax.experimental import topologies
 
-from hybridserve.evals.planning.chips import Chip
+from hybridserve.tools.plan.chips import Chip
 
 _MODULES = {"gpu": ("jax_cuda13_plugin", "nvidia.cu13"), "tpu": ("libtpu",)}
 _PACKAGES = {"gpu": "jax-cuda13-plugin jax-cuda13-pjrt 'nvidia-cuda-nvcc>=13,<14'", "tpu": "libtpu"}

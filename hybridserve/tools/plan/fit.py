@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hybridserve.cache.coordinator import CacheLayout
-from hybridserve.evals.planning.chips import Chip
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.runner import memory, sizing
-from hybridserve.runner.assembly import abstract_model
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.device import Memory
-from hybridserve.runner.scratch import scratch_bytes
+from hybridserve.setup import memory, sizing
+from hybridserve.setup.devices import Memory
+from hybridserve.setup.model import abstract_model
+from hybridserve.setup.scratch import scratch_bytes
+from hybridserve.tools.plan.chips import Chip
 
 _NARROWEST_EXPERT = 128
 """A TPU has no kernel for a narrower slice of one."""

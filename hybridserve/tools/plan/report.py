@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from hybridserve.console import size
-from hybridserve.evals.planning import roofline
-from hybridserve.evals.planning.compiled import CompiledStep, collectives, kernel_calls
-from hybridserve.evals.planning.fit import Footprint, Plan
-from hybridserve.runner.memory import image_bytes, reserve_bytes
+from hybridserve.setup.memory import image_bytes, reserve_bytes
+from hybridserve.tools.plan import roofline
+from hybridserve.tools.plan.compiled import CompiledStep, collectives, kernel_calls
+from hybridserve.tools.plan.fit import Footprint, Plan
+from hybridserve.utils.console import size
 
 
 def estimate(name: str, plan: Plan, length: int, smallest: Plan | None) -> Iterator[str]:

@@ -8,14 +8,14 @@ import math
 import numpy as np
 from flax import nnx
 
-from hybridserve.evals.planning.chips import Chip
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import MixtureOfExperts
 from hybridserve.models.layers.latent_attention import LatentAttention
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes, weights_of
-from hybridserve.pallas_kernels.op import Work
-from hybridserve.pallas_kernels.shapes import LatentShape
+from hybridserve.pallas_kernels.common.op import Work
+from hybridserve.pallas_kernels.common.shapes import LatentShape
+from hybridserve.tools.plan.chips import Chip
 
 
 def decode_rate(model: Model, chip: Chip, requests: int, length: int) -> float:

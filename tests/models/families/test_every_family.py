@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from hybridserve import LLM
-from hybridserve.engine import startup
-from hybridserve.evals.audit import run
 from hybridserve.options import EngineOptions
+from hybridserve.setup import startup
+from hybridserve.tools.audit import run
 from tests.engines import (
     SMALL,
     close_all,

@@ -9,12 +9,12 @@ import json
 import pytest
 import transformers
 
-from hybridserve.evals.planning.chips import CHIPS
-from hybridserve.evals.planning.compiled import compiler_for, kernel_calls
-from hybridserve.evals.planning.fit import make_plan
 from hybridserve.models.families import read_config
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
+from hybridserve.tools.plan.chips import CHIPS
+from hybridserve.tools.plan.compiled import compiler_for, kernel_calls
+from hybridserve.tools.plan.fit import make_plan
 from tests.runner.programs import moved, nbytes
 
 pytestmark = pytest.mark.compile

@@ -8,12 +8,12 @@ import pytest
 from safetensors.numpy import save_file
 
 from hybridserve import LLM
-from hybridserve.models import loading
+from hybridserve.models.checkpoint import loading
 from hybridserve.models.families import read_config
 from hybridserve.models.layers.ngram_hash import hashed_rows
 from hybridserve.options import EngineOptions
-from hybridserve.runner.assembly import abstract_model
-from hybridserve.runner.convert import convert
+from hybridserve.setup.model import abstract_model
+from hybridserve.tools.convert import convert
 from scripts.fixtures.variants import VARIANTS
 from tests.engines import SMALL
 from tests.models.editing import edit_config, edit_tensors

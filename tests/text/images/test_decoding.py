@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from hybridserve.images.decoding import FORMATS, as_image
+from hybridserve.text.images.decoding import FORMATS, as_image
 from tests.pictures import PHOTO, PNG, claiming, data_url, file_of
 
 ORANGE, WHITE = (255, 128, 0), (255, 255, 255)
@@ -96,7 +96,7 @@ def test_a_bad_image_is_refused_with_its_cause(cause):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", FORMATS)
 def test_no_damage_raises_anything_but_a_value_error(kind, monkeypatch):
-    monkeypatch.setattr("hybridserve.images.decoding.MAX_PIXELS", 1 << 16)  # for speed
+    monkeypatch.setattr("hybridserve.text.images.decoding.MAX_PIXELS", 1 << 16)  # for speed
     exif, rng = Image.Exif(), random.Random(0)
     exif[ExifTags.Base.Orientation] = 6
     file = file_of(PHOTO, kind, exif=exif)

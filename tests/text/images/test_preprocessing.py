@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from hybridserve.images.preprocessing import Preprocessing
+from hybridserve.text.images.preprocessing import Preprocessing
 from scripts.fixtures.record_patches import IMAGES, RECORD, SETTINGS, pattern, summary
 
 ODD = SETTINGS["odd"]

@@ -2,7 +2,7 @@
 
 import json
 
-from hybridserve.parsers import ReplyFormat, ReplyParser, ReplyShape
+from hybridserve.text.parsers import ReplyFormat, ReplyParser, ReplyShape
 
 SYNTAXES = "qwen3_coder", "hermes", "nemotron_json", "glm47", "kimi_k2"
 UNQUOTED = "qwen3_coder", "glm47"

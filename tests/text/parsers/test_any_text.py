@@ -6,8 +6,17 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybridserve.parsers import ReplyParser
-from tests.parsers.replies import NOT_THINKING, SYNTAXES, THINKING, UNDECIDED, call, parse, shape_of, state
+from hybridserve.text.parsers import ReplyParser
+from tests.text.parsers.replies import (
+    NOT_THINKING,
+    SYNTAXES,
+    THINKING,
+    UNDECIDED,
+    call,
+    parse,
+    shape_of,
+    state,
+)
 
 MARKUP = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=note>", "</function>", "</parameter>"),

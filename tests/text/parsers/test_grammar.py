@@ -9,8 +9,8 @@ import jsonschema
 import llguidance
 import pytest
 
-from hybridserve.parsers import grammar_for
-from tests.parsers.replies import (
+from hybridserve.text.parsers import grammar_for
+from tests.text.parsers.replies import (
     NOT_THINKING,
     SYNTAXES,
     THINKING,

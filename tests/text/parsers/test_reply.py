@@ -6,8 +6,8 @@ import sys
 import jsonschema
 import pytest
 
-from hybridserve.parsers import ReplyFormat, ReplyParser, ReplyShape
-from tests.parsers.replies import (
+from hybridserve.text.parsers import ReplyFormat, ReplyParser, ReplyShape
+from tests.text.parsers.replies import (
     NOT_THINKING,
     SYNTAXES,
     THINKING,

@@ -14,9 +14,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tqdm import tqdm
 
-from hybridserve.engine.intake import Intake
 from hybridserve.engine.thread import EngineThread
-from hybridserve.models.checkpoint import DEMO_FOLDER
+from hybridserve.models.checkpoint.files import DEMO_FOLDER
+from hybridserve.text.input_processor import Intake
 from tests import commands
 from tests.engines import SEATS, on_worker_of
 from tests.recorded import FIXTURES, cases

@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 
-from hybridserve.batch.prompt_files import Format, PromptFile, read_prompts
+from hybridserve.tools.batch.prompt_files import Format, PromptFile, read_prompts
 
 RECORDS = [{"prompt": "héron\u2028🦊"}, {"prompt": " two", "max_tokens": 3, "id": 7}]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -155,7 +155,7 @@ def test_a_data_sets_usual_columns_and_neutral_values_are_data(tmp_path):
 def test_json_may_be_cut_into_pieces_anywhere(tmp_path, monkeypatch):
     records = [*RECORDS, {"prompt": "\\ " * 30, "ignore_eos": False, "score": -1.5e-7}]
     for size in range(1, 40):
-        monkeypatch.setattr("hybridserve.batch.source._PIECE", size)
+        monkeypatch.setattr("hybridserve.tools.batch.source._PIECE", size)
         assert read(tmp_path, json.dumps(records).encode(), "prompts.json") == records
 
 

@@ -3,14 +3,14 @@
 import dataclasses
 
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.console import size
-from hybridserve.evals import tables
-from hybridserve.evals.traces.conversations import length_of
-from hybridserve.evals.traces.grid import GRID, GridCoordinator
-from hybridserve.evals.traces.replay import DRAFTS, prefilled_tokens
-from hybridserve.evals.traces.trace import make_trace
 from hybridserve.options import EngineOptions
-from hybridserve.runner import memory
+from hybridserve.setup import memory
+from hybridserve.tools import tables
+from hybridserve.tools.bench.traces.conversations import length_of
+from hybridserve.tools.bench.traces.grid import GRID, GridCoordinator
+from hybridserve.tools.bench.traces.replay import DRAFTS, prefilled_tokens
+from hybridserve.tools.bench.traces.trace import make_trace
+from hybridserve.utils.console import size
 
 BUDGETS = {"ample": 10.0, "a half": 0.5, "a tenth": 0.1}
 """As multiples of the working set."""

@@ -1,7 +1,7 @@
 """The policy to beat: our coordinator, with snapshots on a fixed grid and the least recently used evicted."""
 
+from hybridserve.cache.allocation import Lease
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.cache.lease import Lease
 from hybridserve.cache.marks import Landmarks, Mark, Marks
 from hybridserve.cache.ranking import Rank
 from hybridserve.cache.snapshots import Snapshot, Snapshots

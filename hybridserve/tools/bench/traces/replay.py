@@ -5,9 +5,9 @@ from collections import Counter, deque
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.engine.sequence import Sequence
-from hybridserve.evals.traces.conversations import Text
-from hybridserve.evals.traces.trace import Arrival, Trace
-from hybridserve.runner.plan import Sampling, StepResult
+from hybridserve.runner.batch import Sampling, StepResult
+from hybridserve.tools.bench.traces.conversations import Text
+from hybridserve.tools.bench.traces.trace import Arrival, Trace
 
 AT_ONCE, CHUNK = 16, 8192
 DRAFTS = 255

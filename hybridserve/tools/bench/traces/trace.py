@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hybridserve.evals.traces.conversations import KINDS, Call, Piece, Text, Writer
+from hybridserve.tools.bench.traces.conversations import KINDS, Call, Piece, Text, Writer
 
 OPEN_CONVERSATIONS = 256
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from hybridserve.evals.traffic.stream import Reply, RequestFailedError, error_message, read_reply
+from hybridserve.tools.bench.traffic.stream import Reply, RequestFailedError, error_message, read_reply
 
 _CONNECT_SECONDS = 30
 _IDLE_SECONDS = 2  # under uvicorn's 5, so that no request goes out on a connection that is being closed

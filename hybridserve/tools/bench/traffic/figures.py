@@ -6,8 +6,8 @@ import math
 import statistics
 from typing import Any, Self
 
-from hybridserve.evals.traffic.options import TrafficOptions
-from hybridserve.evals.traffic.stream import Reply
+from hybridserve.tools.bench.traffic.options import TrafficOptions
+from hybridserve.tools.bench.traffic.stream import Reply
 
 BUSY_CLIENT = 0.7
 _CAUSES_SHOWN = 10

@@ -3,8 +3,8 @@
 import dataclasses
 from urllib.parse import urlsplit
 
-from hybridserve import checks
 from hybridserve.options import option
+from hybridserve.utils import checks
 
 DEFAULT_CONCURRENCY = 8
 

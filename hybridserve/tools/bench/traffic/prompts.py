@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from hybridserve.evals.traffic.options import TrafficOptions
+from hybridserve.tools.bench.traffic.options import TrafficOptions
 
 _WORDS = """air area art back bank bed bird blue boat body book box boy bread bridge car case cat chair child
 city class cloud cold color corn cup dark day desk dog door earth east edge egg end eye face fact farm field

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hybridserve.console import log, progress
-from hybridserve.evals.traffic.client import Client, connect
-from hybridserve.evals.traffic.figures import Figures
-from hybridserve.evals.traffic.options import TrafficOptions
-from hybridserve.evals.traffic.prompts import Conversation, conversations
-from hybridserve.evals.traffic.stream import Reply, RequestFailedError
+from hybridserve.tools.bench.traffic.client import Client, connect
+from hybridserve.tools.bench.traffic.figures import Figures
+from hybridserve.tools.bench.traffic.options import TrafficOptions
+from hybridserve.tools.bench.traffic.prompts import Conversation, conversations
+from hybridserve.tools.bench.traffic.stream import Reply, RequestFailedError
+from hybridserve.utils.console import log, progress
 
 NOT_SENT = "not sent, since an earlier turn failed"
 

@@ -1,0 +1,1 @@
+"""From messages to tokens and back: tokenizer, chat templates, images, grammars and parsers. No jax."""

@@ -1,0 +1,1 @@
+"""What the commands `audit`, `plan`, `bench`, `convert` and `generate` do."""
