@@ -27,16 +27,16 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine, self._intake = start(model, EngineOptions.from_keywords(options))
+        self._engine, self._input_processor = start(model, EngineOptions.from_keywords(options))
         self._thread = EngineThread(self._engine)
-        self._async = AsyncEngine(self._thread, self._intake)
+        self._async = AsyncEngine(self._thread, self._input_processor)
         self._preparing: dict[str, asyncio.Event] = {}  # requests that the engine has yet to hear of
 
     def generate(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
-        prepare = functools.partial(self._intake.from_prompt, prompt=prompt)
-        params = self._intake.default_params() if sampling_params is None else sampling_params
+        prepare = functools.partial(self._input_processor.from_prompt, prompt=prompt)
+        params = self._input_processor.default_params() if sampling_params is None else sampling_params
         return self._stream(prepare, params, request_id)
 
     def chat(
@@ -50,13 +50,17 @@ class AsyncLLM:
         cache_salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         prepare = functools.partial(
-            self._intake.from_chat,
+            self._input_processor.from_chat,
             messages=messages,
             tools=tools,
             template_kwargs=chat_template_kwargs,
             salt=cache_salt,
         )
-        params = self._intake.default_params(max_tokens=None) if sampling_params is None else sampling_params
+        params = (
+            self._input_processor.default_params(max_tokens=None)
+            if sampling_params is None
+            else sampling_params
+        )
         return self._stream(prepare, params, request_id)
 
     async def abort(self, request_id: str) -> None:
@@ -67,10 +71,10 @@ class AsyncLLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A new `SamplingParams` with the checkpoint's values, to change and pass."""
-        return self._intake.default_params()
+        return self._input_processor.default_params()
 
     def get_tokenizer(self) -> Any | None:
-        return self._intake.tokenizer_for_users
+        return self._input_processor.tokenizer_for_users
 
     def stats(self) -> Stats:
         return self._engine.stats()

@@ -27,7 +27,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine, self._intake = start(model, EngineOptions.from_keywords(options))
+        self._engine, self._input_processor = start(model, EngineOptions.from_keywords(options))
         self._thread = EngineThread(self._engine)
         self._ids = itertools.count()
 
@@ -39,8 +39,8 @@ class LLM:
         A dict may also have "cache_salt", and images as in "multi_modal_data": {"image": [...]}.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
-        params = self._intake.default_params() if sampling_params is None else sampling_params
-        return self._run(self._intake.from_prompt, batch, params, use_tqdm)
+        params = self._input_processor.default_params() if sampling_params is None else sampling_params
+        return self._run(self._input_processor.from_prompt, batch, params, use_tqdm)
 
     def chat(
         self,
@@ -55,18 +55,25 @@ class LLM:
         """Answers one chat, or each of a list. With no `sampling_params`, a reply runs to its end."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         prepare = functools.partial(
-            self._intake.from_chat, tools=tools, template_kwargs=chat_template_kwargs, salt=cache_salt
+            self._input_processor.from_chat,
+            tools=tools,
+            template_kwargs=chat_template_kwargs,
+            salt=cache_salt,
         )
-        params = self._intake.default_params(max_tokens=None) if sampling_params is None else sampling_params
+        params = (
+            self._input_processor.default_params(max_tokens=None)
+            if sampling_params is None
+            else sampling_params
+        )
         return self._run(prepare, messages if several else [messages], params, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A new `SamplingParams` with the checkpoint's values, to change and pass."""
-        return self._intake.default_params()
+        return self._input_processor.default_params()
 
     def get_tokenizer(self) -> Any | None:
         """The checkpoint's transformers tokenizer, if it has one."""
-        return self._intake.tokenizer_for_users
+        return self._input_processor.tokenizer_for_users
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -113,7 +120,7 @@ class LLM:
                     if isinstance(output := arrivals.get(), Exception):
                         raise RuntimeError(f"The engine has stopped: {output}") from output
                     index = waiting.pop(output.request_id)
-                    yield index, self._intake.reader(requests[index]).read(output)
+                    yield index, self._input_processor.reader(requests[index]).read(output)
                     bar.update()
         except BaseException:  # after Ctrl-C, say, the engine stays usable
             self._thread.abort(list(waiting))

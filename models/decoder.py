@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, Cache, Pools
+from hybridserve.models.interface import Cache, ForwardBatch, Pools
 from hybridserve.models.layers.block import Block
 from hybridserve.models.layers.linear import Embedding
 from hybridserve.models.layers.residuals import residual
@@ -41,7 +41,7 @@ class Decoder(nnx.Module):
         return (use for block in self.blocks for use in block.ops())
 
     def __call__(
-        self, pools: Pools, batch: Batch, taps: Sequence[int] = ()
+        self, pools: Pools, batch: ForwardBatch, taps: Sequence[int] = ()
     ) -> tuple[Float[Array, "T hidden"], list[Array], Pools]:
         """Returns the final hidden vectors, the inputs of the layers named in `taps`, and the pools."""
         x = self.embed(batch.tokens)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from hybridserve.models.sharding import Extent
 from hybridserve.pallas_kernels.common.dispatch import Kernels
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 
 type LayerPools = dict[str, Array]
 type Pools = list[LayerPools]
@@ -20,8 +20,8 @@ type Pools = list[LayerPools]
 class Cache:
     """One pool that a layer needs: pages that grow with a sequence, or one fixed state for it."""
 
-    kind: Literal["paged", "state", "seat"]
-    """A seat's is a state of which no snapshots are taken."""
+    kind: Literal["paged", "state", "request_slot"]
+    """A request slot's is a state of which no snapshots are taken."""
     shape: tuple[int, ...]
     """Of one page or one slot, on one device."""
     dtype: str
@@ -57,11 +57,11 @@ class ImageTokens(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     tokens: Int[Array, "T"]
     positions: Int[Array, "T"]
     rows: Rows
-    table: PageTable
+    table: BlockTable
     slots: StateSlots
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     accepted: Int[Array, "R"] | None = None

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats, VisionConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Batch, Cache, Pools
+from hybridserve.models.interface import Cache, ForwardBatch, Pools
 from hybridserve.models.layers.linear import matmul_ops
 from hybridserve.models.sharding import Layout
 from hybridserve.models.vision import Tower
@@ -59,7 +59,7 @@ class Model(nnx.Module):
         return [*self.target.ops(), *(self.drafter.ops() if self.drafter else ()), *matmul_ops(self)]
 
     def __call__(
-        self, pools: Pools, batch: Batch, draft_owners: Int[Array, "R"]
+        self, pools: Pools, batch: ForwardBatch, draft_owners: Int[Array, "R"]
     ) -> tuple[Float[Array, "T hidden"], Pools]:
         """`draft_owners` are the drafter's rows of the page table."""
         own, drafters = self._split(pools)

@@ -33,7 +33,7 @@ class Scaling(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class WeightSource:
     """The checkpoint's tensors that make one weight."""
 
     spellings: tuple[Spelling, ...]
@@ -72,7 +72,7 @@ class Source:
     def sharding(self, mesh: Mesh) -> NamedSharding:
         return NamedSharding(mesh, self.spec, memory_kind="pinned_host" if self.on_host else None)
 
-    def scales(self, quantisation: Quantisation) -> "Source":
+    def scales(self, quantisation: Quantisation) -> "WeightSource":
         """The source of this weight's scales."""
         indices = [index for _, index in self._reads(self.spellings[0], device=0)]
         height, width = (
@@ -141,10 +141,12 @@ def weight(
     order: tuple[int, ...] | None = None,
     dummy_mean: float = 0.0,
 ) -> nnx.Param:
-    return weight_from(Source((tuple(tensors.items()),), layout, order=order, dummy_mean=dummy_mean), dtype)
+    return weight_from(
+        WeightSource((tuple(tensors.items()),), layout, order=order, dummy_mean=dummy_mean), dtype
+    )
 
 
-def weight_from(source: Source, dtype: str) -> nnx.Param:
+def weight_from(source: WeightSource, dtype: str) -> nnx.Param:
     """A parameter that holds only its shape and its source."""
     return nnx.Param(jax.ShapeDtypeStruct(source.global_shape, dtype), source=source)
 

@@ -12,7 +12,7 @@ import sys
 
 from hybridserve import LLM
 from hybridserve.engine.core import Engine
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.bench.engine import generate
 from hybridserve.tools.plan import roofline
 from hybridserve.tools.presets import BENCH_PRESET, model_or_preset
@@ -29,10 +29,10 @@ def serve(llm: LLM) -> None:
     generate(llm, [new_prompt(PROMPT) for _ in range(BATCH)], REPLY)
 
 
-def serve_without_a_device(engine: Engine, intake: Intake) -> None:
+def serve_without_a_device(engine: Engine, input_processor: InputProcessor) -> None:
     requests, prompt, reply = SATURATED
     for name in range(requests):
-        engine.add(request_for(intake, str(name), new_prompt(prompt), reply))
+        engine.add(request_for(input_processor, str(name), new_prompt(prompt), reply))
     drain(engine)
 
 

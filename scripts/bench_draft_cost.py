@@ -65,7 +65,7 @@ def main() -> None:
             _compiling, *rounds = [
                 (
                     step_seconds(plain, args.tokens),
-                    read_seconds(mtp._engine.runner.model, args.tokens),
+                    read_seconds(mtp._engine.executor.model, args.tokens),
                     step_seconds(mtp, args.tokens),
                 )
                 for _ in range(1 + args.rounds)

@@ -49,7 +49,7 @@ def engine(rows: int, length: int) -> Iterator[LLM]:
 
 
 def scratch(llm: LLM, *, decodes: bool) -> int:
-    compiler, buckets = llm._engine.runner.compiler, llm._engine.runner.sizes.buckets
+    compiler, buckets = llm._engine.executor.compiler, llm._engine.executor.sizes.buckets
     program = compiler.forward(buckets.decoding(buckets.max_rows) if decodes else buckets.mixed(CHUNK))
     return program.memory_analysis().temp_size_in_bytes
 
@@ -62,7 +62,7 @@ def decoding(label: str, *cases: tuple[int, int]) -> Row:
         ]
         for run in runs:  # caches the prompts
             run()
-        works = [step_work(small._engine.runner.model, n, n, n, length, length) for n, length in cases]
+        works = [step_work(small._engine.executor.model, n, n, n, length, length) for n, length in cases]
         return (
             label,
             growth(*runs),
@@ -78,7 +78,7 @@ def prefilling(length: int) -> Row:
             lambda: generate(large, [new_prompt(10 * length)], 1),
         )
         works = [
-            step_work(small._engine.runner.model, 1, CHUNK, CHUNK, n / 2, n / 2)
+            step_work(small._engine.executor.model, 1, CHUNK, CHUNK, n / 2, n / 2)
             for n in (length, 10 * length)
         ]
         memory = scratch(large, decodes=False) / scratch(small, decodes=False)

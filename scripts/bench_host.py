@@ -18,7 +18,7 @@ from typing import Any
 from unittest import mock
 
 from hybridserve import LLM
-from hybridserve.runner.model_runner import Call
+from hybridserve.runner.model_runner import ProgramCall
 from hybridserve.tools.bench.engine import generate
 from hybridserve.tools.plan import roofline
 from hybridserve.tools.presets import PRESETS
@@ -45,9 +45,9 @@ NARROW = {
 def streaming(requests: int, context: int) -> Iterator[Callable[[int], None]]:
     """Gives what takes so many decode steps, up to 900 in all, with every reply detokenised and streamed."""
     rng = random.Random(0)
-    with idle_engine(**ROOMY) as (engine, intake):
+    with idle_engine(**ROOMY) as (engine, input_processor):
         for name in range(requests):
-            request = request_for(intake, str(name), rng.choices(WORDS, k=context), reply=1024)
+            request = request_for(input_processor, str(name), rng.choices(WORDS, k=context), reply=1024)
             engine.add(dataclasses.replace(request, streams=True))
         for _ in range(1024):
             if len(engine.step()) == requests:
@@ -72,14 +72,14 @@ def dispatch_seconds() -> float:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(PRESETS[PRESET] | NARROW))
         with LLM(folder, load_format="dummy", max_num_seqs=1, kv_cache_memory_bytes=64 << 20) as llm:
-            run = (executor := llm._engine.runner.executor).run
+            run = (runner := llm._engine.executor.runner).run
 
-            def timed(call: Call) -> Any:
+            def timed(call: ProgramCall) -> Any:
                 start, results = time.thread_time(), run(call)
                 times.get(call.program, []).append(time.thread_time() - start)
                 return results
 
-            with mock.patch.object(executor, "run", timed):
+            with mock.patch.object(runner, "run", timed):
                 generate(llm, [[1]], STEPS)
     return sum(map(statistics.median, times.values()))
 
@@ -87,8 +87,8 @@ def dispatch_seconds() -> float:
 def lookup_seconds() -> float:
     """Of a cached prompt, up to the moment when its first step has been packed."""
     rng = random.Random(0)
-    with idle_engine() as (engine, intake):
-        request = request_for(intake, "", rng.choices(WORDS, k=LONG_PROMPT), reply=1)
+    with idle_engine() as (engine, input_processor):
+        request = request_for(input_processor, "", rng.choices(WORDS, k=LONG_PROMPT), reply=1)
         engine.add(request)
         times = timeit.repeat(
             lambda: (engine.add(request), engine.step()), setup=lambda: drain(engine), number=1, repeat=9
@@ -113,7 +113,7 @@ def main() -> int:
     lookup = lookup_seconds()
     prefill = LONG_PROMPT / roofline.prefill_rate(plan.model, plan.chip, LONG_PROMPT, 8192)
     print(
-        f"\nLooking up and seating a cached prompt of {LONG_PROMPT:,} tokens takes {1e3 * lookup:.1f} ms, "
+        f"\nLooking up and admitting a cached prompt of {LONG_PROMPT:,} tokens takes {1e3 * lookup:.1f} ms, "
         f"which is {lookup / prefill:.2%} of its prefill\nat the roofline, {prefill:.1f} s."
     )
     return int(not met or lookup >= MOST_OF_A_PREFILL * prefill)

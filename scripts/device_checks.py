@@ -24,7 +24,7 @@ from hybridserve.pallas_kernels import (
     recurrent_verify,
 )
 from hybridserve.pallas_kernels.common.check import TOLERANCE, compare
-from hybridserve.pallas_kernels.common.dispatch import Choice, Use, choose_kernels
+from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Use, choose_kernels
 from hybridserve.pallas_kernels.common.examples import Scenario
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import LatentShape, MatmulShape, RecurrentShape, Rule
@@ -74,7 +74,7 @@ def _header(*cells: str) -> None:
     _row(*["---"] * len(cells))
 
 
-def _choices() -> tuple[Choice, ...]:
+def _choices() -> tuple[KernelChoice, ...]:
     """The back end that would serve each op at Qwen3.5-4B's shapes, with no drafts and one, and the rest."""
     config = read_config(PRESETS["qwen3.5-4b"])
     plain, drafting = (abstract_model(config, EngineOptions(speculative_config=c)).ops() for c in (None, MTP))
@@ -83,7 +83,7 @@ def _choices() -> tuple[Choice, ...]:
     return choose_kernels(uses, "auto", DEVICE, verify=lambda *_: None).choices
 
 
-def _label(choice: Choice) -> str:
+def _label(choice: KernelChoice) -> str:
     if choice.op is grouped_matmul.OP:
         return f"{choice.op.name}, {choice.shape}"
     rule = f", {choice.shape.rule}" if isinstance(choice.shape, RecurrentShape) else ""
@@ -157,7 +157,7 @@ def _logprobs_along_a_reply(folder: str, kernels: str) -> np.ndarray:
 
 
 def _backends(llm: LLM) -> str:
-    choices = llm._engine.runner.kernels.choices
+    choices = llm._engine.executor.kernels.choices
     return ", ".join(
         f"{choice.op.name}={choice.backend}" + " (FAILED its check)" * choice.failed_check
         for choice in choices
@@ -171,7 +171,7 @@ def kernel_speed() -> bool:
         for label, scenario in kernel_bench.workloads(choice.op, choice.shape, small=ON_CPU).items()
     ]
 
-    def prepare(case: tuple[Choice, str, Scenario]) -> list[kernel_bench.Timer]:
+    def prepare(case: tuple[KernelChoice, str, Scenario]) -> list[kernel_bench.Timer]:
         choice, _, scenario = case
         backends = list(dict.fromkeys([choice.backend, Backend("xla")]))
         return kernel_bench.timers(choice.op, backends, choice.shape, scenario)

@@ -63,7 +63,7 @@ def decode_target() -> bool:
     options = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 1 << 29}
     with _engine("qwen3.5-4b", max_model_len=512, **options) as (name, llm):
         seconds = engine.decode_step_seconds(llm, [prompt], steps=128, repeats=3)
-        share = weight_bytes(llm._engine.runner.model) / _copy_bandwidth() / seconds
+        share = weight_bytes(llm._engine.executor.model) / _copy_bandwidth() / seconds
     measured = f"{1 / seconds:,.0f} tokens/s, {share:.0%} of the weights' roofline"
     return _report((f"{name}, decode at batch 1", measured, "80%", share >= 0.8))
 

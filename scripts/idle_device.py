@@ -22,12 +22,12 @@ from hybridserve.engine.request import Request
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.executor import Runner
-from hybridserve.runner.model_runner import Call, Executor
+from hybridserve.runner.executor import Executor
+from hybridserve.runner.model_runner import ModelRunner, ProgramCall
 from hybridserve.runner.programs import NOTHING
 from hybridserve.setup import startup
 from hybridserve.setup.devices import mesh_of
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.fit import Plan, make_plan
 from hybridserve.tools.presets import PRESETS
@@ -42,7 +42,7 @@ class _Ready(np.ndarray):
         pass
 
 
-class _IdleExecutor:
+class _IdleRunner:
     def __init__(self, plan: Plan) -> None:
         self.model, self.sizes, self.kernels, self.compiler = plan.model, plan.sizes, None, None
         self.mesh = mesh_of(jax.devices("cpu"), plan.model.layout)
@@ -50,7 +50,7 @@ class _IdleExecutor:
         sampled[:, 0] = np.random.default_rng(0).choice(WORDS, sampled[:, 0].shape)
         self._samples = itertools.cycle(sampled.view(_Ready))
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: ProgramCall) -> Any:
         if call.program == "sample":
             return next(self._samples)[:, : call.variant[0]], None
         return np.zeros(1).view(_Ready)
@@ -62,13 +62,13 @@ def h100_plan(memory: int = CHIPS["h100"].memory, **options: Any) -> Plan:
 
 
 @contextlib.contextmanager
-def idle_engine(**options: Any) -> Iterator[tuple[Engine, Intake]]:
-    runner = Runner(cast(Executor, _IdleExecutor(plan := h100_plan(**options))))
+def idle_engine(**options: Any) -> Iterator[tuple[Engine, InputProcessor]]:
+    executor = Executor(cast(ModelRunner, _IdleRunner(plan := h100_plan(**options))))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(PRESETS[PRESET]))
         for path in DEMO_FOLDER.glob("tokenizer*"):
             shutil.copy(path, folder)
-        with mock.patch.object(startup, "build_runner", return_value=runner):
+        with mock.patch.object(startup, "build_executor", return_value=executor):
             started = startup.start(folder, plan.options)
     gc.collect()
     gc.freeze()  # as `serve` does
@@ -78,9 +78,9 @@ def idle_engine(**options: Any) -> Iterator[tuple[Engine, Intake]]:
         gc.unfreeze()
 
 
-def request_for(intake: Intake, name: str, tokens: list[int], reply: int) -> Request:
+def request_for(input_processor: InputProcessor, name: str, tokens: list[int], reply: int) -> Request:
     params = SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True)
-    return intake.from_prompt(name, {"prompt_token_ids": tokens}, params)
+    return input_processor.from_prompt(name, {"prompt_token_ids": tokens}, params)
 
 
 def drain(engine: Engine) -> None:

@@ -1,4 +1,4 @@
-"""Runs a command through its real entry point, in this process and on the shared runner."""
+"""Runs a command through its real entry point, in this process and on the shared executor."""
 
 import io
 import sys
@@ -7,12 +7,12 @@ import pytest
 
 from hybridserve.cli import main
 from hybridserve.setup import startup
-from tests.engines import shared_runner
+from tests.engines import shared_executor
 
 
-def shared_runner_for(folder, config, options):
-    runner, runner.sizes = shared_runner("recall+mtp1" if options.speculation else "recall", "float32")
-    return runner
+def shared_executor_for(folder, config, options):
+    executor, executor.sizes = shared_executor("recall+mtp1" if options.speculation else "recall", "float32")
+    return executor
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def command(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["hybridserve", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
         if shared:
-            monkeypatch.setattr(startup, "build_runner", shared_runner_for)
+            monkeypatch.setattr(startup, "build_executor", shared_executor_for)
         with pytest.raises(SystemExit) as exit_:
             main()
         return exit_.value.code, *capsys.readouterr()

@@ -1,6 +1,6 @@
-"""Engines for tests, which share one runner per model, and so its compiled programs.
+"""Engines for tests, which share one executor per model, and so its compiled programs.
 
-The runner's pools keep whatever earlier tests left in them, which no answer may depend on. A name may add
+The executor's pools keep whatever earlier tests left in them, which no answer may depend on. A name may add
 a drafter to its model, as in "qwen3_5+mtp2" or "recall+mtp1_sidecar", and then a mesh: "@4x2" is 4
 data-parallel ranks of 2 devices, and "@4x2ep" deals whole experts out to all 8.
 """
@@ -21,15 +21,15 @@ from hybridserve import LLM
 from hybridserve.models.checkpoint.files import locate
 from hybridserve.options import EngineOptions
 from hybridserve.setup import startup
-from hybridserve.setup.executor import build_runner
+from hybridserve.setup.executor import build_executor
 from tests.models.fp8 import write_fp8
 from tests.recorded import MODELS, answer_of, assert_answers, greedy, ids, model_in
 from tests.references.eagle3_heads import write_head
 
-STEP_TOKENS, SEATS, BLOCK = 64, 4, 16
+STEP_TOKENS, MAX_REQUESTS, BLOCK = 64, 4, 16
 SMALL = {
     "dtype": "float32",
-    "max_num_seqs": SEATS,
+    "max_num_seqs": MAX_REQUESTS,
     "max_num_batched_tokens": STEP_TOKENS,
     "max_model_len": 1024,
 }
@@ -83,34 +83,37 @@ def options_for(name):
 
 
 @functools.cache
-def shared_runner(name, dtype, /):
+def shared_executor(name, dtype, /):
     options = options_for(name)
     folder, config = startup.open_model(options.pop("model"))
     models = 1 + (options.get("speculative_config", {}).get("method") == "draft_model")
     options |= {"dtype": dtype, "kv_cache_memory_bytes": models * 16 << 20}
-    runner = build_runner(folder, config, EngineOptions(**options))
+    executor = build_executor(folder, config, EngineOptions(**options))
     # Small steps share the programs of larger ones, which halves the compiling.
-    runner._buckets = [runner.sizes.buckets.decoding(SEATS), runner.sizes.buckets.mixed(STEP_TOKENS)]
+    executor._buckets = [
+        executor.sizes.buckets.decoding(MAX_REQUESTS),
+        executor.sizes.buckets.mixed(STEP_TOKENS),
+    ]
     if "@" in name and name not in BUSY_MESHES:
-        del runner._buckets[0]
-    runner._row_counts = [SEATS]
-    runner.close = lambda: None
+        del executor._buckets[0]
+    executor._row_counts = [MAX_REQUESTS]
+    executor.close = lambda: None
     if name in BUSY:
-        runner.compiler.xla_options = {"xla_backend_optimization_level": 1}
-    return runner, runner.sizes
+        executor.compiler.xla_options = {"xla_backend_optimization_level": 1}
+    return executor, executor.sizes
 
 
 def engine(name, *, pages=None, slots=None, step_tokens=STEP_TOKENS, front=LLM, **options):
     """An empty cache, on as much of the shared pools as is asked for."""
-    runner, sizes = shared_runner(name, "float32")
-    runner.sizes = dataclasses.replace(
+    executor, sizes = shared_executor(name, "float32")
+    executor.sizes = dataclasses.replace(
         sizes,
         num_pages=pages or sizes.num_pages,
         num_slots=sizes.num_slots and (slots or sizes.num_slots),
         buckets=dataclasses.replace(sizes.buckets, max_tokens=step_tokens),
     )
-    runner._held_images.clear()
-    with mock.patch.object(startup, "build_runner", return_value=runner):
+    executor._held_images.clear()
+    with mock.patch.object(startup, "build_executor", return_value=executor):
         llm = front(**options_for(name) | options)
     _open.append(llm)
     return llm
@@ -130,12 +133,12 @@ def close_all():
 
 
 def fill_pools_with_nan(llm):
-    runner = llm._engine.runner
+    executor = llm._engine.executor
     pools = jax.tree.map(
         lambda pool: jnp.full_like(pool, jnp.nan) if jnp.issubdtype(pool.dtype, jnp.floating) else pool,
-        runner.executor.state.pools,
+        executor.runner.state.pools,
     )
-    runner.executor.state = runner.executor.state._replace(pools=pools)
+    executor.runner.state = executor.runner.state._replace(pools=pools)
 
 
 def random_tokens(length, seed):

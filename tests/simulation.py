@@ -9,7 +9,7 @@ import zlib
 
 from hybridserve.cache.allocation import NULL_SLOT
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from hybridserve.cache.tree import Namespace
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.engine.sequence import Sequence
@@ -40,7 +40,7 @@ def drafts_after(tokens, count):
 
 
 @dataclasses.dataclass
-class Seat:
+class RequestSlot:
     sampling: Sampling
     tokens: list
     tables: list
@@ -56,7 +56,7 @@ class Seat:
 class Device:
     def __init__(self, layout):
         self.layout = layout
-        self.entries, self.states, self.windows, self.seats = {}, {}, {}, {}
+        self.entries, self.states, self.windows, self.request_slots = {}, {}, {}, {}
         self.computed = []
 
     def commit(self, commits):
@@ -65,37 +65,39 @@ class Device:
 
     def run(self, plan):
         result = StepResult({}, {}, {}, {})
-        for seating in plan.seatings:
-            self._seat(seating)
+        for new_request in plan.new_requests:
+            self._add_requests(new_request)
         assert len(plan.new_pages) <= len(plan.decodes) * self._most_new_pages()
-        for group, seat, place, page in plan.new_pages:
-            self.seats[seat].tables[group][place] = page
+        for group, request_slot, place, page in plan.new_pages:
+            self.request_slots[request_slot].tables[group][place] = page
         self._assert_no_races(plan)
         for row in plan.decodes:
-            if not (seat := self.seats[row.seat]).ended:
-                result.drafts[row.seat] = seat.drafts
-                self._decode(seat, row.read, row.write)
-                result.tokens[row.seat] = self._sample(seat)
-                seat.accepted = len(result.tokens[row.seat]) if self.layout.drafts else 0
+            if not (request_slot := self.request_slots[row.request_slot]).ended:
+                result.drafts[row.request_slot] = request_slot.drafts
+                self._decode(request_slot, row.read, row.write)
+                result.tokens[row.request_slot] = self._sample(request_slot)
+                request_slot.accepted = len(result.tokens[row.request_slot]) if self.layout.drafts else 0
         for row in plan.prefills:
-            seat, end = self.seats[row.seat], row.start + len(row.tokens)
-            assert row.tokens == seat.tokens[row.start : end]
-            self._compute(seat, row.start, end, row.read, (*row.snapshots, (end, row.write)))
+            request_slot, end = self.request_slots[row.request_slot], row.start + len(row.tokens)
+            assert row.tokens == request_slot.tokens[row.start : end]
+            self._compute(request_slot, row.start, end, row.read, (*row.snapshots, (end, row.write)))
             if row.targets:
-                result.prompt_scores[row.seat] = [
+                result.prompt_scores[row.request_slot] = [
                     Scores(0.0, at, [], []) for at, _ in enumerate(row.targets, row.start + row.unscored)
                 ]
             if row.samples:
-                result.tokens[row.seat] = self._sample(seat)
+                result.tokens[row.request_slot] = self._sample(request_slot)
         return result
 
     def _most_new_pages(self):
         return (1 + self.layout.sidecar) * -(-(1 + self.layout.drafts) // self.layout.page_size)
 
-    def _seat(self, seating):
-        tables = [dict(enumerate(pages)) for pages in seating.pages]
-        self.seats[seating.seat] = Seat(seating.sampling, list(seating.tokens), tables)
-        for group, copy in enumerate(seating.copies):
+    def _add_requests(self, new_request):
+        tables = [dict(enumerate(pages)) for pages in new_request.pages]
+        self.request_slots[new_request.request_slot] = RequestSlot(
+            new_request.sampling, list(new_request.tokens), tables
+        )
+        for group, copy in enumerate(new_request.copies):
             for at in range(self.layout.page_size if copy else 0):
                 self.entries[group, copy[1], at] = self.entries.get((group, copy[0], at))
 
@@ -111,51 +113,61 @@ class Device:
         assert tokens <= len(self.windows[slot]), "a window was overwritten before it was folded in"
         return *self.states[slot], *self.windows[slot][:tokens]
 
-    def _decode(self, seat, read, write):
-        start = seat.computed
+    def _decode(self, request_slot, read, write):
+        start = request_slot.computed
         if not self.layout.drafts:
-            self._compute(seat, start, start + 1, read, [(start + 1, write)])
+            self._compute(request_slot, start, start + 1, read, [(start + 1, write)])
             return
-        end = min(start + 1 + len(seat.drafts), seat.sampling.max_length - 1)
-        self._compute(seat, start, end, read, [(start, write)])
-        self.windows[write] = seat.prefix(end)[1 + start :]
+        end = min(start + 1 + len(request_slot.drafts), request_slot.sampling.max_length - 1)
+        self._compute(request_slot, start, end, read, [(start, write)])
+        self.windows[write] = request_slot.prefix(end)[1 + start :]
 
-    def _places(self, seat, at):
+    def _places(self, request_slot, at):
         """Where a token's entry lies in each group. The last group has the drafter's."""
         index, offset = divmod(at, self.layout.page_size)
-        assert all(0 <= table[index] < self.layout.num_pages for table in seat.tables)
-        return [(group, table[index], offset) for group, table in enumerate(seat.tables)]
+        assert all(0 <= table[index] < self.layout.num_pages for table in request_slot.tables)
+        return [(group, table[index], offset) for group, table in enumerate(request_slot.tables)]
 
-    def _compute(self, seat, start, end, read, writes):
-        if self.layout.backs_off and seat.computed != start:
-            entry = self.entries.get(self._places(seat, start)[-1])
-            assert entry == seat.prefix(start + 1), "the draft head lacks the entry that it cannot make"
+    def _compute(self, request_slot, start, end, read, writes):
+        if self.layout.backs_off and request_slot.computed != start:
+            entry = self.entries.get(self._places(request_slot, start)[-1])
+            assert entry == request_slot.prefix(start + 1), (
+                "the draft head lacks the entry that it cannot make"
+            )
         for at in range(end):
-            for place in self._places(seat, at):
+            for place in self._places(request_slot, at):
                 if at < start:
-                    assert self.entries.get(place) == seat.prefix(at + 1), "pages resumed without their data"
-                self.entries[place] = seat.prefix(at + 1)
-        self.computed += [seat.prefix(at + 1) for at in range(start, end)]
+                    assert self.entries.get(place) == request_slot.prefix(at + 1), (
+                        "pages resumed without their data"
+                    )
+                self.entries[place] = request_slot.prefix(at + 1)
+        self.computed += [request_slot.prefix(at + 1) for at in range(start, end)]
         if self.layout.num_slots:
-            state = seat.prefix(0) if read == NULL_SLOT else self._folded(read, seat.accepted)
-            assert state == seat.prefix(start), "the recurrent group resumed without its data"
+            state = request_slot.prefix(0) if read == NULL_SLOT else self._folded(read, request_slot.accepted)
+            assert state == request_slot.prefix(start), "the recurrent group resumed without its data"
             for position, slot in writes:
-                self.states[slot], self.windows[slot] = seat.prefix(position), ()
-        seat.computed = end
+                self.states[slot], self.windows[slot] = request_slot.prefix(position), ()
+        request_slot.computed = end
 
-    def _sample(self, seat):
-        known, sampling = len(seat.tokens), seat.sampling
-        for draft in *seat.drafts, None:
-            seat.tokens.append(token := next_token(seat.tokens))
-            seat.ended = token in sampling.stop_tokens or len(seat.tokens) >= sampling.max_length
-            if seat.ended or token != draft:
+    def _sample(self, request_slot):
+        known, sampling = len(request_slot.tokens), request_slot.sampling
+        for draft in *request_slot.drafts, None:
+            request_slot.tokens.append(token := next_token(request_slot.tokens))
+            request_slot.ended = (
+                token in sampling.stop_tokens or len(request_slot.tokens) >= sampling.max_length
+            )
+            if request_slot.ended or token != draft:
                 break
-        seat.computed = len(seat.tokens) - 1
-        count = 0 if seat.ended else min(self.layout.drafts, sampling.max_length - len(seat.tokens))
-        seat.drafts = drafts_after(seat.tokens, count)
-        for at in range(seat.computed, seat.computed + count):
-            self.entries[self._places(seat, at)[-1]] = "a draft"
-        return seat.tokens[known:]
+        request_slot.computed = len(request_slot.tokens) - 1
+        count = (
+            0
+            if request_slot.ended
+            else min(self.layout.drafts, sampling.max_length - len(request_slot.tokens))
+        )
+        request_slot.drafts = drafts_after(request_slot.tokens, count)
+        for at in range(request_slot.computed, request_slot.computed + count):
+            self.entries[self._places(request_slot, at)[-1]] = "a draft"
+        return request_slot.tokens[known:]
 
 
 @dataclasses.dataclass
@@ -179,7 +191,7 @@ class Simulation:
         pages=200,
         slots=50,
         page_size=4,
-        seats=4,
+        request_slots=4,
         step_tokens=16,
         drafts=0,
         sidecar=False,
@@ -195,10 +207,10 @@ class Simulation:
         self.device = Device(self.layout)
         self.tiers = tiers and tiers(self.device)
         self.coordinator = Coordinator(self.layout, tiered=bool(tiers), **cache)
-        self.scheduler = Scheduler(self.coordinator, seats, step_tokens, self.tiers)
+        self.scheduler = Scheduler(self.coordinator, request_slots, step_tokens, self.tiers)
         self._in_flight = None
 
-    def add(self, prompt, max_tokens=3, *, landmarks=None, tenant=0, end=None, stop=None, scored=False):
+    def add(self, prompt, max_tokens=3, *, hints=None, tenant=0, end=None, stop=None, scored=False):
         sequence = Sequence(
             request_id="",
             tokens=list(prompt),
@@ -208,7 +220,7 @@ class Simulation:
                 stop_tokens=frozenset({end} - {None}),
                 seed=tenant,
             ),
-            marks=self.coordinator.marks_for(len(prompt), landmarks or Landmarks()),
+            marks=self.coordinator.marks_for(len(prompt), hints or SnapshotHints()),
             namespace=Namespace(str(tenant)),
             text=None if stop is None else StopsAt(stop),
             prompt_scores=[] if scored else None,

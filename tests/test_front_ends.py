@@ -130,4 +130,4 @@ def test_end_tokens_come_from_every_source(tmp_path):
         ("generation_config.json", "20", "8"),
     ):
         (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
-    assert engine("recall", model=tmp_path)._intake.end_tokens == {2, 7, 8}
+    assert engine("recall", model=tmp_path)._input_processor.end_tokens == {2, 7, 8}

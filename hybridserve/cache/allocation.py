@@ -60,7 +60,7 @@ class Resume:
             ensure((state.slot == NULL_SLOT) == (position == 0), "only position 0 starts from zeros")
 
 
-class Kept(NamedTuple):
+class PendingSnapshot(NamedTuple):
     """A slot that holds, or is about to receive, a state that may become a snapshot."""
 
     slot: int
@@ -90,7 +90,7 @@ class Advance(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Lease:
+class Allocation:
     """Changed by the coordinator and its groups alone."""
 
     namespace: Namespace
@@ -115,7 +115,7 @@ class Lease:
     started: bool = False
     written_slot: int = NULL_SLOT
     """The slot that received the state at `written`."""
-    kept: dict[int, Kept] = dataclasses.field(default_factory=dict)
+    kept: dict[int, PendingSnapshot] = dataclasses.field(default_factory=dict)
 
     windows_in_flight: int = 0
     unfolded: int = 0

@@ -5,8 +5,8 @@ import itertools
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from hybridserve.cache.allocation import NULL_SLOT, Advance, CacheReport, Commit, Lease, Resume
-from hybridserve.cache.marks import Landmarks, Mark, Marks
+from hybridserve.cache.allocation import NULL_SLOT, Advance, Allocation, CacheReport, Commit, Resume
+from hybridserve.cache.marks import Mark, Marks, SnapshotHints
 from hybridserve.cache.pages import PagedGroup
 from hybridserve.cache.pool import ensure
 from hybridserve.cache.ranking import Ranking
@@ -70,12 +70,12 @@ class Coordinator:
             self.off_because = 'mamba_cache_mode="none" keeps no recurrent states, so nothing is reused'
         self.tree = PrefixTree(on_split=self._split)
         self._spare_every = layout.page_size if mode == "all" else None
-        self._leases: dict[Lease, None] = {}  # an ordered set, so that runs repeat
+        self._allocations: dict[Allocation, None] = {}  # an ordered set, so that runs repeat
         self._leaves: Ranking[Node] = Ranking()
         self._clock = 0
 
-    def marks_for(self, prompt_length: int, landmarks: Landmarks) -> Marks:
-        return Marks(prompt_length, landmarks, self._spare_every)
+    def marks_for(self, prompt_length: int, hints: SnapshotHints) -> Marks:
+        return Marks(prompt_length, hints, self._spare_every)
 
     def lookup(self, namespace: Namespace, tokens: list[int], limit: Limit) -> Match:
         path = self.tree.match(namespace, tokens, limit.position + self.layout.backs_off)
@@ -124,7 +124,7 @@ class Coordinator:
         kept = {group: group.cached(path, start)[0][: start // page_size] for group in self.paged}
         if not all(group.has_room(pages, start, length, headroom + 1) for group, pages in kept.items()):
             return None
-        if self.recurrent and not self.recurrent.make_room(self._leases):
+        if self.recurrent and not self.recurrent.make_room(self._allocations):
             return None
 
         if held == offer.end:  # only the state is missing
@@ -133,8 +133,10 @@ class Coordinator:
             pages: tuple[list[int], ...] = ()
         else:
             end = min(offer.end, start + most)
-            lease = Lease(namespace, tokens, self.marks_for(0, Landmarks()), planned=start, written=start)
-            node, pages = self._graft(lease, kept, end)
+            allocation = Allocation(
+                namespace, tokens, self.marks_for(0, SnapshotHints()), planned=start, written=start
+            )
+            node, pages = self._graft(allocation, kept, end)
         slot = self.recurrent.receive(node) if self.recurrent and end == offer.end else NULL_SLOT
         return Load(offer, start, end, pages, slot)
 
@@ -147,29 +149,29 @@ class Coordinator:
         *,
         length: int,
         headroom: int,
-    ) -> tuple[Lease, Resume] | None:
+    ) -> tuple[Allocation, Resume] | None:
         """Takes a slot and pages for `length` tokens, unless that would leave under `headroom` pages."""
         position, page_size = match.position, self.layout.page_size
         hits = {group: group.cached(match.path, position) for group in self.paged}
         if not all(group.has_room(cached, position, length, headroom) for group, (cached, _) in hits.items()):
             return None
-        if self.recurrent and not self.recurrent.make_room(self._leases):
+        if self.recurrent and not self.recurrent.make_room(self._allocations):
             return None
 
-        lease = Lease(namespace, tokens, marks, planned=position, written=position)
-        self._leases[lease] = None
+        allocation = Allocation(namespace, tokens, marks, planned=position, written=position)
+        self._allocations[allocation] = None
         if (fork := match.report.group_hits[self.attention.name]) > position:
             marks.add_fork(fork, position, page_size)
         for group, (cached, _) in hits.items():
-            group.open(lease, cached)
-        state = self.recurrent.open(lease, match.path) if self.recurrent else None
+            group.open(allocation, cached)
+        state = self.recurrent.open(allocation, match.path) if self.recurrent else None
         if not self.off_because:
-            self._move_tip(lease, self.tree.node_at(self.tree.base(namespace), tokens, position))
-        self.reserve(lease, length)
-        grants = tuple(group.grant(lease, covers) for group, (_, covers) in hits.items())
-        return lease, Resume(position, grants, state, page_size)
+            self._move_tip(allocation, self.tree.node_at(self.tree.base(namespace), tokens, position))
+        self.reserve(allocation, length)
+        grants = tuple(group.grant(allocation, covers) for group, (_, covers) in hits.items())
+        return allocation, Resume(position, grants, state, page_size)
 
-    def will_publish(self, leader: Lease, fork: int, beyond: int) -> bool:
+    def will_publish(self, leader: Allocation, fork: int, beyond: int) -> bool:
         """Whether a prefill under way will leave a place to resume near `fork`. If it can, it now will.
 
         `beyond` is the best place that there is already.
@@ -184,34 +186,36 @@ class Coordinator:
             return True
         return any(beyond + page_size <= position <= fork for position in leader.kept)
 
-    def reserve(self, lease: Lease, length: int) -> bool:
-        """Extends the lease's pages to hold `length` tokens, evicting as needed."""
-        if any(group.missing(lease, length) > group.pool.available for group in self.paged):
+    def reserve(self, allocation: Allocation, length: int) -> bool:
+        """Extends the allocation's pages to hold `length` tokens, evicting as needed."""
+        if any(group.missing(allocation, length) > group.pool.available for group in self.paged):
             return False
         for group in self.paged:
-            while (lacking := group.missing(lease, length) - group.pool.free) > 0:
+            while (lacking := group.missing(allocation, length) - group.pool.free) > 0:
                 self._evict(lacking)
-            group.extend(lease, length)
-        lease.capacity = max(lease.capacity, length + -length % self.layout.page_size)
+            group.extend(allocation, length)
+        allocation.capacity = max(allocation.capacity, length + -length % self.layout.page_size)
         return True
 
-    def plan_prefill(self, lease: Lease, end: int) -> Advance:
+    def plan_prefill(self, allocation: Allocation, end: int) -> Advance:
         """Plan a step's rows after all its admissions, so that snapshots take only what is left."""
-        advance = self.recurrent.prefill(lease, end) if self.recurrent else Advance(lease.planned, end)
-        lease.planned = end
+        advance = (
+            self.recurrent.prefill(allocation, end) if self.recurrent else Advance(allocation.planned, end)
+        )
+        allocation.planned = end
         return advance
 
-    def plan_decode(self, lease: Lease, *, may_have_ended: bool) -> Advance:
+    def plan_decode(self, allocation: Allocation, *, may_have_ended: bool) -> Advance:
         """`may_have_ended`: a token still in flight could end the request unknown to the device."""
         window = 1 + self.layout.drafts
         if not self.recurrent:
-            advance = Advance(lease.planned, lease.planned + window, verifies=window > 1)
+            advance = Advance(allocation.planned, allocation.planned + window, verifies=window > 1)
         elif window > 1:
-            advance = self.recurrent.verify(lease, window, may_have_ended=may_have_ended)
+            advance = self.recurrent.verify(allocation, window, may_have_ended=may_have_ended)
         else:
-            advance = self.recurrent.decode(lease, may_have_ended=may_have_ended)
-        lease.planned = advance.end
-        lease.windows_in_flight += advance.verifies
+            advance = self.recurrent.decode(allocation, may_have_ended=may_have_ended)
+        allocation.planned = advance.end
+        allocation.windows_in_flight += advance.verifies
         return advance
 
     def take_commits(self) -> list[Commit]:
@@ -229,53 +233,53 @@ class Coordinator:
         return saves
 
     def settle(
-        self, lease: Lease, advance: Advance, *, publish: bool, ended: bool, accepted: int = 1
+        self, allocation: Allocation, advance: Advance, *, publish: bool, ended: bool, accepted: int = 1
     ) -> None:
         """Records that the device has run a row. Its snapshots become visible, and its pages if asked.
 
         `accepted` is how many tokens of a window stand, counting the first, which is no draft.
         """
         if advance.verifies:
-            lease.planned -= advance.end - advance.start - accepted
-            lease.windows_in_flight, lease.unfolded = lease.windows_in_flight - 1, accepted
-            advance = advance._replace(start=lease.written, end=lease.written + accepted)
+            allocation.planned -= advance.end - advance.start - accepted
+            allocation.windows_in_flight, allocation.unfolded = allocation.windows_in_flight - 1, accepted
+            advance = advance._replace(start=allocation.written, end=allocation.written + accepted)
             if self.recurrent:
-                self.recurrent.keep_from_window(lease, advance, ended=ended)
-        lease.written, lease.written_slot = advance.end, advance.write
-        if not lease.has_run:
-            lease.has_run = True
+                self.recurrent.keep_from_window(allocation, advance, ended=ended)
+        allocation.written, allocation.written_slot = advance.end, advance.write
+        if not allocation.has_run:
+            allocation.has_run = True
             for group in self.groups:
-                group.release_source(lease)
-        for position in sorted(lease.kept) if lease.kept else ():
+                group.release_source(allocation)
+        for position in sorted(allocation.kept) if allocation.kept else ():
             if position <= advance.end:
-                self._resolve_kept(lease, position, ended=ended and position == advance.end)
+                self._resolve_kept(allocation, position, ended=ended and position == advance.end)
         if publish:
-            self._publish(lease, advance.end)
+            self._publish(allocation, advance.end)
 
-    def settle_overrun(self, lease: Lease, advance: Advance) -> None:
+    def settle_overrun(self, allocation: Allocation, advance: Advance) -> None:
         """Records a row that ran past a stop string. It matters only if it overwrote the ending's state."""
         if advance.write != advance.read:
             return
         if advance.verifies:  # it may have started from tokens that were cut off
-            lease.written_slot = NULL_SLOT
+            allocation.written_slot = NULL_SLOT
         else:
-            self.settle(lease, advance, publish=False, ended=False)
+            self.settle(allocation, advance, publish=False, ended=False)
 
-    def release(self, lease: Lease, *, preempted: bool = False) -> None:
+    def release(self, allocation: Allocation, *, preempted: bool = False) -> None:
         """Publishes all that was written and gives up the rest. No row in flight may overwrite it."""
-        self._publish(lease, lease.written)
-        if self.recurrent and lease.tip and lease.written_slot == lease.slot:
-            mark = Mark.TURN if preempted else lease.marks.reply_end
-            self.recurrent.leave_state(lease, mark)
-            self._save(lease, lease.written, mark)
-        elif self._tiered and not self.recurrent and lease.tip:
-            self._save_marked(lease)
-        self._close(lease)
+        self._publish(allocation, allocation.written)
+        if self.recurrent and allocation.tip and allocation.written_slot == allocation.slot:
+            mark = Mark.TURN if preempted else allocation.marks.reply_end
+            self.recurrent.leave_state(allocation, mark)
+            self._save(allocation, allocation.written, mark)
+        elif self._tiered and not self.recurrent and allocation.tip:
+            self._save_marked(allocation)
+        self._close(allocation)
 
     def reset(self) -> None:
         """Forgets every prefix. Running requests go on, and publish nothing more."""
-        for lease in self._leases:
-            self._move_tip(lease, None)
+        for allocation in self._allocations:
+            self._move_tip(allocation, None)
         for node in self.tree.nodes():
             for group in self.groups:
                 group.forget(node)
@@ -286,8 +290,8 @@ class Coordinator:
         """Raises `InvariantError` if anything has leaked, or is held twice, or lacks its data."""
         nodes = set(self.tree.nodes())
         for group in self.groups:
-            group.check({node for node in nodes if node.tokens}, self._leases)
-        tips = Counter(lease.tip for lease in self._leases if lease.tip)
+            group.check({node for node in nodes if node.tokens}, self._allocations)
+        tips = Counter(allocation.tip for allocation in self._allocations if allocation.tip)
         ensure(tips == Counter({node: node.pins for node in nodes}), "a node's pins are miscounted")
         for node in nodes:
             ensure(node.children or node.pins or node in self._leaves, "a leaf can never be evicted")
@@ -300,73 +304,81 @@ class Coordinator:
             return f"{furthest} could resume at {hits[furthest]}, but {shortest} has no data there"
         return f"no cached sequence shares more than {position} tokens with this prompt"
 
-    def _resolve_kept(self, lease: Lease, position: int, *, ended: bool) -> None:
+    def _resolve_kept(self, allocation: Allocation, position: int, *, ended: bool) -> None:
         assert self.recurrent is not None
-        slot, mark = lease.kept.pop(position)
-        if lease.tip and (ended or mark is not None):
-            self._publish(lease, position)
+        slot, mark = allocation.kept.pop(position)
+        if allocation.tip and (ended or mark is not None):
+            self._publish(allocation, position)
             if mark is not None:
                 self.recurrent.snapshots.add(
-                    lease.tip, slot, mark, starts_turn=position == lease.marks.turn_start
+                    allocation.tip, slot, mark, starts_turn=position == allocation.marks.turn_start
                 )
             if ended:
-                self.recurrent.add_ending(lease, slot, lease.marks.reply_end)
-            mark = self.recurrent.snapshots.at[lease.tip].mark
-            if ended or mark is not Mark.SPARE or position in lease.marks.placed:  # not every page's end
-                self._save(lease, position, mark)
+                self.recurrent.add_ending(allocation, slot, allocation.marks.reply_end)
+            mark = self.recurrent.snapshots.at[allocation.tip].mark
+            if ended or mark is not Mark.SPARE or position in allocation.marks.placed:  # not every page's end
+                self._save(allocation, position, mark)
         self.recurrent.pool.release([slot])
 
-    def _save(self, lease: Lease, end: int, mark: Mark) -> None:
-        """With a recurrent group, `end` is the lease's tip."""
-        if self._tiered and lease.tip and end:
-            slot = self.recurrent.hold_for_saving(lease.tip) if self.recurrent else NULL_SLOT
-            pages = tuple(group.written(lease)[: group.pages_for(end)] for group in self.paged)
-            self.saves.append(Save(lease.namespace, lease.tokens[:end], pages, slot, mark is Mark.SPARE))
+    def _save(self, allocation: Allocation, end: int, mark: Mark) -> None:
+        """With a recurrent group, `end` is the allocation's tip."""
+        if self._tiered and allocation.tip and end:
+            slot = self.recurrent.hold_for_saving(allocation.tip) if self.recurrent else NULL_SLOT
+            pages = tuple(group.written(allocation)[: group.pages_for(end)] for group in self.paged)
+            self.saves.append(
+                Save(allocation.namespace, allocation.tokens[:end], pages, slot, mark is Mark.SPARE)
+            )
 
-    def _save_marked(self, lease: Lease) -> None:
+    def _save_marked(self, allocation: Allocation) -> None:
         """Pages alone resume anywhere, but a tier can be asked only about the places that were saved."""
-        ends = {lease.written: Mark.TURN}
-        for position, mark in lease.marks.placed.items():
+        ends = {allocation.written: Mark.TURN}
+        for position, mark in allocation.marks.placed.items():
             ends = dict.fromkeys((position, position + self.layout.backs_off), mark) | ends
         for end, mark in sorted(ends.items()):
-            if end <= lease.written:
-                self._save(lease, end, mark)
+            if end <= allocation.written:
+                self._save(allocation, end, mark)
 
     def _graft(
-        self, lease: Lease, kept: dict[PagedGroup, list[int]], end: int
+        self, allocation: Allocation, kept: dict[PagedGroup, list[int]], end: int
     ) -> tuple[Node, tuple[list[int], ...]]:
-        """Publishes new pages up to `end`, as if the lease had computed them. Returns the tip and them."""
-        self._leases[lease] = None
+        """Publishes new pages up to `end`, as if the allocation had computed them. Returns the tip and them."""
+        self._allocations[allocation] = None
         for group, pages in kept.items():
-            group.open(lease, pages)
-        self._move_tip(lease, self.tree.node_at(self.tree.base(lease.namespace), lease.tokens, lease.written))
-        self.reserve(lease, end)
-        lease.written = end
-        self._publish(lease, end)
-        assert lease.tip is not None
-        grafted = lease.tip, tuple(group.written(lease)[len(pages) :] for group, pages in kept.items())
-        self._close(lease)
+            group.open(allocation, pages)
+        self._move_tip(
+            allocation,
+            self.tree.node_at(self.tree.base(allocation.namespace), allocation.tokens, allocation.written),
+        )
+        self.reserve(allocation, end)
+        allocation.written = end
+        self._publish(allocation, end)
+        assert allocation.tip is not None
+        grafted = (
+            allocation.tip,
+            tuple(group.written(allocation)[len(pages) :] for group, pages in kept.items()),
+        )
+        self._close(allocation)
         return grafted
 
-    def _close(self, lease: Lease) -> None:
+    def _close(self, allocation: Allocation) -> None:
         for group in self.groups:
-            group.close(lease)
-        self._move_tip(lease, None)
-        del self._leases[lease]
+            group.close(allocation)
+        self._move_tip(allocation, None)
+        del self._allocations[allocation]
 
-    def _publish(self, lease: Lease, end: int) -> None:
-        if lease.tip and (since := lease.tip.end) < end:
-            self._move_tip(lease, self.tree.node_at(lease.tip, lease.tokens, end))
+    def _publish(self, allocation: Allocation, end: int) -> None:
+        if allocation.tip and (since := allocation.tip.end) < end:
+            self._move_tip(allocation, self.tree.node_at(allocation.tip, allocation.tokens, end))
             for group in self.paged:
-                group.publish(lease, since)
+                group.publish(allocation, since)
 
     def _split(self, upper: Node, lower: Node) -> None:
         for group in self.paged:
             group.split(upper, lower)
 
-    def _move_tip(self, lease: Lease, tip: Node | None) -> None:
+    def _move_tip(self, allocation: Allocation, tip: Node | None) -> None:
         self._clock += 1
-        old, lease.tip = lease.tip, tip
+        old, allocation.tip = allocation.tip, tip
         for node, change in (tip, 1), (old, -1):
             if node:
                 node.pins += change
@@ -412,9 +424,9 @@ class Coordinator:
     def _drop_duplicates(self) -> None:
         """With every leaf in use, the tree can still hold second copies of running requests' pages."""
         before = sum(group.pool.free for group in self.paged)
-        for lease, group in itertools.product(self._leases, self.paged):
-            if lease.tip:
-                group.publish(lease, since=0)
+        for allocation, group in itertools.product(self._allocations, self.paged):
+            if allocation.tip:
+                group.publish(allocation, since=0)
         freed = sum(group.pool.free for group in self.paged) - before
         ensure(freed > 0, "pages counted as available cannot be freed")
 

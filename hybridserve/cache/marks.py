@@ -19,7 +19,7 @@ class Mark(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Landmarks:
+class SnapshotHints:
     """Positions in a chat's prompt, found by rendering what could follow it."""
 
     preamble_end: int | None = None
@@ -33,18 +33,18 @@ class Landmarks:
 class Marks:
     """The positions that one request wants kept."""
 
-    def __init__(self, prompt_length: int, landmarks: Landmarks, spare_every: int | None) -> None:
-        self.turn_start = landmarks.next_user
+    def __init__(self, prompt_length: int, hints: SnapshotHints, spare_every: int | None) -> None:
+        self.turn_start = hints.next_user
         self.placed: dict[int, Mark] = {}
         self._spare_every = spare_every
-        self.add(landmarks.preamble_end, Mark.SHARED)
-        self.add(landmarks.next_user, Mark.TURN)
-        if landmarks.next_tool != prompt_length:
-            self.add(landmarks.next_tool, Mark.TURN)
-        reply_stands = landmarks.next_user in (None, prompt_length) or landmarks.next_tool == prompt_length
+        self.add(hints.preamble_end, Mark.SHARED)
+        self.add(hints.next_user, Mark.TURN)
+        if hints.next_tool != prompt_length:
+            self.add(hints.next_tool, Mark.TURN)
+        reply_stands = hints.next_user in (None, prompt_length) or hints.next_tool == prompt_length
         self.reply_end = Mark.TURN if reply_stands else Mark.SPARE
         # The last token is always computed, so a repeat resumes just before it. Chats seldom repeat.
-        self.add(prompt_length - 1, Mark.TURN if landmarks.next_user is None else Mark.SPARE)
+        self.add(prompt_length - 1, Mark.TURN if hints.next_user is None else Mark.SPARE)
 
     def add(self, position: int | None, mark: Mark) -> None:
         if position:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 
-from hybridserve.cache.allocation import Lease, PageGrant
+from hybridserve.cache.allocation import Allocation, PageGrant
 from hybridserve.cache.pool import Pool, ensure
 from hybridserve.cache.transfers import Offer
 from hybridserve.cache.tree import Node, Path
@@ -31,7 +31,7 @@ class PagedGroup:
         self.name, self.page_size, self.lookahead = name, page_size, lookahead
         self.pool = Pool(num_pages)
         self._pages: dict[Node, list[int]] = {}
-        self._held: dict[Lease, _Holding] = {}
+        self._held: dict[Allocation, _Holding] = {}
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -61,54 +61,57 @@ class PagedGroup:
         demand = newly_held + self.pages_for(length) - position // self.page_size
         return demand + headroom <= self.pool.available
 
-    def open(self, lease: Lease, cached: list[int]) -> None:
+    def open(self, allocation: Allocation, cached: list[int]) -> None:
         self.pool.use(cached)
-        held = self._held[lease] = _Holding(list(cached))
-        if len(cached) > lease.written // self.page_size:
+        held = self._held[allocation] = _Holding(list(cached))
+        if len(cached) > allocation.written // self.page_size:
             held.source = held.pages.pop()
 
-    def missing(self, lease: Lease, length: int) -> int:
-        return self.pages_for(length) - len(self._held[lease].pages)
+    def missing(self, allocation: Allocation, length: int) -> int:
+        return self.pages_for(length) - len(self._held[allocation].pages)
 
-    def extend(self, lease: Lease, length: int) -> None:
-        self._held[lease].pages += [self.pool.take() for _ in range(self.missing(lease, length))]
+    def extend(self, allocation: Allocation, length: int) -> None:
+        self._held[allocation].pages += [self.pool.take() for _ in range(self.missing(allocation, length))]
 
-    def grant(self, lease: Lease, covers: int) -> PageGrant:
-        held = self._held[lease]
+    def grant(self, allocation: Allocation, covers: int) -> PageGrant:
+        held = self._held[allocation]
         held.announced = len(held.pages)
         copy = None if held.source is None else (held.source, held.pages[covers // self.page_size])
         return PageGrant(covers, tuple(held.pages), copy, self._lookahead_at(covers))
 
-    def announce(self, lease: Lease) -> list[tuple[int, int]]:
+    def announce(self, allocation: Allocation) -> list[tuple[int, int]]:
         """The pages gained since the device was last told, each after its index in the table."""
-        held = self._held[lease]
+        held = self._held[allocation]
         known, held.announced = held.announced, len(held.pages)
         return list(enumerate(held.pages[known:], known)) if known < held.announced else []
 
-    def release_source(self, lease: Lease) -> None:
-        if (held := self._held[lease]).source is not None:
+    def release_source(self, allocation: Allocation) -> None:
+        if (held := self._held[allocation]).source is not None:
             self.pool.release([held.source])
             held.source = None
 
-    def close(self, lease: Lease) -> None:
-        self.release_source(lease)
-        self.pool.release(self._held.pop(lease).pages)
+    def close(self, allocation: Allocation) -> None:
+        self.release_source(allocation)
+        self.pool.release(self._held.pop(allocation).pages)
 
-    def written(self, lease: Lease) -> list[int]:
-        """The pages that hold the lease's written tokens, and perhaps further ones."""
-        held = self._held[lease]
+    def written(self, allocation: Allocation) -> list[int]:
+        """The pages that hold the allocation's written tokens, and perhaps further ones."""
+        held = self._held[allocation]
         if held.source is None:
             return held.pages
-        return [*held.pages[: lease.written // self.page_size], held.source]  # its copy has yet to be made
+        return [
+            *held.pages[: allocation.written // self.page_size],
+            held.source,
+        ]  # its copy has yet to be made
 
-    def publish(self, lease: Lease, since: int) -> None:
-        """Gives the lease's pages to the nodes on its path that reach the page of `since`.
+    def publish(self, allocation: Allocation, since: int) -> None:
+        """Gives the allocation's pages to the nodes on its path that reach the page of `since`.
 
         Pages that those nodes had before hold the same tokens, and are let go.
         """
-        assert lease.tip is not None
-        written = self.written(lease)
-        for node in lease.tip.lineage():
+        assert allocation.tip is not None
+        written = self.written(allocation)
+        for node in allocation.tip.lineage():
             if node.end <= since - since % self.page_size:
                 break
             pages = written[node.start // self.page_size : self.pages_for(node.end)]
@@ -135,9 +138,9 @@ class PagedGroup:
     def forget(self, node: Node) -> None:
         self.pool.uncache(self._pages.pop(node, ()))
 
-    def check(self, nodes: set[Node], leases: Collection[Lease]) -> None:
+    def check(self, nodes: set[Node], allocations: Collection[Allocation]) -> None:
         ensure(self._pages.keys() == nodes, "a node lacks pages, or pages outlive their node")
-        ensure(self._held.keys() == set(leases), "pages outlive their request")
+        ensure(self._held.keys() == set(allocations), "pages outlive their request")
         for node, pages in self._pages.items():
             expected = self.pages_for(node.end) - node.start // self.page_size
             ensure(len(pages) == expected, "a node's pages do not span its tokens")

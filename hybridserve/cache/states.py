@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from hybridserve.cache.allocation import NULL_SLOT, Advance, Commit, Kept, Lease, StateGrant
+from hybridserve.cache.allocation import NULL_SLOT, Advance, Allocation, Commit, PendingSnapshot, StateGrant
 from hybridserve.cache.marks import Mark
 from hybridserve.cache.pool import Pool, ensure
 from hybridserve.cache.snapshots import Snapshots
@@ -29,21 +29,23 @@ class StateGroup:
     def latest_offered(self, offer: Offer, path: Path, position: int) -> int:
         return offer.end if offer.end <= position else 0
 
-    def make_room(self, leases: Collection[Lease]) -> bool:
+    def make_room(self, allocations: Collection[Allocation]) -> bool:
         """Whether a request can get a slot, if need be one that was meant for a snapshot.
 
         Steps run in order, so whatever is on its way into that slot is simply overwritten.
         """
-        if not self.pool.available and (holder := next((lease for lease in leases if lease.kept), None)):
+        if not self.pool.available and (
+            holder := next((allocation for allocation in allocations if allocation.kept), None)
+        ):
             self.pool.release([holder.kept.popitem()[1].slot])
         return self.pool.available > 0
 
-    def open(self, lease: Lease, path: Path) -> StateGrant:
-        position = self.latest_resumable(path, lease.written)
+    def open(self, allocation: Allocation, path: Path) -> StateGrant:
+        position = self.latest_resumable(path, allocation.written)
         source = next((self.snapshots.at[node] for node in path.nodes if node.end == position), None)
         if source is not None:
-            self.snapshots.record_hit(path, source, lease.marks)
-            lease.source_slot = source.slot
+            self.snapshots.record_hit(path, source, allocation.marks)
+            allocation.source_slot = source.slot
             self.pool.use([source.slot])
         sole_reader = source is not None and self.pool.users[source.slot] == 1
         slot = self._take(spare_only=source is not None and sole_reader and source.superseded)
@@ -51,44 +53,44 @@ class StateGroup:
             assert source is not None and sole_reader
             self.snapshots.drop(source.node)
             self.pool.use([slot := source.slot])
-        lease.slot = slot
-        return StateGrant(position, lease.source_slot)
+        allocation.slot = slot
+        return StateGrant(position, allocation.source_slot)
 
-    def prefill(self, lease: Lease, end: int) -> Advance:
-        read = lease.slot if lease.started else lease.source_slot
-        lease.started = True
-        wanted = lease.marks.between(lease.planned, end) if lease.tip else {}
+    def prefill(self, allocation: Allocation, end: int) -> Advance:
+        read = allocation.slot if allocation.started else allocation.source_slot
+        allocation.started = True
+        wanted = allocation.marks.between(allocation.planned, end) if allocation.tip else {}
         snapshots = []
         for position in sorted(wanted, key=lambda position: (wanted[position], position), reverse=True):
             if (slot := self._take(spare_only=wanted[position] is Mark.SPARE)) is not None:
-                lease.kept[position] = Kept(slot, wanted[position])
+                allocation.kept[position] = PendingSnapshot(slot, wanted[position])
                 snapshots.append((position, slot))
-        return Advance(lease.planned, end, read, lease.slot, tuple(snapshots))
+        return Advance(allocation.planned, end, read, allocation.slot, tuple(snapshots))
 
-    def decode(self, lease: Lease, *, may_have_ended: bool) -> Advance:
-        read = lease.slot
-        if may_have_ended or lease.marks.may_want(lease.planned):
-            self._keep_start(lease, may_have_ended=may_have_ended)
-        return Advance(lease.planned, lease.planned + 1, read, lease.slot)
+    def decode(self, allocation: Allocation, *, may_have_ended: bool) -> Advance:
+        read = allocation.slot
+        if may_have_ended or allocation.marks.may_want(allocation.planned):
+            self._keep_start(allocation, may_have_ended=may_have_ended)
+        return Advance(allocation.planned, allocation.planned + 1, read, allocation.slot)
 
-    def verify(self, lease: Lease, window: int, *, may_have_ended: bool) -> Advance:
+    def verify(self, allocation: Allocation, window: int, *, may_have_ended: bool) -> Advance:
         """As `decode`, but what is worth keeping may lie anywhere in the window before."""
-        start, read = lease.planned, lease.slot
-        if lease.windows_in_flight and lease.tip:
-            marks = lease.marks.between(lease.written, start).values()
+        start, read = allocation.planned, allocation.slot
+        if allocation.windows_in_flight and allocation.tip:
+            marks = allocation.marks.between(allocation.written, start).values()
             spare_only = not may_have_ended and all(mark is Mark.SPARE for mark in marks)
             if (marks or may_have_ended) and (slot := self._take(spare_only=spare_only)) is not None:
-                lease.aside, lease.slot = read, slot
-        elif not lease.unfolded:  # it follows a prefill, whose end is known
-            self._keep_start(lease, may_have_ended=may_have_ended)
-        return Advance(start, start + window, read, lease.slot, verifies=True)
+                allocation.aside, allocation.slot = read, slot
+        elif not allocation.unfolded:  # it follows a prefill, whose end is known
+            self._keep_start(allocation, may_have_ended=may_have_ended)
+        return Advance(start, start + window, read, allocation.slot, verifies=True)
 
-    def keep_from_window(self, lease: Lease, advance: Advance, *, ended: bool) -> None:
+    def keep_from_window(self, allocation: Allocation, advance: Advance, *, ended: bool) -> None:
         """Commits the wanted states within a window that has just run, if no later row has overwritten it."""
-        aside, lease.aside = lease.aside, NULL_SLOT
+        aside, allocation.aside = allocation.aside, NULL_SLOT
         wanted: dict[int, Mark | None] = {}
-        if lease.tip and (aside != NULL_SLOT or not lease.windows_in_flight):
-            wanted |= lease.marks.between(advance.start, advance.end)
+        if allocation.tip and (aside != NULL_SLOT or not allocation.windows_in_flight):
+            wanted |= allocation.marks.between(advance.start, advance.end)
             if ended and aside != NULL_SLOT:
                 wanted.setdefault(advance.end, None)
             elif ended:  # its own slot is about to serve
@@ -101,22 +103,24 @@ class StateGroup:
                 slot = self._take(spare_only=mark is Mark.SPARE)
             if slot is not None:
                 self.commits.append(Commit(advance.write, slot, position - advance.start))
-                lease.kept[position] = Kept(slot, mark)
+                allocation.kept[position] = PendingSnapshot(slot, mark)
         if aside != NULL_SLOT:
             self.pool.release([aside])
 
-    def leave_state(self, lease: Lease, mark: Mark) -> None:
+    def leave_state(self, allocation: Allocation, mark: Mark) -> None:
         """Makes a departing request's own slot the snapshot at its tip."""
-        if lease.unfolded and lease.tip not in self.snapshots.at:
-            self.commits.append(Commit(lease.slot, lease.slot, lease.unfolded))
-        self.add_ending(lease, lease.slot, mark)
+        if allocation.unfolded and allocation.tip not in self.snapshots.at:
+            self.commits.append(Commit(allocation.slot, allocation.slot, allocation.unfolded))
+        self.add_ending(allocation, allocation.slot, mark)
 
-    def add_ending(self, lease: Lease, slot: int, mark: Mark) -> None:
-        """Makes `slot` the snapshot at the lease's tip, where its reply ends or is cut short."""
-        assert lease.tip is not None
-        ending = self.snapshots.add(lease.tip, slot, mark)
-        opener = next((node for node in lease.tip.lineage() if node.end == lease.marks.turn_start), None)
-        if opener and opener is not lease.tip and opener in self.snapshots.at:
+    def add_ending(self, allocation: Allocation, slot: int, mark: Mark) -> None:
+        """Makes `slot` the snapshot at the allocation's tip, where its reply ends or is cut short."""
+        assert allocation.tip is not None
+        ending = self.snapshots.add(allocation.tip, slot, mark)
+        opener = next(
+            (node for node in allocation.tip.lineage() if node.end == allocation.marks.turn_start), None
+        )
+        if opener and opener is not allocation.tip and opener in self.snapshots.at:
             self.snapshots.at[opener].reply = ending
 
     def receive(self, node: Node) -> int:
@@ -127,13 +131,13 @@ class StateGroup:
         self.pool.release([slot])
         return slot
 
-    def release_source(self, lease: Lease) -> None:
-        if lease.source_slot != NULL_SLOT:
-            self.pool.release([lease.source_slot])
-            lease.source_slot = NULL_SLOT
+    def release_source(self, allocation: Allocation) -> None:
+        if allocation.source_slot != NULL_SLOT:
+            self.pool.release([allocation.source_slot])
+            allocation.source_slot = NULL_SLOT
 
-    def close(self, lease: Lease) -> None:
-        self.pool.release(_held_by(lease))
+    def close(self, allocation: Allocation) -> None:
+        self.pool.release(_held_by(allocation))
 
     def hold_for_saving(self, node: Node) -> int:
         """The slot of a snapshot, which no commit can take until `release_saved`."""
@@ -148,22 +152,26 @@ class StateGroup:
     def forget(self, node: Node) -> None:
         self.snapshots.drop(node)
 
-    def check(self, nodes: set[Node], leases: Collection[Lease]) -> None:
+    def check(self, nodes: set[Node], allocations: Collection[Allocation]) -> None:
         ensure(self.snapshots.at.keys() <= nodes, "a snapshot outlives its pages")
         cached = [snapshot.slot for snapshot in self.snapshots.at.values()]
-        written = [lease.slot for lease in leases] + [k.slot for lease in leases for k in lease.kept.values()]
+        written = [allocation.slot for allocation in allocations] + [
+            k.slot for allocation in allocations for k in allocation.kept.values()
+        ]
         ensure(len({*cached, *written}) == len(cached) + len(written), "a slot holds two states")
-        self.pool.check([*self._saving, *(slot for lease in leases for slot in _held_by(lease))], cached)
+        self.pool.check(
+            [*self._saving, *(slot for allocation in allocations for slot in _held_by(allocation))], cached
+        )
 
-    def _keep_start(self, lease: Lease, *, may_have_ended: bool) -> None:
+    def _keep_start(self, allocation: Allocation, *, may_have_ended: bool) -> None:
         """To keep the state that the next row starts from, gives the row a new slot to write."""
-        start = lease.planned
-        if not lease.tip or start in lease.kept or self._has_snapshot(lease.tip, start):
+        start = allocation.planned
+        if not allocation.tip or start in allocation.kept or self._has_snapshot(allocation.tip, start):
             return
-        mark = lease.marks.between(start - 1, start).get(start)
+        mark = allocation.marks.between(start - 1, start).get(start)
         spare_only = mark is Mark.SPARE and not may_have_ended
         if (mark is not None or may_have_ended) and (slot := self._take(spare_only=spare_only)) is not None:
-            lease.kept[start], lease.slot = Kept(lease.slot, mark), slot
+            allocation.kept[start], allocation.slot = PendingSnapshot(allocation.slot, mark), slot
 
     def _has_snapshot(self, tip: Node, position: int) -> bool:
         return tip.end == position and tip in self.snapshots.at
@@ -177,6 +185,11 @@ class StateGroup:
         return self.pool.take()
 
 
-def _held_by(lease: Lease) -> list[int]:
-    slots = lease.slot, lease.source_slot, lease.aside, *(kept.slot for kept in lease.kept.values())
+def _held_by(allocation: Allocation) -> list[int]:
+    slots = (
+        allocation.slot,
+        allocation.source_slot,
+        allocation.aside,
+        *(kept.slot for kept in allocation.kept.values()),
+    )
     return [slot for slot in slots if slot != NULL_SLOT]

@@ -54,7 +54,7 @@ class Load(NamedTuple):
     slot: int
 
 
-class Search(Protocol):
+class TierLookup(Protocol):
     """One waiting request's look into the tiers."""
 
     def prefetch(self, need: Need) -> None: ...
@@ -69,4 +69,4 @@ class LowerTiers(Protocol):
     tokens_per_step: int
     """The most that one step restores, so that other requests' steps hide the copy."""
 
-    def search(self, namespace: Namespace, tokens: list[int]) -> Search: ...
+    def search(self, namespace: Namespace, tokens: list[int]) -> TierLookup: ...

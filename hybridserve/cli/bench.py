@@ -155,10 +155,10 @@ def _bench_engine(
     as_json: bool,
 ) -> None:
     options = EngineOptions(**engine)
-    speculation, seats = options.speculation, options.max_num_seqs
-    sizes = tuple(batch_size or sorted({1, min(8, seats or 8)}))
-    if seats and max(sizes) > seats:
-        raise ValueError(f"A batch of {max(sizes)} cannot run at once with --max-num-seqs {seats}.")
+    speculation, request_slots = options.speculation, options.max_num_seqs
+    sizes = tuple(batch_size or sorted({1, min(8, request_slots or 8)}))
+    if request_slots and max(sizes) > request_slots:
+        raise ValueError(f"A batch of {max(sizes)} cannot run at once with --max-num-seqs {request_slots}.")
     if prompt and not speculation:
         raise ValueError("--prompt is for measuring speculation, and needs --speculative-config.")
     if speculation:  # it starts a second engine, to compare with

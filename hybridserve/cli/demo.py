@@ -13,7 +13,7 @@ NOTES = {"otter": 482, "heron": 907, "lynx": 311, "puffin": 564, "badger": 128, 
 ASKED = "heron", "yak", "otter", "puffin"
 
 
-# One seat and small steps leave two programs to compile.
+# One request slot and small steps leave two programs to compile.
 @with_flags("engine", EngineOptions, max_num_seqs=1, max_num_batched_tokens=16)
 def demo(*, engine: dict[str, Any]) -> None:
     """Hold a short conversation with a bundled 1 MB hybrid that recalls notes from its prompt."""

@@ -12,19 +12,22 @@ from hybridserve.engine.request import Request
 from hybridserve.engine.thread import EngineThread
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 
-type _Arrival = tuple[Batch, RequestOutput | Exception]
+type _Arrival = tuple[OutputStream, RequestOutput | Exception]
 
 
-class Batch:
+class OutputStream:
     """Requests that run together. Yields the newest output, by index, of each one that has advanced."""
 
     def __init__(
-        self, requests: list[Request], intake: Intake, on_end: Callable[[RequestOutput], None] | None
+        self,
+        requests: list[Request],
+        input_processor: InputProcessor,
+        on_end: Callable[[RequestOutput], None] | None,
     ) -> None:
         self.unfinished = {request.id: index for index, request in enumerate(requests)}
-        self._readers = [intake.reader(request) for request in requests]
+        self._readers = [input_processor.reader(request) for request in requests]
         self._on_end = on_end
         self._latest: dict[int, RequestOutput] = {}
         self._error: Exception | None = None
@@ -56,24 +59,24 @@ class Batch:
 
 
 class AsyncEngine:
-    def __init__(self, thread: EngineThread, intake: Intake) -> None:
-        self.thread, self.intake = thread, intake
+    def __init__(self, thread: EngineThread, input_processor: InputProcessor) -> None:
+        self.thread, self.input_processor = thread, input_processor
         self._arrivals: dict[asyncio.AbstractEventLoop, list[_Arrival]] = defaultdict(list)
 
     def seeded(self, params: SamplingParams) -> SamplingParams:
         """Draws the engine's next seed now, since worker threads would reach it in any order."""
         if isinstance(params, SamplingParams) and params.seed is None:
             params = copy.copy(params)
-            params.seed = self.intake.seeds.getrandbits(64)
+            params.seed = self.input_processor.seeds.getrandbits(64)
         return params
 
     @contextlib.asynccontextmanager
     async def run(
         self, requests: list[Request], *, streams: bool, on_end: Callable[[RequestOutput], None] | None = None
-    ) -> AsyncIterator[Batch]:
+    ) -> AsyncIterator[OutputStream]:
         """Leaving aborts what is unfinished. `on_end` gets each request's last output even then."""
         requests = [dataclasses.replace(request, streams=streams) for request in requests]
-        batch, loop = Batch(requests, self.intake, on_end), asyncio.get_running_loop()
+        batch, loop = OutputStream(requests, self.input_processor, on_end), asyncio.get_running_loop()
 
         def listener(value: RequestOutput | Exception) -> None:
             if not self._arrivals:

@@ -8,19 +8,19 @@ from tokenizers import Tokenizer
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.cache.marks import Mark
 from hybridserve.cache.tree import Namespace
-from hybridserve.engine.request import Progress, Request
+from hybridserve.engine.request import OutputProcessor, Request
 from hybridserve.engine.routing import choose_rank
-from hybridserve.engine.scheduler import Scheduler, Step
+from hybridserve.engine.scheduler import ScheduledStep, Scheduler
 from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.batch import IDLE
-from hybridserve.runner.executor import Runner
+from hybridserve.runner.executor import Executor
 from hybridserve.runner.launched import Launched
-from hybridserve.text.detokenizer import ReplyText
-from hybridserve.text.grammars.masks import Guide
+from hybridserve.text.detokenizer import IncrementalDetokenizer
+from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.tiers.tiers import Tiers
 
-type _InFlight = tuple[list[Step | None], Launched]
+type _InFlight = tuple[list[ScheduledStep | None], Launched]
 
 _RESET_SECONDS = 30
 """The longest that a reset, during which no request runs, waits for a store."""
@@ -34,18 +34,18 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        executor: Executor,
         coordinators: list[Coordinator],
         tokenizer: Tokenizer | None,
         tiers: Tiers | None = None,
     ) -> None:
-        self.runner, self.coordinators, buckets = runner, coordinators, runner.sizes.buckets
+        self.executor, self.coordinators, buckets = executor, coordinators, executor.sizes.buckets
         self.schedulers = [
             Scheduler(own, buckets.max_rows, buckets.max_tokens, tiers) for own in coordinators
         ]
         self.tiers = tiers
         self._tokenizer = tokenizer
-        self._requests: dict[str, tuple[Progress, Scheduler]] = {}
+        self._requests: dict[str, tuple[OutputProcessor, Scheduler]] = {}
         self._in_flight: _InFlight | None = None
 
     @property
@@ -55,7 +55,7 @@ class Engine:
     def add(self, request: Request) -> None:
         sequences = [self._sequence(request, sample) for sample in range(request.params.n)]
         scheduler = choose_rank(self.schedulers, sequences[0])
-        self._requests[request.id] = Progress(request, sequences, self._tokenizer), scheduler
+        self._requests[request.id] = OutputProcessor(request, sequences, self._tokenizer), scheduler
         for sequence in sequences:
             scheduler.add(sequence)
 
@@ -71,7 +71,7 @@ class Engine:
     def step(self) -> list[RequestOutput]:
         """Launches the next step, and then waits for the one before it.
 
-        A guided row's masks depend on that step's tokens, so they are made while the forward pass runs.
+        A masked row's masks depend on that step's tokens, so they are made while the forward pass runs.
         """
         steps = [scheduler.schedule() for scheduler in self.schedulers]
         previous, self._in_flight = self._in_flight, None
@@ -80,26 +80,28 @@ class Engine:
                 self.tiers.await_storage()
             return self._complete(previous)
         plans = [step.plan if step else IDLE for step in steps]
-        self.runner.commit(plans)
+        self.executor.commit(plans)
         for rank, step in enumerate(steps):
             if step and self.tiers:
                 self.tiers.transfer(rank, step.saves, step.loads)
-        forwarded = self.runner.launch(plans)
-        guided = [_guided(step) if step else [] for step in steps]
-        outputs = self._complete(previous) if any(guided) else []
+        forwarded = self.executor.launch(plans)
+        masked = [_masked(step) if step else [] for step in steps]
+        outputs = self._complete(previous) if any(masked) else []
         masks = [
-            {s.seat: s.guide.masks(s.drafts) for s in own if s.guide and not s.finish_reason}
-            for own in guided
+            {s.request_slot: s.masker.masks(s.drafts) for s in own if s.masker and not s.finish_reason}
+            for own in masked
         ]
-        self._in_flight = steps, self.runner.finish(plans, forwarded, masks)
-        return outputs if any(guided) else self._complete(previous)
+        self._in_flight = steps, self.executor.finish(plans, forwarded, masks)
+        return outputs if any(masked) else self._complete(previous)
 
     def stats(self) -> Stats:
         by_field = zip(*(dataclasses.astuple(scheduler.stats) for scheduler in self.schedulers), strict=True)
-        return dataclasses.replace(Stats(*map(sum, by_field)), compilations=self.runner.compiler.compilations)
+        return dataclasses.replace(
+            Stats(*map(sum, by_field)), compilations=self.executor.compiler.compilations
+        )
 
     def warm_up(self) -> None:
-        self.runner.warm_up(transfers=self.tiers is not None)
+        self.executor.warm_up(transfers=self.tiers is not None)
 
     def reset_prefix_cache(self) -> None:
         """Empties the devices' caches, once the lower tiers have all that was on its way to them."""
@@ -109,7 +111,7 @@ class Engine:
 
     def finish_saving(self, patience: float = math.inf) -> None:
         if self.tiers:
-            self.runner.commit([IDLE._replace(commits=own.take_commits()) for own in self.coordinators])
+            self.executor.commit([IDLE._replace(commits=own.take_commits()) for own in self.coordinators])
             for rank, coordinator in enumerate(self.coordinators):
                 self.tiers.transfer(rank, coordinator.take_saves(), [])
             self.tiers.flush(patience)
@@ -117,7 +119,7 @@ class Engine:
     def close(self) -> None:
         if self.tiers:
             self.tiers.close()
-        self.runner.close()
+        self.executor.close()
 
     def _complete(self, in_flight: _InFlight | None) -> list[RequestOutput]:
         if in_flight is None:
@@ -134,18 +136,18 @@ class Engine:
                     del self._requests[request_id]
         return outputs
 
-    def _advance(self, rank: int, step: Step, launched: Launched) -> list[Sequence]:
+    def _advance(self, rank: int, step: ScheduledStep, launched: Launched) -> list[Sequence]:
         advanced = self.schedulers[rank].complete(step, launched.result(rank))
-        if guided := [sequence for sequence in advanced if sequence.guide and sequence.guide.active]:
+        if masked := [sequence for sequence in advanced if sequence.masker and sequence.masker.active]:
             drafts = launched.next_drafts(rank)
-            for sequence in guided:
-                sequence.drafts = drafts.get(sequence.seat, [])
+            for sequence in masked:
+                sequence.drafts = drafts.get(sequence.request_slot, [])
         return advanced
 
     def _sequence(self, request: Request, sample: int) -> Sequence:
         scores_prompt = sample == 0 and request.params.prompt_logprobs is not None
         first_scored = request.params.first_scored
-        marks = self.coordinators[0].marks_for(len(request.tokens), request.landmarks)
+        marks = self.coordinators[0].marks_for(len(request.tokens), request.hints)
         if scores_prompt and first_scored < len(request.tokens):
             marks.add(first_scored - 1, Mark.SHARED)  # other continuations of this context resume there
         if request.images:
@@ -156,14 +158,16 @@ class Engine:
             sampling=dataclasses.replace(request.sampling, sample=sample),
             marks=marks,
             namespace=Namespace(request.salt),
-            text=ReplyText(self._tokenizer, request.tokens, request.params) if self._tokenizer else None,
+            text=IncrementalDetokenizer(self._tokenizer, request.tokens, request.params)
+            if self._tokenizer
+            else None,
             prompt_scores=[] if scores_prompt else None,
             first_scored=first_scored,
-            guide=Guide(request.rules) if request.rules else None,
+            masker=TokenMasker(request.rules) if request.rules else None,
             images=request.images,
         )
 
 
-def _guided(step: Step) -> list[Sequence]:
+def _masked(step: ScheduledStep) -> list[Sequence]:
     """Those that sample in this step under a mask."""
-    return [s for s, advance in step.rows if s.guide and s.guide.active and advance.end >= s.prefill_end]
+    return [s for s, advance in step.rows if s.masker and s.masker.active and advance.end >= s.prefill_end]

@@ -7,14 +7,14 @@ import time
 from tokenizers import Tokenizer
 
 from hybridserve.cache.allocation import CacheReport
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from hybridserve.engine.output_processor import so_far, with_lists
 from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.runner.batch import Sampling, Scores
 from hybridserve.runner.placed import PlacedImage
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.text.grammars.masks import Rules
+from hybridserve.text.grammars.masks import Constraints
 from hybridserve.text.parsers import ReplyShape
 
 _FINISH_REASON = operator.attrgetter("finish_reason")
@@ -30,17 +30,17 @@ class Request:
     tokens: list[int]
     params: SamplingParams
     sampling: Sampling
-    landmarks: Landmarks
+    hints: SnapshotHints
     salt: str | None
     images: tuple[PlacedImage, ...] = ()
-    rules: Rules | None = None
+    rules: Constraints | None = None
     shape: ReplyShape | None = None
     """How to read a chat's reply."""
     streams: bool = False
     """Whether it is reported after every token, or only at its end."""
 
 
-class Progress:
+class OutputProcessor:
     """A request in the engine."""
 
     def __init__(self, request: Request, sequences: list[Sequence], tokenizer: Tokenizer | None) -> None:

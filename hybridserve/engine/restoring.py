@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Iterable
 
 from hybridserve.cache.coordinator import Coordinator, Match
-from hybridserve.cache.transfers import CHUNK, Load, LowerTiers, Search
+from hybridserve.cache.transfers import CHUNK, Load, LowerTiers, TierLookup
 from hybridserve.engine.sequence import Sequence
 
 AT_ONCE = 32
 """How many of a rank's waiting requests storage is asked about at one time."""
 
 
-class Outcome(enum.Enum):
+class RestoreStatus(enum.Enum):
     NOTHING = enum.auto()
     """No tier adds to the device's hit."""
     RESTORED = enum.auto()
@@ -25,7 +25,7 @@ class Outcome(enum.Enum):
 class Restorer:
     def __init__(self, coordinator: Coordinator, tiers: LowerTiers) -> None:
         self._coordinator, self._tiers = coordinator, tiers
-        self._searches: dict[Sequence, Search] = {}
+        self._searches: dict[Sequence, TierLookup] = {}
         self._loads: list[Load] = []
 
     def prefetch(self, waiting: Iterable[Sequence]) -> None:
@@ -36,17 +36,17 @@ class Restorer:
                 if need := self._coordinator.need(match, limit):
                     search.prefetch(need)
 
-    def restore(self, sequence: Sequence, match: Match, *, length: int, headroom: int) -> Outcome:
+    def restore(self, sequence: Sequence, match: Match, *, length: int, headroom: int) -> RestoreStatus:
         coordinator, limit = self._coordinator, sequence.limit()
         if (need := coordinator.need(match, limit)) is None:
-            return Outcome.NOTHING
+            return RestoreStatus.NOTHING
         if not (search := self._search(sequence)).ready(need):
-            return Outcome.FETCHING
+            return RestoreStatus.FETCHING
         offer = search.offer(need)
         if offer is None or coordinator.resume_point(match.path, limit.position, offer) <= match.position:
-            return Outcome.NOTHING
+            return RestoreStatus.NOTHING
         if (most := self._tokens_left()) <= 0:
-            return Outcome.UNFINISHED
+            return RestoreStatus.UNFINISHED
         load = coordinator.restore(
             sequence.namespace,
             sequence.tokens,
@@ -57,11 +57,11 @@ class Restorer:
             most=most,
         )
         if load is None:
-            return Outcome.UNFINISHED
+            return RestoreStatus.UNFINISHED
         self._loads.append(load)
         if sequence.restored_from != "storage":
             sequence.restored_from = offer.tier
-        return Outcome.RESTORED if load.end == offer.end else Outcome.UNFINISHED
+        return RestoreStatus.RESTORED if load.end == offer.end else RestoreStatus.UNFINISHED
 
     def take_loads(self) -> list[Load]:
         loads, self._loads = self._loads, []
@@ -71,7 +71,7 @@ class Restorer:
         if search := self._searches.pop(sequence, None):
             search.close()
 
-    def _search(self, sequence: Sequence) -> Search:
+    def _search(self, sequence: Sequence) -> TierLookup:
         if sequence not in self._searches:
             self._searches[sequence] = self._tiers.search(sequence.namespace, sequence.tokens)
         return self._searches[sequence]

@@ -7,22 +7,22 @@ import dataclasses
 from collections import Counter, deque
 from typing import NamedTuple
 
-from hybridserve.cache.allocation import Advance, Lease
+from hybridserve.cache.allocation import Advance, Allocation
 from hybridserve.cache.coordinator import Coordinator, Match
 from hybridserve.cache.transfers import Load, LowerTiers, Save
 from hybridserve.cache.tree import common_length
-from hybridserve.engine.restoring import AT_ONCE, Outcome, Restorer
+from hybridserve.engine.restoring import AT_ONCE, Restorer, RestoreStatus
 from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import Stats
-from hybridserve.runner.batch import DecodeRow, NewPage, PrefillRow, Seating, StepPlan, StepResult
+from hybridserve.runner.batch import DecodeRow, NewPage, NewRequest, PrefillRow, ScheduledBatch, StepResult
 
 
-class Step(NamedTuple):
-    plan: StepPlan
+class ScheduledStep(NamedTuple):
+    plan: ScheduledBatch
     rows: list[tuple[Sequence, Advance]]
     saves: list[Save]
     loads: list[Load]
-    """Saves and then loads come between the plan's commits and its seatings."""
+    """Saves and then loads come between the plan's commits and its new_requests."""
 
 
 class Scheduler:
@@ -32,12 +32,12 @@ class Scheduler:
         self.coordinator = coordinator
         self._restorer = tiers and Restorer(coordinator, tiers)
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, Lease] = {}  # in order of admission
+        self.running: dict[Sequence, Allocation] = {}  # in order of admission
         self.stats = Stats()
         self._max_tokens = max_tokens
         self._page_size, self._drafts = coordinator.layout.page_size, coordinator.layout.drafts
         self._window = 1 + self._drafts
-        self._free_seats = list(reversed(range(min(max_sequences, max_tokens // self._window))))
+        self._free_request_slots = list(reversed(range(min(max_sequences, max_tokens // self._window))))
         self._must_preempt = False
         self._rows_in_flight: Counter[Sequence] = Counter()
         self._steps_in_flight = 0
@@ -70,7 +70,7 @@ class Scheduler:
         """Acts once as if the pages had run out, so that an audit can try a preemption on any pool."""
         self._must_preempt = True
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> ScheduledStep | None:
         """None means that nothing can be planned until the step in flight or a read from storage ends."""
         preemptions = self.stats.preemptions
         while (decodes := self._reserve_decodes()) is None:
@@ -81,42 +81,44 @@ class Scheduler:
 
         budget = self._max_tokens - len(decodes) * self._window
         chunks: dict[Sequence, int] = {}
-        for sequence, lease in self.running.items():
-            if budget and not sequence.finish_reason and lease.planned < sequence.prefill_end:
-                chunks[sequence] = min(budget, sequence.prefill_end - lease.planned)
+        for sequence, allocation in self.running.items():
+            if budget and not sequence.finish_reason and allocation.planned < sequence.prefill_end:
+                chunks[sequence] = min(budget, sequence.prefill_end - allocation.planned)
                 budget -= chunks[sequence]
         crowded = self.stats.preemptions > preemptions and self.running
         saves, loads = self.coordinator.take_saves(), []
-        seatings = [] if crowded else self._admit(budget, chunks)
+        new_requests = [] if crowded else self._admit(budget, chunks)
         if self._restorer:
             self._restorer.prefetch(self.waiting)
             loads = self._restorer.take_loads()
-        step = Step(StepPlan(self.coordinator.take_commits(), seatings, [], [], []), [], saves, loads)
+        step = ScheduledStep(
+            ScheduledBatch(self.coordinator.take_commits(), new_requests, [], [], []), [], saves, loads
+        )
         if not (decodes or chunks or step.plan.commits or saves or loads):
             return None
         self._plan_rows(step, decodes, chunks)
         self._steps_in_flight += 1
         return step
 
-    def complete(self, step: Step, result: StepResult) -> list[Sequence]:
+    def complete(self, step: ScheduledStep, result: StepResult) -> list[Sequence]:
         """Takes a step's results, and returns the sequences that have a new token."""
         advanced = []
         self._steps_in_flight -= 1
         self._rows_in_flight -= Counter(sequence for sequence, _ in step.rows)
         for sequence, advance in step.rows:
-            if (lease := self.running.get(sequence)) is None:
+            if (allocation := self.running.get(sequence)) is None:
                 continue  # it had ended on the device, which skipped this row
             if sequence.finish_reason:
-                self._complete_unwanted(sequence, lease, advance)
+                self._complete_unwanted(sequence, allocation, advance)
                 continue
-            if sequence.prompt_scores is not None and sequence.seat in result.prompt_scores:
-                sequence.prompt_scores += result.prompt_scores[sequence.seat]
+            if sequence.prompt_scores is not None and sequence.request_slot in result.prompt_scores:
+                sequence.prompt_scores += result.prompt_scores[sequence.request_slot]
             taken = 0
             if advance.end >= sequence.prefill_end:
                 taken = self._take_tokens(sequence, result)
                 advanced.append(sequence)
             ended, prefills = sequence.finish_reason is not None, advance.end <= sequence.prefill_end
-            self.coordinator.settle(lease, advance, publish=prefills, ended=ended, accepted=taken)
+            self.coordinator.settle(allocation, advance, publish=prefills, ended=ended, accepted=taken)
             by_stop_string = sequence.finish_reason == "stop" and isinstance(sequence.stopped_by, str)
             if ended and not (by_stop_string and sequence in self._rows_in_flight):
                 self._release(sequence)
@@ -124,22 +126,22 @@ class Scheduler:
 
     def _take_tokens(self, sequence: Sequence, result: StepResult) -> int:
         """Returns how many it took. A stop string cuts off the rest."""
-        tokens, scores = result.tokens[sequence.seat], result.scores.get(sequence.seat)
+        tokens, scores = result.tokens[sequence.request_slot], result.scores.get(sequence.request_slot)
         taken = 0
         while taken < len(tokens) and not sequence.finish_reason:
             sequence.accept(tokens[taken], scores[taken] if scores else None)
             taken += 1
-        if drafts := result.drafts.get(sequence.seat):
+        if drafts := result.drafts.get(sequence.request_slot):
             self.stats.draft_tokens += min(len(drafts), taken) if sequence.finish_reason else len(drafts)
             self.stats.accepted_tokens += common_length(drafts, tokens[:taken])
         return taken
 
-    def _complete_unwanted(self, sequence: Sequence, lease: Lease, advance: Advance) -> None:
+    def _complete_unwanted(self, sequence: Sequence, allocation: Allocation, advance: Advance) -> None:
         """The row ran after an abort or a stop string."""
         if sequence.finish_reason == "abort":
-            self.coordinator.settle(lease, advance, publish=False, ended=False)
+            self.coordinator.settle(allocation, advance, publish=False, ended=False)
         else:
-            self.coordinator.settle_overrun(lease, advance)
+            self.coordinator.settle_overrun(allocation, advance)
         self._release(sequence)
 
     def _reserve_decodes(self) -> list[Sequence] | None:
@@ -147,14 +149,14 @@ class Scheduler:
         if self._must_preempt and self.running:
             return None
         decodes = []
-        for sequence, lease in self.running.items():
+        for sequence, allocation in self.running.items():
             # A sequence's last token is sampled, but never computed.
             if (
                 not sequence.finish_reason
-                and sequence.prefill_end <= lease.planned < sequence.sampling.max_length - 1
+                and sequence.prefill_end <= allocation.planned < sequence.sampling.max_length - 1
             ):
-                length = self._with_drafts(sequence, lease.planned + self._window)
-                if length > lease.capacity and not self.coordinator.reserve(lease, length):
+                length = self._with_drafts(sequence, allocation.planned + self._window)
+                if length > allocation.capacity and not self.coordinator.reserve(allocation, length):
                     return None
                 decodes.append(sequence)
         return decodes
@@ -163,10 +165,10 @@ class Scheduler:
         """The pages must also hold what the drafter writes after a row that ends at `length`."""
         return min(length + self._drafts, sequence.sampling.max_length)
 
-    def _admit(self, budget: int, chunks: dict[Sequence, int]) -> list[Seating]:
+    def _admit(self, budget: int, chunks: dict[Sequence, int]) -> list[NewRequest]:
         """First come, first served. Those who wait for a shared prefix or storage keep their places."""
-        seatings, followers, fetching = [], [], 0
-        while self.waiting and budget and self._free_seats and fetching < AT_ONCE:
+        new_requests, followers, fetching = [], [], 0
+        while self.waiting and budget and self._free_request_slots and fetching < AT_ONCE:
             sequence = self.waiting.popleft()
             if self._still_follows(sequence):
                 followers.append(sequence)
@@ -181,24 +183,30 @@ class Scheduler:
                 "length": self._with_drafts(sequence, len(sequence.tokens)),
                 "headroom": len(self.running),
             }
-            outcome = self._restorer.restore(sequence, match, **room) if self._restorer else Outcome.NOTHING
-            if outcome is Outcome.FETCHING:
+            outcome = (
+                self._restorer.restore(sequence, match, **room) if self._restorer else RestoreStatus.NOTHING
+            )
+            if outcome is RestoreStatus.FETCHING:
                 followers.append(sequence)
                 fetching += 1
                 continue
-            if outcome is Outcome.RESTORED:
+            if outcome is RestoreStatus.RESTORED:
                 match = self.coordinator.lookup(sequence.namespace, sequence.tokens, limit)
-            seating = None if outcome is Outcome.UNFINISHED else self._seat(sequence, match, **room)
-            if seating is None:
+            new_request = (
+                None if outcome is RestoreStatus.UNFINISHED else self._add_requests(sequence, match, **room)
+            )
+            if new_request is None:
                 self.waiting.appendleft(sequence)
                 break
             chunks[sequence] = min(budget, sequence.prefill_end - match.position)
             budget -= chunks[sequence]
-            seatings.append(seating)
+            new_requests.append(new_request)
         self.waiting.extendleft(reversed(followers))
-        return seatings
+        return new_requests
 
-    def _seat(self, sequence: Sequence, match: Match, *, length: int, headroom: int) -> Seating | None:
+    def _add_requests(
+        self, sequence: Sequence, match: Match, *, length: int, headroom: int
+    ) -> NewRequest | None:
         """None if there is no room."""
         admitted = self.coordinator.admit(
             sequence.namespace, sequence.tokens, match, sequence.marks, length=length, headroom=headroom
@@ -208,7 +216,7 @@ class Scheduler:
         if self._restorer:
             self._restorer.forget(sequence)
         self.running[sequence], resume = admitted
-        sequence.seat, sequence.prefill_end = self._free_seats.pop(), len(sequence.tokens)
+        sequence.request_slot, sequence.prefill_end = self._free_request_slots.pop(), len(sequence.tokens)
         sequence.scores_from, sequence.drafts = sequence.next_to_score(), []
         if sequence.cache is None:
             tier = match.report.tier and (sequence.restored_from or match.report.tier)
@@ -220,7 +228,7 @@ class Scheduler:
             self.stats.cached_tokens += resume.position
         tables, copies = [pages.table for pages in resume.pages], [pages.copy for pages in resume.pages]
         tokens, shift = sequence.ids(0, sequence.prefill_end), sum(image.shift for image in sequence.images)
-        return Seating(sequence.seat, sequence.sampling, tokens, tables, copies, shift)
+        return NewRequest(sequence.request_slot, sequence.sampling, tokens, tables, copies, shift)
 
     def _still_follows(self, sequence: Sequence) -> bool:
         if sequence.waits_for:
@@ -233,33 +241,35 @@ class Scheduler:
     def _find_leader(self, sequence: Sequence, hit: int, limit: int) -> bool:
         """Whether a prefill under way will extend this sequence's hit by a page or more."""
         tokens, worthwhile = sequence.tokens, hit + self._page_size
-        for other, lease in self.running.items():
+        for other, allocation in self.running.items():
             reach = min(limit, other.prefill_end)
-            if lease.written >= reach or reach < worthwhile or other.namespace != sequence.namespace:
+            if allocation.written >= reach or reach < worthwhile or other.namespace != sequence.namespace:
                 continue
             if tokens[worthwhile - 1] != other.tokens[worthwhile - 1]:  # rules most out at once
                 continue
             if (fork := min(common_length(tokens, other.tokens), reach)) < worthwhile:
                 continue
-            if self.coordinator.will_publish(lease, fork, beyond=hit):
-                sequence.waits_for = lease, fork
+            if self.coordinator.will_publish(allocation, fork, beyond=hit):
+                sequence.waits_for = allocation, fork
                 return True
             sequence.marks.add_fork(fork, hit, self._page_size)
         return False
 
-    def _plan_rows(self, step: Step, decodes: list[Sequence], chunks: dict[Sequence, int]) -> None:
+    def _plan_rows(self, step: ScheduledStep, decodes: list[Sequence], chunks: dict[Sequence, int]) -> None:
         for sequence in decodes:
-            lease = self.running[sequence]
-            may_have_ended = bool(sequence.text and sequence.text.can_stop) and lease.written < lease.planned
-            advance = self.coordinator.plan_decode(lease, may_have_ended=may_have_ended)
+            allocation = self.running[sequence]
+            may_have_ended = (
+                bool(sequence.text and sequence.text.can_stop) and allocation.written < allocation.planned
+            )
+            advance = self.coordinator.plan_decode(allocation, may_have_ended=may_have_ended)
             for index, group in enumerate(self.coordinator.paged):
-                for place, page in group.announce(lease):
-                    step.plan.new_pages.append(NewPage(index, sequence.seat, place, page))
-            step.plan.decodes.append(DecodeRow(sequence.seat, advance.read, advance.write))
+                for place, page in group.announce(allocation):
+                    step.plan.new_pages.append(NewPage(index, sequence.request_slot, place, page))
+            step.plan.decodes.append(DecodeRow(sequence.request_slot, advance.read, advance.write))
             step.rows.append((sequence, advance))
         for sequence, length in chunks.items():
-            lease = self.running[sequence]
-            advance = self.coordinator.plan_prefill(lease, lease.planned + length)
+            allocation = self.running[sequence]
+            advance = self.coordinator.plan_prefill(allocation, allocation.planned + length)
             step.plan.prefills.append(_prefill_row(sequence, advance))
             step.rows.append((sequence, advance))
         self._rows_in_flight.update(sequence for sequence, _ in step.rows)
@@ -272,7 +282,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence, *, preempted: bool = False) -> None:
         self.coordinator.release(self.running.pop(sequence), preempted=preempted)
-        self._free_seats.append(sequence.seat)
+        self._free_request_slots.append(sequence.request_slot)
 
 
 def _prefill_row(sequence: Sequence, advance: Advance) -> PrefillRow:
@@ -281,5 +291,14 @@ def _prefill_row(sequence: Sequence, advance: Advance) -> PrefillRow:
     tokens, targets = sequence.ids(start, end), sequence.ids(first + 1, end + 1)
     samples = end == sequence.prefill_end
     return PrefillRow(
-        sequence.seat, start, tokens, read, write, snapshots, samples, targets, first - start, sequence.images
+        sequence.request_slot,
+        start,
+        tokens,
+        read,
+        write,
+        snapshots,
+        samples,
+        targets,
+        first - start,
+        sequence.images,
     )

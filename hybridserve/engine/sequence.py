@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Protocol
 
-from hybridserve.cache.allocation import CacheReport, Lease
+from hybridserve.cache.allocation import Allocation, CacheReport
 from hybridserve.cache.coordinator import Limit
 from hybridserve.cache.marks import Marks
 from hybridserve.cache.tree import Namespace
@@ -12,7 +12,7 @@ from hybridserve.runner.batch import Sampling, Scores
 from hybridserve.runner.placed import PlacedImage
 
 
-class Text(Protocol):
+class Detokenizer(Protocol):
     @property
     def can_stop(self) -> bool: ...
     @property
@@ -38,11 +38,11 @@ class Sequence:
     sampling: Sampling
     marks: Marks
     namespace: Namespace = dataclasses.field(default_factory=Namespace)
-    text: Text | None = None
+    text: Detokenizer | None = None
     prompt_scores: list[Scores] | None = None
     """If wanted: one for each prompt token from `first_scored` on."""
     first_scored: int = 1
-    guide: Guidance | None = None
+    masker: Guidance | None = None
     images: tuple[PlacedImage, ...] = ()
 
     scores: list[Scores] = dataclasses.field(default_factory=list)
@@ -54,14 +54,14 @@ class Sequence:
     restored_from: str | None = None
     """The slowest lower tier that was read for it."""
 
-    seat: int = -1
+    request_slot: int = -1
     prefill_end: int = 0
     """The length at its latest admission. Past this it decodes."""
     scores_from: int | None = None
     """Where this admission starts to need the prompt's logits, if it does."""
     drafts: list[int] = dataclasses.field(default_factory=list)
-    """Those that the device holds for its next row. Known only while it is guided."""
-    waits_for: tuple[Lease, int] | None = None
+    """Those that the device holds for its next row. Known only while it is masked."""
+    waits_for: tuple[Allocation, int] | None = None
     """Another prefill that shares its prompt, and how far."""
 
     def __post_init__(self) -> None:
@@ -90,10 +90,10 @@ class Sequence:
         self.tokens.append(token)
         if scores is not None and self.sampling.logprobs is not None:
             self.scores.append(scores)
-        if self.guide:
-            self.guide.accept(token)
+        if self.masker:
+            self.masker.accept(token)
         if token in self.sampling.stop_tokens:
-            error = self.guide.error if self.guide else None
+            error = self.masker.error if self.masker else None
             self.finish("error" if error else "stop", error or token)
         elif self.text and (
             stop := self.text.add(token, may_stop=len(self.tokens) >= self.sampling.min_length)

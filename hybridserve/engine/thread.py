@@ -67,7 +67,7 @@ class EngineThread:
         if taken := [request.id for request in requests if request.id in self._listeners]:
             raise ValueError(f"The request id {taken[0]!r} is already in use.")
         if any(request.images for request in requests):
-            self.engine.runner.load_tower()  # outside a step, where a failure would be everyone's
+            self.engine.executor.load_tower()  # outside a step, where a failure would be everyone's
         for request in requests:
             self.engine.add(request)
             self._listeners[request.id] = listener

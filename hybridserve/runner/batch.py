@@ -1,6 +1,6 @@
 """What the scheduler asks of the device, and what comes back, as plain Python values.
 
-A request is known here by its seat: its index in the device's per-request arrays.
+A request is known here by its request slot: its index in the device's per-request arrays.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ class Sampling:
     sample: int = 0
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
-    guided: bool = False
+    masked: bool = False
     """Whether the host may send masks of the tokens that it can take."""
 
     @property
@@ -37,10 +37,10 @@ class Sampling:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
 
 
-class Seating(NamedTuple):
-    """A request takes a seat, just before its first row runs."""
+class NewRequest(NamedTuple):
+    """A request takes a request slot, just before its first row runs."""
 
-    seat: int
+    request_slot: int
     sampling: Sampling
     tokens: list[int]
     pages: list[tuple[int, ...]]
@@ -53,22 +53,22 @@ class Seating(NamedTuple):
 
 class NewPage(NamedTuple):
     group: int
-    seat: int
+    request_slot: int
     place: int
-    """Its index in the seat's table."""
+    """Its index in the request slot's table."""
     page: int
 
 
 class DecodeRow(NamedTuple):
     """The device knows the row's token, drafts and position, and whether its request has ended."""
 
-    seat: int
+    request_slot: int
     read: int
     write: int
 
 
 class PrefillRow(NamedTuple):
-    seat: int
+    request_slot: int
     start: int
     tokens: list[int]
     read: int
@@ -83,27 +83,29 @@ class PrefillRow(NamedTuple):
     """All of its prompt's."""
 
 
-class StepPlan(NamedTuple):
+class ScheduledBatch(NamedTuple):
     """The device takes its parts in this order."""
 
     commits: Sequence[tuple[int, int, int]]
     """Each is a slot to read, a slot to write, and how many tokens of the first one's window to fold in."""
-    seatings: list[Seating]
+    new_requests: list[NewRequest]
     new_pages: list[NewPage]
     decodes: list[DecodeRow]
     prefills: list[PrefillRow]
 
     @property
-    def sampled_seats(self) -> list[int]:
-        return [row.seat for row in self.decodes] + [row.seat for row in self.prefills if row.samples]
+    def sampled_requests(self) -> list[int]:
+        return [row.request_slot for row in self.decodes] + [
+            row.request_slot for row in self.prefills if row.samples
+        ]
 
 
-IDLE = StepPlan((), [], [], [], [])
+IDLE = ScheduledBatch((), [], [], [], [])
 """For a rank that has nothing to do while others step."""
 
 
 type Masks = dict[int, list[bytes]]
-"""By seat, for the first places of its window: a bit for each token that may be drawn there."""
+"""By request slot, for the first places of its window: a bit for each token that may be drawn there."""
 
 
 class Scores(NamedTuple):
@@ -116,7 +118,7 @@ class Scores(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """Keyed by seat. A decode row whose request had ended on the device has no entry."""
+    """Keyed by request slot. A decode row whose request had ended on the device has no entry."""
 
     tokens: dict[int, list[int]]
     """The drafts that were accepted, and one more token unless the request ended with those."""

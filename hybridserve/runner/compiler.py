@@ -22,7 +22,7 @@ from hybridserve.models.weights import weights_of
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.runner import images, portable, programs, request_state, settings
 from hybridserve.runner.packing import COMMITS_AT_ONCE, Bucket, Buckets
-from hybridserve.runner.sampling import Effort
+from hybridserve.runner.sampling import SamplerKind
 
 _KEEP_TILES = {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"}
 """A tpu7x would copy each weight that a drafter's loop reads into taller tiles, on every step."""
@@ -57,7 +57,7 @@ class Sizes:
 class DeviceState(NamedTuple):
     pools: Pools
     table: Any
-    request_state: request_state.Seats
+    request_slots: request_state.RequestSlots
     seen: Any
     hidden: programs.Hidden
 
@@ -97,17 +97,19 @@ class Compiler:
             self._model,
             state.pools,
             state.table,
-            state.seats,
+            state.request_slots,
             state.hidden,
             self._array(bucket.packed_size),
         )
         static = {"bucket": bucket, "kernels": self.kernels}
         return self._program(bucket, programs.forward, args, (1, 2, 3, 4), static, by_rank=False)
 
-    def sample(self, rows: int, effort: Effort) -> Compiled:
+    def sample(self, rows: int, sampler_kind: SamplerKind) -> Compiled:
         state = self.state
-        args = self._model, state.seats, state.seen, state.hidden, self.masks(rows)
-        return self._program((rows, effort), programs.sample, args, (1, 2), {"rows": rows, "effort": effort})
+        args = self._model, state.request_slots, state.seen, state.hidden, self.masks(rows)
+        return self._program(
+            (rows, sampler_kind), programs.sample, args, (1, 2), {"rows": rows, "sampler_kind": sampler_kind}
+        )
 
     def mask_shape(self, rows: int) -> tuple[int, int, int]:
         """A bit for each token, at each place in each row's window."""
@@ -116,13 +118,13 @@ class Compiler:
     def masks(self, rows: int) -> Any:
         return self._array(*self.mask_shape(rows))
 
-    def propose(self, rows: int, effort: Effort) -> Compiled:
-        pools, table, seats, seen, hidden = self.state
-        args = self._model, pools, seats, table, seen, hidden
-        static = {"rows": rows, "effort": effort, "kernels": self.kernels}
+    def propose(self, rows: int, sampler_kind: SamplerKind) -> Compiled:
+        pools, table, request_slots, seen, hidden = self.state
+        args = self._model, pools, request_slots, table, seen, hidden
+        static = {"rows": rows, "sampler_kind": sampler_kind, "kernels": self.kernels}
         options = _KEEP_TILES if self.mesh.devices.flat[0].device_kind.startswith("TPU7") else {}
         return self._program(
-            ("propose", rows, effort), programs.propose, args, (1, 2), static, xla_options=options
+            ("propose", rows, sampler_kind), programs.propose, args, (1, 2), static, xla_options=options
         )
 
     def commit(self) -> Compiled:
@@ -133,12 +135,12 @@ class Compiler:
         args = self._model, self.state.hidden, self._array(2, programs.SCORED_AT_ONCE)
         return self._program("score_prompt", programs.score_prompt, args, (), {})
 
-    def take_seat(self) -> Compiled:
+    def add_request(self) -> Compiled:
         pages = [self.state.pools[layer][name] for layer, name in self.paged]
         groups = tuple(self._model.paged_group(layer) for layer, _ in self.paged)
-        packed = self._array(request_state.seating_size(1 + self._model.sidecar, self.sizes.max_pages))
-        args = pages, self.state.table, self.state.seats, packed
-        return self._program("take_seat", request_state.take_seat, args, (0, 1, 2), {"groups": groups})
+        packed = self._array(request_state.new_request_size(1 + self._model.sidecar, self.sizes.max_pages))
+        args = pages, self.state.table, self.state.request_slots, packed
+        return self._program("add_request", request_state.add_request, args, (0, 1, 2), {"groups": groups})
 
     def set_seen(self) -> Compiled:
         args = self.state.seen, self._array(1 + self.state.seen.shape[1])
@@ -158,12 +160,12 @@ class Compiler:
         vectors = self.state.hidden.vectors
         return self._array(self.sizes.buckets.max_image_tokens, vectors.shape[1], dtype=vectors.dtype)
 
-    def read(self, kind: portable.Kind) -> Compiled:
+    def read(self, kind: portable.PoolKind) -> Compiled:
         """Of a chunk's pages, or of one state."""
         args, static = (self.state.pools, self._array(*self.units_shape(kind))), self._portable(kind)
         return self._program(("read", kind), portable.read, args, (), static, by_rank=False)
 
-    def write(self, kind: portable.Kind) -> Compiled:
+    def write(self, kind: portable.PoolKind) -> Compiled:
         arrays = tuple(
             jax.ShapeDtypeStruct(field.shape(CHUNK), field.cache.dtype, sharding=self.everywhere)
             for field in self.fields[kind]
@@ -171,7 +173,7 @@ class Compiler:
         args = self.state.pools, self._array(*self.units_shape(kind)), arrays
         return self._program(("write", kind), portable.write, args, (0,), self._portable(kind))
 
-    def units_shape(self, kind: portable.Kind) -> tuple[int, int]:
+    def units_shape(self, kind: portable.PoolKind) -> tuple[int, int]:
         """For each group: a rank, and then pages or a slot."""
         return (1 + self._model.sidecar, 1 + CHUNK // self.sizes.page_size) if kind == "paged" else (1, 2)
 
@@ -184,15 +186,23 @@ class Compiler:
         forwards = [functools.partial(self.forward, bucket) for bucket in buckets.all()]
         speculates = self._model.drafts > 0
         samplers = [
-            functools.partial(program, rows, effort)
+            functools.partial(program, rows, sampler_kind)
             for program in ([self.sample, self.propose] if speculates else [self.sample])
             for rows in buckets.row_counts()
-            for effort in Effort
+            for sampler_kind in SamplerKind
         ]
         commits = [self.commit] if speculates and self.sizes.num_slots else []
         towers = [functools.partial(self.encode_image, tokens) for tokens in buckets.image_sizes()]
         for_images: list[Callable[[], Compiled]] = [*towers, self.place_image] if towers else []
-        return [*forwards, *for_images, *samplers, *commits, self.score_prompt, self.take_seat, self.set_seen]
+        return [
+            *forwards,
+            *for_images,
+            *samplers,
+            *commits,
+            self.score_prompt,
+            self.add_request,
+            self.set_seen,
+        ]
 
     @functools.cached_property
     def _tower(self) -> Any:
@@ -201,7 +211,7 @@ class Compiler:
     def _abstract(self, module: nnx.Module) -> Any:
         return jax.tree.unflatten(jax.tree.structure(module), map(self._weight, weights_of(module)))
 
-    def _portable(self, kind: portable.Kind) -> dict[str, Any]:
+    def _portable(self, kind: portable.PoolKind) -> dict[str, Any]:
         return {"fields": self.fields[kind], "layout": self._layout}
 
     def _program(
@@ -280,14 +290,14 @@ class Compiler:
         sizes, array = self.sizes, self._array
         rows, embedding = sizes.buckets.max_rows, model.target.embedding
         vocab_size, hidden_size = embedding.vocab_size, embedding.hidden_size
-        units = {"paged": sizes.num_pages, "state": sizes.num_slots, "seat": rows}
+        units = {"paged": sizes.num_pages, "state": sizes.num_slots, "request_slot": rows}
         return DeviceState(
             pools=[
                 {name: self._pool(units[cache.kind], cache) for name, cache in caches.items()}
                 for caches in model.caches()
             ],
             table=array((1 + model.sidecar) * rows, sizes.max_pages),
-            seats=request_state.Seats(
+            request_slots=request_state.RequestSlots(
                 computed=array(rows),
                 window=array(rows, sizes.buckets.window),
                 num_drafts=array(rows),

@@ -15,13 +15,13 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import VisionConfig
 from hybridserve.models.vision import Tower
 from hybridserve.pallas_kernels.common.dispatch import Kernels
-from hybridserve.runner.batch import StepPlan
+from hybridserve.runner.batch import ScheduledBatch
 from hybridserve.runner.placed import PlacedImage
 
 type Held = Float[Array, "image_tokens hidden"]
 
 
-class Piece(NamedTuple):
+class ImageSpan(NamedTuple):
     """The part of an image that one row computes."""
 
     image: PlacedImage
@@ -32,13 +32,13 @@ class Piece(NamedTuple):
     """On the step's token axis."""
 
 
-def pieces_of(plan: StepPlan, window: int) -> Iterator[Piece]:
+def pieces_of(plan: ScheduledBatch, window: int) -> Iterator[ImageSpan]:
     at = len(plan.decodes) * window
     for row in plan.prefills:
         for image in row.images:
             start, end = max(image.start, row.start), min(image.end, row.start + len(row.tokens))
             if start < end:
-                yield Piece(image, start - image.start, end - start, at + start - row.start)
+                yield ImageSpan(image, start - image.start, end - start, at + start - row.start)
         at += len(row.tokens)
 
 
@@ -57,7 +57,7 @@ def pack_images(images: Sequence[PlacedImage | None], vision: VisionConfig, toke
     return packed.reshape(-1, vision.patch_width)
 
 
-def pack_pieces(pieces: Sequence[Piece | None]) -> np.ndarray:
+def pack_pieces(pieces: Sequence[ImageSpan | None]) -> np.ndarray:
     return np.array([piece[1:] if piece else (0, 0, 0) for piece in pieces], np.int32).ravel()
 
 

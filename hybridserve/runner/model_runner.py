@@ -15,13 +15,13 @@ from hybridserve.models.model import Model
 from hybridserve.models.vision import Tower
 from hybridserve.runner.compiler import Compiler, DeviceState
 from hybridserve.runner.portable import KINDS
-from hybridserve.runner.sampling import Effort, ScoreArrays
+from hybridserve.runner.sampling import SamplerKind, ScoreArrays
 from hybridserve.runner.warm_up import compiling_meanwhile
 
 type TowerLoader = Callable[[Mesh], Tower]
 
 
-class Call(NamedTuple):
+class ProgramCall(NamedTuple):
     program: str
     variant: tuple[int, ...] = ()
     upload: np.ndarray | None = None
@@ -30,7 +30,7 @@ class Call(NamedTuple):
     """In host memory, for every device."""
 
 
-class Executor:
+class ModelRunner:
     def __init__(self, model: Model, compiler: Compiler, load_tower: TowerLoader | None = None) -> None:
         self.model, self.weights, self.compiler = model, jax.tree.leaves(model), compiler
         self.sizes, self.kernels, self.mesh = compiler.sizes, compiler.kernels, compiler.mesh
@@ -40,7 +40,7 @@ class Executor:
         self._held_image: Any = None
         self._open_masks: dict[int, jax.Array] = {}
         self._programs: dict[str, Callable[..., Any]] = {
-            "take_seat": self._take_seat,
+            "add_request": self._add_request,
             "set_seen": self._set_seen,
             "commit": self._commit,
             "load_tower": self._load_tower,
@@ -56,20 +56,22 @@ class Executor:
             "close": self._close,
         }
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: ProgramCall) -> Any:
         """Its results hold the ranks' own, end to end."""
         uploads: list[Any] = [] if call.upload is None else [call.upload]
         if self.mesh.is_multi_process:  # a program takes NumPy's arrays only from a single process
             uploads = list(map(self._uploaded, uploads))
         return self._programs[call.program](*call.variant, *uploads, *map(self._on_every_device, call.arrays))
 
-    def _take_seat(self, packed: Any) -> None:
+    def _add_request(self, packed: Any) -> None:
         state, paged = self.state, self.compiler.paged
         pages = [state.pools[layer][name] for layer, name in paged]
-        pages, table, seats = self.compiler.take_seat()(pages, state.table, state.seats, packed)
+        pages, table, request_slots = self.compiler.add_request()(
+            pages, state.table, state.request_slots, packed
+        )
         for (layer, name), pool in zip(paged, pages, strict=True):
             state.pools[layer][name] = pool
-        self.state = state._replace(table=table, seats=seats)
+        self.state = state._replace(table=table, request_slots=request_slots)
 
     def _set_seen(self, packed: Any) -> None:
         (seen,) = self.compiler.set_seen()(self.state.seen, packed)
@@ -95,23 +97,32 @@ class Executor:
             self._held_image = _zeros(self.compiler.held_image)
 
     def _forward(self, tokens: int, rows: int, decode_only: int, packed: Any) -> jax.Array:
-        buckets, (pools, table, seats, seen, hidden) = self.sizes.buckets, self.state
+        buckets, (pools, table, request_slots, seen, hidden) = self.sizes.buckets, self.state
         run = self.compiler.forward(buckets.decoding(rows) if decode_only else buckets.mixed(tokens))
-        pools, table, seats, hidden, finished = run(self.weights, pools, table, seats, hidden, packed)
-        self.state = DeviceState(pools, table, seats, seen, hidden)
+        pools, table, request_slots, hidden, finished = run(
+            self.weights, pools, table, request_slots, hidden, packed
+        )
+        self.state = DeviceState(pools, table, request_slots, seen, hidden)
         return finished
 
-    def _sample(self, rows: int, effort: int, masks: Any = None) -> tuple[jax.Array, ScoreArrays | None]:
-        state, run = self.state, self.compiler.sample(rows, Effort(effort))
+    def _sample(
+        self, rows: int, sampler_kind: int, masks: Any = None
+    ) -> tuple[jax.Array, ScoreArrays | None]:
+        state, run = self.state, self.compiler.sample(rows, SamplerKind(sampler_kind))
         masks = self._open_mask(rows) if masks is None else masks
-        seats, seen, tokens, scores = run(self.weights, state.seats, state.seen, state.hidden, masks)
-        self.state = state._replace(seats=seats, seen=seen)
+        request_slots, seen, tokens, scores = run(
+            self.weights, state.request_slots, state.seen, state.hidden, masks
+        )
+        self.state = state._replace(request_slots=request_slots, seen=seen)
         return tokens, scores
 
-    def _propose(self, rows: int, effort: int) -> jax.Array:
-        run, (pools, table, seats, seen, hidden) = self.compiler.propose(rows, Effort(effort)), self.state
-        pools, seats, drafts = run(self.weights, pools, seats, table, seen, hidden)
-        self.state = self.state._replace(pools=pools, seats=seats)
+    def _propose(self, rows: int, sampler_kind: int) -> jax.Array:
+        run, (pools, table, request_slots, seen, hidden) = (
+            self.compiler.propose(rows, SamplerKind(sampler_kind)),
+            self.state,
+        )
+        pools, request_slots, drafts = run(self.weights, pools, request_slots, table, seen, hidden)
+        self.state = self.state._replace(pools=pools, request_slots=request_slots)
         return drafts
 
     def _score_prompt(self, pairs: Any) -> ScoreArrays:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
-from hybridserve.runner.batch import NewPage, StepPlan
+from hybridserve.runner.batch import NewPage, ScheduledBatch
 from hybridserve.runner.placed import PlacedImage
 
-NO_SEAT = 1 << 30
+NO_REQUEST = 1 << 30
 """Out of range, so that a scatter drops the rows that have it."""
 
 COMMITS_AT_ONCE = 8
@@ -90,13 +90,13 @@ class Packed(NamedTuple):
     and column lie from its position."""
     tokens: Any
     snapshot: Any
-    seats: Any
+    request_slots: Any
     starts: Any
     lengths: Any
     contexts: Any
     read: Any
     write: Any
-    sampled_seats: Any
+    sampled_requests: Any
     """The rows that need logits, moved to the front."""
     sampled_tokens: Any
 
@@ -134,27 +134,27 @@ def padded_commits(batch: list[tuple[int, int, int]]) -> np.ndarray:
     return np.array(batch + [(NULL_SLOT, NULL_SLOT, 0)] * (COMMITS_AT_ONCE - len(batch)), np.int32).T
 
 
-def pack(plan: StepPlan, bucket: Bucket) -> np.ndarray:
+def pack(plan: ScheduledBatch, bucket: Bucket) -> np.ndarray:
     packed = np.zeros(bucket.packed_size, np.int32)
     view = unpack(packed, bucket)
     view.snapshot[:] = view.read[:] = view.write[:] = NULL_SLOT
     view.starts[:] = bucket.tokens
-    view.sampled_seats[:] = view.new_pages[NewPage._fields.index("seat")] = NO_SEAT
+    view.sampled_requests[:] = view.new_pages[NewPage._fields.index("request_slot")] = NO_REQUEST
     if plan.new_pages:
         view.new_pages.T[: len(plan.new_pages)] = plan.new_pages
 
     n = len(plan.decodes)
     view.counts[:] = n, n + len(plan.prefills)
     if n:
-        view.seats[:n], view.read[:n], view.write[:n] = zip(*plan.decodes, strict=True)
+        view.request_slots[:n], view.read[:n], view.write[:n] = zip(*plan.decodes, strict=True)
         view.starts[:n] = view.sampled_tokens[:n] = bucket.window * np.arange(n)
-        view.sampled_seats[:n] = view.seats[:n]
+        view.sampled_requests[:n] = view.request_slots[:n]
 
     at, sampled = bucket.window * n, n
     for index, row in enumerate(plan.prefills, n):
         length = len(row.tokens)
         view.tokens[at : at + length] = row.tokens
-        view.seats[index], view.starts[index], view.lengths[index] = row.seat, at, length
+        view.request_slots[index], view.starts[index], view.lengths[index] = row.request_slot, at, length
         view.contexts[index], view.read[index], view.write[index] = row.start, row.read, row.write
         for position, slot in row.snapshots:
             view.snapshot[at + position - row.start - 1] = slot
@@ -162,7 +162,7 @@ def pack(plan: StepPlan, bucket: Bucket) -> np.ndarray:
             _mark_image(view.images[:, at : at + length], image, row.start)
         at += length
         if row.samples:
-            view.sampled_seats[sampled], view.sampled_tokens[sampled] = row.seat, at - 1
+            view.sampled_requests[sampled], view.sampled_tokens[sampled] = row.request_slot, at - 1
             sampled += 1
     return packed
 

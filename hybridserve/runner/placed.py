@@ -1,4 +1,4 @@
-"""An image in a prompt, as the scheduler and the runner know it."""
+"""An image in a prompt, as the scheduler and the executor know it."""
 
 import dataclasses
 from typing import TYPE_CHECKING

@@ -17,8 +17,8 @@ from hybridserve.models.model import Model
 from hybridserve.models.sharding import Axis, Extent, Layout, whole_size
 from hybridserve.pallas_kernels.common.xla_support import overwrite
 
-type Kind = Literal["paged", "state"]
-KINDS: tuple[Kind, ...] = "paged", "state"
+type PoolKind = Literal["paged", "state"]
+KINDS: tuple[PoolKind, ...] = "paged", "state"
 
 NO_UNIT = 1 << 30
 """A page or slot that is out of range, so that writing it does nothing."""
@@ -44,7 +44,7 @@ class Field(NamedTuple):
         return *(tokens,) * (self.cache.kind == "paged"), len(self.layers), *map(whole_size, self.content)
 
 
-def fields_of(model: Model, kind: Kind) -> tuple[Field, ...]:
+def fields_of(model: Model, kind: PoolKind) -> tuple[Field, ...]:
     """In the order in which they are stored."""
     layers: dict[tuple[bool, str, Cache], list[int]] = defaultdict(list)
     for layer, caches in enumerate(model.caches()):

@@ -9,59 +9,63 @@ from jaxtyping import Array, Bool, Int
 
 from hybridserve.pallas_kernels.common.xla_support import overwrite
 from hybridserve.runner import settings
-from hybridserve.runner.batch import Seating
-from hybridserve.runner.packing import NO_SEAT
+from hybridserve.runner.batch import NewRequest
+from hybridserve.runner.packing import NO_REQUEST
 
 
-class Seats(NamedTuple):
-    """Everything here is indexed by seat, never by a batch's row, which changes from step to step."""
+class RequestSlots(NamedTuple):
+    """Everything here is indexed by request slot, never by a batch's row, which changes from step to step."""
 
-    computed: Int[Array, "seats"]
-    window: Int[Array, "seats W"]
+    computed: Int[Array, "request_slots"]
+    window: Int[Array, "request_slots W"]
     """The last token, and then its drafts."""
-    num_drafts: Int[Array, "seats"]
-    accepted: Int[Array, "seats"]
+    num_drafts: Int[Array, "request_slots"]
+    accepted: Int[Array, "request_slots"]
     """How many tokens of the window before stand, counting its first. It is 0 after a prefill."""
-    slot: Int[Array, "seats"]
+    slot: Int[Array, "request_slots"]
     """The slot that the latest row wrote."""
-    shift: Int[Array, "seats"]
+    shift: Int[Array, "request_slots"]
     """What its images add to the rotary positions of its reply."""
-    ended: Bool[Array, "seats"]
-    settings: Int[Array, "seats width"]
+    ended: Bool[Array, "request_slots"]
+    settings: Int[Array, "request_slots width"]
 
-    def put(self, seat: Array, **values: Array | int) -> "Seats":
-        """Seats out of range are skipped."""
+    def put(self, request_slot: Array, **values: Array | int) -> "RequestSlots":
+        """Request slots out of range are skipped."""
         return self._replace(
-            **{name: getattr(self, name).at[seat].set(x, mode="drop") for name, x in values.items()}
+            **{name: getattr(self, name).at[request_slot].set(x, mode="drop") for name, x in values.items()}
         )
 
-    def table_rows(self, seat: Array, group: Array | int) -> Array:
-        """The page table has a row for each seat in each paged group."""
-        return group * len(self.computed) + seat
+    def table_rows(self, request_slot: Array, group: Array | int) -> Array:
+        """The page table has a row for each request slot in each paged group."""
+        return group * len(self.computed) + request_slot
 
 
-def seating_size(groups: int, max_pages: int) -> int:
+def new_request_size(groups: int, max_pages: int) -> int:
     return 2 + settings.WIDTH + groups * (2 + max_pages)
 
 
-def pack_seating(seating: Seating, max_pages: int) -> np.ndarray:
-    groups = np.zeros((len(seating.pages), 2 + max_pages), np.int32)
-    for row, copy, pages in zip(groups, seating.copies, seating.pages, strict=True):
+def pack_new_request(new_request: NewRequest, max_pages: int) -> np.ndarray:
+    groups = np.zeros((len(new_request.pages), 2 + max_pages), np.int32)
+    for row, copy, pages in zip(groups, new_request.copies, new_request.pages, strict=True):
         row[: 2 + len(pages)] = *(copy or (0, 0)), *pages
-    parts = [seating.seat, seating.shift], settings.encode(seating.sampling), groups.ravel()
+    parts = (
+        [new_request.request_slot, new_request.shift],
+        settings.encode(new_request.sampling),
+        groups.ravel(),
+    )
     return np.concatenate(parts, dtype=np.int32)
 
 
-def for_no_seat(packed: np.ndarray) -> np.ndarray:
-    """What a rank uploads while another seats a request. It changes nothing."""
-    return np.insert(np.zeros_like(packed[1:]), 0, NO_SEAT)
+def for_no_request(packed: np.ndarray) -> np.ndarray:
+    """What a rank uploads while another request slots a request. It changes nothing."""
+    return np.insert(np.zeros_like(packed[1:]), 0, NO_REQUEST)
 
 
-def take_seat(
-    pages: list[Array], table: Array, seats: Seats, packed: Array, *, groups: tuple[int, ...]
-) -> tuple[list[Array], Array, Seats]:
+def add_request(
+    pages: list[Array], table: Array, request_slots: RequestSlots, packed: Array, *, groups: tuple[int, ...]
+) -> tuple[list[Array], Array, RequestSlots]:
     """`groups` says to which paged group each of `pages` belongs."""
-    (seat, shift), row, rest = jnp.split(packed, [2, 2 + settings.WIDTH])
+    (request_slot, shift), row, rest = jnp.split(packed, [2, 2 + settings.WIDTH])
     copy, own_pages = jnp.split(rest.reshape(-1, 2 + table.shape[1]), [2], axis=1)
     # The barrier ends each read before the write, which could otherwise cost a copy of the pool.
     sources = jax.lax.optimization_barrier([pool[copy[g, 0]] for pool, g in zip(pages, groups, strict=True)])
@@ -70,16 +74,22 @@ def take_seat(
         for pool, source, g in zip(pages, sources, groups, strict=True)
     ]
     for group, own in enumerate(own_pages):
-        table = table.at[seats.table_rows(seat, group)].set(own, mode="drop")
-    return pages, table, seats.put(seat, computed=0, num_drafts=0, shift=shift, ended=False, settings=row)
+        table = table.at[request_slots.table_rows(request_slot, group)].set(own, mode="drop")
+    return (
+        pages,
+        table,
+        request_slots.put(request_slot, computed=0, num_drafts=0, shift=shift, ended=False, settings=row),
+    )
 
 
-def pack_seen(seating: Seating, vocab_size: int) -> np.ndarray:
-    """A seat, and its row of `seen`, as `sampling.adjust` reads it."""
-    split = seating.sampling.prompt_length
-    seen = 2 * np.bincount(np.array(seating.tokens[split:], np.int32), minlength=vocab_size).astype(np.int32)
-    seen[seating.tokens[:split]] += 1
-    return np.insert(seen, 0, seating.seat)
+def pack_seen(new_request: NewRequest, vocab_size: int) -> np.ndarray:
+    """A request slot, and its row of `seen`, as `sampling.adjust` reads it."""
+    split = new_request.sampling.prompt_length
+    seen = 2 * np.bincount(np.array(new_request.tokens[split:], np.int32), minlength=vocab_size).astype(
+        np.int32
+    )
+    seen[new_request.tokens[:split]] += 1
+    return np.insert(seen, 0, new_request.request_slot)
 
 
 def set_seen(seen: Array, packed: Array) -> tuple[Array]:

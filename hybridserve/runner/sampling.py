@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from hybridserve.runner.batch import Sampling
-from hybridserve.runner.settings import Settings
+from hybridserve.runner.settings import SamplingTensors
 from hybridserve.sampling_params import MAX_LOGPROBS
 
 SHORTLIST = 64
@@ -22,7 +22,7 @@ type Logits = Float[Array, "rows vocab"]
 type Column = Float[Array, "rows 1"]
 
 
-class Effort(enum.IntEnum):
+class SamplerKind(enum.IntEnum):
     """How much of the sampler a step needs. The host chooses, since a branch on a GPU would stall it."""
 
     ARGMAX = 0
@@ -30,13 +30,13 @@ class Effort(enum.IntEnum):
     SEARCH = 2
 
 
-def effort_for(sampling: Sampling) -> Effort:
+def sampler_kind_for(sampling: Sampling) -> SamplerKind:
     if sampling.temperature and (sampling.top_k > SHORTLIST or (sampling.top_p < 1 and not sampling.top_k)):
-        return Effort.SEARCH
+        return SamplerKind.SEARCH
     adjusted = sampling.penalised or sampling.logit_bias or sampling.min_length > sampling.prompt_length
-    if sampling.temperature or adjusted or sampling.guided or sampling.logprobs is not None:
-        return Effort.SHORTLIST
-    return Effort.ARGMAX
+    if sampling.temperature or adjusted or sampling.masked or sampling.logprobs is not None:
+        return SamplerKind.SHORTLIST
+    return SamplerKind.ARGMAX
 
 
 class ScoreArrays(NamedTuple):
@@ -56,17 +56,17 @@ def score(logits: Logits, tokens: Int[Array, "rows"]) -> ScoreArrays:
 
 def choose(
     logits: Logits,
-    settings: Settings,
+    settings: SamplingTensors,
     seen: Int[Array, "rows vocab"],
     lengths: Array,
-    effort: Effort,
+    sampler_kind: SamplerKind,
     mask: Int[Array, "rows words"] | None = None,
 ) -> Int[Array, "rows"]:
     """The token that follows the first `lengths` of each request."""
-    if effort is Effort.ARGMAX:
+    if sampler_kind is SamplerKind.ARGMAX:
         return jnp.argmax(logits, axis=1)
     logits = adjust(logits, settings, seen, lengths)
-    return draw(logits if mask is None else restrict(logits, mask), settings, lengths, effort)
+    return draw(logits if mask is None else restrict(logits, mask), settings, lengths, sampler_kind)
 
 
 def restrict(logits: Logits, mask: Int[Array, "rows words"]) -> Logits:
@@ -76,7 +76,9 @@ def restrict(logits: Logits, mask: Int[Array, "rows words"]) -> Logits:
     return jnp.where(allowed, jnp.maximum(logits, _LAST_RESORT), -jnp.inf)
 
 
-def adjust(logits: Logits, settings: Settings, seen: Int[Array, "rows vocab"], lengths: Array) -> Logits:
+def adjust(
+    logits: Logits, settings: SamplingTensors, seen: Int[Array, "rows vocab"], lengths: Array
+) -> Logits:
     """Applies the bias, the penalties and `min_tokens`.
 
     `seen` is twice each token's count in the reply, plus one if it is in the prompt.
@@ -90,12 +92,14 @@ def adjust(logits: Logits, settings: Settings, seen: Int[Array, "rows vocab"], l
     return logits.at[row, settings.stop_tokens].add(too_early, mode="drop")
 
 
-def draw(logits: Logits, settings: Settings, lengths: Array, effort: Effort) -> Int[Array, "rows"]:
+def draw(
+    logits: Logits, settings: SamplingTensors, lengths: Array, sampler_kind: SamplerKind
+) -> Int[Array, "rows"]:
     """A Gumbel-max draw, keyed by (seed, sample, output position)."""
     greedy = settings.temperature == 0
     scaled = (logits - logits.max(axis=1, keepdims=True)) / jnp.where(greedy, 1, settings.temperature)
     cutoff = _shortlist_cutoff(scaled, settings)
-    if effort is Effort.SEARCH:
+    if sampler_kind is SamplerKind.SEARCH:
         shortlisted = (settings.top_k > 0) & (settings.top_k <= SHORTLIST)
         cutoff = jnp.where(shortlisted, cutoff, _searched_cutoff(scaled, settings))
     kept = scaled >= jnp.maximum(cutoff, jnp.log(settings.min_p))
@@ -110,7 +114,7 @@ def draw(logits: Logits, settings: Settings, lengths: Array, effort: Effort) -> 
     return jnp.argmax(jnp.where(greedy, logits, jnp.where(kept, scaled + gumbel, -jnp.inf)), axis=1)
 
 
-def _shortlist_cutoff(scaled: Logits, settings: Settings) -> Column:
+def _shortlist_cutoff(scaled: Logits, settings: SamplingTensors) -> Column:
     """The least logit that top-k and then top-p keep, where top_k is at most `SHORTLIST`."""
     values, _ = _largest(scaled, SHORTLIST)
     in_top_k = jnp.arange(values.shape[1]) < settings.top_k
@@ -121,7 +125,7 @@ def _shortlist_cutoff(scaled: Logits, settings: Settings) -> Column:
     return jnp.where(settings.top_k > 0, cutoff, -jnp.inf)
 
 
-def _searched_cutoff(scaled: Logits, settings: Settings) -> Column:
+def _searched_cutoff(scaled: Logits, settings: SamplingTensors) -> Column:
     """The same for any top_k, by bisection, which costs less than sorting the vocabulary."""
     by_count = _highest_cutoff(scaled, lambda kept: kept.sum(axis=1, keepdims=True) >= settings.top_k)
     by_count = jnp.where(settings.top_k > 0, by_count, -jnp.inf)

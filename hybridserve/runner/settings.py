@@ -1,4 +1,4 @@
-"""A request's sampling settings as one row of integers, which stays on the device with its seat."""
+"""A request's sampling settings as one row of integers, which stays on the device with its request slot."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ _SECTIONS = np.cumsum([len(_INTEGERS), len(_FLOATS), 2, MAX_STOP_TOKENS, MAX_LOG
 WIDTH = int(_SECTIONS[-1])
 
 
-class Settings(NamedTuple):
+class SamplingTensors(NamedTuple):
     """`Sampling` for several rows. Each scalar is a column, [rows, 1]."""
 
     prompt_length: Array
@@ -51,8 +51,8 @@ def encode(sampling: Sampling) -> np.ndarray:
     return row
 
 
-def decode(rows: Int[Array, "rows width"]) -> Settings:
+def decode(rows: Int[Array, "rows width"]) -> SamplingTensors:
     integers, floats, seed, stop_tokens, bias_tokens, bias_values = jnp.split(rows, _SECTIONS[:-1], axis=1)
     floats, bias_values = (jax.lax.bitcast_convert_type(x, jnp.float32) for x in (floats, bias_values))
     columns = [*jnp.split(integers, len(_INTEGERS), axis=1), *jnp.split(floats, len(_FLOATS), axis=1)]
-    return Settings._make([*columns, seed.astype(jnp.uint32), stop_tokens, bias_tokens, bias_values])
+    return SamplingTensors._make([*columns, seed.astype(jnp.uint32), stop_tokens, bias_tokens, bias_values])

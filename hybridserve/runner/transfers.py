@@ -11,8 +11,8 @@ import numpy as np
 
 from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.weights import weight_bytes
-from hybridserve.runner.model_runner import Call, Executor
-from hybridserve.runner.portable import KINDS, NO_UNIT, Kind
+from hybridserve.runner.model_runner import ModelRunner, ProgramCall
+from hybridserve.runner.portable import KINDS, NO_UNIT, PoolKind
 from hybridserve.setup import pinned
 from hybridserve.setup.memory import STAGING_BYTES
 from hybridserve.utils.buffers import Form, size_of
@@ -22,22 +22,22 @@ from hybridserve.utils.workers import Workers
 type Arrays = tuple[Any, ...]
 
 
-class Mover:
+class DeviceMover:
     """The target and the drafter, if any, each own a part of what is moved: its pages, and then its state."""
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._fields = executor, executor.compiler.fields
-        self._owners = (False, True) if executor.model.drafter else (False,)
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner, self._fields = runner, runner.compiler.fields
+        self._owners = (False, True) if runner.model.drafter else (False,)
         self._pinned: jax.sharding.Sharding | None = None
         self._copier = Workers("copy")
         self._staged: deque[tuple[Future[Any], int]] = deque()
 
     def prepare_to_keep(self, nbytes: int) -> None:
         """Chooses the kind of memory for a host tier of this size."""
-        device = self._executor.mesh.local_devices[0]
+        device = self._runner.mesh.local_devices[0]
         if device.platform == "cpu":  # its arrays are in host memory already
             return
-        table_bytes = weight_bytes(self._executor.model, on_host=True)
+        table_bytes = weight_bytes(self._runner.model, on_host=True)
         if device.platform != "gpu" or pinned.has_room_for_tier(nbytes, table_bytes):
             self._pinned = jax.sharding.make_single_device_sharding(device).with_memory_kind("pinned_host")
 
@@ -100,13 +100,13 @@ class Mover:
         self._copier.close()
 
     def _run(
-        self, program: str, kind: Kind, rank: int, units: Sequence[Sequence[int]], arrays: Arrays = ()
+        self, program: str, kind: PoolKind, rank: int, units: Sequence[Sequence[int]], arrays: Arrays = ()
     ) -> Any:
-        packed = np.full(self._executor.compiler.units_shape(kind), NO_UNIT, np.int32)
+        packed = np.full(self._runner.compiler.units_shape(kind), NO_UNIT, np.int32)
         for row, own in zip(packed, units, strict=True):
             row[: 1 + len(own)] = rank, *own
-        for_every_rank = np.tile(packed, (self._executor.model.layout.data, 1))
-        return self._executor.run(Call(program, (KINDS.index(kind),), for_every_rank, arrays))
+        for_every_rank = np.tile(packed, (self._runner.model.layout.data, 1))
+        return self._runner.run(ProgramCall(program, (KINDS.index(kind),), for_every_rank, arrays))
 
     def _to_host(self, owner: bool, paged: Arrays, tokens: int, states: Arrays) -> Arrays:
         """On the copier's thread. A tail is cut on the host, where a new length compiles nothing."""

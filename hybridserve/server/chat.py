@@ -8,7 +8,7 @@ from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.exchange import Choice, Exchange, Json
 from hybridserve.server.pieces import Pieces, by_token_id, finite, likeliest_first
 from hybridserve.server.protocol import ChatBody
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 
 
 class ChatExchange(Exchange):
@@ -25,9 +25,11 @@ class ChatExchange(Exchange):
         super().__init__(body, model, params, prompts=1)
         self._pieces, self._template_kwargs = pieces, body.template_kwargs(template_defaults)
 
-    def requests(self, intake: Intake, params: list[SamplingParams]) -> list[Request]:
+    def requests(self, input_processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         body, kwargs = self.body, self._template_kwargs
-        return [intake.from_chat(self.id, body.messages, params[0], body.tools, kwargs, body.cache_salt)]
+        return [
+            input_processor.from_chat(self.id, body.messages, params[0], body.tools, kwargs, body.cache_salt)
+        ]
 
     def choice(self, index: int) -> Choice:
         return _ChatChoice(index, self.body, self._pieces)

@@ -11,7 +11,7 @@ from hybridserve.server.exchange import Choice, Exchange, Json
 from hybridserve.server.pieces import Pieces, by_token_id, finite, likeliest_first
 from hybridserve.server.protocol import CompletionBody
 from hybridserve.server.tokens import decode, encode
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -29,11 +29,11 @@ class CompletionExchange(Exchange):
             own["prompt_logprobs"] = body.logprobs
         super().__init__(body, model, body.sampling(logprobs=body.logprobs, **own), len(self._prompts))
 
-    def requests(self, intake: Intake, params: list[SamplingParams]) -> list[Request]:
+    def requests(self, input_processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         requests = []
         for index, prompt in enumerate(self._prompts):
             try:
-                requests.append(self._request(intake, f"{self.id}-{index}", prompt, params[index]))
+                requests.append(self._request(input_processor, f"{self.id}-{index}", prompt, params[index]))
             except ValueError as error:
                 raise ValueError(f"Prompt at index {index}: {error}" if self.prompts > 1 else error) from None
         return requests
@@ -51,13 +51,17 @@ class CompletionExchange(Exchange):
         ]
         return dataclasses.replace(output, outputs=replies)
 
-    def _request(self, intake: Intake, request_id: str, prompt: Any, params: SamplingParams) -> Request:
+    def _request(
+        self, input_processor: InputProcessor, request_id: str, prompt: Any, params: SamplingParams
+    ) -> Request:
         fields = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if isinstance(prompt, str) and not self.body.add_special_tokens:
-            fields["prompt_token_ids"] = encode(intake, prompt, add_special_tokens=False)
-        request = intake.from_prompt(request_id, fields | {"cache_salt": self.body.cache_salt}, params)
-        if self.body.echo and request.prompt is None and intake.tokenizer is not None:
-            return dataclasses.replace(request, prompt=decode(intake, request.tokens))
+            fields["prompt_token_ids"] = encode(input_processor, prompt, add_special_tokens=False)
+        request = input_processor.from_prompt(
+            request_id, fields | {"cache_salt": self.body.cache_salt}, params
+        )
+        if self.body.echo and request.prompt is None and input_processor.tokenizer is not None:
+            return dataclasses.replace(request, prompt=decode(input_processor, request.tokens))
         return request
 
 

@@ -13,7 +13,7 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.protocol import Generation
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 
 type Json = dict[str, Any]
 
@@ -60,7 +60,7 @@ class Exchange(abc.ABC):
         self._outputs: dict[int, RequestOutput] = {}
 
     @abc.abstractmethod
-    def requests(self, intake: Intake, params: list[SamplingParams]) -> list[Request]:
+    def requests(self, input_processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         """One for each prompt. This tokenises, so it runs on a worker thread."""
 
     @abc.abstractmethod

@@ -47,7 +47,7 @@ class _Routes:
     """Bodies are parsed on worker threads, and not by FastAPI, which would do it on the event loop."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._intake = service, service.intake
+        self._service, self._input_processor = service, service.input_processor
         self._template_defaults = service.options.template_defaults
         self._keys = Keys(service.options.keys)
         self._created = int(time.time())
@@ -70,7 +70,7 @@ class _Routes:
 
     async def tokenize(self, request: Request) -> Response:
         def answer() -> Response:
-            return json_response(tokens.tokenize(self._intake, body, self._template_defaults))
+            return json_response(tokens.tokenize(self._input_processor, body, self._template_defaults))
 
         service, data = self._service, await request.body()
         body = await service.read(data, TokenizeBody, lambda body, _: body)
@@ -79,14 +79,14 @@ class _Routes:
 
     async def detokenize(self, request: Request) -> Response:
         def answer(body: DetokenizeBody, _: str) -> Response:
-            return json_response(tokens.detokenize(self._intake, body))
+            return json_response(tokens.detokenize(self._input_processor, body))
 
         return await self._service.read(await request.body(), DetokenizeBody, answer)
 
     async def tokenizer_info(self) -> Response:
-        if self._intake.tokenizer is None:
+        if self._input_processor.tokenizer is None:
             raise ApiError(404, "This checkpoint has no tokenizer.")
-        return json_response(tokens.tokenizer_info(self._intake))
+        return json_response(tokens.tokenizer_info(self._input_processor))
 
     async def health(self) -> Response:
         if self._service.failure:  # the cause is not for callers without a key
@@ -124,5 +124,5 @@ class _Routes:
             "object": "model",
             "created": self._created,
             "owned_by": "hybridserve",
-            "max_model_len": self._intake.limits.context,
+            "max_model_len": self._input_processor.limits.context,
         }

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from hybridserve.async_llm import AsyncLLM, engine_of
-from hybridserve.engine.asynchronous import Batch
+from hybridserve.engine.asynchronous import OutputStream
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.errors import ApiError, bad_request
@@ -31,14 +31,14 @@ class Service:
     def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
         self.llm, self.options = llm, options
         self._engine = engine_of(llm)
-        self.intake, engine = self._engine.intake, self._engine.thread.engine
-        self.intake.clamps_to_pool = True
-        self.pieces = Pieces(self.intake.tokenizer)
+        self.input_processor, engine = self._engine.input_processor, self._engine.thread.engine
+        self.input_processor.clamps_to_pool = True
+        self.pieces = Pieces(self.input_processor.tokenizer)
         self.queue = Queue(
-            engine.runner.sizes.buckets.max_rows * len(engine.schedulers) + options.max_queued_requests
+            engine.executor.sizes.buckets.max_rows * len(engine.schedulers) + options.max_queued_requests
         )
         self.metrics = Metrics(engine, self.queue)
-        self._batches: set[Batch] = set()
+        self._batches: set[OutputStream] = set()
         self._interrupted = False
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="hybridserve-intake")
         # Large bodies take turns, which bounds the tokenizer's memory and keeps them out of the others' way.
@@ -74,7 +74,7 @@ class Service:
                 limit = f"the limit is {self.options.max_images:,} (--max-images)"
                 raise ApiError(400, f"The chat has {count:,} images, and {limit}.", param="messages")
             if count:  # before any is fetched
-                self.intake.require_images()
+                self.input_processor.require_images()
             return then(body, self.model_name(body.model))
 
         with self.queue.holding(1):  # until the body says how many
@@ -93,7 +93,7 @@ class Service:
         with self.queue.holding(exchange.prompts * exchange.body.n):
             params = [self._engine.seeded(exchange.params) for _ in range(exchange.prompts)]
             requests = await self.prepare(
-                exchange.body, body_size, lambda: exchange.requests(self.intake, params)
+                exchange.body, body_size, lambda: exchange.requests(self.input_processor, params)
             )
             _require_a_sendable_reply(requests)
             self.require_alive()
@@ -130,7 +130,7 @@ class Service:
         for pool in self._workers, self._large_worker, self._image_workers:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    async def _unless_stopped(self, batch: Batch) -> Outputs:
+    async def _unless_stopped(self, batch: OutputStream) -> Outputs:
         if self._interrupted:
             self.require_alive()
         async for outputs in batch:

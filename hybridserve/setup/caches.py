@@ -10,8 +10,8 @@ from hybridserve.models.checkpoint import fingerprint
 from hybridserve.models.checkpoint.stamps import Stamp, stamp_of
 from hybridserve.models.config import ModelConfig
 from hybridserve.options import DEFAULT_HICACHE_RATIO, EngineOptions
-from hybridserve.runner.executor import Runner
-from hybridserve.runner.transfers import Mover
+from hybridserve.runner.executor import Executor
+from hybridserve.runner.transfers import DeviceMover
 from hybridserve.setup import memory
 from hybridserve.setup.devices import cache_folder
 from hybridserve.setup.drafting import locate_draft
@@ -42,7 +42,7 @@ def stamp_checkpoints(folder: Path, options: EngineOptions) -> list[Stamp]:
 
 
 def build_tiers(
-    runner: Runner,
+    executor: Executor,
     folder: Path,
     config: ModelConfig,
     options: EngineOptions,
@@ -50,12 +50,12 @@ def build_tiers(
     stamps: Sequence[Stamp],
 ) -> Tiers:
     host_bytes, owners = (
-        _host_bytes(runner, options),
+        _host_bytes(executor, options),
         [b"target", b"drafter"][: 1 + bool(options.speculation)],
     )
     if store is not None:
         owners = _identities(folder, config, options, stamps)
-    mover = Mover(runner.executor)
+    mover = DeviceMover(executor.runner)
     chunk_bytes = sum(map(size_of, mover.forms(CHUNK, state=False)))
     kept = [f"{console.size(host_bytes)} of host memory"] * bool(host_bytes) + ([store.name] if store else [])
     log.info("tiers: " + ", then ".join(kept))
@@ -65,17 +65,19 @@ def build_tiers(
         store,
         host_bytes=host_bytes,
         page_size=options.block_size,
-        stateless=not runner.sizes.num_slots,
+        stateless=not executor.sizes.num_slots,
         tokens_per_step=CHUNK * max(memory.STAGING_BYTES // max(chunk_bytes, 1), 2),
         timeout=options.hicache_timeout,
     )
 
 
-def _host_bytes(runner: Runner, options: EngineOptions) -> int:
+def _host_bytes(executor: Executor, options: EngineOptions) -> int:
     if options.hicache_size or (options.hicache_size == 0 and options.hicache_ratio is None):
         return int(options.hicache_size * GB)
-    units, sizes = memory.unit_bytes(runner.model), runner.sizes
-    on_devices = (sizes.num_pages * units.page + sizes.num_slots * units.state) * runner.model.layout.devices
+    units, sizes = memory.unit_bytes(executor.model), executor.sizes
+    on_devices = (
+        sizes.num_pages * units.page + sizes.num_slots * units.state
+    ) * executor.model.layout.devices
     if options.hicache_ratio is None:
         return min(int(DEFAULT_HICACHE_RATIO * on_devices), memory.host_bytes() // 2)
     return _require_memory(int(options.hicache_ratio * on_devices), "hicache_ratio")

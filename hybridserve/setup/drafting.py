@@ -25,7 +25,7 @@ from hybridserve.speculation import Speculation
 
 class Drafting(NamedTuple):
     drafter: Drafter
-    loads: list[loading.Load]
+    loads: list[loading.WeightLoad]
     """Checked, but not yet read."""
 
 
@@ -73,7 +73,7 @@ def locate_draft(model: str, *, weights: bool) -> Path:
         return checkpoint.locate(model, weights=weights)
 
 
-def _loads(module: nnx.Module, naming: loading.Naming, files: Tensors | None) -> list[loading.Load]:
+def _loads(module: nnx.Module, naming: loading.Naming, files: Tensors | None) -> list[loading.WeightLoad]:
     return loading.plan_loads(module, naming, files) if files else []
 
 

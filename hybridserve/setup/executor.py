@@ -1,4 +1,4 @@
-"""From a checkpoint's folder and the options to a runner that is ready for steps."""
+"""From a checkpoint's folder and the options to a executor that is ready for steps."""
 
 import contextlib
 import functools
@@ -13,8 +13,8 @@ from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
 from hybridserve.runner.compiler import Compiler, Sizes
-from hybridserve.runner.executor import Runner
-from hybridserve.runner.hosts.lockstep import executor_for
+from hybridserve.runner.executor import Executor
+from hybridserve.runner.hosts.lockstep import model_runner_for
 from hybridserve.runner.model_runner import TowerLoader
 from hybridserve.runner.warm_up import compiling_meanwhile
 from hybridserve.setup import memory
@@ -28,7 +28,7 @@ from hybridserve.utils import console
 from hybridserve.utils.console import log
 
 
-def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> Runner:
+def build_executor(folder: Path, config: ModelConfig, options: EngineOptions) -> Executor:
     """All that can be refused is refused before the weights load. On a follower this never returns."""
     job = job_for(options)
     dummy = options.load_format == "dummy"
@@ -59,12 +59,12 @@ def build_runner(folder: Path, config: ModelConfig, options: EngineOptions) -> R
             )
         watch.require_unchanged()
         _announce(model, config, sizes, kernels, device)
-    return Runner(executor_for(job, model, compiler, load_tower))
+    return Executor(model_runner_for(job, model, compiler, load_tower))
 
 
 def _plan(
     config: ModelConfig, options: EngineOptions, folder: Path | None, watch: stamps.Watch
-) -> tuple[Model, list[loading.Load], TowerLoader | None]:
+) -> tuple[Model, list[loading.WeightLoad], TowerLoader | None]:
     model, loads = plan_model(config, options, folder, watch)
     try:
         return model, loads, plan_tower(model, options, folder) if model.vision else None

@@ -93,22 +93,22 @@ def image_bytes(model: Model, sizes: Sizes, platform: str) -> int:
 
 
 def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
-    """What stays between steps: hidden vectors, and each seat's token counts, page table and open masks."""
+    """What stays between steps: hidden vectors, and each request slot's token counts, page table and open masks."""
     buckets, embedding = sizes.buckets, model.target.embedding
     hidden = buckets.max_tokens * embedding.hidden_size * np.dtype(embedding.dtype).itemsize
-    seat = 4 * (embedding.vocab_size + (1 + model.sidecar) * sizes.max_pages + settings.WIDTH)
+    request_slot = 4 * (embedding.vocab_size + (1 + model.sidecar) * sizes.max_pages + settings.WIDTH)
     masks = sum(buckets.row_counts()) * buckets.window * embedding.vocab_size // 8
-    return hidden + buckets.max_rows * (seat + _cache_bytes(model, "seat", platform)) + masks
+    return hidden + buckets.max_rows * (request_slot + _cache_bytes(model, "request_slot", platform)) + masks
 
 
-def divide(budget: int, units: UnitBytes, options: EngineOptions, seats: int) -> tuple[int, int]:
+def divide(budget: int, units: UnitBytes, options: EngineOptions, request_slots: int) -> tuple[int, int]:
     """Returns the number of pages and of state slots."""
     slots = 0
     if units.state:
         keeps_snapshots = options.enable_prefix_caching and options.mamba_cache_mode != "none"
         slots = min(
             max(int(budget * options.state_memory_fraction) // units.state, 1),
-            _MOST_SLOTS if keeps_snapshots else seats,
+            _MOST_SLOTS if keeps_snapshots else request_slots,
         )
     pages = min((budget - slots * units.state) // max(units.page, 1), _MOST_TOKENS // options.block_size)
     if pages < 2:

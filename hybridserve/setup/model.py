@@ -51,7 +51,7 @@ def abstract_model(config: ModelConfig, options: EngineOptions) -> Model:
 
 def plan_model(
     config: ModelConfig, options: EngineOptions, folder: Path | None, watch: Watch | None = None
-) -> tuple[Model, list[loading.Load]]:
+) -> tuple[Model, list[loading.WeightLoad]]:
     """With no folder there are no loads. A draft's checkpoint is added to `watch`."""
     formats, tensors = formats_for(config, options), open_tensors(folder) if folder else None
     if tensors:

@@ -1,4 +1,4 @@
-"""Builds an engine, and the intake that feeds it, from a model's name and the options."""
+"""Builds an engine, and the input processor that feeds it, from a model's name and the options."""
 
 import contextlib
 import os
@@ -13,12 +13,12 @@ from hybridserve.models.checkpoint.generation import generation_settings
 from hybridserve.models.config import ModelConfig
 from hybridserve.options import EngineOptions
 from hybridserve.setup import caches
-from hybridserve.setup.executor import build_runner, warms_up
+from hybridserve.setup.executor import build_executor, warms_up
 from hybridserve.setup.hosts.joining import job_for
 from hybridserve.setup.model import abstract_model
-from hybridserve.text.grammars.builder import Replies
-from hybridserve.text.images.placeholders import ImageIntake
-from hybridserve.text.input_processor import Intake, Limits, sampling_defaults
+from hybridserve.text.grammars.builder import ConstraintBuilder
+from hybridserve.text.images.placeholders import ImageInputs
+from hybridserve.text.input_processor import InputProcessor, Limits, sampling_defaults
 from hybridserve.text.parsers import choose_format
 from hybridserve.text.tokenizer import load_tokenizer, read_template, template_text
 from hybridserve.tiers.stores import Store
@@ -41,7 +41,7 @@ def open_model(
     return folder, files.model_config(folder)
 
 
-def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, Intake]:
+def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, InputProcessor]:
     """On every host but the first, this follows that one until it ends, and raises `SystemExit(0)`."""
     with (job := job_for(options)).starting(), contextlib.ExitStack() as on_failure:
         if store := caches.connect(options) if job.leads else None:
@@ -53,7 +53,7 @@ def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine
 
 def _start(
     model: str | os.PathLike[str], options: EngineOptions, store: Store | None
-) -> tuple[Engine, Intake]:
+) -> tuple[Engine, InputProcessor]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
     folder, config = open_model(model, options)
     generation = generation_settings(folder)
@@ -61,23 +61,23 @@ def _start(
     tokenizer = load_tokenizer(folder, template)
     reply_format = choose_format(template_text(tokenizer), options.reasoning_parser, options.tool_call_parser)
     end_tokens = _end_tokens(config, generation, tokenizer)
-    images = _image_intake(folder, config, options)
+    images = _image_inputs(folder, config, options)
     stamps = caches.stamp_checkpoints(folder, options) if store is not None else []
-    runner = build_runner(folder, config, options)
-    if isinstance(images, ImageIntake) and not runner.model.vision:
+    executor = build_executor(folder, config, options)
+    if isinstance(images, ImageInputs) and not executor.model.vision:
         log.info(images := "This checkpoint lacks weights for its vision tower, so it takes no images.")
 
-    sizes = runner.sizes
+    sizes = executor.sizes
     layout = CacheLayout(
         sizes.num_pages,
         sizes.page_size,
         sizes.num_slots,
-        drafts=runner.model.drafts,
-        sidecar=runner.model.sidecar,
-        backs_off=runner.model.has_cache("seat"),
+        drafts=executor.model.drafts,
+        sidecar=executor.model.sidecar,
+        backs_off=executor.model.has_cache("request_slot"),
     )
     mode = cast(SnapshotMode, options.mamba_cache_mode)
-    ranks = range(runner.model.layout.data)
+    ranks = range(executor.model.layout.data)
     coordinators = [
         Coordinator(layout, enabled=options.enable_prefix_caching, mode=mode, tiered=options.tiered)
         for _ in ranks
@@ -90,30 +90,30 @@ def _start(
             f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
         )
 
-    tiers = caches.build_tiers(runner, folder, config, options, store, stamps) if options.tiered else None
-    engine = Engine(runner, coordinators, tokenizer.backend_tokenizer if tokenizer else None, tiers)
-    if warms_up(runner.device):
+    tiers = caches.build_tiers(executor, folder, config, options, store, stamps) if options.tiered else None
+    engine = Engine(executor, coordinators, tokenizer.backend_tokenizer if tokenizer else None, tiers)
+    if warms_up(executor.device):
         engine.warm_up()
-    intake = Intake(
+    input_processor = InputProcessor(
         tokenizer=tokenizer,
         limits=Limits(config.vocab_size, sizes.max_length, layout.longest_sequence),
         defaults=defaults,
         end_tokens=end_tokens,
-        wants_landmarks=bool(coordinator.recurrent or tiers) and not coordinator.off_because,
+        wants_hints=bool(coordinator.recurrent or tiers) and not coordinator.off_because,
         seeds=random.Random(options.seed),
-        replies=Replies(reply_format, tokenizer, config.vocab_size, end_tokens),
+        replies=ConstraintBuilder(reply_format, tokenizer, config.vocab_size, end_tokens),
         images=images,
     )
-    return engine, intake
+    return engine, input_processor
 
 
-def _image_intake(folder: Path, config: ModelConfig, options: EngineOptions) -> ImageIntake | str:
+def _image_inputs(folder: Path, config: ModelConfig, options: EngineOptions) -> ImageInputs | str:
     if config.vision is None:
         return f"The engine has no vision tower for this {config.family} checkpoint, so it takes no images."
     if options.language_model_only:
         return "The engine was started with language_model_only, so it takes no images."
     try:
-        return ImageIntake.read(folder, config.vision, options.max_image_tokens)
+        return ImageInputs.read(folder, config.vision, options.max_image_tokens)
     except ValueError as error:  # text needs none of those settings
         log.warning(f"{error} The engine takes no images.")
         return "The checkpoint's image processor cannot be used, so it takes no images; the log says why."

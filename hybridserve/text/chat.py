@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from hybridserve.cache.tree import common_length
 from hybridserve.text.content import image_parts, source_of
 from hybridserve.text.escaping import escaper_for, unmarked
@@ -24,7 +24,7 @@ _NEARBY_TOKENS, _NEARBY_CHARACTERS = 8, 32
 class Rendered(NamedTuple):
     text: str
     tokens: list[int]
-    landmarks: Landmarks
+    hints: SnapshotHints
 
 
 class Chat:
@@ -51,9 +51,9 @@ class Chat:
     def length(self) -> int:
         return len(self._encoding)
 
-    def rendered(self, *, with_landmarks: bool) -> Rendered:
-        landmarks = self._landmarks() if with_landmarks else Landmarks()
-        return Rendered(unmarked(self._text), self._encoding.ids, landmarks)
+    def rendered(self, *, with_hints: bool) -> Rendered:
+        hints = self._snapshot_hints() if with_hints else SnapshotHints()
+        return Rendered(unmarked(self._text), self._encoding.ids, hints)
 
     def _require_image_parts(self) -> None:
         """A template for text alone fails on a list of parts, with an error that says nothing of images."""
@@ -74,7 +74,7 @@ class Chat:
         places = [text.find(message["content"]) for message in messages]
         return -1 not in places and places == sorted(places)
 
-    def _landmarks(self) -> Landmarks:
+    def _snapshot_hints(self) -> SnapshotHints:
         messages = self._messages
         reply = {"role": "assistant", "content": "A", "reasoning_content": "R"}
         next_user = self._shared_with([*messages, reply, {"role": "user", "content": "U"}])
@@ -84,7 +84,7 @@ class Chat:
         if preamble or self._tools:
             ends = [self._shared_with([*preamble, {"role": "user", "content": opening}]) for opening in "AB"]
             preamble_end = min(end or 0 for end in ends) or None
-        return Landmarks(preamble_end, next_user, self._next_tool() if self._tools else None)
+        return SnapshotHints(preamble_end, next_user, self._next_tool() if self._tools else None)
 
     def _next_tool(self) -> int | None:
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}

@@ -9,7 +9,7 @@ _CONTEXT_TOKENS = 6
 """How much of the prompt the decoder sees. Some tokenizers drop a space that starts a text."""
 
 
-class ReplyText:
+class IncrementalDetokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
         self._tokenizer, self._params, self._stops = tokenizer, params, params.stop_strings
         context = prompt[-_CONTEXT_TOKENS:]

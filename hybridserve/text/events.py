@@ -9,7 +9,7 @@ from hybridserve.outputs import CompletionOutput, RequestOutput, ToolCall
 from hybridserve.text.parsers import ReplyParser, ReplyShape
 
 
-class Reader:
+class ReplyReader:
     """Takes one request's outputs in order. It may skip some."""
 
     def __init__(self, request: Request, tokenizer: Any) -> None:

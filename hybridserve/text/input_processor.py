@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from hybridserve.engine.request import Request
 from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams
 from hybridserve.text.chat import Chat, require_unicode
-from hybridserve.text.events import Reader
-from hybridserve.text.grammars.builder import Replies
-from hybridserve.text.images.placeholders import Expanded, ImageIntake, images_in
+from hybridserve.text.events import ReplyReader
+from hybridserve.text.grammars.builder import ConstraintBuilder
+from hybridserve.text.images.placeholders import Expanded, ImageInputs, images_in
 from hybridserve.text.parsers import ReplyShape
 from hybridserve.utils import checks
 from hybridserve.utils.console import log
@@ -26,7 +26,7 @@ type Prompt = str | Mapping[str, Any]
 
 _NEUTRAL = {name: getattr(SamplingParams, name) for name in FROM_CHECKPOINT}
 _GREEDY_BELOW = 1e-5
-_NO_LANDMARKS = Landmarks()
+_NO_HINTS = SnapshotHints()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,38 +55,36 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclasses.dataclass
-class Intake:
+class InputProcessor:
     tokenizer: Any | None
     limits: Limits
     defaults: dict[str, Any]
     end_tokens: frozenset[int]
-    wants_landmarks: bool
+    wants_hints: bool
     seeds: random.Random
-    replies: Replies
+    replies: ConstraintBuilder
     clamps_to_pool: bool = False
     """Whether a `max_tokens` that the page pool cannot hold is lowered, rather than refused."""
-    images: ImageIntake | str = "This engine takes no images."
+    images: ImageInputs | str = "This engine takes no images."
     """Or why there is none."""
 
     @property
     def takes_images(self) -> bool:
-        return isinstance(self.images, ImageIntake)
+        return isinstance(self.images, ImageInputs)
 
     def default_params(self, **own: Any) -> SamplingParams:
         return SamplingParams(**self.defaults | own)
 
-    def require_images(self) -> ImageIntake:
+    def require_images(self) -> ImageInputs:
         if isinstance(self.images, str):
             raise ValueError(self.images)
         return self.images
 
-    def expand(
-        self, tokens: list[int], images: Sequence[Any], landmarks: Landmarks = _NO_LANDMARKS
-    ) -> Expanded:
-        """Gives each image, which is anything that `as_image` takes, all its tokens. Landmarks move along."""
+    def expand(self, tokens: list[int], images: Sequence[Any], hints: SnapshotHints = _NO_HINTS) -> Expanded:
+        """Gives each image, which is anything that `as_image` takes, all its tokens. Hints move along."""
         if not images:
-            return Expanded(tokens, (), landmarks)
-        return self.require_images().expand(tokens, list(images), landmarks, self.limits.context)
+            return Expanded(tokens, (), hints)
+        return self.require_images().expand(tokens, list(images), hints, self.limits.context)
 
     @functools.cached_property
     def tokenizer_for_users(self) -> Any | None:
@@ -118,19 +116,19 @@ class Intake:
         salt: str | None,
     ) -> Request:
         chat = Chat(self.tokenizer, messages, tools, template_kwargs)
-        fits = chat.length < self.limits.context  # finding landmarks renders it several times more
-        text, tokens, landmarks = chat.rendered(with_landmarks=self.wants_landmarks and fits)
-        request = self._request(request_id, text, self.expand(tokens, chat.images, landmarks), params, salt)
+        fits = chat.length < self.limits.context  # finding snapshot hints renders it several times more
+        text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
+        request = self._request(request_id, text, self.expand(tokens, chat.images, hints), params, salt)
         return self._with_rules(request, self.replies.shape(text, tools, request.params))
 
-    def reader(self, request: Request) -> Reader:
-        return Reader(request, self.tokenizer)
+    def reader(self, request: Request) -> ReplyReader:
+        return ReplyReader(request, self.tokenizer)
 
     def _with_rules(self, request: Request, shape: ReplyShape | None) -> Request:
         rules = self.replies.rules(shape, request.params)
         if rules and rules.grammar and request.params.ignore_eos:
             raise ValueError("A constrained reply ends with its grammar, so ignore_eos does not go with it.")
-        sampling = dataclasses.replace(request.sampling, guided=rules is not None)
+        sampling = dataclasses.replace(request.sampling, masked=rules is not None)
         return dataclasses.replace(request, sampling=sampling, rules=rules, shape=shape)
 
     def _encode(self, text: Any) -> list[int]:
@@ -154,7 +152,7 @@ class Intake:
     def _request(
         self, request_id: str, text: str | None, prompt: Expanded, params: Any, salt: Any
     ) -> Request:
-        tokens, images, landmarks = prompt
+        tokens, images, hints = prompt
         if not isinstance(params, SamplingParams):
             raise ValueError(f"Sampling parameters must be a SamplingParams, not {type(params).__name__}.")
         params.check()
@@ -170,7 +168,7 @@ class Intake:
         self.require_in_vocabulary("logit_bias", params.logit_bias)
         sampling = self._sampling(len(tokens), params)
         images = tuple(dataclasses.replace(image, salt=salt) for image in images)
-        return Request(request_id, text, tokens, params, sampling, landmarks, salt, images)
+        return Request(request_id, text, tokens, params, sampling, hints, salt, images)
 
     def require_in_vocabulary(self, place: str, tokens: Any) -> None:
         size = self.limits.vocab_size

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from hybridserve.cache.transfers import Need
-from hybridserve.tiers.host import FLAG, Entry
+from hybridserve.tiers.host import FLAG, HostEntry
 from hybridserve.tiers.keys import Prefix
 
 MOST_BYTES = 2 << 30
@@ -17,7 +17,7 @@ class Share:
     nbytes: int
     holders: int = 0
     reader: "Fetch | None" = None
-    entry: Entry | None = None
+    entry: HostEntry | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,7 +34,7 @@ class Fetch:
     done: bool = False
     cancelled: bool = False
 
-    def entry(self, key: str) -> Entry | None:
+    def entry(self, key: str) -> HostEntry | None:
         if share := self.shares.get(key):
             return share.entry
         return FLAG if key in self.flags else None

@@ -8,13 +8,13 @@ OVERHEAD = 512
 """What an entry costs beside its arrays. So flags count too."""
 
 
-class Entry(NamedTuple):
+class HostEntry(NamedTuple):
     nbytes: int
     arrays: Callable[[], tuple[Any, ...]]
     """Waits for the copy from the device, if that is still under way."""
 
 
-FLAG = Entry(0, tuple)
+FLAG = HostEntry(0, tuple)
 
 
 class HostTier:
@@ -22,7 +22,7 @@ class HostTier:
 
     def __init__(self, budget: int) -> None:
         self.budget, self.used = budget, 0
-        self.entries: OrderedDict[str, Entry] = OrderedDict()  # the next to go comes first
+        self.entries: OrderedDict[str, HostEntry] = OrderedDict()  # the next to go comes first
 
     def make_room(self, chain: dict[str, int]) -> bool:
         """For a snapshot and all that it needs, given by their sizes. It fails if they can never fit."""
@@ -34,7 +34,7 @@ class HostTier:
             self.used -= self.entries.popitem(last=False)[1].nbytes + OVERHEAD
         return True
 
-    def add(self, key: str, entry: Entry) -> None:
+    def add(self, key: str, entry: HostEntry) -> None:
         if key not in self.entries:
             self.entries[key] = entry
             self.used += entry.nbytes + OVERHEAD

@@ -12,10 +12,10 @@ from hybridserve.tiers import entries
 from hybridserve.tiers.fetches import Fetch, Holdings
 from hybridserve.tiers.finding import find
 from hybridserve.tiers.health import Health
-from hybridserve.tiers.host import Entry
+from hybridserve.tiers.host import HostEntry
 from hybridserve.tiers.keys import Item, Prefix
 from hybridserve.tiers.stores import Store, StoreError
-from hybridserve.tiers.writer import Writer
+from hybridserve.tiers.writer import StoreWriter
 from hybridserve.utils.buffers import Form, size_of
 from hybridserve.utils.console import log
 from hybridserve.utils.workers import Workers
@@ -24,12 +24,12 @@ _THREADS = 6
 _BYTES_AT_ONCE = 64 << 20
 
 
-class Reader:
+class StoreReader:
     def __init__(
         self,
         store: Store,
-        in_host: Mapping[str, Entry],
-        writer: Writer,
+        in_host: Mapping[str, HostEntry],
+        writer: StoreWriter,
         *,
         forms: Callable[[Item], list[Form]],
         keep: Callable[[Any], Any],
@@ -146,7 +146,7 @@ class Reader:
                 self._store.delete(item.key)
             return False
         kept = tuple(map(self._keep, arrays))
-        fetch.shares[item.key].entry = Entry(nbytes := size_of(self._forms(item)), lambda: kept)
+        fetch.shares[item.key].entry = HostEntry(nbytes := size_of(self._forms(item)), lambda: kept)
         with self._lock:
             self.read += nbytes
         return True

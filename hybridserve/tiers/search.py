@@ -6,19 +6,19 @@ from typing import NamedTuple
 from hybridserve.cache.transfers import Need, Offer
 from hybridserve.tiers.fetches import Fetch
 from hybridserve.tiers.finding import find
-from hybridserve.tiers.host import Entry, HostTier
+from hybridserve.tiers.host import HostEntry, HostTier
 from hybridserve.tiers.keys import Item, Prefix
-from hybridserve.tiers.reader import Reader
+from hybridserve.tiers.reader import StoreReader
 
 
 class Offered(NamedTuple):
     prefix: Prefix
-    entries: dict[str, Entry]
+    entries: dict[str, HostEntry]
 
 
 class Search:
     def __init__(
-        self, prefix: Prefix, host: HostTier, reader: Reader | None, *, timeout: float, stateless: bool
+        self, prefix: Prefix, host: HostTier, reader: StoreReader | None, *, timeout: float, stateless: bool
     ) -> None:
         self._prefix, self._host, self._reader = prefix, host, reader
         self._timeout, self._stateless = timeout, stateless
@@ -63,7 +63,7 @@ class Search:
         on_device = need.position >= fetch.need.position and need.held >= fetch.need.held
         return not (on_device and all(key in self._host.entries for key in fetch.left_to_host))
 
-    def _entry(self, item: Item) -> Entry | None:
+    def _entry(self, item: Item) -> HostEntry | None:
         return self._host.entries.get(item.key) or (self._fetch.entry(item.key) if self._fetch else None)
 
     def _has(self, items: list[Item]) -> list[bool]:

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 from hybridserve.cache.allocation import NULL_SLOT
 from hybridserve.cache.transfers import CHUNK, Load, Save
 from hybridserve.cache.tree import Namespace
-from hybridserve.tiers.host import FLAG, Entry, HostTier
+from hybridserve.tiers.host import FLAG, HostEntry, HostTier
 from hybridserve.tiers.keys import STRIDES, Item, Prefix
-from hybridserve.tiers.reader import Reader
+from hybridserve.tiers.reader import StoreReader
 from hybridserve.tiers.search import Offered, Search
 from hybridserve.tiers.stores import Store
-from hybridserve.tiers.writer import Writer
+from hybridserve.tiers.writer import StoreWriter
 from hybridserve.utils.buffers import Form, size_of
 
 type Arrays = tuple[Any, ...]
@@ -26,7 +26,7 @@ _IDLE_SECONDS = 0.01
 
 
 class Mover(Protocol):
-    """See `runner.mover`."""
+    """See `executor.mover`."""
 
     def prepare_to_keep(self, nbytes: int) -> None: ...
     def forms(self, tokens: int, *, state: bool) -> list[list[Form]]: ...
@@ -58,8 +58,8 @@ class Tiers:
         self.host, self.store = HostTier(host_bytes), store
         self.writer = self.reader = None
         if store is not None:
-            self.writer = Writer(store, self.host.entries)
-            self.reader = Reader(
+            self.writer = StoreWriter(store, self.host.entries)
+            self.reader = StoreReader(
                 store,
                 self.host.entries,
                 self.writer,
@@ -127,7 +127,7 @@ class Tiers:
                 slot = save.slot if items[0].state and save.slot != NULL_SLOT else None
                 tokens = min(CHUNK, end - start)
                 copies = self._mover.read(rank, self._pages(save.pages, start, start + tokens), tokens, slot)
-                fresh |= {item.key: Entry(chain[item.key], copies[item.owner].result) for item in items}
+                fresh |= {item.key: HostEntry(chain[item.key], copies[item.owner].result) for item in items}
         if keeps:
             self._keep(chain, fresh)
             self.host.demote(is_new if save.spare else [])
@@ -159,7 +159,7 @@ class Tiers:
         ordered = (item for items in (*pieces[:-1], *flags, pieces[-1]) for item in items)
         return pieces, {item.key: size_of(self._forms_of(item)) for item in ordered}
 
-    def _keep(self, chain: dict[str, int], entries: dict[str, Entry]) -> None:
+    def _keep(self, chain: dict[str, int], entries: dict[str, HostEntry]) -> None:
         for key, entry in entries.items():
             self.host.add(key, entry)
         self.host.touch(list(chain))

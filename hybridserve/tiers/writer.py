@@ -10,7 +10,7 @@ from concurrent import futures
 
 from hybridserve.tiers import entries
 from hybridserve.tiers.health import Health
-from hybridserve.tiers.host import Entry
+from hybridserve.tiers.host import HostEntry
 from hybridserve.tiers.stores import Store
 from hybridserve.utils.console import log
 from hybridserve.utils.workers import Workers
@@ -26,8 +26,8 @@ _THREADS = 4
 _REMEMBERED = 1 << 16
 
 
-class Writer:
-    def __init__(self, store: Store, in_host: Mapping[str, Entry]) -> None:
+class StoreWriter:
+    def __init__(self, store: Store, in_host: Mapping[str, HostEntry]) -> None:
         self._store, self._in_host = store, in_host
         self.health = Health(f"Writing to {store.name}", "nothing new is stored")
         self.written = self.skipped = 0
@@ -62,7 +62,7 @@ class Writer:
             self._count_skipped()
         return not (full or self.health.paused)
 
-    def submit(self, chain: list[str], carried: dict[str, Entry]) -> None:
+    def submit(self, chain: list[str], carried: dict[str, HostEntry]) -> None:
         """Each key's entry is `carried`, or in the host tier, or probably in the store already."""
         with self._lock:
             self._pending += 1
@@ -102,7 +102,7 @@ class Writer:
         with self._lock:
             self.skipped += 1
 
-    def _write(self, chain: list[str], carried: dict[str, Entry]) -> None:
+    def _write(self, chain: list[str], carried: dict[str, HostEntry]) -> None:
         missing = chain
         try:
             if not self._stopped:
@@ -128,7 +128,7 @@ class Writer:
             key for key, there in zip(chain, self._store.has(chain[::-1])[::-1], strict=True) if not there
         ]
 
-    def _send(self, key: str, carried: dict[str, Entry]) -> bool:
+    def _send(self, key: str, carried: dict[str, HostEntry]) -> bool:
         if self._stopped or (entry := carried.get(key) or self._in_host.get(key)) is None:
             return False
         self._store.put(key, entries.encode(key, entry.arrays()))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from hybridserve.models.checkpoint import converted_writing, files, stamps
-from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.converted_store import CheckpointStore
 from hybridserve.models.checkpoint.converted_writing import Kept
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.parts import tensors_in
@@ -29,7 +29,7 @@ def convert(model: str, out: str, quantization: str | None = None) -> None:
     options = EngineOptions(quantization=quantization, dtype="float32")  # each tensor keeps its stored type
     if not out:
         raise ValueError("OUT is empty; give a folder, or a gs:// or s3:// address.")
-    store = Store(out)
+    store = CheckpointStore(out)
     converted_writing.require_vacant(store)
     formats_for(files.model_config(files.locate(model, weights=False)), options)
     folder = files.locate(model, weights=True, also=_LICENCES)

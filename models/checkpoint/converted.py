@@ -12,7 +12,7 @@ import numpy as np
 import pydantic
 import tensorstore as ts
 
-from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.converted_store import CheckpointStore
 from hybridserve.models.checkpoint.tensors import Index, slices
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.utils.console import log
@@ -59,13 +59,13 @@ def array_name(tensor: str) -> str:
     return tensor.replace("*", "all")
 
 
-def array_spec(store: Store, tensor: str) -> dict[str, Any]:
+def array_spec(store: CheckpointStore, tensor: str) -> dict[str, Any]:
     files = store.files.spec(retain_context=True)
     files.path += f"{array_name(tensor)}/"
     return {"driver": "zarr3", "kvstore": files}
 
 
-def read_manifest(store: Store) -> Manifest | None:
+def read_manifest(store: CheckpointStore) -> Manifest | None:
     if (content := store.read(MANIFEST)) is None:
         return None
     try:
@@ -85,7 +85,7 @@ def read_manifest(store: Store) -> Manifest | None:
     )
 
 
-def finished_manifest(store: Store) -> Manifest:
+def finished_manifest(store: CheckpointStore) -> Manifest:
     if (manifest := read_manifest(store)) is None:
         raise ValueError(
             f"{store.path(MANIFEST)} is missing, so that is not a checkpoint from `hybridserve convert`."
@@ -105,7 +105,7 @@ def is_converted(folder: Path) -> bool:
 def check_small_files(folder: Path, *, contents: bool) -> None:
     """A missing tokenizer or template would otherwise pass for a model that has none."""
     origin = _origin_of(folder)
-    for name, digest in finished_manifest(Store(str(folder))).files.items():
+    for name, digest in finished_manifest(CheckpointStore(str(folder))).files.items():
         if not (folder / name).is_file():
             raise ValueError(f"{origin}/{name} is missing.")
         if contents and hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
@@ -114,13 +114,13 @@ def check_small_files(folder: Path, *, contents: bool) -> None:
 
 def fetch_small_files(url: str) -> Path:
     """A folder that stands for a bucket's checkpoint while this process lives. The tensors stay there."""
-    store = Store(url)
+    store = CheckpointStore(url)
     return Path(_fetched(store.location, finished_manifest(store).id).name)
 
 
 @functools.cache
 def _fetched(url: str, conversion: str) -> tempfile.TemporaryDirectory[str]:
-    store, folder = Store(url), tempfile.TemporaryDirectory(prefix="hybridserve-")
+    store, folder = CheckpointStore(url), tempfile.TemporaryDirectory(prefix="hybridserve-")
     for name in MANIFEST, *finished_manifest(store).files:
         if (content := store.read(name)) is None:
             raise ValueError(f"{store.path(name)} is missing.")
@@ -132,7 +132,9 @@ def _fetched(url: str, conversion: str) -> tempfile.TemporaryDirectory[str]:
 
 def present_id(folder: Path) -> str:
     """Asks the bucket too, if the folder only stands for one."""
-    own, *others = {finished_manifest(Store(place)).id for place in {str(folder), _origin_of(folder)}}
+    own, *others = {
+        finished_manifest(CheckpointStore(place)).id for place in {str(folder), _origin_of(folder)}
+    }
     if others:
         raise ValueError(f"{_origin_of(folder)} has been replaced by another conversion; try again.")
     return own
@@ -145,8 +147,8 @@ def _origin_of(folder: Path) -> str:
 class ConvertedTensors:
     def __init__(self, folder: Path) -> None:
         present_id(folder)  # or another conversion's tensors would pass for this one's
-        self._store = Store(_origin_of(folder))
-        self._tensors = finished_manifest(Store(str(folder))).tensors
+        self._store = CheckpointStore(_origin_of(folder))
+        self._tensors = finished_manifest(CheckpointStore(str(folder))).tensors
         self.shapes: dict[str, tuple[int, ...]] = {name: own.shape for name, own in self._tensors.items()}
         self.dtypes: dict[str, str] = {name: own.dtype for name, own in self._tensors.items()}
         self._arrays: dict[str, ts.TensorStore] = {}

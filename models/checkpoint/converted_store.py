@@ -19,7 +19,7 @@ def is_url(location: str) -> bool:
     return bool(_URL.fullmatch(location))
 
 
-class Store:
+class CheckpointStore:
     """Each file appears whole or not at all."""
 
     def __init__(self, location: str) -> None:

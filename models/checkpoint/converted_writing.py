@@ -22,7 +22,7 @@ import tensorstore as ts
 from hybridserve.models.checkpoint import converted
 from hybridserve.models.checkpoint.converted import MANIFEST, Manifest, StoredTensor, array_name
 from hybridserve.models.checkpoint.converted_chunks import chunk_shape, rows_per_file
-from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.converted_store import CheckpointStore
 from hybridserve.models.checkpoint.tensors import Index, Tensors, slices
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.sharding import Extent
@@ -42,7 +42,7 @@ class Kept(NamedTuple):
     """Its shape, with the axes that a mesh may divide."""
 
 
-def require_vacant(store: Store) -> Manifest | None:
+def require_vacant(store: CheckpointStore) -> Manifest | None:
     """Returns the unfinished conversion that is there, if any."""
     if store.folder and store.folder.is_file():
         raise ValueError(f"{store.location} is a file; give a new or empty folder.")
@@ -56,7 +56,7 @@ def require_vacant(store: Store) -> Manifest | None:
 
 
 def write(
-    store: Store,
+    store: CheckpointStore,
     kept: dict[str, Kept],
     files: dict[str, bytes],
     quantisation: Quantisation | None,
@@ -98,7 +98,7 @@ def _describe(name: str, kept: Kept) -> StoredTensor:
     return StoredTensor(shape=shape, dtype=dtype, rows_per_file=rows)
 
 
-def _require_room(store: Store, needed: int) -> None:
+def _require_room(store: CheckpointStore, needed: int) -> None:
     if store.folder:
         nearest = next(folder for folder in (store.folder, *store.folder.parents) if folder.exists())
         disk = shutil.disk_usage(nearest)
@@ -109,12 +109,14 @@ def _require_room(store: Store, needed: int) -> None:
             )
 
 
-def _require_unchanged(store: Store, begun: bytes) -> None:
+def _require_unchanged(store: CheckpointStore, begun: bytes) -> None:
     if store.read(MANIFEST) != begun:
         raise ValueError(f"{store.location} was removed or taken over by another conversion meanwhile.")
 
 
-def _write_tensors(store: Store, kept: dict[str, Kept], manifest: Manifest, total: int, begun: bytes) -> None:
+def _write_tensors(
+    store: CheckpointStore, kept: dict[str, Kept], manifest: Manifest, total: int, begun: bytes
+) -> None:
     @functools.cache
     def array(name: str) -> ts.TensorStore:
         return _create(store, name, manifest.tensors[name], kept[name].extents)
@@ -134,7 +136,9 @@ def _write_tensors(store: Store, kept: dict[str, Kept], manifest: Manifest, tota
             bar.update(written)
 
 
-def _create(store: Store, name: str, stored: StoredTensor, extents: tuple[Extent, ...]) -> ts.TensorStore:
+def _create(
+    store: CheckpointStore, name: str, stored: StoredTensor, extents: tuple[Extent, ...]
+) -> ts.TensorStore:
     chunk = chunk_shape(extents, np.dtype(stored.dtype).itemsize)
     file = [stored.rows_per_file, *stored.shape[1:]] if stored.shape else []
     inner = {"chunk_shape": chunk, "codecs": _CHECKED_BYTES, "index_codecs": _CHECKED_BYTES}

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 
 from hybridserve.models.checkpoint import adapters, converted, hub
-from hybridserve.models.checkpoint.converted_store import Store, is_url
+from hybridserve.models.checkpoint.converted_store import CheckpointStore, is_url
 from hybridserve.models.checkpoint.names import by_published_name
 from hybridserve.models.checkpoint.tensors import (
     Index,
@@ -83,7 +83,7 @@ def model_config(folder: Path) -> ModelConfig:
     if not converted.is_converted(folder):
         return config
     return dataclasses.replace(
-        config, quantisation=converted.finished_manifest(Store(str(folder))).quantisation
+        config, quantisation=converted.finished_manifest(CheckpointStore(str(folder))).quantisation
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hybridserve.models.checkpoint import converted, files
-from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.converted_store import CheckpointStore
 from hybridserve.models.checkpoint.stamps import stamp_of
 from hybridserve.models.checkpoint.tensors import Tensors, bands
 from hybridserve.utils.console import log
@@ -26,7 +26,7 @@ def of_config(folder: Path) -> str:
 def of_weights(folder: Path, receipts: Path) -> str:
     """Every byte is read, once: the result is kept in `receipts` for as long as no file changes."""
     if converted.is_converted(folder):
-        return _hash(converted.finished_manifest(Store(str(folder))).id)
+        return _hash(converted.finished_manifest(CheckpointStore(str(folder))).id)
     stamp = stamp_of(folder)
     receipt = receipts / _hash(stamp.weights)
     with contextlib.suppress(OSError, ValueError):

@@ -23,7 +23,7 @@ from hybridserve.models.parts import tensors_in
 from hybridserve.models.quantisation import Quantisation, Quantising
 from hybridserve.models.weights import Spelling, weight_bytes
 
-type Progress = Callable[[int], None]
+type ProgressCallback = Callable[[int], None]
 """Is told the bytes that each weight takes on one device, as it arrives."""
 
 _FLOATS, _INTEGERS = ("float64", "float32", "float16", "bfloat16"), ("int64", "int32")
@@ -41,7 +41,7 @@ class Naming:
     """A pattern for the tensors that the module may leave."""
 
 
-class Load(NamedTuple):
+class WeightLoad(NamedTuple):
     param: nnx.Param
     tensors: Tensors
     spelling: Spelling
@@ -60,7 +60,7 @@ def body_in(tensors: Tensors, naming: Naming) -> str:
     return next(present, naming.bodies[0])
 
 
-def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[Load]:
+def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[WeightLoad]:
     """Checks every name, shape and type, and reads no tensor."""
     body, spelled = body_in(tensors, naming), []
     for param, layer in _params(module):
@@ -68,12 +68,12 @@ def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[Loa
         found = (spelling for spelling in spellings if any(name in tensors.shapes for name, _ in spelling))
         spelled.append((param, next(found, spellings[0])))
     tensors = _quantised_as_asked(spelled, tensors)
-    loads = [Load(param, tensors, spelling) for param, spelling in spelled]
+    loads = [WeightLoad(param, tensors, spelling) for param, spelling in spelled]
     _check(loads, tensors, naming.unused)
     return loads
 
 
-def plan_random_loads(module: nnx.Module, seed: int) -> list[Load]:
+def plan_random_loads(module: nnx.Module, seed: int) -> list[WeightLoad]:
     loads, noise = [], dummy.draw_noise(seed)
     for param, layer in _params(module):
         source, dtype = param.source, param.get_value().dtype
@@ -83,11 +83,11 @@ def plan_random_loads(module: nnx.Module, seed: int) -> list[Load]:
             spread = mean / 10
         spelling = _filled(source.spellings[0], "", layer)
         kinds = {name: (shape, dtype.name, mean, spread) for name, shape in source.stored(spelling).items()}
-        loads.append(Load(param, dummy.RandomTensors(kinds, noise), spelling))
+        loads.append(WeightLoad(param, dummy.RandomTensors(kinds, noise), spelling))
     return loads
 
 
-def load_weights(loads: list[Load], mesh: Mesh, progress: Progress) -> None:
+def load_weights(loads: list[WeightLoad], mesh: Mesh, progress: ProgressCallback) -> None:
     """Reads only what this process's devices hold, and each share once."""
     own = {number: device for number, device in enumerate(mesh.devices.flat) if device in mesh.local_devices}
     with ThreadPoolExecutor(_READERS) as readers:
@@ -114,7 +114,7 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def _place(load: Load, memory: str | None, devices: dict[int, jax.Device]) -> list[jax.Array]:
+def _place(load: WeightLoad, memory: str | None, devices: dict[int, jax.Device]) -> list[jax.Array]:
     share = load.param.source.read(load.tensors, load.spelling, min(devices), load.param.get_value().dtype)
     # Waiting keeps one weight in host memory at a time, however far reading could run ahead.
     places = (jax.sharding.make_single_device_sharding(d, memory_kind=memory) for d in devices.values())
@@ -144,7 +144,7 @@ def _quantised_as_asked(spelled: list[tuple[nnx.Param, Spelling]], tensors: Tens
     return tensors
 
 
-def _check(loads: list[Load], tensors: Tensors, unused: str) -> None:
+def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
     expected = {
         name: (shape, _stored_types(param.get_value().dtype))
         for param, _, spelling in loads

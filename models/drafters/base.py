@@ -9,9 +9,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.decoder import Decoder
-from hybridserve.models.interface import Batch, Cache, Pools
+from hybridserve.models.interface import Cache, ForwardBatch, Pools
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 
 type Drafts = Int[Array, "R k"]
 
@@ -21,7 +21,7 @@ class Tips:
     """The requests that have just been given a token, which no model has seen yet."""
 
     tokens: Int[Array, "R"]
-    table: PageTable
+    table: BlockTable
     """Its `contexts` are those tokens' positions."""
     slots: Int[Array, "R"]
     accepted: Int[Array, "R"]
@@ -36,12 +36,14 @@ class Tips:
     def no_drafts(self) -> Drafts:
         return jnp.zeros((len(self.tokens), self.most), jnp.int32)
 
-    def batch(self, tokens: Int[Array, "R W"], lengths: Int[Array, "R"], ahead: Array | int = 0) -> Batch:
+    def batch(
+        self, tokens: Int[Array, "R W"], lengths: Int[Array, "R"], ahead: Array | int = 0
+    ) -> ForwardBatch:
         """Decode rows that start `ahead` of each tip. They read its state, and write none."""
         count, window = tokens.shape
         everyone, null = jnp.int32(count), jnp.full(tokens.size, NULL_SLOT)
         table = dataclasses.replace(self.table, contexts=self.table.contexts + ahead)
-        return Batch(
+        return ForwardBatch(
             tokens=tokens.reshape(-1),
             positions=(table.contexts[:, None] + jnp.arange(window)).reshape(-1),
             rows=Rows(
@@ -67,7 +69,9 @@ class Drafter(nnx.Module):
         return ()
 
     @abc.abstractmethod
-    def follow(self, target: Decoder, pools: Pools, batch: Batch, hidden: Array, taps: list[Array]) -> Pools:
+    def follow(
+        self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]
+    ) -> Pools:
         """Records the rows that the target has just computed."""
 
     @abc.abstractmethod

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Batch, Cache, Pools
+from hybridserve.models.interface import Cache, ForwardBatch, Pools
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import Windows
 
@@ -25,7 +25,9 @@ class DraftModel(Drafter):
     def ops(self) -> Iterable[Use]:
         return self.model.ops()
 
-    def follow(self, target: Decoder, pools: Pools, batch: Batch, hidden: Array, taps: list[Array]) -> Pools:
+    def follow(
+        self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]
+    ) -> Pools:
         return self.model(pools, batch)[-1]
 
     def propose(self, target: Decoder, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:

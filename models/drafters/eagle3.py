@@ -8,10 +8,10 @@ from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.head import Head, Vectors
-from hybridserve.models.interface import Batch
+from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.linear import Embedding, Linear
-from hybridserve.models.layers.residuals import Reading
+from hybridserve.models.layers.residuals import SublayerInput
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 
@@ -38,7 +38,7 @@ class Eagle3(Head):
     def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
         return self.mix(jnp.concatenate(taps, axis=-1), kernels)
 
-    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> Reading:
+    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> SublayerInput:
         embedded = (self.embedding or target.embedding)(batch.tokens)
         normed = self.hidden_norm(previous)
         inputs = jnp.concatenate([self.embedding_norm(embedded), normed], axis=-1)

@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Batch, Cache, LayerPools, Pools
+from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Pools
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.latent_attention import LatentAttention
-from hybridserve.models.layers.residuals import Reading, residual
+from hybridserve.models.layers.residuals import SublayerInput, residual
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.parts import AttentionConfig, ExpertsConfig, LatentConfig, LayerConfig, MlpConfig
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
@@ -60,7 +60,7 @@ class Head(Drafter):
         """What the head reads of the target at each token."""
 
     @abc.abstractmethod
-    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> Reading:
+    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> SublayerInput:
         """The attention's input, and what gives the layer's residual from its output."""
 
     @abc.abstractmethod
@@ -71,7 +71,7 @@ class Head(Drafter):
 
     def caches(self) -> list[dict[str, Cache]]:
         """Beside its pages, the features of a prefix's last token, and those of the latest window."""
-        kind: Literal["state", "seat"] = "state" if self.in_snapshots else "seat"
+        kind: Literal["state", "request_slot"] = "state" if self.in_snapshots else "request_slot"
         dtype = self.attention.shape.dtype
         last = Cache(kind, self._last.slot_shape, dtype, content=(self._last.width,))
         return [
@@ -81,7 +81,9 @@ class Head(Drafter):
     def ops(self) -> list[Use]:
         return self.attention.ops()
 
-    def follow(self, target: Decoder, pools: Pools, batch: Batch, hidden: Array, taps: list[Array]) -> Pools:
+    def follow(
+        self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]
+    ) -> Pools:
         """Entries need no attention and no MLP, so those are never run on a prompt."""
         (own,), rows, features = pools, batch.rows, self.features(hidden, taps, batch.kernels)
         tokens = locate_tokens(rows, len(features))
@@ -133,11 +135,11 @@ class Head(Drafter):
         return jnp.concatenate(both, axis=1)[jnp.arange(len(slots)), accepted]
 
 
-def _rotated(batch: Batch) -> Batch:
+def _rotated(batch: ForwardBatch) -> ForwardBatch:
     return dataclasses.replace(batch, positions=batch.positions - 1)
 
 
-def _new_entries(batch: Batch) -> Batch:
+def _new_entries(batch: ForwardBatch) -> ForwardBatch:
     """Leaves out first entries that exist: a decode's from `propose`, or a hit's that has no snapshot."""
     rows, table = batch.rows, batch.table
     decodes = jnp.arange(len(rows.starts)) < rows.num_decodes

@@ -10,10 +10,10 @@ from hybridserve.models.checkpoint.loading import Naming
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.head import Head, Vectors
-from hybridserve.models.interface import Batch
+from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.linear import Linear
-from hybridserve.models.layers.residuals import Reading, residual
+from hybridserve.models.layers.residuals import SublayerInput, residual
 from hybridserve.models.parts import tensors_in
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 
@@ -50,7 +50,7 @@ class Mtp(Head):
     def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
         return taps[0] if self.taps else hidden
 
-    def combine(self, target: Decoder, previous: Vectors, batch: Batch) -> Reading:
+    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> SublayerInput:
         embedded, previous = self.embedding_norm(target.embed(batch.tokens)), self.hidden_norm(previous)
         if self.taps:  # the streams share one projection, and each gets the embedding's
             each = self.mix[1](previous.reshape(-1, embedded.shape[1]), batch.kernels)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Batch, Cache, Pools
+from hybridserve.models.interface import Cache, ForwardBatch, Pools
 from hybridserve.pallas_kernels.common.rows import locate_tokens
 
 HORIZON = 32768
@@ -23,7 +23,9 @@ class Ngram(Drafter):
     def caches(self) -> list[dict[str, Cache]]:
         return [{"tokens": Cache("paged", (self.page_size,), "int32", content=())}]
 
-    def follow(self, target: Decoder, pools: Pools, batch: Batch, hidden: Array, taps: list[Array]) -> Pools:
+    def follow(
+        self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]
+    ) -> Pools:
         return [{"tokens": self._record(pools[0]["tokens"], batch)}]
 
     def propose(self, target: Decoder, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:
@@ -56,7 +58,7 @@ class Ngram(Drafter):
             axis=1
         ) >= self.shortest
 
-    def _record(self, pool: Array, batch: Batch) -> Array:
+    def _record(self, pool: Array, batch: ForwardBatch) -> Array:
         tokens, table = locate_tokens(batch.rows, len(batch.tokens)), batch.table
         index, offset = jnp.divmod(batch.positions, self.page_size)
         page = jnp.where(tokens.live, table.pages[table.owners[tokens.row], index], len(pool))

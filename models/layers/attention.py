@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, Cache, LayerPools, Mixed
+from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated
 from hybridserve.models.layers.indexer import MeanIndexer
 from hybridserve.models.layers.linear import Linear
@@ -65,7 +65,7 @@ class Attention(nnx.Module):
     def ops(self) -> list[Use]:
         return [(op, self.shape) for op in ([page_write.OP] + [paged_attention.OP] * (not self.indexer))]
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> Mixed:
+    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         q, gate, pages = self._write(x, pools["kv"], batch)
         table = dataclasses.replace(batch.table, first=self.shape.first)
         if self.indexer:
@@ -82,7 +82,7 @@ class Attention(nnx.Module):
         out = sigmoid_gated(out, gate) if self.config.gated else out
         return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), own | {"kv": pages})
 
-    def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> LayerPools:
+    def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' keys and values, and computes no output."""
         return {"kv": self._write(x, pools["kv"], batch)[-1]}
 
@@ -90,7 +90,9 @@ class Attention(nnx.Module):
         """A rejected token's entry lies past its row's end, where nothing looks."""
         return self.indexer.open_block.commit(pools, windows) if self.indexer else {}
 
-    def _write(self, x: Float[Array, "T hidden"], pages: Array, batch: Batch) -> tuple[Array, Array, Array]:
+    def _write(
+        self, x: Float[Array, "T hidden"], pages: Array, batch: ForwardBatch
+    ) -> tuple[Array, Array, Array]:
         """Returns the queries, their gates and the pages."""
         config = self.config
         heads = self.shape.heads, self.shape.kv_heads, self.shape.kv_heads

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, Cache, LayerPools, Mixed
+from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
@@ -49,7 +49,7 @@ class Block(nnx.Module):
         return [use for part in self._cached for use in part.ops()]
 
     @jax.jit  # so that blocks of one kind are traced once
-    def __call__(self, x: Streams, pools: LayerPools, batch: Batch) -> Mixed:
+    def __call__(self, x: Streams, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         blocks = None
         if self.ngrams:
             added, own, _ = self.ngrams(x, pools, batch)

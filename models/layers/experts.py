@@ -5,13 +5,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats
-from hybridserve.models.interface import Batch
+from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.layers.linear import Linear, Matrices
 from hybridserve.models.layers.mlp import Mlp, activated, input_rows
 from hybridserve.models.layers.router import Router
 from hybridserve.models.parts import ExpertsConfig, MlpConfig
 from hybridserve.models.sharding import Axis, Extent
-from hybridserve.models.weights import Source, Spelling
+from hybridserve.models.weights import Spelling, WeightSource
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import locate_tokens
 
@@ -37,13 +37,13 @@ class MixtureOfExperts(nnx.Module):
             )
             modules = stacked.removesuffix(".weight"), f"experts.0.{apart[0]}"
             quantised = all(formats.quantises(f"{name}.{module}") for module in modules)
-            source = Source(spellings, formats.layout, joined=1)
+            source = WeightSource(spellings, formats.layout, joined=1)
             return Matrices(source, formats.dtype, formats.quantisation if quantised else None)
 
         self.gate_up = matrices(config.stacked[0], form.inputs, input_rows(form, inner, 1), inner, width)
         self.down = matrices(config.stacked[1], (form.output,), width, width, inner)
 
-    def __call__(self, x: Float[Array, "T hidden"], batch: Batch) -> Float[Array, "T hidden"]:
+    def __call__(self, x: Float[Array, "T hidden"], batch: ForwardBatch) -> Float[Array, "T hidden"]:
         (chosen, weights, shared_weight), kernels = self.router(x), batch.kernels
         # Padding goes to no expert, so none is read for its sake.
         chosen = jnp.where(locate_tokens(batch.rows, len(x)).live[:, None], chosen, self.config.count)

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, LayerPools, Mixed
+from hybridserve.models.interface import ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated, silu_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
     KEY_HEADS,
     VALUE_HEADS,
     Convolution,
+    RecurrenceInputs,
     Recurrent,
-    Step,
     delta_probes,
 )
 from hybridserve.models.parts import DeltaConfig
@@ -48,17 +48,17 @@ class GatedDeltaNet(Recurrent):
         self.norm = RMSNorm(f"{name}.norm", config.value_dim, model.norm_eps)
         self.out = Linear(values, {f"{name}.out_proj": model.hidden_size}, formats)
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> Mixed:
+    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         parts = self.project.parts(x, batch.kernels)
         qkv, z, b, a = self._ungrouped(*parts) if self.config.by_key_head else parts
         out, pools = self.scan(qkv, jnp.concatenate([b, a], axis=-1), pools, batch)
         gated = silu_gated if self.config.gate == "silu" else sigmoid_gated
         return Mixed(self.out(gated(self.norm(out).reshape(len(x), -1), z), batch.kernels), pools)
 
-    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> Step:
+    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
         b, a = jnp.split(gates.astype(jnp.float32), 2, axis=-1)
         g = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(a + self.step_bias[...])
-        return Step(*delta_probes(convolved, self.shape), g, jax.nn.sigmoid(b))
+        return RecurrenceInputs(*delta_probes(convolved, self.shape), g, jax.nn.sigmoid(b))
 
     def _ungrouped(self, qkvz: Array, ba: Array) -> list[Array]:
         tokens, groups, key = len(qkvz), self.shape.key_heads, self.shape.key_dim

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from hybridserve.models.interface import Batch, Cache, LayerPools
+from hybridserve.models.interface import Cache, ForwardBatch, LayerPools
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Tokens, Windows, locate_tokens
 
@@ -45,7 +45,7 @@ class History:
         return caches
 
     def __call__(
-        self, x: Shaped[Array, "T width"], pools: LayerPools, batch: Batch
+        self, x: Shaped[Array, "T width"], pools: LayerPools, batch: ForwardBatch
     ) -> tuple[Recent, LayerPools]:
         rows, slots, lags = batch.rows, batch.slots, range(self.length)[::-1]
         waits = (jnp.arange(len(rows.starts)) < rows.num_decodes) & (self.window > 1)

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, Cache, LayerPools
+from hybridserve.models.interface import Cache, ForwardBatch, LayerPools
 from hybridserve.models.layers.basic import LayerNorm, RMSNorm
 from hybridserve.models.layers.history import History
 from hybridserve.models.layers.linear import Linear
@@ -22,7 +22,7 @@ from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.xla_sparse_attention import choose_blocks
 from hybridserve.pallas_kernels.common.xla_support import product
 
-type Blocks = Int[Array, "T count"]
+type ChosenBlocks = Int[Array, "T count"]
 
 
 class Indexer(nnx.Module):
@@ -52,8 +52,8 @@ class Indexer(nnx.Module):
         return {"block_keys": keys} | self.open_block.caches()
 
     def choose(
-        self, q: Array, head_weights: Array, raw: Array, pools: LayerPools, batch: Batch
-    ) -> tuple[Blocks, LayerPools]:
+        self, q: Array, head_weights: Array, raw: Array, pools: LayerPools, batch: ForwardBatch
+    ) -> tuple[ChosenBlocks, LayerPools]:
         size, table, keys = self.config.block_size, batch.table, pools["block_keys"]
         recent, pools = self.open_block(raw, pools, batch)
         positions = table.contexts[recent.tokens.row] + recent.tokens.offset
@@ -82,8 +82,8 @@ class MeanIndexer(Indexer):
         self.k_norm = RMSNorm(f"{name}.k_layernorm", dim, model.norm_eps, model.norm_offset)
 
     def __call__(
-        self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch
-    ) -> tuple[Blocks, LayerPools]:
+        self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch
+    ) -> tuple[ChosenBlocks, LayerPools]:
         q, k = jnp.split(self.project(x, batch.kernels), [self.config.heads * self.config.head_dim], axis=-1)
         q = self.rope(self.q_norm(q.reshape(len(x), self.config.heads, -1)), batch.positions)
         return self.choose(q, jnp.ones(q.shape[:2]), k, pools, batch)
@@ -107,8 +107,8 @@ class GatedIndexer(Indexer):
         self.place_bias = weight({f"{name}.index_kpool_compress_ape": (config.block_size, dim)}, "float32")
 
     def __call__(
-        self, x: Float[Array, "T hidden"], query_latent: Array, pools: LayerPools, batch: Batch
-    ) -> tuple[Blocks, LayerPools]:
+        self, x: Float[Array, "T hidden"], query_latent: Array, pools: LayerPools, batch: ForwardBatch
+    ) -> tuple[ChosenBlocks, LayerPools]:
         q = self.queries(query_latent, batch.kernels).reshape(len(x), self.config.heads, -1)
         k, head_weights = self.project.parts(x, batch.kernels)
         gates = product("ti,oi->to", x, self.gate[...]).astype(x.dtype)

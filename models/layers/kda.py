@@ -5,14 +5,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, LayerPools, Mixed
+from hybridserve.models.interface import ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
     VALUE_HEADS,
     Convolution,
+    RecurrenceInputs,
     Recurrent,
-    Step,
     delta_probes,
 )
 from hybridserve.models.parts import KdaConfig
@@ -42,16 +42,16 @@ class Kda(Recurrent):
         self.norm = RMSNorm(f"{name}.o_norm", config.head_dim, model.norm_eps)
         self.out = Linear(channels, {f"{name}.o_proj": model.hidden_size}, formats)
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> Mixed:
+    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         (*qkv, b), (f, z) = (own.parts(x, batch.kernels) for own in (self.project, self.narrow))
         out, pools = self.scan(jnp.concatenate(qkv, axis=-1), jnp.concatenate([f, b], axis=-1), pools, batch)
         gated = sigmoid_gated(self.norm(out).reshape(len(x), -1), self.gate(z, batch.kernels))
         return Mixed(self.out(gated, batch.kernels), pools)
 
-    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> Step:
+    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
         q, k, v = delta_probes(convolved, self.shape)
         f, b = jnp.split(gates, [self.config.head_dim], axis=-1)
         f = (self.decay.partial(f.reshape(-1, f.shape[-1]), kernels) + self.step_bias[...]).reshape(k.shape)
         rate, bound = jnp.exp(self.log_rate[...])[:, None], self.config.least_log_decay
         g = -rate * jax.nn.softplus(f) if bound is None else bound * jax.nn.sigmoid(rate * f)
-        return Step(q, k, v, g, jax.nn.sigmoid(b.astype(jnp.float32)))
+        return RecurrenceInputs(q, k, v, g, jax.nn.sigmoid(b.astype(jnp.float32)))

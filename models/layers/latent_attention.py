@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, Cache, LayerPools, Mixed
+from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import RMSNorm
 from hybridserve.models.layers.indexer import GatedIndexer
 from hybridserve.models.layers.linear import Linear
@@ -67,7 +67,7 @@ class LatentAttention(nnx.Module):
         writing: list[Use] = [(page_write.OP, self.shape.as_written)]
         return writing if self.config.indexer else [*writing, (latent_attention.OP, self.shape)]
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> Mixed:
+    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         config, heads = self.config, self.shape.heads
         entries, *narrowed = self.narrow.parts(x, batch.kernels)
         pages = self._write(entries, pools["latent"], batch)
@@ -94,14 +94,14 @@ class LatentAttention(nnx.Module):
         out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
         return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), own | {"latent": pages}, blocks)
 
-    def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> LayerPools:
+    def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' latents, and computes no output."""
         return {"latent": self._write(self.narrow.parts(x, batch.kernels)[0], pools["latent"], batch)}
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
         return self.indexer.open_block.commit(pools, windows) if self.indexer else {}
 
-    def _write(self, entries: Float[Array, "T latent+extra"], pages: Array, batch: Batch) -> Array:
+    def _write(self, entries: Float[Array, "T latent+extra"], pages: Array, batch: ForwardBatch) -> Array:
         latent, extra = jnp.split(entries, [self.config.latent_dim], axis=-1)
         padding = jnp.zeros((len(entries), self.shape.page[2] - entries.shape[1]), entries.dtype)
         halves = jnp.split(

@@ -12,7 +12,7 @@ from hybridserve.models.config import Formats
 from hybridserve.models.layers.projection import projected
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.sharding import Axis, Extent, axes_in
-from hybridserve.models.weights import Source, weight, weight_from
+from hybridserve.models.weights import WeightSource, weight, weight_from
 from hybridserve.pallas_kernels import grouped_matmul
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
@@ -21,7 +21,7 @@ from hybridserve.pallas_kernels.common.shapes import MatmulShape
 class Matrices(nnx.Module):
     """One matrix, or one for each expert, served by the grouped matmul."""
 
-    def __init__(self, source: Source, dtype: str, quantisation: Quantisation | None) -> None:
+    def __init__(self, source: WeightSource, dtype: str, quantisation: Quantisation | None) -> None:
         scales = source.scales(quantisation) if quantisation else None
         stored = quantisation.dtype if quantisation else dtype
         self.kernel = weight_from(source, stored)
@@ -78,8 +78,10 @@ class Linear(nnx.Module):
         )
         self.gains = tuple((gain, layout.size(piece)) for (_, piece), gain in scaled)
 
-        def source(some: list[str]) -> Source:
-            return Source((tuple((f"{name}.weight", (outputs[name], inputs)) for name in some),), layout)
+        def source(some: list[str]) -> WeightSource:
+            return WeightSource(
+                (tuple((f"{name}.weight", (outputs[name], inputs)) for name in some),), layout
+            )
 
         self.kernel = weight_from(source(plain), formats.dtype) if plain else None
         self.quantised = (

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, LayerPools, Mixed
+from hybridserve.models.interface import ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import silu_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
     KEY_HEADS,
     VALUE_HEADS,
     Convolution,
+    RecurrenceInputs,
     Recurrent,
-    Step,
 )
 from hybridserve.models.parts import MambaConfig
 from hybridserve.models.sharding import Axis, Extent
@@ -47,7 +47,7 @@ class Mamba2(Recurrent):
             gains=(config.output_gain,),
         )
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: Batch) -> Mixed:
+    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         splits = [self._width, self._width + self.conv_shape.channels]
         z, xbc, dt = jnp.split(self.project(x, batch.kernels), splits, axis=-1)
         out, pools = self.scan(xbc, dt, pools, batch)
@@ -56,7 +56,7 @@ class Mamba2(Recurrent):
         out = self._normed(out) if self.config.norm == "after gate" else out
         return Mixed(self.out(out.astype(x.dtype), batch.kernels), pools)
 
-    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> Step:
+    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
         tokens, shape = convolved.shape[:-1], self.shape
         b, c = (
             x.reshape(*tokens, shape.key_heads, -1)
@@ -66,7 +66,7 @@ class Mamba2(Recurrent):
             jax.nn.softplus(gates.astype(jnp.float32) + self.step_bias[...]), *self.config.step_limits
         )
         written = (self._by_head(convolved) * dt[..., None]).astype(convolved.dtype)
-        return Step(c, b, written, -jnp.exp(self.log_rate[...]) * dt, None)
+        return RecurrenceInputs(c, b, written, -jnp.exp(self.log_rate[...]) * dt, None)
 
     def with_skip(self, out: Array, convolved: Array) -> Array:
         return (out + self._by_head(convolved) * self.skip[...][:, None]).astype(out.dtype)

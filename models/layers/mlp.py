@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats
-from hybridserve.models.interface import Batch
+from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.layers.basic import silu_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import MlpConfig, MlpForm
@@ -21,10 +21,10 @@ class Mlp(nnx.Module):
         self.gate_up = Linear(hidden, inputs, formats, bias=config.bias, gains=(gate, 1.0))
         self.down = Linear(inner, {f"{name}.{form.output}": hidden}, formats, bias=config.bias, gains=(down,))
 
-    def __call__(self, x: Float[Array, "T hidden"], batch: Batch) -> Float[Array, "T hidden"]:
+    def __call__(self, x: Float[Array, "T hidden"], batch: ForwardBatch) -> Float[Array, "T hidden"]:
         return self.down(self.inner(x, batch), batch.kernels)
 
-    def inner(self, x: Float[Array, "T hidden"], batch: Batch) -> Float[Array, "T inner"]:
+    def inner(self, x: Float[Array, "T hidden"], batch: ForwardBatch) -> Float[Array, "T inner"]:
         return activated(self.form, *self.gate_up.parts(x, batch.kernels))
 
 

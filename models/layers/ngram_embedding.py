@@ -7,14 +7,14 @@ from jax.experimental.compute_on import compute_on
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Batch, Cache, LayerPools, Mixed
+from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.history import History, Recent
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.ngram_hash import hashed_rows
 from hybridserve.models.parts import NgramConfig
 from hybridserve.models.sharding import Axis
-from hybridserve.models.weights import Source, weight, weight_from
+from hybridserve.models.weights import WeightSource, weight, weight_from
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import Windows
 
@@ -33,10 +33,10 @@ class NgramEmbedding(nnx.Module):
             f"{name}.ple_embedding.ngram_embedding.weight",
             (self.rows, config.size // len(config.head_rows)),
         )
-        self.table = weight_from(Source(((table,),), layout, on_host=True), formats.dtype)
+        self.table = weight_from(WeightSource(((table,),), layout, on_host=True), formats.dtype)
         multipliers = f"{name}.ple_embedding.layer_multipliers", (config.longest,)
         self.multipliers = weight_from(
-            Source(((multipliers,),), layout, in_words=True, dummy_mean=40503), "uint32"
+            WeightSource(((multipliers,),), layout, in_words=True, dummy_mean=40503), "uint32"
         )
         self.project = Linear(
             config.size, {f"{name}.key_proj": width, f"{name}.value_proj": model.hidden_size}, formats
@@ -55,7 +55,7 @@ class NgramEmbedding(nnx.Module):
     def ops(self) -> list[Use]:
         return []
 
-    def __call__(self, x: Float[Array, "T streams*hidden"], pools: LayerPools, batch: Batch) -> Mixed:
+    def __call__(self, x: Float[Array, "T streams*hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         # Tokens are kept plus 1, so that the zeros before a sequence stand for none.
         tokens, of_tokens = self.tokens(batch.tokens[:, None] + 1, pools, batch)
         key, value = self.project.parts(self._embedded(self._ngrams(tokens)), batch.kernels)

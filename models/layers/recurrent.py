@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats
-from hybridserve.models.interface import Batch, Cache, LayerPools
+from hybridserve.models.interface import Cache, ForwardBatch, LayerPools
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
@@ -27,7 +27,7 @@ from hybridserve.pallas_kernels.common.shapes import ConvShape, RecurrentShape, 
 KEY_HEADS, VALUE_HEADS = "recurrent key heads", "recurrent value heads"
 
 
-class Step(NamedTuple):
+class RecurrenceInputs(NamedTuple):
     """The arguments of `linear_recurrence`."""
 
     q: Array
@@ -65,7 +65,7 @@ class Recurrent(nnx.Module):
         self.conv_bias = weight(biases, "float32", layout) if conv.bias else None
 
     @abc.abstractmethod
-    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> Step:
+    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
         """The tokens may lie along one axis or two."""
 
     def with_skip(self, out: Array, convolved: Array) -> Array:
@@ -89,7 +89,11 @@ class Recurrent(nnx.Module):
         return [(causal_conv.OP, self.conv_shape), *decoding, (recurrent_prefill.OP, self.shape)]
 
     def scan(
-        self, x: Float[Array, "T channels"], gates: Float[Array, "T gates"], pools: LayerPools, batch: Batch
+        self,
+        x: Float[Array, "T channels"],
+        gates: Float[Array, "T gates"],
+        pools: LayerPools,
+        batch: ForwardBatch,
     ) -> tuple[Float[Array, "T heads value_dim"], LayerPools]:
         return (self._scan_with_windows if self.unfolded else self._scan)(x, gates, pools, batch)
 
@@ -98,7 +102,9 @@ class Recurrent(nnx.Module):
         shape = len(windows.read), self.unfolded.window, self.unfolded.width
         return self._verify(jnp.zeros(shape, self.shape.dtype), pools, windows, kernels)[1]
 
-    def _scan(self, x: Array, gates: Array, pools: LayerPools, batch: Batch) -> tuple[Array, LayerPools]:
+    def _scan(
+        self, x: Array, gates: Array, pools: LayerPools, batch: ForwardBatch
+    ) -> tuple[Array, LayerPools]:
         places, kernels = (batch.rows, batch.slots), batch.kernels
         conv, x = kernels(causal_conv.OP, self.conv_shape)(
             pools["conv"], x, self.taps[...], *places, *self._bias
@@ -111,7 +117,7 @@ class Recurrent(nnx.Module):
         return self.with_skip(out, x), {"conv": conv, "ssm": ssm}
 
     def _scan_with_windows(
-        self, x: Array, gates: Array, pools: LayerPools, batch: Batch
+        self, x: Array, gates: Array, pools: LayerPools, batch: ForwardBatch
     ) -> tuple[Array, LayerPools]:
         fresh, kernels = (
             jnp.concatenate([batch.in_windows(x), batch.in_windows(gates)], axis=-1),
@@ -161,7 +167,7 @@ def delta_probes(qkv: Array, shape: RecurrentShape) -> tuple[Array, Array, Array
     return q, k, v.reshape(*tokens, shape.value_heads, -1)
 
 
-def _joined(decoded: Array, prefilled: Array, batch: Batch) -> Array:
+def _joined(decoded: Array, prefilled: Array, batch: ForwardBatch) -> Array:
     decoded = jnp.pad(decoded, ((0, len(prefilled) - len(decoded)), (0, 0), (0, 0)))
     is_decode = jnp.arange(len(prefilled)) < batch.rows.num_decodes * batch.rows.window
     return jnp.where(is_decode[:, None, None], decoded, prefilled)

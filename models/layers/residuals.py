@@ -19,7 +19,7 @@ from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.xla_support import product
 
 type Streams = Float[Array, "T streams*hidden"]
-type Reading = tuple[Float[Array, "T hidden"], Callable[[Float[Array, "T hidden"]], Streams]]
+type SublayerInput = tuple[Float[Array, "T hidden"], Callable[[Float[Array, "T hidden"]], Streams]]
 """A sublayer's input, and what gives the next residual from its output."""
 
 
@@ -29,7 +29,7 @@ class PreNorm(nnx.Module):
     def __init__(self, name: str, model: ModelConfig) -> None:
         self.norm, self.count = model_norm(name, model), model.streams.count if model.streams else 1
 
-    def __call__(self, x: Streams, kernels: Kernels) -> Reading:
+    def __call__(self, x: Streams, kernels: Kernels) -> SublayerInput:
         mean = x if self.count == 1 else _mean(x, self.count).astype(x.dtype)
         return self.norm(mean), lambda out: x + out
 
@@ -41,7 +41,7 @@ class MixingResidual(nnx.Module):
         self.bias = weight({f"{name}_base": (outputs,)}, "float32")
         self.gains = weight({f"{name}_scale": (3,)}, "float32")
 
-    def __call__(self, x: Streams, kernels: Kernels) -> Reading:
+    def __call__(self, x: Streams, kernels: Kernels) -> SublayerInput:
         count, eps = self.config.count, self.config.eps
         gains = jnp.concatenate(
             [jnp.full(n, self.gains[at]) for at, n in enumerate((count, count, count**2))]
@@ -90,7 +90,7 @@ class GatedResidual(nnx.Module):
         self.down = Linear(width, {**outputs}, formats, gains=(1 / config.count,) * len(outputs))
         self.up = Linear(config.rank, {f"{name}.input_mix_weight_up": width}, formats)
 
-    def __call__(self, x: Streams, kernels: Kernels) -> Reading:
+    def __call__(self, x: Streams, kernels: Kernels) -> SublayerInput:
         normed = self.norm(x)
         narrow, *write = self.down.parts(normed, kernels)
         gates = jax.nn.sigmoid(self.up.partial(jax.nn.silu(narrow), kernels))

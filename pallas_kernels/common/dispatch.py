@@ -17,7 +17,7 @@ type Verifier = Callable[[Op[Any], Backend, Any], str | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     op: Op[Any]
     shape: Any
     backend: Backend
@@ -28,7 +28,7 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    choices: tuple[Choice, ...]
+    choices: tuple[KernelChoice, ...]
 
     def __call__(self, op: Op[Any], shape: Any) -> Callable[..., Any]:
         backend = next(choice.backend for choice in self.choices if (choice.op, choice.shape) == (op, shape))
@@ -40,12 +40,12 @@ def choose_kernels(uses: Iterable[Use], wanted: str, device: jax.Device, verify:
     return Kernels(tuple(_choose(op, shape, wanted, device, verify) for op, shape in dict.fromkeys(uses)))
 
 
-def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Verifier) -> Choice:
+def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Verifier) -> KernelChoice:
     if wanted == "xla" or (wanted == "auto" and device.platform == "cpu"):
-        return Choice(op, shape, Backend("xla"))
+        return KernelChoice(op, shape, Backend("xla"))
     name: BackendName = "tpu" if (device.platform if wanted == "auto" else wanted) == "tpu" else "gpu"
     if device.platform == "cpu":
-        return Choice(op, shape, Backend(name, interpret=True))
+        return KernelChoice(op, shape, Backend(name, interpret=True))
     if (name == "tpu") != (device.platform == "tpu"):
         raise ValueError(f'kernels="{name}" cannot run on {device.device_kind}; use kernels="auto".')
 
@@ -53,7 +53,7 @@ def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Ve
     backend = Backend(name, tiles=tiles_for(device.device_kind, op.name, shape, op.tile_candidates(name)))
     problem = unsupported or verify(op, backend, shape)
     if problem is None:
-        return Choice(op, shape, backend)
+        return KernelChoice(op, shape, backend)
     if wanted != "auto":
         raise ValueError(f'The {name} kernel for {op.name} cannot serve ({problem}); use kernels="auto".')
-    return Choice(op, shape, Backend("xla"), problem, failed_check=not unsupported)
+    return KernelChoice(op, shape, Backend("xla"), problem, failed_check=not unsupported)

@@ -7,15 +7,15 @@ from typing import Any, Literal, Self
 import numpy as np
 from jax.typing import DTypeLike
 
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 
-type Kind = Literal["decode", "window", "prefill"]
+type RowKind = Literal["decode", "window", "prefill"]
 """A window is a decode row of a speculating step."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
-    kind: Kind
+class ExampleRow:
+    kind: RowKind
     length: int
     context: int = 0
     """Tokens already cached. With none, the row starts from the null slot."""
@@ -35,12 +35,12 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Scenario:
-    rows: tuple[Row, ...]
+    rows: tuple[ExampleRow, ...]
     padded_tokens: int
     padded_rows: int
     window: int = 1
 
-    def widened(self, window: int, serves: Collection[Kind]) -> Self:
+    def widened(self, window: int, serves: Collection[RowKind]) -> Self:
         """With windows of various lengths for its decodes. They are empty if the op serves none."""
         if window == self.window:
             return self
@@ -57,7 +57,7 @@ class Scenario:
         tokens = self.padded_rows * window if decodes == len(rows) else tokens
         return dataclasses.replace(self, rows=tuple(rows), padded_tokens=tokens, window=window)
 
-    def of_kind(self, *kinds: str) -> list[Row]:
+    def of_kind(self, *kinds: str) -> list[ExampleRow]:
         return [row for row in self.rows if row.kind in kinds and row.length]
 
     def starts(self) -> list[int]:
@@ -135,7 +135,7 @@ class Scenario:
 
     def pages(
         self, rng: np.random.Generator, shape: tuple[int, int, int], dtype: DTypeLike, *, written: bool
-    ) -> tuple[np.ndarray, PageTable]:
+    ) -> tuple[np.ndarray, BlockTable]:
         """A pool of shuffled pages that holds each row's context, and its new tokens too if `written`."""
         heads, size, width = shape
         needed = [-(-(row.context + row.length) // size) for row in self.rows]
@@ -150,32 +150,34 @@ class Scenario:
             entries = rng.standard_normal((len(at), heads, width), np.float32)
             pool[table[owner, at // size], :, at % size] = entries
         contexts = self._per_row([row.context for row in self.rows], 0)
-        return pool, PageTable(table, self._per_row(owners, 0), contexts)
+        return pool, BlockTable(table, self._per_row(owners, 0), contexts)
 
     def _per_row(self, values: list[int], padding: int) -> Any:
         return np.array(values + [padding] * (self.padded_rows - len(values)), np.int32)
 
 
 def decodes(*contexts: int) -> Scenario:
-    return Scenario(tuple(Row("decode", 1, context) for context in contexts), len(contexts), len(contexts))
+    return Scenario(
+        tuple(ExampleRow("decode", 1, context) for context in contexts), len(contexts), len(contexts)
+    )
 
 
 def prefill(length: int) -> Scenario:
-    return Scenario((Row("prefill", length),), length, 1)
+    return Scenario((ExampleRow("prefill", length),), length, 1)
 
 
 DECODES = Scenario(
-    (Row("decode", 1, 150), Row("decode", 0, 7), Row("decode", 1, 16, in_place=False)),
+    (ExampleRow("decode", 1, 150), ExampleRow("decode", 0, 7), ExampleRow("decode", 1, 16, in_place=False)),
     padded_tokens=4,
     padded_rows=4,
 )
 MIXED = Scenario(
     (
-        Row("decode", 1, 37),
-        Row("decode", 0, 5),
-        Row("prefill", 1, 20, in_place=False),
-        Row("prefill", 70, 0, snapshots=(2, 69)),
-        Row("prefill", 21, 131, snapshots=(21,)),
+        ExampleRow("decode", 1, 37),
+        ExampleRow("decode", 0, 5),
+        ExampleRow("prefill", 1, 20, in_place=False),
+        ExampleRow("prefill", 70, 0, snapshots=(2, 69)),
+        ExampleRow("prefill", 21, 131, snapshots=(21,)),
     ),
     padded_tokens=128,
     padded_rows=8,

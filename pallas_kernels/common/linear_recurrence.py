@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
 
@@ -58,7 +58,7 @@ def random_inputs(
     return [(q, shape.dtype), (k, shape.dtype), (v, shape.dtype), (g, "float32"), beta]
 
 
-def least_work(shape: RecurrentShape, rows: list[Row]) -> tuple[int, int]:
+def least_work(shape: RecurrentShape, rows: list[ExampleRow]) -> tuple[int, int]:
     """Operations and bytes: two or three products with the state per token, and each state moved once."""
     state = int(np.prod(shape.state))
     tokens = sum(row.accepted + row.length for row in rows)

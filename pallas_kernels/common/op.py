@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from hybridserve.pallas_kernels.common.examples import Kind, Scenario
+from hybridserve.pallas_kernels.common.examples import RowKind, Scenario
 from hybridserve.pallas_kernels.common.interpreting import one_device_at_a_time
 from hybridserve.pallas_kernels.common.tiles import Candidates, Tiles
 
@@ -47,7 +47,7 @@ class Op[Shape]:
     example: Callable[[Shape, Scenario], tuple[Any, ...]]
     """Arguments for `run`, with NaN wherever the op must not look."""
     work: Callable[[Shape, Scenario], Work]
-    serves: tuple[Kind, ...]
+    serves: tuple[RowKind, ...]
     """The kinds of row whose output is defined. At every other token it is arbitrary."""
     live_outputs: Callable[[Scenario], np.ndarray] | None = None
     """Where the output is defined, if it does not lie along the step's token axis."""

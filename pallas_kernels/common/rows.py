@@ -71,7 +71,7 @@ class Windows(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class PageTable:
+class BlockTable:
     """Where each row's keys and values lie.
 
     Position `p` of row `r` is entry `p % page_size` of page `pages[owners[r], p // page_size]`.

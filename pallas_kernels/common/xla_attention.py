@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, split_into_chunks
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, split_into_chunks
 from hybridserve.pallas_kernels.common.xla_support import product
 
 DECODE_TILE = 8
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
 
 def by_tiles(
-    compute: Callable[[Tile], Array], out: Array, rows: Rows, table: PageTable, query_tile: int = QUERY_TILE
+    compute: Callable[[Tile], Array], out: Array, rows: Rows, table: BlockTable, query_tile: int = QUERY_TILE
 ) -> Array:
     """Fills `out` at every live token, from results that are [rows, queries, ...]."""
     num_tokens, offset = len(out), jnp.arange(rows.window)
@@ -72,7 +72,7 @@ class Entry(NamedTuple):
 
 
 def attend(
-    pages: Array, q: Float[Array, "T heads dim"], rows: Rows, table: PageTable, entry: Entry, scale: float
+    pages: Array, q: Float[Array, "T heads dim"], rows: Rows, table: BlockTable, entry: Entry, scale: float
 ) -> Float[Array, "T heads value_dim"]:
     out = jnp.zeros((*q.shape[:2], entry.value_dim), q.dtype)
     return by_tiles(lambda tile: _flash(pages, q[tile.tokens], table, tile, entry, scale), out, rows, table)
@@ -92,7 +92,7 @@ def _gather_bytes(pages: Array, index: tuple[Array, ...]) -> Array:
 def _flash(
     pages: Array,
     q: Float[Array, "rows queries heads dim"],
-    table: PageTable,
+    table: BlockTable,
     tile: Tile,
     entry: Entry,
     scale: float,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
 from hybridserve.pallas_kernels.common.xla_attention import Entry, Tile, by_tiles, gather
 from hybridserve.pallas_kernels.common.xla_support import product
 
@@ -19,7 +19,7 @@ def choose_blocks(
     q: Float[Array, "T heads dim"],
     head_weights: Float[Array, "T heads"],
     rows: Rows,
-    table: PageTable,
+    table: BlockTable,
     *,
     block_size: int,
     count: int,
@@ -57,7 +57,7 @@ def attend_to_blocks(
     q: Float[Array, "T heads dim"],
     blocks: Int[Array, "T count"],
     rows: Rows,
-    table: PageTable,
+    table: BlockTable,
     *,
     block_size: int,
     entry: Entry,

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
 from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.pallas_kernels.latent_attention import gpu_consumers
 from hybridserve.pallas_kernels.paged_attention.gpu import attend, unsupported_types
@@ -30,7 +30,7 @@ def run(
     q: Array,
     extra: Array,
     rows: Rows,
-    table: PageTable,
+    table: BlockTable,
     *,
     interpret: bool,
     splits: int | None = None,

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 
 
-def run(pages: Array, q: Array, extra: Array, rows: Rows, table: PageTable) -> Array:
+def run(pages: Array, q: Array, extra: Array, rows: Rows, table: BlockTable) -> Array:
     def attend(token: tuple[Array, Array, Array]) -> Array:
         query, row, offset = token
         entries = pages[table.pages[table.owners[row]]].reshape(-1, pages.shape[-1])

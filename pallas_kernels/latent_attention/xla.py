@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
 from hybridserve.pallas_kernels.common.xla_attention import Entry, attend
 
 
-def run(pages: Array, q: Array, extra: Array, rows: Rows, table: PageTable) -> Array:
+def run(pages: Array, q: Array, extra: Array, rows: Rows, table: BlockTable) -> Array:
     return attend(pages, jnp.concatenate([q, extra], axis=-1), rows, table, Entry(0, q.shape[-1]), 1.0)

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, interpret_params, load, needs_nvidia
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.page_write import entries_for
 
@@ -28,7 +28,7 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
     return needs_nvidia(device)
 
 
-def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
+def run(pages: Array, k: Array, v: Array, rows: Rows, table: BlockTable, *, interpret: bool) -> Array:
     page_size = pages.shape[2]
     entries = entries_for(pages, k, v)  # XLA fuses this into their producers
     blocks = 1 if interpret else min(len(entries), _RESIDENT_BLOCKS)
@@ -52,7 +52,7 @@ def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, inter
     return jax.freeze(pages_ref)
 
 
-def _slots(rows: Rows, table: PageTable, num_tokens: int, page_size: int) -> Int[Array, "T"]:
+def _slots(rows: Rows, table: BlockTable, num_tokens: int, page_size: int) -> Int[Array, "T"]:
     """Each token's `page * page_size + offset`. It depends on no layer, so XLA computes it once per step."""
     tokens = locate_tokens(rows, num_tokens)
     index, offset = jnp.divmod(table.contexts[tokens.row] + tokens.offset, page_size)

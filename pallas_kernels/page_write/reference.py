@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.page_write import entries_for
 
 
-def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable) -> Array:
+def run(pages: Array, k: Array, v: Array, rows: Rows, table: BlockTable) -> Array:
     tokens = locate_tokens(rows, len(k))
     entries = entries_for(pages, k, v)
 

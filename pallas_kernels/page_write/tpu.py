@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_segments
 from hybridserve.pallas_kernels.common.mosaic_tpu import PACKED_SUBLANES, Ref, iota, quotient, remainder
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.tpu_ring import Ring, Transfer
 from hybridserve.pallas_kernels.page_write import entries_for
@@ -39,7 +39,7 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
     return mosaic_tpu.unsupported_pages(shape, device)
 
 
-def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, interpret: bool) -> Array:
+def run(pages: Array, k: Array, v: Array, rows: Rows, table: BlockTable, *, interpret: bool) -> Array:
     _, kv_heads, page_size, width = pages.shape
     group = min(page_size, PACKED_SUBLANES)
     tile = max(2 * _alignment(pages), mosaic_tpu.token_tile(len(k), _TILE_ELEMENTS // (kv_heads * width)))
@@ -63,7 +63,7 @@ def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable, *, inter
     return pages
 
 
-def _plan(rows: Rows, table: PageTable, num_tokens: int, tile: int, page_size: int, group: int) -> _Plan:
+def _plan(rows: Rows, table: BlockTable, num_tokens: int, tile: int, page_size: int, group: int) -> _Plan:
     tiles = pl.cdiv(num_tokens, tile)
     tokens = locate_tokens(rows, num_tokens)
     positions = table.contexts[tokens.row] + tokens.offset

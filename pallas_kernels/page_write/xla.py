@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.xla_support import overwrite
 from hybridserve.pallas_kernels.page_write import entries_for
 
 
-def run(pages: Array, k: Array, v: Array, rows: Rows, table: PageTable) -> Array:
+def run(pages: Array, k: Array, v: Array, rows: Rows, table: BlockTable) -> Array:
     num_pages, _, page_size, _ = pages.shape
     tokens = locate_tokens(rows, len(k))
     index, offset = jnp.divmod(table.contexts[tokens.row] + tokens.offset, page_size)

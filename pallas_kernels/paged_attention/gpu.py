@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import needs_hopper
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.paged_attention import gpu_consumers
 from hybridserve.pallas_kernels.paged_attention.gpu_kernel import WARPGROUP_LINES, Method, launch
@@ -55,7 +55,7 @@ def run(
     pages: Array,
     q: Array,
     rows: Rows,
-    table: PageTable,
+    table: BlockTable,
     *,
     interpret: bool,
     splits: int | None = None,
@@ -75,7 +75,7 @@ def attend(
     pages: Array,
     q: Float[Array, "T heads dim"],
     rows: Rows,
-    table: PageTable,
+    table: BlockTable,
     *,
     interpret: bool,
     splits: int | None,
@@ -96,7 +96,7 @@ def attend(
 class _Launcher:
     method: Method
     pages: Array
-    table: PageTable
+    table: BlockTable
     splits: int | None
     interpret: bool
 

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, interpret_params, load, store, unravel
-from hybridserve.pallas_kernels.common.rows import PageTable
+from hybridserve.pallas_kernels.common.rows import BlockTable
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import Pieces, Plan, Tiling
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import strip_layout
 
@@ -124,7 +124,7 @@ def launch(
     method: Method,
     pages: Array,
     queries: Float[Array, "kv_heads lines head_dim"],
-    table: PageTable,
+    table: BlockTable,
     plan: Plan,
     tiling: Tiling,
     *,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.common.rows import PageTable
+from hybridserve.pallas_kernels.common.rows import BlockTable
 
 LINE_ALIGNMENT = 8
 """A copy into swizzled shared memory starts at a multiple of this. Misaligned, it reads the wrong lines."""
@@ -68,7 +68,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    start_lines: Int[Array, "R"], lengths: Int[Array, "R"], table: PageTable, tiling: Tiling, max_tiles: int
+    start_lines: Int[Array, "R"], lengths: Int[Array, "R"], table: BlockTable, tiling: Tiling, max_tiles: int
 ) -> Plan:
     """Plans the table's first R rows. Those of nonzero length must fit in `max_tiles` tiles."""
     contexts = table.contexts[: len(lengths)]

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 
 
-def run(pages: Array, q: Array, rows: Rows, table: PageTable) -> Array:
+def run(pages: Array, q: Array, rows: Rows, table: BlockTable) -> Array:
     num_tokens, heads, head_dim = q.shape
     kv_heads = pages.shape[1]
 

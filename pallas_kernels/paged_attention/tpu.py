@@ -30,7 +30,7 @@ from hybridserve.pallas_kernels.common.mosaic_tpu import (
     remainder,
     repeat,
 )
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows, locate_tokens
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.xla_attention import Entry
 from hybridserve.pallas_kernels.paged_attention import tpu_pages
@@ -67,7 +67,7 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
     return mosaic_tpu.unsupported_pages(shape, device) or mosaic_tpu.unsupported(device, shape.dtype)
 
 
-def run(pages: Array, q: Array, rows: Rows, table: PageTable, *, interpret: bool, **tiles: int) -> Array:
+def run(pages: Array, q: Array, rows: Rows, table: BlockTable, *, interpret: bool, **tiles: int) -> Array:
     head_dim = q.shape[-1]
     entry = Entry(head_dim, head_dim)
     return attend(
@@ -79,7 +79,7 @@ def attend(
     pages: Array,
     q: Float[Array, "T heads dim"],
     rows: Rows,
-    table: PageTable,
+    table: BlockTable,
     entry: Entry,
     scale: float,
     *,
@@ -116,7 +116,7 @@ def _launch(
     q: Array,
     *,
     rows: Rows,
-    table: PageTable,
+    table: BlockTable,
     entry: Entry,
     scale: float,
     name: str,
@@ -185,7 +185,7 @@ def _from_tiles(tiles: Array, heads: int, tile: int) -> Float[Array, "T heads he
 
 
 def _plan(
-    rows: Rows, table: PageTable, serves: Bool[Array, "R"], num_tokens: int, tile: int, block_size: int
+    rows: Rows, table: BlockTable, serves: Bool[Array, "R"], num_tokens: int, tile: int, block_size: int
 ) -> tuple[_Plan, Array]:
     tokens = locate_tokens(rows, num_tokens)
     opens = (tokens.offset == 0) | (jnp.arange(num_tokens) % tile == 0)

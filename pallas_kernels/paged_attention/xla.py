@@ -2,10 +2,10 @@
 
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.rows import PageTable, Rows
+from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
 from hybridserve.pallas_kernels.common.xla_attention import Entry, attend
 
 
-def run(pages: Array, q: Array, rows: Rows, table: PageTable) -> Array:
+def run(pages: Array, q: Array, rows: Rows, table: BlockTable) -> Array:
     dim = q.shape[-1]
     return attend(pages, q, rows, table, Entry(dim, dim), dim**-0.5)

@@ -3,7 +3,7 @@
 import pytest
 
 from hybridserve.cache import marks
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from tests.simulation import Simulation, cold_reply
 
 
@@ -37,7 +37,7 @@ def test_a_branch_point_gets_a_snapshot_so_the_third_request_hits():
 def test_a_preamble_gets_a_snapshot_so_the_second_request_hits():
     sim, shared = Simulation(), run_of(10, 21)
     prompts = [shared + run_of(100 * (n + 1), 5) for n in range(2)]
-    assert [sim.run(p, landmarks=Landmarks(preamble_end=21)).cached_tokens for p in prompts] == [0, 21]
+    assert [sim.run(p, hints=SnapshotHints(preamble_end=21)).cached_tokens for p in prompts] == [0, 21]
 
 
 def test_long_prompts_and_replies_get_snapshots_at_intervals(monkeypatch):
@@ -64,7 +64,7 @@ def test_superseded_snapshots_go_before_older_ones():
     sim.run(other)
     history = run_of(10, 8)
     for turn in range(12):
-        sequence = sim.run([*history, 1, 2], landmarks=Landmarks(next_user=len(history)))
+        sequence = sim.run([*history, 1, 2], hints=SnapshotHints(next_user=len(history)))
         assert sequence.cached_tokens == (len(history) - 8 if turn else 0)
         history += run_of(20 + 10 * turn, 8)
     assert sim.run(other).cached_tokens == 5
@@ -75,8 +75,8 @@ def test_a_turn_start_outlasts_a_tool_loop_under_pressure(slots):
     sim, opener = Simulation(slots=slots, pages=400), 45
     tokens = run_of(10, opener + 2)
     for call in range(6):
-        landmarks = Landmarks(preamble_end=40, next_user=opener, next_tool=len(tokens))
-        sequence = sim.run(tokens, 20, landmarks=landmarks)
+        hints = SnapshotHints(preamble_end=40, next_user=opener, next_tool=len(tokens))
+        sequence = sim.run(tokens, 20, hints=hints)
         assert sequence.cached_tokens == (len(tokens) - 11 if call else 0)
         tokens = sequence.tokens + run_of(100 + 10 * call, 10)
         if slots == 8:

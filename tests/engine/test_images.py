@@ -9,7 +9,7 @@ from PIL import ImageOps
 from safetensors.flax import load_file, save_file
 
 from hybridserve import LLM
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from hybridserve.cache.transfers import CHUNK
 from scripts.fixtures.record_patches import pattern
 from tests.engines import BLOCK, SMALL, close_all, engine, for_models, on_worker_of, random_tokens
@@ -25,7 +25,7 @@ A_TOKENS = 30
 
 
 def encoded(llm):
-    return llm._engine.runner.images_encoded
+    return llm._engine.executor.images_encoded
 
 
 def check_cold_and_warm(name):
@@ -151,9 +151,11 @@ def test_a_request_goes_to_the_rank_that_holds_its_image():
 
 
 @on_worker_of(DENSE)
-def test_landmarks_past_an_image_move_with_it():
-    expanded = engine(DENSE)._intake.expand([5, PLACEHOLDER, 6, PLACEHOLDER], [A, B], Landmarks(1, 2, 4))
-    assert expanded.landmarks == Landmarks(1, 1 + A_TOKENS, 2 + 2 * A_TOKENS)
+def test_hints_past_an_image_move_with_it():
+    expanded = engine(DENSE)._input_processor.expand(
+        [5, PLACEHOLDER, 6, PLACEHOLDER], [A, B], SnapshotHints(1, 2, 4)
+    )
+    assert expanded.hints == SnapshotHints(1, 1 + A_TOKENS, 2 + 2 * A_TOKENS)
 
 
 @on_worker_of(DENSE)
@@ -198,7 +200,7 @@ def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_pa
         return LLM(tmp_path, **options, **more, kv_cache_memory_bytes=1 << 20)
 
     with without("mtp.") as llm:
-        assert llm._intake.takes_images
+        assert llm._input_processor.takes_images
         (tmp_path / "model.safetensors").unlink()
         with pytest.raises(ValueError, match="files have changed since the engine started"):
             llm.generate(with_images([PLACEHOLDER], A), greedy(1))

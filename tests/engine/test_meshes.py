@@ -96,7 +96,7 @@ def test_an_fp8_checkpoint_answers_as_its_dequantised_twin(name):
 def test_sharded_on_the_interpreted_kernels(kernels, name):
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 64}
     with LLM(**options_for(name) | sizes, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:
-        assert {str(choice.backend) for choice in llm._engine.runner.kernels.choices} == {
+        assert {str(choice.backend) for choice in llm._engine.executor.kernels.choices} == {
             f"{kernels} (interpreted)"
         }
         fill_pools_with_nan(llm)
@@ -109,7 +109,7 @@ def test_sharded_on_the_interpreted_kernels(kernels, name):
 def test_with_everything_narrow_the_recall_model_recalls_the_same_codes():
     narrow = {"quantization": "int8", "kv_cache_dtype": "fp8", "mamba_ssm_cache_dtype": "bfloat16"}
     with LLM("demo", **SMALL | narrow | {"dtype": "bfloat16"}, kv_cache_memory_bytes=1 << 20) as llm:
-        delta, attention, *_ = llm._engine.runner.executor.state.pools
+        delta, attention, *_ = llm._engine.executor.runner.state.pools
         assert (delta["ssm"].dtype.name, attention["kv"].dtype.name) == ("bfloat16", "float8_e4m3fn")
         some = [case for case in cases("recall") if not case["tools"]][:4]
         outputs = llm.chat([case["messages"] for case in some], SamplingParams(temperature=0, max_tokens=48))
@@ -131,7 +131,7 @@ def test_chats_on_four_ranks_keep_one_engines_hit_rate():
 
 @on_worker_of(ON_RANKS)
 def test_each_rank_keeps_its_own_requests_settings():
-    """In one step, some ranks seat, penalise, mask, score or commit, and others do not."""
+    """In one step, some ranks request slot, penalise, mask, score or commit, and others do not."""
     kinds = [
         seeded(12, presence_penalty=1, repetition_penalty=1.5),
         greedy(12, prompt_logprobs=1),

@@ -70,7 +70,7 @@ def test_in_bfloat16_the_recall_model_recalls_the_same_codes():
 def test_the_recall_model_on_the_interpreted_kernels(kernels):
     some, options = [shortened(cases("recall")[0], 3)], {"max_num_seqs": 2, "max_model_len": 64}
     with LLM(MODELS["recall"], **SMALL | options, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:
-        assert {str(choice.backend) for choice in llm._engine.runner.kernels.choices} == {
+        assert {str(choice.backend) for choice in llm._engine.executor.kernels.choices} == {
             f"{kernels} (interpreted)"
         }
         fill_pools_with_nan(llm)  # a new prompt must ignore what its slot and pages held

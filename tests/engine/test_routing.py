@@ -1,7 +1,7 @@
 """Which rank a request goes to, with no model."""
 
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from hybridserve.engine.routing import choose_rank
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.engine.sequence import Sequence
@@ -17,7 +17,9 @@ def ranks_of(count):
 def send(ranks, tokens):
     """Returns the rank that took it."""
     sampling = Sampling(prompt_length=len(tokens), max_length=len(tokens) + 1)
-    sequence = Sequence("", list(tokens), sampling, ranks[0].coordinator.marks_for(len(tokens), Landmarks()))
+    sequence = Sequence(
+        "", list(tokens), sampling, ranks[0].coordinator.marks_for(len(tokens), SnapshotHints())
+    )
     rank = choose_rank(ranks, sequence)
     rank.add(sequence)
     return ranks.index(rank)
@@ -26,7 +28,7 @@ def send(ranks, tokens):
 def serve(ranks, tokens):
     index = send(ranks, tokens)
     step = ranks[index].schedule()
-    ranks[index].complete(step, StepResult({row.seat: [0] for row in step.plan.prefills}, {}, {}, {}))
+    ranks[index].complete(step, StepResult({row.request_slot: [0] for row in step.plan.prefills}, {}, {}, {}))
     return index
 
 

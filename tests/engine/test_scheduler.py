@@ -16,7 +16,7 @@ def times_computed(sim):
 
 @pytest.mark.parametrize("slots", [0, 50])
 def test_a_burst_computes_its_shared_prefix_once(slots):
-    sim = Simulation(slots=slots, seats=16, step_tokens=32)
+    sim = Simulation(slots=slots, request_slots=16, step_tokens=32)
     burst = [sim.add([*SHARED, 100 + n, 200]) for n in range(16)]
     sim.drain()
     assert [sequence.cached_tokens for sequence in burst] == [0] + [len(SHARED)] * 15
@@ -49,7 +49,7 @@ def test_decodes_go_on_beside_a_chunked_prefill():
     sim.step()
     sim.add(SHARED)
     plan = sim.scheduler.schedule().plan
-    assert [row.seat for row in plan.decodes] == [decoding.seat]
+    assert [row.request_slot for row in plan.decodes] == [decoding.request_slot]
     assert [len(row.tokens) for row in plan.prefills] == [7]
 
 
@@ -86,7 +86,7 @@ def test_a_preempted_request_resumes_from_the_cache(slots):
 
 
 def test_a_request_as_long_as_the_pool_runs_beside_duplicates_of_its_pages():
-    sim = Simulation(pages=7, seats=2)
+    sim = Simulation(pages=7, request_slots=2)
     for length in 5, 6, 10, 11:
         sim.run(SHARED[:length], 2)
     sequence = sim.run(SHARED[:13], 11, scored=True)
@@ -102,7 +102,7 @@ def test_a_speculating_request_holds_one_slot_and_steps_still_overlap(drafts):
     for _ in range(12):
         known = len(sequence.tokens)
         sim.step()
-        assert len(sim.device.seats[sequence.seat].tokens) > len(sequence.tokens) > known
+        assert len(sim.device.request_slots[sequence.request_slot].tokens) > len(sequence.tokens) > known
         assert len(sim.coordinator.recurrent.pool.users) == 1
 
 

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from tests.simulation import VOCAB, Simulation, cold_reply
 
 tokens = st.integers(0, VOCAB - 1)
@@ -16,7 +16,7 @@ class Traffic(RuleBasedStateMachine):
         pages=st.sampled_from([6, 3, 9, 14, 60]),
         slots=st.sampled_from([3, 0, 1, 2, 6, 40]),
         page_size=st.sampled_from([4, 2]),
-        seats=st.sampled_from([4, 1, 2]),
+        request_slots=st.sampled_from([4, 1, 2]),
         step_tokens=st.sampled_from([7, 4, 32]),
         mode=st.sampled_from(["align", "all", "align", "none"]),
         drafts=st.sampled_from([0, 0, 1, 3]),
@@ -48,9 +48,9 @@ class Traffic(RuleBasedStateMachine):
         prompt = (earlier[: len(earlier) - dropped] + fresh)[: room - 1]
         max_tokens = min(max_tokens, room - len(prompt))
         position = st.none() | st.integers(1, len(prompt))
-        landmarks = data.draw(st.builds(Landmarks, position, position, position))
+        hints = data.draw(st.builds(SnapshotHints, position, position, position))
         for _ in range(copies):
-            sequence = self.sim.add(prompt, max_tokens, landmarks=landmarks, end=end, stop=stop, **kwargs)
+            sequence = self.sim.add(prompt, max_tokens, hints=hints, end=end, stop=stop, **kwargs)
             self.expected[sequence] = prompt + cold_reply(prompt, max_tokens, (end, stop))
 
     @rule(count=st.integers(1, 12))

@@ -49,8 +49,8 @@ def recorded_drafts():
 
     def record(scheduler, step, result):
         for sequence, _ in step.rows:
-            if result.drafts.get(sequence.seat):
-                drafts[len(sequence.tokens)] = result.drafts[sequence.seat]
+            if result.drafts.get(sequence.request_slot):
+                drafts[len(sequence.tokens)] = result.drafts[sequence.request_slot]
         return complete(scheduler, step, result)
 
     with mock.patch.object(Scheduler, "complete", record):
@@ -154,7 +154,7 @@ def test_on_the_interpreted_kernels(name, kernels):
     case = shortened(cases(name)[0 if name == RECALL else 1], 4)
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 64 if name == RECALL else 16, "max_model_len": 64}
     with LLM(**options_for(name) | sizes, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:
-        assert {choice.backend.name for choice in llm._engine.runner.kernels.choices} == {kernels}
+        assert {choice.backend.name for choice in llm._engine.executor.kernels.choices} == {kernels}
         fill_pools_with_nan(llm)
         with recorded_drafts() as drafts:
             (output,) = replay(llm, [case])
@@ -242,7 +242,7 @@ def test_under_churn_no_request_gets_anothers_accepted_count(name):
     core, kinds = llm._engine, [(random_tokens(rng.randint(1, 30), n), rng.randint(1, 24)) for n in range(40)]
     for number in range(500):
         prompt, tokens = rng.choice(kinds)
-        core.add(llm._intake.from_prompt(str(number), ids(prompt), seeded(tokens)))
+        core.add(llm._input_processor.from_prompt(str(number), ids(prompt), seeded(tokens)))
         for _ in range(rng.randint(0, 4)):
             outputs += core.step()
     while core.has_work:

@@ -7,8 +7,8 @@ import numpy as np
 
 from hybridserve import SamplingParams
 from hybridserve.runner import programs
-from hybridserve.runner.sampling import Effort
-from tests.engines import SEATS, engine, on_worker_of, random_tokens
+from hybridserve.runner.sampling import SamplerKind
+from tests.engines import MAX_REQUESTS, engine, on_worker_of, random_tokens
 from tests.recorded import MODELS, ids
 from tests.references.targets import Target
 
@@ -46,17 +46,17 @@ def test_replies_follow_the_targets_distribution():
 def test_the_check_fails_when_acceptance_is_biased(monkeypatch):
     """Each window's first draft is let through, whatever the target drew."""
     llm = engine(NAME)
-    compiler = llm._engine.runner.compiler
-    honest = compiler.sample(SEATS, Effort.SHORTLIST)
+    compiler = llm._engine.executor.compiler
+    honest = compiler.sample(MAX_REQUESTS, SamplerKind.SHORTLIST)
 
-    def lenient(model, seats, seen, hidden, masks):
-        seats, seen, sampled, scores = honest(model, seats, seen, hidden, masks)
-        (tokens, drafts), seat = np.array(sampled), np.array(hidden.sampled_seats)
+    def lenient(model, request_slots, seen, hidden, masks):
+        request_slots, seen, sampled, scores = honest(model, request_slots, seen, hidden, masks)
+        (tokens, drafts), request_slot = np.array(sampled), np.array(hidden.sampled_requests)
         swap = (drafts[:, 0] != programs.NOTHING) & (tokens[:, 0] != programs.NOTHING)
         tokens[swap, 0] = drafts[swap, 0]
-        window = np.array(seats.window)
-        window[seat[swap], 0] = drafts[swap, 0]
-        return seats._replace(window=jnp.array(window)), seen, jnp.array([tokens, drafts]), scores
+        window = np.array(request_slots.window)
+        window[request_slot[swap], 0] = drafts[swap, 0]
+        return request_slots._replace(window=jnp.array(window)), seen, jnp.array([tokens, drafts]), scores
 
     monkeypatch.setattr(compiler, "sample", lambda *_: lenient)
     assert chi_square(llm) > CHI_SQUARE_LIMIT

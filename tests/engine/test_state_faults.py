@@ -8,7 +8,7 @@ import pytest
 from hybridserve import LLM, AsyncLLM
 from tests.engines import (
     BLOCK,
-    SEATS,
+    MAX_REQUESTS,
     SMALL,
     STEP_TOKENS,
     assert_equal_cold,
@@ -149,7 +149,7 @@ def test_a_canary_stays_right_through_a_soak(name):
 def test_a_retry_just_after_an_abort_resumes_from_written_data(name, steps):
     llm, case = engine(name), cases(name)[-1]
     core, prompt = llm._engine, case["prompt_token_ids"]
-    core.add(llm._intake.from_prompt("aborted", ids(prompt), greedy(16)))
+    core.add(llm._input_processor.from_prompt("aborted", ids(prompt), greedy(16)))
     for _ in range(steps):
         core.step()
     assert core.abort("aborted").outputs[0].finish_reason == "abort"
@@ -166,7 +166,7 @@ def test_a_burst_on_a_cold_prefix_computes_it_once(name):
 
 @hybrid
 def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs(name):
-    llm = engine(name, slots=SEATS, front=AsyncLLM)
+    llm = engine(name, slots=MAX_REQUESTS, front=AsyncLLM)
 
     async def read(prompt, params, request_id=None):
         return [output async for output in llm.generate(ids(prompt), params, request_id)][-1]
@@ -174,7 +174,8 @@ def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs(name):
     async def cancel_at_every_stage():
         for steps in range(5):
             readers = [
-                asyncio.create_task(read(random_tokens(90, n % 3), greedy(900))) for n in range(2 * SEATS)
+                asyncio.create_task(read(random_tokens(90, n % 3), greedy(900)))
+                for n in range(2 * MAX_REQUESTS)
             ]
             await asyncio.sleep(0)
             for _ in range(steps):
@@ -191,5 +192,5 @@ def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs(name):
 
 def test_the_pools_stay_within_a_byte_budget():
     with LLM(MODELS[NAME], **SMALL, kv_cache_memory_bytes=480_000, state_memory_fraction=0.7) as llm:
-        pools = jax.tree.leaves(llm._engine.runner.executor.state.pools)
+        pools = jax.tree.leaves(llm._engine.executor.runner.state.pools)
         assert 450_000 < sum(pool.nbytes for pool in pools) <= 480_000

@@ -25,8 +25,8 @@ from hybridserve.evals.matrix.journal import Journal
 from hybridserve.evals.matrix.recall import RecallSuite
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.setup import startup
-from hybridserve.text.events import Reader
-from tests.engines import on_worker_of, shared_runner
+from hybridserve.text.events import ReplyReader
+from tests.engines import on_worker_of, shared_executor
 from tests.recorded import FIXTURES, MODELS
 from tests.tools.stores import stand_in_for_stores
 
@@ -65,17 +65,19 @@ class Ended(NamedTuple):
 
 @pytest.fixture
 def evaluate(monkeypatch, capsys, tmp_path):
-    """The command on shared programs. `evaluate.events` lists each runner's building and closing."""
+    """The command on shared programs. `evaluate.events` lists each executor's building and closing."""
 
     def build(folder, config, options):
-        runner, runner.sizes = shared_runner("recall+mtp1" if options.speculation else "recall", "float32")
+        executor, executor.sizes = shared_executor(
+            "recall+mtp1" if options.speculation else "recall", "float32"
+        )
         # As a new engine's are, so that a fault cannot read the right data that an earlier one left.
-        runner.executor.state = runner.executor.state._replace(
-            pools=jax.tree.map(jnp.zeros_like, runner.executor.state.pools)
+        executor.runner.state = executor.runner.state._replace(
+            pools=jax.tree.map(jnp.zeros_like, executor.runner.state.pools)
         )
         run.events.append("build")
-        monkeypatch.setattr(runner, "close", lambda: run.events.append("close"))
-        return runner
+        monkeypatch.setattr(executor, "close", lambda: run.events.append("close"))
+        return executor
 
     def run(*arguments, model="demo", output=("--output", "out"), plot=False):
         line = ["hybridserve", "eval", model, "--dtype", "float32", *output, *arguments]
@@ -89,7 +91,7 @@ def evaluate(monkeypatch, capsys, tmp_path):
 
     run.events = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(startup, "build_runner", build)
+    monkeypatch.setattr(startup, "build_executor", build)
     return run
 
 
@@ -117,7 +119,7 @@ def stop_after(evaluate, monkeypatch, tmp_path):
     """Runs the command until some requests are answered, and leaves its folder as `kill -9` would then."""
 
     def run(answers, *arguments):
-        read, seen = Reader.read, itertools.count(1)
+        read, seen = ReplyReader.read, itertools.count(1)
 
         def read_or_die(reader, output):
             if next(seen) > answers:
@@ -126,7 +128,7 @@ def stop_after(evaluate, monkeypatch, tmp_path):
             return read(reader, output)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Reader, "read", read_or_die)
+            patch.setattr(ReplyReader, "read", read_or_die)
             assert evaluate(*arguments).code != 0
         shutil.rmtree(tmp_path / "out")
         (tmp_path / "killed").rename(tmp_path / "out")

@@ -18,7 +18,7 @@ from hybridserve.evals.harness import scoring
 from hybridserve.evals.matrix.journal import Journal
 from hybridserve.models.checkpoint.files import locate
 from hybridserve.setup import startup
-from tests.engines import engine, on_worker_of, shared_runner
+from tests.engines import engine, on_worker_of, shared_executor
 from tests.recorded import FIXTURES, LOGPROB_TOLERANCE, cases
 from tests.servers import MODEL, serving
 from tests.tools.stores import stand_in_for_stores
@@ -91,15 +91,17 @@ def assert_matches_transformers(samples, run, tasks):
         assert responses and worst <= LOGPROB_TOLERANCE
 
 
-def shared_runner_for(folder, config, options):
-    runner, runner.sizes = shared_runner("recall+mtp1" if options.speculation else "recall", options.dtype)
-    return runner
+def shared_executor_for(folder, config, options):
+    executor, executor.sizes = shared_executor(
+        "recall+mtp1" if options.speculation else "recall", options.dtype
+    )
+    return executor
 
 
 @pytest.fixture
 def launch(monkeypatch, only_local_tasks):
     def run(*arguments):
-        monkeypatch.setattr(startup, "build_runner", shared_runner_for)
+        monkeypatch.setattr(startup, "build_executor", shared_executor_for)
         monkeypatch.setattr(sys, "argv", ["harness", "--include_path", str(TASKS), *map(str, arguments)])
         monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # lm-eval sets it, and this puts it back
         runpy.run_module("hybridserve.evals.harness", run_name="__main__")
@@ -286,7 +288,7 @@ def test_from_python_no_password_is_logged_or_returned(only_local_tasks, monkeyp
     import hybridserve.evals.harness.model  # noqa: F401
 
     caplog.set_level("DEBUG", "lm_eval")
-    monkeypatch.setattr(startup, "build_runner", shared_runner_for)
+    monkeypatch.setattr(startup, "build_executor", shared_executor_for)
     opened = stand_in_for_stores(monkeypatch, tmp_path / "store")
     tasks = [str(TASKS / "recall_choice.yaml")]
     results = simple_evaluate("hybridserve", dict(WITH_A_STORE), tasks, limit=1, bootstrap_iters=0)
@@ -299,7 +301,7 @@ def test_from_python_no_password_is_logged_or_returned(only_local_tasks, monkeyp
 def test_eval_runs_the_suite_in_every_configuration(monkeypatch, capsys, tmp_path):
     suite = "--suite", "lm-eval", "--task", "recall_choice", "--include-path", str(TASKS), "--limit", "2"
     monkeypatch.setattr(sys, "argv", ["", "eval", "demo", "--dtype", "float32", *suite, "-o", str(tmp_path)])
-    monkeypatch.setattr(startup, "build_runner", shared_runner_for)
+    monkeypatch.setattr(startup, "build_executor", shared_executor_for)
     with pytest.raises(SystemExit) as exit_:
         main()
     assert exit_.value.code == 0 and "cache+mtp" in capsys.readouterr().out

@@ -22,7 +22,7 @@ from hybridserve.cli import app
 from hybridserve.evals.matrix import settings
 from hybridserve.models.checkpoint import converted_chunks, converted_writing, files
 from hybridserve.models.checkpoint.converted import MANIFEST
-from hybridserve.models.checkpoint.converted_store import Store
+from hybridserve.models.checkpoint.converted_store import CheckpointStore
 from hybridserve.models.sharding import Axis, Layout, whole_size
 from hybridserve.tools.convert import convert
 from scripts import bench_loading
@@ -77,7 +77,7 @@ def sample(tmp_path):
 def test_a_converted_checkpoint_gives_the_recorded_answers_on_a_mesh(name, moe, monkeypatch):
     options = engines.options_for(name) | {"model": moe}
     llm, model = engines.engine(name, model=moe), loaded(**options)
-    shared = llm._engine.runner.executor
+    shared = llm._engine.executor.runner
     monkeypatch.setattr(shared, "weights", jax.tree.leaves(model))  # so that its programs serve
     replay(llm, cases(name)[:3])
 
@@ -163,7 +163,7 @@ def test_a_share_of_columns_is_read_without_the_rest(tmp_path):
     values = np.random.default_rng(0).integers(-99, 99, (4, 512, 1024), np.int8)
     source = SimpleNamespace(shapes={"w": values.shape}, dtypes={"w": "int8"}, read=lambda *_: values)
     kept = {"w": converted_writing.Kept(source, (Axis("experts", 4), 512, CHANNELS))}
-    converted_writing.write(Store(str(tmp_path)), kept, {}, None)
+    converted_writing.write(CheckpointStore(str(tmp_path)), kept, {}, None)
     tensors, before = files.open_tensors(tmp_path), bytes_read()
     share = tensors.read("w", (range(4), range(512), range(128, 256)))
     assert np.array_equal(share, values[..., 128:256])
@@ -215,8 +215,10 @@ def test_nothing_is_overwritten(copy, tmp_path):
 
 def before_writing(monkeypatch, number, event):
     """Counts the files that are not tensors: the manifest, the config, Orbax's three, the manifest again."""
-    write, numbers = Store.write, iter(range(100))
-    monkeypatch.setattr(Store, "write", lambda *args: (next(numbers) == number and event(), write(*args)))
+    write, numbers = CheckpointStore.write, iter(range(100))
+    monkeypatch.setattr(
+        CheckpointStore, "write", lambda *args: (next(numbers) == number and event(), write(*args))
+    )
 
 
 def interrupt():

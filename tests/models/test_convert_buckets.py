@@ -74,7 +74,7 @@ def test_a_bucket_is_written_and_loaded_as_a_folder_is(environment):
 
 def use_both_buckets():
     from hybridserve import LLM
-    from hybridserve.models.checkpoint.converted_store import Store
+    from hybridserve.models.checkpoint.converted_store import CheckpointStore
     from hybridserve.tools.convert import convert
     from tests.models import test_convert as local
 
@@ -82,14 +82,14 @@ def use_both_buckets():
     for source, url in (local.LLAMA, s3), (s3, gcs):
         with pytest.raises(ValueError, match="not a checkpoint from `hybridserve convert`"):
             LLM(url)
-        Store(url.rstrip("/") + "-neighbour").write("notes", b"mine")
+        CheckpointStore(url.rstrip("/") + "-neighbour").write("notes", b"mine")
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             local.before_writing(patch, 5, local.interrupt)
             convert(local.LLAMA, url, "int8")
         with pytest.raises(ValueError, match=local.INTERRUPTED):
             LLM(url)
         convert(source, url)
-        assert not any("scale" in name for name in Store(url).names())
+        assert not any("scale" in name for name in CheckpointStore(url).names())
         for taken in url, url.rstrip("/") + "-neighbour":
             with pytest.raises(ValueError, match="never overwritten"):
                 convert(local.LLAMA, taken)
@@ -99,7 +99,7 @@ def use_both_buckets():
     local.assert_same_weights(model.target, expected)
     local.assert_same_weights(model.drafter, expected)
     for url in s3, gcs:
-        Store(url).delete(local.CHUNKS)
+        CheckpointStore(url).delete(local.CHUNKS)
         with pytest.raises(ValueError, match=f"{url.rstrip('/')}/{local.CHUNKS} is missing"):
             LLM(url)
     with pytest.raises(ValueError, match="bucket does not exist"):

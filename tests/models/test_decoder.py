@@ -10,11 +10,11 @@ from hybridserve.models.checkpoint.files import open_tensors
 from hybridserve.models.checkpoint.loading import load_weights, naming_of, plan_loads
 from hybridserve.models.config import Formats
 from hybridserve.models.decoder import Decoder
-from hybridserve.models.interface import Batch
+from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.sharding import Layout
-from hybridserve.pallas_kernels.common.dispatch import Choice, Kernels
+from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Kernels
 from hybridserve.pallas_kernels.common.op import Backend
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.startup import open_model
 from tests.recorded import LOGPROB_TOLERANCE, MODELS, cases
@@ -26,11 +26,11 @@ def one_prefill(tokens, kernels):
     def ints(*values):
         return np.int32(values)
 
-    return Batch(
+    return ForwardBatch(
         tokens=np.pad(np.int32(tokens), (0, TOKENS - len(tokens))),
         positions=np.arange(TOKENS, dtype=np.int32),
         rows=Rows(np.int32(0), np.int32(1), ints(0), ints(len(tokens)), decode_only=False),
-        table=PageTable(ints(1, 0)[None], ints(0), ints(0)),
+        table=BlockTable(ints(1, 0)[None], ints(0), ints(0)),
         slots=StateSlots(ints(NULL_SLOT), ints(1), np.full(TOKENS, NULL_SLOT, np.int32)),
         kernels=kernels,
     )
@@ -47,7 +47,7 @@ def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name)
         lambda _: None,
     )
     kernels = Kernels(
-        tuple(Choice(op, shape, Backend("reference")) for op, shape in dict.fromkeys(model.ops()))
+        tuple(KernelChoice(op, shape, Backend("reference")) for op, shape in dict.fromkeys(model.ops()))
     )
     pools = [
         {key: np.full((2, *c.shape), np.nan, c.dtype) for key, c in layer.items()} for layer in model.caches()

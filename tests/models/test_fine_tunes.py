@@ -199,7 +199,7 @@ def test_nemotrons_embedding_loads_under_the_name_that_transformers_gave_it_for_
 @on_worker_of("llama")
 def test_sampling_defaults_come_from_the_config_only_without_a_generation_config(llama, caplog):
     def defaults():
-        return engine("llama", model=llama)._intake.defaults
+        return engine("llama", model=llama)._input_processor.defaults
 
     neutral = defaults()
     # Older versions of transformers wrote their own defaults there too: these last three.

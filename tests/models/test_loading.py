@@ -22,7 +22,7 @@ def folder(tmp_path):
 
 
 def weights_of(model, **options):
-    return jax.tree.leaves(LLM(model, kv_cache_memory_bytes=1 << 20, **options)._engine.runner.model)
+    return jax.tree.leaves(LLM(model, kv_cache_memory_bytes=1 << 20, **options)._engine.executor.model)
 
 
 @pytest.mark.parametrize("rewrite", [shard, flatten])

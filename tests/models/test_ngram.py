@@ -7,7 +7,7 @@ import pytest
 
 from hybridserve.models.drafters import ngram
 from hybridserve.models.drafters.base import Tips
-from hybridserve.pallas_kernels.common.rows import PageTable
+from hybridserve.pallas_kernels.common.rows import BlockTable
 
 PAGE, PAGES = 4, np.int32([5, 1, 4, 0, 3, 2])
 
@@ -20,7 +20,7 @@ def guess(tokens, shortest=1):
     @jax.jit
     def propose(pool, pages, token, position):
         zero = 0 * token
-        tips = Tips(token, PageTable(pages, zero, position), zero, zero, zero + 3, 3, None, None)
+        tips = Tips(token, BlockTable(pages, zero, position), zero, zero, zero + 3, 3, None, None)
         return ngram.Ngram(shortest, 3, PAGE).propose(None, [{"tokens": pool}], tips)
 
     drafts, counts, _ = propose(pool, PAGES[None], np.int32(tokens[-1:]), np.int32([len(at)]))

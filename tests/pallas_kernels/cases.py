@@ -10,7 +10,7 @@ from hybridserve.pallas_kernels import (
     recurrent_prefill,
     recurrent_verify,
 )
-from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, Row, Scenario
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 
 FP8 = "float8_e4m3fn"
@@ -81,16 +81,18 @@ def shapes_for(op):
 SCENARIOS = {
     "decodes": DECODES,
     "mixed": MIXED,
-    "one_long_decode": Scenario((Row("decode", 1, 1100),), 1, 1),
-    "full_bucket": Scenario((Row("prefill", 13, 3), Row("prefill", 3, 1, snapshots=(1, 2))), 16, 4),
-    "several_chunks": Scenario((Row("prefill", 200, 300, snapshots=(130,)),), 256, 2),
+    "one_long_decode": Scenario((ExampleRow("decode", 1, 1100),), 1, 1),
+    "full_bucket": Scenario(
+        (ExampleRow("prefill", 13, 3), ExampleRow("prefill", 3, 1, snapshots=(1, 2))), 16, 4
+    ),
+    "several_chunks": Scenario((ExampleRow("prefill", 200, 300, snapshots=(130,)),), 256, 2),
     "poisoned_neighbours": Scenario(
         (
-            Row("decode", 1, 9, poisoned=True),
-            Row("decode", 1, 9),
-            Row("prefill", 5, 3),
-            Row("prefill", 6, poisoned=True),
-            Row("prefill", 7),
+            ExampleRow("decode", 1, 9, poisoned=True),
+            ExampleRow("decode", 1, 9),
+            ExampleRow("prefill", 5, 3),
+            ExampleRow("prefill", 6, poisoned=True),
+            ExampleRow("prefill", 7),
         ),
         32,
         8,
@@ -100,12 +102,12 @@ SCENARIOS = {
 # Rows that only some ops take, each with the name of its shape.
 _LATE_STARTS = Scenario(
     (
-        Row("window", 2, 15, skipped=1),
-        Row("window", 0, 8, skipped=1),
-        Row("prefill", 0, 5, skipped=1),
-        Row("prefill", 20, 16, skipped=1),
-        Row("prefill", 3),
-        Row("prefill", 0, 9, skipped=1),
+        ExampleRow("window", 2, 15, skipped=1),
+        ExampleRow("window", 0, 8, skipped=1),
+        ExampleRow("prefill", 0, 5, skipped=1),
+        ExampleRow("prefill", 20, 16, skipped=1),
+        ExampleRow("prefill", 3),
+        ExampleRow("prefill", 0, 9, skipped=1),
     ),
     32,
     8,
@@ -113,11 +115,11 @@ _LATE_STARTS = Scenario(
 )
 _FOLDS = Scenario(
     (
-        Row("window", 0, 9, accepted=2),
-        Row("window", 0, 9, accepted=3, in_place=False),
-        Row("window", 3, 9),
-        Row("window", 2, 9, accepted=1, writes=False),
-        Row("window", 1, 0, accepted=1),
+        ExampleRow("window", 0, 9, accepted=2),
+        ExampleRow("window", 0, 9, accepted=3, in_place=False),
+        ExampleRow("window", 3, 9),
+        ExampleRow("window", 2, 9, accepted=1, writes=False),
+        ExampleRow("window", 1, 0, accepted=1),
     ),
     18,
     6,

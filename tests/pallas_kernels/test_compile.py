@@ -7,9 +7,9 @@ import jax
 import pytest
 
 from hybridserve.pallas_kernels import paged_attention, recurrent_decode
-from hybridserve.pallas_kernels.common.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.op import Backend
-from hybridserve.pallas_kernels.common.rows import PageTable
+from hybridserve.pallas_kernels.common.rows import BlockTable
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 from tests import deviceless
 from tests.pallas_kernels.cases import FAMILY, FP8, takes
@@ -18,10 +18,10 @@ pytestmark = pytest.mark.compile
 
 POOL_BYTES = 2 << 30
 BUCKETS = {
-    "one_decode": Scenario((Row("decode", 1, 9),), 1, 1),
-    "many_decodes": Scenario((Row("decode", 1, 9),), 256, 256),
-    "short_prefill": Scenario((Row("prefill", 9),), 16, 16),
-    "long_prefill": Scenario((Row("prefill", 9),), 8192, 256),
+    "one_decode": Scenario((ExampleRow("decode", 1, 9),), 1, 1),
+    "many_decodes": Scenario((ExampleRow("decode", 1, 9),), 256, 256),
+    "short_prefill": Scenario((ExampleRow("prefill", 9),), 16, 16),
+    "long_prefill": Scenario((ExampleRow("prefill", 9),), 8192, 256),
 }
 
 BF16 = "bfloat16"
@@ -89,7 +89,7 @@ def test_kernel_compiles_and_leaves_its_pool_in_place_and_unpadded(op, shape, bu
     assert op.unsupported(backend, shape, deviceless.device(target)) is None
     pool, *inputs = op.example(shape, bucket)
     pool = jax.ShapeDtypeStruct((POOL_BYTES // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
-    if isinstance(inputs[-1], PageTable):  # 256 requests of 262,144 tokens
+    if isinstance(inputs[-1], BlockTable):  # 256 requests of 262,144 tokens
         inputs[-1] = dataclasses.replace(inputs[-1], pages=jax.ShapeDtypeStruct((256, 16384), "int32"))
     writes = not op.name.endswith("attention")
 

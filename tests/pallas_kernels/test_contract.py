@@ -14,7 +14,7 @@ from hybridserve.pallas_kernels import page_write, paged_attention, recurrent_pr
 from hybridserve.pallas_kernels.common.check import TOLERANCE, compare
 from hybridserve.pallas_kernels.common.examples import MIXED, decodes, prefill
 from hybridserve.pallas_kernels.common.op import Backend
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT, PageTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, RecurrentShape
 from tests.pallas_kernels.cases import FAMILY, FP8, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for
 
@@ -198,7 +198,7 @@ def test_the_xla_form_calls_no_lapack_on_a_cpu(op):
 def test_one_trace_serves_any_rows_of_a_bucket(op):
     many, fewer = (example_of(op, "tiny", dataclasses.replace(MIXED, rows=MIXED.rows[:n])) for n in (5, 3))
     many, fewer = ((many[0], *args[1:]) for args in (many, fewer))
-    if isinstance(many[-1], PageTable):
+    if isinstance(many[-1], BlockTable):
         fewer = *fewer[:-1], many[-1]
     chex.clear_trace_counter()
     run = jax.jit(chex.assert_max_traces(lambda *args: op.implementation(Backend("xla"))(*args), n=1))

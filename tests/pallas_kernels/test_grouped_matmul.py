@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hybridserve.pallas_kernels.common.check import compare
-from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, Row, Scenario
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul import OP
@@ -17,7 +17,7 @@ from tests import deviceless
 
 FP8, BLOCK = "float8_e4m3fn", (128, 128)
 XLA, GPU, TPU = Backend("xla"), Backend("gpu", True), Backend("tpu", True)
-RAGGED = Scenario(tuple(Row("prefill", length) for length in (3, 0, 19, 1, 4)), 30, 8)
+RAGGED = Scenario(tuple(ExampleRow("prefill", length) for length in (3, 0, 19, 1, 4)), 30, 8)
 IDLE = dataclasses.replace(RAGGED, rows=())
 TINY_FP8 = MatmulShape(16, 72, 6, "float32", FP8, (4, 2))
 CASES = {

@@ -8,7 +8,7 @@ import pytest
 
 from hybridserve.pallas_kernels import latent_attention
 from hybridserve.pallas_kernels.common.check import TOLERANCE
-from hybridserve.pallas_kernels.common.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params
 from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.pallas_kernels.latent_attention import gpu, reference
@@ -19,7 +19,9 @@ from tests.pallas_kernels.cases import FP8
 pytestmark = pytest.mark.slow
 
 LONG_CONTEXTS = Scenario(
-    (Row("decode", 1, 300), Row("decode", 1, 9, poisoned=True), Row("decode", 1, 70)), 4, 4
+    (ExampleRow("decode", 1, 300), ExampleRow("decode", 1, 9, poisoned=True), ExampleRow("decode", 1, 70)),
+    4,
+    4,
 )
 
 

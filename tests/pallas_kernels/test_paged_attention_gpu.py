@@ -8,7 +8,7 @@ import pytest
 
 from hybridserve.pallas_kernels import paged_attention
 from hybridserve.pallas_kernels.common.check import TOLERANCE, compare
-from hybridserve.pallas_kernels.common.examples import Row, Scenario
+from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
@@ -19,12 +19,12 @@ pytestmark = pytest.mark.slow
 
 LONG_CONTEXTS = Scenario(
     (
-        Row("decode", 1, 700),
-        Row("decode", 0, 300),
-        Row("decode", 1, 300, poisoned=True),
-        Row("decode", 1, 255),
-        Row("prefill", 3, 270, poisoned=True),
-        Row("prefill", 25, 500),  # its first tokens see no key of its last piece
+        ExampleRow("decode", 1, 700),
+        ExampleRow("decode", 0, 300),
+        ExampleRow("decode", 1, 300, poisoned=True),
+        ExampleRow("decode", 1, 255),
+        ExampleRow("prefill", 3, 270, poisoned=True),
+        ExampleRow("prefill", 25, 500),  # its first tokens see no key of its last piece
     ),
     padded_tokens=32,
     padded_rows=8,
@@ -59,8 +59,13 @@ def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape
 @pytest.mark.parametrize(
     "scenario",
     [
-        Scenario((Row("window", 3, 0),), 3, 1, window=3),
-        Scenario((Row("window", 3, 1), Row("window", 2, 0), Row("prefill", 5, 0)), 11, 8, window=3),
+        Scenario((ExampleRow("window", 3, 0),), 3, 1, window=3),
+        Scenario(
+            (ExampleRow("window", 3, 1), ExampleRow("window", 2, 0), ExampleRow("prefill", 5, 0)),
+            11,
+            8,
+            window=3,
+        ),
     ],
     ids=["one_window", "more_rows_than_windows_fit"],
 )

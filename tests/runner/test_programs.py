@@ -15,7 +15,7 @@ from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import choose_kernels
 from hybridserve.runner.compiler import Compiler
-from hybridserve.runner.sampling import Effort
+from hybridserve.runner.sampling import SamplerKind
 from hybridserve.setup import executor
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.model import abstract_model
@@ -109,8 +109,8 @@ def test_on_a_cpu_no_program_copies_a_pool(name, dtype, speculation):
     for program in (
         compiler.forward(sizes.buckets.decoding(4)),
         compiler.forward(sizes.buckets.mixed(64)),
-        compiler.take_seat(),
-        *([compiler.propose(4, Effort.ARGMAX), compiler.commit()] if speculation else []),
+        compiler.add_request(),
+        *([compiler.propose(4, SamplerKind.ARGMAX), compiler.commit()] if speculation else []),
     ):
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hybridserve.runner import sampling, settings
-from hybridserve.runner.batch import Sampling, Seating
+from hybridserve.runner.batch import NewRequest, Sampling
 from hybridserve.runner.request_state import pack_seen
 
 DRAWS = 3000
@@ -30,10 +30,10 @@ def distribution(logits, row):
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def draw_many(logits, own, effort):
+def draw_many(logits, own, sampler_kind):
     own = jax.tree.map(lambda x: jax.numpy.broadcast_to(x, (DRAWS, x.shape[1])), own)
     positions = 1 + np.arange(DRAWS, dtype=np.int32)[:, None]
-    return sampling.draw(jax.numpy.tile(logits, (DRAWS, 1)), own, positions, effort)
+    return sampling.draw(jax.numpy.tile(logits, (DRAWS, 1)), own, positions, sampler_kind)
 
 
 @pytest.mark.parametrize(
@@ -54,9 +54,9 @@ def draw_many(logits, own, effort):
 def test_draws_follow_the_filtered_distribution(options):
     logits = np.random.default_rng(0).standard_normal(100, np.float32)
     row = Sampling(prompt_length=1, max_length=9, **{"temperature": 1.0} | options)
-    drawn = draw_many(logits, on_device(row), sampling.effort_for(row))
+    drawn = draw_many(logits, on_device(row), sampling.sampler_kind_for(row))
     chex.assert_shape(drawn, (DRAWS,))
-    chex.assert_trees_all_equal(drawn, draw_many(logits, on_device(row), sampling.Effort.SEARCH))
+    chex.assert_trees_all_equal(drawn, draw_many(logits, on_device(row), sampling.SamplerKind.SEARCH))
 
     counts, expected = np.bincount(drawn, minlength=100), DRAWS * distribution(logits, row)
     assert not counts[expected == 0].any()
@@ -75,7 +75,7 @@ def test_penalties_bias_and_min_tokens_follow_their_definitions():
         logit_bias=((4, 3.0),),
         stop_tokens=frozenset({5}),
     )
-    seen = pack_seen(Seating(0, row, [0, 1, 1, 2, 2], (), None), 7)[1:]
+    seen = pack_seen(NewRequest(0, row, [0, 1, 1, 2, 2], (), None), 7)[1:]
     logits = np.float32([[4, -4, 4, 4, 4, 4, 4]])
     adjusted = jax.jit(sampling.adjust)(logits, on_device(row), seen[None], np.int32([[5]]))
     assert adjusted[0].tolist() == [2, -8 - 0.5 - 0.25, 2 - 0.5 - 0.5, 4, 7, -np.inf, 4]

@@ -7,7 +7,7 @@ import sys
 import jax
 import pytest
 
-from hybridserve.runner.sampling import Effort
+from hybridserve.runner.sampling import SamplerKind
 from hybridserve.tools.plan.compiled import compiler_for
 from tests.runner.programs import moved
 from tests.runner.test_whole_step_compiles import SMALL, SMALL_STEPS, planned
@@ -58,7 +58,7 @@ def test_each_matrix_is_multiplied_once_as_it_lies_and_sampling_sorts_no_vocabul
         assert not [name for name in names if lone.count(name) != 2], "read more than once"
         assert not re.findall(rf"= f32(?:{shapes})", entry + lone), "converted"
 
-    sampler = compiler.sample(8, Effort.SEARCH)
+    sampler = compiler.sample(8, SamplerKind.SEARCH)
     assert not moved(sampler, compiler)
     sorted_ = [line for line in sampler.as_text().splitlines() if re.search(r" sort\(|Sort|TopK", line)]
     assert sorted_ and not [line for line in sorted_ if str(plan.model.target.embedding.vocab_size) in line]

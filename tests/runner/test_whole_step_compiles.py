@@ -9,7 +9,7 @@ import pytest
 
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.sampling import Effort
+from hybridserve.runner.sampling import SamplerKind
 from hybridserve.tools.plan import report
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import (
@@ -85,9 +85,9 @@ def test_the_other_programs_compile_within_their_allowance(target):
     plan = small(target, 10, max_num_seqs=8)
     compiler, _ = compiler_for(plan)
     smallest_pool = min(nbytes(layer.get("kv", layer.get("ssm"))) for layer in compiler.state.pools)
-    for program in compiler.forward(plan.sizes.buckets.decoding(8)), compiler.take_seat():
+    for program in compiler.forward(plan.sizes.buckets.decoding(8)), compiler.add_request():
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
-    for program in compiler.sample(8, Effort.SHORTLIST), compiler.score_prompt():
+    for program in compiler.sample(8, SamplerKind.SHORTLIST), compiler.score_prompt():
         assert program.memory_analysis().temp_size_in_bytes < plan.footprint.scratch
 
 

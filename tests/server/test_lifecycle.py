@@ -14,7 +14,7 @@ import pytest
 from hybridserve import AsyncLLM
 from hybridserve.server import address, lifecycle, running
 from hybridserve.server.options import ServerOptions
-from tests.engines import SEATS, engine, on_worker_of
+from tests.engines import MAX_REQUESTS, engine, on_worker_of
 from tests.recorded import greedy
 from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, events, joined_stream
 from tests.servers import MODEL, connected, serving, wait_until
@@ -80,30 +80,32 @@ def test_a_client_that_leaves_frees_its_request_wherever_that_is():
     with serving("recall") as url:
         with braked(url.llm, steps=0) as brake:
             connections = [
-                sent(url, COMPLETIONS, LONG | {"stream": i % 2 == 0, "n": 2}) for i in range(SEATS)
+                sent(url, COMPLETIONS, LONG | {"stream": i % 2 == 0, "n": 2}) for i in range(MAX_REQUESTS)
             ]
-            url.wait_for(num_requests_waiting=2 * SEATS)
+            url.wait_for(num_requests_waiting=2 * MAX_REQUESTS)
             brake.steps = 4
-            url.wait_for(num_requests_running=SEATS, num_requests_waiting=SEATS)
+            url.wait_for(num_requests_running=MAX_REQUESTS, num_requests_waiting=MAX_REQUESTS)
             assert url.metrics()["pool_used{attention}"] > 0
             for connection in connections:
                 connection.close()
-            url.wait_for(num_requests_in_flight=0, **{"request_success_total{abort}": 2 * SEATS})
+            url.wait_for(num_requests_in_flight=0, **{"request_success_total{abort}": 2 * MAX_REQUESTS})
         url.wait_until_idle()
 
 
 def test_a_full_queue_refuses_at_once_and_counts_every_reply():
     short = PROMPT | {"max_tokens": 1}
     with serving("recall", max_queued_requests=2) as url, braked(url.llm, steps=0) as brake:
-        assert_error(url.http.post(COMPLETIONS, json=short | {"n": SEATS + 3}), 400, "--max-queued-requests")
-        held = sent(url, COMPLETIONS, short | {"n": SEATS + 1})
-        url.wait_for(num_requests_in_flight=SEATS + 1)
+        assert_error(
+            url.http.post(COMPLETIONS, json=short | {"n": MAX_REQUESTS + 3}), 400, "--max-queued-requests"
+        )
+        held = sent(url, COMPLETIONS, short | {"n": MAX_REQUESTS + 1})
+        url.wait_for(num_requests_in_flight=MAX_REQUESTS + 1)
         for two in {"n": 2}, {"prompt": ["a", "b"]}, {"n": 2, "stream": True}:
             response = url.http.post(COMPLETIONS, json=short | two)
             assert_error(response, 429)
             assert response.headers["retry-after"]
         last = sent(url, COMPLETIONS, short)
-        url.wait_for(num_requests_waiting=SEATS + 2)
+        url.wait_for(num_requests_waiting=MAX_REQUESTS + 2)
         brake.steps = math.inf
         assert outcome(held)[0] == outcome(last)[0] == 200
 
@@ -111,7 +113,7 @@ def test_a_full_queue_refuses_at_once_and_counts_every_reply():
 def test_large_prompts_being_tokenised_hold_up_nobody_else(monkeypatch):
     release = threading.Event()
     with serving("recall") as url:
-        monkeypatch.setattr(url.llm._intake, "_encode", lambda text: release.wait() and [5])
+        monkeypatch.setattr(url.llm._input_processor, "_encode", lambda text: release.wait() and [5])
         large = [sent(url, COMPLETIONS, {"prompt": "a" * 300_000, "max_tokens": 1}) for _ in range(6)]
         try:
             url.wait_for(num_requests_in_flight=len(large))

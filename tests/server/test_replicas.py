@@ -82,8 +82,8 @@ def replies_so_far(replica):
 
 @contextlib.contextmanager
 def two_replicas():
-    """Both run at once, so the second gets a runner, and with it pools, of its own."""
-    unshared = mock.patch.object(engines, "shared_runner", engines.shared_runner.__wrapped__)
+    """Both run at once, so the second gets a executor, and with it pools, of its own."""
+    unshared = mock.patch.object(engines, "shared_executor", engines.shared_executor.__wrapped__)
     with serving("recall") as first, unshared, serving("recall") as second:
         yield [first, second]
 

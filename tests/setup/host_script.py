@@ -36,33 +36,33 @@ def count_reads():
 
 
 def answer(llm):
-    runner, recorded = llm._engine.runner, [shortened(case, 6) for case in cases("qwen3_5_moe")[2:]]
+    executor, recorded = llm._engine.executor, [shortened(case, 6) for case in cases("qwen3_5_moe")[2:]]
     # Small steps share the programs of larger ones, and only the leader has to know.
-    buckets = runner.sizes.buckets
-    runner._buckets = [buckets.decoding(buckets.max_rows), buckets.mixed(buckets.max_tokens)]
-    runner._row_counts = [buckets.max_rows]
+    buckets = executor.sizes.buckets
+    executor._buckets = [buckets.decoding(buckets.max_rows), buckets.mixed(buckets.max_tokens)]
+    executor._row_counts = [buckets.max_rows]
     cached = [replay(llm, recorded)[-1].num_cached_tokens for _ in range(2)]
     recorded_images.replay(llm, recorded_images.image_cases("qwen3_5_moe")[1:4])
     return {"cached": cached, "ranks": [dataclasses.asdict(own.stats) for own in llm._engine.schedulers]}
 
 
 def get_stuck(llm):
-    executor = llm._engine.runner.executor
-    run = executor.run
+    runner = llm._engine.executor.runner
+    run = runner.run
 
     def announced(call):
         if call.program == "forward":
             say("stepping")
         return run(call)
 
-    executor.run = announced
+    runner.run = announced
     answer(llm)
 
 
 def measure_pools(llm):
-    runner = llm._engine.runner
-    units = unit_bytes(runner.model)
-    return runner.sizes.num_pages * units.page + runner.sizes.num_slots * units.state
+    executor = llm._engine.executor
+    units = unit_bytes(executor.model)
+    return executor.sizes.num_pages * units.page + executor.sizes.num_slots * units.state
 
 
 def refusal(options):

@@ -29,7 +29,7 @@ def folder(tmp_path):
 
 def model_of(model, speculative_config=MTP, **options):
     llm = LLM(model, speculative_config=speculative_config, kv_cache_memory_bytes=1 << 20, **options)
-    return llm._engine.runner.model
+    return llm._engine.executor.model
 
 
 def rename_depth(folder):

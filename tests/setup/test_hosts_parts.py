@@ -16,14 +16,14 @@ from typer.testing import CliRunner
 from hybridserve.cli import app
 from hybridserve.models.sharding import Layout
 from hybridserve.options import EngineOptions
-from hybridserve.pallas_kernels.common.dispatch import Choice, Kernels
+from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Kernels
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.hosts import agree_on_devices, job_for, link
 from hybridserve.runner.hosts.job import Job
 from hybridserve.runner.hosts.link import Link
 from hybridserve.runner.hosts.lockstep import decoded, encoded
-from hybridserve.runner.model_runner import Call
+from hybridserve.runner.model_runner import ProgramCall
 from hybridserve.setup.devices import claim_mesh
 from hybridserve.setup.hosts import admission, joining, tls
 
@@ -55,7 +55,11 @@ def initialize(monkeypatch):
 def test_calls_arrive_whole_and_in_order_though_nobody_reads_while_they_are_sent(ends):
     failures = []
     masks = np.arange(-5, 2**21 - 5, dtype=np.int32).reshape(2, 4, -1).swapaxes(0, 1)
-    calls = [Call("sample", (4, True), masks), Call("new"), Call("commit", (), np.zeros((0, 3), np.int32))]
+    calls = [
+        ProgramCall("sample", (4, True), masks),
+        ProgramCall("new"),
+        ProgramCall("commit", (), np.zeros((0, 3), np.int32)),
+    ]
     sender = Link(ends[0], 1, failures.append)
     for call in calls:
         sender.send(encoded(call))
@@ -93,7 +97,7 @@ def test_hosts_take_the_smallest_pools_and_refuse_different_kernels(ends, monkey
         job.links[1 - job.rank] = Link(end, 1 - job.rank, print)
 
     def agree(job, backend):
-        kernels = Kernels((Choice(SimpleNamespace(name="attention"), 8, Backend(backend)),))
+        kernels = Kernels((KernelChoice(SimpleNamespace(name="attention"), 8, Backend(backend)),))
         own = dataclasses.replace(sizes, num_pages=9 + job.rank, num_slots=6 - job.rank)
         return agree_on_devices(job, jax.devices()[0], own, kernels)
 

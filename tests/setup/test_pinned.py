@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 from hybridserve.models.sharding import Layout
-from hybridserve.models.weights import Source, weight_from
+from hybridserve.models.weights import WeightSource, weight_from
 from hybridserve.options import EngineOptions
-from hybridserve.runner.transfers import Mover
+from hybridserve.runner.transfers import DeviceMover
 from hybridserve.setup import devices as device
 from hybridserve.setup import sizing
 from hybridserve.tiers.tiers import Tiers
@@ -40,12 +40,12 @@ class WithTable(nnx.Module):
     drafter = None
 
     def __init__(self, gib):
-        self.table = weight_from(Source(((("table", (gib, GIB)),),), Layout(), on_host=True), "int8")
+        self.table = weight_from(WeightSource(((("table", (gib, GIB)),),), Layout(), on_host=True), "int8")
 
 
 def mover_of_tier(gib, table=0, platform="gpu"):
     mesh = SimpleNamespace(local_devices=[SimpleNamespace(platform=platform)])
-    mover = Mover(SimpleNamespace(mesh=mesh, model=WithTable(table), compiler=mock.Mock()))
+    mover = DeviceMover(SimpleNamespace(mesh=mesh, model=WithTable(table), compiler=mock.Mock()))
     Tiers(
         mover, [b""], None, host_bytes=gib * GIB, page_size=16, stateless=False, tokens_per_step=1, timeout=1
     )

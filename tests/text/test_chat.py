@@ -60,7 +60,7 @@ def tokenizer(template):
 
 
 def render(messages, template=STRICT, tools=None, **variables):
-    return Chat(tokenizer(template), messages, tools, variables).rendered(with_landmarks=True)
+    return Chat(tokenizer(template), messages, tools, variables).rendered(with_hints=True)
 
 
 def chat(*turns):
@@ -91,10 +91,8 @@ def test_every_system_message_reaches_the_prompt_and_leaves_earlier_turns_alone(
         places = [now.text.index(message["content"]) for message in messages]
         assert places == sorted(places)
         if before:
-            assert common_length(before.tokens, now.tokens) >= before.landmarks.next_user
-            assert (
-                tokenizer(template).decode(before.tokens[before.landmarks.next_user :]).startswith("<think>")
-            )
+            assert common_length(before.tokens, now.tokens) >= before.hints.next_user
+            assert tokenizer(template).decode(before.tokens[before.hints.next_user :]).startswith("<think>")
         before = now
     assert ("system\ns2" in now.text) == (template is None)
 
@@ -123,7 +121,7 @@ def test_images_keep_their_order_and_places_in_every_spelling_and_role():
     given = Chat(tokenizer(pictures.TEMPLATE), messages, None, None)
     plain = chat("user: ab@c\n\n@", "assistant: @", "tool: @@", "user: @d")
     drawing = pictures.TEMPLATE.replace("part.text", f"part.text | replace('@', '{pictures.IMAGE_MARKUP}')")
-    assert given.rendered(with_landmarks=True) == render(plain, drawing)
+    assert given.rendered(with_hints=True) == render(plain, drawing)
     assert given.images == list("012345")
     with pytest.raises(ValueError, match=r"template refused .*No pictures here"):
         render(messages[1:], pictures.TEMPLATE)
@@ -146,7 +144,7 @@ def test_reasoning_comes_back_under_either_name(spelling):
 
 
 @pytest.mark.parametrize("quick", [False, True], ids=["thinking", "not_thinking"])
-def test_a_parsed_reply_sent_back_continues_its_prompt_from_a_landmark(quick):
+def test_a_parsed_reply_sent_back_continues_its_prompt_from_a_hint(quick):
     weather = call("qwen3_coder", "weather", city="12\n", days=2)
     note = call("qwen3_coder", "note", tags=["a", "b"])
     messages, form = chat("system: s", "user: u"), choose_format(STRICT, "auto", "auto")
@@ -159,8 +157,8 @@ def test_a_parsed_reply_sent_back_continues_its_prompt_from_a_landmark(quick):
         messages += [{"role": "assistant", **sent}, *chat("tool: t" if calls else "user: u")]
         after = render(messages, tools=TOOLS, quick=quick)
         assert not calls or after.text.startswith(before.text + text + "<|im_end|>")
-        landmark = before.landmarks.next_tool if calls else before.landmarks.next_user
-        assert common_length(before.tokens, after.tokens) == landmark
+        hint = before.hints.next_tool if calls else before.hints.next_user
+        assert common_length(before.tokens, after.tokens) == hint
 
 
 @pytest.mark.parametrize(
@@ -215,6 +213,4 @@ def test_tokenising_goes_the_way_that_releases_the_gil():
         chat_template, backend_tokenizer, all_special_tokens = STRICT, BatchesOnly(), ()
         apply_chat_template = tokenizer(STRICT).apply_chat_template
 
-    assert Chat(Tokenizer, chat("user: a"), None, None).rendered(with_landmarks=True) == render(
-        chat("user: a")
-    )
+    assert Chat(Tokenizer, chat("user: a"), None, None).rendered(with_hints=True) == render(chat("user: a"))

@@ -9,14 +9,14 @@ from tokenizers import Tokenizer, decoders, models
 
 import hybridserve
 from hybridserve import SamplingParams
-from hybridserve.text.detokenizer import ReplyText
+from hybridserve.text.detokenizer import IncrementalDetokenizer
 
 TOKENIZER = Tokenizer.from_file(str(Path(hybridserve.__file__).parent / "demo_model" / "tokenizer.json"))
 REPLY = "I will read the notes. It is héron 🦊 907."
 
 
 def stream(tokens, **params):
-    text, seen = ReplyText(TOKENIZER, [47, 314], SamplingParams(**params)), []
+    text, seen = IncrementalDetokenizer(TOKENIZER, [47, 314], SamplingParams(**params)), []
     for token in tokens:
         stop = text.add(token, may_stop=True)
         seen.append(text.settled)
@@ -37,7 +37,7 @@ def test_a_stray_byte_that_spoils_earlier_text_does_not_stop_the_engine():
     """With Llama 2's kind of decoder, one invalid byte turns the whole run of bytes before it invalid."""
     tokenizer = Tokenizer(models.BPE({"x": 0, "<0x41>": 1, "<0xE9>": 2}, [], byte_fallback=True))
     tokenizer.decoder = decoders.ByteFallback()
-    text = ReplyText(tokenizer, [0], SamplingParams())
+    text = IncrementalDetokenizer(tokenizer, [0], SamplingParams())
     for token in 1, 2, 0, 0:
         text.add(token, may_stop=True)
     assert text.settled.startswith("A") and text.settled.endswith("xx")

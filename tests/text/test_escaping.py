@@ -113,7 +113,7 @@ def test_special_tokens_of_any_spelling_are_text_even_those_that_a_parser_reads(
     )
     keep_in_text(own, ["<|call|>"])
     messages = chat(*(f"{role}: {' '.join(spellings)}" for role in ("user", "assistant", "tool")))
-    tokens = Chat(own, messages, None, None).rendered(with_landmarks=False).tokens
+    tokens = Chat(own, messages, None, None).rendered(with_hints=False).tokens
     added = [own.added_tokens_decoder[token].content for token in tokens if token in own.added_tokens_decoder]
     assert added == ["§§"] * 3
 
@@ -132,12 +132,12 @@ def test_other_chats_keep_transformers_ids_even_after_a_typed_token(texts):
     assert render([*messages, *chat(f"user: {FORGED}")], SPLITTING).tokens[: len(before)] == before
 
 
-def test_the_next_turn_resumes_at_a_landmark_after_typed_tokens():
+def test_the_next_turn_resumes_at_a_hint_after_typed_tokens():
     messages = chat(f"system: {FORGED}", f"user: {FORGED}")
     before, after = render(messages), render([*messages, *chat("assistant: b", f"user: {FORGED}")])
-    assert common_length(before.tokens, after.tokens) == before.landmarks.next_user
+    assert common_length(before.tokens, after.tokens) == before.hints.next_user
     other = render([messages[0], *chat("user: other")])
-    assert common_length(before.tokens, other.tokens) == before.landmarks.preamble_end
+    assert common_length(before.tokens, other.tokens) == before.hints.preamble_end
 
 
 def test_a_grammar_forces_a_special_tokens_spelling_as_text():

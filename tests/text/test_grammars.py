@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from hybridserve import SamplingParams
-from hybridserve.text.grammars.masks import Guide
+from hybridserve.text.grammars.masks import TokenMasker
 from scripts.fixtures import corpus
 from tests.engines import engine, for_models, on_worker_of
 from tests.recorded import answer_of, assert_answers, cases, greedy, ids
@@ -95,11 +95,11 @@ def test_a_budget_counts_from_where_the_reply_opens_its_own_reasoning():
 
 
 def test_a_budget_waits_for_a_call_inside_the_reasoning_to_end():
-    guide, vocabulary = guide_for(thinking_token_budget=2)
+    masker, vocabulary = masker_for(thinking_token_budget=2)
     for token in vocabulary.encode("<tool_call>\n<function=lookup>\n</function>\n</tool_call>"):
-        assert guide.masks([]) == [vocabulary.everything]
-        guide.accept(token)
-    assert guide.masks([]) == [vocabulary.only(*vocabulary.encode("</think>"))]
+        assert masker.masks([]) == [vocabulary.everything]
+        masker.accept(token)
+    assert masker.masks([]) == [vocabulary.only(*vocabulary.encode("</think>"))]
 
 
 @BOTH
@@ -147,8 +147,8 @@ def test_a_constrained_reply_survives_preemption_and_leaves_its_neighbour_alone(
 
 @BOTH
 def test_a_grammar_that_fails_midway_ends_only_its_own_reply(name, monkeypatch):
-    accept = Guide.accept
-    monkeypatch.setattr(Guide, "accept", lambda guide, token: accept(guide, 616))
+    accept = TokenMasker.accept
+    monkeypatch.setattr(TokenMasker, "accept", lambda masker, token: accept(masker, 616))
     case = cases(name)[0]
     each = [greedy(len(case["token_ids"])), params(structured_outputs={"regex": "[0-9]{30}"})]
     plain, failed = engine(name).generate([ids(case["prompt_token_ids"]), "Notes:"], each)
@@ -156,34 +156,34 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_reply(name, monkeypatch):
     assert failed.outputs[0].finish_reason == "error" and "grammar failed" in failed.outputs[0].stop_reason
 
 
-def guide_for(**own):
-    request = engine("recall")._intake.from_chat("", CHAT, params(**own), [TOOL], None, None)
-    return Guide(request.rules), request.rules.vocabulary
+def masker_for(**own):
+    request = engine("recall")._input_processor.from_chat("", CHAT, params(**own), [TOOL], None, None)
+    return TokenMasker(request.rules), request.rules.vocabulary
 
 
 def test_a_grammar_that_exhausts_its_lexer_fails_no_other_request_that_has_it():
     own = {"structured_outputs": {"regex": f"x(yes|bb{'a?' * 3000})"}}
-    (first, vocabulary), (second, _) = guide_for(**own), guide_for(**own)
-    for guide, text in (first, "xbba"), (second, "xyes"):
+    (first, vocabulary), (second, _) = masker_for(**own), masker_for(**own)
+    for masker, text in (first, "xbba"), (second, "xyes"):
         for token in vocabulary.encode(f"</think>\n\n{text}"):
-            guide.accept(token)
-        guide.masks([])
+            masker.accept(token)
+        masker.masks([])
     assert "lexer error" in first.error and second.error is None
 
 
 def test_a_grammar_that_would_stall_the_engine_ends_its_reply(monkeypatch):
-    guide, vocabulary = guide_for(response_format=FORMAT)
+    masker, vocabulary = masker_for(response_format=FORMAT)
     monkeypatch.setattr("time.thread_time", itertools.count(step=2).__next__)
-    assert guide.masks([]) == [vocabulary.only(*vocabulary.end_tokens)] and "over 1 s" in guide.error
+    assert masker.masks([]) == [vocabulary.only(*vocabulary.end_tokens)] and "over 1 s" in masker.error
 
 
 def test_neither_an_ignored_end_token_nor_an_unclosed_call_escapes_a_budget():
-    guide, vocabulary = guide_for(thinking_token_budget=1, ignore_eos=True)
+    masker, vocabulary = masker_for(thinking_token_budget=1, ignore_eos=True)
     closer = vocabulary.only(*vocabulary.encode("</think>"))
-    assert guide.masks([min(vocabulary.end_tokens)])[1] == closer
+    assert masker.masks([min(vocabulary.end_tokens)])[1] == closer
     for token in vocabulary.encode("<tool_call>" + " otter" * 256):
-        guide.accept(token)
-    assert guide.masks([]) == [closer]
+        masker.accept(token)
+    assert masker.masks([]) == [closer]
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():

@@ -8,10 +8,10 @@ import pytest
 
 from hybridserve import SamplingParams
 from hybridserve.outputs import CompletionOutput
-from hybridserve.text.detokenizer import ReplyText
-from hybridserve.text.events import Reader
-from hybridserve.text.grammars.builder import Replies
-from hybridserve.text.grammars.masks import Guide
+from hybridserve.text.detokenizer import IncrementalDetokenizer
+from hybridserve.text.events import ReplyReader
+from hybridserve.text.grammars.builder import ConstraintBuilder
+from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.parsers import choose_format
 from hybridserve.text.tokenizer import load_tokenizer, template_text
 from tests.text.parsers.replies import TOOLS, call, calls, strict
@@ -72,20 +72,23 @@ def test_a_tokenizer_that_cannot_be_rebuilt_is_refused(folder, name, content, ca
 def replies_of(folder, reasoning="auto"):
     tokenizer = load_tokenizer(folder)
     form = choose_format(template_text(tokenizer), reasoning, "auto")
-    return Replies(form, tokenizer, 270, frozenset({END})), tokenizer
+    return ConstraintBuilder(form, tokenizer, 270, frozenset({END})), tokenizer
 
 
 def test_special_markers_pass_a_grammar_reach_the_parser_and_give_ids_that_count_on(folder):
     (replies, tokenizer), params = replies_of(folder), SamplingParams()
     prompt = call("kimi_k2", "now")
     shape = replies.shape(prompt, strict(TOOLS), params)
-    guide, text = Guide(replies.rules(shape, params)), ReplyText(tokenizer.backend_tokenizer, [0], params)
+    masker, text = (
+        TokenMasker(replies.rules(shape, params)),
+        IncrementalDetokenizer(tokenizer.backend_tokenizer, [0], params),
+    )
     tokens = tokenizer.encode(f"On it.{calls('kimi_k2', OSLO, ('now', {}))}[EOS]")
     for token in tokens:
-        assert guide.masks([])[0][token // 8] >> token % 8 & 1, tokenizer.decode(token)
-        guide.accept(token)
+        assert masker.masks([])[0][token // 8] >> token % 8 & 1, tokenizer.decode(token)
+        masker.accept(token)
         text.add(token, may_stop=False)
-    reader = Reader(SimpleNamespace(prompt=prompt), tokenizer)
+    reader = ReplyReader(SimpleNamespace(prompt=prompt), tokenizer)
     reply = reader._parsed(shape, CompletionOutput(0, text.settled, tokens, None, None, "stop", None))
     assert reply.content == "On it."
     assert [own.id for own in reply.tool_calls] == ["functions.weather:1", "functions.now:2"]
@@ -94,8 +97,8 @@ def test_special_markers_pass_a_grammar_reach_the_parser_and_give_ids_that_count
 def test_a_budget_waits_for_the_end_of_a_section_inside_the_reasoning(folder):
     (replies, tokenizer), params = replies_of(folder, "glm45"), SamplingParams(thinking_token_budget=1)
     rules = replies.rules(replies.shape("<think>", TOOLS, params), params)
-    guide = Guide(rules)
+    masker = TokenMasker(rules)
     for token in tokenizer.encode(calls("kimi_k2", OSLO, OSLO)):
-        assert guide.masks([]) == [rules.vocabulary.everything]
-        guide.accept(token)
-    assert guide.masks([]) == [rules.vocabulary.only(ord("<"))]
+        assert masker.masks([]) == [rules.vocabulary.everything]
+        masker.accept(token)
+    assert masker.masks([]) == [rules.vocabulary.only(ord("<"))]

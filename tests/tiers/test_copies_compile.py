@@ -57,4 +57,4 @@ def test_reads_and_writes_touch_only_their_part_of_the_pools(target, kv_dtype):
         assert max(temporary) <= (DEVICES + 1) * moved  # a read gathers every device's copy of a KV head
         assert write.memory_analysis().alias_size_in_bytes >= bytes_on_a_device(compiler.state.pools)
         assert not passes_over_a_pool(read) + passes_over_a_pool(write)
-    assert not passes_over_a_pool(compiler.take_seat())
+    assert not passes_over_a_pool(compiler.add_request())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.runner.transfers import Mover
+from hybridserve.runner.transfers import DeviceMover
 from tests.engines import BLOCK, engine, for_models, on_worker_of, random_tokens
 from tests.recorded import assert_answers
 from tests.tiers import servers
@@ -53,13 +53,13 @@ def test_an_evicted_conversation_comes_back_from_s3_redis_and_mooncake():
 
 @for_models(PACKED, SIDECAR)
 def test_the_accepted_counts_would_show_a_draft_cache_that_stayed_behind(name, monkeypatch):
-    expected, write = conversation(name), Mover.write
+    expected, write = conversation(name), DeviceMover.write
     assert 0 < expected.drafts.accepted < expected.drafts.made
 
     def without_draft_pages(mover, rank, pages, slot, parts):
         write(mover, rank, pages, slot, [parts[0], (np.zeros_like(parts[1][0]), *parts[1][1:])])
 
-    monkeypatch.setattr(Mover, "write", without_draft_pages)
+    monkeypatch.setattr(DeviceMover, "write", without_draft_pages)
     llm = engine(name, enable_hierarchical_cache=True)
     served(llm, expected.first)
     evict(llm)

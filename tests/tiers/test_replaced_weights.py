@@ -48,7 +48,9 @@ def test_weights_replaced_before_hashing_leave_nothing_under_the_new_weights_key
 ):
     storage = {"hicache_size": 0, "hicache_storage": tmp_path / "store"}
     edit_tensors(copy, other_values)
-    once_after(monkeypatch, startup, "build_runner", lambda: shutil.copy(f"{LLAMA}/model.safetensors", copy))
+    once_after(
+        monkeypatch, startup, "build_executor", lambda: shutil.copy(f"{LLAMA}/model.safetensors", copy)
+    )
     with one_program(copy, **storage) as llm:
         llm.generate([ids(case["prompt_token_ids"]) for case in CASES], greedy(1))
     receipts = list(tmp_path.glob("cache/*/fingerprints/*"))
@@ -128,7 +130,7 @@ def test_a_tower_whose_file_changes_while_it_loads_is_refused(tmp_path, monkeypa
     with LLM(folder, **TINY) as llm:
         once_after(monkeypatch, loading, "load_weights", lambda: edit_tensors(folder, other_values))
         with pytest.raises(ValueError, match="files have changed since the engine started"):
-            llm._engine.runner.load_tower()
+            llm._engine.executor.load_tower()
 
 
 def test_a_conversion_whose_source_changes_is_left_unfinished(copy, tmp_path, monkeypatch):

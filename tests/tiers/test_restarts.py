@@ -88,7 +88,7 @@ def test_other_pages_on_more_devices_than_kv_heads_hit_and_are_hit(tmp_path):
 
 @on_worker_of("qwen3_5")
 def test_only_the_same_numbers_in_the_same_types_with_the_same_salt_hit(tmp_path):
-    """Every engine here has the same runner, so only an entry's key can keep it from being used."""
+    """Every engine here has the same executor, so only an entry's key can keep it from being used."""
     store, prompt = tmp_path / "store", list(range(3, 20))
 
     def cached(salt=None, **options):

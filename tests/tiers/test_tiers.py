@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from hybridserve.cache.transfers import Need
 from hybridserve.cache.tree import Namespace
 from hybridserve.tiers import fetches, health, writer
@@ -62,12 +62,12 @@ def test_a_tier_hits_exactly_as_far_as_the_device(model, tier):
     on_device, tenants = Simulation(**MODELS[model]), itertools.count()
     for length in range(3, 4 * CHUNK):
         first = [0, *prompt_of(length, seed=length)]
-        landmarks = Landmarks(next_user=length - 1)
+        hints = SnapshotHints(next_user=length - 1)
         for later in first, [*first, *cold_reply(first, 3), 1], [*first[: length - 1], VOCAB, 1]:
             tenant = next(tenants)
             on_device.coordinator.reset()
             for each in sim, on_device:
-                ask(each, first, tenant=tenant, landmarks=landmarks)
+                ask(each, first, tenant=tenant, hints=hints)
                 each.drain()
             evict(sim)
             assert ask(sim, later, tenant=tenant) == (ask(on_device, later, tenant=tenant)[0], tier)
@@ -159,7 +159,7 @@ def test_a_lookup_probes_no_more_in_a_fuller_store():
 @pytest.mark.parametrize("damage", ["truncated", "empty", "flipped", "deleted", "swapped"])
 def test_a_damaged_entry_costs_the_hit_that_needs_it_and_is_written_again(damage):
     store, prompt = MemoryStore(), prompt_of(30)
-    ask(sim := simulation(host=0, store=store), prompt, landmarks=Landmarks(preamble_end=CHUNK + 2))
+    ask(sim := simulation(host=0, store=store), prompt, hints=SnapshotHints(preamble_end=CHUNK + 2))
     evict(sim)
     whole, hits = dict(store.values), set()
     for key, value in whole.items():
@@ -252,7 +252,7 @@ def behind_a_full_engine(sim, prompts):
 
 
 def test_what_the_host_evicts_while_a_request_queues_comes_from_the_store():
-    sim = stored(prompt := prompt_of(30), sizes={"seats": 1}, host=1 << 30)
+    sim = stored(prompt := prompt_of(30), sizes={"request_slots": 1}, host=1 << 30)
     ask(sim, prompt)
     evict(sim)
     (queued,) = behind_a_full_engine(sim, [prompt])
@@ -278,7 +278,7 @@ def test_what_the_device_evicts_while_a_request_waits_for_the_store_is_read_too(
 def test_a_burst_reads_what_it_shares_once(budget, monkeypatch):
     monkeypatch.setattr(fetches, "MOST_BYTES", budget)
     prompts = [[*prompt_of(4 * CHUNK), last, 0] for last in range(3)]
-    sim, asked = stored(*prompts, sizes={"seats": 1}), []
+    sim, asked = stored(*prompts, sizes={"request_slots": 1}), []
     get = sim.tiers.store.get
     sim.tiers.store.get = lambda keys: asked.extend(keys) or time.sleep(0.02) or get(keys)
     burst = behind_a_full_engine(sim, prompts * 3)
@@ -291,7 +291,7 @@ def test_reads_keep_to_their_budget_and_go_on_as_requests_are_admitted(monkeypat
     one = 29 * TOKEN_BYTES + STATE_BYTES
     monkeypatch.setattr(fetches, "MOST_BYTES", 2 * one)
     prompts = [prompt_of(30, seed) for seed in range(10)]
-    queued = behind_a_full_engine(sim := stored(*prompts, sizes={"seats": 1}), prompts)
+    queued = behind_a_full_engine(sim := stored(*prompts, sizes={"request_slots": 1}), prompts)
     assert sim.tiers.reader.read == 2 * one
     sim.drain()
     assert [sequence.cached_tokens for sequence in queued] == [29] * 10

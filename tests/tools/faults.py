@@ -5,8 +5,8 @@ import numpy as np
 
 from hybridserve.cache.allocation import Resume
 from hybridserve.cache.pages import PagedGroup
-from hybridserve.runner.executor import Runner
-from hybridserve.runner.transfers import Mover
+from hybridserve.runner.executor import Executor
+from hybridserve.runner.transfers import DeviceMover
 from hybridserve.tiers.keys import Prefix
 
 
@@ -23,7 +23,7 @@ def groups_not_aligned(monkeypatch):
 
 
 def snapshot_one_token_off(monkeypatch):
-    def early(runner, plan):
+    def early(executor, plan):
         for index, row in enumerate(plan.prefills):
             snapshots = tuple((max(position - 1, row.start + 1), slot) for position, slot in row.snapshots)
             plan.prefills[index] = row._replace(snapshots=snapshots)
@@ -32,34 +32,34 @@ def snapshot_one_token_off(monkeypatch):
 
 
 def rejected_token_folded(monkeypatch):
-    def one_too_many(runner, plan):
-        accepted = np.array(runner.executor.state.seats.accepted)
+    def one_too_many(executor, plan):
+        accepted = np.array(executor.runner.state.request_slots.accepted)
         for row in plan.decodes:
-            accepted[row.seat] += 0 < accepted[row.seat] < runner.sizes.buckets.window
-        _set_accepted(runner, accepted)
+            accepted[row.request_slot] += 0 < accepted[row.request_slot] < executor.sizes.buckets.window
+        _set_accepted(executor, accepted)
 
     _before_each_step(monkeypatch, one_too_many)
 
 
 def accepted_counts_by_row(monkeypatch):
     """A row gets the count of whichever request had that row a step before. Alone, that is its own."""
-    earlier_seats = []
+    earlier_request_slots = []
 
-    def by_row(runner, plan):
-        by_seat = np.asarray(runner.executor.state.seats.accepted)
-        accepted = by_seat.copy()
-        for row, earlier in zip(plan.decodes, earlier_seats, strict=False):
-            accepted[row.seat] = by_seat[earlier]
-        _set_accepted(runner, accepted)
-        earlier_seats[:] = [row.seat for row in (*plan.decodes, *plan.prefills)]
+    def by_row(executor, plan):
+        by_request_slot = np.asarray(executor.runner.state.request_slots.accepted)
+        accepted = by_request_slot.copy()
+        for row, earlier in zip(plan.decodes, earlier_request_slots, strict=False):
+            accepted[row.request_slot] = by_request_slot[earlier]
+        _set_accepted(executor, accepted)
+        earlier_request_slots[:] = [row.request_slot for row in (*plan.decodes, *plan.prefills)]
 
     _before_each_step(monkeypatch, by_row)
 
 
 def state_not_restored(monkeypatch):
-    write = Mover.write
+    write = DeviceMover.write
     monkeypatch.setattr(
-        Mover, "write", lambda mover, rank, pages, _, parts: write(mover, rank, pages, None, parts)
+        DeviceMover, "write", lambda mover, rank, pages, _, parts: write(mover, rank, pages, None, parts)
     )
 
 
@@ -70,18 +70,18 @@ def first_chunk_restored_everywhere(monkeypatch):
 
 def _before_each_step(monkeypatch, tamper):
     """Spares the cold engine, which has no drafts."""
-    launch = Runner.launch
+    launch = Executor.launch
 
-    def tampered(runner, plans):
+    def tampered(executor, plans):
         (plan,) = plans
-        if runner.sizes.buckets.window > 1 and (plan.decodes or plan.prefills):
-            tamper(runner, plan)
-        return launch(runner, plans)
+        if executor.sizes.buckets.window > 1 and (plan.decodes or plan.prefills):
+            tamper(executor, plan)
+        return launch(executor, plans)
 
-    monkeypatch.setattr(Runner, "launch", tampered)
+    monkeypatch.setattr(Executor, "launch", tampered)
 
 
-def _set_accepted(runner, accepted):
-    runner.executor.state = runner.executor.state._replace(
-        seats=runner.executor.state.seats._replace(accepted=jnp.array(accepted))
+def _set_accepted(executor, accepted):
+    executor.runner.state = executor.runner.state._replace(
+        request_slots=executor.runner.state.request_slots._replace(accepted=jnp.array(accepted))
     )

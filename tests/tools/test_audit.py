@@ -11,13 +11,13 @@ import pytest
 from hybridserve.cache.pages import PagedGroup
 from hybridserve.cli import main
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.runner.executor import Runner
+from hybridserve.runner.executor import Executor
 from hybridserve.setup import startup
 from hybridserve.tiers.stores.folder import FolderStore
 from hybridserve.tools.audit.cases import TIERS, Kind
 from hybridserve.tools.audit.saved import load
 from hybridserve.tools.audit.workload import Workload
-from tests.engines import engine, on_worker_of, options_for, shared_runner
+from tests.engines import engine, on_worker_of, options_for, shared_executor
 from tests.recorded import FIXTURES, MODELS
 from tests.tools import faults
 from tests.tools.stores import stand_in_for_stores
@@ -27,9 +27,9 @@ MTP = "qwen3_5+mtp2"
 DTYPES = ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)]
 
 
-def runner_for(name, dtype):
-    runner, runner.sizes = shared_runner(name, dtype)
-    return runner
+def executor_for(name, dtype):
+    executor, executor.sizes = shared_executor(name, dtype)
+    return executor
 
 
 @pytest.fixture
@@ -50,16 +50,16 @@ def command(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def audit(command, monkeypatch):
-    """The command on shared programs. `audit.events` lists each runner's building and closing."""
+    """The command on shared programs. `audit.events` lists each executor's building and closing."""
 
     def run(*arguments, name=MTP, dtype="float32"):
-        configured, cold = runner_for(name, dtype), runner_for(name.partition("+")[0], dtype)
+        configured, cold = executor_for(name, dtype), executor_for(name.partition("+")[0], dtype)
 
         def build(folder, config, options):
-            runner = configured if options.speculation else cold
+            executor = configured if options.speculation else cold
             run.events.append("build")
-            monkeypatch.setattr(runner, "close", lambda: run.events.append("close"))
-            return runner
+            monkeypatch.setattr(executor, "close", lambda: run.events.append("close"))
+            return executor
 
         options = options_for(name) | {"dtype": dtype}
         model = options.pop("model")
@@ -67,7 +67,7 @@ def audit(command, monkeypatch):
             f"--{key.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
             for key, value in options.items()
         ]
-        with mock.patch.object(startup, "build_runner", build):
+        with mock.patch.object(startup, "build_executor", build):
             return command(*arguments) if "--replay" in arguments else command(model, *flags, *arguments)
 
     run.events = []
@@ -170,7 +170,7 @@ def test_waiting_for_a_slow_store_takes_none_of_a_cases_steps(audit, monkeypatch
 
 
 def test_an_exception_from_the_engine_is_a_fault_and_no_traceback(audit, monkeypatch, tmp_path):
-    monkeypatch.setattr(Runner, "launch", mock.Mock(side_effect=ValueError("no such page")))
+    monkeypatch.setattr(Executor, "launch", mock.Mock(side_effect=ValueError("no such page")))
     code, text = audit()
     assert code == 1 and "the engine raised ValueError: no such page" in text
     assert results(text)["bursts"] == "NOT EXERCISED: not reached"
@@ -179,7 +179,9 @@ def test_an_exception_from_the_engine_is_a_fault_and_no_traceback(audit, monkeyp
 
 def test_a_leaked_page_is_a_fault(audit, monkeypatch):
     close = PagedGroup.close
-    monkeypatch.setattr(PagedGroup, "close", lambda group, lease: (close(group, lease), group.pool.take()))
+    monkeypatch.setattr(
+        PagedGroup, "close", lambda group, allocation: (close(group, allocation), group.pool.take())
+    )
     code, text = audit("--only", "windows")
     assert code == 1 and "InvariantError" in text
 
@@ -200,9 +202,9 @@ def test_what_never_happened_is_not_passed(audit, monkeypatch):
 
 def test_cases_shrink_to_a_small_pool(audit, monkeypatch):
     def on_few_pages(name, dtype):
-        return engine(name, pages=4 if name == MTP else None, slots=3)._engine.runner
+        return engine(name, pages=4 if name == MTP else None, slots=3)._engine.executor
 
-    monkeypatch.setattr(sys.modules[__name__], "runner_for", on_few_pages)
+    monkeypatch.setattr(sys.modules[__name__], "executor_for", on_few_pages)
     code, text = audit("--only", "kernel-chunks", "--only", "bursts")
     assert code == 0, text
     assert results(text) == {"kernel-chunks": "NOT EXERCISED: nothing fits the context", "bursts": "ok"}

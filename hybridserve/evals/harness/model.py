@@ -50,7 +50,7 @@ class HarnessModel(TemplateLM):
         self.tokenizer: Any = self.llm.get_tokenizer()
         if self.tokenizer is None:
             raise ValueError("This checkpoint has no tokenizer, which lm-eval needs.")
-        limits = self.llm._intake.limits
+        limits = self.llm._input_processor.limits
         self.max_length = min(limits.context, limits.pool, options.get("max_model_len") or limits.context)
         self.generated_tokens: Counter[tuple[str, int]] = Counter()
         self.finish_reasons: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
@@ -174,7 +174,7 @@ class HarnessModel(TemplateLM):
 
     def _require_room(self, lengths: Iterable[int]) -> None:
         """Each of `eval`'s configurations has a cache of another size, and would cut an input elsewhere."""
-        limited_by_cache = self.max_length < self.llm._intake.limits.context
+        limited_by_cache = self.max_length < self.llm._input_processor.limits.context
         if self.journal and limited_by_cache and (longest := max(lengths, default=0)) > self.max_length:
             raise ValueError(
                 f"A request needs {longest:,} tokens, and this configuration's cache holds "

@@ -62,7 +62,7 @@ def answers(
         yield from ((start + index, answer) for index, answer in known.items())
         prompts = [({"prompt_token_ids": tokens}, params) for tokens, params in batch]
         for index, output in as_they_finish(
-            llm, llm._intake.from_prompt, prompts, skip=known, show_progress=show_progress
+            llm, llm._input_processor.from_prompt, prompts, skip=known, show_progress=show_progress
         ):
             if isinstance(output, ValueError):
                 raise output

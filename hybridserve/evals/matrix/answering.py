@@ -22,7 +22,7 @@ def as_they_finish(
     requests: dict[int, Request] = {}
     for index, (item, params) in enumerate(batch):
         if params.seed is None:  # for a skipped one too, or a resume would shift the seeds of the rest
-            params = dataclasses.replace(params, seed=llm._intake.seeds.getrandbits(64))
+            params = dataclasses.replace(params, seed=llm._input_processor.seeds.getrandbits(64))
         if index in skip:
             continue
         try:

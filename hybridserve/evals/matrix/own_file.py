@@ -61,7 +61,7 @@ class FileSuite(Suite):
         outcomes = {name: Outcome(**kept) for name, kept in journal.kept.items()}
         for index, result in as_they_finish(
             llm,
-            functools.partial(request_for, llm._intake, as_chat=self._as_chat),
+            functools.partial(request_for, llm._input_processor, as_chat=self._as_chat),
             list(zip(self._entries, self._params, strict=True)),
             skip={index for index, name in enumerate(names) if name in outcomes},
         ):

@@ -90,7 +90,10 @@ class RecallSuite(Suite):
             else:
                 asked.append(name)
         prepare = functools.partial(
-            llm._intake.from_chat, tools=[notes.LOOKUP_TOOL], template_kwargs=self._template_kwargs, salt=None
+            llm._input_processor.from_chat,
+            tools=[notes.LOOKUP_TOOL],
+            template_kwargs=self._template_kwargs,
+            salt=None,
         )
         batch = [(chats[name], self._params) for name in asked]
         for index, result in as_they_finish(llm, prepare, batch, show_progress=False):

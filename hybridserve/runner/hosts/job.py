@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 
 import jax
 
-from hybridserve.runner.hosts.link import Link, Message
+from hybridserve.runner.hosts.link import HostMessage, Link
 from hybridserve.utils.console import log
 
 
@@ -26,7 +26,7 @@ class Job:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def send(self, message: Message) -> None:
+    def send(self, message: HostMessage) -> None:
         for link in self.links.values():
             link.send(message)
 
@@ -80,10 +80,10 @@ class Job:
 
     def _exchange(self, own: dict[str, Any]) -> list[dict[str, Any]]:
         if not self.leads:
-            self.send(Message("report", own))
+            self.send(HostMessage("report", own))
             return self._report_from(0)
         reports = [own, *map(self._report_from, range(1, self.size))]
-        self.send(Message("report", reports))
+        self.send(HostMessage("report", reports))
         return reports
 
     def _report_from(self, rank: int) -> Any:

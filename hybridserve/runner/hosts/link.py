@@ -17,7 +17,7 @@ _LENGTHS = struct.Struct("!IQ")
 _BEAT, _GOODBYE, _FAILURE = "beat", "goodbye", "failure"
 
 
-class Message(NamedTuple):
+class HostMessage(NamedTuple):
     kind: str
     value: Any = None
     """Anything that JSON can hold."""
@@ -32,23 +32,23 @@ class Link:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.own_address: str = sock.getsockname()[0]
         self._socket, self._peer, self._on_failure = sock, peer, on_failure
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[HostMessage] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[HostMessage] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, name="hybridserve-receive", daemon=True)
         self._writer = threading.Thread(target=self._write, name="hybridserve-send", daemon=True)
         self._reader.start()
         self._writer.start()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: HostMessage) -> None:
         self._outbox.put(message)
 
-    def receive(self) -> Message | None:
+    def receive(self) -> HostMessage | None:
         """None is the other host's goodbye."""
         message = self._inbox.get()
         return None if message.kind == _GOODBYE else message
 
     def say_goodbye(self) -> None:
-        self.send(Message(_GOODBYE))
+        self.send(HostMessage(_GOODBYE))
 
     def close(self) -> None:
         """After `say_goodbye`. Waits for the other host's."""
@@ -57,17 +57,17 @@ class Link:
         self._socket.close()
 
     def report_failure(self, reason: str) -> None:
-        self.send(Message(_FAILURE, reason))
+        self.send(HostMessage(_FAILURE, reason))
         self._writer.join(timeout=1)  # the other host may be the one that is frozen
 
     def _write(self) -> None:
-        message = Message(_BEAT)
+        message = HostMessage(_BEAT)
         with contextlib.suppress(OSError):  # the reader at one end or the other reports it
             while message.kind not in (_GOODBYE, _FAILURE):
                 try:
                     message = self._outbox.get(timeout=BEAT_SECONDS)
                 except queue.Empty:
-                    message = Message(_BEAT)
+                    message = HostMessage(_BEAT)
                 header = json.dumps([message.kind, message.value]).encode()
                 lengths = _LENGTHS.pack(len(header), len(message.payload))
                 self._socket.sendall(lengths + header + message.payload)
@@ -88,7 +88,7 @@ class Link:
         self._on_failure(reason)
 
 
-def _next_message(read: Callable[[int], bytes]) -> Message:
+def _next_message(read: Callable[[int], bytes]) -> HostMessage:
     def exactly(count: int) -> bytes:
         if len(data := read(count)) < count:
             raise ConnectionError
@@ -96,4 +96,4 @@ def _next_message(read: Callable[[int], bytes]) -> Message:
 
     header, payload = _LENGTHS.unpack(exactly(_LENGTHS.size))
     kind, value = json.loads(exactly(header))
-    return Message(kind, value, exactly(payload))
+    return HostMessage(kind, value, exactly(payload))

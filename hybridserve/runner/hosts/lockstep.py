@@ -1,4 +1,4 @@
-"""Keeps every host's executor running the same calls in the same order."""
+"""Keeps every host's runner running the same calls in the same order."""
 
 import atexit
 import contextlib
@@ -15,8 +15,8 @@ import numpy as np
 from hybridserve.models.model import Model
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.hosts.job import Job
-from hybridserve.runner.hosts.link import Message
-from hybridserve.runner.model_runner import Call, Executor, TowerLoader
+from hybridserve.runner.hosts.link import HostMessage
+from hybridserve.runner.model_runner import ModelRunner, ProgramCall, TowerLoader
 from hybridserve.utils.buffers import cut_into_arrays
 from hybridserve.utils.console import log
 
@@ -25,28 +25,30 @@ _BLAME_SECONDS = 1
 """A collective also fails when another host is lost. This lets its link name the real cause first."""
 
 
-def executor_for(job: Job, model: Model, compiler: Compiler, load_tower: TowerLoader | None) -> Executor:
+def model_runner_for(
+    job: Job, model: Model, compiler: Compiler, load_tower: TowerLoader | None
+) -> ModelRunner:
     """On a follower this does not return: it follows the leader to the end, and raises `SystemExit(0)`."""
     if job.size == 1:
-        return Executor(model, compiler, load_tower)
+        return ModelRunner(model, compiler, load_tower)
     job.gather("loaded")  # even making the pools may wait for the other hosts
-    executor = _SharedExecutor(job, model, compiler, load_tower)
+    runner = _LockstepRunner(job, model, compiler, load_tower)
     job.gather("ready")
     job.stage = "running"
     if not job.leads:
-        executor.follow()
-    atexit.register(executor.leave)  # this runs before JAX's own, which waits for the followers
-    return executor
+        runner.follow()
+    atexit.register(runner.leave)  # this runs before JAX's own, which waits for the followers
+    return runner
 
 
-class _SharedExecutor(Executor):
+class _LockstepRunner(ModelRunner):
     def __init__(self, job: Job, model: Model, compiler: Compiler, load_tower: TowerLoader | None) -> None:
         super().__init__(model, compiler, load_tower)
         self._job = job
         self._unfinished: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._watch, name="hybridserve-watch", daemon=True).start()
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: ProgramCall) -> Any:
         with self._failure_ends_job():
             if self._job.leads:
                 self._job.send(encoded(call))
@@ -87,15 +89,15 @@ class _SharedExecutor(Executor):
             self._job.abort(f"Host {self._job.rank} failed with {error!r}.")
 
 
-def encoded(call: Call) -> Message:
+def encoded(call: ProgramCall) -> HostMessage:
     uploads = [] if call.upload is None else [call.upload.astype(_INT32, casting="equiv", copy=False)]
     arrays = [*uploads, *map(np.asarray, call.arrays)]
     forms = [(array.shape, array.dtype.name) for array in arrays]
     value = [call.program, list(map(int, call.variant)), len(uploads), forms]
-    return Message("call", value, b"".join(array.tobytes() for array in arrays))
+    return HostMessage("call", value, b"".join(array.tobytes() for array in arrays))
 
 
-def decoded(message: Message) -> Call:
+def decoded(message: HostMessage) -> ProgramCall:
     program, variant, uploads, forms = message.value
     arrays = cut_into_arrays(message.payload, forms)
-    return Call(program, tuple(variant), arrays[0] if uploads else None, arrays[uploads:])
+    return ProgramCall(program, tuple(variant), arrays[0] if uploads else None, arrays[uploads:])

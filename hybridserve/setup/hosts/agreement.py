@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from hybridserve.models.checkpoint.loading import Load
+from hybridserve.models.checkpoint.loading import WeightLoad
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
@@ -50,7 +50,7 @@ def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model:
     )
 
 
-def agree_on_weights(job: Job, model: Model, loads: Sequence[Load]) -> None:
+def agree_on_weights(job: Job, model: Model, loads: Sequence[WeightLoad]) -> None:
     """A model and its fine-tune have the same shapes, and a mix of the two would answer like neither."""
     if job.size == 1:
         return

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from hybridserve.models.checkpoint.loading import Load
+from hybridserve.models.checkpoint.loading import WeightLoad
 from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.model import Model
 
@@ -18,7 +18,7 @@ _ROWS, _COLUMNS = 4, 256
 _READERS = 8
 
 
-def sample_hashes(model: Model, loads: Sequence[Load]) -> list[tuple[str, str]]:
+def sample_hashes(model: Model, loads: Sequence[WeightLoad]) -> list[tuple[str, str]]:
     """Names and hashes, in the model's order. Neither depends on how the files are cut."""
     found = [(load.tensors, name) for load in loads for name in load.param.source.stored(load.spelling)]
     if model.vision and loads:

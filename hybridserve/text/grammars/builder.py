@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.text.grammars.compiling import compile_grammar
-from hybridserve.text.grammars.masks import Budget, Rules
+from hybridserve.text.grammars.masks import Budget, Constraints
 from hybridserve.text.parsers import ReplyFormat, ReplyShape
 from hybridserve.text.tokenizer import keep_in_text
 from hybridserve.utils.console import log
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hybridserve.text.grammars.vocabulary import Vocabulary
 
 
-class Replies:
+class ConstraintBuilder:
     def __init__(
         self, form: ReplyFormat, tokenizer: Any | None, vocab_size: int, end_tokens: frozenset[int]
     ) -> None:
@@ -35,7 +35,7 @@ class Replies:
         choice = params.tool_choice, params.parallel_tool_calls
         return ReplyShape.of(self.format, prompt, tools, *choice, constrained=params.constrained)
 
-    def rules(self, shape: ReplyShape | None, params: SamplingParams) -> Rules | None:
+    def rules(self, shape: ReplyShape | None, params: SamplingParams) -> Constraints | None:
         """`shape` is None for a raw prompt."""
         budget = params.thinking_token_budget
         if shape is None and (budget is not None or params.tool_choice not in ("auto", "none")):
@@ -50,7 +50,7 @@ class Replies:
             closing, syntax = tuple(vocabulary.encode(markers[1])), None if grammar else shape.call_syntax
             calls = (syntax.opening.encode(), syntax.closing.encode()) if syntax else None
             limit = Budget(vocabulary, budget, shape.starts_in_reasoning, opener, closer, closing, calls)
-        return Rules(vocabulary, grammar, limit)
+        return Constraints(vocabulary, grammar, limit)
 
     def _vocabulary(self) -> "Vocabulary":
         """Made at first use, since it takes seconds on a large vocabulary."""

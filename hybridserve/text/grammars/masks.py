@@ -62,7 +62,7 @@ class Budget:
 
 
 @dataclasses.dataclass
-class Rules:
+class Constraints:
     """What a request's samples share."""
 
     vocabulary: "Vocabulary"
@@ -72,10 +72,10 @@ class Rules:
     """Set by the first sample to find out, since every request waits while a mask is made."""
 
 
-class Guide:
+class TokenMasker:
     """One sample's place in its rules. A grammar that fails allows only an end token, and says why."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Constraints) -> None:
         self._rules, self._budget, self._vocabulary = rules, rules.budget, rules.vocabulary
         self._thought = Thought(opened=rules.budget.opened) if rules.budget else Thought(False, over=True)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 from hybridserve.cache.tree import stand_in
 from hybridserve.models.config import VisionConfig
 from hybridserve.runner.placed import PlacedImage
@@ -18,11 +18,11 @@ from hybridserve.utils import checks
 class Expanded(NamedTuple):
     tokens: list[int]
     images: tuple[PlacedImage, ...]
-    landmarks: Landmarks
+    hints: SnapshotHints
 
 
 @dataclasses.dataclass(frozen=True)
-class ImageIntake:
+class ImageInputs:
     preprocessing: Preprocessing
     placeholder: int
     most_tokens: int
@@ -35,7 +35,7 @@ class ImageIntake:
         limited = dataclasses.replace(own, min_pixels=min(own.min_pixels, most), max_pixels=most)
         return cls(limited, vision.placeholder, most_tokens)
 
-    def expand(self, tokens: list[int], sources: list[Any], landmarks: Landmarks, context: int) -> Expanded:
+    def expand(self, tokens: list[int], sources: list[Any], hints: SnapshotHints, context: int) -> Expanded:
         """Each image has one placeholder, or each has all of its own, as in an output's prompt."""
         places = [at for at, token in enumerate(tokens) if token == self.placeholder]
         if len(places) < len(sources):
@@ -57,9 +57,9 @@ class ImageIntake:
             gains[first], read, used = picture.tokens - given, first + given, used + given
         moved = (
             at and at + sum(gain for place, gain in gains.items() if place < at)
-            for at in dataclasses.astuple(landmarks)
+            for at in dataclasses.astuple(hints)
         )
-        return Expanded(expanded + tokens[read:], tuple(images), Landmarks(*moved))
+        return Expanded(expanded + tokens[read:], tuple(images), SnapshotHints(*moved))
 
     def _pictures(self, sources: list[Any], context: int) -> list[Picture]:
         """It stops at the first that is too much, so that a request cannot fill memory with the rest."""

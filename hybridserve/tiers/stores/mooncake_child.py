@@ -81,7 +81,9 @@ class _Client:
             _checked(write(keys[0], *filter(None, (value, checksum))))
 
     def delete(self, keys: list[str]) -> None:
-        if (code := self.store.remove(keys[0], force=True)) != _NOT_FOUND:  # a lookup leaves a lease on it
+        if (
+            code := self.store.remove(keys[0], force=True)
+        ) != _NOT_FOUND:  # a lookup leaves an allocation on it
             _checked(code)
 
     def _get_alone(self, key: str) -> bytes | None:

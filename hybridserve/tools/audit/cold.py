@@ -7,7 +7,7 @@ from hybridserve.engine.core import Engine
 from hybridserve.engine.request import Request
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.options import NO_TIERS, EngineOptions
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.audit.cases import Answer, EngineFailure, Exchange
 from hybridserve.tools.audit.driver import step_allowance
 
@@ -15,7 +15,7 @@ _STEP_TOKENS = 64
 
 
 def cold_options(options: EngineOptions) -> EngineOptions:
-    """With one seat and short steps, there are few programs to compile."""
+    """With one request slot and short steps, there are few programs to compile."""
     return dataclasses.replace(
         options,
         enable_prefix_caching=False,
@@ -27,8 +27,8 @@ def cold_options(options: EngineOptions) -> EngineOptions:
 
 
 class Cold:
-    def __init__(self, engine: Engine, intake: Intake) -> None:
-        self._engine, self._intake = engine, intake
+    def __init__(self, engine: Engine, input_processor: InputProcessor) -> None:
+        self._engine, self._input_processor = engine, input_processor
         self._answers: dict[tuple[object, ...], Answer] = {}
 
     def answer(self, exchange: Exchange, start: int = 0) -> Answer:
@@ -60,7 +60,9 @@ class Cold:
 
     def _request(self, exchange: Exchange, start: int) -> Request:
         """As after a preemption, the tokens given still count as reply, so the seed's draws stay in step."""
-        request = self._intake.from_prompt("cold", {"prompt_token_ids": exchange.prompt}, exchange.params)
+        request = self._input_processor.from_prompt(
+            "cold", {"prompt_token_ids": exchange.prompt}, exchange.params
+        )
         return dataclasses.replace(request, tokens=exchange.prompt + exchange.answer.tokens[:start])
 
     def _run(self, request: Request) -> Answer:

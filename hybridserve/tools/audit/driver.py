@@ -8,7 +8,7 @@ from typing import Any
 from hybridserve.engine.core import Engine
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.audit.cases import Answer, Ask, Case, EngineFailure, Exchange, Kind
 from hybridserve.tools.tiered import forget_every_prefix
 
@@ -28,10 +28,10 @@ class Played:
     failure: EngineFailure | None = None
 
 
-def play(case: Case, engine: Engine, intake: Intake, storage_timeout: float) -> Played:
+def play(case: Case, engine: Engine, input_processor: InputProcessor, storage_timeout: float) -> Played:
     played, before = Played(case), engine.stats()
     try:
-        _Player(played, engine, intake, storage_timeout).run()
+        _Player(played, engine, input_processor, storage_timeout).run()
     except Exception as error:  # whatever the engine raises is a finding
         played.failure = EngineFailure.caused_by(error)
     after = engine.stats()
@@ -46,8 +46,10 @@ def step_allowance(request: Request) -> int:
 
 
 class _Player:
-    def __init__(self, played: Played, engine: Engine, intake: Intake, storage_timeout: float) -> None:
-        self._played, self._engine, self._intake = played, engine, intake
+    def __init__(
+        self, played: Played, engine: Engine, input_processor: InputProcessor, storage_timeout: float
+    ) -> None:
+        self._played, self._engine, self._input_processor = played, engine, input_processor
         self._unsent = deque(enumerate(played.case.asks))
         self._outputs: dict[int, RequestOutput] = {}
         self._chats: dict[int, list[dict[str, Any]]] = {}
@@ -122,8 +124,8 @@ class _Player:
         self._chats[number] = messages
         try:
             if messages:
-                return self._intake.from_chat(str(number), messages, ask.params, None, None, None)
-            return self._intake.from_prompt(str(number), {"prompt_token_ids": tokens}, ask.params)
+                return self._input_processor.from_chat(str(number), messages, ask.params, None, None, None)
+            return self._input_processor.from_prompt(str(number), {"prompt_token_ids": tokens}, ask.params)
         except ValueError:
             return None
 

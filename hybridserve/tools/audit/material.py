@@ -5,7 +5,7 @@ import random
 from typing import Any
 
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 
 LIKELIEST = 8
 """How many tokens' logprobs are compared in each place, beside the sampled one's."""
@@ -27,10 +27,10 @@ class Style(enum.Enum):
 
 
 class Material:
-    def __init__(self, intake: Intake, seed: int) -> None:
+    def __init__(self, input_processor: InputProcessor, seed: int) -> None:
         self.random = random.Random(seed)
-        self._tokenizer = intake.tokenizer.backend_tokenizer if intake.tokenizer else None
-        self._vocab_size = intake.limits.vocab_size
+        self._tokenizer = input_processor.tokenizer.backend_tokenizer if input_processor.tokenizer else None
+        self._vocab_size = input_processor.limits.vocab_size
 
     def notes(self, count: int) -> str:
         return " ".join(

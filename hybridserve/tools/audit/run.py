@@ -8,7 +8,7 @@ from hybridserve.engine.core import Engine
 from hybridserve.options import EngineOptions
 from hybridserve.setup import startup
 from hybridserve.setup.model import formats_for
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.audit.cases import TIERS, Case, EngineFailure, Kind
 from hybridserve.tools.audit.cold import Cold, cold_options
 from hybridserve.tools.audit.driver import Played, play
@@ -18,7 +18,7 @@ from hybridserve.tools.audit.workload import Boundaries, Workload
 from hybridserve.utils import console
 from hybridserve.utils.console import log
 
-type CaseMaker = Callable[[Engine, Intake], list[Case]]
+type CaseMaker = Callable[[Engine, InputProcessor], list[Case]]
 
 
 def audit(model: str, options: EngineOptions, only: Collection[Kind] = ()) -> Report:
@@ -30,12 +30,14 @@ def audit(model: str, options: EngineOptions, only: Collection[Kind] = ()) -> Re
         raise ValueError(f"--only {lacking[0]} needs that tier; see {option}.")
     kinds = only or [kind for kind in Kind if configured.get(kind, True)]
 
-    def make_cases(engine: Engine, intake: Intake) -> list[Case]:
-        sizes, limits = engine.runner.sizes, intake.limits
+    def make_cases(engine: Engine, input_processor: InputProcessor) -> list[Case]:
+        sizes, limits = engine.executor.sizes, input_processor.limits
         room = min(limits.context, limits.pool)
         boundaries = Boundaries(options.window, sizes.page_size, sizes.buckets.max_tokens, room)
-        burst_size = 8 if engine.runner.device.platform == "cpu" else 40  # a CPU compiles each size it meets
-        workload = Workload(boundaries, intake, options.seed, burst_size)
+        burst_size = (
+            8 if engine.executor.device.platform == "cpu" else 40
+        )  # a CPU compiles each size it meets
+        workload = Workload(boundaries, input_processor, options.seed, burst_size)
         return [case for case in workload.cases() if case.kind in kinds]
 
     return _run(model, options, kinds, make_cases)
@@ -59,45 +61,47 @@ def _run(
     report = Report(rows, Tolerance("float32"), speculates=bool(options.speculation), replays=bool(measured))
     stage = "configured"
     try:
-        with _started(model, options, stage) as (engine, intake):
+        with _started(model, options, stage) as (engine, input_processor):
             report.tolerance = Tolerance(narrowest(formats.dtype, formats.kv_dtype, formats.state_dtype))
             report.caches = not engine.coordinators[0].off_because
-            plays = _play_all(make_cases(engine, intake), engine, intake, report, options.hicache_timeout)
+            plays = _play_all(
+                make_cases(engine, input_processor), engine, input_processor, report, options.hicache_timeout
+            )
         if not any(played.exchanges or played.failure for played in plays):
             raise ValueError(
                 "None of the audit's requests fits this engine; raise max_model_len or its cache."
             )
         stage = "cold"
-        with _started(model, cold_options(options), stage) as (engine, intake):
-            _judge_all(plays, Cold(engine, intake), report, measured)
+        with _started(model, cold_options(options), stage) as (engine, input_processor):
+            _judge_all(plays, Cold(engine, input_processor), report, measured)
     except EngineFailure as failure:
         report.stopped_by = f"the {stage} engine {failure}"
     return report
 
 
 @contextlib.contextmanager
-def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[Engine, Intake]]:
+def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[Engine, InputProcessor]]:
     log.info(f"Starting the {stage} engine. Compiling makes its first requests slow.")
     try:
-        engine, intake = startup.start(model, options)
+        engine, input_processor = startup.start(model, options)
     except (ValueError, OSError):  # the user's to mend, and no fault
         raise
     except Exception as error:
         raise EngineFailure.caused_by(error) from error
     try:
-        yield engine, intake
+        yield engine, input_processor
     finally:
         with contextlib.suppress(RuntimeError):  # a step that raised has taken some arrays with it
             engine.close()
 
 
 def _play_all(
-    cases: list[Case], engine: Engine, intake: Intake, report: Report, storage_timeout: float
+    cases: list[Case], engine: Engine, input_processor: InputProcessor, report: Report, storage_timeout: float
 ) -> list[Played]:
     plays = []
     with console.progress("Running cases", len(cases)) as bar:
         for case in cases:
-            plays.append(played := play(case, engine, intake, storage_timeout))
+            plays.append(played := play(case, engine, input_processor, storage_timeout))
             report.rows[case.kind].count(played)
             if played.failure:
                 break

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hybridserve.cache.transfers import CHUNK
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.audit.cases import TIERS, Ask, Case, Kind
 from hybridserve.tools.audit.material import Material, Style
 
@@ -26,9 +26,11 @@ class Boundaries(NamedTuple):
 
 
 class Workload:
-    def __init__(self, boundaries: Boundaries, intake: Intake, seed: int, burst_size: int) -> None:
-        self._sizes, self._intake, self._burst_size = boundaries, intake, burst_size
-        self._material = Material(intake, seed)
+    def __init__(
+        self, boundaries: Boundaries, input_processor: InputProcessor, seed: int, burst_size: int
+    ) -> None:
+        self._sizes, self._input_processor, self._burst_size = boundaries, input_processor, burst_size
+        self._material = Material(input_processor, seed)
         self._tokens, self._random = self._material.tokens, self._material.random
         self._styles = itertools.cycle(Style)
         # A hit's first tokens still read the convolution's saved inputs.
@@ -116,7 +118,9 @@ class Workload:
         for preamble in [{"role": "system", "content": f"Notes: {self._material.notes(6)}"}], []:
             try:
                 messages = [*preamble, {"role": "user", "content": "Hello."}]
-                self._intake.from_chat("probe", messages, SamplingParams(max_tokens=1), None, None, None)
+                self._input_processor.from_chat(
+                    "probe", messages, SamplingParams(max_tokens=1), None, None, None
+                )
             except ValueError:
                 continue
             return preamble

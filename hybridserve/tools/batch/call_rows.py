@@ -12,7 +12,7 @@ from hybridserve.server.errors import ApiError, bad_request
 from hybridserve.server.exchange import Exchange
 from hybridserve.server.pieces import Pieces
 from hybridserve.server.protocol import ChatBody, CompletionBody
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.batch.entries import CHAT_URL, Entry
 
 
@@ -22,7 +22,7 @@ class CallRow:
     def __init__(self, entry: Entry, model: str, pieces: Pieces) -> None:
         self.entry, self._model, self._pieces = entry, model, pieces
 
-    def requests(self, intake: Intake, request_id: str, seed: int) -> list[Request]:
+    def requests(self, input_processor: InputProcessor, request_id: str, seed: int) -> list[Request]:
         """The exchange gives them ids of its own."""
         fields = self.entry.fields
         if fields["url"] == CHAT_URL:
@@ -35,7 +35,7 @@ class CallRow:
             raise ApiError(400, "A batch's replies cannot be streamed.", param="stream")
         self._exchange, params = exchange, exchange.params
         seeds = [seed + prompt if params.seed is None else params.seed for prompt in range(exchange.prompts)]
-        return exchange.requests(intake, [dataclasses.replace(params, seed=each) for each in seeds])
+        return exchange.requests(input_processor, [dataclasses.replace(params, seed=each) for each in seeds])
 
     def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]:
         return self._record(200, self._exchange.whole(dict(enumerate(outputs))), None)

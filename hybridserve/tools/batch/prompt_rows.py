@@ -7,7 +7,7 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.text.images.placeholders import images_in
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.batch.entries import PROMPT_FIELDS, Entry
 
 
@@ -17,9 +17,9 @@ class PromptRow:
     defaults: SamplingParams
     as_chat: bool
 
-    def requests(self, intake: Intake, request_id: str, seed: int) -> list[Request]:
+    def requests(self, input_processor: InputProcessor, request_id: str, seed: int) -> list[Request]:
         params = dataclasses.replace(self.defaults, **{"seed": seed, **self.entry.sampling})
-        return [request_for(intake, request_id, self.entry, params, as_chat=self.as_chat)]
+        return [request_for(input_processor, request_id, self.entry, params, as_chat=self.as_chat)]
 
     def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]:
         record = dataclasses.asdict(outputs[0])
@@ -32,14 +32,16 @@ class PromptRow:
 
 
 def request_for(
-    intake: Intake, request_id: str, entry: Entry, params: SamplingParams, *, as_chat: bool
+    input_processor: InputProcessor, request_id: str, entry: Entry, params: SamplingParams, *, as_chat: bool
 ) -> Request:
     fields = entry.fields
     messages = _as_chat(fields) if as_chat and fields.get("prompt") else fields.get("messages")
     if messages is None:
-        return intake.from_prompt(request_id, {k: v for k, v in fields.items() if k in PROMPT_FIELDS}, params)
+        return input_processor.from_prompt(
+            request_id, {k: v for k, v in fields.items() if k in PROMPT_FIELDS}, params
+        )
     extras = (fields.get(name) for name in ("tools", "chat_template_kwargs", "cache_salt"))
-    return intake.from_chat(request_id, messages, params, *extras)
+    return input_processor.from_chat(request_id, messages, params, *extras)
 
 
 def _as_chat(fields: dict[str, Any]) -> list[dict[str, Any]]:

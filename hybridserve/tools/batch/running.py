@@ -14,21 +14,21 @@ from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.server.pieces import Pieces
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.batch.call_rows import CallRow
 from hybridserve.tools.batch.entries import Entry
 from hybridserve.tools.batch.prompt_rows import PromptRow
 
-_REPLIES_PER_SEAT = 4
-"""In the engine at once. Those that wait keep its seats full while more rows are tokenised."""
-_ROWS_PER_SEAT = 16
+_REPLIES_PER_SLOT = 4
+"""In the engine at once. Those that wait keep its request slots full while more rows are tokenised."""
+_ROWS_PER_SLOT = 16
 """Started and not yet handed out, which is how far short replies can run ahead of a long one."""
 
 
 class Row(Protocol):
     @property
     def entry(self) -> Entry: ...
-    def requests(self, intake: Intake, request_id: str, seed: int) -> list[Request]: ...
+    def requests(self, input_processor: InputProcessor, request_id: str, seed: int) -> list[Request]: ...
     def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]: ...
     def refused(self, error: Exception) -> dict[str, Any]: ...
 
@@ -50,7 +50,7 @@ class BatchLLM(LLM):
     def __init__(self, model: str, **options: Any) -> None:
         super().__init__(model, **options)
         self._model, self._seed = model, options.get("seed", 0)
-        self._pieces = Pieces(self._intake.tokenizer)
+        self._pieces = Pieces(self._input_processor.tokenizer)
 
     def records(
         self, entries: Iterable[Entry], defaults: SamplingParams, *, as_chat: bool, skip: int = 0
@@ -65,28 +65,30 @@ class BatchLLM(LLM):
         )
 
     def _row(self, entry: Entry, defaults: SamplingParams, as_chat: bool) -> Row:
-        self._intake.clamps_to_pool = entry.is_call  # as on the server
+        self._input_processor.clamps_to_pool = entry.is_call  # as on the server
         if entry.is_call:
             return CallRow(entry, self._model, self._pieces)
         return PromptRow(entry, defaults, as_chat)
 
     def _start(self, index: int, row: Row, seed: int) -> _Started:
         try:
-            return _Started(index, row, row.requests(self._intake, str(next(self._ids)), seed))
+            return _Started(index, row, row.requests(self._input_processor, str(next(self._ids)), seed))
         except (ValueError, ApiError) as error:
             return _Started(index, row, refusal=error.with_traceback(None))
         except Exception as error:  # the engine has not seen the row, and every resume would stop at it again
             return _Started(index, row, refusal=ValueError(f"This row cannot be read ({error!r})."))
 
     def _in_order(self, upcoming: Iterator[_Started]) -> Iterator[tuple[Entry, dict[str, Any]]]:
-        seats = self._engine.runner.sizes.buckets.max_rows * len(self._engine.schedulers)
+        request_slots = self._engine.executor.sizes.buckets.max_rows * len(self._engine.schedulers)
         arrivals: queue.SimpleQueue[RequestOutput | Exception] = queue.SimpleQueue()
         window: deque[_Started] = deque()
         in_engine: dict[str, tuple[_Started, int]] = {}
         replies = 0
         while True:
             fresh: list[Request] = []
-            while replies < _REPLIES_PER_SEAT * seats and len(window) < _ROWS_PER_SEAT * seats:
+            while (
+                replies < _REPLIES_PER_SLOT * request_slots and len(window) < _ROWS_PER_SLOT * request_slots
+            ):
                 if (started := next(upcoming, None)) is None:
                     break
                 window.append(started)
@@ -116,7 +118,9 @@ class BatchLLM(LLM):
     def _record(self, started: _Started) -> dict[str, Any]:
         if started.refusal:
             return started.row.refused(started.refusal)
-        outputs = [self._intake.reader(each).read(started.outputs[each.id]) for each in started.requests]
+        outputs = [
+            self._input_processor.reader(each).read(started.outputs[each.id]) for each in started.requests
+        ]
         record = started.row.answered(outputs)
         for reply in itertools.chain.from_iterable(output.outputs for output in outputs):
             if reply.finish_reason == "error":

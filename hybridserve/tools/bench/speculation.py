@@ -80,10 +80,10 @@ def pace_of(llm: LLM, prompts: list[list[int]], tokens: int, repeats: int) -> Pa
 
 def _decode_steps(llm: LLM, prompts: list[list[int]], tokens: int) -> int:
     """The steps that `tokens` more add to one-token replies."""
-    counts = [llm._engine.runner.forward_passes]
+    counts = [llm._engine.executor.forward_passes]
     for length in 1, 1 + tokens:
         generate(llm, prompts, length)
-        counts.append(llm._engine.runner.forward_passes)
+        counts.append(llm._engine.executor.forward_passes)
     return (counts[2] - counts[1]) - (counts[1] - counts[0])
 
 

@@ -15,7 +15,7 @@ from jax.stages import Compiled
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.programs import SCORED_AT_ONCE
-from hybridserve.runner.sampling import Effort
+from hybridserve.runner.sampling import SamplerKind
 from hybridserve.setup.devices import mesh_of
 from hybridserve.tools.plan import deviceless
 from hybridserve.tools.plan.fit import Footprint, Plan
@@ -78,12 +78,12 @@ def largest_programs(compiler: Compiler, plan: Plan) -> dict[str, Callable[[], C
     buckets = plan.sizes.buckets
     programs: dict[str, Callable[[], Compiled]] = {
         "forward": functools.partial(compiler.forward, buckets.mixed(buckets.max_tokens)),
-        "sample": functools.partial(compiler.sample, buckets.max_rows, Effort.SEARCH),
+        "sample": functools.partial(compiler.sample, buckets.max_rows, SamplerKind.SEARCH),
     }
     if buckets.max_rows < SCORED_AT_ONCE:  # otherwise the sampler needs more
         programs["score_prompt"] = compiler.score_prompt
     if plan.model.drafts:
-        programs["propose"] = functools.partial(compiler.propose, buckets.max_rows, Effort.SEARCH)
+        programs["propose"] = functools.partial(compiler.propose, buckets.max_rows, SamplerKind.SEARCH)
         if plan.sizes.num_slots:
             programs["commit"] = compiler.commit
     return programs
@@ -92,11 +92,11 @@ def largest_programs(compiler: Compiler, plan: Plan) -> dict[str, Callable[[], C
 def resident_bytes(compiler: Compiler, plan: Plan) -> tuple[int, ...]:
     """Weights, pages, states and buffers as the compiler lays them out. No one program takes them all."""
     state, rows = compiler.state, plan.sizes.buckets.row_counts()
-    pools: dict[str, list[Any]] = {"paged": [], "state": [], "seat": []}
+    pools: dict[str, list[Any]] = {"paged": [], "state": [], "request_slot": []}
     for caches, layer in zip(plan.model.caches(), state.pools, strict=True):
         for name, cache in caches.items():
             pools[cache.kind].append(layer[name])
-    buffers = state._replace(pools=pools["seat"]), [compiler.masks(count) for count in rows]
+    buffers = state._replace(pools=pools["request_slot"]), [compiler.masks(count) for count in rows]
     return tuple(map(_laid_out, (compiler.weights, pools["paged"], pools["state"], buffers)))
 
 

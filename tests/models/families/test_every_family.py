@@ -18,7 +18,7 @@ from tests.engines import (
     fill_pools_with_nan,
     on_worker_of,
     options_for,
-    shared_runner,
+    shared_executor,
 )
 from tests.recorded import FAMILIES, MODELS, cases, greedy, ids, replay, shortened
 from tests.tiers.conversations import evict
@@ -67,25 +67,27 @@ def drafts_from(llm, some_cases):
 
     The first, the second or neither is spoiled, by turns, so that windows stand for each length.
     """
-    executor, following = llm._engine.runner.executor, {}
+    runner, following = llm._engine.executor.runner, {}
     for case in some_cases:
         tokens = case["prompt_token_ids"] + case["token_ids"]
         for at in range(len(case["prompt_token_ids"]), len(tokens) - DRAFTS):
             drafts = tokens[at + 1 : at + 1 + DRAFTS]
             following[at, tokens[at]] = [token ^ (index == at % 4) for index, token in enumerate(drafts)]
-    propose = executor._programs["propose"]
+    propose = runner._programs["propose"]
 
     def propose_recorded(*arguments):
-        drafts, seats = propose(*arguments), executor.state.seats
-        window, counts = np.array(seats.window), np.array(seats.num_drafts)
-        for seat, at in enumerate(np.array(seats.computed)):
-            if recorded := following.get((at, window[seat, 0])):
-                window[seat, 1:], counts[seat] = recorded, DRAFTS
-        window, counts = jax.device_put((window, counts), seats.window.sharding)
-        executor.state = executor.state._replace(seats=seats._replace(window=window, num_drafts=counts))
+        drafts, request_slots = propose(*arguments), runner.state.request_slots
+        window, counts = np.array(request_slots.window), np.array(request_slots.num_drafts)
+        for request_slot, at in enumerate(np.array(request_slots.computed)):
+            if recorded := following.get((at, window[request_slot, 0])):
+                window[request_slot, 1:], counts[request_slot] = recorded, DRAFTS
+        window, counts = jax.device_put((window, counts), request_slots.window.sharding)
+        runner.state = runner.state._replace(
+            request_slots=request_slots._replace(window=window, num_drafts=counts)
+        )
         return drafts
 
-    with mock.patch.dict(executor._programs, propose=propose_recorded):
+    with mock.patch.dict(runner._programs, propose=propose_recorded):
         yield
 
 
@@ -160,13 +162,13 @@ def test_with_speculation_on_two_devices(name, tmp_path):
 @pytest.mark.exhaustive
 def test_the_audit_passes(family, tmp_path):
     def build(folder, config, options):
-        runner, runner.sizes = shared_runner(
+        executor, executor.sizes = shared_executor(
             on_two_devices(family) if options.speculation else family, "float32"
         )
-        return runner
+        return executor
 
     options = options_for(on_two_devices(family)) | {"hicache_size": 0.1, "hicache_storage": tmp_path}
-    with mock.patch.object(startup, "build_runner", build):
+    with mock.patch.object(startup, "build_executor", build):
         report = run.audit(options.pop("model"), EngineOptions(**options))
     print(last_line := report.text().splitlines()[-1])
     assert last_line.startswith("PASSED."), report.text()
@@ -184,9 +186,9 @@ def test_on_the_interpreted_kernels(name, kernels):
     options = SMALL | {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 64}
     some = [shortened(case, 3) for case in cases(name)[1:3]]
     with LLM(MODELS[name], **options, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:
-        runner = llm._engine.runner
-        assert {str(choice.backend) for choice in runner.kernels.choices} == {f"{kernels} (interpreted)"}
-        runner._buckets, runner._row_counts = [runner.sizes.buckets.mixed(16)], [2]
+        executor = llm._engine.executor
+        assert {str(choice.backend) for choice in executor.kernels.choices} == {f"{kernels} (interpreted)"}
+        executor._buckets, executor._row_counts = [executor.sizes.buckets.mixed(16)], [2]
         fill_pools_with_nan(llm)
         replay(llm, some)
         assert replay(llm, some[-1:])[0].num_cached_tokens > 0

@@ -22,8 +22,8 @@ from tests.recorded import FIXTURES, MODELS, answer_of, assert_answers, cases, g
 
 def one_program(folder, **options):
     llm = LLM(str(folder), **SMALL | {"max_num_seqs": 1} | options, kv_cache_memory_bytes=4 << 20)
-    runner = llm._engine.runner
-    runner._buckets = [runner.sizes.buckets.mixed(SMALL["max_num_batched_tokens"])]
+    executor = llm._engine.executor
+    executor._buckets = [executor.sizes.buckets.mixed(SMALL["max_num_batched_tokens"])]
     return llm
 
 

@@ -16,9 +16,9 @@ from tqdm import tqdm
 
 from hybridserve.engine.thread import EngineThread
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
-from hybridserve.text.input_processor import Intake
+from hybridserve.text.input_processor import InputProcessor
 from tests import commands
-from tests.engines import SEATS, on_worker_of
+from tests.engines import MAX_REQUESTS, on_worker_of
 from tests.recorded import FIXTURES, cases
 
 pytestmark = on_worker_of("recall")
@@ -220,7 +220,7 @@ def test_rows_in_memory_are_bounded_even_behind_a_long_reply(job, output, monkey
 
     monkeypatch.setattr(EngineThread, "submit", counted)
     assert job([{"prompt": "a", "max_tokens": 150, "ignore_eos": True}, *notes(99, most_tokens=1)])[0] == 0
-    assert max(submitted) <= 4 * SEATS and max(ahead) <= 16 * SEATS
+    assert max(submitted) <= 4 * MAX_REQUESTS and max(ahead) <= 16 * MAX_REQUESTS
 
 
 def test_a_prompt_that_is_repeated_gets_other_samples_unless_it_has_a_seed(job, output):
@@ -239,13 +239,13 @@ def test_what_no_flag_or_row_sets_is_the_checkpoints(job, output, tmp_path):
 
 
 def test_chat_does_not_drop_a_rows_images(job, monkeypatch):
-    from_chat, seen = Intake.from_chat, []
+    from_chat, seen = InputProcessor.from_chat, []
 
     def noted(self, request_id, messages, *rest, **more):
         seen.append(messages[0]["content"])
         return from_chat(self, request_id, messages, *rest, **more)
 
-    monkeypatch.setattr(Intake, "from_chat", noted)
+    monkeypatch.setattr(InputProcessor, "from_chat", noted)
     code, _, _ = job([{"prompt": "What?", "multi_modal_data": {"image": "data:,"}}], "--chat")
     assert seen == [[{"type": "image", "image": "data:,"}, {"type": "text", "text": "What?"}]]
     assert code == 2  # this model takes no images

@@ -71,5 +71,7 @@ def table(comparisons: list[Comparison]) -> str:
 
 
 def _layout(budget: int, units: memory.UnitBytes, options: EngineOptions) -> CacheLayout:
-    pages, slots = memory.divide(budget, units, options, seats=1) if budget > 4 * units.state else (0, 0)
+    pages, slots = (
+        memory.divide(budget, units, options, request_slots=1) if budget > 4 * units.state else (0, 0)
+    )
     return CacheLayout(pages, options.block_size, slots, DRAFTS)

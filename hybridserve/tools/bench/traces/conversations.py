@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hybridserve.cache.marks import Landmarks
+from hybridserve.cache.marks import SnapshotHints
 
 
 class Piece(NamedTuple):
@@ -31,7 +31,7 @@ class Call(NamedTuple):
     prompt: Text
     replies: tuple[Text, ...]
     """One for each sample."""
-    landmarks: Landmarks
+    hints: SnapshotHints
     pause: float
     """Before the conversation's next call, as a multiple of a person's."""
 
@@ -67,8 +67,8 @@ def _chat(writer: Writer, preamble: Text, turns: int, question: int, samples: in
     for _ in range(turns):
         history += writer.message(USER, question)
         replies = tuple(writer.reply(200, 150) for _ in range(samples))
-        landmarks = Landmarks(length_of(preamble) or None, length_of(history) + ASSISTANT.length)
-        yield Call((*history, ASSISTANT, THINK), replies, landmarks, pause=1)
+        hints = SnapshotHints(length_of(preamble) or None, length_of(history) + ASSISTANT.length)
+        yield Call((*history, ASSISTANT, THINK), replies, hints, pause=1)
         history += _without_thought(writer.rng.choice(replies))
 
 
@@ -92,8 +92,8 @@ def tool_loops(writer: Writer) -> Iterator[Call]:
         turn_start, with_thoughts = length_of(history) + ASSISTANT.length, history
         for calls_left in reversed(range(writer.rng.randint(2, 10))):
             prompt, reply = (*with_thoughts, ASSISTANT, THINK), writer.reply(100, 50)
-            landmarks = Landmarks(length_of(preamble), turn_start, length_of(prompt))
-            yield Call(prompt, (reply,), landmarks, pause=0.2 if calls_left else 1)
+            hints = SnapshotHints(length_of(preamble), turn_start, length_of(prompt))
+            yield Call(prompt, (reply,), hints, pause=0.2 if calls_left else 1)
             result = writer.message(USER, 300) if calls_left else ()
             with_thoughts = *prompt, *reply, NEWLINE, *result
             history += _without_thought(reply) + result

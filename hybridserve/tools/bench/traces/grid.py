@@ -1,8 +1,8 @@
 """The policy to beat: our coordinator, with snapshots on a fixed grid and the least recently used evicted."""
 
-from hybridserve.cache.allocation import Lease
+from hybridserve.cache.allocation import Allocation
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.cache.marks import Landmarks, Mark, Marks
+from hybridserve.cache.marks import Mark, Marks, SnapshotHints
 from hybridserve.cache.ranking import Rank
 from hybridserve.cache.snapshots import Snapshot, Snapshots
 from hybridserve.cache.states import StateGroup
@@ -18,10 +18,10 @@ class GridCoordinator(Coordinator):
         self.recurrent.snapshots = _RecentSnapshots(self.recurrent.pool, self._rank_leaf)
         self.groups = [*self.paged, self.recurrent]
 
-    def marks_for(self, prompt_length: int, landmarks: Landmarks) -> Marks:
-        return _GridMarks(prompt_length, Landmarks(), None)
+    def marks_for(self, prompt_length: int, hints: SnapshotHints) -> Marks:
+        return _GridMarks(prompt_length, SnapshotHints(), None)
 
-    def will_publish(self, leader: Lease, fork: int, beyond: int) -> bool:
+    def will_publish(self, leader: Allocation, fork: int, beyond: int) -> bool:
         """A burst still waits for its leader, as far as the grid lets it gain by that."""
         place = fork - fork % GRID
         return place > beyond and (leader.planned < place or place in leader.kept)
@@ -42,9 +42,9 @@ class _GridMarks(Marks):
 
 
 class _GridStates(StateGroup):
-    def leave_state(self, lease: Lease, mark: Mark) -> None:
-        if lease.written % GRID == 0:
-            super().leave_state(lease, Mark.SHARED)
+    def leave_state(self, allocation: Allocation, mark: Mark) -> None:
+        if allocation.written % GRID == 0:
+            super().leave_state(allocation, Mark.SHARED)
 
 
 class _RecentSnapshots(Snapshots):

@@ -34,7 +34,7 @@ def prefilled_tokens(trace: Trace, coordinator: Coordinator) -> int:
         for sequence, advance in step.rows:
             replied = len(sequence.tokens) - sequence.sampling.prompt_length
             count = window if advance.verifies else 1
-            result.tokens[sequence.seat] = scripts[sequence][1][replied : replied + count]
+            result.tokens[sequence.request_slot] = scripts[sequence][1][replied : replied + count]
         for sequence in scheduler.complete(step, result):
             if sequence.finish_reason:
                 unanswered[scripts.pop(sequence)[0]] -= 1
@@ -53,6 +53,6 @@ def _sequences(arrival: Arrival, coordinator: Coordinator) -> list[tuple[Sequenc
     prompt, made = tokens_of(arrival.call.prompt), []
     for reply in map(tokens_of, arrival.call.replies):
         sampling = Sampling(prompt_length=len(prompt), max_length=len(prompt) + len(reply))
-        marks = coordinator.marks_for(len(prompt), arrival.call.landmarks)
+        marks = coordinator.marks_for(len(prompt), arrival.call.hints)
         made.append((Sequence("", list(prompt), sampling, marks), reply))
     return made
