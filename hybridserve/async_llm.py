@@ -8,10 +8,9 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from hybridserve.engine.asynchronous import AsyncEngine
 from hybridserve.engine.output_processor import with_lists
 from hybridserve.engine.request import Request
-from hybridserve.engine.thread import EngineThread
+from hybridserve.engine.thread import AsyncEngine, EngineThread
 from hybridserve.options import EngineOptions
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.sampling_params import SamplingParams

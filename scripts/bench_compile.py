@@ -10,7 +10,7 @@ import jax
 
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.warm_up import compiling_meanwhile
+from hybridserve.runner.compiler import compiling_meanwhile
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import compiler_for
 from hybridserve.tools.plan.fit import make_plan

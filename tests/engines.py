@@ -21,7 +21,7 @@ from hybridserve import LLM
 from hybridserve.models.checkpoint.files import locate
 from hybridserve.options import EngineOptions
 from hybridserve.setup import startup
-from hybridserve.setup.executor import build_executor
+from hybridserve.setup.build import build_executor
 from tests.models.fp8 import write_fp8
 from tests.recorded import MODELS, answer_of, assert_answers, greedy, ids, model_in
 from tests.references.eagle3_heads import write_head

@@ -7,12 +7,11 @@ starts from anything but its own prefix is caught at once, whatever that would d
 import dataclasses
 import zlib
 
-from hybridserve.cache.allocation import NULL_SLOT
+from hybridserve.cache.allocation import NULL_SLOT, SnapshotHints
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.cache.marks import SnapshotHints
 from hybridserve.cache.tree import Namespace
+from hybridserve.engine.request import Sequence
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.engine.sequence import Sequence
 from hybridserve.runner.batch import Sampling, Scores, StepResult
 
 VOCAB = 6

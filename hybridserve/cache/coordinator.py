@@ -5,11 +5,19 @@ import itertools
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from hybridserve.cache.allocation import NULL_SLOT, Advance, Allocation, CacheReport, Commit, Resume
-from hybridserve.cache.marks import Mark, Marks, SnapshotHints
+from hybridserve.cache.allocation import (
+    NULL_SLOT,
+    Advance,
+    Allocation,
+    CacheReport,
+    Commit,
+    Mark,
+    Marks,
+    Resume,
+    SnapshotHints,
+)
 from hybridserve.cache.pages import PagedGroup
-from hybridserve.cache.pool import ensure
-from hybridserve.cache.ranking import Ranking
+from hybridserve.cache.pool import Ranking, ensure
 from hybridserve.cache.states import StateGroup
 from hybridserve.cache.transfers import CHUNK, Load, Need, Offer, Save
 from hybridserve.cache.tree import Namespace, Node, Path, PrefixTree

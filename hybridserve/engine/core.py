@@ -5,17 +5,15 @@ import math
 
 from tokenizers import Tokenizer
 
+from hybridserve.cache.allocation import Mark
 from hybridserve.cache.coordinator import Coordinator
-from hybridserve.cache.marks import Mark
 from hybridserve.cache.tree import Namespace
-from hybridserve.engine.request import OutputProcessor, Request
-from hybridserve.engine.routing import choose_rank
+from hybridserve.engine.output_processor import OutputProcessor
+from hybridserve.engine.request import Request, Sequence
 from hybridserve.engine.scheduler import ScheduledStep, Scheduler
-from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.batch import IDLE
-from hybridserve.runner.executor import Executor
-from hybridserve.runner.launched import Launched
+from hybridserve.runner.executor import Executor, Launched
 from hybridserve.text.detokenizer import IncrementalDetokenizer
 from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.tiers.tiers import Tiers
@@ -171,3 +169,22 @@ class Engine:
 def _masked(step: ScheduledStep) -> list[Sequence]:
     """Those that sample in this step under a mask."""
     return [s for s, advance in step.rows if s.masker and s.masker.active and advance.end >= s.prefill_end]
+
+
+_SHARE, _SLACK = 1.25, 8
+"""A rank is overloaded with more than this share of the idlest one's load, plus this many requests."""
+
+
+def choose_rank(ranks: list[Scheduler], sequence: Sequence) -> Scheduler:
+    """The one that holds most of its prefix, unless that one is overloaded. Ties go to the emptiest."""
+    if len(ranks) == 1:
+        return ranks[0]
+    most = _SHARE * min(rank.load for rank in ranks) + _SLACK
+
+    def merit(rank: Scheduler) -> tuple[int, ...]:
+        cache = rank.coordinator
+        hit = cache.lookup(sequence.namespace, sequence.tokens, sequence.limit()).position
+        # Under a page counts for nothing, or the tokens that begin every chat would draw all to one rank.
+        return hit * (hit >= cache.layout.page_size), -rank.load, cache.attention.pool.free
+
+    return max((rank for rank in ranks if rank.load <= most), key=merit)

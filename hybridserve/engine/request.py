@@ -1,24 +1,16 @@
-"""A checked request, its samples, and the outputs that report on them."""
+"""A checked request, and the sequence that the scheduler runs for each of its samples."""
 
 import dataclasses
-import operator
-import time
+from typing import Protocol
 
-from tokenizers import Tokenizer
-
-from hybridserve.cache.allocation import CacheReport
-from hybridserve.cache.marks import SnapshotHints
-from hybridserve.engine.output_processor import so_far, with_lists
-from hybridserve.engine.sequence import Sequence
-from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
-from hybridserve.runner.batch import Sampling, Scores
-from hybridserve.runner.placed import PlacedImage
+from hybridserve.cache.allocation import Allocation, CacheReport, Marks, SnapshotHints
+from hybridserve.cache.coordinator import Limit
+from hybridserve.cache.tree import Namespace
+from hybridserve.outputs import FinishReason
+from hybridserve.runner.batch import PlacedImage, Sampling, Scores
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.text.grammars.masks import Constraints
 from hybridserve.text.parsers import ReplyShape
-
-_FINISH_REASON = operator.attrgetter("finish_reason")
-_NOT_STARTED = CacheReport({}, None, "the request has not started")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -40,77 +32,97 @@ class Request:
     """Whether it is reported after every token, or only at its end."""
 
 
-class OutputProcessor:
-    """A request in the engine."""
-
-    def __init__(self, request: Request, sequences: list[Sequence], tokenizer: Tokenizer | None) -> None:
-        self.request, self.sequences = request, sequences
-        self._tokenizer = tokenizer
-        self._decoded: dict[int, str] = {}
-        self._submitted = time.perf_counter()
-        self._time_to_first_token: float | None = None
-        self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in sequences]
-        self._sums = [0.0] * len(sequences)
-        self._prompt_logprobs: list[dict[int, Logprob] | None] = []
-
+class Detokenizer(Protocol):
     @property
-    def finished(self) -> bool:
-        return None not in map(_FINISH_REASON, self.sequences)
+    def can_stop(self) -> bool: ...
+    @property
+    def settled(self) -> str: ...
+    def add(self, token: int, *, may_stop: bool) -> str | None: ...
+    def finish(self) -> None: ...
 
-    def note_token(self) -> None:
-        if self._time_to_first_token is None:
-            self._time_to_first_token = time.perf_counter() - self._submitted
 
-    def output(self) -> RequestOutput:
-        """Until it is finished, its replies' lists are views."""
-        request, first = self.request, self.sequences[0]
-        prompt_logprobs = None
-        if first.prompt_scores is not None and request.params.prompt_logprobs is not None:
-            unscored, known = min(first.first_scored, len(request.tokens)), len(self._prompt_logprobs)
-            self._prompt_logprobs += self._entries(
-                request.tokens[unscored + known :],
-                first.prompt_scores[known:],
-                request.params.prompt_logprobs,
-            )
-            prompt_logprobs = [*[None] * unscored, *self._prompt_logprobs]
-        output = RequestOutput(  # without keywords, which make the call four times as slow
-            request.id,
-            request.prompt,
-            request.tokens,
-            prompt_logprobs,
-            list(map(self._completion, range(len(self.sequences)))),
-            self.finished,
-            first.cached_tokens,
-            first.cache or _NOT_STARTED,
-            self._time_to_first_token,
-        )
-        return with_lists(output) if output.finished else output
+class Guidance(Protocol):
+    @property
+    def active(self) -> bool: ...
+    @property
+    def error(self) -> str | None: ...
+    def masks(self, drafts: list[int]) -> list[bytes]: ...
+    def accept(self, token: int) -> None: ...
 
-    def _completion(self, index: int) -> CompletionOutput:
-        sequence, params = self.sequences[index], self.request.params
-        tokens = so_far(sequence.tokens, len(self.request.tokens))
-        logprobs, stop = self._logprobs[index], sequence.stopped_by
-        if wanted := params.logprobs is not None:
-            fresh = sequence.scores[len(logprobs) :]
-            logprobs += self._entries(tokens[len(logprobs) :], fresh, params.logprobs or 0)
-            for scores in fresh:
-                self._sums[index] += scores.logprob
-        asked_for = stop is not None and (isinstance(stop, str) or stop in (params.stop_token_ids or ()))
-        text, stop_reason = sequence.text.settled if sequence.text else "", stop if asked_for else None
-        total, entries = (self._sums[index], so_far(logprobs)) if wanted else (None, None)
-        return CompletionOutput(index, text, tokens, total, entries, sequence.finish_reason, stop_reason)
 
-    def _entries(self, tokens: list[int], scored: list[Scores], top: int) -> list[dict[int, Logprob]]:
-        entries = []
-        for token, scores in zip(tokens, scored, strict=False):
-            entry = {token: self._logprob(token, scores.logprob, scores.rank)}
-            likeliest = zip(scores.top_tokens[:top], scores.top_logprobs, strict=False)
-            for rank, (other, logprob) in enumerate(likeliest, 1):
-                entry.setdefault(other, self._logprob(other, logprob, rank))
-            entries.append(entry)
-        return entries
+@dataclasses.dataclass(eq=False, slots=True)
+class Sequence:
+    request_id: str
+    tokens: list[int]
+    """The prompt, and then each token as the host learns it. An image's tokens are its stand-in."""
+    sampling: Sampling
+    marks: Marks
+    namespace: Namespace = dataclasses.field(default_factory=Namespace)
+    text: Detokenizer | None = None
+    prompt_scores: list[Scores] | None = None
+    """If wanted: one for each prompt token from `first_scored` on."""
+    first_scored: int = 1
+    masker: Guidance | None = None
+    images: tuple[PlacedImage, ...] = ()
 
-    def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
-        if self._tokenizer and token not in self._decoded:
-            self._decoded[token] = self._tokenizer.decode([token], False)
-        return Logprob(logprob, rank, self._decoded.get(token))
+    scores: list[Scores] = dataclasses.field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stopped_by: int | str | None = None
+    cached_tokens: int = 0
+    cache: CacheReport | None = None
+    """From its first admission."""
+    restored_from: str | None = None
+    """The slowest lower tier that was read for it."""
+
+    request_slot: int = -1
+    prefill_end: int = 0
+    """The length at its latest admission. Past this it decodes."""
+    scores_from: int | None = None
+    """Where this admission starts to need the prompt's logits, if it does."""
+    drafts: list[int] = dataclasses.field(default_factory=list)
+    """Those that the device holds for its next row. Known only while it is masked."""
+    waits_for: tuple[Allocation, int] | None = None
+    """Another prefill that shares its prompt, and how far."""
+
+    def __post_init__(self) -> None:
+        for image in self.images:
+            self.tokens[image.start : image.end] = [image.stand_in] * (image.end - image.start)
+
+    def ids(self, start: int, end: int) -> list[int]:
+        """As the model reads them."""
+        tokens = self.tokens[start:end]
+        return [self.images[0].placeholder if t < 0 else t for t in tokens] if self.images else tokens
+
+    def limit(self) -> Limit:
+        if (position := self.next_to_score()) is not None:
+            return Limit(position, "prompt logprobs need the logits of every token that is scored")
+        return Limit(len(self.tokens) - 1)
+
+    def next_to_score(self) -> int | None:
+        """The position whose logits give the next prompt logprob that is wanted."""
+        if self.prompt_scores is None:
+            return None
+        token = self.first_scored + len(self.prompt_scores)
+        return token - 1 if token < self.sampling.prompt_length else None
+
+    def accept(self, token: int, scores: Scores | None) -> None:
+        """Takes a sampled token. End tokens and the length limit end it exactly as on the device."""
+        self.tokens.append(token)
+        if scores is not None and self.sampling.logprobs is not None:
+            self.scores.append(scores)
+        if self.masker:
+            self.masker.accept(token)
+        if token in self.sampling.stop_tokens:
+            error = self.masker.error if self.masker else None
+            self.finish("error" if error else "stop", error or token)
+        elif self.text and (
+            stop := self.text.add(token, may_stop=len(self.tokens) >= self.sampling.min_length)
+        ):
+            self.finish("stop", stop)
+        elif len(self.tokens) >= self.sampling.max_length:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, stopped_by: int | str | None = None) -> None:
+        self.finish_reason, self.stopped_by = reason, stopped_by
+        if self.text:
+            self.text.finish()

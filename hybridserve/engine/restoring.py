@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from hybridserve.cache.coordinator import Coordinator, Match
 from hybridserve.cache.transfers import CHUNK, Load, LowerTiers, TierLookup
-from hybridserve.engine.sequence import Sequence
+from hybridserve.engine.request import Sequence
 
 AT_ONCE = 32
 """How many of a rank's waiting requests storage is asked about at one time."""

@@ -11,8 +11,8 @@ from hybridserve.cache.allocation import Advance, Allocation
 from hybridserve.cache.coordinator import Coordinator, Match
 from hybridserve.cache.transfers import Load, LowerTiers, Save
 from hybridserve.cache.tree import common_length
+from hybridserve.engine.request import Sequence
 from hybridserve.engine.restoring import AT_ONCE, Restorer, RestoreStatus
-from hybridserve.engine.sequence import Sequence
 from hybridserve.outputs import Stats
 from hybridserve.runner.batch import DecodeRow, NewPage, NewRequest, PrefillRow, ScheduledBatch, StepResult
 

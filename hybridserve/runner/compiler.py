@@ -4,9 +4,11 @@ A program takes its module as a list of weights, since flattening one takes long
 Every array but the weights holds the ranks' own arrays end to end, along its first dimension.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import jax
@@ -20,9 +22,10 @@ from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
 from hybridserve.pallas_kernels.common.dispatch import Kernels
-from hybridserve.runner import images, portable, programs, request_state, settings
+from hybridserve.runner import images, portable, programs, request_state, sampling
 from hybridserve.runner.packing import COMMITS_AT_ONCE, Bucket, Buckets
 from hybridserve.runner.sampling import SamplerKind
+from hybridserve.utils import console
 
 _KEEP_TILES = {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"}
 """A tpu7x would copy each weight that a drafter's loop reads into taller tiles, on every step."""
@@ -305,7 +308,7 @@ class Compiler:
                 slot=array(rows),
                 shift=array(rows),
                 ended=array(rows, dtype=bool),
-                settings=array(rows, settings.WIDTH),
+                settings=array(rows, sampling.WIDTH),
             ),
             seen=array(rows, vocab_size),
             hidden=programs.Hidden(
@@ -316,3 +319,21 @@ class Compiler:
 
 def _with_module(program: Callable[..., Any], structure: Any, weights: list[Any], *args: Any) -> Any:
     return program(jax.tree.unflatten(structure, weights), *args)
+
+
+_THREADS = 8
+
+
+@contextlib.contextmanager
+def compiling_meanwhile(compiler: Compiler, *, transfers: bool) -> Iterator[None]:
+    """Compiling needs no weights, so the block can load them. Leaving it waits for the programs."""
+    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="hybridserve-compile")
+    try:
+        programs = list(map(pool.submit, compiler.everything() + compiler.transfers() * transfers))
+        yield
+        with console.progress("Compiling", len(programs)) as bar:
+            for compiled in as_completed(programs):
+                compiled.result()
+                bar.update()
+    finally:
+        pool.shutdown(cancel_futures=True)  # after Ctrl-C or an error, the rest are not wanted

@@ -2,20 +2,74 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from hybridserve.runner import images
-from hybridserve.runner.batch import Masks, ScheduledBatch
-from hybridserve.runner.launched import Launched
+from hybridserve.runner.batch import Masks, PlacedImage, ScheduledBatch, Scores, StepResult
 from hybridserve.runner.model_runner import ModelRunner, ProgramCall
 from hybridserve.runner.packing import pack, pack_commits, padded_commits
-from hybridserve.runner.placed import PlacedImage
-from hybridserve.runner.programs import SCORED_AT_ONCE
+from hybridserve.runner.programs import NOTHING, SCORED_AT_ONCE
 from hybridserve.runner.request_state import for_no_request, pack_new_request, pack_seen
 from hybridserve.runner.sampling import SamplerKind, ScoreArrays, sampler_kind_for
+
+
+class Launched(NamedTuple):
+    """Lists of request slots are by rank, and arrays hold the ranks' own end to end."""
+
+    sampled_requests: list[list[int]]
+    tokens: Any
+    """If nothing was sampled, any array that is ready once the step has run."""
+    scores: ScoreArrays | None
+    scored_requests: list[list[int]]
+    """The request slot of each prompt token that was scored."""
+    prompt_scores: list[ScoreArrays]
+    proposed: Any = None
+
+    def next_drafts(self, rank: int) -> dict[int, list[int]]:
+        """By request slot, what the next step will verify. It is a second wait, so only masks are worth it."""
+        rows = [] if self.proposed is None else self._of(rank, self.proposed).tolist()
+        return {
+            request_slot: _unpadded(row)
+            for request_slot, row in zip(self.sampled_requests[rank], rows, strict=False)
+        }
+
+    def result(self, rank: int) -> StepResult:
+        """Waits for the devices."""
+        result, request_slots = StepResult({}, {}, {}, {}), self.sampled_requests[rank]
+        sampled = self._of(rank, self.tokens).tolist()
+        for request_slot, tokens, drafts in (
+            zip(request_slots, *sampled, strict=False) if request_slots else ()
+        ):
+            if tokens[0] != NOTHING:
+                result.tokens[request_slot] = _unpadded(tokens)
+                if drafts[0] != NOTHING:
+                    result.drafts[request_slot] = _unpadded(drafts)
+        if self.scores is not None:
+            by_offset = map(_by_row, zip(*self._scores_of(rank, self.scores), strict=True))
+            result.scores.update(zip(request_slots, map(list, zip(*by_offset, strict=True)), strict=False))
+        scored = itertools.chain.from_iterable(_by_row(self._scores_of(rank, s)) for s in self.prompt_scores)
+        for request_slot, scores in zip(self.scored_requests[rank], scored, strict=False):
+            result.prompt_scores.setdefault(request_slot, []).append(scores)
+        return result
+
+    def _of(self, rank: int, array: Any) -> np.ndarray:
+        length = len(array) // len(self.sampled_requests)
+        return np.asarray(array)[rank * length : (rank + 1) * length]
+
+    def _scores_of(self, rank: int, arrays: ScoreArrays) -> tuple[np.ndarray, ...]:
+        return tuple(self._of(rank, array) for array in arrays)
+
+
+def _unpadded(row: list[int]) -> list[int]:
+    return row[: row.index(NOTHING)] if row[-1] == NOTHING else row
+
+
+def _by_row(arrays: tuple[np.ndarray, ...]) -> list[Scores]:
+    return [Scores(*row) for row in zip(*(array.tolist() for array in arrays), strict=True)]
+
 
 type _RankAndSlot = tuple[int, int]
 """A rank, and a request slot in it."""

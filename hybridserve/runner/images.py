@@ -15,8 +15,7 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import VisionConfig
 from hybridserve.models.vision import Tower
 from hybridserve.pallas_kernels.common.dispatch import Kernels
-from hybridserve.runner.batch import ScheduledBatch
-from hybridserve.runner.placed import PlacedImage
+from hybridserve.runner.batch import PlacedImage, ScheduledBatch
 
 type Held = Float[Array, "image_tokens hidden"]
 

@@ -13,10 +13,9 @@ from jax.sharding import Mesh
 
 from hybridserve.models.model import Model
 from hybridserve.models.vision import Tower
-from hybridserve.runner.compiler import Compiler, DeviceState
+from hybridserve.runner.compiler import Compiler, DeviceState, compiling_meanwhile
 from hybridserve.runner.portable import KINDS
 from hybridserve.runner.sampling import SamplerKind, ScoreArrays
-from hybridserve.runner.warm_up import compiling_meanwhile
 
 type TowerLoader = Callable[[Mesh], Tower]
 

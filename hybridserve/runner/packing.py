@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
-from hybridserve.runner.batch import NewPage, ScheduledBatch
-from hybridserve.runner.placed import PlacedImage
+from hybridserve.runner.batch import NewPage, PlacedImage, ScheduledBatch
 
 NO_REQUEST = 1 << 30
 """Out of range, so that a scatter drops the rows that have it."""

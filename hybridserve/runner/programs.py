@@ -23,7 +23,8 @@ from hybridserve.pallas_kernels.common.rows import (
     Windows,
     locate_tokens,
 )
-from hybridserve.runner import sampling, settings
+from hybridserve.runner import sampling
+from hybridserve.runner import sampling as settings
 from hybridserve.runner.packing import NO_REQUEST, Bucket, unpack
 from hybridserve.runner.request_state import RequestSlots
 from hybridserve.runner.sampling import SamplerKind

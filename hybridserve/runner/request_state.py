@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from hybridserve.pallas_kernels.common.xla_support import overwrite
-from hybridserve.runner import settings
+from hybridserve.runner import sampling
 from hybridserve.runner.batch import NewRequest
 from hybridserve.runner.packing import NO_REQUEST
 
@@ -41,7 +41,7 @@ class RequestSlots(NamedTuple):
 
 
 def new_request_size(groups: int, max_pages: int) -> int:
-    return 2 + settings.WIDTH + groups * (2 + max_pages)
+    return 2 + sampling.WIDTH + groups * (2 + max_pages)
 
 
 def pack_new_request(new_request: NewRequest, max_pages: int) -> np.ndarray:
@@ -50,7 +50,7 @@ def pack_new_request(new_request: NewRequest, max_pages: int) -> np.ndarray:
         row[: 2 + len(pages)] = *(copy or (0, 0)), *pages
     parts = (
         [new_request.request_slot, new_request.shift],
-        settings.encode(new_request.sampling),
+        sampling.encode(new_request.sampling),
         groups.ravel(),
     )
     return np.concatenate(parts, dtype=np.int32)
@@ -65,7 +65,7 @@ def add_request(
     pages: list[Array], table: Array, request_slots: RequestSlots, packed: Array, *, groups: tuple[int, ...]
 ) -> tuple[list[Array], Array, RequestSlots]:
     """`groups` says to which paged group each of `pages` belongs."""
-    (request_slot, shift), row, rest = jnp.split(packed, [2, 2 + settings.WIDTH])
+    (request_slot, shift), row, rest = jnp.split(packed, [2, 2 + sampling.WIDTH])
     copy, own_pages = jnp.split(rest.reshape(-1, 2 + table.shape[1]), [2], axis=1)
     # The barrier ends each read before the write, which could otherwise cost a copy of the pool.
     sources = jax.lax.optimization_barrier([pool[copy[g, 0]] for pool, g in zip(pages, groups, strict=True)])

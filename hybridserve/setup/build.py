@@ -12,11 +12,10 @@ from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
-from hybridserve.runner.compiler import Compiler, Sizes
+from hybridserve.runner.compiler import Compiler, Sizes, compiling_meanwhile
 from hybridserve.runner.executor import Executor
 from hybridserve.runner.hosts.lockstep import model_runner_for
 from hybridserve.runner.model_runner import TowerLoader
-from hybridserve.runner.warm_up import compiling_meanwhile
 from hybridserve.setup import memory
 from hybridserve.setup.devices import cache_folder, claim_mesh
 from hybridserve.setup.hosts import agreement

@@ -20,7 +20,7 @@ from hybridserve.models.drafters.eagle3 import Eagle3
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
-from hybridserve.speculation import Speculation
+from hybridserve.options import Speculation
 
 
 class Drafting(NamedTuple):

@@ -13,7 +13,7 @@ from hybridserve.models.checkpoint.generation import generation_settings
 from hybridserve.models.config import ModelConfig
 from hybridserve.options import EngineOptions
 from hybridserve.setup import caches
-from hybridserve.setup.executor import build_executor, warms_up
+from hybridserve.setup.build import build_executor, warms_up
 from hybridserve.setup.hosts.joining import job_for
 from hybridserve.setup.model import abstract_model
 from hybridserve.text.grammars.builder import ConstraintBuilder

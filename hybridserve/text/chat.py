@@ -5,11 +5,10 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hybridserve.cache.marks import SnapshotHints
+from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.tree import common_length
-from hybridserve.text.content import image_parts, source_of
 from hybridserve.text.escaping import escaper_for, unmarked
-from hybridserve.text.messages import Message, normalised
+from hybridserve.text.messages import Message, image_parts, normalised, source_of
 from hybridserve.text.parsers.shape import functions_of
 from hybridserve.utils import checks
 

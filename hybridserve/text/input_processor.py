@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.cache.marks import SnapshotHints
+from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.engine.request import Request
 from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hybridserve.cache import marks
-from hybridserve.cache.marks import SnapshotHints
+from hybridserve.cache import allocation
+from hybridserve.cache.allocation import SnapshotHints
 from tests.simulation import Simulation, cold_reply
 
 
@@ -41,7 +41,7 @@ def test_a_preamble_gets_a_snapshot_so_the_second_request_hits():
 
 
 def test_long_prompts_and_replies_get_snapshots_at_intervals(monkeypatch):
-    monkeypatch.setattr(marks, "INTERVAL", 10)
+    monkeypatch.setattr(allocation, "INTERVAL", 10)
     sim = Simulation()
     tokens = sim.run(run_of(10, 25), 20).tokens
     assert [sim.run([*tokens[:cut], 99, 99]).cached_tokens for cut in (13, 23, 37)] == [10, 20, 30]

@@ -9,7 +9,7 @@ from PIL import ImageOps
 from safetensors.flax import load_file, save_file
 
 from hybridserve import LLM
-from hybridserve.cache.marks import SnapshotHints
+from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.transfers import CHUNK
 from scripts.fixtures.record_patches import pattern
 from tests.engines import BLOCK, SMALL, close_all, engine, for_models, on_worker_of, random_tokens

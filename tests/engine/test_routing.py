@@ -1,10 +1,10 @@
 """Which rank a request goes to, with no model."""
 
+from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.cache.marks import SnapshotHints
-from hybridserve.engine.routing import choose_rank
+from hybridserve.engine.core import choose_rank
+from hybridserve.engine.request import Sequence
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.engine.sequence import Sequence
 from hybridserve.runner.batch import Sampling, StepResult
 
 PAGE = 16

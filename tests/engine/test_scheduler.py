@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from hybridserve.cache.marks import Mark
+from hybridserve.cache.allocation import Mark
 from tests.simulation import Simulation, cold_reply
 
 SHARED = list(range(10, 47))

@@ -16,7 +16,7 @@ from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import choose_kernels
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.sampling import SamplerKind
-from hybridserve.setup import executor
+from hybridserve.setup import build
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.model import abstract_model
 from hybridserve.setup.sizing import plan_sizes
@@ -64,7 +64,7 @@ def test_after_warm_up_nothing_compiles(speculation):
 def test_programs_compile_side_by_side_while_the_weights_load(monkeypatch):
     """Two programs and the loader each wait for the other two."""
     meeting, load = threading.Barrier(3, timeout=20), loading.load_weights
-    monkeypatch.setattr(executor, "warms_up", lambda _: True)
+    monkeypatch.setattr(build, "warms_up", lambda _: True)
     monkeypatch.setattr(Compiler, "everything", lambda _: [meeting.wait] * 2)
     monkeypatch.setattr(loading, "load_weights", lambda *args: (meeting.wait(), load(*args)))
     LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20).close()

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from hybridserve.runner import sampling, settings
+from hybridserve.runner import sampling
+from hybridserve.runner import sampling as settings
 from hybridserve.runner.batch import NewRequest, Sampling
 from hybridserve.runner.request_state import pack_seen
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from hybridserve.models.checkpoint import files as checkpoint
 from hybridserve.options import EngineOptions
-from hybridserve.setup.hosts.weight_samples import sample_hashes
+from hybridserve.setup.hosts.agreement import sample_hashes
 from hybridserve.setup.model import plan_model
 from tests.recorded import MODELS
 

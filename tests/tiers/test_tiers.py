@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from hybridserve.cache.marks import SnapshotHints
+from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.transfers import Need
 from hybridserve.cache.tree import Namespace
 from hybridserve.tiers import fetches, health, writer

@@ -4,12 +4,17 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import json
+import re
+from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 
 from hybridserve.models.checkpoint.loading import WeightLoad
+from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
@@ -17,7 +22,6 @@ from hybridserve.options import HOST_OPTIONS, EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.hosts.job import Job
-from hybridserve.setup.hosts.weight_samples import sample_hashes
 
 _MAY_DIFFER = (
     *HOST_OPTIONS,
@@ -91,3 +95,34 @@ def _plain(value: Any) -> Any:
 
 def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+_OF_EACH_KIND = 4
+"""In a bucket each read fetches a whole file, so not every layer is sampled."""
+_ROWS, _COLUMNS = 4, 256
+_READERS = 8
+
+
+def sample_hashes(model: Model, loads: Sequence[WeightLoad]) -> list[tuple[str, str]]:
+    """Names and hashes, in the model's order. Neither depends on how the files are cut."""
+    found = [(load.tensors, name) for load in loads for name in load.param.source.stored(load.spelling)]
+    if model.vision and loads:
+        target = loads[0].tensors
+        found += [(target, name) for name in sorted(target.shapes) if name.startswith(model.vision.name)]
+    kinds: dict[tuple[int, str], list[tuple[Tensors, str]]] = defaultdict(list)
+    for tensors, name in found:
+        kinds[id(tensors), re.sub(r"\d+", "", name)].append((tensors, name))
+    chosen = [
+        alike[at]
+        for alike in kinds.values()
+        for at in np.unique(np.linspace(0, len(alike) - 1, _OF_EACH_KIND).astype(int))
+    ]
+    with ThreadPoolExecutor(_READERS) as readers:
+        return list(readers.map(lambda pair: (pair[1], _hash_of_middle(*pair)), chosen))
+
+
+def _hash_of_middle(tensors: Tensors, name: str) -> str:
+    shape = tensors.shapes[name]
+    lengths = [*[1] * len(shape), _ROWS, _COLUMNS][2:]
+    index = tuple(range(size // 2, size)[:length] for size, length in zip(shape, lengths, strict=True))
+    return hashlib.sha256(np.asarray(tensors.read(name, index), np.float64).tobytes()).hexdigest()[:12]

@@ -1,12 +1,13 @@
 """What a request asks of its reply's form, as rules to enforce."""
 
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.text.grammars.compiling import compile_grammar
 from hybridserve.text.grammars.masks import Budget, Constraints
-from hybridserve.text.parsers import ReplyFormat, ReplyShape
+from hybridserve.text.parsers import ReplyFormat, ReplyShape, grammar_for
 from hybridserve.text.tokenizer import keep_in_text
 from hybridserve.utils.console import log
 
@@ -64,3 +65,49 @@ class ConstraintBuilder:
                     self._tokenizer.backend_tokenizer, self._vocab_size, self._end_tokens
                 )
             return self._built
+
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from hybridserve.text.grammars.vocabulary import Vocabulary
+
+_MOST_CHARACTERS = 1 << 20
+_STACK_BYTES = 1 << 30
+"""llguidance recurses along a chain of rules or references. Only the pages that it touches are taken."""
+_setting_stack = threading.Lock()
+
+
+def compile_grammar(
+    shape: ReplyShape | None, params: SamplingParams, vocabulary: Callable[[], "Vocabulary"]
+) -> "LLMatcher | None":
+    """Each request gets its own: a matcher's copies share a lexer, and so would share its failure."""
+    formats = params.response_format, params.structured_outputs
+    if formats == (None, None) and not (shape and shape.valid_calls):
+        return None
+    if len(repr((shape, formats))) > _MOST_CHARACTERS:
+        raise ValueError(f"A reply's schemas and grammar may have {_MOST_CHARACTERS:,} characters in all.")
+
+    def build() -> "LLMatcher | None":
+        grammar = grammar_for(shape, *formats)
+        return None if grammar is None else vocabulary().compile(grammar)
+
+    return _on_a_deep_stack(build)
+
+
+def _on_a_deep_stack[Result](work: Callable[[], Result]) -> Result:
+    result: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:  # a Rust panic is no Exception
+            result.set_exception(error)
+
+    with _setting_stack:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=run, name="hybridserve-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return result.result()

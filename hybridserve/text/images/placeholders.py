@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from hybridserve.cache.marks import SnapshotHints
+from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.tree import stand_in
 from hybridserve.models.config import VisionConfig
-from hybridserve.runner.placed import PlacedImage
+from hybridserve.runner.batch import PlacedImage
 from hybridserve.text.images.decoding import as_image
 from hybridserve.text.images.preprocessing import Picture, Preprocessing
 from hybridserve.utils import checks

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hybridserve.cache.marks import SnapshotHints
+from hybridserve.cache.allocation import SnapshotHints
 
 
 class Piece(NamedTuple):

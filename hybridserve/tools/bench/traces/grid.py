@@ -1,11 +1,9 @@
 """The policy to beat: our coordinator, with snapshots on a fixed grid and the least recently used evicted."""
 
-from hybridserve.cache.allocation import Allocation
+from hybridserve.cache.allocation import Allocation, Mark, Marks, SnapshotHints
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.cache.marks import Mark, Marks, SnapshotHints
-from hybridserve.cache.ranking import Rank
-from hybridserve.cache.snapshots import Snapshot, Snapshots
-from hybridserve.cache.states import StateGroup
+from hybridserve.cache.pool import Rank
+from hybridserve.cache.states import Snapshot, Snapshots, StateGroup
 from hybridserve.cache.tree import Node, Path
 
 GRID = 576

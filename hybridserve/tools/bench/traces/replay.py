@@ -3,8 +3,8 @@
 from collections import Counter, deque
 
 from hybridserve.cache.coordinator import Coordinator
+from hybridserve.engine.request import Sequence
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.engine.sequence import Sequence
 from hybridserve.runner.batch import Sampling, StepResult
 from hybridserve.tools.bench.traces.conversations import Text
 from hybridserve.tools.bench.traces.trace import Arrival, Trace
