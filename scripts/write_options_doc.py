@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/options.md from the options' definitions.
+"""Rewrites the tables of docs/reference/options.md from the options' definitions.
 
 Usage: python -m scripts.write_options_doc
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
 
-PAGE = Path(__file__).parent.parent / "docs" / "options.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "options.md"
 
 
 def table(source: type) -> str:

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes what they print into docs/performance.md.
+"""Runs the benchmarks, and writes what they print into docs/reference/performance.md.
 
 Usage: python -m scripts.write_performance_doc [SECTION ...] [--torch-python PATH --llama-cpp BIN_DIR]
 
@@ -14,7 +14,7 @@ from pathlib import Path
 from scripts.peers.compare import REPOSITORY, cpu_model
 from scripts.peers.workload import usable_cores
 
-PAGE = REPOSITORY / "docs" / "performance.md"
+PAGE = REPOSITORY / "docs" / "reference" / "performance.md"
 SECTIONS = {
     "peers": "scripts.peers.compare",
     "host": "scripts.bench_host",

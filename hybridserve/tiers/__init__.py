@@ -1,1 +1,1 @@
-"""Host memory and storage behind the devices' prefix caches. See docs/tiers.md. It imports no jax."""
+"""Host memory and storage behind the devices' prefix caches. See docs/guides/tiers.md. It imports no jax."""

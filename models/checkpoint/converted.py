@@ -1,4 +1,4 @@
-"""Reads what `hybridserve convert` writes: an Orbax checkpoint with a manifest. See docs/convert.md."""
+"""Reads what `hybridserve convert` writes: an Orbax checkpoint with a manifest. See docs/guides/convert.md."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""Two replicas behind SGLang's router, which is started as docs/replicas.md says."""
+"""Two replicas behind SGLang's router, which is started as docs/guides/scaling.md says."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from tests.chats import CHATS, MAX_TOKENS, TURNS, Reply, hold_chats
 from tests.server.talk import ASK, CHAT, answer, assert_completes_a_tool_loop, cached
 from tests.servers import MODEL, connected, serving, wait_until
 
-RECIPE = Path(__file__).parents[2] / "docs" / "replicas.md"
+RECIPE = Path(__file__).parents[2] / "docs" / "guides" / "scaling.md"
 
 
 def documented_flags():
