@@ -19,13 +19,15 @@ from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Kernels
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.hosts import agree_on_devices, job_for, link
+from hybridserve.runner.hosts import link
 from hybridserve.runner.hosts.job import Job
 from hybridserve.runner.hosts.link import Link
 from hybridserve.runner.hosts.lockstep import decoded, encoded
 from hybridserve.runner.model_runner import ProgramCall
 from hybridserve.setup.devices import claim_mesh
 from hybridserve.setup.hosts import admission, joining, tls
+from hybridserve.setup.hosts.agreement import agree_on_devices
+from hybridserve.setup.hosts.joining import job_for
 
 PATIENCE = 60
 TWO_HOSTS = {"nnodes": 2, "tensor_parallel_size": 2}
