@@ -6,12 +6,21 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
-from hybridserve.text.parsers.registry import REASONING_PARSERS, TOOL_CALL_PARSERS
 from hybridserve.utils import checks
 
 MAX_DRAFTS = 8
+
+ReasoningParser = Literal[
+    "auto", "none", "qwen3", "nemotron_v3", "glm45",
+    "qwen3-thinking", "deepseek_r1", "deepseek-r1", "nemotron_3", "nano_v3", "glm47", "kimi_k2",
+]  # fmt: skip
+ToolCallParser = Literal[
+    "auto", "none", "qwen3_coder", "hermes", "nemotron_json", "glm47", "kimi_k2",
+    "qwen3_xml", "qwen", "qwen25", "granite4", "glm45", "glm",
+]  # fmt: skip
+"""In both, the second line has vLLM's and SGLang's other names for the parsers in the first."""
 
 _MTP_SPELLINGS = re.compile(r"\A(nextn|\w+_mtp)\Z")
 """SGLang's name, and vLLM's for each family."""
@@ -197,12 +206,12 @@ class EngineOptions:
     reasoning_parser: str = option(
         "auto",
         "How a chat reply's reasoning is told from its content; auto goes by the chat template.",
-        REASONING_PARSERS,
+        get_args(ReasoningParser),
     )
     tool_call_parser: str = option(
         "auto",
         "How tool calls are written; auto goes by the chat template.",
-        TOOL_CALL_PARSERS,
+        get_args(ToolCallParser),
     )
     chat_template: str | None = option(
         None, "A Jinja file, or a template's text, in place of the checkpoint's chat template."

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any, Literal
 
-from hybridserve.cache.allocation import CacheReport
-
 type FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -23,6 +21,18 @@ class ToolCall:
     name: str
     arguments: str
     """A JSON object."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheReport:
+    """What the prefix cache did for one request."""
+
+    group_hits: dict[str, int]
+    """How far each cache group could have resumed alone, before they were aligned."""
+    tier: str | None
+    """The slowest tier that was read, or None on a miss."""
+    reason: str
+    """Why the hit was no longer."""
 
 
 # Neither output is frozen: a stream makes one of each for every token, and a frozen one is slow to make.

@@ -78,18 +78,6 @@ class Marks:
 NULL_SLOT = -1
 
 
-@dataclasses.dataclass(frozen=True)
-class CacheReport:
-    """What the prefix cache did for one request."""
-
-    group_hits: dict[str, int]
-    """How far each cache group could have resumed alone, before they were aligned."""
-    tier: str | None
-    """The slowest tier that was read, or None on a miss."""
-    reason: str
-    """Why the hit was no longer."""
-
-
 class PageGrant(NamedTuple):
     covers: int
     """How many tokens the cached pages among `table` hold for this request."""

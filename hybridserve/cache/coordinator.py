@@ -9,7 +9,6 @@ from hybridserve.cache.allocation import (
     NULL_SLOT,
     Advance,
     Allocation,
-    CacheReport,
     Commit,
     Mark,
     Marks,
@@ -21,6 +20,7 @@ from hybridserve.cache.pool import Ranking, ensure
 from hybridserve.cache.states import StateGroup
 from hybridserve.cache.transfers import CHUNK, Load, Need, Offer, Save
 from hybridserve.cache.tree import Namespace, Node, Path, PrefixTree
+from hybridserve.outputs import CacheReport
 
 type SnapshotMode = Literal["none", "align", "all"]
 

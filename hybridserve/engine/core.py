@@ -3,8 +3,6 @@
 import dataclasses
 import math
 
-from tokenizers import Tokenizer
-
 from hybridserve.cache.allocation import Mark
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.cache.tree import Namespace
@@ -14,8 +12,6 @@ from hybridserve.engine.scheduler import ScheduledStep, Scheduler
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.batch import IDLE
 from hybridserve.runner.executor import Executor, Launched
-from hybridserve.text.detokenizer import IncrementalDetokenizer
-from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.tiers.tiers import Tiers
 
 type _InFlight = tuple[list[ScheduledStep | None], Launched]
@@ -34,7 +30,6 @@ class Engine:
         self,
         executor: Executor,
         coordinators: list[Coordinator],
-        tokenizer: Tokenizer | None,
         tiers: Tiers | None = None,
     ) -> None:
         self.executor, self.coordinators, buckets = executor, coordinators, executor.sizes.buckets
@@ -42,7 +37,6 @@ class Engine:
             Scheduler(own, buckets.max_rows, buckets.max_tokens, tiers) for own in coordinators
         ]
         self.tiers = tiers
-        self._tokenizer = tokenizer
         self._requests: dict[str, tuple[OutputProcessor, Scheduler]] = {}
         self._in_flight: _InFlight | None = None
 
@@ -53,7 +47,7 @@ class Engine:
     def add(self, request: Request) -> None:
         sequences = [self._sequence(request, sample) for sample in range(request.params.n)]
         scheduler = choose_rank(self.schedulers, sequences[0])
-        self._requests[request.id] = OutputProcessor(request, sequences, self._tokenizer), scheduler
+        self._requests[request.id] = OutputProcessor(request, sequences), scheduler
         for sequence in sequences:
             scheduler.add(sequence)
 
@@ -156,12 +150,10 @@ class Engine:
             sampling=dataclasses.replace(request.sampling, sample=sample),
             marks=marks,
             namespace=Namespace(request.salt),
-            text=IncrementalDetokenizer(self._tokenizer, request.tokens, request.params)
-            if self._tokenizer
-            else None,
+            text=request.new_detokenizer(request.tokens, request.params) if request.new_detokenizer else None,
             prompt_scores=[] if scores_prompt else None,
             first_scored=first_scored,
-            masker=TokenMasker(request.rules) if request.rules else None,
+            masker=request.new_masker() if request.new_masker else None,
             images=request.images,
         )
 

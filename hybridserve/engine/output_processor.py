@@ -6,11 +6,8 @@ import time
 from collections import abc
 from typing import Any, cast
 
-from tokenizers import Tokenizer
-
-from hybridserve.cache.allocation import CacheReport
 from hybridserve.engine.request import Request, Sequence
-from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
+from hybridserve.outputs import CacheReport, CompletionOutput, Logprob, RequestOutput
 from hybridserve.runner.batch import Scores
 
 _FINISH_REASON = operator.attrgetter("finish_reason")
@@ -20,9 +17,8 @@ _NOT_STARTED = CacheReport({}, None, "the request has not started")
 class OutputProcessor:
     """A request in the engine."""
 
-    def __init__(self, request: Request, sequences: list[Sequence], tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: Request, sequences: list[Sequence]) -> None:
         self.request, self.sequences = request, sequences
-        self._tokenizer = tokenizer
         self._decoded: dict[int, str] = {}
         self._submitted = time.perf_counter()
         self._time_to_first_token: float | None = None
@@ -88,8 +84,8 @@ class OutputProcessor:
         return entries
 
     def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
-        if self._tokenizer and token not in self._decoded:
-            self._decoded[token] = self._tokenizer.decode([token], False)
+        if self.request.decode_token and token not in self._decoded:
+            self._decoded[token] = self.request.decode_token(token)
         return Logprob(logprob, rank, self._decoded.get(token))
 
 

@@ -1,21 +1,45 @@
 """A checked request, and the sequence that the scheduler runs for each of its samples."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Protocol
 
-from hybridserve.cache.allocation import Allocation, CacheReport, Marks, SnapshotHints
+from hybridserve.cache.allocation import Allocation, Marks, SnapshotHints
 from hybridserve.cache.coordinator import Limit
 from hybridserve.cache.tree import Namespace
-from hybridserve.outputs import FinishReason
+from hybridserve.outputs import CacheReport, FinishReason
 from hybridserve.runner.batch import PlacedImage, Sampling, Scores
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.text.grammars.masks import Constraints
-from hybridserve.text.parsers import ReplyShape
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+class Detokenizer(Protocol):
+    """Builds one sample's text as its tokens arrive, and finds stop strings in it."""
+
+    @property
+    def can_stop(self) -> bool: ...
+    @property
+    def settled(self) -> str: ...
+    def add(self, token: int, *, may_stop: bool) -> str | None: ...
+    def finish(self) -> None: ...
+
+
+class Masker(Protocol):
+    """Says which tokens one sample may take next, under a grammar or a budget for its reasoning."""
+
+    @property
+    def active(self) -> bool: ...
+    @property
+    def error(self) -> str | None: ...
+    def masks(self, drafts: list[int]) -> list[bytes]: ...
+    def accept(self, token: int) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
 class Request:
-    """Nothing about it can fail later."""
+    """A tokenized prompt and its settings, all checked, so that nothing about it can fail in a step.
+
+    The engine has no tokenizer. What needs one comes with the request, as the three callables.
+    """
 
     id: str
     prompt: str | None
@@ -25,29 +49,14 @@ class Request:
     hints: SnapshotHints
     salt: str | None
     images: tuple[PlacedImage, ...] = ()
-    rules: Constraints | None = None
-    shape: ReplyShape | None = None
-    """How to read a chat's reply."""
+    new_detokenizer: Callable[[list[int], SamplingParams], Detokenizer] | None = None
+    """Is called for each sample, with `tokens` and `params`."""
+    decode_token: Callable[[int], str] | None = None
+    """Names a token in logprobs."""
+    new_masker: Callable[[], Masker] | None = None
+    """Is called for each sample."""
     streams: bool = False
     """Whether it is reported after every token, or only at its end."""
-
-
-class Detokenizer(Protocol):
-    @property
-    def can_stop(self) -> bool: ...
-    @property
-    def settled(self) -> str: ...
-    def add(self, token: int, *, may_stop: bool) -> str | None: ...
-    def finish(self) -> None: ...
-
-
-class Guidance(Protocol):
-    @property
-    def active(self) -> bool: ...
-    @property
-    def error(self) -> str | None: ...
-    def masks(self, drafts: list[int]) -> list[bytes]: ...
-    def accept(self, token: int) -> None: ...
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -62,7 +71,7 @@ class Sequence:
     prompt_scores: list[Scores] | None = None
     """If wanted: one for each prompt token from `first_scored` on."""
     first_scored: int = 1
-    masker: Guidance | None = None
+    masker: Masker | None = None
     images: tuple[PlacedImage, ...] = ()
 
     scores: list[Scores] = dataclasses.field(default_factory=list)

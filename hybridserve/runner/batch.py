@@ -5,10 +5,18 @@ A request is known here by its request slot: its index in the device's per-reque
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:  # the scheduler imports no NumPy
-    from hybridserve.text.images.preprocessing import Picture
+    import numpy as np
+
+
+class ImagePatches(Protocol):
+    """An image as the vision tower reads it."""
+
+    @property
+    def grid(self) -> tuple[int, int]: ...
+    def patches(self) -> "np.ndarray": ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +30,7 @@ class PlacedImage:
     """The id of each of its tokens."""
     stand_in: int
     """What the caches see in place of that id."""
-    picture: "Picture"
+    picture: ImagePatches
     salt: str | None = None
     """Its request's."""
 

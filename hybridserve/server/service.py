@@ -7,9 +7,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from hybridserve.async_llm import AsyncLLM, engine_of
+from hybridserve.async_llm import AsyncLLM, OutputStream, engine_of
 from hybridserve.engine.request import Request
-from hybridserve.engine.thread import OutputStream
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.errors import ApiError, bad_request
 from hybridserve.server.exchange import Exchange

@@ -91,7 +91,7 @@ def _start(
         )
 
     tiers = caches.build_tiers(executor, folder, config, options, store, stamps) if options.tiered else None
-    engine = Engine(executor, coordinators, tokenizer.backend_tokenizer if tokenizer else None, tiers)
+    engine = Engine(executor, coordinators, tiers)
     if warms_up(executor.device):
         engine.warm_up()
     input_processor = InputProcessor(

@@ -9,6 +9,13 @@ from hybridserve.outputs import CompletionOutput, RequestOutput, ToolCall
 from hybridserve.text.parsers import ReplyParser, ReplyShape
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatRequest(Request):
+    """A request with what is needed to parse its reply, which the engine never looks at."""
+
+    shape: ReplyShape
+
+
 class ReplyReader:
     """Takes one request's outputs in order. It may skip some."""
 
@@ -17,8 +24,9 @@ class ReplyReader:
         self._replies: dict[int, _Reply] = {}
 
     def read(self, output: RequestOutput) -> RequestOutput:
-        if (shape := self._request.shape) is None:
+        if not isinstance(self._request, ChatRequest):
             return output
+        shape = self._request.shape
         return dataclasses.replace(output, outputs=[self._parsed(shape, own) for own in output.outputs])
 
     def _parsed(self, shape: ReplyShape, raw: CompletionOutput) -> CompletionOutput:

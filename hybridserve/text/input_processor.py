@@ -14,8 +14,10 @@ from hybridserve.engine.request import Request
 from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams
 from hybridserve.text.chat import Chat, require_unicode
-from hybridserve.text.events import ReplyReader
+from hybridserve.text.detokenizer import IncrementalDetokenizer
+from hybridserve.text.events import ChatRequest, ReplyReader
 from hybridserve.text.grammars.builder import ConstraintBuilder
+from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.images.placeholders import Expanded, ImageInputs, images_in
 from hybridserve.text.parsers import ReplyShape
 from hybridserve.utils import checks
@@ -119,17 +121,22 @@ class InputProcessor:
         fits = chat.length < self.limits.context  # finding snapshot hints renders it several times more
         text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
         request = self._request(request_id, text, self.expand(tokens, chat.images, hints), params, salt)
-        return self._with_rules(request, self.replies.shape(text, tools, request.params))
+        shape = self.replies.shape(text, tools, request.params)
+        return ChatRequest(**vars(self._with_rules(request, shape)), shape=shape)
 
     def reader(self, request: Request) -> ReplyReader:
         return ReplyReader(request, self.tokenizer)
 
     def _with_rules(self, request: Request, shape: ReplyShape | None) -> Request:
         rules = self.replies.rules(shape, request.params)
-        if rules and rules.grammar and request.params.ignore_eos:
+        if rules is None:
+            return request
+        if rules.grammar and request.params.ignore_eos:
             raise ValueError("A constrained reply ends with its grammar, so ignore_eos does not go with it.")
-        sampling = dataclasses.replace(request.sampling, masked=rules is not None)
-        return dataclasses.replace(request, sampling=sampling, rules=rules, shape=shape)
+        sampling = dataclasses.replace(request.sampling, masked=True)
+        return dataclasses.replace(
+            request, sampling=sampling, new_masker=functools.partial(TokenMasker, rules)
+        )
 
     def _encode(self, text: Any) -> list[int]:
         if not isinstance(text, str):
@@ -168,7 +175,12 @@ class InputProcessor:
         self.require_in_vocabulary("logit_bias", params.logit_bias)
         sampling = self._sampling(len(tokens), params)
         images = tuple(dataclasses.replace(image, salt=salt) for image in images)
-        return Request(request_id, text, tokens, params, sampling, hints, salt, images)
+        backend = None if self.tokenizer is None else self.tokenizer.backend_tokenizer
+        new_detokenizer = functools.partial(IncrementalDetokenizer, backend) if backend else None
+        decode_token = (lambda token: backend.decode([token], False)) if backend else None
+        return Request(
+            request_id, text, tokens, params, sampling, hints, salt, images, new_detokenizer, decode_token
+        )
 
     def require_in_vocabulary(self, place: str, tokens: Any) -> None:
         size = self.limits.vocab_size

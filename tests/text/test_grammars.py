@@ -158,7 +158,7 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_reply(name, monkeypatch):
 
 def masker_for(**own):
     request = engine("recall")._input_processor.from_chat("", CHAT, params(**own), [TOOL], None, None)
-    return TokenMasker(request.rules), request.rules.vocabulary
+    return (masker := request.new_masker()), masker._vocabulary
 
 
 def test_a_grammar_that_exhausts_its_lexer_fails_no_other_request_that_has_it():

@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+from hybridserve.options import ReasoningParser, ToolCallParser
 from hybridserve.text.parsers import function_tags, json_calls, key_value_tags, sections
 from hybridserve.text.parsers.calls import CALL_OPEN, CallSyntax
 from hybridserve.utils import checks
@@ -39,8 +40,6 @@ _CALL_ALIASES = {
     **dict.fromkeys(("qwen", "qwen25", "granite4"), "hermes"),
     **dict.fromkeys(("glm45", "glm"), "glm47"),
 }
-REASONING_PARSERS = "auto", "none", *_REASONING, *_REASONING_ALIASES
-TOOL_CALL_PARSERS = "auto", "none", *_CALLS, *_CALL_ALIASES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +68,8 @@ class ReplyFormat:
 
 
 def choose_format(template: str | None, reasoning_parser: str, tool_call_parser: str) -> ReplyFormat:
-    checks.one_of("reasoning_parser", reasoning_parser, REASONING_PARSERS)
-    checks.one_of("tool_call_parser", tool_call_parser, TOOL_CALL_PARSERS)
+    checks.one_of("reasoning_parser", reasoning_parser, get_args(ReasoningParser))
+    checks.one_of("tool_call_parser", tool_call_parser, get_args(ToolCallParser))
     template = (template or "").replace("\\n", "\n")
     reasoning = _reasoning_of(template) if reasoning_parser == "auto" else reasoning_parser
     calls = _calls_of(template) if tool_call_parser == "auto" else tool_call_parser
