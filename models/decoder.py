@@ -1,18 +1,18 @@
 """A stack of blocks between an embedding and a head."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, Pools
+from hybridserve.models.interface import Cache, ForwardBatch, Layer, Pools
 from hybridserve.models.layers.block import Block
 from hybridserve.models.layers.linear import Embedding
 from hybridserve.models.layers.residuals import residual
-from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import Windows
 
 
@@ -37,8 +37,9 @@ class Decoder(nnx.Module):
         """What each layer caches, in the structure of `Pools`."""
         return [block.caches() for block in self.blocks]
 
-    def ops(self) -> Iterable[Use]:
-        return (use for block in self.blocks for use in block.ops())
+    def layers(self) -> list[Layer]:
+        """The mixers and MLPs of all its blocks."""
+        return [layer for block in self.blocks for layer in block.layers()]
 
     def __call__(
         self, pools: Pools, batch: ForwardBatch, taps: Sequence[int] = ()

@@ -1,27 +1,57 @@
-"""What passes between the engine and a model: cache declarations one way, a batch the other."""
+"""The contract between the engine and a model: what a layer declares, and the batch that it is given.
 
+A layer declares its caches, its ops and its scratch memory. The pools, their sizes, the cache groups and
+what the tiers store are all derived from those declarations.
+"""
+
+import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from hybridserve.models.sharding import Extent
-from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 
 type LayerPools = dict[str, Array]
 type Pools = list[LayerPools]
+type CacheKind = Literal["paged", "state", "request_slot"]
+
+KV_GROUP, DRAFT_GROUP, STATE_GROUP = "attention", "draft", "recurrent"
+"""The names of the usual cache groups, as hit reports and metrics show them."""
+
+MIXER_COPIES = 3
+"""For scratch estimates: a mixer holds its projections, its kernels' inputs, and their outputs."""
+
+
+class PerKind[T](NamedTuple):
+    """One value for each kind of cache."""
+
+    paged: T
+    """An entry for each token, in pages that a block table maps. A request can resume at any token."""
+    state: T
+    """One fixed-size state for a request, in a state slot. It can resume only where a snapshot was taken."""
+    request_slot: T
+    """Like a state, but indexed by the request slot. It has no snapshots, and ends with its request."""
+
+    def of(self, kind: CacheKind) -> T:
+        return self[self._fields.index(kind)]
+
+    def map[U](self, function: Callable[[T], U]) -> "PerKind[U]":
+        return PerKind(function(self.paged), function(self.state), function(self.request_slot))
 
 
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    """One pool that a layer needs: pages that grow with a sequence, or one fixed state for it."""
+    """A layer's declaration of one pool: an array of pages or slots, which the engine allocates."""
 
-    kind: Literal["paged", "state", "request_slot"]
-    """A request slot's is a state of which no snapshots are taken."""
+    kind: CacheKind
     shape: tuple[int, ...]
     """Of one page or one slot, on one device."""
     dtype: str
@@ -32,24 +62,48 @@ class Cache:
     dimension. It is None where nothing is needed to resume."""
     tokens_at: int = 0
     """The dimension of a page along which its tokens lie."""
+    group: str = KV_GROUP
+    """For pages: the cache group, whose pools share one block table. See `ForwardBatch.table_of`.
+    States need no name, since a request's states all have one slot index, which is `STATE_GROUP`'s."""
+    lookahead: int = 0
+    """For pages: how many entries past a hit's end must be cached too, since the layer cannot make them."""
 
     @property
     def nbytes(self) -> int:
         return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
 
 
+class Layer(nnx.Module):
+    """A mixer, an MLP, or another part of a block. One with no scratch estimate cannot be built."""
+
+    def caches(self) -> dict[str, Cache]:
+        """The pools that it needs, by the names under which it is then given them."""
+        return {}
+
+    def ops(self) -> list[Use]:
+        """The ops that it calls, with their shapes, so that start-up can choose and check their kernels."""
+        return []
+
+    @abc.abstractmethod
+    def scratch(self, tokens: int, platform: str) -> int:
+        """An upper estimate of the temporaries that it holds at once on a device, in a step of `tokens`.
+
+        It counts elements of the activations' dtype, and includes its parts, such as projections and norms.
+        """
+
+
 class Mixed(NamedTuple):
-    """What a layer with caches gives."""
+    """The result of a layer that has caches."""
 
     out: Array
     pools: LayerPools
-    """Its own."""
+    """The layer's pools, updated."""
     blocks: Int[Array, "T count"] | None = None
-    """Those that its indexer chose."""
+    """The blocks of tokens that its indexer chose, if it has one."""
 
 
 class ImageTokens(NamedTuple):
-    """Their vectors take the place of their embeddings."""
+    """The batch's image tokens, and the vision tower's vectors that replace their embeddings."""
 
     where: Bool[Array, "T"]
     vectors: Float[Array, "T hidden"]
@@ -58,6 +112,8 @@ class ImageTokens(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ForwardBatch:
+    """One forward pass's input: T tokens in R rows, with one row for each request. Decode rows come first."""
+
     tokens: Int[Array, "T"]
     positions: Int[Array, "T"]
     rows: Rows
@@ -71,8 +127,18 @@ class ForwardBatch:
     rotary: Int[Array, "T"] | Int[Array, "T pairs"] | None = None
     """The positions for RoPE, where images can make them differ from `positions`."""
     images: ImageTokens | None = None
+    paged_groups: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    """The groups whose rows lie end to end in `table`. It is empty for a drafter, which has one table."""
+
+    def table_of(self, group: str) -> BlockTable:
+        """The block table for a layer whose pages name a group. `table` itself is `KV_GROUP`'s."""
+        if not self.paged_groups:
+            return self.table
+        first_row = self.paged_groups.index(group) * (len(self.table.pages) // len(self.paged_groups))
+        return dataclasses.replace(self.table, owners=self.table.owners + first_row)
 
     def windows(self) -> Windows:
+        """The decode rows as verify windows, for speculation."""
         assert self.accepted is not None
         rows, slots = self.rows, self.slots
         count = rows.max_decodes(len(self.tokens))

@@ -1,6 +1,7 @@
-"""All that an engine runs: the model that answers, and a drafter if it speculates."""
+"""The model that an engine runs: the target, which answers, and a drafter if it speculates."""
 
 import dataclasses
+from typing import NamedTuple
 
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -8,16 +9,26 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats, VisionConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Cache, ForwardBatch, Pools
+from hybridserve.models.interface import DRAFT_GROUP, KV_GROUP, Cache, ForwardBatch, Layer, PerKind, Pools
 from hybridserve.models.layers.linear import matmul_ops
-from hybridserve.models.sharding import Layout
 from hybridserve.models.vision import Tower
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import Windows
 
 
+class PoolSpec(NamedTuple):
+    """Where one declared cache lies in `Pools`."""
+
+    layer: int
+    name: str
+    cache: Cache
+    group: int
+    """For pages, the index of their group in `Model.paged_groups`. Otherwise 0."""
+    of_drafter: bool
+
+
 class Model(nnx.Module):
-    """Its pools are the target's layers', and then the drafter's."""
+    """Its `Pools` list the target's layers, and then the drafter's."""
 
     def __init__(
         self,
@@ -28,59 +39,80 @@ class Model(nnx.Module):
         sidecar: bool = False,
         vision: VisionConfig | None = None,
     ) -> None:
-        """With `sidecar`, the drafter's pages have a table of their own. With `vision`, it takes images."""
+        """With `sidecar`, the drafter's pages form a group of their own. With `vision`, it takes images."""
         self.target, self.drafter, self.vision = target, drafter, vision
-        self.drafts, self.sidecar = drafts, sidecar
-
-    @property
-    def layout(self) -> Layout:
-        return self.target.embedding.layout
+        self.drafts, self.sidecar, self.layout = drafts, sidecar, target.embedding.layout
+        named = [
+            cache.group for layer in target.caches() for cache in layer.values() if cache.kind == "paged"
+        ]
+        # The first group exists even with no attention, since the prefix tree is evicted by the page.
+        self.paged_groups = tuple(dict.fromkeys([KV_GROUP, *named, *[DRAFT_GROUP] * sidecar]))
+        self.draft_group = self.paged_groups.index(DRAFT_GROUP if sidecar else KV_GROUP)
+        """The index of the one group that holds all the drafter's pages."""
 
     def tower(self) -> Tower:
-        """With shapes for weights. It is no part of this module, so that steps run before it is loaded."""
+        """The vision tower, with shapes for weights. It is no submodule, so steps run before it is loaded."""
         assert self.vision
         dtype = self.target.embedding.dtype
         return Tower(self.vision, Formats(dtype, dtype, page_size=0, layout=self.layout))
 
+    def layers(self) -> list[Layer]:
+        return self.target.layers() + (self.drafter.layers() if self.drafter else [])
+
     def caches(self) -> list[dict[str, Cache]]:
         return self.target.caches() + (self.drafter.caches() if self.drafter else [])
+
+    def pools(self) -> PerKind[list[PoolSpec]]:
+        """Every declared cache, by kind, in the order of the layers."""
+        found: PerKind[list[PoolSpec]] = PerKind([], [], [])
+        for layer, caches in enumerate(self.caches()):
+            of_drafter = layer >= len(self.target.blocks)
+            for name, cache in caches.items():
+                group = 0
+                if cache.kind == "paged":
+                    group = self.draft_group if of_drafter else self.paged_groups.index(cache.group)
+                found.of(cache.kind).append(PoolSpec(layer, name, cache, group, of_drafter))
+        return found
 
     def has_cache(self, kind: str) -> bool:
         return any(cache.kind == kind for layer in self.caches() for cache in layer.values())
 
-    @property
-    def draft_group(self) -> int:
-        return int(self.sidecar)
-
     def paged_group(self, layer: int) -> int:
         return 0 if layer < len(self.target.blocks) else self.draft_group
 
+    def scratch(self, tokens: int, platform: str) -> int:
+        """The largest of the layers' estimates, since they run in turn."""
+        return max(layer.scratch(tokens, platform) for layer in self.layers())
+
     def ops(self) -> list[Use]:
-        return [*self.target.ops(), *(self.drafter.ops() if self.drafter else ()), *matmul_ops(self)]
+        return [*(use for layer in self.layers() for use in layer.ops()), *matmul_ops(self)]
 
     def __call__(
         self, pools: Pools, batch: ForwardBatch, draft_owners: Int[Array, "R"]
     ) -> tuple[Float[Array, "T hidden"], Pools]:
-        """`draft_owners` are the drafter's rows of the page table."""
-        own, drafters = self._split(pools)
-        hidden, taps, own = self.target(own, batch, self.drafter.taps if self.drafter else ())
+        """`draft_owners` are the rows of the block table that hold the drafter's pages."""
+        of_target, of_drafter = self._split(pools)
+        grouped = dataclasses.replace(batch, paged_groups=self.paged_groups)
+        hidden, taps, of_target = self.target(of_target, grouped, self.drafter.taps if self.drafter else ())
         if self.drafter:
             # A drafter sees no image, and only its own positions need agree with each other.
             table = dataclasses.replace(batch.table, owners=draft_owners)
             batch = dataclasses.replace(batch, table=table, rotary=None, images=None)
-            drafters = self.drafter.follow(self.target, drafters, batch, hidden, taps)
-        return hidden, own + drafters
+            of_drafter = self.drafter.follow(self.target, of_drafter, batch, hidden, taps)
+        return hidden, of_target + of_drafter
 
     def propose(self, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:
         assert self.drafter
-        own, drafters = self._split(pools)
-        drafts, counts, drafters = self.drafter.propose(self.target, drafters, tips)
-        return drafts, counts, own + drafters
+        of_target, of_drafter = self._split(pools)
+        drafts, counts, of_drafter = self.drafter.propose(self.target, of_drafter, tips)
+        return drafts, counts, of_target + of_drafter
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
+        """Folds the accepted tokens of verify windows into their states, which can then be snapshots."""
         assert self.drafter
-        own, drafters = self._split(pools)
-        return self.target.commit(own, windows, kernels) + self.drafter.commit(drafters, windows, kernels)
+        of_target, of_drafter = self._split(pools)
+        of_target = self.target.commit(of_target, windows, kernels)
+        return of_target + self.drafter.commit(of_drafter, windows, kernels)
 
     def _split(self, pools: Pools) -> tuple[Pools, Pools]:
         return pools[: len(self.target.blocks)], pools[len(self.target.blocks) :]

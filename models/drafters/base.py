@@ -2,15 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.decoder import Decoder
-from hybridserve.models.interface import Cache, ForwardBatch, Pools
-from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.models.interface import Cache, ForwardBatch, Layer, Pools
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 
 type Drafts = Int[Array, "R k"]
@@ -65,8 +65,9 @@ class Drafter(nnx.Module):
     def caches(self) -> list[dict[str, Cache]]:
         """An entry or a state may depend only on the tokens up to its own position, as the target's do."""
 
-    def ops(self) -> Iterable[Use]:
-        return ()
+    @abc.abstractmethod
+    def layers(self) -> list[Layer]:
+        """The layers that it runs, which declare its ops and its scratch memory."""
 
     @abc.abstractmethod
     def follow(

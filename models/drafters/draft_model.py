@@ -1,7 +1,5 @@
 """A separate small model that reads the same tokens as the target, with caches of its own."""
 
-from collections.abc import Iterable
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -9,8 +7,8 @@ from jaxtyping import Array, Int
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Cache, ForwardBatch, Pools
-from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.models.interface import Cache, ForwardBatch, Layer, Pools
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import Windows
 
 
@@ -22,8 +20,8 @@ class DraftModel(Drafter):
     def caches(self) -> list[dict[str, Cache]]:
         return self.model.caches()
 
-    def ops(self) -> Iterable[Use]:
-        return self.model.ops()
+    def layers(self) -> list[Layer]:
+        return self.model.layers()
 
     def follow(
         self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]

@@ -6,7 +6,6 @@ cache hit loses nothing. It is rotated at t-1. Position 0 has no such entry, and
 
 import abc
 import dataclasses
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +14,14 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Pools
+from hybridserve.models.interface import Cache, CacheKind, ForwardBatch, Layer, LayerPools, Pools
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.latent_attention import LatentAttention
 from hybridserve.models.layers.residuals import SublayerInput, residual
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.parts import AttentionConfig, ExpertsConfig, LatentConfig, LayerConfig, MlpConfig
-from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows, locate_tokens
 
 type Vectors = Float[Array, "T streams*hidden"]
@@ -70,16 +69,20 @@ class Head(Drafter):
         """From the layer's output: what stands in for the target's features next, and the logits."""
 
     def caches(self) -> list[dict[str, Cache]]:
-        """Beside its pages, the features of a prefix's last token, and those of the latest window."""
-        kind: Literal["state", "request_slot"] = "state" if self.in_snapshots else "request_slot"
-        dtype = self.attention.shape.dtype
-        last = Cache(kind, self._last.slot_shape, dtype, content=(self._last.width,))
-        return [
-            self.attention.caches() | {"last": last, "window": Cache(kind, self.unfolded.slot_shape, dtype)}
-        ]
+        """Its pages, the features of a prefix's last token, and those of the latest verify window.
 
-    def ops(self) -> list[Use]:
-        return self.attention.ops()
+        A model with no recurrent layers has no snapshots to carry the features. After a hit, the head then
+        cannot make its first entry, so that entry must be cached too.
+        """
+        kind: CacheKind = "state" if self.in_snapshots else "request_slot"
+        dtype, lookahead = self.attention.shape.dtype, int(not self.in_snapshots)
+        caches = {n: dataclasses.replace(c, lookahead=lookahead) for n, c in self.attention.caches().items()}
+        caches["last"] = Cache(kind, self._last.slot_shape, dtype, content=(self._last.width,))
+        caches["window"] = Cache(kind, self.unfolded.slot_shape, dtype)
+        return [caches]
+
+    def layers(self) -> list[Layer]:
+        return [self.attention, self.mlp]
 
     def follow(
         self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]

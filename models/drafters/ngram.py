@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Cache, ForwardBatch, Pools
+from hybridserve.models.interface import Cache, ForwardBatch, Layer, Pools
 from hybridserve.pallas_kernels.common.rows import locate_tokens
 
 HORIZON = 32768
@@ -22,6 +22,9 @@ class Ngram(Drafter):
 
     def caches(self) -> list[dict[str, Cache]]:
         return [{"tokens": Cache("paged", (self.page_size,), "int32", content=())}]
+
+    def layers(self) -> list[Layer]:
+        return []
 
     def follow(
         self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]

@@ -2,13 +2,12 @@
 
 import dataclasses
 
-from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Mixed
+from hybridserve.models.interface import MIXER_COPIES, Cache, ForwardBatch, Layer, LayerPools, Mixed
 from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated
-from hybridserve.models.layers.indexer import MeanIndexer
+from hybridserve.models.layers.indexer import MeanIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import AttentionConfig
 from hybridserve.models.sharding import Axis, Extent
@@ -20,7 +19,7 @@ from hybridserve.pallas_kernels.common.xla_attention import Entry
 from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blocks
 
 
-class Attention(nnx.Module):
+class Attention(Layer):
     def __init__(
         self,
         layer: str,
@@ -64,6 +63,12 @@ class Attention(nnx.Module):
 
     def ops(self) -> list[Use]:
         return [(op, self.shape) for op in ([page_write.OP] + [paged_attention.OP] * (not self.indexer))]
+
+    def scratch(self, tokens: int, platform: str) -> int:
+        held = MIXER_COPIES * tokens * self.qkv.outputs + gathered_scratch(
+            self.config.indexer, self.shape.page
+        )
+        return max(held, self.indexer.scratch(tokens, platform) if self.indexer else 0)
 
     def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         q, gate, pages = self._write(x, pools["kv"], batch)

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Mixed
+from hybridserve.models.interface import Cache, ForwardBatch, Layer, LayerPools, Mixed
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
@@ -22,7 +22,7 @@ from hybridserve.models.parts import (
     MambaConfig,
     MixerConfig,
 )
-from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import Windows
 
 type Mixer = Attention | LatentAttention | GatedDeltaNet | Kda | Mamba2
@@ -45,8 +45,8 @@ class Block(nnx.Module):
     def caches(self) -> dict[str, Cache]:
         return {name: cache for part in self._cached for name, cache in part.caches().items()}
 
-    def ops(self) -> list[Use]:
-        return [use for part in self._cached for use in part.ops()]
+    def layers(self) -> list[Layer]:
+        return [*self._cached, *([self.mlp] if self.mlp else [])]
 
     @jax.jit  # so that blocks of one kind are traced once
     def __call__(self, x: Streams, pools: LayerPools, batch: ForwardBatch) -> Mixed:

@@ -1,11 +1,10 @@
 """A mixture of experts: each token goes through its best few, and through one that all share."""
 
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats
-from hybridserve.models.interface import ForwardBatch
+from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.linear import Linear, Matrices
 from hybridserve.models.layers.mlp import Mlp, activated, input_rows
 from hybridserve.models.layers.router import Router
@@ -16,9 +15,9 @@ from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import locate_tokens
 
 
-class MixtureOfExperts(nnx.Module):
+class MixtureOfExperts(Layer):
     def __init__(self, layer: str, config: ExpertsConfig, hidden: int, formats: Formats) -> None:
-        self.config, self.layout = config, formats.layout
+        self.config, self.layout, self.hidden = config, formats.layout, hidden
         name, form, width = f"{layer}.{config.name}", config.form, config.latent_size or hidden
         inner = Axis("expert channels", config.size)
         experts = self.experts = Axis("experts", config.count)
@@ -42,6 +41,16 @@ class MixtureOfExperts(nnx.Module):
 
         self.gate_up = matrices(config.stacked[0], form.inputs, input_rows(form, inner, 1), inner, width)
         self.down = matrices(config.stacked[1], (form.output,), width, width, inner)
+
+    def scratch(self, tokens: int, platform: str) -> int:
+        """Every choice has a row, whichever device holds its expert.
+
+        A GPU sums the rows as it gathers them, and a TPU gathers them first.
+        """
+        row = (1 + (platform == "tpu")) * self.hidden + self.gate_up.shape.outputs + self.down.shape.inputs
+        ranks = self.layout.data if self.layout.expert_parallel else 1
+        routed = tokens * (ranks * self.config.chosen * row + 2 * (ranks - 1) * self.hidden)
+        return max(routed, self.shared.scratch(tokens, platform) if self.shared else 0)
 
     def __call__(self, x: Float[Array, "T hidden"], batch: ForwardBatch) -> Float[Array, "T hidden"]:
         (chosen, weights, shared_weight), kernels = self.router(x), batch.kernels

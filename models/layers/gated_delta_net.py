@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import ForwardBatch, LayerPools, Mixed
+from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated, silu_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
@@ -47,6 +47,9 @@ class GatedDeltaNet(Recurrent):
         self.step_bias = weight({f"{name}.dt_bias": (heads,)}, "float32", layout)
         self.norm = RMSNorm(f"{name}.norm", config.value_dim, model.norm_eps)
         self.out = Linear(values, {f"{name}.out_proj": model.hidden_size}, formats)
+
+    def scratch(self, tokens: int, platform: str) -> int:
+        return MIXER_COPIES * tokens * self.project.outputs
 
     def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         parts = self.project.parts(x, batch.kernels)

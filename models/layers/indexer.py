@@ -8,24 +8,36 @@ import abc
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, LayerPools
+from hybridserve.models.interface import MIXER_COPIES, Cache, ForwardBatch, Layer, LayerPools
 from hybridserve.models.layers.basic import LayerNorm, RMSNorm
 from hybridserve.models.layers.history import History
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import IndexerConfig
 from hybridserve.models.rope import Rope
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels.common.xla_sparse_attention import choose_blocks
+from hybridserve.pallas_kernels.common.xla_attention import QUERY_TILE
+from hybridserve.pallas_kernels.common.xla_sparse_attention import (
+    GATHERED_QUERIES,
+    SCORED_BLOCKS,
+    choose_blocks,
+)
 from hybridserve.pallas_kernels.common.xla_support import product
 
 type ChosenBlocks = Int[Array, "T count"]
 
 
-class Indexer(nnx.Module):
+def gathered_scratch(config: IndexerConfig | None, page: tuple[int, ...]) -> int:
+    """The elements that sparse attention copies out of its pages at a time, whatever the step's size."""
+    if config is None:
+        return 0
+    kv_heads, _, width = page
+    return MIXER_COPIES * GATHERED_QUERIES * (config.budget + config.block_size) * kv_heads * width
+
+
+class Indexer(Layer):
     """Every device of a rank holds all of it, and so chooses alike."""
 
     def __init__(self, config: IndexerConfig, raw_width: int, formats: Formats) -> None:
@@ -50,6 +62,12 @@ class Indexer(nnx.Module):
         dim, dtype = self.config.head_dim, self.open_block.dtype
         keys = Cache("paged", (self.per_page, dim), dtype, content=(dim // self.config.block_size,))
         return {"block_keys": keys} | self.open_block.caches()
+
+    def scratch(self, tokens: int, platform: str) -> int:
+        """Its queries and chosen blocks, and one tile's scores. Those two take four bytes each."""
+        config = self.config
+        per_token = MIXER_COPIES * config.heads * config.head_dim + 2 * config.budget // config.block_size
+        return tokens * per_token + 2 * min(tokens, QUERY_TILE) * config.heads * SCORED_BLOCKS
 
     def choose(
         self, q: Array, head_weights: Array, raw: Array, pools: LayerPools, batch: ForwardBatch

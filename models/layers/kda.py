@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import ForwardBatch, LayerPools, Mixed
+from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
@@ -19,6 +19,9 @@ from hybridserve.models.parts import KdaConfig
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.dispatch import Kernels
+
+_DECAY_COPIES = 8
+"""For the scratch estimate: each channel's decay is in float32, and so are its running sums."""
 
 
 class Kda(Recurrent):
@@ -41,6 +44,9 @@ class Kda(Recurrent):
         self.step_bias = weight({f"{name}.dt_bias": (channels,)}, "float32", layout)
         self.norm = RMSNorm(f"{name}.o_norm", config.head_dim, model.norm_eps)
         self.out = Linear(channels, {f"{name}.o_proj": model.hidden_size}, formats)
+
+    def scratch(self, tokens: int, platform: str) -> int:
+        return tokens * (MIXER_COPIES * self.project.outputs + _DECAY_COPIES * self.decay.outputs)
 
     def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         (*qkv, b), (f, z) = (own.parts(x, batch.kernels) for own in (self.project, self.narrow))

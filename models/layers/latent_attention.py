@@ -6,13 +6,12 @@ No head's keys or values are ever made. Queries go into the latent space instead
 import dataclasses
 
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Mixed
+from hybridserve.models.interface import MIXER_COPIES, Cache, ForwardBatch, Layer, LayerPools, Mixed
 from hybridserve.models.layers.basic import RMSNorm
-from hybridserve.models.layers.indexer import GatedIndexer
+from hybridserve.models.layers.indexer import GatedIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import LatentConfig
 from hybridserve.models.sharding import Axis, Extent
@@ -25,7 +24,7 @@ from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blo
 from hybridserve.pallas_kernels.common.xla_support import product
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(Layer):
     def __init__(
         self, layer: str, config: LatentConfig, model: ModelConfig, formats: Formats, *, first: int = 0
     ) -> None:
@@ -66,6 +65,11 @@ class LatentAttention(nnx.Module):
     def ops(self) -> list[Use]:
         writing: list[Use] = [(page_write.OP, self.shape.as_written)]
         return writing if self.config.indexer else [*writing, (latent_attention.OP, self.shape)]
+
+    def scratch(self, tokens: int, platform: str) -> int:
+        per_token = MIXER_COPIES * self.shape.heads * self.shape.page[2] + self.queries.outputs
+        held = tokens * per_token + gathered_scratch(self.config.indexer, self.shape.page)
+        return max(held, self.indexer.scratch(tokens, platform) if self.indexer else 0)
 
     def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         config, heads = self.config, self.shape.heads

@@ -69,7 +69,8 @@ class Linear(nnx.Module):
         plain, quantised = ([n for n in outputs if formats.quantises(n) == flag] for flag in (False, True))
         names = plain + quantised
         self.order = tuple(names.index(name) for name in outputs)
-        self.splits = tuple(itertools.accumulate(layout.size(outputs[name]) for name in names))[:-1]
+        *splits, self.outputs = itertools.accumulate(layout.size(outputs[name]) for name in names)
+        self.splits = tuple(splits)
         pieces = [(name, piece) for name, own in outputs.items() for piece in axes_in(own) or (own,)]
         scaled = (
             sorted(zip(pieces, gains, strict=True), key=lambda pair: names.index(pair[0][0]))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import ForwardBatch, LayerPools, Mixed
+from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, LayerPools, Mixed
 from hybridserve.models.layers.basic import silu_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
@@ -46,6 +46,9 @@ class Mamba2(Recurrent):
             bias=config.bias,
             gains=(config.output_gain,),
         )
+
+    def scratch(self, tokens: int, platform: str) -> int:
+        return MIXER_COPIES * tokens * self.project.outputs
 
     def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         splits = [self._width, self._width + self.conv_shape.channels]

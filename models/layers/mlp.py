@@ -2,24 +2,26 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats
-from hybridserve.models.interface import ForwardBatch
+from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.basic import silu_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import MlpConfig, MlpForm
 from hybridserve.models.sharding import Axis, Extent
 
 
-class Mlp(nnx.Module):
+class Mlp(Layer):
     def __init__(self, layer: str, config: MlpConfig, hidden: int, formats: Formats) -> None:
         name, inner, (gate, down) = f"{layer}.{config.name}", Axis("MLP channels", config.size), config.gains
         form = self.form = config.form
         inputs = {f"{name}.{part}": input_rows(form, inner, len(form.inputs)) for part in form.inputs}
         self.gate_up = Linear(hidden, inputs, formats, bias=config.bias, gains=(gate, 1.0))
         self.down = Linear(inner, {f"{name}.{form.output}": hidden}, formats, bias=config.bias, gains=(down,))
+
+    def scratch(self, tokens: int, platform: str) -> int:
+        return 2 * tokens * self.gate_up.outputs
 
     def __call__(self, x: Float[Array, "T hidden"], batch: ForwardBatch) -> Float[Array, "T hidden"]:
         return self.down(self.inner(x, batch), batch.kernels)

@@ -2,12 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.experimental.compute_on import compute_on
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, LayerPools, Mixed
+from hybridserve.models.interface import Cache, ForwardBatch, Layer, LayerPools, Mixed
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.history import History, Recent
 from hybridserve.models.layers.linear import Linear
@@ -15,11 +14,14 @@ from hybridserve.models.layers.ngram_hash import hashed_rows
 from hybridserve.models.parts import NgramConfig
 from hybridserve.models.sharding import Axis
 from hybridserve.models.weights import WeightSource, weight, weight_from
-from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import Windows
 
+_SCRATCH_COPIES = 8
+"""Keys, gated values in float32, and the convolution's shifted inputs, each as wide as the streams."""
 
-class NgramEmbedding(nnx.Module):
+
+class NgramEmbedding(Layer):
     def __init__(self, layer: str, config: NgramConfig, model: ModelConfig, formats: Formats) -> None:
         name, layout, self.config, self.layout = (
             f"{layer}.{config.name}",
@@ -52,8 +54,8 @@ class NgramEmbedding(nnx.Module):
     def caches(self) -> dict[str, Cache]:
         return self.tokens.caches() | self.inputs.caches()
 
-    def ops(self) -> list[Use]:
-        return []
+    def scratch(self, tokens: int, platform: str) -> int:
+        return _SCRATCH_COPIES * tokens * self.project.outputs
 
     def __call__(self, x: Float[Array, "T streams*hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         # Tokens are kept plus 1, so that the zeros before a sequence stand for none.

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats
-from hybridserve.models.interface import Cache, ForwardBatch, LayerPools
+from hybridserve.models.interface import Cache, ForwardBatch, Layer, LayerPools
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
@@ -44,7 +43,7 @@ class Convolution(NamedTuple):
     bias: bool = False
 
 
-class Recurrent(nnx.Module):
+class Recurrent(Layer):
     def __init__(
         self, rule: Rule, keys: Axis, values: Axis, conv: Convolution, gates: Extent, formats: Formats
     ) -> None:

@@ -11,7 +11,7 @@ from hybridserve.pallas_kernels.common.xla_support import product
 NO_BLOCK = -1
 GATHERED_QUERIES = 32
 """Each query has a copy of the entries that it attends to, so few are served at a time."""
-_SCORED_BLOCKS = 1024
+SCORED_BLOCKS = 1024
 
 
 def choose_blocks(
@@ -26,7 +26,7 @@ def choose_blocks(
 ) -> Int[Array, "T count"]:
     """The best whole blocks, by a weighted sum of relu(q . key) over heads. Earlier blocks win ties."""
     per_page = keys.shape[1]
-    pages_per_step = min(max(_SCORED_BLOCKS // per_page, 1), table.pages.shape[1])
+    pages_per_step = min(max(SCORED_BLOCKS // per_page, 1), table.pages.shape[1])
     blocks_per_step = pages_per_step * per_page
 
     def choose(tile: Tile) -> Array:

@@ -11,6 +11,7 @@ from hybridserve.models.checkpoint.loading import load_weights, naming_of, plan_
 from hybridserve.models.config import Formats
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.interface import ForwardBatch
+from hybridserve.models.model import Model
 from hybridserve.models.sharding import Layout
 from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Kernels
 from hybridserve.pallas_kernels.common.op import Backend
@@ -47,7 +48,9 @@ def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name)
         lambda _: None,
     )
     kernels = Kernels(
-        tuple(KernelChoice(op, shape, Backend("reference")) for op, shape in dict.fromkeys(model.ops()))
+        tuple(
+            KernelChoice(op, shape, Backend("reference")) for op, shape in dict.fromkeys(Model(model).ops())
+        )
     )
     pools = [
         {key: np.full((2, *c.shape), np.nan, c.dtype) for key, c in layer.items()} for layer in model.caches()
