@@ -6,6 +6,7 @@ All sections take about an hour and a half on two cores, which should be otherwi
 """
 
 import argparse
+import datetime
 import re
 import subprocess
 import sys
@@ -24,23 +25,24 @@ SECTIONS = {
     "latency": "scripts.bench_latency",
     "compile": "scripts.bench_compile",
     "growth": "scripts.bench_growth",
-    "pools": "scripts.bench_scaling --rounds 5 --steps 6",
-    "experts": "scripts.bench_experts",
     "speculation": "scripts.bench_draft_cost",
     "tiers": "scripts.bench_tiers",
     "http": "scripts.bench_http_overhead --seconds 400",
 }
 
 
-def machine() -> str:
+def provenance() -> str:
+    """Where and when a figure is measured: the machine, today's date and the commit."""
     info = Path("/proc/cpuinfo")
     extension = " with AVX-512 bfloat16" * (info.exists() and "avx512_bf16" in info.read_text())
-    return f"{usable_cores()} cores ({cpu_model()}{extension})"
+    commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=REPOSITORY, text=True)
+    machine = f"{usable_cores()} cores ({cpu_model()}{extension})"
+    return f"{machine}, {datetime.date.today()}, commit {commit.strip()}"
 
 
 def with_section(page: str, name: str, printed: str) -> str:
     body = printed.strip() if "\n| ---" in printed else f"```text\n{printed.strip()}\n```"
-    block = f"<!-- {name} -->\n{body}\n\nFrom `python -m {SECTIONS[name]}`, on {machine()}.\n<!-- end -->"
+    block = f"<!-- {name} -->\n{body}\n\nFrom `python -m {SECTIONS[name]}`, on {provenance()}.\n<!-- end -->"
     page, found = re.subn(rf"<!-- {name} -->.*?<!-- end -->", lambda _: block, page, flags=re.DOTALL)
     if found != 1:
         raise SystemExit(f"{PAGE} has no place for the section {name}.")
@@ -53,7 +55,7 @@ def main() -> int:
     parser.add_argument("--torch-python", help="for the peers; see scripts.peers.compare --help")
     parser.add_argument("--llama-cpp")
     args = parser.parse_args()
-    names, missed = args.sections or list(SECTIONS), []
+    names, failed = args.sections or list(SECTIONS), []
     if "peers" in names and not (args.torch_python and args.llama_cpp):
         parser.error(
             "The section `peers` needs --torch-python and --llama-cpp; give them, or name the others."
@@ -63,12 +65,12 @@ def main() -> int:
         command = [sys.executable, "-m", *SECTIONS[name].split(), *extra]
         done = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, text=True)
         print(done.stdout)
-        if done.stdout.strip():  # a figure that misses its target is still the figure
+        if done.stdout.strip():  # a benchmark that fails its own check has still measured its figure
             PAGE.write_text(with_section(PAGE.read_text(), name, done.stdout))
-        missed += [name] * bool(done.returncode)
-    if missed:
-        print(f"These failed, or missed a target: {', '.join(missed)}", file=sys.stderr)
-    return int(bool(missed))
+        failed += [name] * bool(done.returncode)
+    if failed:
+        print(f"These failed: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
