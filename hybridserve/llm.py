@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from hybridserve.engine.request import Request
 from hybridserve.engine.thread import EngineThread
-from hybridserve.options import EngineOptions
+from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.setup.startup import start
@@ -26,6 +26,7 @@ class LLM:
     Bad input raises `ValueError` before any of its batch starts. Several threads may call one `LLM`.
     """
 
+    @with_signature_of(EngineArgs)
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine, self._input_processor = start(model, EngineOptions.from_keywords(options))
         self._thread = EngineThread(self._engine)

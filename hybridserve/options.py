@@ -1,17 +1,19 @@
-"""The engine's options. This one definition feeds Python, the command-line flags and the docs."""
+"""The engine's options. This one declaration gives Python's keywords, the flags, the checks and the docs."""
 
 import dataclasses
 import functools
+import inspect
 import json
 import os
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, Self, get_args
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, Literal, Self
 
 from hybridserve.utils import checks
+from hybridserve.utils.checks import option
 
-MAX_DRAFTS = 8
-
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+Quantization = Literal["fp8", "int8"]
 ReasoningParser = Literal[
     "auto", "none", "qwen3", "nemotron_v3", "glm45",
     "qwen3-thinking", "deepseek_r1", "deepseek-r1", "nemotron_3", "nano_v3", "glm47", "kimi_k2",
@@ -22,70 +24,7 @@ ToolCallParser = Literal[
 ]  # fmt: skip
 """In both, the second line has vLLM's and SGLang's other names for the parsers in the first."""
 
-_MTP_SPELLINGS = re.compile(r"\A(nextn|\w+_mtp)\Z")
-"""SGLang's name, and vLLM's for each family."""
-_COMMON_KEYS = "method", "num_speculative_tokens", "draft_cache"
-_OWN_KEYS = {
-    "mtp": (),
-    "draft_model": ("model",),
-    "eagle3": ("model",),
-    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
-}
-_LONGEST_LOOKUP = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class Speculation:
-    method: str
-    drafts: int
-    """How many tokens are drafted for each step."""
-    sidecar: bool
-    """Whether the drafter's pages are a cache group of their own."""
-    model: str | None
-    lookup: tuple[int, int]
-    """The shortest and longest match that `ngram` looks for."""
-
-    @classmethod
-    def from_config(cls, config: Any) -> Self:
-        """From a dict, or from its JSON."""
-        values = {key: value for key, value in _as_mapping(config).items() if value is not None}
-        every_key = {*_COMMON_KEYS, *(key for keys in _OWN_KEYS.values() for key in keys)}
-        checks.known_names("speculative_config key", values, every_key)
-        if not values.keys() & {"method", "model"}:
-            raise ValueError(f'speculative_config needs a "method": one of {", ".join(_OWN_KEYS)}.')
-        method: Any = values.get("method", "draft_model")
-        method = _MTP_SPELLINGS.sub("mtp", method.lower()) if isinstance(method, str) else method
-        checks.one_of("speculative_config's method", method, list(_OWN_KEYS))
-        if stray := values.keys() - {*_COMMON_KEYS, *_OWN_KEYS[method]}:
-            raise ValueError(f"The speculative method {method} takes no {min(stray)}.")
-
-        model = values.get("model")
-        if "model" in _OWN_KEYS[method] and not isinstance(model, str | os.PathLike):
-            raise ValueError(f'The speculative method {method} needs a "model": a hub name or a folder.')
-        caches = ["sidecar"] if method == "draft_model" else ["packed", "sidecar"]
-        cache = values.get("draft_cache", caches[0])
-        checks.one_of(f"With {method}, draft_cache", cache, caches)
-        drafts = checks.integer(
-            "num_speculative_tokens", values.get("num_speculative_tokens", 1), 1, MAX_DRAFTS
-        )
-        shortest = checks.integer("prompt_lookup_min", values.get("prompt_lookup_min", 1), 1, _LONGEST_LOOKUP)
-        longest = values.get("prompt_lookup_max", max(shortest, 5))
-        longest = checks.integer("prompt_lookup_max", longest, shortest, _LONGEST_LOOKUP)
-        return cls(method, drafts, cache == "sidecar", model and os.fspath(model), (shortest, longest))
-
-
-def _as_mapping(config: Any) -> Mapping[str, Any]:
-    try:
-        values = json.loads(config) if isinstance(config, str) else config
-    except ValueError:
-        values = None
-    if not isinstance(values, Mapping):
-        raise ValueError(
-            f'speculative_config must be a dict or JSON object like {{"method": "mtp"}}, not {config!r}.'
-        )
-    return values
-
-
+MAX_DRAFTS = 8
 DEFAULT_UTILIZATION = 0.9
 DEFAULT_HICACHE_RATIO = 2
 _FOLDER_GB, _STORE_SECONDS = 100.0, 10.0
@@ -95,37 +34,42 @@ NO_TIERS: dict[str, Any] = {
     "hicache_storage_size": _FOLDER_GB,
     "hicache_timeout": _STORE_SECONDS,
 }
+"""The options that turn every lower tier off."""
 HOST_OPTIONS = "distributed", "nnodes", "node_rank", "master_addr", "master_port"
-_DTYPES = "auto", "bfloat16", "float16", "float32"
 _HOST = re.compile(r"[\w.-]+|\[?(\w*:){2,}[\w.%]*\]?")
 _NOT_A_FOLDER = re.compile(r"\s*(?!(file|local):/)[a-z][a-z0-9+.:_-]*:/", re.IGNORECASE)
-
-
-def option(default: Any, description: str, choices: tuple[Any, ...] = (), *, secret: bool = False) -> Any:
-    metadata = {"help": description, "choices": choices}
-    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
+_MTP_SPELLINGS = re.compile(r"\A(nextn|\w+_mtp)\Z")
+"""SGLang's name, and vLLM's for each family."""
+_COMMON_KEYS = "method", "num_speculative_tokens", "draft_cache"
+_METHOD_KEYS = {
+    "mtp": (),
+    "draft_model": ("model",),
+    "eagle3": ("model",),
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+}
+_LONGEST_LOOKUP = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    dtype: str = option("auto", "The type of weights and activations; auto is the checkpoint's.", _DTYPES)
-    kv_cache_dtype: str = option(
-        "auto", "The type of cached keys and values; auto follows dtype.", (*_DTYPES, "fp8", "fp8_e4m3")
+    """The keywords of `LLM` and `AsyncLLM`. Making one checks them."""
+
+    dtype: Dtype = option("auto", "The type of weights and activations; auto is the checkpoint's.")
+    kv_cache_dtype: Literal[Dtype, "fp8", "fp8_e4m3"] = option(
+        "auto", "The type of cached keys and values; auto follows dtype."
     )
-    mamba_ssm_cache_dtype: str = option("auto", "The type of recurrent states; auto is float32.", _DTYPES)
-    quantization: str | None = option(
-        None,
-        "Makes weights one byte each while they load. A block-fp8 checkpoint needs no option.",
-        (None, "fp8", "int8"),
+    mamba_ssm_cache_dtype: Dtype = option("auto", "The type of recurrent states; auto is float32.")
+    quantization: Quantization | None = option(
+        None, "Makes weights one byte each while they load. A block-fp8 checkpoint needs no option."
     )
-    load_format: str = option(
-        "auto",
-        "With dummy, weights are random and only config.json is needed.",
-        ("auto", "safetensors", "dummy"),
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto", "With dummy, weights are random and only config.json is needed."
     )
-    tensor_parallel_size: int = option(1, "How many devices share each layer's heads and channels.")
+    tensor_parallel_size: int = option(1, "How many devices share each layer's heads and channels.", low=1)
     data_parallel_size: int = option(
-        1, "How many ranks, of tensor_parallel_size devices each, serve requests from caches of their own."
+        1,
+        "How many ranks, of tensor_parallel_size devices each, serve requests from caches of their own.",
+        low=1,
     )
     enable_expert_parallel: bool = option(
         False, "Deals whole experts out to the devices of all ranks, in place of slicing each within a rank."
@@ -133,39 +77,50 @@ class EngineOptions:
     distributed: bool = option(
         False, "Spans all the hosts of a TPU pod or a Slurm job, which JAX finds by itself."
     )
-    nnodes: int = option(1, "How many hosts the engine spans. Each runs the same script or command.")
+    nnodes: int = option(1, "How many hosts the engine spans. Each runs the same script or command.", low=1)
     node_rank: int = option(0, "Which of the nnodes hosts this is. Host 0 schedules, and the others follow.")
     master_addr: str = option("127.0.0.1", "The name or address at which the other hosts reach host 0.")
-    master_port: int = option(29501, "The port on host 0 at which the hosts meet.")
+    master_port: int = option(29501, "The port on host 0 at which the hosts meet.", low=1, high=65535)
     max_model_len: int | None = option(
-        None, "The most tokens in a prompt and its reply together. Default: the checkpoint's context length."
+        None,
+        "The most tokens in a prompt and its reply together. Default: the checkpoint's context length.",
+        low=1,
     )
     max_num_seqs: int | None = option(
-        None, "The most requests that run at once on a rank. Default: 256 on an accelerator, 32 on a CPU."
+        None,
+        "The most requests that run at once on a rank. Default: 256 on an accelerator, 32 on a CPU.",
+        low=1,
     )
     max_num_batched_tokens: int | None = option(
-        None, "The most tokens in one step of a rank. Default: 8192 on an accelerator, 512 on a CPU."
+        None, "The most tokens in one step of a rank. Default: 8192 on an accelerator, 512 on a CPU.", low=1
     )
-    block_size: int = option(
-        16, "Tokens in a page. Hits are exact whatever it is.", (8, 16, 32, 64, 128, 256)
+    block_size: Literal[8, 16, 32, 64, 128, 256] = option(
+        16, "Tokens in a page. Hits are exact whatever it is.", low=1
     )
     gpu_memory_utilization: float = option(
         DEFAULT_UTILIZATION,
         "The share of an accelerator's memory to use in all. On a CPU it scales a budget of at most 2 GiB.",
+        low=0,
+        high=1,
+        above=True,
     )
     kv_cache_memory_bytes: int | None = option(
         None,
         "The exact bytes for pages and states together on each device, in place of gpu_memory_utilization.",
+        low=1,
     )
     state_memory_fraction: float = option(
-        0.5, "The share of the cache's bytes that holds recurrent states and snapshots. Pages get the rest."
+        0.5,
+        "The share of the cache's bytes that holds recurrent states and snapshots. Pages get the rest.",
+        low=0,
+        high=1,
+        above=True,
     )
     enable_prefix_caching: bool = option(True, "Whether requests reuse what earlier ones computed.")
-    mamba_cache_mode: str = option(
+    mamba_cache_mode: Literal["none", "align", "all"] = option(
         "align",
         "Where recurrent states are kept: where later requests will resume (align), "
         "at every page's end too (all), or nowhere (none).",
-        ("none", "align", "all"),
     )
     enable_hierarchical_cache: bool = option(
         False,
@@ -175,63 +130,55 @@ class EngineOptions:
     hicache_size: float | None = option(
         None,
         "The most GB of host memory, for pages, states and drafts together. With 0, only storage is used.",
+        low=0,
     )
     hicache_ratio: float | None = option(
         None,
         "In place of hicache_size, a multiple of the devices' caches. Default: 2, up to half the RAM.",
+        low=0,
+        above=True,
     )
-    hicache_storage: str | None = option(
+    hicache_storage: str | os.PathLike[str] | None = option(
         None,
         "A tier that outlives the engine: a folder, or a URL (redis://, s3://, gs://, mooncake://).",
         secret=True,  # a URL may hold a password
     )
-    hicache_storage_size: float = option(_FOLDER_GB, "The most GB in a hicache_storage folder.")
-    hicache_timeout: float = option(
-        _STORE_SECONDS, "How many seconds a request waits for storage before it is computed."
+    hicache_storage_size: float = option(
+        _FOLDER_GB, "The most GB in a hicache_storage folder.", low=0, above=True
     )
-    speculative_config: Mapping[str, Any] | None = option(
+    hicache_timeout: float = option(
+        _STORE_SECONDS,
+        "How many seconds a request waits for storage before it is computed.",
+        low=0,
+        above=True,
+    )
+    speculative_config: Mapping[str, Any] | str | None = option(
         None, 'Turns on speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 1}.'
     )
     language_model_only: bool = option(
         False, "Refuses images, so that no memory or start-up time goes to a vision tower."
     )
     max_image_tokens: int = option(
-        16384, "The most tokens in one image. A larger one is scaled down, and the tower needs less room."
+        16384,
+        "The most tokens in one image. A larger one is scaled down, and the tower needs less room.",
+        low=1,
     )
-    kernels: str = option(
-        "auto",
-        "Which back end serves each op. On a CPU, gpu and tpu are interpreted.",
-        ("auto", "xla", "gpu", "tpu"),
+    kernels: Literal["auto", "xla", "gpu", "tpu"] = option(
+        "auto", "Which back end serves each op. On a CPU, gpu and tpu are interpreted."
     )
-    reasoning_parser: str = option(
-        "auto",
-        "How a chat reply's reasoning is told from its content; auto goes by the chat template.",
-        get_args(ReasoningParser),
+    reasoning_parser: ReasoningParser = option(
+        "auto", "How a chat reply's reasoning is told from its content; auto goes by the chat template."
     )
-    tool_call_parser: str = option(
-        "auto",
-        "How tool calls are written; auto goes by the chat template.",
-        get_args(ToolCallParser),
+    tool_call_parser: ToolCallParser = option(
+        "auto", "How tool calls are written; auto goes by the chat template."
     )
-    chat_template: str | None = option(
+    chat_template: str | os.PathLike[str] | None = option(
         None, "A Jinja file, or a template's text, in place of the checkpoint's chat template."
     )
-    seed: int = option(0, "Seeds the requests that have no seed of their own, and dummy weights.")
+    seed: int = option(0, "Seeds the requests that have no seed of their own, and dummy weights.", low=0)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.metadata["choices"]:
-                checks.one_of(field.name, getattr(self, field.name), field.metadata["choices"])
-        for name in "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes":
-            if getattr(self, name) is not None:
-                checks.integer(name, getattr(self, name), low=1)
-        for name in "block_size", "tensor_parallel_size", "data_parallel_size", "nnodes", "max_image_tokens":
-            checks.integer(name, getattr(self, name), low=1)
-        checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-        checks.number("state_memory_fraction", self.state_memory_fraction, 0, 1, above=True)
-        for name in "enable_prefix_caching", "enable_expert_parallel", "distributed", "language_model_only":
-            checks.flag(name, getattr(self, name))
-        checks.integer("seed", self.seed, low=0)
+        checks.declared_options(self, skip=["node_rank"])  # whose bound is nnodes
         if not isinstance(self.chat_template, str | os.PathLike | None):
             raise ValueError(
                 f"chat_template must be a file's path or Jinja text, not {self.chat_template!r}."
@@ -249,7 +196,6 @@ class EngineOptions:
         if self.distributed and given:
             raise ValueError(f"With distributed, JAX finds the hosts itself, so {given[0]} must not be set.")
         checks.integer(f"With nnodes={self.nnodes}, node_rank", self.node_rank, 0, self.nnodes - 1)
-        checks.integer("master_port", self.master_port, 1, 65535)
         if not (isinstance(self.master_addr, str) and _HOST.fullmatch(self.master_addr)):
             raise ValueError(f"master_addr must be a name or address with no port, not {self.master_addr!r}.")
         if (devices := self.tensor_parallel_size * self.data_parallel_size) % self.nnodes:
@@ -259,12 +205,6 @@ class EngineOptions:
             )
 
     def _check_tiers(self) -> None:
-        checks.flag("enable_hierarchical_cache", self.enable_hierarchical_cache)
-        if self.hicache_size is not None:
-            checks.number("hicache_size", self.hicache_size, 0)
-        for name in "hicache_ratio", "hicache_storage_size", "hicache_timeout":
-            if name != "hicache_ratio" or self.hicache_ratio is not None:
-                checks.number(name, getattr(self, name), 0, above=True)
         if not isinstance(self.hicache_storage, str | os.PathLike | None) or self.hicache_storage == "":
             raise ValueError("hicache_storage must be a folder or a URL.")
         if self.enable_hierarchical_cache and self.hicache_size == 0 and not self.tiered:
@@ -288,6 +228,7 @@ class EngineOptions:
 
     @property
     def tiered(self) -> bool:
+        """Whether the cache has a tier below the devices: host memory, storage or both."""
         by_default = self.enable_hierarchical_cache and self.hicache_size is None
         return bool(by_default or self.hicache_size or self.hicache_ratio or self.hicache_storage)
 
@@ -301,15 +242,91 @@ class EngineOptions:
             raise ValueError(f"{command} runs on one host, so it takes no {flag}.")
 
     @functools.cached_property
-    def speculation(self) -> Speculation | None:
+    def speculation(self) -> "Speculation | None":
         return None if self.speculative_config is None else Speculation.from_config(self.speculative_config)
 
     @property
     def window(self) -> int:
-        """The tokens of a decode row: a request's last, and its drafts."""
+        """The length of the verify window: a request's last token, and its drafts."""
         return 1 + (self.speculation.drafts if self.speculation else 0)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """Like the constructor, but an unknown keyword is a `ValueError` that suggests the nearest."""
         checks.known_names("option", keywords, [field.name for field in dataclasses.fields(cls)])
         return cls(**keywords)
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineArgs(EngineOptions):
+    """A model and its options. Only its signature is used: `LLM` and `AsyncLLM` take it for theirs."""
+
+    model: str | os.PathLike[str]
+
+
+def with_signature_of[**Arguments](
+    source: Callable[Arguments, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, Arguments], None]]:
+    """Shows type checkers, editors and `help` the arguments of `source` in place of a method's `**kwargs`."""
+
+    def decorate(method: Any) -> Any:
+        instance, *_ = inspect.signature(method).parameters.values()
+        signature = inspect.signature(source)
+        method.__signature__ = signature.replace(parameters=[instance, *signature.parameters.values()])
+        return method
+
+    return decorate
+
+
+@dataclasses.dataclass(frozen=True)
+class Speculation:
+    """A checked `speculative_config`, with its defaults filled in."""
+
+    method: str
+    drafts: int
+    """How many tokens are drafted for each step."""
+    sidecar: bool
+    """Whether the drafter's pages are a cache group of their own."""
+    model: str | None
+    lookup: tuple[int, int]
+    """The shortest and longest match that `ngram` looks for."""
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        """Takes a dict, or its JSON."""
+        values = {key: value for key, value in _as_mapping(config).items() if value is not None}
+        every_key = {*_COMMON_KEYS, *(key for keys in _METHOD_KEYS.values() for key in keys)}
+        checks.known_names("speculative_config key", values, every_key)
+        if not values.keys() & {"method", "model"}:
+            raise ValueError(f'speculative_config needs a "method": one of {", ".join(_METHOD_KEYS)}.')
+        method: Any = values.get("method", "draft_model")
+        method = _MTP_SPELLINGS.sub("mtp", method.lower()) if isinstance(method, str) else method
+        checks.one_of("speculative_config's method", method, list(_METHOD_KEYS))
+        if stray := values.keys() - {*_COMMON_KEYS, *_METHOD_KEYS[method]}:
+            raise ValueError(f"The speculative method {method} takes no {min(stray)}.")
+
+        model = values.get("model")
+        if "model" in _METHOD_KEYS[method] and not isinstance(model, str | os.PathLike):
+            raise ValueError(f'The speculative method {method} needs a "model": a hub name or a folder.')
+        caches = ["sidecar"] if method == "draft_model" else ["packed", "sidecar"]
+        cache = values.get("draft_cache", caches[0])
+        checks.one_of(f"With {method}, draft_cache", cache, caches)
+        drafts = checks.integer(
+            "num_speculative_tokens", values.get("num_speculative_tokens", 1), 1, MAX_DRAFTS
+        )
+        shortest = checks.integer("prompt_lookup_min", values.get("prompt_lookup_min", 1), 1, _LONGEST_LOOKUP)
+        longest = values.get("prompt_lookup_max", max(shortest, 5))
+        longest = checks.integer("prompt_lookup_max", longest, shortest, _LONGEST_LOOKUP)
+        return cls(method, drafts, cache == "sidecar", model and os.fspath(model), (shortest, longest))
+
+
+def _as_mapping(config: Any) -> Mapping[str, Any]:
+    try:
+        values = json.loads(config) if isinstance(config, str) else config
+    except ValueError:
+        values = None
+    if not isinstance(values, Mapping):
+        raise ValueError(
+            f'speculative_config must be a dict or JSON object like {{"method": "mtp"}}, not {config!r}.'
+        )
+    return values

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hybridserve import unsupported
-from hybridserve.options import option
 from hybridserve.utils import checks
+from hybridserve.utils.checks import option
 
 MAX_SAMPLES = 16384
 MAX_LOGPROBS = 20
@@ -21,23 +21,35 @@ FROM_CHECKPOINT: Mapping[str, Any] = dict.fromkeys(
 
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
-    """As in vLLM, a field that is left out is neutral, whatever the checkpoint's generation config says.
+    """One request's sampling settings.
+
+    As in vLLM, a field that is left out is neutral, whatever the checkpoint's generation config says.
 
     None for temperature, top_p, top_k, min_p or repetition_penalty asks for the checkpoint's value.
     """
 
-    n: int = option(1, "How many replies to sample.")
-    temperature: float | None = option(1.0, "0 is greedy.")
-    top_p: float | None = option(1.0, "Keeps the likeliest tokens up to this mass.")
-    top_k: int | None = option(0, "Keeps this many tokens; 0 or -1 keeps all.")
-    min_p: float | None = option(0.0, "Drops tokens under this share of the top probability.")
-    repetition_penalty: float | None = option(1.0, "Above 1, discourages tokens of the prompt and the reply.")
-    presence_penalty: float = option(0.0, "Subtracted from the logit of each token in the reply so far.")
-    frequency_penalty: float = option(0.0, "Subtracted from a logit for each time its token is in the reply.")
+    n: int = option(1, "How many replies to sample.", low=1, high=MAX_SAMPLES)
+    temperature: float | None = option(1.0, "0 is greedy.", low=0, high=1_000_000)
+    top_p: float | None = option(
+        1.0, "Keeps the likeliest tokens up to this mass.", low=0, high=1, above=True
+    )
+    top_k: int | None = option(0, "Keeps this many tokens; 0 or -1 keeps all.", low=-1)
+    min_p: float | None = option(0.0, "Drops tokens under this share of the top probability.", low=0, high=1)
+    repetition_penalty: float | None = option(
+        1.0, "Above 1, discourages tokens of the prompt and the reply.", low=0.001, high=1000
+    )
+    presence_penalty: float = option(
+        0.0, "Subtracted from the logit of each token in the reply so far.", low=-2, high=2
+    )
+    frequency_penalty: float = option(
+        0.0, "Subtracted from a logit for each time its token is in the reply.", low=-2, high=2
+    )
     logit_bias: Mapping[int, float] | None = option(None, "Added to the logits of these token ids.")
     seed: int | None = option(None, "Fixes the random draws, whatever else is in the batch.")
-    max_tokens: int | None = option(16, "The most tokens in a reply. None runs to the end of the context.")
-    min_tokens: int = option(0, "Nothing ends the reply before this many tokens.")
+    max_tokens: int | None = option(
+        16, "The most tokens in a reply. None runs to the end of the context.", low=1
+    )
+    min_tokens: int = option(0, "Nothing ends the reply before this many tokens.", low=0)
     stop: str | Sequence[str] | None = option(
         None, "Strings that end the reply, and are left out of its text."
     )
@@ -46,13 +58,22 @@ class SamplingParams:
     include_stop_str_in_output: bool = option(False, "Keeps the stop string in the text.")
     skip_special_tokens: bool = option(True, "Leaves special tokens out of the text.")
     logprobs: int | None = option(
-        None, "Reports each sampled token's logprob, and this many of the likeliest."
+        None,
+        "Reports each sampled token's logprob, and this many of the likeliest.",
+        low=0,
+        high=MAX_LOGPROBS,
     )
-    prompt_logprobs: int | None = option(None, "The same for the prompt, which is then not reused.")
+    prompt_logprobs: int | None = option(
+        None, "The same for the prompt, which is then not reused.", low=0, high=MAX_LOGPROBS
+    )
     prompt_logprobs_start: int = option(
-        0, "The first prompt position to score. The tokens before it can be reused, and have no logprobs."
+        0,
+        "The first prompt position to score. The tokens before it can be reused, and have no logprobs.",
+        low=0,
     )
-    thinking_token_budget: int | None = option(None, "Ends a chat reply's reasoning after this many tokens.")
+    thinking_token_budget: int | None = option(
+        None, "Ends a chat reply's reasoning after this many tokens.", low=0
+    )
     response_format: Mapping[str, Any] | None = option(
         None, 'OpenAI\'s, enforced after any reasoning: its "type" is text, json_object or json_schema.'
     )
@@ -68,7 +89,7 @@ class SamplingParams:
         self.check()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """An attribute that is no field would change nothing, though vLLM may act on it."""
+        """Refuses a name that is no field: it would change nothing here, though vLLM may act on it."""
         if name in self.__dataclass_fields__:
             object.__setattr__(self, name, value)
         elif message := unsupported.refusal(name, value):
@@ -82,7 +103,7 @@ class SamplingParams:
 
     @property
     def first_scored(self) -> int:
-        """Nothing comes before a prompt's first token, so it has no logprob."""
+        """The first prompt position that gets a logprob. Position 0 has none, since nothing precedes it."""
         return max(int(self.prompt_logprobs_start), 1)
 
     @property
@@ -91,37 +112,15 @@ class SamplingParams:
         return bool(self.structured_outputs) or (self.response_format or {}).get("type", "text") != "text"
 
     def check(self) -> None:
-        """Run again on submission, since fields can be assigned to."""
-        checks.integer("n", self.n, 1, MAX_SAMPLES)
-        self._check_distribution()
+        """Raises `ValueError` for a bad value. It runs again on submission, since fields can be assigned."""
+        checks.declared_options(self)
+        self._check_logit_bias()
         self._check_ending()
-        if self.seed is not None:
-            checks.integer("seed", self.seed)
-        for name in "logprobs", "prompt_logprobs":
-            if getattr(self, name) is not None:
-                checks.integer(name, getattr(self, name), 0, MAX_LOGPROBS)
-        for name in "ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "parallel_tool_calls":
-            checks.flag(name, getattr(self, name))
-        checks.integer("prompt_logprobs_start", self.prompt_logprobs_start, low=0)
-        if self.thinking_token_budget is not None:
-            checks.integer("thinking_token_budget", self.thinking_token_budget, low=0)
         for name in "response_format", "structured_outputs":
             if not isinstance(getattr(self, name), Mapping | None):
                 raise ValueError(f"{name} must be a dict or JSON object, not {getattr(self, name)!r}.")
 
-    def _check_distribution(self) -> None:
-        if self.temperature is not None:
-            checks.number("temperature", self.temperature, 0, 1_000_000)
-        if self.top_p is not None:
-            checks.number("top_p", self.top_p, 0, 1, above=True)
-        if self.top_k is not None:
-            checks.integer("top_k", self.top_k, low=-1)
-        if self.min_p is not None:
-            checks.number("min_p", self.min_p, 0, 1)
-        if self.repetition_penalty is not None:
-            checks.number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        checks.number("presence_penalty", self.presence_penalty, -2, 2)
-        checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
+    def _check_logit_bias(self) -> None:
         biases = {} if self.logit_bias is None else self.logit_bias
         if not isinstance(biases, Mapping) or len(biases) > MAX_LOGIT_BIASES:
             raise ValueError(f"logit_bias must map at most {MAX_LOGIT_BIASES} token ids to numbers.")
@@ -130,11 +129,7 @@ class SamplingParams:
             checks.number(f"logit_bias[{token}]", bias, -100, 100)
 
     def _check_ending(self) -> None:
-        checks.integer("min_tokens", self.min_tokens, low=0)
-        if (
-            self.max_tokens is not None
-            and checks.integer("max_tokens", self.max_tokens, low=1) < self.min_tokens
-        ):
+        if self.max_tokens is not None and self.max_tokens < self.min_tokens:
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
             )

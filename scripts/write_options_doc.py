@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.utils.checks import choices_of
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference" / "options.md"
 
@@ -16,7 +17,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "reference" / "options.md"
 def table(source: type) -> str:
     lines = ["| Option | Default | Meaning |", "|---|---|---|"]
     for field in dataclasses.fields(source):
-        choices = ", ".join(f"`{choice}`" for choice in field.metadata["choices"])
+        choices = ", ".join(f"`{choice}`" for choice in choices_of(field))
         meaning = field.metadata["help"] + f" One of {choices}." * bool(choices)
         lines.append(f"| `{field.name}` | `{field.default!r}` | {meaning} |")
     return "\n".join(lines)

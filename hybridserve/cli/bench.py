@@ -174,7 +174,8 @@ def _bench_engine(
             drafted = measure_paces(llm, workload, prompt) if speculation else {}
             figures = measure(llm, workload)
         if speculation:
-            with LLM(source, **engine | overrides | {"speculative_config": None}) as llm:
+            overrides = overrides | {"speculative_config": None}
+            with LLM(source, **engine | overrides) as llm:
                 plain = measure_paces(llm, workload, prompt)
             gains = {size: Gain.between(plain[size], drafted[size], speculation.drafts) for size in plain}
     if as_json:

@@ -1,10 +1,11 @@
 """`hybridserve convert`: safetensors to a checkpoint that loads on any mesh, from a folder or a bucket."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from hybridserve.cli.flags import MODEL_HELP
+from hybridserve.options import Quantization
 
 
 def convert(
@@ -17,4 +18,4 @@ def convert(
     """Write a model as an Orbax checkpoint, of which each device reads only its share."""
     from hybridserve.tools import convert
 
-    convert.convert(model, out, quantization)
+    convert.convert(model, out, cast(Quantization | None, quantization))  # which checks it

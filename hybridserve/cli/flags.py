@@ -4,20 +4,19 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from types import GenericAlias
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
+from hybridserve.utils import checks
 
 type Command = Callable[..., None]
 
 MODEL_HELP = 'A hub name, a folder, the URL of a converted checkpoint, or "demo".'
-
-_JSON_FLAGS = "logit_bias", "speculative_config", "response_format", "structured_outputs", "tool_choice"
-_FLAG_TYPES = {"stop": list[str], "stop_token_ids": list[int]} | dict.fromkeys(_JSON_FLAGS, str)
 
 
 def with_flags(
@@ -30,7 +29,7 @@ def with_flags(
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
-        own = [parameter for parameter in signature.parameters.values() if parameter.name != argument]
+        kept = [parameter for parameter in signature.parameters.values() if parameter.name != argument]
         # Engine and sampling options both have a seed. The inner decorator's flag serves both.
         flags = [
             _flag(f, defaults.get(f.name, f.default)) for f in fields if f.name not in signature.parameters
@@ -39,11 +38,11 @@ def with_flags(
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
             given = {field.name: values[field.name] for field in fields if values[field.name] is not None}
-            rest = {parameter.name: values[parameter.name] for parameter in own}
+            rest = {parameter.name: values[parameter.name] for parameter in kept}
             command(**rest, **{argument: defaults | given})
 
-        wrapper.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+        wrapper.__signature__ = signature.replace(parameters=[*kept, *flags])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*kept, *flags)}
         return wrapper
 
     return decorate
@@ -53,7 +52,7 @@ engine_flags = with_flags("engine", EngineOptions)
 
 
 def sampling_params(values: dict[str, Any]) -> SamplingParams:
-    """From flags or JSON, where token ids as keys are strings."""
+    """Makes `SamplingParams` from flags or JSON, in which objects may be text and token ids strings."""
     bias = values.get("logit_bias")
     try:
         bias = json.loads(bias) if isinstance(bias, str) else bias
@@ -81,13 +80,21 @@ def json_object(name: str, text: str | None) -> dict[str, Any] | None:
 
 
 def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
-    choices = [choice for choice in field.metadata["choices"] if choice is not None]
+    """The parameter from which typer makes an option's flag."""
+    choices = [choice for choice in checks.choices_of(field) if choice is not None]
     inherited = " Default: the checkpoint's." * (field.name in FROM_CHECKPOINT)
     option = typer.Option(
         help=field.metadata["help"] + inherited, metavar="|".join(map(str, choices)) or None
     )
-    kind: Any = _FLAG_TYPES[field.name] | None if field.name in _FLAG_TYPES else field.type
-    annotation = Annotated[kind, option]
+    kind = type(choices[0]) if choices else _flag_type(checks.types_of(field))
     return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, option]
     )
+
+
+def _flag_type(kinds: tuple[Any, ...]) -> Any:
+    """A sequence is a flag that repeats. A mapping comes as JSON, and a path as text."""
+    for kind in kinds:
+        if get_origin(kind) in (list, Sequence):
+            return GenericAlias(list, get_args(kind))
+    return kinds[0] if kinds[0] in (bool, int, float) else str

@@ -6,8 +6,8 @@ import json
 import re
 from typing import Any
 
-from hybridserve.options import option
 from hybridserve.utils import checks
+from hybridserve.utils.checks import option
 
 type Domain = tuple[str, int | None]
 """A host, and its port unless that is the scheme's own."""
@@ -19,11 +19,11 @@ _DEEPEST_JSON = 190  # the parser has a limit of its own, a little beyond this
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines connect.")
-    port: int = option(8000, "The port to listen on. 0 takes any free one.")
-    served_model_name: list[str] | None = option(  # noqa: RUF009
+    port: int = option(8000, "The port to listen on. 0 takes any free one.", low=0, high=65535)
+    served_model_name: list[str] | None = option(
         None, "One or more names that requests may give as their model. Default: MODEL as it was written."
     )
-    api_key: list[str] | None = option(  # noqa: RUF009
+    api_key: list[str] | None = option(
         None,
         "One or more keys, which share no cached prefix. Every route but /health then needs one of them "
         "as its bearer token. Default: VLLM_API_KEY.",
@@ -31,35 +31,35 @@ class ServerOptions:
     default_chat_template_kwargs: str | None = option(
         None, "A JSON object of chat template variables, for requests that do not set them."
     )
-    max_body_bytes: int = option(8 << 20, "A larger request body gets 413.")
-    max_json_depth: int = option(64, "A body whose arrays and objects nest deeper gets 400.")
+    max_body_bytes: int = option(8 << 20, "A larger request body gets 413.", low=1)
+    max_json_depth: int = option(
+        64, "A body whose arrays and objects nest deeper gets 400.", low=1, high=_DEEPEST_JSON
+    )
     max_schema_bytes: int = option(
-        256 << 10, "A larger tools, response_format or structured_outputs, as compact JSON, gets 400."
+        256 << 10, "A larger tools, response_format or structured_outputs, as compact JSON, gets 400.", low=1
     )
     max_queued_requests: int = option(
-        2048, "How many replies may wait, beyond the max_num_seqs that run. A request for more gets 429."
+        2048,
+        "How many replies may wait, beyond the max_num_seqs that run. A request for more gets 429.",
+        low=0,
     )
-    max_images: int = option(64, "A chat with more images, over all its turns, gets 400.")
-    allowed_media_domains: list[str] | None = option(  # noqa: RUF009
+    max_images: int = option(64, "A chat with more images, over all its turns, gets 400.", low=0)
+    allowed_media_domains: list[str] | None = option(
         None, "One or more hosts from which images may be fetched. Default: none, so only data: URLs work."
     )
-    max_fetched_bytes: int = option(32 << 20, "A request whose fetched images are larger in all gets 400.")
-    fetch_timeout: float = option(10.0, "A request whose images take more seconds to fetch gets 400.")
+    max_fetched_bytes: int = option(
+        32 << 20, "A request whose fetched images are larger in all gets 400.", low=1
+    )
+    fetch_timeout: float = option(
+        10.0, "A request whose images take more seconds to fetch gets 400.", low=0, above=True
+    )
     shutdown_timeout: float = option(
-        300.0, "The seconds that requests, and then writes to a store, have after SIGTERM."
+        300.0, "The seconds that requests, and then writes to a store, have after SIGTERM.", low=0
     )
     access_log: bool = option(True, "Whether each request is logged.")
 
     def __post_init__(self) -> None:
-        checks.integer("port", self.port, 0, 65535)
-        checks.integer("max_body_bytes", self.max_body_bytes, low=1)
-        checks.integer("max_json_depth", self.max_json_depth, 1, _DEEPEST_JSON)
-        checks.integer("max_schema_bytes", self.max_schema_bytes, low=1)
-        checks.integer("max_queued_requests", self.max_queued_requests, low=0)
-        checks.integer("max_images", self.max_images, low=0)
-        checks.integer("max_fetched_bytes", self.max_fetched_bytes, low=1)
-        checks.number("fetch_timeout", self.fetch_timeout, 0, above=True)
-        checks.number("shutdown_timeout", self.shutdown_timeout, 0)
+        checks.declared_options(self, skip=["access_log"])  # which may be any true or false value
         # An unset shell variable gives an empty value, which must not open the server to everyone.
         for name, values in ("host", [self.host]), ("api_key", self.keys), ("served_model_name", self.names):
             if not all(value.strip() for value in values):

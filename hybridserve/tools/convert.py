@@ -9,7 +9,7 @@ from hybridserve.models.checkpoint.converted_store import CheckpointStore
 from hybridserve.models.checkpoint.converted_writing import Kept
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.parts import tensors_in
-from hybridserve.options import EngineOptions
+from hybridserve.options import EngineOptions, Quantization
 from hybridserve.setup.model import formats_for, plan_model
 from hybridserve.utils import console
 from hybridserve.utils.console import log
@@ -24,7 +24,7 @@ _VISION_TOWER = "model.visual."
 """It is kept even where the engine does not run it, so that a stored checkpoint is the whole model."""
 
 
-def convert(model: str, out: str, quantization: str | None = None) -> None:
+def convert(model: str, out: str, quantization: Quantization | None = None) -> None:
     """All that can be refused is refused before anything is written, and most before any download."""
     options = EngineOptions(quantization=quantization, dtype="float32")  # each tensor keeps its stored type
     if not out:

@@ -27,7 +27,7 @@ def engine_options(model_args: Mapping[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"Give {alias} or {name}, not both.")
             options[name] = options.pop(alias)
     for field in dataclasses.fields(EngineOptions):
-        if "none" in field.metadata["choices"] and options.get(field.name, "") is None:
+        if "none" in checks.choices_of(field) and options.get(field.name, "") is None:
             options[field.name] = "none"  # lm-eval reads that word as None
     if isinstance(config := options.get("speculative_config"), str):
         try:

@@ -1,0 +1,43 @@
+"""Type checkers and editors see the options that `EngineOptions` declares."""
+
+import dataclasses
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hybridserve import LLM, AsyncLLM
+from hybridserve.options import EngineOptions
+
+CALLS = {
+    '"demo", max_num_seqs=4, dtype="float32", speculative_config={"method": "mtp"}': None,
+    'model=Path("folder"), hicache_storage=Path("store"), gpu_memory_utilization=1': None,
+    '"demo", max_num_seq=4': "call-arg",
+    '"demo", max_num_seqs="4"': "arg-type",
+    '"demo", dtype="float8"': "arg-type",
+}
+"""Arguments, and the error that mypy must find in them."""
+
+
+def test_mypy_flags_a_misspelt_keyword_and_a_wrong_type(tmp_path):
+    expected = {f"{name}({call})": error for name in ("LLM", "AsyncLLM") for call, error in CALLS.items()}
+    lines = ["from pathlib import Path", "from hybridserve import LLM, AsyncLLM", *expected]
+    (script := tmp_path / "script.py").write_text("\n".join(lines))
+    # Without the dependencies' types, which take most of the time, and which no option has.
+    flags = ["--no-site-packages", "--follow-imports=silent", f"--cache-dir={tmp_path}"]
+    run = subprocess.run(
+        [sys.executable, "-m", "mypy", *flags, script], cwd=Path(__file__).parents[1], capture_output=True
+    )
+    errors = re.findall(r"script\.py:(\d+): error: .*\[(\S+)\]", run.stdout.decode())
+    found = {lines[int(number) - 1]: error for number, error in errors}
+    assert found == {line: error for line, error in expected.items() if error}, run.stderr.decode()
+
+
+@pytest.mark.parametrize("front_end", [LLM, AsyncLLM])
+def test_help_and_notebooks_list_every_option_with_its_default(front_end):
+    model, *keywords = inspect.signature(front_end).parameters.values()
+    assert (model.name, model.kind) == ("model", model.POSITIONAL_OR_KEYWORD)
+    assert {keyword.name: keyword.default for keyword in keywords} == dataclasses.asdict(EngineOptions())
