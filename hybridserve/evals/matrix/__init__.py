@@ -1,1 +1,0 @@
-"""Runs one suite under several configurations, and holds each to the cold run."""

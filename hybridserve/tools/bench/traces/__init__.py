@@ -1,1 +1,0 @@
-"""Seeded agent traffic, replayed on the real scheduler and cache with no model."""
