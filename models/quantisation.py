@@ -9,8 +9,7 @@ from typing import Any, Self
 import ml_dtypes
 import numpy as np
 
-from hybridserve.models.checkpoint.names import published
-from hybridserve.models.checkpoint.tensors import Index, Tensors
+from hybridserve.models.checkpoint.tensors import Region, Tensors, published
 
 FP8 = "float8_e4m3fn"
 DTYPES = {"fp8": FP8, "int8": "int8"}
@@ -83,7 +82,7 @@ class Widened:
         self.shapes = {own: shape for own, shape in tensors.shapes.items() if own != scales}
         self.dtypes = {own: tensors.dtypes[own] for own in self.shapes} | {name: "float32"}
 
-    def read(self, name: str, index: Index) -> np.ndarray:
+    def read(self, name: str, index: Region) -> np.ndarray:
         if name != self._name:
             return self._tensors.read(name, index)
         scales = self._tensors.read(
@@ -110,7 +109,7 @@ class Quantising:
         self.dtypes = tensors.dtypes | dict.fromkeys(scales, "float32")
         self.dtypes |= dict.fromkeys(self._weight_of.values(), dtype)
 
-    def read(self, name: str, index: Index) -> np.ndarray:
+    def read(self, name: str, index: Region) -> np.ndarray:
         if name not in self._weight_of and scale_name(name) not in self._weight_of:
             return self._tensors.read(name, index)
         out = np.empty([len(span) for span in index], self.dtypes[name])

@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from hybridserve.models.checkpoint.tensors import Index, Tensors
+from hybridserve.models.checkpoint.tensors import Region, Tensors
 from hybridserve.models.quantisation import Quantisation, scale_name, scale_shape
 from hybridserve.models.sharding import Extent, Layout, axes_in, whole_size
 
@@ -89,7 +89,7 @@ class WeightSource:
         block = self.scaling.quantisation.block
         return {scale_name(name): scale_shape(shape, block) for name, shape in shapes.items()}
 
-    def share_of(self, device: int) -> tuple[Index, ...]:
+    def share_of(self, device: int) -> tuple[Region, ...]:
         """Equal for devices that hold the same numbers."""
         return tuple(index for _, index in self._reads(self.spellings[0], device))
 
@@ -106,7 +106,7 @@ class WeightSource:
             return share.view(dtype).reshape(self.shape)
         return np.moveaxis(share, self.order, range(len(self.order))).reshape(self.shape)
 
-    def _reads(self, spelling: Spelling, device: int) -> list[tuple[str, Index]]:
+    def _reads(self, spelling: Spelling, device: int) -> list[tuple[str, Region]]:
         reads = []
         for name, extents in spelling:
             spans = [self.layout.spans(extent, device) for extent in extents]
@@ -114,7 +114,7 @@ class WeightSource:
                 reads.append((name, tuple(span if at == self.joined else s[0] for at, s in enumerate(spans))))
         return reads
 
-    def _read_scales(self, tensors: Tensors, name: str, index: Index) -> np.ndarray:
+    def _read_scales(self, tensors: Tensors, name: str, index: Region) -> np.ndarray:
         assert self.scaling
         pairs = zip(index[-2:], self.scaling.step, self.scaling.quantisation.block, strict=True)
         rows, columns = (np.array(span[::step]) // block for span, step, block in pairs)

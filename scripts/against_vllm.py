@@ -18,7 +18,7 @@ import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
-from hybridserve.tools.tables import table
+from hybridserve.tools.reporting import table
 
 MODEL = "Qwen/Qwen3.5-9B"
 OURS = [sys.executable, "-m", "hybridserve"]

@@ -17,8 +17,7 @@ from hybridserve.tools.bench.engine import generate
 from hybridserve.tools.plan import roofline
 from hybridserve.tools.presets import BENCH_PRESET, model_or_preset
 from scripts.idle_device import drain, h100_plan, idle_engine, request_for
-from scripts.throughput_cost import Cost, enough_rounds
-from scripts.timing import in_turns, new_prompt
+from scripts.timing import Cost, enough_rounds, in_turns, new_prompt
 
 BATCH, PROMPT, REPLY = 4, 128, 16
 SATURATED = 512, 1024, 128

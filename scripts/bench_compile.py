@@ -15,7 +15,7 @@ from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import compiler_for
 from hybridserve.tools.plan.fit import make_plan
 from hybridserve.tools.presets import PRESETS
-from hybridserve.tools.tables import table
+from hybridserve.tools.reporting import table
 
 MODELS = {"4b": ("qwen3.5-4b", 1, "h100", "v6e"), "397b": ("qwen3.5-397b-a17b-fp8", 8, "h20", "tpu7x")}
 

@@ -17,8 +17,7 @@ from hybridserve import LLM
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.common.xla_support import product
-from hybridserve.tools.bench.engine import DECODE_CONTEXT, TOKEN_IDS
-from hybridserve.tools.bench.speculation import pace_of
+from hybridserve.tools.bench.engine import DECODE_CONTEXT, TOKEN_IDS, pace_of
 from hybridserve.tools.presets import model_or_preset
 
 PROMPT = list(TOKEN_IDS[:DECODE_CONTEXT])

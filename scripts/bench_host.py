@@ -22,7 +22,7 @@ from hybridserve.runner.model_runner import ProgramCall
 from hybridserve.tools.bench.engine import generate
 from hybridserve.tools.plan import roofline
 from hybridserve.tools.presets import PRESETS
-from hybridserve.tools.tables import table
+from hybridserve.tools.reporting import table
 from scripts.idle_device import PRESET, WORDS, drain, h100_plan, idle_engine, request_for
 from scripts.timing import seconds
 

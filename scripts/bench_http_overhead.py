@@ -21,7 +21,7 @@ from hybridserve import SamplingParams, server
 from hybridserve.sampling_params import FROM_CHECKPOINT
 from hybridserve.tools.bench.traffic.client import connect
 from hybridserve.tools.bench.traffic.options import TrafficOptions
-from hybridserve.tools.bench.traffic.prompts import conversations
+from hybridserve.tools.bench.traffic.run import conversations
 
 type Chat = list[dict[str, str]]
 

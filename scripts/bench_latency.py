@@ -10,7 +10,7 @@ import time
 
 from hybridserve import AsyncLLM, SamplingParams
 from hybridserve.tools.presets import BENCH_PRESET, model_or_preset
-from hybridserve.tools.tables import table
+from hybridserve.tools.reporting import table
 from scripts.timing import new_prompt
 
 CHUNK, CHUNKS, DECODES = 256, 8, 3

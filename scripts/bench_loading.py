@@ -23,8 +23,8 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from hybridserve.models.checkpoint import files as checkpoint
 from hybridserve.models.checkpoint import loading
+from hybridserve.models.checkpoint.files import find_checkpoint, read_model_config
 from hybridserve.models.weights import weights_of
 from hybridserve.options import EngineOptions
 from hybridserve.setup.devices import mesh_of
@@ -56,7 +56,7 @@ CONFIG = {
 def tensor_shapes(folder: Path, experts: str) -> dict[str, tuple[int, ...]]:
     """In the order of the layers, as published checkpoints have them."""
     shapes: dict[str, tuple[int, ...]] = {}
-    model = abstract_model(checkpoint.model_config(folder), EngineOptions()).target
+    model = abstract_model(read_model_config(folder), EngineOptions()).target
     for param, layer in loading._params(model):
         spelling = loading._filled(param.source.spellings[0 if experts == "fused" else -1], "model.", layer)
         for name, shape in param.source.stored(spelling).items():
@@ -96,8 +96,8 @@ def measure(source: str, out: str | None = None, **options: Any) -> dict[str, fl
     if out:
         convert(source, out, **options)
     else:
-        folder = checkpoint.locate(source, weights=True)
-        model, loads = plan_model(checkpoint.model_config(folder), EngineOptions(**options), folder)
+        folder = find_checkpoint(source, weights=True)
+        model, loads = plan_model(read_model_config(folder), EngineOptions(**options), folder)
         loading.load_weights(loads, mesh_of(jax.devices(), model.layout), lambda _: None)
         weights = sum(s.data.nbytes for w in weights_of(model) for s in w.get_value().addressable_shards)
     return {"peak": status("VmHWM") - before, "weights": weights, "seconds": time.perf_counter() - start}

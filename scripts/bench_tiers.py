@@ -25,8 +25,7 @@ from hybridserve.tiers.stores import open_store
 from hybridserve.tools.bench.engine import generate
 from hybridserve.tools.presets import model_or_preset
 from hybridserve.utils.console import log
-from scripts.throughput_cost import Cost, enough_rounds
-from scripts.timing import in_turns, new_prompt
+from scripts.timing import Cost, enough_rounds, in_turns, new_prompt
 
 REPLY_TOKENS = 4
 HIT_ROUNDS, LOOKUP_ROUNDS = 3, 200

@@ -32,8 +32,8 @@ from hybridserve.setup.devices import claim_device
 from hybridserve.setup.model import abstract_model
 from hybridserve.tools.bench import engine
 from hybridserve.tools.bench import kernels as kernel_bench
-from hybridserve.tools.machine import describe_machine
 from hybridserve.tools.presets import PRESETS, model_or_preset
+from hybridserve.tools.reporting import describe_machine
 from scripts import device_targets
 from scripts.device_turns import wait_until_alone
 from tests import recorded
@@ -193,7 +193,7 @@ def kernel_speed() -> bool:
 
 def engine_speed() -> bool:
     model = "demo" if ON_CPU else "qwen3.5-0.8b"
-    workload = engine.Workload(64, 16, (1,)) if ON_CPU else engine.Workload(1024, 64, (1, 8, 32))
+    workload = engine.BenchWorkload(64, 16, (1,)) if ON_CPU else engine.BenchWorkload(1024, 64, (1, 8, 32))
     options: dict[str, Any] = SMALL_ENGINE if ON_CPU else _ENGINE_FOR_SPEED
     with model_or_preset(model) as (source, overrides), LLM(source, **options, **overrides) as llm:
         wait_until_alone()

@@ -21,7 +21,7 @@ from hybridserve.setup.model import abstract_model
 from hybridserve.tools.bench import engine
 from hybridserve.tools.bench import kernels as kernel_bench
 from hybridserve.tools.presets import PRESETS, model_or_preset
-from hybridserve.tools.tables import table
+from hybridserve.tools.reporting import table
 from scripts.device_turns import wait_until_alone
 
 

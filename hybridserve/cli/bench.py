@@ -9,7 +9,7 @@ import typer
 
 from hybridserve.cli.flags import engine_flags, with_flags
 from hybridserve.options import EngineOptions
-from hybridserve.tools.bench.traces.conversations import KINDS
+from hybridserve.tools.bench.traces import KINDS
 from hybridserve.tools.bench.traffic.options import TrafficOptions
 from hybridserve.tools.presets import BENCH_PRESET, PRESETS, model_or_preset
 from hybridserve.utils import checks
@@ -116,7 +116,7 @@ def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests
 
     from hybridserve.setup.memory import unit_bytes
     from hybridserve.setup.model import abstract_model
-    from hybridserve.tools.bench.traces.compare import Replay, table
+    from hybridserve.tools.bench.replay import Replay, comparison_table
     from hybridserve.tools.plan.configs import find_config
 
     units = unit_bytes(abstract_model(find_config(model), options))
@@ -127,7 +127,9 @@ def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests
     for replay in replays:
         log.info(f"Replaying {requests:,} requests of {replay.kind}.")
         comparisons.append(replay.compare())
-    print(json.dumps(list(map(dataclasses.asdict, comparisons))) if as_json else table(comparisons))
+    print(
+        json.dumps(list(map(dataclasses.asdict, comparisons))) if as_json else comparison_table(comparisons)
+    )
 
 
 def _bench_server(options: TrafficOptions, model: str | None, as_json: bool) -> None:
@@ -165,10 +167,9 @@ def _bench_engine(
         options.require_one_host("With --speculative-config, bench")
 
     from hybridserve.llm import LLM
-    from hybridserve.tools.bench.engine import Workload, measure
-    from hybridserve.tools.bench.speculation import Gain, gains_table, measure_paces
+    from hybridserve.tools.bench.engine import BenchWorkload, Gain, gains_table, measure, measure_paces
 
-    workload, gains = Workload(*lengths, sizes, repeats), {}
+    workload, gains = BenchWorkload(*lengths, sizes, repeats), {}
     with model_or_preset(model) as (source, overrides):
         with LLM(source, **engine | overrides) as llm:
             drafted = measure_paces(llm, workload, prompt) if speculation else {}

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, json_object, sampling_params, with_flags
-from hybridserve.cli.reuse import reuse_of
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 
@@ -80,3 +79,11 @@ async def _show(stream: AsyncIterator[RequestOutput]) -> CompletionOutput:
     cut = "; cut off at the length limit" if reply.finish_reason == "length" else ""
     print(f"[{reuse_of(output)}{cut}]", file=sys.stderr)
     return reply
+
+
+_SOURCES = {"host": " from host memory", "storage": " from storage"}
+
+
+def reuse_of(output: RequestOutput) -> str:
+    source = _SOURCES.get(output.cache.tier or "", "")
+    return f"{output.num_cached_tokens} of {len(output.prompt_token_ids)} prompt tokens reused{source}"

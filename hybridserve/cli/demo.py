@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
+from hybridserve.cli.chat import reuse_of
 from hybridserve.cli.flags import with_flags
-from hybridserve.cli.reuse import reuse_of
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.utils.console import log

@@ -30,7 +30,7 @@ def doctor(
     from hybridserve.setup.kernel_checks import problem_with
     from hybridserve.setup.model import abstract_model
     from hybridserve.setup.startup import open_model
-    from hybridserve.tools.machine import describe_machine
+    from hybridserve.tools.reporting import describe_machine
 
     device = claim_device(options.gpu_memory_utilization)
     interpreted = device.platform == "cpu" and options.kernels in ("gpu", "tpu")

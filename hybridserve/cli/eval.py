@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, json_object
-from hybridserve.evals.matrix.registry import SUITES, open_suite
+from hybridserve.evals.suites import SUITES, open_suite
 from hybridserve.options import EngineOptions
 from hybridserve.utils import checks
 
@@ -86,7 +86,7 @@ def evaluate(
         include_path=include_path,
     )
 
-    from hybridserve.evals.matrix import run
+    from hybridserve.evals import run
 
     if not run.evaluate(model, options, config or (), opened, output, only):
         raise typer.Exit(1)

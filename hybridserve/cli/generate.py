@@ -14,9 +14,9 @@ from hybridserve.cli.flags import MODEL_HELP, engine_flags, sampling_params, wit
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.tools.batch import job as jobs
-from hybridserve.tools.batch.entries import Entry
+from hybridserve.tools.batch.entries import InputRow
 from hybridserve.tools.batch.prompt_files import Format, PromptFile
-from hybridserve.tools.batch.results import Results
+from hybridserve.tools.batch.results import OutputFile
 from hybridserve.utils import console
 from hybridserve.utils.console import log
 
@@ -60,8 +60,8 @@ def generate(
     defaults, options = sampling_params(sampling), EngineOptions.from_keywords(engine)
     if source and output and output.is_file() and source.exists() and output.samefile(source):
         raise ValueError(f"The results would overwrite the prompts in {source}; choose another --output.")
-    results = Results(output, resume=resume)
-    typed = [Entry(f"prompt {number}", {"prompt": text}) for number, text in enumerate(prompts or (), 1)]
+    results = OutputFile(output, resume=resume)
+    typed = [InputRow(f"prompt {number}", {"prompt": text}) for number, text in enumerate(prompts or (), 1)]
 
     with contextlib.ExitStack() as stack:
         file = None
@@ -95,7 +95,9 @@ def generate(
         raise typer.Exit(1)
 
 
-def _write_all(records: Iterator[tuple[Entry, dict[str, Any]]], results: Results, found: jobs.Survey) -> None:
+def _write_all(
+    records: Iterator[tuple[InputRow, dict[str, Any]]], results: OutputFile, found: jobs.Survey
+) -> None:
     tally, total = results.tally, found.rows
     if tally.rows:
         log.info(f"Keeping the {tally.rows:,} of {total:,} rows that {results.path} has.")

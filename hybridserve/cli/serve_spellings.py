@@ -5,11 +5,106 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import urlencode
 
 from hybridserve.cli.flags import json_object
-from hybridserve.cli.serve_speculation import SPECULATION_FLAGS, speculative_config
-from hybridserve.cli.serve_storage import BACKEND, EXTRA_CONFIG, STORAGE, storage_location
 from hybridserve.tiers.stores import redacted
+from hybridserve.tiers.stores.locations import require_scheme_for_address, scheme_of
+from hybridserve.utils import checks
+
+_CONFIG, _ALGORITHM = "--speculative-config", "--speculative-algorithm"
+_DRAFT_MODEL, _STEPS = "--speculative-draft-model-path", "--speculative-num-steps"
+_WINDOW, _BRANCHES = "--speculative-num-draft-tokens", "--speculative-eagle-topk"
+SPECULATION_FLAGS = _ALGORITHM, _DRAFT_MODEL, _STEPS, _WINDOW, _BRANCHES
+
+# With no draft model, SGLang's EAGLE runs the checkpoint's own MTP head.
+_METHODS = {"NEXTN": "mtp", "EAGLE": "mtp", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "NGRAM": "ngram"}
+
+
+def speculative_config(flags: dict[str, str]) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for flag, text in flags.items():
+        for key, value in _entries(flag, text):
+            if config.setdefault(key, value) != value:
+                raise ValueError(f"{sources[key]} conflicts with {flag} {text}.")
+            sources[key] = f"{flag} {text}"
+    if "method" not in config and flags.keys() & {*SPECULATION_FLAGS}:
+        raise ValueError(f"{next(iter(flags))} needs {_ALGORITHM}.")
+    if flags.get(_ALGORITHM, "").upper() == "EAGLE" and "model" in config:
+        raise ValueError(f"There is no {_ALGORITHM} EAGLE with a draft model here; the nearest is EAGLE3.")
+    return config
+
+
+def _entries(flag: str, text: str) -> Iterator[tuple[str, Any]]:
+    value: Any = int(text) if text.isdecimal() else text
+    if flag == _CONFIG:
+        yield from (json_object(flag, text) or {}).items()
+    elif flag == _ALGORITHM:
+        checks.one_of(flag, text.upper(), list(_METHODS))
+        yield "method", _METHODS[text.upper()]
+    elif flag == _DRAFT_MODEL:
+        yield "model", text
+    elif flag == _STEPS:
+        yield "num_speculative_tokens", checks.integer(flag, value, low=1)
+    elif flag == _WINDOW:  # SGLang counts the token before the drafts too
+        yield "num_speculative_tokens", checks.integer(flag, value, low=2) - 1
+    elif flag == _BRANCHES:
+        if value != 1:
+            raise ValueError(f"Drafts are a chain and not a tree here, so {flag} must be 1.")
+    else:
+        yield flag.removeprefix(f"{_CONFIG}.").replace("-", "_"), value
+
+
+STORAGE = "--hicache-storage"
+BACKEND, EXTRA_CONFIG = "--hicache-storage-backend", "--hicache-storage-backend-extra-config"
+
+_SCHEMES = {
+    "file": (None, "file", "local"),
+    "mooncake": ("mooncake",),
+    "redis": ("redis", "rediss", "unix"),
+    "s3": ("s3", "s3a"),
+    "gs": ("gs", "gcs"),
+}
+_MASTER = "master_server_address"
+_MOONCAKE_SETTINGS = {
+    **{name: name for name in ("protocol", "metadata_server", "local_hostname")},
+    "device_name": "device",
+    "global_segment_size": "segment_size",
+}
+
+
+def storage_location(backend: str | None, location: str | None, extra_config: str | None) -> str:
+    if backend is not None:
+        checks.one_of(BACKEND, redacted(backend), list(_SCHEMES))
+    if backend is None or extra_config is not None:
+        if backend != "mooncake" or location is not None:
+            raise ValueError(f"{EXTRA_CONFIG} goes only with {BACKEND} mooncake, in place of {STORAGE}.")
+        return _mooncake_url(extra_config or "")
+    if location is None:
+        if backend != "file":
+            raise ValueError(f"{BACKEND} {backend} needs its address, as in {STORAGE} {backend}://...")
+        from hybridserve.setup.devices import cache_folder
+
+        return str(cache_folder() / "prefixes")
+    require_scheme_for_address(location)
+    if scheme_of(location) not in _SCHEMES[backend]:
+        raise ValueError(f"{BACKEND} {backend} conflicts with {STORAGE} {redacted(location)}.")
+    return location
+
+
+def _mooncake_url(extra_config: str) -> str:
+    """No value is repeated in an error, since `metadata_server` may hold a password."""
+    try:
+        values = json.loads(extra_config)
+    except ValueError:
+        values = None
+    if not isinstance(values, dict) or not isinstance(master := values.pop(_MASTER, None), str):
+        raise ValueError(f'{EXTRA_CONFIG} must be a JSON object with "{_MASTER}": "HOST:PORT".')
+    checks.known_names(f"{EXTRA_CONFIG} key", values, _MOONCAKE_SETTINGS)
+    query = urlencode({_MOONCAKE_SETTINGS[name]: value for name, value in values.items() if value})
+    return f"mooncake://{master}?{query}".removesuffix("?")
+
 
 _MODEL = "MODEL"
 _MEETING_PLACE = "--dist-init-addr"

@@ -1,8 +1,89 @@
 """The table, and what it means."""
 
-from hybridserve.evals.matrix.compare import SIGNIFICANCE, Row
-from hybridserve.evals.matrix.configurations import COLD
-from hybridserve.evals.matrix.results import Results
+import dataclasses
+import math
+import statistics
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from hybridserve.evals.results import COLD, EvalResults
+
+SIGNIFICANCE = 0.05
+_SAME_SCORE = 1e-3
+"""Scores made from logprobs differ by this much, or this share, even in float32."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreRow:
+    configuration: str
+    score: float
+    agreement: float | None
+    """The share of items whose answer is the cold run's. None if there is no cold run."""
+    worse: int
+    better: int
+    """How many items scored less, and more, than they did cold."""
+    p_value: float | None
+    """The chance that rounding would make as many of them worse. None in float32."""
+    below_cold: bool
+    """By more than noise."""
+    hit_rate: float | None
+    acceptance: float | None
+    seconds: float
+    tokens_per_second: float | None
+    cut_off: int | None
+    """How many items have a reply that ran out of tokens. None if no item has a finish reason."""
+    errors: int
+    """How many could not be answered."""
+
+
+def compare(results: EvalResults) -> list[ScoreRow]:
+    return [_row(name, results) for name in results.settings["configurations"]]
+
+
+def sign_test(worse: int, better: int) -> float:
+    """The chance of at least `worse` tails, where each item that changed tossed a fair coin."""
+    changed = worse + better
+    return sum(math.comb(changed, tails) for tails in range(worse, changed + 1)) / 2**changed
+
+
+def _row(name: str, results: EvalResults) -> ScoreRow:
+    run = results.runs[name]
+    cold = {outcome.id: outcome for outcome in results.runs.get(COLD, run).outcomes}
+    if sorted(outcome.id for outcome in run.outcomes) != sorted(cold):
+        raise ValueError(f"The suite did not give {name} and {COLD} the same items.")
+    pairs = [(outcome, cold[outcome.id]) for outcome in run.outcomes]
+    changes = [
+        own.score - other.score
+        for own, other in pairs
+        if not math.isclose(own.score, other.score, rel_tol=_SAME_SCORE, abs_tol=_SAME_SCORE)
+    ]
+    worse = sum(change < 0 for change in changes)
+    p_value = None if results.dtype == "float32" else sign_test(worse, len(changes) - worse)
+    lower = round(math.fsum(changes), 9) < 0  # tenths gained and lost do not cancel exactly
+    tokens = sum(outcome.output_tokens for outcome in run.outcomes)
+    endings = [outcome.finish_reason for outcome in run.outcomes]
+    agreement = statistics.fmean(own.answer == other.answer for own, other in pairs)
+    return ScoreRow(
+        configuration=name,
+        score=statistics.fmean(own.score for own, _ in pairs),
+        agreement=agreement if COLD in results.runs else None,
+        worse=worse,
+        better=len(changes) - worse,
+        p_value=p_value,
+        below_cold=lower and (p_value is None or p_value < SIGNIFICANCE),
+        hit_rate=_ratio(run.cached_tokens, run.prompt_tokens),
+        acceptance=_ratio(run.accepted_tokens, run.draft_tokens),
+        seconds=run.seconds,
+        tokens_per_second=_ratio(tokens, run.seconds) if tokens else None,
+        cut_off=endings.count("length") if any(endings) else None,
+        errors=endings.count("error"),
+    )
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
 
 _HEADINGS = (
     "Configuration",
@@ -17,13 +98,13 @@ _HEADINGS = (
 )
 
 
-def title(results: Results) -> str:
+def title(results: EvalResults) -> str:
     settings, items = results.settings, len(next(iter(results.runs.values())).outcomes)
     counted = f"{items} item" + "s" * (items > 1)
     return f"{settings['model']} in {results.dtype} on {settings['suite']['name']} ({counted})"
 
 
-def text(results: Results, rows: list[Row]) -> str:
+def text(results: EvalResults, rows: list[ScoreRow]) -> str:
     lines = [_HEADINGS, *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = [
@@ -33,7 +114,7 @@ def text(results: Results, rows: list[Row]) -> str:
     return "\n".join([title(results), "", *table, "", *_notes(results, rows), _conclusion(results, rows)])
 
 
-def _cells(row: Row) -> tuple[str, ...]:
+def _cells(row: ScoreRow) -> tuple[str, ...]:
     figures = (
         (row.score, ".3f"),
         (row.agreement, ".1%"),
@@ -47,7 +128,7 @@ def _cells(row: Row) -> tuple[str, ...]:
     return row.configuration, *shown, _verdict(row)
 
 
-def _verdict(row: Row) -> str:
+def _verdict(row: ScoreRow) -> str:
     if row.configuration == COLD or row.agreement is None:
         return ""
     if not row.worse + row.better:
@@ -56,7 +137,7 @@ def _verdict(row: Row) -> str:
     return "LOWER: " * row.below_cold + f"{row.worse} worse, {row.better} better{chance}"
 
 
-def _notes(results: Results, rows: list[Row]) -> list[str]:
+def _notes(results: EvalResults, rows: list[ScoreRow]) -> list[str]:
     notes = []
     if (compiling := sum(run.compile_seconds for run in results.runs.values())) >= 1:
         notes.append(f"The times leave out start-up, and {compiling:.0f} s of compiling.")
@@ -86,7 +167,7 @@ def _notes(results: Results, rows: list[Row]) -> list[str]:
     return notes
 
 
-def _conclusion(results: Results, rows: list[Row]) -> str:
+def _conclusion(results: EvalResults, rows: list[ScoreRow]) -> str:
     beyond = "" if results.dtype == "float32" else f" by more than rounding explains (p < {SIGNIFICANCE})"
     if failed := [row.configuration for row in rows if row.below_cold]:
         return f"FAILED: {', '.join(failed)} scored below cold{beyond}."
@@ -97,3 +178,31 @@ def _conclusion(results: Results, rows: list[Row]) -> str:
     if not any(outcome.score for outcome in results.runs[COLD].outcomes):
         return "INCONCLUSIVE: the cold run scored nothing, so no score could fall; go by the agreement."
     return f"PASSED: no configuration scored below cold{beyond}."
+
+
+_SHARES = {"agreement": "Agreement with cold", "hit_rate": "Hit rate", "acceptance": "Acceptance"}
+_COLD, _HOLDS, _LOWER = "#8c8c8c", "#2b6cb0", "#d9480f"
+
+
+def draw(title: str, rows: list[ScoreRow], path: Path) -> None:
+    """A bare `Figure` is drawn by Agg, so it needs no display and leaves the caller's pyplot alone."""
+    panels = [("score", "Score", ".3f"), *((field, name, ".1%") for field, name in _SHARES.items())]
+    generates = any(row.tokens_per_second for row in rows)
+    panels.append(("tokens_per_second", "Tokens/s", ",.1f") if generates else ("seconds", "Seconds", ".1f"))
+    names = [row.configuration + " (LOWER)" * row.below_cold for row in rows]
+    colours = [_COLD if row.configuration == COLD else _LOWER if row.below_cold else _HOLDS for row in rows]
+
+    figure = Figure(figsize=(12, 1.2 + 0.45 * len(rows)), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for axes, (field, name, style) in zip(figure.subplots(1, len(panels), sharey=True), panels, strict=True):
+        values = [getattr(row, field) for row in rows]
+        lengths = [value or 0 for value in values]
+        bars = axes.barh(names, lengths, color=colours)
+        axes.bar_label(bars, ["-" if value is None else format(value, style) for value in values], padding=3)
+        longest = max(*lengths, 1 if field == "score" or field in _SHARES else 0)
+        axes.set(
+            title=name, xticks=[], xlim=(1.4 * min(*lengths, 0), 1.4 * longest), ylim=(len(rows) - 0.5, -0.5)
+        )
+        axes.tick_params(left=False)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=120)

@@ -1,19 +1,27 @@
 """What each configuration did, and the JSON file that keeps it."""
 
+import contextlib
 import dataclasses
+import fcntl
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from hybridserve.evals.matrix.suite import Outcome
+from hybridserve.evals import journal, settings
+from hybridserve.evals.suites.base import Outcome
+from hybridserve.utils.console import log
+
+COLD = "cold"
+"""The configuration with no cache and no speculation, which the others are compared with."""
 
 FORMAT_VERSION = 2
 """Format 1 has no finish reasons, errors or resumes."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class SuiteRun:
     """One pass of the suite, on a fresh engine."""
 
     seconds: float
@@ -29,11 +37,11 @@ class Run:
 
 
 @dataclasses.dataclass
-class Results:
+class EvalResults:
     settings: dict[str, Any]
     dtype: str
     """The narrowest type that the engines compute or cache in."""
-    runs: dict[str, Run] = dataclasses.field(default_factory=dict)
+    runs: dict[str, SuiteRun] = dataclasses.field(default_factory=dict)
 
     @property
     def missing(self) -> list[str]:
@@ -60,7 +68,7 @@ class Results:
                     f"its format is version {version}; this release reads up to {FORMAT_VERSION}"
                 )
             runs = {
-                name: Run(**run | {"outcomes": [Outcome(**outcome) for outcome in run["outcomes"]]})
+                name: SuiteRun(**run | {"outcomes": [Outcome(**outcome) for outcome in run["outcomes"]]})
                 for name, run in record["runs"].items()
             }
             return cls(dict(record["settings"]), record["dtype"], runs)
@@ -69,3 +77,52 @@ class Results:
             raise ValueError(
                 f"{path} holds no results of eval ({cause}); choose another --output."
             ) from error
+
+
+RESULTS, PREVIOUS, JOURNAL, PLOT = "results.json", "results.previous.json", "journal.jsonl", "plot.png"
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Makes it, and keeps other runs out of it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"Cannot make the folder {folder} ({error.strerror}); see --output.") from error
+    if not os.access(folder, os.W_OK):
+        raise ValueError(f"The folder {folder} is read-only; see --output.")
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"Another eval is writing to {folder}; choose another --output.") from None
+        except OSError as error:  # some network file systems cannot lock a folder
+            log.warning(f"Cannot lock {folder} ({error.strerror}), so start no other eval there.")
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def begin(folder: Path, fresh: EvalResults) -> EvalResults:
+    """The results to go on with. A finished evaluation runs anew, since what changed may be no setting."""
+    path = folder / RESULTS
+    saved = EvalResults.load(path) if path.exists() else None
+    if saved and (saved.runs or journal.holds_answers(folder / JOURNAL)):
+        if saved.settings.get("rules") != fresh.settings["rules"]:
+            log.warning(f"{path} was scored by another release's rules, so it is now {PREVIOUS}.")
+        elif difference := settings.first_difference(saved.settings, fresh.settings):
+            raise ValueError(
+                f"{path} is from another experiment ({difference} differs); "
+                "delete it or choose another --output."
+            )
+        elif saved.missing:
+            log.info(f"Resuming {path}, which lacks {', '.join(saved.missing)}.")
+            return saved
+        else:
+            log.info(f"{path} is finished, so it is now {PREVIOUS}, and this run starts anew.")
+        path.replace(folder / PREVIOUS)
+    for name in JOURNAL, PLOT:
+        (folder / name).unlink(missing_ok=True)
+    fresh.save(path)
+    return fresh

@@ -6,14 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from hybridserve.evals.matrix.suite import Suite
-from hybridserve.models.checkpoint import files as checkpoint
+from hybridserve.evals.suites.base import Suite
+from hybridserve.models.checkpoint.files import find_checkpoint
 from hybridserve.models.checkpoint.stamps import FileStamp, stamp_of_file
 from hybridserve.options import EngineOptions
 from hybridserve.setup import startup
 from hybridserve.tiers.stores import redacted
-from hybridserve.tools.machine import describe_machine
-from hybridserve.tools.tiered import without_secrets
+from hybridserve.tools.reporting import describe_machine, without_secrets
 
 _RULES = 2
 """Goes up when a release scores the same replies otherwise, or samples others from the same settings."""
@@ -45,7 +44,7 @@ class ModelFiles:
         options = self._options
         files = _files_of(startup.open_model(self._model, options)[0])
         if (draft := options.speculation and options.speculation.model) is not None:
-            files += _files_of(checkpoint.locate(str(draft), weights=options.load_format != "dummy"))
+            files += _files_of(find_checkpoint(str(draft), weights=options.load_format != "dummy"))
         if options.chat_template and os.path.isfile(options.chat_template):
             files.append(Path(options.chat_template))
         return {path: stamp_of_file(path) for path in files}

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from hybridserve.models.checkpoint import files as checkpoint
 from hybridserve.models.checkpoint import loading
-from hybridserve.models.checkpoint.output_head import settle_head
+from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_json, read_model_config
+from hybridserve.models.checkpoint.loading import settle_head
 from hybridserve.models.checkpoint.stamps import Watch
 from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.config import Formats, ModelConfig
@@ -46,19 +46,19 @@ def plan_drafter(
 
     assert speculation.model is not None
     with _blamed_on(speculation.model):
-        own = checkpoint.locate(speculation.model, weights=folder is not None)
+        own = find_checkpoint(speculation.model, weights=folder is not None)
         if watch:
             watch.add(own)
         raw, files = (
-            checkpoint.read_json(own / "config.json"),
-            checkpoint.open_tensors(own) if folder else None,
+            read_json(own / "config.json"),
+            open_tensors(own) if folder else None,
         )
         if speculation.method == "eagle3":
             eagle_config = Eagle3Config.read(raw, files.shapes if files else (), target)
             _require_same_vocabulary(eagle_config.layer, target, own, folder)
             eagle = Eagle3(eagle_config, target, dataclasses.replace(formats, quantisation=None))
             return Drafting(eagle, _loads(eagle, eagle.naming, files))
-        config = checkpoint.model_config(own)
+        config = read_model_config(own)
         _require_same_vocabulary(config, target, own, folder)
         if files:
             config, files = settle_head(config, files)
@@ -70,7 +70,7 @@ def plan_drafter(
 
 def locate_draft(model: str, *, weights: bool) -> Path:
     with _blamed_on(model):
-        return checkpoint.locate(model, weights=weights)
+        return find_checkpoint(model, weights=weights)
 
 
 def _loads(module: nnx.Module, naming: loading.Naming, files: Tensors | None) -> list[loading.WeightLoad]:
@@ -93,6 +93,6 @@ def _require_same_vocabulary(draft: ModelConfig, target: ModelConfig, *folders: 
         )
     paths = [folder / "tokenizer.json" for folder in folders if folder]
     if len(paths) == 2 and all(path.exists() for path in paths):
-        own, other = (checkpoint.read_json(path).get("model") for path in paths)
+        own, other = (read_json(path).get("model") for path in paths)
         if not (isinstance(own, dict) and isinstance(other, dict) and own.get("vocab") == other.get("vocab")):
             raise ValueError("Its tokenizer.json has another vocabulary than the model's.")

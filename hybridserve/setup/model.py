@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.files import open_tensors
-from hybridserve.models.checkpoint.output_head import settle_head
+from hybridserve.models.checkpoint.loading import settle_head
 from hybridserve.models.checkpoint.stamps import Watch, stamp_of
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder

@@ -4,9 +4,10 @@ import dataclasses
 import re
 from pathlib import Path
 
-from hybridserve.models.checkpoint import converted_writing, files, stamps
-from hybridserve.models.checkpoint.converted_store import CheckpointStore
-from hybridserve.models.checkpoint.converted_writing import Kept
+from hybridserve.models.checkpoint import converted_writer, stamps
+from hybridserve.models.checkpoint.converted import CheckpointStore
+from hybridserve.models.checkpoint.converted_writer import Kept
+from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_json, read_model_config
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.parts import tensors_in
 from hybridserve.options import EngineOptions, Quantization
@@ -26,25 +27,26 @@ _VISION_TOWER = "model.visual."
 
 def convert(model: str, out: str, quantization: Quantization | None = None) -> None:
     """All that can be refused is refused before anything is written, and most before any download."""
-    options = EngineOptions(quantization=quantization, dtype="float32")  # each tensor keeps its stored type
+    # With float32, each tensor keeps its stored type.
+    options = EngineOptions.from_keywords({"quantization": quantization, "dtype": "float32"})
     if not out:
         raise ValueError("OUT is empty; give a folder, or a gs:// or s3:// address.")
     store = CheckpointStore(out)
-    converted_writing.require_vacant(store)
-    formats_for(files.model_config(files.locate(model, weights=False)), options)
-    folder = files.locate(model, weights=True, also=_LICENCES)
+    converted_writer.require_vacant(store)
+    formats_for(read_model_config(find_checkpoint(model, weights=False)), options)
+    folder = find_checkpoint(model, weights=True, also=_LICENCES)
     watch = stamps.Watch(folder)
     with watch.explaining():
-        config = files.model_config(folder)
+        config = read_model_config(folder)
         quantisation = formats_for(config, options).quantisation
         kept = _tensors_to_keep(folder, config, options)
         stored = quantisation and dataclasses.replace(quantisation, stored=True)
-        size = converted_writing.write(store, kept, _small_files(folder), stored, watch.require_unchanged)
+        size = converted_writer.write(store, kept, _small_files(folder), stored, watch.require_unchanged)
     log.info(f"Wrote {len(kept):,} tensors ({console.size(size)}) to {store.location}.")
 
 
 def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) -> dict[str, Kept]:
-    source = files.open_tensors(folder)
+    source = open_tensors(folder)
 
     def within(*modules: str) -> dict[str, Kept]:
         pattern = re.compile(tensors_in(modules, formats_for(config, options).bodies))
@@ -72,5 +74,5 @@ def _small_files(folder: Path) -> dict[str, bytes]:
     paths = sorted({path for pattern in _TRAVELLING for path in folder.glob(pattern) if not path.is_dir()})
     for path in paths:
         if path.suffix == ".json":
-            files.read_json(path)
+            read_json(path)
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

@@ -1,11 +1,17 @@
 """The devices and package versions in use."""
 
+import dataclasses
 import importlib.metadata
 import os
 import platform
 import shutil
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
+
+from hybridserve.options import EngineOptions
+from hybridserve.tiers.stores import redacted
 
 _PACKAGES = (
     "hybridserve",
@@ -39,3 +45,14 @@ def _version(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = header, ["---", *["---:"] * (len(header) - 1)], *rows
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def without_secrets(options: EngineOptions) -> dict[str, Any]:
+    """For a file that may be passed on."""
+    location = options.hicache_storage and redacted(os.fspath(options.hicache_storage))
+    return dataclasses.asdict(options) | {"hicache_storage": location}

@@ -1,8 +1,7 @@
-"""Markdown tables, as the benchmarks print them."""
+"""A former path, until its last importers have moved."""
 
-from collections.abc import Iterable, Sequence
+import sys
 
+from hybridserve.tools import reporting
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = header, ["---", *["---:"] * (len(header) - 1)], *rows
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+sys.modules[__name__] = reporting

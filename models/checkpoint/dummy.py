@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hybridserve.models.checkpoint.tensors import Index, slices
+from hybridserve.models.checkpoint.tensors import Region, slices
 
 SPREAD = 0.02
 QUANTISED_SPREAD = 24.0
@@ -26,7 +26,7 @@ class RandomTensors:
         self.dtypes = {name: tensor[1] for name, tensor in tensors.items()}
         self._tensors, self._noise = tensors, noise
 
-    def read(self, name: str, index: Index) -> np.ndarray:
+    def read(self, name: str, index: Region) -> np.ndarray:
         shape, dtype, mean, spread = self._tensors[name]
         strides = np.array(_STRIDES[-len(shape) :])
         start, length = zlib.crc32(name.encode()) % _STARTS, int(np.dot(np.array(shape) - 1, strides)) + 1

@@ -1,10 +1,12 @@
 """Finds a checkpoint's folder, and reads its JSON files and tensors."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +14,21 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
 import numpy as np
 import safetensors
 
-from hybridserve.models.checkpoint import adapters, converted, hub
-from hybridserve.models.checkpoint.converted_store import CheckpointStore, is_url
-from hybridserve.models.checkpoint.names import by_published_name
+from hybridserve.models.checkpoint import converted, hub
+from hybridserve.models.checkpoint.converted import CheckpointStore, is_url
 from hybridserve.models.checkpoint.tensors import (
-    Index,
     JoinedShards,
+    Region,
     Renamed,
     StackedExperts,
     Tensors,
+    by_published_name,
     same_values,
     slices,
 )
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
+from hybridserve.utils.console import log
 
 DEMO_FOLDER = Path(__file__).absolute().parents[2] / "demo_model"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -42,14 +45,14 @@ _DTYPES = {
 }
 
 
-def locate(model: str, *, weights: bool, also: Sequence[str] = ()) -> Path:
+def find_checkpoint(model: str, *, weights: bool, also: Sequence[str] = ()) -> Path:
     """The folder of a local, hub or bucket checkpoint, or of "demo".
 
     Of a hub's files, `weights` fetches the weights too, and `also` those that match its patterns.
     """
     further = [*also, *["*.safetensors"] * weights]
     folder = converted.fetch_small_files(model) if is_url(model) else _local_or_hub(model, further)
-    adapters.refuse_files(folder, model)
+    refuse_files(folder, model)
     if converted.is_converted(folder):
         converted.check_small_files(folder, contents=weights)
     return folder
@@ -78,7 +81,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path) -> ModelConfig:
     config = read_config(read_json(folder / "config.json"))
     if not converted.is_converted(folder):
         return config
@@ -93,7 +96,7 @@ def open_tensors(folder: Path, *, as_stored: bool = False) -> Tensors:
         return converted.ConvertedTensors(folder)
     files: Tensors = TensorFiles(folder)
     if not as_stored:
-        adapters.refuse_tensors(files.shapes)
+        refuse_tensors(files.shapes)
         _require_one_save(folder, files)
         files = Renamed(files, by_published_name(files.shapes))
     return JoinedShards(StackedExperts(files))
@@ -120,7 +123,7 @@ class TensorFiles:
                 self.dtypes[name] = _DTYPES.get(entry["dtype"], entry["dtype"])
                 self._places[name] = path, data_start + entry["data_offsets"][0]
 
-    def read(self, name: str, index: Index) -> np.ndarray:
+    def read(self, name: str, index: Region) -> np.ndarray:
         shape, dtype = self.shapes[name], np.dtype(self.dtypes[name])
         if all(len(span) == size for span, size in zip(index[1:], shape[1:], strict=True)):
             return self._mapped(name, index)
@@ -131,7 +134,7 @@ class TensorFiles:
             out[start : start + band] = self._mapped(name, (index[0][start : start + band], *index[1:]))
         return out
 
-    def _mapped(self, name: str, index: Index) -> np.ndarray:
+    def _mapped(self, name: str, index: Region) -> np.ndarray:
         # Mapped for each read, so that no file stays in memory beside the weights made from it.
         path, offset = self._places[name]
         return np.memmap(path, self.dtypes[name], "r", offset, self.shapes[name])[slices(index)]
@@ -197,3 +200,64 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
         raise ValueError(f"The weights file {path} is missing.") from error
     except (OSError, safetensors.SafetensorError) as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file ({error}).") from error
+
+
+_FORMER_DEFAULTS = {"do_sample": False, "top_k": 50}
+"""Older versions of transformers wrote these into config.json, whether or not anyone chose them."""
+_NOT_APPLIED = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(
+        ("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0
+    ),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id", "top_h")),
+}
+"""Each with the value at which it does nothing."""
+
+
+def generation_settings(folder: Path) -> dict[str, Any]:
+    if (path := folder / "generation_config.json").exists():
+        settings = read_json(path)
+    else:
+        given = read_json(path := folder / "config.json")
+        settings = {
+            key: value for key, value in given.items() if (key, value) not in _FORMER_DEFAULTS.items()
+        }
+    if unused := [key for key, idle in _NOT_APPLIED.items() if settings.get(key) not in (None, [], idle)]:
+        log.warning(
+            f"{path.name} sets {', '.join(unused)}, which transformers would use. That is not applied here; "
+            "give each request the sampling parameters that it needs."
+        )
+    return settings
+
+
+_CONFIG = "adapter_config.json"
+_FILES = _CONFIG, "adapter_model.safetensors", "adapter_model.bin"
+_TENSOR = re.compile(r"\.(lora_\w+|modules_to_save)(\.|$)")
+_MERGE = "merge it into its base model with PEFT's merge_and_unload(), and save that in a new folder"
+
+
+def refuse_files(folder: Path, model: str) -> None:
+    if not (found := [name for name in _FILES if (folder / name).exists()]):
+        return
+    if not (folder / "config.json").exists():
+        raise ValueError(f"{model} is an adapter for {_base_of(folder)}, not a whole model; {_MERGE}.")
+    raise ValueError(
+        f"{model} holds an adapter ({found[0]}), and the engine does not apply adapters; {_MERGE}. "
+        "If its weights are merged already, use a copy without the adapter_* files."
+    )
+
+
+def refuse_tensors(names: Iterable[str]) -> None:
+    if name := min(filter(_TENSOR.search, names), default=None):
+        raise ValueError(f"The checkpoint has {name}, from an adapter that was not merged; {_MERGE}.")
+
+
+def _base_of(folder: Path) -> str:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if base := json.loads((folder / _CONFIG).read_bytes())["base_model_name_or_path"]:
+            return str(base)
+    return "another model"
+
+
+locate, model_config = find_checkpoint, read_model_config  # until their last callers have moved

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hybridserve.models.checkpoint import converted, files
-from hybridserve.models.checkpoint.converted_store import CheckpointStore
+from hybridserve.models.checkpoint import converted
+from hybridserve.models.checkpoint.converted import CheckpointStore
+from hybridserve.models.checkpoint.files import open_tensors, read_json
 from hybridserve.models.checkpoint.stamps import stamp_of
 from hybridserve.models.checkpoint.tensors import Tensors, bands
 from hybridserve.utils.console import log
@@ -19,7 +20,7 @@ _NOT_THE_MODEL = "_name_or_path", "transformers_version"
 
 
 def of_config(folder: Path) -> str:
-    config = files.read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     return _hash({key: value for key, value in config.items() if key not in _NOT_THE_MODEL})
 
 
@@ -33,7 +34,7 @@ def of_weights(folder: Path, receipts: Path) -> str:
         if len(known := receipt.read_text()) == len(receipt.name):
             return known
     log.info("Hashing the weights, so that other weights can never use what is stored for these.")
-    tensors = files.open_tensors(folder, as_stored=True)  # so that no new rule for names changes a key
+    tensors = open_tensors(folder, as_stored=True)  # so that no new rule for names changes a key
     with ThreadPoolExecutor(_READERS) as readers:
         found = _hash(dict(readers.map(lambda name: (name, _of_tensor(tensors, name)), tensors.shapes)))
     if stamp_of(folder) == stamp:

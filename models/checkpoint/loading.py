@@ -16,12 +16,13 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from hybridserve.models.checkpoint import dummy
-from hybridserve.models.checkpoint.tensors import Tensors
+from hybridserve.models.checkpoint.tensors import Renamed, Tensors, same_values
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import FAMILIES
 from hybridserve.models.parts import tensors_in
-from hybridserve.models.quantisation import Quantisation, Quantising
+from hybridserve.models.quantisation import Quantisation, Quantising, Widened, scale_name
 from hybridserve.models.weights import Spelling, weight_bytes
+from hybridserve.utils.console import log
 
 type ProgressCallback = Callable[[int], None]
 """Is told the bytes that each weight takes on one device, as it arrives."""
@@ -174,3 +175,28 @@ def _listed(names: Iterable[str], most: int = 5) -> str:
     names = sorted(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:most])}{rest}"
+
+
+_HEAD = "lm_head.weight"
+
+
+def settle_head(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
+    """Returns what to build the model from, and what to load it from."""
+    if _HEAD not in tensors.shapes:
+        return config, tensors
+    if config.quantisation and scale_name(_HEAD) in tensors.shapes:  # logits have no quantised product
+        tensors = Widened(tensors, _HEAD, config.quantisation.block)
+    if not config.tied_embeddings:
+        return config, tensors
+    embedding = f"{body_in(tensors, naming_of(config))}{config.embedding_name}.weight"
+    if embedding not in tensors.shapes:
+        return config, Renamed(
+            tensors, {embedding if name == _HEAD else name: name for name in tensors.shapes}
+        )
+    if same_values(tensors, embedding, tensors, _HEAD):
+        return config, tensors
+    log.warning(
+        f"config.json sets tie_word_embeddings, but the stored {_HEAD} differs from the embedding, so it is "
+        "used as the output head, as in transformers. Set tie_word_embeddings to false to say so."
+    )
+    return dataclasses.replace(config, tied_embeddings=False), tensors

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hybridserve.models.checkpoint import converted, files
+from hybridserve.models.checkpoint import converted
+from hybridserve.models.checkpoint.files import weight_files
 
 type FileStamp = tuple[str, int, int, int, int]
 
@@ -23,7 +24,7 @@ def stamp_of(folder: Path) -> Stamp:
         if converted.is_converted(folder):
             weights = [converted.present_id(folder)]
         else:
-            weights = [stamp_of_file(path) for path in files.weight_files(folder)]
+            weights = [stamp_of_file(path) for path in weight_files(folder)]
     return Stamp(stamp_of_file(folder / "config.json"), weights)
 
 

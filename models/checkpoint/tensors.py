@@ -3,12 +3,12 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
 
-type Index = tuple[range, ...]
+type Region = tuple[range, ...]
 """A span of each dimension."""
 
 _NUMBERS_AT_ONCE = 1 << 22
@@ -21,15 +21,15 @@ class Tensors(Protocol):
     dtypes: dict[str, str]
     """By NumPy's names."""
 
-    def read(self, name: str, index: Index) -> np.ndarray:
+    def read(self, name: str, index: Region) -> np.ndarray:
         """May be a view, which its caller copies and drops. Several threads call this at once."""
 
 
-def slices(index: Index) -> tuple[slice, ...]:
+def slices(index: Region) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop) for span in index)
 
 
-def bands(shape: tuple[int, ...]) -> Iterator[Index]:
+def bands(shape: tuple[int, ...]) -> Iterator[Region]:
     """Runs of rows that cover a tensor, each small enough to copy."""
     if not shape:
         yield ()
@@ -42,7 +42,7 @@ def bands(shape: tuple[int, ...]) -> Iterator[Index]:
 def same_values(one: Tensors, name: str, other: Tensors, other_name: str) -> bool:
     """Whatever their types. It stops reading at the first difference."""
 
-    def same_in(index: Index) -> bool:
+    def same_in(index: Region) -> bool:
         a, b = one.read(name, index), other.read(other_name, index)
         if a.dtype == b.dtype:  # comparing bits is far faster for bfloat16
             return np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
@@ -58,7 +58,7 @@ class Renamed:
         self.shapes = {new: tensors.shapes[old] for new, old in names.items()}
         self.dtypes = {new: tensors.dtypes[old] for new, old in names.items()}
 
-    def read(self, name: str, index: Index) -> np.ndarray:
+    def read(self, name: str, index: Region) -> np.ndarray:
         return self._tensors.read(self._names[name], index)
 
 
@@ -83,7 +83,7 @@ class StackedExperts:
             self.shapes[name] = counts[module], *tensors.shapes[first]
             self.dtypes[name] = tensors.dtypes[first]
 
-    def read(self, name: str, index: Index) -> np.ndarray:
+    def read(self, name: str, index: Region) -> np.ndarray:
         if name in self._tensors.shapes:
             return self._tensors.read(name, index)
         out = np.empty([len(span) for span in index], self.dtypes[name])
@@ -120,7 +120,7 @@ class JoinedShards:
             self.shapes[name] = sum(tensors.shapes[s][0] for s in shards), *tensors.shapes[shards[0]][1:]
             self.dtypes[name], self._shards[name] = tensors.dtypes[shards[0]], shards
 
-    def read(self, name: str, index: Index) -> np.ndarray:
+    def read(self, name: str, index: Region) -> np.ndarray:
         if name not in self._shards:
             return self._tensors.read(name, index)
         out, rows, start = np.empty([len(span) for span in index], self.dtypes[name]), index[0], 0
@@ -135,3 +135,31 @@ class JoinedShards:
 
 def _of_expert(stacked: str, expert: int) -> str:
     return stacked.replace("*", str(expert))
+
+
+_REWRITES = [
+    # torch.compile, FSDP, activation checkpointing and PEFT each put a module inside one of their own.
+    (r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.", ""),
+    (r"^(?:module\.|base_model\.model\.)+", ""),
+    # Some versions of transformers add this prefix once more at each save, and to the tower's names too.
+    (r"^(?:model\.)?(?:language_model\.(?:model\.)?)+", "model.language_model."),
+    (r"^(?:model\.language_model\.)?visual\.", "model.visual."),
+    (r"^model\.language_model\.(lm_head|mtp)\.", r"\1."),
+    (r"^(backbone|model)\.embedding\.", r"\1.embeddings."),
+]
+
+
+def published(name: str) -> str:
+    """Of a tensor or a module."""
+    name += "."
+    for pattern, replacement in _REWRITES:
+        name = re.sub(pattern, replacement, name)
+    return name[:-1]
+
+
+def by_published_name(stored: Iterable[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for name in sorted(stored):
+        if (other := names.setdefault(published(name), name)) != name:
+            raise ValueError(f"The tensors {other} and {name} stand for the same weight; remove one of them.")
+    return names

@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from hybridserve.tools.bench.traffic.stream import events
+from hybridserve.tools.bench.traffic.client import events
 from scripts.load.cases import Answer, Case, served_answer
 from scripts.load.malformed import Malformed, has_openai_shape, malformed_requests
 

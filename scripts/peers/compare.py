@@ -24,9 +24,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from hybridserve.tools.bench.engine import Figures
+from hybridserve.tools.bench.engine import EngineFigures
 from hybridserve.tools.presets import PRESETS
-from hybridserve.tools.tables import table
+from hybridserve.tools.reporting import table
 from scripts.peers.random_model import Config, read_config
 from scripts.peers.workload import (
     BATCH_SIZES,
@@ -59,7 +59,7 @@ def run_timing(name: str, python: str | Path, module: str, *arguments: object) -
     return result
 
 
-def time_hybridserve(config_path: Path, repeats: int) -> Figures:
+def time_hybridserve(config_path: Path, repeats: int) -> EngineFigures:
     flags = [
         "--json",
         "--load-format=dummy",
@@ -74,7 +74,7 @@ def time_hybridserve(config_path: Path, repeats: int) -> Figures:
         run_timing("hybridserve", sys.executable, "hybridserve", "bench", config_path.parent, *flags)
     )
     decode = {int(batch): rate for batch, rate in fields["decode_tokens_per_second"].items()}
-    return Figures(**fields | {"decode_tokens_per_second": decode})
+    return EngineFigures(**fields | {"decode_tokens_per_second": decode})
 
 
 def time_peers(config_path: Path, repeats: int, torch_python: Path, llama_cpp: Path) -> dict[str, Rates]:
@@ -100,7 +100,7 @@ def markdown_table(title: str, rows: dict[str, list[str]]) -> str:
     return table(header, ([name, *cells] for name, cells in rows.items()))
 
 
-def report(model: str, repeats: int, figures: Figures, peers: dict[str, Rates]) -> str:
+def report(model: str, repeats: int, figures: EngineFigures, peers: dict[str, Rates]) -> str:
     version = f"hybridserve {importlib.metadata.version('hybridserve')}"
     ours = Rates(version, figures.prefill_tokens_per_second, figures.decode_tokens_per_second)
     engines = {"hybridserve": ours, **peers}

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from hybridserve import LLM
-from hybridserve.evals.matrix.configurations import configurations
-from hybridserve.models.checkpoint import files
+from hybridserve.evals.run import configurations
+from hybridserve.models.checkpoint.files import open_tensors, read_model_config
 from hybridserve.options import EngineOptions
 from hybridserve.setup.model import plan_model
 from hybridserve.tools.convert import convert
@@ -65,7 +65,7 @@ def engine_of(with_head, monkeypatch):
 
 def planned(folder, **options):
     """The tensors that would be read, with their types on the device."""
-    _, loads = plan_model(files.model_config(folder), EngineOptions(**options), folder)
+    _, loads = plan_model(read_model_config(folder), EngineOptions(**options), folder)
     return {
         name: load.param.get_value().dtype.name
         for load in loads
@@ -74,8 +74,8 @@ def planned(folder, **options):
 
 
 def head_names(folder):
-    headless = FIXTURES / files.model_config(folder).family
-    return files.open_tensors(folder).shapes.keys() - files.open_tensors(headless).shapes.keys()
+    headless = FIXTURES / read_model_config(folder).family
+    return open_tensors(folder).shapes.keys() - open_tensors(headless).shapes.keys()
 
 
 def drafts_cases(family):
@@ -167,7 +167,7 @@ def test_quantising_while_loading_keeps_the_projection_of_a_heads_inputs(with_he
 )
 def test_convert_keeps_the_whole_head(with_head, tmp_path, family):
     convert(str(source := with_head(family)), str(tmp_path), "fp8")
-    assert head_names(source) <= files.open_tensors(tmp_path).shapes.keys()
+    assert head_names(source) <= open_tensors(tmp_path).shapes.keys()
     assert planned(tmp_path, speculative_config=MTP) == planned(
         source, speculative_config=MTP, quantization="fp8"
     )
@@ -202,7 +202,7 @@ def test_a_head_that_no_config_declares_may_be_absent(tmp_path, caplog):
     folder = FIXTURES / "qwen3_next"
     with pytest.raises(ValueError, match=r"lacks the tensors mtp\.fc\.weight, "):
         LLM(folder, speculative_config=MTP)
-    assert list(configurations(EngineOptions(), files.model_config(folder), ())) == ["cold", "cache"]
+    assert list(configurations(EngineOptions(), read_model_config(folder), ())) == ["cold", "cache"]
     assert "lists no MTP head" in caplog.text
     convert(str(folder), str(tmp_path))
     assert planned(tmp_path) == planned(folder)
@@ -218,4 +218,4 @@ def test_a_head_of_other_layers_is_refused_and_its_model_is_not(copy_of, setting
     ):
         LLM(folder, speculative_config=MTP)
     assert planned(folder) == planned(FIXTURES / "nemotron_h")
-    assert list(configurations(EngineOptions(), files.model_config(folder), ())) == ["cold", "cache"]
+    assert list(configurations(EngineOptions(), read_model_config(folder), ())) == ["cold", "cache"]

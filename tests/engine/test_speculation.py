@@ -8,7 +8,7 @@ import pytest
 
 from hybridserve import LLM, SamplingParams
 from hybridserve.engine.scheduler import Scheduler
-from hybridserve.models.checkpoint.files import locate
+from hybridserve.models.checkpoint.files import find_checkpoint
 from tests.engines import (
     BLOCK,
     assert_equal_cold,
@@ -63,7 +63,7 @@ def whole(output):
 
 def reference_drafts(name, tokens, lengths):
     model, config = name.partition("+")[0], options_for(name)["speculative_config"]
-    folder, k = locate(MODELS[model], weights=True), config["num_speculative_tokens"]
+    folder, k = find_checkpoint(MODELS[model], weights=True), config["num_speculative_tokens"]
     if config["method"] == "mtp":
         return mtp_drafts(folder, tokens, k, lengths)
     return eagle3_drafts(folder, config["model"], tokens, k, lengths)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from hybridserve.evals.matrix.expectations import Expectation
-from hybridserve.evals.matrix.registry import open_suite
+from hybridserve.evals.suites import open_suite
+from hybridserve.evals.suites.expectations import Expectation
 from hybridserve.outputs import CompletionOutput, ToolCall
 from tests.recorded import FIXTURES
 

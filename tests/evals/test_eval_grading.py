@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hybridserve.evals.matrix.expectations import Expectation
+from hybridserve.evals.suites.expectations import Expectation
 from hybridserve.outputs import CompletionOutput
 
 WORKING = """Let's break it down.

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from hybridserve.evals.matrix import report, tool_eval
-from hybridserve.evals.matrix.compare import compare
-from hybridserve.evals.matrix.configurations import configurations
-from hybridserve.evals.matrix.folder import claimed
-from hybridserve.evals.matrix.journal import Journal
-from hybridserve.evals.matrix.results import Results, Run
-from hybridserve.evals.matrix.stopwatch import Stopwatch
-from hybridserve.evals.matrix.suite import Outcome
+from hybridserve.evals import report
+from hybridserve.evals.journal import Journal
+from hybridserve.evals.report import compare
+from hybridserve.evals.results import EvalResults, SuiteRun, claimed
+from hybridserve.evals.run import Stopwatch, configurations
+from hybridserve.evals.suites import tool_eval
+from hybridserve.evals.suites.base import Outcome
 from hybridserve.options import EngineOptions
 from hybridserve.setup import startup
 from tests.recorded import FIXTURES, MODELS
@@ -25,10 +24,10 @@ from tests.recorded import FIXTURES, MODELS
 def results(dtype, cold, cached):
     def run(scores):
         outcomes = [Outcome(str(index), score, str(score), 1) for index, score in enumerate(scores)]
-        return Run(1, 0, 0, 0, 0, 0, outcomes)
+        return SuiteRun(1, 0, 0, 0, 0, 0, outcomes)
 
     settings = {"model": "m", "suite": {"name": "s"}, "configurations": ["cold", "cache"]}
-    return Results(settings, dtype, {"cold": run(cold), "cache": run(cached)})
+    return EvalResults(settings, dtype, {"cold": run(cold), "cache": run(cached)})
 
 
 @pytest.mark.parametrize(
@@ -57,7 +56,7 @@ def test_the_report_owns_up_to_changed_answers_and_an_unused_cache():
 @pytest.mark.parametrize(("version", "added"), [(1, {"cut_off": None, "errors": 0}), (2, {})])
 def test_every_format_is_read_whole(version, added):
     sample = FIXTURES / "eval" / f"format-{version}.json"
-    saved, record = Results.load(sample), json.loads(sample.read_text())
+    saved, record = EvalResults.load(sample), json.loads(sample.read_text())
     assert not saved.missing and (record["format_version"], record["settings"]) == (version, saved.settings)
     assert [dataclasses.asdict(row) for row in compare(saved)] == [row | added for row in record["summary"]]
     for name, run in record["runs"].items():
@@ -98,7 +97,7 @@ def test_two_runs_cannot_write_to_one_folder(tmp_path):
 def test_another_file_is_not_taken_for_results(tmp_path, text, cause):
     (path := tmp_path / "results.json").write_text(text)
     with pytest.raises(ValueError, match=f"holds no results of eval .*{cause}"):
-        Results.load(path)
+        EvalResults.load(path)
 
 
 def test_a_failed_write_leaves_the_earlier_results(tmp_path, monkeypatch):
@@ -109,7 +108,7 @@ def test_a_failed_write_leaves_the_earlier_results(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(OSError):
         results("float32", [0], [0]).save(path)
-    assert Results.load(path) == earlier and list(tmp_path.iterdir()) == [path]
+    assert EvalResults.load(path) == earlier and list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ import pytest
 
 from hybridserve.cli import main
 from hybridserve.evals.harness import scoring
-from hybridserve.evals.matrix.journal import Journal
-from hybridserve.models.checkpoint.files import locate
+from hybridserve.evals.journal import Journal
+from hybridserve.models.checkpoint.files import find_checkpoint
 from hybridserve.setup import startup
 from tests.engines import engine, on_worker_of, shared_executor
 from tests.recorded import FIXTURES, LOGPROB_TOLERANCE, cases
@@ -122,7 +122,10 @@ def test_the_completions_route_matches_transformers(batch_size, tokenizer):
     with serving("recall") as url:
         arguments = {"model": MODEL, "base_url": f"{url}/v1/completions", "max_retries": 1}
         if tokenizer == "local":
-            arguments |= {"tokenizer_backend": "huggingface", "tokenizer": str(locate("demo", weights=False))}
+            arguments |= {
+                "tokenizer_backend": "huggingface",
+                "tokenizer": str(find_checkpoint("demo", weights=False)),
+            }
         samples = evaluate("local-completions", RAW, model_args=arguments, batch_size=batch_size)
     assert_matches_transformers(samples, "whole", RAW)
 

@@ -6,8 +6,7 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from hybridserve.models.checkpoint import files as checkpoint
-from hybridserve.models.checkpoint.files import TensorFiles
+from hybridserve.models.checkpoint.files import TensorFiles, find_checkpoint, read_model_config
 from hybridserve.models.checkpoint.loading import load_weights
 from hybridserve.options import EngineOptions
 from hybridserve.setup.devices import mesh_of
@@ -41,8 +40,8 @@ def flatten(folder):
 
 
 def loaded(model, **options):
-    folder = checkpoint.locate(str(model), weights=True)
-    model, loads = plan_model(checkpoint.model_config(folder), EngineOptions(**options), folder)
+    folder = find_checkpoint(str(model), weights=True)
+    model, loads = plan_model(read_model_config(folder), EngineOptions(**options), folder)
     load_weights(loads, mesh_of(jax.devices(), model.layout), lambda _: None)
     return model
 

@@ -74,7 +74,7 @@ def test_a_bucket_is_written_and_loaded_as_a_folder_is(environment):
 
 def use_both_buckets():
     from hybridserve import LLM
-    from hybridserve.models.checkpoint.converted_store import CheckpointStore
+    from hybridserve.models.checkpoint.converted import CheckpointStore
     from hybridserve.tools.convert import convert
     from tests.models import test_convert as local
 

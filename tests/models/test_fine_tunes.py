@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from hybridserve import LLM
-from hybridserve.models.checkpoint import files, fingerprint
+from hybridserve.models.checkpoint import fingerprint
+from hybridserve.models.checkpoint.files import open_tensors, read_model_config
 from hybridserve.options import EngineOptions
 from hybridserve.setup.model import plan_model, plan_tower
 from hybridserve.setup.startup import open_model
@@ -47,9 +48,9 @@ def rename(folder, naming):
 
 def read_for(folder):
     """The bytes of every tensor that the model, its MTP head and its tower are made from."""
-    model, loads = plan_model(files.model_config(folder), EngineOptions(**MTP), folder)
+    model, loads = plan_model(read_model_config(folder), EngineOptions(**MTP), folder)
     plan_tower(model, EngineOptions(), folder)
-    tensors = files.open_tensors(folder)
+    tensors = open_tensors(folder)
     assert loads
     return {n: tensors.read(n, tuple(map(range, shape))).tobytes() for n, shape in tensors.shapes.items()}
 
@@ -83,7 +84,7 @@ def test_a_renamed_fp8_checkpoint_keeps_its_list_of_plain_modules_through_a_conv
     edit_config(rename(fp8, "repeated"), listed)
     convert(str(fp8), str(tmp_path / "out"))
     assert_same_weights(loaded(tmp_path / "out", **MTP), expected)
-    assert "model.visual.pos_embed.weight" in files.open_tensors(tmp_path / "out").shapes
+    assert "model.visual.pos_embed.weight" in open_tensors(tmp_path / "out").shapes
 
 
 def test_two_tensors_for_one_place_are_refused(llama):

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from hybridserve import LLM
-from hybridserve.models.checkpoint import files
+from hybridserve.models.checkpoint.files import find_checkpoint
 from hybridserve.tools.convert import convert
 from tests.recorded import MODELS
 
@@ -96,7 +96,7 @@ def test_a_gated_or_private_repository_says_to_log_in(name):
 
 
 def test_templates_and_vocabularies_are_fetched_and_converted_and_other_folders_are_not(tmp_path):
-    folder = files.locate("org/open", weights=True)
+    folder = find_checkpoint("org/open", weights=True)
     assert {name for name in TRAVELLING | OTHERS if (folder / name).exists()} == TRAVELLING.keys() - {
         "LICENSE"
     }

@@ -5,7 +5,7 @@ import sys
 import pytest
 from jax.profiler import ProfileData
 
-from hybridserve.tools.bench.device_time import kernel_seconds
+from hybridserve.tools.bench.kernels import kernel_seconds
 from scripts.device_report import run_together
 
 STAGE = """

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from hybridserve.models.checkpoint import files as checkpoint
+from hybridserve.models.checkpoint.files import read_model_config
 from hybridserve.options import EngineOptions
 from hybridserve.setup.hosts.agreement import sample_hashes
 from hybridserve.setup.model import plan_model
@@ -18,7 +18,7 @@ SOURCE = Path(MODELS["qwen3_5_moe"])
 
 def samples(folder, quantization=None):
     options = EngineOptions(speculative_config={"method": "mtp"}, quantization=quantization)
-    return sample_hashes(*plan_model(checkpoint.model_config(folder), options, folder))
+    return sample_hashes(*plan_model(read_model_config(folder), options, folder))
 
 
 def write_in_two_files(folder, negated=None):

@@ -11,7 +11,7 @@ import pytest
 
 from hybridserve import LLM
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.models.checkpoint import files, fingerprint
+from hybridserve.models.checkpoint import fingerprint
 from tests.engines import close_all, engine, on_worker_of, options_for
 from tests.models.editing import edit_config, edit_tensors, shard
 from tests.recorded import FIXTURES, MODELS, answer_of, assert_answers, greedy, ids, seeded, shortened

@@ -5,9 +5,9 @@ import math
 import pytest
 
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.tools.audit.cases import Answer, Exchange, Kind
+from hybridserve.tools.audit.cases import Answer, Attempt, Kind
 from hybridserve.tools.audit.judge import Tolerance, distance, judge
-from hybridserve.tools.audit.report import Report, Row
+from hybridserve.tools.audit.report import KindTotals, Report
 
 CLEAR, CLOSE = {1: -0.1, 2: -3.0, 3: -5.0}, {1: -0.70, 2: -0.72, 3: -5.0}
 FLOAT32, BFLOAT16 = Tolerance("float32"), Tolerance("bfloat16", noise=0.02)
@@ -36,7 +36,7 @@ def moved(place, by):
 
 
 def verdict(tokens, logprobs, cold, tolerance):
-    exchange = Exchange(0, [5], SamplingParams(max_tokens=len(cold.places)), Answer(tokens, logprobs), 1)
+    exchange = Attempt(0, [5], SamplingParams(max_tokens=len(cold.places)), Answer(tokens, logprobs), 1)
     return judge(exchange, cold, tolerance)
 
 
@@ -72,11 +72,13 @@ def test_distance_counts_nan_and_tokens_that_one_list_lacks():
 
 
 def test_noise_that_would_hide_a_lost_token_is_no_pass():
-    report = Report({Kind.PAGES: Row(requests=5)}, Tolerance("bfloat16", noise=1, controls=(0.5, 1.0, 4.0)))
+    report = Report(
+        {Kind.PAGES: KindTotals(requests=5)}, Tolerance("bfloat16", noise=1, controls=(0.5, 1.0, 4.0))
+    )
     assert "INCONCLUSIVE" in report.text() and "catches 1 of 3" in report.text()
 
 
 def test_drafts_must_be_both_accepted_and_rejected():
-    rows = {Kind.PAGES: Row(requests=5, accepted=3), Kind.CHATS: Row(requests=5, rejected=3)}
+    rows = {Kind.PAGES: KindTotals(requests=5, accepted=3), Kind.CHATS: KindTotals(requests=5, rejected=3)}
     report = Report(rows, FLOAT32, speculates=True)
     assert [report.gaps(kind) for kind in rows] == [["no draft rejected"], ["no draft accepted"]]

@@ -8,10 +8,9 @@ import pytest
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
 from hybridserve.options import EngineOptions
 from hybridserve.setup.memory import UnitBytes
-from hybridserve.tools.bench.traces import replay, trace
-from hybridserve.tools.bench.traces.compare import Replay
-from hybridserve.tools.bench.traces.conversations import KINDS
-from hybridserve.tools.bench.traces.grid import GRID, GridCoordinator
+from hybridserve.tools.bench import replay, traces
+from hybridserve.tools.bench.replay import GRID, GridCoordinator, Replay
+from hybridserve.tools.bench.traces import KINDS
 from tests.simulation import Simulation
 
 QWEN_4B = UnitBytes(page=16 * 32768, state=51_511_296)
@@ -19,12 +18,12 @@ QWEN_4B = UnitBytes(page=16 * 32768, state=51_511_296)
 
 @pytest.fixture
 def few_users(monkeypatch):
-    monkeypatch.setattr(trace, "OPEN_CONVERSATIONS", 6)
+    monkeypatch.setattr(traces, "OPEN_CONVERSATIONS", 6)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_new_tokens_are_those_past_the_longest_prefix_seen_before(kind, few_users):
-    made, seen, new = trace.make_trace(kind, 40, seed=1), [[]], 0
+    made, seen, new = traces.make_trace(kind, 40, seed=1), [[]], 0
     for _, call, _ in made.arrivals:
         prompt = replay.tokens_of(call.prompt)
         new += len(prompt) - max(
@@ -32,12 +31,12 @@ def test_new_tokens_are_those_past_the_longest_prefix_seen_before(kind, few_user
         )
         seen += [prompt + replay.tokens_of(reply) for reply in call.replies]
     assert made.new_tokens == new < made.prompt_tokens
-    assert made == trace.make_trace(kind, 40, seed=1) != trace.make_trace(kind, 40, seed=2)
+    assert made == traces.make_trace(kind, 40, seed=1) != traces.make_trace(kind, 40, seed=2)
 
 
 @pytest.mark.parametrize("policy", [Coordinator, GridCoordinator])
 def test_replies_in_wide_windows_leave_the_same_snapshots_as_token_by_token(policy, few_users):
-    made = trace.make_trace("tool-loops", 40, seed=0)
+    made = traces.make_trace("tool-loops", 40, seed=0)
     wide, narrow = (
         replay.prefilled_tokens(made, policy(CacheLayout(50_000, 16, 500, drafts))) for drafts in (255, 0)
     )

@@ -14,11 +14,10 @@ import pytest
 from aiohttp import web
 
 from hybridserve.cli import main
-from hybridserve.tools.bench.traffic import stream
-from hybridserve.tools.bench.traffic.figures import Figures
+from hybridserve.tools.bench.traffic import client
+from hybridserve.tools.bench.traffic.figures import TrafficFigures
 from hybridserve.tools.bench.traffic.options import TrafficOptions
-from hybridserve.tools.bench.traffic.prompts import conversations
-from hybridserve.tools.bench.traffic.run import NOT_SENT
+from hybridserve.tools.bench.traffic.run import NOT_SENT, conversations
 from tests.engines import on_worker_of
 from tests.servers import serving
 
@@ -129,19 +128,19 @@ def test_tokens_are_timed_from_the_first_text_wherever_the_stream_is_cut(monkeyp
             for piece in pieces:
                 yield piece
 
-        return await stream.read_reply(body(), sent=0)
+        return await client.read_reply(body(), sent=0)
 
     whole = wire(ROLE, THOUGHT, WORD, END, USAGE)
     for cut in range(len(whole)):
-        monkeypatch.setattr(stream, "time", type("Clock", (), {"perf_counter": itertools.count(1).__next__}))
-        assert asyncio.run(read(whole[:cut], whole[cut:])) == stream.Reply(
+        monkeypatch.setattr(client, "time", type("Clock", (), {"perf_counter": itertools.count(1).__next__}))
+        assert asyncio.run(read(whole[:cut], whole[cut:])) == client.Reply(
             "héllo", "Hm.", 2, 4, 10, 4, None, [1]
         )
 
 
 def test_figures_follow_their_definitions():
-    replies = [stream.Reply("", "", n, 2 * n, 10, 5, 8 if n % 2 else None, [1, 1, n]) for n in range(1, 201)]
-    figures = Figures.of("m", TrafficOptions(), replies, collections.Counter(), 4, 1)
+    replies = [client.Reply("", "", n, 2 * n, 10, 5, 8 if n % 2 else None, [1, 1, n]) for n in range(1, 201)]
+    figures = TrafficFigures.of("m", TrafficOptions(), replies, collections.Counter(), 4, 1)
     assert (figures.first_token_seconds.median, figures.first_token_seconds.p99) == (100.5, 198)
     assert (figures.per_token_seconds.p99, figures.request_seconds.p99) == (198 / 4, 2 * 198)
     assert (figures.between_tokens_seconds.median, figures.between_tokens_seconds.p99) == (1, 194)

@@ -13,7 +13,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, hash_string, make_disjoint_window
 
 from hybridserve.evals.harness import arguments, passwords, scoring
-from hybridserve.evals.matrix.journal import Journal
+from hybridserve.evals.journal import Journal
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hybridserve.evals.matrix.answering import as_they_finish
-from hybridserve.evals.matrix.journal import Journal
-from hybridserve.evals.matrix.replies import digest
+from hybridserve.evals.journal import Journal
+from hybridserve.evals.suites.base import as_they_finish, digest
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams

@@ -3,22 +3,23 @@
 import importlib
 import inspect
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hybridserve.evals.matrix.suite import Suite
+if TYPE_CHECKING:  # it imports the engine, which `--help` must not wait for
+    from hybridserve.evals.suites.base import Suite
 
 # Each is imported only when it is asked for, since some need the optional `eval` extra.
 SUITES = {
-    "recall": "hybridserve.evals.matrix.recall:RecallSuite",
-    "tool-eval-bench": "hybridserve.evals.matrix.tool_eval:ToolEvalSuite",
+    "recall": "hybridserve.evals.suites.recall:RecallSuite",
+    "tool-eval-bench": "hybridserve.evals.suites.tool_eval:ToolEvalSuite",
     "lm-eval": "hybridserve.evals.harness.suite:HarnessSuite",
 }
-_FILE_SUITE = "hybridserve.evals.matrix.own_file:FileSuite"
+_FILE_SUITE = "hybridserve.evals.suites.user_file:FileSuite"
 _EXTRA = "lm_eval", "tool-eval-bench"
 _FLAGS = {"tasks": "task"}
 
 
-def open_suite(name: str, seed: int, **flags: Any) -> Suite:
+def open_suite(name: str, seed: int, **flags: Any) -> "Suite":
     """A suite's constructor names the flags that it takes. One that was not given is None, or empty."""
     if name not in SUITES and not Path(name).exists():
         raise ValueError(f"--suite must be {', '.join(SUITES)} or a file, and there is no file {name!r}.")

@@ -2,10 +2,17 @@
 
 import abc
 import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hybridserve.evals.matrix.journal import Journal
+from hybridserve.engine.request import Request
+from hybridserve.evals.journal import Journal
+from hybridserve.llm import LLM
+from hybridserve.outputs import CompletionOutput, RequestOutput
+from hybridserve.sampling_params import SamplingParams
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,3 +51,56 @@ class Suite(abc.ABC):
         Sampling is greedy or seeded. Any files go in `folder`, which may not exist yet. Each answer
         goes in `journal` as it finishes, and those that it already has are not asked for again.
         """
+
+
+DEFAULT_MAX_TOKENS = 2048
+"""Room for a reasoning model to think first."""
+
+
+def outcome_of(
+    name: str, score: float, replies: Sequence[CompletionOutput], refusal: ValueError | None = None
+) -> Outcome:
+    """Its answer is all that was generated, reasoning and tool calls included, as the model wrote it."""
+    failures = (f"A reply failed: {reply.stop_reason}" for reply in replies if reply.finish_reason == "error")
+    error = str(refusal) if refusal else next(failures, None)
+    return Outcome(
+        name,
+        0.0 if error else score,
+        "\n---\n".join(reply.text for reply in replies),
+        sum(len(reply.token_ids) for reply in replies),
+        "error" if error else worst_ending({reply.finish_reason for reply in replies}),
+        error,
+    )
+
+
+def worst_ending(finish_reasons: Container[str | None]) -> str | None:
+    return next((reason for reason in ("error", "length", "stop") if reason in finish_reasons), None)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def as_they_finish(
+    llm: LLM,
+    prepare: Callable[[str, Any, SamplingParams], Request],
+    batch: Sequence[tuple[Any, SamplingParams]],
+    *,
+    skip: Container[int] = (),
+    show_progress: bool = True,
+) -> Iterator[tuple[int, RequestOutput | ValueError]]:
+    """Yields each index with its output. Those that are refused come first, with the reason."""
+    requests: dict[int, Request] = {}
+    for index, (item, params) in enumerate(batch):
+        if params.seed is None:  # for a skipped one too, or a resume would shift the seeds of the rest
+            params = dataclasses.replace(params, seed=llm._input_processor.seeds.getrandbits(64))
+        if index in skip:
+            continue
+        try:
+            requests[index] = prepare(str(next(llm._ids)), item, params)
+        except ValueError as refusal:
+            yield index, refusal
+
+    indices = list(requests)
+    for place, output in llm._as_they_finish(list(requests.values()), show_progress):
+        yield indices[place], output

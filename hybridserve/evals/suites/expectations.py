@@ -7,14 +7,14 @@ import re
 import unicodedata
 from typing import Any, Self
 
-from hybridserve.evals.matrix import grading
+from hybridserve.evals.suites import grading
 from hybridserve.outputs import CompletionOutput
 from hybridserve.utils import checks
 
 FIELDS = "expected", "match", "expected_tool_calls"
 _MATCHES = "answer", "contains", "exact", "regex"
 
-type Call = tuple[str, dict[str, Any]]
+type ExpectedCall = tuple[str, dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Expectation:
     """The reply's content must match one of these."""
     match: str
     question: str
-    calls: list[Call] | None
+    calls: list[ExpectedCall] | None
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -83,7 +83,7 @@ def _question(fields: dict[str, Any]) -> str:
     return ""
 
 
-def _calls(calls: Any) -> list[Call]:
+def _calls(calls: Any) -> list[ExpectedCall]:
     if not isinstance(calls, list) or not all(
         isinstance(call, dict)
         and call.keys() == {"name", "arguments"}

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from hybridserve.evals.matrix import numerals
-from hybridserve.evals.matrix.numerals import Numeral
+from hybridserve.evals.suites import numerals
+from hybridserve.evals.suites.numerals import Numeral
 
 
 def _words(pattern: str) -> re.Pattern[str]:

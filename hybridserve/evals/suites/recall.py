@@ -10,12 +10,17 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from hybridserve.evals.matrix import notes
-from hybridserve.evals.matrix.answering import as_they_finish
-from hybridserve.evals.matrix.journal import Journal
-from hybridserve.evals.matrix.notes import Message
-from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, outcome_of
-from hybridserve.evals.matrix.suite import Outcome, Suite
+from hybridserve.evals.journal import Journal
+from hybridserve.evals.suites import recall_notes
+from hybridserve.evals.suites.base import (
+    DEFAULT_MAX_TOKENS,
+    Outcome,
+    Suite,
+    as_they_finish,
+    digest,
+    outcome_of,
+)
+from hybridserve.evals.suites.recall_notes import Message
 from hybridserve.llm import LLM
 from hybridserve.outputs import CompletionOutput, ToolCall
 from hybridserve.sampling_params import SamplingParams
@@ -91,7 +96,7 @@ class RecallSuite(Suite):
                 asked.append(name)
         prepare = functools.partial(
             llm._input_processor.from_chat,
-            tools=[notes.LOOKUP_TOOL],
+            tools=[recall_notes.LOOKUP_TOOL],
             template_kwargs=self._template_kwargs,
             salt=None,
         )
@@ -108,23 +113,26 @@ def _script(seed: int, number: int) -> Script:
     """Conversations come in pairs with the same notes, so that they resume from each other's work too."""
     pair, second = divmod(number, 2)
     shared, rng = random.Random(f"{seed} notes {pair}"), random.Random(f"{seed} turns {number}")
-    facts = notes.notes(shared, shared.randint(*_NOTES))
-    unknown = rng.sample([name for name in notes.NAMES if name not in facts], _LOOKUPS)
+    facts = recall_notes.notes(shared, shared.randint(*_NOTES))
+    unknown = rng.sample([name for name in recall_notes.NAMES if name not in facts], _LOOKUPS)
     *earlier, last = facts
     shown = earlier.pop(second)
     asked = rng.sample([*unknown, *rng.sample(earlier, _TURNS - _LOOKUPS - 1)], _TURNS - 1)
     # The second of a pair resumes just after the last note, so that is what a misaligned hit would lose.
     asked.insert(0 if second else len(asked), last)
-    return Script(facts, {name: notes.code(rng) for name in unknown}, shown, asked)
+    return Script(facts, {name: recall_notes.code(rng) for name in unknown}, shown, asked)
 
 
 def _converse(name: str, script: Script) -> Generator[list[Message], CompletionOutput | ValueError, Outcome]:
     """Yields each request and is sent its reply, which joins the history, as it would in a real client."""
-    example = notes.question(script.shown), notes.answer(script.shown, script.facts[script.shown])
-    messages, right = [notes.system_message(script.facts), *example], 0
+    example = (
+        recall_notes.question(script.shown),
+        recall_notes.answer(script.shown, script.facts[script.shown]),
+    )
+    messages, right = [recall_notes.system_message(script.facts), *example], 0
     replies: list[CompletionOutput] = []
     for asked in script.asked:
-        turn = [notes.question(asked) if asked in script.facts else notes.lookup_request(asked)]
+        turn = [recall_notes.question(asked) if asked in script.facts else recall_notes.lookup_request(asked)]
         for _ in range(_REPLIES_PER_TURN):
             if isinstance(sent := (yield [*messages, *turn]), ValueError):
                 return outcome_of(name, 0, replies, refusal=sent)
@@ -143,5 +151,5 @@ def _converse(name: str, script: Script) -> Generator[list[Message], CompletionO
 def _result(call: ToolCall, script: Script) -> Message:
     name = str(json.loads(call.arguments).get("name")).strip().lower()
     if call.name == "lookup" and name in script.directory:
-        return notes.lookup_result(name, script.directory[name]) | {"tool_call_id": call.id}
+        return recall_notes.lookup_result(name, script.directory[name]) | {"tool_call_id": call.id}
     return {"role": "tool", "content": "Not found.", "tool_call_id": call.id}

@@ -18,9 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hybridserve import server
 from hybridserve.async_llm import AsyncLLM
-from hybridserve.evals.matrix.journal import Journal
-from hybridserve.evals.matrix.replies import worst_ending
-from hybridserve.evals.matrix.suite import Outcome, Suite
+from hybridserve.evals.journal import Journal
+from hybridserve.evals.suites.base import Outcome, Suite, worst_ending
 from hybridserve.utils import console
 from hybridserve.utils.console import log
 

@@ -8,17 +8,22 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from hybridserve.evals.matrix import expectations
-from hybridserve.evals.matrix.answering import as_they_finish
-from hybridserve.evals.matrix.expectations import Expectation
-from hybridserve.evals.matrix.journal import Journal
-from hybridserve.evals.matrix.replies import DEFAULT_MAX_TOKENS, digest, outcome_of
-from hybridserve.evals.matrix.suite import Outcome, Suite
+from hybridserve.evals.journal import Journal
+from hybridserve.evals.suites import expectations
+from hybridserve.evals.suites.base import (
+    DEFAULT_MAX_TOKENS,
+    Outcome,
+    Suite,
+    as_they_finish,
+    digest,
+    outcome_of,
+)
+from hybridserve.evals.suites.expectations import Expectation
 from hybridserve.llm import LLM
 from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
-from hybridserve.tools.batch.entries import Entry
+from hybridserve.tools.batch.entries import InputRow
 from hybridserve.tools.batch.prompt_files import Format, read_prompts
-from hybridserve.tools.batch.prompt_rows import request_for
+from hybridserve.tools.batch.rows import request_for
 from hybridserve.utils.console import log
 
 
@@ -78,13 +83,13 @@ class FileSuite(Suite):
             journal.keep(name, dataclasses.asdict(outcomes[name]))
         return [outcomes[name] for name in names]
 
-    def _add(self, name: str, entry: Entry) -> None:
+    def _add(self, name: str, entry: InputRow) -> None:
         if name in self._expectations:
             raise ValueError(f"an earlier record has the id {name!r} too.")
         self._expectations[name] = Expectation.from_fields(self._expected_of(entry))
         self._params.append(SamplingParams(**self._defaults | entry.sampling))
 
-    def _expected_of(self, entry: Entry) -> dict[str, Any]:
+    def _expected_of(self, entry: InputRow) -> dict[str, Any]:
         fields = dict(entry.fields)
         if (name := self._expected_field) is not None:
             if name not in fields and fields.get("expected_tool_calls") is None:

@@ -74,7 +74,7 @@ class Answer:
         return cls(reply.token_ids, logprobs, output.num_cached_tokens, output.cache.tier)
 
 
-class Exchange(NamedTuple):
+class Attempt(NamedTuple):
     """A request as it was sent, and the configured engine's answer."""
 
     number: int

@@ -8,7 +8,7 @@ from hybridserve.engine.request import Request
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.options import NO_TIERS, EngineOptions
 from hybridserve.text.input_processor import InputProcessor
-from hybridserve.tools.audit.cases import Answer, EngineFailure, Exchange
+from hybridserve.tools.audit.cases import Answer, Attempt, EngineFailure
 from hybridserve.tools.audit.driver import step_allowance
 
 _STEP_TOKENS = 64
@@ -31,14 +31,14 @@ class Cold:
         self._engine, self._input_processor = engine, input_processor
         self._answers: dict[tuple[object, ...], Answer] = {}
 
-    def answer(self, exchange: Exchange, start: int = 0) -> Answer:
+    def answer(self, exchange: Attempt, start: int = 0) -> Answer:
         """The reply from token `start` on, given the exchange's own tokens before it."""
         request = self._request(exchange, start)
         if (key := (request.sampling, *request.tokens)) not in self._answers:
             self._answers[key] = self._run(request)
         return self._answers[key]
 
-    def rechunked(self, exchange: Exchange, share: float, start: int = 0) -> Answer:
+    def rechunked(self, exchange: Attempt, share: float, start: int = 0) -> Answer:
         """The same sums in another order: in chunks of this `share` of the usual, off every kernel's grid."""
         engine, usual, request = self._engine, self._engine.schedulers, self._request(exchange, start)
         chunk = int(share * min(len(request.tokens), _STEP_TOKENS)) | 1
@@ -48,7 +48,7 @@ class Cold:
         finally:
             engine.schedulers = usual
 
-    def pick(self, exchange: Exchange, position: int, bias: dict[int, float]) -> int:
+    def pick(self, exchange: Attempt, position: int, bias: dict[int, float]) -> int:
         """The token at `position` of the reply, once `bias` is added to its logits."""
         request = self._request(exchange, position)
         biases = Counter(dict(request.sampling.logit_bias))
@@ -58,7 +58,7 @@ class Cold:
         )
         return self._run(dataclasses.replace(request, sampling=sampling)).tokens[0]
 
-    def _request(self, exchange: Exchange, start: int) -> Request:
+    def _request(self, exchange: Attempt, start: int) -> Request:
         """As after a preemption, the tokens given still count as reply, so the seed's draws stay in step."""
         request = self._input_processor.from_prompt(
             "cold", {"prompt_token_ids": exchange.prompt}, exchange.params

@@ -9,8 +9,8 @@ from hybridserve.engine.core import Engine
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.text.input_processor import InputProcessor
-from hybridserve.tools.audit.cases import Answer, Ask, Case, EngineFailure, Exchange, Kind
-from hybridserve.tools.tiered import forget_every_prefix
+from hybridserve.tools.audit.cases import Answer, Ask, Attempt, Case, EngineFailure, Kind
+from hybridserve.tools.cache_reset import forget_every_prefix
 
 _STEPS_PER_TOKEN = 8
 """Far more than any schedule takes, recomputing after preemptions included."""
@@ -19,7 +19,7 @@ _STEPS_PER_TOKEN = 8
 @dataclasses.dataclass
 class Played:
     case: Case
-    exchanges: list[Exchange] = dataclasses.field(default_factory=list)
+    exchanges: list[Attempt] = dataclasses.field(default_factory=list)
     left_out: int = 0
     """Requests that this engine's limits, or its chat template, do not allow."""
     preemptions: int = 0
@@ -133,5 +133,5 @@ class _Player:
         number, asks = int(output.request_id), self._played.case.asks
         self._outputs[number] = output
         sent = len(asks) - len(self._unsent)
-        exchange = Exchange(number, output.prompt_token_ids, asks[number].params, Answer.of(output), sent)
+        exchange = Attempt(number, output.prompt_token_ids, asks[number].params, Answer.of(output), sent)
         self._played.exchanges.append(exchange)

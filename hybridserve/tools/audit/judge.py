@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hybridserve.tools.audit.cases import Answer, Exchange
+from hybridserve.tools.audit.cases import Answer, Attempt
 from hybridserve.tools.audit.cold import Cold
 from hybridserve.utils import console
 
@@ -58,7 +58,7 @@ def narrowest(*dtypes: str) -> str:
     return max(dtypes, key=_EPSILON.__getitem__)
 
 
-def calibrate(dtype: str, exchanges: Sequence[Exchange], cold: Cold) -> Tolerance:
+def calibrate(dtype: str, exchanges: Sequence[Attempt], cold: Cold) -> Tolerance:
     """Only the cold engine's answers count here, so a fault in the other cannot widen its own limit."""
     if dtype == "float32":
         return Tolerance(dtype)
@@ -80,7 +80,7 @@ def calibrate(dtype: str, exchanges: Sequence[Exchange], cold: Cold) -> Toleranc
     return Tolerance(dtype, _largest_finite(noise), tuple(controls))
 
 
-def judge(exchange: Exchange, cold: Cold, tolerance: Tolerance) -> Verdict:
+def judge(exchange: Attempt, cold: Cold, tolerance: Tolerance) -> Verdict:
     """After a tie, the cold engine takes the other's token and goes on, so that every token is checked."""
     answer = exchange.answer
     if len(answer.logprobs) != len(answer.tokens):
@@ -126,7 +126,7 @@ def distance(ours: dict[int, float], theirs: dict[int, float]) -> float:
     return max([0.0, *gaps])
 
 
-def _noise_at(exchange: Exchange, position: int, cold_logprobs: dict[int, float], cold: Cold) -> float:
+def _noise_at(exchange: Attempt, position: int, cold_logprobs: dict[int, float], cold: Cold) -> float:
     """A few places magnify rounding far more than any in the sample, so a suspect is measured by itself."""
     others = (cold.rechunked(exchange, share, position).logprobs[0] for share in _CHUNK_SHARES)
     return _largest_finite(distance(cold_logprobs, other) for other in others)
@@ -146,6 +146,6 @@ def _error_until_they_part(one: Answer, other: Answer) -> float:
     return max(errors)
 
 
-def _spread(exchanges: Sequence[Exchange], count: int) -> list[Exchange]:
+def _spread(exchanges: Sequence[Attempt], count: int) -> list[Attempt]:
     count = min(count, len(exchanges))
     return [exchanges[index * len(exchanges) // count] for index in range(count)]

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from typing import NamedTuple
 
-from hybridserve.tools.audit.cases import TIERS, Answer, Case, Exchange, Kind
+from hybridserve.tools.audit.cases import TIERS, Answer, Attempt, Case, Kind
 from hybridserve.tools.audit.driver import Played
 from hybridserve.tools.audit.judge import Tolerance, Verdict
 
@@ -15,7 +15,7 @@ class Fault(NamedTuple):
     case: Case
     """Cut down to the requests that can have played a part."""
     what: str
-    exchange: Exchange | None = None
+    exchange: Attempt | None = None
     """None if the engine failed, rather than gave a wrong answer."""
     cold: Answer | None = None
 
@@ -35,7 +35,7 @@ class Fault(NamedTuple):
 
 
 @dataclasses.dataclass
-class Row:
+class KindTotals:
     """The totals of one kind of case."""
 
     requests: int = 0
@@ -74,7 +74,7 @@ class Row:
 
 @dataclasses.dataclass
 class Report:
-    rows: dict[Kind, Row]
+    rows: dict[Kind, KindTotals]
     tolerance: Tolerance
     caches: bool = False
     speculates: bool = False

@@ -13,7 +13,7 @@ from hybridserve.tools.audit.cases import TIERS, Case, EngineFailure, Kind
 from hybridserve.tools.audit.cold import Cold, cold_options
 from hybridserve.tools.audit.driver import Played, play
 from hybridserve.tools.audit.judge import Tolerance, calibrate, judge, narrowest
-from hybridserve.tools.audit.report import Fault, Report, Row
+from hybridserve.tools.audit.report import Fault, KindTotals, Report
 from hybridserve.tools.audit.workload import Boundaries, Workload
 from hybridserve.utils import console
 from hybridserve.utils.console import log
@@ -57,7 +57,7 @@ def _run(
 ) -> Report:
     _, config = startup.open_model(model)
     formats = formats_for(config, options)
-    rows = {kind: Row() for kind in Kind if kind in kinds}
+    rows = {kind: KindTotals() for kind in Kind if kind in kinds}
     report = Report(rows, Tolerance("float32"), speculates=bool(options.speculation), replays=bool(measured))
     stage = "configured"
     try:

@@ -10,8 +10,7 @@ from hybridserve.sampling_params import SamplingParams
 from hybridserve.tools.audit.cases import Ask, Case, Kind
 from hybridserve.tools.audit.judge import Tolerance
 from hybridserve.tools.audit.report import Fault
-from hybridserve.tools.machine import describe_machine
-from hybridserve.tools.tiered import without_secrets
+from hybridserve.tools.reporting import describe_machine, without_secrets
 
 FORMAT_VERSION = 2
 """Format 1 had no tiers, and so no `evicts`."""

@@ -34,7 +34,7 @@ _AS_DATA = "With --prompt-field, every other field is data."
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class InputRow:
     place: str
     """Where it stands, for messages."""
     fields: dict[str, Any]
@@ -54,11 +54,11 @@ class Entry:
 
 def entry_from(
     place: str, record: Any, more_fields: tuple[str, ...], prompt_field: str | None, *, in_table: bool
-) -> Entry:
+) -> InputRow:
     """Refuses a record of the wrong form. Its values are checked when it runs."""
     try:
         if isinstance(record, str) and prompt_field is None:
-            return Entry(place, {"prompt": record})
+            return InputRow(place, {"prompt": record})
         if not isinstance(record, dict):
             raise ValueError(f"expected a JSON object{' or string' * (prompt_field is None)}.")
         if prompt_field is not None:
@@ -72,7 +72,7 @@ def entry_from(
 
 def _by_field(
     place: str, record: dict[str, Any], more_fields: tuple[str, ...], name: str, in_table: bool
-) -> Entry:
+) -> InputRow:
     if name not in record:
         raise ValueError(f"--prompt-field is {name!r}, but {_listing(record, in_table)}.")
     value = record[name]
@@ -81,10 +81,10 @@ def _by_field(
     kind = "messages" if _is_chat(value) else "prompt_token_ids" if isinstance(value, list) else "prompt"
     wanted = {key: record[key] for key in more_fields if not _is_empty(record.get(key), in_table)}
     extra = {key: item for key, item in record.items() if key != name and key not in more_fields}
-    return Entry(place, {**wanted, kind: value}, extra)
+    return InputRow(place, {**wanted, kind: value}, extra)
 
 
-def _by_names(place: str, record: dict[str, Any], known: tuple[str, ...], in_table: bool) -> Entry:
+def _by_names(place: str, record: dict[str, Any], known: tuple[str, ...], in_table: bool) -> InputRow:
     if in_table:  # people write a header as "Prompt" or "Max tokens"
         named = {_column(key, known): cell for key, cell in record.items()}
         if len(named) < len(record):
@@ -114,7 +114,7 @@ def _by_names(place: str, record: dict[str, Any], known: tuple[str, ...], in_tab
         raise ValueError('"tools" and "chat_template_kwargs" need "messages".')
     if "messages" in fields and "multi_modal_data" in fields:
         raise ValueError('"multi_modal_data" needs "prompt"; in "messages", an image is a part of a message.')
-    return Entry(place, fields, extra)
+    return InputRow(place, fields, extra)
 
 
 def _require_data(name: str, value: Any, known: tuple[str, ...], in_table: bool) -> None:
@@ -141,7 +141,7 @@ def _is_call(record: dict[str, Any]) -> bool:
     return addressed and "body" in record and not record.keys() & {"prompt", "prompt_token_ids", "messages"}
 
 
-def _call(place: str, record: dict[str, Any]) -> Entry:
+def _call(place: str, record: dict[str, Any]) -> InputRow:
     custom_id, url, body = (record.get(name) for name in ("custom_id", "url", "body"))
     if not (isinstance(custom_id, str) and custom_id):
         raise ValueError(f"custom_id must be a non-empty string, not {custom_id!r}.")
@@ -154,7 +154,7 @@ def _call(place: str, record: dict[str, Any]) -> Entry:
     extra = {key: item for key, item in record.items() if key not in ("custom_id", "method", "url", "body")}
     if misplaced := [key for key in extra if key in KNOWN_FIELDS]:
         raise ValueError(f"{misplaced[0]} belongs in body.")
-    return Entry(place, {"custom_id": custom_id, "url": url, "body": body}, extra, is_call=True)
+    return InputRow(place, {"custom_id": custom_id, "url": url, "body": body}, extra, is_call=True)
 
 
 def _typed(name: str, value: Any, in_table: bool) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybridserve.options import EngineOptions
-from hybridserve.tools.batch.entries import KNOWN_FIELDS, Entry
+from hybridserve.tools.batch.entries import KNOWN_FIELDS, InputRow
 from hybridserve.utils.console import log
 
 FORMAT = 1
@@ -31,7 +31,7 @@ class Survey(NamedTuple):
     """Whether the rows are in OpenAI's batch format."""
 
 
-def survey(entries: Iterable[Entry]) -> Survey:
+def survey(entries: Iterable[InputRow]) -> Survey:
     """Reads every row, so that a fault in the file's form is found before any work is done."""
     digest, rows, of_calls = hashlib.sha256(), 0, False
     unused: set[str] = set()

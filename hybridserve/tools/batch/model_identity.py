@@ -3,8 +3,8 @@
 import json
 import os
 
-from hybridserve.models.checkpoint import files as checkpoint
 from hybridserve.models.checkpoint import fingerprint
+from hybridserve.models.checkpoint.files import find_checkpoint
 from hybridserve.models.checkpoint.stamps import Watch, changed_error
 from hybridserve.options import EngineOptions
 from hybridserve.setup.devices import cache_folder
@@ -22,14 +22,14 @@ class ModelIdentity:
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         self._model, self._dummy = model, options.load_format == "dummy"
-        self._folder = checkpoint.locate(model, weights=False)
+        self._folder = find_checkpoint(model, weights=False)
         # A hub's revision has a folder of its own, whose weights may be yet to come.
         self._watch = Watch(self._folder) if os.path.isdir(os.path.expanduser(model)) else None
 
     def digest(self) -> str:
         """Of the weights, config, tokenizer and templates that were loaded."""
         folder = self._folder
-        if checkpoint.locate(self._model, weights=False) != folder:
+        if find_checkpoint(self._model, weights=False) != folder:
             raise changed_error(folder)
         weights = "dummy" if self._dummy else fingerprint.of_weights(folder, cache_folder() / "fingerprints")
         present = (name for name in _MODEL_FILES if (folder / name).exists())

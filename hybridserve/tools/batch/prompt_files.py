@@ -1,16 +1,92 @@
 """Reads prompts from text, JSON or CSV files, however an editor, a shell or a spreadsheet saved them."""
 
+import csv
 import enum
+import gzip
+import io
 import itertools
+import json
 import re
+import shutil
+import sys
+import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self, cast
 
-from hybridserve.tools.batch.entries import Entry, entry_from
-from hybridserve.tools.batch.json_records import json_records
-from hybridserve.tools.batch.source import Source
-from hybridserve.tools.batch.table_records import header_cells, table_records
+from hybridserve.tools.batch.entries import InputRow, entry_from
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_PIECE = 1 << 16
+_NOT_TEXT = "save the prompts as text, JSON Lines or CSV, in UTF-8 (Excel's 'CSV UTF-8')"
+
+
+class Source:
+    """Reads a private copy, since a pipe can be read only once and a file can be edited during a long job."""
+
+    def __init__(self, path: Path) -> None:
+        piped = str(path) == "-"
+        self.name = "standard input" if piped else str(path)
+        self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        try:
+            original = sys.stdin.buffer if piped else path.open("rb")
+        except OSError as error:
+            raise ValueError(f"Cannot read {self.name}: {error.strerror}.") from error
+        try:
+            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+            shutil.copyfileobj(original, self._copy)
+            self._copy.flush()
+        except OSError as error:
+            raise ValueError(
+                f"Cannot copy {self.name} to {tempfile.gettempdir()} (TMPDIR): {error.strerror}."
+            ) from error
+        finally:
+            if not piped:
+                original.close()
+
+    def close(self) -> None:
+        self._copy.close()
+
+    def pieces(self) -> Iterator[str]:
+        """From the start. Each is a line, or a part of a long one, and every line end is a newline."""
+        line = 1
+        try:
+            with open(self._copy.fileno(), "rb", closefd=False) as raw:
+                compressed = _start_of(raw).startswith(_GZIP_MAGIC)
+                data = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if compressed else raw
+                with io.TextIOWrapper(data, json.detect_encoding(_start_of(data))) as text:
+                    while piece := text.readline(_PIECE):
+                        if "\0" in piece:
+                            raise ValueError(f"{self.name}, line {line}: this is binary data; {_NOT_TEXT}.")
+                        line += piece.endswith("\n")
+                        yield piece.removesuffix("\x1a")  # with which `copy` on Windows ends a file
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+            raise ValueError(
+                f"{self.name}, line {line}: this is not valid Unicode text; {_NOT_TEXT}."
+            ) from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{self.name} is a damaged or incomplete gzip file ({error}).") from None
+
+    def lines(self) -> Iterator[str]:
+        """Files that were joined leave a byte order mark at the start of a line, which is dropped."""
+        parts: list[str] = []
+        for piece in self.pieces():
+            parts.append(piece)
+            if piece.endswith("\n"):
+                yield "".join(parts).lstrip("\ufeff")
+                parts.clear()
+        if parts:
+            yield "".join(parts).lstrip("\ufeff")
+
+
+def _start_of(data: IO[bytes]) -> bytes:
+    data.seek(0)
+    start = data.read(4)
+    data.seek(0)
+    return start
+
 
 _JSON_START = re.compile(r'\s*(\[\s*\{|\[|\{)\s*"')
 _PROMPT_COLUMNS = {"prompt", "messages", "question", "text", "input", "instruction", "query", "problem"}
@@ -43,7 +119,7 @@ class PromptFile:
             self._source.close()
             raise
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[InputRow]:
         place, in_table = None, self.form is Format.CSV
         for place, record in self._records():
             yield entry_from(place, record, self._more_fields, self._prompt_field, in_table=in_table)
@@ -79,10 +155,158 @@ class PromptFile:
 
 def read_prompts(
     path: Path, form: Format, more_fields: tuple[str, ...] = (), prompt_field: str | None = None
-) -> list[Entry]:
+) -> list[InputRow]:
     """All of a `PromptFile`, which must hold prompts and not calls to the API."""
     with PromptFile(path, form, more_fields, prompt_field) as file:
         entries = list(file)
     if call := next((entry for entry in entries if entry.is_call), None):
         raise ValueError(f"{call.place}: only `generate` reads OpenAI's batch format.")
     return entries
+
+
+_CONTENT = re.compile(r"[^\s\ufeff]")
+_LONGEST_TOKEN = 16
+"""An error this near the end of what was read may be a literal or an escape that was cut in two."""
+
+
+def json_records(source: Source) -> Iterator[tuple[str, Any]]:
+    """Each value and its place. Only one is in memory at a time, even within an array."""
+    text = _Text(source)
+    while first := text.next_character():
+        if first != "[":
+            yield text.place, text.value()
+            continue
+        text.skip()
+        items = 0
+        while (following := text.next_character()) != "]":
+            if not following or (items and following != ","):
+                cause = "Expecting ',' or ']'" if following else "the file ends inside an array"
+                raise ValueError(f"{text.place}: this is not valid JSON ({cause}).")
+            if items:
+                text.skip()
+                text.next_character()
+            items += 1
+            yield f"{text.place}, item {items}", text.value()
+        text.skip()
+
+
+class _Text:
+    """The part of a source that has been read and not yet parsed."""
+
+    def __init__(self, source: Source) -> None:
+        self._name, self._pieces = source.name, source.pieces()
+        self._text, self._at, self._line = "", 0, 1
+        self._decode = json.JSONDecoder().raw_decode
+
+    @property
+    def place(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def next_character(self) -> str:
+        """Moves up to it, past any space. It is empty at the end."""
+        while not (found := _CONTENT.search(self._text, self._at)):
+            self._move_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                noticed = self._line + self._text.count("\n", self._at, error.pos)
+                cut = error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN > len(self._text)
+                if not (cut and self._read_more()):
+                    place = self.place + f" (noticed on line {noticed})" * (noticed != self._line)
+                    raise ValueError(f"{place}: this is not valid JSON ({error.msg}).") from None
+            except RecursionError:
+                raise ValueError(f"{self.place}: this JSON nests too deeply.") from None
+            else:
+                self._move_to(end)
+                return value
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._at, position)
+        self._at = position
+
+    def _read_more(self) -> bool:
+        """At least doubles the unparsed text, so that a long value is parsed only a few times."""
+        parts, added = [self._text[self._at :]], 0
+        for piece in self._pieces:
+            parts.append(piece)
+            if (added := added + len(piece)) > len(parts[0]):
+                break
+        self._text, self._at = "".join(parts), 0
+        return added > 0
+
+
+_DELIMITERS = ",\t;|"
+_LONGEST_CELL = (1 << 31) - 1
+
+
+def table_records(source: Source) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row by its columns' names, and its place."""
+    rows = _rows(source)
+    _, header = next(rows, ("", []))
+    names = [cell.strip() for cell in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"{source.name} has more than one column named {twice[0]!r}.")
+    for place, row in rows:
+        if len(row) != len(names):
+            raise ValueError(
+                f"{place}: this row has {len(row)} cells, and the header, which must come first, has "
+                f"{len(names)} ({', '.join(map(repr, names))}). Put quotes around a cell that holds a "
+                "delimiter or a line break."
+            )
+        if row != header:  # as where files were joined
+            cells = enumerate(zip(names, row, strict=True), 1)
+            yield place, {name or f"column {number}": cell for number, (name, cell) in cells if name or cell}
+
+
+def header_cells(line: str) -> list[str]:
+    return [cell.strip(' "\n') for cell in line.split(_delimiter_of(line, ","))]
+
+
+def _rows(source: Source) -> Iterator[tuple[str, list[str]]]:
+    lines, skipped = source.lines(), 0
+    delimiter = "\t" if source.suffix == ".tsv" else ","
+    for header in lines:
+        if declared := re.fullmatch(r"sep=(.)\n", header):  # Excel's
+            delimiter = declared[1]
+        elif header.strip():
+            break
+        skipped += 1
+    else:
+        return
+    delimiter = _delimiter_of(header, delimiter)
+    csv.field_size_limit(_LONGEST_CELL)
+    reader = csv.reader(
+        itertools.chain([header], lines),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in header,  # otherwise a prompt's first space is its own
+        strict=True,
+    )
+    while True:
+        place = f"{source.name}, line {skipped + reader.line_num + 1}"
+        try:
+            row = next(reader, None)
+        except csv.Error as error:
+            raise ValueError(
+                f"{place}: this is not valid CSV ({error}). A cell that starts with a quote must end with "
+                "one, and each quote within it must be doubled."
+            ) from None
+        if row is None:
+            return
+        if any(cell.strip() for cell in row):
+            yield place, row
+
+
+def _delimiter_of(header: str, usual: str) -> str:
+    """Only the header decides, since prompts are full of commas."""
+    unquoted = re.sub(r'"[^"]*"', "", header)
+    return max(usual + _DELIMITERS, key=unquoted.count)

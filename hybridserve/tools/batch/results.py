@@ -30,7 +30,7 @@ class Tally:
         self.failures += bool(record.get("error"))
 
 
-class Results:
+class OutputFile:
     """Where rows go: a file, or else standard output, a pipe or a device, which cannot be resumed."""
 
     def __init__(self, path: Path | None, *, resume: bool) -> None:

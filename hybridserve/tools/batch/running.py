@@ -15,9 +15,8 @@ from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.server.pieces import Pieces
 from hybridserve.text.input_processor import InputProcessor
-from hybridserve.tools.batch.call_rows import CallRow
-from hybridserve.tools.batch.entries import Entry
-from hybridserve.tools.batch.prompt_rows import PromptRow
+from hybridserve.tools.batch.entries import InputRow
+from hybridserve.tools.batch.rows import CallRow, PromptRow
 
 _REPLIES_PER_SLOT = 4
 """In the engine at once. Those that wait keep its request slots full while more rows are tokenised."""
@@ -25,9 +24,9 @@ _ROWS_PER_SLOT = 16
 """Started and not yet handed out, which is how far short replies can run ahead of a long one."""
 
 
-class Row(Protocol):
+class RowHandler(Protocol):
     @property
-    def entry(self) -> Entry: ...
+    def entry(self) -> InputRow: ...
     def requests(self, input_processor: InputProcessor, request_id: str, seed: int) -> list[Request]: ...
     def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]: ...
     def refused(self, error: Exception) -> dict[str, Any]: ...
@@ -36,7 +35,7 @@ class Row(Protocol):
 @dataclasses.dataclass
 class _Started:
     index: int
-    row: Row
+    row: RowHandler
     requests: list[Request] = dataclasses.field(default_factory=list)
     outputs: dict[str, RequestOutput] = dataclasses.field(default_factory=dict)
     refusal: Exception | None = None
@@ -53,8 +52,8 @@ class BatchLLM(LLM):
         self._pieces = Pieces(self._input_processor.tokenizer)
 
     def records(
-        self, entries: Iterable[Entry], defaults: SamplingParams, *, as_chat: bool, skip: int = 0
-    ) -> Iterator[tuple[Entry, dict[str, Any]]]:
+        self, entries: Iterable[InputRow], defaults: SamplingParams, *, as_chat: bool, skip: int = 0
+    ) -> Iterator[tuple[InputRow, dict[str, Any]]]:
         """From the row `skip` on. A row that cannot be answered has an "error", and the others go on."""
         # One draw for every row, so that a row's seed depends on its index alone.
         draws = random.Random(self._seed)
@@ -64,13 +63,13 @@ class BatchLLM(LLM):
             for index, entry, seed in itertools.islice(seeded, skip, None)
         )
 
-    def _row(self, entry: Entry, defaults: SamplingParams, as_chat: bool) -> Row:
+    def _row(self, entry: InputRow, defaults: SamplingParams, as_chat: bool) -> RowHandler:
         self._input_processor.clamps_to_pool = entry.is_call  # as on the server
         if entry.is_call:
             return CallRow(entry, self._model, self._pieces)
         return PromptRow(entry, defaults, as_chat)
 
-    def _start(self, index: int, row: Row, seed: int) -> _Started:
+    def _start(self, index: int, row: RowHandler, seed: int) -> _Started:
         try:
             return _Started(index, row, row.requests(self._input_processor, str(next(self._ids)), seed))
         except (ValueError, ApiError) as error:
@@ -78,7 +77,7 @@ class BatchLLM(LLM):
         except Exception as error:  # the engine has not seen the row, and every resume would stop at it again
             return _Started(index, row, refusal=ValueError(f"This row cannot be read ({error!r})."))
 
-    def _in_order(self, upcoming: Iterator[_Started]) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    def _in_order(self, upcoming: Iterator[_Started]) -> Iterator[tuple[InputRow, dict[str, Any]]]:
         request_slots = self._engine.executor.sizes.buckets.max_rows * len(self._engine.schedulers)
         arrivals: queue.SimpleQueue[RequestOutput | Exception] = queue.SimpleQueue()
         window: deque[_Started] = deque()
@@ -110,7 +109,7 @@ class BatchLLM(LLM):
                     break
             yield from self._finished(window)
 
-    def _finished(self, window: deque[_Started]) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    def _finished(self, window: deque[_Started]) -> Iterator[tuple[InputRow, dict[str, Any]]]:
         while window and window[0].finished:
             started = window.popleft()
             yield started.row.entry, {"index": started.index, **self._record(started)}

@@ -1,13 +1,86 @@
 """Runs a trace through a scheduler whose device only recites the trace's replies."""
 
+import dataclasses
 from collections import Counter, deque
 
-from hybridserve.cache.coordinator import Coordinator
+from hybridserve.cache.allocation import Allocation, Mark, Marks, SnapshotHints
+from hybridserve.cache.coordinator import CacheLayout, Coordinator
+from hybridserve.cache.pool import Rank
+from hybridserve.cache.states import Snapshot, Snapshots, StateGroup
+from hybridserve.cache.tree import Node, Path
 from hybridserve.engine.request import Sequence
 from hybridserve.engine.scheduler import Scheduler
+from hybridserve.options import EngineOptions
 from hybridserve.runner.batch import Sampling, StepResult
-from hybridserve.tools.bench.traces.conversations import Text
-from hybridserve.tools.bench.traces.trace import Arrival, Trace
+from hybridserve.setup import memory
+from hybridserve.tools import reporting
+from hybridserve.tools.bench.traces import Arrival, Text, Trace, length_of, make_trace
+from hybridserve.utils.console import size
+
+BUDGETS = {"ample": 10.0, "a half": 0.5, "a tenth": 0.1}
+"""As multiples of the working set."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyComparison:
+    trace: str
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+    working_set_bytes: int
+    ours: dict[str, int]
+    """The tokens prefilled, by budget."""
+    grid: dict[str, int]
+
+
+class Replay:
+    """Making one checks its sizes, so that a run of several fails before the first has taken its minutes."""
+
+    def __init__(self, kind: str, requests: int, units: memory.UnitBytes, options: EngineOptions) -> None:
+        self.kind = kind
+        self._trace = trace = make_trace(kind, requests, options.seed)
+        self._working_set = (
+            trace.live_tokens * units.page // options.block_size + trace.live_conversations * units.state
+        )
+        self._layouts = {
+            name: _layout(int(share * self._working_set), units, options) for name, share in BUDGETS.items()
+        }
+        longest = max(
+            length_of(call.prompt + reply) for _, call, _ in trace.arrivals for reply in call.replies
+        )
+        if any(layout.longest_sequence < longest for layout in self._layouts.values()):
+            raise ValueError(
+                f"A tenth of the working set of {trace.requests:,} requests of {kind} cannot hold the "
+                "longest of them; raise --num-requests, to 1,000 or so."
+            )
+
+    def compare(self) -> PolicyComparison:
+        trace = self._trace
+        ours, grid = (
+            {name: prefilled_tokens(trace, policy(layout)) for name, layout in self._layouts.items()}
+            for policy in (Coordinator, GridCoordinator)
+        )
+        sizes = trace.requests, trace.prompt_tokens, trace.new_tokens, self._working_set
+        return PolicyComparison(self.kind, *sizes, ours, grid)
+
+
+def comparison_table(comparisons: list[PolicyComparison]) -> str:
+    header = ["Trace", "Requests", "New tokens", "Working set", *(f"Memory: {name}" for name in BUDGETS)]
+    rows = []
+    for own in comparisons:
+        sizes = f"{own.requests:,}", f"{own.new_tokens:,}", size(own.working_set_bytes)
+        ratios = (f"{own.ours[b] / own.new_tokens:.3f} ({own.grid[b] / own.new_tokens:.2f})" for b in BUDGETS)
+        rows.append([own.trace, *sizes, *ratios])
+    title = f"Tokens prefilled for each new one. In brackets: with a {GRID}-token grid and LRU eviction."
+    return f"{title}\n\n{reporting.table(header, rows)}"
+
+
+def _layout(budget: int, units: memory.UnitBytes, options: EngineOptions) -> CacheLayout:
+    pages, slots = (
+        memory.divide(budget, units, options, request_slots=1) if budget > 4 * units.state else (0, 0)
+    )
+    return CacheLayout(pages, options.block_size, slots, DRAFTS)
+
 
 AT_ONCE, CHUNK = 16, 8192
 DRAFTS = 255
@@ -56,3 +129,50 @@ def _sequences(arrival: Arrival, coordinator: Coordinator) -> list[tuple[Sequenc
         marks = coordinator.marks_for(len(prompt), arrival.call.hints)
         made.append((Sequence("", list(prompt), sampling, marks), reply))
     return made
+
+
+GRID = 576
+
+
+class GridCoordinator(Coordinator):
+    def __init__(self, layout: CacheLayout) -> None:
+        super().__init__(layout)
+        self.recurrent = _GridStates(layout.num_slots, self._rank_leaf)
+        self.recurrent.snapshots = _RecentSnapshots(self.recurrent.pool, self._rank_leaf)
+        self.groups = [*self.paged, self.recurrent]
+
+    def marks_for(self, prompt_length: int, hints: SnapshotHints) -> Marks:
+        return _GridMarks(prompt_length, SnapshotHints(), None)
+
+    def will_publish(self, leader: Allocation, fork: int, beyond: int) -> bool:
+        """A burst still waits for its leader, as far as the grid lets it gain by that."""
+        place = fork - fork % GRID
+        return place > beyond and (leader.planned < place or place in leader.kept)
+
+    def _leaf_is_wanted(self, node: Node) -> bool:
+        return True
+
+
+class _GridMarks(Marks):
+    def add(self, position: int | None, mark: Mark) -> None:
+        pass
+
+    def may_want(self, position: int) -> bool:
+        return position % GRID == 0
+
+    def between(self, start: int, end: int) -> dict[int, Mark]:
+        return dict.fromkeys(range((start // GRID + 1) * GRID, end + 1, GRID), Mark.SHARED)
+
+
+class _GridStates(StateGroup):
+    def leave_state(self, allocation: Allocation, mark: Mark) -> None:
+        if allocation.written % GRID == 0:
+            super().leave_state(allocation, Mark.SHARED)
+
+
+class _RecentSnapshots(Snapshots):
+    def record_hit(self, path: Path, resumed: Snapshot, marks: Marks) -> None:
+        self._touch(resumed, Mark.SHARED)
+
+    def _rank(self, snapshot: Snapshot) -> Rank:
+        return True, snapshot.last_used

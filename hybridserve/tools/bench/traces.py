@@ -3,19 +3,124 @@
 import dataclasses
 import heapq
 import itertools
+import math
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from hybridserve.tools.bench.traces.conversations import KINDS, Call, Piece, Text, Writer
+from hybridserve.cache.allocation import SnapshotHints
+
+
+class TokenRun(NamedTuple):
+    """A run of tokens. Two different pieces differ in their first."""
+
+    first: int
+    length: int
+
+
+type Text = tuple[TokenRun, ...]
+
+SYSTEM, USER, ASSISTANT = TokenRun(1, 3), TokenRun(2, 3), TokenRun(3, 3)
+THINK, END_OF_THOUGHT, END_OF_MESSAGE, NEWLINE = (
+    TokenRun(4, 2),
+    TokenRun(5, 3),
+    TokenRun(6, 1),
+    TokenRun(7, 1),
+)
+_FIRST_OWN_TOKEN = 8
+
+
+def length_of(text: Text) -> int:
+    return sum(piece.length for piece in text)
+
+
+class Turn(NamedTuple):
+    prompt: Text
+    replies: tuple[Text, ...]
+    """One for each sample."""
+    hints: SnapshotHints
+    pause: float
+    """Before the conversation's next call, as a multiple of a person's."""
+
+
+class Writer:
+    """Makes text that nobody has written before."""
+
+    def __init__(self, rng: random.Random) -> None:
+        self.rng, self._firsts = rng, itertools.count(_FIRST_OWN_TOKEN)
+        self._preambles = [self.message(SYSTEM, rng.randrange(1000, 8000), spread=0) for _ in range(8)]
+
+    def words(self, median: int, spread: float = 0.8) -> TokenRun:
+        length = median * math.exp(min(max(self.rng.gauss(0, spread), -2), 2))
+        return TokenRun(next(self._firsts), round(length))
+
+    def message(self, role: TokenRun, median: int, spread: float = 0.8) -> Text:
+        return role, self.words(median, spread), END_OF_MESSAGE, NEWLINE
+
+    def reply(self, thought: int, answer: int) -> Text:
+        return self.words(thought), END_OF_THOUGHT, self.words(answer), END_OF_MESSAGE
+
+    def preamble(self) -> Text:
+        """One of a few, of which the first are the most popular."""
+        return self.rng.choices(self._preambles, [1 / rank for rank in range(1, 9)])[0]
+
+
+def _without_thought(reply: Text) -> Text:
+    return ASSISTANT, *reply[2:], NEWLINE
+
+
+def _chat(writer: Writer, preamble: Text, turns: int, question: int, samples: int = 1) -> Iterator[Turn]:
+    history = preamble
+    for _ in range(turns):
+        history += writer.message(USER, question)
+        replies = tuple(writer.reply(200, 150) for _ in range(samples))
+        hints = SnapshotHints(length_of(preamble) or None, length_of(history) + ASSISTANT.length)
+        yield Turn((*history, ASSISTANT, THINK), replies, hints, pause=1)
+        history += _without_thought(writer.rng.choice(replies))
+
+
+def chats(writer: Writer) -> Iterator[Turn]:
+    return _chat(writer, (), writer.rng.randint(2, 16), question=100)
+
+
+def shared_prompts(writer: Writer) -> Iterator[Turn]:
+    return _chat(writer, writer.preamble(), writer.rng.randint(1, 3), question=100)
+
+
+def best_of_n(writer: Writer) -> Iterator[Turn]:
+    return _chat(writer, (), writer.rng.randint(1, 3), question=1000, samples=8)
+
+
+def tool_loops(writer: Writer) -> Iterator[Turn]:
+    """Reasoning stays in the prompt while tools are called, and is dropped when the user speaks again."""
+    history = preamble = writer.preamble()
+    for _ in range(writer.rng.randint(1, 3)):
+        history += writer.message(USER, 100)
+        turn_start, with_thoughts = length_of(history) + ASSISTANT.length, history
+        for calls_left in reversed(range(writer.rng.randint(2, 10))):
+            prompt, reply = (*with_thoughts, ASSISTANT, THINK), writer.reply(100, 50)
+            hints = SnapshotHints(length_of(preamble), turn_start, length_of(prompt))
+            yield Turn(prompt, (reply,), hints, pause=0.2 if calls_left else 1)
+            result = writer.message(USER, 300) if calls_left else ()
+            with_thoughts = *prompt, *reply, NEWLINE, *result
+            history += _without_thought(reply) + result
+
+
+KINDS: dict[str, Callable[[Writer], Iterator[Turn]]] = {
+    "chats": chats,
+    "tool-loops": tool_loops,
+    "shared-prompts": shared_prompts,
+    "best-of-n": best_of_n,
+}
+
 
 OPEN_CONVERSATIONS = 256
 
 
 class Arrival(NamedTuple):
     conversation: int
-    call: Call
+    call: Turn
     is_last: bool
 
 
@@ -55,7 +160,7 @@ def _arrivals(kind: str, rng: random.Random) -> Iterator[Arrival]:
     """A conversation that ends gives its place to a new one."""
     writer, numbers = Writer(rng), itertools.count()
 
-    def fresh(now: float) -> tuple[float, int, list[Call]]:
+    def fresh(now: float) -> tuple[float, int, list[Turn]]:
         return now + rng.expovariate(1), next(numbers), list(KINDS[kind](writer))[::-1]
 
     due = sorted(fresh(0) for _ in range(OPEN_CONVERSATIONS))
@@ -70,7 +175,7 @@ class _Prefixes:
     """Numbers each distinct run of pieces. It shares no code with the cache that it judges."""
 
     def __init__(self) -> None:
-        self._numbers: dict[tuple[int, Piece], int] = {}
+        self._numbers: dict[tuple[int, TokenRun], int] = {}
         self.lengths: list[int] = []
         """Of each one's last piece."""
 

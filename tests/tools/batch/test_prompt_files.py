@@ -155,7 +155,7 @@ def test_a_data_sets_usual_columns_and_neutral_values_are_data(tmp_path):
 def test_json_may_be_cut_into_pieces_anywhere(tmp_path, monkeypatch):
     records = [*RECORDS, {"prompt": "\\ " * 30, "ignore_eos": False, "score": -1.5e-7}]
     for size in range(1, 40):
-        monkeypatch.setattr("hybridserve.tools.batch.source._PIECE", size)
+        monkeypatch.setattr("hybridserve.tools.batch.prompt_files._PIECE", size)
         assert read(tmp_path, json.dumps(records).encode(), "prompts.json") == records
 
 

@@ -2,13 +2,96 @@
 
 import contextlib
 import dataclasses
+import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 
 import aiohttp
 
-from hybridserve.tools.bench.traffic.stream import Reply, RequestFailedError, error_message, read_reply
+
+class RequestFailedError(Exception):
+    """Its message is a clause, which failures with the same cause share."""
+
+
+@dataclasses.dataclass
+class Reply:
+    """Times are in seconds from when the request was sent. A count is None if the server did not give it."""
+
+    content: str = ""
+    reasoning: str = ""
+    first_token: float | None = None
+    last_token: float = 0.0
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    gaps: list[float] = dataclasses.field(default_factory=list)
+    """Between each event that brought text and the one before."""
+
+
+async def read_reply(body: AsyncIterable[bytes], sent: float) -> Reply:
+    reply, finish_reason = Reply(), None
+    async for data in events(body):
+        try:
+            finish_reason = _add(reply, json.loads(data), time.perf_counter() - sent) or finish_reason
+        except (ValueError, TypeError, AttributeError):
+            raise RequestFailedError("an event of the stream is not in OpenAI's form") from None
+    if finish_reason is None:
+        raise RequestFailedError("the response ended without a streamed finish_reason")
+    if finish_reason in ("abort", "error"):
+        raise RequestFailedError(f"the reply ended with the finish_reason {finish_reason!r}")
+    return reply
+
+
+async def events(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """The data of each event. It reads on past "[DONE]", so that the connection can be used again."""
+    rest = b""
+    async for piece in body:
+        *lines, rest = (rest + piece).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                yield data
+
+
+def error_message(text: str) -> str:
+    """What an error's body says, on one short line."""
+    try:
+        body = json.loads(text)
+        error = body.get("error", body)
+        text = str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, AttributeError, KeyError):
+        pass
+    return " ".join(text.split())[:200].rstrip(".")
+
+
+def _add(reply: Reply, event: dict[str, Any], now: float) -> str | None:
+    """Returns the event's finish reason."""
+    if event.get("error"):
+        raise RequestFailedError(f"the stream reported an error: {error_message(json.dumps(event))}")
+    if usage := event.get("usage"):
+        reply.prompt_tokens = _count(usage, "prompt_tokens")
+        reply.output_tokens = _count(usage, "completion_tokens")
+        reply.cached_tokens = _count(usage.get("prompt_tokens_details") or {}, "cached_tokens")
+    for choice in event.get("choices") or ():
+        delta = choice.get("delta") or {}
+        content = choice.get("text") or delta.get("content") or ""
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+        reply.content += content
+        reply.reasoning += reasoning
+        # Servers send the role before they have read the prompt, so that event is no token.
+        brings_text = content or reasoning or delta.get("tool_calls")
+        if brings_text and reply.first_token is not None:
+            reply.gaps.append(now - reply.last_token)
+        if brings_text or choice.get("finish_reason"):
+            reply.first_token = now if reply.first_token is None else reply.first_token
+            reply.last_token = now
+        return choice.get("finish_reason")
+    return None
+
+
+def _count(usage: dict[str, Any], name: str) -> int | None:
+    return None if usage.get(name) is None else int(usage[name])
+
 
 _CONNECT_SECONDS = 30
 _IDLE_SECONDS = 2  # under uvicorn's 5, so that no request goes out on a connection that is being closed

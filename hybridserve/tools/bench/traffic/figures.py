@@ -6,8 +6,8 @@ import math
 import statistics
 from typing import Any, Self
 
+from hybridserve.tools.bench.traffic.client import Reply
 from hybridserve.tools.bench.traffic.options import TrafficOptions
-from hybridserve.tools.bench.traffic.stream import Reply
 
 BUSY_CLIENT = 0.7
 _CAUSES_SHOWN = 10
@@ -30,7 +30,7 @@ class Spread:
 
 
 @dataclasses.dataclass(frozen=True)
-class Figures:
+class TrafficFigures:
     """Of the requests that completed, over the time of the whole run."""
 
     model: str

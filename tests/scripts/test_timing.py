@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from scripts.throughput_cost import FEWEST_ROUNDS, Cost, enough_rounds
+from scripts.timing import FEWEST_ROUNDS, Cost, enough_rounds
 
 
 def rounds_that_cost(percents):

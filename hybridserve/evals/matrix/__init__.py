@@ -1,0 +1,1 @@
+"""Former paths, until their last importers have moved."""
