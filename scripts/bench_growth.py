@@ -19,7 +19,7 @@ from hybridserve.pallas_kernels.common.op import Work
 from hybridserve.tools.bench.engine import generate
 from hybridserve.tools.plan.roofline import step_work
 from hybridserve.tools.presets import BENCH_PRESET, PRESETS
-from hybridserve.tools.tables import table
+from hybridserve.tools.reporting import table
 from scripts.bench_host import streaming
 from scripts.idle_device import drain, idle_engine, request_for
 from scripts.timing import in_turns, new_prompt

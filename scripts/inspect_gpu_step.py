@@ -18,7 +18,7 @@ from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import compiler_for
 from hybridserve.tools.plan.fit import make_plan
 from hybridserve.tools.presets import PRESETS
-from hybridserve.tools.tables import table
+from hybridserve.tools.reporting import table
 from scripts.gpu_dumps import Dump, Kernel, dumped
 
 RECURRENT, ATTENTION = "linear_attention", "full_attention"

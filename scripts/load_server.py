@@ -31,8 +31,8 @@ MODEL = "demo"
 SERVE = [
     *("serve", MODEL, "--dtype=float32", '--speculative-config={"method": "mtp"}'),
     *("--port=0", "--no-access-log"),
-    # Few request slots and a small cache keep requests queueing and prefixes being evicted. Small steps leave few
-    # programs to compile.
+    # Few request slots and a small cache keep requests queueing and prefixes being evicted. Small steps
+    # leave few programs to compile.
     *("--max-num-seqs=16", "--max-num-batched-tokens=64", f"--kv-cache-memory-bytes={16 << 20}"),
 ]
 FAULTS_SHOWN = 10

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import pytest
 
 from hybridserve import LLM
-from hybridserve.models.checkpoint.files import locate
+from hybridserve.models.checkpoint.files import find_checkpoint
 from hybridserve.options import EngineOptions
 from hybridserve.setup import startup
 from hybridserve.setup.build import build_executor
@@ -54,7 +54,7 @@ _scratch = tempfile.TemporaryDirectory()
 @functools.cache
 def eagle_head(model, layout):
     folder = Path(_scratch.name, f"{model}-{layout}")
-    write_head(folder, locate(MODELS[model], weights=True), layout=layout)
+    write_head(folder, find_checkpoint(MODELS[model], weights=True), layout=layout)
     return str(folder)
 
 

@@ -33,7 +33,7 @@ def build_executor(folder: Path, config: ModelConfig, options: EngineOptions) ->
     dummy = options.load_format == "dummy"
     watch = stamps.Watch(folder)
     with watch.explaining():
-        if files.model_config(folder) != config:
+        if files.read_model_config(folder) != config:
             raise stamps.changed_error(folder)
         model, loads, load_tower = _plan(config, options, None if dummy else folder, watch)
     agreement.agree_on_model(job, config, options, model)

@@ -9,7 +9,7 @@ from typing import Any, cast
 from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
 from hybridserve.engine.core import Engine
 from hybridserve.models.checkpoint import files
-from hybridserve.models.checkpoint.generation import generation_settings
+from hybridserve.models.checkpoint.files import generation_settings
 from hybridserve.models.config import ModelConfig
 from hybridserve.options import EngineOptions
 from hybridserve.setup import caches
@@ -32,13 +32,13 @@ def open_model(
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
     name = os.fspath(model)
-    folder = files.locate(name, weights=False)
-    config = files.model_config(folder)
+    folder = files.find_checkpoint(name, weights=False)
+    config = files.read_model_config(folder)
     if options is None or options.load_format == "dummy":
         return folder, config
     abstract_model(config, options)
-    folder = files.locate(name, weights=True)  # by now the hub may have a later revision
-    return folder, files.model_config(folder)
+    folder = files.find_checkpoint(name, weights=True)  # by now the hub may have a later revision
+    return folder, files.read_model_config(folder)
 
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, InputProcessor]:

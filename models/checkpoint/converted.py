@@ -1,4 +1,4 @@
-"""Reads what `hybridserve convert` writes: an Orbax checkpoint with a manifest. See docs/guides/convert.md."""
+"""Reads the Orbax checkpoint and manifest that `hybridserve convert` writes. See docs/guides/convert.md."""
 
 import contextlib
 import functools

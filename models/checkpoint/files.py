@@ -258,6 +258,3 @@ def _base_of(folder: Path) -> str:
         if base := json.loads((folder / _CONFIG).read_bytes())["base_model_name_or_path"]:
             return str(base)
     return "another model"
-
-
-locate, model_config = find_checkpoint, read_model_config  # until their last callers have moved

@@ -21,8 +21,8 @@ from hybridserve.cache.allocation import Resume
 from hybridserve.cache.pages import PagedGroup
 from hybridserve.cli import main
 from hybridserve.engine.core import Engine
-from hybridserve.evals.matrix.journal import Journal
-from hybridserve.evals.matrix.recall import RecallSuite
+from hybridserve.evals.journal import Journal
+from hybridserve.evals.suites.recall import RecallSuite
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.setup import startup
 from hybridserve.text.events import ReplyReader
@@ -85,7 +85,7 @@ def evaluate(monkeypatch, capsys, tmp_path):
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit_:
             patch.setattr(sys, "argv", list(map(str, line)))
             if not plot:  # it costs more than a small suite does
-                patch.setattr("hybridserve.evals.matrix.plot.draw", lambda *_: None)
+                patch.setattr("hybridserve.evals.report.draw", lambda *_: None)
             main()
         return Ended(exit_.value.code, *capsys.readouterr(), tmp_path / "out")
 

@@ -19,10 +19,9 @@ from typer.testing import CliRunner
 
 from hybridserve import LLM
 from hybridserve.cli import app
-from hybridserve.evals.matrix import settings
-from hybridserve.models.checkpoint import converted_chunks, converted_writing, files
-from hybridserve.models.checkpoint.converted import MANIFEST
-from hybridserve.models.checkpoint.converted_store import CheckpointStore
+from hybridserve.evals import settings
+from hybridserve.models.checkpoint import converted_writer, files
+from hybridserve.models.checkpoint.converted import MANIFEST, CheckpointStore
 from hybridserve.models.sharding import Axis, Layout, whole_size
 from hybridserve.tools.convert import convert
 from scripts import bench_loading
@@ -46,7 +45,7 @@ def moe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("moe")
     with pytest.MonkeyPatch.context() as patch:
         for name, size in {"_SMALLEST_CHUNK": 1024, "_LARGEST_CHUNK": 2048, "_FILE": 6000}.items():
-            patch.setattr(converted_chunks, name, size)
+            patch.setattr(converted_writer, name, size)
         convert(MOE, str(folder))
     return folder
 
@@ -146,9 +145,9 @@ def test_at_the_largest_shapes_every_share_is_whole_chunks(layout):
         (4096, VALUES),
         (Axis("vocabulary", 248320), 4096),
     ):
-        chunk, shape = converted_chunks.chunk_shape(extents, 2), tuple(map(whole_size, extents))
+        chunk, shape = converted_writer.chunk_shape(extents, 2), tuple(map(whole_size, extents))
         assert 1 << 18 <= 2 * math.prod(chunk) <= 4 << 20
-        assert 2 * converted_chunks.rows_per_file(shape, chunk, 2) * math.prod(shape[1:]) <= 128 << 20
+        assert 2 * converted_writer.rows_per_file(shape, chunk, 2) * math.prod(shape[1:]) <= 128 << 20
         for extent, size in zip(extents, chunk, strict=True):
             spans = [span for device in range(layout.devices) for span in layout.spans(extent, device)]
             assert all(span.start % size == span.stop % size == 0 for span in spans)
@@ -162,8 +161,8 @@ def test_a_share_of_columns_is_read_without_the_rest(tmp_path):
 
     values = np.random.default_rng(0).integers(-99, 99, (4, 512, 1024), np.int8)
     source = SimpleNamespace(shapes={"w": values.shape}, dtypes={"w": "int8"}, read=lambda *_: values)
-    kept = {"w": converted_writing.Kept(source, (Axis("experts", 4), 512, CHANNELS))}
-    converted_writing.write(CheckpointStore(str(tmp_path)), kept, {}, None)
+    kept = {"w": converted_writer.Kept(source, (Axis("experts", 4), 512, CHANNELS))}
+    converted_writer.write(CheckpointStore(str(tmp_path)), kept, {}, None)
     tensors, before = files.open_tensors(tmp_path), bytes_read()
     share = tensors.read("w", (range(4), range(512), range(128, 256)))
     assert np.array_equal(share, values[..., 128:256])
@@ -267,14 +266,14 @@ def test_a_killed_conversion_does_not_load_and_is_replaced(tmp_path):
 
 
 def test_of_two_conversions_into_one_place_the_earlier_stops(tmp_path, monkeypatch):
-    write_tensors = converted_writing._write_tensors
+    write_tensors = converted_writer._write_tensors
 
     def overtaken(*args):
         monkeypatch.undo()
         convert(LLAMA, str(tmp_path))
         write_tensors(*args)
 
-    monkeypatch.setattr(converted_writing, "_write_tensors", overtaken)
+    monkeypatch.setattr(converted_writer, "_write_tensors", overtaken)
     with pytest.raises(ValueError, match="taken over by another conversion"):
         convert(LLAMA, str(tmp_path), "int8")
     assert_same_weights(loaded(tmp_path), loaded(LLAMA))
@@ -333,7 +332,7 @@ def test_a_file_that_vanishes_while_loading_is_not_read_as_zeros(copy):
 
 def test_an_edited_template_is_used_with_a_warning(copy, caplog):
     (copy / "chat_template.jinja").write_text("{{ messages[0] }}")
-    files.locate(str(copy), weights=True)
+    files.find_checkpoint(str(copy), weights=True)
     assert "chat_template.jinja has been edited or damaged" in caplog.text
 
 

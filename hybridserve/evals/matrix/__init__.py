@@ -1,1 +1,0 @@
-"""Former paths, until their last importers have moved."""
