@@ -12,9 +12,8 @@ from typing import NamedTuple
 import matplotlib
 from matplotlib.figure import Figure
 
-from hybridserve.tools.bench.traces.compare import BUDGETS
-from hybridserve.tools.bench.traces.grid import GRID
-from hybridserve.tools.bench.traces.trace import make_trace
+from hybridserve.tools.bench.replay import BUDGETS, GRID
+from hybridserve.tools.bench.traces import make_trace
 from scripts.write_performance_doc import PAGE
 
 PLOT = PAGE.parent / "cache-gain.svg"
