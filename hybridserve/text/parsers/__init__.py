@@ -1,7 +1,7 @@
 """Tells a chat reply's reasoning, content and tool calls apart, and writes the grammars that enforce them."""
 
+from hybridserve.text.parsers.formats import ReplyFormat, choose_format
 from hybridserve.text.parsers.grammar import grammar_for
-from hybridserve.text.parsers.registry import ReplyFormat, choose_format
 from hybridserve.text.parsers.reply import ReplyParser
 from hybridserve.text.parsers.shape import ReplyShape
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from hybridserve.text.parsers.calls import NAME, pass_json, strict_json
+from hybridserve.text.grammars.lark import ANYTHING, Rules, literal, regex, text_without
+from hybridserve.text.grammars.schema import Schema, Values, branches, property_of, standalone, type_of
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.text.parsers.lark import ANYTHING, Rules, literal, regex, text_without
-from hybridserve.text.parsers.schema import Schema, Values, branches, property_of, standalone, type_of
+from hybridserve.text.parsers.tool_calls import NAME, pass_json, strict_json
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """Some templates print these values with Jinja's `string`, and so the models have learnt both spellings."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from hybridserve.text.grammars.lark import Rules, literal
+from hybridserve.text.grammars.schema import Schema, Values
 from hybridserve.text.parsers.bare_values import ValueTags, as_object, read_value, write_arguments
-from hybridserve.text.parsers.calls import CALL_CLOSE, CALL_OPEN, Call, CallSyntax, read_label
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.text.parsers.lark import Rules, literal
-from hybridserve.text.parsers.schema import Schema, Values
+from hybridserve.text.parsers.tool_calls import CALL_CLOSE, CALL_OPEN, Call, CallSyntax, read_label
 
 FUNCTION_OPEN, _FUNCTION_CLOSE = "<function=", "</function>"
 _PARAMETER_OPEN = "<parameter="

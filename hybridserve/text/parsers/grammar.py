@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hybridserve.text.parsers.calls import CallSyntax, strict_json
-from hybridserve.text.parsers.lark import ANYTHING, Rules, literal, regex
+from hybridserve.text.grammars.lark import ANYTHING, Rules, literal, regex
 from hybridserve.text.parsers.shape import ReplyShape
+from hybridserve.text.parsers.tool_calls import CallSyntax, strict_json
 from hybridserve.utils import checks
 
 _ANY_OBJECT = {"type": "object"}

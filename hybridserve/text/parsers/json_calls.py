@@ -5,7 +5,10 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
-from hybridserve.text.parsers.calls import (
+from hybridserve.text.grammars.lark import Rules, literal
+from hybridserve.text.grammars.schema import Schema, as_arguments
+from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
+from hybridserve.text.parsers.tool_calls import (
     CALL_CLOSE,
     CALL_OPEN,
     NAME,
@@ -14,9 +17,6 @@ from hybridserve.text.parsers.calls import (
     read_json,
     strict_json,
 )
-from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.text.parsers.lark import Rules, literal
-from hybridserve.text.parsers.schema import Schema, as_arguments
 
 _BETWEEN_VALUES = re.compile(r"[^\s:,]")
 

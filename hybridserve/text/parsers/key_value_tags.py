@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 
+from hybridserve.text.grammars.lark import Rules, literal
+from hybridserve.text.grammars.schema import Schema, Values
 from hybridserve.text.parsers.bare_values import ValueTags, as_object, read_value, write_arguments
-from hybridserve.text.parsers.calls import CALL_CLOSE, CALL_OPEN, Call, CallSyntax, read_label
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.text.parsers.lark import Rules, literal
-from hybridserve.text.parsers.schema import Schema, Values
+from hybridserve.text.parsers.tool_calls import CALL_CLOSE, CALL_OPEN, Call, CallSyntax, read_label
 
 KEY_OPEN, _KEY_CLOSE, _VALUE_OPEN = "<arg_key>", "</arg_key>", "<arg_value>"
 _TAGS = ValueTags(KEY_OPEN + "{}" + _KEY_CLOSE + _VALUE_OPEN, "</arg_value>", padding="")

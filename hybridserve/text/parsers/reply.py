@@ -3,9 +3,9 @@
 import io
 import string
 
-from hybridserve.text.parsers.calls import Call, CallSyntax
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink, discard
 from hybridserve.text.parsers.shape import ReplyShape
+from hybridserve.text.parsers.tool_calls import Call, CallSyntax
 
 
 class ReplyParser:

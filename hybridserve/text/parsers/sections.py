@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from hybridserve.text.parsers.calls import NAME, Call, CallSyntax, read_json, read_label, strict_json
+from hybridserve.text.grammars.lark import Rules, literal, regex
+from hybridserve.text.grammars.schema import Schema, as_arguments
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.text.parsers.lark import Rules, literal, regex
-from hybridserve.text.parsers.schema import Schema, as_arguments
+from hybridserve.text.parsers.tool_calls import NAME, Call, CallSyntax, read_json, read_label, strict_json
 
 _BEGIN, _ARGUMENTS, _END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
 _ID = re.compile(rf"(?:functions\.)?({NAME.pattern}):[0-9]+")

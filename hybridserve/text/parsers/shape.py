@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from hybridserve.text.parsers.calls import NAME, CallSyntax
-from hybridserve.text.parsers.registry import ReplyFormat
-from hybridserve.text.parsers.schema import Schema
+from hybridserve.text.grammars.schema import Schema
+from hybridserve.text.parsers.formats import ReplyFormat
+from hybridserve.text.parsers.tool_calls import NAME, CallSyntax
 from hybridserve.utils import checks
 
 

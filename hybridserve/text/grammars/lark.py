@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable
 
-from hybridserve.text.parsers.closing import closed
-from hybridserve.text.parsers.schema import Schema
+from hybridserve.text.grammars.closing import closed
+from hybridserve.text.grammars.schema import Schema
 
 ANYTHING = "/(?s:.*)/"
 

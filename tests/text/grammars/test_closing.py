@@ -6,10 +6,10 @@ import random
 import jsonschema
 import pytest
 
+from hybridserve.text.grammars.closing import closed
 from hybridserve.text.parsers import grammar_for
-from hybridserve.text.parsers.closing import closed
+from tests.text.grammars.test_builder import accepts, walks
 from tests.text.parsers.replies import NOT_THINKING, SYNTAXES, call, shape_of, tool
-from tests.text.parsers.test_grammar import accepts, walks
 
 BIT = {"enum": [0, 1]}
 

@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from hybridserve.text.grammars.lark import Rules
+from hybridserve.text.grammars.schema import Schema
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
-from hybridserve.text.parsers.lark import Rules
-from hybridserve.text.parsers.schema import Schema
 
 type Call = tuple[str, str]
 """A function's name, and its arguments in JSON."""

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hybridserve.text.parsers.schema import Schema, target_of
+from hybridserve.text.grammars.schema import Schema, target_of
 
 _UNIONS = "anyOf", "oneOf"
 _ITEMS = "items", "prefixItems", "additionalItems"

@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from hybridserve.options import ReasoningParser, ToolCallParser
 from hybridserve.text.parsers import function_tags, json_calls, key_value_tags, sections
-from hybridserve.text.parsers.calls import CALL_OPEN, CallSyntax
+from hybridserve.text.parsers.tool_calls import CALL_OPEN, CallSyntax
 from hybridserve.utils import checks
 
 _THINK = "<think>", "</think>"
