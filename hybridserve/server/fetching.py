@@ -9,8 +9,8 @@ from yarl import URL
 
 from hybridserve.server.errors import ApiError
 from hybridserve.server.options import ServerOptions
+from hybridserve.text.chat import source_of
 from hybridserve.text.images.decoding import is_data_url
-from hybridserve.text.messages import source_of
 
 _MOST_REDIRECTS = 5
 _REDIRECTS = 301, 302, 303, 307, 308

@@ -10,7 +10,7 @@ import pydantic
 from hybridserve import unsupported
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
 from hybridserve.server.errors import ApiError
-from hybridserve.text.messages import image_parts
+from hybridserve.text.chat import image_parts
 from hybridserve.utils.console import log
 
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))

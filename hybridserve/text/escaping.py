@@ -16,7 +16,6 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 
 from hybridserve.cache.tree import common_length
-from hybridserve.text.messages import Message
 from hybridserve.text.tokenizer import template_text, twin_of
 
 _MARK = str(10**17 + secrets.randbelow(10**17))
@@ -44,7 +43,7 @@ class Escaper:
         self.backend = _dropping_marks(backend, special | tags)
         """Encodes what `escaped` returns."""
 
-    def marked_message(self, message: Message) -> Message:
+    def marked_message(self, message: dict[str, Any]) -> dict[str, Any]:
         places = self._in_result if message["role"] == "tool" else self._in_text
         in_content = self._in_reply if message["role"] == "assistant" else places
         return {

@@ -1,18 +1,32 @@
 """What a request asks of its reply's form, as rules to enforce."""
 
+import contextlib
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.grammars.lark import ANYTHING, Rules, literal, regex
 from hybridserve.text.grammars.masks import Budget, Constraints
-from hybridserve.text.parsers import ReplyFormat, ReplyShape, grammar_for
+from hybridserve.text.parsers.formats import ReplyFormat, ReplyShape
+from hybridserve.text.parsers.tool_calls import CallSyntax, strict_json
 from hybridserve.text.tokenizer import keep_in_text
+from hybridserve.utils import checks
 from hybridserve.utils.console import log
 
 if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
     from hybridserve.text.grammars.vocabulary import Vocabulary
+
+_MOST_CHARACTERS = 1 << 20
+_STACK_BYTES = 1 << 30
+"""llguidance recurses along a chain of rules or references. Only the pages that it touches are taken."""
+_setting_stack = threading.Lock()
+_ANY_OBJECT = {"type": "object"}
+_LONGEST_CAUSE = 300
 
 
 class ConstraintBuilder:
@@ -67,17 +81,6 @@ class ConstraintBuilder:
             return self._built
 
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-    from hybridserve.text.grammars.vocabulary import Vocabulary
-
-_MOST_CHARACTERS = 1 << 20
-_STACK_BYTES = 1 << 30
-"""llguidance recurses along a chain of rules or references. Only the pages that it touches are taken."""
-_setting_stack = threading.Lock()
-
-
 def compile_grammar(
     shape: ReplyShape | None, params: SamplingParams, vocabulary: Callable[[], "Vocabulary"]
 ) -> "LLMatcher | None":
@@ -111,3 +114,132 @@ def _on_a_deep_stack[Result](work: Callable[[], Result]) -> Result:
         finally:
             threading.stack_size(usual)
     return result.result()
+
+
+def grammar_for(shape: ReplyShape | None, response_format: Any, structured_outputs: Any) -> str | None:
+    """For llguidance's LLMatcher, or None if there is nothing to enforce. A raw prompt has no shape."""
+    kind, value = _wanted(response_format, structured_outputs)
+    must_call = shape is not None and shape.must_call
+    if kind is None and not (shape and shape.valid_calls):
+        return None
+    rules, bodies = Rules(), []
+    free_text = kind is None and not must_call
+    if shape is not None and shape.call_syntax is not None:
+        bodies.append(_calls(rules, shape, shape.call_syntax, after_text=free_text))
+    with _blaming("The tools" if must_call or free_text else "The format of the reply"):
+        if not must_call:
+            bodies.append(_content(rules, kind, value))
+        return rules.grammar(f"{_reasoning(rules, shape)} {rules.either(bodies)}")
+
+
+def _reasoning(rules: Rules, shape: ReplyShape | None) -> str:
+    if shape is None or shape.reasoning_markers is None:
+        return ""
+    opening, closing = map(literal, shape.reasoning_markers)
+    rest = f"{rules.lazy(f'{ANYTHING} {closing}')} {literal(shape.after_reasoning)}"
+    return rest if shape.starts_in_reasoning else f"({rules.lazy(opening)} {rest})?"
+
+
+def _calls(rules: Rules, shape: ReplyShape, syntax: CallSyntax, *, after_text: bool) -> str:
+    functions = []
+    for name, parameters in shape.functions.items():
+        with _blaming(f"The parameters of tool {name!r}"):
+            Rules.check(parameters)
+            functions.append(syntax.write(rules, name, parameters))
+    opening, call = literal(syntax.opening), rules.either(functions)
+    start, end = literal(syntax.padding[0]), literal(syntax.padding[1] + syntax.closing)
+    first = f"{rules.lazy(f'{ANYTHING} {opening}' if after_text else opening)} {start} {call}"
+    another = call if syntax.grouped else f"{rules.lazy(opening)} {start} {call} {end}"
+    more = f"({literal(syntax.separator)} {another})*" if shape.parallel_calls else ""
+    calls = f"{first} {more} {end}" if syntax.grouped else f"{first} {end} {more}"
+    # Some models end every call with a newline, which must not commit them to another.
+    return f"{calls} {literal('\n')}?"
+
+
+def _content(rules: Rules, kind: str | None, value: Any) -> str:
+    match kind:
+        case None:  # the lexer leaves this for a call as soon as the marker, which is lazy, matches
+            return ANYTHING
+        case "json":
+            Rules.check(value)
+            return rules.json(value)
+        case "regex":
+            return regex(value)
+        case "choice":
+            return rules.terminal(" | ".join(map(literal, value)))
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        lark = any_to_lark(value)
+    except Exception as error:  # it raises plain Exceptions
+        raise ValueError(f"it has no Lark rule named start, and as GBNF: {error}") from error
+    return rules.nested(lark)
+
+
+def _wanted(response_format: Any, structured_outputs: Any) -> tuple[str | None, Any]:
+    """One of json, regex, choice and grammar, with its value."""
+    schema = None if response_format is None else _schema_of(response_format)
+    if structured_outputs is None:
+        return (None, None) if schema is None else ("json", schema)
+    if schema is not None:
+        raise ValueError("Give response_format or structured_outputs, not both.")
+    return _structured(structured_outputs)
+
+
+def _schema_of(response_format: Any) -> Mapping[str, Any] | None:
+    if not isinstance(response_format, Mapping):
+        raise ValueError('response_format must be a dict with a "type".')
+    kind = response_format.get("type")
+    checks.one_of("The type of response_format", kind, ("text", "json_object", "json_schema"))
+    if kind != "json_schema" and (stray := [k for k in ("schema", "json_schema") if response_format.get(k)]):
+        raise ValueError(f"A response_format of type {kind} takes no {stray[0]}; use the type json_schema.")
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return _ANY_OBJECT
+        case {"json_schema": {"schema": Mapping() as schema}}:
+            return schema
+    raise ValueError('A response_format of type json_schema needs "json_schema": {"schema": {...}}.')
+
+
+def _structured(structured_outputs: Any) -> tuple[str, Any]:
+    needs = {
+        "json": "a JSON schema, as a dict or as text",
+        "json_object": "True",
+        "regex": "a string",
+        "choice": "a non-empty list of strings",
+        "grammar": "a string, in Lark or GBNF",
+    }
+    if not isinstance(structured_outputs, Mapping):
+        raise ValueError(f"structured_outputs must be a dict with one of {', '.join(needs)}.")
+    given = {
+        key: value for key, value in structured_outputs.items() if value is not None and value is not False
+    }
+    checks.known_names("kind of structured_outputs", given, needs)
+    if len(given) != 1:
+        raise ValueError(f"structured_outputs must have exactly one of {', '.join(needs)}.")
+    ((kind, value),) = given.items()
+    if kind == "json" and isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = strict_json(value)
+    match kind, value:
+        case "json_object", True:
+            return "json", _ANY_OBJECT
+        case ("json", Mapping()) | ("regex" | "grammar", str()):
+            return kind, value
+        case "choice", [_, *_] if all(isinstance(choice, str) for choice in value):
+            return kind, value
+    raise ValueError(f"The {kind} of structured_outputs must be {needs[kind]}.")
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        # llguidance adds a position in, and an excerpt of, a grammar that the user never saw.
+        cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|(?s:.*)", "", str(error))
+        cause = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", cause)  # an option that users cannot reach
+        cause = " ".join(cause.split())[:_LONGEST_CAUSE].rstrip(".")
+        raise ValueError(f"{subject} cannot be enforced ({cause}).") from error

@@ -4,7 +4,7 @@ import io
 import string
 
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink, discard
-from hybridserve.text.parsers.shape import ReplyShape
+from hybridserve.text.parsers.formats import ReplyShape
 from hybridserve.text.parsers.tool_calls import Call, CallSyntax
 
 

@@ -9,7 +9,7 @@ import jsonschema
 import llguidance
 import pytest
 
-from hybridserve.text.parsers import grammar_for
+from hybridserve.text.grammars.builder import grammar_for
 from tests.text.parsers.replies import (
     NOT_THINKING,
     SYNTAXES,

@@ -6,8 +6,8 @@ import random
 import jsonschema
 import pytest
 
+from hybridserve.text.grammars.builder import grammar_for
 from hybridserve.text.grammars.closing import closed
-from hybridserve.text.parsers import grammar_for
 from tests.text.grammars.test_builder import accepts, walks
 from tests.text.parsers.replies import NOT_THINKING, SYNTAXES, call, shape_of, tool
 
