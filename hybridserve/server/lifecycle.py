@@ -15,8 +15,8 @@ import uvicorn
 
 from hybridserve.async_llm import AsyncLLM
 from hybridserve.server import address
+from hybridserve.server.app import build_app
 from hybridserve.server.options import ServerOptions
-from hybridserve.server.routes import build_app
 from hybridserve.server.service import Service
 from hybridserve.utils.console import log
 

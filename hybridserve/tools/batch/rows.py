@@ -8,9 +8,9 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.chat import ChatExchange
-from hybridserve.server.completions import CompletionExchange
 from hybridserve.server.errors import ApiError, bad_request
 from hybridserve.server.exchange import Exchange
+from hybridserve.server.openai_api import CompletionExchange
 from hybridserve.server.pieces import Pieces
 from hybridserve.server.protocol import ChatBody, CompletionBody
 from hybridserve.text.images.placeholders import images_in

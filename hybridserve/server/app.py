@@ -10,13 +10,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from hybridserve.server import tokens
+from hybridserve.server import tokenizer_api
 from hybridserve.server.chat import ChatExchange
-from hybridserve.server.completions import CompletionExchange
 from hybridserve.server.errors import ApiError, json_response, respond_to
 from hybridserve.server.exchange import Exchange
-from hybridserve.server.gate import Gate
 from hybridserve.server.keys import Keys
+from hybridserve.server.middleware import Gate
+from hybridserve.server.openai_api import CompletionExchange
 from hybridserve.server.protocol import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
 from hybridserve.server.service import Service
 from hybridserve.server.streaming import EventStream, whole_reply
@@ -70,7 +70,7 @@ class _Routes:
 
     async def tokenize(self, request: Request) -> Response:
         def answer() -> Response:
-            return json_response(tokens.tokenize(self._input_processor, body, self._template_defaults))
+            return json_response(tokenizer_api.tokenize(self._input_processor, body, self._template_defaults))
 
         service, data = self._service, await request.body()
         body = await service.read(data, TokenizeBody, lambda body, _: body)
@@ -79,14 +79,14 @@ class _Routes:
 
     async def detokenize(self, request: Request) -> Response:
         def answer(body: DetokenizeBody, _: str) -> Response:
-            return json_response(tokens.detokenize(self._input_processor, body))
+            return json_response(tokenizer_api.detokenize(self._input_processor, body))
 
         return await self._service.read(await request.body(), DetokenizeBody, answer)
 
     async def tokenizer_info(self) -> Response:
         if self._input_processor.tokenizer is None:
             raise ApiError(404, "This checkpoint has no tokenizer.")
-        return json_response(tokens.tokenizer_info(self._input_processor))
+        return json_response(tokenizer_api.tokenizer_info(self._input_processor))
 
     async def health(self) -> Response:
         if self._service.failure:  # the cause is not for callers without a key

@@ -10,7 +10,7 @@ from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.exchange import Choice, Exchange, Json
 from hybridserve.server.pieces import Pieces, by_token_id, finite, likeliest_first
 from hybridserve.server.protocol import CompletionBody
-from hybridserve.server.tokens import decode, encode
+from hybridserve.server.tokenizer_api import decode, encode
 from hybridserve.text.input_processor import InputProcessor
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
