@@ -14,6 +14,7 @@ from typing import Any, Self
 from hybridserve.engine.output_processor import with_lists
 from hybridserve.engine.request import Request
 from hybridserve.engine.thread import EngineThread
+from hybridserve.errors import EngineDeadError
 from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.sampling_params import SamplingParams
@@ -109,8 +110,9 @@ class AsyncLLM:
             finally:
                 self._preparing.pop(request_id, None)
                 started.set()
+            reader = self._input_processor.reader(request)
             async for outputs in batch:
-                yield with_lists(outputs[0])
+                yield with_lists(reader.read(outputs[0]))
 
 
 type _Arrival = tuple[OutputStream, RequestOutput | Exception]
@@ -119,14 +121,8 @@ type _Arrival = tuple[OutputStream, RequestOutput | Exception]
 class OutputStream:
     """Requests that run together. Yields the newest output, by index, of each one that has advanced."""
 
-    def __init__(
-        self,
-        requests: list[Request],
-        input_processor: InputProcessor,
-        on_end: Callable[[RequestOutput], None] | None,
-    ) -> None:
+    def __init__(self, requests: list[Request], on_end: Callable[[RequestOutput], None] | None) -> None:
         self.unfinished = {request.id: index for index, request in enumerate(requests)}
-        self._readers = [input_processor.reader(request) for request in requests]
         self._on_end = on_end
         self._latest: dict[int, RequestOutput] = {}
         self._error: Exception | None = None
@@ -140,10 +136,10 @@ class OutputStream:
             raise StopAsyncIteration
         await self._fresh.wait()
         if self._error:
-            raise RuntimeError(f"The engine has stopped: {self._error}") from self._error
+            raise EngineDeadError(f"The engine has stopped: {self._error}") from self._error
         self._fresh.clear()
         latest, self._latest = self._latest, {}
-        return {index: self._readers[index].read(output) for index, output in latest.items()}
+        return latest
 
     def put(self, value: RequestOutput | Exception) -> None:
         self._fresh.set()
@@ -175,7 +171,7 @@ class AsyncEngine:
     ) -> AsyncIterator[OutputStream]:
         """Leaving aborts what is unfinished. `on_end` gets each request's last output even then."""
         requests = [dataclasses.replace(request, streams=streams) for request in requests]
-        batch, loop = OutputStream(requests, self.input_processor, on_end), asyncio.get_running_loop()
+        batch, loop = OutputStream(requests, on_end), asyncio.get_running_loop()
 
         def listener(value: RequestOutput | Exception) -> None:
             if not self._arrivals:

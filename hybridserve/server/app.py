@@ -1,25 +1,34 @@
-"""The routes."""
+"""The routes, and the sending of their replies, whole or as server-sent events."""
 
-import functools
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hybridserve.server import tokenizer_api
-from hybridserve.server.chat import ChatExchange
-from hybridserve.server.errors import ApiError, json_response, respond_to
-from hybridserve.server.exchange import Exchange
-from hybridserve.server.keys import Keys
-from hybridserve.server.middleware import Gate
-from hybridserve.server.openai_api import CompletionExchange
-from hybridserve.server.protocol import ChatBody, CompletionBody, DetokenizeBody, Generation, TokenizeBody
+from hybridserve.server.errors import ApiError, as_api_error
+from hybridserve.server.middleware import Keys, Middleware
+from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
+from hybridserve.server.protocol import Body, Exchange, Outputs, to_json
 from hybridserve.server.service import Service
-from hybridserve.server.streaming import EventStream, whole_reply
+from hybridserve.server.tokenizer_api import DetokenizeBody, TokenizeBody
+
+EXCHANGES: tuple[type[Exchange], ...] = ChatExchange, CompletionExchange
+"""One for each route that generates."""
+
+type _Run = AbstractAsyncContextManager[AsyncIterator[Outputs]]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
 
 
 def build_app(service: Service) -> ASGIApp:
@@ -27,10 +36,10 @@ def build_app(service: Service) -> ASGIApp:
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
-        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), respond_to),
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _handle_error),
     )
-    app.post("/v1/chat/completions")(routes.chat)
-    app.post("/v1/completions")(routes.completions)
+    for kind in EXCHANGES:
+        app.post(kind.body_type.route)(routes.generation(kind))
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.post("/tokenize")(routes.tokenize)
@@ -40,11 +49,11 @@ def build_app(service: Service) -> ASGIApp:
     app.get("/server_info")(routes.server_info)
     app.get("/metrics")(routes.metrics)
     app.post("/reset_prefix_cache")(routes.reset_prefix_cache)
-    return Gate(app, service.options, service.metrics.note_response)
+    return Middleware(app, service.options, service.metrics.note_response, _error_response)
 
 
 class _Routes:
-    """Bodies are parsed on worker threads, and not by FastAPI, which would do it on the event loop."""
+    """The routes' handlers. They parse bodies on worker threads, as FastAPI would block the event loop."""
 
     def __init__(self, service: Service) -> None:
         self._service, self._input_processor = service, service.input_processor
@@ -52,25 +61,32 @@ class _Routes:
         self._keys = Keys(service.options.keys)
         self._created = int(time.time())
 
-    async def chat(self, request: Request) -> Response:
-        exchange = functools.partial(
-            ChatExchange, pieces=self._service.pieces, template_defaults=self._template_defaults
-        )
-        return await self._generate(request, ChatBody, exchange)
+    def generation(self, kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
+        async def generate(request: Request) -> Response:
+            def start_exchange(body: Body, model: str) -> Exchange:
+                exchange = kind(body, model, self._template_defaults)
+                exchange.cache_salt = self._keys.salt(request.headers, exchange.cache_salt)
+                return exchange
 
-    async def completions(self, request: Request) -> Response:
-        exchange = functools.partial(CompletionExchange, pieces=self._service.pieces)
-        return await self._generate(request, CompletionBody, exchange)
+            service, data, arrived = self._service, await request.body(), time.perf_counter()
+            service.require_alive()
+            exchange = await service.read(data, kind.body_type, start_exchange)
+            run = service.run(exchange, len(data), arrived)
+            return _EventStream(exchange, run) if exchange.streams else await _whole_reply(exchange, run)
+
+        return generate
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": list(map(self._card, self._service.options.names))})
+        return _json_response({"object": "list", "data": list(map(self._card, self._service.options.names))})
 
     async def model(self, name: str) -> Response:
-        return json_response(self._card(self._service.model_name(name)))
+        return _json_response(self._card(self._service.model_name(name)))
 
     async def tokenize(self, request: Request) -> Response:
         def answer() -> Response:
-            return json_response(tokenizer_api.tokenize(self._input_processor, body, self._template_defaults))
+            return _json_response(
+                tokenizer_api.tokenize(self._input_processor, body, self._template_defaults)
+            )
 
         service, data = self._service, await request.body()
         body = await service.read(data, TokenizeBody, lambda body, _: body)
@@ -79,14 +95,14 @@ class _Routes:
 
     async def detokenize(self, request: Request) -> Response:
         def answer(body: DetokenizeBody, _: str) -> Response:
-            return json_response(tokenizer_api.detokenize(self._input_processor, body))
+            return _json_response(tokenizer_api.detokenize(self._input_processor, body))
 
         return await self._service.read(await request.body(), DetokenizeBody, answer)
 
     async def tokenizer_info(self) -> Response:
         if self._input_processor.tokenizer is None:
             raise ApiError(404, "This checkpoint has no tokenizer.")
-        return json_response(tokenizer_api.tokenizer_info(self._input_processor))
+        return _json_response(tokenizer_api.tokenizer_info(self._input_processor))
 
     async def health(self) -> Response:
         if self._service.failure:  # the cause is not for callers without a key
@@ -95,7 +111,7 @@ class _Routes:
 
     async def server_info(self) -> Response:
         """What SGLang's router asks of a replica. Told a `model_path` too, it would download a tokenizer."""
-        return json_response({"served_model_name": self._service.options.names[0]})
+        return _json_response({"served_model_name": self._service.options.names[0]})
 
     async def metrics(self) -> Response:
         return Response(self._service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
@@ -105,19 +121,6 @@ class _Routes:
         await self._service.llm.reset_prefix_cache()
         return Response()
 
-    async def _generate[Kind: Generation](
-        self, request: Request, kind: type[Kind], make_exchange: Callable[[Kind, str], Exchange]
-    ) -> Response:
-        def salted_exchange(body: Kind, model: str) -> Exchange:
-            body.cache_salt = self._keys.salt(request.headers, body.cache_salt)
-            return make_exchange(body, model)
-
-        service, data, arrived = self._service, await request.body(), time.perf_counter()
-        service.require_alive()
-        exchange = await service.read(data, kind, salted_exchange)
-        run = service.run(exchange, len(data), arrived)
-        return EventStream(exchange, run) if exchange.body.stream else await whole_reply(exchange, run)
-
     def _card(self, name: str) -> dict[str, Any]:
         return {
             "id": name,
@@ -126,3 +129,61 @@ class _Routes:
             "owned_by": "hybridserve",
             "max_model_len": self._input_processor.limits.context,
         }
+
+
+async def _whole_reply(exchange: Exchange, run: _Run) -> Response:
+    finished: Outputs = {}
+    async with run as arrivals:
+        async for outputs in arrivals:
+            finished |= outputs
+    if exchange.params.logprobs is None and exchange.params.prompt_logprobs is None:
+        return _json_response(exchange.whole(finished))
+    return await asyncio.to_thread(lambda: _json_response(exchange.whole(finished)))  # it can take seconds
+
+
+class _EventStream(Response):
+    """A streamed reply. Its status waits until the engine has the request, so a refusal is a plain error."""
+
+    def __init__(self, exchange: Exchange, run: _Run) -> None:
+        super().__init__()
+        self._exchange, self._run = exchange, run
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_chunks(chunks: Iterable[str], *, more: bool) -> None:
+            if (body := "".join(chunks).encode()) or not more:
+                await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        started = False
+        try:
+            async with self._run as arrivals:
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                started = True
+                async for outputs in arrivals:
+                    await send_chunks(self._exchange.chunks(outputs), more=True)
+        except Exception as error:
+            if not started:
+                raise
+            await send_chunks(self._exchange.closing_chunks(as_api_error(error)), more=False)
+            if not isinstance(error, ApiError):
+                raise
+        else:
+            await send_chunks(self._exchange.closing_chunks(None), more=False)
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):  # from the router
+        message = f"There is no route {request.method} {request.scope['path']}."
+        if allowed := (error.headers or {}).get("Allow"):
+            message += f" It takes {allowed}."
+        error = ApiError(error.status_code, message, headers=error.headers)
+    return _error_response(request.scope["path"], as_api_error(error))
+
+
+def _error_response(path: str, error: ApiError) -> Response:
+    """The error has the shape of the protocol at that path, and elsewhere OpenAI's."""
+    kind = next((kind for kind in EXCHANGES if path.startswith(kind.body_type.route)), OpenAIExchange)
+    return _json_response(kind.error_body(error), error.status, error.headers)
+
+
+def _json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(body), status, headers, media_type="application/json")

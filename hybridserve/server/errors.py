@@ -1,24 +1,21 @@
-"""Errors, in OpenAI's shape."""
+"""Gives each type of error its HTTP status and code. Each protocol then gives it a shape."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
 
-from fastapi import Request, Response
-from starlette.exceptions import HTTPException
+from hybridserve.errors import ContextLengthError, EngineDeadError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _LONGEST_MESSAGE = 1000  # a message can quote the value that it refuses
-
-encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-"""To ASCII, so that no character of a reply can break a line of a stream or fail to encode."""
-
-
-def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(encode(body), status, headers, media_type="application/json")
+_STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {
+    ContextLengthError: (400, "context_length_exceeded"),  # agents look for this code, and shorten the chat
+    EngineDeadError: (503, "engine_stopped"),
+    ValueError: (400, None),
+}
+"""The first type that fits an error applies."""
 
 
 class ApiError(Exception):
+    """An error that the client is told of. `param` names the field at fault."""
+
     def __init__(
         self,
         status: int,
@@ -31,30 +28,17 @@ class ApiError(Exception):
         super().__init__(message if len(message) <= _LONGEST_MESSAGE else message[:_LONGEST_MESSAGE] + "...")
         self.status, self.param, self.code, self.headers = status, param, code, headers
 
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+def refusal(error: Exception) -> ApiError:
+    """Returns the answer to a request that `error` kept from running."""
+    for kind, (status, code) in _STATUS_AND_CODE.items():
+        if isinstance(error, kind):
+            return ApiError(status, str(error), code=code)
+    return as_api_error(error)
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """Returns an `ApiError` as it is. Any other is the server's fault, and its message is not for clients."""
     if isinstance(error, ApiError):
         return error
     return ApiError(500, f"The server failed ({type(error).__name__}); its log has the details.")
-
-
-async def respond_to(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):  # from the router
-        message = f"There is no route {request.method} {request.scope['path']}."
-        if allowed := (error.headers or {}).get("Allow"):
-            message += f" It takes {allowed}."
-        error = ApiError(error.status_code, message, headers=error.headers)
-    return as_api_error(error).response()
-
-
-def bad_request(error: Exception) -> ApiError:
-    too_long = "no room for a reply" in str(error)  # agents look for this code, and shorten the chat
-    return ApiError(400, str(error), code="context_length_exceeded" if too_long else None)

@@ -1,23 +1,36 @@
-"""What precedes every route: checks of the key, origin and body, and a watch on the client."""
+"""What runs before every route: checks of the key, origin and body, and a watch on the connection."""
 
 import asyncio
+import hashlib
+import hmac
 import ipaddress
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Iterable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hybridserve.server import browsers
 from hybridserve.server.errors import ApiError
-from hybridserve.server.keys import Keys
 from hybridserve.server.options import ServerOptions
 
+_JSON = re.compile(r"application/([\w.-]+\+)?json\s*(;.*)?", re.IGNORECASE)
 
-class Gate:
-    """Plain ASGI, since Starlette's middleware class would put a queue in the way of every token."""
 
-    def __init__(self, app: ASGIApp, options: ServerOptions, on_response: Callable[[int], None]) -> None:
-        self._app, self._on_response = app, on_response
+class Middleware:
+    """Checks a request, reads its body, and cancels its route if the client leaves.
+
+    It is plain ASGI, since Starlette's middleware class would put a queue in the way of every token.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        options: ServerOptions,
+        on_response: Callable[[int], None],
+        error_response: Callable[[str, ApiError], ASGIApp],
+    ) -> None:
+        self._app, self._on_response, self._error_response = app, on_response, error_response
         self._max_body_bytes, self._host = options.max_body_bytes, options.host
         self._keys = Keys(options.keys)
 
@@ -32,18 +45,18 @@ class Gate:
             if self._keys and scope["path"] != "/health":
                 self._keys.require(headers)
             if not self._keys and "origin" in headers and _came_by_loopback(scope):
-                browsers.refuse_rebinding(headers, self._host)
+                _refuse_rebinding(headers, self._host)
             body = await self._read_body(headers, receive)
             if body is not None and scope["method"] == "POST":
-                browsers.require_json(headers, body)
+                _require_json(headers, body)
         except ApiError as error:
-            await error.response()(scope, receive, counted)
+            await self._error_response(scope["path"], error)(scope, receive, counted)
             return
         if body is not None:
             await self._serve_while_connected(scope, body, receive, counted)
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client has left. A chunked body declares no length, so it is counted as it comes."""
+        """Returns None if the client has left. A chunked body has no length, so bytes are counted."""
         body, declared = bytearray(), int(headers.get("content-length", 0))
         more = True
         while max(declared, len(body)) <= self._max_body_bytes:
@@ -80,3 +93,67 @@ class Gate:
 
 def _came_by_loopback(scope: Scope) -> bool:
     return ipaddress.ip_address(scope["server"][0]).is_loopback
+
+
+class Keys:
+    """The API keys. They decide who may ask, and whose cached prefixes a request may reuse."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._digests = {_digest(key.strip().encode()) for key in keys}
+
+    def __len__(self) -> int:
+        return len(self._digests)
+
+    def require(self, headers: Headers) -> bytes:
+        """Returns the digest of the request's key."""
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = _digest(key.strip().encode("latin-1"))
+        if scheme.lower() != "bearer" or not sum(
+            hmac.compare_digest(given, known) for known in self._digests
+        ):
+            message = 'This server needs a valid API key, sent as "Authorization: Bearer KEY".'
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        return given
+
+    def salt(self, headers: Headers, cache_salt: str | None) -> str | None:
+        """Returns the salt to cache a request under, which differs between keys.
+
+        On a shared prefix, `cached_tokens` would reveal another key's prompt. The names of stored prefixes
+        depend on this salt, so changing it would make them all miss.
+        """
+        if len(self) < 2 or cache_salt == "":  # the engine refuses an empty one
+            return cache_salt
+        return hmac.digest(self.require(headers), json.dumps(cache_salt).encode(), "sha256").hex()
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests all have one length, so comparing them does not even tell a key's length."""
+    return hashlib.sha256(key).digest()
+
+
+def _require_json(headers: Headers, body: bytes) -> None:
+    """Refuses text, forms and untyped bytes. A web page can post those anywhere, but not JSON."""
+    kind = headers.get("content-type", "")
+    if not _JSON.fullmatch(kind) and ("origin" in headers or (kind and body)):
+        given = f", not {kind!r}" if kind else ""
+        message = f'A POST needs the header "Content-Type: application/json"{given}.'
+        raise ApiError(415, message, code="unsupported_media_type")
+
+
+def _refuse_rebinding(headers: Headers, server_name: str) -> None:
+    """Refuses DNS rebinding: a page whose name resolves to this machine could send and read anything."""
+    host = headers.get("host", "").lower()
+    # A page can have its origin sent as "null", by its referrer policy.
+    from_that_host = headers.get("origin", "").lower() in (f"http://{host}", f"https://{host}", "null")
+    name = re.sub(r":\d*$", "", host).strip("[]").removesuffix(".")
+    if from_that_host and not (name in ("localhost", server_name.lower()) or _cannot_be_rebound(name)):
+        message = f"A web page may reach this server as {host!r} only if the server has an --api-key."
+        raise ApiError(403, message, code="forbidden_origin")
+
+
+def _cannot_be_rebound(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name.endswith(".localhost")
+    return True

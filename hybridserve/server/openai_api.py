@@ -1,108 +1,387 @@
-"""`/v1/completions`."""
+"""OpenAI's `/v1/chat/completions` and `/v1/completions`: their fields, and their replies' shapes.
 
+A whole reply is rendered as a stream's only chunk would be, so the two cannot differ.
+"""
+
+import abc
 import codecs
 import dataclasses
-from typing import Any
+import math
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
 
+import pydantic
+
+from hybridserve import unsupported
 from hybridserve.engine.request import Request
+from hybridserve.errors import with_prefix
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
-from hybridserve.sampling_params import SamplingParams
-from hybridserve.server.exchange import Choice, Exchange, Json
-from hybridserve.server.pieces import Pieces, by_token_id, finite, likeliest_first
-from hybridserve.server.protocol import CompletionBody
-from hybridserve.server.tokenizer_api import decode, encode
+from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
+from hybridserve.server.errors import ApiError
+from hybridserve.server.protocol import Body, Exchange, Json, Outputs, to_json
+from hybridserve.text.detokenizer import Pieces
+from hybridserve.text.events import CallArguments, CallStart, Finish, ReasoningDelta, ReplyEvent, TextDelta
 from hybridserve.text.input_processor import InputProcessor
 
+_SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+_ON_COMPLETIONS = {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs", "messages": "prompt"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+_LOGPROB_FLOOR = -9999.0
+"""OpenAI's logprob for an impossible token. JSON has no infinity."""
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class CompletionExchange(Exchange):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    body: CompletionBody
+class StreamOptions(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True)
 
-    def __init__(self, body: CompletionBody, model: str, pieces: Pieces) -> None:
-        self._pieces, self._prompts = pieces, _listed(body.prompt)
-        # The engine always samples a token, which a request that only scores its prompt never sees.
-        self._only_echoes = body.echo and body.max_tokens == 0
-        own: dict[str, Any] = {"max_tokens": 1 if self._only_echoes else body.max_tokens}
-        if body.echo and body.logprobs is not None:
-            own["prompt_logprobs"] = body.logprobs
-        super().__init__(body, model, body.sampling(logprobs=body.logprobs, **own), len(self._prompts))
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class Generation(Body):
+    """The fields that both routes have."""
+
+    passed_on = _SAMPLING
+
+    n: int = pydantic.Field(1, ge=1, le=MAX_SAMPLES)
+    logit_bias: dict[str, float] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @classmethod
+    def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
+        """Also refuses a field of the other route, unless it has its default there."""
+        other = CompletionBody if issubclass(cls, ChatBody) else ChatBody
+        if name in unsupported.NAMES or name not in other.model_fields:
+            super()._refuse_or_ignore(name, value, known)
+        elif value not in (other.model_fields[name].default, []):
+            hint = f"; the nearest here is {_ON_COMPLETIONS[name]}" if name in _ON_COMPLETIONS else ""
+            message = f"{name} is a field of {other.route}, not of {cls.route}{hint}."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+
+    def sampling(self, **fields: Any) -> SamplingParams:
+        values = {**FROM_CHECKPOINT, **(self.model_extra or {}), **fields, "n": self.n}
+        if values.get("stop") == "":
+            del values["stop"]
+        if self.stream and "prompt_logprobs" in (self.model_extra or {}):
+            raise ValueError(
+                "prompt_logprobs cannot be streamed; a completion can stream echo with logprobs."
+            )
+        try:
+            biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+        except ValueError:
+            raise ValueError("The keys of logit_bias must be token ids.") from None
+        return SamplingParams(**values, logit_bias=biases or None)
+
+
+class Templated(Body):
+    """The fields that shape a chat's prompt."""
+
+    tools: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] = pydantic.Field(default={})
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def template_kwargs(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        kwargs = dict(defaults)
+        if self.reasoning_effort:
+            thinks = self.reasoning_effort != "none"
+            kwargs |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": thinks}
+        if self.continue_final_message:
+            kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
+        if self.add_generation_prompt is not None:
+            kwargs["add_generation_prompt"] = self.add_generation_prompt
+        return kwargs | self.chat_template_kwargs
+
+
+class ChatBody(Generation, Templated):
+    route = "/v1/chat/completions"
+
+    messages: list[Any]
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = pydantic.Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = pydantic.Field(0, ge=0, le=MAX_LOGPROBS)
+    include_reasoning: bool = True
+
+
+class CompletionBody(Generation):
+    route = "/v1/completions"
+
+    prompt: Any
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class OpenAIExchange(Exchange):
+    """What the two routes share: `n` choices for each prompt, the chunks around them, and the usage."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    choice_type: ClassVar[type["_Choice"]]
+    body: Generation
+
+    def __init__(self, body: Generation, model: str, params: SamplingParams, num_prompts: int) -> None:
+        self.body, self.params, self.num_prompts = body, params, num_prompts
+        self.streams, self.cache_salt = body.stream, body.cache_salt
+        self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        kind = self.chunk_object if body.stream else self.whole_object
+        self._head = {"id": self._id, "object": kind, "created": int(time.time()), "model": model}
+        self._outputs: Outputs = {}
+        self._reasoning_tokens = 0
 
     def requests(self, input_processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
-        requests = []
-        for index, prompt in enumerate(self._prompts):
-            try:
-                requests.append(self._request(input_processor, f"{self.id}-{index}", prompt, params[index]))
-            except ValueError as error:
-                raise ValueError(f"Prompt at index {index}: {error}" if self.prompts > 1 else error) from None
+        requests = [self._request(input_processor, prompt, each) for prompt, each in enumerate(params)]
+        self._readers = list(map(input_processor.reader, requests))
+        self._choices = [
+            self.choice_type(index, self.body, self.params, input_processor.pieces)
+            for index in range(self.num_prompts * self.body.n)
+        ]
         return requests
 
-    def choice(self, index: int) -> Choice:
-        return _TextChoice(index, self.body, self.params, self._pieces)
+    def whole(self, outputs: Outputs) -> Json:
+        choices = list(self._render(dict(sorted(outputs.items()))))
+        return {**self._head, "choices": choices, "usage": self._usage(), **self._prompt_fields()}
 
-    def shown(self, output: RequestOutput) -> RequestOutput:
-        if not self._only_echoes:
-            return output
-        nothing: Json = {"text": "", "token_ids": [], "logprobs": [], "stop_reason": None}
-        replies = [
-            dataclasses.replace(reply, **nothing, finish_reason=reply.finish_reason and "length")
-            for reply in output.outputs
-        ]
-        return dataclasses.replace(output, outputs=replies)
+    def chunks(self, outputs: Outputs) -> Iterator[str]:
+        options, first = self.body.stream_options, not self._outputs
+        for choice in self._render(outputs):
+            chunk = {**self._head, "choices": [choice]}
+            if options.include_usage:
+                chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+            if first:
+                chunk, first = chunk | self._prompt_fields(), False
+            yield _sse(chunk)
 
-    def _request(
-        self, input_processor: InputProcessor, request_id: str, prompt: Any, params: SamplingParams
-    ) -> Request:
-        fields = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        if isinstance(prompt, str) and not self.body.add_special_tokens:
-            fields["prompt_token_ids"] = encode(input_processor, prompt, add_special_tokens=False)
-        request = input_processor.from_prompt(
-            request_id, fields | {"cache_salt": self.body.cache_salt}, params
-        )
-        if self.body.echo and request.prompt is None and input_processor.tokenizer is not None:
-            return dataclasses.replace(request, prompt=decode(input_processor, request.tokens))
-        return request
+    def closing_chunks(self, error: ApiError | None) -> Iterator[str]:
+        if error:
+            yield _sse(self.error_body(error))
+        elif self.body.stream_options.include_usage:
+            yield _sse({**self._head, "choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    @staticmethod
+    def error_body(error: ApiError) -> Json:
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+        return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+    @abc.abstractmethod
+    def _request(self, input_processor: InputProcessor, prompt: int, params: SamplingParams) -> Request: ...
+
+    def _visible(self, output: RequestOutput) -> RequestOutput:
+        """Returns the output as the client is to see it."""
+        return output
+
+    def _must_wait(self, output: RequestOutput) -> bool:
+        return False
+
+    def _prompt_fields(self) -> Json:
+        """Further fields for the first chunk."""
+        return {}
+
+    def _render(self, outputs: Outputs) -> Iterator[Json]:
+        """Yields an entry of "choices" for each reply that has something to send."""
+        for prompt, output in outputs.items():
+            self._outputs[prompt] = output = self._visible(output)
+            if self._must_wait(output):
+                continue
+            news = [(reply, self._readers[prompt].events(reply)) for reply in output.outputs]
+            self._reasoning_tokens += sum(
+                event.num_reasoning_tokens
+                for _, events in news
+                for event in events
+                if isinstance(event, Finish)
+            )
+            for reply, events in news:
+                if choice := self._choices[prompt * self.body.n + reply.index].render(events, output, reply):
+                    yield choice
+
+    def _usage(self) -> Json:
+        outputs = self._outputs.values()
+        prompt = sum(len(output.prompt_token_ids) for output in outputs)
+        completion = sum(len(reply.token_ids) for output in outputs for reply in output.outputs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+        }
 
 
-def _listed(prompt: Any) -> list[Any]:
-    if isinstance(prompt, str):
-        return [prompt]
-    if not isinstance(prompt, list) or not prompt:
-        raise ValueError("prompt must be a string, a list of token ids, or a non-empty list of either.")
-    return prompt if isinstance(prompt[0], str | list) else [prompt]
+class _Choice(abc.ABC):
+    """Renders one reply's events as entries of "choices"."""
 
+    def __init__(self, index: int, body: Any, params: SamplingParams, pieces: Pieces) -> None:
+        self._index, self._body, self._params, self._pieces = index, body, params, pieces
+        self._sent_tokens = 0
+        self._started = self._finished = self._called = False
 
-class _TextChoice(Choice):
-    def __init__(self, index: int, body: CompletionBody, params: SamplingParams, pieces: Pieces) -> None:
-        super().__init__(index)
-        self._body, self._pieces, self._skips_special = body, pieces, params.skip_special_tokens
-        self._sent_text = self._offset = 0
-        self._decoder = _Utf8Decoder("replace")
-
-    def news(self, output: RequestOutput, reply: CompletionOutput) -> Json | None:
-        body, first = self._body, output.outputs[0]
-        if output.prompt_logprobs is not None and not (first.token_ids or first.finish_reason):
-            return None  # the first sample scores the prompt for them all
-        text, tokens = reply.text[self._sent_text :], reply.token_ids[self.sent_tokens :]
-        per_token = body.logprobs is not None or body.return_token_ids
-        if self.started and not (text or reply.finish_reason or (tokens and per_token)):
+    def render(self, events: list[ReplyEvent], output: RequestOutput, reply: CompletionOutput) -> Json | None:
+        """Returns None if there is nothing to send yet."""
+        finish = events[-1] if events and isinstance(events[-1], Finish) else None
+        if self._finished or not (reply.token_ids or finish):
             return None
-        self._sent_text = len(reply.text)
-        echoes = body.echo and not self.started
-        news: Json = {"text": (output.prompt or "") + text if echoes else text, "logprobs": None}
+        tokens = reply.token_ids[self._sent_tokens :]
+        shows_tokens = self._params.logprobs is not None or self._body.return_token_ids
+        text_fields = self._text_fields(events)
+        if self._started and not (text_fields or finish or (tokens and shows_tokens)):
+            return None
+        fields = self._fields(text_fields, tokens, output, reply) | {
+            "index": self._index,
+            "finish_reason": None,
+        }
+        if finish:
+            fields["finish_reason"] = (
+                "tool_calls" if finish.reason == "stop" and self._called else finish.reason
+            )
+            fields["stop_reason"] = finish.stop_reason
+        if self._body.return_token_ids:
+            fields["token_ids"] = tokens
+        self._started, self._finished, self._sent_tokens = True, finish is not None, len(reply.token_ids)
+        return fields
+
+    @abc.abstractmethod
+    def _text_fields(self, events: list[ReplyEvent]) -> Json:
+        """Renders the events. The result is empty if they add nothing that the client sees."""
+
+    @abc.abstractmethod
+    def _fields(
+        self, text_fields: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput
+    ) -> Json:
+        """Returns the route's fields, for that text and the tokens that have not been sent."""
+
+    def _name(self, token: int) -> str:
+        return self._pieces.name(token, as_id=self._body.return_tokens_as_token_ids)
+
+
+class _ChatChoice(_Choice):
+    _body: ChatBody
+    _empty = True
+
+    def _text_fields(self, events: list[ReplyEvent]) -> Json:
+        reasoning = content = ""
+        calls: dict[int, Json] = {}
+        for event in events:
+            match event:
+                case TextDelta(text):
+                    content += text
+                case ReasoningDelta(text):
+                    reasoning += text
+                case CallStart(index, call_id, name):
+                    calls[index] = {
+                        "id": call_id,
+                        "type": "function",
+                        "function": {"name": name, "arguments": ""},
+                    }
+                    self._called = True
+                case CallArguments(index, text):
+                    calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += text
+        self._empty = self._empty and not (reasoning or content or calls)
+        delta: Json = {}
+        if reasoning and self._body.include_reasoning:
+            delta["reasoning_content"] = delta["reasoning"] = reasoning
+        # Content is null beside reasoning or calls, and otherwise a string even if it is empty.
+        if content or (self._empty and events and isinstance(events[-1], Finish)):
+            delta["content"] = content
+        if calls:
+            delta["tool_calls"] = [
+                {"index": i, **call} if self._body.stream else call for i, call in calls.items()
+            ]
+        return delta
+
+    def _fields(
+        self, text_fields: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput
+    ) -> Json:
+        delta = text_fields if self._started else {"role": "assistant", **text_fields}
+        logprobs = None
+        if reply.logprobs is not None:
+            logprobs = {"content": list(map(self._scored, tokens, reply.logprobs[self._sent_tokens :]))}
+        if self._body.stream:
+            return {"delta": delta, "logprobs": logprobs}
+        absent = dict.fromkeys(("content", "reasoning_content", "reasoning"))
+        return {"message": absent | delta, "logprobs": logprobs}
+
+    def _scored(self, token: int, entry: dict[int, Logprob]) -> Json:
+        top = [self._token(*each) for each in _likeliest_first(entry)[: self._body.top_logprobs]]
+        return self._token(token, finite(entry[token].logprob)) | {"top_logprobs": top}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._pieces.piece(token).data)}
+
+
+class ChatExchange(OpenAIExchange):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    body_type, choice_type = ChatBody, _ChatChoice
+    body: ChatBody
+
+    def __init__(self, body: ChatBody, model: str, template_defaults: dict[str, Any]) -> None:
+        if body.top_logprobs and not body.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true.")
+        params = body.sampling(
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+        )
+        super().__init__(body, model, params, num_prompts=1)
+        self._template_kwargs = body.template_kwargs(template_defaults)
+
+    def _request(self, input_processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
+        messages, tools = self.body.messages, self.body.tools
+        return input_processor.from_chat(
+            self._id, messages, params, tools, self._template_kwargs, self.cache_salt, clamp=True
+        )
+
+    def _prompt_fields(self) -> Json:
+        output = self._outputs[0]
+        fields: Json = {"prompt_token_ids": output.prompt_token_ids} if self.body.return_token_ids else {}
+        if output.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = _by_token_id(output.prompt_logprobs)
+        return fields
+
+
+class _CompletionChoice(_Choice):
+    _body: CompletionBody
+
+    def __init__(self, index: int, body: CompletionBody, params: SamplingParams, pieces: Pieces) -> None:
+        super().__init__(index, body, params, pieces)
+        self._offset, self._decoder = 0, _Utf8Decoder("replace")
+
+    def _text_fields(self, events: list[ReplyEvent]) -> Json:
+        text = "".join(event.text for event in events if isinstance(event, TextDelta))
+        return {"text": text} if text else {}
+
+    def _fields(
+        self, text_fields: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput
+    ) -> Json:
+        body, text = self._body, text_fields.get("text", "")
+        echoes = body.echo and not self._started
+        fields: Json = {"text": (output.prompt or "") + text if echoes else text, "logprobs": None}
         if body.logprobs is not None:
-            entries: list[Any] = (reply.logprobs or [])[self.sent_tokens :]
+            entries: list[Any] = (reply.logprobs or [])[self._sent_tokens :]
             offsets = self._prompt_offsets(output) if echoes else []
             offsets += map(self._reply_offset, tokens)
             if echoes:
                 tokens, entries = output.prompt_token_ids + tokens, (output.prompt_logprobs or []) + entries
-            news["logprobs"] = self._logprobs(tokens, entries) | {"text_offset": offsets}
-        if body.return_token_ids and not self.started:
-            news["prompt_token_ids"] = output.prompt_token_ids
+            fields["logprobs"] = self._logprobs(tokens, entries) | {"text_offset": offsets}
+        if body.return_token_ids and not self._started:
+            fields["prompt_token_ids"] = output.prompt_token_ids
         if "prompt_logprobs" in body.model_fields_set:
-            news["prompt_logprobs"] = by_token_id(output.prompt_logprobs)
-        return news
+            fields["prompt_logprobs"] = _by_token_id(output.prompt_logprobs)
+        return fields
 
     def _logprobs(self, tokens: list[int], entries: list[dict[int, Logprob] | None]) -> Json:
         return {
@@ -115,14 +394,12 @@ class _TextChoice(Choice):
 
     def _top(self, entry: dict[int, Logprob]) -> dict[str, float]:
         top: dict[str, float] = {}
-        for token, logprob in likeliest_first(entry):
+        for token, logprob in _likeliest_first(entry):
             top.setdefault(self._name(token), logprob)
         return top
 
-    def _name(self, token: int) -> str:
-        return self._pieces.name(token, as_id=self._body.return_tokens_as_token_ids)
-
     def _prompt_offsets(self, output: RequestOutput) -> list[int]:
+        """Returns where each of the prompt's tokens starts in its text."""
         text, decoder = output.prompt or "", _Utf8Decoder("replace")
         offsets, offset = [], 0
         for token in output.prompt_token_ids:
@@ -137,6 +414,80 @@ class _TextChoice(Choice):
 
     def _reply_offset(self, token: int) -> int:
         offset, piece = self._offset, self._pieces.piece(token)
-        if not (piece.special and self._skips_special):
+        if not (piece.special and self._params.skip_special_tokens):
             self._offset += len(self._decoder.decode(piece.data))
         return offset
+
+
+class CompletionExchange(OpenAIExchange):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    body_type, choice_type = CompletionBody, _CompletionChoice
+    body: CompletionBody
+
+    def __init__(self, body: CompletionBody, model: str, template_defaults: dict[str, Any]) -> None:
+        self._prompts = _listed(body.prompt)
+        # The engine always samples a token, which a request that only scores its prompt never sees.
+        self._only_echoes = body.echo and body.max_tokens == 0
+        fields: dict[str, Any] = {"max_tokens": 1 if self._only_echoes else body.max_tokens}
+        if body.echo and body.logprobs is not None:
+            fields["prompt_logprobs"] = body.logprobs
+        super().__init__(body, model, body.sampling(logprobs=body.logprobs, **fields), len(self._prompts))
+
+    def _request(self, input_processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
+        given = self._prompts[prompt]
+        fields = {
+            "prompt" if isinstance(given, str) else "prompt_token_ids": given,
+            "cache_salt": self.cache_salt,
+        }
+        try:
+            if isinstance(given, str) and not self.body.add_special_tokens:
+                fields["prompt_token_ids"] = input_processor.encode(given, add_special_tokens=False)
+            request = input_processor.from_prompt(f"{self._id}-{prompt}", fields, params, clamp=True)
+        except ValueError as error:
+            raise with_prefix(error, f"Prompt at index {prompt}: " if self.num_prompts > 1 else "") from None
+        if self.body.echo and request.prompt is None and input_processor.tokenizer is not None:
+            return dataclasses.replace(request, prompt=input_processor.decode(request.tokens))
+        return request
+
+    def _visible(self, output: RequestOutput) -> RequestOutput:
+        if not self._only_echoes:
+            return output
+        nothing: Json = {"text": "", "token_ids": [], "logprobs": [], "stop_reason": None}
+        replies = [
+            dataclasses.replace(reply, **nothing, finish_reason=reply.finish_reason and "length")
+            for reply in output.outputs
+        ]
+        return dataclasses.replace(output, outputs=replies)
+
+    def _must_wait(self, output: RequestOutput) -> bool:
+        """Each choice starts with the prompt's logprobs, which the first sample computes for them all."""
+        first = output.outputs[0]
+        return output.prompt_logprobs is not None and not (first.token_ids or first.finish_reason)
+
+
+def _listed(prompt: Any) -> list[Any]:
+    if isinstance(prompt, str):
+        return [prompt]
+    if not isinstance(prompt, list) or not prompt:
+        raise ValueError("prompt must be a string, a list of token ids, or a non-empty list of either.")
+    return prompt if isinstance(prompt[0], str | list) else [prompt]
+
+
+def _sse(chunk: Json) -> str:
+    return f"data: {to_json(chunk)}\n\n"
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOGPROB_FLOOR) if math.isfinite(logprob) else _LOGPROB_FLOOR
+
+
+def _likeliest_first(entry: dict[int, Logprob]) -> list[tuple[int, float]]:
+    return sorted(((token, finite(each.logprob)) for token, each in entry.items()), key=lambda pair: -pair[1])
+
+
+def _by_token_id(entries: list[dict[int, Logprob] | None] | None) -> list[Any] | None:
+    """vLLM's form of `prompt_logprobs`."""
+    return entries and [
+        entry and {token: vars(each) | {"logprob": finite(each.logprob)} for token, each in entry.items()}
+        for entry in entries
+    ]

@@ -1,32 +1,47 @@
-"""The fields of each kind of request. A field that is null has its default."""
+"""What a protocol defines: a `Body` for the fields of a request, and an `Exchange` that answers it.
 
-import dataclasses
+To add a protocol, write a module with one of each, and list its exchange in `app.EXCHANGES`.
+"""
+
+import abc
 import difflib
 import functools
-from typing import Any, ClassVar, Literal, Self
+import json
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
 import pydantic
 
 from hybridserve import unsupported
-from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
+from hybridserve.engine.request import Request
+from hybridserve.outputs import RequestOutput
+from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.text.chat import image_parts
+from hybridserve.text.input_processor import InputProcessor
 from hybridserve.utils.console import log
 
-_SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
-_ON_COMPLETIONS = {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs", "messages": "prompt"}
+type Json = dict[str, Any]
+type Outputs = dict[int, RequestOutput]
+"""The engine's outputs, not yet parsed, by the index of their prompt."""
+
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+"""Writes ASCII, so that no character of a reply can break a line of a stream or fail to encode."""
 
 
 class Body(pydantic.BaseModel):
+    """The fields of a request. A field that is null has its default."""
+
     model_config = pydantic.ConfigDict(strict=True, extra="allow")
+    route: ClassVar[str]
     passed_on: ClassVar[frozenset[str]] = frozenset()
-    """Further fields, which the engine checks."""
+    """Further fields, which `SamplingParams` checks."""
 
     model: str | None = None
 
     @functools.cached_property
     def images(self) -> list[dict[str, Any]]:
-        """The parts of its messages that hold one."""
+        """The parts of its messages that hold an image."""
         return list(image_parts(getattr(self, "messages", None) or ()))
 
     @classmethod
@@ -46,7 +61,7 @@ class Body(pydantic.BaseModel):
 
     @classmethod
     def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
-        """Clients send other servers' tuning hints to all, so a name that nobody knows is let pass."""
+        """Refuses a misspelt or unsupported field. Others pass, since clients send any server's hints."""
         if name in unsupported.NAMES:
             if message := unsupported.refusal(name, value):
                 raise ApiError(400, message, param=name, code="unsupported_parameter")
@@ -62,100 +77,38 @@ def _warn_of(name: str) -> None:
     log.warning(f"Requests have a field {name!r}, which is unknown here and ignored.")
 
 
-class StreamOptions(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True)
+class Exchange(abc.ABC):
+    """One call of a route that generates. It makes the engine's requests, and renders their replies' events.
 
-    include_usage: bool | None = False
-    continuous_usage_stats: bool | None = False
+    It raises ValueError or `ApiError` for a bad call. The app sees to limits, keys, images and sending.
+    """
 
+    body_type: ClassVar[type[Body]]
+    body: Body
+    params: SamplingParams
+    num_prompts: int
+    streams: bool
+    cache_salt: str | None
 
-class Generation(Body):
-    passed_on = _SAMPLING
-    route: ClassVar[str]
+    @abc.abstractmethod
+    def __init__(self, body: Any, model: str, template_defaults: dict[str, Any]) -> None: ...
 
-    n: int = pydantic.Field(1, ge=1, le=MAX_SAMPLES)
-    logit_bias: dict[str, float] | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    @abc.abstractmethod
+    def requests(self, input_processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
+        """Makes a request for each prompt. This tokenises, so it runs on a worker thread."""
 
-    @classmethod
-    def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
-        """A field of the other route is refused too, unless it has its default there."""
-        other = CompletionBody if issubclass(cls, ChatBody) else ChatBody
-        if name in unsupported.NAMES or name not in other.model_fields:
-            super()._refuse_or_ignore(name, value, known)
-        elif value not in (other.model_fields[name].default, []):
-            hint = f"; the nearest here is {_ON_COMPLETIONS[name]}" if name in _ON_COMPLETIONS else ""
-            message = f"{name} is a field of {other.route}, not of {cls.route}{hint}."
-            raise ApiError(400, message, param=name, code="unsupported_parameter")
+    @abc.abstractmethod
+    def whole(self, outputs: Outputs) -> Json:
+        """Returns the reply to a call that does not stream."""
 
-    def sampling(self, **own: Any) -> SamplingParams:
-        values = {**FROM_CHECKPOINT, **(self.model_extra or {}), **own, "n": self.n}
-        if values.get("stop") == "":
-            del values["stop"]
-        if self.stream and "prompt_logprobs" in (self.model_extra or {}):
-            raise ValueError(
-                "prompt_logprobs cannot be streamed; a completion can stream echo with logprobs."
-            )
-        try:
-            biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
-        except ValueError:
-            raise ValueError("The keys of logit_bias must be token ids.") from None
-        return SamplingParams(**values, logit_bias=biases or None)
+    @abc.abstractmethod
+    def chunks(self, outputs: Outputs) -> Iterable[str]:
+        """Returns the server-sent events for what is new in these outputs."""
 
+    @abc.abstractmethod
+    def closing_chunks(self, error: ApiError | None) -> Iterable[str]:
+        """Returns the server-sent events that end the stream."""
 
-class Templated(Body):
-    """The fields that shape a chat's prompt."""
-
-    tools: list[Any] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-
-    def template_kwargs(self, defaults: dict[str, Any]) -> dict[str, Any]:
-        kwargs = dict(defaults)
-        if self.reasoning_effort:
-            thinks = self.reasoning_effort != "none"
-            kwargs |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": thinks}
-        if self.continue_final_message:
-            kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
-        if self.add_generation_prompt is not None:
-            kwargs["add_generation_prompt"] = self.add_generation_prompt
-        return kwargs | self.chat_template_kwargs
-
-
-class ChatBody(Generation, Templated):
-    route = "/v1/chat/completions"
-
-    messages: list[Any]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = pydantic.Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: int = pydantic.Field(0, ge=0, le=MAX_LOGPROBS)
-    include_reasoning: bool = True
-
-
-class CompletionBody(Generation):
-    route = "/v1/completions"
-
-    prompt: Any
-    max_tokens: int | None = 16
-    logprobs: int | None = None
-    echo: bool = False
-    add_special_tokens: bool = True
-
-
-class TokenizeBody(Templated):
-    prompt: str | None = None
-    messages: list[Any] | None = None
-    add_special_tokens: bool | None = None
-    return_token_strs: bool = False
-
-
-class DetokenizeBody(Body):
-    tokens: list[int] = pydantic.Field(fail_fast=True)
-    skip_special_tokens: bool = False
+    @staticmethod
+    @abc.abstractmethod
+    def error_body(error: ApiError) -> Json: ...

@@ -1,4 +1,4 @@
-"""The engine as the routes see it: admission, work off the event loop, and failures as API errors."""
+"""The engine as the routes use it, whatever their protocol."""
 
 import asyncio
 import contextlib
@@ -9,17 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hybridserve.async_llm import AsyncLLM, OutputStream, engine_of
 from hybridserve.engine.request import Request
-from hybridserve.outputs import RequestOutput
-from hybridserve.server.errors import ApiError, bad_request
-from hybridserve.server.exchange import Exchange
+from hybridserve.errors import EngineDeadError
+from hybridserve.server.errors import ApiError, refusal
 from hybridserve.server.fetching import fetch_into
 from hybridserve.server.limits import Queue, read_json
 from hybridserve.server.metrics import Metrics
 from hybridserve.server.options import ServerOptions
-from hybridserve.server.pieces import Pieces
-from hybridserve.server.protocol import Body
-
-type Outputs = AsyncIterator[dict[int, RequestOutput]]
+from hybridserve.server.protocol import Body, Exchange, Outputs
 
 _LARGE_BODY = 256 << 10
 _WORKERS, _IMAGE_WORKERS = 4, 2
@@ -27,21 +23,21 @@ _MOST_PROMPT_LOGPROBS = 1 << 20
 
 
 class Service:
+    """Admits requests, prepares them on worker threads, and runs them on the engine."""
+
     def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
         self.llm, self.options = llm, options
         self._engine = engine_of(llm)
         self.input_processor, engine = self._engine.input_processor, self._engine.thread.engine
-        self.input_processor.clamps_to_pool = True
-        self.pieces = Pieces(self.input_processor.tokenizer)
         self.queue = Queue(
             engine.executor.sizes.buckets.max_rows * len(engine.schedulers) + options.max_queued_requests
         )
         self.metrics = Metrics(engine, self.queue)
         self._batches: set[OutputStream] = set()
         self._interrupted = False
-        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="hybridserve-intake")
+        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="hybridserve-input")
         # Large bodies take turns, which bounds the tokenizer's memory and keeps them out of the others' way.
-        self._large_worker = ThreadPoolExecutor(1, thread_name_prefix="hybridserve-large-intake")
+        self._large_worker = ThreadPoolExecutor(1, thread_name_prefix="hybridserve-large-input")
         # A small file can take a second to decode, which requests of text alone should not wait for.
         self._image_workers = ThreadPoolExecutor(_IMAGE_WORKERS, thread_name_prefix="hybridserve-images")
 
@@ -51,7 +47,7 @@ class Service:
 
     def require_alive(self) -> None:
         if self.failure:
-            raise ApiError(503, f"The engine has stopped: {self.failure}", code="engine_stopped")
+            raise refusal(EngineDeadError(f"The engine has stopped: {self.failure}"))
         if self._interrupted:
             raise ApiError(503, "The server is shutting down.", code="shutting_down")
 
@@ -87,10 +83,12 @@ class Service:
         return await self._off_loop(work, self._image_workers)
 
     @contextlib.asynccontextmanager
-    async def run(self, exchange: Exchange, body_size: int, arrived: float) -> AsyncIterator[Outputs]:
-        """Entering raises whatever can be wrong with the request. Leaving frees it."""
-        with self.queue.holding(exchange.prompts * exchange.body.n):
-            params = [self._engine.seeded(exchange.params) for _ in range(exchange.prompts)]
+    async def run(
+        self, exchange: Exchange, body_size: int, arrived: float
+    ) -> AsyncIterator[AsyncIterator[Outputs]]:
+        """Runs the exchange's requests. Entering raises if they are refused, and leaving frees them."""
+        with self.queue.holding(exchange.num_prompts * exchange.params.n):
+            params = [self._engine.seeded(exchange.params) for _ in range(exchange.num_prompts)]
             requests = await self.prepare(
                 exchange.body, body_size, lambda: exchange.requests(self.input_processor, params)
             )
@@ -98,7 +96,7 @@ class Service:
             self.require_alive()
             on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())
             try:
-                async with self._engine.run(requests, streams=exchange.body.stream, on_end=on_end) as batch:
+                async with self._engine.run(requests, streams=exchange.streams, on_end=on_end) as batch:
                     self._batches.add(batch)
                     try:
                         yield self._unless_stopped(batch)
@@ -129,7 +127,7 @@ class Service:
         for pool in self._workers, self._large_worker, self._image_workers:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    async def _unless_stopped(self, batch: OutputStream) -> Outputs:
+    async def _unless_stopped(self, batch: OutputStream) -> AsyncIterator[Outputs]:
         if self._interrupted:
             self.require_alive()
         async for outputs in batch:
@@ -142,10 +140,11 @@ class Service:
         return self._large_worker if body_size > _LARGE_BODY else self._workers
 
     async def _off_loop[Result](self, work: Callable[[], Result], pool: ThreadPoolExecutor) -> Result:
+        """Runs `work` on a worker thread, and turns the errors of bad input into `ApiError`."""
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, work)
         except ValueError as error:
-            raise bad_request(error) from None
+            raise refusal(error) from None
         except OverflowError:
             raise ApiError(400, "A number in the request is too large.") from None
         except RecursionError:  # JSON within a string, such as a call's arguments
@@ -153,7 +152,7 @@ class Service:
 
 
 def _require_a_sendable_reply(requests: list[Request]) -> None:
-    """Each choice repeats its prompt's logprobs, and other requests wait while those are written out."""
+    """Limits the prompt logprobs. Each choice repeats them, and other requests wait while they are sent."""
     count = sum(
         request.params.n * len(request.tokens) * (1 + top)
         for request in requests

@@ -1,10 +1,25 @@
-"""`/tokenize`, `/detokenize` and `/tokenizer_info`. These run on worker threads."""
+"""vLLM's `/tokenize`, `/detokenize` and `/tokenizer_info`. These run on worker threads."""
 
 from typing import Any
 
-from hybridserve.server.protocol import DetokenizeBody, TokenizeBody
+import pydantic
+
+from hybridserve.server.openai_api import Templated
+from hybridserve.server.protocol import Body
 from hybridserve.text.chat import Chat
 from hybridserve.text.input_processor import InputProcessor
+
+
+class TokenizeBody(Templated):
+    prompt: str | None = None
+    messages: list[Any] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = pydantic.Field(fail_fast=True)
+    skip_special_tokens: bool = False
 
 
 def tokenize(
@@ -13,7 +28,7 @@ def tokenize(
     if (body.prompt is None) == (body.messages is None):
         raise ValueError("Give either prompt or messages.")
     if body.prompt is not None:
-        tokens = encode(input_processor, body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        tokens = input_processor.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     elif body.add_special_tokens:
         raise ValueError("add_special_tokens is for a prompt; a chat's template adds its own.")
     else:
@@ -21,7 +36,9 @@ def tokenize(
             input_processor.tokenizer, body.messages, body.tools, body.template_kwargs(template_defaults)
         )
         tokens = input_processor.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens
-    spellings = list(map(_backend(input_processor).id_to_token, tokens)) if body.return_token_strs else None
+    spellings = (
+        list(map(input_processor.require_backend().id_to_token, tokens)) if body.return_token_strs else None
+    )
     return {
         "count": len(tokens),
         "max_model_len": input_processor.limits.context,
@@ -32,25 +49,10 @@ def tokenize(
 
 def detokenize(input_processor: InputProcessor, body: DetokenizeBody) -> dict[str, Any]:
     input_processor.require_in_vocabulary("tokens", body.tokens)
-    return {"prompt": decode(input_processor, body.tokens, skip_special_tokens=body.skip_special_tokens)}
+    return {"prompt": input_processor.decode(body.tokens, skip_special_tokens=body.skip_special_tokens)}
 
 
 def tokenizer_info(input_processor: InputProcessor) -> dict[str, Any]:
-    """What lm-eval asks of a remote tokenizer."""
+    """Returns what lm-eval asks of a remote tokenizer."""
     names = "bos_token", "eos_token", "pad_token", "chat_template"
     return {name: getattr(input_processor.tokenizer, name) for name in names}
-
-
-def encode(input_processor: InputProcessor, text: str, *, add_special_tokens: bool) -> list[int]:
-    # Of the library's methods, only those for batches release the GIL.
-    return _backend(input_processor).encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-
-
-def decode(input_processor: InputProcessor, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
-    return _backend(input_processor).decode_batch([tokens], skip_special_tokens)[0]
-
-
-def _backend(input_processor: InputProcessor) -> Any:
-    if input_processor.tokenizer is None:
-        raise ValueError("This checkpoint has no tokenizer, so it serves only token ids.")
-    return input_processor.tokenizer.backend_tokenizer

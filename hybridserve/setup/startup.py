@@ -19,7 +19,7 @@ from hybridserve.setup.model import abstract_model
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
 from hybridserve.text.input_processor import InputProcessor, Limits, sampling_defaults
-from hybridserve.text.parsers import choose_format
+from hybridserve.text.parsers.formats import choose_format
 from hybridserve.text.tokenizer import load_tokenizer, read_template, template_text
 from hybridserve.tiers.stores import Store
 from hybridserve.utils.console import log

@@ -11,15 +11,16 @@ import numpy as np
 
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.engine.request import Request
+from hybridserve.errors import ContextLengthError
 from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams
 from hybridserve.text.chat import Chat, require_unicode
-from hybridserve.text.detokenizer import IncrementalDetokenizer
-from hybridserve.text.events import ChatRequest, ReplyReader
+from hybridserve.text.detokenizer import IncrementalDetokenizer, Pieces
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.images.placeholders import Expanded, ImageInputs, images_in
-from hybridserve.text.parsers import ReplyShape
+from hybridserve.text.parsers.formats import ReplyShape
+from hybridserve.text.parsers.reply import ChatRequest, ReplyReader
 from hybridserve.utils import checks
 from hybridserve.utils.console import log
 
@@ -65,8 +66,6 @@ class InputProcessor:
     wants_hints: bool
     seeds: random.Random
     replies: ConstraintBuilder
-    clamps_to_pool: bool = False
-    """Whether a `max_tokens` that the page pool cannot hold is lowered, rather than refused."""
     images: ImageInputs | str = "This engine takes no images."
     """Or why there is none."""
 
@@ -93,7 +92,14 @@ class InputProcessor:
         """A copy, since one call with `truncation=True` would leave the engine's own cutting every prompt."""
         return copy.deepcopy(self.tokenizer)
 
-    def from_prompt(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+    @functools.cached_property
+    def pieces(self) -> Pieces:
+        return Pieces(self.tokenizer)
+
+    def from_prompt(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, *, clamp: bool = False
+    ) -> Request:
+        """With `clamp`, a `max_tokens` that the page pool cannot hold is lowered, rather than refused."""
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not ("prompt" in fields or "prompt_token_ids" in fields):
             raise ValueError('A prompt must be a string, or a dict with "prompt" or "prompt_token_ids".')
@@ -102,10 +108,12 @@ class InputProcessor:
         )
         text = fields.get("prompt")
         tokens = (
-            self._checked(fields["prompt_token_ids"]) if "prompt_token_ids" in fields else self._encode(text)
+            self._checked(fields["prompt_token_ids"])
+            if "prompt_token_ids" in fields
+            else self._prompt_tokens(text)
         )
         expanded = self.expand(tokens, images_in(fields.get("multi_modal_data")))
-        request = self._request(request_id, text, expanded, params, fields.get("cache_salt"))
+        request = self._request(request_id, text, expanded, params, fields.get("cache_salt"), clamp)
         return self._with_rules(request, None)
 
     def from_chat(
@@ -116,16 +124,33 @@ class InputProcessor:
         tools: Any,
         template_kwargs: Mapping[str, Any] | None,
         salt: str | None,
+        *,
+        clamp: bool = False,
     ) -> Request:
+        """Renders the chat with its template. `clamp` is as in `from_prompt`."""
         chat = Chat(self.tokenizer, messages, tools, template_kwargs)
         fits = chat.length < self.limits.context  # finding snapshot hints renders it several times more
         text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
-        request = self._request(request_id, text, self.expand(tokens, chat.images, hints), params, salt)
+        request = self._request(
+            request_id, text, self.expand(tokens, chat.images, hints), params, salt, clamp
+        )
         shape = self.replies.shape(text, tools, request.params)
         return ChatRequest(**vars(self._with_rules(request, shape)), shape=shape)
 
     def reader(self, request: Request) -> ReplyReader:
         return ReplyReader(request, self.tokenizer)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Of the library's methods, only those for batches release the GIL.
+        return self.require_backend().encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, tokens: list[int], *, skip_special_tokens: bool = False) -> str:
+        return self.require_backend().decode_batch([tokens], skip_special_tokens)[0]
+
+    def require_backend(self) -> Any:
+        if self.tokenizer is None:
+            raise ValueError("This checkpoint has no tokenizer, so it serves only token ids.")
+        return self.tokenizer.backend_tokenizer
 
     def _with_rules(self, request: Request, shape: ReplyShape | None) -> Request:
         rules = self.replies.rules(shape, request.params)
@@ -138,15 +163,14 @@ class InputProcessor:
             request, sampling=sampling, new_masker=functools.partial(TokenMasker, rules)
         )
 
-    def _encode(self, text: Any) -> list[int]:
+    def _prompt_tokens(self, text: Any) -> list[int]:
         if not isinstance(text, str):
             raise ValueError(f"A prompt's text must be a string, not {type(text).__name__}.")
         if self.tokenizer is None:
             raise ValueError(
                 'This checkpoint has no tokenizer, so prompts must be given as "prompt_token_ids".'
             )
-        encode_batch = self.tokenizer.backend_tokenizer.encode_batch  # unlike `encode`, it lets go of the GIL
-        return encode_batch([require_unicode(text)])[0].ids if text else []
+        return self.encode(require_unicode(text), add_special_tokens=True) if text else []
 
     def _checked(self, tokens: Any) -> list[int]:
         tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
@@ -157,7 +181,7 @@ class InputProcessor:
         return [checks.integer("Each of prompt_token_ids", token) for token in tokens]
 
     def _request(
-        self, request_id: str, text: str | None, prompt: Expanded, params: Any, salt: Any
+        self, request_id: str, text: str | None, prompt: Expanded, params: Any, salt: Any, clamp: bool
     ) -> Request:
         tokens, images, hints = prompt
         if not isinstance(params, SamplingParams):
@@ -173,7 +197,7 @@ class InputProcessor:
         self.require_in_vocabulary("the prompt", tokens)
         self.require_in_vocabulary("stop_token_ids", params.stop_token_ids)
         self.require_in_vocabulary("logit_bias", params.logit_bias)
-        sampling = self._sampling(len(tokens), params)
+        sampling = self._sampling(len(tokens), params, clamp)
         images = tuple(dataclasses.replace(image, salt=salt) for image in images)
         backend = None if self.tokenizer is None else self.tokenizer.backend_tokenizer
         new_detokenizer = functools.partial(IncrementalDetokenizer, backend) if backend else None
@@ -190,7 +214,7 @@ class InputProcessor:
                     f"The token id {token} in {place} is outside the vocabulary, 0 to {size - 1}."
                 )
 
-    def _sampling(self, prompt_length: int, params: SamplingParams) -> Sampling:
+    def _sampling(self, prompt_length: int, params: SamplingParams, clamp: bool) -> Sampling:
         shaping = {
             name: default if (own := getattr(params, name)) is None else own
             for name, default in self.defaults.items()
@@ -206,7 +230,7 @@ class InputProcessor:
             raise ValueError(
                 f"stop_token_ids and the model's end tokens must be at most {MAX_STOP_TOKENS} in all."
             )
-        max_length = self._max_length(prompt_length, params.max_tokens)
+        max_length = self._max_length(prompt_length, params.max_tokens, clamp)
         return Sampling(
             prompt_length=prompt_length,
             min_length=min(prompt_length + params.min_tokens, max_length),
@@ -220,16 +244,16 @@ class InputProcessor:
             **shaping,
         )
 
-    def _max_length(self, prompt_length: int, max_tokens: int | None) -> int:
+    def _max_length(self, prompt_length: int, max_tokens: int | None, clamp: bool) -> int:
         context, pool = self.limits.context, self.limits.pool
         if prompt_length >= context:
-            raise ValueError(
+            raise ContextLengthError(
                 f"The prompt has {prompt_length:,} tokens, "
                 f"which leaves no room for a reply in a context of {context:,}."
             )
         fitting = max(pool, prompt_length + 1)
         wanted = fitting if max_tokens is None else prompt_length + int(max_tokens)
-        if self.clamps_to_pool:
+        if clamp:
             wanted = min(wanted, fitting)
         if (length := min(wanted, context)) > pool:
             raise ValueError(

@@ -25,7 +25,7 @@ from hybridserve.evals.journal import Journal
 from hybridserve.evals.suites.recall import RecallSuite
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.setup import startup
-from hybridserve.text.events import ReplyReader
+from hybridserve.text.parsers.reply import ReplyReader
 from tests.engines import on_worker_of, shared_executor
 from tests.recorded import FIXTURES, MODELS
 from tests.tools.stores import stand_in_for_stores

@@ -7,7 +7,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
-from hybridserve.server.pieces import Pieces, finite
+from hybridserve.server.openai_api import finite
+from hybridserve.text.detokenizer import Pieces
 from tests.engines import on_worker_of
 from tests.recorded import cases
 from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, comparable, joined_stream

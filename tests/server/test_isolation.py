@@ -4,7 +4,7 @@ import json
 
 from starlette.datastructures import Headers
 
-from hybridserve.server.keys import Keys
+from hybridserve.server.middleware import Keys
 from tests.engines import close_all, on_worker_of
 from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, assert_error, cached
 from tests.servers import serving

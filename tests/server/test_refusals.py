@@ -1,11 +1,15 @@
 """Bad requests, limits and keys."""
 
+import asyncio
 import json
 
 import pytest
 
+from hybridserve import SamplingParams
+from hybridserve.errors import ContextLengthError
 from hybridserve.server.errors import ApiError
-from hybridserve.server.protocol import ChatBody, CompletionBody
+from hybridserve.server.openai_api import ChatBody, CompletionBody
+from hybridserve.text.input_processor import InputProcessor
 from tests.engines import on_worker_of
 from tests.server.talk import ASK, CHAT, COMPLETIONS, LOOK_UP, PROMPT, answer, assert_error
 from tests.servers import MODEL, serving
@@ -58,6 +62,27 @@ def test_a_bad_field_is_a_400_that_names_it_even_for_a_stream():
         assert_error(url.http.post("/tokenize", json={}), 400, "prompt or messages")
         assert url.metrics()["prompt_tokens_total"] == 0
         url.wait_until_idle()
+
+
+def test_an_errors_code_follows_its_type_and_not_its_wording(monkeypatch):
+    def refuse(*_):
+        raise error
+
+    monkeypatch.setattr(InputProcessor, "_max_length", refuse)
+    with serving("recall") as url:
+        for error, code in [
+            (ContextLengthError("Reworded."), "context_length_exceeded"),
+            (ValueError("It leaves no room for a reply."), None),
+        ]:
+            for route, body in (CHAT, ASK), (COMPLETIONS, PROMPT), (COMPLETIONS, {"prompt": ["a", "b"]}):
+                response = url.http.post(route, json=body)
+                assert_error(response, 400, str(error))
+                assert response.json()["error"]["code"] == code
+
+
+def test_serving_an_engine_leaves_its_python_callers_refusals_alone():
+    with serving("recall", pages=6) as url, pytest.raises(ValueError, match="the cache's pool holds"):
+        asyncio.run(anext(url.llm.generate("a", SamplingParams(max_tokens=500))))
 
 
 @pytest.mark.parametrize(

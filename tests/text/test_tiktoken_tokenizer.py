@@ -2,17 +2,16 @@
 
 import base64
 import json
-from types import SimpleNamespace
 
 import pytest
 
 from hybridserve import SamplingParams
 from hybridserve.outputs import CompletionOutput
 from hybridserve.text.detokenizer import IncrementalDetokenizer
-from hybridserve.text.events import ReplyReader
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.grammars.masks import TokenMasker
-from hybridserve.text.parsers import choose_format
+from hybridserve.text.parsers.formats import choose_format
+from hybridserve.text.parsers.reply import ChatRequest, ParsedReply, ReplyReader
 from hybridserve.text.tokenizer import load_tokenizer, template_text
 from tests.text.parsers.replies import TOOLS, call, calls, strict
 
@@ -88,10 +87,11 @@ def test_special_markers_pass_a_grammar_reach_the_parser_and_give_ids_that_count
         assert masker.masks([])[0][token // 8] >> token % 8 & 1, tokenizer.decode(token)
         masker.accept(token)
         text.add(token, may_stop=False)
-    reader = ReplyReader(SimpleNamespace(prompt=prompt), tokenizer)
-    reply = reader._parsed(shape, CompletionOutput(0, text.settled, tokens, None, None, "stop", None))
+    reader = ReplyReader(ChatRequest("0", prompt, [], params, None, None, None, shape=shape), tokenizer)
+    reply = ParsedReply()
+    reply.add(reader.events(CompletionOutput(0, text.settled, tokens, None, None, "stop", None)))
     assert reply.content == "On it."
-    assert [own.id for own in reply.tool_calls] == ["functions.weather:1", "functions.now:2"]
+    assert [made.id for made in reply.tool_calls] == ["functions.weather:1", "functions.now:2"]
 
 
 def test_a_budget_waits_for_the_end_of_a_section_inside_the_reasoning(folder):

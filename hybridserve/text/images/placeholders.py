@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.tree import stand_in
+from hybridserve.errors import ContextLengthError
 from hybridserve.models.config import VisionConfig
 from hybridserve.runner.batch import PlacedImage
 from hybridserve.text.images.decoding import as_image
@@ -72,7 +73,7 @@ class ImageInputs:
                     raise
                 raise ValueError(f"In image {number} of {len(sources)}: {error}") from error
             if (total := total + picture.tokens) >= context:
-                raise ValueError(
+                raise ContextLengthError(
                     f"The prompt's images take at least {total:,} tokens, which leaves no room for a reply "
                     f"in a context of {context:,}; send fewer or smaller ones, or lower max_image_tokens."
                 )

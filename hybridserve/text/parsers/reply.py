@@ -1,84 +1,185 @@
-"""Splits a reply, as it arrives, into reasoning, content and tool calls."""
+"""Turns a reply's text, as it arrives, into events: reasoning, content, tool calls and the finish."""
 
-import io
+import bisect
+import dataclasses
 import string
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
+from hybridserve.engine.request import Request
+from hybridserve.outputs import CompletionOutput, RequestOutput, ToolCall
+from hybridserve.text.events import (
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Finish,
+    ReasoningDelta,
+    ReplyEvent,
+    TextDelta,
+)
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink, discard
 from hybridserve.text.parsers.formats import ReplyShape
 from hybridserve.text.parsers.tool_calls import Call, CallSyntax
 
 
-class ReplyParser:
-    """`reasoning`, `content` and `calls` only ever grow, and do not depend on how the text is split."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatRequest(Request):
+    """A request with what is needed to parse its reply, which the engine never looks at."""
 
-    def __init__(self, shape: ReplyShape) -> None:
-        self._shape = shape
-        self._reasoning = _Trimmed("\n", "\n") if shape.starts_in_reasoning else None
-        self._content = _Trimmed("", "")
-        self._calls: list[Call] = []
+    shape: ReplyShape
+
+
+class ReplyReader:
+    """Reads one request's outputs in order, with either `events` or `read`. Some may be skipped."""
+
+    def __init__(self, request: Request, tokenizer: Any) -> None:
+        self._request, self._tokenizer = request, tokenizer
+        self._shape = shape = request.shape if isinstance(request, ChatRequest) else None
+        samples = range(request.params.n)
+        self._parsers = [ReplyParser(shape, request.prompt or "") for _ in samples] if shape else []
+        self._characters_read = [0 for _ in samples]
+        self._finished: set[int] = set()
+        self._parsed: dict[int, ParsedReply] = defaultdict(ParsedReply)
+
+    def events(self, reply: CompletionOutput) -> list[ReplyEvent]:
+        """Returns the events of one sample since it was last read."""
+        index = reply.index
+        if index in self._finished:
+            return []
+        text = reply.text[self._characters_read[index] :]
+        self._characters_read[index] = len(reply.text)
+        parser = self._parsers[index] if self._shape else None
+        events: list[ReplyEvent] = parser.feed(text) if parser else [TextDelta(text)] if text else []
+        if reply.finish_reason:
+            self._finished.add(index)
+            events += parser.finish() if parser else ()
+            reasoning_tokens = self._reasoning_tokens(reply, parser.reasoning_end) if parser else 0
+            events.append(Finish(reply.finish_reason, reply.stop_reason, reasoning_tokens))
+        return events
+
+    def read(self, output: RequestOutput) -> RequestOutput:
+        """Returns the output with a chat's `content`, `reasoning` and `tool_calls` so far filled in."""
+        if self._shape is None:
+            return output
+        return dataclasses.replace(output, outputs=list(map(self._with_parsed_fields, output.outputs)))
+
+    def _with_parsed_fields(self, reply: CompletionOutput) -> CompletionOutput:
+        parsed = self._parsed[reply.index]
+        parsed.add(self.events(reply))
+        return dataclasses.replace(
+            reply,
+            content=parsed.content,
+            reasoning=parsed.reasoning,
+            tool_calls=list(parsed.tool_calls),
+            num_reasoning_tokens=parsed.num_reasoning_tokens,
+        )
+
+    def _reasoning_tokens(self, reply: CompletionOutput, reasoning_end: int) -> int:
+        """Counts the tokens that come before the reasoning's closing marker."""
+        markers, tokens = self._shape and self._shape.reasoning_markers, reply.token_ids
+        if not (reasoning_end and markers):
+            return 0
+        reasoning = reply.text[:reasoning_end].removesuffix(markers[1])
+        if len(reasoning) == len(reply.text):
+            return len(tokens)
+        decode, skip = self._tokenizer.backend_tokenizer.decode, self._request.params.skip_special_tokens
+        return bisect.bisect_left(
+            range(len(tokens)), len(reasoning), key=lambda n: len(decode(tokens[:n], skip))
+        )
+
+
+class ParsedReply:
+    """The sum of a reply's events so far."""
+
+    def __init__(self) -> None:
+        self.reasoning: str | None = None
+        self.content = ""
+        self.tool_calls: list[ToolCall] = []
+        self.num_reasoning_tokens = 0
+
+    def add(self, events: Iterable[ReplyEvent]) -> None:
+        for event in events:
+            match event:
+                case TextDelta(text):
+                    self.content += text
+                case ReasoningDelta(text):
+                    self.reasoning = (self.reasoning or "") + text
+                case CallStart(_, call_id, name):
+                    self.tool_calls.append(ToolCall(call_id, name, ""))
+                case CallArguments(index, text):
+                    call = self.tool_calls[index]
+                    self.tool_calls[index] = ToolCall(call.id, call.name, call.arguments + text)
+                case Finish():
+                    self.num_reasoning_tokens = event.num_reasoning_tokens
+
+
+class ReplyParser:
+    """Parses one chat reply. The sum of its events does not depend on how the text is split."""
+
+    def __init__(self, shape: ReplyShape, prompt: str) -> None:
+        """Some syntaxes number their calls' ids on from those in the prompt."""
+        self._shape, self._prompt = shape, prompt
+        self._events: list[ReplyEvent] = []
+        self._num_calls = 0
         self._calls_in_reasoning: set[Call] = set()
-        self._length = 0
-        self._reasoning_end: int | None = None
+        self.reasoning_end = 0
+        """How many characters belong to the reasoning, with its markers. It is 0 until that has ended."""
         self._cursor = Cursor(self._read_reply)
 
-    def feed(self, text_delta: str) -> None:
-        self._length += len(text_delta)
-        self._cursor.feed(text_delta)
+    def feed(self, text: str) -> list[ReplyEvent]:
+        self._cursor.feed(text)
+        return self._take_events()
 
-    def finish(self) -> None:
+    def finish(self) -> list[ReplyEvent]:
         """Releases what was held back because it might have become markup."""
         self._cursor.finish()
+        return self._take_events()
 
-    @property
-    def reasoning(self) -> str | None:
-        return None if self._reasoning is None else self._reasoning.text
+    def _take_events(self) -> list[ReplyEvent]:
+        events, self._events = self._events, []
+        return events
 
-    @property
-    def content(self) -> str:
-        return self._content.text
+    def _emit_text(self, text: str) -> None:
+        self._events.append(TextDelta(text))
 
-    @property
-    def calls(self) -> list[Call]:
-        return list(self._calls)
-
-    @property
-    def reasoning_end(self) -> int:
-        """How many characters of the text belong to the reasoning, with its markers."""
-        if self._reasoning is None:
-            return 0
-        return self._length if self._reasoning_end is None else self._reasoning_end
+    def _emit_reasoning(self, text: str) -> None:
+        self._events.append(ReasoningDelta(text))
 
     def _read_reply(self, cursor: Cursor) -> Reading[None]:
         shape = self._shape
         space: list[str] = []
+        reasoned = False
         if shape.reasoning_markers:
             opening, closing = shape.reasoning_markers
             if not shape.starts_in_reasoning and not shape.has_grammar:
                 yield from cursor.space(space.append)
             if shape.starts_in_reasoning or (yield from cursor.take(discard, opening)):
                 space.clear()
+                reasoned = True
                 yield from self._read_reasoning(cursor, closing)
 
         syntax = shape.call_syntax
         if shape.constrained and not (syntax and (yield from cursor.peek(syntax.opening))):
-            # It is all the content that was asked for, to the letter, whatever it looks like.
-            yield from cursor.until(self._content.add)
+            # A grammar wrote the rest, so all of it is content, whatever it looks like.
+            yield from cursor.until(self._emit_text)
             return
-        self._content = _Trimmed("" if self._reasoning is None else "\n", string.whitespace if syntax else "")
-        self._content.add("".join(space))
-        yield from self._read_text(cursor, self._content.add, syntax, in_reasoning=False)
-        if not self._calls:
-            self._content.keep_ending()
+        content = _Trimmer(self._emit_text, "\n" if reasoned else "", string.whitespace if syntax else "")
+        content.add("".join(space))
+        yield from self._read_text(cursor, content.add, syntax, in_reasoning=False)
+        if not self._num_calls:
+            content.flush()
 
     def _read_reasoning(self, cursor: Cursor, closing: str) -> Reading[None]:
-        self._reasoning = reasoning = _Trimmed("\n", "\n")
+        self._emit_reasoning("")
+        reasoning = _Trimmer(self._emit_reasoning, "\n", "\n")
         syntax = None if self._shape.has_grammar else self._shape.call_syntax
         # With a cursor of its own, a call that is left open cannot hide the end of the reasoning.
         inner = Cursor(lambda inner: self._read_text(inner, reasoning.add, syntax, in_reasoning=True))
         yield from cursor.until(inner.feed, closing)
         inner.finish()
         yield from cursor.take(discard, closing)
-        self._reasoning_end = cursor.position
+        self.reasoning_end = cursor.position
         for character in self._shape.after_reasoning:
             yield from cursor.take(discard, character)
 
@@ -96,7 +197,7 @@ class ReplyParser:
                 sink("".join(written))
                 continue
             for call in calls:
-                self._add_call(call, in_reasoning)
+                self._emit_call(call, syntax, in_reasoning)
 
     def _read_calls(self, cursor: Cursor, sink: Sink, syntax: CallSyntax) -> Reading[list[Call]]:
         yield from cursor.take(sink, syntax.opening)
@@ -106,34 +207,34 @@ class ReplyParser:
         yield from cursor.space(sink)
         return calls if (yield from cursor.take(sink, syntax.closing)) else []
 
-    def _add_call(self, call: Call, in_reasoning: bool) -> None:
+    def _emit_call(self, call: Call, syntax: CallSyntax, in_reasoning: bool) -> None:
+        """A call in the reasoning counts, but not a second time if the reply repeats it."""
         rehearsed = call in self._calls_in_reasoning
         if in_reasoning:
             self._calls_in_reasoning.add(call)
-        if not rehearsed and (self._shape.parallel_calls or not self._calls):
-            self._calls.append(call)
+        if not rehearsed and (self._shape.parallel_calls or not self._num_calls):
+            index, (name, arguments) = self._num_calls, call
+            start = CallStart(index, syntax.call_id(self._prompt, name, index), name)
+            self._events += start, CallArguments(index, arguments), CallEnd(index)
+            self._num_calls += 1
 
 
-class _Trimmed:
-    """Growing text, less some characters at its start and, until other text follows them, at its end."""
+class _Trimmer:
+    """Passes text on, less some characters at its start and, until other text follows them, at its end."""
 
-    def __init__(self, leading: str, trailing: str) -> None:
-        self._leading, self._trailing = leading, trailing
-        self._kept = io.StringIO(newline="")
-        self._ending: list[str] = []
-
-    @property
-    def text(self) -> str:
-        return self._kept.getvalue()
+    def __init__(self, sink: Sink, leading: str, trailing: str) -> None:
+        self._sink, self._leading, self._trailing = sink, leading, trailing
+        self._held: list[str] = []
 
     def add(self, text: str) -> None:
         if text := text.lstrip(self._leading):
             self._leading = ""
         if body := text.rstrip(self._trailing):
-            self.keep_ending()
-            self._kept.write(body)
-        self._ending.append(text[len(body) :])
+            self._held.append(body)
+            self.flush()
+        self._held.append(text[len(body) :])
 
-    def keep_ending(self) -> None:
-        self._kept.writelines(self._ending)
-        self._ending.clear()
+    def flush(self) -> None:
+        if text := "".join(self._held):
+            self._sink(text)
+        self._held.clear()

@@ -1,9 +1,12 @@
 """Tools, and scripted replies that call them."""
 
 import json
+from collections import namedtuple
 
-from hybridserve.text.parsers import ReplyFormat, ReplyParser, ReplyShape
+from hybridserve.text.parsers.formats import ReplyFormat, ReplyShape
+from hybridserve.text.parsers.reply import ParsedReply, ReplyParser
 
+Parsed = namedtuple("Parsed", "reasoning content calls reasoning_end")
 SYNTAXES = "qwen3_coder", "hermes", "nemotron_json", "glm47", "kimi_k2"
 UNQUOTED = "qwen3_coder", "glm47"
 THINKING, NOT_THINKING, UNDECIDED = "assistant\n<think>\n", "<think>\n\n</think>\n\n", "assistant\n"
@@ -40,7 +43,7 @@ def shape_of(
 
 
 def strict(tools):
-    return [{**own, "function": {**own["function"], "strict": True}} for own in tools]
+    return [{**each, "function": {**each["function"], "strict": True}} for each in tools]
 
 
 def call(syntax, name, **arguments):
@@ -64,34 +67,40 @@ def calls(syntax, *made):
         case "qwen3_coder":
             form = "<parameter={}>\n{}\n</parameter>\n"
             return "\n".join(
-                f"<tool_call>\n<function={name}>\n{tagged(form, own)}</function>\n</tool_call>"
-                for name, own in made
+                f"<tool_call>\n<function={name}>\n{tagged(form, arguments)}</function>\n</tool_call>"
+                for name, arguments in made
             )
         case "glm47":
             form = "<arg_key>{}</arg_key><arg_value>{}</arg_value>"
-            return "".join(f"<tool_call>{name}{tagged(form, own)}</tool_call>" for name, own in made)
+            return "".join(
+                f"<tool_call>{name}{tagged(form, arguments)}</tool_call>" for name, arguments in made
+            )
     section = "".join(
         f"<|tool_call_begin|>functions.{name}:{index}"
-        f"<|tool_call_argument_begin|>{json.dumps(own)}<|tool_call_end|>"
-        for index, (name, own) in enumerate(made)
+        f"<|tool_call_argument_begin|>{json.dumps(arguments)}<|tool_call_end|>"
+        for index, (name, arguments) in enumerate(made)
     )
     return f"<|tool_calls_section_begin|>{section}<|tool_calls_section_end|>"
 
 
+def events_of(shape, *pieces):
+    parser = ReplyParser(shape, "")
+    return [event for piece in pieces for event in parser.feed(piece)] + parser.finish(), parser.reasoning_end
+
+
+def summed(events, reasoning_end=None):
+    reply = ParsedReply()
+    reply.add(events)
+    made = [(call.name, call.arguments) for call in reply.tool_calls]
+    return Parsed(reply.reasoning, reply.content, made, reasoning_end)
+
+
 def parse(shape, *pieces):
-    parser = ReplyParser(shape)
-    for piece in pieces:
-        parser.feed(piece)
-    parser.finish()
-    return parser
+    return summed(*events_of(shape, *pieces))
 
 
 def result(shape, text):
     """The reasoning, content and calls, which must be the same whole and by the character."""
-    whole, streamed = state(parse(shape, text)), state(parse(shape, *text))
+    whole, streamed = parse(shape, text), parse(shape, *text)
     assert whole == streamed
     return whole[0], whole[1], [(name, json.loads(arguments)) for name, arguments in whole[2]]
-
-
-def state(parser):
-    return parser.reasoning, parser.content, parser.calls, parser.reasoning_end

@@ -6,16 +6,16 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybridserve.text.parsers import ReplyParser
+from hybridserve.text.events import TextDelta
 from tests.text.parsers.replies import (
     NOT_THINKING,
     SYNTAXES,
     THINKING,
     UNDECIDED,
     call,
+    events_of,
     parse,
     shape_of,
-    state,
 )
 
 MARKUP = [
@@ -57,18 +57,12 @@ def refuse(constant):
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(cases())
-def test_results_only_grow_ignore_the_split_and_lose_no_text(case):
+def test_results_ignore_the_split_and_lose_no_text(case):
     shape, pieces = case
     text = "".join(pieces)
-    final = reasoning, content, calls, end = state(parse(shape, text))
-    for split in pieces, text:
-        parser, before = ReplyParser(shape), ("", "", [])
-        for piece in (*split, None):
-            parser.finish() if piece is None else parser.feed(piece)
-            now = parser.reasoning or "", parser.content, parser.calls
-            assert all(new[: len(old)] == old for old, new in zip(before, now, strict=True))
-            before = now
-        assert state(parser) == final
+    final = reasoning, content, calls, end = parse(shape, text)
+    assert parse(shape, *pieces) == parse(shape, *text) == final
+    assert TextDelta("") not in events_of(shape, *pieces)[0]
 
     assert all(isinstance(json.loads(arguments, parse_constant=refuse), dict) for _, arguments in calls)
     assert shape.parallel_calls or len(calls) <= 1

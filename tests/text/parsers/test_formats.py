@@ -2,7 +2,7 @@
 
 import pytest
 
-from hybridserve.text.parsers import ReplyFormat, choose_format
+from hybridserve.text.parsers.formats import ReplyFormat, choose_format
 
 XML = "{{ '<tool_call>\\n<function=' ~ f.name }}"
 

@@ -1,12 +1,17 @@
 """What a reply's text is parsed into."""
 
+import dataclasses
 import json
 import sys
 
 import jsonschema
 import pytest
 
-from hybridserve.text.parsers import ReplyFormat, ReplyParser, ReplyShape
+from hybridserve import CompletionOutput, SamplingParams
+from hybridserve.text.events import CallArguments, CallEnd, CallStart, Finish, ReasoningDelta, TextDelta
+from hybridserve.text.parsers.formats import ReplyFormat, ReplyShape
+from hybridserve.text.parsers.reply import ChatRequest, ReplyParser, ReplyReader
+from hybridserve.text.tokenizer import load_tokenizer
 from tests.text.parsers.replies import (
     NOT_THINKING,
     SYNTAXES,
@@ -20,9 +25,10 @@ from tests.text.parsers.replies import (
     parse,
     result,
     shape_of,
-    state,
+    summed,
     tool,
 )
+from tests.text.test_chat import DEMO
 
 each_syntax = pytest.mark.parametrize("syntax", SYNTAXES)
 OSLO = "weather", {"city": "Oslo"}
@@ -42,7 +48,7 @@ OSLO = "weather", {"city": "Oslo"}
     ],
 )
 def test_the_end_of_the_prompt_decides_what_is_reasoning(prompt, text, reasoning, content, end):
-    assert state(parse(shape_of(prompt=prompt), *text)) == (reasoning, content, [], end)
+    assert parse(shape_of(prompt=prompt), *text) == (reasoning, content, [], end)
 
 
 def test_without_parsers_the_content_is_the_text():
@@ -52,13 +58,32 @@ def test_without_parsers_the_content_is_the_text():
 
 
 def test_text_is_held_back_only_while_it_could_be_markup():
-    parser = ReplyParser(shape_of())
-    parser.feed("a <b\n</th")
-    assert parser.reasoning == "a <b"
-    parser.feed("ink>\n\nSee <tool_call> x")
-    assert parser.content == "See <tool_call> x"
-    parser.feed(call("qwen3_coder", "now"))
-    assert parser.calls == [("now", "{}")]
+    parser = ReplyParser(shape_of(), "")
+    assert summed(parser.feed("a <b\n</th")).reasoning == "a <b"
+    assert summed(parser.feed("ink>\n\nSee <tool_call> x")).content == "See <tool_call> x"
+    assert summed(parser.feed(call("qwen3_coder", "now"))).calls == [("now", "{}")]
+
+
+def test_a_reply_is_read_as_events_in_the_order_of_its_text():
+    shape = shape_of("kimi_k2")
+    request = ChatRequest("0", "", [], SamplingParams(), None, None, None, shape=shape)
+    reader, text = (
+        ReplyReader(request, load_tokenizer(DEMO)),
+        f"</think>\n\nSo{call('kimi_k2', 'now')}, then <",
+    )
+    unfinished = CompletionOutput(0, text, [], None, None, None, None)
+    assert reader.events(unfinished) == [
+        ReasoningDelta(""),
+        TextDelta("So"),
+        CallStart(0, "functions.now:0", "now"),
+        CallArguments(0, "{}"),
+        CallEnd(0),
+        TextDelta(", then"),
+    ]
+    assert reader.events(unfinished) == []
+    finished = dataclasses.replace(unfinished, finish_reason="length")
+    assert reader.events(finished) == [TextDelta(" <"), Finish("length", None, 0)]
+    assert reader.events(finished) == []
 
 
 @each_syntax
@@ -69,7 +94,7 @@ def test_two_calls_cut_at_every_position_keep_every_parameter(syntax):
     shape = shape_of(syntax)
     assert result(shape, text) == ("r", "On it.", [("weather", first), ("note", second)])
     for cut in range(len(text)):
-        assert state(parse(shape, text[:cut], text[cut:])) == state(parse(shape, text))
+        assert parse(shape, text[:cut], text[cut:]) == parse(shape, text)
 
 
 @each_syntax
