@@ -7,18 +7,15 @@ from typing import Any
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.server.chat import ChatExchange
-from hybridserve.server.errors import ApiError, bad_request
-from hybridserve.server.exchange import Exchange
-from hybridserve.server.openai_api import CompletionExchange
-from hybridserve.server.pieces import Pieces
-from hybridserve.server.protocol import ChatBody, CompletionBody
+from hybridserve.server.errors import ApiError, refusal
+from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
+from hybridserve.server.protocol import Exchange
 from hybridserve.text.images.placeholders import images_in
 from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.batch.entries import CHAT_URL, PROMPT_FIELDS, InputRow
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class PromptRow:
     entry: InputRow
     defaults: SamplingParams
@@ -26,10 +23,12 @@ class PromptRow:
 
     def requests(self, input_processor: InputProcessor, request_id: str, seed: int) -> list[Request]:
         params = dataclasses.replace(self.defaults, **{"seed": seed, **self.entry.sampling})
-        return [request_for(input_processor, request_id, self.entry, params, as_chat=self.as_chat)]
+        request = request_for(input_processor, request_id, self.entry, params, as_chat=self.as_chat)
+        self._reader = input_processor.reader(request)
+        return [request]
 
     def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]:
-        record = dataclasses.asdict(outputs[0])
+        record = dataclasses.asdict(self._reader.read(outputs[0]))
         for name in "request_id", "finished", "time_to_first_token":
             del record[name]
         return record | {"extra": self.entry.extra}
@@ -69,31 +68,28 @@ def _as_chat(fields: dict[str, Any]) -> list[dict[str, Any]]:
 class CallRow:
     _exchange: Exchange
 
-    def __init__(self, entry: InputRow, model: str, pieces: Pieces) -> None:
-        self.entry, self._model, self._pieces = entry, model, pieces
+    def __init__(self, entry: InputRow, model: str) -> None:
+        self.entry, self._model = entry, model
 
     def requests(self, input_processor: InputProcessor, request_id: str, seed: int) -> list[Request]:
         """The exchange gives them ids of its own."""
         fields = self.entry.fields
-        if fields["url"] == CHAT_URL:
-            chat = ChatBody.parse(fields["body"])
-            exchange: Exchange = ChatExchange(chat, chat.model or self._model, self._pieces, {})
-        else:
-            text = CompletionBody.parse(fields["body"])
-            exchange = CompletionExchange(text, text.model or self._model, self._pieces)
-        if exchange.body.stream:
+        kind: type[Exchange] = ChatExchange if fields["url"] == CHAT_URL else CompletionExchange
+        body = kind.body_type.parse(fields["body"])
+        exchange = kind(body, body.model or self._model, {})
+        if exchange.streams:
             raise ApiError(400, "A batch's replies cannot be streamed.", param="stream")
         self._exchange, params = exchange, exchange.params
-        seeds = [seed + prompt if params.seed is None else params.seed for prompt in range(exchange.prompts)]
+        seeds = [seed + i if params.seed is None else params.seed for i in range(exchange.num_prompts)]
         return exchange.requests(input_processor, [dataclasses.replace(params, seed=each) for each in seeds])
 
     def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]:
         return self._record(200, self._exchange.whole(dict(enumerate(outputs))), None)
 
     def refused(self, error: Exception) -> dict[str, Any]:
-        refusal = error if isinstance(error, ApiError) else bad_request(error)
-        summary = {"code": refusal.code or "invalid_request_error", "message": str(refusal)}
-        return self._record(refusal.status, refusal.body, summary)
+        answer = refusal(error)
+        summary = {"code": answer.code or "invalid_request_error", "message": str(answer)}
+        return self._record(answer.status, OpenAIExchange.error_body(answer), summary)
 
     def _record(self, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> dict[str, Any]:
         name = uuid.uuid4().hex

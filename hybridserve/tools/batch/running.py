@@ -13,7 +13,6 @@ from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
-from hybridserve.server.pieces import Pieces
 from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.batch.entries import InputRow
 from hybridserve.tools.batch.rows import CallRow, PromptRow
@@ -49,7 +48,6 @@ class BatchLLM(LLM):
     def __init__(self, model: str, **options: Any) -> None:
         super().__init__(model, **options)
         self._model, self._seed = model, options.get("seed", 0)
-        self._pieces = Pieces(self._input_processor.tokenizer)
 
     def records(
         self, entries: Iterable[InputRow], defaults: SamplingParams, *, as_chat: bool, skip: int = 0
@@ -64,9 +62,8 @@ class BatchLLM(LLM):
         )
 
     def _row(self, entry: InputRow, defaults: SamplingParams, as_chat: bool) -> RowHandler:
-        self._input_processor.clamps_to_pool = entry.is_call  # as on the server
         if entry.is_call:
-            return CallRow(entry, self._model, self._pieces)
+            return CallRow(entry, self._model)
         return PromptRow(entry, defaults, as_chat)
 
     def _start(self, index: int, row: RowHandler, seed: int) -> _Started:
@@ -117,9 +114,7 @@ class BatchLLM(LLM):
     def _record(self, started: _Started) -> dict[str, Any]:
         if started.refusal:
             return started.row.refused(started.refusal)
-        outputs = [
-            self._input_processor.reader(each).read(started.outputs[each.id]) for each in started.requests
-        ]
+        outputs = [started.outputs[request.id] for request in started.requests]
         record = started.row.answered(outputs)
         for reply in itertools.chain.from_iterable(output.outputs for output in outputs):
             if reply.finish_reason == "error":
