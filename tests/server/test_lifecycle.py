@@ -113,7 +113,7 @@ def test_a_full_queue_refuses_at_once_and_counts_every_reply():
 def test_large_prompts_being_tokenised_hold_up_nobody_else(monkeypatch):
     release = threading.Event()
     with serving("recall") as url:
-        monkeypatch.setattr(url.llm._input_processor, "_encode", lambda text: release.wait() and [5])
+        monkeypatch.setattr(url.llm._input_processor, "_prompt_tokens", lambda text: release.wait() and [5])
         large = [sent(url, COMPLETIONS, {"prompt": "a" * 300_000, "max_tokens": 1}) for _ in range(6)]
         try:
             url.wait_for(num_requests_in_flight=len(large))
