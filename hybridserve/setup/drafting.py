@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flax import nnx
 
 from hybridserve.models.checkpoint import loading
-from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_json, read_model_config
+from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_model_config
 from hybridserve.models.checkpoint.loading import settle_head
 from hybridserve.models.checkpoint.stamps import Watch
 from hybridserve.models.checkpoint.tensors import Tensors
@@ -21,6 +21,7 @@ from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
 from hybridserve.options import Speculation
+from hybridserve.utils.checks import read_json
 
 
 class Drafting(NamedTuple):

@@ -9,7 +9,7 @@ import base64
 from pathlib import Path
 from typing import Any
 
-from hybridserve.models.checkpoint.files import read_json
+from hybridserve.utils.checks import read_json
 
 _RANKS, _CONFIG, _TEMPLATE, _SOURCES = (
     "tiktoken.model",

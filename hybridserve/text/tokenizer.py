@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
-from hybridserve.models.checkpoint.files import read_json
 from hybridserve.text import tiktoken_tokenizer
+from hybridserve.utils.checks import read_json
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it laments that torch is missing
 

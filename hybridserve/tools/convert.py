@@ -7,12 +7,13 @@ from pathlib import Path
 from hybridserve.models.checkpoint import converted_writer, stamps
 from hybridserve.models.checkpoint.converted import CheckpointStore
 from hybridserve.models.checkpoint.converted_writer import Kept
-from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_json, read_model_config
+from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_model_config
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.parts import tensors_in
 from hybridserve.options import EngineOptions, Quantization
 from hybridserve.setup.model import formats_for, plan_model
 from hybridserve.utils import console
+from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
 _LICENCES = "LICENSE*", "NOTICE*"

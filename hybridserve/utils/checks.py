@@ -7,9 +7,11 @@ A dataclass of options declares each field with `option`. Its type and bounds ar
 import dataclasses
 import difflib
 import functools
+import json
 import math
 import numbers
 from collections.abc import Callable, Collection
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -88,6 +90,19 @@ def known_names(kind: str, given: Collection[str], known: Collection[str]) -> No
             raise ValueError(
                 f"There is no {kind} {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else ".")
             )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that must hold a JSON object."""
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is understood
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object.")
+    return content
 
 
 def _range(low: float, high: float, above: bool = False) -> str:

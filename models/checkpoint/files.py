@@ -28,6 +28,7 @@ from hybridserve.models.checkpoint.tensors import (
 )
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
+from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
 DEMO_FOLDER = Path(__file__).absolute().parents[2] / "demo_model"
@@ -67,18 +68,6 @@ def _local_or_hub(model: str, further: Sequence[str]) -> Path:
     if model.startswith((".", "/", "~")) or model.count("/") > 1 or not model:
         raise ValueError(f"There is no folder {model!r}.")
     return hub.fetch(model, further)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, so that a BOM or UTF-16 is understood
-    except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object.")
-    return content
 
 
 def read_model_config(folder: Path) -> ModelConfig:

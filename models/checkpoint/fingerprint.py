@@ -10,9 +10,10 @@ import numpy as np
 
 from hybridserve.models.checkpoint import converted
 from hybridserve.models.checkpoint.converted import CheckpointStore
-from hybridserve.models.checkpoint.files import open_tensors, read_json
+from hybridserve.models.checkpoint.files import open_tensors
 from hybridserve.models.checkpoint.stamps import stamp_of
 from hybridserve.models.checkpoint.tensors import Tensors, bands
+from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
 _READERS = 8

@@ -4,16 +4,18 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.tree import stand_in
 from hybridserve.errors import ContextLengthError
-from hybridserve.models.config import VisionConfig
 from hybridserve.runner.batch import PlacedImage
 from hybridserve.text.images.decoding import as_image
 from hybridserve.text.images.preprocessing import Picture, Preprocessing
 from hybridserve.utils import checks
+
+if TYPE_CHECKING:
+    from hybridserve.models.config import VisionConfig
 
 
 class Expanded(NamedTuple):
@@ -30,7 +32,7 @@ class ImageInputs:
     """In one image."""
 
     @classmethod
-    def read(cls, folder: Path, vision: VisionConfig, most_tokens: int) -> Self:
+    def read(cls, folder: Path, vision: "VisionConfig", most_tokens: int) -> Self:
         own = Preprocessing.read(folder, vision.patch_size, vision.merge_size, vision.frames)
         most = min(own.max_pixels, most_tokens * (vision.patch_size * vision.merge_size) ** 2)
         limited = dataclasses.replace(own, min_pixels=min(own.min_pixels, most), max_pixels=most)

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from hybridserve.models.checkpoint.files import read_json
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.setup.startup import open_model
 from hybridserve.tools.presets import PRESETS, model_or_preset
+from hybridserve.utils.checks import read_json
 
 
 def find_config(model: str) -> ModelConfig:
