@@ -50,7 +50,7 @@ def engine(rows: int, length: int) -> Iterator[LLM]:
 
 def scratch(llm: LLM, *, decodes: bool) -> int:
     compiler, buckets = llm._engine.executor.compiler, llm._engine.executor.sizes.buckets
-    program = compiler.forward(buckets.decoding(buckets.max_rows) if decodes else buckets.mixed(CHUNK))
+    program = compiler.program("forward", *buckets.named(CHUNK, buckets.max_rows, decodes).variant)
     return program.memory_analysis().temp_size_in_bytes
 
 

@@ -53,7 +53,7 @@ class _IdleRunner:
     def run(self, call: ProgramCall) -> Any:
         if call.program == "sample":
             return next(self._samples)[:, : call.variant[0]], None
-        return np.zeros(1).view(_Ready)
+        return (np.zeros(1).view(_Ready),) if call.program == "forward" else ()
 
 
 def h100_plan(memory: int = CHIPS["h100"].memory, **options: Any) -> Plan:

@@ -13,7 +13,6 @@ import jax
 
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.packing import Bucket, Buckets
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import compiler_for
 from hybridserve.tools.plan.fit import make_plan
@@ -30,11 +29,9 @@ def step(layers: list[str], *, decodes: int = 0, **options: Any) -> Dump:
     config = read_config(PRESETS["qwen3.5-4b"] | {"num_hidden_layers": len(layers), "layer_types": layers})
     plan = make_plan(config, EngineOptions(**options), CHIPS["h100"])
     compiler, _ = compiler_for(plan)
-    return dumped(compiler, functools.partial(compiler.forward, _bucket(plan.sizes.buckets, decodes)))
-
-
-def _bucket(buckets: Buckets, decodes: int) -> Bucket:
-    return buckets.decoding(decodes) if decodes else buckets.mixed(buckets.max_tokens)
+    buckets = plan.sizes.buckets
+    bucket = buckets.decoding(decodes) if decodes else buckets.mixed(buckets.max_tokens)
+    return dumped(compiler, functools.partial(compiler.program, "forward", *bucket.variant))
 
 
 def stages(kernel: Kernel) -> int:
@@ -64,7 +61,8 @@ def main() -> int:
     kernels = [kernel for dump in [*decodes, step(pair)] for kernel in dump.kernels]
     by_name = {name: [k for k in kernels if k.name == name] for name in sorted({k.name for k in kernels})}
     found = [
-        (name, max(k.spilled_bytes for k in own), min(map(stages, own))) for name, own in by_name.items()
+        (name, max(k.spilled_bytes for k in named), min(map(stages, named)))
+        for name, named in by_name.items()
     ]
     print(table(["Kernel", "Bytes spilled", "Buffers that TMA fills in turn"], found))
     faults = [name for name, spilled, buffers in found if spilled or (name in PIPELINED and buffers < 2)]

@@ -138,7 +138,7 @@ def fill_pools_with_nan(llm):
         lambda pool: jnp.full_like(pool, jnp.nan) if jnp.issubdtype(pool.dtype, jnp.floating) else pool,
         executor.runner.state.pools,
     )
-    executor.runner.state = executor.runner.state._replace(pools=pools)
+    executor.runner.state.pools = pools
 
 
 def random_tokens(length, seed):

@@ -4,6 +4,7 @@ A request is known here by its request slot: its index in the device's per-reque
 """
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -49,6 +50,18 @@ class PlacedImage:
         return max(self.rows, self.columns) - self.rows * self.columns
 
 
+SHORTLIST = 64
+"""Up to this top_k, the sampler finds its cut-offs among the likeliest tokens alone."""
+
+
+class SamplerKind(enum.IntEnum):
+    """How much of the sampler a step needs. The host chooses, since a branch on a GPU would stall it."""
+
+    ARGMAX = 0
+    SHORTLIST = 1
+    SEARCH = 2
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Sampling:
     """One sample's settings, with every default filled in. Lengths count the prompt."""
@@ -74,6 +87,15 @@ class Sampling:
     @property
     def penalised(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+    @property
+    def sampler_kind(self) -> SamplerKind:
+        if self.temperature and (self.top_k > SHORTLIST or (self.top_p < 1 and not self.top_k)):
+            return SamplerKind.SEARCH
+        adjusted = self.penalised or self.logit_bias or self.min_length > self.prompt_length
+        if self.temperature or adjusted or self.masked or self.logprobs is not None:
+            return SamplerKind.SHORTLIST
+        return SamplerKind.ARGMAX
 
 
 class NewRequest(NamedTuple):

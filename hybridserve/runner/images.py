@@ -31,9 +31,9 @@ class ImageSpan(NamedTuple):
     """On the step's token axis."""
 
 
-def pieces_of(plan: ScheduledBatch, window: int) -> Iterator[ImageSpan]:
-    at = len(plan.decodes) * window
-    for row in plan.prefills:
+def spans_in(batch: ScheduledBatch, verify_window: int) -> Iterator[ImageSpan]:
+    at = len(batch.decodes) * verify_window
+    for row in batch.prefills:
         for image in row.images:
             start, end = max(image.start, row.start), min(image.end, row.start + len(row.tokens))
             if start < end:
@@ -42,32 +42,33 @@ def pieces_of(plan: ScheduledBatch, window: int) -> Iterator[ImageSpan]:
 
 
 def upload_shape(vision: VisionConfig, tokens: int) -> tuple[int, int]:
-    """A row that begins with the grid, and then one for each patch."""
+    """Of one image's upload: a row that begins with its grid, and then a row for each patch."""
     return 1 + tokens * vision.merge_size**2, vision.patch_width
 
 
 def pack_images(images: Sequence[PlacedImage | None], vision: VisionConfig, tokens: int) -> np.ndarray:
-    """One for each rank. A rank with none keeps what it holds."""
+    """The upload for `encode`, with an image for each rank. A rank with none keeps the one that it holds."""
     packed = np.zeros((len(images), *upload_shape(vision, tokens)), np.int32)
-    for own, image in zip(packed, images, strict=True):
+    for upload, image in zip(packed, images, strict=True):
         if image:
             patches = image.picture.patches()
-            own[0, :2], own[1 : 1 + len(patches)] = image.picture.grid, patches.view(np.int32)
+            upload[0, :2], upload[1 : 1 + len(patches)] = image.picture.grid, patches.view(np.int32)
     return packed.reshape(-1, vision.patch_width)
 
 
-def pack_pieces(pieces: Sequence[ImageSpan | None]) -> np.ndarray:
-    return np.array([piece[1:] if piece else (0, 0, 0) for piece in pieces], np.int32).ravel()
+def pack_spans(spans: Sequence[ImageSpan | None]) -> np.ndarray:
+    return np.array([span[1:] if span else (0, 0, 0) for span in spans], np.int32).ravel()
 
 
 def encode(tower: Tower, held: Held, packed: Int[Array, "rows width"], *, kernels: Kernels) -> tuple[Held]:
+    """Runs the vision tower on one image, and keeps its vectors in `held`."""
     grid = packed[0, :2]
     vectors = tower(jax.lax.bitcast_convert_type(packed[1:], jnp.float32), grid, kernels)
     return (held.at[: len(vectors)].set(jnp.where(grid[0] > 0, vectors, held[: len(vectors)])),)
 
 
 def place(vectors: Float[Array, "max_tokens hidden"], held: Held, packed: Int[Array, "3"]) -> tuple[Array]:
-    """`vectors` are the last step's results, which nothing reads any more."""
+    """Copies a span of the held image into `vectors`: the last step's results, which nothing reads now."""
     first, length, at = packed
     offsets = jnp.arange(len(vectors)) - at
     inside = (offsets >= 0) & (offsets < length)

@@ -1,16 +1,24 @@
-"""Lays a step's rows out as one array of integers, for a single upload."""
+"""The padded sizes that programs are compiled for, and the host's packing of a step into arrays of them.
+
+Each call of a program uploads one array of int32, since every further upload would cost the step time.
+"""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
-from hybridserve.runner.batch import NewPage, PlacedImage, ScheduledBatch
+from hybridserve.runner.batch import NewPage, NewRequest, PlacedImage, Sampling, ScheduledBatch
+from hybridserve.sampling_params import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 
 NO_REQUEST = 1 << 30
 """Out of range, so that a scatter drops the rows that have it."""
+
+NO_TOKEN = 1 << 30
+"""Pads the lists of tokens in a request's settings. It too is out of range."""
 
 COMMITS_AT_ONCE = 8
 
@@ -22,11 +30,16 @@ class Bucket:
     tokens: int
     rows: int
     decode_only: bool
-    window: int = 1
+    verify_window: int = 1
     pages_per_row: int = 1
     """The most pages that a decode row gains in a step, in all groups."""
     images: bool = False
     """Whether its prefills may have any."""
+
+    @property
+    def variant(self) -> tuple[int, int, int]:
+        """What names it in a `ProgramCall`. `Buckets.named` is the inverse."""
+        return self.tokens, self.rows, self.decode_only
 
     @property
     def token_fields(self) -> int:
@@ -43,19 +56,25 @@ class Bucket:
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
+    """The sizes to which an engine pads its steps. A step runs in the smallest bucket that holds it."""
+
     max_rows: int
     max_tokens: int
     window: int = 1
     pages_per_row: int = 1
     max_image_tokens: int = 0
     """0 if the engine takes no images."""
+    min_rows: int = 1
+    min_tokens: int = 16
+    decode_buckets: bool = True
+    """Whether steps of decodes alone have buckets apart from the mixed ones."""
 
     def image_sizes(self) -> list[int]:
         """In tokens."""
         return list(_sizes(256, self.max_image_tokens)) if self.max_image_tokens else []
 
     def row_counts(self) -> list[int]:
-        return list(_sizes(1, self.max_rows))
+        return list(_sizes(self.min_rows, self.max_rows))
 
     def decoding(self, rows: int) -> Bucket:
         return Bucket(rows * self.window, rows, True, self.window, self.pages_per_row)
@@ -64,12 +83,16 @@ class Buckets:
         rows, images = min(tokens, self.max_rows), self.max_image_tokens > 0
         return Bucket(tokens, rows, False, self.window, self.pages_per_row, images)
 
+    def named(self, tokens: int, rows: int, decode_only: int) -> Bucket:
+        return self.decoding(rows) if decode_only else self.mixed(tokens)
+
     def all(self) -> list[Bucket]:
-        return [*map(self.decoding, self.row_counts()), *map(self.mixed, _sizes(16, self.max_tokens))]
+        decoding = map(self.decoding, self.row_counts() if self.decode_buckets else [])
+        return [*decoding, *map(self.mixed, _sizes(self.min_tokens, self.max_tokens))]
 
 
 def _sizes(smallest: int, largest: int) -> Iterator[int]:
-    """Small steps are bound by reading the weights, so the first size is skipped."""
+    """Doubling sizes. The second is skipped, since small steps are bound by reading the weights."""
     size = smallest
     while size < largest:
         yield size
@@ -77,8 +100,26 @@ def _sizes(smallest: int, largest: int) -> Iterator[int]:
     yield largest
 
 
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """Everything besides the model that decides the shapes of one rank's arrays."""
+
+    num_pages: int
+    page_size: int
+    num_slots: int
+    """Of states."""
+    max_length: int
+    buckets: Buckets
+
+    @property
+    def max_pages(self) -> int:
+        """The block table's width. A TPU would copy a wide table on every step to fill its last 128 lanes."""
+        pages = -(-self.max_length // self.page_size)
+        return pages + -pages % 128 if pages > 128 else pages
+
+
 class Packed(NamedTuple):
-    """Views into the packed array, on the host or on the device."""
+    """Views into the forward pass's upload, on the host or on the device."""
 
     counts: Any
     """Decode rows, and all rows."""
@@ -115,42 +156,24 @@ def unpack(packed: Any, bucket: Bucket) -> Packed:
     return Packed(packed[:2], new_pages, per_token[2:], *per_token[:2], *per_row)
 
 
-def pack_commits(commits: Iterable[tuple[int, int, int]]) -> Iterator[np.ndarray]:
-    """In batches, [3, COMMITS_AT_ONCE]. One that shares a slot with an earlier one must wait for it."""
-    batches: list[list[tuple[int, int, int]]] = []
-    slots: set[int] = set()
-    for read, write, tokens in commits:
-        if not batches or len(batches[-1]) == COMMITS_AT_ONCE or slots & {read, write}:
-            batches.append([])
-            slots.clear()
-        batches[-1].append((read, write, tokens))
-        slots |= {read, write}
-    for batch in batches:
-        yield padded_commits(batch)
-
-
-def padded_commits(batch: list[tuple[int, int, int]]) -> np.ndarray:
-    return np.array(batch + [(NULL_SLOT, NULL_SLOT, 0)] * (COMMITS_AT_ONCE - len(batch)), np.int32).T
-
-
-def pack(plan: ScheduledBatch, bucket: Bucket) -> np.ndarray:
+def pack(batch: ScheduledBatch, bucket: Bucket) -> np.ndarray:
     packed = np.zeros(bucket.packed_size, np.int32)
     view = unpack(packed, bucket)
     view.snapshot[:] = view.read[:] = view.write[:] = NULL_SLOT
     view.starts[:] = bucket.tokens
     view.sampled_requests[:] = view.new_pages[NewPage._fields.index("request_slot")] = NO_REQUEST
-    if plan.new_pages:
-        view.new_pages.T[: len(plan.new_pages)] = plan.new_pages
+    if batch.new_pages:
+        view.new_pages.T[: len(batch.new_pages)] = batch.new_pages
 
-    n = len(plan.decodes)
-    view.counts[:] = n, n + len(plan.prefills)
+    n = len(batch.decodes)
+    view.counts[:] = n, n + len(batch.prefills)
     if n:
-        view.request_slots[:n], view.read[:n], view.write[:n] = zip(*plan.decodes, strict=True)
-        view.starts[:n] = view.sampled_tokens[:n] = bucket.window * np.arange(n)
+        view.request_slots[:n], view.read[:n], view.write[:n] = zip(*batch.decodes, strict=True)
+        view.starts[:n] = view.sampled_tokens[:n] = bucket.verify_window * np.arange(n)
         view.sampled_requests[:n] = view.request_slots[:n]
 
-    at, sampled = bucket.window * n, n
-    for index, row in enumerate(plan.prefills, n):
+    at, sampled = bucket.verify_window * n, n
+    for index, row in enumerate(batch.prefills, n):
         length = len(row.tokens)
         view.tokens[at : at + length] = row.tokens
         view.request_slots[index], view.starts[index], view.lengths[index] = row.request_slot, at, length
@@ -167,9 +190,79 @@ def pack(plan: ScheduledBatch, bucket: Bucket) -> np.ndarray:
 
 
 def _mark_image(marks: np.ndarray, image: PlacedImage, start: int) -> None:
-    """`marks` are a row's, from position `start`. All of an image lies at the time of its first token."""
+    """Fills `Packed.images` for a row that begins at `start`. An image has the time of its first token."""
     first, end = (min(max(at - start, 0), marks.shape[1]) for at in (image.start, image.end))
     index = np.arange(first, end) + start - image.start
     marks[0, first:end] = 1
     marks[1:, first:end] += np.stack([np.zeros_like(index), *np.divmod(index, image.columns)]) - index
     marks[1:, end:] += image.shift
+
+
+def pack_commits(commits: Iterable[tuple[int, int, int]]) -> Iterator[np.ndarray]:
+    """Uploads of [3, COMMITS_AT_ONCE]. A commit that shares a state slot with an earlier one waits for it."""
+    batches: list[list[tuple[int, int, int]]] = []
+    slots: set[int] = set()
+    for read, write, tokens in commits:
+        if not batches or len(batches[-1]) == COMMITS_AT_ONCE or slots & {read, write}:
+            batches.append([])
+            slots.clear()
+        batches[-1].append((read, write, tokens))
+        slots |= {read, write}
+    for batch in batches:
+        yield padded_commits(batch)
+
+
+def padded_commits(batch: list[tuple[int, int, int]]) -> np.ndarray:
+    return np.array(batch + [(NULL_SLOT, NULL_SLOT, 0)] * (COMMITS_AT_ONCE - len(batch)), np.int32).T
+
+
+INTEGER_SETTINGS = "prompt_length", "min_length", "max_length", "top_k", "sample"
+FLOAT_SETTINGS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+*SETTINGS_SPLITS, SETTINGS_WIDTH = itertools.accumulate(
+    [len(INTEGER_SETTINGS), len(FLOAT_SETTINGS), 2, MAX_STOP_TOKENS, MAX_LOGIT_BIASES, MAX_LOGIT_BIASES]
+)
+
+
+def pack_settings(sampling: Sampling) -> np.ndarray:
+    row = np.full(SETTINGS_WIDTH, NO_TOKEN, np.int32)
+    integers, floats, seed, stop_tokens, bias_tokens, bias_values = np.split(row, SETTINGS_SPLITS)
+    integers[:] = [getattr(sampling, name) for name in INTEGER_SETTINGS]
+    floats.view(np.float32)[:] = [getattr(sampling, name) for name in FLOAT_SETTINGS]
+    seed.view(np.uint32)[:] = divmod(sampling.seed % 2**64, 2**32)
+    stop_tokens[: len(sampling.stop_tokens)] = sorted(sampling.stop_tokens)
+    for index, (token, bias) in enumerate(sampling.logit_bias):
+        bias_tokens[index], bias_values.view(np.float32)[index] = token, bias
+    return row
+
+
+def new_request_size(groups: int, max_pages: int) -> int:
+    return 2 + SETTINGS_WIDTH + groups * (2 + max_pages)
+
+
+def pack_new_request(request: NewRequest, max_pages: int) -> np.ndarray:
+    """Its request slot, shift and settings, and for each paged group a page to copy and a block table."""
+    groups = np.zeros((len(request.pages), 2 + max_pages), np.int32)
+    for row, copy, pages in zip(groups, request.copies, request.pages, strict=True):
+        row[: 2 + len(pages)] = *(copy or (0, 0)), *pages
+    parts = [request.request_slot, request.shift], pack_settings(request.sampling), groups.ravel()
+    return np.concatenate(parts, dtype=np.int32)
+
+
+def pack_seen(request: NewRequest, vocab_size: int) -> np.ndarray:
+    """A request slot, and its row of `seen`, as `sampling.adjust` reads it."""
+    split = request.sampling.prompt_length
+    seen = 2 * np.bincount(np.array(request.tokens[split:], np.int32), minlength=vocab_size).astype(np.int32)
+    seen[request.tokens[:split]] += 1
+    return np.insert(seen, 0, request.request_slot)
+
+
+def for_no_request(packed: np.ndarray) -> np.ndarray:
+    """An upload like `packed` that changes nothing, for a rank that is idle while another adds a request."""
+    return np.insert(np.zeros_like(packed[1:]), 0, NO_REQUEST)

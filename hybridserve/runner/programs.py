@@ -1,15 +1,15 @@
-"""The pure functions that make a step. Each takes its state as donated arguments and returns it first.
+"""The pure functions that make a step, each written for one device of one rank.
 
-Each is written for one device of one rank.
+Each returns the arguments that it updates, and then its results. `program_table.py` says how to compile it.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from hybridserve.models.drafters.base import Drafts, Tips
 from hybridserve.models.interface import ForwardBatch, ImageTokens, Pools
@@ -23,11 +23,11 @@ from hybridserve.pallas_kernels.common.rows import (
     Windows,
     locate_tokens,
 )
+from hybridserve.pallas_kernels.common.xla_support import overwrite
 from hybridserve.runner import sampling
-from hybridserve.runner import sampling as settings
-from hybridserve.runner.packing import NO_REQUEST, Bucket, unpack
-from hybridserve.runner.request_state import RequestSlots
-from hybridserve.runner.sampling import SamplerKind
+from hybridserve.runner.batch import SamplerKind
+from hybridserve.runner.packing import NO_REQUEST, NO_TOKEN, SETTINGS_WIDTH, Bucket, unpack
+from hybridserve.runner.state import Hidden, RequestSlots
 
 NOTHING = -1
 """Pads a row's tokens and its drafts."""
@@ -36,12 +36,32 @@ SCORED_AT_ONCE = 64
 """Prompt tokens whose logits exist at one time."""
 
 
-class Hidden(NamedTuple):
-    """A forward pass's result. Its size is the same for every bucket, so one sampler serves them all."""
+def add_request(
+    pages: list[Array], table: Array, request_slots: RequestSlots, packed: Array, *, groups: tuple[int, ...]
+) -> tuple[list[Array], Array, RequestSlots]:
+    """Fills a request slot, and copies the page inside which the request resumes.
 
-    vectors: Float[Array, "max_tokens hidden"]
-    sampled_requests: Int[Array, "request_slots"]
-    sampled_tokens: Int[Array, "request_slots"]
+    `groups` says to which paged group each of `pages` belongs.
+    """
+    (slot, shift), settings, rest = jnp.split(packed, [2, 2 + SETTINGS_WIDTH])
+    copy, tables = jnp.split(rest.reshape(-1, 2 + table.shape[1]), [2], axis=1)
+    # The barrier ends each read before the write, which could otherwise cost a copy of the pool.
+    sources = jax.lax.optimization_barrier([pool[copy[g, 0]] for pool, g in zip(pages, groups, strict=True)])
+    pages = [
+        overwrite(pool, source[None], (copy[g, 1], *[0] * source.ndim))
+        for pool, source, g in zip(pages, sources, groups, strict=True)
+    ]
+    for group, row in enumerate(tables):
+        table = table.at[request_slots.table_rows(slot, group)].set(row, mode="drop")
+    request_slots = request_slots.put(
+        slot, computed=0, num_drafts=0, shift=shift, ended=False, settings=settings
+    )
+    return pages, table, request_slots
+
+
+def set_seen(seen: Array, packed: Array) -> tuple[Array]:
+    """Sets one request's token counts, which only a request with penalties needs."""
+    return (seen.at[packed[0]].set(packed[1:], mode="drop"),)
 
 
 def forward(
@@ -55,7 +75,7 @@ def forward(
     bucket: Bucket,
     kernels: Kernels,
 ) -> tuple[Pools, Array, RequestSlots, Hidden, Array]:
-    """Its last result is only something to wait on: no later program consumes it."""
+    """Runs the model on a step's rows. The last result is only for the host to wait on."""
     step = unpack(packed, bucket)
     group, owner, place, page = step.new_pages
     table = table.at[request_slots.table_rows(owner, group), place].set(page, mode="drop")
@@ -64,26 +84,26 @@ def forward(
     decodes, computed = jnp.arange(bucket.rows) < num_decodes, request_slots.computed[request_slot]
     contexts = jnp.where(decodes, computed, step.contexts)
     # A request's last token is sampled, but never computed.
-    room = settings.decode(request_slots.settings[request_slot]).max_length[:, 0] - 1 - computed
+    room = sampling.unpack_settings(request_slots.settings[request_slot]).max_length[:, 0] - 1 - computed
     windows = jnp.where(
         request_slots.ended[request_slot], 0, jnp.minimum(1 + request_slots.num_drafts[request_slot], room)
     )
     lengths = jnp.where(decodes, windows, step.lengths)
     read, write = step.read, step.write
-    if model.has_cache(
-        "request_slot"
-    ):  # what a request slot holds is of use only to a row that goes on from it
+    if model.has_cache("request_slot"):  # such a cache is of use only to a row that goes on from it
         read, write = (
             jnp.where((contexts == computed) & (contexts > 0), request_slot, NULL_SLOT),
             request_slot,
         )
     read, write = (jnp.where(lengths > 0, slots, NULL_SLOT) for slots in (read, write))
 
-    rows = Rows(num_decodes, num_rows, step.starts, lengths, bucket.decode_only, bucket.window)
+    rows = Rows(num_decodes, num_rows, step.starts, lengths, bucket.decode_only, bucket.verify_window)
     located = locate_tokens(rows, bucket.tokens)
     batch = ForwardBatch(
         tokens=jnp.where(
-            decodes[located.row], request_slots.window[request_slot[located.row], located.offset], step.tokens
+            decodes[located.row],
+            request_slots.verify_window[request_slot[located.row], located.offset],
+            step.tokens,
         ),
         positions=contexts[located.row] + located.offset,
         rows=rows,
@@ -99,12 +119,12 @@ def forward(
         batch = _with_images(model, batch, step.images, hidden.vectors[: bucket.tokens])
     vectors, pools = model(pools, batch, request_slots.table_rows(request_slot, model.draft_group))
 
-    # So far only a window's first token stands. `sample` adds the drafts that it accepts.
+    # So far only a verify window's first token is kept. `sample` adds the drafts that it accepts.
     request_slots = request_slots.put(
         jnp.where(lengths > 0, request_slot, NO_REQUEST),
         computed=contexts + jnp.where(decodes, 1, lengths),
         accepted=decodes.astype(jnp.int32),
-        slot=write,
+        state_slot=write,
     )
     hidden = Hidden(
         hidden.vectors.at[: bucket.tokens].set(vectors),
@@ -124,15 +144,16 @@ def sample(
     rows: int,
     sampler_kind: SamplerKind,
 ) -> tuple[RequestSlots, Array, Int[Array, "2 rows W"], sampling.ScoreArrays | None]:
-    """Draws along each window as if there were no drafts, for as long as the drafts foretold the draws.
+    """Samples each row's next token, and verifies its drafts.
 
-    Returns the tokens and the drafts as one array, and scores that are [W, rows, ...].
+    It draws along the verify window as if there were no drafts, and stops at the first draw that differs
+    from its draft. Returns the tokens and the drafts as one array, and scores that are [W, rows, ...].
     """
     request_slot, window = _live_request_slots(request_slots, hidden, rows), 1 + model.drafts
-    own, offsets = settings.decode(request_slots.settings[request_slot]), jnp.arange(window)
+    settings, offsets = sampling.unpack_settings(request_slots.settings[request_slot]), jnp.arange(window)
     drafts = jnp.where(
         offsets < request_slots.num_drafts[request_slot][:, None],
-        jnp.roll(request_slots.window[request_slot], -1, axis=1),
+        jnp.roll(request_slots.verify_window[request_slot], -1, axis=1),
         NOTHING,
     )
     vectors = hidden.vectors[offsets[:, None] + hidden.sampled_tokens[:rows]]
@@ -142,17 +163,15 @@ def sample(
     def draw(carry: Any, place: Any) -> tuple[Any, Any]:
         (seen, goes_on, ended), (offset, logits, draft, mask) = carry, place
         lengths, scores = (computed + offset)[:, None], None
-        tokens = sampling.choose(logits, own, seen[request_slot], lengths, sampler_kind, mask)
+        tokens = sampling.choose(logits, settings, seen[request_slot], lengths, sampler_kind, mask)
         if sampler_kind is not SamplerKind.ARGMAX:
             scores = sampling.score(logits, tokens)
             seen = seen.at[jnp.where(goes_on, request_slot, NO_REQUEST), tokens].add(2, mode="drop")
         ended |= goes_on & jnp.any(
-            (own.stop_tokens == tokens[:, None]) | (lengths + 1 >= own.max_length), axis=1
+            (settings.stop_tokens == tokens[:, None]) | (lengths + 1 >= settings.max_length), axis=1
         )
-        return (seen, goes_on & ~ended & (tokens == draft), ended), (
-            jnp.where(goes_on, tokens, NOTHING),
-            scores,
-        )
+        carry = seen, goes_on & ~ended & (tokens == draft), ended
+        return carry, (jnp.where(goes_on, tokens, NOTHING), scores)
 
     start = seen, request_slot != NO_REQUEST, jnp.zeros(rows, bool)
     unroll = window == 1 or sampler_kind is SamplerKind.ARGMAX
@@ -163,7 +182,7 @@ def sample(
         request_slot,
         computed=computed + further,
         accepted=request_slots.accepted[request_slot] + further,
-        window=tokens[further, jnp.arange(rows), None],
+        verify_window=tokens[further, jnp.arange(rows), None],
         ended=ended,
     )
     return request_slots, seen, jnp.stack([tokens.T, drafts]), scores
@@ -183,25 +202,22 @@ def propose(
 ) -> tuple[Pools, RequestSlots, Int[Array, "rows drafts"]]:
     """Drafts for the requests that `sample` has just served. The host reads them only to make masks."""
     request_slot = _live_request_slots(request_slots, hidden, rows)
-    own, computed, live = (
-        settings.decode(request_slots.settings[request_slot]),
-        request_slots.computed[request_slot],
-        request_slot != NO_REQUEST,
-    )
+    settings = sampling.unpack_settings(request_slots.settings[request_slot])
+    computed, live = request_slots.computed[request_slot], request_slot != NO_REQUEST
 
     def choose(logits: Array, index: Array, drafts: Drafts) -> Array:
-        earlier = jnp.where(jnp.arange(model.drafts) < index, drafts, settings.NO_TOKEN)
+        earlier = jnp.where(jnp.arange(model.drafts) < index, drafts, NO_TOKEN)
         counts = seen[request_slot].at[jnp.arange(rows)[:, None], earlier].add(2, mode="drop")
-        return sampling.choose(logits, own, counts, (computed + 1 + index)[:, None], sampler_kind)
+        return sampling.choose(logits, settings, counts, (computed + 1 + index)[:, None], sampler_kind)
 
     tips = Tips(
-        tokens=request_slots.window[request_slot, 0],
+        tokens=request_slots.verify_window[request_slot, 0],
         table=BlockTable(
             table, request_slots.table_rows(jnp.where(live, request_slot, 0), model.draft_group), computed
         ),
-        slots=jnp.where(live, request_slots.slot[request_slot], NULL_SLOT),
+        slots=jnp.where(live, request_slots.state_slot[request_slot], NULL_SLOT),
         accepted=request_slots.accepted[request_slot],
-        wanted=jnp.where(live, jnp.minimum(own.max_length[:, 0] - 1 - computed, model.drafts), 0),
+        wanted=jnp.where(live, jnp.minimum(settings.max_length[:, 0] - 1 - computed, model.drafts), 0),
         most=model.drafts,
         kernels=kernels,
         choose=choose,
@@ -209,23 +225,23 @@ def propose(
     drafts, counts, pools = model.propose(pools, tips)
     window = jnp.concatenate([tips.tokens[:, None], drafts], axis=1)
     padded = jnp.where(jnp.arange(model.drafts) < counts[:, None], drafts, NOTHING)
-    return pools, request_slots.put(request_slot, window=window, num_drafts=counts), padded
+    return pools, request_slots.put(request_slot, verify_window=window, num_drafts=counts), padded
 
 
 def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kernels: Kernels) -> tuple[Pools]:
-    """Windows that only fold."""
+    """Folds the accepted tokens of earlier verify windows into recurrent states, with no forward pass."""
     read, write, tokens = packed
     count = jnp.sum(write != NULL_SLOT, dtype=jnp.int32)
     return (model.commit(pools, Windows(count, tokens, jnp.zeros_like(tokens), read, write), kernels),)
 
 
 def score_prompt(model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"]) -> tuple[sampling.ScoreArrays]:
-    """`pairs` holds indices on the step's token axis, and the token that follows each."""
+    """Logprobs of prompt tokens. `pairs` has indices on the step's token axis, and the token after each."""
     return (sampling.score(model.target.logits(hidden.vectors[pairs[0]]), pairs[1]),)
 
 
 def _with_images(model: Model, batch: ForwardBatch, marks: Int[Array, "4 T"], placed: Array) -> ForwardBatch:
-    """`images.place` has left the tower's vectors where this step's results will go."""
+    """Adds the images' rotary positions, and the vectors that `images.place` has left in `placed`."""
     assert model.vision and batch.rotary is not None
     (time, row, column), axes = (batch.rotary + marks[1:])[..., None], np.array(model.vision.text_axes)
     rotary = jnp.where(axes == 0, time, jnp.where(axes == 1, row, column))

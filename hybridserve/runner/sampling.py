@@ -1,24 +1,15 @@
 """Turns logits into tokens. A row's result depends on that row alone, never on its batch."""
 
-import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from hybridserve.runner.batch import Sampling
-from hybridserve.sampling_params import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS
-
-NO_TOKEN = 1 << 30
-"""Pads the lists of tokens. It is out of range, so a scatter drops it."""
-
-_INTEGERS = "prompt_length", "min_length", "max_length", "top_k", "sample"
-_FLOATS = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
-_SECTIONS = np.cumsum([len(_INTEGERS), len(_FLOATS), 2, MAX_STOP_TOKENS, MAX_LOGIT_BIASES, MAX_LOGIT_BIASES])
-WIDTH = int(_SECTIONS[-1])
+from hybridserve.runner.batch import SHORTLIST, SamplerKind
+from hybridserve.runner.packing import FLOAT_SETTINGS, INTEGER_SETTINGS, SETTINGS_SPLITS
+from hybridserve.sampling_params import MAX_LOGPROBS
 
 
 class SamplingTensors(NamedTuple):
@@ -41,50 +32,22 @@ class SamplingTensors(NamedTuple):
     bias_values: Array
 
 
-def encode(sampling: Sampling) -> np.ndarray:
-    row = np.full(WIDTH, NO_TOKEN, np.int32)
-    integers, floats, seed, stop_tokens, bias_tokens, bias_values = np.split(row, _SECTIONS[:-1])
-    integers[:] = [getattr(sampling, name) for name in _INTEGERS]
-    floats.view(np.float32)[:] = [getattr(sampling, name) for name in _FLOATS]
-    seed.view(np.uint32)[:] = divmod(sampling.seed % 2**64, 2**32)
-    stop_tokens[: len(sampling.stop_tokens)] = sorted(sampling.stop_tokens)
-    for index, (token, bias) in enumerate(sampling.logit_bias):
-        bias_tokens[index], bias_values.view(np.float32)[index] = token, bias
-    return row
-
-
-def decode(rows: Int[Array, "rows width"]) -> SamplingTensors:
-    integers, floats, seed, stop_tokens, bias_tokens, bias_values = jnp.split(rows, _SECTIONS[:-1], axis=1)
+def unpack_settings(rows: Int[Array, "rows width"]) -> SamplingTensors:
+    """The inverse of `pack_settings`, on the device."""
+    integers, floats, seed, stop_tokens, bias_tokens, bias_values = jnp.split(rows, SETTINGS_SPLITS, axis=1)
     floats, bias_values = (jax.lax.bitcast_convert_type(x, jnp.float32) for x in (floats, bias_values))
-    columns = [*jnp.split(integers, len(_INTEGERS), axis=1), *jnp.split(floats, len(_FLOATS), axis=1)]
+    columns = [
+        *jnp.split(integers, len(INTEGER_SETTINGS), axis=1),
+        *jnp.split(floats, len(FLOAT_SETTINGS), axis=1),
+    ]
     return SamplingTensors._make([*columns, seed.astype(jnp.uint32), stop_tokens, bias_tokens, bias_values])
 
-
-SHORTLIST = 64
-"""Up to this top_k, the cut-offs are found among the likeliest tokens alone."""
 
 _BLOCK = 128
 _LAST_RESORT = -1e30
 
 type Logits = Float[Array, "rows vocab"]
 type Column = Float[Array, "rows 1"]
-
-
-class SamplerKind(enum.IntEnum):
-    """How much of the sampler a step needs. The host chooses, since a branch on a GPU would stall it."""
-
-    ARGMAX = 0
-    SHORTLIST = 1
-    SEARCH = 2
-
-
-def sampler_kind_for(sampling: Sampling) -> SamplerKind:
-    if sampling.temperature and (sampling.top_k > SHORTLIST or (sampling.top_p < 1 and not sampling.top_k)):
-        return SamplerKind.SEARCH
-    adjusted = sampling.penalised or sampling.logit_bias or sampling.min_length > sampling.prompt_length
-    if sampling.temperature or adjusted or sampling.masked or sampling.logprobs is not None:
-        return SamplerKind.SHORTLIST
-    return SamplerKind.ARGMAX
 
 
 class ScoreArrays(NamedTuple):
@@ -95,6 +58,7 @@ class ScoreArrays(NamedTuple):
 
 
 def score(logits: Logits, tokens: Int[Array, "rows"]) -> ScoreArrays:
+    """The logprob and rank of each row's token, and the row's likeliest tokens."""
     normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
     values, top_tokens = _largest(logits, MAX_LOGPROBS)
@@ -110,7 +74,7 @@ def choose(
     sampler_kind: SamplerKind,
     mask: Int[Array, "rows words"] | None = None,
 ) -> Int[Array, "rows"]:
-    """The token that follows the first `lengths` of each request."""
+    """Samples the token that follows the first `lengths` tokens of each request."""
     if sampler_kind is SamplerKind.ARGMAX:
         return jnp.argmax(logits, axis=1)
     logits = adjust(logits, settings, seen, lengths)
@@ -186,7 +150,10 @@ def _searched_cutoff(scaled: Logits, settings: SamplingTensors) -> Column:
 
 
 def _highest_cutoff(scaled: Logits, enough: Callable[[Bool[Array, "rows vocab"]], Array]) -> Column:
-    """No logit here is positive, so their magnitudes' bits order them, and 31 halvings are exact."""
+    """The highest cut-off that keeps `enough`, by bisection.
+
+    No logit here is positive, so their magnitudes' bits order them, and 31 halvings are exact.
+    """
 
     def cutoff(bits: Array) -> Column:
         return -jax.lax.bitcast_convert_type(bits, jnp.float32)

@@ -26,7 +26,7 @@ class DeviceMover:
     """The target and the drafter, if any, each own a part of what is moved: its pages, and then its state."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._fields = runner, runner.compiler.fields
+        self._runner, self._fields = runner, runner.shapes.fields
         self._owners = (False, True) if runner.model.drafter else (False,)
         self._pinned: jax.sharding.Sharding | None = None
         self._copier = Workers("copy")
@@ -102,7 +102,7 @@ class DeviceMover:
     def _run(
         self, program: str, kind: PoolKind, rank: int, units: Sequence[Sequence[int]], arrays: Arrays = ()
     ) -> Any:
-        packed = np.full(self._runner.compiler.units_shape(kind), NO_UNIT, np.int32)
+        packed = np.full(self._runner.shapes.units_shape(kind), NO_UNIT, np.int32)
         for row, own in zip(packed, units, strict=True):
             row[: 1 + len(own)] = rank, *own
         for_every_rank = np.tile(packed, (self._runner.model.layout.data, 1))

@@ -12,10 +12,12 @@ from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
-from hybridserve.runner.compiler import Compiler, Sizes, compiling_meanwhile
+from hybridserve.runner.compiler import Compiler, compiling_meanwhile
 from hybridserve.runner.executor import Executor
 from hybridserve.runner.hosts.lockstep import model_runner_for
 from hybridserve.runner.model_runner import TowerLoader
+from hybridserve.runner.packing import Sizes
+from hybridserve.runner.state import Shapes
 from hybridserve.setup import memory
 from hybridserve.setup.devices import cache_folder, claim_mesh
 from hybridserve.setup.hosts import agreement
@@ -45,7 +47,7 @@ def build_executor(folder: Path, config: ModelConfig, options: EngineOptions) ->
     verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
     kernels = choose_kernels(model.ops(), options.kernels, device, verify)
     sizes = agreement.agree_on_devices(job, device, sizes, kernels)
-    compiler = Compiler(model, sizes, kernels, mesh)
+    compiler = Compiler(Shapes(model, sizes, kernels, mesh))
     with (
         compiling_meanwhile(compiler, transfers=options.tiered)
         if warms_up(device)

@@ -12,8 +12,8 @@ from hybridserve.models.interface import Cache
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
-from hybridserve.runner import images, sampling
-from hybridserve.runner.compiler import Sizes
+from hybridserve.runner import images
+from hybridserve.runner.packing import SETTINGS_WIDTH, Sizes
 from hybridserve.setup.scratch import scratch_bytes
 
 _RESERVE = 256 << 20
@@ -96,7 +96,7 @@ def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
     """What stays between steps: hidden vectors, and each request slot's token counts, page table and open masks."""
     buckets, embedding = sizes.buckets, model.target.embedding
     hidden = buckets.max_tokens * embedding.hidden_size * np.dtype(embedding.dtype).itemsize
-    request_slot = 4 * (embedding.vocab_size + (1 + model.sidecar) * sizes.max_pages + sampling.WIDTH)
+    request_slot = 4 * (embedding.vocab_size + (1 + model.sidecar) * sizes.max_pages + SETTINGS_WIDTH)
     masks = sum(buckets.row_counts()) * buckets.window * embedding.vocab_size // 8
     return hidden + buckets.max_rows * (request_slot + _cache_bytes(model, "request_slot", platform)) + masks
 

@@ -8,8 +8,7 @@ from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.packing import Buckets
+from hybridserve.runner.packing import Buckets, Sizes
 from hybridserve.setup import memory, pinned
 from hybridserve.setup.devices import Memory, memory_of
 from hybridserve.utils import console

@@ -7,8 +7,7 @@ import numpy as np
 
 from hybridserve import SamplingParams
 from hybridserve.runner import programs
-from hybridserve.runner.sampling import SamplerKind
-from tests.engines import MAX_REQUESTS, engine, on_worker_of, random_tokens
+from tests.engines import engine, on_worker_of, random_tokens
 from tests.recorded import MODELS, ids
 from tests.references.targets import Target
 
@@ -47,16 +46,28 @@ def test_the_check_fails_when_acceptance_is_biased(monkeypatch):
     """Each window's first draft is let through, whatever the target drew."""
     llm = engine(NAME)
     compiler = llm._engine.executor.compiler
-    honest = compiler.sample(MAX_REQUESTS, SamplerKind.SHORTLIST)
+    program = compiler.program
 
-    def lenient(model, request_slots, seen, hidden, masks):
+    def lenient(honest, model, request_slots, seen, hidden, masks):
         request_slots, seen, sampled, scores = honest(model, request_slots, seen, hidden, masks)
-        (tokens, drafts), request_slot = np.array(sampled), np.array(hidden.sampled_requests)
+        (tokens, drafts), request_slot = (
+            np.array(sampled),
+            np.array(hidden.sampled_requests)[: sampled.shape[1]],
+        )
         swap = (drafts[:, 0] != programs.NOTHING) & (tokens[:, 0] != programs.NOTHING)
         tokens[swap, 0] = drafts[swap, 0]
-        window = np.array(request_slots.window)
+        window = np.array(request_slots.verify_window)
         window[request_slot[swap], 0] = drafts[swap, 0]
-        return request_slots._replace(window=jnp.array(window)), seen, jnp.array([tokens, drafts]), scores
+        return (
+            request_slots._replace(verify_window=jnp.array(window)),
+            seen,
+            jnp.array([tokens, drafts]),
+            scores,
+        )
 
-    monkeypatch.setattr(compiler, "sample", lambda *_: lenient)
+    def tampered(name, *variant):
+        honest = program(name, *variant)
+        return functools.partial(lenient, honest) if name == "sample" else honest
+
+    monkeypatch.setattr(compiler, "program", tampered)
     assert chi_square(llm) > CHI_SQUARE_LIMIT

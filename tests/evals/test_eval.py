@@ -72,9 +72,7 @@ def evaluate(monkeypatch, capsys, tmp_path):
             "recall+mtp1" if options.speculation else "recall", "float32"
         )
         # As a new engine's are, so that a fault cannot read the right data that an earlier one left.
-        executor.runner.state = executor.runner.state._replace(
-            pools=jax.tree.map(jnp.zeros_like, executor.runner.state.pools)
-        )
+        executor.runner.state.pools = jax.tree.map(jnp.zeros_like, executor.runner.state.pools)
         run.events.append("build")
         monkeypatch.setattr(executor, "close", lambda: run.events.append("close"))
         return executor

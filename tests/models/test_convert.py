@@ -77,7 +77,7 @@ def test_a_converted_checkpoint_gives_the_recorded_answers_on_a_mesh(name, moe, 
     options = engines.options_for(name) | {"model": moe}
     llm, model = engines.engine(name, model=moe), loaded(**options)
     shared = llm._engine.executor.runner
-    monkeypatch.setattr(shared, "weights", jax.tree.leaves(model))  # so that its programs serve
+    monkeypatch.setattr(shared.state, "model", jax.tree.leaves(model))  # so that its programs serve
     replay(llm, cases(name)[:3])
 
 

@@ -30,12 +30,12 @@ def moved(program, compiler, *, weights=True):
     }
     forbidden = {
         (local_type(pool), op)
-        for layer in compiler.state.pools
+        for layer in compiler.shapes.state.pools
         for name, pool in layer.items()
         for op in (*MOVES, *["copy-done"] * (name in ("kv", "latent", "conv", "ssm")))
     } | {
         (local_type(weight), op)
-        for weight in compiler.weights
+        for weight in compiler.shapes.weights
         for op in (*MOVES, *["convert", "fusion"] * (weight.dtype.itemsize == 1))
         if weights and weight.dtype.itemsize < 4
     }

@@ -7,6 +7,7 @@ import threading
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 
 from hybridserve import LLM, SamplingParams
@@ -14,15 +15,20 @@ from hybridserve.models.checkpoint import loading
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import choose_kernels
+from hybridserve.runner.batch import SamplerKind
 from hybridserve.runner.compiler import Compiler
-from hybridserve.runner.sampling import SamplerKind
+from hybridserve.runner.hosts.lockstep import decoded, encoded
+from hybridserve.runner.model_runner import ProgramCall
+from hybridserve.runner.program_table import PROGRAMS, Program
+from hybridserve.runner.state import Shapes
 from hybridserve.setup import build
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.model import abstract_model
 from hybridserve.setup.sizing import plan_sizes
 from hybridserve.setup.startup import open_model
+from hybridserve.tools.plan.compiled import largest_programs
 from hybridserve.tools.presets import PRESETS
-from tests.engines import SMALL, random_tokens
+from tests.engines import MAX_REQUESTS, SMALL, random_tokens
 from tests.recorded import MODELS, ids
 
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -65,10 +71,39 @@ def test_programs_compile_side_by_side_while_the_weights_load(monkeypatch):
     """Two programs and the loader each wait for the other two."""
     meeting, load = threading.Barrier(3, timeout=20), loading.load_weights
     monkeypatch.setattr(build, "warms_up", lambda _: True)
-    monkeypatch.setattr(Compiler, "everything", lambda _: [meeting.wait] * 2)
+    monkeypatch.setattr(Compiler, "everything", lambda _, transfers: [("add_request", ()), ("set_seen", ())])
+    monkeypatch.setattr(Compiler, "lower", lambda *_: SimpleNamespace(compile=lambda _: meeting.wait()))
     monkeypatch.setattr(loading, "load_weights", lambda *args: (meeting.wait(), load(*args)))
     LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20).close()
     assert not meeting.broken
+
+
+def test_a_program_added_to_the_table_is_warmed_up_planned_and_run(monkeypatch):
+    def add_to_seen(seen, upload, *, times):
+        return seen + times * upload[0], seen[:, 0]
+
+    for name in list(PROGRAMS):  # only so that warming up is quick
+        monkeypatch.delitem(PROGRAMS, name)
+    added = Program(
+        function=add_to_seen,
+        takes=("seen",),
+        donates=("seen",),
+        upload=lambda shapes, times: (1,),
+        static=lambda shapes, times: {"times": times},
+        variants=lambda shapes: [(1,), (10,)],
+    )
+    monkeypatch.setitem(PROGRAMS, "add_to_seen", added)
+    with LLM("demo", **SMALL, kv_cache_memory_bytes=1 << 20, data_parallel_size=2) as llm:
+        llm.warm_up()
+        runner, warm = llm._engine.executor.runner, llm.stats().compilations
+        first = runner.state.seen
+        for times in 10, 1:  # as another host would get the call
+            call = decoded(encoded(ProgramCall("add_to_seen", (times,), np.int32([2, 3]))))
+            (before,) = runner.run(call)
+        assert before.tolist() == [20] * MAX_REQUESTS + [30] * MAX_REQUESTS
+        assert runner.state.seen[-1, 0] == 33 and first.is_deleted()
+        assert llm.stats().compilations == warm == 2
+        assert largest_programs(runner.shapes) == {"add_to_seen": (10,)}
 
 
 START = """
@@ -103,14 +138,22 @@ def test_on_a_cpu_no_program_copies_a_pool(name, dtype, speculation):
     options = SMALL | {"dtype": dtype, "speculative_config": speculation}
     model, sizes, device = planned(name, **options, kv_cache_memory_bytes=4 << 30)
     compiler = Compiler(
-        model, sizes, choose_kernels(model.ops(), "xla", device, None), mesh_of([device], model.layout)
+        Shapes(
+            model, sizes, choose_kernels(model.ops(), "xla", device, None), mesh_of([device], model.layout)
+        )
     )
-    smallest_pool = min(pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.state.pools))
+    smallest_pool = min(
+        pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.shapes.state.pools)
+    )
     for program in (
-        compiler.forward(sizes.buckets.decoding(4)),
-        compiler.forward(sizes.buckets.mixed(64)),
-        compiler.add_request(),
-        *([compiler.propose(4, SamplerKind.ARGMAX), compiler.commit()] if speculation else []),
+        compiler.program("forward", *sizes.buckets.decoding(4).variant),
+        compiler.program("forward", *sizes.buckets.mixed(64).variant),
+        compiler.program("add_request"),
+        *(
+            [compiler.program("propose", 4, SamplerKind.ARGMAX), compiler.program("commit")]
+            if speculation
+            else []
+        ),
     ):
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
 

@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 
 from hybridserve.runner import sampling
-from hybridserve.runner import sampling as settings
-from hybridserve.runner.batch import NewRequest, Sampling
-from hybridserve.runner.request_state import pack_seen
+from hybridserve.runner.batch import NewRequest, SamplerKind, Sampling
+from hybridserve.runner.packing import pack_seen, pack_settings
 
 DRAWS = 3000
 
 
 def on_device(*rows):
-    return settings.decode(np.stack([settings.encode(row) for row in rows]))
+    return sampling.unpack_settings(np.stack([pack_settings(row) for row in rows]))
 
 
 def distribution(logits, row):
@@ -31,10 +30,10 @@ def distribution(logits, row):
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def draw_many(logits, own, sampler_kind):
-    own = jax.tree.map(lambda x: jax.numpy.broadcast_to(x, (DRAWS, x.shape[1])), own)
+def draw_many(logits, settings, sampler_kind):
+    settings = jax.tree.map(lambda x: jax.numpy.broadcast_to(x, (DRAWS, x.shape[1])), settings)
     positions = 1 + np.arange(DRAWS, dtype=np.int32)[:, None]
-    return sampling.draw(jax.numpy.tile(logits, (DRAWS, 1)), own, positions, sampler_kind)
+    return sampling.draw(jax.numpy.tile(logits, (DRAWS, 1)), settings, positions, sampler_kind)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +54,9 @@ def draw_many(logits, own, sampler_kind):
 def test_draws_follow_the_filtered_distribution(options):
     logits = np.random.default_rng(0).standard_normal(100, np.float32)
     row = Sampling(prompt_length=1, max_length=9, **{"temperature": 1.0} | options)
-    drawn = draw_many(logits, on_device(row), sampling.sampler_kind_for(row))
+    drawn = draw_many(logits, on_device(row), row.sampler_kind)
     chex.assert_shape(drawn, (DRAWS,))
-    chex.assert_trees_all_equal(drawn, draw_many(logits, on_device(row), sampling.SamplerKind.SEARCH))
+    chex.assert_trees_all_equal(drawn, draw_many(logits, on_device(row), SamplerKind.SEARCH))
 
     counts, expected = np.bincount(drawn, minlength=100), DRAWS * distribution(logits, row)
     assert not counts[expected == 0].any()

@@ -64,9 +64,9 @@ def test_the_largest_image_compiles_within_its_allowance(target):
     plan = planned(target, max_num_batched_tokens=256, max_num_seqs=8)
     plan = dataclasses.replace(plan, sizes=dataclasses.replace(plan.sizes, num_pages=4000, num_slots=70))
     (compiler, _), buckets = compiler_for(plan), plan.sizes.buckets
-    scratch = compiler.encode_image(buckets.max_image_tokens).memory_analysis().temp_size_in_bytes
+    scratch = compiler.program("encode_image", buckets.max_image_tokens).memory_analysis().temp_size_in_bytes
     allowed = plan.model.tower().scratch_bytes(buckets.max_image_tokens)
     print(f"{target}: scratch {scratch:,} of {allowed:,}")
     assert scratch <= allowed
-    compiler.place_image()
-    assert not moved(compiler.forward(buckets.mixed(buckets.max_tokens)), compiler)
+    compiler.program("place_image")
+    assert not moved(compiler.program("forward", *buckets.mixed(buckets.max_tokens).variant), compiler)

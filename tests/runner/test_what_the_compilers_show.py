@@ -7,7 +7,7 @@ import sys
 import jax
 import pytest
 
-from hybridserve.runner.sampling import SamplerKind
+from hybridserve.runner.batch import SamplerKind
 from hybridserve.tools.plan.compiled import compiler_for
 from tests.runner.programs import moved
 from tests.runner.test_whole_step_compiles import SMALL, SMALL_STEPS, planned
@@ -42,7 +42,7 @@ def test_each_matrix_is_multiplied_once_as_it_lies_and_sampling_sorts_no_vocabul
     matrices = [w for w in jax.tree.leaves(plan.model.target.blocks) if w.dtype == "bfloat16"]
     assert len(matrices) == LAYERS * PROJECTIONS
 
-    step = compiler.forward(plan.sizes.buckets.decoding(8))
+    step = compiler.program("forward", *plan.sizes.buckets.decoding(8).variant)
     assert not moved(step, compiler)
     if target == "h100":
         entry = entry_of(step)
@@ -51,14 +51,14 @@ def test_each_matrix_is_multiplied_once_as_it_lies_and_sampling_sorts_no_vocabul
         assert len(re.findall(r"%weights\S+ = bf16\S+ parameter", entry)) == len(matrices) + 1
 
         # A lone token's row of the embedding is looked up in several kernels, so only the matrices count.
-        lone = entry_of(compiler.forward(plan.sizes.buckets.decoding(1)))
+        lone = entry_of(compiler.program("forward", *plan.sizes.buckets.decoding(1).variant))
         shapes = "|".join(r"\[{},{}\]".format(*matrix.shape) for matrix in matrices)
         names = re.findall(rf"(%weights\S+) = bf16(?:{shapes})\S* parameter", lone)
         assert len(names) == len(matrices)
         assert not [name for name in names if lone.count(name) != 2], "read more than once"
         assert not re.findall(rf"= f32(?:{shapes})", entry + lone), "converted"
 
-    sampler = compiler.sample(8, SamplerKind.SEARCH)
+    sampler = compiler.program("sample", 8, SamplerKind.SEARCH)
     assert not moved(sampler, compiler)
     sorted_ = [line for line in sampler.as_text().splitlines() if re.search(r" sort\(|Sort|TopK", line)]
     assert sorted_ and not [line for line in sorted_ if str(plan.model.target.embedding.vocab_size) in line]

@@ -9,7 +9,7 @@ import pytest
 
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.sampling import SamplerKind
+from hybridserve.runner.batch import SamplerKind
 from hybridserve.tools.plan import report
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import (
@@ -54,7 +54,7 @@ def checked_step(plan):
     for name, program in step.programs.items():
         assert not moved(program.compiled, compiler), name
         aliased = program.compiled.memory_analysis().alias_size_in_bytes
-        assert name in ("sample", "score_prompt") or aliased >= nbytes(compiler.state.pools), name
+        assert name in ("sample", "score_prompt") or aliased >= nbytes(compiler.shapes.state.pools), name
     assert step.footprint.scratch <= plan.footprint.scratch
     assert step.footprint.total <= plan.allowed
     assert plan.footprint.total == pytest.approx(step.footprint.total, rel=0.05)
@@ -69,11 +69,11 @@ def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
     for times in 1, 10:
         plan = small(target, times, **{} if target == "h100" else SMALL_STEPS)
         (compiler, _), buckets = compiler_for(plan), plan.sizes.buckets
-        step = compiler.forward(buckets.mixed(buckets.max_tokens))
-        analysis, pools = step.memory_analysis(), nbytes(compiler.state.pools)
+        step = compiler.program("forward", *buckets.mixed(buckets.max_tokens).variant)
+        analysis, pools = step.memory_analysis(), nbytes(compiler.shapes.state.pools)
         print(f"{target}: pools {pools:,}, temporary {analysis.temp_size_in_bytes:,}")
         assert kernel_calls(step) >= 3 * 3 + 2
-        assert pools <= analysis.alias_size_in_bytes < 1.05 * nbytes(compiler.state)
+        assert pools <= analysis.alias_size_in_bytes < 1.05 * (pools + nbytes(compiler.shapes.state.buffers))
         assert analysis.temp_size_in_bytes < plan.footprint.scratch
         assert not moved(step, compiler)
         temporary.append(analysis.temp_size_in_bytes)
@@ -84,10 +84,13 @@ def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
 def test_the_other_programs_compile_within_their_allowance(target):
     plan = small(target, 10, max_num_seqs=8)
     compiler, _ = compiler_for(plan)
-    smallest_pool = min(nbytes(layer.get("kv", layer.get("ssm"))) for layer in compiler.state.pools)
-    for program in compiler.forward(plan.sizes.buckets.decoding(8)), compiler.add_request():
+    smallest_pool = min(nbytes(layer.get("kv", layer.get("ssm"))) for layer in compiler.shapes.state.pools)
+    for program in (
+        compiler.program("forward", *plan.sizes.buckets.decoding(8).variant),
+        compiler.program("add_request"),
+    ):
         assert program.memory_analysis().temp_size_in_bytes < smallest_pool / 2
-    for program in compiler.sample(8, SamplerKind.SHORTLIST), compiler.score_prompt():
+    for program in compiler.program("sample", 8, SamplerKind.SHORTLIST), compiler.program("score_prompt"):
         assert program.memory_analysis().temp_size_in_bytes < plan.footprint.scratch
 
 
@@ -138,7 +141,7 @@ def test_ranks_that_share_their_experts_exchange_only_tokens(target):
     steps = {"max_num_batched_tokens": 768, "max_num_seqs": 8}
     plan = planned(LARGE, target, 4, kv_cache_dtype="fp8", **layout, **steps, **MTP)
     compiler, kernels = compiler_for(plan)
-    step = compiler.forward(plan.sizes.buckets.mixed(768))
+    step = compiler.program("forward", *plan.sizes.buckets.mixed(768).variant)
     scratch = step.memory_analysis().temp_size_in_bytes
     print(f"{target}: scratch {scratch:,} of {plan.footprint.scratch:,}, {dict(collectives(step))}")
     assert not [choice.reason for choice in kernels.choices if choice.reason]

@@ -18,12 +18,11 @@ from hybridserve.models.sharding import Layout
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Kernels
 from hybridserve.pallas_kernels.common.op import Backend
-from hybridserve.runner.compiler import Sizes
-from hybridserve.runner.hosts import link
-from hybridserve.runner.hosts.job import Job
-from hybridserve.runner.hosts.link import Link
+from hybridserve.runner.hosts import job as job_module
+from hybridserve.runner.hosts.job import Job, Link
 from hybridserve.runner.hosts.lockstep import decoded, encoded
 from hybridserve.runner.model_runner import ProgramCall
+from hybridserve.runner.packing import Sizes
 from hybridserve.setup.devices import claim_mesh
 from hybridserve.setup.hosts import admission, joining, tls
 from hybridserve.setup.hosts.agreement import agree_on_devices
@@ -75,9 +74,9 @@ def test_calls_arrive_whole_and_in_order_though_nobody_reads_while_they_are_sent
 
 
 def test_an_idle_host_keeps_talking_and_a_silent_one_is_lost(ends, monkeypatch):
-    assert link.BEAT_SECONDS * 10 < link.SILENCE_SECONDS < 100
-    monkeypatch.setattr(link, "BEAT_SECONDS", 0.01)
-    monkeypatch.setattr(link, "SILENCE_SECONDS", 0.1)
+    assert job_module.BEAT_SECONDS * 10 < job_module.SILENCE_SECONDS < 100
+    monkeypatch.setattr(job_module, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(job_module, "SILENCE_SECONDS", 0.1)
     failures = queue.SimpleQueue()
     Link(ends[0], 3, failures.put)
     ends[1].settimeout(PATIENCE)

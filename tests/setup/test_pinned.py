@@ -45,7 +45,7 @@ class WithTable(nnx.Module):
 
 def mover_of_tier(gib, table=0, platform="gpu"):
     mesh = SimpleNamespace(local_devices=[SimpleNamespace(platform=platform)])
-    mover = DeviceMover(SimpleNamespace(mesh=mesh, model=WithTable(table), compiler=mock.Mock()))
+    mover = DeviceMover(SimpleNamespace(mesh=mesh, model=WithTable(table), shapes=mock.Mock()))
     Tiers(
         mover, [b""], None, host_bytes=gib * GIB, page_size=16, stateless=False, tokens_per_step=1, timeout=1
     )

@@ -9,8 +9,9 @@ import pytest
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels
-from hybridserve.runner.compiler import Compiler, Sizes
-from hybridserve.runner.packing import Buckets
+from hybridserve.runner.compiler import Compiler
+from hybridserve.runner.packing import Buckets, Sizes
+from hybridserve.runner.state import Shapes
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.model import abstract_model
 from hybridserve.tools.presets import PRESETS
@@ -30,7 +31,7 @@ def compiler_for(target, kv_dtype):
     model = abstract_model(FOUR_LAYERS, options)
     devices = jax.devices() if target == "cpu" else deviceless.devices(target, DEVICES)
     sizes = Sizes(PAGES, options.block_size, SLOTS, 4096, Buckets(64, 2048, options.window))
-    return Compiler(model, sizes, Kernels(()), mesh_of(devices, model.layout))
+    return Compiler(Shapes(model, sizes, Kernels(()), mesh_of(devices, model.layout)))
 
 
 def passes_over_a_pool(program):
@@ -49,12 +50,12 @@ def bytes_on_a_device(arrays):
 )
 def test_reads_and_writes_touch_only_their_part_of_the_pools(target, kv_dtype):
     compiler = compiler_for(target, kv_dtype)
-    for kind in compiler.fields:
-        read, write = compiler.read(kind), compiler.write(kind)
+    for kind, name in enumerate(compiler.shapes.fields):
+        read, write = compiler.program("read", kind), compiler.program("write", kind)
         moved = read.memory_analysis().output_size_in_bytes
         temporary = [program.memory_analysis().temp_size_in_bytes for program in (read, write)]
-        print(f"{target} {kv_dtype} {kind}: moves {moved:,}, temporary {temporary[0]:,} and {temporary[1]:,}")
+        print(f"{target} {kv_dtype} {name}: moves {moved:,}, temporary {temporary[0]:,} and {temporary[1]:,}")
         assert max(temporary) <= (DEVICES + 1) * moved  # a read gathers every device's copy of a KV head
-        assert write.memory_analysis().alias_size_in_bytes >= bytes_on_a_device(compiler.state.pools)
+        assert write.memory_analysis().alias_size_in_bytes >= bytes_on_a_device(compiler.shapes.state.pools)
         assert not passes_over_a_pool(read) + passes_over_a_pool(write)
-    assert not passes_over_a_pool(compiler.add_request())
+    assert not passes_over_a_pool(compiler.program("add_request"))

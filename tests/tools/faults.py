@@ -82,6 +82,5 @@ def _before_each_step(monkeypatch, tamper):
 
 
 def _set_accepted(executor, accepted):
-    executor.runner.state = executor.runner.state._replace(
-        request_slots=executor.runner.state.request_slots._replace(accepted=jnp.array(accepted))
-    )
+    state = executor.runner.state
+    state.request_slots = state.request_slots._replace(accepted=jnp.array(accepted))

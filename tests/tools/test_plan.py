@@ -13,7 +13,7 @@ import pytest
 from hybridserve.cli import main
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
-from hybridserve.runner.compiler import Compiler
+from hybridserve.runner.state import Shapes
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.memory import unit_bytes
 from hybridserve.setup.sizing import plan_sizes
@@ -119,9 +119,9 @@ def test_the_engine_makes_the_arrays_that_were_planned(monkeypatch, chip, claime
     sizes = plan_sizes(plan.model, read_config(shallow(LARGE)), plan.options, [device])
     assert sizes == plan.sizes
 
-    compiler = Compiler(plan.model, sizes, None, mesh_of(jax.devices(), plan.model.layout))
-    masks = [compiler.masks(rows) for rows in sizes.buckets.row_counts()]
-    arrays = jax.tree.leaves((compiler.weights, compiler.state, masks))
+    shapes = Shapes(plan.model, sizes, None, mesh_of(jax.devices(), plan.model.layout))
+    masks = [shapes.array(*shapes.mask_shape(rows)) for rows in sizes.buckets.row_counts()]
+    arrays = jax.tree.leaves((shapes.weights, shapes.state.pools, shapes.state.buffers, masks))
     held = sum(
         x.update(shape=x.sharding.shard_shape(x.shape), sharding=None).size * x.dtype.itemsize for x in arrays
     )

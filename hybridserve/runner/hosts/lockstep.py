@@ -14,8 +14,7 @@ import numpy as np
 
 from hybridserve.models.model import Model
 from hybridserve.runner.compiler import Compiler
-from hybridserve.runner.hosts.job import Job
-from hybridserve.runner.hosts.link import HostMessage
+from hybridserve.runner.hosts.job import HostMessage, Job
 from hybridserve.runner.model_runner import ModelRunner, ProgramCall, TowerLoader
 from hybridserve.utils.buffers import cut_into_arrays
 from hybridserve.utils.console import log

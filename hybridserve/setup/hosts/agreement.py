@@ -20,8 +20,8 @@ from hybridserve.models.model import Model
 from hybridserve.models.weights import weights_of
 from hybridserve.options import HOST_OPTIONS, EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels
-from hybridserve.runner.compiler import Sizes
 from hybridserve.runner.hosts.job import Job
+from hybridserve.runner.packing import Sizes
 
 _MAY_DIFFER = (
     *HOST_OPTIONS,

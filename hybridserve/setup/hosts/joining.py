@@ -6,8 +6,7 @@ import jax
 from jax._src import clusters, distributed  # JAX has no public way to its store, or to a rank before devices
 
 from hybridserve.options import EngineOptions
-from hybridserve.runner.hosts.job import Job
-from hybridserve.runner.hosts.link import Link
+from hybridserve.runner.hosts.job import Job, Link
 from hybridserve.setup.devices import bind_cpu_collectives
 from hybridserve.setup.hosts import admission, tls
 from hybridserve.setup.hosts.key import HostKey, load_key

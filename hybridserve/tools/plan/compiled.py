@@ -1,7 +1,6 @@
 """Asks the real compiler what a plan's step needs, with no device and no weight allocated."""
 
 import dataclasses
-import functools
 import re
 import time
 from collections import Counter
@@ -14,8 +13,8 @@ from jax.stages import Compiled
 
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
 from hybridserve.runner.compiler import Compiler
-from hybridserve.runner.programs import SCORED_AT_ONCE
-from hybridserve.runner.sampling import SamplerKind
+from hybridserve.runner.program_table import PROGRAMS, Variant
+from hybridserve.runner.state import Shapes
 from hybridserve.setup.devices import mesh_of
 from hybridserve.tools.plan import deviceless
 from hybridserve.tools.plan.fit import Footprint, Plan
@@ -28,7 +27,7 @@ _COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}$", re.MULTILINE 
 _NAME = re.compile(r"%[\w.-]+")
 
 
-class Program(NamedTuple):
+class CompiledProgram(NamedTuple):
     compiled: Compiled
     seconds: float
 
@@ -47,19 +46,19 @@ class Program(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class CompiledStep:
     kernels: Kernels
-    programs: dict[str, Program]
+    programs: dict[str, CompiledProgram]
     footprint: Footprint
 
 
 def compile_step(plan: Plan, starting: Callable[[str], None] = lambda _: None) -> CompiledStep:
-    """Each program of a step, at its largest. They run in turn, so the scratch is the greatest of theirs."""
+    """Compiles each program of a step at its largest. They run in turn, so the step needs the most of any."""
     compiler, kernels = compiler_for(plan)
     programs = {}
-    for name, make in largest_programs(compiler, plan).items():
+    for name, variant in largest_programs(compiler.shapes).items():
         starting(name)
         start = time.perf_counter()
         try:
-            programs[name] = Program(make(), time.perf_counter() - start)
+            programs[name] = CompiledProgram(compiler.program(name, *variant), time.perf_counter() - start)
         except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses what would not fit
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise ValueError(f"The compiler for {plan.chip.name} refused {name} ({cause}).") from error
@@ -71,33 +70,27 @@ def compiler_for(plan: Plan) -> tuple[Compiler, Kernels]:
     model = plan.model
     devices = deviceless.devices(plan.chip, model.layout.devices)
     kernels = choose_kernels(model.ops(), plan.options.kernels, devices[0], verify=lambda *_: None)
-    return Compiler(model, plan.sizes, kernels, mesh_of(devices, model.layout)), kernels
+    return Compiler(Shapes(model, plan.sizes, kernels, mesh_of(devices, model.layout))), kernels
 
 
-def largest_programs(compiler: Compiler, plan: Plan) -> dict[str, Callable[[], Compiled]]:
-    buckets = plan.sizes.buckets
-    programs: dict[str, Callable[[], Compiled]] = {
-        "forward": functools.partial(compiler.forward, buckets.mixed(buckets.max_tokens)),
-        "sample": functools.partial(compiler.sample, buckets.max_rows, SamplerKind.SEARCH),
+def largest_programs(shapes: Shapes) -> dict[str, Variant]:
+    """The programs that may need the most scratch, each with its largest variant."""
+    variants = {
+        name: program.variants(shapes) for name, program in PROGRAMS.items() if program.in_plan(shapes)
     }
-    if buckets.max_rows < SCORED_AT_ONCE:  # otherwise the sampler needs more
-        programs["score_prompt"] = compiler.score_prompt
-    if plan.model.drafts:
-        programs["propose"] = functools.partial(compiler.propose, buckets.max_rows, SamplerKind.SEARCH)
-        if plan.sizes.num_slots:
-            programs["commit"] = compiler.commit
-    return programs
+    return {name: found[-1] for name, found in variants.items() if found}
 
 
 def resident_bytes(compiler: Compiler, plan: Plan) -> tuple[int, ...]:
     """Weights, pages, states and buffers as the compiler lays them out. No one program takes them all."""
-    state, rows = compiler.state, plan.sizes.buckets.row_counts()
+    shapes = compiler.shapes
     pools: dict[str, list[Any]] = {"paged": [], "state": [], "request_slot": []}
-    for caches, layer in zip(plan.model.caches(), state.pools, strict=True):
+    for caches, layer in zip(plan.model.caches(), shapes.state.pools, strict=True):
         for name, cache in caches.items():
             pools[cache.kind].append(layer[name])
-    buffers = state._replace(pools=pools["request_slot"]), [compiler.masks(count) for count in rows]
-    return tuple(map(_laid_out, (compiler.weights, pools["paged"], pools["state"], buffers)))
+    masks = [shapes.array(*shapes.mask_shape(rows)) for rows in shapes.buckets.row_counts()]
+    buffers = pools["request_slot"], shapes.state.buffers, masks
+    return tuple(map(_laid_out, (shapes.weights, pools["paged"], pools["state"], buffers)))
 
 
 def kernel_calls(program: Compiled) -> int:

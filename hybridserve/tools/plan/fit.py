@@ -10,7 +10,7 @@ from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.runner.compiler import Sizes
+from hybridserve.runner.packing import Sizes
 from hybridserve.setup import memory, sizing
 from hybridserve.setup.devices import Memory
 from hybridserve.setup.model import abstract_model

@@ -73,21 +73,21 @@ def drafts_from(llm, some_cases):
         for at in range(len(case["prompt_token_ids"]), len(tokens) - DRAFTS):
             drafts = tokens[at + 1 : at + 1 + DRAFTS]
             following[at, tokens[at]] = [token ^ (index == at % 4) for index, token in enumerate(drafts)]
-    propose = runner._programs["propose"]
+    run_call = runner.run
 
-    def propose_recorded(*arguments):
-        drafts, request_slots = propose(*arguments), runner.state.request_slots
-        window, counts = np.array(request_slots.window), np.array(request_slots.num_drafts)
+    def propose_recorded(call):
+        drafts, request_slots = run_call(call), runner.state.request_slots
+        if call.program != "propose":
+            return drafts
+        window, counts = np.array(request_slots.verify_window), np.array(request_slots.num_drafts)
         for request_slot, at in enumerate(np.array(request_slots.computed)):
             if recorded := following.get((at, window[request_slot, 0])):
                 window[request_slot, 1:], counts[request_slot] = recorded, DRAFTS
-        window, counts = jax.device_put((window, counts), request_slots.window.sharding)
-        runner.state = runner.state._replace(
-            request_slots=request_slots._replace(window=window, num_drafts=counts)
-        )
+        window, counts = jax.device_put((window, counts), request_slots.verify_window.sharding)
+        runner.state.request_slots = request_slots._replace(verify_window=window, num_drafts=counts)
         return drafts
 
-    with mock.patch.dict(runner._programs, propose=propose_recorded):
+    with mock.patch.object(runner, "run", propose_recorded):
         yield
 
 

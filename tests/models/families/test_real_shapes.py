@@ -63,8 +63,8 @@ def test_the_step_holds_our_kernels_and_copies_no_pool(family, target, speculate
     (compiler, kernels), buckets = compiler_for(plan), plan.sizes.buckets
     assert not [choice.reason for choice in kernels.choices if choice.reason]
 
-    step = compiler.forward(buckets.mixed(buckets.max_tokens))
-    memory, pools = step.memory_analysis(), nbytes(compiler.state.pools)
+    step = compiler.program("forward", *buckets.mixed(buckets.max_tokens).variant)
+    memory, pools = step.memory_analysis(), nbytes(compiler.shapes.state.pools)
     print(
         f"{family} on {target}: {kernel_calls(step)} kernels; pools {pools:,}; scratch "
         f"{memory.temp_size_in_bytes:,}; in host memory {memory.host_argument_size_in_bytes:,}"

@@ -1,0 +1,204 @@
+"""The arrays that stay on the devices between steps, and their shapes.
+
+Every array but the weights holds the data-parallel ranks' arrays end to end, along its first dimension.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
+
+from hybridserve.cache.transfers import CHUNK
+from hybridserve.models.interface import Cache, Pools
+from hybridserve.models.model import Model
+from hybridserve.models.weights import weights_of
+from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.runner import portable
+from hybridserve.runner.packing import SETTINGS_WIDTH, Sizes
+
+
+class RequestSlots(NamedTuple):
+    """What the device knows of each request, so that the host can schedule a step before the last has ended.
+
+    Everything here is indexed by request slot, never by a batch's row, which changes from step to step.
+    """
+
+    computed: Int[Array, "request_slots"]
+    verify_window: Int[Array, "request_slots W"]
+    """The last token, and then its drafts."""
+    num_drafts: Int[Array, "request_slots"]
+    accepted: Int[Array, "request_slots"]
+    """How many tokens of the last verify window were kept, counting its first. It is 0 after a prefill."""
+    state_slot: Int[Array, "request_slots"]
+    """The one that the request's latest row wrote."""
+    shift: Int[Array, "request_slots"]
+    """What the request's images add to the rotary positions of its reply."""
+    ended: Bool[Array, "request_slots"]
+    settings: Int[Array, "request_slots width"]
+    """The sampling settings, as `pack_settings` lays them out."""
+
+    def put(self, slots: Array, **values: Array | int) -> "RequestSlots":
+        """Sets the named fields at `slots`, skipping the slots that are out of range."""
+        return self._replace(
+            **{name: getattr(self, name).at[slots].set(x, mode="drop") for name, x in values.items()}
+        )
+
+    def table_rows(self, slots: Array, group: Array | int) -> Array:
+        """The rows of the block table, which has one for each request slot in each paged group."""
+        return group * len(self.computed) + slots
+
+
+class Hidden(NamedTuple):
+    """A forward pass's result. Its size is the same for every bucket, so one sampler serves them all."""
+
+    vectors: Float[Array, "max_tokens hidden"]
+    sampled_requests: Int[Array, "request_slots"]
+    """The request slots of the rows to sample."""
+    sampled_tokens: Int[Array, "request_slots"]
+    """Where each of those rows' first vector to sample from lies in `vectors`."""
+
+
+@dataclasses.dataclass
+class DeviceState:
+    """The arrays that a program can take or donate, each by its name here. `Shapes` holds one of shapes."""
+
+    model: Any
+    """As shapes, a module. On the devices, its leaves: flattening it takes longer than a GPU's step."""
+    pools: Pools
+    table: Array
+    """The block table."""
+    request_slots: RequestSlots
+    seen: Int[Array, "request_slots vocab"]
+    """Token counts for the penalties, as `sampling.adjust` reads them."""
+    hidden: Hidden
+    paged: list[tuple[int, str]]
+    """The layer and name of each pool of pages."""
+    tower: Any = None
+    """The vision tower, in the same form as `model`."""
+    held_image: Any = None
+    """The tower's vectors for the latest image."""
+
+    @property
+    def buffers(self) -> tuple[Any, ...]:
+        """What a step of text needs besides weights and pools."""
+        return self.table, self.request_slots, self.seen, self.hidden
+
+    @property
+    def pages(self) -> list[Array]:
+        return [self.pools[layer][name] for layer, name in self.paged]
+
+    @pages.setter
+    def pages(self, pages: list[Array]) -> None:
+        for (layer, name), pool in zip(self.paged, pages, strict=True):
+            self.pools[layer][name] = pool
+
+    @property
+    def vectors(self) -> Array:
+        return self.hidden.vectors
+
+    @vectors.setter
+    def vectors(self, vectors: Array) -> None:
+        self.hidden = self.hidden._replace(vectors=vectors)
+
+
+def zeros(shapes: Any) -> Any:
+    """Allocates a tree of shapes on their devices."""
+    return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype, device=like.sharding), shapes)
+
+
+class Shapes:
+    """All that a program depends on: the model's structure, its arrays' shapes, the kernels and the mesh.
+
+    It holds no array, so programs can be compiled before the weights load, or for an absent device.
+    """
+
+    def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
+        self.sizes, self.buckets, self.kernels, self.mesh = sizes, sizes.buckets, kernels, mesh
+        self.model: Model = self._abstract(model)
+        self.layout = model.layout
+        self.by_rank = NamedSharding(mesh, PartitionSpec(self.layout.mesh_axes("requests") or None))
+        self.everywhere = NamedSharding(mesh, PartitionSpec())
+        self.fields = {kind: portable.fields_of(model, kind) for kind in portable.KINDS}
+        self.vocab_size = model.target.embedding.vocab_size
+        self.state = self._state(model)
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for two engines only if the same programs serve both. The rest here follows from it."""
+        weights, structure = jax.tree.flatten(self.model)
+        return structure, tuple(weights), self.sizes, self.kernels, self.mesh
+
+    @property
+    def weights(self) -> list[Any]:
+        """The model's weights, without those that stay in host memory."""
+        return [x for x in jax.tree.leaves(self.model) if x.sharding.memory_kind != "pinned_host"]
+
+    def array(self, length: int, *rest: int, dtype: Any = np.int32) -> Any:
+        """The shape of an array of which each rank holds `length` rows."""
+        return jax.ShapeDtypeStruct((length * self.layout.data, *rest), dtype, sharding=self.by_rank)
+
+    def mask_shape(self, rows: int) -> tuple[int, int, int]:
+        """Of the token masks: a bit for each token, at each place in each row's verify window."""
+        return self.buckets.window, rows, -(-self.vocab_size // 32)
+
+    def units_shape(self, kind: portable.PoolKind) -> tuple[int, int]:
+        """Of what a transfer uploads. For each group: a rank, and then a chunk's pages or a state slot."""
+        return (1 + self.model.sidecar, 1 + CHUNK // self.sizes.page_size) if kind == "paged" else (1, 2)
+
+    def _abstract(self, module: nnx.Module) -> Any:
+        weights = (
+            jax.ShapeDtypeStruct(
+                w.source.global_shape, w.get_value().dtype, sharding=w.source.sharding(self.mesh)
+            )
+            for w in weights_of(module)
+        )
+        return jax.tree.unflatten(jax.tree.structure(module), weights)
+
+    def _pool(self, units: int, cache: Cache) -> Any:
+        shape = [units * self.layout.data, *cache.shape]
+        spec = [*self.by_rank.spec, *[None] * len(cache.shape)]
+        if cache.divided:
+            dimension, axis = cache.divided
+            shape[1 + dimension] *= self.layout.shares(axis)
+            spec[1 + dimension] = self.layout.mesh_axes(axis) or None
+        sharding = NamedSharding(self.mesh, PartitionSpec(*spec))
+        return jax.ShapeDtypeStruct(shape, cache.dtype, sharding=sharding)
+
+    def _state(self, model: Model) -> DeviceState:
+        sizes, buckets, array, caches = self.sizes, self.buckets, self.array, model.caches()
+        rows, width, dtype = (
+            buckets.max_rows,
+            model.target.embedding.hidden_size,
+            model.target.embedding.dtype,
+        )
+        units = {"paged": sizes.num_pages, "state": sizes.num_slots, "request_slot": rows}
+        return DeviceState(
+            model=self.model,
+            pools=[{name: self._pool(units[c.kind], c) for name, c in layer.items()} for layer in caches],
+            table=array((1 + model.sidecar) * rows, sizes.max_pages),
+            request_slots=RequestSlots(
+                computed=array(rows),
+                verify_window=array(rows, buckets.window),
+                num_drafts=array(rows),
+                accepted=array(rows),
+                state_slot=array(rows),
+                shift=array(rows),
+                ended=array(rows, dtype=bool),
+                settings=array(rows, SETTINGS_WIDTH),
+            ),
+            seen=array(rows, self.vocab_size),
+            hidden=Hidden(array(buckets.max_tokens, width, dtype=dtype), array(rows), array(rows)),
+            paged=[
+                (at, name)
+                for at, layer in enumerate(caches)
+                for name, c in layer.items()
+                if c.kind == "paged"
+            ],
+            tower=self._abstract(model.tower()) if model.vision else None,
+            held_image=array(buckets.max_image_tokens, width, dtype=dtype) if model.vision else None,
+        )
