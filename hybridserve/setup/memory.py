@@ -93,7 +93,7 @@ def image_bytes(model: Model, sizes: Sizes, platform: str) -> int:
 
 
 def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
-    """What stays between steps: hidden vectors, and each request slot's token counts, page table and open masks."""
+    """The arrays kept between steps: hidden vectors, token counts, block tables and default masks."""
     buckets, embedding = sizes.buckets, model.target.embedding
     hidden = buckets.max_tokens * embedding.hidden_size * np.dtype(embedding.dtype).itemsize
     request_slot = 4 * (embedding.vocab_size + (1 + model.sidecar) * sizes.max_pages + SETTINGS_WIDTH)
