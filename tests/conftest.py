@@ -62,6 +62,6 @@ def _close_engines():
         engines.close_all()
     if (jax := sys.modules.get("jax")) and MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
         if engines:
-            engines.shared_executor.cache_clear()
+            engines.COMPILED.clear()
         jax.clear_caches()
         gc.collect()

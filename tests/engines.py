@@ -1,17 +1,14 @@
-"""Engines for tests, which share one executor per model, and so its compiled programs.
+"""Engines for tests. Each goes through the real start-up, and they share their compiled programs.
 
-The executor's pools keep whatever earlier tests left in them, which no answer may depend on. A name may add
-a drafter to its model, as in "qwen3_5+mtp2" or "recall+mtp1_sidecar", and then a mesh: "@4x2" is 4
-data-parallel ranks of 2 devices, and "@4x2ep" deals whole experts out to all 8.
+A name may add a drafter to its model, as in "qwen3_5+mtp2" or "recall+mtp1_sidecar", and then a mesh: "@4x2"
+is 4 data-parallel ranks of 2 devices, and "@4x2ep" deals whole experts out to all 8.
 """
 
-import dataclasses
 import functools
 import random
 import re
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +17,10 @@ import pytest
 from hybridserve import LLM
 from hybridserve.models.checkpoint.files import find_checkpoint
 from hybridserve.options import EngineOptions
-from hybridserve.setup import startup
-from hybridserve.setup.build import build_executor
+from hybridserve.setup.memory import unit_bytes
+from hybridserve.setup.model import abstract_model
+from hybridserve.setup.sharing import SharedPrograms
+from hybridserve.setup.startup import open_model
 from tests.models.fp8 import write_fp8
 from tests.recorded import MODELS, answer_of, assert_answers, greedy, ids, model_in
 from tests.references.eagle3_heads import write_head
@@ -82,39 +81,49 @@ def options_for(name):
     return plain | {"speculative_config": config}
 
 
-@functools.cache
-def shared_executor(name, dtype, /):
-    options = options_for(name)
-    folder, config = startup.open_model(options.pop("model"))
-    models = 1 + (options.get("speculative_config", {}).get("method") == "draft_model")
-    options |= {"dtype": dtype, "kv_cache_memory_bytes": models * 16 << 20}
-    executor = build_executor(folder, config, EngineOptions(**options))
-    # Small steps share the programs of larger ones, which halves the compiling.
-    executor._buckets = [
-        executor.sizes.buckets.decoding(MAX_REQUESTS),
-        executor.sizes.buckets.mixed(STEP_TOKENS),
-    ]
-    if "@" in name and name not in BUSY_MESHES:
-        del executor._buckets[0]
-    executor._row_counts = [MAX_REQUESTS]
-    executor.close = lambda: None
-    if name in BUSY:
-        executor.compiler.xla_options = {"xla_backend_optimization_level": 1}
-    return executor, executor.sizes
+COMPILED = {}
+"""The programs that this process's engines have compiled."""
 
 
-def engine(name, *, pages=None, slots=None, step_tokens=STEP_TOKENS, front=LLM, **options):
-    """An empty cache, on as much of the shared pools as is asked for."""
-    executor, sizes = shared_executor(name, "float32")
-    executor.sizes = dataclasses.replace(
-        sizes,
-        num_pages=pages or sizes.num_pages,
-        num_slots=sizes.num_slots and (slots or sizes.num_slots),
-        buckets=dataclasses.replace(sizes.buckets, max_tokens=step_tokens),
-    )
-    executor._held_images.clear()
-    with mock.patch.object(startup, "build_executor", return_value=executor):
-        llm = front(**options_for(name) | options)
+def capacity_bytes(name):
+    """Of the shared pools. A draft model has pages and states too, so it doubles them."""
+    drafter = options_for(name).get("speculative_config", {})
+    return (32 if drafter.get("method") == "draft_model" else 16) << 20
+
+
+def shared_programs(name, *, decode_bucket=None):
+    """An engine that starts in this context shares programs with `engine(name)`, and is no larger."""
+    return SharedPrograms(
+        capacity=EngineOptions(**SMALL, kv_cache_memory_bytes=capacity_bytes(name)),
+        decode_bucket="@" not in name or name in BUSY_MESHES if decode_bucket is None else decode_bucket,
+        xla_options={"xla_backend_optimization_level": 1} if name in BUSY else {},
+        store=COMPILED,
+    ).in_use()
+
+
+def pool_options(name, pages=None, slots=None, **options):
+    """The memory options that give this many pages and state slots. By default, all of the shared pools."""
+    options = options_for(name) | options
+    _, config = open_model(options.pop("model"))
+    options = EngineOptions(**options)
+    page, state = unit_bytes(abstract_model(config, options))
+    slots = slots or capacity_bytes(name) // 2 // max(state, 1)
+    if not options.enable_prefix_caching or options.mamba_cache_mode == "none":
+        slots = min(slots, options.max_num_seqs)  # with no snapshots, an engine takes no more
+    for_states = slots * state
+    total = for_states + (pages * page if pages else capacity_bytes(name))
+    return {"kv_cache_memory_bytes": total, "state_memory_fraction": (for_states + 0.5) / total}
+
+
+def engine(
+    name, *, pages=None, slots=None, step_tokens=STEP_TOKENS, front=LLM, decode_bucket=None, **options
+):
+    """A new engine, with as much of the shared capacity as is asked for. It is closed after the test."""
+    options = options_for(name) | {"max_num_batched_tokens": step_tokens} | options
+    if pages or slots:
+        options |= pool_options(name, pages, slots, **options)
+    with shared_programs(name, decode_bucket=decode_bucket):
+        llm = front(**options)
     _open.append(llm)
     return llm
 

@@ -148,7 +148,7 @@ class Executor:
         return results
 
     def _add_requests(self, batches: Sequence[ScheduledBatch]) -> None:
-        pages, vocab_size = self.sizes.max_pages, self.model.target.embedding.vocab_size
+        pages, vocab_size = self.runner.sizes.max_pages, self.model.target.embedding.vocab_size
         self._in_turns(
             "add_request",
             [(pack_new_request(s, pages) for s in b.new_requests) for b in batches],
@@ -176,7 +176,7 @@ class Executor:
     def _encode_images(self, by_rank: Sequence[PlacedImage | None]) -> None:
         assert self.model.vision
         longest = max(image.end - image.start for image in by_rank if image)
-        tokens = next(size for size in self.sizes.buckets.image_sizes() if size >= longest)
+        tokens = next(size for size in self.runner.sizes.buckets.image_sizes() if size >= longest)
         self.runner.run(
             ProgramCall("encode_image", (tokens,), images.pack_images(by_rank, self.model.vision, tokens))
         )

@@ -117,6 +117,21 @@ class Sizes:
         pages = -(-self.max_length // self.page_size)
         return pages + -pages % 128 if pages > 128 else pages
 
+    def within(self, capacity: "Sizes") -> "Sizes":
+        """These sizes, with each limit lowered to that of `capacity`."""
+        buckets = dataclasses.replace(
+            self.buckets,
+            max_rows=min(self.buckets.max_rows, capacity.buckets.max_rows),
+            max_tokens=min(self.buckets.max_tokens, capacity.buckets.max_tokens),
+        )
+        return Sizes(
+            num_pages=min(self.num_pages, capacity.num_pages),
+            page_size=self.page_size,
+            num_slots=min(self.num_slots, capacity.num_slots),
+            max_length=min(self.max_length, capacity.max_length),
+            buckets=buckets,
+        )
+
 
 class Packed(NamedTuple):
     """Views into the forward pass's upload, on the host or on the device."""

@@ -1,4 +1,4 @@
-"""From a checkpoint's folder and the options to a executor that is ready for steps."""
+"""From a checkpoint's folder and the options to an executor that is ready for steps."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from hybridserve.runner.hosts.lockstep import model_runner_for
 from hybridserve.runner.model_runner import TowerLoader
 from hybridserve.runner.packing import Sizes
 from hybridserve.runner.state import Shapes
-from hybridserve.setup import memory
+from hybridserve.setup import memory, sharing
 from hybridserve.setup.devices import cache_folder, claim_mesh
 from hybridserve.setup.hosts import agreement
 from hybridserve.setup.hosts.joining import job_for
@@ -47,7 +47,12 @@ def build_executor(folder: Path, config: ModelConfig, options: EngineOptions) ->
     verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
     kernels = choose_kernels(model.ops(), options.kernels, device, verify)
     sizes = agreement.agree_on_devices(job, device, sizes, kernels)
-    compiler = Compiler(Shapes(model, sizes, kernels, mesh))
+    if shared := sharing.CURRENT.get():
+        capacity = shared.sizes(model, config, options, mesh.local_devices)
+        compiler = Compiler(Shapes(model, capacity, kernels, mesh), shared.store, shared.xla_options)
+        sizes = sizes.within(capacity)
+    else:
+        compiler = Compiler(Shapes(model, sizes, kernels, mesh))
     with (
         compiling_meanwhile(compiler, transfers=options.tiered)
         if warms_up(device)
@@ -60,7 +65,7 @@ def build_executor(folder: Path, config: ModelConfig, options: EngineOptions) ->
             )
         watch.require_unchanged()
         _announce(model, config, sizes, kernels, device)
-    return Executor(model_runner_for(job, model, compiler, load_tower))
+    return Executor(model_runner_for(job, model, compiler, load_tower), sizes)
 
 
 def _plan(

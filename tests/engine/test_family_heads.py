@@ -13,7 +13,7 @@ from hybridserve.options import EngineOptions
 from hybridserve.setup.model import plan_model
 from hybridserve.tools.convert import convert
 from tests.engine.test_speculation import recorded_drafts
-from tests.engines import BLOCK, close_all, engine, fill_pools_with_nan, shared_executor
+from tests.engines import BLOCK, close_all, engine, fill_pools_with_nan
 from tests.models.editing import edit_config, edit_tensors
 from tests.recorded import FIXTURES, MODELS, answer_of, assert_answers, cases, greedy, ids, replay, seeded
 from tests.references.mtp_heads import LAYOUTS, head_tensors
@@ -54,9 +54,7 @@ def copy_of(with_head, tmp_path):
 def engine_of(with_head, monkeypatch):
     def start(family, variant="", **options):
         monkeypatch.setitem(MODELS, f"{family}_head", str(with_head(family)))
-        name = f"{family}_head+mtp2{variant}"
-        del shared_executor(name, "float32")[0]._buckets[:-1]  # decodes can run in the mixed bucket
-        llm = engine(name, **options)
+        llm = engine(f"{family}_head+mtp2{variant}", decode_bucket=False, **options)
         fill_pools_with_nan(llm)
         return llm
 

@@ -13,8 +13,6 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import pytest
 
 from hybridserve.cache.allocation import Resume
@@ -24,9 +22,9 @@ from hybridserve.engine.core import Engine
 from hybridserve.evals.journal import Journal
 from hybridserve.evals.suites.recall import RecallSuite
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
-from hybridserve.setup import startup
 from hybridserve.text.parsers.reply import ReplyReader
-from tests.engines import on_worker_of, shared_executor
+from tests.commands import record_lifetimes
+from tests.engines import on_worker_of, shared_programs
 from tests.recorded import FIXTURES, MODELS
 from tests.tools.stores import stand_in_for_stores
 
@@ -67,29 +65,18 @@ class Ended(NamedTuple):
 def evaluate(monkeypatch, capsys, tmp_path):
     """The command on shared programs. `evaluate.events` lists each executor's building and closing."""
 
-    def build(folder, config, options):
-        executor, executor.sizes = shared_executor(
-            "recall+mtp1" if options.speculation else "recall", "float32"
-        )
-        # As a new engine's are, so that a fault cannot read the right data that an earlier one left.
-        executor.runner.state.pools = jax.tree.map(jnp.zeros_like, executor.runner.state.pools)
-        run.events.append("build")
-        monkeypatch.setattr(executor, "close", lambda: run.events.append("close"))
-        return executor
-
     def run(*arguments, model="demo", output=("--output", "out"), plot=False):
         line = ["hybridserve", "eval", model, "--dtype", "float32", *output, *arguments]
         capsys.readouterr()
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit_:
+        with shared_programs("recall"), monkeypatch.context() as patch, pytest.raises(SystemExit) as exit_:
             patch.setattr(sys, "argv", list(map(str, line)))
             if not plot:  # it costs more than a small suite does
                 patch.setattr("hybridserve.evals.report.draw", lambda *_: None)
             main()
         return Ended(exit_.value.code, *capsys.readouterr(), tmp_path / "out")
 
-    run.events = []
+    run.events = record_lifetimes(monkeypatch)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(startup, "build_executor", build)
     return run
 
 

@@ -17,8 +17,7 @@ from hybridserve.cli import main
 from hybridserve.evals.harness import scoring
 from hybridserve.evals.journal import Journal
 from hybridserve.models.checkpoint.files import find_checkpoint
-from hybridserve.setup import startup
-from tests.engines import engine, on_worker_of, shared_executor
+from tests.engines import engine, on_worker_of, shared_programs
 from tests.recorded import FIXTURES, LOGPROB_TOLERANCE, cases
 from tests.servers import MODEL, serving
 from tests.tools.stores import stand_in_for_stores
@@ -91,17 +90,15 @@ def assert_matches_transformers(samples, run, tasks):
         assert responses and worst <= LOGPROB_TOLERANCE
 
 
-def shared_executor_for(folder, config, options):
-    executor, executor.sizes = shared_executor(
-        "recall+mtp1" if options.speculation else "recall", options.dtype
-    )
-    return executor
+@pytest.fixture
+def sharing():
+    with shared_programs("recall"):
+        yield
 
 
 @pytest.fixture
-def launch(monkeypatch, only_local_tasks):
+def launch(monkeypatch, sharing, only_local_tasks):
     def run(*arguments):
-        monkeypatch.setattr(startup, "build_executor", shared_executor_for)
         monkeypatch.setattr(sys, "argv", ["harness", "--include_path", str(TASKS), *map(str, arguments)])
         monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # lm-eval sets it, and this puts it back
         runpy.run_module("hybridserve.evals.harness", run_name="__main__")
@@ -285,13 +282,14 @@ def test_the_command_shows_and_saves_no_password(launch, monkeypatch, capsys, ca
     assert opened == [store] and "redis://127.0.0.1:1" in saved.read_text()
 
 
-def test_from_python_no_password_is_logged_or_returned(only_local_tasks, monkeypatch, caplog, tmp_path):
+def test_from_python_no_password_is_logged_or_returned(
+    only_local_tasks, sharing, monkeypatch, caplog, tmp_path
+):
     from lm_eval import simple_evaluate
 
     import hybridserve.evals.harness.model  # noqa: F401
 
     caplog.set_level("DEBUG", "lm_eval")
-    monkeypatch.setattr(startup, "build_executor", shared_executor_for)
     opened = stand_in_for_stores(monkeypatch, tmp_path / "store")
     tasks = [str(TASKS / "recall_choice.yaml")]
     results = simple_evaluate("hybridserve", dict(WITH_A_STORE), tasks, limit=1, bootstrap_iters=0)
@@ -301,10 +299,9 @@ def test_from_python_no_password_is_logged_or_returned(only_local_tasks, monkeyp
     assert "Initializing hybridserve" in caplog.text and "ter2" not in caplog.text
 
 
-def test_eval_runs_the_suite_in_every_configuration(monkeypatch, capsys, tmp_path):
+def test_eval_runs_the_suite_in_every_configuration(sharing, monkeypatch, capsys, tmp_path):
     suite = "--suite", "lm-eval", "--task", "recall_choice", "--include-path", str(TASKS), "--limit", "2"
     monkeypatch.setattr(sys, "argv", ["", "eval", "demo", "--dtype", "float32", *suite, "-o", str(tmp_path)])
-    monkeypatch.setattr(startup, "build_executor", shared_executor_for)
     with pytest.raises(SystemExit) as exit_:
         main()
     assert exit_.value.code == 0 and "cache+mtp" in capsys.readouterr().out

@@ -73,12 +73,8 @@ def sample(tmp_path):
 
 
 @engines.for_models("qwen3_5_moe+mtp1@4x2ep")
-def test_a_converted_checkpoint_gives_the_recorded_answers_on_a_mesh(name, moe, monkeypatch):
-    options = engines.options_for(name) | {"model": moe}
-    llm, model = engines.engine(name, model=moe), loaded(**options)
-    shared = llm._engine.executor.runner
-    monkeypatch.setattr(shared.state, "model", jax.tree.leaves(model))  # so that its programs serve
-    replay(llm, cases(name)[:3])
+def test_a_converted_checkpoint_gives_the_recorded_answers_on_a_mesh(name, moe):
+    replay(engines.engine(name, model=moe), cases(name)[:3])
 
 
 @pytest.mark.parametrize("devices", [1, 8])

@@ -9,12 +9,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import httpx
 import pytest
 
-from tests import engines
 from tests.chats import CHATS, MAX_TOKENS, TURNS, Reply, hold_chats
 from tests.server.talk import ASK, CHAT, answer, assert_completes_a_tool_loop, cached
 from tests.servers import MODEL, connected, serving, wait_until
@@ -82,9 +80,7 @@ def replies_so_far(replica):
 
 @contextlib.contextmanager
 def two_replicas():
-    """Both run at once, so the second gets a executor, and with it pools, of its own."""
-    unshared = mock.patch.object(engines, "shared_executor", engines.shared_executor.__wrapped__)
-    with serving("recall") as first, unshared, serving("recall") as second:
+    with serving("recall") as first, serving("recall") as second:
         yield [first, second]
 
 

@@ -10,9 +10,14 @@ import jax
 from hybridserve import LLM
 from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.files import TensorFiles
+from hybridserve.options import EngineOptions
 from hybridserve.setup.memory import unit_bytes
+from hybridserve.setup.sharing import SharedPrograms
 from tests import recorded_images
+from tests.engines import SMALL
 from tests.recorded import cases, replay, shortened
+
+FEW_BUCKETS = EngineOptions(**SMALL, kv_cache_memory_bytes=16 << 20)
 
 
 def say(value):
@@ -36,11 +41,7 @@ def count_reads():
 
 
 def answer(llm):
-    executor, recorded = llm._engine.executor, [shortened(case, 6) for case in cases("qwen3_5_moe")[2:]]
-    # Small steps share the programs of larger ones, and only the leader has to know.
-    buckets = executor.sizes.buckets
-    executor._buckets = [buckets.decoding(buckets.max_rows), buckets.mixed(buckets.max_tokens)]
-    executor._row_counts = [buckets.max_rows]
+    recorded = [shortened(case, 6) for case in cases("qwen3_5_moe")[2:]]
     cached = [replay(llm, recorded)[-1].num_cached_tokens for _ in range(2)]
     recorded_images.replay(llm, recorded_images.image_cases("qwen3_5_moe")[1:4])
     return {"cached": cached, "ranks": [dataclasses.asdict(own.stats) for own in llm._engine.schedulers]}
@@ -80,7 +81,8 @@ def main(options):
         )
     shares = count_reads()
     try:
-        llm = LLM(**options)
+        with SharedPrograms(capacity=FEW_BUCKETS).in_use():
+            llm = LLM(**options)
     finally:
         say(shares)
     orders = {

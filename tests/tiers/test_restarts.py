@@ -88,7 +88,6 @@ def test_other_pages_on_more_devices_than_kv_heads_hit_and_are_hit(tmp_path):
 
 @on_worker_of("qwen3_5")
 def test_only_the_same_numbers_in_the_same_types_with_the_same_salt_hit(tmp_path):
-    """Every engine here has the same executor, so only an entry's key can keep it from being used."""
     store, prompt = tmp_path / "store", list(range(3, 20))
 
     def cached(salt=None, **options):
@@ -97,25 +96,30 @@ def test_only_the_same_numbers_in_the_same_types_with_the_same_salt_hit(tmp_path
         close_all()
         return output.num_cached_tokens
 
+    def identity(**options):
+        """What every key is derived from. Reading it saves compiling steps for another model."""
+        return engine("qwen3_5", hicache_size=0, hicache_storage=store, **options)._engine.tiers._owners
+
     assert [cached(), cached(), cached("a"), cached("a"), cached("b")] == [0, 16, 0, 16, 0]
-    for other in (
+    assert cached(load_format="dummy") == cached(load_format="dummy", seed=7) == 0
+    other_types = (
         {"dtype": "bfloat16", "kv_cache_dtype": "float32"},
         {"kv_cache_dtype": "bfloat16"},
         {"kv_cache_dtype": "float16"},
         {"mamba_ssm_cache_dtype": "bfloat16"},
         {"quantization": "fp8"},
         {"quantization": "int8"},
-        {"load_format": "dummy"},
-        {"load_format": "dummy", "seed": 7},
-    ):
-        assert cached(**other) == 0, other
+    )
+    assert len({tuple(identity(**types)) for types in ({}, {}, *other_types)}) == 1 + len(other_types)
+    close_all()
 
     copy = shutil.copytree(MODELS["qwen3_5"], tmp_path / "copy")
     assert cached(model=copy) == 16
     edit_tensors(copy, change_one_number)
     assert cached(model=copy) == 0
+    before = identity(model=copy)
     edit_config(copy, lambda config: config | {"text_config": config["text_config"] | {"rms_norm_eps": 1e-5}})
-    assert cached(model=copy) == 0
+    assert identity(model=copy) != before
 
 
 def test_weights_are_hashed_again_only_once_a_file_is_rewritten(tmp_path, monkeypatch):

@@ -12,12 +12,12 @@ from hybridserve.cache.pages import PagedGroup
 from hybridserve.cli import main
 from hybridserve.engine.scheduler import Scheduler
 from hybridserve.runner.executor import Executor
-from hybridserve.setup import startup
 from hybridserve.tiers.stores.folder import FolderStore
 from hybridserve.tools.audit.cases import TIERS, Kind
 from hybridserve.tools.audit.saved import load
 from hybridserve.tools.audit.workload import Workload
-from tests.engines import engine, on_worker_of, options_for, shared_executor
+from tests.commands import record_lifetimes
+from tests.engines import on_worker_of, options_for, pool_options, shared_programs
 from tests.recorded import FIXTURES, MODELS
 from tests.tools import faults
 from tests.tools.stores import stand_in_for_stores
@@ -25,11 +25,6 @@ from tests.tools.stores import stand_in_for_stores
 pytestmark = on_worker_of("qwen3_5")
 MTP = "qwen3_5+mtp2"
 DTYPES = ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)]
-
-
-def executor_for(name, dtype):
-    executor, executor.sizes = shared_executor(name, dtype)
-    return executor
 
 
 @pytest.fixture
@@ -52,25 +47,17 @@ def command(monkeypatch, capsys, tmp_path):
 def audit(command, monkeypatch):
     """The command on shared programs. `audit.events` lists each executor's building and closing."""
 
-    def run(*arguments, name=MTP, dtype="float32"):
-        configured, cold = executor_for(name, dtype), executor_for(name.partition("+")[0], dtype)
-
-        def build(folder, config, options):
-            executor = configured if options.speculation else cold
-            run.events.append("build")
-            monkeypatch.setattr(executor, "close", lambda: run.events.append("close"))
-            return executor
-
-        options = options_for(name) | {"dtype": dtype}
+    def run(*arguments, name=MTP, **options):
+        options = options_for(name) | options
         model = options.pop("model")
         flags = [
             f"--{key.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
             for key, value in options.items()
         ]
-        with mock.patch.object(startup, "build_executor", build):
+        with shared_programs(name):
             return command(*arguments) if "--replay" in arguments else command(model, *flags, *arguments)
 
-    run.events = []
+    run.events = record_lifetimes(monkeypatch)
     return run
 
 
@@ -200,12 +187,8 @@ def test_what_never_happened_is_not_passed(audit, monkeypatch):
     assert results(text) == {"preemptions": "NOT EXERCISED: no cache hit, no preemption"}
 
 
-def test_cases_shrink_to_a_small_pool(audit, monkeypatch):
-    def on_few_pages(name, dtype):
-        return engine(name, pages=4 if name == MTP else None, slots=3)._engine.executor
-
-    monkeypatch.setattr(sys.modules[__name__], "executor_for", on_few_pages)
-    code, text = audit("--only", "kernel-chunks", "--only", "bursts")
+def test_cases_shrink_to_a_small_pool(audit):
+    code, text = audit("--only", "kernel-chunks", "--only", "bursts", **pool_options(MTP, pages=4, slots=3))
     assert code == 0, text
     assert results(text) == {"kernel-chunks": "NOT EXERCISED: nothing fits the context", "bursts": "ok"}
 

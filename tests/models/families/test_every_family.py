@@ -9,7 +9,7 @@ import pytest
 
 from hybridserve import LLM
 from hybridserve.options import EngineOptions
-from hybridserve.setup import startup
+from hybridserve.setup.sharing import SharedPrograms
 from hybridserve.tools.audit import run
 from tests.engines import (
     SMALL,
@@ -18,7 +18,7 @@ from tests.engines import (
     fill_pools_with_nan,
     on_worker_of,
     options_for,
-    shared_executor,
+    shared_programs,
 )
 from tests.recorded import FAMILIES, MODELS, cases, greedy, ids, replay, shortened
 from tests.tiers.conversations import evict
@@ -161,14 +161,8 @@ def test_with_speculation_on_two_devices(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_the_audit_passes(family, tmp_path):
-    def build(folder, config, options):
-        executor, executor.sizes = shared_executor(
-            on_two_devices(family) if options.speculation else family, "float32"
-        )
-        return executor
-
     options = options_for(on_two_devices(family)) | {"hicache_size": 0.1, "hicache_storage": tmp_path}
-    with mock.patch.object(startup, "build_executor", build):
+    with shared_programs(on_two_devices(family)):
         report = run.audit(options.pop("model"), EngineOptions(**options))
     print(last_line := report.text().splitlines()[-1])
     assert last_line.startswith("PASSED."), report.text()
@@ -185,10 +179,11 @@ def test_the_audit_passes(family, tmp_path):
 def test_on_the_interpreted_kernels(name, kernels):
     options = SMALL | {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 64}
     some = [shortened(case, 3) for case in cases(name)[1:3]]
-    with LLM(MODELS[name], **options, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:
+    options |= {"kernels": kernels, "kv_cache_memory_bytes": 1 << 20}
+    one_bucket = SharedPrograms(capacity=EngineOptions(**options), decode_bucket=False)
+    with one_bucket.in_use(), LLM(MODELS[name], **options) as llm:
         executor = llm._engine.executor
         assert {str(choice.backend) for choice in executor.kernels.choices} == {f"{kernels} (interpreted)"}
-        executor._buckets, executor._row_counts = [executor.sizes.buckets.mixed(16)], [2]
         fill_pools_with_nan(llm)
         replay(llm, some)
         assert replay(llm, some[-1:])[0].num_cached_tokens > 0

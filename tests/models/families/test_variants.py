@@ -13,6 +13,7 @@ from hybridserve.models.families import read_config
 from hybridserve.models.layers.ngram_hash import hashed_rows
 from hybridserve.options import EngineOptions
 from hybridserve.setup.model import abstract_model
+from hybridserve.setup.sharing import SharedPrograms
 from hybridserve.tools.convert import convert
 from scripts.fixtures.variants import VARIANTS
 from tests.engines import SMALL
@@ -21,10 +22,9 @@ from tests.recorded import FIXTURES, MODELS, answer_of, assert_answers, cases, g
 
 
 def one_program(folder, **options):
-    llm = LLM(str(folder), **SMALL | {"max_num_seqs": 1} | options, kv_cache_memory_bytes=4 << 20)
-    executor = llm._engine.executor
-    executor._buckets = [executor.sizes.buckets.mixed(SMALL["max_num_batched_tokens"])]
-    return llm
+    options = SMALL | {"max_num_seqs": 1, "kv_cache_memory_bytes": 4 << 20} | options
+    with SharedPrograms(capacity=EngineOptions(**options), decode_bucket=False).in_use():
+        return LLM(str(folder), **options)
 
 
 def config_of(family, **changes):
