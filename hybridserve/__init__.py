@@ -16,7 +16,7 @@ _NEEDING_JAX = {"LLM": "hybridserve.llm", "AsyncLLM": "hybridserve.async_llm"}
 
 
 def __getattr__(name: str) -> Any:
-    """Importing jax takes seconds, which `--help` and the cache's bookkeeping should not pay."""
+    """Imports the front ends on first use. They import jax, which takes seconds that `--help` should not."""
     if name in _NEEDING_JAX:
         return getattr(importlib.import_module(_NEEDING_JAX[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -39,7 +39,7 @@ HOST_OPTIONS = "distributed", "nnodes", "node_rank", "master_addr", "master_port
 _HOST = re.compile(r"[\w.-]+|\[?(\w*:){2,}[\w.%]*\]?")
 _NOT_A_FOLDER = re.compile(r"\s*(?!(file|local):/)[a-z][a-z0-9+.:_-]*:/", re.IGNORECASE)
 _MTP_SPELLINGS = re.compile(r"\A(nextn|\w+_mtp)\Z")
-"""SGLang's name, and vLLM's for each family."""
+"""Other names for the method mtp: SGLang's, and vLLM's for each family."""
 _COMMON_KEYS = "method", "num_speculative_tokens", "draft_cache"
 _METHOD_KEYS = {
     "mtp": (),
@@ -52,7 +52,7 @@ _LONGEST_LOOKUP = 16
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """The keywords of `LLM` and `AsyncLLM`. Making one checks them."""
+    """The keywords of `LLM` and `AsyncLLM`. The constructor raises `ValueError` for a bad value."""
 
     dtype: Dtype = option("auto", "The type of weights and activations; auto is the checkpoint's.")
     kv_cache_dtype: Literal[Dtype, "fp8", "fp8_e4m3"] = option(
@@ -60,7 +60,7 @@ class EngineOptions:
     )
     mamba_ssm_cache_dtype: Dtype = option("auto", "The type of recurrent states; auto is float32.")
     quantization: Quantization | None = option(
-        None, "Makes weights one byte each while they load. A block-fp8 checkpoint needs no option."
+        None, "Quantises the weights to 8 bits while they load. A block-fp8 checkpoint needs no option."
     )
     load_format: Literal["auto", "safetensors", "dummy"] = option(
         "auto", "With dummy, weights are random and only config.json is needed."
@@ -68,11 +68,12 @@ class EngineOptions:
     tensor_parallel_size: int = option(1, "How many devices share each layer's heads and channels.", low=1)
     data_parallel_size: int = option(
         1,
-        "How many ranks, of tensor_parallel_size devices each, serve requests from caches of their own.",
+        "How many data-parallel ranks there are. Each has tensor_parallel_size devices and its own cache.",
         low=1,
     )
     enable_expert_parallel: bool = option(
-        False, "Deals whole experts out to the devices of all ranks, in place of slicing each within a rank."
+        False,
+        "Distributes whole experts over the devices of all ranks, instead of slicing each within a rank.",
     )
     distributed: bool = option(
         False, "Spans all the hosts of a TPU pod or a Slurm job, which JAX finds by itself."
@@ -95,7 +96,7 @@ class EngineOptions:
         None, "The most tokens in one step of a rank. Default: 8192 on an accelerator, 512 on a CPU.", low=1
     )
     block_size: Literal[8, 16, 32, 64, 128, 256] = option(
-        16, "Tokens in a page. Hits are exact whatever it is.", low=1
+        16, "Tokens in a page (a KV cache block). A hit can end inside a page.", low=1
     )
     gpu_memory_utilization: float = option(
         DEFAULT_UTILIZATION,
@@ -119,7 +120,7 @@ class EngineOptions:
     enable_prefix_caching: bool = option(True, "Whether requests reuse what earlier ones computed.")
     mamba_cache_mode: Literal["none", "align", "all"] = option(
         "align",
-        "Where recurrent states are kept: where later requests will resume (align), "
+        "Where snapshots of recurrent states are saved: where later requests will resume (align), "
         "at every page's end too (all), or nowhere (none).",
     )
     enable_hierarchical_cache: bool = option(
@@ -134,13 +135,14 @@ class EngineOptions:
     )
     hicache_ratio: float | None = option(
         None,
-        "In place of hicache_size, a multiple of the devices' caches. Default: 2, up to half the RAM.",
+        "Host memory as a multiple of the devices' caches, in place of hicache_size. "
+        "Default: 2, up to half the RAM.",
         low=0,
         above=True,
     )
     hicache_storage: str | os.PathLike[str] | None = option(
         None,
-        "A tier that outlives the engine: a folder, or a URL (redis://, s3://, gs://, mooncake://).",
+        "Cache storage that outlives the engine: a folder, or a URL (redis://, s3://, gs://, mooncake://).",
         secret=True,  # a URL may hold a password
     )
     hicache_storage_size: float = option(
@@ -148,7 +150,7 @@ class EngineOptions:
     )
     hicache_timeout: float = option(
         _STORE_SECONDS,
-        "How many seconds a request waits for storage before it is computed.",
+        "How many seconds a request waits for storage before its prefix is computed instead.",
         low=0,
         above=True,
     )
@@ -156,21 +158,21 @@ class EngineOptions:
         None, 'Turns on speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 1}.'
     )
     language_model_only: bool = option(
-        False, "Refuses images, so that no memory or start-up time goes to a vision tower."
+        False, "Refuses images, so that no memory or start-up time goes to the vision encoder."
     )
     max_image_tokens: int = option(
         16384,
-        "The most tokens in one image. A larger one is scaled down, and the tower needs less room.",
+        "The most tokens in one image. A larger image is scaled down. A lower limit saves memory.",
         low=1,
     )
     kernels: Literal["auto", "xla", "gpu", "tpu"] = option(
         "auto", "Which back end serves each op. On a CPU, gpu and tpu are interpreted."
     )
     reasoning_parser: ReasoningParser = option(
-        "auto", "How a chat reply's reasoning is told from its content; auto goes by the chat template."
+        "auto", "The parser for a chat reply's reasoning; auto chooses by the chat template."
     )
     tool_call_parser: ToolCallParser = option(
-        "auto", "How tool calls are written; auto goes by the chat template."
+        "auto", "The parser for tool calls; auto chooses by the chat template."
     )
     chat_template: str | os.PathLike[str] | None = option(
         None, "A Jinja file, or a template's text, in place of the checkpoint's chat template."
@@ -251,9 +253,13 @@ class EngineOptions:
         return 1 + (self.speculation.drafts if self.speculation else 0)
 
     @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
-        """Like the constructor, but an unknown keyword is a `ValueError` that suggests the nearest."""
+    def check_names(cls, keywords: dict[str, Any]) -> None:
+        """Raises `ValueError` for a keyword that is not an option, and suggests the nearest one."""
         checks.known_names("option", keywords, [field.name for field in dataclasses.fields(cls)])
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        cls.check_names(keywords)
         return cls(**keywords)
 
 

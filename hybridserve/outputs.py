@@ -8,7 +8,7 @@ type FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclasses.dataclass(frozen=True)
 class Logprob:
-    """The model's own log-probability of a token, before temperature, penalties and bias."""
+    """A token's raw log-probability, before temperature, penalties and bias."""
 
     logprob: float
     rank: int
@@ -17,10 +17,12 @@ class Logprob:
 
 @dataclasses.dataclass(frozen=True)
 class ToolCall:
+    """A function call that was parsed from a chat reply."""
+
     id: str
     name: str
     arguments: str
-    """A JSON object."""
+    """The text of a JSON object."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,21 +30,23 @@ class CacheReport:
     """What the prefix cache did for one request."""
 
     group_hits: dict[str, int]
-    """How far each cache group could have resumed alone, before they were aligned."""
+    """The length of each cache group's hit, taken alone. The request resumes where all groups can."""
     tier: str | None
     """The slowest tier that was read, or None on a miss."""
     reason: str
-    """Why the hit was no longer."""
+    """Why the hit was not longer."""
 
 
 # Neither output is frozen: a stream makes one of each for every token, and a frozen one is slow to make.
 @dataclasses.dataclass
 class CompletionOutput:
+    """One of a request's `n` replies."""
+
     index: int
     text: str
-    """Without the end token or the stop string."""
+    """The reply's text, without the end token or the stop string."""
     token_ids: list[int]
-    """With the end token."""
+    """The reply's tokens, including the end token."""
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None
@@ -53,7 +57,7 @@ class CompletionOutput:
     reasoning: str | None = None
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
     num_reasoning_tokens: int = 0
-    """Known once the reply has ended."""
+    """How many of the tokens are reasoning. It is set once the reply has ended."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -71,6 +75,8 @@ class CompletionOutput:
 
 @dataclasses.dataclass
 class RequestOutput:
+    """A request's prompt and its replies, as in vLLM."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -80,7 +86,7 @@ class RequestOutput:
     num_cached_tokens: int
     cache: CacheReport
     time_to_first_token: float | None
-    """In seconds from submission."""
+    """The seconds from submission to the first token."""
 
 
 @dataclasses.dataclass

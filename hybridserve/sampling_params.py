@@ -16,7 +16,7 @@ MAX_LOGIT_BIASES = 1024
 FROM_CHECKPOINT: Mapping[str, Any] = dict.fromkeys(
     ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 )
-"""The arguments of `SamplingParams` that leave to the checkpoint all that it can set."""
+"""The fields that a checkpoint's generation config can set, each None, which asks for that value."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -31,7 +31,7 @@ class SamplingParams:
     n: int = option(1, "How many replies to sample.", low=1, high=MAX_SAMPLES)
     temperature: float | None = option(1.0, "0 is greedy.", low=0, high=1_000_000)
     top_p: float | None = option(
-        1.0, "Keeps the likeliest tokens up to this mass.", low=0, high=1, above=True
+        1.0, "Keeps the likeliest tokens, up to this total probability.", low=0, high=1, above=True
     )
     top_k: int | None = option(0, "Keeps this many tokens; 0 or -1 keeps all.", low=-1)
     min_p: float | None = option(0.0, "Drops tokens under this share of the top probability.", low=0, high=1)
@@ -45,7 +45,9 @@ class SamplingParams:
         0.0, "Subtracted from a logit for each time its token is in the reply.", low=-2, high=2
     )
     logit_bias: Mapping[int, float] | None = option(None, "Added to the logits of these token ids.")
-    seed: int | None = option(None, "Fixes the random draws, whatever else is in the batch.")
+    seed: int | None = option(
+        None, "Fixes the request's random numbers. In 16-bit types its reply can still vary with the batch."
+    )
     max_tokens: int | None = option(
         16, "The most tokens in a reply. None runs to the end of the context.", low=1
     )
@@ -53,8 +55,10 @@ class SamplingParams:
     stop: str | Sequence[str] | None = option(
         None, "Strings that end the reply, and are left out of its text."
     )
-    stop_token_ids: Sequence[int] | None = option(None, "Tokens that end the reply, besides the model's own.")
-    ignore_eos: bool = option(False, "Goes on past the model's own end tokens.")
+    stop_token_ids: Sequence[int] | None = option(
+        None, "Tokens that end the reply, besides the model's end tokens."
+    )
+    ignore_eos: bool = option(False, "Keeps generating past the model's end tokens.")
     include_stop_str_in_output: bool = option(False, "Keeps the stop string in the text.")
     skip_special_tokens: bool = option(True, "Leaves special tokens out of the text.")
     logprobs: int | None = option(
@@ -64,7 +68,10 @@ class SamplingParams:
         high=MAX_LOGPROBS,
     )
     prompt_logprobs: int | None = option(
-        None, "The same for the prompt, which is then not reused.", low=0, high=MAX_LOGPROBS
+        None,
+        "Like logprobs, for the prompt. Tokens that are scored cannot come from the cache.",
+        low=0,
+        high=MAX_LOGPROBS,
     )
     prompt_logprobs_start: int = option(
         0,
@@ -75,10 +82,12 @@ class SamplingParams:
         None, "Ends a chat reply's reasoning after this many tokens.", low=0
     )
     response_format: Mapping[str, Any] | None = option(
-        None, 'OpenAI\'s, enforced after any reasoning: its "type" is text, json_object or json_schema.'
+        None,
+        'As in OpenAI\'s API: its "type" is text, json_object or json_schema. It holds after any reasoning.',
     )
     structured_outputs: Mapping[str, Any] | None = option(
-        None, 'The same in vLLM\'s form: one of "json", "json_object", "regex", "choice" and "grammar".'
+        None,
+        'The same in vLLM\'s form: one of "json", "json_object", "regex", "choice" and "grammar".',
     )
     tool_choice: str | Mapping[str, Any] = option(
         "auto", "In a chat with tools: none, auto, required, or OpenAI's object that names a function."
@@ -89,7 +98,7 @@ class SamplingParams:
         self.check()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Refuses a name that is no field: it would change nothing here, though vLLM may act on it."""
+        """Refuses a name that is not a field, which would do nothing here, though vLLM may act on it."""
         if name in self.__dataclass_fields__:
             object.__setattr__(self, name, value)
         elif message := unsupported.refusal(name, value):

@@ -1,4 +1,4 @@
-"""Request fields that OpenAI, vLLM or SGLang would act on and we lack. Each is refused by name."""
+"""Request fields of OpenAI, vLLM and SGLang that are not supported here, and are refused by name."""
 
 import json
 from typing import Any
@@ -10,13 +10,13 @@ HARMLESS = frozenset(
         *("stream_reasoning", "stream_interval"),
     )
 )
-"""Bookkeeping and hints, which change no answer."""
+"""Fields that are accepted and ignored, because they cannot change an answer."""
 
 _GRAMMARS = (
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "guided_whitespace_pattern"),
     *("structural_tag", "json_schema", "regex", "ebnf", "grammar"),
 )
-_NOTHING_LIKE = (
+_NO_EQUIVALENT = (
     *("audio", "web_search_options", "truncate_prompt_tokens", "prompt_embeds", "logits_processors"),
     *("lora_path", "custom_logit_processor", "mm_processor_kwargs", "kv_transfer_params", "typical_p"),
     *("truncation_side", "repetition_detection", "ec_transfer_params", "session_params"),
@@ -26,8 +26,8 @@ _EXTRA_OUTPUTS = (
     "return_routed_experts",
 )
 
-# For each field, the value that asks for nothing, and the nearest field that we have.
-_LACKING: dict[str, tuple[Any, str | None]] = {
+# For each field: its neutral value, which is accepted, and the nearest field that is supported.
+_UNSUPPORTED: dict[str, tuple[Any, str | None]] = {
     "best_of": (1, "n"),
     "use_beam_search": (False, "n"),
     "length_penalty": (1, None),
@@ -60,16 +60,16 @@ _LACKING: dict[str, tuple[Any, str | None]] = {
     **dict.fromkeys(("enable_thinking", "thinking", "reasoning"), (None, "reasoning_effort")),
     **dict.fromkeys(_EXTRA_OUTPUTS, (False, None)),
     **dict.fromkeys(_GRAMMARS, (None, "structured_outputs")),
-    **dict.fromkeys(_NOTHING_LIKE, (None, None)),
+    **dict.fromkeys(_NO_EQUIVALENT, (None, None)),
 }
-NAMES = frozenset(_LACKING)
+NAMES = frozenset(_UNSUPPORTED)
 
 
 def refusal(name: str, value: Any) -> str | None:
-    """Why the field cannot have this value. None for a name not listed, or a value that asks for nothing."""
-    if name not in _LACKING or value is None:
+    """The message that refuses this field. None if the field is not listed, or its value is neutral."""
+    if name not in _UNSUPPORTED or value is None:
         return None
-    neutral, nearest = _LACKING[name]
+    neutral, nearest = _UNSUPPORTED[name]
     if neutral is not None and value == neutral:
         return None
     only = "" if neutral is None else f" except as {json.dumps(neutral)}"

@@ -64,7 +64,7 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
 
 
 def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
-    """With `above`, `low` itself is refused."""
+    """Checks a finite number from `low` to `high`. With `above`, `low` itself is refused."""
     valid = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if not valid or not low <= value <= high or (above and value == low):
         raise ValueError(f"{name} must be a number{_range(low, high, above)}, not {value!r}.")

@@ -33,4 +33,5 @@ def progress(description: str, total: int, *, show: bool = True, **style: Any) -
 
 
 def size(nbytes: int) -> str:
+    """Formats a number of bytes, as in "1.5 GiB"."""
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"

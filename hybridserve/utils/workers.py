@@ -1,4 +1,4 @@
-"""Background threads that go on working while Python exits, which those of `concurrent.futures` refuse to."""
+"""A thread pool for the tiers' copies and storage calls."""
 
 import queue
 import threading
@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Workers:
+    """Like `ThreadPoolExecutor`, but it still takes jobs in an `atexit` handler, and never delays exit."""
+
     def __init__(self, name: str, count: int = 1) -> None:
         self._jobs: queue.Queue[tuple[Future[Any], Callable[[], Any]] | None] = queue.Queue()
         self._count = count
@@ -27,7 +29,7 @@ class Workers:
         self._jobs.join()
 
     def close(self) -> None:
-        """Each thread ends once the jobs before this have begun."""
+        """Ends the threads after the jobs that are already queued, without waiting."""
         for _ in range(self._count):
             self._jobs.put(None)
         self._count = 0
@@ -37,7 +39,7 @@ class Workers:
             pass
 
     def _run_next(self) -> bool:
-        """A function of its own, so that a finished job's data is let go at once."""
+        """Runs one job, or returns False after `close`. Returning frees the job's data at once."""
         try:
             if (entry := self._jobs.get()) is None:
                 return False
