@@ -1,4 +1,4 @@
-"""The engine behind asyncio streams."""
+"""`AsyncLLM`, the asyncio front end, and the bridge from the engine's thread to an event loop."""
 
 import asyncio
 import contextlib
@@ -11,41 +11,40 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Self
 
+from hybridserve.engine.core import EngineThread
 from hybridserve.engine.output_processor import with_lists
 from hybridserve.engine.request import Request
-from hybridserve.engine.thread import EngineThread
 from hybridserve.errors import EngineDeadError
-from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
-from hybridserve.outputs import RequestOutput, Stats
+from hybridserve.llm import BaseLLM, Messages
+from hybridserve.options import EngineArgs, with_signature_of
+from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.setup.startup import start
 from hybridserve.text.input_processor import InputProcessor, Prompt
 
 
-class AsyncLLM:
-    """Takes the arguments of `LLM`. Each output of a stream holds the whole reply so far.
+class AsyncLLM(BaseLLM):
+    """A model whose replies are asyncio streams. It takes the same arguments as `LLM`.
 
-    A slow reader gets the latest output and skips those between. Closing a stream, or cancelling the
-    task that reads it, aborts its request.
+    Each output holds the whole reply so far, so a slow reader gets the latest and skips those between.
+    Closing a stream, or cancelling the task that reads it, aborts its request.
     """
 
     @with_signature_of(EngineArgs)
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine, self._input_processor = start(model, EngineOptions.from_keywords(options))
-        self._thread = EngineThread(self._engine)
+        super().__init__(model, **options)
         self._async = AsyncEngine(self._thread, self._input_processor)
-        self._preparing: dict[str, asyncio.Event] = {}  # requests that the engine has yet to hear of
+        self._preparing: dict[str, asyncio.Event] = {}  # set once a request has reached the engine
 
     def generate(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput]:
+        """Streams the continuation of one prompt, which takes any of the forms in `LLM.generate`."""
         prepare = functools.partial(self._input_processor.from_prompt, prompt=prompt)
-        params = self._input_processor.default_params() if sampling_params is None else sampling_params
-        return self._stream(prepare, params, request_id)
+        return self._stream(prepare, self._or_default(sampling_params), request_id)
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
@@ -53,6 +52,7 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput]:
+        """Streams the reply to one chat. With no `sampling_params`, it runs to its end."""
         prepare = functools.partial(
             self._input_processor.from_chat,
             messages=messages,
@@ -60,12 +60,7 @@ class AsyncLLM:
             template_kwargs=chat_template_kwargs,
             salt=cache_salt,
         )
-        params = (
-            self._input_processor.default_params(max_tokens=None)
-            if sampling_params is None
-            else sampling_params
-        )
-        return self._stream(prepare, params, request_id)
+        return self._stream(prepare, self._or_default(sampling_params, chat=True), request_id)
 
     async def abort(self, request_id: str) -> None:
         """Ends the request's stream with the finish reason "abort". An unknown id is ignored."""
@@ -73,30 +68,11 @@ class AsyncLLM:
             await started.wait()
         await asyncio.wrap_future(self._thread.abort([request_id]))
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        """A new `SamplingParams` with the checkpoint's values, to change and pass."""
-        return self._input_processor.default_params()
-
-    def get_tokenizer(self) -> Any | None:
-        return self._input_processor.tokenizer_for_users
-
-    def stats(self) -> Stats:
-        return self._engine.stats()
-
     async def warm_up(self) -> None:
         await asyncio.wrap_future(self._thread.call(self._engine.warm_up))
 
     async def reset_prefix_cache(self) -> None:
         await asyncio.wrap_future(self._thread.call(self._engine.reset_prefix_cache))
-
-    def close(self) -> None:
-        self._thread.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     async def _stream(
         self, prepare: Callable[..., Request], params: SamplingParams, request_id: str | None
@@ -106,12 +82,12 @@ class AsyncLLM:
         async with contextlib.AsyncExitStack() as stack:
             try:
                 request = await asyncio.to_thread(prepare, request_id, params=params)
-                batch = await stack.enter_async_context(self._async.run([request], streams=True))
+                stream = await stack.enter_async_context(self._async.run([request], streams=True))
             finally:
                 self._preparing.pop(request_id, None)
                 started.set()
             reader = self._input_processor.reader(request)
-            async for outputs in batch:
+            async for outputs in stream:
                 yield with_lists(reader.read(outputs[0]))
 
 
@@ -119,14 +95,14 @@ type _Arrival = tuple[OutputStream, RequestOutput | Exception]
 
 
 class OutputStream:
-    """Requests that run together. Yields the newest output, by index, of each one that has advanced."""
+    """The outputs of requests submitted together. Each item maps a request's index to its newest output."""
 
     def __init__(self, requests: list[Request], on_end: Callable[[RequestOutput], None] | None) -> None:
         self.unfinished = {request.id: index for index, request in enumerate(requests)}
         self._on_end = on_end
         self._latest: dict[int, RequestOutput] = {}
         self._error: Exception | None = None
-        self._fresh = asyncio.Event()
+        self._has_news = asyncio.Event()
 
     def __aiter__(self) -> Self:
         return self
@@ -134,15 +110,16 @@ class OutputStream:
     async def __anext__(self) -> dict[int, RequestOutput]:
         if not (self.unfinished or self._latest):
             raise StopAsyncIteration
-        await self._fresh.wait()
+        await self._has_news.wait()
         if self._error:
             raise EngineDeadError(f"The engine has stopped: {self._error}") from self._error
-        self._fresh.clear()
+        self._has_news.clear()
         latest, self._latest = self._latest, {}
         return latest
 
     def put(self, value: RequestOutput | Exception) -> None:
-        self._fresh.set()
+        """Takes an output, or an error that ends the stream. Call it on the event loop."""
+        self._has_news.set()
         if isinstance(value, Exception):
             self._error = value
             return
@@ -154,12 +131,14 @@ class OutputStream:
 
 
 class AsyncEngine:
+    """Submits requests to the engine's thread, and carries their outputs to the caller's event loop."""
+
     def __init__(self, thread: EngineThread, input_processor: InputProcessor) -> None:
         self.thread, self.input_processor = thread, input_processor
         self._arrivals: dict[asyncio.AbstractEventLoop, list[_Arrival]] = defaultdict(list)
 
     def seeded(self, params: SamplingParams) -> SamplingParams:
-        """Draws the engine's next seed now, since worker threads would reach it in any order."""
+        """Gives params with no seed the engine's next one. Worker threads would draw them in any order."""
         if isinstance(params, SamplingParams) and params.seed is None:
             params = copy.copy(params)
             params.seed = self.input_processor.seeds.getrandbits(64)
@@ -169,24 +148,24 @@ class AsyncEngine:
     async def run(
         self, requests: list[Request], *, streams: bool, on_end: Callable[[RequestOutput], None] | None = None
     ) -> AsyncIterator[OutputStream]:
-        """Leaving aborts what is unfinished. `on_end` gets each request's last output even then."""
+        """Runs the requests, and aborts any unfinished on exit. `on_end` gets each one's last output."""
         requests = [dataclasses.replace(request, streams=streams) for request in requests]
-        batch, loop = OutputStream(requests, on_end), asyncio.get_running_loop()
+        stream, loop = OutputStream(requests, on_end), asyncio.get_running_loop()
 
         def listener(value: RequestOutput | Exception) -> None:
             if not self._arrivals:
-                self.thread.defer(self._hand_over)
-            self._arrivals[loop].append((batch, value))
+                self.thread.defer(self._wake_loops)
+            self._arrivals[loop].append((stream, value))
 
         try:
             await asyncio.wrap_future(self.thread.submit(requests, listener))
-            yield batch
+            yield stream
         finally:
-            if batch.unfinished:
-                self.thread.abort(list(batch.unfinished), listener)
+            if stream.unfinished:
+                self.thread.abort(list(stream.unfinished), listener)
 
-    def _hand_over(self) -> None:
-        """Wakes a loop once a step. Waking it for each output would pass the GIL to and fro as often."""
+    def _wake_loops(self) -> None:
+        """Sends each loop all of a step's outputs at once, since every wake-up contends for the GIL."""
         while self._arrivals:
             loop, arrivals = self._arrivals.popitem()
             with contextlib.suppress(RuntimeError):  # a reader whose loop has closed must not stop the engine
@@ -194,10 +173,10 @@ class AsyncEngine:
 
 
 def _put_all(arrivals: list[_Arrival]) -> None:
-    for batch, value in arrivals:
-        batch.put(value)
+    for stream, value in arrivals:
+        stream.put(value)
 
 
 def engine_of(llm: AsyncLLM) -> AsyncEngine:
-    """For the server, which checks all of a call's requests before it starts any."""
+    """The server's way in. It makes and checks all of a call's requests itself, before it starts any."""
     return llm._async

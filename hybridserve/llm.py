@@ -1,4 +1,4 @@
-"""The engine behind blocking calls."""
+"""`LLM`, the blocking front end, and the base class that it shares with `AsyncLLM`."""
 
 import functools
 import itertools
@@ -7,8 +7,9 @@ import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from hybridserve.engine.core import EngineThread
 from hybridserve.engine.request import Request
-from hybridserve.engine.thread import EngineThread
+from hybridserve.errors import EngineDeadError, with_prefix
 from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.sampling_params import SamplingParams
@@ -20,7 +21,45 @@ type Messages = Sequence[Mapping[str, Any]]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class BaseLLM:
+    """Starts an engine on its thread, and has the methods that are the same in `LLM` and `AsyncLLM`."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        EngineOptions.check_names(options)
+        # Not `from_keywords`: editors that use jedi list the options by following this `**`.
+        self._engine, self._input_processor = start(model, EngineOptions(**options))
+        self._thread = EngineThread(self._engine)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A new `SamplingParams` with the checkpoint's values, to change and pass."""
+        return self._input_processor.default_params()
+
+    def get_tokenizer(self) -> Any | None:
+        """The checkpoint's transformers tokenizer, if it has one."""
+        return self._input_processor.tokenizer_for_users
+
+    def stats(self) -> Stats:
+        """Totals since start-up."""
+        return self._engine.stats()
+
+    def close(self) -> None:
+        """Aborts the requests that are running, and frees the devices' memory."""
+        self._thread.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _or_default[Given](self, params: Given | None, *, chat: bool = False) -> Given | SamplingParams:
+        """With no params, a call gets the checkpoint's, and a chat's reply has no length limit."""
+        if params is not None:
+            return params
+        return self._input_processor.default_params(**{"max_tokens": None} if chat else {})
+
+
+class LLM(BaseLLM):
     """A model, loaded and ready. `model` is a hub name, a folder or "demo"; see `EngineOptions` for the rest.
 
     Bad input raises `ValueError` before any of its batch starts. Several threads may call one `LLM`.
@@ -28,8 +67,7 @@ class LLM:
 
     @with_signature_of(EngineArgs)
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine, self._input_processor = start(model, EngineOptions.from_keywords(options))
-        self._thread = EngineThread(self._engine)
+        super().__init__(model, **options)
         self._ids = itertools.count()
 
     def generate(
@@ -40,7 +78,7 @@ class LLM:
         A dict may also have "cache_salt", and images as in "multi_modal_data": {"image": [...]}.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
-        params = self._input_processor.default_params() if sampling_params is None else sampling_params
+        params = self._or_default(sampling_params)
         return self._run(self._input_processor.from_prompt, batch, params, use_tqdm)
 
     def chat(
@@ -61,83 +99,49 @@ class LLM:
             template_kwargs=chat_template_kwargs,
             salt=cache_salt,
         )
-        params = (
-            self._input_processor.default_params(max_tokens=None)
-            if sampling_params is None
-            else sampling_params
-        )
+        params = self._or_default(sampling_params, chat=True)
         return self._run(prepare, messages if several else [messages], params, use_tqdm)
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        """A new `SamplingParams` with the checkpoint's values, to change and pass."""
-        return self._input_processor.default_params()
-
-    def get_tokenizer(self) -> Any | None:
-        """The checkpoint's transformers tokenizer, if it has one."""
-        return self._input_processor.tokenizer_for_users
-
-    def stats(self) -> Stats:
-        return self._engine.stats()
-
     def warm_up(self) -> None:
-        """Compiles every program now. An accelerator does at start-up; a CPU otherwise at first use."""
+        """Compiles every program now. An accelerator has done so at start-up; a CPU waits for first use."""
         self._thread.call(self._engine.warm_up).result()
 
     def reset_prefix_cache(self) -> None:
+        """Empties the prefix cache on the devices. Host memory and storage keep theirs."""
         self._thread.call(self._engine.reset_prefix_cache).result()
 
-    def close(self) -> None:
-        """Aborts what is running and frees the device."""
-        self._thread.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _run(
-        self,
-        prepare: Callable[[str, Any, Any], Request],
-        batch: Sequence[Any],
-        params: Any,
-        show_progress: bool,
+        self, prepare: Callable[[str, Any, Any], Request], batch: Sequence[Any], params: Any, use_tqdm: bool
     ) -> list[RequestOutput]:
-        outputs = dict(self._as_they_finish(self._prepare(prepare, batch, params), show_progress))
+        """Makes a request of each item, and runs them only if all are valid. Returns the outputs in order."""
+        params = params if isinstance(params, list | tuple) else [params] * len(batch)
+        if len(params) != len(batch):
+            raise ValueError(f"There are {len(batch)} prompts but {len(params)} SamplingParams.")
+        requests = []
+        for index, item in enumerate(batch):
+            try:
+                requests.append(prepare(str(next(self._ids)), item, params[index]))
+            except ValueError as error:
+                raise with_prefix(error, f"Prompt at index {index}: " if len(batch) > 1 else "") from None
+        outputs = dict(self._as_they_finish(requests, use_tqdm))
         return [outputs[index] for index in range(len(batch))]
 
     def _as_they_finish(
         self, requests: list[Request], show_progress: bool
     ) -> Iterator[tuple[int, RequestOutput]]:
-        """Yields each request's index with its output."""
-        waiting = {request.id: index for index, request in enumerate(requests)}
-        arrivals: queue.SimpleQueue[RequestOutput | Exception] = queue.SimpleQueue()
+        """Submits the requests, and yields each one's index and output when it finishes."""
+        unfinished = {request.id: index for index, request in enumerate(requests)}
+        outputs: queue.SimpleQueue[RequestOutput | Exception] = queue.SimpleQueue()
+        show_progress = show_progress and len(requests) > 1
         try:
-            self._thread.submit(requests, arrivals.put).result()
-            with console.progress(
-                "Generating", len(requests), show=show_progress and len(requests) > 1
-            ) as bar:
-                while waiting:
-                    if isinstance(output := arrivals.get(), Exception):
-                        raise RuntimeError(f"The engine has stopped: {output}") from output
-                    index = waiting.pop(output.request_id)
+            self._thread.submit(requests, outputs.put).result()
+            with console.progress("Generating", len(requests), show=show_progress) as bar:
+                while unfinished:
+                    if isinstance(output := outputs.get(), Exception):
+                        raise EngineDeadError(f"The engine has stopped: {output}") from output
+                    index = unfinished.pop(output.request_id)
                     yield index, self._input_processor.reader(requests[index]).read(output)
                     bar.update()
-        except BaseException:  # after Ctrl-C, say, the engine stays usable
-            self._thread.abort(list(waiting))
+        except BaseException:  # such as Ctrl-C, after which the engine must stay usable
+            self._thread.abort(list(unfinished))
             raise
-
-    def _prepare(
-        self, prepare: Callable[[str, Any, Any], Request], batch: Sequence[Any], params: Any
-    ) -> list[Request]:
-        each = params if isinstance(params, list | tuple) else [params] * len(batch)
-        if len(each) != len(batch):
-            raise ValueError(f"There are {len(batch)} prompts but {len(each)} SamplingParams.")
-        requests = []
-        for index, (item, own) in enumerate(zip(batch, each, strict=True)):
-            try:
-                requests.append(prepare(str(next(self._ids)), item, own))
-            except ValueError as error:
-                place = f"Prompt at index {index}: " if len(batch) > 1 else ""
-                raise ValueError(f"{place}{error}") from None
-        return requests

@@ -62,21 +62,21 @@ class Device:
         for read, write, tokens in commits:
             self.states[write], self.windows[write] = self._folded(read, tokens), ()
 
-    def run(self, plan):
+    def run(self, batch):
         result = StepResult({}, {}, {}, {})
-        for new_request in plan.new_requests:
+        for new_request in batch.new_requests:
             self._add_requests(new_request)
-        assert len(plan.new_pages) <= len(plan.decodes) * self._most_new_pages()
-        for group, request_slot, place, page in plan.new_pages:
+        assert len(batch.new_pages) <= len(batch.decodes) * self._most_new_pages()
+        for group, request_slot, place, page in batch.new_pages:
             self.request_slots[request_slot].tables[group][place] = page
-        self._assert_no_races(plan)
-        for row in plan.decodes:
+        self._assert_no_races(batch)
+        for row in batch.decodes:
             if not (request_slot := self.request_slots[row.request_slot]).ended:
                 result.drafts[row.request_slot] = request_slot.drafts
                 self._decode(request_slot, row.read, row.write)
                 result.tokens[row.request_slot] = self._sample(request_slot)
                 request_slot.accepted = len(result.tokens[row.request_slot]) if self.layout.drafts else 0
-        for row in plan.prefills:
+        for row in batch.prefills:
             request_slot, end = self.request_slots[row.request_slot], row.start + len(row.tokens)
             assert row.tokens == request_slot.tokens[row.start : end]
             self._compute(request_slot, row.start, end, row.read, (*row.snapshots, (end, row.write)))
@@ -100,9 +100,9 @@ class Device:
             for at in range(self.layout.page_size if copy else 0):
                 self.entries[group, copy[1], at] = self.entries.get((group, copy[0], at))
 
-    def _assert_no_races(self, plan):
-        rows = [*plan.decodes, *plan.prefills]
-        writes = [row.write for row in rows] + [slot for row in plan.prefills for _, slot in row.snapshots]
+    def _assert_no_races(self, batch):
+        rows = [*batch.decodes, *batch.prefills]
+        writes = [row.write for row in rows] + [slot for row in batch.prefills for _, slot in row.snapshots]
         if self.layout.num_slots:
             assert len(set(writes)) == len(writes)
             assert all(0 <= slot < self.layout.num_slots for slot in writes)
@@ -221,7 +221,7 @@ class Simulation:
             ),
             marks=self.coordinator.marks_for(len(prompt), hints or SnapshotHints()),
             namespace=Namespace(str(tenant)),
-            text=None if stop is None else StopsAt(stop),
+            detokenizer=None if stop is None else StopsAt(stop),
             prompt_scores=[] if scored else None,
         )
         self.scheduler.add(sequence)
@@ -230,10 +230,10 @@ class Simulation:
     def step(self):
         step = self.scheduler.schedule()
         if step:
-            self.device.commit(step.plan.commits)
+            self.device.commit(step.batch.commits)
             if self.tiers:
                 self.tiers.transfer(0, step.saves, step.loads)
-        previous, self._in_flight = self._in_flight, step and (step, self.device.run(step.plan))
+        previous, self._in_flight = self._in_flight, step and (step, self.device.run(step.batch))
         if not (step or previous) and self.scheduler.has_work:
             assert self.tiers and self.tiers.store, "the scheduler is stuck"
             self.tiers.await_storage()

@@ -1,42 +1,47 @@
-"""The step loop, which keeps the device one step ahead of the host."""
+"""The step loop. `Engine.step` is its body, and `EngineThread` runs it while there are requests."""
 
+import atexit
+import contextlib
 import dataclasses
 import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from hybridserve.cache.allocation import Mark
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.cache.tree import Namespace
 from hybridserve.engine.output_processor import OutputProcessor
 from hybridserve.engine.request import Request, Sequence
-from hybridserve.engine.scheduler import ScheduledStep, Scheduler
+from hybridserve.engine.scheduler import ScheduledStep, Scheduler, choose_rank
+from hybridserve.errors import EngineDeadError
 from hybridserve.outputs import RequestOutput, Stats
-from hybridserve.runner.batch import IDLE
+from hybridserve.runner.batch import IDLE, Masks
 from hybridserve.runner.executor import Executor, Launched
 from hybridserve.tiers.tiers import Tiers
 
 type _InFlight = tuple[list[ScheduledStep | None], Launched]
+"""The step that the devices are running: what each rank scheduled, and the results to come."""
 
 _RESET_SECONDS = 30
-"""The longest that a reset, during which no request runs, waits for a store."""
+"""The longest that `reset_prefix_cache` waits for writes to a store. No request runs meanwhile."""
 
 
 class Engine:
-    """Not thread-safe: `EngineThread` is its only caller.
+    """Schedules requests, runs them on the devices and builds their outputs, like vLLM's `EngineCore`.
 
-    Each data-parallel rank has a scheduler and a coordinator of its own, and all of them step together.
+    Each data-parallel rank has its own scheduler and cache coordinator, and all ranks step together.
+    It is not thread-safe, so the front ends call it through an `EngineThread`.
     """
 
     def __init__(
-        self,
-        executor: Executor,
-        coordinators: list[Coordinator],
-        tiers: Tiers | None = None,
+        self, executor: Executor, coordinators: list[Coordinator], tiers: Tiers | None = None
     ) -> None:
-        self.executor, self.coordinators, buckets = executor, coordinators, executor.sizes.buckets
+        self.executor, self.coordinators, self.tiers = executor, coordinators, tiers
+        buckets = executor.sizes.buckets
         self.schedulers = [
-            Scheduler(own, buckets.max_rows, buckets.max_tokens, tiers) for own in coordinators
+            Scheduler(coordinator, buckets.max_rows, buckets.max_tokens, tiers)
+            for coordinator in coordinators
         ]
-        self.tiers = tiers
         self._requests: dict[str, tuple[OutputProcessor, Scheduler]] = {}
         self._in_flight: _InFlight | None = None
 
@@ -45,48 +50,102 @@ class Engine:
         return any(scheduler.has_work for scheduler in self.schedulers)
 
     def add(self, request: Request) -> None:
-        sequences = [self._sequence(request, sample) for sample in range(request.params.n)]
+        """Queues one sequence for each of the request's `n` samples, all on one rank."""
+        sequences = [self._new_sequence(request, sample) for sample in range(request.params.n)]
         scheduler = choose_rank(self.schedulers, sequences[0])
         self._requests[request.id] = OutputProcessor(request, sequences), scheduler
         for sequence in sequences:
             scheduler.add(sequence)
 
     def abort(self, request_id: str) -> RequestOutput | None:
-        """Returns the request's last output, or None if it has finished already."""
+        """Ends a request and returns its last output, or None if it has finished already."""
         if request_id not in self._requests:
             return None
-        progress, scheduler = self._requests.pop(request_id)
-        for sequence in progress.sequences:
+        output_processor, scheduler = self._requests.pop(request_id)
+        for sequence in output_processor.sequences:
             scheduler.abort(sequence)
-        return progress.output()
+        return output_processor.output()
 
     def step(self) -> list[RequestOutput]:
-        """Launches the next step, and then waits for the one before it.
+        """Schedules and launches a step, then waits for the previous step and returns its outputs.
 
-        A masked row's masks depend on that step's tokens, so they are made while the forward pass runs.
+        So the devices always have their next step queued, as with vLLM's async scheduling.
         """
         steps = [scheduler.schedule() for scheduler in self.schedulers]
         previous, self._in_flight = self._in_flight, None
         if not any(steps):
             if self.tiers and previous is None:
-                self.tiers.await_storage()
+                self.tiers.await_storage()  # only a read from storage can let a request start
             return self._complete(previous)
-        plans = [step.plan if step else IDLE for step in steps]
-        self.executor.commit(plans)
+
+        # Bring the cache up to date for this step, and start its forward pass. None of this waits.
+        batches = [step.batch if step else IDLE for step in steps]
+        self.executor.commit(batches)
         for rank, step in enumerate(steps):
             if step and self.tiers:
                 self.tiers.transfer(rank, step.saves, step.loads)
-        forwarded = self.executor.launch(plans)
-        masked = [_masked(step) if step else [] for step in steps]
-        outputs = self._complete(previous) if any(masked) else []
-        masks = [
-            {s.request_slot: s.masker.masks(s.drafts) for s in own if s.masker and not s.finish_reason}
-            for own in masked
-        ]
-        self._in_flight = steps, self.executor.finish(plans, forwarded, masks)
-        return outputs if any(masked) else self._complete(previous)
+        forwarded = self.executor.launch(batches)
+
+        # A grammar's mask depends on the previous step's tokens, so with one, wait for those before sampling.
+        outputs = []
+        masked = [_masked_sequences(step) if step else [] for step in steps]
+        if any(masked):
+            outputs, previous = self._complete(previous), None
+        self._in_flight = steps, self.executor.finish(batches, forwarded, list(map(_masks, masked)))
+        return outputs or self._complete(previous)
+
+    def _complete(self, in_flight: _InFlight | None) -> list[RequestOutput]:
+        """Waits for a step. Returns the outputs of the streams that it advanced and the requests it ended."""
+        if in_flight is None:
+            return []
+        steps, launched = in_flight
+        advanced = []
+        for rank, step in enumerate(steps):
+            if step:
+                advanced += self._complete_rank(rank, step, launched)
+        outputs = []
+        for request_id in dict.fromkeys(sequence.request_id for sequence in advanced):
+            output_processor, _ = self._requests[request_id]
+            output_processor.record_first_token_time()
+            if output_processor.request.streams or output_processor.finished:
+                outputs.append(output := output_processor.output())
+                if output.finished:
+                    del self._requests[request_id]
+        return outputs
+
+    def _complete_rank(self, rank: int, step: ScheduledStep, launched: Launched) -> list[Sequence]:
+        """Gives a rank's results to its scheduler, and returns the sequences that have new tokens."""
+        advanced = self.schedulers[rank].complete(step, launched.result(rank))
+        if masked := [sequence for sequence in advanced if sequence.masker and sequence.masker.active]:
+            drafts = launched.next_drafts(rank)
+            for sequence in masked:
+                sequence.drafts = drafts.get(sequence.request_slot, [])
+        return advanced
+
+    def _new_sequence(self, request: Request, sample: int) -> Sequence:
+        params, tokens = request.params, request.tokens
+        scores_prompt = sample == 0 and params.prompt_logprobs is not None
+        marks = self.coordinators[0].marks_for(len(tokens), request.hints)
+        # Ask for snapshots where other requests will diverge: before a scored continuation, and after images.
+        if scores_prompt and params.first_scored < len(tokens):
+            marks.add(params.first_scored - 1, Mark.SHARED)
+        if request.images:
+            marks.add(request.images[-1].end, Mark.SHARED)
+        return Sequence(
+            request_id=request.id,
+            tokens=list(tokens),
+            sampling=dataclasses.replace(request.sampling, sample=sample),
+            marks=marks,
+            namespace=Namespace(request.salt),
+            detokenizer=request.new_detokenizer(tokens, params) if request.new_detokenizer else None,
+            prompt_scores=[] if scores_prompt else None,
+            first_scored=params.first_scored,
+            masker=request.new_masker() if request.new_masker else None,
+            images=request.images,
+        )
 
     def stats(self) -> Stats:
+        """The totals of all ranks."""
         by_field = zip(*(dataclasses.astuple(scheduler.stats) for scheduler in self.schedulers), strict=True)
         return dataclasses.replace(
             Stats(*map(sum, by_field)), compilations=self.executor.compiler.compilations
@@ -96,87 +155,181 @@ class Engine:
         self.executor.warm_up(transfers=self.tiers is not None)
 
     def reset_prefix_cache(self) -> None:
-        """Empties the devices' caches, once the lower tiers have all that was on its way to them."""
+        """Finishes the pending saves to the lower tiers, and then empties the devices' caches."""
         self.finish_saving(_RESET_SECONDS)
         for coordinator in self.coordinators:
             coordinator.reset()
 
-    def finish_saving(self, patience: float = math.inf) -> None:
+    def finish_saving(self, timeout: float = math.inf) -> None:
+        """Sends the pending saves to the lower tiers, and waits up to `timeout` seconds for the store."""
         if self.tiers:
-            self.executor.commit([IDLE._replace(commits=own.take_commits()) for own in self.coordinators])
+            self.executor.commit(
+                [IDLE._replace(commits=coordinator.take_commits()) for coordinator in self.coordinators]
+            )
             for rank, coordinator in enumerate(self.coordinators):
                 self.tiers.transfer(rank, coordinator.take_saves(), [])
-            self.tiers.flush(patience)
+            self.tiers.flush(timeout)
 
     def close(self) -> None:
         if self.tiers:
             self.tiers.close()
         self.executor.close()
 
-    def _complete(self, in_flight: _InFlight | None) -> list[RequestOutput]:
-        if in_flight is None:
-            return []
-        steps, launched = in_flight
-        advanced = [s for rank, step in enumerate(steps) if step for s in self._advance(rank, step, launched)]
-        outputs = []
-        for request_id in dict.fromkeys(sequence.request_id for sequence in advanced):
-            progress, _ = self._requests[request_id]
-            progress.note_token()
-            if progress.request.streams or progress.finished:
-                outputs.append(output := progress.output())
-                if output.finished:
-                    del self._requests[request_id]
-        return outputs
 
-    def _advance(self, rank: int, step: ScheduledStep, launched: Launched) -> list[Sequence]:
-        advanced = self.schedulers[rank].complete(step, launched.result(rank))
-        if masked := [sequence for sequence in advanced if sequence.masker and sequence.masker.active]:
-            drafts = launched.next_drafts(rank)
-            for sequence in masked:
-                sequence.drafts = drafts.get(sequence.request_slot, [])
-        return advanced
-
-    def _sequence(self, request: Request, sample: int) -> Sequence:
-        scores_prompt = sample == 0 and request.params.prompt_logprobs is not None
-        first_scored = request.params.first_scored
-        marks = self.coordinators[0].marks_for(len(request.tokens), request.hints)
-        if scores_prompt and first_scored < len(request.tokens):
-            marks.add(first_scored - 1, Mark.SHARED)  # other continuations of this context resume there
-        if request.images:
-            marks.add(request.images[-1].end, Mark.SHARED)  # and other questions about these images, there
-        return Sequence(
-            request_id=request.id,
-            tokens=list(request.tokens),
-            sampling=dataclasses.replace(request.sampling, sample=sample),
-            marks=marks,
-            namespace=Namespace(request.salt),
-            text=request.new_detokenizer(request.tokens, request.params) if request.new_detokenizer else None,
-            prompt_scores=[] if scores_prompt else None,
-            first_scored=first_scored,
-            masker=request.new_masker() if request.new_masker else None,
-            images=request.images,
-        )
+def _masked_sequences(step: ScheduledStep) -> list[Sequence]:
+    """The sequences that sample in this step under a grammar or a thinking budget."""
+    return [
+        sequence
+        for sequence, advance in step.rows
+        if sequence.masker and sequence.masker.active and advance.end >= sequence.prefill_end
+    ]
 
 
-def _masked(step: ScheduledStep) -> list[Sequence]:
-    """Those that sample in this step under a mask."""
-    return [s for s, advance in step.rows if s.masker and s.masker.active and advance.end >= s.prefill_end]
+def _masks(sequences: list[Sequence]) -> Masks:
+    return {
+        sequence.request_slot: sequence.masker.masks(sequence.drafts)
+        for sequence in sequences
+        if sequence.masker and not sequence.finish_reason
+    }
 
 
-_SHARE, _SLACK = 1.25, 8
-"""A rank is overloaded with more than this share of the idlest one's load, plus this many requests."""
+type Listener = Callable[[RequestOutput | Exception], None]
+"""A callback, run on the engine's thread, that gets each output or the error that stopped the engine."""
 
 
-def choose_rank(ranks: list[Scheduler], sequence: Sequence) -> Scheduler:
-    """The one that holds most of its prefix, unless that one is overloaded. Ties go to the emptiest."""
-    if len(ranks) == 1:
-        return ranks[0]
-    most = _SHARE * min(rank.load for rank in ranks) + _SLACK
+class EngineThread:
+    """Runs an engine on its own thread, so that callers can share it and Ctrl-C cannot interrupt a step.
 
-    def merit(rank: Scheduler) -> tuple[int, ...]:
-        cache = rank.coordinator
-        hit = cache.lookup(sequence.namespace, sequence.tokens, sequence.limit()).position
-        # Under a page counts for nothing, or the tokens that begin every chat would draw all to one rank.
-        return hit * (hit >= cache.layout.page_size), -rank.load, cache.attention.pool.free
+    Steps and commands share one queue. Each step queues the next, so a command runs between two steps.
+    """
 
-    return max((rank for rank in ranks if rank.load <= most), key=merit)
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="hybridserve")
+        self._listeners: dict[str, Listener] = {}  # by request id
+        self._deferred: list[Callable[[], None]] = []
+        self._stepping = False
+        self._failure: Exception | None = None
+        self._closed = False
+        self._unfinished_at_exit: list[str] | None = None
+        if engine.tiers:
+            atexit.register(self._save_at_exit)
+
+    @property
+    def failure(self) -> Exception | None:
+        """The error that stopped the engine for good, or None while it runs."""
+        return self._failure
+
+    def call[Result](self, command: Callable[[], Result]) -> Future[Result]:
+        """Runs `command` on the engine's thread, between two steps."""
+        if self._closed:
+            raise EngineDeadError("This engine has been closed.")
+        return self._executor.submit(command)
+
+    def submit(self, requests: list[Request], listener: Listener) -> Future[None]:
+        """Adds the requests in one command, so that a batch is scheduled the same way on every run."""
+        return self.call(lambda: self._add(requests, listener))
+
+    def abort(self, request_ids: Iterable[str], listener: Listener | None = None) -> Future[None]:
+        """Aborts requests. Given a listener, it spares another caller's request that has reused an id."""
+        if self._closed:
+            done: Future[None] = Future()
+            done.set_result(None)
+            return done
+        return self.call(lambda: self._abort(request_ids, listener))
+
+    def defer(self, callback: Callable[[], None]) -> None:
+        """Lets a listener run `callback` once all of the current step's outputs have been delivered."""
+        self._deferred.append(callback)
+
+    def close(self) -> None:
+        """Aborts every request, closes the engine and ends the thread."""
+        if not self._closed:
+            closing = self.call(self._close)
+            self._closed = True
+            self._executor.shutdown()
+            closing.result()
+
+    # The rest runs on the engine's thread, except for `_save_at_exit`.
+
+    def _add(self, requests: list[Request], listener: Listener) -> None:
+        if self._failure:
+            raise EngineDeadError(f"The engine has stopped: {self._failure}") from self._failure
+        if taken := [request.id for request in requests if request.id in self._listeners]:
+            raise ValueError(f"The request id {taken[0]!r} is already in use.")
+        if any(request.images for request in requests):
+            self.engine.executor.load_tower()  # here, since a failure inside a step would stop the engine
+        for request in requests:
+            self.engine.add(request)
+            self._listeners[request.id] = listener
+        if not self._stepping:
+            self._queue_next_step()
+
+    def _queue_next_step(self) -> None:
+        self._stepping = self.engine.has_work and not self._failure
+        if self._stepping:
+            try:
+                self._executor.submit(self._step)
+            except RuntimeError as error:
+                if not self._closed:  # Python is exiting, and would hang on a thread that awaits an output
+                    self._unfinished_at_exit = list(self._listeners)
+                    self._fail(error)
+
+    def _step(self) -> None:
+        with self._delivering():
+            for output in [] if self._failure else self.engine.step():
+                self._deliver(output)
+        self._queue_next_step()
+
+    def _abort(self, request_ids: Iterable[str], listener: Listener | None) -> None:
+        with self._delivering():
+            for request_id in request_ids:
+                current = self._listeners.get(request_id)
+                if current and listener in (None, current) and (output := self.engine.abort(request_id)):
+                    self._deliver(output)
+
+    def _deliver(self, output: RequestOutput) -> None:
+        listener = self._listeners[output.request_id]
+        if output.finished:
+            del self._listeners[output.request_id]
+        listener(output)
+
+    @contextlib.contextmanager
+    def _delivering(self) -> Iterator[None]:
+        """Stops the engine if the body raises, and afterwards runs what the listeners deferred."""
+        try:
+            yield
+        except Exception as error:  # the cache's arrays were donated to the failed step, and are lost
+            self._fail(error)
+        except BaseException as error:  # a panic in a Rust library is not an Exception
+            self._fail(RuntimeError(repr(error)))
+        self._run_deferred()
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop()()
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        for listener in self._listeners.values():
+            listener(error)
+        self._listeners.clear()
+        self._run_deferred()
+
+    def _close(self) -> None:
+        self._abort(list(self._listeners), None)
+        while not self._failure and self.engine.has_work:
+            self.engine.step()
+        self._failure = self._failure or RuntimeError("it was closed")
+        atexit.unregister(self._save_at_exit)
+        self.engine.close()
+
+    def _save_at_exit(self) -> None:
+        """Finishes saving to the tiers, if a script never calls `close`. The engine's thread has ended."""
+        if self._failure and self._unfinished_at_exit is None:
+            return
+        for request_id in self._unfinished_at_exit or ():
+            self.engine.abort(request_id)
+        while self.engine.has_work:  # a reply is delivered a step before its last snapshot is taken
+            self.engine.step()
+        self.engine.finish_saving()

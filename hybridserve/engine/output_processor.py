@@ -15,32 +15,32 @@ _NOT_STARTED = CacheReport({}, None, "the request has not started")
 
 
 class OutputProcessor:
-    """A request in the engine."""
+    """Turns one request's sequences into `RequestOutput`s. It converts each token's logprobs only once."""
 
     def __init__(self, request: Request, sequences: list[Sequence]) -> None:
         self.request, self.sequences = request, sequences
-        self._decoded: dict[int, str] = {}
+        self._decoded_tokens: dict[int, str] = {}
         self._submitted = time.perf_counter()
         self._time_to_first_token: float | None = None
         self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in sequences]
-        self._sums = [0.0] * len(sequences)
+        self._cumulative_logprobs = [0.0] * len(sequences)
         self._prompt_logprobs: list[dict[int, Logprob] | None] = []
 
     @property
     def finished(self) -> bool:
         return None not in map(_FINISH_REASON, self.sequences)
 
-    def note_token(self) -> None:
+    def record_first_token_time(self) -> None:
         if self._time_to_first_token is None:
             self._time_to_first_token = time.perf_counter() - self._submitted
 
     def output(self) -> RequestOutput:
-        """Until it is finished, its replies' lists are views."""
+        """The output so far. Until it is finished, `token_ids` and `logprobs` are views: see `list_view`."""
         request, first = self.request, self.sequences[0]
         prompt_logprobs = None
         if first.prompt_scores is not None and request.params.prompt_logprobs is not None:
             unscored, known = min(first.first_scored, len(request.tokens)), len(self._prompt_logprobs)
-            self._prompt_logprobs += self._entries(
+            self._prompt_logprobs += self._logprob_dicts(
                 request.tokens[unscored + known :],
                 first.prompt_scores[known:],
                 request.params.prompt_logprobs,
@@ -61,19 +61,20 @@ class OutputProcessor:
 
     def _completion(self, index: int) -> CompletionOutput:
         sequence, params = self.sequences[index], self.request.params
-        tokens = so_far(sequence.tokens, len(self.request.tokens))
-        logprobs, stop = self._logprobs[index], sequence.stopped_by
+        tokens = list_view(sequence.tokens, len(self.request.tokens))
+        logprobs, stop = self._logprobs[index], sequence.stop_reason
         if wanted := params.logprobs is not None:
             fresh = sequence.scores[len(logprobs) :]
-            logprobs += self._entries(tokens[len(logprobs) :], fresh, params.logprobs or 0)
+            logprobs += self._logprob_dicts(tokens[len(logprobs) :], fresh, params.logprobs or 0)
             for scores in fresh:
-                self._sums[index] += scores.logprob
+                self._cumulative_logprobs[index] += scores.logprob
         asked_for = stop is not None and (isinstance(stop, str) or stop in (params.stop_token_ids or ()))
-        text, stop_reason = sequence.text.settled if sequence.text else "", stop if asked_for else None
-        total, entries = (self._sums[index], so_far(logprobs)) if wanted else (None, None)
+        stop_reason = stop if asked_for else None  # as in vLLM, the model's end token is not reported
+        text = sequence.detokenizer.settled if sequence.detokenizer else ""
+        total, entries = (self._cumulative_logprobs[index], list_view(logprobs)) if wanted else (None, None)
         return CompletionOutput(index, text, tokens, total, entries, sequence.finish_reason, stop_reason)
 
-    def _entries(self, tokens: list[int], scored: list[Scores], top: int) -> list[dict[int, Logprob]]:
+    def _logprob_dicts(self, tokens: list[int], scored: list[Scores], top: int) -> list[dict[int, Logprob]]:
         entries = []
         for token, scores in zip(tokens, scored, strict=False):
             entry = {token: self._logprob(token, scores.logprob, scores.rank)}
@@ -84,36 +85,39 @@ class OutputProcessor:
         return entries
 
     def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
-        if self.request.decode_token and token not in self._decoded:
-            self._decoded[token] = self.request.decode_token(token)
-        return Logprob(logprob, rank, self._decoded.get(token))
+        if self.request.decode_token and token not in self._decoded_tokens:
+            self._decoded_tokens[token] = self.request.decode_token(token)
+        return Logprob(logprob, rank, self._decoded_tokens.get(token))
 
 
-class _View[Item](abc.Sequence[Item]):
-    __slots__ = "_items", "_places"
+class _ListView[Item](abc.Sequence[Item]):
+    __slots__ = "_indices", "_items"
 
     def __init__(self, items: list[Item], start: int) -> None:
-        self._items, self._places = items, range(start, len(items))
+        self._items, self._indices = items, range(start, len(items))
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
-        found = self._places[index]
+        found = self._indices[index]
         if isinstance(found, int):
             return self._items[found]
         if found.step == 1:
             return self._items[found.start : found.stop]
-        return [self._items[place] for place in found]
+        return [self._items[position] for position in found]
 
 
-def so_far[Item](items: list[Item], start: int = 0) -> list[Item]:
-    """Reads as `items[start:]` does now, provided that `items` only grows. Its slices are real lists."""
-    return cast(list, _View(items, start))
+def list_view[Item](items: list[Item], start: int = 0) -> list[Item]:
+    """A read-only view of what `items[start:]` holds now. `items` may grow later, but not otherwise change.
+
+    Copying a streamed reply after every token would make the host's step slower as the reply grows.
+    """
+    return cast(list, _ListView(items, start))
 
 
 def with_lists(output: RequestOutput) -> RequestOutput:
-    """For users, who may change, compare or serialise what they get."""
+    """Copies an output's views into real lists, since users may change, compare or serialise them."""
     replies = [
         dataclasses.replace(
             reply,

@@ -1,4 +1,4 @@
-"""A checked request, and the sequence that the scheduler runs for each of its samples."""
+"""`Request` is what the engine is given. `Sequence` is what the scheduler runs: one of its `n` samples."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,10 +16,16 @@ class Detokenizer(Protocol):
     """Builds one sample's text as its tokens arrive, and finds stop strings in it."""
 
     @property
-    def can_stop(self) -> bool: ...
+    def can_stop(self) -> bool:
+        """Whether the request has stop strings."""
+
     @property
-    def settled(self) -> str: ...
-    def add(self, token: int, *, may_stop: bool) -> str | None: ...
+    def settled(self) -> str:
+        """The text so far, without an ending that may yet become part of a stop string."""
+
+    def add(self, token: int, *, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completes, if any."""
+
     def finish(self) -> None: ...
 
 
@@ -30,15 +36,17 @@ class Masker(Protocol):
     def active(self) -> bool: ...
     @property
     def error(self) -> str | None: ...
-    def masks(self, drafts: list[int]) -> list[bytes]: ...
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """Bitmasks of the allowed tokens: for the next position, and for those after each draft."""
+
     def accept(self, token: int) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A tokenized prompt and its settings, all checked, so that nothing about it can fail in a step.
+    """A tokenized prompt and its settings. The input processor has checked them, so no step fails on them.
 
-    The engine has no tokenizer. What needs one comes with the request, as the three callables.
+    The engine has no tokenizer, so the request brings three callables for the work that needs one.
     """
 
     id: str
@@ -46,63 +54,72 @@ class Request:
     tokens: list[int]
     params: SamplingParams
     sampling: Sampling
+    """What the device's sampler needs of `params`, with the defaults filled in."""
     hints: SnapshotHints
     salt: str | None
+    """The `cache_salt`."""
     images: tuple[PlacedImage, ...] = ()
     new_detokenizer: Callable[[list[int], SamplingParams], Detokenizer] | None = None
-    """Is called for each sample, with `tokens` and `params`."""
+    """Makes one sample's detokenizer from `tokens` and `params`."""
     decode_token: Callable[[int], str] | None = None
-    """Names a token in logprobs."""
+    """Gives a token's text, for logprobs."""
     new_masker: Callable[[], Masker] | None = None
-    """Is called for each sample."""
+    """Makes one sample's masker."""
     streams: bool = False
-    """Whether it is reported after every token, or only at its end."""
+    """Whether it has an output after every step, or only when it finishes."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
+    """One sample of a request, with its tokens and its progress."""
+
     request_id: str
     tokens: list[int]
-    """The prompt, and then each token as the host learns it. An image's tokens are its stand-in."""
+    """The prompt and the reply so far. An image's tokens hold a negative hash of it, as its cache key."""
     sampling: Sampling
     marks: Marks
+    """The positions at which it wants snapshots."""
     namespace: Namespace = dataclasses.field(default_factory=Namespace)
-    text: Detokenizer | None = None
+    detokenizer: Detokenizer | None = None
     prompt_scores: list[Scores] | None = None
-    """If wanted: one for each prompt token from `first_scored` on."""
+    """The logprobs of the prompt's tokens from `first_scored` on, or None if they are not wanted."""
     first_scored: int = 1
     masker: Masker | None = None
     images: tuple[PlacedImage, ...] = ()
 
+    # Its results.
     scores: list[Scores] = dataclasses.field(default_factory=list)
+    """The logprobs of the reply's tokens, if they are wanted."""
     finish_reason: FinishReason | None = None
-    stopped_by: int | str | None = None
+    stop_reason: int | str | None = None
     cached_tokens: int = 0
     cache: CacheReport | None = None
-    """From its first admission."""
+    """What the prefix cache did when it was first admitted."""
     restored_from: str | None = None
-    """The slowest lower tier that was read for it."""
+    """The slowest lower tier from which its prefix was copied."""
 
+    # The scheduler's state.
     request_slot: int = -1
     prefill_end: int = 0
-    """The length at its latest admission. Past this it decodes."""
+    """Where its prefill ends: the prompt's length or, after a preemption, its length at that time."""
     scores_from: int | None = None
-    """Where this admission starts to need the prompt's logits, if it does."""
+    """The first position whose logits this prefill needs for prompt logprobs, if any."""
     drafts: list[int] = dataclasses.field(default_factory=list)
-    """Those that the device holds for its next row. Known only while it is masked."""
+    """The draft tokens in its next row. They are fetched from the device only to make masks."""
     waits_for: tuple[Allocation, int] | None = None
-    """Another prefill that shares its prompt, and how far."""
+    """Its leader, a running prefill that shares its prefix, and the length of that prefix."""
 
     def __post_init__(self) -> None:
         for image in self.images:
             self.tokens[image.start : image.end] = [image.stand_in] * (image.end - image.start)
 
-    def ids(self, start: int, end: int) -> list[int]:
-        """As the model reads them."""
+    def input_ids(self, start: int, end: int) -> list[int]:
+        """`tokens[start:end]` as the model reads them, with the placeholder token for each image's hash."""
         tokens = self.tokens[start:end]
         return [self.images[0].placeholder if t < 0 else t for t in tokens] if self.images else tokens
 
-    def limit(self) -> Limit:
+    def hit_limit(self) -> Limit:
+        """The longest cache hit that it can use. A position whose logits it needs must be computed."""
         if (position := self.next_to_score()) is not None:
             return Limit(position, "prompt logprobs need the logits of every token that is scored")
         return Limit(len(self.tokens) - 1)
@@ -114,8 +131,11 @@ class Sequence:
         token = self.first_scored + len(self.prompt_scores)
         return token - 1 if token < self.sampling.prompt_length else None
 
-    def accept(self, token: int, scores: Scores | None) -> None:
-        """Takes a sampled token. End tokens and the length limit end it exactly as on the device."""
+    def append_token(self, token: int, scores: Scores | None) -> None:
+        """Appends a sampled token, and checks whether it ends the reply.
+
+        The device checks stop tokens and the length limit too, and the two must agree.
+        """
         self.tokens.append(token)
         if scores is not None and self.sampling.logprobs is not None:
             self.scores.append(scores)
@@ -124,14 +144,14 @@ class Sequence:
         if token in self.sampling.stop_tokens:
             error = self.masker.error if self.masker else None
             self.finish("error" if error else "stop", error or token)
-        elif self.text and (
-            stop := self.text.add(token, may_stop=len(self.tokens) >= self.sampling.min_length)
+        elif self.detokenizer and (
+            stop := self.detokenizer.add(token, may_stop=len(self.tokens) >= self.sampling.min_length)
         ):
             self.finish("stop", stop)
         elif len(self.tokens) >= self.sampling.max_length:
             self.finish("length")
 
-    def finish(self, reason: FinishReason, stopped_by: int | str | None = None) -> None:
-        self.finish_reason, self.stopped_by = reason, stopped_by
-        if self.text:
-            self.text.finish()
+    def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        if self.detokenizer:
+            self.detokenizer.finish()

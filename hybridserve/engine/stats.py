@@ -1,4 +1,4 @@
-"""How busy and how full the engine is, for any thread to read."""
+"""The engine's gauges for /metrics: how many sequences run or wait, and how full each pool is."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from hybridserve.engine.core import Engine
 
 
 class PoolUse(NamedTuple):
-    """In pages, or in state slots."""
+    """How one cache group's pool is used, in pages or in state slots."""
 
     size: int
     used: int
@@ -22,7 +22,7 @@ class Gauges(NamedTuple):
 
 
 def read_gauges(engine: Engine) -> Gauges:
-    """Reads only lengths and integers, which is safe in the middle of a step, and so never waits for one."""
+    """Sums the gauges over all ranks. It reads only integers, so any thread may call it during a step."""
     pools = {}
     for groups in zip(*(coordinator.groups for coordinator in engine.coordinators), strict=True):
         by_rank = [(group.pool.size, group.pool.available, group.pool.free) for group in groups]

@@ -30,7 +30,7 @@ def test_hit_shrinks_to_the_group_that_has_least(behind, ahead):
 
     sequence = sim.add(PROMPT, 1)
     step = sim.scheduler.schedule()
-    sim.scheduler.complete(step, sim.device.run(step.plan))
+    sim.scheduler.complete(step, sim.device.run(step.batch))
 
     assert sequence.cache.group_hits == {behind: 2 * BLOCK, ahead: 3 * BLOCK}
     assert sequence.cached_tokens == 2 * BLOCK
@@ -43,7 +43,7 @@ def test_a_sidecar_that_lacks_a_block_shortens_the_hit():
     sim, last_block = three_cached_blocks(drafts=1, sidecar=True)
     sim.coordinator.paged[1].forget(last_block)
     sequence = sim.add(PROMPT, 1)
-    sim.device.run(sim.scheduler.schedule().plan)
+    sim.device.run(sim.scheduler.schedule().batch)
     assert sequence.cache.group_hits == {"attention": 12, "draft": 8, "recurrent": 12}
     assert sequence.cached_tokens == 8
 
@@ -81,7 +81,7 @@ def test_a_prefix_is_invisible_until_its_step_has_finished():
         return sim.coordinator.lookup(Namespace("0"), PROMPT, Limit(len(PROMPT) - 1)).report.group_hits
 
     assert hit() == {"attention": 0, "recurrent": 0}
-    sim.scheduler.complete(step, sim.device.run(step.plan))
+    sim.scheduler.complete(step, sim.device.run(step.batch))
     assert hit() == {"attention": 12, "recurrent": 12}
 
 

@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 
-from hybridserve.engine.output_processor import so_far
+from hybridserve.engine.output_processor import list_view
 
 
 @pytest.mark.parametrize("start", [0, 2, 5])
 def test_a_view_reads_as_a_copy_however_the_list_grows(start):
     items = [10, 11, 12, 13, 14]
-    view, copy = so_far(items, start), items[start:]
+    view, copy = list_view(items, start), items[start:]
     items += [15, 16]
 
     assert (len(view), bool(view), list(view)) == (len(copy), bool(copy), copy)

@@ -28,7 +28,9 @@ def send(ranks, tokens):
 def serve(ranks, tokens):
     index = send(ranks, tokens)
     step = ranks[index].schedule()
-    ranks[index].complete(step, StepResult({row.request_slot: [0] for row in step.plan.prefills}, {}, {}, {}))
+    ranks[index].complete(
+        step, StepResult({row.request_slot: [0] for row in step.batch.prefills}, {}, {}, {})
+    )
     return index
 
 

@@ -48,9 +48,9 @@ def test_decodes_go_on_beside_a_chunked_prefill():
     decoding = sim.add([1, 2], 50)
     sim.step()
     sim.add(SHARED)
-    plan = sim.scheduler.schedule().plan
-    assert [row.request_slot for row in plan.decodes] == [decoding.request_slot]
-    assert [len(row.tokens) for row in plan.prefills] == [7]
+    batch = sim.scheduler.schedule().batch
+    assert [row.request_slot for row in batch.decodes] == [decoding.request_slot]
+    assert [len(row.tokens) for row in batch.prefills] == [7]
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
@@ -70,7 +70,7 @@ def test_the_next_step_is_planned_before_the_last_token_is_known():
     sim = Simulation()
     sequence = sim.add([1, 2], 5)
     sim.scheduler.schedule()
-    assert len(sim.scheduler.schedule().plan.decodes) == 1
+    assert len(sim.scheduler.schedule().batch.decodes) == 1
     assert sequence.tokens == [1, 2]
 
 

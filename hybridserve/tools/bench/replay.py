@@ -102,7 +102,7 @@ def prefilled_tokens(trace: Trace, coordinator: Coordinator) -> int:
                 unanswered[arrival.conversation] += 1
         if (step := scheduler.schedule()) is None:
             raise ValueError("The cache is too small for this trace's longest request; replay more requests.")
-        prefilled += sum(len(row.tokens) for row in step.plan.prefills)
+        prefilled += sum(len(row.tokens) for row in step.batch.prefills)
         result = StepResult({}, {}, {}, {})
         for sequence, advance in step.rows:
             replied = len(sequence.tokens) - sequence.sampling.prompt_length
