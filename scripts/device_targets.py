@@ -39,15 +39,15 @@ def kernel_targets() -> bool:
         f"Delta rule prefill, {context:,} tokens": (choices["recurrent_prefill"], examples.prefill(context)),
     }
     timers = {
-        label: kernel_bench.timers(own.op, [own.backend], own.shape, scenario)[0]
-        for label, (own, scenario) in cases.items()
+        label: kernel_bench.timers(choice.op, [choice.backend], choice.shape, scenario)[0]
+        for label, (choice, scenario) in cases.items()
     }
     wait_until_alone()
     bandwidth, profiles, rows = _copy_bandwidth(), {label: timer() for label, timer in timers.items()}, []
-    for label, (own, scenario) in cases.items():
+    for label, (choice, scenario) in cases.items():
         seconds = sum(profiles[label].values())
-        share = own.op.work(own.shape, scenario).bytes / seconds / bandwidth
-        if own.op.name == "recurrent_prefill":
+        share = choice.op.work(choice.shape, scenario).bytes / seconds / bandwidth
+        if choice.op.name == "recurrent_prefill":
             rows.append((label, f"{1e3 * seconds:.3f} ms", "0.28 ms", seconds <= 28e-5))
         else:
             rows.append((label, f"{share:.0%} of {bandwidth / 1e9:,.0f} GB/s", "85%", share >= 0.85))

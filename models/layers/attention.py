@@ -15,7 +15,7 @@ from hybridserve.pallas_kernels import page_write, paged_attention
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
-from hybridserve.pallas_kernels.common.xla_attention import Entry
+from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
 from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blocks
 
 
@@ -80,7 +80,7 @@ class Attention(Layer):
                 self.indexer.config.block_size,
             )
             out = attend_to_blocks(
-                pages, q, blocks, batch.rows, table, block_size=size, entry=Entry(dim, dim), scale=dim**-0.5
+                pages, q, blocks, batch.rows, table, block_size=size, entry=EntryLayout(dim, dim), scale=dim**-0.5
             )
         else:
             out, own = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table), {}

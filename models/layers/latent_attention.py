@@ -19,7 +19,7 @@ from hybridserve.pallas_kernels import latent_attention, page_write
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.shapes import LatentShape
-from hybridserve.pallas_kernels.common.xla_attention import Entry
+from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
 from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blocks
 from hybridserve.pallas_kernels.common.xla_support import product
 
@@ -89,7 +89,7 @@ class LatentAttention(Layer):
         if config.indexer:
             assert blocks is not None
             q, size = jnp.concatenate([q, extra], axis=-1), config.indexer.block_size
-            entry = Entry(0, config.latent_dim)
+            entry = EntryLayout(0, config.latent_dim)
             out = attend_to_blocks(
                 pages, q, blocks, batch.rows, table, block_size=size, entry=entry, scale=1.0
             )

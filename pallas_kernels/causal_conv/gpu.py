@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.causal_conv.gpu_strips import Filter, Strips, as_filter, convolve, unsupported
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
 
 __all__ = ["TILES", "run", "unsupported"]

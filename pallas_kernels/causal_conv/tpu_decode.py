@@ -15,7 +15,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import mosaic_tpu
-from hybridserve.pallas_kernels.common.mosaic_tpu import IN_HBM, Ref
+from hybridserve.pallas_kernels.common.mosaic_tpu import IN_HBM
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots, Windows
 from hybridserve.pallas_kernels.common.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
 

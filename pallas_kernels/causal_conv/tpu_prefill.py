@@ -12,7 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_segments
-from hybridserve.pallas_kernels.common.mosaic_tpu import SUBLANES, Ref, iota, quotient, remainder
+from hybridserve.pallas_kernels.common.mosaic_tpu import SUBLANES, iota, quotient, remainder
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 
 _TILE_ELEMENTS = 1 << 21

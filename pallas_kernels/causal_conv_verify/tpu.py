@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.causal_conv import tpu
 from hybridserve.pallas_kernels.causal_conv.tpu_decode import Convolve, stream_rows
-from hybridserve.pallas_kernels.common.mosaic_tpu import Ref
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Windows
 
 unsupported = tpu.unsupported

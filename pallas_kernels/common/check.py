@@ -14,7 +14,7 @@ TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 4e-3}
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class KernelComparison:
     error: float
     tolerance: float
 
@@ -23,7 +23,7 @@ class Comparison:
         return self.error <= self.tolerance
 
 
-def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Comparison:
+def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> KernelComparison:
     """Runs both on one example, and compares the whole pool and the rows' outputs.
 
     The example is NaN wherever the op must not look, so a stray read shows as a NaN that the
@@ -46,7 +46,7 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Co
             # Two right float32 states may round to neighbouring 16-bit numbers.
             got = np.where(np.nextafter(want, got) == got, want, got)
         errors.append(_error(got.astype(np.float32), want.astype(np.float32)))
-    return Comparison(max(errors), TOLERANCE[np.dtype(shape.dtype).name])
+    return KernelComparison(max(errors), TOLERANCE[np.dtype(shape.dtype).name])
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:

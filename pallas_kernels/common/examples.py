@@ -87,7 +87,9 @@ class Scenario:
         rows = [row for row in self.rows if row.kind == "window"]
         is_window = np.arange(self.padded_rows) < len(rows)
         count: Any = np.int32(len(rows))
-        read, write = (self._per_row(own[is_window].tolist(), NULL_SLOT) for own in (slots.read, slots.write))
+        read, write = (
+            self._per_row(indices[is_window].tolist(), NULL_SLOT) for indices in (slots.read, slots.write)
+        )
         accepted, lengths = [row.accepted for row in rows], [row.length for row in rows]
         return Windows(count, self._per_row(accepted, 0), self._per_row(lengths, 0), read, write)
 

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-type Ref = Any
-"""A kernel's view of memory. JAX has no one public type that covers refs and their slices."""
+from hybridserve.pallas_kernels.common.op import Ref
 
 _AMPERE, _HOPPER = 8, 9
 

@@ -10,10 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 
-type Ref = Any
-type Index = Array | int
+type Scalar = Array | int
 
 LANES = 128
 SUBLANES = 8
@@ -60,7 +60,7 @@ class _Column:
     scalars: Ref
     offset: int
 
-    def __getitem__(self, index: Index) -> Array:
+    def __getitem__(self, index: Scalar) -> Array:
         return self.scalars[self.offset + index]
 
 
@@ -69,7 +69,7 @@ def launch(
     *,
     name: str,
     plan: Any,
-    grid: tuple[Index, ...] = (),
+    grid: tuple[Scalar, ...] = (),
     pool: Array | None = None,
     inputs: Sequence[tuple[Array, pl.BlockSpec]],
     outputs: Sequence[tuple[jax.ShapeDtypeStruct, pl.BlockSpec]] = (),
@@ -126,7 +126,7 @@ def launch(
     )
 
 
-def repeat(start: Index, stop: Index, step: Callable[[Array], None]) -> None:
+def repeat(start: Scalar, stop: Scalar, step: Callable[[Array], None]) -> None:
     jax.lax.fori_loop(start, stop, lambda index, _: step(index), None)
 
 
@@ -141,12 +141,12 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
 
 
-def quotient(dividend: Index, divisor: Index) -> Array:
+def quotient(dividend: Scalar, divisor: Scalar) -> Array:
     """For dividends from 0 up. `//` and `%` spend a dozen operations on negative ones."""
     return jax.lax.div(jnp.int32(dividend), jnp.int32(divisor))
 
 
-def remainder(dividend: Index, divisor: Index) -> Array:
+def remainder(dividend: Scalar, divisor: Scalar) -> Array:
     return jax.lax.rem(jnp.int32(dividend), jnp.int32(divisor))
 
 

@@ -15,6 +15,8 @@ from hybridserve.pallas_kernels.common.interpreting import one_device_at_a_time
 from hybridserve.pallas_kernels.common.tiles import Candidates, Tiles
 
 type BackendName = Literal["reference", "xla", "gpu", "tpu"]
+type Ref = Any
+"""A kernel's view of memory. JAX has no one public type that covers refs and their slices."""
 
 
 @dataclasses.dataclass(frozen=True)

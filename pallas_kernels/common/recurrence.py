@@ -56,12 +56,14 @@ def scan_windows(
         return jnp.where(live, after, state), output
 
     def run_row(row: Any) -> tuple[Array, Array]:
-        read, accepted, length, own = row
+        read, accepted, length, row_inputs = row
         state, offset = _load(pool, read), jnp.arange(window)
         state, earlier = jax.lax.scan(
-            advance, state, (offset < accepted, jax.tree.map(lambda x: x[:window], own))
+            advance, state, (offset < accepted, jax.tree.map(lambda x: x[:window], row_inputs))
         )
-        _, later = jax.lax.scan(advance, state, (offset < length, jax.tree.map(lambda x: x[window:], own)))
+        _, later = jax.lax.scan(
+            advance, state, (offset < length, jax.tree.map(lambda x: x[window:], row_inputs))
+        )
         return state, jnp.concatenate([earlier, later])
 
     states, outputs = jax.lax.map(run_row, (windows.read, windows.accepted, windows.lengths, inputs))

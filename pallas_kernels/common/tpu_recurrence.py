@@ -15,7 +15,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import mosaic_tpu
-from hybridserve.pallas_kernels.common.mosaic_tpu import IN_HBM, LANES, Ref, iota, matmul, quotient, remainder
+from hybridserve.pallas_kernels.common.mosaic_tpu import IN_HBM, LANES, iota, matmul, quotient, remainder
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 from hybridserve.pallas_kernels.common.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
 
@@ -39,7 +40,7 @@ def _unsupported_heads(shape: RecurrentShape) -> str | None:
     return narrow or mosaic_tpu.unfilled_lanes("a group of heads", group)
 
 
-class Blocks(NamedTuple):
+class StateBlocks(NamedTuple):
     """How a state is cut. Its rows are independent, so a head that is taller than wide runs as several.
 
     Mamba-2's short heads differ only in their decays, if they share a key. They run as the strips of one.
@@ -84,7 +85,7 @@ def stream_states(
     name: str,
     plan: SlotPlan,
     pool: Array,
-    blocks: Blocks,
+    blocks: StateBlocks,
     inputs: Sequence[Float[Array, "blocks ..."]],
     out: jax.ShapeDtypeStruct,
     interpret: bool,

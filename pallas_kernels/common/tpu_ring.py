@@ -10,7 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.common.mosaic_tpu import Index, Ref, remainder, repeat
+from hybridserve.pallas_kernels.common.mosaic_tpu import Scalar, remainder, repeat
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 
 
@@ -70,7 +71,7 @@ class Ring:
     def depth(self) -> int:
         return self.semaphores.shape[0]
 
-    def buffer(self, item: Index) -> Array:
+    def buffer(self, item: Scalar) -> Array:
         return remainder(item, self.depth)
 
     def acquire(self, item: Array) -> None:

@@ -13,7 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Int
 
-from hybridserve.pallas_kernels.common.mosaic_tpu import Index, Ref, quotient, remainder
+from hybridserve.pallas_kernels.common.mosaic_tpu import Scalar, quotient, remainder
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
 from hybridserve.pallas_kernels.common.tpu_ring import Ring, Transfer, read_state, write_state
 
@@ -55,7 +56,7 @@ class Recurrence(NamedTuple):
     read: Int[Array, "R"]
     write: Int[Array, "R"]
 
-    def tile(self, segment: Index, tile_size: int) -> Array:
+    def tile(self, segment: Scalar, tile_size: int) -> Array:
         return quotient(self.starts[segment], tile_size)
 
 

@@ -21,7 +21,7 @@ _LONE_KEY_TILE = 512
 """For one row's decode, where a turn of the loop would otherwise cost as much as its work."""
 
 
-class Tile(NamedTuple):
+class QueryTile(NamedTuple):
     tokens: Int[Array, "rows queries"]
     owners: Int[Array, "rows"]
     positions: Int[Array, "rows queries"]
@@ -29,13 +29,17 @@ class Tile(NamedTuple):
 
 
 def by_tiles(
-    compute: Callable[[Tile], Array], out: Array, rows: Rows, table: BlockTable, query_tile: int = QUERY_TILE
+    compute: Callable[[QueryTile], Array],
+    out: Array,
+    rows: Rows,
+    table: BlockTable,
+    query_tile: int = QUERY_TILE,
 ) -> Array:
     """Fills `out` at every live token, from results that are [rows, queries, ...]."""
     num_tokens, offset = len(out), jnp.arange(rows.window)
 
     def fill(out: Array, token: Array, live: Array, owners: Array, positions: Array) -> Array:
-        computed = compute(Tile(token, owners, jnp.where(live, positions, -1)))
+        computed = compute(QueryTile(token, owners, jnp.where(live, positions, -1)))
         return out.at[jnp.where(live, token, num_tokens)].set(computed, mode="drop")
 
     decodes = min(DECODE_TILE, rows.max_decodes(num_tokens), max(query_tile // rows.window, 1))
@@ -61,7 +65,7 @@ def by_tiles(
     return jax.lax.fori_loop(0, chunks.count, prefill_tile, out)
 
 
-class Entry(NamedTuple):
+class EntryLayout(NamedTuple):
     """Where a page's entry holds its value. Its key is its first channels, as many as a query has."""
 
     value_start: int
@@ -72,7 +76,12 @@ class Entry(NamedTuple):
 
 
 def attend(
-    pages: Array, q: Float[Array, "T heads dim"], rows: Rows, table: BlockTable, entry: Entry, scale: float
+    pages: Array,
+    q: Float[Array, "T heads dim"],
+    rows: Rows,
+    table: BlockTable,
+    entry: EntryLayout,
+    scale: float,
 ) -> Float[Array, "T heads value_dim"]:
     out = jnp.zeros((*q.shape[:2], entry.value_dim), q.dtype)
     return by_tiles(lambda tile: _flash(pages, q[tile.tokens], table, tile, entry, scale), out, rows, table)
@@ -93,8 +102,8 @@ def _flash(
     pages: Array,
     q: Float[Array, "rows queries heads dim"],
     table: BlockTable,
-    tile: Tile,
-    entry: Entry,
+    tile: QueryTile,
+    entry: EntryLayout,
     scale: float,
 ) -> Float[Array, "rows queries heads value_dim"]:
     num_rows, queries, heads, dim = q.shape

@@ -40,5 +40,5 @@ def _by_halves(probes: Array, keys: Array, elapsed: Array) -> Array:
     )
     block = token // half
     meets = (block[:, :, None] % 2 == 1) & (block[:, None, :] == block[:, :, None] - 1)
-    own = jnp.sum(probes * keys[..., None, :, :], axis=-1, keepdims=True)
-    return jnp.where(token[:, None] == token, own, jnp.where(meets, products, 0).sum(axis=-3))
+    diagonal = jnp.sum(probes * keys[..., None, :, :], axis=-1, keepdims=True)
+    return jnp.where(token[:, None] == token, diagonal, jnp.where(meets, products, 0).sum(axis=-3))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
-from hybridserve.pallas_kernels.common.xla_attention import Entry, Tile, by_tiles, gather
+from hybridserve.pallas_kernels.common.xla_attention import EntryLayout, QueryTile, by_tiles, gather
 from hybridserve.pallas_kernels.common.xla_support import product
 
 NO_BLOCK = -1
@@ -29,15 +29,17 @@ def choose_blocks(
     pages_per_step = min(max(SCORED_BLOCKS // per_page, 1), table.pages.shape[1])
     blocks_per_step = pages_per_step * per_page
 
-    def choose(tile: Tile) -> Array:
+    def choose(tile: QueryTile) -> Array:
         whole = (tile.positions + 1) // block_size
         queries, weights = q[tile.tokens], head_weights[tile.tokens][..., None]
 
         def merge(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             index = step * pages_per_step + jnp.arange(pages_per_step)
             in_use = index * per_page < whole.max(axis=1, keepdims=True)
-            own = keys[jnp.where(in_use, table.pages[tile.owners[:, None], index], 0)]
-            products = product("rqhd,rbd->rqhb", queries, own.reshape(len(own), blocks_per_step, -1))
+            block_keys = keys[jnp.where(in_use, table.pages[tile.owners[:, None], index], 0)]
+            products = product(
+                "rqhd,rbd->rqhb", queries, block_keys.reshape(len(block_keys), blocks_per_step, -1)
+            )
             scores = jnp.sum(jax.nn.relu(products) * weights, axis=2)
             blocks = step * blocks_per_step + jnp.arange(blocks_per_step)
             scores = jnp.where(blocks < whole[..., None], scores, -jnp.inf)
@@ -60,19 +62,19 @@ def attend_to_blocks(
     table: BlockTable,
     *,
     block_size: int,
-    entry: Entry,
+    entry: EntryLayout,
     scale: float,
 ) -> Float[Array, "T heads value_dim"]:
     """A token sees its blocks, and the tokens since its last whole one."""
     (_, heads, dim), (_, kv_heads, page_size, _) = q.shape, pages.shape
 
-    def attend(tile: Tile) -> Array:
+    def attend(tile: QueryTile) -> Array:
         open_block = (tile.positions[..., None] + 1) // block_size
         starts = block_size * jnp.concatenate([blocks[tile.tokens], open_block], axis=-1)
         ids = table.pages[tile.owners[:, None, None], starts // page_size]
         position = (starts[..., None] + jnp.arange(block_size)).reshape(*tile.tokens.shape, 1, -1)
-        own = tile.positions[..., None, None]
-        visible = (position >= jnp.clip(own, 0, table.first)) & (position <= own)
+        query_at = tile.positions[..., None, None]
+        visible = (position >= jnp.clip(query_at, 0, table.first)) & (position <= query_at)
         ids = jnp.where(visible, jnp.repeat(ids, block_size, axis=-1)[:, :, None], 0)
         # Indexing every leading axis leaves XLA no reason to transpose the pool.
         entries = gather(pages, ids, jnp.arange(kv_heads)[:, None], position % page_size)

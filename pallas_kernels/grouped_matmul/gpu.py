@@ -12,7 +12,7 @@ from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of, in_whole_
 from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import (
     ROW_ALIGNMENT,
     WARPGROUP_OUTPUTS,
-    Tiling,
+    MatmulTiling,
     multiply,
 )
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits, row_tile
@@ -57,7 +57,7 @@ def run(
     return sums[0] if tiling.splits == 1 else sums.sum(axis=0).astype(x.dtype)
 
 
-def _tiling(weights: Array, scales: Array | None, rows: int, most_rows: int, cores: int) -> Tiling:
+def _tiling(weights: Array, scales: Array | None, rows: int, most_rows: int, cores: int) -> MatmulTiling:
     """A small batch has too few tiles to fill the device, so its inputs are split between cores."""
     groups, outputs, inputs = weights.shape
     tile_rows = row_tile(rows, groups, ROW_ALIGNMENT, most_rows)
@@ -67,4 +67,4 @@ def _tiling(weights: Array, scales: Array | None, rows: int, most_rows: int, cor
     steps = inputs // tile_inputs
     most_splits = max(1, min(cores // tiles, steps // _FEWEST_STEPS))
     splits = max(count for count in range(1, most_splits + 1) if steps % count == 0)
-    return Tiling(tile_rows, tile_outputs, tile_inputs, splits)
+    return MatmulTiling(tile_rows, tile_outputs, tile_inputs, splits)

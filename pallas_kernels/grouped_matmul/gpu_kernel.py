@@ -17,13 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import (
-    Ref,
-    compiler_params,
-    interpret_params,
-    store,
-    unravel,
-)
+from hybridserve.pallas_kernels.common.mosaic_gpu import compiler_params, interpret_params, store, unravel
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of
 from hybridserve.pallas_kernels.grouped_matmul.visits import Visits
 
@@ -36,7 +31,7 @@ _BUFFER_BYTES = 224 * 1024
 _MAX_SLOTS = 8
 
 
-class Tiling(NamedTuple):
+class MatmulTiling(NamedTuple):
     rows: int
     outputs: int
     inputs: int
@@ -47,7 +42,7 @@ class Tiling(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Config:
-    tiling: Tiling
+    tiling: MatmulTiling
     output_tiles: int
     steps: int
     blocks: int
@@ -84,7 +79,7 @@ def multiply(
     scales: Array | None,
     x: Array,
     visits: Visits,
-    tiling: Tiling,
+    tiling: MatmulTiling,
     *,
     cores: int,
     interpret: bool,

@@ -13,7 +13,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import mosaic_tpu
-from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, Ref, iota, largest_divisor, quotient
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, iota, largest_divisor, quotient
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.grouped_matmul.visits import Visits, plan_visits
 
 _BAND_BYTES = 4 << 20

@@ -12,7 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.paged_attention import gpu_band
 from hybridserve.pallas_kernels.paged_attention.gpu_band import MATRIX
 from hybridserve.pallas_kernels.paged_attention.gpu_kernel import (
@@ -22,7 +23,7 @@ from hybridserve.pallas_kernels.paged_attention.gpu_kernel import (
     Refs,
     swizzled,
 )
-from hybridserve.pallas_kernels.paged_attention.gpu_plan import Pieces
+from hybridserve.pallas_kernels.paged_attention.gpu_plan import WorkPieces
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, empty_softmax
 
 _BAND = 0
@@ -55,7 +56,7 @@ def method(value_dim: int, dtype: jnp.dtype, pool_dtype: jnp.dtype) -> Method:
 
 
 def _attend_piece(config: Config, refs: Refs, index: Array, head: Array, turn: Array) -> Array:
-    piece = Pieces._make(field[index] for field in refs.pieces)
+    piece = WorkPieces._make(field[index] for field in refs.pieces)
 
     def lead() -> None:
         gpu_band.load_queries(config, refs, _BAND, head, piece.first_line)
@@ -69,7 +70,7 @@ def _attend_piece(config: Config, refs: Refs, index: Array, head: Array, turn: A
     return turn + piece.end_step - piece.first_step
 
 
-def _sum_half(config: Config, refs: Refs, piece: Pieces, first_turn: Array, *, leads: bool) -> Softmax:
+def _sum_half(config: Config, refs: Refs, piece: WorkPieces, first_turn: Array, *, leads: bool) -> Softmax:
     """When it returns, both halves of the output have taken the queries' place."""
     handover, width = _Handover._make(refs.scratch), config.method.value_dim // 2
     half = pl.ds(0 if leads else width, width)

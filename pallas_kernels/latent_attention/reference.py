@@ -11,8 +11,8 @@ def run(pages: Array, q: Array, extra: Array, rows: Rows, table: BlockTable) -> 
     def attend(token: tuple[Array, Array, Array]) -> Array:
         query, row, offset = token
         entries = pages[table.pages[table.owners[row]]].reshape(-1, pages.shape[-1])
-        position, own = jnp.arange(len(entries)), table.contexts[row] + offset
-        visible = (position >= jnp.minimum(table.first, own)) & (position <= own)
+        position, query_at = jnp.arange(len(entries)), table.contexts[row] + offset
+        visible = (position >= jnp.minimum(table.first, query_at)) & (position <= query_at)
         entries = jnp.where(visible[:, None], entries.astype(jnp.float32), 0)
         scores = query @ entries[:, : query.shape[-1]].T
         return jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)) @ entries[:, : q.shape[-1]]

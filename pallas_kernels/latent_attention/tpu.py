@@ -7,7 +7,7 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.common import mosaic_tpu
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
 from hybridserve.pallas_kernels.common.shapes import LatentShape
-from hybridserve.pallas_kernels.common.xla_attention import Entry
+from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
 from hybridserve.pallas_kernels.paged_attention.tpu import attend
 
 _MAX_TOKEN_BYTES = 128 * 640 * 2
@@ -23,5 +23,5 @@ def unsupported(shape: LatentShape, device: jax.Device) -> str | None:
 
 
 def run(pages: Array, q: Array, extra: Array, rows: Rows, table: BlockTable, *, interpret: bool) -> Array:
-    queries, entry = jnp.concatenate([q, extra], axis=-1), Entry(0, q.shape[-1])
+    queries, entry = jnp.concatenate([q, extra], axis=-1), EntryLayout(0, q.shape[-1])
     return attend(pages, queries, rows, table, entry, 1.0, name="latent_attention", interpret=interpret)

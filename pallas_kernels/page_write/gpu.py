@@ -10,7 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, interpret_params, load, needs_nvidia
+from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params, load, needs_nvidia
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.page_write import entries_for

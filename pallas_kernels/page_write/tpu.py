@@ -14,7 +14,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_segments
-from hybridserve.pallas_kernels.common.mosaic_tpu import PACKED_SUBLANES, Ref, iota, quotient, remainder
+from hybridserve.pallas_kernels.common.mosaic_tpu import PACKED_SUBLANES, iota, quotient, remainder
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.tpu_ring import Ring, Transfer

@@ -19,8 +19,8 @@ from hybridserve.pallas_kernels.paged_attention.gpu_merge import merge
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import (
     FEWEST_KEYS,
     LINE_ALIGNMENT,
-    Plan,
     Tiling,
+    WorkPlan,
     make_plan,
 )
 
@@ -117,7 +117,9 @@ class _Launcher:
         splits = min(pl.cdiv(longest_context, FEWEST_KEYS), _MAX_SPLITS)
         return Tiling(group, lines, keys, splits, fill)
 
-    def __call__(self, q: _Grouped, plan: Plan, tiling: Tiling, tile: _PerLine, line: _PerLine) -> _Grouped:
+    def __call__(
+        self, q: _Grouped, plan: WorkPlan, tiling: Tiling, tile: _PerLine, line: _PerLine
+    ) -> _Grouped:
         """Runs the plan, and picks the given line of the given tile for each head of each token."""
         _, kv_heads, _, head_dim = q.shape
         queries = _pad(q.swapaxes(0, 1).reshape(kv_heads, -1, head_dim), axis=1, multiple=LINE_ALIGNMENT)

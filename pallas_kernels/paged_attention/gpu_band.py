@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.paged_attention.gpu_kernel import WARPGROUP_LINES, Config, Refs
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, strip_layout

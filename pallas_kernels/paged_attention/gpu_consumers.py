@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.paged_attention import gpu_band
 from hybridserve.pallas_kernels.paged_attention.gpu_kernel import WARPGROUP_LINES, Config, Method, Refs
-from hybridserve.pallas_kernels.paged_attention.gpu_plan import Pieces
+from hybridserve.pallas_kernels.paged_attention.gpu_plan import WorkPieces
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, empty_softmax
 
 
@@ -23,7 +23,7 @@ def method(head_dim: int, page_size: int) -> Method:
 
 def _attend_piece(config: Config, refs: Refs, index: Array, head: Array, turn: Array) -> Array:
     consumer = lax.axis_index("warpgroup")
-    piece = Pieces._make(field[index] for field in refs.pieces)
+    piece = WorkPieces._make(field[index] for field in refs.pieces)
     diagonal = piece.diagonal + consumer * WARPGROUP_LINES
     gpu_band.load_queries(config, refs, consumer, head, piece.first_line + consumer * WARPGROUP_LINES)
 

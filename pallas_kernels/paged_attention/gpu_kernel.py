@@ -20,9 +20,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, interpret_params, load, store, unravel
+from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params, load, store, unravel
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import BlockTable
-from hybridserve.pallas_kernels.paged_attention.gpu_plan import Pieces, Plan, Tiling
+from hybridserve.pallas_kernels.paged_attention.gpu_plan import Tiling, WorkPieces, WorkPlan
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import strip_layout
 
 WARPGROUP_LINES = 64
@@ -94,7 +95,7 @@ class Config:
 
 class Refs(NamedTuple):
     total: Ref
-    pieces: Pieces
+    pieces: WorkPieces
     table: Ref
     pool: Ref
     queries: Ref
@@ -125,7 +126,7 @@ def launch(
     pages: Array,
     queries: Float[Array, "kv_heads lines head_dim"],
     table: BlockTable,
-    plan: Plan,
+    plan: WorkPlan,
     tiling: Tiling,
     *,
     cores: int,
@@ -148,7 +149,7 @@ def launch(
     )
 
     def body(total_ref: Ref, pieces_ref: Ref, *refs: Ref) -> None:
-        fields = Pieces._make(pieces_ref.at[field] for field in range(len(Pieces._fields)))
+        fields = WorkPieces._make(pieces_ref.at[field] for field in range(len(WorkPieces._fields)))
         _run_block(config, Refs(total_ref, fields, *refs))
 
     body.__name__ = method.name  # what a profile shows

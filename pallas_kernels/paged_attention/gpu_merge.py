@@ -12,7 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, interpret_params, load, unravel
+from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params, load, unravel
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Merges
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import (
     Softmax,

@@ -34,7 +34,7 @@ class Tiling:
     """How many pieces per KV head fill the device, so a large batch is split less. None ignores the batch."""
 
 
-class Pieces(NamedTuple):
+class WorkPieces(NamedTuple):
     """Each field is a table for the kernel, longest piece first, and one entry of it inside the kernel."""
 
     owner: Array
@@ -57,10 +57,10 @@ class Merges(NamedTuple):
     splits: Int[Array, "tiles"]
 
 
-class Plan(NamedTuple):
+class WorkPlan(NamedTuple):
     total: Int[Array, "1"]
     """How many pieces are live."""
-    pieces: Pieces
+    pieces: WorkPieces
     merges: Merges
     row_first_line: Int[Array, "R"]
     row_first_tile: Int[Array, "R"]
@@ -69,7 +69,7 @@ class Plan(NamedTuple):
 
 def make_plan(
     start_lines: Int[Array, "R"], lengths: Int[Array, "R"], table: BlockTable, tiling: Tiling, max_tiles: int
-) -> Plan:
+) -> WorkPlan:
     """Plans the table's first R rows. Those of nonzero length must fit in `max_tiles` tiles."""
     contexts = table.contexts[: len(lengths)]
     row_first_line = start_lines // LINE_ALIGNMENT * LINE_ALIGNMENT
@@ -90,9 +90,9 @@ def make_plan(
     end_step = jnp.minimum(first_step + span[tile], steps[tile])
     order = jnp.argsort(jnp.where(pieces.live, first_step - end_step, 0)).astype(jnp.int32)
     of_tile = (field[tile[order]] for field in (table.owners[row], first_line, diagonal, row_end))
-    return Plan(
+    return WorkPlan(
         total=jnp.sum(splits, keepdims=True),
-        pieces=Pieces._make([*of_tile, first_step[order], end_step[order], order]),
+        pieces=WorkPieces._make([*of_tile, first_step[order], end_step[order], order]),
         merges=_merges(pieces.firsts, splits),
         row_first_line=row_first_line,
         row_first_tile=tiles.firsts,

@@ -14,8 +14,8 @@ def run(pages: Array, q: Array, rows: Rows, table: BlockTable) -> Array:
     def attend(token: tuple[Array, Array, Array]) -> Array:
         query, row, offset = token
         entries = pages[table.pages[table.owners[row]]].swapaxes(1, 2).reshape(-1, kv_heads, 2 * head_dim)
-        position, own = jnp.arange(len(entries)), table.contexts[row] + offset
-        visible = (position >= jnp.minimum(table.first, own)) & (position <= own)
+        position, query_at = jnp.arange(len(entries)), table.contexts[row] + offset
+        visible = (position >= jnp.minimum(table.first, query_at)) & (position <= query_at)
         entries = jnp.where(visible[:, None, None], entries.astype(jnp.float32), 0)
         keys, values = jnp.split(jnp.repeat(entries, heads // kv_heads, axis=1), 2, axis=-1)
         scores = jnp.einsum("hd,shd->hs", query.astype(jnp.float32), keys) * head_dim**-0.5

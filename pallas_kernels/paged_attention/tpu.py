@@ -22,7 +22,6 @@ from hybridserve.pallas_kernels.common.mosaic_tpu import (
     IN_HBM,
     LANES,
     SUBLANES,
-    Ref,
     iota,
     matmul,
     pad_axis,
@@ -30,9 +29,10 @@ from hybridserve.pallas_kernels.common.mosaic_tpu import (
     remainder,
     repeat,
 )
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
-from hybridserve.pallas_kernels.common.xla_attention import Entry
+from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
 from hybridserve.pallas_kernels.paged_attention import tpu_pages
 
 _MOST_TILE_TOKENS = 512
@@ -69,7 +69,7 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
 
 def run(pages: Array, q: Array, rows: Rows, table: BlockTable, *, interpret: bool, **tiles: int) -> Array:
     head_dim = q.shape[-1]
-    entry = Entry(head_dim, head_dim)
+    entry = EntryLayout(head_dim, head_dim)
     return attend(
         pages, q, rows, table, entry, head_dim**-0.5, name="paged_attention", interpret=interpret, **tiles
     )
@@ -80,7 +80,7 @@ def attend(
     q: Float[Array, "T heads dim"],
     rows: Rows,
     table: BlockTable,
-    entry: Entry,
+    entry: EntryLayout,
     scale: float,
     *,
     name: str,
@@ -117,7 +117,7 @@ def _launch(
     *,
     rows: Rows,
     table: BlockTable,
-    entry: Entry,
+    entry: EntryLayout,
     scale: float,
     name: str,
     decodes: bool,
@@ -137,7 +137,7 @@ def _launch(
     queries = pad_axis(_to_tiles(q, kv_heads, tile), -1, key_width)
     skipped = entry.value_start % LANES
     value_start = entry.value_start - skipped
-    value_lanes = Entry(
+    value_lanes = EntryLayout(
         value_start, min(mosaic_tpu.round_up(skipped + entry.value_dim, LANES), width - value_start)
     )
     out_shape = *queries.shape[:3], value_lanes.value_dim
@@ -210,7 +210,7 @@ def _kernel(
     tile: int,
     shares_tiles: bool,
     first: int,
-    value_lanes: Entry,
+    value_lanes: EntryLayout,
     scale: float,
 ) -> None:
     stream = tpu_pages.PageStream(plan.owners, plan.horizons, table, pages, *scratch)
@@ -234,7 +234,7 @@ def _kernel(
             ref[heads] = jnp.full((at_once, *ref.shape[1:]), value, jnp.float32)
 
     def attend_block(index: Array) -> None:
-        block = tpu_pages.Block(segment, index * stream.block_size, horizon)
+        block = tpu_pages.PageBlock(segment, index * stream.block_size, horizon)
         buffer = remainder(blocks_before + index, 2)
         stream.receive(block, buffer)
 
@@ -252,7 +252,7 @@ def _kernel(
         # Tokens from `stop` on are padding, or a later segment will write them again.
         out[heads] = jnp.where(token(out.shape[2]) < start, out[heads], result) if shares_tiles else result
 
-    pl.when(segment == 0)(lambda: stream.open(tpu_pages.Block(segment, jnp.int32(0), horizon)))
+    pl.when(segment == 0)(lambda: stream.open(tpu_pages.PageBlock(segment, jnp.int32(0), horizon)))
     for_heads(reset)
     repeat(0, quotient(horizon + stream.block_size - 1, stream.block_size), attend_block)
     for_heads(finish)
@@ -272,7 +272,7 @@ def _accumulate(
     pages: Float[Array, "pages heads page_size width"],
     first_seen: Int[Array, "1 queries lanes"] | None,
     last_seen: Int[Array, "1 queries lanes"],
-    value_lanes: Entry,
+    value_lanes: EntryLayout,
     scale: float,
 ) -> None:
     key_width, width = q.shape[-1], pages.shape[-1]

@@ -13,7 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, Ref, iota, quotient, remainder, repeat
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, iota, quotient, remainder, repeat
+from hybridserve.pallas_kernels.common.op import Ref
 
 TABLE_WINDOW = LANES
 """Entries of the table per copy. A block has at most this many pages."""
@@ -21,7 +22,7 @@ LOOKAHEAD = 2
 """How many dead segments must follow the last live one."""
 
 
-class Block(NamedTuple):
+class PageBlock(NamedTuple):
     segment: Array
     position: Array
     """Of the block's first entry."""
@@ -57,12 +58,12 @@ class PageStream:
     def block_size(self) -> int:
         return self.buffers.shape[1] * self.page_size
 
-    def open(self, block: Block) -> None:
+    def open(self, block: PageBlock) -> None:
         """Starts on the first block of all, which takes buffer 0."""
         self._request_window(block)
         self._request_pages(block, jnp.int32(0))
 
-    def receive(self, block: Block, buffer: Array) -> None:
+    def receive(self, block: PageBlock, buffer: Array) -> None:
         """Requests the following block into the other buffer, and waits for this one."""
         self._request_pages(self._following(block), 1 - buffer)
         is_full = block.position + self.block_size <= block.horizon
@@ -94,13 +95,13 @@ class PageStream:
         """A semaphore counts bytes, so one wait can cover many copies."""
         pltpu.make_async_copy(filled, filled, self.semaphores.at[buffer]).wait()
 
-    def _following(self, block: Block) -> Block:
+    def _following(self, block: PageBlock) -> PageBlock:
         position = block.position + self.block_size
         continues = position < block.horizon
         segment = jnp.where(continues, block.segment, block.segment + 1)
-        return Block(segment, jnp.where(continues, position, 0), self.horizons[segment])
+        return PageBlock(segment, jnp.where(continues, position, 0), self.horizons[segment])
 
-    def _live_pages(self, block: Block) -> Array:
+    def _live_pages(self, block: PageBlock) -> Array:
         entries = jnp.minimum(block.horizon - block.position, self.block_size)
         return quotient(entries + self.page_size - 1, self.page_size)
 
@@ -108,13 +109,13 @@ class PageStream:
         source = self.table.at[pl.ds(owner, 1), pl.ds(first, TABLE_WINDOW)]
         return pltpu.make_async_copy(source, self.window, self.semaphores.at[2])
 
-    def _request_window(self, block: Block) -> None:
+    def _request_window(self, block: PageBlock) -> None:
         @pl.when(block.horizon > 0)
         def _() -> None:
             first = quotient(block.position, self.page_size * TABLE_WINDOW) * TABLE_WINDOW
             self._window_copy(self.owners[block.segment], pl.multiple_of(first, TABLE_WINDOW)).start()
 
-    def _request_pages(self, block: Block, buffer: Array) -> None:
+    def _request_pages(self, block: PageBlock, buffer: Array) -> None:
         first = remainder(quotient(block.position, self.page_size), TABLE_WINDOW)
 
         def request(index: Array) -> None:

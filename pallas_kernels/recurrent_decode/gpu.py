@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     TILES,

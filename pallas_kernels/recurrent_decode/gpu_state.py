@@ -17,7 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
@@ -89,8 +90,8 @@ class Part:
         """Converts nothing, so that nothing waits for the loads until `advance`."""
         axes = _PER_KEY, _PER_VALUE, refs.decay_axes, _PER_HEAD
         return Update._make(
-            None if ref is None else self._fetch(ref.at[token], own)
-            for ref, own in zip(refs, axes, strict=True)
+            None if ref is None else self._fetch(ref.at[token], ref_axes)
+            for ref, ref_axes in zip(refs, axes, strict=True)
         )
 
     def advance(self, state: Array, update: Update) -> Array:

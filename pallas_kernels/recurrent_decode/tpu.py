@@ -28,7 +28,7 @@ def run(
     interpret: bool,
     **tiles: int,
 ) -> tuple[Array, Array]:
-    blocks = tpu_recurrence.Blocks.of(pool, k.shape[1], beta, **tiles)
+    blocks = tpu_recurrence.StateBlocks.of(pool, k.shape[1], beta, **tiles)
     q, k, v, g, beta = jax.tree.map(lambda x: x[: len(rows.starts)], (q, k, v, g, beta))
     pool, out = tpu_recurrence.stream_states(
         functools.partial(_step, corrects=beta is not None, dtype=v.dtype),
@@ -44,7 +44,7 @@ def run(
 
 
 def _head_vectors(
-    q: Array, k: Array, v: Array, g: Array, beta: Array | None, blocks: tpu_recurrence.Blocks
+    q: Array, k: Array, v: Array, g: Array, beta: Array | None, blocks: tpu_recurrence.StateBlocks
 ) -> Float[Array, "blocks vectors block key_dim"]:
     """All that a block of heads needs beside its state, laid along the lanes, for one copy to fetch."""
 

@@ -16,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, store
+from hybridserve.pallas_kernels.common.mosaic_gpu import store
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     TILE,
     accumulator,

@@ -12,7 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load
+from hybridserve.pallas_kernels.common.mosaic_gpu import load
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     PER_COLUMN,
     PER_ROW,

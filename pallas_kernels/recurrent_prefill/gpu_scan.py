@@ -14,7 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Chunk, Operands, Workspace
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (

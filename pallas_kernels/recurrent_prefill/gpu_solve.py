@@ -22,7 +22,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_channels import (
     Channels,
     overlap_and_decay,
@@ -141,9 +142,11 @@ def solve_tiles(
             vectors = bounds_ref.at[0, tokens], bounds_ref.at[1, tokens], inputs.gates.at[0, head, tokens]
             spread = (by_row(load(ref, PER_ROW), (size, size)) for ref in vectors)
             tile = _Tile(head, tokens, channels, *live, bounds_ref.at[1, tokens], *spread)
-            own = _Scratch(smem.arrived, *(unhoisted(ref, item) for ref in smem[1:])) if by_channel else smem
-            overlaps = (_overlap_by_channel if by_channel else _overlap_by_head)(tile, inputs, out, own)
-            _mix(tile, overlaps, inputs.gates.at[0, head, tokens], own)
+            item_smem = (
+                _Scratch(smem.arrived, *(unhoisted(ref, item) for ref in smem[1:])) if by_channel else smem
+            )
+            overlaps = (_overlap_by_channel if by_channel else _overlap_by_head)(tile, inputs, out, item_smem)
+            _mix(tile, overlaps, inputs.gates.at[0, head, tokens], item_smem)
             plgpu.copy_smem_to_gmem(smem.mixers, out["mixers"].at[index, head])
 
         plgpu.wait_smem_to_gmem(0)

@@ -9,7 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref, load, store
+from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
+from hybridserve.pallas_kernels.common.op import Ref
 
 WGMMA_ROWS = 64
 TILE = plgpu.Layout.WGMMA

@@ -14,7 +14,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_recurrence, tpu_segments
-from hybridserve.pallas_kernels.common.mosaic_tpu import Ref, iota, largest_divisor, pad_axis
+from hybridserve.pallas_kernels.common.mosaic_tpu import iota, largest_divisor, pad_axis
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.recurrent_prefill import tpu_chunks
 
@@ -103,12 +104,12 @@ def _kernel(
     *inputs, pool, out, states, semaphores, unrounded = refs
 
     def advance(state: Ref, start: Array, stop: Array) -> None:
-        def own(x: Array, otherwise: Any = 0) -> Array:
+        def in_chunk(x: Array, otherwise: Any = 0) -> Array:
             token = iota(x.shape, 0 if x.ndim == 2 else 2)  # gates have their tokens along the lanes
             return jnp.where((token >= start) & (token < stop), x, otherwise)
 
         # With zeros for its key and gates, another segment's token changes nothing.
-        state[...], outputs = advance_chunk(state[...], q[...], *(own(x[...]) for x in inputs))
-        out[...] = own(outputs.astype(out.dtype), out[...])
+        state[...], outputs = advance_chunk(state[...], q[...], *(in_chunk(x[...]) for x in inputs))
+        out[...] = in_chunk(outputs.astype(out.dtype), out[...])
 
     tpu_segments.visit_segment(plan, pool, states, semaphores, q.shape[0], advance, unrounded)

@@ -136,8 +136,8 @@ def _by_halves(
     chunk = k.shape[1]
     square, token = (1, chunk, chunk), iota((1, *k.shape[1:]), 1)
     i, j = iota(square, 1), iota(square, 2)
-    own = jnp.where(i == j, jnp.sum(q * k, axis=2, keepdims=True), 0)
-    overlaps = jnp.concatenate([own, jnp.zeros_like(own)], axis=1)
+    diagonal = jnp.where(i == j, jnp.sum(q * k, axis=2, keepdims=True), 0)
+    overlaps = jnp.concatenate([diagonal, jnp.zeros_like(diagonal)], axis=1)
     joining = _twice(_joining_bits(chunk))
     since_start, to_end, whole = decay, jnp.ones_like(decay), decay  # each within its token's block
     for level in range(chunk.bit_length() - 1):

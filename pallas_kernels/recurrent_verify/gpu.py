@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import Ref
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
 from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     TILES,

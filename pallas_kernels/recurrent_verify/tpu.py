@@ -34,7 +34,7 @@ def run(
     **tiles: int,
 ) -> tuple[Array, Array]:
     num_rows, span = v.shape[:2]
-    window, blocks = span // 2, tpu_recurrence.Blocks.of(pool, k.shape[2], beta, **tiles)
+    window, blocks = span // 2, tpu_recurrence.StateBlocks.of(pool, k.shape[2], beta, **tiles)
     offset = jnp.arange(window)
     live = jnp.concatenate([offset < windows.accepted[:, None], offset < windows.lengths[:, None]], axis=1)
 
