@@ -50,15 +50,15 @@ class Decoder(nnx.Module):
             x = jnp.where(batch.images.where[:, None], batch.images.vectors, x)
         inputs, updated, chosen = [jnp.tile(x, self.streams)], [], None
         for block, layer_pools in zip(self.blocks, pools, strict=True):
-            own = dataclasses.replace(batch, blocks=chosen) if block.reuses_blocks else batch
-            x, layer_pools, blocks = block(inputs[-1], layer_pools, own)
+            layer_batch = dataclasses.replace(batch, blocks=chosen) if block.reuses_blocks else batch
+            x, layer_pools, blocks = block(inputs[-1], layer_pools, layer_batch)
             chosen = chosen if blocks is None else blocks
             inputs.append(x)
             updated.append(layer_pools)
         return self.final(inputs[-1], batch.kernels)[0], [inputs[layer] for layer in taps], updated
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
-        return [block.commit(own, windows, kernels) for block, own in zip(self.blocks, pools, strict=True)]
+        return [block.commit(pool, windows, kernels) for block, pool in zip(self.blocks, pools, strict=True)]
 
     def embed(self, tokens: Int[Array, "T"]) -> Float[Array, "T hidden"]:
         x = self.embedding(tokens)

@@ -79,8 +79,8 @@ class Widened:
         shape, scales = tensors.shapes[name], scale_name(name)
         if len(shape) != 2 or tensors.shapes[scales] != scale_shape(shape, block):
             raise ValueError(f"The tensor {scales} does not have one scale for each block of {name}.")
-        self.shapes = {own: shape for own, shape in tensors.shapes.items() if own != scales}
-        self.dtypes = {own: tensors.dtypes[own] for own in self.shapes} | {name: "float32"}
+        self.shapes = {tensor: shape for tensor, shape in tensors.shapes.items() if tensor != scales}
+        self.dtypes = {tensor: tensors.dtypes[tensor] for tensor in self.shapes} | {name: "float32"}
 
     def read(self, name: str, index: Region) -> np.ndarray:
         if name != self._name:

@@ -137,8 +137,8 @@ class Layout:
         """The inverse of `whole`."""
         if self.tensor == 1 or not axes_in(extent):
             return whole
-        own = jnp.asarray(self._places(extent))[jax.lax.axis_index(TENSOR)]
-        return jnp.take(whole, own, dimension, mode="clip")
+        places = jnp.asarray(self._places(extent))[jax.lax.axis_index(TENSOR)]
+        return jnp.take(whole, places, dimension, mode="clip")
 
     def of_rank(self, x: Array, rank: Array) -> Array:
         """Gives every rank what one of them has."""

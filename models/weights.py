@@ -60,7 +60,9 @@ class WeightSource:
     @functools.cached_property
     def spec(self) -> PartitionSpec:
         axes = map(axes_in, self._ordered(self.spellings[0][0][1]))
-        return PartitionSpec(*((self.layout.mesh_axes(own[0].name) or None) if own else None for own in axes))
+        return PartitionSpec(
+            *((self.layout.mesh_axes(inner[0].name) or None) if inner else None for inner in axes)
+        )
 
     @property
     def global_shape(self) -> tuple[int, ...]:
@@ -126,7 +128,7 @@ class WeightSource:
     def _stored_shape(self) -> list[int]:
         shapes = [[self.layout.size(extent) for extent in extents] for _, extents in self.spellings[0]]
         shape = shapes[0]
-        shape[self.joined] = sum(own[self.joined] for own in shapes)
+        shape[self.joined] = sum(part[self.joined] for part in shapes)
         return list(scale_shape(tuple(shape), self.scaling.step)) if self.scaling else shape
 
     def _ordered[Item](self, items: Sequence[Item]) -> tuple[Item, ...]:

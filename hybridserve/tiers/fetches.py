@@ -62,10 +62,10 @@ class Holdings:
             if not may_read:
                 self._set_aside[fetch] = sizes
                 return None
-            own = {key for key in sizes if fetch.entry(key) is None}
-            for key in own:
+            to_read = {key for key in sizes if fetch.entry(key) is None}
+            for key in to_read:
                 fetch.shares[key].reader = fetch
-            return own
+            return to_read
 
     def stop_reading(self, fetch: Fetch) -> None:
         """Others may now try what it did not get."""

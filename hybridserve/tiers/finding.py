@@ -59,4 +59,4 @@ def _present(wanted: dict[int, list[Item]], probe: Probe) -> dict[int, list[Item
     """Those with all their parts."""
     items = list(itertools.chain(*wanted.values()))
     there = set(itertools.compress(items, probe(items))) if items else set()
-    return {at: own for at, own in wanted.items() if there.issuperset(own)}
+    return {at: parts for at, parts in wanted.items() if there.issuperset(parts)}

@@ -97,11 +97,11 @@ class StoreReader:
             if not absent:
                 self.health.worked()
                 break
-            own = self._holdings.claim(fetch, {item.key: size_of(self._forms(item)) for item in absent})
-            if own is None:
+            to_read = self._holdings.claim(fetch, {item.key: size_of(self._forms(item)) for item in absent})
+            if to_read is None:
                 return False
-            if own:
-                self._get(fetch, [item for item in absent if item.key in own])
+            if to_read:
+                self._get(fetch, [item for item in absent if item.key in to_read])
                 self._holdings.stop_reading(fetch)
         return True
 

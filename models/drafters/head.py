@@ -88,23 +88,27 @@ class Head(Drafter):
         self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]
     ) -> Pools:
         """Entries need no attention and no MLP, so those are never run on a prompt."""
-        (own,), rows, features = pools, batch.rows, self.features(hidden, taps, batch.kernels)
+        (pool,), rows, features = pools, batch.rows, self.features(hidden, taps, batch.kernels)
         tokens = locate_tokens(rows, len(features))
-        before = self._last.load(own["last"], batch.slots.read)[tokens.row, 0]
+        before = self._last.load(pool["last"], batch.slots.read)[tokens.row, 0]
         previous = jnp.where((tokens.offset == 0)[:, None], before, jnp.roll(features, 1, axis=0))
         # Writing from behind the barrier ends the read first. Side by side, they would copy the pool.
         previous, features = jax.lax.optimization_barrier((previous, features))
-        own = own | self.attention.record(self.combine(target, previous, batch)[0], own, _new_entries(batch))
-        own["window"] = self.unfolded.store(own["window"], batch.windows().write, batch.in_windows(features))
+        pool = pool | self.attention.record(
+            self.combine(target, previous, batch)[0], pool, _new_entries(batch)
+        )
+        pool["window"] = self.unfolded.store(
+            pool["window"], batch.windows().write, batch.in_windows(features)
+        )
         if not rows.decode_only:
             _, slots = batch.prefills()
-            last = self._last.store(own["last"], slots.write, features[rows.starts + rows.lengths - 1])
-            own["last"] = self._last.store(last, slots.snapshot, features)
-        return [own]
+            last = self._last.store(pool["last"], slots.write, features[rows.starts + rows.lengths - 1])
+            pool["last"] = self._last.store(last, slots.snapshot, features)
+        return [pool]
 
     def propose(self, target: Decoder, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:
         """Entries past the first come from the head's own vectors, and `follow` rewrites them."""
-        (own,) = pools
+        (pool,) = pools
 
         def extend(index: Array, carry: _Chain) -> _Chain:
             pages, previous, tokens, drafts = carry
@@ -118,23 +122,23 @@ class Head(Drafter):
             tokens = tips.choose(logits, index, drafts)
             return pages, previous, tokens, drafts.at[:, index].set(tokens)
 
-        pages = {name: own[name] for name in self.attention.caches()}
-        start = pages, self._latest(own, tips.slots, tips.accepted), tips.tokens, tips.no_drafts()
+        pages = {name: pool[name] for name in self.attention.caches()}
+        start = pages, self._latest(pool, tips.slots, tips.accepted), tips.tokens, tips.no_drafts()
         pages, _, _, drafts = jax.lax.fori_loop(0, tips.most, extend, start)
-        return drafts, tips.wanted, [own | pages]
+        return drafts, tips.wanted, [pool | pages]
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
-        (own,) = pools
-        latest = jax.lax.optimization_barrier(self._latest(own, windows.read, windows.accepted))
-        return [own | {"last": self._last.store(own["last"], windows.write, latest)}]
+        (pool,) = pools
+        latest = jax.lax.optimization_barrier(self._latest(pool, windows.read, windows.accepted))
+        return [pool | {"last": self._last.store(pool["last"], windows.write, latest)}]
 
     @property
     def _last(self) -> WindowInputs:
         return dataclasses.replace(self.unfolded, window=1)
 
-    def _latest(self, own: LayerPools, slots: Int[Array, "R"], accepted: Int[Array, "R"]) -> Vectors:
+    def _latest(self, pool: LayerPools, slots: Int[Array, "R"], accepted: Int[Array, "R"]) -> Vectors:
         """The features of the last token that stands."""
-        both = self._last.load(own["last"], slots), self.unfolded.load(own["window"], slots)
+        both = self._last.load(pool["last"], slots), self.unfolded.load(pool["window"], slots)
         return jnp.concatenate(both, axis=1)[jnp.arange(len(slots)), accepted]
 
 

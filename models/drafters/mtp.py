@@ -42,10 +42,10 @@ class Mtp(Head):
         )
         self.final = residual(names.final_norm, None, config, formats)
         self.description = "the MTP head" if mtp.depth == 1 else f"the first of {mtp.depth} MTP layers"
-        own, unused = (
+        in_head, unused = (
             tensors_in(some, formats.bodies) for some in (names.modules, (*names.unused, mtp.indexer_name))
         )
-        self.naming = Naming(formats.bodies, unused=f"(?!{own}).*|{unused}")
+        self.naming = Naming(formats.bodies, unused=f"(?!{in_head}).*|{unused}")
 
     def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
         return taps[0] if self.taps else hidden

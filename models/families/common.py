@@ -52,8 +52,8 @@ def attention(settings: Settings, rotated: float | None = 1.0, **fields: Any) ->
 
 def require_whole_rope(settings: Settings) -> None:
     """For the families in which transformers ignores this setting, and other engines may not."""
-    for own in settings, settings.section(settings.spelling("rope_scaling", "rope_parameters")):
-        own.require("partial_rotary_factor", 1.0)
+    for section in settings, settings.section(settings.spelling("rope_scaling", "rope_parameters")):
+        section.require("partial_rotary_factor", 1.0)
 
 
 def latent_attention(settings: Settings, norm_eps: float) -> LatentConfig:

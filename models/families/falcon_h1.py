@@ -23,7 +23,9 @@ def read_config(settings: Settings) -> ModelConfig:
         settings,
         settings.optional_size("mamba_d_ssm"),
         norm=norm if settings.get("mamba_rms_norm", False) else None,
-        input_gains=tuple(gain("ssm_in") * own for own in settings.numbers("ssm_multipliers", (1.0,) * 5)),
+        input_gains=tuple(
+            gain("ssm_in") * factor for factor in settings.numbers("ssm_multipliers", (1.0,) * 5)
+        ),
         output_gain=gain("ssm_out"),
     )
     gate, down = settings.numbers("mlp_multipliers", (1.0, 1.0))

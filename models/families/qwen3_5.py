@@ -29,24 +29,24 @@ def with_vision(config: ModelConfig, settings: Settings) -> ModelConfig:
     """A size that `vision_config` leaves out is transformers' default."""
     if not settings.get("vision_config", None):
         return config
-    own = settings.section("vision_config")
-    own.require("hidden_act", "gelu_pytorch_tanh")
-    own.require("in_channels", 3)
-    own.require("deepstack_visual_indexes", [])
-    hidden, heads = own.size("hidden_size", 1152), own.size("num_heads", 16)
-    theta = own.section("rope_parameters").number("rope_theta", 10000.0)
+    section = settings.section("vision_config")
+    section.require("hidden_act", "gelu_pytorch_tanh")
+    section.require("in_channels", 3)
+    section.require("deepstack_visual_indexes", [])
+    hidden, heads = section.size("hidden_size", 1152), section.size("num_heads", 16)
+    theta = section.section("rope_parameters").number("rope_theta", 10000.0)
     one_axis = Rope.from_parameters({"partial_rotary_factor": 0.5, "rope_theta": theta}, hidden // heads)
     vision = VisionConfig(
         name="model.visual.",
-        depth=own.size("depth", 27),
+        depth=section.size("depth", 27),
         hidden_size=hidden,
-        mlp_size=own.size("intermediate_size", 4304),
+        mlp_size=section.size("intermediate_size", 4304),
         heads=heads,
         rope=Rope(one_axis.frequencies * 2),
-        patch_size=own.size("patch_size", 16),
-        frames=own.size("temporal_patch_size", 2),
-        merge_size=own.size("spatial_merge_size", 2),
-        table_side=math.isqrt(own.size("num_position_embeddings", 2304)),
+        patch_size=section.size("patch_size", 16),
+        frames=section.size("temporal_patch_size", 2),
+        merge_size=section.size("spatial_merge_size", 2),
+        table_side=math.isqrt(section.size("num_position_embeddings", 2304)),
         output_size=config.hidden_size,
         placeholder=settings.size("image_token_id", 248056),
         text_axes=_interleaved_axes(settings),

@@ -74,18 +74,25 @@ class Attention(Layer):
         q, gate, pages = self._write(x, pools["kv"], batch)
         table = dataclasses.replace(batch.table, first=self.shape.first)
         if self.indexer:
-            (blocks, own), dim, size = (
+            (blocks, index_pools), dim, size = (
                 self.indexer(x, pools, batch),
                 self.shape.head_dim,
                 self.indexer.config.block_size,
             )
             out = attend_to_blocks(
-                pages, q, blocks, batch.rows, table, block_size=size, entry=EntryLayout(dim, dim), scale=dim**-0.5
+                pages,
+                q,
+                blocks,
+                batch.rows,
+                table,
+                block_size=size,
+                entry=EntryLayout(dim, dim),
+                scale=dim**-0.5,
             )
         else:
-            out, own = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table), {}
+            out, index_pools = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table), {}
         out = sigmoid_gated(out, gate) if self.config.gated else out
-        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), own | {"kv": pages})
+        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), index_pools | {"kv": pages})
 
     def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' keys and values, and computes no output."""

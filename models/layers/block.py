@@ -34,13 +34,15 @@ class Block(nnx.Module):
     def __init__(self, config: LayerConfig, model: ModelConfig, formats: Formats) -> None:
         before_mixers, before_mlp = (f"{_LAYER}.{name}" for name in config.norms)
         self.ngrams = NgramEmbedding(_LAYER, config.ngrams, model, formats) if config.ngrams else None
-        self.mixers = nnx.List([_mixer(own, model, formats) for own in config.mixers])
+        self.mixers = nnx.List([_mixer(mixer, model, formats) for mixer in config.mixers])
         self.around_mixers = (
             residual(before_mixers, f"{_LAYER}.hc_attn", model, formats) if config.mixers else None
         )
         self.mlp = feed_forward(_LAYER, config.mlp, model.hidden_size, formats) if config.mlp else None
         self.around_mlp = residual(before_mlp, f"{_LAYER}.hc_ffn", model, formats) if config.mlp else None
-        self.reuses_blocks = any(isinstance(own, LatentConfig) and own.reuses_blocks for own in config.mixers)
+        self.reuses_blocks = any(
+            isinstance(mixer, LatentConfig) and mixer.reuses_blocks for mixer in config.mixers
+        )
 
     def caches(self) -> dict[str, Cache]:
         return {name: cache for part in self._cached for name, cache in part.caches().items()}
@@ -52,14 +54,14 @@ class Block(nnx.Module):
     def __call__(self, x: Streams, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         blocks = None
         if self.ngrams:
-            added, own, _ = self.ngrams(x, pools, batch)
-            x, pools = x + added, pools | own
+            added, updated, _ = self.ngrams(x, pools, batch)
+            x, pools = x + added, pools | updated
         if self.around_mixers:
             inputs, write = self.around_mixers(x, batch.kernels)
             outputs: list[jax.Array] = []
             for mixer in self.mixers:
-                out, own, blocks = mixer(inputs, pools, batch)
-                outputs, pools = [*outputs, out], pools | own
+                out, updated, blocks = mixer(inputs, pools, batch)
+                outputs, pools = [*outputs, out], pools | updated
             x = write(sum(outputs[1:], outputs[0]))
         if self.around_mlp and self.mlp:
             inputs, write = self.around_mlp(x, batch.kernels)

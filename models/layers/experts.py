@@ -70,11 +70,11 @@ class MixtureOfExperts(Layer):
     ) -> Float[Array, "T hidden"]:
         """What this device's experts add. There is a row for every choice, so no token is ever dropped."""
         # Choices lie along the first axis, since a TPU would copy the rows to pad a short second one.
-        held, own = self.gate_up.shape.groups, chosen.T - self.layout.first(self.experts)
-        is_held, (places, sizes) = (own >= 0) & (own < held), _sorted_places(own, held)
+        held, local = self.gate_up.shape.groups, chosen.T - self.layout.first(self.experts)
+        is_held, (places, sizes) = (local >= 0) & (local < held), _sorted_places(local, held)
         tokens = (
-            jnp.zeros(own.size, jnp.int32)
-            .at[jnp.where(is_held, places, own.size)]
+            jnp.zeros(local.size, jnp.int32)
+            .at[jnp.where(is_held, places, local.size)]
             .set(jnp.arange(len(x)), mode="drop")
         )
         rows = self.down(activated(self.config.form, self.gate_up(x[tokens], sizes, kernels)), sizes, kernels)
@@ -82,12 +82,12 @@ class MixtureOfExperts(Layer):
         return outputs.sum(axis=0).astype(x.dtype)
 
 
-def _sorted_places(own: Int[Array, "k T"], groups: int) -> tuple[Int[Array, "k T"], Int[Array, "groups"]]:
+def _sorted_places(local: Int[Array, "k T"], groups: int) -> tuple[Int[Array, "k T"], Int[Array, "groups"]]:
     """Each choice's row once they are sorted by group, and the groups' sizes. No token has a group twice.
 
     It counts, since a TPU's compiler spends ten seconds on a sort of this length.
     """
-    matches = own[..., None] == jnp.arange(groups)
+    matches = local[..., None] == jnp.arange(groups)
     joins = matches.any(axis=0).astype(jnp.int32)
     sizes = joins.sum(axis=0)
     places = jnp.cumsum(sizes) - sizes + jnp.cumsum(joins, axis=0) - joins

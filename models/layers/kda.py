@@ -49,7 +49,7 @@ class Kda(Recurrent):
         return tokens * (MIXER_COPIES * self.project.outputs + _DECAY_COPIES * self.decay.outputs)
 
     def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
-        (*qkv, b), (f, z) = (own.parts(x, batch.kernels) for own in (self.project, self.narrow))
+        (*qkv, b), (f, z) = (linear.parts(x, batch.kernels) for linear in (self.project, self.narrow))
         out, pools = self.scan(jnp.concatenate(qkv, axis=-1), jnp.concatenate([f, b], axis=-1), pools, batch)
         gated = sigmoid_gated(self.norm(out).reshape(len(x), -1), self.gate(z, batch.kernels))
         return Mixed(self.out(gated, batch.kernels), pools)

@@ -85,7 +85,7 @@ class LatentAttention(Layer):
         q = product("thk,hkl->thl", q, to_keys).astype(x.dtype)
 
         table = dataclasses.replace(batch.table, first=self.shape.first)
-        blocks, own = self.indexer(x, source, pools, batch) if self.indexer else (batch.blocks, {})
+        blocks, index_pools = self.indexer(x, source, pools, batch) if self.indexer else (batch.blocks, {})
         if config.indexer:
             assert blocks is not None
             q, size = jnp.concatenate([q, extra], axis=-1), config.indexer.block_size
@@ -96,7 +96,9 @@ class LatentAttention(Layer):
         else:
             out = batch.kernels(latent_attention.OP, self.shape)(pages, q, extra, batch.rows, table)
         out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
-        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), own | {"latent": pages}, blocks)
+        return Mixed(
+            self.out(out.reshape(len(x), -1), batch.kernels), index_pools | {"latent": pages}, blocks
+        )
 
     def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' latents, and computes no output."""

@@ -35,8 +35,8 @@ class Matrices(nnx.Module):
     ) -> Float[Array, "M outputs"]:
         """The rows are sorted by group, and `sizes` says how many each has."""
         kernel, scales = (
-            None if own is None else own[...].reshape(-1, *own.shape[-2:])
-            for own in (self.kernel, self.scales)
+            None if array is None else array[...].reshape(-1, *array.shape[-2:])
+            for array in (self.kernel, self.scales)
         )
         out: Array = kernels(grouped_matmul.OP, self.shape)(kernel, scales, x, sizes)
         return out
@@ -71,7 +71,7 @@ class Linear(nnx.Module):
         self.order = tuple(names.index(name) for name in outputs)
         *splits, self.outputs = itertools.accumulate(layout.size(outputs[name]) for name in names)
         self.splits = tuple(splits)
-        pieces = [(name, piece) for name, own in outputs.items() for piece in axes_in(own) or (own,)]
+        pieces = [(name, piece) for name, size in outputs.items() for piece in axes_in(size) or (size,)]
         scaled = (
             sorted(zip(pieces, gains, strict=True), key=lambda pair: names.index(pair[0][0]))
             if set(gains) - {1.0}
@@ -117,10 +117,12 @@ class Linear(nnx.Module):
         if self.quantised is None:
             assert self.kernel is not None
             return self.kernel[...]
-        own = self.quantised
-        assert own.scales is not None and own.shape.block
-        scales = jnp.repeat(jnp.repeat(own.scales[...], own.shape.block[0], 0), own.shape.block[1], 1)
-        return (own.kernel[...].astype(jnp.float32) * scales).astype(own.shape.dtype)
+        stored = self.quantised
+        assert stored.scales is not None and stored.shape.block
+        scales = jnp.repeat(
+            jnp.repeat(stored.scales[...], stored.shape.block[0], 0), stored.shape.block[1], 1
+        )
+        return (stored.kernel[...].astype(jnp.float32) * scales).astype(stored.shape.dtype)
 
 
 class Embedding(nnx.Module):
@@ -140,5 +142,5 @@ class Embedding(nnx.Module):
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device, so that each draws the same tokens."""
-        own = projected(hidden, self.kernel[...], jnp.float32)
-        return self.layout.joined(own, self.tokens.name, dimension=1)[:, : self.vocab_size]
+        local_logits = projected(hidden, self.kernel[...], jnp.float32)
+        return self.layout.joined(local_logits, self.tokens.name, dimension=1)[:, : self.vocab_size]

@@ -86,11 +86,11 @@ class Mamba2(Recurrent):
         config, grouped = self.config, x.reshape(len(x), self.shape.key_heads, -1)
         squares = jnp.sum(grouped * grouped, axis=-1, keepdims=True)
         if self.layout.tensor > config.groups:
-            own = (
+            is_local = (
                 jnp.arange(config.groups)[:, None]
                 == self.layout.first(self.heads) * config.groups // config.heads
             )
-            squares = jnp.where(own, self.layout.total(jnp.where(own, squares, 0)), 0).sum(
+            squares = jnp.where(is_local, self.layout.total(jnp.where(is_local, squares, 0)), 0).sum(
                 axis=1, keepdims=True
             )
         mean = squares * (config.groups / (config.heads * config.head_dim))

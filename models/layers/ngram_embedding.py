@@ -63,7 +63,7 @@ class NgramEmbedding(Layer):
         key, value = self.project.parts(self._embedded(self._ngrams(tokens)), batch.kernels)
         overlaps = self.key_norm(key).astype(jnp.float32) * self.query_norm(x)
         gated = jnp.concatenate(
-            [_gate(own) * value for own in jnp.split(overlaps, self.count, axis=-1)], axis=-1
+            [_gate(overlap) * value for overlap in jnp.split(overlaps, self.count, axis=-1)], axis=-1
         )
 
         inputs, of_inputs = self.inputs(self.conv_norm(gated).astype(x.dtype), pools, batch)
@@ -78,10 +78,10 @@ class NgramEmbedding(Layer):
     def _ngrams(self, recent: Recent) -> Int[Array, "T longest"]:
         """From the latest token back. What lies before an end token, or before the start, reads as that."""
         end = self.config.end_token
-        own, *earlier = (
+        latest, *earlier = (
             recent.before(jnp.arange(len(recent.tokens.row)), range(self.config.longest))[..., 0].T - 1
         )
-        tokens, cut = [own], jnp.zeros(own.shape, bool)
+        tokens, cut = [latest], jnp.zeros(latest.shape, bool)
         for token in earlier:
             cut |= (token < 0) | (token == end)
             tokens.append(jnp.where(cut, end, token))

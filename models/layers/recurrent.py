@@ -48,7 +48,7 @@ class Recurrent(Layer):
         self, rule: Rule, keys: Axis, values: Axis, conv: Convolution, gates: Extent, formats: Formats
     ) -> None:
         """`gates` is what the recurrence takes of each token besides the convolution's output."""
-        layout, channels = formats.layout, tuple(axis for own in conv.tensors.values() for axis in own)
+        layout, channels = formats.layout, tuple(axis for axes in conv.tensors.values() for axis in axes)
         sizes = layout.held(keys), layout.held(values), keys.width, values.width
         self.shape = RecurrentShape(*sizes, formats.dtype, formats.window, formats.state_dtype, rule)
         self.conv_shape = ConvShape(
@@ -58,9 +58,9 @@ class Recurrent(Layer):
         self.conv_content = conv.width - 1, channels
         inputs = self.conv_shape.channels + layout.size(gates)
         self.unfolded = WindowInputs(formats.window, inputs) if formats.window > 1 else None
-        taps = {f"{name}.weight": (own, 1, conv.width) for name, own in conv.tensors.items()}
+        taps = {f"{name}.weight": (axes, 1, conv.width) for name, axes in conv.tensors.items()}
         self.taps = weight(taps, "float32", layout, order=(2, 0), dummy_mean=1 / conv.width)
-        biases = {f"{name}.bias": (own,) for name, own in conv.tensors.items()}
+        biases = {f"{name}.bias": (axes,) for name, axes in conv.tensors.items()}
         self.conv_bias = weight(biases, "float32", layout) if conv.bias else None
 
     @abc.abstractmethod

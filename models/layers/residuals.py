@@ -53,7 +53,8 @@ class MixingResidual(nnx.Module):
 
         def blend(weights: Float[Array, "streams T"]) -> Array:
             return sum(
-                (own[:, None] * stream for own, stream in zip(weights, streams, strict=True)), jnp.zeros(())
+                (share[:, None] * stream for share, stream in zip(weights, streams, strict=True)),
+                jnp.zeros(()),
             )
 
         def written(out: Array) -> Streams:

@@ -12,13 +12,13 @@ from hybridserve.pallas_kernels.common.xla_support import product
 
 class Router(nnx.Module):
     def __init__(self, name: str, config: ExpertsConfig, hidden: int, dtype: str) -> None:
-        self.config, own = config, f"{name}.{config.router.name}"
-        rows = {f"{own}.weight": (config.count, hidden)}
+        self.config, prefix = config, f"{name}.{config.router.name}"
+        rows = {f"{prefix}.weight": (config.count, hidden)}
         rows |= {f"{name}.shared_expert_gate.weight": (1, hidden)} if config.shared_gate else {}
         has_bias = config.router.scoring == "sigmoid"
         self.kernel = weight(rows, "float32" if has_bias else dtype)
         self.bias = (
-            weight({f"{own}.e_score_correction_bias": (config.count,)}, "float32") if has_bias else None
+            weight({f"{prefix}.e_score_correction_bias": (config.count,)}, "float32") if has_bias else None
         )
 
     def __call__(
