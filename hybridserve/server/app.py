@@ -11,8 +11,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hybridserve.errors import EngineDeadError
 from hybridserve.server import tokenizer_api
-from hybridserve.server.errors import ApiError, as_api_error
+from hybridserve.server.errors import ApiError, as_api_error, refusal
 from hybridserve.server.middleware import Keys, Middleware
 from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
 from hybridserve.server.protocol import Body, Exchange, Outputs, to_json
@@ -106,7 +107,7 @@ class _Routes:
 
     async def health(self) -> Response:
         if self._service.failure:  # the cause is not for callers without a key
-            raise ApiError(503, "The engine has stopped.", code="engine_stopped")
+            raise refusal(EngineDeadError("The engine has stopped."))
         return Response()
 
     async def server_info(self) -> Response:

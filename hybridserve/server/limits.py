@@ -1,6 +1,7 @@
 """The limits on what a request may hold, and on how many may wait."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
     try:  # this parser refuses invalid UTF-8 and lone surrogates, which the standard one lets through
         values = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
-        deep = "recursion limit" in str(error)
+        deep = _too_deep_to_parse(body, options.max_json_depth)
         raise ApiError(400, too_deep if deep else f"The body is not valid JSON ({error}).") from None
     if not isinstance(values, dict):
         raise ApiError(400, "The body must be a JSON object.")
@@ -39,8 +40,18 @@ def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
     return values
 
 
-def _depth(root: dict[str, Any]) -> int:
-    level: list[Any] = [root]
+def _too_deep_to_parse(body: bytes, max_depth: int) -> bool:
+    """Asks the standard parser, since pydantic's raises one type for depth and for bad syntax."""
+    try:
+        return _depth(json.loads(body)) > max_depth
+    except RecursionError:
+        return True
+    except ValueError:
+        return False
+
+
+def _depth(root: Any) -> int:
+    level = [root] if isinstance(root, (dict, list)) else []
     depth = 0
     while level:
         children = (node.values() if isinstance(node, dict) else node for node in level)
