@@ -20,7 +20,7 @@ from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
 from hybridserve.text.input_processor import InputProcessor, Limits, sampling_defaults
 from hybridserve.text.parsers.formats import choose_format
-from hybridserve.text.tokenizer import load_tokenizer, read_template, template_text
+from hybridserve.text.tokenizer import keep_in_text, load_tokenizer, read_template, template_text
 from hybridserve.tiers.stores import Store
 from hybridserve.utils.console import log
 
@@ -60,6 +60,8 @@ def _start(
     defaults = sampling_defaults(generation)
     tokenizer = load_tokenizer(folder, template)
     reply_format = choose_format(template_text(tokenizer), options.reasoning_parser, options.tool_call_parser)
+    if tokenizer is not None:
+        keep_in_text(tokenizer, reply_format.markers)
     end_tokens = _end_tokens(config, generation, tokenizer)
     images = _image_inputs(folder, config, options)
     stamps = caches.stamp_checkpoints(folder, options) if store is not None else []
@@ -101,7 +103,8 @@ def _start(
         end_tokens=end_tokens,
         wants_hints=bool(coordinator.recurrent or tiers) and not coordinator.off_because,
         seeds=random.Random(options.seed),
-        replies=ConstraintBuilder(reply_format, tokenizer, config.vocab_size, end_tokens),
+        reply_format=reply_format,
+        constraints=ConstraintBuilder(tokenizer, config.vocab_size, end_tokens),
         images=images,
     )
     return engine, input_processor

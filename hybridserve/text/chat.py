@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.tree import common_length
 from hybridserve.text.escaping import escaper_for, unmarked
-from hybridserve.text.parsers.formats import functions_of
+from hybridserve.text.parsers.reply import functions_of
 from hybridserve.utils import checks
 
 type Message = dict[str, Any]

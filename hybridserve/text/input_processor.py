@@ -19,8 +19,8 @@ from hybridserve.text.detokenizer import IncrementalDetokenizer, Pieces
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.images.placeholders import Expanded, ImageInputs, images_in
-from hybridserve.text.parsers.formats import ReplyShape
-from hybridserve.text.parsers.reply import ChatRequest, ReplyReader
+from hybridserve.text.parsers.formats import ReplyFormat
+from hybridserve.text.parsers.reply import ChatRequest, ReplyReader, ReplyShape
 from hybridserve.utils import checks
 from hybridserve.utils.console import log
 
@@ -65,9 +65,11 @@ class InputProcessor:
     end_tokens: frozenset[int]
     wants_hints: bool
     seeds: random.Random
-    replies: ConstraintBuilder
+    reply_format: ReplyFormat
+    constraints: ConstraintBuilder
     images: ImageInputs | str = "This engine takes no images."
-    """Or why there is none."""
+    """A string says why images are refused."""
+    _warned_of_tools: bool = dataclasses.field(default=False, init=False)
 
     @property
     def takes_images(self) -> bool:
@@ -114,7 +116,9 @@ class InputProcessor:
         )
         expanded = self.expand(tokens, images_in(fields.get("multi_modal_data")))
         request = self._request(request_id, text, expanded, params, fields.get("cache_salt"), clamp)
-        return self._with_rules(request, None)
+        if params.thinking_token_budget is not None or params.tool_choice not in ("auto", "none"):
+            raise ValueError("thinking_token_budget and forced tool calls are for chats, not raw prompts.")
+        return self._with_constraints(request, None)
 
     def from_chat(
         self,
@@ -134,8 +138,8 @@ class InputProcessor:
         request = self._request(
             request_id, text, self.expand(tokens, chat.images, hints), params, salt, clamp
         )
-        shape = self.replies.shape(text, tools, request.params)
-        return ChatRequest(**vars(self._with_rules(request, shape)), shape=shape)
+        shape = self._reply_shape(text, tools, request.params)
+        return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
 
     def reader(self, request: Request) -> ReplyReader:
         return ReplyReader(request, self.tokenizer)
@@ -152,15 +156,28 @@ class InputProcessor:
             raise ValueError("This checkpoint has no tokenizer, so it serves only token ids.")
         return self.tokenizer.backend_tokenizer
 
-    def _with_rules(self, request: Request, shape: ReplyShape | None) -> Request:
-        rules = self.replies.rules(shape, request.params)
-        if rules is None:
+    def _reply_shape(self, prompt: str, tools: Any, params: SamplingParams) -> ReplyShape:
+        if params.thinking_token_budget is not None and self.reply_format.reasoning is None:
+            raise ValueError("thinking_token_budget needs a reasoning_parser, and none is in use.")
+        if tools and self.reply_format.tool_calls is None and not self._warned_of_tools:
+            self._warned_of_tools = True
+            log.warning("A chat has tools, but no tool_call_parser is in use, so calls stay in the content.")
+        choice = params.tool_choice, params.parallel_tool_calls
+        return ReplyShape.of(self.reply_format, prompt, tools, *choice, constrained=params.constrained)
+
+    def _with_constraints(self, request: Request, shape: ReplyShape | None) -> Request:
+        """Gives the request a token masker, if it has a grammar or a thinking budget."""
+        params = request.params
+        asked = params.response_format, params.structured_outputs, params.thinking_token_budget
+        if asked == (None, None, None) and not (shape and shape.valid_calls):
             return request
-        if rules.grammar and request.params.ignore_eos:
+        if (constraints := self.constraints.build(shape, params)) is None:
+            return request
+        if constraints.grammar and params.ignore_eos:
             raise ValueError("A constrained reply ends with its grammar, so ignore_eos does not go with it.")
         sampling = dataclasses.replace(request.sampling, masked=True)
         return dataclasses.replace(
-            request, sampling=sampling, new_masker=functools.partial(TokenMasker, rules)
+            request, sampling=sampling, new_masker=functools.partial(TokenMasker, constraints)
         )
 
     def _prompt_tokens(self, text: Any) -> list[int]:

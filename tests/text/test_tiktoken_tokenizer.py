@@ -11,8 +11,8 @@ from hybridserve.text.detokenizer import IncrementalDetokenizer
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.parsers.formats import choose_format
-from hybridserve.text.parsers.reply import ChatRequest, ParsedReply, ReplyReader
-from hybridserve.text.tokenizer import load_tokenizer, template_text
+from hybridserve.text.parsers.reply import ChatRequest, ParsedReply, ReplyReader, ReplyShape
+from hybridserve.text.tokenizer import keep_in_text, load_tokenizer, template_text
 from tests.text.parsers.replies import TOOLS, call, calls, strict
 
 MERGED = b"oB", b"Ba", b"Bar", b"fo", b"foo"
@@ -68,20 +68,18 @@ def test_a_tokenizer_that_cannot_be_rebuilt_is_refused(folder, name, content, ca
         load_tokenizer(folder)
 
 
-def replies_of(folder, reasoning="auto"):
+def prepare(folder, prompt, tools, params, reasoning="auto"):
     tokenizer = load_tokenizer(folder)
-    form = choose_format(template_text(tokenizer), reasoning, "auto")
-    return ConstraintBuilder(form, tokenizer, 270, frozenset({END})), tokenizer
+    reply_format = choose_format(template_text(tokenizer), reasoning, "auto")
+    keep_in_text(tokenizer, reply_format.markers)
+    shape = ReplyShape.of(reply_format, prompt, tools, "auto", True, constrained=False)
+    return tokenizer, shape, ConstraintBuilder(tokenizer, 270, frozenset({END})).build(shape, params)
 
 
 def test_special_markers_pass_a_grammar_reach_the_parser_and_give_ids_that_count_on(folder):
-    (replies, tokenizer), params = replies_of(folder), SamplingParams()
-    prompt = call("kimi_k2", "now")
-    shape = replies.shape(prompt, strict(TOOLS), params)
-    masker, text = (
-        TokenMasker(replies.rules(shape, params)),
-        IncrementalDetokenizer(tokenizer.backend_tokenizer, [0], params),
-    )
+    prompt, params = call("kimi_k2", "now"), SamplingParams()
+    tokenizer, shape, constraints = prepare(folder, prompt, strict(TOOLS), params)
+    masker, text = TokenMasker(constraints), IncrementalDetokenizer(tokenizer.backend_tokenizer, [0], params)
     tokens = tokenizer.encode(f"On it.{calls('kimi_k2', OSLO, ('now', {}))}[EOS]")
     for token in tokens:
         assert masker.masks([])[0][token // 8] >> token % 8 & 1, tokenizer.decode(token)
@@ -95,10 +93,10 @@ def test_special_markers_pass_a_grammar_reach_the_parser_and_give_ids_that_count
 
 
 def test_a_budget_waits_for_the_end_of_a_section_inside_the_reasoning(folder):
-    (replies, tokenizer), params = replies_of(folder, "glm45"), SamplingParams(thinking_token_budget=1)
-    rules = replies.rules(replies.shape("<think>", TOOLS, params), params)
-    masker = TokenMasker(rules)
+    params = SamplingParams(thinking_token_budget=1)
+    tokenizer, _, constraints = prepare(folder, "<think>", TOOLS, params, "glm45")
+    masker = TokenMasker(constraints)
     for token in tokenizer.encode(calls("kimi_k2", OSLO, OSLO)):
-        assert masker.masks([]) == [rules.vocabulary.everything]
+        assert masker.masks([]) == [constraints.vocabulary.everything]
         masker.accept(token)
-    assert masker.masks([]) == [rules.vocabulary.only(ord("<"))]
+    assert masker.masks([]) == [constraints.vocabulary.only(ord("<"))]

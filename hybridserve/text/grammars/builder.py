@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.text.grammars.lark import ANYTHING, Rules, literal, regex
 from hybridserve.text.grammars.masks import Budget, Constraints
-from hybridserve.text.parsers.formats import ReplyFormat, ReplyShape
+from hybridserve.text.parsers.reply import ReplyShape
 from hybridserve.text.parsers.tool_calls import CallSyntax, strict_json
-from hybridserve.text.tokenizer import keep_in_text
 from hybridserve.utils import checks
-from hybridserve.utils.console import log
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -30,31 +28,16 @@ _LONGEST_CAUSE = 300
 
 
 class ConstraintBuilder:
-    def __init__(
-        self, form: ReplyFormat, tokenizer: Any | None, vocab_size: int, end_tokens: frozenset[int]
-    ) -> None:
-        self.format = form
-        if tokenizer is not None:
-            keep_in_text(tokenizer, form.markers)
+    """Builds each request's grammar and thinking budget for one tokenizer."""
+
+    def __init__(self, tokenizer: Any | None, vocab_size: int, end_tokens: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
         self._building = threading.Lock()
         self._built: Vocabulary | None = None
-        self._warned_of_tools = False
 
-    def shape(self, prompt: str, tools: Any, params: SamplingParams) -> ReplyShape:
-        if params.thinking_token_budget is not None and self.format.reasoning is None:
-            raise ValueError("thinking_token_budget needs a reasoning_parser, and none is in use.")
-        if tools and self.format.tool_calls is None and not self._warned_of_tools:
-            self._warned_of_tools = True
-            log.warning("A chat has tools, but no tool_call_parser is in use, so calls stay in the content.")
-        choice = params.tool_choice, params.parallel_tool_calls
-        return ReplyShape.of(self.format, prompt, tools, *choice, constrained=params.constrained)
-
-    def rules(self, shape: ReplyShape | None, params: SamplingParams) -> Constraints | None:
-        """`shape` is None for a raw prompt."""
+    def build(self, shape: ReplyShape | None, params: SamplingParams) -> Constraints | None:
+        """Returns None if there is nothing to enforce. `shape` is None for a raw prompt."""
         budget = params.thinking_token_budget
-        if shape is None and (budget is not None or params.tool_choice not in ("auto", "none")):
-            raise ValueError("thinking_token_budget and forced tool calls are for chats, not raw prompts.")
         grammar = compile_grammar(shape, params, self._vocabulary)
         markers = shape.reasoning_markers if shape and budget is not None else None
         if grammar is None and markers is None:

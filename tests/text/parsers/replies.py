@@ -3,8 +3,8 @@
 import json
 from collections import namedtuple
 
-from hybridserve.text.parsers.formats import ReplyFormat, ReplyShape
-from hybridserve.text.parsers.reply import ParsedReply, ReplyParser
+from hybridserve.text.parsers.formats import choose_format
+from hybridserve.text.parsers.reply import ParsedReply, ReplyParser, ReplyShape
 
 Parsed = namedtuple("Parsed", "reasoning content calls reasoning_end")
 SYNTAXES = "qwen3_coder", "hermes", "nemotron_json", "glm47", "kimi_k2"
@@ -37,9 +37,8 @@ def shape_of(
     constrained=False,
     reasoning="qwen3",
 ):
-    return ReplyShape.of(
-        ReplyFormat(reasoning, syntax), prompt, tools, choice, parallel, constrained=constrained
-    )
+    reply_format = choose_format(None, reasoning, syntax)
+    return ReplyShape.of(reply_format, prompt, tools, choice, parallel, constrained=constrained)
 
 
 def strict(tools):

@@ -2,9 +2,16 @@
 
 import pytest
 
+from hybridserve.text.parsers import tool_calls
 from hybridserve.text.parsers.formats import ReplyFormat, choose_format
 
 XML = "{{ '<tool_call>\\n<function=' ~ f.name }}"
+GAPS = {"qwen3": "\n\n", "nemotron_v3": "\n", "glm45": ""}
+
+
+def named(reasoning, calls):
+    thinking = reasoning and (("<think>", "</think>"), GAPS[reasoning])
+    return ReplyFormat(thinking, calls and getattr(tool_calls, calls.upper()))
 
 
 @pytest.mark.parametrize(
@@ -30,7 +37,7 @@ XML = "{{ '<tool_call>\\n<function=' ~ f.name }}"
     ],
 )
 def test_parsers_are_chosen_by_the_template(template, reasoning, calls):
-    assert choose_format(template, "auto", "auto") == ReplyFormat(reasoning, calls)
+    assert choose_format(template, "auto", "auto") == named(reasoning, calls)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +53,7 @@ def test_parsers_are_chosen_by_the_template(template, reasoning, calls):
     ],
 )
 def test_other_engines_names_overrule_the_template(flags, expected):
-    assert choose_format("</think>" + XML, *flags) == ReplyFormat(*expected)
+    assert choose_format("</think>" + XML, *flags) == named(*expected)
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():

@@ -9,14 +9,12 @@ import pytest
 
 from hybridserve import CompletionOutput, SamplingParams
 from hybridserve.text.events import CallArguments, CallEnd, CallStart, Finish, ReasoningDelta, TextDelta
-from hybridserve.text.parsers.formats import ReplyFormat, ReplyShape
 from hybridserve.text.parsers.reply import ChatRequest, ReplyParser, ReplyReader
 from hybridserve.text.tokenizer import load_tokenizer
 from tests.text.parsers.replies import (
     NOT_THINKING,
     SYNTAXES,
     THINKING,
-    TOOLS,
     UNDECIDED,
     UNQUOTED,
     call,
@@ -52,7 +50,7 @@ def test_the_end_of_the_prompt_decides_what_is_reasoning(prompt, text, reasoning
 
 
 def test_without_parsers_the_content_is_the_text():
-    shape = ReplyShape.of(ReplyFormat(None, None), THINKING, TOOLS, "auto", True, constrained=False)
+    shape = shape_of("none", reasoning="none")
     text = f"\n a</think>\n\n{call('hermes', 'now')}\n"
     assert result(shape, text) == (None, text, [])
 
@@ -157,7 +155,7 @@ def test_a_malformed_call_is_text_and_spares_the_next(syntax, inside):
 
 
 def wrapped(syntax, inside):
-    markers = ReplyFormat(None, syntax).call_syntax
+    markers = shape_of(syntax).call_syntax
     return markers.opening + inside + markers.closing
 
 
