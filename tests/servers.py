@@ -59,7 +59,7 @@ def connected(root, llm=None):
 @contextlib.contextmanager
 def serving(name, **options):
     """Takes the options of `engine` and of the server, and yields the root URL. The model is `MODEL`."""
-    own = {key: options.pop(key) for key in _SERVER_OPTIONS & options.keys()}
+    server_options = {key: options.pop(key) for key in _SERVER_OPTIONS & options.keys()}
     llm = engine(name, front=AsyncLLM, **options)
-    with running(llm, **{"served_model_name": MODEL} | own) as root, connected(root, llm) as url:
+    with running(llm, **{"served_model_name": MODEL} | server_options) as root, connected(root, llm) as url:
         yield url

@@ -10,7 +10,7 @@ __all__ = ["running"]
 
 
 def __getattr__(name: str) -> Any:
-    """`--help` reads the options in this package, and should not wait for FastAPI and jax."""
+    """Imports `running` lazily, so that `--help` does not wait for FastAPI and jax."""
     if name in __all__:
         return getattr(importlib.import_module("hybridserve.server.lifecycle"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -23,7 +23,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def _bind(sock: socket.socket, address: tuple[object, ...]) -> None:
-    """SO_REUSEADDR is the second choice, since it would let two servers that are loading share a port."""
+    """Binds without SO_REUSEADDR if it can, since that would let two loading servers share a port."""
     try:
         sock.bind(address)
     except OSError:  # perhaps only because an earlier server's connections linger

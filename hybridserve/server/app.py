@@ -23,7 +23,7 @@ from hybridserve.server.tokenizer_api import DetokenizeBody, TokenizeBody
 EXCHANGES: tuple[type[Exchange], ...] = ChatExchange, CompletionExchange
 """One for each route that generates."""
 
-type _Run = AbstractAsyncContextManager[AsyncIterator[Outputs]]
+type _RunningRequests = AbstractAsyncContextManager[AsyncIterator[Outputs]]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -33,6 +33,7 @@ _STREAM_HEADERS = [
 
 
 def build_app(service: Service) -> ASGIApp:
+    """Returns the ASGI app: the routes, behind the middleware."""
     routes = _Routes(service)
     app = FastAPI(
         openapi_url=None,
@@ -111,7 +112,7 @@ class _Routes:
         return Response()
 
     async def server_info(self) -> Response:
-        """What SGLang's router asks of a replica. Told a `model_path` too, it would download a tokenizer."""
+        """Answers SGLang's router. It omits `model_path`, or the router would download a tokenizer."""
         return _json_response({"served_model_name": self._service.options.names[0]})
 
     async def metrics(self) -> Response:
@@ -132,7 +133,7 @@ class _Routes:
         }
 
 
-async def _whole_reply(exchange: Exchange, run: _Run) -> Response:
+async def _whole_reply(exchange: Exchange, run: _RunningRequests) -> Response:
     finished: Outputs = {}
     async with run as arrivals:
         async for outputs in arrivals:
@@ -145,7 +146,7 @@ async def _whole_reply(exchange: Exchange, run: _Run) -> Response:
 class _EventStream(Response):
     """A streamed reply. Its status waits until the engine has the request, so a refusal is a plain error."""
 
-    def __init__(self, exchange: Exchange, run: _Run) -> None:
+    def __init__(self, exchange: Exchange, run: _RunningRequests) -> None:
         super().__init__()
         self._exchange, self._run = exchange, run
 
@@ -181,7 +182,7 @@ async def _handle_error(request: Request, error: Exception) -> Response:
 
 
 def _error_response(path: str, error: ApiError) -> Response:
-    """The error has the shape of the protocol at that path, and elsewhere OpenAI's."""
+    """Renders an error in the shape of the protocol at that path, and elsewhere in OpenAI's."""
     kind = next((kind for kind in EXCHANGES if path.startswith(kind.body_type.route)), OpenAIExchange)
     return _json_response(kind.error_body(error), error.status, error.headers)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from hybridserve.errors import ContextLengthError, EngineDeadError
 
-_LONGEST_MESSAGE = 1000  # a message can quote the value that it refuses
+_MAX_MESSAGE_LENGTH = 1000  # a message can quote the value that it refuses
 _STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {
     ContextLengthError: (400, "context_length_exceeded"),  # agents look for this code, and shorten the chat
     EngineDeadError: (503, "engine_stopped"),
@@ -25,7 +25,9 @@ class ApiError(Exception):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(message if len(message) <= _LONGEST_MESSAGE else message[:_LONGEST_MESSAGE] + "...")
+        super().__init__(
+            message if len(message) <= _MAX_MESSAGE_LENGTH else message[:_MAX_MESSAGE_LENGTH] + "..."
+        )
         self.status, self.param, self.code, self.headers = status, param, code, headers
 
 

@@ -1,4 +1,4 @@
-"""Fetches a request's images. The client chooses the URLs, so the operator chooses the hosts."""
+"""Downloads the images that a chat gives by URL, only from hosts in --allowed-media-domains."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from hybridserve.server.options import ServerOptions
 from hybridserve.text.chat import source_of
 from hybridserve.text.images.decoding import is_data_url
 
-_MOST_REDIRECTS = 5
+_MAX_REDIRECTS = 5
 _REDIRECTS = 301, 302, 303, 307, 308
-_AT_ONCE = 4
+_MAX_CONNECTIONS = 4
 _HEADERS = {"Accept-Encoding": "identity", "User-Agent": "hybridserve"}
 
 
 async def fetch_into(parts: Sequence[dict[str, Any]], options: ServerOptions) -> None:
-    """Where an image's part holds a URL that is not a data: URL, puts the file there."""
+    """Replaces each remote URL in these message parts by the downloaded file."""
     remote = [
         (part, url) for part in parts if isinstance(url := source_of(part), str) and not is_data_url(url)
     ]
@@ -29,10 +29,10 @@ async def fetch_into(parts: Sequence[dict[str, Any]], options: ServerOptions) ->
 
 
 async def fetch(urls: Sequence[str], options: ServerOptions) -> list[bytes]:
-    """The limits on time and size are for all of them together."""
-    allowed = {text: _allowed(text, options) for text in urls}  # all, before any is asked for
+    """Downloads the files. The limits on time and size are for all of them together."""
+    allowed = {text: _checked_url(text, options) for text in urls}  # all, before any is asked for
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=_AT_ONCE),
+        connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
         auto_decompress=False,  # a few bytes could inflate to any number
@@ -57,31 +57,35 @@ class _Downloads:
 
     async def get(self, url: URL) -> bytes:
         try:
-            for _ in range(1 + _MOST_REDIRECTS):
+            for _ in range(1 + _MAX_REDIRECTS):
                 async with self._session.get(url, allow_redirects=False) as response:
                     if response.status == 200:
                         return await self._read(response)
                     if response.status not in _REDIRECTS or "Location" not in response.headers:
-                        raise _refusal(f"{_shown(url)} answered with the status {response.status}.")
-                    url = _allowed(response.headers["Location"], self._options, redirected_from=url)
+                        raise _refusal(f"{_redacted(url)} answered with the status {response.status}.")
+                    url = _checked_url(response.headers["Location"], self._options, redirected_from=url)
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise _refusal(f"{_shown(url)} could not be fetched ({type(error).__name__}).") from None
-        raise _refusal(f"{_shown(url)} comes after more than {_MOST_REDIRECTS} redirects.")
+            raise _refusal(f"{_redacted(url)} could not be fetched ({type(error).__name__}).") from None
+        raise _refusal(f"{_redacted(url)} comes after more than {_MAX_REDIRECTS} redirects.")
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
-        """Counted as it comes, since a server need not declare a length."""
-        pieces, most = [], self._options.max_fetched_bytes
+        """Reads a body, counting its bytes as they come, since a server need not declare a length."""
+        pieces, max_bytes = [], self._options.max_fetched_bytes
         async for piece in response.content.iter_any():
             self._received += len(piece)
-            if self._received > most:
-                raise _refusal(f"The fetched images are larger than {most:,} bytes (--max-fetched-bytes).")
+            if self._received > max_bytes:
+                raise _refusal(
+                    f"The fetched images are larger than {max_bytes:,} bytes (--max-fetched-bytes)."
+                )
             pieces.append(piece)
         return b"".join(pieces)
 
 
-def _allowed(text: str, options: ServerOptions, redirected_from: URL | None = None) -> URL:
-    """The object that is checked is the one that is fetched, so no two parsers can disagree on its host."""
-    subject = f"The URL to which {_shown(redirected_from)} redirects" if redirected_from else "An image's URL"
+def _checked_url(text: str, options: ServerOptions, redirected_from: URL | None = None) -> URL:
+    """Parses and checks a URL. The same object is then fetched, so no second parser can see another host."""
+    subject = (
+        f"The URL to which {_redacted(redirected_from)} redirects" if redirected_from else "An image's URL"
+    )
     try:
         url = redirected_from.join(URL(text)) if redirected_from else URL(text)
         host, port = url.raw_host, url.port
@@ -99,8 +103,8 @@ def _allowed(text: str, options: ServerOptions, redirected_from: URL | None = No
     return url
 
 
-def _shown(url: URL) -> str:
-    """A query or a password may be a secret of the host that redirected to it."""
+def _redacted(url: URL) -> str:
+    """Returns the URL without its query and password, which may be a redirecting host's secret."""
     return f"{url.origin()}{url.raw_path}"
 
 

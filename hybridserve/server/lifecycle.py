@@ -1,4 +1,4 @@
-"""Starting, draining and stopping."""
+"""Runs the HTTP server: starts it, drains it on a signal, and stops it if the engine dies."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from hybridserve.utils.console import log
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that none reuses one just as it closes."""
-_LAST_WORDS_SECONDS = 5
+_GRACE_SECONDS = 5
 """How long interrupted requests have to send their errors."""
 
 
@@ -64,9 +64,9 @@ def running(llm: AsyncLLM, *, served_model_name: str | list[str], **server_optio
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, *, outlives_engine: bool) -> None:
         options = service.options
-        _log_through_ours("uvicorn.error", logging.WARNING)
+        _use_our_log_handlers("uvicorn.error", logging.WARNING)
         if options.access_log:
-            _log_through_ours("uvicorn.access", logging.INFO)
+            _use_our_log_handlers("uvicorn.access", logging.INFO)
         config = uvicorn.Config(
             build_app(service),
             interface="asgi3",
@@ -80,19 +80,19 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self.service, self._outlives_engine = service, outlives_engine
-        self._patience = options.shutdown_timeout
+        self._shutdown_timeout = options.shutdown_timeout
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn's would raise the signal again after draining, and so never exit with 0."""
+        """Starts draining, or on a second signal ends it. uvicorn's handler would never exit with 0."""
         if self.should_exit:
-            self._patience = 0
+            self._shutdown_timeout = 0
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or (bool(self.service.failure) and not self._outlives_engine)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self.service.queue.length and self._patience and not self.service.failure:
+        if self.service.queue.length and self._shutdown_timeout and not self.service.failure:
             log.info("Finishing the requests under way. A second signal ends them now.")
         deadline = asyncio.create_task(self._enforce_deadline())
         try:
@@ -105,17 +105,17 @@ class _Server(uvicorn.Server):
 
     async def _enforce_deadline(self) -> None:
         start = time.monotonic()
-        while time.monotonic() - start < self._patience and not self.service.failure:
+        while time.monotonic() - start < self._shutdown_timeout and not self.service.failure:
             await asyncio.sleep(0.1)
         self.service.interrupt()
         if not self._outlives_engine:
-            self.service.stop_saving(after=_LAST_WORDS_SECONDS)
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+            self.service.stop_saving(after=_GRACE_SECONDS)
+        await asyncio.sleep(_GRACE_SECONDS)
         for connection in list(self.server_state.connections):  # clients that neither read nor finish sending
             connection.transport.abort()
 
 
-def _log_through_ours(name: str, level: int) -> None:
+def _use_our_log_handlers(name: str, level: int) -> None:
     logger = logging.getLogger(name)
     logger.setLevel(level)
     logger.handlers = list(log.handlers)

@@ -11,12 +11,13 @@ from hybridserve.server.errors import ApiError
 from hybridserve.server.options import ServerOptions
 
 MAX_STOP_STRINGS = 256
-"""Each is looked for after every token, on the thread that all requests share."""
+"""Limited because each is searched for after every token, on the engine's thread."""
 MAX_FIELDS = 200
-"""An unknown one costs a search for the nearest name, and a line of the log."""
+"""Limited because each unknown field costs a search for the nearest name, and a line of the log."""
 
 
 def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
+    """Parses a request's body, and checks it against the limits on depth, size and counts."""
     too_deep = f"The body nests more than {options.max_json_depth} levels deep (--max-json-depth)."
     try:  # this parser refuses invalid UTF-8 and lone surrogates, which the standard one lets through
         values = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
@@ -60,7 +61,7 @@ def _depth(root: Any) -> int:
     return depth
 
 
-class Queue:
+class RequestQueue:
     """Counts the replies that were asked for and are not yet sent. Only the event loop uses it."""
 
     def __init__(self, capacity: int) -> None:

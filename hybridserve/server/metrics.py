@@ -1,4 +1,4 @@
-"""`/metrics`. Names follow vLLM's where it has one."""
+"""The Prometheus metrics of `/metrics`. Names follow vLLM's where it has one."""
 
 import time
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from hybridserve.engine.core import Engine
 from hybridserve.engine.stats import read_gauges
 from hybridserve.outputs import RequestOutput
-from hybridserve.server.limits import Queue
+from hybridserve.server.limits import RequestQueue
 from hybridserve.tiers.tiers import Tiers
 
 _PREFIX = "hybridserve:"
@@ -18,7 +18,7 @@ _SECONDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, queue: Queue) -> None:
+    def __init__(self, engine: Engine, queue: RequestQueue) -> None:
         self._engine, self._queue = engine, queue
         self._registry = CollectorRegistry()
         self._registry.register(self)

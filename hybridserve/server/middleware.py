@@ -56,7 +56,7 @@ class Middleware:
             await self._serve_while_connected(scope, body, receive, counted)
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """Returns None if the client has left. A chunked body has no length, so bytes are counted."""
+        """Reads the body up to the size limit. Returns None if the client has disconnected."""
         body, declared = bytearray(), int(headers.get("content-length", 0))
         more = True
         while max(declared, len(body)) <= self._max_body_bytes:
@@ -70,7 +70,7 @@ class Middleware:
         raise ApiError(413, f"The body is larger than {self._max_body_bytes:,} bytes (--max-body-bytes).")
 
     async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """Cancelling the route frees its request, whether that is being tokenised, waiting or running."""
+        """Runs the route, and cancels it if the client disconnects, which aborts its request."""
 
         async def replay() -> Message:
             return {"type": "http.request", "body": body}
@@ -127,7 +127,7 @@ class Keys:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests all have one length, so comparing them does not even tell a key's length."""
+    """Hashes a key, so that comparing two does not reveal even their lengths."""
     return hashlib.sha256(key).digest()
 
 

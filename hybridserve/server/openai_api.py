@@ -21,12 +21,16 @@ from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.server.protocol import Body, Exchange, Json, Outputs, to_json
-from hybridserve.text.detokenizer import Pieces
+from hybridserve.text.detokenizer import TokenPieces
 from hybridserve.text.events import CallArguments, CallStart, Finish, ReasoningDelta, ReplyEvent, TextDelta
 from hybridserve.text.input_processor import InputProcessor
 
-_SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
-_ON_COMPLETIONS = {"max_completion_tokens": "max_tokens", "top_logprobs": "logprobs", "messages": "prompt"}
+_SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+_NEAREST_COMPLETION_FIELD = {
+    "max_completion_tokens": "max_tokens",
+    "top_logprobs": "logprobs",
+    "messages": "prompt",
+}
 _ERROR_TYPES = {
     401: "authentication_error",
     429: "rate_limit_error",
@@ -45,10 +49,10 @@ class StreamOptions(pydantic.BaseModel):
     continuous_usage_stats: bool | None = False
 
 
-class Generation(Body):
+class GenerationBody(Body):
     """The fields that both routes have."""
 
-    passed_on = _SAMPLING
+    passed_on = _SAMPLING_FIELDS
 
     n: int = pydantic.Field(1, ge=1, le=MAX_SAMPLES)
     logit_bias: dict[str, float] | None = None
@@ -65,7 +69,11 @@ class Generation(Body):
         if name in unsupported.NAMES or name not in other.model_fields:
             super()._refuse_or_ignore(name, value, known)
         elif value not in (other.model_fields[name].default, []):
-            hint = f"; the nearest here is {_ON_COMPLETIONS[name]}" if name in _ON_COMPLETIONS else ""
+            hint = (
+                f"; the nearest here is {_NEAREST_COMPLETION_FIELD[name]}"
+                if name in _NEAREST_COMPLETION_FIELD
+                else ""
+            )
             message = f"{name} is a field of {other.route}, not of {cls.route}{hint}."
             raise ApiError(400, message, param=name, code="unsupported_parameter")
 
@@ -84,7 +92,7 @@ class Generation(Body):
         return SamplingParams(**values, logit_bias=biases or None)
 
 
-class Templated(Body):
+class TemplatedBody(Body):
     """The fields that shape a chat's prompt."""
 
     tools: list[Any] | None = None
@@ -105,7 +113,7 @@ class Templated(Body):
         return kwargs | self.chat_template_kwargs
 
 
-class ChatBody(Generation, Templated):
+class ChatBody(GenerationBody, TemplatedBody):
     route = "/v1/chat/completions"
 
     messages: list[Any]
@@ -116,7 +124,7 @@ class ChatBody(Generation, Templated):
     include_reasoning: bool = True
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     route = "/v1/completions"
 
     prompt: Any
@@ -132,10 +140,10 @@ class OpenAIExchange(Exchange):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    choice_type: ClassVar[type["_Choice"]]
-    body: Generation
+    renderer_type: ClassVar[type["_ChoiceRenderer"]]
+    body: GenerationBody
 
-    def __init__(self, body: Generation, model: str, params: SamplingParams, num_prompts: int) -> None:
+    def __init__(self, body: GenerationBody, model: str, params: SamplingParams, num_prompts: int) -> None:
         self.body, self.params, self.num_prompts = body, params, num_prompts
         self.streams, self.cache_salt = body.stream, body.cache_salt
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
@@ -147,8 +155,8 @@ class OpenAIExchange(Exchange):
     def requests(self, input_processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         requests = [self._request(input_processor, prompt, each) for prompt, each in enumerate(params)]
         self._readers = list(map(input_processor.reader, requests))
-        self._choices = [
-            self.choice_type(index, self.body, self.params, input_processor.pieces)
+        self._renderers = [
+            self.renderer_type(index, self.body, self.params, input_processor.pieces)
             for index in range(self.num_prompts * self.body.n)
         ]
         return requests
@@ -187,10 +195,11 @@ class OpenAIExchange(Exchange):
         return output
 
     def _must_wait(self, output: RequestOutput) -> bool:
+        """Whether the prompt's choices must be held back for now."""
         return False
 
     def _prompt_fields(self) -> Json:
-        """Further fields for the first chunk."""
+        """Returns further fields for the first chunk."""
         return {}
 
     def _render(self, outputs: Outputs) -> Iterator[Json]:
@@ -199,15 +208,17 @@ class OpenAIExchange(Exchange):
             self._outputs[prompt] = output = self._visible(output)
             if self._must_wait(output):
                 continue
-            news = [(reply, self._readers[prompt].events(reply)) for reply in output.outputs]
+            replies = [(reply, self._readers[prompt].events(reply)) for reply in output.outputs]
             self._reasoning_tokens += sum(
                 event.num_reasoning_tokens
-                for _, events in news
+                for _, events in replies
                 for event in events
                 if isinstance(event, Finish)
             )
-            for reply, events in news:
-                if choice := self._choices[prompt * self.body.n + reply.index].render(events, output, reply):
+            for reply, events in replies:
+                if choice := self._renderers[prompt * self.body.n + reply.index].render(
+                    events, output, reply
+                ):
                     yield choice
 
     def _usage(self) -> Json:
@@ -223,16 +234,16 @@ class OpenAIExchange(Exchange):
         }
 
 
-class _Choice(abc.ABC):
+class _ChoiceRenderer(abc.ABC):
     """Renders one reply's events as entries of "choices"."""
 
-    def __init__(self, index: int, body: Any, params: SamplingParams, pieces: Pieces) -> None:
+    def __init__(self, index: int, body: Any, params: SamplingParams, pieces: TokenPieces) -> None:
         self._index, self._body, self._params, self._pieces = index, body, params, pieces
         self._sent_tokens = 0
         self._started = self._finished = self._called = False
 
     def render(self, events: list[ReplyEvent], output: RequestOutput, reply: CompletionOutput) -> Json | None:
-        """Returns None if there is nothing to send yet."""
+        """Returns the next entry, or None if there is nothing to send yet."""
         finish = events[-1] if events and isinstance(events[-1], Finish) else None
         if self._finished or not (reply.token_ids or finish):
             return None
@@ -269,7 +280,7 @@ class _Choice(abc.ABC):
         return self._pieces.name(token, as_id=self._body.return_tokens_as_token_ids)
 
 
-class _ChatChoice(_Choice):
+class _ChatRenderer(_ChoiceRenderer):
     _body: ChatBody
     _empty = True
 
@@ -310,13 +321,15 @@ class _ChatChoice(_Choice):
         delta = text_fields if self._started else {"role": "assistant", **text_fields}
         logprobs = None
         if reply.logprobs is not None:
-            logprobs = {"content": list(map(self._scored, tokens, reply.logprobs[self._sent_tokens :]))}
+            logprobs = {
+                "content": list(map(self._logprob_entry, tokens, reply.logprobs[self._sent_tokens :]))
+            }
         if self._body.stream:
             return {"delta": delta, "logprobs": logprobs}
         absent = dict.fromkeys(("content", "reasoning_content", "reasoning"))
         return {"message": absent | delta, "logprobs": logprobs}
 
-    def _scored(self, token: int, entry: dict[int, Logprob]) -> Json:
+    def _logprob_entry(self, token: int, entry: dict[int, Logprob]) -> Json:
         top = [self._token(*each) for each in _likeliest_first(entry)[: self._body.top_logprobs]]
         return self._token(token, finite(entry[token].logprob)) | {"top_logprobs": top}
 
@@ -326,7 +339,7 @@ class _ChatChoice(_Choice):
 
 class ChatExchange(OpenAIExchange):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    body_type, choice_type = ChatBody, _ChatChoice
+    body_type, renderer_type = ChatBody, _ChatRenderer
     body: ChatBody
 
     def __init__(self, body: ChatBody, model: str, template_defaults: dict[str, Any]) -> None:
@@ -353,10 +366,10 @@ class ChatExchange(OpenAIExchange):
         return fields
 
 
-class _CompletionChoice(_Choice):
+class _CompletionRenderer(_ChoiceRenderer):
     _body: CompletionBody
 
-    def __init__(self, index: int, body: CompletionBody, params: SamplingParams, pieces: Pieces) -> None:
+    def __init__(self, index: int, body: CompletionBody, params: SamplingParams, pieces: TokenPieces) -> None:
         super().__init__(index, body, params, pieces)
         self._offset, self._decoder = 0, _Utf8Decoder("replace")
 
@@ -413,6 +426,7 @@ class _CompletionChoice(_Choice):
         return offsets
 
     def _reply_offset(self, token: int) -> int:
+        """Returns where the reply's next token starts in the text."""
         offset, piece = self._offset, self._pieces.piece(token)
         if not (piece.special and self._params.skip_special_tokens):
             self._offset += len(self._decoder.decode(piece.data))
@@ -421,11 +435,11 @@ class _CompletionChoice(_Choice):
 
 class CompletionExchange(OpenAIExchange):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    body_type, choice_type = CompletionBody, _CompletionChoice
+    body_type, renderer_type = CompletionBody, _CompletionRenderer
     body: CompletionBody
 
     def __init__(self, body: CompletionBody, model: str, template_defaults: dict[str, Any]) -> None:
-        self._prompts = _listed(body.prompt)
+        self._prompts = _prompt_list(body.prompt)
         # The engine always samples a token, which a request that only scores its prompt never sees.
         self._only_echoes = body.echo and body.max_tokens == 0
         fields: dict[str, Any] = {"max_tokens": 1 if self._only_echoes else body.max_tokens}
@@ -460,12 +474,12 @@ class CompletionExchange(OpenAIExchange):
         return dataclasses.replace(output, outputs=replies)
 
     def _must_wait(self, output: RequestOutput) -> bool:
-        """Each choice starts with the prompt's logprobs, which the first sample computes for them all."""
+        """Waits for the prompt's logprobs, which the first sample computes and every choice starts with."""
         first = output.outputs[0]
         return output.prompt_logprobs is not None and not (first.token_ids or first.finish_reason)
 
 
-def _listed(prompt: Any) -> list[Any]:
+def _prompt_list(prompt: Any) -> list[Any]:
     if isinstance(prompt, str):
         return [prompt]
     if not isinstance(prompt, list) or not prompt:
@@ -486,7 +500,7 @@ def _likeliest_first(entry: dict[int, Logprob]) -> list[tuple[int, float]]:
 
 
 def _by_token_id(entries: list[dict[int, Logprob] | None] | None) -> list[Any] | None:
-    """vLLM's form of `prompt_logprobs`."""
+    """Returns `prompt_logprobs` in vLLM's form."""
     return entries and [
         entry and {token: vars(each) | {"logprob": finite(each.logprob)} for token, each in entry.items()}
         for entry in entries

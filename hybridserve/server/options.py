@@ -10,10 +10,10 @@ from hybridserve.utils import checks
 from hybridserve.utils.checks import option
 
 type Domain = tuple[str, int | None]
-"""A host, and its port unless that is the scheme's own."""
+"""A host and its port, which is None for the scheme's default."""
 
 _DOMAIN = re.compile(r"(?:([a-z0-9_.-]+)|\[([0-9a-f:.]+)\])(?::([0-9]{1,5}))?")
-_DEEPEST_JSON = 190  # the parser has a limit of its own, a little beyond this
+_MAX_JSON_DEPTH = 190  # the parser has a limit of its own, a little beyond this
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class ServerOptions:
     )
     max_body_bytes: int = option(8 << 20, "A larger request body gets 413.", low=1)
     max_json_depth: int = option(
-        64, "A body whose arrays and objects nest deeper gets 400.", low=1, high=_DEEPEST_JSON
+        64, "A body whose arrays and objects nest deeper gets 400.", low=1, high=_MAX_JSON_DEPTH
     )
     max_schema_bytes: int = option(
         256 << 10, "A larger tools, response_format or structured_outputs, as compact JSON, gets 400.", low=1

@@ -35,7 +35,7 @@ class Body(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, extra="allow")
     route: ClassVar[str]
     passed_on: ClassVar[frozenset[str]] = frozenset()
-    """Further fields, which `SamplingParams` checks."""
+    """Further accepted fields, which are passed to `SamplingParams` and checked there."""
 
     model: str | None = None
 

@@ -1,4 +1,4 @@
-"""The engine as the routes use it, whatever their protocol."""
+"""The server's side of the engine: admission, worker threads and shutdown, for every protocol."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,14 @@ from hybridserve.engine.request import Request
 from hybridserve.errors import EngineDeadError
 from hybridserve.server.errors import ApiError, refusal
 from hybridserve.server.fetching import fetch_into
-from hybridserve.server.limits import Queue, read_json
+from hybridserve.server.limits import RequestQueue, read_json
 from hybridserve.server.metrics import Metrics
 from hybridserve.server.options import ServerOptions
 from hybridserve.server.protocol import Body, Exchange, Outputs
 
 _LARGE_BODY = 256 << 10
 _WORKERS, _IMAGE_WORKERS = 4, 2
-_MOST_PROMPT_LOGPROBS = 1 << 20
+_MAX_PROMPT_LOGPROBS = 1 << 20
 
 
 class Service:
@@ -29,11 +29,11 @@ class Service:
         self.llm, self.options = llm, options
         self._engine = engine_of(llm)
         self.input_processor, engine = self._engine.input_processor, self._engine.thread.engine
-        self.queue = Queue(
+        self.queue = RequestQueue(
             engine.executor.sizes.buckets.max_rows * len(engine.schedulers) + options.max_queued_requests
         )
         self.metrics = Metrics(engine, self.queue)
-        self._batches: set[OutputStream] = set()
+        self._streams: set[OutputStream] = set()
         self._interrupted = False
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="hybridserve-input")
         # Large bodies take turns, which bounds the tokenizer's memory and keeps them out of the others' way.
@@ -59,9 +59,9 @@ class Service:
         return asked or names[0]
 
     async def read[Kind: Body, Result](
-        self, data: bytes, kind: type[Kind], then: Callable[[Kind, str], Result]
+        self, data: bytes, kind: type[Kind], build: Callable[[Kind, str], Result]
     ) -> Result:
-        """Parses a body on a worker thread, and there gives it and its model's name to `then`."""
+        """Parses a body on a worker thread, and there gives it and its model's name to `build`."""
 
         def work() -> Result:
             body = kind.parse(read_json(data, self.options))
@@ -70,17 +70,17 @@ class Service:
                 raise ApiError(400, f"The chat has {count:,} images, and {limit}.", param="messages")
             if count:  # before any is fetched
                 self.input_processor.require_images()
-            return then(body, self.model_name(body.model))
+            return build(body, self.model_name(body.model))
 
         with self.queue.holding(1):  # until the body says how many
-            return await self._off_loop(work, self._pool_for(len(data)))
+            return await self._run_in_pool(work, self._pool_for(len(data)))
 
     async def prepare[Result](self, body: Body, body_size: int, work: Callable[[], Result]) -> Result:
         """Fetches the body's images, and then runs `work`, which makes its prompt, on a worker thread."""
         if not body.images:
-            return await self._off_loop(work, self._pool_for(body_size))
+            return await self._run_in_pool(work, self._pool_for(body_size))
         await fetch_into(body.images, self.options)
-        return await self._off_loop(work, self._image_workers)
+        return await self._run_in_pool(work, self._image_workers)
 
     @contextlib.asynccontextmanager
     async def run(
@@ -92,25 +92,25 @@ class Service:
             requests = await self.prepare(
                 exchange.body, body_size, lambda: exchange.requests(self.input_processor, params)
             )
-            _require_a_sendable_reply(requests)
+            _check_prompt_logprobs(requests)
             self.require_alive()
             on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())
             try:
-                async with self._engine.run(requests, streams=exchange.streams, on_end=on_end) as batch:
-                    self._batches.add(batch)
+                async with self._engine.run(requests, streams=exchange.streams, on_end=on_end) as stream:
+                    self._streams.add(stream)
                     try:
-                        yield self._unless_stopped(batch)
+                        yield self._unless_stopped(stream)
                     finally:
-                        self._batches.remove(batch)
+                        self._streams.remove(stream)
             except RuntimeError:
                 self.require_alive()
                 raise
 
     def interrupt(self) -> None:
-        """Ends every request with an error, now."""
+        """Ends every running request at once, with a 503."""
         self._interrupted = True
-        for batch in self._batches:
-            batch.put(RuntimeError("the server is shutting down"))
+        for stream in self._streams:
+            stream.put(RuntimeError("the server is shutting down"))
 
     async def finish_saving(self) -> None:
         thread = self._engine.thread
@@ -127,10 +127,10 @@ class Service:
         for pool in self._workers, self._large_worker, self._image_workers:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    async def _unless_stopped(self, batch: OutputStream) -> AsyncIterator[Outputs]:
+    async def _unless_stopped(self, stream: OutputStream) -> AsyncIterator[Outputs]:
         if self._interrupted:
             self.require_alive()
-        async for outputs in batch:
+        async for outputs in stream:
             for output in outputs.values():
                 if output.finished and any(reply.finish_reason == "abort" for reply in output.outputs):
                     raise ApiError(503, "The engine aborted the request.", code="aborted")
@@ -139,7 +139,7 @@ class Service:
     def _pool_for(self, body_size: int) -> ThreadPoolExecutor:
         return self._large_worker if body_size > _LARGE_BODY else self._workers
 
-    async def _off_loop[Result](self, work: Callable[[], Result], pool: ThreadPoolExecutor) -> Result:
+    async def _run_in_pool[Result](self, work: Callable[[], Result], pool: ThreadPoolExecutor) -> Result:
         """Runs `work` on a worker thread, and turns the errors of bad input into `ApiError`."""
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, work)
@@ -151,15 +151,15 @@ class Service:
             raise ApiError(400, "A value in the request nests too deeply.") from None
 
 
-def _require_a_sendable_reply(requests: list[Request]) -> None:
+def _check_prompt_logprobs(requests: list[Request]) -> None:
     """Limits the prompt logprobs. Each choice repeats them, and other requests wait while they are sent."""
     count = sum(
         request.params.n * len(request.tokens) * (1 + top)
         for request in requests
         if (top := request.params.prompt_logprobs) is not None
     )
-    if count > _MOST_PROMPT_LOGPROBS:
+    if count > _MAX_PROMPT_LOGPROBS:
         message = (
-            f"The reply would hold {count:,} prompt logprobs, and the limit is {_MOST_PROMPT_LOGPROBS:,}."
+            f"The reply would hold {count:,} prompt logprobs, and the limit is {_MAX_PROMPT_LOGPROBS:,}."
         )
         raise ApiError(400, message)

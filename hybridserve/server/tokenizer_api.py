@@ -4,13 +4,13 @@ from typing import Any
 
 import pydantic
 
-from hybridserve.server.openai_api import Templated
+from hybridserve.server.openai_api import TemplatedBody
 from hybridserve.server.protocol import Body
 from hybridserve.text.chat import Chat
 from hybridserve.text.input_processor import InputProcessor
 
 
-class TokenizeBody(Templated):
+class TokenizeBody(TemplatedBody):
     prompt: str | None = None
     messages: list[Any] | None = None
     add_special_tokens: bool | None = None
@@ -36,14 +36,14 @@ def tokenize(
             input_processor.tokenizer, body.messages, body.tools, body.template_kwargs(template_defaults)
         )
         tokens = input_processor.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens
-    spellings = (
+    token_strs = (
         list(map(input_processor.require_backend().id_to_token, tokens)) if body.return_token_strs else None
     )
     return {
         "count": len(tokens),
         "max_model_len": input_processor.limits.context,
         "tokens": tokens,
-        "token_strs": spellings,
+        "token_strs": token_strs,
     }
 
 

@@ -18,7 +18,7 @@ from hybridserve.setup.hosts.joining import job_for
 from hybridserve.setup.model import abstract_model
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
-from hybridserve.text.input_processor import InputProcessor, Limits, sampling_defaults
+from hybridserve.text.input_processor import InputProcessor, TokenLimits, sampling_defaults
 from hybridserve.text.parsers.formats import choose_format
 from hybridserve.text.tokenizer import keep_in_text, load_tokenizer, read_template, template_text
 from hybridserve.tiers.stores import Store
@@ -98,7 +98,7 @@ def _start(
         engine.warm_up()
     input_processor = InputProcessor(
         tokenizer=tokenizer,
-        limits=Limits(config.vocab_size, sizes.max_length, layout.longest_sequence),
+        limits=TokenLimits(config.vocab_size, sizes.max_length, layout.longest_sequence),
         defaults=defaults,
         end_tokens=end_tokens,
         wants_hints=bool(coordinator.recurrent or tiers) and not coordinator.off_because,

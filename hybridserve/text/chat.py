@@ -1,4 +1,8 @@
-"""Renders a chat to tokens, and finds by rendering where its later turns will resume."""
+"""Checks a chat's messages and renders them to tokens with the chat template.
+
+It also finds the snapshot hints: the positions from which the conversation's next turn will probably resume.
+A template may rewrite earlier turns, so they are found by rendering likely next turns and comparing.
+"""
 
 import bisect
 import inspect
@@ -12,9 +16,9 @@ from hybridserve.text.escaping import escaper_for, unmarked
 from hybridserve.text.parsers.reply import functions_of
 from hybridserve.utils import checks
 
-type Message = dict[str, Any]
+type ChatMessage = dict[str, Any]
 type Content = str | list[dict[str, str]]
-"""A list only where there are images, since a template for text alone expects a string."""
+"""A message's content. It is a list only if it has images, since text-only templates expect a string."""
 
 _TEXT_PARTS = "text", "input_text", "output_text"
 _IMAGE_FIELDS = {
@@ -23,23 +27,25 @@ _IMAGE_FIELDS = {
     "image_pil": ("image_pil",),
     "image": ("image", "url"),
 }
-"""By a part's type, where its image may be."""
+"""The fields that may hold the image, for each type of part."""
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _ENDINGS = "add_generation_prompt", "continue_final_message"
-"""They only choose where the prompt ends."""
+"""The arguments of `apply_chat_template` that a request may set. They only choose where the prompt ends."""
 _TOKEN_VARIABLES = "bos_token", "eos_token"
-"""They are there to name special tokens."""
+"""Template variables that name special tokens, and so are not escaped."""
 _NEARBY_TOKENS, _NEARBY_CHARACTERS = 8, 32
 """How far around a difference in the text its tokens can change."""
 
 
-class Rendered(NamedTuple):
+class RenderedChat(NamedTuple):
     text: str
     tokens: list[int]
     hints: SnapshotHints
 
 
 class Chat:
+    """One chat, rendered and tokenised. Raises ValueError if its messages or tools are invalid."""
+
     def __init__(
         self, tokenizer: Any, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None
     ) -> None:
@@ -50,7 +56,7 @@ class Chat:
         self._escaper, self._escapes = escaper_for(tokenizer), False
         self._messages = _normalised(messages, self._takes_late_system)
         self.images = [source_of(part) for part in image_parts(messages)]
-        """Not yet decoded. Each is one placeholder among the tokens."""
+        """The images, not yet decoded. Each has one placeholder token in the prompt."""
         if self.images:
             self._require_image_parts()
         self._text = require_unicode(self._render(self._messages))
@@ -63,12 +69,12 @@ class Chat:
     def length(self) -> int:
         return len(self._encoding)
 
-    def rendered(self, *, with_hints: bool) -> Rendered:
+    def rendered(self, *, with_hints: bool) -> RenderedChat:
         hints = self._snapshot_hints() if with_hints else SnapshotHints()
-        return Rendered(unmarked(self._text), self._encoding.ids, hints)
+        return RenderedChat(unmarked(self._text), self._encoding.ids, hints)
 
     def _require_image_parts(self) -> None:
-        """A template for text alone fails on a list of parts, with an error that says nothing of images."""
+        """Refuses a text-only template clearly. Its own error on a list of parts would not mention images."""
         try:
             self._render([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "U"}]}])
         except ValueError as error:
@@ -76,7 +82,7 @@ class Chat:
                 raise ValueError("This model's chat template takes only text, and no images.") from error
 
     def _takes_late_system(self) -> bool:
-        """Some templates refuse a system message that is not first; some drop it, or move it to the front."""
+        """Whether the template keeps a later system message in place. Some refuse, drop or move it."""
         roles = "system", "user", "assistant", "system", "user"
         messages = [{"role": role, "content": f"(probe {index})"} for index, role in enumerate(roles)]
         try:
@@ -87,14 +93,18 @@ class Chat:
         return -1 not in places and places == sorted(places)
 
     def _snapshot_hints(self) -> SnapshotHints:
+        """Finds the system prompt's end, and how much a next user turn or tool result would share."""
         messages = self._messages
         reply = {"role": "assistant", "content": "A", "reasoning_content": "R"}
-        next_user = self._shared_with([*messages, reply, {"role": "user", "content": "U"}])
+        next_user = self._common_prefix_with([*messages, reply, {"role": "user", "content": "U"}])
 
         preamble_end = None
         preamble = messages[: next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)]
         if preamble or self._tools:
-            ends = [self._shared_with([*preamble, {"role": "user", "content": opening}]) for opening in "AB"]
+            ends = [
+                self._common_prefix_with([*preamble, {"role": "user", "content": opening}])
+                for opening in "AB"
+            ]
             preamble_end = min(end or 0 for end in ends) or None
         return SnapshotHints(preamble_end, next_user, self._next_tool() if self._tools else None)
 
@@ -108,10 +118,12 @@ class Chat:
             {"role": "assistant", "content": "", "reasoning_content": r, "tool_calls": [call]}
             for r in reasonings
         )
-        return max(self._shared_with([*self._messages, reply, result]) or 0 for reply in replies) or None
+        return (
+            max(self._common_prefix_with([*self._messages, reply, result]) or 0 for reply in replies) or None
+        )
 
-    def _shared_with(self, messages: list[Message]) -> int | None:
-        """How many of the prompt's tokens would also start that other chat, if the template accepts it."""
+    def _common_prefix_with(self, messages: list[ChatMessage]) -> int | None:
+        """Counts the prompt's tokens that also start that chat. Returns None if the template refuses it."""
         try:
             other = (
                 self._escaper.escaped(self._render_marked(messages))
@@ -120,14 +132,14 @@ class Chat:
             )
         except ValueError:
             return None
-        parting = common_length(self._text, other)
-        token = self._tokens_within(parting)
+        diverges_at = common_length(self._text, other)
+        token = self._tokens_within(diverges_at)
         start = self._encoding.token_to_chars(max(token - _NEARBY_TOKENS, 0))[0]
         ours, theirs = (
-            self._encode(text[start : parting + _NEARBY_CHARACTERS]) for text in (self._text, other)
+            self._encode(text[start : diverges_at + _NEARBY_CHARACTERS]) for text in (self._text, other)
         )
         shared = common_length(ours.ids, theirs.ids)
-        return self._tokens_within(min(start + (ours.offsets[shared - 1][1] if shared else 0), parting))
+        return self._tokens_within(min(start + (ours.offsets[shared - 1][1] if shared else 0), diverges_at))
 
     def _tokens_within(self, characters: int) -> int:
         encoding = self._encoding
@@ -135,10 +147,11 @@ class Chat:
             range(len(encoding)), characters, key=lambda i: encoding.token_to_chars(i)[1]
         )
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[ChatMessage]) -> str:
         return self._apply_template(messages, self._tools, self._variables)
 
-    def _render_marked(self, messages: list[Message]) -> str:
+    def _render_marked(self, messages: list[ChatMessage]) -> str:
+        """Renders the chat with marks in the user's strings. See `escaping`."""
         escaper = self._escaper
         try:
             variables = {
@@ -150,7 +163,7 @@ class Chat:
             raise ValueError("The chat's messages or tools are nested too deeply.") from None
         return self._apply_template(marked, tools, variables)
 
-    def _apply_template(self, messages: list[Message], tools: Any, variables: Mapping[str, Any]) -> str:
+    def _apply_template(self, messages: list[ChatMessage], tools: Any, variables: Mapping[str, Any]) -> str:
         try:
             # transformers renders in Jinja's immutable sandbox.
             return str(
@@ -161,7 +174,7 @@ class Chat:
             raise ValueError(f"The chat template refused these messages ({cause}).") from error
 
     def _encode(self, text: str) -> Any:
-        """Unlike `encode`, `encode_batch` releases the GIL, so a huge prompt stalls no other thread."""
+        """Tokenises with `encode_batch`, which releases the GIL, so a huge prompt stalls no other thread."""
         backend = self._escaper.backend if self._escapes else self._tokenizer.backend_tokenizer
         return backend.encode_batch([text], add_special_tokens=False)[0]
 
@@ -180,7 +193,7 @@ def require_unicode(text: str) -> str:
 
 
 def _template_variables(tokenizer: Any, given: Any) -> dict[str, Any]:
-    """A remote client sends these, so they must not reach the arguments that they are passed beside."""
+    """Checks `chat_template_kwargs`, which must not override arguments of `apply_chat_template`."""
     if not isinstance(given, Mapping | None):
         raise ValueError("chat_template_kwargs must be a dict.")
     reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
@@ -194,10 +207,11 @@ def _template_variables(tokenizer: Any, given: Any) -> dict[str, Any]:
     return {"add_generation_prompt": not (given or {}).get("continue_final_message"), **(given or {})}
 
 
-def _normalised(messages: Any, takes_late_system: Callable[[], bool]) -> list[Message]:
-    """Leading system messages become one. Later ones are the user's, unless the template takes them.
+def _normalised(messages: Any, takes_late_system: Callable[[], bool]) -> list[ChatMessage]:
+    """Checks the messages, and puts them in the form that templates expect.
 
-    Moving those to the front would change the prompt from its start, and nothing would be reused.
+    Leading system messages are joined. A later one becomes a user message, unless the template takes it:
+    moving it to the front would change the prompt from its start, and the prefix cache would miss.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("A chat must be a non-empty list of messages.")
@@ -217,11 +231,11 @@ def _normalised(messages: Any, takes_late_system: Callable[[], bool]) -> list[Me
     return [{**m, "role": "user"} if i and m["role"] == "system" else m for i, m in enumerate(merged)]
 
 
-def _merged(run: list[Message]) -> Message:
+def _merged(run: list[ChatMessage]) -> ChatMessage:
     return {**run[0], "content": _joined([message["content"] for message in run], "\n\n")}
 
 
-def _message(message: Any, index: int) -> Message:
+def _message(message: Any, index: int) -> ChatMessage:
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise ValueError(f"Message {index} must be a dict whose role is one of {', '.join(_ROLES)}.")
     # Templates ask whether a key is there, and clients send null for what is not.
@@ -240,7 +254,7 @@ def _message(message: Any, index: int) -> Message:
     return result
 
 
-def _call(call: Any, subject: str) -> Message:
+def _call(call: Any, subject: str) -> ChatMessage:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"{subject} needs a function with a name.")
@@ -255,16 +269,17 @@ def _call(call: Any, subject: str) -> Message:
 
 
 def _content_of(message: Mapping[str, Any], index: int) -> Content:
-    """The template is told where the images are, and never sees them."""
+    """Returns a message's content for the template, with an empty part in place of each image."""
     content = message.get("content")
     if isinstance(content, str) or (content is None and message["role"] == "assistant"):
         return content or ""
     if not isinstance(content, list | tuple) or not all(isinstance(part, Mapping) for part in content):
         raise ValueError(f"The content of message {index} must be a string or a list of parts.")
-    return _joined([_piece(part, index) for part in content], "")
+    return _joined([_part_content(part, index) for part in content], "")
 
 
 def _joined(contents: Sequence[Content], separator: str) -> Content:
+    """Joins contents into one, merging adjacent text."""
     parts: list[dict[str, str]] = []
     texts: list[str] = []
 
@@ -288,7 +303,7 @@ def _joined(contents: Sequence[Content], separator: str) -> Content:
 
 
 def image_parts(messages: Sequence[Any]) -> Iterator[Any]:
-    """In the order of the prompt. What is malformed is passed over, and left for `_content_of` to refuse."""
+    """Yields the parts that hold an image, in order. It skips malformed ones, which `_content_of` refuses."""
     for message in messages:
         content = message.get("content") if isinstance(message, Mapping) else None
         for part in content if isinstance(content, list | tuple) else ():
@@ -297,14 +312,14 @@ def image_parts(messages: Sequence[Any]) -> Iterator[Any]:
 
 
 def source_of(part: Mapping[str, Any]) -> Any | None:
-    """The part's image as it was given, if it has one."""
+    """Returns the part's image as the user gave it, or None."""
     for field in _IMAGE_FIELDS.get(str(part.get("type")), ()):
         if (source := part.get(field)) is not None:
             return source.get("url") if isinstance(source, Mapping) else source
     return None
 
 
-def _piece(part: Mapping[str, Any], index: int) -> Content:
+def _part_content(part: Mapping[str, Any], index: int) -> Content:
     kind = str(part.get("type", "text"))
     if kind in _TEXT_PARTS:
         if not isinstance(text := part.get("text"), str):

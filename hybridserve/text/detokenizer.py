@@ -17,25 +17,25 @@ class IncrementalDetokenizer:
     """Builds one reply's text token by token, and cuts it at a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
-        self._tokenizer, self._params, self._stops = tokenizer, params, params.stop_strings
+        self._tokenizer, self._params, self._stop_strings = tokenizer, params, params.stop_strings
         context = prompt[-_CONTEXT_TOKENS:]
         whole = not tokenizer.decode(context).endswith("\ufffd")
         self._stream = DecodeStream(context if whole else [], params.skip_special_tokens)
         self._undecoded: list[int] = []
         self._text = ""
-        self._held_back = max(map(len, self._stops), default=1) - 1
+        self._held_back = max(map(len, self._stop_strings), default=1) - 1
 
     @property
     def can_stop(self) -> bool:
-        return bool(self._stops)
+        return bool(self._stop_strings)
 
     @property
     def settled(self) -> str:
-        """The text that no later token can take back, so each value extends the one before."""
+        """The text so far, less an ending that could still become a stop string. It only ever grows."""
         return self._text[: -self._held_back] if self._held_back else self._text
 
     def add(self, token: int, *, may_stop: bool) -> str | None:
-        """Returns the stop string that this token completes, if any."""
+        """Appends a token's text, and returns the stop string that it completes, if any."""
         piece = self._decode(token)
         if piece is None:  # part of a character
             self._undecoded.append(token)
@@ -43,9 +43,10 @@ class IncrementalDetokenizer:
         self._undecoded.clear()
         known = len(self._text)
         self._text += piece
-        return self._cut_at_stop(known) if may_stop and self._stops else None
+        return self._cut_at_stop(known) if may_stop and self._stop_strings else None
 
     def finish(self) -> None:
+        """Releases the text that was held back."""
         self._text += self._tokenizer.decode(self._undecoded, self._params.skip_special_tokens)
         self._undecoded.clear()
         self._held_back = 0
@@ -59,7 +60,7 @@ class IncrementalDetokenizer:
 
     def _cut_at_stop(self, known: int) -> str | None:
         """Cuts at the stop string that is completed first, wherever in the new text that is."""
-        starts = ((self._text.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stops)
+        starts = ((self._text.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stop_strings)
         found = [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
         if not found:
             return None
@@ -68,13 +69,15 @@ class IncrementalDetokenizer:
         return stop
 
 
-class Piece(NamedTuple):
+class TokenPiece(NamedTuple):
+    """One token's name in logprobs, and its bytes."""
+
     name: str
     data: bytes
     special: bool
 
 
-class Pieces:
+class TokenPieces:
     """Gives each token's name and bytes, even if it is only part of a character."""
 
     def __init__(self, tokenizer: Any | None) -> None:
@@ -86,24 +89,24 @@ class Pieces:
     def name(self, token: int, *, as_id: bool) -> str:
         return f"token_id:{token}" if as_id else self.piece(token).name
 
-    def _piece(self, token: int) -> Piece:
-        spelling = self._backend.id_to_token(token) if self._backend else None
-        if self._backend is None or spelling is None:  # a model can have more logits than there are tokens
-            return Piece(f"token_id:{token}", b"", special=False)
+    def _piece(self, token: int) -> TokenPiece:
+        token_str = self._backend.id_to_token(token) if self._backend else None
+        if self._backend is None or token_str is None:  # a model can have more logits than there are tokens
+            return TokenPiece(f"token_id:{token}", b"", special=False)
         text = self._backend.decode([token], False)
-        if "\ufffd" in text and "\ufffd" not in spelling:
-            data = _raw_bytes(spelling)
+        if "\ufffd" in text and "\ufffd" not in token_str:
+            data = _raw_bytes(token_str)
             if data != text.encode():  # part of a character
-                return Piece("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data, special=False)
-        if spelling.startswith("\u2581"):  # SentencePiece drops a space that starts a text
-            text = spelling.replace("\u2581", " ")
-        return Piece(text, text.encode(), token in self._added and self._added[token].special)
+                return TokenPiece("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data, special=False)
+        if token_str.startswith("\u2581"):  # SentencePiece drops a space that starts a text
+            text = token_str.replace("\u2581", " ")
+        return TokenPiece(text, text.encode(), token in self._added and self._added[token].special)
 
 
-def _raw_bytes(spelling: str) -> bytes:
-    if fallback := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+def _raw_bytes(token_str: str) -> bytes:
+    if fallback := re.fullmatch("<0x([0-9A-F]{2})>", token_str):
         return bytes.fromhex(fallback[1])
-    return b"".join(_BYTE_OF.get(character) or character.encode() for character in spelling)
+    return b"".join(_BYTE_OF.get(character) or character.encode() for character in token_str)
 
 
 # Byte-level tokenizers spell a visible byte as itself, and the others as the characters from U+0100 on.

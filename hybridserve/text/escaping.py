@@ -16,17 +16,19 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 
 from hybridserve.cache.tree import common_length
-from hybridserve.text.tokenizer import template_text, twin_of
+from hybridserve.text.tokenizer import copy_with_flags, template_text
 
 _MARK = str(10**17 + secrets.randbelow(10**17))
-"""Digits come through `tojson`, `trim` and `upper` unchanged."""
+"""A random number, since digits come through Jinja's `tojson`, `trim` and `upper` unchanged."""
 _OPENERS = "<", "["
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _REASONING_TAGS = frozenset({"<think>", "</think>"})
-"""Templates cut a past reply's reasoning out at these."""
+"""Left unmarked in an assistant's message, since templates cut its reasoning out at them."""
 
 
 class Escaper:
+    """Finds and escapes the special tokens that a user typed, for one tokenizer and its template."""
+
     def __init__(self, tokenizer: Any) -> None:
         backend, template = tokenizer.backend_tokenizer, template_text(tokenizer) or ""
         added = backend.get_added_tokens_decoder().values()
@@ -41,7 +43,7 @@ class Escaper:
         self._in_reply = _places_to_mark(special, allowed | _REASONING_TAGS)
         self._in_result = _places_to_mark(special, ())
         self.backend = _dropping_marks(backend, special | tags)
-        """Encodes what `escaped` returns."""
+        """The tokenizer for what `escaped` returns."""
 
     def marked_message(self, message: dict[str, Any]) -> dict[str, Any]:
         places = self._in_result if message["role"] == "tool" else self._in_text
@@ -55,7 +57,7 @@ class Escaper:
         return self._marked(value, self._in_text)
 
     def has_typed_tokens(self, plain: str, marked: str) -> bool:
-        """Takes the two renderings of one chat."""
+        """Whether the user wrote any special token, given the chat's plain and marked renderings."""
         return self._guarded.findall(plain) != self._guarded.findall(marked)
 
     def escaped(self, marked: str) -> str:
@@ -81,7 +83,7 @@ class Escaper:
         return value
 
     def _marked_key(self, key: Any, places: re.Pattern[str]) -> Any:
-        """Some templates write a schema's keys as tags, and supply the `<` themselves."""
+        """Marks a dict's key. Some templates write a schema's keys as tags, and add the `<` themselves."""
         if not isinstance(key, str):
             return key
         makes_token = self._special.match(f"<{key}>") or self._special.match(f"</{key}>")
@@ -102,13 +104,13 @@ def unmarked(text: str) -> str:
 
 
 def _places_to_mark(special: Collection[str], allowed: Collection[str]) -> re.Pattern[str]:
-    """Matches each character that a mark follows."""
+    """Returns a pattern that matches each character after which a mark goes."""
     unusual = _any_of({token for token in special if not token.startswith(_OPENERS)})
     return re.compile(rf"(?=[<\[]|{unusual})(?!{_any_of(allowed)}).", re.DOTALL)
 
 
 def _any_of(words: Collection[str]) -> str:
-    """Prefers the longest, as tokenizers do. It is a trie, since some have a thousand special tokens."""
+    """Returns a regex for the longest of these words. It is a trie, since there can be a thousand."""
     if not words:
         return "(?!)"
     shared = min(words)[: common_length(min(words), max(words))]
@@ -119,8 +121,8 @@ def _any_of(words: Collection[str]) -> str:
 
 
 def _dropping_marks(backend: Tokenizer, guarded: Collection[str]) -> Tokenizer:
-    """Guarded tokens are matched before the marks are dropped."""
-    twin = twin_of(backend, guarded, normalized=False)
+    """Returns a tokenizer that matches the guarded tokens first, and then drops the marks."""
+    copied = copy_with_flags(backend, guarded, normalized=False)
     steps = normalizers.Replace(_MARK, ""), backend.normalizer
-    twin.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-    return twin
+    copied.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+    return copied

@@ -1,4 +1,4 @@
-"""Turns what a user passes into requests that the engine can run, or says why it cannot."""
+"""Checks and tokenises a prompt or a chat, and builds the engine's `Request` for it."""
 
 import copy
 import dataclasses
@@ -15,10 +15,10 @@ from hybridserve.errors import ContextLengthError
 from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams
 from hybridserve.text.chat import Chat, require_unicode
-from hybridserve.text.detokenizer import IncrementalDetokenizer, Pieces
+from hybridserve.text.detokenizer import IncrementalDetokenizer, TokenPieces
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.grammars.masks import TokenMasker
-from hybridserve.text.images.placeholders import Expanded, ImageInputs, images_in
+from hybridserve.text.images.placeholders import ExpandedPrompt, ImageInputs, images_in
 from hybridserve.text.parsers.formats import ReplyFormat
 from hybridserve.text.parsers.reply import ChatRequest, ReplyReader, ReplyShape
 from hybridserve.utils import checks
@@ -27,13 +27,13 @@ from hybridserve.utils.console import log
 type Prompt = str | Mapping[str, Any]
 """Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "multi_modal_data" and "cache_salt"."""
 
-_NEUTRAL = {name: getattr(SamplingParams, name) for name in FROM_CHECKPOINT}
+_NEUTRAL_SAMPLING = {name: getattr(SamplingParams, name) for name in FROM_CHECKPOINT}
 _GREEDY_BELOW = 1e-5
 _NO_HINTS = SnapshotHints()
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
+class TokenLimits:
     vocab_size: int
     context: int
     """The most tokens in a prompt and its reply."""
@@ -42,28 +42,34 @@ class Limits:
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: generation_config[name] for name in _NEUTRAL if generation_config.get(name) is not None}
+    """Returns the sampling values of generation_config.json, with neutral ones for those that it omits."""
+    given = {
+        name: generation_config[name] for name in _NEUTRAL_SAMPLING if generation_config.get(name) is not None
+    }
     if generation_config.get("do_sample") is False:
         given["temperature"] = 0.0
     try:
         SamplingParams(**given)
     except ValueError as error:
         raise ValueError(f"In generation_config.json, {error}") from error
-    if changed := [f"{name}={value}" for name, value in given.items() if value != _NEUTRAL[name]]:
+    if changed := [f"{name}={value}" for name, value in given.items() if value != _NEUTRAL_SAMPLING[name]]:
         log.info(
             f"The checkpoint's sampling defaults ({', '.join(changed)}) apply on the server, in commands, "
             "and to calls with no SamplingParams."
         )
-    return _NEUTRAL | given
+    return _NEUTRAL_SAMPLING | given
 
 
 @dataclasses.dataclass
 class InputProcessor:
+    """Builds requests on the caller's thread. Bad input raises ValueError here, and never in a step."""
+
     tokenizer: Any | None
-    limits: Limits
+    limits: TokenLimits
     defaults: dict[str, Any]
     end_tokens: frozenset[int]
     wants_hints: bool
+    """Whether the cache uses snapshot hints."""
     seeds: random.Random
     reply_format: ReplyFormat
     constraints: ConstraintBuilder
@@ -75,33 +81,38 @@ class InputProcessor:
     def takes_images(self) -> bool:
         return isinstance(self.images, ImageInputs)
 
-    def default_params(self, **own: Any) -> SamplingParams:
-        return SamplingParams(**self.defaults | own)
+    def default_params(self, **overrides: Any) -> SamplingParams:
+        return SamplingParams(**self.defaults | overrides)
 
     def require_images(self) -> ImageInputs:
         if isinstance(self.images, str):
             raise ValueError(self.images)
         return self.images
 
-    def expand(self, tokens: list[int], images: Sequence[Any], hints: SnapshotHints = _NO_HINTS) -> Expanded:
-        """Gives each image, which is anything that `as_image` takes, all its tokens. Hints move along."""
+    def expand(
+        self, tokens: list[int], images: Sequence[Any], hints: SnapshotHints = _NO_HINTS
+    ) -> ExpandedPrompt:
+        """Replaces each image's placeholder by one for each of its tokens, and shifts the hints to match."""
         if not images:
-            return Expanded(tokens, (), hints)
+            return ExpandedPrompt(tokens, (), hints)
         return self.require_images().expand(tokens, list(images), hints, self.limits.context)
 
     @functools.cached_property
     def tokenizer_for_users(self) -> Any | None:
-        """A copy, since one call with `truncation=True` would leave the engine's own cutting every prompt."""
+        """A copy of the tokenizer, since one call with `truncation=True` would cut every later prompt."""
         return copy.deepcopy(self.tokenizer)
 
     @functools.cached_property
-    def pieces(self) -> Pieces:
-        return Pieces(self.tokenizer)
+    def pieces(self) -> TokenPieces:
+        return TokenPieces(self.tokenizer)
 
     def from_prompt(
         self, request_id: str, prompt: Prompt, params: SamplingParams, *, clamp: bool = False
     ) -> Request:
-        """With `clamp`, a `max_tokens` that the page pool cannot hold is lowered, rather than refused."""
+        """Builds the request for a raw prompt.
+
+        With `clamp`, a `max_tokens` that the page pool cannot hold is lowered, rather than refused.
+        """
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not ("prompt" in fields or "prompt_token_ids" in fields):
             raise ValueError('A prompt must be a string, or a dict with "prompt" or "prompt_token_ids".')
@@ -110,7 +121,7 @@ class InputProcessor:
         )
         text = fields.get("prompt")
         tokens = (
-            self._checked(fields["prompt_token_ids"])
+            self._checked_token_ids(fields["prompt_token_ids"])
             if "prompt_token_ids" in fields
             else self._prompt_tokens(text)
         )
@@ -131,7 +142,7 @@ class InputProcessor:
         *,
         clamp: bool = False,
     ) -> Request:
-        """Renders the chat with its template. `clamp` is as in `from_prompt`."""
+        """Builds the request for a chat. `clamp` is as in `from_prompt`."""
         chat = Chat(self.tokenizer, messages, tools, template_kwargs)
         fits = chat.length < self.limits.context  # finding snapshot hints renders it several times more
         text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
@@ -142,6 +153,7 @@ class InputProcessor:
         return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
 
     def reader(self, request: Request) -> ReplyReader:
+        """Returns what turns the request's outputs into events."""
         return ReplyReader(request, self.tokenizer)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -189,7 +201,7 @@ class InputProcessor:
             )
         return self.encode(require_unicode(text), add_special_tokens=True) if text else []
 
-    def _checked(self, tokens: Any) -> list[int]:
+    def _checked_token_ids(self, tokens: Any) -> list[int]:
         tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
         if not isinstance(tokens, Sequence) or isinstance(tokens, str | bytes):
             raise ValueError("prompt_token_ids must be a list of integers.")
@@ -198,7 +210,7 @@ class InputProcessor:
         return [checks.integer("Each of prompt_token_ids", token) for token in tokens]
 
     def _request(
-        self, request_id: str, text: str | None, prompt: Expanded, params: Any, salt: Any, clamp: bool
+        self, request_id: str, text: str | None, prompt: ExpandedPrompt, params: Any, salt: Any, clamp: bool
     ) -> Request:
         tokens, images, hints = prompt
         if not isinstance(params, SamplingParams):
@@ -232,14 +244,14 @@ class InputProcessor:
                 )
 
     def _sampling(self, prompt_length: int, params: SamplingParams, clamp: bool) -> Sampling:
-        shaping = {
-            name: default if (own := getattr(params, name)) is None else own
+        sampler_fields = {
+            name: default if (given := getattr(params, name)) is None else given
             for name, default in self.defaults.items()
         }
-        if shaping["temperature"] < _GREEDY_BELOW:
-            shaping["temperature"] = 0.0
-        if not 0 < shaping["top_k"] < self.limits.vocab_size:
-            shaping["top_k"] = 0
+        if sampler_fields["temperature"] < _GREEDY_BELOW:
+            sampler_fields["temperature"] = 0.0
+        if not 0 < sampler_fields["top_k"] < self.limits.vocab_size:
+            sampler_fields["top_k"] = 0
         stop_tokens = frozenset(params.stop_token_ids or ()) | (
             frozenset() if params.ignore_eos else self.end_tokens
         )
@@ -258,10 +270,11 @@ class InputProcessor:
             seed=self.seeds.getrandbits(64) if params.seed is None else int(params.seed),
             stop_tokens=stop_tokens,
             logprobs=params.logprobs,
-            **shaping,
+            **sampler_fields,
         )
 
     def _max_length(self, prompt_length: int, max_tokens: int | None, clamp: bool) -> int:
+        """Returns the most tokens that the prompt and its reply may have together."""
         context, pool = self.limits.context, self.limits.pool
         if prompt_length >= context:
             raise ContextLengthError(

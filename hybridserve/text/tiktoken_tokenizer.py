@@ -20,6 +20,7 @@ _RANKS, _CONFIG, _TEMPLATE, _SOURCES = (
 
 
 def is_in(folder: Path) -> bool:
+    """Whether the folder's tokenizer is published as tiktoken ranks or as a Python class."""
     config = folder / _CONFIG
     return (folder / _RANKS).exists() or (config.exists() and "auto_map" in read_json(config))
 
@@ -74,7 +75,7 @@ def _patterns(source: Path) -> list[str | None]:
 
 
 def _text(node: ast.expr) -> str | None:
-    """The value of a string, or of a list of strings that is joined. None for anything that is computed."""
+    """Evaluates a string literal, or a `join` of literals. Returns None for any other expression."""
     match node:
         case ast.Constant(str(text)):
             return text

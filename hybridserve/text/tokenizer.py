@@ -18,7 +18,7 @@ _FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
 def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
-    """None if the folder has none, and then the engine serves token ids alone."""
+    """Loads the folder's tokenizer. Returns None if it has none, and the engine then serves token ids."""
     standard = any((folder / name).exists() for name in _FILES)
     if not standard and not tiktoken_tokenizer.is_in(folder):
         if template:
@@ -51,7 +51,7 @@ def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
 
 
 def _apply_split_pattern(tokenizer: Any) -> None:
-    """vocab.json does not say how text is cut before merging, and the class assumes an older model's way."""
+    """Uses the config's pre-tokenizer regex. vocab.json has none, and the class assumes an older model's."""
     if pattern := tokenizer.init_kwargs.get("pretokenize_regex"):
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [
@@ -62,7 +62,7 @@ def _apply_split_pattern(tokenizer: Any) -> None:
 
 
 def keep_in_text(tokenizer: Any, markers: Collection[str]) -> None:
-    """Makes these tokens ordinary. Special ones are left out of a reply's text, and match no grammar."""
+    """Makes these tokens non-special, since special ones are left out of a reply and match no grammar."""
     backend = tokenizer.backend_tokenizer
     if special := {t.content for t in backend.get_added_tokens_decoder().values() if t.special} & {*markers}:
         tokenizer.kept_in_text = frozenset(special)  # typed by a user, they still count as special
@@ -72,18 +72,18 @@ def keep_in_text(tokenizer: Any, markers: Collection[str]) -> None:
         backend.__setstate__(json.dumps(state).encode())  # the library has no other way to unmark a token
 
 
-def twin_of(backend: Tokenizer, changed: Collection[str], **flags: Any) -> Tokenizer:
-    """An encoder in which some added tokens have other flags. It shares the vocabulary, so it is cheap."""
-    twin = Tokenizer(backend.model)
-    twin.normalizer, twin.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-    twin.post_processor = backend.post_processor
+def copy_with_flags(backend: Tokenizer, changed: Collection[str], **flags: Any) -> Tokenizer:
+    """Returns an encoder in which the `changed` added tokens have other flags. It shares the vocabulary."""
+    copied = Tokenizer(backend.model)
+    copied.normalizer, copied.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    copied.post_processor = backend.post_processor
     added = (token for _, token in sorted(backend.get_added_tokens_decoder().items()))
-    twin.add_tokens([AddedToken(**t.__getstate__() | flags) if t.content in changed else t for t in added])
-    return twin
+    copied.add_tokens([AddedToken(**t.__getstate__() | flags) if t.content in changed else t for t in added])
+    return copied
 
 
 def read_template(given: str | os.PathLike[str]) -> str:
-    """From a file, unless it is Jinja itself."""
+    """Returns a checked chat template, given its Jinja source or its file's path."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     text = os.fspath(given)
@@ -103,6 +103,6 @@ def read_template(given: str | os.PathLike[str]) -> str:
 
 
 def template_text(tokenizer: Any | None) -> str | None:
-    """A checkpoint may have several templates, one of them for tools."""
+    """Returns the chat template's source. If the checkpoint has several templates, they are joined."""
     template = tokenizer.chat_template if tokenizer else None
     return "\n".join(template.values()) if isinstance(template, dict) else template

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.server.openai_api import finite
-from hybridserve.text.detokenizer import Pieces
+from hybridserve.text.detokenizer import TokenPieces
 from tests.engines import on_worker_of
 from tests.recorded import cases
 from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, comparable, joined_stream
@@ -132,7 +132,7 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
         backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
         backend_tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
 
-    assert [Pieces(Wrapper).piece(token).data for token in range(3)] == [b" the", b"\xe2", b""]
+    assert [TokenPieces(Wrapper).piece(token).data for token in range(3)] == [b" the", b"\xe2", b""]
 
 
 def test_logprobs_that_json_cannot_hold_become_the_floor():

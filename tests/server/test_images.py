@@ -74,8 +74,8 @@ def raw_answers(folder, *sources):
     text = "<|im_start|>user\nWhat is this?{}<|im_end|>\n<|im_start|>assistant\n<think>\n"
     with engine("qwen3_5", model=folder, enable_prefix_caching=False) as llm:
         prompts = [
-            {"prompt": text.format(IMAGE_MARKUP * len(own)), "multi_modal_data": {"image": own}}
-            for own in sources
+            {"prompt": text.format(IMAGE_MARKUP * len(images)), "multi_modal_data": {"image": images}}
+            for images in sources
         ]
         return [answer_of(llm.generate(prompt, greedy(REPLY))[0]) for prompt in prompts]
 
@@ -165,8 +165,8 @@ def test_text_and_images_are_answered_with_mtp_and_mooncake(folder):
     with mooncake() as store:
         for from_store in False, True:
             with serving("qwen3_5+mtp2", model=folder, hicache_size=0.1, hicache_storage=store) as url:
-                for own, wanted in zip(sources, expected, strict=True):
-                    reply, usage = ask(url, user(*map(url_part, own)), salt=f"{len(own)} images")
+                for images, wanted in zip(sources, expected, strict=True):
+                    reply, usage = ask(url, user(*map(url_part, images)), salt=f"{len(images)} images")
                     assert reply == near(wanted)
                     assert usage.prompt_tokens - cached(usage) <= 2 if from_store else cached(usage) == 0
                 metrics = url.metrics()

@@ -11,7 +11,7 @@ import aiohttp
 
 from hybridserve.server import app
 from hybridserve.server.errors import ApiError
-from hybridserve.server.limits import Queue
+from hybridserve.server.limits import RequestQueue
 from scripts.load import clients, trial
 from scripts.load.cases import cold_answer, make_cases
 from scripts.load.malformed import malformed_requests
@@ -70,7 +70,9 @@ def test_a_5xx_a_stuck_gauge_and_growing_memory_each_fail_the_run(monkeypatch):
     cold, respond = cold_answers()[:1], app._error_response
     monkeypatch.setattr(trial, "IDLE_SECONDS", 0)
     monkeypatch.setattr(app, "_error_response", lambda path, _: respond(path, ApiError(500, "It broke.")))
-    monkeypatch.setattr(Queue, "require_room", lambda queue, _: setattr(queue, "length", queue.length + 1))
+    monkeypatch.setattr(
+        RequestQueue, "require_room", lambda queue, _: setattr(queue, "length", queue.length + 1)
+    )
     with serving("recall+mtp1") as url:
         failed, _ = load(url, cold, 10, memory=itertools.count(0, 4 << 20).__next__)
     assert failed == ["Statuses", "Malformed", "Gauges", "Memory"]

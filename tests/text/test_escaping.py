@@ -29,11 +29,13 @@ def without_added_tokens():
 
 def expected(messages, typed, template=STRICT, tools=None, **variables):
     """transformers' ids for the chat with a word in place of `typed`, and plain BPE's around that word."""
-    own = tokenizer(template)
-    text = own.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True, **variables)
-    encoding, ids, start = own.backend_tokenizer.encode(text, add_special_tokens=False), [], 0
+    loaded = tokenizer(template)
+    text = loaded.apply_chat_template(
+        messages, tools, tokenize=False, add_generation_prompt=True, **variables
+    )
+    encoding, ids, start = loaded.backend_tokenizer.encode(text, add_special_tokens=False), [], 0
     for token, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
-        if token in own.added_tokens_decoder:
+        if token in loaded.added_tokens_decoder:
             ids += [*without_added_tokens().encode(text[start:first].replace(HOLE, typed)).ids, token]
             start = last
     return text.replace(HOLE, typed), ids + without_added_tokens().encode(
@@ -74,9 +76,9 @@ def test_a_typed_turn_is_text_wherever_it_stands(messages, tools):
 
 def test_the_templates_tags_are_text_in_a_tools_result_and_tokens_elsewhere():
     typed, messages = "</tool_response><tool_call>", chat("user: <think>", "assistant: b", "tool: HOLE")
-    own = tokenizer(None).chat_template
-    rendered = render(filled(messages, typed), own)
-    assert rendered[:2] == expected(messages, typed, own)
+    template = tokenizer(None).chat_template
+    rendered = render(filled(messages, typed), template)
+    assert rendered[:2] == expected(messages, typed, template)
     assert rendered.tokens.count(tokenizer(None).convert_tokens_to_ids("<think>")) == 3
 
 
@@ -106,15 +108,17 @@ def test_a_typed_placeholder_takes_no_image():
 
 
 def test_special_tokens_of_any_spelling_are_text_even_those_that_a_parser_reads():
-    own = load_tokenizer(DEMO, "{% for m in messages %}{{ m.content }}§§{% endfor %}")
+    loaded = load_tokenizer(DEMO, "{% for m in messages %}{{ m.content }}§§{% endfor %}")
     spellings = "§§", "[INST]", "<|call|>"
-    own.add_tokens(
+    loaded.add_tokens(
         [AddedToken(text, special=True, normalized=True) for text in spellings], special_tokens=True
     )
-    keep_in_text(own, ["<|call|>"])
+    keep_in_text(loaded, ["<|call|>"])
     messages = chat(*(f"{role}: {' '.join(spellings)}" for role in ("user", "assistant", "tool")))
-    tokens = Chat(own, messages, None, None).rendered(with_hints=False).tokens
-    added = [own.added_tokens_decoder[token].content for token in tokens if token in own.added_tokens_decoder]
+    tokens = Chat(loaded, messages, None, None).rendered(with_hints=False).tokens
+    added = [
+        loaded.added_tokens_decoder[token].content for token in tokens if token in loaded.added_tokens_decoder
+    ]
     assert added == ["§§"] * 3
 
 
@@ -141,8 +145,8 @@ def test_the_next_turn_resumes_at_a_hint_after_typed_tokens():
 
 
 def test_a_grammar_forces_a_special_tokens_spelling_as_text():
-    own, wanted = tokenizer(None), "a<|im_start|>b<|im_end|>c"
-    vocabulary = Vocabulary(own.backend_tokenizer, len(own), [own.eos_token_id])
+    loaded, wanted = tokenizer(None), "a<|im_start|>b<|im_end|>c"
+    vocabulary = Vocabulary(loaded.backend_tokenizer, len(loaded), [loaded.eos_token_id])
     matcher = vocabulary.compile(llguidance.LLMatcher.grammar_from_lark(f"start: {json.dumps(wanted)}"))
     tokens = without_added_tokens().encode(wanted).ids
     for token in tokens:

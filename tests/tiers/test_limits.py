@@ -53,7 +53,7 @@ def test_a_slow_store_holds_up_a_server_only_until_its_deadline_or_a_second_sign
 ):
     caplog.set_level("INFO", "hybridserve")
     monkeypatch.setattr(writer, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(lifecycle, "_LAST_WORDS_SECONDS", 0.1)
+    monkeypatch.setattr(lifecycle, "_GRACE_SECONDS", 0.1)
     llm, answers = engine("recall", hicache_storage=tmp_path, front=AsyncLLM), threading.Event()
     llm._engine.tiers.store.put = lambda *_: answers.wait(3)
     llm._engine.tiers.writer.submit(["0" * 64], {"0" * 64: FLAG})

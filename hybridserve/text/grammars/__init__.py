@@ -1,1 +1,1 @@
-"""Structured output: from what a request demands of its reply to a mask of the tokens allowed next."""
+"""Structured output: builds a request's grammar, and from it a mask of the tokens allowed next."""

@@ -1,4 +1,4 @@
-"""What a request asks of its reply's form, as rules to enforce."""
+"""Builds the grammar for a request's response_format, structured_outputs and tool_choice."""
 
 import contextlib
 import re
@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.text.grammars.lark import ANYTHING, Rules, literal, regex
-from hybridserve.text.grammars.masks import Budget, Constraints
+from hybridserve.text.grammars.lark import ANYTHING, LarkWriter, literal, regex
+from hybridserve.text.grammars.masks import Constraints, ThinkingBudget
 from hybridserve.text.parsers.reply import ReplyShape
 from hybridserve.text.parsers.tool_calls import CallSyntax, strict_json
 from hybridserve.utils import checks
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
     from hybridserve.text.grammars.vocabulary import Vocabulary
 
-_MOST_CHARACTERS = 1 << 20
+_MAX_CHARACTERS = 1 << 20
 _STACK_BYTES = 1 << 30
-"""llguidance recurses along a chain of rules or references. Only the pages that it touches are taken."""
+"""The compiling thread's stack, as llguidance recurses along references. Untouched pages cost nothing."""
 _setting_stack = threading.Lock()
 _ANY_OBJECT = {"type": "object"}
-_LONGEST_CAUSE = 300
+_MAX_CAUSE_LENGTH = 300
 
 
 class ConstraintBuilder:
@@ -47,11 +47,13 @@ class ConstraintBuilder:
             opener, closer = (marker.encode() for marker in markers)
             closing, syntax = tuple(vocabulary.encode(markers[1])), None if grammar else shape.call_syntax
             calls = (syntax.opening.encode(), syntax.closing.encode()) if syntax else None
-            limit = Budget(vocabulary, budget, shape.starts_in_reasoning, opener, closer, closing, calls)
+            limit = ThinkingBudget(
+                vocabulary, budget, shape.starts_in_reasoning, opener, closer, closing, calls
+            )
         return Constraints(vocabulary, grammar, limit)
 
     def _vocabulary(self) -> "Vocabulary":
-        """Made at first use, since it takes seconds on a large vocabulary."""
+        """Builds llguidance's tokenizer at first use, since that takes seconds on a large vocabulary."""
         if self._tokenizer is None:
             raise ValueError("This checkpoint has no tokenizer, so its replies cannot be constrained.")
         from hybridserve.text.grammars.vocabulary import Vocabulary
@@ -67,21 +69,24 @@ class ConstraintBuilder:
 def compile_grammar(
     shape: ReplyShape | None, params: SamplingParams, vocabulary: Callable[[], "Vocabulary"]
 ) -> "LLMatcher | None":
-    """Each request gets its own: a matcher's copies share a lexer, and so would share its failure."""
+    """Compiles a request's grammar, if it has one.
+
+    Nothing is cached: copies of a matcher share a lexer, so one request's failure would be the others' too.
+    """
     formats = params.response_format, params.structured_outputs
     if formats == (None, None) and not (shape and shape.valid_calls):
         return None
-    if len(repr((shape, formats))) > _MOST_CHARACTERS:
-        raise ValueError(f"A reply's schemas and grammar may have {_MOST_CHARACTERS:,} characters in all.")
+    if len(repr((shape, formats))) > _MAX_CHARACTERS:
+        raise ValueError(f"A reply's schemas and grammar may have {_MAX_CHARACTERS:,} characters in all.")
 
     def build() -> "LLMatcher | None":
         grammar = grammar_for(shape, *formats)
         return None if grammar is None else vocabulary().compile(grammar)
 
-    return _on_a_deep_stack(build)
+    return _run_with_large_stack(build)
 
 
-def _on_a_deep_stack[Result](work: Callable[[], Result]) -> Result:
+def _run_with_large_stack[Result](work: Callable[[], Result]) -> Result:
     result: Future[Result] = Future()
 
     def run() -> None:
@@ -100,67 +105,67 @@ def _on_a_deep_stack[Result](work: Callable[[], Result]) -> Result:
 
 
 def grammar_for(shape: ReplyShape | None, response_format: Any, structured_outputs: Any) -> str | None:
-    """For llguidance's LLMatcher, or None if there is nothing to enforce. A raw prompt has no shape."""
-    kind, value = _wanted(response_format, structured_outputs)
+    """Returns the source of llguidance's grammar, or None if the reply is free. A raw prompt has no shape."""
+    kind, value = _requested_format(response_format, structured_outputs)
     must_call = shape is not None and shape.must_call
     if kind is None and not (shape and shape.valid_calls):
         return None
-    rules, bodies = Rules(), []
+    lark, bodies = LarkWriter(), []
     free_text = kind is None and not must_call
     if shape is not None and shape.call_syntax is not None:
-        bodies.append(_calls(rules, shape, shape.call_syntax, after_text=free_text))
-    with _blaming("The tools" if must_call or free_text else "The format of the reply"):
+        bodies.append(_calls(lark, shape, shape.call_syntax, after_text=free_text))
+    with _errors_about("The tools" if must_call or free_text else "The format of the reply"):
         if not must_call:
-            bodies.append(_content(rules, kind, value))
-        return rules.grammar(f"{_reasoning(rules, shape)} {rules.either(bodies)}")
+            bodies.append(_content(lark, kind, value))
+        return lark.grammar(f"{_reasoning(lark, shape)} {lark.either(bodies)}")
 
 
-def _reasoning(rules: Rules, shape: ReplyShape | None) -> str:
+def _reasoning(lark: LarkWriter, shape: ReplyShape | None) -> str:
     if shape is None or shape.reasoning_markers is None:
         return ""
     opening, closing = map(literal, shape.reasoning_markers)
-    rest = f"{rules.lazy(f'{ANYTHING} {closing}')} {literal(shape.after_reasoning)}"
-    return rest if shape.starts_in_reasoning else f"({rules.lazy(opening)} {rest})?"
+    rest = f"{lark.lazy(f'{ANYTHING} {closing}')} {literal(shape.after_reasoning)}"
+    return rest if shape.starts_in_reasoning else f"({lark.lazy(opening)} {rest})?"
 
 
-def _calls(rules: Rules, shape: ReplyShape, syntax: CallSyntax, *, after_text: bool) -> str:
+def _calls(lark: LarkWriter, shape: ReplyShape, syntax: CallSyntax, *, after_text: bool) -> str:
     functions = []
     for name, parameters in shape.functions.items():
-        with _blaming(f"The parameters of tool {name!r}"):
-            Rules.check(parameters)
-            functions.append(syntax.write(rules, name, parameters))
-    opening, call = literal(syntax.opening), rules.either(functions)
+        with _errors_about(f"The parameters of tool {name!r}"):
+            LarkWriter.check(parameters)
+            functions.append(syntax.write(lark, name, parameters))
+    opening, call = literal(syntax.opening), lark.either(functions)
     start, end = literal(syntax.padding[0]), literal(syntax.padding[1] + syntax.closing)
-    first = f"{rules.lazy(f'{ANYTHING} {opening}' if after_text else opening)} {start} {call}"
-    another = call if syntax.grouped else f"{rules.lazy(opening)} {start} {call} {end}"
+    first = f"{lark.lazy(f'{ANYTHING} {opening}' if after_text else opening)} {start} {call}"
+    another = call if syntax.grouped else f"{lark.lazy(opening)} {start} {call} {end}"
     more = f"({literal(syntax.separator)} {another})*" if shape.parallel_calls else ""
     calls = f"{first} {more} {end}" if syntax.grouped else f"{first} {end} {more}"
     # Some models end every call with a newline, which must not commit them to another.
     return f"{calls} {literal('\n')}?"
 
 
-def _content(rules: Rules, kind: str | None, value: Any) -> str:
+def _content(lark: LarkWriter, kind: str | None, value: Any) -> str:
     match kind:
         case None:  # the lexer leaves this for a call as soon as the marker, which is lazy, matches
             return ANYTHING
         case "json":
-            Rules.check(value)
-            return rules.json(value)
+            LarkWriter.check(value)
+            return lark.json(value)
         case "regex":
             return regex(value)
         case "choice":
-            return rules.terminal(" | ".join(map(literal, value)))
+            return lark.terminal(" | ".join(map(literal, value)))
     from llguidance.gbnf_to_lark import any_to_lark
 
     try:
-        lark = any_to_lark(value)
+        text = any_to_lark(value)
     except Exception as error:  # it raises plain Exceptions
         raise ValueError(f"it has no Lark rule named start, and as GBNF: {error}") from error
-    return rules.nested(lark)
+    return lark.nested(text)
 
 
-def _wanted(response_format: Any, structured_outputs: Any) -> tuple[str | None, Any]:
-    """One of json, regex, choice and grammar, with its value."""
+def _requested_format(response_format: Any, structured_outputs: Any) -> tuple[str | None, Any]:
+    """Returns the content's kind (json, regex, choice, grammar or None), and its schema or other value."""
     schema = None if response_format is None else _schema_of(response_format)
     if structured_outputs is None:
         return (None, None) if schema is None else ("json", schema)
@@ -217,12 +222,13 @@ def _structured(structured_outputs: Any) -> tuple[str, Any]:
 
 
 @contextlib.contextmanager
-def _blaming(subject: str) -> Iterator[None]:
+def _errors_about(subject: str) -> Iterator[None]:
+    """Rewrites an error from building a grammar as one line about `subject`."""
     try:
         yield
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         # llguidance adds a position in, and an excerpt of, a grammar that the user never saw.
         cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|(?s:.*)", "", str(error))
         cause = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", cause)  # an option that users cannot reach
-        cause = " ".join(cause.split())[:_LONGEST_CAUSE].rstrip(".")
+        cause = " ".join(cause.split())[:_MAX_CAUSE_LENGTH].rstrip(".")
         raise ValueError(f"{subject} cannot be enforced ({cause}).") from error

@@ -22,22 +22,22 @@ _OF_CONTENTS = frozenset(
 """Keywords that bear on which keys a value, or a value within it, may have."""
 _DEFINITIONS = "$defs", "definitions"
 _DATA = "const", "default"
-_MOST_STEPS = 500_000
-"""A few lines of references can ask for billions of copies."""
-_CHARACTERS_A_STEP = 16
+_MAX_STEPS = 500_000
+"""Limits the work, since a few lines of references can expand into billions of copies."""
+_CHARACTERS_PER_STEP = 16
 
 
 def closed(schema: Schema) -> Schema:
-    """Allows no value that `schema` forbids, provided that the options of each oneOf do not overlap."""
-    return _Closing(schema).rewritten(schema, [])
+    """Returns the closed schema. It allows nothing new, provided that no oneOf has overlapping options."""
+    return _SchemaCloser(schema).rewritten(schema, [])
 
 
-class _Closing:
+class _SchemaCloser:
     def __init__(self, root: Schema) -> None:
         self._root, self._steps = root, 0
 
     def rewritten(self, node: Any, others: list[Schema]) -> Any:
-        """`others` may describe the same value as `node`."""
+        """Returns `node` closed. `others` are the schemas that may describe the same value."""
         if not isinstance(node, Mapping):
             return node
         self._step(1 + len(others))
@@ -51,7 +51,7 @@ class _Closing:
         return result
 
     def _with_combinations(self, node: Schema, others: list[Schema]) -> dict[str, Any]:
-        """The keywords keep their order, which decides the order of an object's keys."""
+        """Closes the subschemas of allOf, anyOf, oneOf and $ref, keeping the order that keys will follow."""
         result: dict[str, Any] = {}
 
         def beside(key: str, index: int | None = None) -> list[Schema]:
@@ -77,11 +77,11 @@ class _Closing:
         return result
 
     def _contents(self, node: Schema, others: list[Schema]) -> dict[str, Any]:
-        """The schemas of the values within an object or array."""
+        """Closes the schemas of the values within an object or array."""
 
-        def inner(schema: Any, rivals: Iterable[Any]) -> Any:
+        def inner(schema: Any, siblings: Iterable[Any]) -> Any:
             self._step(len(others) + sum(len(_fixed_values(other)) for other in others))
-            return self.rewritten(schema, self._parts(rival for rival in rivals if rival is not schema))
+            return self.rewritten(schema, self._parts(rival for rival in siblings if rival is not schema))
 
         def value(schema: Any, name: str | None) -> Any:
             # A pattern can match a name that is declared beside it.
@@ -103,7 +103,7 @@ class _Closing:
         return result
 
     def _combined(self, node: Schema, without: tuple[str, int | None] = ("", None)) -> list[Any]:
-        """The schemas that `node` combines, less a keyword's, or less one of that keyword's."""
+        """Lists the schemas that `node` combines. `without` omits a keyword, or one index of it."""
         found = [
             part
             for key in ("allOf", *_UNIONS)
@@ -116,7 +116,7 @@ class _Closing:
         return found
 
     def _parts(self, schemas: Iterable[Any]) -> list[Schema]:
-        """Of these and all that they combine, those that say what a value holds."""
+        """Flattens these schemas' combinations, and keeps those that constrain a value's contents."""
         seen: dict[int, Schema] = {}
         waiting = list(schemas)[::-1]
         while waiting:
@@ -154,18 +154,18 @@ class _Closing:
         if not isinstance(target, Mapping):
             return target
         copy = {key: each for key, each in target.items() if key not in ("$id", "$anchor", *_DEFINITIONS)}
-        self._step(len(repr(copy)) // _CHARACTERS_A_STEP)
+        self._step(len(repr(copy)) // _CHARACTERS_PER_STEP)
         return copy
 
     @staticmethod
     def _size(node: Schema) -> int:
         """The steps that it takes to close another schema around this one's names."""
         names = [*_mapping(node, "properties"), *_listed(node, "required")]
-        return len(_fixed_values(node)) + sum(1 + len(str(name)) // _CHARACTERS_A_STEP for name in names)
+        return len(_fixed_values(node)) + sum(1 + len(str(name)) // _CHARACTERS_PER_STEP for name in names)
 
     def _step(self, count: int) -> None:
         self._steps += count
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MAX_STEPS:
             raise ValueError("A schema combines too many others.")
 
 
@@ -187,7 +187,7 @@ def _closure(node: Schema, declared: Schema, others: list[Schema]) -> dict[str, 
 def _values(holder: Schema, name: str | None) -> list[Any]:
     """The schemas that may apply to the value of this key, or with None, of any key."""
     declared, further = _mapping(holder, "properties"), holder.get("additionalProperties")
-    own = [*declared.values(), further] if name is None else [declared.get(name, further)]
+    direct = [*declared.values(), further] if name is None else [declared.get(name, further)]
     fixed = [
         {"const": each}
         for whole in _fixed_values(holder)
@@ -195,7 +195,7 @@ def _values(holder: Schema, name: str | None) -> list[Any]:
         for key, each in whole.items()
         if name in (key, None)
     ]
-    return [*own, *_mapping(holder, "patternProperties").values(), *fixed]
+    return [*direct, *_mapping(holder, "patternProperties").values(), *fixed]
 
 
 def _fixed_values(node: Schema) -> list[Any]:

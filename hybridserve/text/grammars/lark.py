@@ -9,10 +9,10 @@ from hybridserve.text.grammars.schema import Schema
 ANYTHING = "/(?s:.*)/"
 
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-"""Given free whitespace, a model that does not know how to go on writes it for ever."""
-_LONGEST_REGEX = 8192
-_MOST_CHARACTERS = 8 << 20
-"""Each parameter of a call has its own copy of what it refers to, so a small schema can ask for much."""
+"""Whitespace is limited, since a model that does not know how to go on would write it for ever."""
+_MAX_REGEX_LENGTH = 8192
+_MAX_CHARACTERS = 8 << 20
+"""Limits a grammar's size. Each parameter copies what it refers to, so a small schema can grow huge."""
 
 
 def literal(text: str) -> str:
@@ -22,21 +22,24 @@ def literal(text: str) -> str:
 def regex(pattern: str) -> str:
     import llguidance
 
-    if len(pattern) > _LONGEST_REGEX:
-        raise ValueError(f"A regex may have at most {_LONGEST_REGEX:,} characters.")
+    if len(pattern) > _MAX_REGEX_LENGTH:
+        raise ValueError(f"A regex may have at most {_MAX_REGEX_LENGTH:,} characters.")
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it without a word
         raise ValueError("The regex ends with a lone backslash.")
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 
 def text_without(tag: str) -> str:
-    """Spelt out, since llguidance's `~`, intersected with a long maxLength, exhausts its lexer mid-reply."""
+    """Returns a regex for any text that lacks `tag`.
+
+    It avoids llguidance's `~`, which exhausts the lexer mid-reply when intersected with a long maxLength.
+    """
     near_misses = (f"{tag[1:at]}([^<{tag[at]}][^<]*)?" for at in range(1, len(tag)))
     return regex(f"[^<]*(<({'|'.join(near_misses)}))*")
 
 
-class Rules:
-    """A grammar being written. Each method that adds a rule returns its name."""
+class LarkWriter:
+    """Collects the rules of one grammar. Each method that adds a rule returns the rule's name."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
@@ -54,11 +57,11 @@ class Rules:
         return self._add("TERMINAL", body)
 
     def lazy(self, body: str) -> str:
-        """Text that ends as soon as it matches, whatever else could have matched more."""
+        """Adds a rule that ends at its shortest match."""
         return self._add("lazy", body, "[lazy]")
 
     def json(self, schema: Schema) -> str:
-        """Its objects are closed. `check` it first: closing can hide that a oneOf's options overlap."""
+        """Adds a JSON schema, with its objects closed. `check` it first: closing can hide a bad oneOf."""
         return self._json(closed(schema))
 
     def nested(self, lark: str) -> str:
@@ -67,11 +70,11 @@ class Rules:
         return self._add("rule", f"@{name}")
 
     def allow_any_tokens(self) -> None:
-        """Otherwise, where only one text can follow, llguidance allows only the tokenizer's split of it."""
+        """Allows any tokenisation of forced text. By default llguidance allows only the tokenizer's."""
         self._forcing = False
 
     def grammar(self, start: str) -> str:
-        """Raises ValueError if llguidance cannot compile it."""
+        """Returns the whole grammar. Raises ValueError if llguidance cannot compile it."""
         import llguidance
 
         lines = [
@@ -87,8 +90,9 @@ class Rules:
 
     @classmethod
     def check(cls, schema: Schema) -> None:
-        rules = cls()
-        rules.grammar(rules._json(schema))
+        """Raises ValueError if llguidance cannot compile the schema as it was given."""
+        lark = cls()
+        lark.grammar(lark._json(schema))
 
     def _json(self, schema: Schema) -> str:
         return self._add(
@@ -97,6 +101,6 @@ class Rules:
 
     def _add(self, kind: str, body: str, options: str = "") -> str:
         self._characters += len(body)
-        if self._characters > _MOST_CHARACTERS:
+        if self._characters > _MAX_CHARACTERS:
             raise ValueError("The grammar would be too large.")
         return self._names.setdefault((options, body), f"{kind}{len(self._names)}")

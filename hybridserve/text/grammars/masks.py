@@ -1,4 +1,4 @@
-"""Says which tokens a reply may take next, under a grammar or a budget for its reasoning."""
+"""Computes the mask of tokens that a reply may take next, under a grammar or a thinking budget."""
 
 import dataclasses
 import functools
@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from hybridserve.text.grammars.vocabulary import Vocabulary
 
 _TAIL_BYTES = 32
-_LONGEST_CALL = 256
-"""The most tokens by which a call that seems to be under way may overrun a budget."""
-_MOST_MASK_SECONDS = 1
+_MAX_CALL_OVERRUN = 256
+"""How many tokens past the budget an open tool call in the reasoning may take."""
+_MAX_MASK_SECONDS = 1
 
 
-class Thought(NamedTuple):
+class ReasoningState(NamedTuple):
     """How far a reply's reasoning has come."""
 
     opened: bool
@@ -30,7 +30,9 @@ class Thought(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Budget:
+class ThinkingBudget:
+    """Enforces `thinking_token_budget`: once that many tokens are used, it forces the closing marker."""
+
     vocabulary: "Vocabulary"
     tokens: int
     opened: bool
@@ -39,93 +41,95 @@ class Budget:
     closer: bytes
     closing_tokens: tuple[int, ...]
     call_markers: tuple[bytes, bytes] | None
-    """If the reasoning can hold a tool call, which counts towards the budget but is given time to end."""
+    """The markers of a tool call, if the reasoning can hold one. An open call may overrun the budget."""
 
-    def after(self, thought: Thought, token: int) -> Thought:
-        if thought.over:
-            return thought
-        text = thought.tail + self.vocabulary.pieces[token]
-        if not thought.opened:
+    def after(self, state: ReasoningState, token: int) -> ReasoningState:
+        if state.over:
+            return state
+        text = state.tail + self.vocabulary.pieces[token]
+        if not state.opened:
             if (text := text.lstrip()).startswith(self.opener):
-                return Thought(opened=True, tail=text.removeprefix(self.opener))
-            return Thought(opened=False, over=not self.opener.startswith(text), tail=text)
+                return ReasoningState(opened=True, tail=text.removeprefix(self.opener))
+            return ReasoningState(opened=False, over=not self.opener.startswith(text), tail=text)
         opens, closes = map(text.rfind, self.call_markers) if self.call_markers else (-1, -1)
-        in_call = thought.in_call if opens == closes else opens > closes
-        forced = thought.forced + 1 if token == self.due(thought) else 0
-        return Thought(True, self.closer in text, thought.tokens + 1, text[-_TAIL_BYTES:], in_call, forced)
+        in_call = state.in_call if opens == closes else opens > closes
+        forced = state.forced + 1 if token == self.forced_token(state) else 0
+        over = self.closer in text
+        return ReasoningState(True, over, state.tokens + 1, text[-_TAIL_BYTES:], in_call, forced)
 
-    def due(self, thought: Thought) -> int | None:
-        """The token that must come next, if the budget is spent."""
-        allowed = self.tokens + _LONGEST_CALL * thought.in_call
-        spent = thought.opened and not thought.over and thought.tokens >= allowed
-        return self.closing_tokens[thought.forced % len(self.closing_tokens)] if spent else None
+    def forced_token(self, state: ReasoningState) -> int | None:
+        """Returns the closing marker's next token if the budget is used up, and otherwise None."""
+        allowed = self.tokens + _MAX_CALL_OVERRUN * state.in_call
+        exhausted = state.opened and not state.over and state.tokens >= allowed
+        return self.closing_tokens[state.forced % len(self.closing_tokens)] if exhausted else None
 
 
 @dataclasses.dataclass
 class Constraints:
-    """What a request's samples share."""
+    """A request's compiled grammar and thinking budget, which its samples share."""
 
     vocabulary: "Vocabulary"
     grammar: "LLMatcher | None"
-    budget: Budget | None
+    budget: ThinkingBudget | None
     too_slow: bool = False
-    """Set by the first sample to find out, since every request waits while a mask is made."""
+    """Whether a mask took too long. That fails all the samples, since every request waits for a mask."""
 
 
 class TokenMasker:
-    """One sample's place in its rules. A grammar that fails allows only an end token, and says why."""
+    """Tracks one sample's state in its constraints. If the grammar fails, only end tokens are allowed."""
 
-    def __init__(self, rules: Constraints) -> None:
-        self._rules, self._budget, self._vocabulary = rules, rules.budget, rules.vocabulary
-        self._thought = Thought(opened=rules.budget.opened) if rules.budget else Thought(False, over=True)
+    def __init__(self, constraints: Constraints) -> None:
+        self._constraints, self._vocabulary = constraints, constraints.vocabulary
+        self._budget = budget = constraints.budget
+        self._state = ReasoningState(opened=budget.opened) if budget else ReasoningState(False, over=True)
 
     @property
     def active(self) -> bool:
-        return self._rules.grammar is not None or not self._thought.over
+        return self._constraints.grammar is not None or not self._state.over
 
     @property
     def error(self) -> str | None:
-        if self._rules.too_slow:
-            return f"The grammar failed: one token took it over {_MOST_MASK_SECONDS} s"
+        if self._constraints.too_slow:
+            return f"The grammar failed: one token took it over {_MAX_MASK_SECONDS} s"
         if self._matcher and self._matcher.is_error():
             return f"The grammar failed: {self._matcher.get_error().splitlines()[0]}"
         return None
 
     def accept(self, token: int) -> None:
         if self._budget:
-            self._thought = self._budget.after(self._thought, token)
+            self._state = self._budget.after(self._state, token)
         if self._matcher and token not in self._vocabulary.end_tokens:
             self._matcher.consume_token(token)
 
     def masks(self, drafts: list[int]) -> list[bytes]:
-        """For the next token, and the one after each draft, for as long as the drafts could be drawn."""
-        masks, thought, matcher = [self._mask(self._thought)], self._thought, self._matcher
+        """Returns a bitmask for the next token, and one after each draft up to the first that is refused."""
+        masks, state, matcher = [self._mask(self._state)], self._state, self._matcher
         for draft in drafts:
             if not _allows(masks[-1], draft) or (matcher and draft in self._vocabulary.end_tokens):
                 break
             if matcher:
                 matcher.consume_token(draft)
-            thought = self._budget.after(thought, draft) if self._budget else thought
-            masks.append(self._mask(thought))
+            state = self._budget.after(state, draft) if self._budget else state
+            masks.append(self._mask(state))
         if matcher and len(masks) > 1:
             matcher.rollback(len(masks) - 1)
         return masks
 
     @functools.cached_property
     def _matcher(self) -> "LLMatcher | None":
-        return self._rules.grammar.deep_copy() if self._rules.grammar else None
+        return self._constraints.grammar.deep_copy() if self._constraints.grammar else None
 
-    def _mask(self, thought: Thought) -> bytes:
+    def _mask(self, state: ReasoningState) -> bytes:
         vocabulary, mask = self._vocabulary, self._vocabulary.everything
         if self._matcher and not self.error:
             start = time.thread_time()
             mask = self._matcher.compute_bitmask()
-            self._rules.too_slow = time.thread_time() - start > _MOST_MASK_SECONDS
+            self._constraints.too_slow = time.thread_time() - start > _MAX_MASK_SECONDS
         if self.error:
             return vocabulary.only(*vocabulary.end_tokens)
-        # In the middle of a character, a grammar makes the marker wait.
-        due = self._budget.due(thought) if self._budget else None
-        return vocabulary.only(due) if due is not None and _allows(mask, due) else mask
+        # A grammar refuses the marker in the middle of a character, and then it is forced later.
+        forced = self._budget.forced_token(state) if self._budget else None
+        return vocabulary.only(forced) if forced is not None and _allows(mask, forced) else mask
 
 
 def _allows(mask: bytes, token: int) -> bool:

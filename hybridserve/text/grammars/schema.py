@@ -1,4 +1,4 @@
-"""The little that has to be known about a JSON schema to read and write values that are not in JSON."""
+"""Inspects JSON schemas, for the tool call syntaxes whose values are not JSON and so carry no type."""
 
 import dataclasses
 import itertools
@@ -11,22 +11,22 @@ type Schema = Mapping[str, Any]
 
 _TYPES = "null", "boolean", "number", "string", "array", "object"
 _COMBINERS = "$ref", "allOf", "anyOf", "oneOf"
-_MOST_STEPS = 2000
-"""References can be circular, and a few lines of them can have billions of branches."""
+_MAX_STEPS = 2000
+"""Limits the work, since references can be circular or expand into billions of branches."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Values:
-    """What a schema allows, with the strings apart."""
+class AllowedValues:
+    """The values that a schema allows, as strings and as other types."""
 
     listed_strings: list[str]
     other_strings: list[Schema]
     other_types: set[str]
     words: set[str]
-    """Which of true, false and null."""
+    """The allowed ones of "true", "false" and "null"."""
 
     @classmethod
-    def of(cls, schema: Any, root: Schema) -> "Values":
+    def of(cls, schema: Any, root: Schema) -> "AllowedValues":
         values = cls([], [], set(), set())
         for branch in branches(schema, root):
             types = _types_of(branch)
@@ -42,8 +42,8 @@ class Values:
         return values
 
     @classmethod
-    def of_property(cls, root: Schema, name: str) -> "Values":
-        """Where the schema is faulty or does not say, anything."""
+    def of_property(cls, root: Schema, name: str) -> "AllowedValues":
+        """Returns what a parameter allows, which is anything if its schema is faulty or missing."""
         try:
             forms = branches(root, root)
             declaring = [form for form in forms if name in form.get("properties", {})]
@@ -62,26 +62,26 @@ def property_of(form: Schema, name: str) -> Any:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """Schemas with no reference or combination at their top, one of which each valid value fits."""
+    """Expands a schema's top-level references and combinations into a list of plain alternatives."""
     steps = itertools.count()
 
     def step() -> None:
-        if next(steps) > _MOST_STEPS:
+        if next(steps) > _MAX_STEPS:
             raise RecursionError
 
     def expand(node: Any) -> list[Schema]:
         step()
         if not isinstance(node, Mapping):
             return [] if node is False else [{}]
-        own = {key: value for key, value in node.items() if key not in _COMBINERS}
-        if "const" in own:
-            own["enum"] = [own.pop("const")]
+        base = {key: value for key, value in node.items() if key not in _COMBINERS}
+        if "const" in base:
+            base["enum"] = [base.pop("const")]
         factors = [expand(part) for part in node.get("allOf", ())]
         if "$ref" in node:
             factors.append(expand(target_of(node["$ref"], root)))
         for options in filter(None, (node.get("anyOf"), node.get("oneOf"))):
             factors.append([branch for option in options for branch in expand(option)])
-        found: list[Schema] = [own]
+        found: list[Schema] = [base]
         for factor in factors:
             pairs, found = itertools.product(found, factor), []
             for pair in pairs:
@@ -96,6 +96,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
 
 
 def _both(first: Schema, second: Schema) -> Schema:
+    """Returns the intersection of two plain schemas."""
     both = {**first, **second}
     for key in first.keys() & second.keys():
         ours, theirs = first[key], second[key]
@@ -126,6 +127,7 @@ def _types_of(schema: Schema) -> set[str]:
 
 
 def target_of(reference: str, root: Schema) -> Any:
+    """Resolves a $ref within `root`."""
     document, *path = urllib.parse.unquote(reference).split("/")
     node: Any = root if document == "#" else None
     try:
@@ -139,7 +141,7 @@ def target_of(reference: str, root: Schema) -> Any:
 
 
 def standalone(part: Schema, root: Schema) -> Schema:
-    """A part of a schema, with its own copy of all that it refers to."""
+    """Returns a part of a schema with copies of all that it refers to."""
     names: dict[str, str] = {}
     definitions = {}
 
@@ -162,7 +164,7 @@ def standalone(part: Schema, root: Schema) -> Schema:
 
 
 def as_arguments(parameters: Schema) -> Schema:
-    """A function's schema. Unlike other objects, one that names no parameter takes none."""
+    """Returns the schema of a function's arguments. A function that names no parameter takes none."""
     empty = parameters.keys().isdisjoint(_COMBINERS) and not parameters.get("properties")
     if empty and "additionalProperties" not in parameters:
         required: Schema = {name: {} for name in parameters.get("required", ())}

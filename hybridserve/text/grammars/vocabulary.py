@@ -1,4 +1,4 @@
-"""A tokenizer as llguidance sees it, and grammars compiled against it."""
+"""Adapts a tokenizer for llguidance, and compiles grammars against it."""
 
 import dataclasses
 from collections.abc import Collection
@@ -6,15 +6,15 @@ from collections.abc import Collection
 import llguidance
 from tokenizers import Tokenizer
 
-from hybridserve.text.tokenizer import twin_of
+from hybridserve.text.tokenizer import copy_with_flags
 
 _SPECIAL = b"\xff"
-"""Starts the bytes of a token that no text in a grammar matches."""
+"""llguidance's prefix for a special token's bytes, which no text in a grammar matches."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Spelling:
-    """What `llguidance.TokenizerWrapper` takes."""
+class _TokenizerAdapter:
+    """A tokenizer in the form that `llguidance.TokenizerWrapper` takes."""
 
     tokenizer: Tokenizer
     tokens: list[bytes]
@@ -26,7 +26,11 @@ class _Spelling:
 
 
 class Vocabulary:
-    """Added tokens such as `</think>` count as their text, so a grammar holds for exactly what is parsed."""
+    """llguidance's view of a tokenizer.
+
+    Added tokens such as `</think>` count as their text, so a grammar constrains exactly what the parser
+    reads.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
         if not end_tokens:
@@ -42,19 +46,22 @@ class Vocabulary:
             for token in range(size)
         ]
         # What a grammar forces is text, even where it spells a special token.
-        speller = twin_of(tokenizer, {added[end].content for end in ends if end in added}, special=True)
-        speller.encode_special_tokens = True
-        self.encode = _Spelling(speller, self.pieces, ends[0])
+        text_encoder = copy_with_flags(
+            tokenizer, {added[end].content for end in ends if end in added}, special=True
+        )
+        text_encoder.encode_special_tokens = True
+        self.encode = _TokenizerAdapter(text_encoder, self.pieces, ends[0])
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.encode), eos_token=ends)
 
     def only(self, *tokens: int) -> bytes:
+        """Returns the bitmask that allows only these tokens."""
         mask = bytearray(len(self.everything))
         for token in tokens:
             mask[token // 8] |= 1 << token % 8
         return bytes(mask)
 
     def compile(self, grammar: str) -> llguidance.LLMatcher:
-        """Takes a first step and takes it back, as verifying drafts will, so that most faults show now."""
+        """Compiles a grammar. It tries one token and rolls it back, so most faults show before a step."""
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         allowed &= ~int.from_bytes(self.only(*self.end_tokens), "little")

@@ -1,4 +1,4 @@
-"""Turns an image that a user sends into upright RGB, or says why it cannot."""
+"""Decodes a user's image to upright RGB. A bad one raises ValueError."""
 
 import base64
 import contextlib
@@ -11,9 +11,9 @@ import numpy as np
 from PIL import ExifTags, Image
 
 FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP"
-"""Pillow reads dozens more, some of them by running other programs."""
+"""The accepted formats. Pillow reads dozens more, some of them by running other programs."""
 MAX_PIXELS = 8192 * 8192
-"""Before resizing. A file of a few kilobytes can ask for gigabytes."""
+"""The limit before resizing, since a file of a few kilobytes can decode to gigabytes."""
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -24,16 +24,16 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on odd ones."""
+"""The turn for each EXIF orientation. `ImageOps.exif_transpose` would fail on odd values of other tags."""
 
 
 def as_image(source: Any) -> Image.Image:
-    """`source` is a PIL image, a file's bytes or a data: URL. Of an animation, this is the first frame."""
+    """Decodes a PIL image, a file's bytes or a data: URL. An animation gives its first frame."""
     if isinstance(source, str):
         source = _bytes_of(source)
     if not isinstance(source, Image.Image | bytes | bytearray):
         raise ValueError(f"An image must be a PIL image, bytes or a data: URL, not {type(source).__name__}.")
-    with _naming_the_damage():
+    with _as_value_errors():
         image = source if isinstance(source, Image.Image) else Image.open(io.BytesIO(source), formats=FORMATS)
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ValueError(
@@ -41,7 +41,7 @@ def as_image(source: Any) -> Image.Image:
         )
     if image.mode == "F":
         raise ValueError("The image has floating-point pixels, whose range is unknown; convert it to RGB.")
-    with _naming_the_damage():
+    with _as_value_errors():
         image.load()
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         if turn is None and image.mode == "RGB" and not image.has_transparency_data:
@@ -72,7 +72,7 @@ def _bytes_of(url: str) -> bytes:
 
 
 @contextlib.contextmanager
-def _naming_the_damage() -> Iterator[None]:
+def _as_value_errors() -> Iterator[None]:
     try:
         yield
     except Image.UnidentifiedImageError:
@@ -85,7 +85,7 @@ def _naming_the_damage() -> Iterator[None]:
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
-    """A new image. What is transparent is put on white."""
+    """Returns an RGB copy, with transparent pixels on white."""
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255 rather than scale
         levels = np.asarray(image)
         grey = (levels.clip(0, 0xFFFF) >> 8).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Puts a prompt's images in the places that its placeholder tokens keep for them."""
+"""Matches a prompt's images to its placeholder tokens, and gives each image its run of tokens."""
 
 import dataclasses
 import hashlib
@@ -11,14 +11,14 @@ from hybridserve.cache.tree import stand_in
 from hybridserve.errors import ContextLengthError
 from hybridserve.runner.batch import PlacedImage
 from hybridserve.text.images.decoding import as_image
-from hybridserve.text.images.preprocessing import Picture, Preprocessing
+from hybridserve.text.images.preprocessing import Preprocessing, ResizedImage
 from hybridserve.utils import checks
 
 if TYPE_CHECKING:
     from hybridserve.models.config import VisionConfig
 
 
-class Expanded(NamedTuple):
+class ExpandedPrompt(NamedTuple):
     tokens: list[int]
     images: tuple[PlacedImage, ...]
     hints: SnapshotHints
@@ -26,73 +26,78 @@ class Expanded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ImageInputs:
+    """A checkpoint's settings for images in prompts."""
+
     preprocessing: Preprocessing
     placeholder: int
-    most_tokens: int
-    """In one image."""
+    max_tokens: int
+    """The most tokens in one image."""
 
     @classmethod
-    def read(cls, folder: Path, vision: "VisionConfig", most_tokens: int) -> Self:
-        own = Preprocessing.read(folder, vision.patch_size, vision.merge_size, vision.frames)
-        most = min(own.max_pixels, most_tokens * (vision.patch_size * vision.merge_size) ** 2)
-        limited = dataclasses.replace(own, min_pixels=min(own.min_pixels, most), max_pixels=most)
-        return cls(limited, vision.placeholder, most_tokens)
+    def read(cls, folder: Path, vision: "VisionConfig", max_tokens: int) -> Self:
+        published = Preprocessing.read(folder, vision.patch_size, vision.merge_size, vision.frames)
+        max_pixels = min(published.max_pixels, max_tokens * (vision.patch_size * vision.merge_size) ** 2)
+        min_pixels = min(published.min_pixels, max_pixels)
+        limited = dataclasses.replace(published, min_pixels=min_pixels, max_pixels=max_pixels)
+        return cls(limited, vision.placeholder, max_tokens)
 
-    def expand(self, tokens: list[int], sources: list[Any], hints: SnapshotHints, context: int) -> Expanded:
-        """Each image has one placeholder, or each has all of its own, as in an output's prompt."""
+    def expand(
+        self, tokens: list[int], sources: list[Any], hints: SnapshotHints, context: int
+    ) -> ExpandedPrompt:
+        """Gives each image all its placeholders. The prompt may have one for each, or all of them already."""
         places = [at for at, token in enumerate(tokens) if token == self.placeholder]
         if len(places) < len(sources):
             raise self._mismatch(len(places), len(sources))
-        pictures = self._pictures(sources, context)
-        one_each = len(places) == len(pictures)
-        if not one_each and len(places) != sum(picture.tokens for picture in pictures):
+        resized = self._resize_all(sources, context)
+        one_each = len(places) == len(resized)
+        if not one_each and len(places) != sum(image.tokens for image in resized):
             raise self._mismatch(len(places), len(sources))
 
         expanded: list[int] = []
         images, gains, read, used = [], {}, 0, 0
-        for picture in pictures:
-            first, given = places[used], 1 if one_each else picture.tokens
+        for image in resized:
+            first, given = places[used], 1 if one_each else image.tokens
             if places[used + given - 1] != first + given - 1:
                 raise self._mismatch(len(places), len(sources))
             expanded += tokens[read:first]
-            images.append(self._placed(picture, len(expanded)))
-            expanded += [self.placeholder] * picture.tokens
-            gains[first], read, used = picture.tokens - given, first + given, used + given
+            images.append(self._placed(image, len(expanded)))
+            expanded += [self.placeholder] * image.tokens
+            gains[first], read, used = image.tokens - given, first + given, used + given
         moved = (
             at and at + sum(gain for place, gain in gains.items() if place < at)
             for at in dataclasses.astuple(hints)
         )
-        return Expanded(expanded + tokens[read:], tuple(images), SnapshotHints(*moved))
+        return ExpandedPrompt(expanded + tokens[read:], tuple(images), SnapshotHints(*moved))
 
-    def _pictures(self, sources: list[Any], context: int) -> list[Picture]:
-        """It stops at the first that is too much, so that a request cannot fill memory with the rest."""
-        pictures, total = [], 0
+    def _resize_all(self, sources: list[Any], context: int) -> list[ResizedImage]:
+        """Decodes and resizes the images, stopping once they overflow the context, so memory is bounded."""
+        resized, total = [], 0
         for number, source in enumerate(sources, 1):
             try:
-                picture = self.preprocessing(as_image(source))
+                image = self.preprocessing(as_image(source))
             except ValueError as error:
                 if len(sources) == 1:
                     raise
                 raise ValueError(f"In image {number} of {len(sources)}: {error}") from error
-            if (total := total + picture.tokens) >= context:
+            if (total := total + image.tokens) >= context:
                 raise ContextLengthError(
                     f"The prompt's images take at least {total:,} tokens, which leaves no room for a reply "
                     f"in a context of {context:,}; send fewer or smaller ones, or lower max_image_tokens."
                 )
-            if picture.tokens > self.most_tokens:
+            if image.tokens > self.max_tokens:
                 raise ValueError(
-                    f"An image of this shape takes {picture.tokens:,} tokens, "
-                    f"and max_image_tokens is {self.most_tokens:,}."
+                    f"An image of this shape takes {image.tokens:,} tokens, "
+                    f"and max_image_tokens is {self.max_tokens:,}."
                 )
-            pictures.append(picture)
-        return pictures
+            resized.append(image)
+        return resized
 
-    def _placed(self, picture: Picture, start: int) -> PlacedImage:
-        how = self.preprocessing
-        rows, columns = (patches // how.merge_size for patches in picture.grid)
+    def _placed(self, image: ResizedImage, start: int) -> PlacedImage:
+        settings = self.preprocessing
+        rows, columns = (patches // settings.merge_size for patches in image.grid)
         # No other part of a stored key covers how the pixels are normalised.
-        digest = hashlib.sha256(picture.digest + repr((how.mean, how.std)).encode()).digest()
-        return PlacedImage(start, rows, columns, self.placeholder, stand_in(digest), picture)
+        digest = hashlib.sha256(image.digest + repr((settings.mean, settings.std)).encode()).digest()
+        return PlacedImage(start, rows, columns, self.placeholder, stand_in(digest), image)
 
     def _mismatch(self, placeholders: int, images: int) -> ValueError:
         return ValueError(
@@ -102,6 +107,7 @@ class ImageInputs:
 
 
 def images_in(multi_modal_data: Any) -> list[Any]:
+    """Checks a prompt's `multi_modal_data`, and returns its images."""
     if multi_modal_data is None:
         return []
     if not isinstance(multi_modal_data, Mapping):

@@ -15,11 +15,11 @@ from PIL import Image
 from hybridserve.text.images.decoding import as_image
 from hybridserve.utils import checks
 
-_MOST_ELONGATION = 200
+_MAX_ASPECT_RATIO = 200
 _RESCALE = 1 / 255
 
 _PUBLISHED = {"min_pixels": 256**2, "max_pixels": 4096**2, "image_mean": 0.5, "image_std": 0.5}
-"""What every released checkpoint with this kind of tower has."""
+"""The defaults, which every released checkpoint with this kind of tower has."""
 _FIXED = {
     **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True),
     "resample": int(Image.Resampling.BICUBIC),
@@ -29,6 +29,8 @@ _FIXED = {
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
+    """The image processor's settings. Calling it resizes an image."""
+
     patch_size: int
     merge_size: int
     """A token is a square of patches, with this many to a side."""
@@ -41,7 +43,7 @@ class Preprocessing:
 
     @classmethod
     def read(cls, folder: Path, patch_size: int, merge_size: int, temporal_patch_size: int) -> Self:
-        """The sizes are the tower's, and the folder's settings must agree with them."""
+        """Reads the folder's settings, which must agree with the vision tower's sizes given here."""
         sizes = {
             "patch_size": patch_size,
             "merge_size": merge_size,
@@ -52,27 +54,27 @@ class Preprocessing:
             for name, value in (_FIXED | sizes).items():
                 checks.one_of(name, settings.get(name, value), [value])
             size = settings.get("size") or {}
-            least = checks.integer("min_pixels", settings.get("min_pixels") or size.get("shortest_edge"), 1)
-            most = checks.integer("max_pixels", settings.get("max_pixels") or size.get("longest_edge"), least)
+            low = checks.integer("min_pixels", settings.get("min_pixels") or size.get("shortest_edge"), 1)
+            high = checks.integer("max_pixels", settings.get("max_pixels") or size.get("longest_edge"), low)
             mean, std = _by_channel(settings, "image_mean", -math.inf), _by_channel(settings, "image_std", 0)
         except (OSError, ValueError, AttributeError) as error:  # the last, where an object should be
             cause = str(error).rstrip(".")
             raise ValueError(
                 f"The image processor's settings in {folder} cannot be used ({cause})."
             ) from error
-        return cls(patch_size, merge_size, temporal_patch_size, least, most, mean, std)
+        return cls(patch_size, merge_size, temporal_patch_size, low, high, mean, std)
 
-    def __call__(self, image: Image.Image) -> "Picture":
+    def __call__(self, image: Image.Image) -> "ResizedImage":
         image = as_image(image)
         height, width = self.size_for(image.height, image.width)
-        return Picture(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC)), self)
+        return ResizedImage(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC)), self)
 
     def size_for(self, height: int, width: int) -> tuple[int, int]:
         """The nearest size in whole tokens, scaled if that has too few or too many pixels."""
-        if max(height, width) > _MOST_ELONGATION * min(height, width):
+        if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
             raise ValueError(
                 f"The image is {width} by {height} pixels, "
-                f"and one side may be at most {_MOST_ELONGATION} times the other."
+                f"and one side may be at most {_MAX_ASPECT_RATIO} times the other."
             )
         unit = self.patch_size * self.merge_size
         rows, columns = (round(side / unit) for side in (height, width))
@@ -86,8 +88,8 @@ class Preprocessing:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Picture:
-    """A resized image. It waits as bytes, since its patches are eight times as large."""
+class ResizedImage:
+    """An image at its final size. It is kept as bytes, since its patches are eight times as large."""
 
     pixels: np.ndarray = dataclasses.field(repr=False)
     """uint8 [height, width, 3]."""
@@ -111,19 +113,19 @@ class Picture:
 
     def patches(self) -> np.ndarray:
         """float32 [patches, channel * frame * row * column]. The patches of one token are consecutive."""
-        how, (rows, columns) = self.preprocessing, self.grid
-        merge, side = how.merge_size, how.patch_size
+        settings, (rows, columns) = self.preprocessing, self.grid
+        merge, side, frames = settings.merge_size, settings.patch_size, settings.temporal_patch_size
         blocks = self.pixels.reshape(rows // merge, merge, side, columns // merge, merge, side, 3)
         by_channel = blocks.transpose(6, 0, 3, 1, 4, 2, 5).reshape(3, rows * columns, 1, side * side)
         levels = (np.arange(256) * _RESCALE).astype(np.float32)
-        patches: np.ndarray = np.empty((rows * columns, 3, how.temporal_patch_size, side * side), np.float32)
-        for channel, (mean, std) in enumerate(zip(how.mean, how.std, strict=True)):
+        patches: np.ndarray = np.empty((rows * columns, 3, frames, side * side), np.float32)
+        for channel, (mean, std) in enumerate(zip(settings.mean, settings.std, strict=True)):
             patches[:, channel] = ((levels - np.float32(mean)) / np.float32(std))[by_channel[channel]]
         return patches.reshape(rows * columns, -1)
 
 
 def _settings(folder: Path) -> Mapping[str, Any]:
-    """Where both files have them, transformers takes the processor's."""
+    """Reads the image processor's config. As in transformers, processor_config.json comes first."""
 
     def read(name: str) -> Any:
         return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}

@@ -1,7 +1,7 @@
-"""Reads text that is still arriving as if all of it were there.
+"""Lets a parser read streamed text as if all of it had arrived.
 
-A parser is a generator that reads with `yield from cursor.METHOD(...)`, and is suspended wherever the
-answer depends on text to come. So no split of the text can change a result. Nothing is read twice.
+A parser is a generator that reads with `yield from cursor.METHOD(...)`. It is suspended wherever the answer
+depends on text to come, so how the text is split never changes the result. Nothing is read twice.
 """
 
 import functools
@@ -15,7 +15,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class Cursor:
-    """Each method passes the text that it moves over to a sink."""
+    """A position in streamed text. Each method passes the text that it moves over to a `sink` callback."""
 
     def __init__(self, parse: Callable[["Cursor"], Reading[None]]) -> None:
         self._text, self._at, self._ended = "", 0, False
@@ -45,7 +45,7 @@ class Cursor:
         return found[0]
 
     def peek(self, *literals: str) -> Reading[str | None]:
-        """The first of these that comes next."""
+        """Returns the one of these literals that comes next, if any, without moving."""
         whole, begun = _patterns(literals)
         while not self._ended and begun.match(self._text, self._at):
             yield
@@ -53,12 +53,14 @@ class Cursor:
         return found[0] if found else None
 
     def take(self, sink: Sink, *literals: str) -> Reading[str | None]:
+        """Like `peek`, but moves over the literal."""
         found = yield from self.peek(*literals)
         if found:
             self._move(self._at + len(found), sink)
         return found
 
     def space(self, sink: Sink) -> Reading[None]:
+        """Moves over whitespace."""
         while True:
             found = _SPACE.match(self._text, self._at)
             self._move(found.end() if found else self._at, sink)
@@ -79,7 +81,7 @@ def discard(text: str) -> None:
 
 @functools.cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One that finds a marker, and one that finds an ending that could yet become a marker."""
+    """Returns a pattern for a whole marker, and one for the start of a marker at the end of the text."""
     beginnings = (re.escape(marker[:length]) for marker in markers for length in range(len(marker)))
     return re.compile("|".join(map(re.escape, markers)) or "(?!)"), re.compile(
         rf"(?:{'|'.join(beginnings)})\Z"

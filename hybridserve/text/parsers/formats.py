@@ -1,4 +1,4 @@
-"""The parsers by name, vLLM's and SGLang's included, and which of them a chat template calls for."""
+"""Chooses a model's reasoning and tool call parsers, by vLLM's or SGLang's name or from its template."""
 
 import dataclasses
 import re
@@ -15,7 +15,7 @@ _THINK = "<think>", "</think>"
 class ReasoningSyntax(NamedTuple):
     markers: tuple[str, str]
     gap: str
-    """What the template, and so our grammars, put between the closing marker and the rest."""
+    """The text between the closing marker and the content, in the template and so in grammars."""
 
 
 _REASONING = {
@@ -60,6 +60,7 @@ class ReplyFormat:
 
 
 def choose_format(template: str | None, reasoning_parser: str, tool_call_parser: str) -> ReplyFormat:
+    """Returns the named parsers. "auto" looks for each one's markers in the chat template."""
     checks.one_of("reasoning_parser", reasoning_parser, get_args(ReasoningParser))
     checks.one_of("tool_call_parser", tool_call_parser, get_args(ToolCallParser))
     template = (template or "").replace("\\n", "\n")

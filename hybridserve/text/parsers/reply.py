@@ -27,7 +27,7 @@ from hybridserve.utils import checks
 
 @dataclasses.dataclass(frozen=True)
 class ReplyShape:
-    """What the reply to one chat request looks like. Its parser and its grammar both follow this."""
+    """What the reply to one chat request may contain. Its parser and its grammar both follow this."""
 
     reasoning_markers: tuple[str, str] | None
     """What opens and closes the reasoning. None if this reply cannot reason."""
@@ -47,7 +47,7 @@ class ReplyShape:
     @classmethod
     def of(
         cls,
-        format: ReplyFormat,
+        reply_format: ReplyFormat,
         prompt_text: str,
         tools: Any,
         tool_choice: Any,
@@ -58,12 +58,12 @@ class ReplyShape:
         checks.flag("parallel_tool_calls", parallel_tool_calls)
         functions = _chosen(functions_of(tools), tool_choice)
         must_call = tool_choice not in ("none", "auto")
-        if must_call and format.tool_calls is None:
+        if must_call and reply_format.tool_calls is None:
             raise ValueError("tool_choice can force a call only with a tool_call_parser, and there is none.")
-        syntax = format.tool_calls if functions else None
+        syntax = reply_format.tool_calls if functions else None
         valid = syntax is not None and (must_call or any(t["function"].get("strict") is True for t in tools))
 
-        markers, gap = format.reasoning or (None, "")
+        markers, gap = reply_format.reasoning or (None, "")
         ending = prompt_text.rstrip()
         if markers and ending.endswith(markers[1]):
             markers = None
@@ -78,6 +78,7 @@ class ReplyShape:
 
 
 def functions_of(tools: Any) -> dict[str, Schema]:
+    """Checks a request's tools, and returns the schema of each function's parameters by its name."""
     if not isinstance(tools, list | tuple | None):
         raise ValueError("tools must be a list of tool definitions.")
     functions: dict[str, Schema] = {}
@@ -97,6 +98,7 @@ def functions_of(tools: Any) -> dict[str, Schema]:
 
 
 def _chosen(functions: dict[str, Schema], tool_choice: Any) -> dict[str, Schema]:
+    """Returns the functions that `tool_choice` allows."""
     if tool_choice == "none":
         return {}
     if tool_choice == "auto":
@@ -129,7 +131,10 @@ class ChatRequest(Request):
 
 
 class ReplyReader:
-    """Reads one request's outputs in order, with either `events` or `read`. Some may be skipped."""
+    """Turns one request's outputs into events, or with `read`, into parsed outputs. Use one or the other.
+
+    The engine's outputs are cumulative, so a slow reader may skip some.
+    """
 
     def __init__(self, request: Request, tokenizer: Any) -> None:
         self._request, self._tokenizer = request, tokenizer
@@ -216,7 +221,7 @@ class ReplyParser:
     """Parses one chat reply. The sum of its events does not depend on how the text is split."""
 
     def __init__(self, shape: ReplyShape, prompt: str) -> None:
-        """Some syntaxes number their calls' ids on from those in the prompt."""
+        """Takes the prompt because some syntaxes continue its numbering in their calls' ids."""
         self._shape, self._prompt = shape, prompt
         self._events: list[ReplyEvent] = []
         self._num_calls = 0
@@ -298,6 +303,7 @@ class ReplyParser:
                 self._emit_call(call, syntax, in_reasoning)
 
     def _read_calls(self, cursor: Cursor, sink: Sink, syntax: CallSyntax) -> Reading[list[Call]]:
+        """Parses the tool calls at an opening marker. Returns none if they are malformed or cut off."""
         yield from cursor.take(sink, syntax.opening)
         calls = yield from syntax.read(cursor, sink, self._shape.functions)
         if not calls:
@@ -306,11 +312,11 @@ class ReplyParser:
         return calls if (yield from cursor.take(sink, syntax.closing)) else []
 
     def _emit_call(self, call: Call, syntax: CallSyntax, in_reasoning: bool) -> None:
-        """A call in the reasoning counts, but not a second time if the reply repeats it."""
-        rehearsed = call in self._calls_in_reasoning
+        """Emits a call's events, unless the reasoning has already made the same call."""
+        repeated = call in self._calls_in_reasoning
         if in_reasoning:
             self._calls_in_reasoning.add(call)
-        if not rehearsed and (self._shape.parallel_calls or not self._num_calls):
+        if not repeated and (self._shape.parallel_calls or not self._num_calls):
             index, (name, arguments) = self._num_calls, call
             start = CallStart(index, syntax.call_id(self._prompt, name, index), name)
             self._events += start, CallArguments(index, arguments), CallEnd(index)
@@ -318,7 +324,7 @@ class ReplyParser:
 
 
 class _Trimmer:
-    """Passes text on, less some characters at its start and, until other text follows them, at its end."""
+    """Strips streamed text: drops `leading` characters, and holds `trailing` ones until more follows."""
 
     def __init__(self, sink: Sink, leading: str, trailing: str) -> None:
         self._sink, self._leading, self._trailing = sink, leading, trailing

@@ -10,10 +10,10 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from hybridserve.text.grammars.lark import ANYTHING, Rules, literal, regex, text_without
+from hybridserve.text.grammars.lark import ANYTHING, LarkWriter, literal, regex, text_without
 from hybridserve.text.grammars.schema import (
+    AllowedValues,
     Schema,
-    Values,
     as_arguments,
     branches,
     property_of,
@@ -44,7 +44,7 @@ class CallSyntax(NamedTuple):
     closing: str
     read: Callable[[Cursor, Sink, Mapping[str, Schema]], Reading[list[Call]]]
     """Reads the calls between the markers. If the text is not calls, it stops there and returns none."""
-    write: Callable[[Rules, str, Schema], str]
+    write: Callable[[LarkWriter, str, Schema], str]
     """Returns the Lark expression for a valid call of one function."""
     padding: tuple[str, str] = "", ""
     """The text just inside each marker."""
@@ -95,16 +95,16 @@ def _json_call(text: str) -> Call:
 
 
 def _json_parts(text: str) -> Iterator[str]:
-    """A valid list's items, or an object's keys and values, as written: a float could change a number."""
+    """Yields a list's items, or an object's keys and values, as written. Re-encoding can change a number."""
     decoder, at = json.JSONDecoder(), 1
     while (found := _BETWEEN_VALUES.search(text, at)) and found[0] not in "}]":
         _, at = decoder.raw_decode(text, found.start())
         yield text[found.start() : at]
 
 
-def _write_json_call(rules: Rules, name: str, parameters: Schema) -> str:
+def _write_json_call(lark: LarkWriter, name: str, parameters: Schema) -> str:
     opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
-    return f"{literal(opening)} {rules.json(as_arguments(parameters))} {literal('}')}"
+    return f"{literal(opening)} {lark.json(as_arguments(parameters))} {literal('}')}"
 
 
 HERMES = CallSyntax(
@@ -141,14 +141,14 @@ def _read_qwen(cursor: Cursor, sink: Sink, functions: Mapping[str, Schema]) -> R
         name = yield from _read_label(cursor, sink, _PARAMETER_OPEN, ">")
         if name is None:
             return []
-        value = yield from _read_value(cursor, sink, _QWEN_TAGS, Values.of_property(parameters, name))
+        value = yield from _read_value(cursor, sink, _QWEN_TAGS, AllowedValues.of_property(parameters, name))
         if value is None:
             return []
         arguments[name] = value
 
 
-def _write_qwen(rules: Rules, name: str, parameters: Schema) -> str:
-    arguments = _write_arguments(rules, _QWEN_TAGS, parameters)
+def _write_qwen(lark: LarkWriter, name: str, parameters: Schema) -> str:
+    arguments = _write_arguments(lark, _QWEN_TAGS, parameters)
     return f"{literal(f'{FUNCTION_OPEN}{name}>\n')} {arguments} {literal(_FUNCTION_CLOSE)}"
 
 
@@ -188,14 +188,14 @@ def _read_glm(cursor: Cursor, sink: Sink, functions: Mapping[str, Schema]) -> Re
         yield from cursor.space(sink)
         if name is None or not (yield from cursor.take(sink, _VALUE_OPEN)):
             return []
-        value = yield from _read_value(cursor, sink, _GLM_TAGS, Values.of_property(parameters, name))
+        value = yield from _read_value(cursor, sink, _GLM_TAGS, AllowedValues.of_property(parameters, name))
         if value is None:
             return []
         arguments[name] = value
 
 
-def _write_glm(rules: Rules, name: str, parameters: Schema) -> str:
-    return f"{literal(name)} {_write_arguments(rules, _GLM_TAGS, parameters)}"
+def _write_glm(lark: LarkWriter, name: str, parameters: Schema) -> str:
+    return f"{literal(name)} {_write_arguments(lark, _GLM_TAGS, parameters)}"
 
 
 GLM47 = CallSyntax(
@@ -235,15 +235,15 @@ def _read_kimi(cursor: Cursor, sink: Sink, functions: Mapping[str, Schema]) -> R
     return []
 
 
-def _write_kimi(rules: Rules, name: str, parameters: Schema) -> str:
+def _write_kimi(lark: LarkWriter, name: str, parameters: Schema) -> str:
     # The markers that can follow a call start alike. Forced, that start would rule out both their tokens.
-    rules.allow_any_tokens()
+    lark.allow_any_tokens()
     label = f"{literal(f'{_KIMI_BEGIN}functions.{name}:')} {regex('[0-9]{1,4}')}"
-    return f"{label} {literal(_KIMI_ARGUMENTS)} {rules.json(as_arguments(parameters))} {literal(_KIMI_END)}"
+    return f"{label} {literal(_KIMI_ARGUMENTS)} {lark.json(as_arguments(parameters))} {literal(_KIMI_END)}"
 
 
 def _kimi_id(prompt: str, name: str, index: int) -> str:
-    """An id in the model's form, since templates show it an earlier call's id and not its name."""
+    """Returns an id in the model's form, since its template shows an earlier call's id and not its name."""
     return f"functions.{name}:{prompt.count(_KIMI_BEGIN) + index}"
 
 
@@ -322,8 +322,8 @@ END stands for the character that follows a value.
 """
 
 
-def _read_value(cursor: Cursor, sink: Sink, tags: _ValueTags, values: Values) -> Reading[str | None]:
-    """Reads on from the opening tag, and gives the value in JSON. None if it is never closed."""
+def _read_value(cursor: Cursor, sink: Sink, tags: _ValueTags, values: AllowedValues) -> Reading[str | None]:
+    """Reads a value after its opening tag, and returns it as JSON, or None if it is never closed."""
     pieces: list[str] = []
     yield from cursor.take(sink, tags.padding)
     bracket = yield from cursor.peek("[", "{")
@@ -339,7 +339,8 @@ def _as_object(arguments: Mapping[str, str]) -> str:
     return "{" + ", ".join(f"{_quoted(name)}: {value}" for name, value in arguments.items()) + "}"
 
 
-def _as_json(text: str, values: Values) -> str:
+def _as_json(text: str, values: AllowedValues) -> str:
+    """Converts an unquoted value to JSON, as the type that its schema allows, or else as a string."""
     if text in values.listed_strings:
         return _quoted(text)
     bare = text if values.other_strings else text.strip()
@@ -355,14 +356,12 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _write_arguments(rules: Rules, tags: _ValueTags, parameters: Schema) -> str:
+def _write_arguments(lark: LarkWriter, tags: _ValueTags, parameters: Schema) -> str:
     forms = branches(parameters, parameters)
-    return rules.either(
-        [" ".join(_write_parameters(rules, tags, form, parameters)) or '""' for form in forms]
-    )
+    return lark.either([" ".join(_write_parameters(lark, tags, form, parameters)) or '""' for form in forms])
 
 
-def _write_parameters(rules: Rules, tags: _ValueTags, form: Schema, root: Schema) -> Iterator[str]:
+def _write_parameters(lark: LarkWriter, tags: _ValueTags, form: Schema, root: Schema) -> Iterator[str]:
     """Writes each parameter's rule, in the schema's order, so that none can come twice."""
     if beyond := sorted(form.keys() & {"minProperties", "maxProperties", "enum"}):
         raise ValueError(f"A call in XML cannot follow {beyond[0]}.")
@@ -371,26 +370,26 @@ def _write_parameters(rules: Rules, tags: _ValueTags, form: Schema, root: Schema
         if not NAME.fullmatch(name):
             raise ValueError(f"The parameter name {name!r} cannot be written in XML.")
         schema = property_of(form, name)
-        options = list(_write_values(rules, tags, schema, root, Values.of_property(root, name)))
+        options = list(_write_values(lark, tags, schema, root, AllowedValues.of_property(root, name)))
         if options or name in required:
             tag = literal(tags.opening.format(name) + tags.padding)
-            yield f"({tag} {rules.either(options)})" + "?" * (name not in required)
+            yield f"({tag} {lark.either(options)})" + "?" * (name not in required)
 
 
 def _write_values(
-    rules: Rules, tags: _ValueTags, schema: Schema, root: Schema, as_read: Values
+    lark: LarkWriter, tags: _ValueTags, schema: Schema, root: Schema, as_read: AllowedValues
 ) -> Iterator[str]:
-    """Each way to write a value and its closing tag, such that `_as_json` gets the same value back."""
+    """Yields a rule for each form of a value and its closing tag. `_as_json` reads each back unchanged."""
     closing = tags.padding + tags.closing + tags.padding
     end = rf"\x{ord(closing[0]):02x}"
-    values = Values.of(schema, root)
+    values = AllowedValues.of(schema, root)
     words = [word for word, bare in _PYTHON_WORDS.items() if bare in values.words]
     for text in (*values.listed_strings, *words):
         if tags.closing not in text:
             yield literal(text + closing)
     if values.other_types:
         typed = {"allOf": [schema, {"type": sorted(values.other_types)}]}
-        yield f"{rules.json(standalone(typed, root))} {literal(closing)}"
+        yield f"{lark.json(standalone(typed, root))} {literal(closing)}"
     for string in values.other_strings:
         limits = [
             *_string_limits(string),
@@ -398,9 +397,9 @@ def _write_values(
         ]
         if limits:
             text = " & ".join([text_without(tags.closing), *limits])
-            yield rules.lazy(f"({text}) {literal(closing)}")
+            yield lark.lazy(f"({text}) {literal(closing)}")
         else:
-            yield f"{rules.lazy(f'{ANYTHING} {literal(tags.closing)}')} {literal(tags.padding)}"
+            yield f"{lark.lazy(f'{ANYTHING} {literal(tags.closing)}')} {literal(tags.padding)}"
 
 
 def _string_limits(schema: Schema) -> Iterator[str]:

@@ -30,12 +30,12 @@ FORMAT = {"type": "json_schema", "json_schema": {"name": "note", "schema": SCHEM
 TOOL = {"type": "function", "function": {"name": "lookup", "parameters": SCHEMA}}
 
 
-def params(**own):
-    return SamplingParams(**{"temperature": 0, "max_tokens": 200, "logprobs": 0, "seed": 1} | own)
+def params(**fields):
+    return SamplingParams(**{"temperature": 0, "max_tokens": 200, "logprobs": 0, "seed": 1} | fields)
 
 
-def reply_of(llm, tools=None, **own):
-    return llm.chat(CHAT, params(**own), tools=tools)[0].outputs[0]
+def reply_of(llm, tools=None, **fields):
+    return llm.chat(CHAT, params(**fields), tools=tools)[0].outputs[0]
 
 
 @BOTH
@@ -61,15 +61,15 @@ def test_content_follows_its_schema_wherever_in_a_window_the_reasoning_ends(name
     llm = engine(name)
     drafted = llm.chat([CHAT] * len(each), each)
     assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
-    for own, output, plain in zip(
+    for asked, output, plain in zip(
         each, drafted, engine("recall").chat([CHAT] * len(each), each), strict=True
     ):
         reply = output.outputs[0]
         assert reply.finish_reason == "stop"
         jsonschema.validate(json.loads(reply.content), SCHEMA)
         assert_answers(output, answer_of(plain))
-        if not own.temperature and own.thinking_token_budget is not None:
-            assert reply.num_reasoning_tokens == own.thinking_token_budget
+        if not asked.temperature and asked.thinking_token_budget is not None:
+            assert reply.num_reasoning_tokens == asked.thinking_token_budget
 
 
 @BOTH
@@ -115,17 +115,17 @@ def test_a_forced_call_is_made_by_a_model_that_would_not(name, choice):
 @BOTH
 def test_each_sample_has_its_own_place_in_the_grammar_which_beats_min_tokens(name):
     pattern = r"(otter|heron) [0-9]{3}é"
-    own = params(n=6, temperature=5, min_tokens=50, structured_outputs={"regex": pattern})
-    replies = engine(name).generate("Notes:", own)[0].outputs
+    asked = params(n=6, temperature=5, min_tokens=50, structured_outputs={"regex": pattern})
+    replies = engine(name).generate("Notes:", asked)[0].outputs
     assert all(re.fullmatch(pattern, reply.text) and reply.finish_reason == "stop" for reply in replies)
     assert len({reply.text for reply in replies}) > 3
 
 
 @BOTH
 def test_a_constrained_reply_survives_preemption_and_leaves_its_neighbour_alone(name):
-    case, own = cases(name)[0], params(structured_outputs={"regex": "[a-z ]{90}"}, temperature=1)
-    prompts, each = [ids(case["prompt_token_ids"]), "Notes:"], [greedy(len(case["token_ids"])), own]
-    (alone,) = engine("recall").generate(prompts[1], own)
+    case, asked = cases(name)[0], params(structured_outputs={"regex": "[a-z ]{90}"}, temperature=1)
+    prompts, each = [ids(case["prompt_token_ids"]), "Notes:"], [greedy(len(case["token_ids"])), asked]
+    (alone,) = engine("recall").generate(prompts[1], asked)
     llm = engine(name)
     scheduler, schedule, steps = (
         llm._engine.schedulers[0],
@@ -156,14 +156,14 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_reply(name, monkeypatch):
     assert failed.outputs[0].finish_reason == "error" and "grammar failed" in failed.outputs[0].stop_reason
 
 
-def masker_for(**own):
-    request = engine("recall")._input_processor.from_chat("", CHAT, params(**own), [TOOL], None, None)
+def masker_for(**fields):
+    request = engine("recall")._input_processor.from_chat("", CHAT, params(**fields), [TOOL], None, None)
     return (masker := request.new_masker()), masker._vocabulary
 
 
 def test_a_grammar_that_exhausts_its_lexer_fails_no_other_request_that_has_it():
-    own = {"structured_outputs": {"regex": f"x(yes|bb{'a?' * 3000})"}}
-    (first, vocabulary), (second, _) = masker_for(**own), masker_for(**own)
+    fields = {"structured_outputs": {"regex": f"x(yes|bb{'a?' * 3000})"}}
+    (first, vocabulary), (second, _) = masker_for(**fields), masker_for(**fields)
     for masker, text in (first, "xbba"), (second, "xyes"):
         for token in vocabulary.encode(f"</think>\n\n{text}"):
             masker.accept(token)
@@ -194,7 +194,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
 
 
 @pytest.mark.parametrize(
-    ("own", "message"),
+    ("fields", "message"),
     [
         ({"structured_outputs": {"regex": "("}}, "cannot be enforced"),
         (
@@ -210,9 +210,9 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
         ({"response_format": "json"}, "must be a dict"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused(own, message):
+def test_what_cannot_be_enforced_is_refused(fields, message):
     with pytest.raises(ValueError, match=message):
-        engine("recall").generate("Notes:", params(**own))
+        engine("recall").generate("Notes:", params(**fields))
 
 
 def test_a_template_of_the_users_replaces_the_checkpoints(tmp_path):

@@ -29,10 +29,10 @@ def test_a_photo_is_turned_upright_once(kind, orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     file = file_of(PHOTO, kind, exif=exif)
-    own = Image.open(io.BytesIO(file))
-    for image in as_image(file), as_image(as_image(file)), as_image(own):
+    opened = Image.open(io.BytesIO(file))
+    for image in as_image(file), as_image(as_image(file)), as_image(opened):
         assert np.array_equal(image, ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
-    assert own.size == PHOTO.size and own.getexif()[ExifTags.Base.Orientation] == orientation
+    assert opened.size == PHOTO.size and opened.getexif()[ExifTags.Base.Orientation] == orientation
 
 
 @pytest.mark.parametrize(
