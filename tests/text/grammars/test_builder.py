@@ -289,7 +289,7 @@ def test_there_is_no_whitespace_to_loop_on(text):
 
 
 def test_a_free_reply_has_no_grammar():
-    for unparsed in {"choice": "none"}, {"syntax": None}:
+    for unparsed in {"choice": "none"}, {"syntax": "none"}:
         assert grammar_for(shape_of(tools=strict(TOOLS), **unparsed), None, None) is None
     assert grammar_for(shape_of(), {"type": "text"}, None) is grammar_for(None, None, None) is None
 
