@@ -17,8 +17,9 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import hybridserve
-from hybridserve import SamplingParams, server
+from hybridserve import SamplingParams
 from hybridserve.sampling_params import FROM_CHECKPOINT
+from hybridserve.server.lifecycle import running
 from hybridserve.tools.bench.traffic.client import connect
 from hybridserve.tools.bench.traffic.options import TrafficOptions
 from hybridserve.tools.bench.traffic.run import conversations
@@ -94,7 +95,7 @@ def main() -> None:
     with (
         # Small steps leave few programs to compile.
         hybridserve.AsyncLLM(args.model, max_num_seqs=args.chats, max_num_batched_tokens=128) as llm,
-        server.running(llm, served_model_name=NAME) as url,
+        running(llm, served_model_name=NAME) as url,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
     ):
         ways = [

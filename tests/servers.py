@@ -9,7 +9,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from hybridserve import AsyncLLM
-from hybridserve.server import running
+from hybridserve.server.lifecycle import running
 from hybridserve.server.options import ServerOptions
 from tests.engines import engine
 

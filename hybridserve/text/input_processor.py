@@ -77,10 +77,6 @@ class InputProcessor:
     """A string says why images are refused."""
     _warned_of_tools: bool = dataclasses.field(default=False, init=False)
 
-    @property
-    def takes_images(self) -> bool:
-        return isinstance(self.images, ImageInputs)
-
     def default_params(self, **overrides: Any) -> SamplingParams:
         return SamplingParams(**self.defaults | overrides)
 

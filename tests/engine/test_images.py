@@ -200,7 +200,7 @@ def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_pa
         return LLM(tmp_path, **options, **more, kv_cache_memory_bytes=1 << 20)
 
     with without("mtp.") as llm:
-        assert llm._input_processor.takes_images
+        assert llm._input_processor.require_images()
         (tmp_path / "model.safetensors").unlink()
         with pytest.raises(ValueError, match="files have changed since the engine started"):
             llm.generate(with_images([PLACEHOLDER], A), greedy(1))

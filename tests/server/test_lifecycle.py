@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hybridserve import AsyncLLM
-from hybridserve.server import address, lifecycle, running
+from hybridserve.server import address, lifecycle
 from hybridserve.server.options import ServerOptions
 from tests.engines import MAX_REQUESTS, engine, on_worker_of
 from tests.recorded import greedy
@@ -167,7 +167,9 @@ def test_the_server_ends_when_the_engine_dies_with_nobody_waiting():
 def test_stopping_lets_requests_finish_until_the_deadline(patience):
     llm = engine("recall", front=AsyncLLM)
     with contextlib.ExitStack() as server, ThreadPoolExecutor(1) as pool, braked(llm, steps=0) as brake:
-        root = server.enter_context(running(llm, served_model_name=MODEL, shutdown_timeout=patience))
+        root = server.enter_context(
+            lifecycle.running(llm, served_model_name=MODEL, shutdown_timeout=patience)
+        )
         with connected(root) as url:
             plain, streamed = (sent(url, CHAT, ASK | {"stream": stream}) for stream in (False, True))
             url.wait_for(num_requests_waiting=2)

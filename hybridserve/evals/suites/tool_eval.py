@@ -16,10 +16,10 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from hybridserve import server
 from hybridserve.async_llm import AsyncLLM
 from hybridserve.evals.journal import Journal
 from hybridserve.evals.suites.base import Outcome, Suite, worst_ending
+from hybridserve.server.lifecycle import running
 from hybridserve.utils import console
 from hybridserve.utils.console import log
 
@@ -51,7 +51,7 @@ class ToolEvalSuite(Suite):
         outcomes = [Outcome(**kept) for kept in journal.kept.values()]
         key = secrets.token_hex()  # or any user of this machine could use the model
         with (
-            server.running(llm, served_model_name=_SERVED_NAME, api_key=[key]) as url,
+            running(llm, served_model_name=_SERVED_NAME, api_key=[key]) as url,
             console.progress("Scenarios", 0) as bar,
         ):
             before: Counter[str] = Counter()
