@@ -13,11 +13,13 @@ from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.weights import weight_bytes
 from hybridserve.runner.model_runner import ModelRunner, ProgramCall
 from hybridserve.runner.portable import KINDS, NO_UNIT, PoolKind
-from hybridserve.setup import pinned
-from hybridserve.setup.memory import STAGING_BYTES
+from hybridserve.utils import host_memory
 from hybridserve.utils.buffers import Form, size_of
 from hybridserve.utils.console import log
 from hybridserve.utils.workers import Workers
+
+STAGING_BYTES = 256 << 20
+"""The most device memory that copies to the tiers hold at once, and the most that one step restores."""
 
 type Arrays = tuple[Any, ...]
 
@@ -38,7 +40,7 @@ class DeviceMover:
         if device.platform == "cpu":  # its arrays are in host memory already
             return
         table_bytes = weight_bytes(self._runner.model, on_host=True)
-        if device.platform != "gpu" or pinned.has_room_for_tier(nbytes, table_bytes):
+        if device.platform != "gpu" or host_memory.can_pin_tier(nbytes, table_bytes):
             self._pinned = jax.sharding.make_single_device_sharding(device).with_memory_kind("pinned_host")
 
     def forms(self, tokens: int, *, state: bool) -> list[list[Form]]:
@@ -89,7 +91,8 @@ class DeviceMover:
             self._pinned = None  # others in this process draw on the same pool
             log.warning(
                 "Pinned host memory has run out, so the host tier goes on in ordinary memory, from which "
-                f"prefixes come back more slowly. On a GPU, {pinned.CAP_VARIABLE} sets how much there is."
+                "prefixes come back more slowly. "
+                f"On a GPU, {host_memory.PINNED_CAP_VARIABLE} sets how much there is."
             )
         return np.array(array)
 

@@ -15,7 +15,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from hybridserve.models.sharding import MESH_AXES, Layout
-from hybridserve.setup import pinned
+from hybridserve.utils import host_memory
 
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_DEFAULT_FRACTION = 0.75
@@ -35,7 +35,7 @@ def cache_folder() -> Path:
 def claim_device(utilization: float) -> jax.Device:
     """The first local device. What the user has set up in JAX already is left as it is."""
     if not xla_bridge.backends_are_initialized():
-        pinned.raise_cap()
+        host_memory.raise_pinned_cap()
         if not any(name in os.environ for name in _FRACTION_VARIABLES):
             os.environ[_FRACTION_VARIABLES[-1]] = str(utilization)
     device = jax.local_devices()[0]

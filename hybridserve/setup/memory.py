@@ -1,26 +1,30 @@
-"""How many bytes the cache gets, and how they are divided between pages and states."""
+"""Sizes the cache: what a device has left after weights and working memory, split into pages and states.
 
+Working memory is an upper estimate, since no program has been compiled yet. `hybridserve plan --compile`
+shows it beside what the GPU's and the TPU's compilers use.
+"""
+
+import dataclasses
 import math
-import os
-from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from hybridserve.models.config import ModelConfig
 from hybridserve.models.interface import Cache
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.runner import images
-from hybridserve.runner.packing import SETTINGS_WIDTH, Sizes
-from hybridserve.setup.scratch import scratch_bytes
+from hybridserve.runner.packing import SETTINGS_WIDTH, Buckets, Sizes
+from hybridserve.runner.programs import SCORED_AT_ONCE
+from hybridserve.runner.transfers import STAGING_BYTES
+from hybridserve.setup.devices import Memory, memory_of
+from hybridserve.utils import console, host_memory
+from hybridserve.utils.console import log
 
 _RESERVE = 256 << 20
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-
-STAGING_BYTES = 256 << 20
-"""The most that waits on a device on its way to the lower tiers, and what one step brings back from them."""
 
 _CPU_BUDGET = 2 << 30
 _CPU_TOKENS, _CPU_SLOTS = 65536, 512
@@ -28,6 +32,18 @@ _CPU_TOKENS, _CPU_SLOTS = 65536, 512
 
 _MOST_TOKENS, _MOST_SLOTS = 1 << 24, 1 << 14
 """More would be of no use, and would overflow 32-bit indices on a tiny model."""
+
+_SMALL_ARRAYS = 64 << 20
+"""Indices, the kernels' plans and partial sums, and the libraries' workspaces."""
+
+_HIDDEN_COPIES = 6
+"""The residual, its norm, a layer's summands, and the embeddings that a drafter reads last."""
+
+_STREAM_COPIES = 4
+"""The streams before and after a sublayer, and their norm in float32."""
+
+_SAMPLER_COPIES = 3.5
+"""Of one place's logits: adjusted, scaled and weighed, and the masks."""
 
 
 class UnitBytes(NamedTuple):
@@ -37,37 +53,122 @@ class UnitBytes(NamedTuple):
     state: int
 
 
-def unit_bytes(model: Model, platform: str = "cpu") -> UnitBytes:
-    return UnitBytes(_cache_bytes(model, "paged", platform), _cache_bytes(model, "state", platform))
+def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, devices: list[jax.Device]) -> Sizes:
+    """Of one rank. `devices` are this process's."""
+    platform = devices[0].platform
+    sizes = sizes_without_pools(model, config, options, platform)
+    if platform == "cpu":
+        budget = _cpu_budget(model, options, len(devices))
+    else:
+        budget = min(_device_budget(model, sizes, options, device) for device in devices)
+    return with_pools(model, sizes, options, platform, budget)
 
 
-def host_bytes() -> int:
-    """The machine's memory, or less if a container allows less."""
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOptions, platform: str) -> Sizes:
+    on_cpu = platform == "cpu"
+    max_length = options.max_model_len or config.context_length
+    if max_length > config.context_length:
+        raise ValueError(
+            f"max_model_len ({max_length}) is past the model's context length ({config.context_length})."
+        )
+    max_tokens = options.max_num_batched_tokens or (512 if on_cpu else 8192)
+    max_rows = min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens // options.window)
+    pages_per_row = (1 + model.sidecar) * -(-options.window // options.block_size)
+    image_tokens = min(options.max_image_tokens, max_length) if model.vision else 0
+    buckets = Buckets(max_rows, max_tokens, options.window, pages_per_row, image_tokens)
+    return Sizes(0, options.block_size, 0, max_length, buckets)
 
 
-def _cgroup_limits() -> Iterator[int]:
-    for line in _text_of(_OWN_CGROUPS).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            root, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-            own = Path(path.lstrip("/"))
-            limits = (_text_of(_CGROUPS / root / group / name) for group in (own, *own.parents))
-            yield from (int(limit) for limit in limits if limit.isdigit())
+def with_pools(model: Model, sizes: Sizes, options: EngineOptions, platform: str, budget: int) -> Sizes:
+    units = unit_bytes(model, platform)
+    num_pages, num_slots = divide(budget, units, options, sizes.buckets.max_rows)
+    return dataclasses.replace(sizes, num_pages=num_pages, num_slots=num_slots)
 
 
-def _text_of(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+def allowed_bytes(found: Memory, options: EngineOptions) -> int:
+    return found.limit if options.kv_cache_memory_bytes else int(found.total * options.gpu_memory_utilization)
 
 
-def cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
+def cache_budget(model: Model, sizes: Sizes, options: EngineOptions, platform: str, found: Memory) -> int:
+    """What an accelerator has for pages and states."""
+    working = working_bytes(model, sizes, platform) + reserve_bytes(options)
+    exact = options.kv_cache_memory_bytes
+    free = min(allowed_bytes(found, options), found.limit) - found.in_use
+    _require_room(model, working + (exact or 0), free)
+    return exact or free - weight_bytes(model) - working
+
+
+def _device_budget(model: Model, sizes: Sizes, options: EngineOptions, device: jax.Device) -> int:
+    if device.platform == "gpu":
+        host_memory.require_room_for_table(weight_bytes(model, on_host=True))
+    if (found := memory_of(device)) is None:
+        if options.kv_cache_memory_bytes is None:
+            raise ValueError(f"JAX does not report {device.device_kind}'s memory; set kv_cache_memory_bytes.")
+        return options.kv_cache_memory_bytes
+    if allowed_bytes(found, options) > 1.01 * found.limit:
+        log.warning(f"JAX was already limited to {console.size(found.limit)}, under gpu_memory_utilization.")
+    return cache_budget(model, sizes, options, device.platform, found)
+
+
+def _cpu_budget(model: Model, options: EngineOptions, devices: int) -> int:
+    budget = options.kv_cache_memory_bytes or _default_cpu_budget(unit_bytes(model), options, devices)
+    _require_room(model, budget, host_memory.host_bytes() // devices)
+    return budget
+
+
+def _default_cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
     ample = max(units.page * _CPU_TOKENS // options.block_size, units.state * _CPU_SLOTS) * (
         2 if units.state else 1
     )
     return int(min(_CPU_BUDGET // devices, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
+
+
+def _require_room(model: Model, other_bytes: int, free: int) -> None:
+    weights = weight_bytes(model)
+    for_images = "max_image_tokens, language_model_only, " * bool(model.vision)
+    if weights + other_bytes >= free:
+        raise ValueError(
+            f"The weights ({console.size(weights)}) and {console.size(other_bytes)} of cache and working "
+            f"memory do not fit in {console.size(max(free, 0))}; see gpu_memory_utilization, "
+            f"{for_images}kv_cache_memory_bytes and max_num_batched_tokens."
+        )
+
+
+def divide(budget: int, units: UnitBytes, options: EngineOptions, request_slots: int) -> tuple[int, int]:
+    """Returns the number of pages and of state slots."""
+    slots = 0
+    if units.state:
+        keeps_snapshots = options.enable_prefix_caching and options.mamba_cache_mode != "none"
+        slots = min(
+            max(int(budget * options.state_memory_fraction) // units.state, 1),
+            _MOST_SLOTS if keeps_snapshots else request_slots,
+        )
+    pages = min((budget - slots * units.state) // max(units.page, 1), _MOST_TOKENS // options.block_size)
+    if pages < 2:
+        beside = f" beside {slots * units.state:,} bytes of states" if slots else ""
+        raise ValueError(
+            f"A cache of {budget:,} bytes is too small for one request, which needs two pages of "
+            f"{units.page:,} bytes{beside}; raise kv_cache_memory_bytes or gpu_memory_utilization."
+        )
+    return pages, slots
+
+
+def unit_bytes(model: Model, platform: str = "cpu") -> UnitBytes:
+    return UnitBytes(_cache_bytes(model, "paged", platform), _cache_bytes(model, "state", platform))
+
+
+def _cache_bytes(model: Model, kind: str, platform: str) -> int:
+    caches = [cache for layer in model.caches() for cache in layer.values() if cache.kind == kind]
+    return sum(_tiled_bytes(cache) if platform == "tpu" else cache.nbytes for cache in caches)
+
+
+def _tiled_bytes(cache: Cache) -> int:
+    """A TPU holds arrays in tiles of 128 lanes. They are 8 rows high, or as low as one 32-bit word."""
+    *outer, rows, lanes = 1, *cache.shape
+    itemsize = np.dtype(cache.dtype).itemsize
+    if len(cache.shape) > 1:  # otherwise the units themselves are the rows
+        rows += -rows % next(n for n in (1, 2, 4, 8) if n == 8 or n >= max(rows, 4 // itemsize))
+    return math.prod(outer) * rows * (lanes + -lanes % 128) * itemsize
 
 
 def reserve_bytes(options: EngineOptions) -> int:
@@ -101,34 +202,24 @@ def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
     return hidden + buckets.max_rows * (request_slot + _cache_bytes(model, "request_slot", platform)) + masks
 
 
-def divide(budget: int, units: UnitBytes, options: EngineOptions, request_slots: int) -> tuple[int, int]:
-    """Returns the number of pages and of state slots."""
-    slots = 0
-    if units.state:
-        keeps_snapshots = options.enable_prefix_caching and options.mamba_cache_mode != "none"
-        slots = min(
-            max(int(budget * options.state_memory_fraction) // units.state, 1),
-            _MOST_SLOTS if keeps_snapshots else request_slots,
-        )
-    pages = min((budget - slots * units.state) // max(units.page, 1), _MOST_TOKENS // options.block_size)
-    if pages < 2:
-        beside = f" beside {slots * units.state:,} bytes of states" if slots else ""
-        raise ValueError(
-            f"A cache of {budget:,} bytes is too small for one request, which needs two pages of "
-            f"{units.page:,} bytes{beside}; raise kv_cache_memory_bytes or gpu_memory_utilization."
-        )
-    return pages, slots
+def scratch_bytes(model: Model, buckets: Buckets, platform: str) -> int:
+    return _SMALL_ARRAYS + max(part(model, buckets, platform) for part in (_forward_bytes, _sampling_bytes))
 
 
-def _cache_bytes(model: Model, kind: str, platform: str) -> int:
-    caches = [cache for layer in model.caches() for cache in layer.values() if cache.kind == kind]
-    return sum(_tiled_bytes(cache) if platform == "tpu" else cache.nbytes for cache in caches)
+def _forward_bytes(model: Model, buckets: Buckets, platform: str) -> int:
+    embedding, streams, tokens = model.target.embedding, model.target.streams, buckets.max_tokens
+    taps = model.drafter.taps if model.drafter else ()
+    copies = _HIDDEN_COPIES + 2 * len(taps) + _STREAM_COPIES * streams * (streams > 1)
+    elements = model.scratch(tokens, platform) + tokens * copies * embedding.hidden_size
+    return elements * np.dtype(embedding.dtype).itemsize
 
 
-def _tiled_bytes(cache: Cache) -> int:
-    """A TPU holds arrays in tiles of 128 lanes. They are 8 rows high, or as low as one 32-bit word."""
-    *outer, rows, lanes = 1, *cache.shape
-    itemsize = np.dtype(cache.dtype).itemsize
-    if len(cache.shape) > 1:  # otherwise the units themselves are the rows
-        rows += -rows % next(n for n in (1, 2, 4, 8) if n == 8 or n >= max(rows, 4 // itemsize))
-    return math.prod(outer) * rows * (lanes + -lanes % 128) * itemsize
+def _sampling_bytes(model: Model, buckets: Buckets, platform: str) -> int:
+    """A whole window's logits exist at once, and the sampler works through one place at a time."""
+    tensor, rows = model.layout.tensor, buckets.max_rows
+    logits = max(rows * buckets.window, SCORED_AT_ONCE)
+    sampler = _SAMPLER_COPIES * max(rows, SCORED_AT_ONCE / 2)
+    # Logits that were gathered from a rank's devices are then transposed. A GPU reuses that room.
+    gathered = logits * (1 + 1 / tensor) * (tensor > 1)
+    beside = sampler + gathered if platform == "tpu" else max(sampler, gathered)
+    return int((logits + beside) * model.target.embedding.vocab_size * 4)

@@ -1,25 +1,36 @@
-"""From a config and the options to a model that has shapes for weights, and to where those come from."""
+"""Builds the model and its drafter with shapes for weights, and plans which tensor each weight loads from."""
 
+import contextlib
+import dataclasses
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
+from flax import nnx
 from jax.sharding import Mesh
 
 from hybridserve.models.checkpoint import loading
-from hybridserve.models.checkpoint.files import open_tensors
+from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_model_config
 from hybridserve.models.checkpoint.loading import settle_head
 from hybridserve.models.checkpoint.stamps import Watch, stamp_of
+from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
+from hybridserve.models.drafters.base import Drafter
+from hybridserve.models.drafters.draft_model import DraftModel
+from hybridserve.models.drafters.eagle3 import Eagle3
+from hybridserve.models.drafters.eagle3_config import Eagle3Config
+from hybridserve.models.drafters.mtp import Mtp
+from hybridserve.models.drafters.ngram import Ngram
 from hybridserve.models.model import Model
 from hybridserve.models.quantisation import DTYPES, FP8, Quantisation
 from hybridserve.models.sharding import Layout
 from hybridserve.models.vision import Tower
 from hybridserve.models.weights import weight_bytes
-from hybridserve.options import EngineOptions
+from hybridserve.options import EngineOptions, Speculation
 from hybridserve.runner.model_runner import TowerLoader
-from hybridserve.setup.drafting import plan_drafter
 from hybridserve.utils import console
+from hybridserve.utils.checks import read_json
 
 
 def layout_for(options: EngineOptions) -> Layout:
@@ -45,6 +56,16 @@ def formats_for(config: ModelConfig, options: EngineOptions) -> Formats:
     )
 
 
+def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:
+    if config.quantisation is None:
+        return Quantisation(DTYPES[wanted], stored=False) if wanted else None
+    if wanted and DTYPES[wanted] != config.quantisation.dtype:
+        raise ValueError(
+            f"The checkpoint is in {config.quantisation.dtype} already, so quantization cannot be {wanted!r}."
+        )
+    return config.quantisation
+
+
 def abstract_model(config: ModelConfig, options: EngineOptions) -> Model:
     return plan_model(config, options, None)[0]
 
@@ -63,14 +84,19 @@ def plan_model(
         vision = None  # models that were tuned on text often keep its entry in config.json
     if (speculation := options.speculation) is None:
         return Model(target, vision=vision), loads
-    drafter, draft_loads = plan_drafter(speculation, config, formats, folder, tensors, watch)
+    drafter, draft_loads = _plan_drafter(speculation, config, formats, folder, tensors, watch)
     model = Model(target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar, vision=vision)
     return model, loads + draft_loads
 
 
-def plan_tower(model: Model, options: EngineOptions, folder: Path | None) -> TowerLoader:
-    """Checks its tensors, and reads none yet. With no folder its weights are random."""
-    tower, files = model.tower(), folder and stamp_of(folder).weights
+def plan_tower(
+    model: Model, options: EngineOptions, folder: Path | None, watch: Watch | None = None
+) -> TowerLoader:
+    """Checks the vision tower's tensors, and returns its loader. With no folder its weights are random.
+
+    The loader refuses to run if the weights' files differ from those that `watch` saw.
+    """
+    tower = model.tower()
     naming = loading.Naming(("",), unused=rf"(?!{re.escape(tower.config.name)}).*")
     loads = (
         loading.plan_loads(tower, naming, open_tensors(folder))
@@ -79,7 +105,7 @@ def plan_tower(model: Model, options: EngineOptions, folder: Path | None) -> Tow
     )
 
     def require_unchanged() -> None:
-        if folder and stamp_of(folder).weights != files:
+        if folder and watch and stamp_of(folder).weights != watch.stamps[folder].weights:
             raise ValueError(
                 "The checkpoint's files have changed since the engine started, so its vision tower "
                 "cannot be loaded; start the engine again."
@@ -98,11 +124,63 @@ def plan_tower(model: Model, options: EngineOptions, folder: Path | None) -> Tow
     return load
 
 
-def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:
-    if config.quantisation is None:
-        return Quantisation(DTYPES[wanted], stored=False) if wanted else None
-    if wanted and DTYPES[wanted] != config.quantisation.dtype:
+def _plan_drafter(
+    speculation: Speculation,
+    target: ModelConfig,
+    formats: Formats,
+    folder: Path | None,
+    tensors: Tensors | None,
+    watch: Watch | None,
+) -> tuple[Drafter, list[loading.WeightLoad]]:
+    """`folder` and `tensors` are the target's, or None if only shapes are wanted."""
+    if speculation.method == "ngram":
+        return Ngram(*speculation.lookup, formats.page_size), []
+    if speculation.method == "mtp":
+        head = Mtp(target, formats)
+        return head, _loads(head, head.naming, tensors)
+
+    assert speculation.model is not None
+    with _blamed_on(speculation.model):
+        draft_folder = find_checkpoint(speculation.model, weights=folder is not None)
+        if watch:
+            watch.add(draft_folder)
+        raw = read_json(draft_folder / "config.json")
+        files = open_tensors(draft_folder) if folder else None
+        if speculation.method == "eagle3":
+            eagle_config = Eagle3Config.read(raw, files.shapes if files else (), target)
+            _require_same_vocabulary(eagle_config.layer, target, draft_folder, folder)
+            eagle = Eagle3(eagle_config, target, dataclasses.replace(formats, quantisation=None))
+            return eagle, _loads(eagle, eagle.naming, files)
+        config = read_model_config(draft_folder)
+        _require_same_vocabulary(config, target, draft_folder, folder)
+        if files:
+            config, files = settle_head(config, files)
+        naming = loading.naming_of(config)
+        as_stored = dataclasses.replace(formats, quantisation=config.quantisation, bodies=naming.bodies)
+        small = DraftModel(config, as_stored)
+        return small, _loads(small, naming, files)
+
+
+def _loads(module: nnx.Module, naming: loading.Naming, files: Tensors | None) -> list[loading.WeightLoad]:
+    return loading.plan_loads(module, naming, files) if files else []
+
+
+@contextlib.contextmanager
+def _blamed_on(model: str) -> Iterator[None]:
+    """The loader's errors speak of "config.json" and "the checkpoint", and here there are two."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In the draft model {model}: {error}") from error
+
+
+def _require_same_vocabulary(draft: ModelConfig, target: ModelConfig, *folders: Path | None) -> None:
+    if draft.vocab_size != target.vocab_size:
         raise ValueError(
-            f"The checkpoint is in {config.quantisation.dtype} already, so quantization cannot be {wanted!r}."
+            f"Its vocabulary has {draft.vocab_size:,} tokens, and the model's has {target.vocab_size:,}."
         )
-    return config.quantisation
+    paths = [folder / "tokenizer.json" for folder in folders if folder]
+    if len(paths) == 2 and all(path.exists() for path in paths):
+        a, b = (read_json(path).get("model") for path in paths)
+        if not (isinstance(a, dict) and isinstance(b, dict) and a.get("vocab") == b.get("vocab")):
+            raise ValueError("Its tokenizer.json has another vocabulary than the model's.")

@@ -13,7 +13,7 @@ from hybridserve.models.model import Model
 from hybridserve.options import EngineOptions
 from hybridserve.runner.compiler import ProgramStore
 from hybridserve.runner.packing import Sizes
-from hybridserve.setup.sizing import plan_sizes
+from hybridserve.setup.memory import plan_sizes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,27 +1,43 @@
-"""Builds an engine, and the input processor that feeds it, from a model's name and the options."""
+"""Start-up: from a model's name and the options to an engine, and the input processor that feeds it."""
 
 import contextlib
+import functools
 import os
 import random
 from pathlib import Path
 from typing import Any, cast
 
+import jax
+
 from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
 from hybridserve.engine.core import Engine
-from hybridserve.models.checkpoint import files
+from hybridserve.models.checkpoint import files, loading, stamps
 from hybridserve.models.checkpoint.files import generation_settings
 from hybridserve.models.config import ModelConfig
+from hybridserve.models.model import Model
+from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
-from hybridserve.setup import caches
-from hybridserve.setup.build import build_executor, warms_up
+from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
+from hybridserve.runner.compiler import Compiler, compiling_meanwhile
+from hybridserve.runner.executor import Executor
+from hybridserve.runner.hosts.lockstep import model_runner_for
+from hybridserve.runner.model_runner import TowerLoader
+from hybridserve.runner.packing import Sizes
+from hybridserve.runner.state import Shapes
+from hybridserve.setup import memory, sharing
+from hybridserve.setup.devices import cache_folder, claim_mesh
+from hybridserve.setup.hosts import agreement
 from hybridserve.setup.hosts.joining import job_for
-from hybridserve.setup.model import abstract_model
+from hybridserve.setup.kernel_checks import remembered_problem
+from hybridserve.setup.model import abstract_model, plan_model, plan_tower
+from hybridserve.setup.tiers import build_tiers, connect_store
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
 from hybridserve.text.input_processor import InputProcessor, TokenLimits, sampling_defaults
 from hybridserve.text.parsers.formats import choose_format
 from hybridserve.text.tokenizer import keep_in_text, load_tokenizer, read_template, template_text
 from hybridserve.tiers.stores import Store
+from hybridserve.utils import console
 from hybridserve.utils.console import log
 
 
@@ -44,7 +60,7 @@ def open_model(
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, InputProcessor]:
     """On every host but the first, this follows that one until it ends, and raises `SystemExit(0)`."""
     with (job := job_for(options)).starting(), contextlib.ExitStack() as on_failure:
-        if store := caches.connect(options) if job.leads else None:
+        if store := connect_store(options) if job.leads else None:
             on_failure.callback(store.close)
         started = _start(model, options, store)
         on_failure.pop_all()
@@ -64,8 +80,8 @@ def _start(
         keep_in_text(tokenizer, reply_format.markers)
     end_tokens = _end_tokens(config, generation, tokenizer)
     images = _image_inputs(folder, config, options)
-    stamps = caches.stamp_checkpoints(folder, options) if store is not None else []
-    executor = build_executor(folder, config, options)
+    watch = stamps.Watch(folder)
+    executor = build_executor(folder, config, options, watch)
     if isinstance(images, ImageInputs) and not executor.model.vision:
         log.info(images := "This checkpoint lacks weights for its vision tower, so it takes no images.")
 
@@ -92,7 +108,7 @@ def _start(
             f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
         )
 
-    tiers = caches.build_tiers(executor, folder, config, options, store, stamps) if options.tiered else None
+    tiers = build_tiers(executor, config, options, store, watch) if options.tiered else None
     engine = Engine(executor, coordinators, tiers)
     if warms_up(executor.device):
         engine.warm_up()
@@ -108,6 +124,91 @@ def _start(
         images=images,
     )
     return engine, input_processor
+
+
+def build_executor(
+    folder: Path, config: ModelConfig, options: EngineOptions, watch: stamps.Watch
+) -> Executor:
+    """All that can be refused is refused before the weights load. On a follower this never returns."""
+    job = job_for(options)
+    dummy = options.load_format == "dummy"
+    with watch.explaining():
+        if files.read_model_config(folder) != config:
+            raise stamps.changed_error(folder)
+        model, loads, load_tower = _plan(config, options, None if dummy else folder, watch)
+    agreement.agree_on_model(job, config, options, model)
+    with watch.explaining():
+        agreement.agree_on_weights(job, model, loads)
+    mesh = claim_mesh(model.layout, options.gpu_memory_utilization, job.size)
+    device = mesh.local_devices[0]
+    sizes = memory.plan_sizes(model, config, options, mesh.local_devices)
+    verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
+    kernels = choose_kernels(model.ops(), options.kernels, device, verify)
+    sizes = agreement.agree_on_devices(job, device, sizes, kernels)
+    if shared := sharing.CURRENT.get():
+        capacity = shared.sizes(model, config, options, mesh.local_devices)
+        compiler = Compiler(Shapes(model, capacity, kernels, mesh), shared.store, shared.xla_options)
+        sizes = sizes.within(capacity)
+    else:
+        compiler = Compiler(Shapes(model, sizes, kernels, mesh))
+    with (
+        compiling_meanwhile(compiler, transfers=options.tiered)
+        if warms_up(device)
+        else contextlib.nullcontext()
+    ):
+        bar = console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True)
+        with watch.explaining(), bar:
+            loading.load_weights(
+                loading.plan_random_loads(model, options.seed) if dummy else loads, mesh, bar.update
+            )
+        watch.require_unchanged()
+        _announce(model, config, sizes, kernels, device)
+    return Executor(model_runner_for(job, model, compiler, load_tower), sizes)
+
+
+def _plan(
+    config: ModelConfig, options: EngineOptions, folder: Path | None, watch: stamps.Watch
+) -> tuple[Model, list[loading.WeightLoad], TowerLoader | None]:
+    model, loads = plan_model(config, options, folder, watch)
+    try:
+        return model, loads, plan_tower(model, options, folder, watch) if model.vision else None
+    except ValueError as error:  # text needs none of those tensors
+        log.warning(f"The vision tower cannot be loaded. {error}")
+        model.vision = None
+        return model, loads, None
+
+
+def warms_up(device: jax.Device) -> bool:
+    """A CPU compiles each program at its first use."""
+    return device.platform != "cpu"
+
+
+def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
+    units = memory.unit_bytes(model, device.platform)
+    states = f", {sizes.num_slots} states ({console.size(sizes.num_slots * units.state)})" * bool(units.state)
+    layout, one_byte = model.layout, {w.dtype.name for w in jax.tree.leaves(model) if w.dtype.itemsize == 1}
+    if layout.devices > 1:
+        simulated = " simulated" * (device.platform == "cpu")
+        experts = ", with whole experts on each" * layout.expert_parallel
+        log.info(
+            f"{layout.devices}{simulated} devices: {layout.data} data-parallel x {layout.tensor} "
+            f"tensor-parallel{experts}; tokens and states are for each rank, and bytes for each device"
+        )
+    weights = "".join(f" with {dtype} weights" for dtype in one_byte)
+    log.info(
+        f"{config.family} in {model.target.embedding.dtype}{weights} on {device.device_kind}; cache: "
+        f"{sizes.num_pages * sizes.page_size:,} tokens ({console.size(sizes.num_pages * units.page)}){states}"
+    )
+    if model.drafter:
+        pages = "sidecar" if model.sidecar else "packed"
+        log.info(f"speculation: k={model.drafts} from {model.drafter.description}, with {pages} pages")
+    served = dict.fromkeys(f"{choice.op.name}={choice.backend}" for choice in kernels.choices)
+    log.info("kernels: " + ", ".join(served))
+    for choice in kernels.choices:
+        if choice.failed_check:
+            log.warning(f"The {choice.op.name} kernel FAILED its check, so XLA serves it: {choice.reason}.")
+        elif choice.reason:
+            log.info(f"XLA serves {choice.op.name}: {choice.reason}.")
 
 
 def _image_inputs(folder: Path, config: ModelConfig, options: EngineOptions) -> ImageInputs | str:

@@ -32,14 +32,15 @@ class Watch:
     """Over the checkpoints that are being read, since a trainer may save over them meanwhile."""
 
     def __init__(self, folder: Path) -> None:
-        self._stamps = {folder: stamp_of(folder)}
+        self.stamps = {folder: stamp_of(folder)}
+        """By folder, in the order in which they were added."""
 
     def add(self, folder: Path) -> None:
         """Must come before the first read."""
-        self._stamps.setdefault(folder, stamp_of(folder))
+        self.stamps.setdefault(folder, stamp_of(folder))
 
     def require_unchanged(self) -> None:
-        for folder, stamp in self._stamps.items():
+        for folder, stamp in self.stamps.items():
             if stamp_of(folder) != stamp:
                 raise changed_error(folder)
 

@@ -21,10 +21,10 @@ from hybridserve.runner.hosts.lockstep import decoded, encoded
 from hybridserve.runner.model_runner import ProgramCall
 from hybridserve.runner.program_table import PROGRAMS, Program
 from hybridserve.runner.state import Shapes
-from hybridserve.setup import build
+from hybridserve.setup import startup
 from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.memory import plan_sizes
 from hybridserve.setup.model import abstract_model
-from hybridserve.setup.sizing import plan_sizes
 from hybridserve.setup.startup import open_model
 from hybridserve.tools.plan.compiled import largest_programs
 from hybridserve.tools.presets import PRESETS
@@ -70,7 +70,7 @@ def test_after_warm_up_nothing_compiles(speculation):
 def test_programs_compile_side_by_side_while_the_weights_load(monkeypatch):
     """Two programs and the loader each wait for the other two."""
     meeting, load = threading.Barrier(3, timeout=20), loading.load_weights
-    monkeypatch.setattr(build, "warms_up", lambda _: True)
+    monkeypatch.setattr(startup, "warms_up", lambda _: True)
     monkeypatch.setattr(Compiler, "everything", lambda _, transfers: [("add_request", ()), ("set_seen", ())])
     monkeypatch.setattr(Compiler, "lower", lambda *_: SimpleNamespace(compile=lambda _: meeting.wait()))
     monkeypatch.setattr(loading, "load_weights", lambda *args: (meeting.wait(), load(*args)))

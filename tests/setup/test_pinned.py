@@ -14,7 +14,7 @@ from hybridserve.models.weights import WeightSource, weight_from
 from hybridserve.options import EngineOptions
 from hybridserve.runner.transfers import DeviceMover
 from hybridserve.setup import devices as device
-from hybridserve.setup import sizing
+from hybridserve.setup import memory
 from hybridserve.tiers.tiers import Tiers
 
 CAP, PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
@@ -23,7 +23,7 @@ ENTRY = np.arange(4)
 
 
 @pytest.fixture(autouse=True)
-def _own_environment():
+def _clean_environment():
     kept = {name: value for name, value in os.environ.items() if name not in (CAP, PREALLOCATE)}
     with mock.patch.dict(os.environ, kept, clear=True):
         yield
@@ -67,7 +67,7 @@ def test_the_cap_is_raised_to_suit_the_machine_before_jax_starts(ram, started, v
     os.environ.update(variables)
     seen, devices = [], jax.local_devices()
     monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": GIB, "SC_PHYS_PAGES": ram}.get)
-    monkeypatch.setattr("hybridserve.setup.memory._cgroup_limits", list)
+    monkeypatch.setattr("hybridserve.utils.host_memory._cgroup_limits", list)
     monkeypatch.setattr(device.xla_bridge, "backends_are_initialized", lambda: started)
     monkeypatch.setattr(jax, "local_devices", lambda: seen.append(os.environ.get(CAP)) or devices)
     device.claim_device(0.9)
@@ -114,6 +114,6 @@ def test_running_out_of_pinned_memory_costs_no_entry(pin, caplog):
 
 def test_an_ngram_table_over_the_cap_is_refused_at_start_up():
     gpu, options = SimpleNamespace(platform="gpu", memory_stats=dict), EngineOptions(kv_cache_memory_bytes=1)
-    assert sizing._device_budget(WithTable(50), None, options, gpu) == 1
+    assert memory._device_budget(WithTable(50), None, options, gpu) == 1
     with pytest.raises(ValueError, match=rf"n-gram table needs 100.0 GiB .* set {CAP}=104"):
-        sizing._device_budget(WithTable(100), None, options, gpu)
+        memory._device_budget(WithTable(100), None, options, gpu)

@@ -11,10 +11,10 @@ import pytest
 from hybridserve import AsyncLLM
 from hybridserve.server import address, lifecycle
 from hybridserve.server.options import ServerOptions
-from hybridserve.setup import memory
 from hybridserve.tiers import writer
 from hybridserve.tiers.host import FLAG
 from hybridserve.tools.plan.configs import find_config
+from hybridserve.utils import host_memory
 from tests.engines import engine, on_worker_of
 from tests.servers import wait_until
 
@@ -38,13 +38,13 @@ pytestmark = on_worker_of("recall")
 def test_host_memory_is_the_least_that_any_enclosing_cgroup_allows(
     groups, files, limit, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    physical = memory.host_bytes()
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_PROCESS_CGROUPS", tmp_path / "own")
+    physical = host_memory.host_bytes()
     for name, content in (files | {"own": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert memory.host_bytes() == (limit or physical)
+    assert host_memory.host_bytes() == (limit or physical)
 
 
 @pytest.mark.parametrize(("signals", "shutdown_timeout"), [(1, 0), (2, 300)])

@@ -8,7 +8,7 @@ import pytest
 from hybridserve import LLM
 from hybridserve.models.checkpoint import fingerprint, loading
 from hybridserve.models.checkpoint.files import TensorFiles
-from hybridserve.setup import build, startup
+from hybridserve.setup import startup
 from hybridserve.tools.convert import convert
 from tests.engines import SMALL, close_all, engine, on_worker_of
 from tests.models.editing import edit_config, edit_tensors
@@ -112,7 +112,7 @@ def test_what_changes_while_it_loads_is_refused(changed, copy, tmp_path, monkeyp
         else:
             edit_tensors(copy, other_values)
 
-    once_after(monkeypatch, build, "claim_mesh", change)
+    once_after(monkeypatch, startup, "claim_mesh", change)
     with pytest.raises(ValueError, match="changed while it was being read"):
         LLM(model, **TINY, **options)
 

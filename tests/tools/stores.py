@@ -1,4 +1,4 @@
-from hybridserve.setup import caches
+from hybridserve.setup import tiers
 from hybridserve.tiers.stores import open_store
 
 
@@ -10,5 +10,5 @@ def stand_in_for_stores(monkeypatch, folder):
         locations.append(location)
         return open_store(str(folder), **limits)
 
-    monkeypatch.setattr(caches, "open_store", open_folder)
+    monkeypatch.setattr(tiers, "open_store", open_folder)
     return locations

@@ -15,8 +15,7 @@ from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.state import Shapes
 from hybridserve.setup.devices import mesh_of
-from hybridserve.setup.memory import unit_bytes
-from hybridserve.setup.sizing import plan_sizes
+from hybridserve.setup.memory import plan_sizes, unit_bytes
 from hybridserve.tools.plan import deviceless, roofline
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.fit import make_plan, smallest_slice

@@ -11,10 +11,10 @@ from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.runner.packing import Sizes
-from hybridserve.setup import memory, sizing
+from hybridserve.setup import memory
 from hybridserve.setup.devices import Memory
+from hybridserve.setup.memory import scratch_bytes
 from hybridserve.setup.model import abstract_model
-from hybridserve.setup.scratch import scratch_bytes
 from hybridserve.tools.plan.chips import Chip
 
 _NARROWEST_EXPERT = 128
@@ -102,13 +102,13 @@ def _plan_for(model: Model, config: ModelConfig, options: EngineOptions, chip: C
     # On a GPU, the engine has JAX claim just its share.
     limit = int(chip.memory * options.gpu_memory_utilization) if platform == "gpu" else chip.memory
     found, refusal = Memory(chip.memory, limit, in_use=0), None
-    sizes = sizing.sizes_without_pools(model, config, options, platform)
+    sizes = memory.sizes_without_pools(model, config, options, platform)
     try:
-        budget = sizing.cache_budget(model, sizes, options, platform, found)
-        sizes = sizing.with_pools(model, sizes, options, platform, budget)
+        budget = memory.cache_budget(model, sizes, options, platform, found)
+        sizes = memory.with_pools(model, sizes, options, platform, budget)
     except ValueError as error:
         refusal = str(error)
-    return Plan(chip, options, model, sizes, sizing.allowed_bytes(found, options), refusal)
+    return Plan(chip, options, model, sizes, memory.allowed_bytes(found, options), refusal)
 
 
 def _layouts(config: ModelConfig, options: EngineOptions, devices: int) -> Iterator[EngineOptions]:
