@@ -1,1 +1,6 @@
-"""The device's side of a step: pools, batch packing, the compiled programs and sampling."""
+"""Runs one step on the devices.
+
+On the host, a `ScheduledBatch` (`batch`) goes to the `Executor`, which packs it (`packing`) and has the
+`ModelRunner` launch programs on the arrays in `state`. `program_table` lists those programs, and `compiler`
+compiles them. Their functions are in `programs`, `sampling`, `images` and `portable`.
+"""

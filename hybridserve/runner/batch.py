@@ -1,4 +1,4 @@
-"""What the scheduler asks of the device, and what comes back, as plain Python values.
+"""The scheduler's output and a step's result, as plain Python values.
 
 A request is known here by its request slot: its index in the device's per-request arrays.
 """
@@ -22,22 +22,24 @@ class ImagePatches(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class PlacedImage:
+    """An image, and where its tokens lie in a prompt."""
+
     start: int
     """The position of its first token."""
     rows: int
     columns: int
-    """Of tokens."""
+    """Its height and width, in tokens."""
     placeholder: int
     """The id of each of its tokens."""
     stand_in: int
-    """What the caches see in place of that id."""
+    """A hash of its content, which the prefix cache sees in place of that id."""
     picture: ImagePatches
     salt: str | None = None
-    """Its request's."""
+    """Its request's cache salt."""
 
     @property
     def identity(self) -> tuple[int, str | None]:
-        """Salts share no vectors, or skipping the tower would reveal that another had sent the image."""
+        """The key for reusing its vectors. It has the salt, since timing would reveal another's image."""
         return self.stand_in, self.salt
 
     @property
@@ -46,7 +48,7 @@ class PlacedImage:
 
     @property
     def shift(self) -> int:
-        """What it adds to the rotary positions after it: it takes only as many as its longer side."""
+        """The offset of later tokens' rotary positions. An image uses as many as its longer side."""
         return max(self.rows, self.columns) - self.rows * self.columns
 
 
@@ -55,7 +57,7 @@ SHORTLIST = 64
 
 
 class SamplerKind(enum.IntEnum):
-    """How much of the sampler a step needs. The host chooses, since a branch on a GPU would stall it."""
+    """Which compiled sampler a step needs. The host chooses, since a branch on a GPU would stall it."""
 
     ARGMAX = 0
     SHORTLIST = 1
@@ -64,7 +66,7 @@ class SamplerKind(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Sampling:
-    """One sample's settings, with every default filled in. Lengths count the prompt."""
+    """One sequence's sampling parameters, with every default filled in. Lengths include the prompt."""
 
     prompt_length: int
     min_length: int = 0
@@ -79,10 +81,11 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0
     sample: int = 0
+    """Its index among a request's `n` samples."""
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
     masked: bool = False
-    """Whether the host may send masks of the tokens that it can take."""
+    """Whether a grammar may mask its tokens."""
 
     @property
     def penalised(self) -> bool:
@@ -99,56 +102,63 @@ class Sampling:
 
 
 class NewRequest(NamedTuple):
-    """A request takes a request slot, just before its first row runs."""
+    """A request to put in a request slot, just before its first row runs."""
 
     request_slot: int
     sampling: Sampling
     tokens: list[int]
     pages: list[tuple[int, ...]]
-    """Its table in each paged group."""
+    """Its block table in each paged cache group."""
     copies: list[tuple[int, int] | None]
-    """In each paged group, a page to copy, and where to."""
+    """In each such group, the source and destination of a page to copy on write, if any."""
     shift: int = 0
-    """What its images add to the rotary positions of its reply."""
+    """The offset that its images add to its reply's rotary positions."""
 
 
 class NewPage(NamedTuple):
+    """A page to append to a running request's block table."""
+
     group: int
     request_slot: int
     place: int
-    """Its index in the request slot's table."""
+    """Its index in the block table."""
     page: int
 
 
 class DecodeRow(NamedTuple):
-    """The device knows the row's token, drafts and position, and whether its request has ended."""
+    """One request's decode. The device already has its token, drafts and position, and knows if it ended."""
 
     request_slot: int
     read: int
     write: int
+    """The state slots from which its recurrent state is read, and to which it is written."""
 
 
 class PrefillRow(NamedTuple):
+    """One chunk of a request's prefill, from position `start`."""
+
     request_slot: int
     start: int
     tokens: list[int]
     read: int
     write: int
+    """State slots, as in `DecodeRow`."""
     snapshots: tuple[tuple[int, int], ...]
-    """Positions, and the slots that receive the state at them."""
+    """Positions at which to save the recurrent state, each with the state slot to save it in."""
     samples: bool
+    """Whether a token is sampled after this chunk."""
     targets: list[int]
-    """To score the prompt: the token that follows each of `tokens[unscored:]`, as far as the prompt goes."""
+    """For prompt logprobs: the prompt's next token after each of `tokens[unscored:]`."""
     unscored: int = 0
     images: tuple[PlacedImage, ...] = ()
-    """All of its prompt's."""
+    """All the prompt's images, including those outside this chunk."""
 
 
 class ScheduledBatch(NamedTuple):
-    """The device takes its parts in this order."""
+    """One rank's work for a step, like vLLM's `SchedulerOutput`. The device does its parts in this order."""
 
     commits: Sequence[tuple[int, int, int]]
-    """Each is a slot to read, a slot to write, and how many tokens of the first one's window to fold in."""
+    """Each is a state slot to read, one to write, and how many tokens of the last verify window to apply."""
     new_requests: list[NewRequest]
     new_pages: list[NewPage]
     decodes: list[DecodeRow]
@@ -166,11 +176,11 @@ IDLE = ScheduledBatch((), [], [], [], [])
 
 
 type Masks = dict[int, list[bytes]]
-"""By request slot, for the first places of its window: a bit for each token that may be drawn there."""
+"""Grammar bitmasks by request slot, for the first positions of its verify window. A 1 allows a token."""
 
 
 class Scores(NamedTuple):
-    """The logprob and rank of one token, and the likeliest tokens in its place."""
+    """The logprob and rank of one token, and the likeliest tokens at its position."""
 
     logprob: float
     rank: int
@@ -179,7 +189,7 @@ class Scores(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """Keyed by request slot. A decode row whose request had ended on the device has no entry."""
+    """One rank's results, by request slot. A request that had already ended on the device has no entry."""
 
     tokens: dict[int, list[int]]
     """The drafts that were accepted, and one more token unless the request ended with those."""

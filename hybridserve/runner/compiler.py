@@ -43,7 +43,7 @@ class Compiler:
 
     @property
     def compilations(self) -> int:
-        """Programs made ready so far, whether compiled or read back."""
+        """How many programs are ready, whether they were compiled or found in a cache."""
         return self.program.cache_info().currsize
 
     def everything(self, *, transfers: bool) -> list[tuple[str, Variant]]:
@@ -82,7 +82,7 @@ class Compiler:
     def _on_every_device(
         self, function: Callable[..., Any], args: list[Any], donated: tuple[int, ...], by_rank: bool
     ) -> Callable[..., Any]:
-        """Maps a function for one device over the mesh. Every device gets all ranks' results for the host."""
+        """Wraps a one-device function in `shard_map`. With `by_rank`, its results are all-gathered."""
         in_specs = jax.tree.map(lambda x: x.sharding.spec, tuple(args))
         out_specs = tuple(in_specs[index] for index in donated), PartitionSpec()
 

@@ -24,7 +24,7 @@ from hybridserve.runner.sampling import ScoreArrays
 
 
 class Launched(NamedTuple):
-    """A step that the devices may still be running. Its lists are by rank, and its arrays hold all ranks'."""
+    """A step that the devices may still be running. Lists are by rank, and arrays join all the ranks."""
 
     sampled_requests: list[list[int]]
     tokens: Any
@@ -36,7 +36,7 @@ class Launched(NamedTuple):
     proposed: Any = None
 
     def next_drafts(self, rank: int) -> dict[int, list[int]]:
-        """The drafts that the next step verifies, by request slot. It waits again, so only masks ask."""
+        """The drafts that the next step verifies, by request slot. It blocks, so only grammars ask."""
         rows = [] if self.proposed is None else self._of(rank, self.proposed).tolist()
         return {slot: _unpadded(row) for slot, row in zip(self.sampled_requests[rank], rows, strict=False)}
 
@@ -81,7 +81,7 @@ class Executor:
     """What the engine calls to run a step: `commit`, `launch` and `finish`, none of which waits."""
 
     def __init__(self, runner: ModelRunner, sizes: Sizes | None = None) -> None:
-        """`sizes` are what the scheduler and the cache may use: by default, all that the runner has."""
+        """`sizes` limit the scheduler and the cache. With shared programs, they can be below the runner's."""
         self.runner, self.compiler, self.device = runner, runner.compiler, runner.mesh.local_devices[0]
         self.model, self.sizes, self.kernels = runner.model, sizes or runner.sizes, runner.kernels
         self._buckets, self._row_counts = runner.sizes.buckets.all(), runner.sizes.buckets.row_counts()
@@ -92,8 +92,8 @@ class Executor:
         self._wants_scores: dict[_RankAndSlot, bool] = {}
 
     def commit(self, batches: Sequence[ScheduledBatch]) -> None:
-        """Folds accepted drafts into the states that the step, or a copy to a tier, is about to read."""
-        self._in_turns(
+        """Applies accepted drafts to the recurrent states that the step, or a tier, is about to read."""
+        self._run_each(
             "commit", [pack_commits(batch.commits) for batch in batches], lambda _: padded_commits([])
         )
 
@@ -108,7 +108,7 @@ class Executor:
         return self._forward(batches)
 
     def finish(self, batches: Sequence[ScheduledBatch], forwarded: Any, masks: Sequence[Masks]) -> Launched:
-        """Starts sampling and drafting."""
+        """Starts sampling, prompt logprobs and drafting."""
         sampled = [batch.sampled_requests for batch in batches]
         slots = [(rank, slot) for rank, of_rank in enumerate(sampled) for slot in of_rank]
         tokens, scores, proposed = forwarded, None, None
@@ -136,10 +136,10 @@ class Executor:
     def close(self) -> None:
         self.runner.run(ProgramCall("close"))
 
-    def _in_turns(
+    def _run_each(
         self, program: str, uploads: Sequence[Iterable[np.ndarray]], idle: Callable[[np.ndarray], np.ndarray]
     ) -> list[Any]:
-        """Calls a program on each rank's uploads in order. A rank with no more gets `idle` of another's."""
+        """Runs a program once for each upload of a rank. A rank that has run out gets a no-op from `idle`."""
         results: list[Any] = []
         for turn in itertools.zip_longest(*uploads):
             example = next(upload for upload in turn if upload is not None)
@@ -149,14 +149,14 @@ class Executor:
 
     def _add_requests(self, batches: Sequence[ScheduledBatch]) -> None:
         pages, vocab_size = self.runner.sizes.max_pages, self.model.target.embedding.vocab_size
-        self._in_turns(
+        self._run_each(
             "add_request",
             [(pack_new_request(s, pages) for s in b.new_requests) for b in batches],
             for_no_request,
         )
         # Requests with no penalty multiply their stale counts by zero.
         seen = [(pack_seen(s, vocab_size) for s in b.new_requests if s.sampling.penalised) for b in batches]
-        self._in_turns("set_seen", seen, for_no_request)
+        self._run_each("set_seen", seen, for_no_request)
         for rank, batch in enumerate(batches):
             for new_request in batch.new_requests:
                 self._sampler_kinds[rank, new_request.request_slot] = new_request.sampling.sampler_kind
@@ -205,7 +205,7 @@ class Executor:
         slots = [[row.request_slot for row in batch.prefills for _ in row.targets] for batch in batches]
         if not any(slots):
             return slots, []
-        return slots, self._in_turns("score_prompt", list(map(self._scored_pairs, batches)), np.zeros_like)
+        return slots, self._run_each("score_prompt", list(map(self._scored_pairs, batches)), np.zeros_like)
 
     def _scored_pairs(self, batch: ScheduledBatch) -> np.ndarray:
         """The uploads for `score_prompt`, as [calls, 2, SCORED_AT_ONCE]."""

@@ -1,4 +1,4 @@
-"""Brings images to a step: the tower's vectors go where the forward pass will read its input.
+"""Runs the vision tower on a step's images, and puts its vectors where the forward pass reads them.
 
 A rank keeps the vectors of one image. That is enough to encode each once, since at most one prefill is
 left unfinished by a step, and its row comes first in the next.
@@ -25,10 +25,10 @@ class ImageSpan(NamedTuple):
 
     image: PlacedImage
     first: int
-    """Among the image's tokens."""
+    """The index of its first token within the image."""
     length: int
     at: int
-    """On the step's token axis."""
+    """The index of that token within the step."""
 
 
 def spans_in(batch: ScheduledBatch, verify_window: int) -> Iterator[ImageSpan]:
@@ -42,7 +42,7 @@ def spans_in(batch: ScheduledBatch, verify_window: int) -> Iterator[ImageSpan]:
 
 
 def upload_shape(vision: VisionConfig, tokens: int) -> tuple[int, int]:
-    """Of one image's upload: a row that begins with its grid, and then a row for each patch."""
+    """The shape of one image's upload: a row that begins with its grid, and then a row for each patch."""
     return 1 + tokens * vision.merge_size**2, vision.patch_width
 
 

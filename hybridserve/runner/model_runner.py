@@ -1,4 +1,4 @@
-"""Owns the devices' arrays, and runs programs on them without waiting.
+"""The model runner, which owns the devices' arrays and launches programs on them without waiting.
 
 It knows nothing of requests. A call is plain data, so another host can be sent it and do the same.
 """
@@ -20,13 +20,15 @@ type TowerLoader = Callable[[Mesh], Tower]
 
 
 class ProgramCall(NamedTuple):
+    """One launch of a program."""
+
     program: str
     """A name in `PROGRAMS`, or a command that every host must carry out: load_tower, warm_up or close."""
     variant: Variant = ()
     upload: np.ndarray | None = None
-    """In int32: the ranks' arguments, end to end."""
+    """The ranks' int32 arguments, concatenated."""
     arrays: tuple[Any, ...] = ()
-    """In host memory, for every device."""
+    """Further arguments in host memory, which every device gets whole."""
 
 
 class ModelRunner:
@@ -47,7 +49,7 @@ class ModelRunner:
         }
 
     def run(self, call: ProgramCall) -> tuple[Any, ...]:
-        """Launches a program, and keeps what it donates. The other results hold the ranks' end to end."""
+        """Launches a program, and stores the arrays that it updates. Returns its other results."""
         name, variant, upload, arrays = call
         if name in self._commands:
             self._commands[name](*variant)

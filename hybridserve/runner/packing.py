@@ -34,11 +34,11 @@ class Bucket:
     pages_per_row: int = 1
     """The most pages that a decode row gains in a step, in all groups."""
     images: bool = False
-    """Whether its prefills may have any."""
+    """Whether its prefills may contain images."""
 
     @property
     def variant(self) -> tuple[int, int, int]:
-        """What names it in a `ProgramCall`. `Buckets.named` is the inverse."""
+        """The integers that identify it in a `ProgramCall`. `Buckets.named` is the inverse."""
         return self.tokens, self.rows, self.decode_only
 
     @property
@@ -70,7 +70,7 @@ class Buckets:
     """Whether steps of decodes alone have buckets apart from the mixed ones."""
 
     def image_sizes(self) -> list[int]:
-        """In tokens."""
+        """The image lengths, in tokens, for which the vision tower is compiled."""
         return list(_sizes(256, self.max_image_tokens)) if self.max_image_tokens else []
 
     def row_counts(self) -> list[int]:
@@ -107,7 +107,7 @@ class Sizes:
     num_pages: int
     page_size: int
     num_slots: int
-    """Of states."""
+    """How many recurrent states the pools hold."""
     max_length: int
     buckets: Buckets
 
@@ -172,6 +172,7 @@ def unpack(packed: Any, bucket: Bucket) -> Packed:
 
 
 def pack(batch: ScheduledBatch, bucket: Bucket) -> np.ndarray:
+    """The upload for `forward`, with the decode rows first."""
     packed = np.zeros(bucket.packed_size, np.int32)
     view = unpack(packed, bucket)
     view.snapshot[:] = view.read[:] = view.write[:] = NULL_SLOT
@@ -214,7 +215,7 @@ def _mark_image(marks: np.ndarray, image: PlacedImage, start: int) -> None:
 
 
 def pack_commits(commits: Iterable[tuple[int, int, int]]) -> Iterator[np.ndarray]:
-    """Uploads of [3, COMMITS_AT_ONCE]. A commit that shares a state slot with an earlier one waits for it."""
+    """The uploads for `commit`. Two commits that share a state slot go in separate uploads, in order."""
     batches: list[list[tuple[int, int, int]]] = []
     slots: set[int] = set()
     for read, write, tokens in commits:
@@ -262,7 +263,7 @@ def new_request_size(groups: int, max_pages: int) -> int:
 
 
 def pack_new_request(request: NewRequest, max_pages: int) -> np.ndarray:
-    """Its request slot, shift and settings, and for each paged group a page to copy and a block table."""
+    """The upload for `add_request`: slot, shift, settings, and each group's page copy and block table."""
     groups = np.zeros((len(request.pages), 2 + max_pages), np.int32)
     for row, copy, pages in zip(groups, request.copies, request.pages, strict=True):
         row[: 2 + len(pages)] = *(copy or (0, 0)), *pages
@@ -271,7 +272,7 @@ def pack_new_request(request: NewRequest, max_pages: int) -> np.ndarray:
 
 
 def pack_seen(request: NewRequest, vocab_size: int) -> np.ndarray:
-    """A request slot, and its row of `seen`, as `sampling.adjust` reads it."""
+    """The upload for `set_seen`: a request slot, and its token counts as `sampling.adjust` reads them."""
     split = request.sampling.prompt_length
     seen = 2 * np.bincount(np.array(request.tokens[split:], np.int32), minlength=vocab_size).astype(np.int32)
     seen[request.tokens[:split]] += 1

@@ -1,6 +1,7 @@
-"""The programs that take pages and states out of the pools in a form that suits any mesh, and put them back.
+"""The programs that read pages and states out of the pools for the tiers, and write them back.
 
-They are written for one device. Their first integer is the rank whose pools are meant.
+Outside the pools the data is unsharded and unpaged, so that it suits any mesh and page size. A unit is a page
+or a state slot. Each program is written for one device, and its upload begins with the rank to act on.
 """
 
 import math
@@ -28,11 +29,12 @@ class Field(NamedTuple):
     """The caches of one name, in all layers of the target or of the drafter."""
 
     drafts: bool
+    """Whether they are the drafter's."""
     name: str
     layers: tuple[int, ...]
     cache: Cache
     group: int
-    """Which list of units it follows."""
+    """Its paged cache group, which is its row in the upload."""
 
     @property
     def content(self) -> tuple[Extent, ...]:
@@ -40,20 +42,20 @@ class Field(NamedTuple):
         return self.cache.content
 
     def shape(self, tokens: int) -> tuple[int, ...]:
-        """Tokens come first, so that the used part of a chunk is one run of bytes."""
+        """Its shape outside the pools. Tokens come first, so that a chunk's used part is contiguous."""
         return *(tokens,) * (self.cache.kind == "paged"), len(self.layers), *map(whole_size, self.content)
 
 
 def fields_of(model: Model, kind: PoolKind) -> tuple[Field, ...]:
-    """In the order in which they are stored."""
+    """A model's fields of one kind, in the order in which they are stored."""
     layers: dict[tuple[bool, str, Cache], list[int]] = defaultdict(list)
     for layer, caches in enumerate(model.caches()):
         for name, cache in caches.items():
             if cache.kind == kind and cache.content is not None:
                 layers[layer >= len(model.target.blocks), name, cache].append(layer)
     fields = [
-        Field(drafts, name, tuple(own), cache, model.paged_group(own[0]) if kind == "paged" else 0)
-        for (drafts, name, cache), own in layers.items()
+        Field(drafts, name, tuple(found), cache, model.paged_group(found[0]) if kind == "paged" else 0)
+        for (drafts, name, cache), found in layers.items()
     ]
     return tuple(sorted(fields, key=lambda field: field[:3]))
 
@@ -107,7 +109,7 @@ def _scatter(pool: Array, units: Array, x: Array) -> Array:
 
 
 def _put_in_turn(pool: Array, units: Array, x: Array) -> Array:
-    """Any `NO_UNIT` comes last."""
+    """A scatter done one unit at a time. Any `NO_UNIT` must come last."""
 
     def put(index: Array, pool: Array) -> Array:
         return overwrite(pool, x[index][None], (units[index], *[0] * (pool.ndim - 1)))
@@ -125,6 +127,7 @@ def _unfolded(units: Array, field: Field, layout: Layout) -> Array:
 
 
 def _folded(x: Array, field: Field, units: int) -> Array:
+    """The inverse of `_unfolded`."""
     shape, at = list(field.cache.shape), field.cache.tokens_at
     padding = units * math.prod(shape) // math.prod(x.shape[:-1]) - x.shape[-1]
     x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(0, padding, 0)])

@@ -77,8 +77,8 @@ def forward(
 ) -> tuple[Pools, Array, RequestSlots, Hidden, Array]:
     """Runs the model on a step's rows. The last result is only for the host to wait on."""
     step = unpack(packed, bucket)
-    group, owner, place, page = step.new_pages
-    table = table.at[request_slots.table_rows(owner, group), place].set(page, mode="drop")
+    group, grown, place, page = step.new_pages
+    table = table.at[request_slots.table_rows(grown, group), place].set(page, mode="drop")
 
     (num_decodes, num_rows), request_slot = step.counts, step.request_slots
     decodes, computed = jnp.arange(bucket.rows) < num_decodes, request_slots.computed[request_slot]
@@ -90,7 +90,7 @@ def forward(
     )
     lengths = jnp.where(decodes, windows, step.lengths)
     read, write = step.read, step.write
-    if model.has_cache("request_slot"):  # such a cache is of use only to a row that goes on from it
+    if model.has_cache("request_slot"):  # such a cache serves only a row that continues from it
         read, write = (
             jnp.where((contexts == computed) & (contexts > 0), request_slot, NULL_SLOT),
             request_slot,
@@ -200,7 +200,7 @@ def propose(
     sampler_kind: SamplerKind,
     kernels: Kernels,
 ) -> tuple[Pools, RequestSlots, Int[Array, "rows drafts"]]:
-    """Drafts for the requests that `sample` has just served. The host reads them only to make masks."""
+    """Drafts tokens for the requests that were just sampled. The host reads them only for grammars."""
     request_slot = _live_request_slots(request_slots, hidden, rows)
     settings = sampling.unpack_settings(request_slots.settings[request_slot])
     computed, live = request_slots.computed[request_slot], request_slot != NO_REQUEST
@@ -229,7 +229,7 @@ def propose(
 
 
 def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kernels: Kernels) -> tuple[Pools]:
-    """Folds the accepted tokens of earlier verify windows into recurrent states, with no forward pass."""
+    """Applies the accepted tokens of earlier verify windows to recurrent states, with no forward pass."""
     read, write, tokens = packed
     count = jnp.sum(write != NULL_SLOT, dtype=jnp.int32)
     return (model.commit(pools, Windows(count, tokens, jnp.zeros_like(tokens), read, write), kernels),)

@@ -82,7 +82,7 @@ def choose(
 
 
 def restrict(logits: Logits, mask: Int[Array, "rows words"]) -> Logits:
-    """Keeps the tokens whose bit is set. Where that leaves only an end token, it beats `min_tokens`."""
+    """Applies a grammar's bitmask. If it allows only an end token, that wins over `min_tokens`."""
     bits = (mask[..., None] >> jnp.arange(32)) & 1
     allowed = bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1
     return jnp.where(allowed, jnp.maximum(logits, _LAST_RESORT), -jnp.inf)
@@ -138,7 +138,7 @@ def _shortlist_cutoff(scaled: Logits, settings: SamplingTensors) -> Column:
 
 
 def _searched_cutoff(scaled: Logits, settings: SamplingTensors) -> Column:
-    """The same for any top_k, by bisection, which costs less than sorting the vocabulary."""
+    """The same cut-off for any top_k, by bisection, which costs less than sorting the vocabulary."""
     by_count = _highest_cutoff(scaled, lambda kept: kept.sum(axis=1, keepdims=True) >= settings.top_k)
     by_count = jnp.where(settings.top_k > 0, by_count, -jnp.inf)
     weights = jnp.where(scaled >= by_count, jnp.exp(scaled), 0)

@@ -1,6 +1,6 @@
 """The arrays that stay on the devices between steps, and their shapes.
 
-Every array but the weights holds the data-parallel ranks' arrays end to end, along its first dimension.
+Every array but the weights is the data-parallel ranks' arrays, concatenated along the first dimension.
 """
 
 import dataclasses
@@ -23,21 +23,22 @@ from hybridserve.runner.packing import SETTINGS_WIDTH, Sizes
 
 
 class RequestSlots(NamedTuple):
-    """What the device knows of each request, so that the host can schedule a step before the last has ended.
+    """Per-request state on the device. It lets the host schedule a step before the last one has ended.
 
     Everything here is indexed by request slot, never by a batch's row, which changes from step to step.
     """
 
     computed: Int[Array, "request_slots"]
+    """How many of the request's tokens have been through the model."""
     verify_window: Int[Array, "request_slots W"]
     """The last token, and then its drafts."""
     num_drafts: Int[Array, "request_slots"]
     accepted: Int[Array, "request_slots"]
     """How many tokens of the last verify window were kept, counting its first. It is 0 after a prefill."""
     state_slot: Int[Array, "request_slots"]
-    """The one that the request's latest row wrote."""
+    """The state slot that the request's latest row wrote."""
     shift: Int[Array, "request_slots"]
-    """What the request's images add to the rotary positions of its reply."""
+    """The offset that the request's images add to its reply's rotary positions."""
     ended: Bool[Array, "request_slots"]
     settings: Int[Array, "request_slots width"]
     """The sampling settings, as `pack_settings` lays them out."""
@@ -54,7 +55,7 @@ class RequestSlots(NamedTuple):
 
 
 class Hidden(NamedTuple):
-    """A forward pass's result. Its size is the same for every bucket, so one sampler serves them all."""
+    """A forward pass's hidden states. Their size is the same for every bucket, so one sampler serves all."""
 
     vectors: Float[Array, "max_tokens hidden"]
     sampled_requests: Int[Array, "request_slots"]
@@ -65,10 +66,10 @@ class Hidden(NamedTuple):
 
 @dataclasses.dataclass
 class DeviceState:
-    """The arrays that a program can take or donate, each by its name here. `Shapes` holds one of shapes."""
+    """The arrays that a `Program` can take or donate by name. `Shapes.state` is the same, but abstract."""
 
     model: Any
-    """As shapes, a module. On the devices, its leaves: flattening it takes longer than a GPU's step."""
+    """The weights, as a flat list, since flattening takes longer than a GPU's step. In `Shapes`, a module."""
     pools: Pools
     table: Array
     """The block table."""
@@ -85,7 +86,7 @@ class DeviceState:
 
     @property
     def buffers(self) -> tuple[Any, ...]:
-        """What a step of text needs besides weights and pools."""
+        """The arrays that a step without images needs, besides weights and pools."""
         return self.table, self.request_slots, self.seen, self.hidden
 
     @property
@@ -129,7 +130,7 @@ class Shapes:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """Equal for two engines only if the same programs serve both. The rest here follows from it."""
+        """A key that is equal for two engines only if the same compiled programs serve both."""
         weights, structure = jax.tree.flatten(self.model)
         return structure, tuple(weights), self.sizes, self.kernels, self.mesh
 
@@ -143,11 +144,11 @@ class Shapes:
         return jax.ShapeDtypeStruct((length * self.layout.data, *rest), dtype, sharding=self.by_rank)
 
     def mask_shape(self, rows: int) -> tuple[int, int, int]:
-        """Of the token masks: a bit for each token, at each place in each row's verify window."""
+        """The grammar bitmasks' shape: a bit for each token, at each position of each verify window."""
         return self.buckets.window, rows, -(-self.vocab_size // 32)
 
     def units_shape(self, kind: portable.PoolKind) -> tuple[int, int]:
-        """Of what a transfer uploads. For each group: a rank, and then a chunk's pages or a state slot."""
+        """The shape of a transfer's upload. Each group has a rank, then a chunk's pages or a state slot."""
         return (1 + self.model.sidecar, 1 + CHUNK // self.sizes.page_size) if kind == "paged" else (1, 2)
 
     def _abstract(self, module: nnx.Module) -> Any:

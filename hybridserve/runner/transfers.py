@@ -25,7 +25,11 @@ type Arrays = tuple[Any, ...]
 
 
 class DeviceMover:
-    """The target and the drafter, if any, each own a part of what is moved: its pages, and then its state."""
+    """Copies between the pools and host memory, for the tiers.
+
+    The data has one part for each owner: the target, and the drafter if any. A part is the owner's pages'
+    arrays, and then its state's.
+    """
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._fields = runner, runner.shapes.fields
@@ -44,7 +48,7 @@ class DeviceMover:
             self._pinned = jax.sharding.make_single_device_sharding(device).with_memory_kind("pinned_host")
 
     def forms(self, tokens: int, *, state: bool) -> list[list[Form]]:
-        """For each owner."""
+        """The shapes and dtypes of each owner's arrays."""
         fields = [*self._fields["paged"], *self._fields["state"] * state]
         return [
             [(f.shape(tokens), f.cache.dtype) for f in fields if f.drafts == owner] for owner in self._owners
@@ -53,7 +57,7 @@ class DeviceMover:
     def read(
         self, rank: int, pages: Sequence[Sequence[int]], tokens: int, slot: int | None
     ) -> list[Future[Arrays]]:
-        """Up to a chunk of tokens, for each owner. It waits only if too much is on its way already."""
+        """Starts copying up to a chunk of tokens to the host. It waits only above `STAGING_BYTES`."""
         nbytes = sum(map(size_of, self.forms(CHUNK, state=slot is not None)))
         while self._staged and (
             self._staged[0][0].done() or nbytes + sum(n for _, n in self._staged) > STAGING_BYTES
@@ -81,7 +85,7 @@ class DeviceMover:
             self._run("write", "state", rank, [[slot]], states)
 
     def keep(self, array: Any) -> Any:
-        """A copy in host memory, pinned if possible so that it goes back without the host's help."""
+        """Copies an array to host memory, pinned if possible so that it can go back by DMA."""
         if (place := self._pinned) is not None and array.size:
             try:
                 return jax.device_put(array, place).block_until_ready()
@@ -106,27 +110,27 @@ class DeviceMover:
         self, program: str, kind: PoolKind, rank: int, units: Sequence[Sequence[int]], arrays: Arrays = ()
     ) -> Any:
         packed = np.full(self._runner.shapes.units_shape(kind), NO_UNIT, np.int32)
-        for row, own in zip(packed, units, strict=True):
-            row[: 1 + len(own)] = rank, *own
+        for row, of_group in zip(packed, units, strict=True):
+            row[: 1 + len(of_group)] = rank, *of_group
         for_every_rank = np.tile(packed, (self._runner.model.layout.data, 1))
         return self._runner.run(ProgramCall(program, (KINDS.index(kind),), for_every_rank, arrays))
 
     def _to_host(self, owner: bool, paged: Arrays, tokens: int, states: Arrays) -> Arrays:
-        """On the copier's thread. A tail is cut on the host, where a new length compiles nothing."""
+        """Runs on the copier's thread. A partial chunk is cut on the host, which compiles nothing."""
         kept = []
         for field, array in (
             *zip(self._fields["paged"], paged, strict=False),
             *zip(self._fields["state"], states, strict=False),
         ):
             if field.drafts == owner:
-                own = array.addressable_data(0)
+                local = array.addressable_data(0)
                 is_tail = field.cache.kind == "paged" and tokens < CHUNK
-                kept.append(self.keep(np.asarray(own)[:tokens] if is_tail else own))
+                kept.append(self.keep(np.asarray(local)[:tokens] if is_tail else local))
         return tuple(kept)
 
 
 def _raise_if_failed(copies: list[Future[Arrays]]) -> None:
-    """Stands for the copies without keeping their data alive."""
+    """Waits for the copies. Its future, unlike theirs, does not keep their data alive."""
     for copy in copies:
         copy.result()
 

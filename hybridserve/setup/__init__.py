@@ -1,1 +1,1 @@
-"""From the options to a running engine: devices, memory, compiling, kernel checks and caches."""
+"""From the options to a running engine: devices, memory, compiling, kernel checks and tiers."""

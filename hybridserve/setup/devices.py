@@ -1,4 +1,4 @@
-"""Picks the devices, and sets up JAX's memory and its store of compiled programs."""
+"""Picks the devices, and sets up JAX's memory and its cache of compiled programs."""
 
 import functools
 import os
@@ -22,6 +22,8 @@ _JAX_DEFAULT_FRACTION = 0.75
 
 
 class Memory(NamedTuple):
+    """A device's memory, in bytes."""
+
     total: int
     limit: int
     """How much of it JAX may allocate."""
@@ -33,13 +35,13 @@ def cache_folder() -> Path:
 
 
 def claim_device(utilization: float) -> jax.Device:
-    """The first local device. What the user has set up in JAX already is left as it is."""
+    """Starts JAX, and returns the first local device. Settings that the user has made are kept."""
     if not xla_bridge.backends_are_initialized():
         host_memory.raise_pinned_cap()
         if not any(name in os.environ for name in _FRACTION_VARIABLES):
             os.environ[_FRACTION_VARIABLES[-1]] = str(utilization)
     device = jax.local_devices()[0]
-    # Only host 0 fills the store. GPU hosts share out a program's tuning, so the rest would wait for it.
+    # Only host 0 writes the cache. GPU hosts autotune together, so after its hit the rest would hang.
     tunes_together = device.platform == "gpu" and jax.process_count() > 1
     if jax.config.jax_compilation_cache_dir is None and not tunes_together:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
@@ -48,7 +50,7 @@ def claim_device(utilization: float) -> jax.Device:
 
 
 def claim_mesh(layout: Layout, utilization: float, hosts: int = 1) -> Mesh:
-    """On one host's first devices, or on all of several hosts'.
+    """The engine's mesh, over one host's first devices or over all the devices of several hosts.
 
     A CPU simulates as many as are wanted, if JAX has not started yet.
     """
@@ -74,7 +76,7 @@ def claim_mesh(layout: Layout, utilization: float, hosts: int = 1) -> Mesh:
 
 
 def mesh_of(devices: Sequence[jax.Device], layout: Layout) -> Mesh:
-    """A rank's devices are neighbours: on a TPU by its links, and otherwise in JAX's order, by host."""
+    """A mesh in which each rank's devices are neighbours: by a TPU's links, or else in JAX's order."""
     used, shape = devices[: layout.devices], (layout.data, layout.tensor)
     if layout.devices > 1 and used[0].platform == "tpu":
         return Mesh(mesh_utils.create_device_mesh(shape, used, allow_split_physical_axes=True), MESH_AXES)
@@ -82,7 +84,7 @@ def mesh_of(devices: Sequence[jax.Device], layout: Layout) -> Mesh:
 
 
 def bind_cpu_collectives(address: str) -> None:
-    """JAX would listen on whatever this machine's name resolves to, which other hosts may not reach."""
+    """Makes Gloo listen on `address`. Other hosts may not reach what this machine's name resolves to."""
     if not xla_bridge.backends_are_initialized() and jax.config.jax_cpu_collectives_implementation == "gloo":
         xla_bridge.register_backend_factory(
             "cpu", functools.partial(_cpu_client, address), fail_quietly=False

@@ -19,7 +19,7 @@ _CONTEXT_SCALE = 5
 
 
 def problem_with(op: Op[Any], backend: Backend, shape: Any) -> str | None:
-    """What is wrong with a back end at this shape, if anything."""
+    """Runs a back end against its reference at this shape, and returns what went wrong, if anything."""
     for scenario in (DECODES, MIXED) if op.applies_to(shape, DECODES) else (MIXED,):
         rows = tuple(dataclasses.replace(row, context=_CONTEXT_SCALE * row.context) for row in scenario.rows)
         try:
@@ -34,7 +34,7 @@ def problem_with(op: Op[Any], backend: Backend, shape: Any) -> str | None:
 def remembered_problem(
     folder: Path, device: jax.Device, op: Op[Any], backend: Backend, shape: Any
 ) -> str | None:
-    """A pass holds until the kernels, JAX, the driver or the chip change. A failure is tried afresh."""
+    """`problem_with`, with a pass kept on disk until the kernels, JAX, the driver or the chip change."""
     subject = op.name, backend, shape, device.device_kind, device.client.platform_version, jax.__version__
     receipt = folder / hashlib.sha256(repr(subject).encode() + _kernel_sources()).hexdigest()
     if receipt.exists():

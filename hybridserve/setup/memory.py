@@ -28,7 +28,7 @@ _RESERVE = 256 << 20
 
 _CPU_BUDGET = 2 << 30
 _CPU_TOKENS, _CPU_SLOTS = 65536, 512
-"""What is ample for a tiny model, which then takes less than the whole budget."""
+"""Enough for a tiny model, which then takes less than the whole budget."""
 
 _MOST_TOKENS, _MOST_SLOTS = 1 << 24, 1 << 14
 """More would be of no use, and would overflow 32-bit indices on a tiny model."""
@@ -43,7 +43,7 @@ _STREAM_COPIES = 4
 """The streams before and after a sublayer, and their norm in float32."""
 
 _SAMPLER_COPIES = 3.5
-"""Of one place's logits: adjusted, scaled and weighed, and the masks."""
+"""Copies of one position's logits: adjusted, scaled and weighted, and the masks."""
 
 
 class UnitBytes(NamedTuple):
@@ -54,7 +54,7 @@ class UnitBytes(NamedTuple):
 
 
 def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, devices: list[jax.Device]) -> Sizes:
-    """Of one rank. `devices` are this process's."""
+    """Chooses one rank's pool sizes and buckets, to fit this process's `devices`."""
     platform = devices[0].platform
     sizes = sizes_without_pools(model, config, options, platform)
     if platform == "cpu":
@@ -90,7 +90,7 @@ def allowed_bytes(found: Memory, options: EngineOptions) -> int:
 
 
 def cache_budget(model: Model, sizes: Sizes, options: EngineOptions, platform: str, found: Memory) -> int:
-    """What an accelerator has for pages and states."""
+    """The bytes that an accelerator has left for pages and states."""
     working = working_bytes(model, sizes, platform) + reserve_bytes(options)
     exact = options.kv_cache_memory_bytes
     free = min(allowed_bytes(found, options), found.limit) - found.in_use
@@ -117,9 +117,8 @@ def _cpu_budget(model: Model, options: EngineOptions, devices: int) -> int:
 
 
 def _default_cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
-    ample = max(units.page * _CPU_TOKENS // options.block_size, units.state * _CPU_SLOTS) * (
-        2 if units.state else 1
-    )
+    ample = max(units.page * _CPU_TOKENS // options.block_size, units.state * _CPU_SLOTS)
+    ample *= 2 if units.state else 1
     return int(min(_CPU_BUDGET // devices, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
 
 
@@ -135,7 +134,7 @@ def _require_room(model: Model, other_bytes: int, free: int) -> None:
 
 
 def divide(budget: int, units: UnitBytes, options: EngineOptions, request_slots: int) -> tuple[int, int]:
-    """Returns the number of pages and of state slots."""
+    """Splits the cache's bytes into a number of pages and a number of state slots."""
     slots = 0
     if units.state:
         keeps_snapshots = options.enable_prefix_caching and options.mamba_cache_mode != "none"
@@ -172,7 +171,7 @@ def _tiled_bytes(cache: Cache) -> int:
 
 
 def reserve_bytes(options: EngineOptions) -> int:
-    """Left free on an accelerator, for uploads, results, the allocator's gaps, and the tiers' copies."""
+    """The bytes left free on an accelerator, for uploads, results, fragmentation and tier copies."""
     return _RESERVE + 2 * STAGING_BYTES * options.tiered
 
 
@@ -203,6 +202,7 @@ def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
 
 
 def scratch_bytes(model: Model, buckets: Buckets, platform: str) -> int:
+    """A step's temporary memory. Programs run in turn, and so do layers, so the largest counts."""
     return _SMALL_ARRAYS + max(part(model, buckets, platform) for part in (_forward_bytes, _sampling_bytes))
 
 
@@ -215,7 +215,7 @@ def _forward_bytes(model: Model, buckets: Buckets, platform: str) -> int:
 
 
 def _sampling_bytes(model: Model, buckets: Buckets, platform: str) -> int:
-    """A whole window's logits exist at once, and the sampler works through one place at a time."""
+    """A whole verify window's logits exist at once, and the sampler takes one position at a time."""
     tensor, rows = model.layout.tensor, buckets.max_rows
     logits = max(rows * buckets.window, SCORED_AT_ONCE)
     sampler = _SAMPLER_COPIES * max(rows, SCORED_AT_ONCE / 2)

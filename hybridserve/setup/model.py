@@ -73,7 +73,7 @@ def abstract_model(config: ModelConfig, options: EngineOptions) -> Model:
 def plan_model(
     config: ModelConfig, options: EngineOptions, folder: Path | None, watch: Watch | None = None
 ) -> tuple[Model, list[loading.WeightLoad]]:
-    """With no folder there are no loads. A draft's checkpoint is added to `watch`."""
+    """The abstract model, and its loads if there is a folder. A draft's checkpoint is added to `watch`."""
     formats, tensors = formats_for(config, options), open_tensors(folder) if folder else None
     if tensors:
         config, tensors = settle_head(config, tensors)
@@ -132,7 +132,7 @@ def _plan_drafter(
     tensors: Tensors | None,
     watch: Watch | None,
 ) -> tuple[Drafter, list[loading.WeightLoad]]:
-    """`folder` and `tensors` are the target's, or None if only shapes are wanted."""
+    """The drafter and its loads. `folder` and `tensors` are the target's, or None for shapes alone."""
     if speculation.method == "ngram":
         return Ngram(*speculation.lookup, formats.page_size), []
     if speculation.method == "mtp":
@@ -167,7 +167,7 @@ def _loads(module: nnx.Module, naming: loading.Naming, files: Tensors | None) ->
 
 @contextlib.contextmanager
 def _blamed_on(model: str) -> Iterator[None]:
-    """The loader's errors speak of "config.json" and "the checkpoint", and here there are two."""
+    """Names the draft model in the loader's errors, which could otherwise be about the target."""
     try:
         yield
     except ValueError as error:

@@ -44,7 +44,7 @@ from hybridserve.utils.console import log
 def open_model(
     model: str | os.PathLike[str], options: EngineOptions | None = None
 ) -> tuple[Path, ModelConfig]:
-    """With `options`, also fetches the weights that they need, but only after checking them."""
+    """Finds a checkpoint and reads its config. With `options`, checks them and then fetches the weights."""
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
     name = os.fspath(model)
@@ -58,7 +58,7 @@ def open_model(
 
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, InputProcessor]:
-    """On every host but the first, this follows that one until it ends, and raises `SystemExit(0)`."""
+    """Starts an engine. Every host but host 0 follows that one to the end, and raises `SystemExit(0)`."""
     with (job := job_for(options)).starting(), contextlib.ExitStack() as on_failure:
         if store := connect_store(options) if job.leads else None:
             on_failure.callback(store.close)
@@ -129,7 +129,7 @@ def _start(
 def build_executor(
     folder: Path, config: ModelConfig, options: EngineOptions, watch: stamps.Watch
 ) -> Executor:
-    """All that can be refused is refused before the weights load. On a follower this never returns."""
+    """Plans, compiles and loads. Every check comes before the weights load. A follower never returns."""
     job = job_for(options)
     dummy = options.load_format == "dummy"
     with watch.explaining():
@@ -179,11 +179,12 @@ def _plan(
 
 
 def warms_up(device: jax.Device) -> bool:
-    """A CPU compiles each program at its first use."""
+    """Whether start-up compiles every program. A CPU compiles each at its first use instead."""
     return device.platform != "cpu"
 
 
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
+    """Logs the mesh, the cache's size, the drafter and the kernels."""
     units = memory.unit_bytes(model, device.platform)
     states = f", {sizes.num_slots} states ({console.size(sizes.num_slots * units.state)})" * bool(units.state)
     layout, one_byte = model.layout, {w.dtype.name for w in jax.tree.leaves(model) if w.dtype.itemsize == 1}
@@ -212,6 +213,7 @@ def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels,
 
 
 def _image_inputs(folder: Path, config: ModelConfig, options: EngineOptions) -> ImageInputs | str:
+    """The image processor, or else the reason to give a request that has images."""
     if config.vision is None:
         return f"The engine has no vision tower for this {config.family} checkpoint, so it takes no images."
     if options.language_model_only:
@@ -224,7 +226,7 @@ def _image_inputs(folder: Path, config: ModelConfig, options: EngineOptions) -> 
 
 
 def _end_tokens(config: ModelConfig, generation: dict[str, Any], tokenizer: Any | None) -> frozenset[int]:
-    """Each source can lack one: a config may name the end of a text, not the end of a turn."""
+    """The EOS tokens of all three sources, since a config may name the end of a text but not of a turn."""
     given = generation.get("eos_token_id")
     tokens = [
         *config.end_tokens,

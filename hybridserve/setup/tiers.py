@@ -1,4 +1,4 @@
-"""From the options to the tiers behind an engine's caches."""
+"""Builds the tiers behind the prefix cache: host memory, and then storage."""
 
 import os
 import uuid
@@ -25,7 +25,7 @@ GB = 10**9
 
 
 def connect_store(options: EngineOptions) -> Store | None:
-    """Comes before the weights load, so that what cannot work is refused at once."""
+    """Opens the storage tier. It comes before the weights load, so that a bad setting fails at once."""
     if options.hicache_size:
         _require_memory(int(options.hicache_size * GB), "hicache_size")
     if options.hicache_storage is None:
@@ -37,7 +37,7 @@ def connect_store(options: EngineOptions) -> Store | None:
 def build_tiers(
     executor: Executor, config: ModelConfig, options: EngineOptions, store: Store | None, watch: Watch
 ) -> Tiers:
-    """`watch` has the checkpoints' stamps from before they loaded, since they are hashed only now."""
+    """`watch` has the checkpoints' stamps from before loading, to show that the same files get hashed."""
     host_bytes = _host_bytes(executor, options)
     owners = [b"target", b"drafter"][: 1 + bool(options.speculation)]
     if store is not None:
@@ -95,7 +95,7 @@ def _identities(config: ModelConfig, options: EngineOptions, watch: Watch) -> li
 
 
 def _hashes(folder: Path, loaded: Stamp, options: EngineOptions) -> list[str]:
-    """Of the config and the weights that were loaded. If those are gone, a name that nothing else has."""
+    """Hashes of the config and weights that were loaded. If the files have changed since, a random id."""
     if stamp_of(folder) == loaded:
         try:
             hashes = [

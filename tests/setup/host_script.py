@@ -44,7 +44,7 @@ def answer(llm):
     recorded = [shortened(case, 6) for case in cases("qwen3_5_moe")[2:]]
     cached = [replay(llm, recorded)[-1].num_cached_tokens for _ in range(2)]
     recorded_images.replay(llm, recorded_images.image_cases("qwen3_5_moe")[1:4])
-    return {"cached": cached, "ranks": [dataclasses.asdict(own.stats) for own in llm._engine.schedulers]}
+    return {"cached": cached, "ranks": [dataclasses.asdict(s.stats) for s in llm._engine.schedulers]}
 
 
 def get_stuck(llm):

@@ -87,8 +87,8 @@ def start(start_one):
         meeting = {"nnodes": 2, "master_addr": "127.0.0.1", "master_port": port}
         meeting = {"initialise_first": f"127.0.0.1:{port}"} if initialised else meeting
         return [
-            start_one(options | meeting | {"node_rank": rank} | own)
-            for rank, own in enumerate([{}, on_follower])
+            start_one(options | meeting | {"node_rank": rank} | extra)
+            for rank, extra in enumerate([{}, on_follower])
         ]
 
     return two_hosts

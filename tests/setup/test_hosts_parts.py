@@ -99,8 +99,8 @@ def test_hosts_take_the_smallest_pools_and_refuse_different_kernels(ends, monkey
 
     def agree(job, backend):
         kernels = Kernels((KernelChoice(SimpleNamespace(name="attention"), 8, Backend(backend)),))
-        own = dataclasses.replace(sizes, num_pages=9 + job.rank, num_slots=6 - job.rank)
-        return agree_on_devices(job, jax.devices()[0], own, kernels)
+        local = dataclasses.replace(sizes, num_pages=9 + job.rank, num_slots=6 - job.rank)
+        return agree_on_devices(job, jax.devices()[0], local, kernels)
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(agree, jobs, ["gpu", "gpu"])) == [sizes, sizes]

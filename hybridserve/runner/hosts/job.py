@@ -17,7 +17,7 @@ from hybridserve.utils.console import log
 
 BEAT_SECONDS = 5.0
 SILENCE_SECONDS = 60.0
-"""Under JAX's report 100, so that our account of a frozen host comes first."""
+"""Less than JAX's 100-second timeout, so that our report of a frozen host comes first."""
 
 _LENGTHS = struct.Struct("!IQ")
 _BEAT, _GOODBYE, _FAILURE = "beat", "goodbye", "failure"
@@ -39,7 +39,7 @@ class Link:
     def __init__(self, sock: socket.socket, peer: int, on_failure: Callable[[str], object]) -> None:
         sock.settimeout(SILENCE_SECONDS)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.own_address: str = sock.getsockname()[0]
+        self.local_address: str = sock.getsockname()[0]
         self._socket, self._peer, self._on_failure = sock, peer, on_failure
         self._inbox: queue.SimpleQueue[HostMessage] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[HostMessage] = queue.SimpleQueue()

@@ -1,4 +1,4 @@
-"""Keeps every host's runner running the same calls in the same order."""
+"""The model runner for many hosts: host 0 sends each call to the others, and all run it in the same order."""
 
 import atexit
 import contextlib
@@ -27,7 +27,7 @@ _BLAME_SECONDS = 1
 def model_runner_for(
     job: Job, model: Model, compiler: Compiler, load_tower: TowerLoader | None
 ) -> ModelRunner:
-    """On a follower this does not return: it follows the leader to the end, and raises `SystemExit(0)`."""
+    """Makes this host's runner. A follower runs the leader's calls to the end, and raises `SystemExit(0)`."""
     if job.size == 1:
         return ModelRunner(model, compiler, load_tower)
     job.gather("loaded")  # even making the pools may wait for the other hosts
@@ -70,7 +70,7 @@ class _LockstepRunner(ModelRunner):
         self._job.end()
 
     def _watch(self) -> None:
-        """A device's error shows only to one who waits for a result, and a follower reads none."""
+        """Waits for every result. JAX reports a device's error only then, and a follower reads no results."""
         with self._failure_ends_job():
             while True:
                 jax.block_until_ready(self._unfinished.get())

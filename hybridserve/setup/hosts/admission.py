@@ -21,11 +21,11 @@ _NONCE_BYTES = _SIGNATURE_BYTES = 32
 _CLAIM = struct.Struct(f"!I{_NONCE_BYTES}s")
 _ANSWER_BYTES = _CLAIM.size + _SIGNATURE_BYTES
 _SPARE_VISITORS = 64
-"""More than this beside the followers are dropped, oldest first, or they could use up the process's files."""
+"""Pending connections allowed besides the followers. The oldest is dropped, to save file descriptors."""
 
 
 class Invitation(NamedTuple):
-    """All that goes into JAX's store. None of it is secret."""
+    """Where to reach the leader. It is published in JAX's key-value store, and holds no secret."""
 
     port: int
     nonce: str
@@ -37,7 +37,7 @@ class Invitation(NamedTuple):
 
     @classmethod
     def read(cls, text: str, key: HostKey) -> "Invitation | None":
-        """None unless it was written with this key."""
+        """Parses an invitation, or returns None if it was not signed with this key."""
         body = text.partition(" ")[2]
         return cls(*json.loads(body)) if secrets.compare_digest(text.encode(), _signed(body, key)) else None
 
@@ -50,7 +50,7 @@ def _signed(body: str, key: HostKey) -> bytes:
 
 
 def loopback_address(host: str) -> str | None:
-    """By spelling alone: a machine's own name often resolves to loopback there, and nowhere else."""
+    """The address, if `host` is spelt as loopback. A machine's name may resolve so only on itself."""
     with contextlib.suppress(ValueError):
         address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
         return str(address) if address.is_loopback else None
@@ -58,7 +58,7 @@ def loopback_address(host: str) -> str | None:
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    """Where JAX's coordinator does: on loopback if `host` is that, and otherwise on every interface."""
+    """Listens as JAX's coordinator does: on loopback if `host` is that, or else on every interface."""
     if local := loopback_address(host):
         return socket.create_server((local, port), family=socket.AF_INET6 if ":" in local else socket.AF_INET)
     if socket.has_dualstack_ipv6():
@@ -67,6 +67,7 @@ def listen(host: str, port: int = 0) -> socket.socket:
 
 
 def knock(host: str, invitation: Invitation, key: HostKey, rank: int, seconds: float) -> socket.socket:
+    """The follower's side of the handshake. Returns its connection to the leader."""
     with contextlib.ExitStack() as on_failure:
         address = loopback_address(host) or host, invitation.port
         sock = on_failure.enter_context(socket.create_connection(address, timeout=seconds))
@@ -82,7 +83,7 @@ def knock(host: str, invitation: Invitation, key: HostKey, rank: int, seconds: f
 def admit(
     listener: socket.socket, invitation: Invitation, key: HostKey, size: int, seconds: float
 ) -> Iterator[tuple[int, socket.socket]]:
-    """Yields each follower's rank and socket as it comes. A stranger that says nothing delays no one."""
+    """The leader's side. Yields each follower's rank and socket. A silent connection delays no other."""
     missing, deadline = set(range(1, size)), time.monotonic() + seconds
     with contextlib.closing(_Visitors(listener, size + _SPARE_VISITORS)) as visitors:
         while missing:
@@ -100,7 +101,7 @@ def admit(
 
 
 class _Visitors:
-    """Those who have connected and been challenged, and have not answered in full yet."""
+    """Connections that have been sent a challenge, and have not answered in full yet."""
 
     def __init__(self, listener: socket.socket, most: int) -> None:
         self._listener, self._most = listener, most

@@ -1,4 +1,4 @@
-"""What hosts must have in common before any collective. With different programs they would hang, or worse."""
+"""Checks that all hosts have the same options, model and devices. Otherwise their collectives would hang."""
 
 import dataclasses
 import hashlib
@@ -32,7 +32,7 @@ _LONGEST_SHOWN = 200
 
 
 def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model: Model) -> None:
-    """Comes before JAX starts, which itself waits for every host. Paths may differ."""
+    """Compares versions, options and configs, but not paths. It must come before JAX claims devices."""
     if job.size == 1:
         return
     settings = {name: value for name, value in _fields(options).items() if name not in _MAY_DIFFER}
@@ -55,7 +55,7 @@ def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model:
 
 
 def agree_on_weights(job: Job, model: Model, loads: Sequence[WeightLoad]) -> None:
-    """A model and its fine-tune have the same shapes, and a mix of the two would answer like neither."""
+    """Compares samples of the weights, since a model and its fine-tune have the same shapes."""
     if job.size == 1:
         return
     first, *others = job.gather(sample_hashes(model, loads))
@@ -66,7 +66,7 @@ def agree_on_weights(job: Job, model: Model, loads: Sequence[WeightLoad]) -> Non
 
 
 def agree_on_devices(job: Job, device: jax.Device, sizes: Sizes, kernels: Kernels) -> Sizes:
-    """Returns the sizes that fit the host with the least memory."""
+    """Compares devices and kernels, and returns the sizes that fit the host with the least memory."""
     backends = {
         f"the kernel for {c.op.name} at {c.shape}": ", ".join(map(str, [c.backend, *c.backend.tiles]))
         for c in kernels.choices
@@ -87,7 +87,7 @@ def _require_same(job: Job, facts: dict[str, Any]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """A set's order, unlike its members, changes from process to process."""
+    """A value's JSON form. Sets are sorted, since their order changes from process to process."""
     if dataclasses.is_dataclass(value):
         return _fields(value)
     return sorted(value) if isinstance(value, set | frozenset) else str(value)
@@ -98,13 +98,13 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 _OF_EACH_KIND = 4
-"""In a bucket each read fetches a whole file, so not every layer is sampled."""
+"""How many layers of each kind of tensor are sampled. In object storage, a read fetches a whole file."""
 _ROWS, _COLUMNS = 4, 256
 _READERS = 8
 
 
 def sample_hashes(model: Model, loads: Sequence[WeightLoad]) -> list[tuple[str, str]]:
-    """Names and hashes, in the model's order. Neither depends on how the files are cut."""
+    """The names and hashes of a sample of tensors. Neither depends on how the checkpoint is sharded."""
     found = [(load.tensors, name) for load in loads for name in load.param.source.stored(load.spelling)]
     if model.vision and loads:
         target = loads[0].tensors

@@ -20,7 +20,7 @@ _joined: list[Job] = []
 
 
 def job_for(options: EngineOptions) -> Job:
-    """Joins at the first call. Later ones get the same job, until its engine has started."""
+    """This process's job. The first call joins the other hosts, and later ones get the same job."""
     sharded = options.tensor_parallel_size * options.data_parallel_size > 1
     if not (options.many_hosts or (sharded and jax.distributed.is_initialized())):
         return Job()
@@ -76,7 +76,7 @@ def _find_cluster() -> tuple[str, int]:
 
 
 def _secure(address: str, rank: int, key: HostKey) -> None:
-    """A user's own certificates are left as they are."""
+    """Sets up mutual TLS for JAX's coordinator, unless the user has given JAX certificates."""
     if tls.is_set_up():
         return
     credentials = tls.credentials_of(key)
@@ -88,7 +88,7 @@ def _secure(address: str, rank: int, key: HostKey) -> None:
 
 
 def _require_free(host: str, port: int) -> None:
-    """JAX would crash, or share the port with another job."""
+    """Refuses a port that is in use, where JAX would crash or share it with another job."""
     try:
         admission.listen(host, port).close()
     except OSError as error:
@@ -113,7 +113,7 @@ def _linked(options: EngineOptions, key: HostKey) -> Job:
             job.abort(f"Host {job.rank} could not reach the others: {error}")
         # Collectives are matched by a hash of the program, which would cover the Python stack that traced it.
         jax.config.update("jax_traceback_in_locations_limit", 0)
-        bind_cpu_collectives(next(iter(job.links.values())).own_address)
+        bind_cpu_collectives(next(iter(job.links.values())).local_address)
     if options.nnodes > 1 and (options.nnodes, options.node_rank) != (job.size, job.rank):
         with job.starting():
             raise ValueError(

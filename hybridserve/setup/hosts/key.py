@@ -15,7 +15,7 @@ class HostKey:
         self.path, self._secret = path, secret
 
     def sign(self, purpose: str, message: bytes = b"") -> bytes:
-        """What is signed for one purpose is of no use for another."""
+        """An HMAC that covers `purpose`, so that a signature cannot be reused for another."""
         return hmac.digest(self._secret, purpose.encode() + b"\0" + message, "sha256")
 
     def signed(self, signature: bytes, purpose: str, message: bytes) -> bool:
@@ -30,7 +30,7 @@ class HostKey:
 
 
 def load_key() -> HostKey:
-    """Makes it if it is missing, so hosts that share a home folder need no setting up."""
+    """Reads the host key, or makes it if it is missing, so hosts that share a home need no set-up."""
     path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "hybridserve" / "host-key"
     try:
         if not path.exists():
@@ -53,7 +53,7 @@ def load_key() -> HostKey:
 
 
 def _create(path: Path) -> None:
-    """Of hosts that do this at once, the first wins: a link, unlike a rename, replaces nothing."""
+    """Writes a new key. If hosts race, the first wins: a link, unlike a rename, replaces nothing."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         print(secrets.token_hex(32), file=draft, flush=True)

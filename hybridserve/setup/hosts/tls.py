@@ -44,9 +44,9 @@ def set_up(credentials: Credentials) -> None:
 
 
 def credentials_of(key: HostKey) -> Credentials:
-    """Every host derives the same authority, and so accepts the certificates that the others issue."""
+    """Derives certificates from the host key. Every host gets the same authority, so trusts the others."""
     authority, host = _private_key(key, "authority"), _private_key(key, "host")
-    own = (
+    leaf = (
         _certificate("host", host)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.SubjectAlternativeName([x509.UniformResourceIdentifier(_PEERS + "host")]), False)
@@ -54,14 +54,14 @@ def credentials_of(key: HostKey) -> Credentials:
     root = _certificate("authority", authority).add_extension(x509.BasicConstraints(True, 0), critical=True)
     pem = serialization.Encoding.PEM
     return Credentials(
-        _as_file(own.sign(authority, hashes.SHA256()).public_bytes(pem)),
+        _as_file(leaf.sign(authority, hashes.SHA256()).public_bytes(pem)),
         _as_file(host.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())),
         _as_file(root.sign(authority, hashes.SHA256()).public_bytes(pem)),
     )
 
 
 def require_same_key(address: str, key: HostKey, credentials: Credentials, seconds: float) -> None:
-    """Waits for host 0. With another key, JAX would retry in silence until its time-out, and then crash."""
+    """Waits for host 0, and checks its key. With the wrong one JAX would retry silently, then crash."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.load_verify_locations(credentials.authority)
@@ -97,7 +97,7 @@ def _private_key(key: HostKey, role: str) -> ec.EllipticCurvePrivateKey:
 
 
 def _certificate(role: str, subject: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
-    """Valid at any time, so that no host's clock matters."""
+    """A certificate that is valid at any time, so that no host's clock matters."""
     return x509.CertificateBuilder(
         issuer_name=x509.Name.from_rfc4514_string("CN=hybridserve authority"),
         subject_name=x509.Name.from_rfc4514_string(f"CN=hybridserve {role}"),
@@ -109,7 +109,7 @@ def _certificate(role: str, subject: ec.EllipticCurvePrivateKey) -> x509.Certifi
 
 
 def _as_file(content: bytes) -> str:
-    """On Linux it has no name in any folder, so a killed host leaves no private key behind."""
+    """A temporary file's path. On Linux it is unlinked, so a killed host leaves no private key behind."""
     nameless = os.path.isdir("/proc/self/fd")
     file = tempfile.TemporaryFile() if nameless else tempfile.NamedTemporaryFile()  # noqa: SIM115
     file.write(content)
