@@ -74,7 +74,7 @@ def test_programs_compile_side_by_side_while_the_weights_load(monkeypatch):
     monkeypatch.setattr(Compiler, "everything", lambda _, transfers: [("add_request", ()), ("set_seen", ())])
     monkeypatch.setattr(Compiler, "lower", lambda *_: SimpleNamespace(compile=lambda _: meeting.wait()))
     monkeypatch.setattr(loading, "load_weights", lambda *args: (meeting.wait(), load(*args)))
-    LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20).close()
+    LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20, language_model_only=True).close()
     assert not meeting.broken
 
 

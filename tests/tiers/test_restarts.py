@@ -126,7 +126,7 @@ def test_weights_are_hashed_again_only_once_a_file_is_rewritten(tmp_path, monkey
     copy, receipts = shutil.copytree(MODELS["llama"], tmp_path / "copy"), tmp_path / "receipts"
     original, file = fingerprint.of_weights(copy, receipts), copy / "model.safetensors"
     with monkeypatch.context() as patched:
-        patched.delattr(files, "open_tensors")
+        patched.delattr(fingerprint, "open_tensors")
         assert fingerprint.of_weights(copy, receipts) == original
 
     def flip_a_bit():
