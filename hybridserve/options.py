@@ -65,7 +65,7 @@ class EngineOptions:
     load_format: Literal["auto", "safetensors", "dummy"] = option(
         "auto", "With dummy, weights are random and only config.json is needed."
     )
-    tensor_parallel_size: int = option(1, "How many devices share each layer's heads and channels.", low=1)
+    tensor_parallel_size: int = option(1, "How many devices each layer is split across.", low=1)
     data_parallel_size: int = option(
         1,
         "How many data-parallel ranks there are. Each has tensor_parallel_size devices and its own cache.",
@@ -73,7 +73,7 @@ class EngineOptions:
     )
     enable_expert_parallel: bool = option(
         False,
-        "Distributes whole experts over the devices of all ranks, instead of slicing each within a rank.",
+        "Gives each device, in all ranks, whole experts instead of a slice of every expert.",
     )
     distributed: bool = option(
         False, "Spans all the hosts of a TPU pod or a Slurm job, which JAX finds by itself."

@@ -46,7 +46,9 @@ class SamplingParams:
     )
     logit_bias: Mapping[int, float] | None = option(None, "Added to the logits of these token ids.")
     seed: int | None = option(
-        None, "Fixes the request's random numbers. In 16-bit types its reply can still vary with the batch."
+        None,
+        "Fixes the random draws. In float32 the reply is then the same in any batch; "
+        "in 16 bits, rounding can change it.",
     )
     max_tokens: int | None = option(
         16, "The most tokens in a reply. None runs to the end of the context.", low=1

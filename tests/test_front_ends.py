@@ -98,7 +98,7 @@ def test_given_params_inherit_nothing_from_the_checkpoint(tmp_path):
     llm = with_generation_config(
         tmp_path, temperature=0.1, top_k=2, top_p=0.5, min_p=0.9, repetition_penalty=2
     )
-    given = [SamplingParams(seed=1, **own) for own in ({}, {"temperature": 1.0}, {"temperature": 50})]
+    given = [SamplingParams(seed=1, **fields) for fields in ({}, {"temperature": 1.0}, {"temperature": 50})]
     replies = [output.outputs[0].token_ids for output in llm.generate(["Notes:"] * 3, given)]
     llm.close()
     plain = with_generation_config(tmp_path).generate(["Notes:"] * 3, given)

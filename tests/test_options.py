@@ -6,11 +6,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from hybridserve import LLM, AsyncLLM
-from hybridserve.options import EngineOptions
+from hybridserve.options import EngineOptions, ReasoningParser, ToolCallParser
+from hybridserve.text.parsers import formats
 
 CALLS = {
     '"demo", max_num_seqs=4, dtype="float32", speculative_config={"method": "mtp"}': None,
@@ -41,3 +43,13 @@ def test_help_and_notebooks_list_every_option_with_its_default(front_end):
     model, *keywords = inspect.signature(front_end).parameters.values()
     assert (model.name, model.kind) == ("model", model.POSITIONAL_OR_KEYWORD)
     assert {keyword.name: keyword.default for keyword in keywords} == dataclasses.asdict(EngineOptions())
+
+
+def test_the_parser_options_offer_exactly_the_parsers_that_exist():
+    assert set(get_args(ReasoningParser)) == {
+        "auto",
+        "none",
+        *formats._REASONING,
+        *formats._REASONING_ALIASES,
+    }
+    assert set(get_args(ToolCallParser)) == {"auto", "none", *formats._CALLS, *formats._CALL_ALIASES}

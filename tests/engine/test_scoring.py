@@ -23,8 +23,8 @@ def test_choices_reuse_their_context_and_get_the_recorded_logprobs(name, step_to
     assert [output.num_cached_tokens for output in outputs] == [0, len(context) - 1, len(context) - 1]
     for output in outputs:
         assert output.prompt_logprobs[: len(context)] == [None] * len(context)
-        own = scored(output, len(context))
-        assert own == pytest.approx(case["logprobs"][: len(own)], abs=LOGPROB_TOLERANCE)
+        logprobs = scored(output, len(context))
+        assert logprobs == pytest.approx(case["logprobs"][: len(logprobs)], abs=LOGPROB_TOLERANCE)
 
 
 @every_model

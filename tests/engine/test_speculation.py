@@ -159,8 +159,8 @@ def test_on_the_interpreted_kernels(name, kernels):
         with recorded_drafts() as drafts:
             (output,) = replay(llm, [case])
         assert drafts == {
-            at: own[: len(whole(output)) - at]
-            for at, own in reference_drafts(name, whole(output), list(drafts)).items()
+            at: drafted[: len(whole(output)) - at]
+            for at, drafted in reference_drafts(name, whole(output), list(drafts)).items()
         }
         rest = {key: cases(name)[0 if name == RECALL else 1][key][4:5] for key in ("token_ids", "logprobs")}
         (continued,) = replay(llm, [rest | {"prompt_token_ids": whole(output)}])
@@ -259,7 +259,7 @@ def test_under_churn_no_request_gets_anothers_accepted_count(name):
 def test_prompt_logprobs_beside_windows_are_the_plain_ones(name):
     prompts = [ids(random_tokens(length, length)) for length in (3, 100)]
     params = SamplingParams(temperature=0, max_tokens=8, prompt_logprobs=0)
-    drafted, plain = (engine(own).generate(prompts, params)[1] for own in (name, "qwen3_5"))
+    drafted, plain = (engine(model).generate(prompts, params)[1] for model in (name, "qwen3_5"))
     for token, *entries in zip(
         plain.prompt_token_ids[1:], drafted.prompt_logprobs[1:], plain.prompt_logprobs[1:], strict=True
     ):
