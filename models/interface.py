@@ -6,7 +6,6 @@ what the tiers store are all derived from those declarations.
 
 import abc
 import dataclasses
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -23,28 +22,11 @@ type LayerPools = dict[str, Array]
 type Pools = list[LayerPools]
 type CacheKind = Literal["paged", "state", "request_slot"]
 
-KV_GROUP, DRAFT_GROUP, STATE_GROUP = "attention", "draft", "recurrent"
-"""The names of the usual cache groups, as hit reports and metrics show them."""
+KV_GROUP, DRAFT_GROUP = "attention", "draft"
+"""The names of the usual groups of pages, as hit reports and metrics show them."""
 
 MIXER_COPIES = 3
 """For scratch estimates: a mixer holds its projections, its kernels' inputs, and their outputs."""
-
-
-class PerKind[T](NamedTuple):
-    """One value for each kind of cache."""
-
-    paged: T
-    """An entry for each token, in pages that a block table maps. A request can resume at any token."""
-    state: T
-    """One fixed-size state for a request, in a state slot. It can resume only where a snapshot was taken."""
-    request_slot: T
-    """Like a state, but indexed by the request slot. It has no snapshots, and ends with its request."""
-
-    def of(self, kind: CacheKind) -> T:
-        return self[self._fields.index(kind)]
-
-    def map[U](self, function: Callable[[T], U]) -> "PerKind[U]":
-        return PerKind(function(self.paged), function(self.state), function(self.request_slot))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +45,8 @@ class Cache:
     tokens_at: int = 0
     """The dimension of a page along which its tokens lie."""
     group: str = KV_GROUP
-    """For pages: the cache group, whose pools share one block table. See `ForwardBatch.table_of`.
-    States need no name, since a request's states all have one slot index, which is `STATE_GROUP`'s."""
+    """For pages: the cache group, whose pools share one block table. A new name makes a new group.
+    States need no name, since all of a request's states have one slot index."""
     lookahead: int = 0
     """For pages: how many entries past a hit's end must be cached too, since the layer cannot make them."""
 
@@ -121,7 +103,7 @@ class ForwardBatch:
     slots: StateSlots
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     accepted: Int[Array, "R"] | None = None
-    """With speculation: how many tokens of each decode row's previous window stand."""
+    """With speculation: how many tokens of each decode row's previous window were kept."""
     blocks: Int[Array, "T count"] | None = None
     """For a layer that attends to the blocks that an earlier one chose."""
     rotary: Int[Array, "T"] | Int[Array, "T pairs"] | None = None
@@ -130,12 +112,14 @@ class ForwardBatch:
     paged_groups: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
     """The groups whose rows lie end to end in `table`. It is empty for a drafter, which has one table."""
 
-    def table_of(self, group: str) -> BlockTable:
-        """The block table for a layer whose pages name a group. `table` itself is `KV_GROUP`'s."""
-        if not self.paged_groups:
-            return self.table
+    def for_layer(self, layer: Layer) -> "ForwardBatch":
+        """The batch with the block table of the layer's cache group. All of a layer's pages are in one."""
+        (group,) = {cache.group for cache in layer.caches().values() if cache.kind == "paged"} or {KV_GROUP}
+        if group == KV_GROUP or not self.paged_groups:
+            return self
         first_row = self.paged_groups.index(group) * (len(self.table.pages) // len(self.paged_groups))
-        return dataclasses.replace(self.table, owners=self.table.owners + first_row)
+        table = dataclasses.replace(self.table, owners=self.table.owners + first_row)
+        return dataclasses.replace(self, table=table)
 
     def windows(self) -> Windows:
         """The decode rows as verify windows, for speculation."""

@@ -1,7 +1,6 @@
 """The model that an engine runs: the target, which answers, and a drafter if it speculates."""
 
 import dataclasses
-from typing import NamedTuple
 
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -9,22 +8,11 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats, VisionConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import DRAFT_GROUP, KV_GROUP, Cache, ForwardBatch, Layer, PerKind, Pools
+from hybridserve.models.interface import DRAFT_GROUP, KV_GROUP, Cache, CacheKind, ForwardBatch, Layer, Pools
 from hybridserve.models.layers.linear import matmul_ops
 from hybridserve.models.vision import Tower
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import Windows
-
-
-class PoolSpec(NamedTuple):
-    """Where one declared cache lies in `Pools`."""
-
-    layer: int
-    name: str
-    cache: Cache
-    group: int
-    """For pages, the index of their group in `Model.paged_groups`. Otherwise 0."""
-    of_drafter: bool
 
 
 class Model(nnx.Module):
@@ -62,23 +50,22 @@ class Model(nnx.Module):
     def caches(self) -> list[dict[str, Cache]]:
         return self.target.caches() + (self.drafter.caches() if self.drafter else [])
 
-    def pools(self) -> PerKind[list[PoolSpec]]:
-        """Every declared cache, by kind, in the order of the layers."""
-        found: PerKind[list[PoolSpec]] = PerKind([], [], [])
-        for layer, caches in enumerate(self.caches()):
-            of_drafter = layer >= len(self.target.blocks)
-            for name, cache in caches.items():
-                group = 0
-                if cache.kind == "paged":
-                    group = self.draft_group if of_drafter else self.paged_groups.index(cache.group)
-                found.of(cache.kind).append(PoolSpec(layer, name, cache, group, of_drafter))
-        return found
-
-    def has_cache(self, kind: str) -> bool:
+    def has_cache(self, kind: CacheKind) -> bool:
         return any(cache.kind == kind for layer in self.caches() for cache in layer.values())
 
-    def paged_group(self, layer: int) -> int:
-        return 0 if layer < len(self.target.blocks) else self.draft_group
+    def group_of(self, layer: int, cache: Cache) -> int:
+        """The index in `paged_groups` of the group that holds a layer's pages."""
+        return self.paged_groups.index(cache.group) if layer < len(self.target.blocks) else self.draft_group
+
+    def paged_specs(self) -> tuple[tuple[str, int], ...]:
+        """Each paged group's name, and the largest lookahead that one of its layers declares."""
+        lookaheads = [0] * len(self.paged_groups)
+        for layer, caches in enumerate(self.caches()):
+            for cache in caches.values():
+                if cache.kind == "paged":
+                    group = self.group_of(layer, cache)
+                    lookaheads[group] = max(lookaheads[group], cache.lookahead)
+        return tuple(zip(self.paged_groups, lookaheads, strict=True))
 
     def scratch(self, tokens: int, platform: str) -> int:
         """The largest of the layers' estimates, since they run in turn."""

@@ -8,7 +8,7 @@ import dataclasses
 import zlib
 
 from hybridserve.cache.allocation import NULL_SLOT, SnapshotHints
-from hybridserve.cache.coordinator import CacheLayout, Coordinator
+from hybridserve.cache.coordinator import CacheLayout, Coordinator, PagedSpec
 from hybridserve.cache.tree import Namespace
 from hybridserve.engine.request import Sequence
 from hybridserve.engine.scheduler import Scheduler
@@ -89,7 +89,7 @@ class Device:
         return result
 
     def _most_new_pages(self):
-        return (1 + self.layout.sidecar) * -(-(1 + self.layout.drafts) // self.layout.page_size)
+        return len(self.layout.paged) * -(-(1 + self.layout.drafts) // self.layout.page_size)
 
     def _add_requests(self, new_request):
         tables = [dict(enumerate(pages)) for pages in new_request.pages]
@@ -128,7 +128,7 @@ class Device:
         return [(group, table[index], offset) for group, table in enumerate(request_slot.tables)]
 
     def _compute(self, request_slot, start, end, read, writes):
-        if self.layout.backs_off and request_slot.computed != start:
+        if self.layout.lookahead and request_slot.computed != start:
             entry = self.entries.get(self._places(request_slot, start)[-1])
             assert entry == request_slot.prefix(start + 1), (
                 "the draft head lacks the entry that it cannot make"
@@ -200,9 +200,9 @@ class Simulation:
     ):
         """`head`: whether the drafter reads hidden vectors. `tiers` makes some, given the device."""
         speculates = drafts > 0
-        self.layout = CacheLayout(
-            pages, page_size, slots, drafts, speculates and sidecar, speculates and head and not slots
-        )
+        *others, of_drafter = ("attention", "draft") if speculates and sidecar else ("attention",)
+        paged = *map(PagedSpec, others), PagedSpec(of_drafter, int(speculates and head and not slots))
+        self.layout = CacheLayout(pages, page_size, slots, drafts, paged)
         self.device = Device(self.layout)
         self.tiers = tiers and tiers(self.device)
         self.coordinator = Coordinator(self.layout, tiered=bool(tiers), **cache)

@@ -1,4 +1,4 @@
-"""What a running request holds, and the one value that says where it may start."""
+"""A running request's share of the cache: its `Allocation`, its snapshot `Marks`, and its `Resume` point."""
 
 import dataclasses
 import enum
@@ -15,9 +15,9 @@ class Mark(enum.IntEnum):
     """Why a snapshot is wanted. Where two reasons meet at one position, the greater counts."""
 
     SPARE = 0
-    """It might help. It takes only memory that nothing better wants, and is the first to go."""
+    """It might be hit. It takes only a slot that nothing better wants, and is evicted first."""
     TURN = 1
-    """The conversation's next request resumes here, and then it has served."""
+    """The conversation's next request will resume here. After that it becomes spare."""
     SHARED = 2
     """Many requests may resume here."""
 
@@ -35,7 +35,7 @@ class SnapshotHints:
 
 
 class Marks:
-    """The positions that one request wants kept."""
+    """The positions at which one request wants snapshots, each with its reason."""
 
     def __init__(self, prompt_length: int, hints: SnapshotHints, spare_every: int | None) -> None:
         self.turn_start = hints.next_user
@@ -79,6 +79,8 @@ NULL_SLOT = -1
 
 
 class PageGrant(NamedTuple):
+    """The pages of one group with which a request starts."""
+
     covers: int
     """How many tokens the cached pages among `table` hold for this request."""
     table: tuple[int, ...]
@@ -89,6 +91,8 @@ class PageGrant(NamedTuple):
 
 
 class StateGrant(NamedTuple):
+    """The recurrent state from which a request starts."""
+
     covers: int
     """How many tokens the state in `slot` has absorbed."""
     slot: int
@@ -125,7 +129,7 @@ class PendingSnapshot(NamedTuple):
 
 
 class Commit(NamedTuple):
-    """Folds the first tokens of a slot's window into its state, which makes a state that can be resumed."""
+    """Applies a verify window's accepted tokens to a recurrent state, so that it can serve as a snapshot."""
 
     read: int
     write: int
@@ -147,7 +151,7 @@ class Advance(NamedTuple):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Allocation:
-    """Changed by the coordinator and its groups alone."""
+    """The pages and slots that a running request holds. Only the coordinator and its groups change it."""
 
     namespace: Namespace
     tokens: list[int]
@@ -158,11 +162,11 @@ class Allocation:
     written: int
     """Tokens whose step has finished. Only these are ever published."""
     tip: Node | None = None
-    """The end of what it has published, or None if it publishes nothing."""
+    """The tree's node at the end of what it has published, or None if it publishes nothing."""
     capacity: int = 0
     """How many tokens its pages can hold."""
     has_run: bool = False
-    """Whether its first row has finished, so that it needs its sources no more."""
+    """Whether its first row has finished, so that the page and snapshot that it copied can be let go."""
 
     slot: int = NULL_SLOT
     """The slot that its latest row writes."""
@@ -172,9 +176,10 @@ class Allocation:
     written_slot: int = NULL_SLOT
     """The slot that received the state at `written`."""
     kept: dict[int, PendingSnapshot] = dataclasses.field(default_factory=dict)
+    """The snapshots that rows in flight are writing, by position."""
 
     windows_in_flight: int = 0
     unfolded: int = 0
     """How many of the written tokens wait in `written_slot`'s window, and have not reached its state."""
     aside: int = NULL_SLOT
-    """The slot of a window in flight that may hold a place worth a snapshot. The next row writes another."""
+    """The slot of a verify window in flight, set aside since it may hold a state worth a snapshot."""

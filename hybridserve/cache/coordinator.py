@@ -1,4 +1,9 @@
-"""Keeps the cache groups in step: where a request resumes, what it holds, and what it leaves behind."""
+"""One rank's prefix cache: it finds hits, allocates pages and state slots, and evicts.
+
+It is vLLM's KV cache manager and coordinator in one. A request's life is `lookup`, `admit`, then
+`plan_prefill` or `plan_decode` and `settle` for each step, and `release`. To *publish* tokens is to enter
+them in the prefix tree, where later requests can hit them.
+"""
 
 import dataclasses
 import itertools
@@ -25,22 +30,35 @@ from hybridserve.outputs import CacheReport
 type SnapshotMode = Literal["none", "align", "all"]
 
 
+class PagedSpec(NamedTuple):
+    """A group of pages, as the model's layers declare it."""
+
+    name: str
+    lookahead: int = 0
+    """How many entries past a hit's end must be cached too, since a layer cannot compute them itself."""
+
+
 @dataclasses.dataclass(frozen=True)
 class CacheLayout:
+    """The cache groups, and the sizes of their pools."""
+
     num_pages: int
+    """In each paged group."""
     page_size: int
     num_slots: int
     """0 for a model with no recurrent layers."""
     drafts: int = 0
     """Draft tokens in a decode row."""
-    sidecar: bool = False
-    """Whether a drafter has a group of `num_pages` of its own."""
-    backs_off: bool = False
-    """Whether a drafter needs the hidden vector before a hit's end, and no snapshot carries it."""
+    paged: tuple[PagedSpec, ...] = (PagedSpec("attention"),)
+    """The first is the main one. A rank's free room is counted in its pages."""
+
+    @property
+    def lookahead(self) -> int:
+        return max(group.lookahead for group in self.paged)
 
     @property
     def longest_sequence(self) -> int:
-        """One page is held back, for the source of a copy."""
+        """One page is held back, since a hit that ends inside a page copies that page."""
         return (self.num_pages - 1) * self.page_size
 
 
@@ -52,7 +70,7 @@ class Limit(NamedTuple):
 
 
 class Match(NamedTuple):
-    """A lookup's result. It holds only until the cache next changes."""
+    """A lookup's result, whose `position` is the hit's length. It is valid until the cache next changes."""
 
     path: Path
     position: int
@@ -63,11 +81,14 @@ class Coordinator:
     def __init__(
         self, layout: CacheLayout, *, enabled: bool = True, mode: SnapshotMode = "align", tiered: bool = False
     ) -> None:
-        """With `tiered`, each new place to resume is also queued for saving."""
+        """With `tiered`, each newly cached prefix is also queued for the tiers to save."""
         self._tiered = tiered
         self.saves: list[Save] = []
         self.layout = layout
-        self.paged = _paged_groups(layout)
+        self.paged = [
+            PagedGroup(name, layout.num_pages, layout.page_size, lookahead)
+            for name, lookahead in layout.paged
+        ]
         self.attention = self.paged[0]
         self.recurrent = StateGroup(layout.num_slots, self._rank_leaf) if layout.num_slots else None
         self.groups = [group for group in (*self.paged, self.recurrent) if group is not None]
@@ -83,19 +104,25 @@ class Coordinator:
         self._clock = 0
 
     def marks_for(self, prompt_length: int, hints: SnapshotHints) -> Marks:
+        """The positions at which a request wants snapshots."""
         return Marks(prompt_length, hints, self._spare_every)
 
     def lookup(self, namespace: Namespace, tokens: list[int], limit: Limit) -> Match:
-        path = self.tree.match(namespace, tokens, limit.position + self.layout.backs_off)
+        """Finds a prompt's cache hit, and says why it is no longer. It allocates nothing."""
+        path = self.tree.match(namespace, tokens, limit.position + self.layout.lookahead)
         hits = {group.name: group.latest_resumable(path, limit.position) for group in self.groups}
-        position = self.resume_point(path, limit.position)
+        position = self.find_longest_cache_hit(path, limit.position)
         reason = self.off_because or (
             limit.reason if position == limit.position else self._explain(position, path, hits)
         )
         return Match(path, position, CacheReport(hits, "device" if position else None, reason))
 
-    def resume_point(self, path: Path, position: int, offer: Offer | None = None) -> int:
-        """The largest position, up to the one given, from which every group can continue in some tier."""
+    def find_longest_cache_hit(self, path: Path, position: int, offer: Offer | None = None) -> int:
+        """Decides a hit's length: the largest position, up to the one given, at which every group can resume.
+
+        Pages can resume at any cached token, but a recurrent state only at a snapshot. So each group in turn
+        shortens the hit until all agree. With an `offer`, what the tiers hold counts too.
+        """
 
         def latest(group: PagedGroup | StateGroup) -> int:
             offered = group.latest_offered(offer, path, position) if offer else 0
@@ -106,10 +133,10 @@ class Coordinator:
         return position
 
     def need(self, match: Match, limit: Limit) -> Need | None:
-        """None if no tier could add to the match."""
+        """What to ask the tiers for, or None if they could not lengthen the hit."""
         if self.off_because or match.position == limit.position:
             return None
-        lookahead = self.layout.backs_off
+        lookahead = self.layout.lookahead
         return Need(match.position + lookahead, match.path.length, limit.position + lookahead)
 
     def restore(
@@ -158,7 +185,7 @@ class Coordinator:
         length: int,
         headroom: int,
     ) -> tuple[Allocation, Resume] | None:
-        """Takes a slot and pages for `length` tokens, unless that would leave under `headroom` pages."""
+        """Allocates a slot, and pages for `length` tokens. None if that leaves under `headroom` pages."""
         position, page_size = match.position, self.layout.page_size
         hits = {group: group.cached(match.path, position) for group in self.paged}
         if not all(group.has_room(cached, position, length, headroom) for group, (cached, _) in hits.items()):
@@ -180,9 +207,9 @@ class Coordinator:
         return allocation, Resume(position, grants, state, page_size)
 
     def will_publish(self, leader: Allocation, fork: int, beyond: int) -> bool:
-        """Whether a prefill under way will leave a place to resume near `fork`. If it can, it now will.
+        """Whether `leader`, a running prefill, will leave a hit near `fork` that is worth waiting for.
 
-        `beyond` is the best place that there is already.
+        If it has yet to reach `fork`, this asks it for a snapshot there. `beyond` is the hit that exists now.
         """
         page_size = self.layout.page_size
         if leader.tip is None:
@@ -195,7 +222,7 @@ class Coordinator:
         return any(beyond + page_size <= position <= fork for position in leader.kept)
 
     def reserve(self, allocation: Allocation, length: int) -> bool:
-        """Extends the allocation's pages to hold `length` tokens, evicting as needed."""
+        """Allocates pages for `length` tokens, evicting as needed. On False, the scheduler must preempt."""
         if any(group.missing(allocation, length) > group.pool.available for group in self.paged):
             return False
         for group in self.paged:
@@ -206,7 +233,7 @@ class Coordinator:
         return True
 
     def plan_prefill(self, allocation: Allocation, end: int) -> Advance:
-        """Plan a step's rows after all its admissions, so that snapshots take only what is left."""
+        """The row that prefills up to `end`. It follows all admissions, so snapshots take what is left."""
         advance = (
             self.recurrent.prefill(allocation, end) if self.recurrent else Advance(allocation.planned, end)
         )
@@ -214,7 +241,11 @@ class Coordinator:
         return advance
 
     def plan_decode(self, allocation: Allocation, *, may_have_ended: bool) -> Advance:
-        """`may_have_ended`: a token still in flight could end the request unknown to the device."""
+        """The row that decodes one token or one verify window.
+
+        `may_have_ended` says that a token in flight could end the request in a way that only the host
+        sees, such as a stop string. The state before this row is then kept.
+        """
         window = 1 + self.layout.drafts
         if not self.recurrent:
             advance = Advance(allocation.planned, allocation.planned + window, verifies=window > 1)
@@ -227,14 +258,14 @@ class Coordinator:
         return advance
 
     def take_commits(self) -> list[Commit]:
-        """Their snapshots are visible already, so they must run before the next step's rows."""
+        """The pending commits. Their snapshots can be hit already, so they precede the next step's rows."""
         if not self.recurrent:
             return []
         commits, self.recurrent.commits = self.recurrent.commits, []
         return commits
 
     def take_saves(self) -> list[Save]:
-        """They must run after the commits, and before any load or row that is planned from now on."""
+        """The pending copies to the tiers. They run after the commits, and before any later load or row."""
         if self.recurrent:
             self.recurrent.release_saved()
         saves, self.saves = self.saves, []
@@ -245,7 +276,7 @@ class Coordinator:
     ) -> None:
         """Records that the device has run a row. Its snapshots become visible, and its pages if asked.
 
-        `accepted` is how many tokens of a window stand, counting the first, which is no draft.
+        `accepted` is how many tokens of a verify window were kept, counting the first, which is no draft.
         """
         if advance.verifies:
             allocation.planned -= advance.end - advance.start - accepted
@@ -274,7 +305,7 @@ class Coordinator:
             self.settle(allocation, advance, publish=False, ended=False)
 
     def release(self, allocation: Allocation, *, preempted: bool = False) -> None:
-        """Publishes all that was written and gives up the rest. No row in flight may overwrite it."""
+        """Caches all that a request computed, and frees the rest. No row in flight may overwrite it."""
         self._publish(allocation, allocation.written)
         if self.recurrent and allocation.tip and allocation.written_slot == allocation.slot:
             mark = Mark.TURN if preempted else allocation.marks.reply_end
@@ -305,7 +336,7 @@ class Coordinator:
             ensure(node.children or node.pins or node in self._leaves, "a leaf can never be evicted")
 
     def _explain(self, position: int, path: Path, hits: dict[str, int]) -> str:
-        if self.layout.backs_off and position == path.length - 1:
+        if self.layout.lookahead and position == path.length - self.layout.lookahead:
             return f"{path.length} tokens were cached, and the last is computed again for the draft head"
         furthest, shortest = max(hits, key=hits.__getitem__), min(hits, key=hits.__getitem__)
         if hits[furthest] > position:
@@ -313,6 +344,7 @@ class Coordinator:
         return f"no cached sequence shares more than {position} tokens with this prompt"
 
     def _resolve_kept(self, allocation: Allocation, position: int, *, ended: bool) -> None:
+        """Turns a pending snapshot that the device has now written into a real one, or frees its slot."""
         assert self.recurrent is not None
         slot, mark = allocation.kept.pop(position)
         if allocation.tip and (ended or mark is not None):
@@ -329,7 +361,7 @@ class Coordinator:
         self.recurrent.pool.release([slot])
 
     def _save(self, allocation: Allocation, end: int, mark: Mark) -> None:
-        """With a recurrent group, `end` is the allocation's tip."""
+        """Queues the prefix up to `end` for the tiers. For a hybrid, `end` is the allocation's tip."""
         if self._tiered and allocation.tip and end:
             slot = self.recurrent.hold_for_saving(allocation.tip) if self.recurrent else NULL_SLOT
             pages = tuple(group.written(allocation)[: group.pages_for(end)] for group in self.paged)
@@ -341,7 +373,7 @@ class Coordinator:
         """Pages alone resume anywhere, but a tier can be asked only about the places that were saved."""
         ends = {allocation.written: Mark.TURN}
         for position, mark in allocation.marks.placed.items():
-            ends = dict.fromkeys((position, position + self.layout.backs_off), mark) | ends
+            ends = dict.fromkeys((position, position + self.layout.lookahead), mark) | ends
         for end, mark in sorted(ends.items()):
             if end <= allocation.written:
                 self._save(allocation, end, mark)
@@ -349,7 +381,7 @@ class Coordinator:
     def _graft(
         self, allocation: Allocation, kept: dict[PagedGroup, list[int]], end: int
     ) -> tuple[Node, tuple[list[int], ...]]:
-        """Publishes new pages up to `end`, as if the allocation had computed them. Returns the tip and them."""
+        """Publishes new pages up to `end`, as if they had been computed. Returns their node, and them."""
         self._allocations[allocation] = None
         for group, pages in kept.items():
             group.open(allocation, pages)
@@ -394,7 +426,7 @@ class Coordinator:
                 self._rank_leaf(node)
 
     def _rank_leaf(self, node: Node) -> None:
-        """Pages save the same compute per byte everywhere, if a state is there to resume with them."""
+        """Orders leaves for eviction: first those with no snapshot to resume from, then the least recent."""
         if node.children or node.pins or node.parent is None:
             self._leaves.discard(node)
         elif not node.tokens:  # an empty namespace
@@ -408,7 +440,7 @@ class Coordinator:
         return not self.recurrent or (snapshot is not None and not snapshot.superseded)
 
     def _evict(self, pages: int) -> None:
-        """Takes up to `pages` from the end of the least valuable leaf."""
+        """Evicts up to `pages` from the end of the least valuable leaf."""
         lowest = self._leaves.lowest()
         if lowest is None:
             self._drop_duplicates()
@@ -430,19 +462,10 @@ class Coordinator:
             self._rank_leaf(self.tree.remove(leaf))
 
     def _drop_duplicates(self) -> None:
-        """With every leaf in use, the tree can still hold second copies of running requests' pages."""
+        """Frees the tree's second copies of running requests' pages, for when no leaf can be evicted."""
         before = sum(group.pool.free for group in self.paged)
         for allocation, group in itertools.product(self._allocations, self.paged):
             if allocation.tip:
                 group.publish(allocation, since=0)
         freed = sum(group.pool.free for group in self.paged) - before
         ensure(freed > 0, "pages counted as available cannot be freed")
-
-
-def _paged_groups(layout: CacheLayout) -> list[PagedGroup]:
-    """The last one holds the drafter's entries."""
-    names = ("attention", "draft") if layout.sidecar else ("attention",)
-    return [
-        PagedGroup(name, layout.num_pages, layout.page_size, lookahead=layout.backs_off and name == names[-1])
-        for name in names
-    ]

@@ -1,4 +1,4 @@
-"""A group of pages: one entry per token, so it can resume anywhere it has data."""
+"""A cache group of pages (vLLM's KV blocks). Each token has an entry, so a hit can end at any token."""
 
 import dataclasses
 from collections.abc import Collection
@@ -21,9 +21,10 @@ class _Holding:
 
 
 class PagedGroup:
-    """A node holds each page that its tokens touch, and each of those is whole up to the node's end.
+    """Tracks which pages each tree node and each running request holds.
 
-    So where nodes meet inside a page, the deepest one's serves for all of them.
+    A node holds every page that its tokens touch, each filled up to the node's end. So where nodes meet
+    inside a page, the deepest node's page serves them all.
     """
 
     def __init__(self, name: str, num_pages: int, page_size: int, lookahead: int = 0) -> None:
@@ -37,6 +38,7 @@ class PagedGroup:
         return -(-tokens // self.page_size)
 
     def latest_resumable(self, path: Path, position: int) -> int:
+        """The longest hit, up to `position`, that this group's pages on the device allow."""
         held = next((node.start for node in path.nodes if node not in self._pages), path.length)
         return min(max(held - self.lookahead, 0), position)
 
@@ -44,7 +46,7 @@ class PagedGroup:
         return min(max(offer.end - self.lookahead, 0), position) if offer.start <= path.length else 0
 
     def cached(self, path: Path, position: int) -> tuple[list[int], int]:
-        """The pages along `path` for a start at `position`, and how far they really allow one."""
+        """The cached pages that a hit of `position` tokens uses, and how many tokens they really cover."""
         table: list[int] = []
         lookahead, covers = self._lookahead_at(position), 0
         for node in path.nodes:

@@ -1,4 +1,4 @@
-"""Who holds each page or state slot."""
+"""Reference counts for pages and state slots, and the heap that orders them for eviction."""
 
 import heapq
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 
 
 class InvariantError(AssertionError):
-    """The cache's books do not balance. This is always a bug."""
+    """The cache's bookkeeping is inconsistent. This is always a bug."""
 
 
 def ensure(condition: object, message: str) -> None:
@@ -16,7 +16,7 @@ def ensure(condition: object, message: str) -> None:
 
 
 class Pool:
-    """Numbered units, each held by running requests, by the prefix tree, by both, or free."""
+    """Numbered pages or state slots. Each is held by requests, by the prefix tree or by both, or is free."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -76,6 +76,8 @@ type Rank = tuple[bool, float]
 
 
 class Ranking[Item: Hashable]:
+    """A priority queue whose items can be ranked again or removed."""
+
     def __init__(self) -> None:
         self._heap: list[tuple[Rank, int, Item]] = []
         self._current: dict[Item, tuple[Rank, int, Item]] = {}

@@ -1,4 +1,7 @@
-"""The recurrent group: one state per request, so it can resume only where a snapshot was taken."""
+"""The cache group of recurrent states. A request has one state, so a hit can end only at a snapshot.
+
+A snapshot is a state slot that holds the state after some prefix, and hangs on that prefix's tree node.
+"""
 
 import dataclasses
 import math
@@ -31,7 +34,7 @@ class Snapshot:
     hits: int = 0
     starts_turn: bool = False
     reply: "Snapshot | None" = None
-    """On a turn's start, the end of the turn's latest reply. The next request has read it, or never will."""
+    """On a turn's start: the snapshot at the end of its latest reply. The next request makes that spare."""
 
     @property
     def superseded(self) -> bool:
@@ -39,6 +42,8 @@ class Snapshot:
 
 
 class Snapshots:
+    """All the snapshots, ranked for eviction."""
+
     def __init__(self, pool: Pool, on_change: Callable[[Node], None]) -> None:
         self.at: dict[Node, Snapshot] = {}
         self._pool = pool
@@ -121,7 +126,7 @@ class Snapshots:
 
 
 class StateGroup:
-    """Resuming and snapshotting are choices of slot index. No state is ever copied or cleared."""
+    """Chooses the slots that each row reads and writes. That is all a hit or a snapshot takes: no copy."""
 
     name = "recurrent"
 
@@ -133,6 +138,7 @@ class StateGroup:
         self._saving: list[int] = []
 
     def latest_resumable(self, path: Path, position: int) -> int:
+        """The longest hit, up to `position`, that ends at a snapshot on the device."""
         reach = min(position, path.length)
         return next((n.end for n in reversed(path.nodes) if n.end <= reach and n in self.snapshots.at), 0)
 

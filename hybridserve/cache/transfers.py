@@ -10,7 +10,7 @@ CHUNK = 256
 
 
 class Save(NamedTuple):
-    """A place to resume that has just become visible. It must be read before the next step's rows run."""
+    """A newly cached prefix to copy to the tiers. It must be read before the next step's rows run."""
 
     namespace: Namespace
     tokens: list[int]
@@ -24,11 +24,11 @@ class Need(NamedTuple):
     """What the device lacks of a prompt."""
 
     position: int
-    """Where it can resume by itself."""
+    """The hit that the device has by itself."""
     held: int
     """How many tokens its pages hold."""
     limit: int
-    """How many are of use."""
+    """The longest hit that the request could use."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Offer:
     start: int
     end: int
     tier: str
-    """The slowest that it draws on."""
+    """The slowest tier that it needs."""
     entries: Any
     """Only the tiers look inside."""
 
 
 class Load(NamedTuple):
-    """Part of an offer. It is visible already, so it must be written before the next step's rows run."""
+    """Part of an offer to copy to the device. It can be hit already, so it precedes the next step's rows."""
 
     offer: Offer
     start: int
@@ -66,6 +66,8 @@ class TierLookup(Protocol):
 
 
 class LowerTiers(Protocol):
+    """Host memory and storage, as the scheduler sees them."""
+
     tokens_per_step: int
     """The most that one step restores, so that other requests' steps hide the copy."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 def stand_in(digest: bytes) -> int:
-    """What the caches see of a token whose id hides its content, as an image's does. No id is negative."""
+    """The token that the cache sees for an image's placeholder. It is negative, so it equals no real id."""
     return ~int.from_bytes(digest)
 
 

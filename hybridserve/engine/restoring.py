@@ -48,7 +48,10 @@ class Restorer:
         if not (lookup := self._lookup(sequence)).ready(need):
             return RestoreStatus.FETCHING
         offer = lookup.offer(need)
-        if offer is None or coordinator.resume_point(match.path, limit.position, offer) <= match.position:
+        if (
+            offer is None
+            or coordinator.find_longest_cache_hit(match.path, limit.position, offer) <= match.position
+        ):
             return RestoreStatus.NOTHING
         if (most := self._tokens_left()) <= 0:
             return RestoreStatus.BLOCKED

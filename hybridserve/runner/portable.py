@@ -54,7 +54,7 @@ def fields_of(model: Model, kind: PoolKind) -> tuple[Field, ...]:
             if cache.kind == kind and cache.content is not None:
                 layers[layer >= len(model.target.blocks), name, cache].append(layer)
     fields = [
-        Field(drafts, name, tuple(found), cache, model.paged_group(found[0]) if kind == "paged" else 0)
+        Field(drafts, name, tuple(found), cache, model.group_of(found[0], cache) if kind == "paged" else 0)
         for (drafts, name, cache), found in layers.items()
     ]
     return tuple(sorted(fields, key=lambda field: field[:3]))

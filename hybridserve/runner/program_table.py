@@ -132,8 +132,8 @@ PROGRAMS: dict[str, Program] = {
         function=programs.add_request,
         takes=("pages", "table", "request_slots"),
         donates=("pages", "table", "request_slots"),
-        upload=lambda s: (new_request_size(1 + s.model.sidecar, s.sizes.max_pages),),
-        static=lambda s: {"groups": tuple(s.model.paged_group(layer) for layer, _ in s.state.paged)},
+        upload=lambda s: (new_request_size(len(s.model.paged_groups), s.sizes.max_pages),),
+        static=lambda s: {"groups": s.paged_groups},
         in_plan=_never,
     ),
     "set_seen": Program(

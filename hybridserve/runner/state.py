@@ -127,6 +127,11 @@ class Shapes:
         self.fields = {kind: portable.fields_of(model, kind) for kind in portable.KINDS}
         self.vocab_size = model.target.embedding.vocab_size
         self.state = self._state(model)
+        caches = model.caches()
+        self.paged_groups = tuple(
+            model.group_of(layer, caches[layer][name]) for layer, name in self.state.paged
+        )
+        """The cache group of each pool in `state.pages`."""
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -149,7 +154,9 @@ class Shapes:
 
     def units_shape(self, kind: portable.PoolKind) -> tuple[int, int]:
         """The shape of a transfer's upload. Each group has a rank, then a chunk's pages or a state slot."""
-        return (1 + self.model.sidecar, 1 + CHUNK // self.sizes.page_size) if kind == "paged" else (1, 2)
+        return (
+            (len(self.model.paged_groups), 1 + CHUNK // self.sizes.page_size) if kind == "paged" else (1, 2)
+        )
 
     def _abstract(self, module: nnx.Module) -> Any:
         weights = (
@@ -181,7 +188,7 @@ class Shapes:
         return DeviceState(
             model=self.model,
             pools=[{name: self._pool(units[c.kind], c) for name, c in layer.items()} for layer in caches],
-            table=array((1 + model.sidecar) * rows, sizes.max_pages),
+            table=array(len(model.paged_groups) * rows, sizes.max_pages),
             request_slots=RequestSlots(
                 computed=array(rows),
                 verify_window=array(rows, buckets.window),

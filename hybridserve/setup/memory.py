@@ -73,7 +73,7 @@ def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOption
         )
     max_tokens = options.max_num_batched_tokens or (512 if on_cpu else 8192)
     max_rows = min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens // options.window)
-    pages_per_row = (1 + model.sidecar) * -(-options.window // options.block_size)
+    pages_per_row = len(model.paged_groups) * -(-options.window // options.block_size)
     image_tokens = min(options.max_image_tokens, max_length) if model.vision else 0
     buckets = Buckets(max_rows, max_tokens, options.window, pages_per_row, image_tokens)
     return Sizes(0, options.block_size, 0, max_length, buckets)
@@ -196,7 +196,7 @@ def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
     """The arrays kept between steps: hidden vectors, token counts, block tables and default masks."""
     buckets, embedding = sizes.buckets, model.target.embedding
     hidden = buckets.max_tokens * embedding.hidden_size * np.dtype(embedding.dtype).itemsize
-    request_slot = 4 * (embedding.vocab_size + (1 + model.sidecar) * sizes.max_pages + SETTINGS_WIDTH)
+    request_slot = 4 * (embedding.vocab_size + len(model.paged_groups) * sizes.max_pages + SETTINGS_WIDTH)
     masks = sum(buckets.row_counts()) * buckets.window * embedding.vocab_size // 8
     return hidden + buckets.max_rows * (request_slot + _cache_bytes(model, "request_slot", platform)) + masks
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import jax
 
-from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
+from hybridserve.cache.coordinator import CacheLayout, Coordinator, PagedSpec, SnapshotMode
 from hybridserve.engine.core import Engine
 from hybridserve.models.checkpoint import files, loading, stamps
 from hybridserve.models.checkpoint.files import generation_settings
@@ -91,8 +91,7 @@ def _start(
         sizes.page_size,
         sizes.num_slots,
         drafts=executor.model.drafts,
-        sidecar=executor.model.sidecar,
-        backs_off=executor.model.has_cache("request_slot"),
+        paged=tuple(map(PagedSpec._make, executor.model.paged_specs())),
     )
     mode = cast(SnapshotMode, options.mamba_cache_mode)
     ranks = range(executor.model.layout.data)

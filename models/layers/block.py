@@ -54,13 +54,13 @@ class Block(nnx.Module):
     def __call__(self, x: Streams, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         blocks = None
         if self.ngrams:
-            added, updated, _ = self.ngrams(x, pools, batch)
+            added, updated, _ = self.ngrams(x, pools, batch.for_layer(self.ngrams))
             x, pools = x + added, pools | updated
         if self.around_mixers:
             inputs, write = self.around_mixers(x, batch.kernels)
             outputs: list[jax.Array] = []
             for mixer in self.mixers:
-                out, updated, blocks = mixer(inputs, pools, batch)
+                out, updated, blocks = mixer(inputs, pools, batch.for_layer(mixer))
                 outputs, pools = [*outputs, out], pools | updated
             x = write(sum(outputs[1:], outputs[0]))
         if self.around_mlp and self.mlp:

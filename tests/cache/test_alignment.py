@@ -52,7 +52,7 @@ def test_a_sidecar_that_lacks_a_block_shortens_the_hit():
 def test_a_start_that_one_group_lacks_is_refused(behind, monkeypatch):
     sim, last_block = three_cached_blocks()
     getattr(sim.coordinator, behind).forget(last_block)
-    monkeypatch.setattr(Coordinator, "resume_point", lambda *_: 3 * BLOCK)
+    monkeypatch.setattr(Coordinator, "find_longest_cache_hit", lambda *_: 3 * BLOCK)
     sim.add(PROMPT)
     with pytest.raises(InvariantError, match="resuming at 12 with"):
         sim.scheduler.schedule()

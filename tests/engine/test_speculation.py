@@ -96,7 +96,7 @@ def check_drafts(name):
         with recorded_drafts() as drafts:
             (output,) = llm.generate(ids(prompt + case["token_ids"][:done]), greedy(12))
         expected = reference_drafts(name, whole(output), list(drafts))
-        assert output.num_cached_tokens == max(cached - llm._engine.coordinators[0].layout.backs_off, 0)
+        assert output.num_cached_tokens == max(cached - llm._engine.coordinators[0].layout.lookahead, 0)
         assert len(drafts) > 2
         assert drafts == {at: expected[at][: len(whole(output)) - at] for at in drafts}
 

@@ -34,7 +34,7 @@ class Mover:
 
     def __init__(self, device):
         self.device, self.layout = device, device.layout
-        self.groups = [0, int(self.layout.sidecar)][: 1 + bool(self.layout.drafts)]
+        self.groups = [0, len(self.layout.paged) - 1][: 1 + bool(self.layout.drafts)]
 
     def prepare_to_keep(self, nbytes):
         pass

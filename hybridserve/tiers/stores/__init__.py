@@ -1,4 +1,4 @@
-"""Where cache entries outlive the process: a folder, a bucket, Redis or Mooncake. See docs/guides/tiers.md."""
+"""Where cache entries outlive the process: a folder, a bucket, Redis or Mooncake."""
 
 from hybridserve.tiers.stores.interface import Store, StoreError
 from hybridserve.tiers.stores.locations import redacted
