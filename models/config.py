@@ -83,7 +83,7 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Formats:
-    """How the engine wants a model's numbers and pages held and divided."""
+    """The dtypes, page size, quantisation and sharding with which a model is built."""
 
     dtype: str
     kv_dtype: str

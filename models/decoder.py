@@ -17,7 +17,7 @@ from hybridserve.pallas_kernels.common.rows import Windows
 
 
 class Decoder(nnx.Module):
-    """Built with shapes in place of weights. `loading` fills them in."""
+    """A language model. It is built with shapes in place of weights, which `loading` fills in."""
 
     def __init__(self, config: ModelConfig, formats: Formats) -> None:
         hidden, vocab = config.hidden_size, config.vocab_size

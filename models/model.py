@@ -16,7 +16,7 @@ from hybridserve.pallas_kernels.common.rows import Windows
 
 
 class Model(nnx.Module):
-    """Its `Pools` list the target's layers, and then the drafter's."""
+    """A target and its drafter, if any. Its `Pools` list the target's layers, and then the drafter's."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Weights of one byte each, in blocks that share a scale: which have that form, and how others get it."""
+"""Block FP8 and int8 weights: which tensors are quantised, and how they are converted as they load."""
 
 import dataclasses
 import fnmatch

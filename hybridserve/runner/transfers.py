@@ -14,14 +14,12 @@ from hybridserve.models.weights import weight_bytes
 from hybridserve.runner.model_runner import ModelRunner, ProgramCall
 from hybridserve.runner.portable import KINDS, NO_UNIT, PoolKind
 from hybridserve.utils import host_memory
-from hybridserve.utils.buffers import Form, size_of
+from hybridserve.utils.buffers import Arrays, Form, size_of
 from hybridserve.utils.console import log
 from hybridserve.utils.workers import Workers
 
 STAGING_BYTES = 256 << 20
 """The most device memory that copies to the tiers hold at once, and the most that one step restores."""
-
-type Arrays = tuple[Any, ...]
 
 
 class DeviceMover:

@@ -1,4 +1,4 @@
-"""What waiting requests have from the store: each entry once, however many want it, under one budget."""
+"""Holds the entries read from a store until their requests are admitted: each once, under one budget."""
 
 import dataclasses
 import threading
@@ -14,6 +14,8 @@ MOST_BYTES = 2 << 30
 
 @dataclasses.dataclass(eq=False)
 class Share:
+    """One entry, which several fetches may want and one of them reads."""
+
     nbytes: int
     holders: int = 0
     reader: "Fetch | None" = None
@@ -22,6 +24,8 @@ class Share:
 
 @dataclasses.dataclass(eq=False)
 class Fetch:
+    """One waiting request's reads from the store."""
+
     prefix: Prefix
     need: Need
     shares: dict[str, Share] = dataclasses.field(default_factory=dict)
@@ -41,7 +45,7 @@ class Fetch:
 
 
 class Holdings:
-    """A fetch that cannot go on is set aside, so that it takes no thread from those that can."""
+    """The entries of all fetches. A fetch that must wait is set aside, so that it takes no thread."""
 
     def __init__(self, resume: Callable[[Fetch], None]) -> None:
         self._resume, self._lock = resume, threading.Lock()

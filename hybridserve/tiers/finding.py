@@ -1,4 +1,4 @@
-"""The furthest place at which the tiers can resume a prompt, found with a few batches of probes."""
+"""Finds a prompt's longest hit in the tiers, by asking for a few batches of keys."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +14,8 @@ _FIRST_CHUNKS = 8
 
 
 class Found(NamedTuple):
+    """A hit in the tiers, with the entries that restore it."""
+
     start: int
     end: int
     chunks: dict[int, list[Item]]

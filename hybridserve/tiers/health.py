@@ -1,4 +1,4 @@
-"""Whether a store is worth asking. One that fails is left alone for a while, and then tried again."""
+"""Back-off for a store: one that fails is left alone for a while, and then tried again."""
 
 import time
 

@@ -18,7 +18,7 @@ FLAG = HostEntry(0, tuple)
 
 
 class HostTier:
-    """Only the engine's thread changes it. Others may read `entries`."""
+    """An LRU cache of entries. Only the engine's thread changes it, and others may read `entries`."""
 
     def __init__(self, budget: int) -> None:
         self.budget, self.used = budget, 0

@@ -1,4 +1,4 @@
-"""The names of entries: hashes of all that their numbers depend on. They are part of the stored format."""
+"""The entries' keys: hashes of the model, the salt and the tokens. They are part of the stored format."""
 
 import dataclasses
 import hashlib

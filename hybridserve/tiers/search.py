@@ -1,4 +1,4 @@
-"""One waiting request's look into the tiers."""
+"""Looks up one waiting request's prompt in the tiers. It is the scheduler's `TierLookup`."""
 
 import time
 from typing import NamedTuple

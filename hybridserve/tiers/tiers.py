@@ -16,9 +16,8 @@ from hybridserve.tiers.reader import StoreReader
 from hybridserve.tiers.search import Offered, Search
 from hybridserve.tiers.stores import Store
 from hybridserve.tiers.writer import StoreWriter
-from hybridserve.utils.buffers import Form, size_of
+from hybridserve.utils.buffers import Arrays, Form, size_of
 
-type Arrays = tuple[Any, ...]
 type Pages = Sequence[Sequence[int]]
 
 _IDLE_SECONDS = 0.01
@@ -26,7 +25,7 @@ _IDLE_SECONDS = 0.01
 
 
 class Mover(Protocol):
-    """See `executor.mover`."""
+    """Copies pages and states to and from the devices. `runner.transfers.DeviceMover` is the real one."""
 
     def prepare_to_keep(self, nbytes: int) -> None: ...
     def forms(self, tokens: int, *, state: bool) -> list[list[Form]]: ...

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Buffer, Iterable, Sequence
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
 import numpy as np
 
 type Form = tuple[Sequence[int], str]
 """An array's shape and dtype."""
+
+type Arrays = tuple[Any, ...]
+"""NumPy's, or JAX's in pinned host memory."""
 
 
 def size_of(forms: Iterable[Form]) -> int:

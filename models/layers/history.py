@@ -1,4 +1,4 @@
-"""A request's last few vectors of some kind, as a fixed state that follows snapshots and speculation."""
+"""Keeps a request's last few vectors as a recurrent state, so that snapshots and speculation cover them."""
 
 import dataclasses
 from collections.abc import Sequence

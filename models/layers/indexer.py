@@ -38,7 +38,7 @@ def gathered_scratch(config: IndexerConfig | None, page: tuple[int, ...]) -> int
 
 
 class Indexer(Layer):
-    """Every device of a rank holds all of it, and so chooses alike."""
+    """Chooses blocks for sparse attention. Each device of a rank holds all of it, so all choose alike."""
 
     def __init__(self, config: IndexerConfig, raw_width: int, formats: Formats) -> None:
         if formats.page_size % config.block_size:

@@ -24,7 +24,7 @@ type SublayerInput = tuple[Float[Array, "T hidden"], Callable[[Float[Array, "T h
 
 
 class PreNorm(nnx.Module):
-    """Of several streams it reads the mean, which serves only at a model's end."""
+    """The usual pre-norm residual. At a model's end it may be given several streams, and reads their mean."""
 
     def __init__(self, name: str, model: ModelConfig) -> None:
         self.norm, self.count = model_norm(name, model), model.streams.count if model.streams else 1

@@ -1,4 +1,4 @@
-"""The plain meaning of state slots, shared by the references of all recurrent ops.
+"""Reads and writes state slots in the simplest way, for the references of all recurrent ops.
 
 A state is float32 from when it is read until it is stored.
 """

@@ -87,7 +87,7 @@ class BlockTable:
 
 
 class Tokens(NamedTuple):
-    """`Rows`, seen from the token axis."""
+    """For each token of a batch: its row, and its place in that row."""
 
     row: Int[Array, "T"]
     offset: Int[Array, "T"]

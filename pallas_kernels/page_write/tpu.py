@@ -25,7 +25,7 @@ _TILE_ELEMENTS = 1 << 20
 _BUFFERS = 32
 
 
-class _Plan(NamedTuple):
+class _WritePlan(NamedTuple):
     """The new tokens, cut into segments that each fall in one tile and one group of positions."""
 
     tile_bounds: Int[Array, "tiles+1"]
@@ -64,7 +64,9 @@ def run(pages: Array, k: Array, v: Array, rows: Rows, table: BlockTable, *, inte
     return pages
 
 
-def _plan(rows: Rows, table: BlockTable, num_tokens: int, tile: int, page_size: int, group: int) -> _Plan:
+def _plan(
+    rows: Rows, table: BlockTable, num_tokens: int, tile: int, page_size: int, group: int
+) -> _WritePlan:
     tiles = pl.cdiv(num_tokens, tile)
     tokens = locate_tokens(rows, num_tokens)
     positions = table.contexts[tokens.row] + tokens.offset
@@ -74,10 +76,12 @@ def _plan(rows: Rows, table: BlockTable, num_tokens: int, tile: int, page_size: 
     index, entry = jnp.divmod(positions[starts], page_size)
     page = table.pages[table.owners[tokens.row[starts]], index]
     precedes_tile = (lengths > 0) & (starts < jnp.arange(tiles + 1)[:, None] * tile)
-    return _Plan(jnp.sum(precedes_tile, axis=1, dtype=jnp.int32), starts, lengths, page * page_size + entry)
+    return _WritePlan(
+        jnp.sum(precedes_tile, axis=1, dtype=jnp.int32), starts, lengths, page * page_size + entry
+    )
 
 
-def _kernel(plan: _Plan, entries: Ref, pages: Ref, groups: Ref, semaphores: Ref) -> None:
+def _kernel(plan: _WritePlan, entries: Ref, pages: Ref, groups: Ref, semaphores: Ref) -> None:
     """The ring drains after each tile, because the next may write the rest of its last group."""
     tile, page_size, group = entries.shape[1], pages.shape[2], groups.shape[2]
     first = plan.tile_bounds[pl.program_id(0)]

@@ -30,7 +30,7 @@ _MAX_BLOCKS = 512
 """A block fills a multiprocessor's shared memory, so even a dead one makes others wait."""
 
 
-class _Scratch(NamedTuple):
+class _ScanScratch(NamedTuple):
     stages: Operands
     arrived: Ref
     work: Workspace
@@ -55,7 +55,7 @@ def scan_rows(
     blocks = mosaic_gpu.grid_size(min(len(rows.starts) * value_heads * parts, _MAX_BLOCKS), interpret)
     pool_ref = jax.new_ref(pool)
 
-    def kernel(table: _Table, inputs: Operands, out_ref: Ref, smem: _Scratch) -> None:
+    def kernel(table: _Table, inputs: Operands, out_ref: Ref, smem: _ScanScratch) -> None:
         first, end = (table.row_span[side] * value_heads * parts for side in range(2))
 
         @pl.loop(first + lax.axis_index("block"), end, step=blocks)
@@ -87,7 +87,7 @@ def scan_rows(
     return jax.freeze(pool_ref), out
 
 
-def _scratch(operands: Operands, size: int, key_dim: int) -> _Scratch:
+def _scratch(operands: Operands, size: int, key_dim: int) -> _ScanScratch:
     dtype = operands.v.dtype
     # A third stage fits in shared memory only beside two tiles of keys' width, of 128 channels each.
     count = 3 if key_dim * (2 if operands.k_to_end is None else 3) <= 256 else 2
@@ -101,7 +101,7 @@ def _scratch(operands: Operands, size: int, key_dim: int) -> _Scratch:
         k_to_end=keys,
         chunk_decay=plgpu.SMEM((count, key_dim), jnp.float32),
     )
-    return _Scratch(
+    return _ScanScratch(
         Operands._make(None if x is None else buffer for x, buffer in zip(operands, buffers, strict=True)),
         arrived=plgpu.Barrier(num_arrivals=sum(x is not None for x in operands), num_barriers=count),
         work=Workspace(
@@ -119,7 +119,7 @@ def _scan_row(
     table: _Table,
     inputs: Operands,
     out_ref: Ref,
-    smem: _Scratch,
+    smem: _ScanScratch,
     row: Array,
     head: Array,
     part: Array,

@@ -62,7 +62,7 @@ class Places(NamedTuple):
     """Where each token's chunk starts and ends within its tile. Any other token is a chunk of its own."""
 
 
-class _Tile(NamedTuple):
+class _HeadTile(NamedTuple):
     """One head's share of a tile. Positions are within the tile, and the last three are spread along rows."""
 
     head: Array
@@ -97,7 +97,7 @@ class _Inputs(NamedTuple):
     channel_g: Ref
 
 
-class _Scratch(NamedTuple):
+class _SolveScratch(NamedTuple):
     arrived: Ref
     q: Ref
     k: Ref
@@ -127,7 +127,9 @@ def solve_tiles(
     by_channel = channel_g is not None
     blocks = mosaic_gpu.grid_size(min(tiles * value_heads, _MAX_BLOCKS), interpret)
 
-    def kernel(span_ref: Ref, bounds_ref: Ref, inputs: _Inputs, out: dict[str, Ref], smem: _Scratch) -> None:
+    def kernel(
+        span_ref: Ref, bounds_ref: Ref, inputs: _Inputs, out: dict[str, Ref], smem: _SolveScratch
+    ) -> None:
         first, end = span_ref[0], span_ref[1]
         first_item = lax.div(first, size) * value_heads + lax.axis_index("block")
 
@@ -141,9 +143,11 @@ def solve_tiles(
             live = jnp.maximum(first - index * size, 0), jnp.minimum(end - index * size, size)
             vectors = bounds_ref.at[0, tokens], bounds_ref.at[1, tokens], inputs.gates.at[0, head, tokens]
             spread = (by_row(load(ref, PER_ROW), (size, size)) for ref in vectors)
-            tile = _Tile(head, tokens, channels, *live, bounds_ref.at[1, tokens], *spread)
+            tile = _HeadTile(head, tokens, channels, *live, bounds_ref.at[1, tokens], *spread)
             item_smem = (
-                _Scratch(smem.arrived, *(unhoisted(ref, item) for ref in smem[1:])) if by_channel else smem
+                _SolveScratch(smem.arrived, *(unhoisted(ref, item) for ref in smem[1:]))
+                if by_channel
+                else smem
             )
             overlaps = (_overlap_by_channel if by_channel else _overlap_by_head)(tile, inputs, out, item_smem)
             _mix(tile, overlaps, inputs.gates.at[0, head, tokens], item_smem)
@@ -171,10 +175,10 @@ def solve_tiles(
     return given._replace(**solved)
 
 
-def _scratch(size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool) -> _Scratch:
+def _scratch(size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool) -> _SolveScratch:
     square = operand((size, size), fine_type(dtype))  # the inverse's entries are at most about 1
     keys = operand((size, key_dim), dtype)
-    return _Scratch(
+    return _SolveScratch(
         q=keys,
         k=keys,
         arrived=plgpu.Barrier(num_arrivals=3 if by_channel else 2),
@@ -187,7 +191,7 @@ def _scratch(size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool) -> _Sc
     )
 
 
-def _overlap_by_head(tile: _Tile, inputs: _Inputs, out: dict[str, Ref], smem: _Scratch) -> _Overlaps:
+def _overlap_by_head(tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _SolveScratch) -> _Overlaps:
     """Also writes G."""
     start, end = tile.starts, tile.ends
     row = indices(start.shape, 0)
@@ -202,7 +206,9 @@ def _overlap_by_head(tile: _Tile, inputs: _Inputs, out: dict[str, Ref], smem: _S
     return _Overlaps(queries, keys, to_end)
 
 
-def _overlap_by_channel(tile: _Tile, inputs: _Inputs, out: dict[str, Ref], smem: _Scratch) -> _Overlaps:
+def _overlap_by_channel(
+    tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _SolveScratch
+) -> _Overlaps:
     """Also writes the decayed queries and keys, and each chunk's whole decay."""
     where = tile.tokens, tile.channels
     plgpu.barrier_wait(smem.arrived)
@@ -215,7 +221,7 @@ def _overlap_by_channel(tile: _Tile, inputs: _Inputs, out: dict[str, Ref], smem:
     return _Overlaps(queries, keys, None)
 
 
-def _mix(tile: _Tile, overlaps: _Overlaps, beta_ref: Ref, smem: _Scratch) -> None:
+def _mix(tile: _HeadTile, overlaps: _Overlaps, beta_ref: Ref, smem: _SolveScratch) -> None:
     """Leaves one head's mixers in `smem.mixers`, ready to be copied out."""
     shape, start = smem.inverse.shape, tile.starts
     row = indices(shape, 0)
@@ -234,7 +240,7 @@ def _mix(tile: _Tile, overlaps: _Overlaps, beta_ref: Ref, smem: _Scratch) -> Non
     publish(smem.mixers.at[1], keep_columns(to_output * column_beta, start, row + 1))
 
 
-def _invert(matrix: Array, start: Array, levels: Array, smem: _Scratch) -> Array:
+def _invert(matrix: Array, start: Array, levels: Array, smem: _SolveScratch) -> Array:
     """The inverse of I + L, where each row of L is `matrix`'s from column `start` up to the diagonal.
 
     Each level joins pairs of inverted diagonal blocks, whose corner is -X22 L21 X11. That is block

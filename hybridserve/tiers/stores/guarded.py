@@ -1,4 +1,4 @@
-"""Gives every store the same manners in failure: a StoreError, on time, that holds no secret."""
+"""Wraps a store, so that any failure or time-out becomes a StoreError with no password in it."""
 
 import threading
 import time

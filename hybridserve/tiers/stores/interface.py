@@ -1,3 +1,5 @@
+"""What every store offers: values under keys."""
+
 from collections.abc import Sequence
 from typing import Protocol
 

@@ -1,4 +1,4 @@
-"""A store's location may hold a password, which no message may repeat."""
+"""Parses a store's location, and keeps its password out of every message."""
 
 import os
 import re
