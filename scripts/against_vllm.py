@@ -68,7 +68,7 @@ def bench(url: str, traffic: str, args: argparse.Namespace) -> list[Any]:
     spreads = (run[f"{name}_seconds"] for name in ("first_token", "between_tokens"))
     return [
         f"{run['prompt_tokens_per_second'] + run['output_tokens_per_second']:,.0f}",
-        *(f"{1e3 * own['median']:,.1f}, {1e3 * own['p99']:,.1f}" if own else "" for own in spreads),
+        *(f"{1e3 * times['median']:,.1f}, {1e3 * times['p99']:,.1f}" if times else "" for times in spreads),
         "" if run["hit_rate"] is None else f"{run['hit_rate']:.1%}",
     ]
 

@@ -5,6 +5,7 @@ Usage: python -m scripts.bench_batch_memory [FLAGS OF GENERATE]
 Each job is a process of its own, which answers distinct prompts with one token of the demo model.
 """
 
+import argparse
 import json
 import os
 import random
@@ -42,7 +43,7 @@ def run_job(rows: int, flags: list[str]) -> tuple[float, float]:
 
 
 def main() -> None:
-    flags = sys.argv[1:]
+    _, flags = argparse.ArgumentParser(description=__doc__, allow_abbrev=False).parse_known_args()
     run_job(SMALL, flags)  # compiling takes more memory than either job, and would hide any growth
     peaks = {}
     for rows in SMALL, LARGE:

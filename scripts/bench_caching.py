@@ -46,7 +46,9 @@ def main() -> int:
     print(f"The cache costs {cost}.")
 
     with idle_engine(enable_prefix_caching=False) as without, idle_engine() as caching:
-        times = in_turns(*(functools.partial(serve_without_a_device, *own) for own in (without, caching)), 5)
+        times = in_turns(
+            *(functools.partial(serve_without_a_device, *started) for started in (without, caching)), 5
+        )
     (requests, prompt, reply), plan = SATURATED, h100_plan()
     device = requests * (
         prompt / roofline.prefill_rate(plan.model, plan.chip, prompt, 8192)

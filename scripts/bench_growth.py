@@ -5,6 +5,7 @@ Usage: python -m scripts.bench_growth
 "Needed" is the larger of the growths in the operations and in the bytes that the work must touch.
 """
 
+import argparse
 import contextlib
 import functools
 import json
@@ -117,6 +118,7 @@ def host_step(label: str, *cases: tuple[int, int]) -> list[str]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = [
         prefilling(1024),
         decoding("Decode at 1,024 tokens of context, and 10,240", (1, 1024), (1, 10240)),

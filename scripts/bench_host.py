@@ -3,6 +3,7 @@
 Usage: python -m scripts.bench_host
 """
 
+import argparse
 import contextlib
 import dataclasses
 import json
@@ -98,6 +99,7 @@ def lookup_seconds() -> float:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     plan, dispatch, rows, met = h100_plan(), dispatch_seconds(), [], True
     for requests, context in CASES:
         host = step_seconds(requests, context)

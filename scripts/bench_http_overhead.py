@@ -24,13 +24,13 @@ from hybridserve.tools.bench.traffic.client import connect
 from hybridserve.tools.bench.traffic.options import TrafficOptions
 from hybridserve.tools.bench.traffic.run import conversations
 
-type Chat = list[dict[str, str]]
+type ChatMessages = list[dict[str, str]]
 
 TARGET, FEWEST_ROUNDS, NAME = 0.9, 3, "model"
 
 
 async def tokens_per_second(
-    count_tokens: Callable[[Chat], Awaitable[int]], chats: list[Chat], each: int
+    count_tokens: Callable[[ChatMessages], Awaitable[int]], chats: list[ChatMessages], each: int
 ) -> float:
     start = time.perf_counter()
     counts = await asyncio.gather(*map(count_tokens, chats))
@@ -39,19 +39,19 @@ async def tokens_per_second(
     return sum(counts) / (time.perf_counter() - start)
 
 
-def in_python(llm: "hybridserve.AsyncLLM", chats: list[Chat], params: dict) -> float:
-    async def count_tokens(chat: Chat) -> int:
+def in_python(llm: "hybridserve.AsyncLLM", chats: list[ChatMessages], params: dict) -> float:
+    async def count_tokens(chat: ChatMessages) -> int:
         outputs = [output async for output in llm.chat(chat, SamplingParams(**{**FROM_CHECKPOINT, **params}))]
         return len(outputs[-1].outputs[0].token_ids)
 
     return asyncio.run(tokens_per_second(count_tokens, chats, params["max_tokens"]))
 
 
-def over_http(url: str, chats: list[Chat], params: dict) -> float:
+def over_http(url: str, chats: list[ChatMessages], params: dict) -> float:
     async def run() -> float:
         async with connect(f"{url}/v1", timeout=600) as client:
 
-            async def count_tokens(chat: Chat) -> int:
+            async def count_tokens(chat: ChatMessages) -> int:
                 reply = await client.stream("chat/completions", {"model": NAME, "messages": chat, **params})
                 return reply.output_tokens or 0
 

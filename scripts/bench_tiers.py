@@ -130,13 +130,16 @@ def main() -> None:
     parser.add_argument("--disk", default="/var/tmp", help="a folder on the disk to time, so not a tmpfs")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory(dir=args.disk) as scratch, model_or_preset(args.model) as (source, own):
+    with (
+        tempfile.TemporaryDirectory(dir=args.disk) as scratch,
+        model_or_preset(args.model) as (source, overrides),
+    ):
         folder = Path(scratch, "store")
         options = {
             "max_num_seqs": 1,
             "max_num_batched_tokens": CHUNK,
             "kv_cache_memory_bytes": args.cache_bytes,
-            **own,
+            **overrides,
         }
         with LLM(source, **options, enable_hierarchical_cache=True, hicache_storage=folder) as tiered:
             with LLM(source, **options) as plain:

@@ -31,10 +31,9 @@ from hybridserve.pallas_kernels.common.shapes import LatentShape, MatmulShape, R
 from hybridserve.setup.devices import claim_device
 from hybridserve.setup.model import abstract_model
 from hybridserve.tools.bench import engine
-from hybridserve.tools.bench import kernels as kernel_bench
 from hybridserve.tools.presets import PRESETS, model_or_preset
 from hybridserve.tools.reporting import describe_machine
-from scripts import device_targets
+from scripts import device_targets, kernel_timing
 from scripts.device_turns import wait_until_alone
 from tests import recorded
 from tests.pallas_kernels.cases import SCENARIOS
@@ -168,18 +167,18 @@ def kernel_speed() -> bool:
     cases = [
         (choice, label, scenario)
         for choice in _choices()
-        for label, scenario in kernel_bench.workloads(choice.op, choice.shape, small=ON_CPU).items()
+        for label, scenario in kernel_timing.workloads(choice.op, choice.shape, small=ON_CPU).items()
     ]
 
-    def prepare(case: tuple[KernelChoice, str, Scenario]) -> list[kernel_bench.Timer]:
+    def prepare(case: tuple[KernelChoice, str, Scenario]) -> list[kernel_timing.Timer]:
         choice, _, scenario = case
         backends = list(dict.fromkeys([choice.backend, Backend("xla")]))
-        return kernel_bench.timers(choice.op, backends, choice.shape, scenario)
+        return kernel_timing.timers(choice.op, backends, choice.shape, scenario)
 
     with ThreadPoolExecutor(1 if ON_CPU else 4) as pool:
         prepared = list(pool.map(prepare, cases))
     wait_until_alone()
-    peak = kernel_bench.measure_peak(1024 if ON_CPU else 8192)
+    peak = kernel_timing.measure_peak(1024 if ON_CPU else 8192)
     bandwidth, arithmetic = peak.bytes_per_second / 1e9, peak.flops_per_second / 1e12
     print(f"Measured peaks: {bandwidth:,.0f} GB/s and {arithmetic:,.2f} TFLOP/s.\n")
     _header("Op", "Work", "Back end", "ms", "XLA form, ms", "Roofline, ms", "Of roofline")

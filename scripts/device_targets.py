@@ -19,9 +19,9 @@ from hybridserve.pallas_kernels.common import examples
 from hybridserve.pallas_kernels.common.dispatch import choose_kernels
 from hybridserve.setup.model import abstract_model
 from hybridserve.tools.bench import engine
-from hybridserve.tools.bench import kernels as kernel_bench
 from hybridserve.tools.presets import PRESETS, model_or_preset
 from hybridserve.tools.reporting import table
+from scripts import kernel_timing
 from scripts.device_turns import wait_until_alone
 
 
@@ -39,7 +39,7 @@ def kernel_targets() -> bool:
         f"Delta rule prefill, {context:,} tokens": (choices["recurrent_prefill"], examples.prefill(context)),
     }
     timers = {
-        label: kernel_bench.timers(choice.op, [choice.backend], choice.shape, scenario)[0]
+        label: kernel_timing.timers(choice.op, [choice.backend], choice.shape, scenario)[0]
         for label, (choice, scenario) in cases.items()
     }
     wait_until_alone()
@@ -86,7 +86,7 @@ def _on_cpu() -> bool:
 
 
 def _copy_bandwidth() -> float:
-    return kernel_bench.measure_peak(1024 if _on_cpu() else 8192).bytes_per_second
+    return kernel_timing.measure_peak(1024 if _on_cpu() else 8192).bytes_per_second
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ Usage: python -m scripts.inspect_gpu_step       (needs the `compile-gpu` depende
 It exits with 1 if a kernel spills or lacks its pipeline, or if a decode is not one command buffer.
 """
 
+import argparse
 import functools
 import sys
 from typing import Any
@@ -43,6 +44,7 @@ def stages(kernel: Kernel) -> int:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
     pair, mtp = [RECURRENT, ATTENTION], {"speculative_config": {"method": "mtp"}}
     decodes = [step(layers, decodes=64) for layers in (pair, [RECURRENT, *pair], [*pair, ATTENTION])]

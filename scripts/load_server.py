@@ -23,7 +23,7 @@ import aiohttp
 
 from hybridserve import LLM
 from hybridserve.utils.console import log
-from scripts.load.cases import Answer, Case, cold_answer, make_cases
+from scripts.load.cases import LoadAnswer, LoadCase, cold_answer, make_cases
 from scripts.load.clients import Clients
 from scripts.load.trial import Check, run_trial
 
@@ -38,7 +38,7 @@ SERVE = [
 FAULTS_SHOWN = 10
 
 
-def cold_answers(cases: list[Case]) -> list[tuple[Case, Answer]]:
+def cold_answers(cases: list[LoadCase]) -> list[tuple[LoadCase, LoadAnswer]]:
     with LLM(
         MODEL, dtype="float32", enable_prefix_caching=False, max_num_seqs=1, max_num_batched_tokens=64
     ) as llm:

@@ -6,6 +6,7 @@ The table has no column for an engine without a prefix cache. Such an engine pre
 that bar is counted from the same seeded trace.
 """
 
+import argparse
 import re
 from typing import NamedTuple
 
@@ -70,6 +71,7 @@ def draw(results: list[TraceResult]) -> Figure:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     # Text stays text, which keeps the file small. The salt and the missing date make it the same each time.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hybridserve", "font.size": 9}):
         draw(read_results(PAGE.read_text())).savefig(PLOT, metadata={"Date": None})

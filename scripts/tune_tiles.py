@@ -18,16 +18,16 @@ from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.setup.devices import claim_device
 from hybridserve.setup.kernel_checks import problem_with
 from hybridserve.setup.model import abstract_model
-from hybridserve.tools.bench import kernels
 from hybridserve.tools.plan.configs import find_config
+from scripts import kernel_timing
 
 WORTHWHILE = 0.97
 """A smaller gain may be noise."""
 
 
 def relative_time(op: Op[Any], shape: Any, rival: Backend, best: Backend) -> float:
-    workloads = kernels.workloads(op, shape, small=False).values()
-    pairs = (kernels.time_op(op, [rival, best], shape, scenario) for scenario in workloads)
+    workloads = kernel_timing.workloads(op, shape, small=False).values()
+    pairs = (kernel_timing.time_op(op, [rival, best], shape, scenario) for scenario in workloads)
     return statistics.geometric_mean(new / old for new, old in pairs)
 
 

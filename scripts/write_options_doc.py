@@ -3,6 +3,7 @@
 Usage: python -m scripts.write_options_doc
 """
 
+import argparse
 import dataclasses
 import re
 from pathlib import Path
@@ -31,4 +32,5 @@ def updated(page: str) -> str:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     PAGE.write_text(updated(PAGE.read_text()))

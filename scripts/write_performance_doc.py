@@ -22,10 +22,8 @@ SECTIONS = {
     "gpu-step": "scripts.inspect_gpu_step",
     "traces": "hybridserve bench --trace all --num-requests 25000",
     "caching": "scripts.bench_caching",
-    "latency": "scripts.bench_latency",
     "compile": "scripts.bench_compile",
     "growth": "scripts.bench_growth",
-    "speculation": "scripts.bench_draft_cost",
     "tiers": "scripts.bench_tiers",
     "http": "scripts.bench_http_overhead --seconds 400",
 }

@@ -9,7 +9,7 @@ from hybridserve import LLM, SamplingParams
 from hybridserve.sampling_params import FROM_CHECKPOINT
 from scripts.fixtures import corpus
 
-type Json = dict[str, Any]
+type JsonObject = dict[str, Any]
 
 LOGPROB_TOLERANCE = 1e-3
 SYSTEM_PROMPTS = 4
@@ -23,18 +23,18 @@ _SCHEMA = {"type": "json_schema", "json_schema": {"name": "code", "schema": _COD
 
 
 @dataclasses.dataclass(frozen=True)
-class Case:
+class LoadCase:
     kind: str
-    given: Json
+    given: JsonObject
     """The "prompt", or the "messages" and perhaps "tools"."""
-    params: Json
+    params: JsonObject
     """By the names that `SamplingParams` and HTTP share."""
 
     @property
     def route(self) -> str:
         return "/v1/chat/completions" if "messages" in self.given else "/v1/completions"
 
-    def body(self, model: str, *, stream: bool) -> Json:
+    def body(self, model: str, *, stream: bool) -> JsonObject:
         body = {"model": model, **self.given, **self.params}
         if "messages" in body and "logprobs" in body:
             body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
@@ -42,7 +42,7 @@ class Case:
 
 
 @dataclasses.dataclass
-class Choice:
+class ReplyChoice:
     content: str = ""
     reasoning: str = ""
     calls: list[list[str]] = dataclasses.field(default_factory=list)
@@ -52,29 +52,29 @@ class Choice:
 
 
 @dataclasses.dataclass(frozen=True)
-class Answer:
-    choices: dict[int, Choice]
+class LoadAnswer:
+    choices: dict[int, ReplyChoice]
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = dataclasses.field(compare=False)
 
-    def equals(self, other: "Answer") -> bool:
+    def equals(self, other: "LoadAnswer") -> bool:
         ours, theirs = ([p for _, c in sorted(a.choices.items()) for p in c.logprobs] for a in (self, other))
         close = all(abs(a - b) <= LOGPROB_TOLERANCE for a, b in zip(ours, theirs, strict=False))
         return self == other and len(ours) == len(theirs) and close
 
 
-def make_cases(count: int, rng: random.Random) -> list[Case]:
+def make_cases(count: int, rng: random.Random) -> list[LoadCase]:
     """Of each kind in turn, on a few system prompts that they share."""
     shared = [corpus.notes(rng, rng.randint(4, 12)) for _ in range(SYSTEM_PROMPTS)]
-    cases: list[Case] = []
+    cases: list[LoadCase] = []
     while len(cases) < count:
         cases += _one_of_each(rng.choice(shared), rng)
     return cases[:count]
 
 
-def _one_of_each(facts: dict[str, str], rng: random.Random) -> list[Case]:
-    def chat(turns: int) -> Json:
+def _one_of_each(facts: dict[str, str], rng: random.Random) -> list[LoadCase]:
+    def chat(turns: int) -> JsonObject:
         history = corpus.conversation(rng, facts, turns, tools=False)
         return {"messages": [*history, corpus.question(rng.choice(list(facts)))]}
 
@@ -90,22 +90,22 @@ def _one_of_each(facts: dict[str, str], rng: random.Random) -> list[Case]:
     greedy = {"temperature": 0, "max_tokens": 40}
     sampled = {"temperature": 1.5, "top_k": 20, "seed": rng.randrange(2**31), "max_tokens": 20}
     return [
-        Case("chat", chat(0), greedy),
-        Case("later turn", chat(rng.randint(1, 3)), greedy | {"logprobs": 1}),
-        Case("sampled chat", chat(1), sampled | {"n": 2}),
-        Case("tool call", {"messages": asked, **tools}, greedy),
-        Case("tool result", {"messages": [*asked, *found], **tools}, greedy),
-        Case("forced call", chat(0) | tools, greedy | {"tool_choice": "required"}),
-        Case("schema", chat(0), greedy | {"response_format": _SCHEMA}),
-        Case("thinking budget", chat(0), greedy | {"thinking_token_budget": rng.randint(1, 4)}),
-        Case("stop string", chat(1), greedy | {"stop": [" is "]}),
-        Case("completion", text, greedy | {"max_tokens": rng.randint(1, 12), "logprobs": 1}),
-        Case("sampled completion", text, sampled | {"presence_penalty": 0.5}),
-        Case("token ids", {"prompt": rng.choices(range(10, 250), k=rng.randint(1, 70))}, sampled),
+        LoadCase("chat", chat(0), greedy),
+        LoadCase("later turn", chat(rng.randint(1, 3)), greedy | {"logprobs": 1}),
+        LoadCase("sampled chat", chat(1), sampled | {"n": 2}),
+        LoadCase("tool call", {"messages": asked, **tools}, greedy),
+        LoadCase("tool result", {"messages": [*asked, *found], **tools}, greedy),
+        LoadCase("forced call", chat(0) | tools, greedy | {"tool_choice": "required"}),
+        LoadCase("schema", chat(0), greedy | {"response_format": _SCHEMA}),
+        LoadCase("thinking budget", chat(0), greedy | {"thinking_token_budget": rng.randint(1, 4)}),
+        LoadCase("stop string", chat(1), greedy | {"stop": [" is "]}),
+        LoadCase("completion", text, greedy | {"max_tokens": rng.randint(1, 12), "logprobs": 1}),
+        LoadCase("sampled completion", text, sampled | {"presence_penalty": 0.5}),
+        LoadCase("token ids", {"prompt": rng.choices(range(10, 250), k=rng.randint(1, 70))}, sampled),
     ]
 
 
-def cold_answer(llm: LLM, case: Case) -> Answer:
+def cold_answer(llm: LLM, case: LoadCase) -> LoadAnswer:
     """From the Python API, so that it shares no fault with the server."""
     params, given = SamplingParams(**{**FROM_CHECKPOINT, **case.params}), case.given
     if "messages" in given:
@@ -114,24 +114,24 @@ def cold_answer(llm: LLM, case: Case) -> Answer:
         prompt = given["prompt"]
         (output,) = llm.generate(prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt}, params)
     choices = {
-        own.index: Choice(
-            (own.content if "messages" in given else own.text) or "",
-            own.reasoning or "",
-            [[call.name, call.arguments] for call in own.tool_calls],
-            "tool_calls" if own.tool_calls and own.finish_reason == "stop" else own.finish_reason,
-            [top[token].logprob for token, top in zip(own.token_ids, own.logprobs or (), strict=False)],
+        reply.index: ReplyChoice(
+            (reply.content if "messages" in given else reply.text) or "",
+            reply.reasoning or "",
+            [[call.name, call.arguments] for call in reply.tool_calls],
+            "tool_calls" if reply.tool_calls and reply.finish_reason == "stop" else reply.finish_reason,
+            [top[token].logprob for token, top in zip(reply.token_ids, reply.logprobs or (), strict=False)],
         )
-        for own in output.outputs
+        for reply in output.outputs
     }
-    generated = sum(len(own.token_ids) for own in output.outputs)
-    return Answer(choices, len(output.prompt_token_ids), generated, output.num_cached_tokens)
+    generated = sum(len(reply.token_ids) for reply in output.outputs)
+    return LoadAnswer(choices, len(output.prompt_token_ids), generated, output.num_cached_tokens)
 
 
-def served_answer(events: list[Json]) -> Answer:
+def served_answer(events: list[JsonObject]) -> LoadAnswer:
     """From a stream's events, or from a whole response as the only one."""
-    choices: dict[int, Choice] = {}
+    choices: dict[int, ReplyChoice] = {}
     for part in (part for event in events for part in event["choices"]):
-        choice = choices.setdefault(part["index"], Choice())
+        choice = choices.setdefault(part["index"], ReplyChoice())
         message, logprobs = part.get("message") or part.get("delta") or {}, part.get("logprobs") or {}
         choice.content += part.get("text") or message.get("content") or ""
         choice.reasoning += message.get("reasoning_content") or ""
@@ -144,4 +144,4 @@ def served_answer(events: list[Json]) -> Answer:
         choice.finish_reason = part.get("finish_reason") or choice.finish_reason
     usage = events[-1]["usage"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return Answer(choices, usage["prompt_tokens"], usage["completion_tokens"], cached)
+    return LoadAnswer(choices, usage["prompt_tokens"], usage["completion_tokens"], cached)

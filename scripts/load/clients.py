@@ -16,7 +16,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from hybridserve.tools.bench.traffic.client import events
-from scripts.load.cases import Answer, Case, served_answer
+from scripts.load.cases import LoadAnswer, LoadCase, served_answer
 from scripts.load.malformed import Malformed, has_openai_shape, malformed_requests
 
 TIMEOUT = 180  # in seconds; a CPU compiles while requests wait
@@ -31,14 +31,14 @@ class FaultError(Exception):
 
 
 @dataclasses.dataclass
-class Tally:
+class RequestCounts:
     sent: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     passed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     faults: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
-class Metrics:
+class ScrapedMetrics:
     totals: dict[str, float]
     """Each sample by its name, summed over its labels."""
     statuses: dict[int, int]
@@ -49,9 +49,9 @@ class Metrics:
 class Clients:
     url: str
     model: str
-    cold: list[tuple[Case, Answer]]
+    cold: list[tuple[LoadCase, LoadAnswer]]
     rng: random.Random
-    tally: Tally = dataclasses.field(default_factory=Tally)
+    tally: RequestCounts = dataclasses.field(default_factory=RequestCounts)
 
     async def send(self, requests: int, clients: int, after_each: Callable[[], Awaitable[None]]) -> None:
         jobs = iter(self._jobs(requests))
@@ -73,8 +73,8 @@ class Clients:
 
         await asyncio.gather(*(client() for _ in range(clients)))
 
-    async def metrics(self) -> Metrics:
-        metrics = Metrics({}, {})
+    async def metrics(self) -> ScrapedMetrics:
+        metrics = ScrapedMetrics({}, {})
         async with self._session() as session, session.get("/metrics", raise_for_status=True) as response:
             for family in text_string_to_metric_families(await response.text()):
                 for sample in family.samples:
@@ -91,8 +91,8 @@ class Clients:
         for name, request in itertools.islice(itertools.cycle(malformed_requests(self.model).items()), tenth):
             jobs.append((MALFORMED, name, functools.partial(be_refused, request)))
         for moment in itertools.islice(itertools.cycle(MOMENTS), tenth):
-            own = random.Random(rng.random())
-            jobs.append((HUNG_UP, moment, functools.partial(self._hang_up, moment, own)))
+            client_rng = random.Random(rng.random())
+            jobs.append((HUNG_UP, moment, functools.partial(self._hang_up, moment, client_rng)))
         for case, cold in itertools.islice(itertools.cycle(self.cold), count - 2 * tenth):
             body = case.body(self.model, stream=rng.random() < 0.5)
             if rng.random() < 0.2:  # a miss with a known answer, which keeps the cache evicting
@@ -132,7 +132,7 @@ class Clients:
             writer.close()
 
 
-async def be_answered(route: str, body: dict, cold: Answer, session: aiohttp.ClientSession) -> None:
+async def be_answered(route: str, body: dict, cold: LoadAnswer, session: aiohttp.ClientSession) -> None:
     async with session.post(route, json=body) as response:
         if response.status != 200:
             raise FaultError(f"HTTP {response.status}: {await response.text()}")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hybridserve.utils.console import progress
-from scripts.load.clients import GOOD, HUNG_UP, MALFORMED, Clients, Metrics
+from scripts.load.clients import GOOD, HUNG_UP, MALFORMED, Clients, ScrapedMetrics
 
 MEMORY_ALLOWANCE = 16 << 20
 """The allocator's slack. Over 2,000 requests, a leak of 12 KiB each would exceed it."""
@@ -34,7 +34,7 @@ class Check:
         return f"{'ok' if self.passed else 'FAILED':<8}{self.name:<12}{self.seen}"
 
 
-class Reading(NamedTuple):
+class MemorySample(NamedTuple):
     resident_bytes: int
     compilations: int
 
@@ -68,13 +68,13 @@ async def run_trial(
 
 async def _send(
     clients: Clients, description: str, requests: int, at_once: int, memory: Callable[[], int]
-) -> tuple[int, list[Reading]]:
+) -> tuple[int, list[MemorySample]]:
     """How many requests ended, and readings taken evenly among them."""
     ended, readings = 0, []
 
     async def read() -> None:
         compilations = (await clients.metrics()).totals["hybridserve:compilations_total"]
-        readings.append(Reading(memory(), int(compilations)))
+        readings.append(MemorySample(memory(), int(compilations)))
 
     async def after_each() -> None:
         nonlocal ended
@@ -89,7 +89,7 @@ async def _send(
     return ended, readings
 
 
-async def _once_idle(clients: Clients) -> Metrics:
+async def _once_idle(clients: Clients) -> ScrapedMetrics:
     deadline = time.monotonic() + IDLE_SECONDS
     while _busy((metrics := await clients.metrics()).totals) and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
@@ -116,7 +116,7 @@ def _exercised(totals: dict[str, float]) -> Check:
     return Check("Engine", reused > 0 and accepted > 0, f"{seen}, {preemptions:,} preemptions")
 
 
-def _level(readings: list[Reading]) -> Check:
+def _level(readings: list[MemorySample]) -> Check:
     """A CPU compiles a rare program late. That is no leak, so the stretch in which it did is left out."""
     changes = (
         after.resident_bytes - before.resident_bytes if after.compilations == before.compilations else 0

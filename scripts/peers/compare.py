@@ -115,7 +115,7 @@ def report(model: str, repeats: int, figures: EngineFigures, peers: dict[str, Ra
     ]
     speeds = {name: [f"{rate:,.1f}" for rate in row] for name, row in rates.items()}
     ratios = {
-        name: [f"{own / other:.2f}x" for own, other in zip(rates["hybridserve"], rates[name], strict=True)]
+        name: [f"{rate / other:.2f}x" for rate, other in zip(rates["hybridserve"], rates[name], strict=True)]
         for name in peers
     }
     return "\n\n".join(

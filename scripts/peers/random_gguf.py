@@ -1,19 +1,17 @@
-"""Write a bfloat16 GGUF with a dense Qwen3.5 config's shapes and random weights.
+"""Writes a bfloat16 GGUF with a dense Qwen3.5 config's shapes and random weights.
 
-Usage: python -m scripts.peers.random_gguf CONFIG_JSON OUT.gguf      (needs gguf and ml_dtypes)
 The file has no tokenizer: it serves llama-bench and llama-batched-bench, for speed only.
 """
 
-import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from scripts.peers.random_model import LOG_DECAY, Config, mrope_section, random_bfloat16, read_config
+from scripts.peers.random_model import LOG_DECAY, Config, mrope_section, random_bfloat16
 
-Tensors = Iterator[tuple[str, np.ndarray]]
+NamedTensors = Iterator[tuple[str, np.ndarray]]
 
 
 def write_gguf(config: Config, path: Path) -> None:
@@ -54,7 +52,7 @@ def _add_metadata(writer: gguf.GGUFWriter, config: Config) -> None:
     writer.add_tokenizer_model("no_vocab")
 
 
-def _tensors(config: Config) -> Tensors:
+def _tensors(config: Config) -> NamedTensors:
     hidden, mlp = config["hidden_size"], config["intermediate_size"]
     yield "token_embd.weight", random_bfloat16(config["vocab_size"], hidden)
     if not config.get("tie_word_embeddings"):
@@ -72,7 +70,7 @@ def _tensors(config: Config) -> Tensors:
         yield from ((f"blk.{index}.{name}", tensor) for name, tensor in block)
 
 
-def _attention(config: Config) -> Tensors:
+def _attention(config: Config) -> NamedTensors:
     hidden, head = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     yield "attn_q.weight", random_bfloat16(2 * queries, hidden)  # with the output gate
@@ -83,7 +81,7 @@ def _attention(config: Config) -> Tensors:
     yield "attn_k_norm.weight", _filled(1, head)
 
 
-def _gated_delta(config: Config) -> Tensors:
+def _gated_delta(config: Config) -> NamedTensors:
     hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
     keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
     values = heads * config["linear_value_head_dim"]
@@ -100,15 +98,3 @@ def _gated_delta(config: Config) -> Tensors:
 
 def _filled(value: float, *shape: int) -> np.ndarray:
     return np.full(shape, value, np.float32)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("config", type=Path)
-    parser.add_argument("out", type=Path)
-    args = parser.parse_args()
-    write_gguf(read_config(args.config), args.out)
-
-
-if __name__ == "__main__":
-    main()

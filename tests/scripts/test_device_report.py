@@ -5,8 +5,8 @@ import sys
 import pytest
 from jax.profiler import ProfileData
 
-from hybridserve.tools.bench.kernels import kernel_seconds
 from scripts.device_report import run_together
+from scripts.kernel_timing import kernel_seconds
 
 STAGE = """
 import sys, time

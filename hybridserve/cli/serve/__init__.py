@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, with_flags
-from hybridserve.cli.serve_spellings import in_our_flags
+from hybridserve.cli.serve.foreign_flags import in_our_flags
 from hybridserve.options import EngineOptions
 from hybridserve.server import address
 from hybridserve.server.options import ServerOptions

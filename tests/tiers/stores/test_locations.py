@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hybridserve.cli.serve_spellings import storage_location
+from hybridserve.cli.serve.foreign_flags import storage_location
 from hybridserve.options import NO_TIERS, EngineOptions
 from hybridserve.tiers.stores import redacted
 from tests.tiers.servers import HOST, PASSWORD
