@@ -29,7 +29,7 @@ from hybridserve.setup import startup
 from hybridserve.setup.devices import mesh_of
 from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.plan.chips import CHIPS
-from hybridserve.tools.plan.fit import Plan, make_plan
+from hybridserve.tools.plan.fit import MemoryPlan, make_plan
 from hybridserve.tools.presets import PRESETS
 
 PRESET = "qwen3.5-4b"
@@ -43,7 +43,7 @@ class _Ready(np.ndarray):
 
 
 class _IdleRunner:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: MemoryPlan) -> None:
         self.model, self.sizes, self.kernels, self.compiler = plan.model, plan.sizes, None, None
         self.mesh = mesh_of(jax.devices("cpu"), plan.model.layout)
         sampled = np.full((64, 2, plan.sizes.buckets.max_rows, 1), NOTHING, np.int32)
@@ -56,7 +56,7 @@ class _IdleRunner:
         return (np.zeros(1).view(_Ready),) if call.program == "forward" else ()
 
 
-def h100_plan(memory: int = CHIPS["h100"].memory, **options: Any) -> Plan:
+def h100_plan(memory: int = CHIPS["h100"].memory, **options: Any) -> MemoryPlan:
     chip = dataclasses.replace(CHIPS["h100"], memory=memory)
     return make_plan(read_config(PRESETS[PRESET]), EngineOptions(**options), chip)
 

@@ -18,7 +18,7 @@ from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.setup.devices import claim_device
 from hybridserve.setup.kernel_checks import problem_with
 from hybridserve.setup.model import abstract_model
-from hybridserve.tools.plan.configs import find_config
+from hybridserve.tools.plan.fit import find_config
 from scripts import kernel_timing
 
 WORTHWHILE = 0.97

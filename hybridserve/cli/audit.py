@@ -1,4 +1,4 @@
-"""`hybridserve audit`: whether this model, on this machine and with these flags, gives the cold answers."""
+"""`hybridserve audit`: checks that the engine's answers equal those with no cache and no speculation."""
 
 import contextlib
 import dataclasses
@@ -47,13 +47,13 @@ def audit(
     from hybridserve.tools.audit import run, saved
 
     earlier = saved.load(replay) if replay else None
-    own_store = options.hicache_storage is not None
+    store_given = options.hicache_storage is not None
     if earlier:
         model, options = model or earlier.model, dataclasses.replace(earlier.options, **_not_default(options))
     if model is None:
         raise ValueError("Name a model to audit, or a saved case with --replay.")
     with model_or_preset(model) as (source, overrides), contextlib.ExitStack() as stack:
-        store = stack.enter_context(_scratch_store()) if options.hicache_storage and not own_store else {}
+        store = stack.enter_context(_scratch_store()) if options.hicache_storage and not store_given else {}
         options = dataclasses.replace(options, **overrides, **store)
         if earlier:
             report = run.replay(source, options, earlier.case, earlier.tolerance)
@@ -69,7 +69,7 @@ def audit(
 
 @contextlib.contextmanager
 def _scratch_store() -> Iterator[dict[str, Any]]:
-    """A saved location has lost its password, and may be someone else's."""
+    """A temporary store for a replay. The saved URL has no password, and may be someone else's store."""
     log.info("A temporary folder stands in for the saved case's store; --hicache-storage names another.")
     with tempfile.TemporaryDirectory(prefix="hybridserve-audit-") as folder:
         yield {"hicache_storage": folder}

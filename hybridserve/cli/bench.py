@@ -1,4 +1,4 @@
-"""`hybridserve bench`: the engine's speed on this machine, or any server's under load."""
+"""`hybridserve bench`: times the engine, load-tests a server, or replays a trace on the cache."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ from hybridserve.tools.presets import BENCH_PRESET, PRESETS, model_or_preset
 from hybridserve.utils import checks
 from hybridserve.utils.console import log
 
-DEFAULT_MODEL, DECODE_STEPS = BENCH_PRESET, 16
+DECODE_STEPS = 16
 TRACE_MODEL, TRACE_REQUESTS = "qwen3.5-4b", 4000
 _FOR_TRACES = (
     *("model", "trace", "num_requests", "seed", "as_json"),
@@ -33,7 +33,7 @@ def bench(
         str | None,
         typer.Argument(
             help=f"A model, or real shapes with random weights: {', '.join(PRESETS)}. "
-            f"Default: {DEFAULT_MODEL}. With --base-url, a name that the server knows; default: its first."
+            f"Default: {BENCH_PRESET}. With --base-url, a name that the server knows; default: its first."
         ),
     ] = None,
     *,
@@ -87,22 +87,22 @@ def bench(
         for_engine = context.params.keys() - {*for_server, *_FOR_BOTH}
         _refuse(context, for_engine, "is for an engine of our own, and cannot go with --base-url")
         options = TrafficOptions(**load)
-        for flag in _typed(context, _UNUSED_BY_TRAFFIC[options.traffic]):
+        for flag in _flags_given(context, _UNUSED_BY_TRAFFIC[options.traffic]):
             log.warning(f"{flag} has no effect on {options.traffic} traffic. Did you mean --traffic agent?")
         _bench_server(options, model, as_json)
     else:
         _refuse(context, for_server, "is for loading a server, and needs --base-url")
         lengths = input_len, output_len or DECODE_STEPS
-        _bench_engine(model or DEFAULT_MODEL, engine, lengths, batch_size, repeats, prompt, as_json)
+        _bench_engine(model or BENCH_PRESET, engine, lengths, batch_size, repeats, prompt, as_json)
 
 
 def _refuse(context: typer.Context, names: Iterable[str], reason: str) -> None:
-    if flags := _typed(context, names):
+    if flags := _flags_given(context, names):
         raise ValueError(f"{flags[0]} {reason}.")
 
 
-def _typed(context: typer.Context, names: Iterable[str]) -> list[str]:
-    """The flags among these that are on the command line, as they are spelled there."""
+def _flags_given(context: typer.Context, names: Iterable[str]) -> list[str]:
+    """Returns the flags in `names` that the user gave, spelled as on the command line."""
     return [
         f"--{'no-' * (context.params[name] is False)}{name.replace('_', '-')}"
         for name in sorted(names)
@@ -117,7 +117,7 @@ def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests
     from hybridserve.setup.memory import unit_bytes
     from hybridserve.setup.model import abstract_model
     from hybridserve.tools.bench.replay import Replay, comparison_table
-    from hybridserve.tools.plan.configs import find_config
+    from hybridserve.tools.plan.fit import find_config
 
     units = unit_bytes(abstract_model(find_config(model), options))
     if not (units.state and units.page):
@@ -167,18 +167,27 @@ def _bench_engine(
         options.require_one_host("With --speculative-config, bench")
 
     from hybridserve.llm import LLM
-    from hybridserve.tools.bench.engine import BenchWorkload, Gain, gains_table, measure, measure_paces
+    from hybridserve.tools.bench.engine import (
+        BenchWorkload,
+        SpeculationGain,
+        gains_table,
+        measure,
+        measure_decoding,
+    )
 
     workload, gains = BenchWorkload(*lengths, sizes, repeats), {}
     with model_or_preset(model) as (source, overrides):
         with LLM(source, **engine | overrides) as llm:
-            drafted = measure_paces(llm, workload, prompt) if speculation else {}
+            drafted = measure_decoding(llm, workload, prompt) if speculation else {}
             figures = measure(llm, workload)
         if speculation:
             overrides = overrides | {"speculative_config": None}
             with LLM(source, **engine | overrides) as llm:
-                plain = measure_paces(llm, workload, prompt)
-            gains = {size: Gain.between(plain[size], drafted[size], speculation.drafts) for size in plain}
+                plain = measure_decoding(llm, workload, prompt)
+            gains = {
+                size: SpeculationGain.between(plain[size], drafted[size], speculation.drafts)
+                for size in plain
+            }
     if as_json:
         by_size = {size: dataclasses.asdict(gain) for size, gain in gains.items()}
         print(json.dumps(dataclasses.asdict(figures) | ({"speculation": by_size} if gains else {})))

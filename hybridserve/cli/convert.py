@@ -1,4 +1,4 @@
-"""`hybridserve convert`: safetensors to a checkpoint that loads on any mesh, from a folder or a bucket."""
+"""`hybridserve convert`: writes a model as an Orbax checkpoint, in a folder or a bucket."""
 
 from typing import Annotated, cast
 

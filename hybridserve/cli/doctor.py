@@ -1,4 +1,4 @@
-"""`hybridserve doctor`: what this machine has, and whether each kernel gives right answers on it."""
+"""`hybridserve doctor`: lists this machine's devices, and checks each kernel against its reference."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""`hybridserve eval`: a suite's score, and its speed, with the cache and speculation off and on."""
+"""`hybridserve eval`: scores and times a suite with the cache and speculation off and on."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +11,7 @@ from hybridserve.options import EngineOptions
 from hybridserve.utils import checks
 
 _DEMO_SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
-"""On so small a model nearly all the time goes on compiling, and these leave half the programs."""
+"""The demo model spends nearly all its time compiling. These sizes halve the number of programs."""
 
 
 @engine_flags

@@ -1,4 +1,4 @@
-"""`hybridserve generate`: a batch of prompts in, JSON Lines out."""
+"""`hybridserve generate`: runs a batch of prompts, and writes the results as JSON Lines."""
 
 import contextlib
 import dataclasses
@@ -71,12 +71,12 @@ def generate(
             file = stack.enter_context(PromptFile(source or Path("-"), input_format, (), prompt_field))
         elif given := _given(context, "input_format", "prompt_field"):
             raise ValueError(f"{given} is for a file of prompts; name one with --input.")
-        found = jobs.survey(itertools.chain(typed, file or ()))
-        if found.of_calls and (given := _given(context, "chat", *sampling)):
+        summary = jobs.summarise(itertools.chain(typed, file or ()))
+        if summary.openai_format and (given := _given(context, "chat", *sampling)):
             raise ValueError(f"{given} does not go with OpenAI's batch format, where each body has its own.")
         if file:
-            log.info(f"Read {found.rows:,} row{'s' * (found.rows != 1)} as {_FORM_NAMES[file.form]}.")
-        job = jobs.describe(found, _changed(defaults) | ({"chat": True} if chat else {}), options)
+            log.info(f"Read {summary.rows:,} row{'s' * (summary.rows != 1)} as {_FORM_NAMES[file.form]}.")
+        job = jobs.describe(summary, _non_default(defaults) | ({"chat": True} if chat else {}), options)
         results.check(job)
 
         from hybridserve.tools.batch.model_identity import ModelIdentity
@@ -88,24 +88,24 @@ def generate(
             job["model"] = identity.digest()
         stack.enter_context(results.writing(job))
         entries = itertools.chain(typed, file or ())
-        _write_all(llm.records(entries, defaults, as_chat=chat, skip=results.tally.rows), results, found)
+        _write_all(llm.records(entries, defaults, as_chat=chat, skip=results.tally.rows), results, summary)
 
     if failures := results.tally.failures:
-        log.warning(f'{failures:,} of {found.rows:,} rows failed; each has an "error" that says why.')
+        log.warning(f'{failures:,} of {summary.rows:,} rows failed; each has an "error" that says why.')
         raise typer.Exit(1)
 
 
 def _write_all(
-    records: Iterator[tuple[InputRow, dict[str, Any]]], results: OutputFile, found: jobs.Survey
+    records: Iterator[tuple[InputRow, dict[str, Any]]], results: OutputFile, summary: jobs.InputSummary
 ) -> None:
-    tally, total = results.tally, found.rows
+    tally, total = results.tally, summary.rows
     if tally.rows:
         log.info(f"Keeping the {tally.rows:,} of {total:,} rows that {results.path} has.")
     try:
         with console.progress("Generating", total, show=total > 1, initial=tally.rows) as bar:
             for entry, record in records:
                 if error := record.get("error"):
-                    if total == 1 and not found.of_calls and "outputs" not in record:
+                    if total == 1 and not summary.openai_format and "outputs" not in record:
                         raise ValueError(f"{entry.place}: {error['message']}")
                     if tally.failures < _FAILURES_LOGGED:
                         log.warning(f"{entry.place}: {error['message']}")
@@ -117,12 +117,12 @@ def _write_all(
 
 
 def _given(context: typer.Context, *names: str) -> str | None:
-    """The first of these flags that is on the command line."""
+    """Returns the first flag in `names` that the user gave."""
     given = (name for name in names if (how := context.get_parameter_source(name)) and how.name != "DEFAULT")
     return next(("--" + name.replace("_", "-") for name in given), None)
 
 
-def _changed(params: SamplingParams) -> dict[str, Any]:
+def _non_default(params: SamplingParams) -> dict[str, Any]:
     usual = sampling_params({"max_tokens": DEFAULT_MAX_TOKENS})
     return {
         name: value for name, value in dataclasses.asdict(params).items() if value != getattr(usual, name)

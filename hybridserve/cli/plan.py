@@ -1,4 +1,4 @@
-"""`hybridserve plan`: whether a model fits some accelerators, and how fast it could be there."""
+"""`hybridserve plan`: estimates whether a model fits an accelerator, and how fast it could run there."""
 
 import dataclasses
 from typing import Annotated, Any
@@ -44,12 +44,11 @@ def plan(
     chip.slice_for(options.tensor_parallel_size * options.data_parallel_size)
 
     from hybridserve.tools.plan import compiled, deviceless, fit, report
-    from hybridserve.tools.plan.configs import find_config
 
     deviceless.leave_hardware_alone()
     if compiles:
         deviceless.require_compiler(chip)
-    config = find_config(model)
+    config = fit.find_config(model)
     planned = fit.make_plan(config, options, chip)
     length = options.max_model_len or min(_USUAL_LENGTH, config.context_length)
     if request_len is not None:

@@ -1,1 +1,1 @@
-"""Benchmarks, and descriptions of the machine that they ran on."""
+"""`hybridserve eval`: runs a suite under several engine configurations, and compares their scores."""

@@ -1,4 +1,4 @@
-"""Keeps each finished answer of the configuration under way, so that a stopped run goes on from there."""
+"""The journal: an append-only file of finished answers, from which a stopped evaluation resumes."""
 
 import json
 import os
@@ -16,16 +16,17 @@ type Totals = dict[str, float]
 
 
 class Journal:
-    """JSON Lines: a header, then each answer with the totals so far. Another configuration's is replaced.
+    """One configuration's answers, as JSON Lines: a header, then each answer with the running totals.
 
-    `measure` gives the totals of this process, which are added to those of the processes before it.
+    A file from another configuration is replaced. `measure` returns this process's totals, which are added
+    to those of earlier processes.
     """
 
     def __init__(self, path: Path, configuration: str, measure: Callable[[], Totals]) -> None:
         self._measure, self._synced = measure, time.monotonic()
         self._earlier: Totals = {}
         self.kept: dict[str, Any] = {}
-        """What those processes kept, by key."""
+        """The answers that earlier processes recorded, by key."""
         header = {"format_version": FORMAT_VERSION, "configuration": configuration}
         end = self._read(path, header) if path.exists() else 0
         self._file = path.open("ab")
@@ -54,16 +55,16 @@ class Journal:
             self._synced = time.monotonic()
 
     def _read(self, path: Path, header: dict[str, Any]) -> int:
-        """Returns where its sound lines end."""
+        """Loads the file's answers, and returns the offset at which its last valid line ends."""
         with path.open("rb") as file:
-            found = _whole(file.readline())
+            found = _parse_line(file.readline())
             if (version := found.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
                 raise ValueError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}.")
             if found != header:
                 return 0
             end = file.tell()
             for number, line in enumerate(file, 2):
-                if (record := _whole(line)).keys() != {"key", "answer", "totals"}:
+                if (record := _parse_line(line)).keys() != {"key", "answer", "totals"}:
                     if file.read(1):
                         log.warning(f"{path} is damaged at line {number}; the answers from there run again.")
                     break
@@ -76,11 +77,11 @@ def holds_answers(path: Path) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
-        return bool(file.readline() and _whole(file.readline()))
+        return bool(file.readline() and _parse_line(file.readline()))
 
 
-def _whole(line: bytes) -> dict[str, Any]:
-    """Empty, if the line was cut short or damaged."""
+def _parse_line(line: bytes) -> dict[str, Any]:
+    """Parses one line. Returns an empty dict if it was cut short or damaged."""
     try:
         record = json.loads(line)
     except ValueError:

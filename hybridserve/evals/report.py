@@ -1,4 +1,4 @@
-"""The table, and what it means."""
+"""Compares each configuration's scores with the cold run's, and reports them as a table and a plot."""
 
 import dataclasses
 import math
@@ -8,10 +8,17 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from hybridserve.evals.results import COLD, EvalResults
+from hybridserve.tools.reporting import aligned_table
 
 SIGNIFICANCE = 0.05
 _SAME_SCORE = 1e-3
 """Scores made from logprobs differ by this much, or this share, even in float32."""
+_HEADINGS = (
+    *("Configuration", "Score", "Agreement", "Hit rate", "Acceptance"),
+    *("Seconds", "Tokens/s", "Cut off", "Against cold"),
+)
+_SHARES = {"agreement": "Agreement with cold", "hit_rate": "Hit rate", "acceptance": "Acceptance"}
+_COLD, _HOLDS, _LOWER = "#8c8c8c", "#2b6cb0", "#d9480f"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,9 +31,9 @@ class ScoreRow:
     better: int
     """How many items scored less, and more, than they did cold."""
     p_value: float | None
-    """The chance that rounding would make as many of them worse. None in float32."""
+    """The sign test's chance that rounding alone makes this many worse. None in float32."""
     below_cold: bool
-    """By more than noise."""
+    """Whether the score is below the cold run's by more than noise."""
     hit_rate: float | None
     acceptance: float | None
     seconds: float
@@ -34,7 +41,7 @@ class ScoreRow:
     cut_off: int | None
     """How many items have a reply that ran out of tokens. None if no item has a finish reason."""
     errors: int
-    """How many could not be answered."""
+    """How many items could not be answered."""
 
 
 def compare(results: EvalResults) -> list[ScoreRow]:
@@ -42,7 +49,7 @@ def compare(results: EvalResults) -> list[ScoreRow]:
 
 
 def sign_test(worse: int, better: int) -> float:
-    """The chance of at least `worse` tails, where each item that changed tossed a fair coin."""
+    """The one-sided p-value of `worse` items getting worse, if a change is as likely either way."""
     changed = worse + better
     return sum(math.comb(changed, tails) for tails in range(worse, changed + 1)) / 2**changed
 
@@ -54,19 +61,19 @@ def _row(name: str, results: EvalResults) -> ScoreRow:
         raise ValueError(f"The suite did not give {name} and {COLD} the same items.")
     pairs = [(outcome, cold[outcome.id]) for outcome in run.outcomes]
     changes = [
-        own.score - other.score
-        for own, other in pairs
-        if not math.isclose(own.score, other.score, rel_tol=_SAME_SCORE, abs_tol=_SAME_SCORE)
+        outcome.score - baseline.score
+        for outcome, baseline in pairs
+        if not math.isclose(outcome.score, baseline.score, rel_tol=_SAME_SCORE, abs_tol=_SAME_SCORE)
     ]
     worse = sum(change < 0 for change in changes)
     p_value = None if results.dtype == "float32" else sign_test(worse, len(changes) - worse)
     lower = round(math.fsum(changes), 9) < 0  # tenths gained and lost do not cancel exactly
     tokens = sum(outcome.output_tokens for outcome in run.outcomes)
     endings = [outcome.finish_reason for outcome in run.outcomes]
-    agreement = statistics.fmean(own.answer == other.answer for own, other in pairs)
+    agreement = statistics.fmean(outcome.answer == baseline.answer for outcome, baseline in pairs)
     return ScoreRow(
         configuration=name,
-        score=statistics.fmean(own.score for own, _ in pairs),
+        score=statistics.fmean(outcome.score for outcome, _ in pairs),
         agreement=agreement if COLD in results.runs else None,
         worse=worse,
         better=len(changes) - worse,
@@ -85,19 +92,6 @@ def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-_HEADINGS = (
-    "Configuration",
-    "Score",
-    "Agreement",
-    "Hit rate",
-    "Acceptance",
-    "Seconds",
-    "Tokens/s",
-    "Cut off",
-    "Against cold",
-)
-
-
 def title(results: EvalResults) -> str:
     settings, items = results.settings, len(next(iter(results.runs.values())).outcomes)
     counted = f"{items} item" + "s" * (items > 1)
@@ -105,12 +99,7 @@ def title(results: EvalResults) -> str:
 
 
 def text(results: EvalResults, rows: list[ScoreRow]) -> str:
-    lines = [_HEADINGS, *map(_cells, rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    table = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), verdict]).rstrip()
-        for name, *figures, verdict in lines
-    ]
+    table = aligned_table([_HEADINGS, *map(_cells, rows)])
     return "\n".join([title(results), "", *table, "", *_notes(results, rows), _conclusion(results, rows)])
 
 
@@ -180,12 +169,8 @@ def _conclusion(results: EvalResults, rows: list[ScoreRow]) -> str:
     return f"PASSED: no configuration scored below cold{beyond}."
 
 
-_SHARES = {"agreement": "Agreement with cold", "hit_rate": "Hit rate", "acceptance": "Acceptance"}
-_COLD, _HOLDS, _LOWER = "#8c8c8c", "#2b6cb0", "#d9480f"
-
-
 def draw(title: str, rows: list[ScoreRow], path: Path) -> None:
-    """A bare `Figure` is drawn by Agg, so it needs no display and leaves the caller's pyplot alone."""
+    """Saves a bar chart of the rows. It avoids pyplot, which needs a display and has global state."""
     panels = [("score", "Score", ".3f"), *((field, name, ".1%") for field, name in _SHARES.items())]
     generates = any(row.tokens_per_second for row in rows)
     panels.append(("tokens_per_second", "Tokens/s", ",.1f") if generates else ("seconds", "Seconds", ".1f"))

@@ -1,4 +1,4 @@
-"""What each configuration did, and the JSON file that keeps it."""
+"""An evaluation's results: their JSON file, and the output folder that holds it."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,7 @@ COLD = "cold"
 
 FORMAT_VERSION = 2
 """Format 1 has no finish reasons, errors or resumes."""
+RESULTS, PREVIOUS, JOURNAL, PLOT = "results.json", "results.previous.json", "journal.jsonl", "plot.png"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class SuiteRun:
     """One pass of the suite, on a fresh engine."""
 
     seconds: float
-    """Without start-up or compiling."""
+    """The wall time, without start-up or compiling."""
     compile_seconds: float
     prompt_tokens: int
     cached_tokens: int
@@ -33,7 +34,7 @@ class SuiteRun:
     accepted_tokens: int
     outcomes: list[Outcome]
     resumes: int = 0
-    """How often it went on after a stop, with another engine and an empty cache. The figures are sums."""
+    """How many times it was resumed, each with a new engine and an empty cache. The figures are sums."""
 
 
 @dataclasses.dataclass
@@ -48,7 +49,7 @@ class EvalResults:
         return [name for name in self.settings["configurations"] if name not in self.runs]
 
     def save(self, path: Path, summary: list[dict[str, Any]] | None = None) -> None:
-        """Whenever it is interrupted, the file is either as it was or whole."""
+        """Writes the file atomically, so that an interruption leaves the earlier one."""
         record = {"format_version": FORMAT_VERSION, "summary": summary} | dataclasses.asdict(self)
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
@@ -79,12 +80,9 @@ class EvalResults:
             ) from error
 
 
-RESULTS, PREVIOUS, JOURNAL, PLOT = "results.json", "results.previous.json", "journal.jsonl", "plot.png"
-
-
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Makes it, and keeps other runs out of it."""
+    """Creates the output folder, and locks it against other runs."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -104,8 +102,11 @@ def claimed(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def begin(folder: Path, fresh: EvalResults) -> EvalResults:
-    """The results to go on with. A finished evaluation runs anew, since what changed may be no setting."""
+def start_or_resume(folder: Path, fresh: EvalResults) -> EvalResults:
+    """Returns the folder's unfinished results, or else `fresh`.
+
+    A finished evaluation runs again, since the code may have changed even if no setting has.
+    """
     path = folder / RESULTS
     saved = EvalResults.load(path) if path.exists() else None
     if saved and (saved.runs or journal.holds_answers(folder / JOURNAL)):

@@ -1,4 +1,4 @@
-"""An evaluation from start to end: one engine at a time, with each answer kept as it finishes."""
+"""Runs an evaluation: the suite once for each configuration, on one engine at a time."""
 
 import dataclasses
 import json
@@ -15,8 +15,16 @@ import jax.monitoring
 from hybridserve.async_llm import AsyncLLM
 from hybridserve.evals import report, settings
 from hybridserve.evals.journal import Journal, Totals
-from hybridserve.evals.report import compare
-from hybridserve.evals.results import COLD, JOURNAL, PLOT, RESULTS, EvalResults, SuiteRun, begin, claimed
+from hybridserve.evals.results import (
+    COLD,
+    JOURNAL,
+    PLOT,
+    RESULTS,
+    EvalResults,
+    SuiteRun,
+    claimed,
+    start_or_resume,
+)
 from hybridserve.evals.suites.base import Suite, digest
 from hybridserve.llm import LLM
 from hybridserve.models.config import ModelConfig
@@ -42,7 +50,7 @@ def evaluate(
     """Prints the report, and returns whether every item ran and every configuration held the cold score."""
     _, config = startup.open_model(model)
     matrix = configurations(options, config, chosen, only)
-    # The last asks the most of the checkpoint. It also runs first, so that what cannot start wastes nothing.
+    # The last configuration needs the most files. It runs first, so that a failure to start comes early.
     files = settings.ModelFiles(model, [*matrix.values()][-1])
     claim_device(options.gpu_memory_utilization)  # before anything else starts JAX with its own limit
     described = json.loads(json.dumps(settings.describe(model, files, options, matrix, suite)))
@@ -51,13 +59,13 @@ def evaluate(
     fresh = EvalResults(described, narrowest(dtype, options.kv_cache_dtype.replace("auto", dtype)))
 
     with claimed(folder):
-        results = begin(folder, fresh)
+        results = start_or_resume(folder, fresh)
         for name in reversed(results.missing):
             log.info(f"Running {name}, {len(results.runs) + 1} of {len(matrix)}.")
             results.runs[name] = _run(model, name, matrix[name], suite, folder, files.require_unchanged)
             if results.missing:
                 results.save(folder / RESULTS)
-        rows = compare(results)
+        rows = report.compare(results)
         results.save(folder / RESULTS, [dataclasses.asdict(row) for row in rows])
         (folder / JOURNAL).unlink()
         print(report.text(results, rows), flush=True)
@@ -93,7 +101,7 @@ def _run(
 def configurations(
     options: EngineOptions, config: ModelConfig, chosen: Collection[str], only: str | None = None
 ) -> dict[str, EngineOptions]:
-    """By name, cold first. With none `chosen`, all that the options and the checkpoint allow."""
+    """Returns each configuration's options by name, cold first. By default, all that the model allows."""
     if only is not None and chosen:
         raise ValueError("--only runs one configuration, so --config does not go with it.")
     flag, chosen = ("--config", chosen) if only is None else ("--only", [only])
@@ -139,6 +147,8 @@ class Times(NamedTuple):
 
 
 class Stopwatch:
+    """Measures wall time, and counts the time that JAX spends compiling apart from it."""
+
     def __enter__(self) -> Self:
         self._spans: list[tuple[float, float]] = []  # disjoint, and in order
         self._compiling, self._lock = 0.0, threading.Lock()

@@ -1,4 +1,4 @@
-"""Everything that results depend on, so that those of two experiments are never mixed."""
+"""Describes the settings that an evaluation's results depend on, so that a resume never mixes two."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ from hybridserve.tiers.stores import redacted
 from hybridserve.tools.reporting import describe_machine, without_secrets
 
 _RULES = 2
-"""Goes up when a release scores the same replies otherwise, or samples others from the same settings."""
+"""The version of the scoring rules. Raise it when a release grades or samples differently."""
 _CHECKPOINT_FILES = (
     *("*.safetensors", "*.index.json", "*config.json"),
     *("tokenizer.*", "vocab.json", "merges.txt", "tiktoken.model", "*_tokens*.json"),
@@ -24,7 +24,7 @@ _CHECKPOINT_FILES = (
 
 
 class ModelFiles:
-    """They count by their content: a training run writes new weights under the old name."""
+    """The digest of a model's files. It hashes their content, since training overwrites weights in place."""
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         self._model, self._options = model, options
@@ -32,7 +32,7 @@ class ModelFiles:
         self.digest = _digest(self._stamps)
 
     def require_unchanged(self) -> None:
-        """Every engine loads them anew, and a hub may have a newer revision by then."""
+        """Raises if a file has changed. Each engine loads them again, and a hub may have a newer revision."""
         stamps = self._present_stamps()
         if changed := [path for path in stamps | self._stamps if stamps.get(path) != self._stamps.get(path)]:
             raise ValueError(

@@ -1,1 +1,1 @@
-"""What the commands `audit`, `plan`, `bench`, `convert` and `generate` do."""
+"""The code behind the commands `audit`, `plan`, `bench`, `convert` and `generate` (in `batch`)."""

@@ -1,4 +1,4 @@
-"""From any checkpoint that the engine loads to a converted one. No device is used."""
+"""Converts any checkpoint that the engine loads into an Orbax one. It uses no device."""
 
 import dataclasses
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hybridserve.models.checkpoint import converted_writer, stamps
 from hybridserve.models.checkpoint.converted import CheckpointStore
-from hybridserve.models.checkpoint.converted_writer import Kept
+from hybridserve.models.checkpoint.converted_writer import SourceTensor
 from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_model_config
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.parts import tensors_in
@@ -17,17 +17,17 @@ from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
 _LICENCES = "LICENSE*", "NOTICE*"
-_TRAVELLING = (
+_COPIED_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json", *_LICENCES),
     *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "tiktoken.model", "tokenization_*.py"),
 )
 _VISION_TOWER = "model.visual."
-"""It is kept even where the engine does not run it, so that a stored checkpoint is the whole model."""
+"""The tower is kept even if the engine cannot run it, so that the checkpoint is the whole model."""
 
 
 def convert(model: str, out: str, quantization: Quantization | None = None) -> None:
-    """All that can be refused is refused before anything is written, and most before any download."""
+    """Converts `model` into `out`. It checks the input before it writes, and mostly before it downloads."""
     # With float32, each tensor keeps its stored type.
     options = EngineOptions.from_keywords({"quantization": quantization, "dtype": "float32"})
     if not out:
@@ -46,12 +46,16 @@ def convert(model: str, out: str, quantization: Quantization | None = None) -> N
     log.info(f"Wrote {len(kept):,} tensors ({console.size(size)}) to {store.location}.")
 
 
-def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) -> dict[str, Kept]:
+def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) -> dict[str, SourceTensor]:
     source = open_tensors(folder)
 
-    def within(*modules: str) -> dict[str, Kept]:
+    def within(*modules: str) -> dict[str, SourceTensor]:
         pattern = re.compile(tensors_in(modules, formats_for(config, options).bodies))
-        return {name: Kept(source, shape) for name, shape in source.shapes.items() if pattern.fullmatch(name)}
+        return {
+            name: SourceTensor(source, shape)
+            for name, shape in source.shapes.items()
+            if pattern.fullmatch(name)
+        }
 
     kept = {}
     # Fine-tuned models often keep the head's entry in config.json, and lose its tensors.
@@ -61,9 +65,11 @@ def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) 
     for param, tensors, spelling in plan_model(config, options, folder)[1]:
         divided = dict(spelling)  # scales are not in it, and are too small to be worth dividing
         for name, shape in param.source.stored(spelling).items():
-            kept[name] = Kept(tensors, divided.get(name, shape))
+            kept[name] = SourceTensor(tensors, divided.get(name, shape))
     kept |= {
-        name: Kept(source, shape) for name, shape in source.shapes.items() if name.startswith(_VISION_TOWER)
+        name: SourceTensor(source, shape)
+        for name, shape in source.shapes.items()
+        if name.startswith(_VISION_TOWER)
     }
     # The head's tensors that go are a copy of the embedding, or are kept under another name or type.
     if left := sorted(name for name in source.shapes.keys() - kept.keys() if not name.startswith("lm_head.")):
@@ -72,7 +78,7 @@ def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) 
 
 
 def _small_files(folder: Path) -> dict[str, bytes]:
-    paths = sorted({path for pattern in _TRAVELLING for path in folder.glob(pattern) if not path.is_dir()})
+    paths = sorted({path for pattern in _COPIED_FILES for path in folder.glob(pattern) if not path.is_dir()})
     for path in paths:
         if path.suffix == ".json":
             read_json(path)

@@ -1,4 +1,4 @@
-"""Real models' shapes, for timing and compiling with random weights and no download."""
+"""Presets: the configs of real models, for timing and compiling with random weights and no download."""
 
 import contextlib
 import json
@@ -36,7 +36,7 @@ def _qwen3_5(
 
 
 def _with_experts(dense: dict[str, Any], count: int, chosen: int) -> dict[str, Any]:
-    """Each expert, the shared one too, is as wide as `dense`'s MLP."""
+    """Turns a dense config into a mixture of experts, each as wide as the dense MLP."""
     kept = dict(dense)
     width = kept.pop("intermediate_size")
     return kept | {
@@ -77,7 +77,7 @@ PRESETS = {
 
 @contextlib.contextmanager
 def model_or_preset(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The model to give `LLM`, and the options that it needs. A folder wins over a preset of its name."""
+    """Yields the model to give `LLM`, and any options that it needs. A folder wins over a preset."""
     if name.lower() not in PRESETS or Path(name).is_dir():
         yield name, {}
         return

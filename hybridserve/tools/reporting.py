@@ -1,4 +1,4 @@
-"""The devices and package versions in use."""
+"""Formatting that the tools share: tables, the machine's description, and options without passwords."""
 
 import dataclasses
 import importlib.metadata
@@ -14,14 +14,8 @@ from hybridserve.options import EngineOptions
 from hybridserve.tiers.stores import redacted
 
 _PACKAGES = (
-    "hybridserve",
-    "jax",
-    "jaxlib",
-    "jax-cuda13-plugin",
-    "jax-cuda12-plugin",
-    "libtpu",
-    "flax",
-    "transformers",
+    *("hybridserve", "jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin"),
+    *("libtpu", "flax", "transformers"),
 )
 
 
@@ -48,11 +42,21 @@ def _version(package: str) -> str | None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Formats a Markdown table."""
     lines = header, ["---", *["---:"] * (len(header) - 1)], *rows
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def aligned_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Formats plain-text rows that each have a name, some right-aligned figures and a verdict."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), verdict]).rstrip()
+        for name, *figures, verdict in rows
+    ]
+
+
 def without_secrets(options: EngineOptions) -> dict[str, Any]:
-    """For a file that may be passed on."""
+    """Returns the options with the store's password redacted, for a file that may be shared."""
     location = options.hicache_storage and redacted(os.fspath(options.hicache_storage))
     return dataclasses.asdict(options) | {"hicache_storage": location}

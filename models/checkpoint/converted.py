@@ -21,9 +21,19 @@ from hybridserve.models.checkpoint.tensors import Region, slices
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.utils.console import log
 
+FORMAT = 1
+MANIFEST = "conversion_config.json"
+"""It is named so that a hash of a checkpoint's `*config.json` files tells two conversions apart."""
+TENSOR_NAME = r"^\w[\w.*-]*$"
+DTYPES = "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int32", "int8"
+
+_ORIGIN = "origin.url"
+"""The file that holds the bucket's URL, in the local copy of its small files."""
+_BUCKET_READS_AHEAD = 3
 _URL = re.compile(r"([a-z][a-z0-9+]+)://([^/]*)/*(.*?)/*", re.IGNORECASE)
 _RETRIES = {"max_retries": 6, "initial_delay": "0.5s"}
-"""About a minute. TensorStore's own would wait a quarter of an hour for a mistyped endpoint."""
+"""These take about a minute. TensorStore's default would wait 15 minutes for a mistyped endpoint."""
+_SIGNS_OF_DAMAGE = "DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE"
 
 
 def is_url(location: str) -> bool:
@@ -31,7 +41,7 @@ def is_url(location: str) -> bool:
 
 
 class CheckpointStore:
-    """Each file appears whole or not at all."""
+    """The folder or bucket that holds a converted checkpoint. Each write is atomic."""
 
     def __init__(self, location: str) -> None:
         self.folder = None if is_url(location) else Path(os.path.expanduser(location)).resolve()
@@ -52,7 +62,7 @@ class CheckpointStore:
             self.files.write(name, content).result()
 
     def names(self) -> set[str]:
-        """Of all files, at any depth."""
+        """Lists all files, at any depth."""
         with self.explained("list"):
             return {name.decode(errors="replace") for name in self.files.list().result() if name}
 
@@ -64,7 +74,7 @@ class CheckpointStore:
         return all(entry.suffix == ".__lock" or entry.name == "lost+found" for entry in entries)
 
     def delete(self, name: str) -> None:
-        """A file, or a folder with all that is in it."""
+        """Deletes a file, or a folder with all that is in it."""
         if self.folder and (self.folder / name).is_dir():
             shutil.rmtree(self.folder / name)
             return
@@ -78,7 +88,7 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def explained(self, verb: str, name: str = "") -> Iterator[None]:
-        """TensorStore's errors run to a screenful, of which the start is the cause."""
+        """Shortens TensorStore's screenful of an error to one sentence."""
         try:
             yield
         except ValueError as error:
@@ -87,9 +97,6 @@ class CheckpointStore:
                 raise ValueError(f"The disk is full, so {self.path(name)} cannot be written.") from error
             damage = ", which is damaged" * (verb == "read" and cause.startswith(_SIGNS_OF_DAMAGE))
             raise ValueError(f"Cannot {verb} {self.path(name)}{damage} ({cause}).") from error
-
-
-_SIGNS_OF_DAMAGE = "DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE"
 
 
 def _bucket_spec(url: str) -> dict[str, Any]:
@@ -108,24 +115,13 @@ def _bucket_spec(url: str) -> dict[str, Any]:
     return spec
 
 
-FORMAT = 1
-MANIFEST = "conversion_config.json"
-"""Whatever fingerprints a checkpoint by its `*config.json` files thereby tells two conversions apart."""
-TENSOR_NAME = r"^\w[\w.*-]*$"
-DTYPES = "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int32", "int8"
-
-_ORIGIN = "origin.url"
-"""Only in the local copy of a bucket's small files."""
-_BUCKET_READS_AHEAD = 3
-
-
 class StoredTensor(pydantic.BaseModel):
     shape: tuple[pydantic.PositiveInt, ...]
     dtype: Annotated[str, pydantic.Field(pattern=f"^({'|'.join(DTYPES)})$")]
     rows_per_file: pydantic.PositiveInt
 
     def files(self) -> dict[str, Region]:
-        """What each file of the array's folder holds."""
+        """Returns the region that each of the array's files holds."""
         if not self.shape:
             return {"c": ()}
         rows, *rest = map(range, self.shape)
@@ -146,7 +142,7 @@ class Manifest(pydantic.BaseModel):
 
 
 def array_name(tensor: str) -> str:
-    """In Orbax's tree, and as a folder. Tools that copy files would take the star for a wildcard."""
+    """A tensor's name in Orbax's tree and as a folder. It has no star, which is a wildcard to other tools."""
     return tensor.replace("*", "all")
 
 
@@ -194,7 +190,7 @@ def is_converted(folder: Path) -> bool:
 
 
 def check_small_files(folder: Path, *, contents: bool) -> None:
-    """A missing tokenizer or template would otherwise pass for a model that has none."""
+    """Checks the manifest's files, or a lost tokenizer or template would pass for a model with none."""
     origin = _origin_of(folder)
     for name, digest in finished_manifest(CheckpointStore(str(folder))).files.items():
         if not (folder / name).is_file():
@@ -204,7 +200,7 @@ def check_small_files(folder: Path, *, contents: bool) -> None:
 
 
 def fetch_small_files(url: str) -> Path:
-    """A folder that stands for a bucket's checkpoint while this process lives. The tensors stay there."""
+    """Copies a bucket's small files to a temporary folder, which then stands for the checkpoint."""
     store = CheckpointStore(url)
     return Path(_fetched(store.location, finished_manifest(store).id).name)
 
@@ -222,13 +218,13 @@ def _fetched(url: str, conversion: str) -> tempfile.TemporaryDirectory[str]:
 
 
 def present_id(folder: Path) -> str:
-    """Asks the bucket too, if the folder only stands for one."""
-    own, *others = {
+    """Returns the conversion's id, and checks that its bucket, if any, still holds the same conversion."""
+    found, *others = {
         finished_manifest(CheckpointStore(place)).id for place in {str(folder), _origin_of(folder)}
     }
     if others:
         raise ValueError(f"{_origin_of(folder)} has been replaced by another conversion; try again.")
-    return own
+    return found
 
 
 def _origin_of(folder: Path) -> str:
@@ -236,24 +232,26 @@ def _origin_of(folder: Path) -> str:
 
 
 class ConvertedTensors:
+    """The tensors of a converted checkpoint."""
+
     def __init__(self, folder: Path) -> None:
         present_id(folder)  # or another conversion's tensors would pass for this one's
         self._store = CheckpointStore(_origin_of(folder))
         self._tensors = finished_manifest(CheckpointStore(str(folder))).tensors
-        self.shapes: dict[str, tuple[int, ...]] = {name: own.shape for name, own in self._tensors.items()}
-        self.dtypes: dict[str, str] = {name: own.dtype for name, own in self._tensors.items()}
+        self.shapes: dict[str, tuple[int, ...]] = {name: t.shape for name, t in self._tensors.items()}
+        self.dtypes: dict[str, str] = {name: t.dtype for name, t in self._tensors.items()}
         self._arrays: dict[str, ts.TensorStore] = {}
         needed = {
             f"{array_name(name)}/{file}"
-            for name, own in self._tensors.items()
-            for file in ("zarr.json", *own.files())
+            for name, tensor in self._tensors.items()
+            for file in ("zarr.json", *tensor.files())
         }
         if missing := sorted(needed - self._store.names()):
             others = f", as are {len(missing) - 1} more" * (len(missing) > 1)
             raise ValueError(f"The weights file {self._store.path(missing[0])} is missing{others}.")
 
     def read(self, name: str, index: Region) -> np.ndarray:
-        """File by file, since TensorStore buffers all that it is asked for at once."""
+        """Reads file by file, since TensorStore buffers all that it is asked for at once."""
         array, out = self._array(name), np.empty([len(span) for span in index], self.dtypes[name])
         target = ts.array(out, copy=False, write=True)[ts.d[:].translate_to[[span.start for span in index]]]
         copies: deque[tuple[str, ts.WriteFutures]] = deque()

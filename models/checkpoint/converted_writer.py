@@ -37,17 +37,21 @@ _WRITERS = 4
 _ORBAX_FILES = "_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt"
 _ORBAX_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _CHECKED_BYTES = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+_SHARES = 16
+"""Chunks end where the shares of 2, 4, 8 or 16 devices do."""
+_SMALLEST_CHUNK, _LARGEST_CHUNK, _FILE = 4 << 10, 4 << 20, 32 << 20
 
 
-class Kept(NamedTuple):
+class SourceTensor(NamedTuple):
+    """A tensor to write, and the checkpoint to read it from."""
+
     tensors: Tensors
-    """Where to read it."""
     extents: tuple[Extent, ...]
     """Its shape, with the axes that a mesh may divide."""
 
 
 def require_vacant(store: CheckpointStore) -> Manifest | None:
-    """Returns the unfinished conversion that is there, if any."""
+    """Raises unless the store is empty or has an unfinished conversion, whose manifest it returns."""
     if store.folder and store.folder.is_file():
         raise ValueError(f"{store.location} is a file; give a new or empty folder.")
     earlier = converted.read_manifest(store)
@@ -61,21 +65,21 @@ def require_vacant(store: CheckpointStore) -> Manifest | None:
 
 def write(
     store: CheckpointStore,
-    kept: dict[str, Kept],
+    kept: dict[str, SourceTensor],
     files: dict[str, bytes],
     quantisation: Quantisation | None,
     check_source: Callable[[], None] = lambda: None,
 ) -> int:
-    """Returns the tensors' bytes. If `check_source` raises once all is read, it stays unfinished."""
+    """Writes a checkpoint, and returns its tensors' bytes. If `check_source` raises, it stays unfinished."""
     manifest = Manifest(
         format=1,
         id=uuid.uuid4().hex,
         finished=False,
         quantisation=quantisation,
         files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
-        tensors={name: _describe(name, own) for name, own in kept.items()},
+        tensors={name: _describe(name, source) for name, source in kept.items()},
     )
-    total = sum(math.prod(own.shape) * np.dtype(own.dtype).itemsize for own in manifest.tensors.values())
+    total = sum(math.prod(t.shape) * np.dtype(t.dtype).itemsize for t in manifest.tensors.values())
     if earlier := require_vacant(store):
         log.warning(f"Replacing the unfinished conversion in {store.location}.")
         for name in *_ORBAX_FILES, *earlier.files, *map(array_name, earlier.tensors):
@@ -93,7 +97,7 @@ def write(
     return total
 
 
-def _describe(name: str, kept: Kept) -> StoredTensor:
+def _describe(name: str, kept: SourceTensor) -> StoredTensor:
     shape, dtype = kept.tensors.shapes[name], kept.tensors.dtypes[name]
     if not re.fullmatch(converted.TENSOR_NAME, name) or dtype not in converted.DTYPES or 0 in shape:
         raise ValueError(f"The tensor {name!r}, of shape {shape} and type {dtype}, cannot be stored.")
@@ -119,7 +123,7 @@ def _require_unchanged(store: CheckpointStore, begun: bytes) -> None:
 
 
 def _write_tensors(
-    store: CheckpointStore, kept: dict[str, Kept], manifest: Manifest, total: int, begun: bytes
+    store: CheckpointStore, kept: dict[str, SourceTensor], manifest: Manifest, total: int, begun: bytes
 ) -> None:
     @functools.cache
     def array(name: str) -> ts.TensorStore:
@@ -133,7 +137,7 @@ def _write_tensors(
             target.write(values, can_reference_source_data_indefinitely=True).result()
         return values.nbytes
 
-    jobs = [(name, *file) for name, own in manifest.tensors.items() for file in own.files().items()]
+    jobs = [(name, *file) for name, tensor in manifest.tensors.items() for file in tensor.files().items()]
     bar = console.progress("Converting", total, unit="B", unit_scale=True)
     with bar, ThreadPoolExecutor(_WRITERS) as writers:
         for written in writers.map(lambda job: write_file(*job), jobs):
@@ -158,7 +162,7 @@ def _create(
 
 
 def _orbax_files(arrays: Iterable[str], started: int) -> dict[str, bytes]:
-    """Those by which Orbax knows a flat dictionary of NumPy arrays."""
+    """Returns the metadata files by which Orbax recognises a flat dictionary of NumPy arrays."""
     leaf = {"value_type": "np.ndarray", "skip_deserialize": False}
     tree = {
         "tree_metadata": {
@@ -179,13 +183,8 @@ def _orbax_files(arrays: Iterable[str], started: int) -> dict[str, bytes]:
     return dict(zip(_ORBAX_FILES, contents, strict=True))
 
 
-_SHARES = 16
-"""Chunks end where the shares of 2, 4, 8 or 16 devices do."""
-_SMALLEST_CHUNK, _LARGEST_CHUNK, _FILE = 4 << 10, 4 << 20, 32 << 20
-
-
 def chunk_shape(extents: tuple[Extent, ...], itemsize: int) -> tuple[int, ...]:
-    """The unit that is read and checksummed. It divides the tensor's shape."""
+    """Chooses the chunk, the unit that is read and checksummed. It divides the tensor's shape."""
     shares = _SHARES
     while shares > 1 and itemsize * math.prod(_share(extent, shares) for extent in extents) < _SMALLEST_CHUNK:
         shares //= 2
@@ -197,7 +196,7 @@ def chunk_shape(extents: tuple[Extent, ...], itemsize: int) -> tuple[int, ...]:
 
 
 def rows_per_file(shape: tuple[int, ...], chunk: tuple[int, ...], itemsize: int) -> int:
-    """A file holds whole chunks, and is all that a conversion keeps in memory of a tensor."""
+    """Chooses a file's rows. A file holds whole chunks, and a conversion has a few in memory at a time."""
     if not shape:
         return 1
     band = itemsize * chunk[0] * math.prod(shape[1:])

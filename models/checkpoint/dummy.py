@@ -1,4 +1,4 @@
-"""Random tensors that are the same whichever slices of them are read."""
+"""Random weights for `load_format="dummy"`. They are the same however they are sliced over devices."""
 
 import zlib
 from collections.abc import Mapping
@@ -9,14 +9,14 @@ from hybridserve.models.checkpoint.tensors import Region, slices
 
 SPREAD = 0.02
 QUANTISED_SPREAD = 24.0
-"""Fills int8's range without leaving it."""
+"""This standard deviation fills int8's range without leaving it."""
 
 _STRIDES = 3_001, 1_009, 10_007, 37, 1
 _STARTS = 1_000_003
 
 
 class RandomTensors:
-    """Drawing billions of numbers takes minutes, so rows are overlapping runs of one short draw."""
+    """Random tensors whose rows are overlapping runs of one short draw, since a full draw takes minutes."""
 
     def __init__(
         self, tensors: Mapping[str, tuple[tuple[int, ...], str, float, float]], noise: np.ndarray

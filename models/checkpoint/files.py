@@ -1,4 +1,4 @@
-"""Finds a checkpoint's folder, and reads its JSON files and tensors."""
+"""Finds a checkpoint's folder, and reads its configs and tensors."""
 
 import contextlib
 import dataclasses
@@ -44,16 +44,31 @@ _DTYPES = {
     "I32": "int32",
     "I8": "int8",
 }
+_FORMER_DEFAULTS = {"do_sample": False, "top_k": 50}
+"""Older versions of transformers wrote these into config.json, whether or not anyone chose them."""
+_NOT_APPLIED = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(
+        ("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0
+    ),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id", "top_h")),
+}
+"""The generation settings that the engine ignores, each with the value at which it does nothing."""
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = _ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"
+_ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|modules_to_save)(\.|$)")
+_MERGE_IT = "merge it into its base model with PEFT's merge_and_unload(), and save that in a new folder"
 
 
 def find_checkpoint(model: str, *, weights: bool, also: Sequence[str] = ()) -> Path:
-    """The folder of a local, hub or bucket checkpoint, or of "demo".
+    """Returns the folder of a local, hub or bucket checkpoint, or of "demo".
 
-    Of a hub's files, `weights` fetches the weights too, and `also` those that match its patterns.
+    From the hub it fetches the small files, the weights if `weights`, and the files that match `also`.
     """
     further = [*also, *["*.safetensors"] * weights]
     folder = converted.fetch_small_files(model) if is_url(model) else _local_or_hub(model, further)
-    refuse_files(folder, model)
+    _refuse_adapter_files(folder, model)
     if converted.is_converted(folder):
         converted.check_small_files(folder, contents=weights)
     return folder
@@ -80,12 +95,12 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def open_tensors(folder: Path, *, as_stored: bool = False) -> Tensors:
-    """Under the names of the published checkpoints, unless `as_stored`."""
+    """Opens a checkpoint's tensors. Unless `as_stored`, their names are normalised to the published ones."""
     if converted.is_converted(folder):
         return converted.ConvertedTensors(folder)
     files: Tensors = TensorFiles(folder)
     if not as_stored:
-        refuse_tensors(files.shapes)
+        _refuse_adapter_tensors(files.shapes)
         _require_one_save(folder, files)
         files = Renamed(files, by_published_name(files.shapes))
     return JoinedShards(StackedExperts(files))
@@ -130,7 +145,7 @@ class TensorFiles:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """In transformers' order of preference."""
+    """Lists a checkpoint's safetensors files, choosing among them as transformers does."""
     if named := _named_in_config(folder):
         return _shards(named) if named.name.endswith(".index.json") else [named]
     if (folder / _SINGLE).exists():
@@ -162,7 +177,7 @@ def _shards(index: Path) -> list[Path]:
 
 
 def _require_one_save(folder: Path, chosen: Tensors) -> None:
-    """Saving shards leaves an earlier single file, which transformers then loads. vLLM loads the shards."""
+    """Refuses a single file beside different shards. transformers would load one, and vLLM the other."""
     if _named_in_config(folder) or not (folder / _SINGLE).exists():
         return
     try:
@@ -179,7 +194,7 @@ def _require_one_save(folder: Path, chosen: Tensors) -> None:
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """Each tensor's entry, and where the data starts."""
+    """Returns a safetensors file's header, and the offset at which its data starts."""
     try:
         with safetensors.safe_open(path, framework="numpy"), path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -191,20 +206,8 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
         raise ValueError(f"{path} is truncated or is not a safetensors file ({error}).") from error
 
 
-_FORMER_DEFAULTS = {"do_sample": False, "top_k": 50}
-"""Older versions of transformers wrote these into config.json, whether or not anyone chose them."""
-_NOT_APPLIED = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(
-        ("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0
-    ),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
-    **dict.fromkeys(("stop_strings", "forced_bos_token_id", "forced_eos_token_id", "top_h")),
-}
-"""Each with the value at which it does nothing."""
-
-
 def generation_settings(folder: Path) -> dict[str, Any]:
+    """Reads the checkpoint's sampling defaults, and warns of those that the engine ignores."""
     if (path := folder / "generation_config.json").exists():
         settings = read_json(path)
     else:
@@ -220,30 +223,26 @@ def generation_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-_CONFIG = "adapter_config.json"
-_FILES = _CONFIG, "adapter_model.safetensors", "adapter_model.bin"
-_TENSOR = re.compile(r"\.(lora_\w+|modules_to_save)(\.|$)")
-_MERGE = "merge it into its base model with PEFT's merge_and_unload(), and save that in a new folder"
-
-
-def refuse_files(folder: Path, model: str) -> None:
-    if not (found := [name for name in _FILES if (folder / name).exists()]):
+def _refuse_adapter_files(folder: Path, model: str) -> None:
+    if not (found := [name for name in _ADAPTER_FILES if (folder / name).exists()]):
         return
     if not (folder / "config.json").exists():
-        raise ValueError(f"{model} is an adapter for {_base_of(folder)}, not a whole model; {_MERGE}.")
+        raise ValueError(
+            f"{model} is an adapter for {_adapters_base(folder)}, not a whole model; {_MERGE_IT}."
+        )
     raise ValueError(
-        f"{model} holds an adapter ({found[0]}), and the engine does not apply adapters; {_MERGE}. "
+        f"{model} holds an adapter ({found[0]}), and the engine does not apply adapters; {_MERGE_IT}. "
         "If its weights are merged already, use a copy without the adapter_* files."
     )
 
 
-def refuse_tensors(names: Iterable[str]) -> None:
-    if name := min(filter(_TENSOR.search, names), default=None):
-        raise ValueError(f"The checkpoint has {name}, from an adapter that was not merged; {_MERGE}.")
+def _refuse_adapter_tensors(names: Iterable[str]) -> None:
+    if name := min(filter(_ADAPTER_TENSOR.search, names), default=None):
+        raise ValueError(f"The checkpoint has {name}, from an adapter that was not merged; {_MERGE_IT}.")
 
 
-def _base_of(folder: Path) -> str:
+def _adapters_base(folder: Path) -> str:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if base := json.loads((folder / _CONFIG).read_bytes())["base_model_name_or_path"]:
+        if base := json.loads((folder / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]:
             return str(base)
     return "another model"

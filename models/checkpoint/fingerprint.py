@@ -1,4 +1,4 @@
-"""A hash that tells any two checkpoints apart, wherever they lie and however their files are cut."""
+"""Hashes a checkpoint's config and weights. The hash does not depend on its path or its sharding."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ def of_config(folder: Path) -> str:
 
 
 def of_weights(folder: Path, receipts: Path) -> str:
-    """Every byte is read, once: the result is kept in `receipts` for as long as no file changes."""
+    """Hashes every byte of the weights. The result is cached in `receipts` until a file changes."""
     if converted.is_converted(folder):
         return _hash(converted.finished_manifest(CheckpointStore(str(folder))).id)
     stamp = stamp_of(folder)

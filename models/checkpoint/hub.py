@@ -2,24 +2,39 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import tqdm
 
 _SMALL_FILES = "*.json", "*.txt", "tokenizer.model", "tiktoken.model", "tokenization_*.py"
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+_progress_shown: set[str] = set()
+
+
+class _HiddenBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
 
 
 def fetch(model: str, further: Sequence[str]) -> Path:
-    """The config, the tokenizer and the templates, and the files that match `further`."""
+    """Downloads the config, the tokenizer, the templates and the files that match `further`."""
     at_top = [*_SMALL_FILES, *further]
+    # A start asks several times, and only its first request for the weights can take long.
+    shows_progress = bool(further) and model not in _progress_shown
     try:
         # A star matches slashes too. Of the files in folders, only additional_chat_templates/ is wanted.
         folder = huggingface_hub.snapshot_download(
-            model, allow_patterns=[*at_top, "*.jinja"], ignore_patterns=[f"*/{name}" for name in at_top]
+            model,
+            allow_patterns=[*at_top, "*.jinja"],
+            ignore_patterns=[f"*/{name}" for name in at_top],
+            tqdm_class=None if shows_progress else _HiddenBar,
         )
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
         raise ValueError(_explained(model, error)) from error
+    if shows_progress:
+        _progress_shown.add(model)
     return Path(folder)
 
 

@@ -1,4 +1,4 @@
-"""Fills a model's weights on a mesh, one at a time, from tensors or at random."""
+"""Loads a model's weights onto a mesh, one at a time, from a checkpoint or at random."""
 
 import ctypes
 import dataclasses
@@ -25,11 +25,12 @@ from hybridserve.models.weights import Spelling, weight_bytes
 from hybridserve.utils.console import log
 
 type ProgressCallback = Callable[[int], None]
-"""Is told the bytes that each weight takes on one device, as it arrives."""
+"""Called after each weight loads, with its bytes on one device."""
 
 _FLOATS, _INTEGERS = ("float64", "float32", "float16", "bfloat16"), ("int64", "int32")
 _READERS = 8
 _WORTH_RETURNING = 1 << 20
+_HEAD = "lm_head.weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ def body_in(tensors: Tensors, naming: Naming) -> str:
 
 
 def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[WeightLoad]:
-    """Checks every name, shape and type, and reads no tensor."""
+    """Matches each parameter with its tensors, and checks their names, shapes and types. It reads no data."""
     body, spelled = body_in(tensors, naming), []
     for param, layer in _params(module):
         spellings = [_filled(spelling, body, layer) for spelling in param.source.spellings]
@@ -89,14 +90,14 @@ def plan_random_loads(module: nnx.Module, seed: int) -> list[WeightLoad]:
 
 
 def load_weights(loads: list[WeightLoad], mesh: Mesh, progress: ProgressCallback) -> None:
-    """Reads only what this process's devices hold, and each share once."""
-    own = {number: device for number, device in enumerate(mesh.devices.flat) if device in mesh.local_devices}
+    """Loads the weights. It reads only the shards that this process's devices hold, and each only once."""
+    local = {number: d for number, d in enumerate(mesh.devices.flat) if d in mesh.local_devices}
     with ThreadPoolExecutor(_READERS) as readers:
-        # The largest go first, so that their passing copies come and go while little else is in memory.
+        # The largest go first, so that their temporary copies come and go while little else is in memory.
         for load in sorted(loads, key=lambda load: -math.prod(load.param.source.shape)):
             source = load.param.source
             holders: dict[object, dict[int, jax.Device]] = defaultdict(dict)
-            for number, device in own.items():
+            for number, device in local.items():
                 holders[source.share_of(number)][number] = device
             sharding = source.sharding(mesh)
             placed = readers.map(functools.partial(_place, load, sharding.memory_kind), holders.values())
@@ -105,12 +106,12 @@ def load_weights(loads: list[WeightLoad], mesh: Mesh, progress: ProgressCallback
                 jax.make_array_from_single_device_arrays(source.global_shape, sharding, shards)
             )
             progress(weight_bytes(load.param))
-            if weight_bytes(load.param) * len(own) >= _WORTH_RETURNING:
+            if weight_bytes(load.param) * len(local) >= _WORTH_RETURNING:
                 _return_freed_memory()
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps the holes that passing copies leave between weights, unless it is told not to."""
+    """Has glibc give back the holes that temporary copies leave between weights."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
@@ -123,7 +124,7 @@ def _place(load: WeightLoad, memory: str | None, devices: dict[int, jax.Device])
 
 
 def _params(model: nnx.Module) -> list[tuple[nnx.Param, int | None]]:
-    """Each parameter, with the index of its layer."""
+    """Lists each parameter with the index of its layer."""
     return [
         (node, next((key for key in path if isinstance(key, int)), None))
         for path, node in nnx.iter_graph(model)
@@ -177,11 +178,8 @@ def _listed(names: Iterable[str], most: int = 5) -> str:
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:most])}{rest}"
 
 
-_HEAD = "lm_head.weight"
-
-
 def settle_head(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
-    """Returns what to build the model from, and what to load it from."""
+    """Decides whether the output head is tied to the embedding. Returns the config and tensors to use."""
     if _HEAD not in tensors.shapes:
         return config, tensors
     if config.quantisation and scale_name(_HEAD) in tensors.shapes:  # logits have no quantised product

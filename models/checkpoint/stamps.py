@@ -1,4 +1,4 @@
-"""Tells whether a checkpoint's files are still the same ones, without reading them."""
+"""Detects changes to a checkpoint's files by their stamps (inode, size and times), without reading them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ class Stamp(NamedTuple):
 
 
 def stamp_of(folder: Path) -> Stamp:
-    """What is missing or damaged is None, and is left for the loader to explain."""
+    """Stamps a checkpoint. A missing or damaged file gets None, and the loader reports it later."""
     weights: Sequence[FileStamp | str | None] = [None]
     with contextlib.suppress(ValueError):
         if converted.is_converted(folder):
@@ -29,14 +29,14 @@ def stamp_of(folder: Path) -> Stamp:
 
 
 class Watch:
-    """Over the checkpoints that are being read, since a trainer may save over them meanwhile."""
+    """Watches the checkpoints that are being loaded, since a trainer may overwrite them meanwhile."""
 
     def __init__(self, folder: Path) -> None:
         self.stamps = {folder: stamp_of(folder)}
         """By folder, in the order in which they were added."""
 
     def add(self, folder: Path) -> None:
-        """Must come before the first read."""
+        """Watches another checkpoint. Call it before reading any of its files."""
         self.stamps.setdefault(folder, stamp_of(folder))
 
     def require_unchanged(self) -> None:

@@ -1,4 +1,4 @@
-"""Named tensors that are read in slices, wherever they lie."""
+"""The `Tensors` interface for reading a checkpoint in slices, and views that rename or join its tensors."""
 
 import math
 import re
@@ -14,15 +14,25 @@ type Region = tuple[range, ...]
 _NUMBERS_AT_ONCE = 1 << 22
 _ONE_EXPERTS = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _ONE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
+_REWRITES = [
+    # torch.compile, FSDP, activation checkpointing and PEFT each put a module inside one of their own.
+    (r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.", ""),
+    (r"^(?:module\.|base_model\.model\.)+", ""),
+    # Some versions of transformers add this prefix once more at each save, and to the tower's names too.
+    (r"^(?:model\.)?(?:language_model\.(?:model\.)?)+", "model.language_model."),
+    (r"^(?:model\.language_model\.)?visual\.", "model.visual."),
+    (r"^model\.language_model\.(lm_head|mtp)\.", r"\1."),
+    (r"^(backbone|model)\.embedding\.", r"\1.embeddings."),
+]
 
 
 class Tensors(Protocol):
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, str]
-    """By NumPy's names."""
+    """NumPy's name for each tensor's type."""
 
     def read(self, name: str, index: Region) -> np.ndarray:
-        """May be a view, which its caller copies and drops. Several threads call this at once."""
+        """Reads a region. It may return a view, which the caller must copy. It must be thread-safe."""
 
 
 def slices(index: Region) -> tuple[slice, ...]:
@@ -30,7 +40,7 @@ def slices(index: Region) -> tuple[slice, ...]:
 
 
 def bands(shape: tuple[int, ...]) -> Iterator[Region]:
-    """Runs of rows that cover a tensor, each small enough to copy."""
+    """Splits a tensor into runs of rows that are small enough to copy."""
     if not shape:
         yield ()
         return
@@ -40,7 +50,7 @@ def bands(shape: tuple[int, ...]) -> Iterator[Region]:
 
 
 def same_values(one: Tensors, name: str, other: Tensors, other_name: str) -> bool:
-    """Whatever their types. It stops reading at the first difference."""
+    """Whether two tensors have equal values, whatever their types. It stops at the first difference."""
 
     def same_in(index: Region) -> bool:
         a, b = one.read(name, index), other.read(other_name, index)
@@ -92,7 +102,7 @@ class StackedExperts:
         return out
 
     def _require_alike(self, stacked: str, count: int) -> str:
-        """Returns the first expert's name."""
+        """Checks that all experts have this tensor, in one shape and type. Returns the first one's name."""
         shapes, dtypes, first = self._tensors.shapes, self._tensors.dtypes, _of_expert(stacked, 0)
         for name in (_of_expert(stacked, expert) for expert in range(count)):
             if name not in shapes:
@@ -137,20 +147,8 @@ def _of_expert(stacked: str, expert: int) -> str:
     return stacked.replace("*", str(expert))
 
 
-_REWRITES = [
-    # torch.compile, FSDP, activation checkpointing and PEFT each put a module inside one of their own.
-    (r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.", ""),
-    (r"^(?:module\.|base_model\.model\.)+", ""),
-    # Some versions of transformers add this prefix once more at each save, and to the tower's names too.
-    (r"^(?:model\.)?(?:language_model\.(?:model\.)?)+", "model.language_model."),
-    (r"^(?:model\.language_model\.)?visual\.", "model.visual."),
-    (r"^model\.language_model\.(lm_head|mtp)\.", r"\1."),
-    (r"^(backbone|model)\.embedding\.", r"\1.embeddings."),
-]
-
-
 def published(name: str) -> str:
-    """Of a tensor or a module."""
+    """Returns a tensor's or module's name as published, without the prefixes that training tools add."""
     name += "."
     for pattern, replacement in _REWRITES:
         name = re.sub(pattern, replacement, name)

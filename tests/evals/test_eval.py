@@ -291,7 +291,9 @@ def test_a_data_set_is_scored_by_the_names_of_its_columns(evaluate, tmp_path):
 def test_a_record_takes_what_it_leaves_out_from_the_checkpoint(evaluate, requests, tmp_path):
     model = shutil.copytree(DEMO_FOLDER, tmp_path / "model")
     (model / "generation_config.json").write_text('{"temperature": 0.7, "top_k": 20}')
-    records = [{"prompt": "yak", "expected": 1} | own for own in ({}, {"temperature": 1}, {"top_k": 5})]
+    records = [
+        {"prompt": "yak", "expected": 1} | sampling for sampling in ({}, {"temperature": 1}, {"top_k": 5})
+    ]
     suite = write_records(tmp_path / "suite.jsonl", records)
     evaluate("--suite", suite, "--max-tokens", 1, "--config", "cold", model=model)
     assert [(each.sampling.temperature, each.sampling.top_k) for each in requests] == [

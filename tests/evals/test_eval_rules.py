@@ -123,9 +123,9 @@ def test_the_matrix_is_what_the_checkpoint_and_the_flags_allow(caplog, model, op
     matrix = configurations(EngineOptions(block_size=32, **options), startup.open_model(MODELS[model])[1], ())
     assert list(matrix) == names
     assert ("no MTP head" in caplog.text) == (not options)
-    for name, own in matrix.items():
-        assert (own.block_size, own.enable_prefix_caching) == (32, name.startswith("cache"))
-        assert bool(own.speculation) == (name not in ("cold", "cache"))
+    for name, configured in matrix.items():
+        assert (configured.block_size, configured.enable_prefix_caching) == (32, name.startswith("cache"))
+        assert bool(configured.speculation) == (name not in ("cold", "cache"))
 
 
 def test_compiling_is_left_out_of_the_time(monkeypatch):

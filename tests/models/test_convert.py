@@ -157,7 +157,7 @@ def test_a_share_of_columns_is_read_without_the_rest(tmp_path):
 
     values = np.random.default_rng(0).integers(-99, 99, (4, 512, 1024), np.int8)
     source = SimpleNamespace(shapes={"w": values.shape}, dtypes={"w": "int8"}, read=lambda *_: values)
-    kept = {"w": converted_writer.Kept(source, (Axis("experts", 4), 512, CHANNELS))}
+    kept = {"w": converted_writer.SourceTensor(source, (Axis("experts", 4), 512, CHANNELS))}
     converted_writer.write(CheckpointStore(str(tmp_path)), kept, {}, None)
     tensors, before = files.open_tensors(tmp_path), bytes_read()
     share = tensors.read("w", (range(4), range(512), range(128, 256)))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -93,6 +94,12 @@ def test_a_gated_or_private_repository_says_to_log_in(name):
     with pytest.raises(ValueError, match=r"log in with `hf auth login`, or set HF_TOKEN") as refusal:
         LLM(f"org/{name}")
     assert ("is gated" in str(refusal.value)) == (name in ("gated", "unapproved"))
+
+
+def test_repeated_fetches_of_a_model_show_one_progress_bar(capsys):
+    for weights in False, True, False, True:
+        find_checkpoint("org/repeated", weights=weights)
+    assert len(re.findall(r"Fetching \d+ files: +0%", capsys.readouterr().err)) == 1
 
 
 def test_templates_and_vocabularies_are_fetched_and_converted_and_other_folders_are_not(tmp_path):

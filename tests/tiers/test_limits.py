@@ -13,7 +13,7 @@ from hybridserve.server import address, lifecycle
 from hybridserve.server.options import ServerOptions
 from hybridserve.tiers import writer
 from hybridserve.tiers.host import FLAG
-from hybridserve.tools.plan.configs import find_config
+from hybridserve.tools.plan.fit import find_config
 from hybridserve.utils import host_memory
 from tests.engines import engine, on_worker_of
 from tests.servers import wait_until

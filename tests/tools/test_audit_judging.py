@@ -19,14 +19,14 @@ class TableCold:
     def __init__(self, *places, noise=0.0):
         self.places, self.noise = places, noise
 
-    def answer(self, exchange, start=0):
+    def answer(self, attempt, start=0):
         places = list(self.places[start:])
         return Answer([max(place, key=place.get) for place in places], places)
 
-    def rechunked(self, exchange, share, start=0):
+    def rechunked(self, attempt, share, start=0):
         return Answer([], [moved(place, self.noise) for place in self.places[start:]])
 
-    def pick(self, exchange, position, bias):
+    def pick(self, attempt, position, bias):
         place = self.places[position]
         return max(place, key=lambda token: place[token] + bias.get(token, 0))
 
@@ -36,8 +36,8 @@ def moved(place, by):
 
 
 def verdict(tokens, logprobs, cold, tolerance):
-    exchange = Attempt(0, [5], SamplingParams(max_tokens=len(cold.places)), Answer(tokens, logprobs), 1)
-    return judge(exchange, cold, tolerance)
+    attempt = Attempt(0, [5], SamplingParams(max_tokens=len(cold.places)), Answer(tokens, logprobs), 1)
+    return judge(attempt, cold, tolerance)
 
 
 def test_float32_allows_a_thousandth_and_no_other_token():

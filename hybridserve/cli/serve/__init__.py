@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from hybridserve.cli.flags import MODEL_HELP, engine_flags, with_flags
-from hybridserve.cli.serve.foreign_flags import in_our_flags
+from hybridserve.cli.serve.foreign_flags import translate
 from hybridserve.options import EngineOptions
 from hybridserve.server import address
 from hybridserve.server.options import ServerOptions
@@ -19,10 +19,12 @@ from hybridserve.utils.console import log
 
 
 class ServeCommand(TyperCommand):
+    """A command that also takes vLLM's and SGLang's spellings of its flags."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [parameter for parameter in self.params if isinstance(parameter, TyperOption)]
-        own = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
-        return super().parse_args(ctx, in_our_flags(args, own, str(self.name)))
+        flags = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+        return super().parse_args(ctx, translate(args, flags, str(self.name)))
 
 
 @engine_flags
@@ -61,7 +63,7 @@ def serve(
 
 
 def _key_in_environment() -> list[str] | None:
-    """vLLM's deployments pass the key this way, and would otherwise be open to all."""
+    """Reads VLLM_API_KEY. Ignoring it would leave a deployment that came from vLLM open to all."""
     if (key := os.environ.get("VLLM_API_KEY")) is None:
         return None
     if not key.strip():
@@ -71,7 +73,7 @@ def _key_in_environment() -> list[str] | None:
 
 
 def _leaders_socket(options: ServerOptions, engine: EngineOptions) -> socket.socket | None:
-    """The hosts join first: only then is the leader known, and can it tell them that its port is taken."""
+    """Binds the port on the leader. The hosts join first, so that all of them hear if the port is taken."""
     if not engine.many_hosts:
         return address.bind(options.host, options.port)
     from hybridserve.setup.hosts.joining import job_for

@@ -1,4 +1,4 @@
-"""Rewrites a launch line of vLLM's or SGLang's in our own flags."""
+"""Translates a vLLM or SGLang command line into hybridserve's flags."""
 
 import difflib
 import json
@@ -17,44 +17,8 @@ _DRAFT_MODEL, _STEPS = "--speculative-draft-model-path", "--speculative-num-step
 _WINDOW, _BRANCHES = "--speculative-num-draft-tokens", "--speculative-eagle-topk"
 SPECULATION_FLAGS = _ALGORITHM, _DRAFT_MODEL, _STEPS, _WINDOW, _BRANCHES
 
-# With no draft model, SGLang's EAGLE runs the checkpoint's own MTP head.
+# With no draft model, SGLang's EAGLE runs the checkpoint's takes_value MTP head.
 _METHODS = {"NEXTN": "mtp", "EAGLE": "mtp", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "NGRAM": "ngram"}
-
-
-def speculative_config(flags: dict[str, str]) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    sources: dict[str, str] = {}
-    for flag, text in flags.items():
-        for key, value in _entries(flag, text):
-            if config.setdefault(key, value) != value:
-                raise ValueError(f"{sources[key]} conflicts with {flag} {text}.")
-            sources[key] = f"{flag} {text}"
-    if "method" not in config and flags.keys() & {*SPECULATION_FLAGS}:
-        raise ValueError(f"{next(iter(flags))} needs {_ALGORITHM}.")
-    if flags.get(_ALGORITHM, "").upper() == "EAGLE" and "model" in config:
-        raise ValueError(f"There is no {_ALGORITHM} EAGLE with a draft model here; the nearest is EAGLE3.")
-    return config
-
-
-def _entries(flag: str, text: str) -> Iterator[tuple[str, Any]]:
-    value: Any = int(text) if text.isdecimal() else text
-    if flag == _CONFIG:
-        yield from (json_object(flag, text) or {}).items()
-    elif flag == _ALGORITHM:
-        checks.one_of(flag, text.upper(), list(_METHODS))
-        yield "method", _METHODS[text.upper()]
-    elif flag == _DRAFT_MODEL:
-        yield "model", text
-    elif flag == _STEPS:
-        yield "num_speculative_tokens", checks.integer(flag, value, low=1)
-    elif flag == _WINDOW:  # SGLang counts the token before the drafts too
-        yield "num_speculative_tokens", checks.integer(flag, value, low=2) - 1
-    elif flag == _BRANCHES:
-        if value != 1:
-            raise ValueError(f"Drafts are a chain and not a tree here, so {flag} must be 1.")
-    else:
-        yield flag.removeprefix(f"{_CONFIG}.").replace("-", "_"), value
-
 
 STORAGE = "--hicache-storage"
 BACKEND, EXTRA_CONFIG = "--hicache-storage-backend", "--hicache-storage-backend-extra-config"
@@ -73,41 +37,8 @@ _MOONCAKE_SETTINGS = {
     "global_segment_size": "segment_size",
 }
 
-
-def storage_location(backend: str | None, location: str | None, extra_config: str | None) -> str:
-    if backend is not None:
-        checks.one_of(BACKEND, redacted(backend), list(_SCHEMES))
-    if backend is None or extra_config is not None:
-        if backend != "mooncake" or location is not None:
-            raise ValueError(f"{EXTRA_CONFIG} goes only with {BACKEND} mooncake, in place of {STORAGE}.")
-        return _mooncake_url(extra_config or "")
-    if location is None:
-        if backend != "file":
-            raise ValueError(f"{BACKEND} {backend} needs its address, as in {STORAGE} {backend}://...")
-        from hybridserve.setup.devices import cache_folder
-
-        return str(cache_folder() / "prefixes")
-    require_scheme_for_address(location)
-    if scheme_of(location) not in _SCHEMES[backend]:
-        raise ValueError(f"{BACKEND} {backend} conflicts with {STORAGE} {redacted(location)}.")
-    return location
-
-
-def _mooncake_url(extra_config: str) -> str:
-    """No value is repeated in an error, since `metadata_server` may hold a password."""
-    try:
-        values = json.loads(extra_config)
-    except ValueError:
-        values = None
-    if not isinstance(values, dict) or not isinstance(master := values.pop(_MASTER, None), str):
-        raise ValueError(f'{EXTRA_CONFIG} must be a JSON object with "{_MASTER}": "HOST:PORT".')
-    checks.known_names(f"{EXTRA_CONFIG} key", values, _MOONCAKE_SETTINGS)
-    query = urlencode({_MOONCAKE_SETTINGS[name]: value for name, value in values.items() if value})
-    return f"mooncake://{master}?{query}".removesuffix("?")
-
-
 _MODEL = "MODEL"
-_MEETING_PLACE = "--dist-init-addr"
+_DIST_INIT_ADDR = "--dist-init-addr"
 _MEDIA_LIMITS = "--limit-mm-per-prompt"
 _ALIASES = {
     **dict.fromkeys(("--model", "--model-path"), _MODEL),
@@ -116,7 +47,7 @@ _ALIASES = {
     "-ep": "--enable-expert-parallel",
     "-n": "--nnodes",
     "-r": "--node-rank",
-    "--nccl-init-addr": _MEETING_PLACE,
+    "--nccl-init-addr": _DIST_INIT_ADDR,
     "-q": "--quantization",
     "--limit-mm-per-prompt.image": "--max-images",
     "--limit-mm-data-per-request": _MEDIA_LIMITS,
@@ -135,7 +66,7 @@ _ALIASES = {
     "-h": "--help",
 }
 _SEVERAL_VALUES = "--served-model-name", "--api-key", "--allowed-media-domains"
-_FOLDED_INTO_OURS = _MEETING_PLACE, _MEDIA_LIMITS, *SPECULATION_FLAGS, BACKEND, EXTRA_CONFIG
+_FOLDED_INTO_OURS = _DIST_INIT_ADDR, _MEDIA_LIMITS, *SPECULATION_FLAGS, BACKEND, EXTRA_CONFIG
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _VALUE_ALIASES = {
@@ -183,13 +114,13 @@ _NEAREST = {
 }
 
 
-def in_our_flags(arguments: list[str], own: Mapping[str, bool], command: str = "serve") -> list[str]:
-    """`own` has each of our flags, and whether it takes a value."""
+def translate(arguments: list[str], takes_value: Mapping[str, bool], command: str = "serve") -> list[str]:
+    """Returns the arguments in our spelling. `takes_value` has an entry for each of our flags."""
     if {"--help", "-h"} & {*arguments}:
         return ["--help"]
     settings: dict[str, Any] = {}
     spellings: dict[str, str] = {}
-    for written, name, value in _read(arguments, own):
+    for written, name, value in _read(arguments, takes_value):
         if name in _SEVERAL_VALUES:
             settings.setdefault(name, []).extend(value)
         elif settings.setdefault(name, value) != value:
@@ -208,8 +139,8 @@ def in_our_flags(arguments: list[str], own: Mapping[str, bool], command: str = "
     return [*(word for name, value in settings.items() for word in _words(name, value)), "--", model]
 
 
-def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, str, Any]]:
-    """Yields each setting as it was written but for passwords, by our name, and its value."""
+def _read(arguments: list[str], takes_value: Mapping[str, bool]) -> Iterator[tuple[str, str, Any]]:
+    """Yields each setting's text (with passwords redacted), our name for it, and its value."""
     rest = arguments[::-1]
     while rest:
         if not _is_flag(word := rest.pop()):
@@ -217,15 +148,15 @@ def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, 
             continue
         flag, equals, inline = word.partition("=")
         name = _ALIASES.get(dashed := flag.replace("_", "-"), dashed)
-        if name in _ALWAYS_ON or own.get(name) is False:
+        if name in _ALWAYS_ON or takes_value.get(name) is False:
             if equals:
                 raise ValueError(f"{flag} takes no value.")
-            if name in own:
+            if name in takes_value:
                 yield flag, name.replace("--no-", "--", 1), not name.startswith("--no-")
             continue
         dotted = name.startswith("--speculative-config.")
-        if not (dotted or name in (_MODEL, *own, *_ONLY_VALUE, *_FOLDED_INTO_OURS)):
-            raise ValueError(f"There is no option {flag} here; the nearest is {_nearest(name, own)}.")
+        if not (dotted or name in (_MODEL, *takes_value, *_ONLY_VALUE, *_FOLDED_INTO_OURS)):
+            raise ValueError(f"There is no option {flag} here; the nearest is {_nearest(name, takes_value)}.")
         if not equals and (not rest or _is_flag(rest[-1])):
             raise ValueError(f"{flag} needs a value.")
         value = inline if equals else rest.pop()
@@ -234,7 +165,7 @@ def _read(arguments: list[str], own: Mapping[str, bool]) -> Iterator[tuple[str, 
             while not equals and rest and not _is_flag(rest[-1]):
                 values.append(rest.pop())
             yield flag, name, values
-        elif name == _MEETING_PLACE:
+        elif name == _DIST_INIT_ADDR:
             host, _, port = value.rpartition(":")
             if not (host and port.isdigit()):
                 raise ValueError(f"{flag} must be HOST:PORT, not {value!r}.")
@@ -264,8 +195,8 @@ def _our_value(name: str, value: str) -> str:
     return _VALUE_ALIASES.get(name, {}).get(value, value)
 
 
-def _nearest(name: str, own: Mapping[str, bool]) -> str:
-    known = [flag for flag in (*own, *_ALIASES, *_FOLDED_INTO_OURS) if flag not in ("-h", "--help")]
+def _nearest(name: str, takes_value: Mapping[str, bool]) -> str:
+    known = [flag for flag in (*takes_value, *_ALIASES, *_FOLDED_INTO_OURS) if flag not in ("-h", "--help")]
     return _NEAREST.get(name) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
 
 
@@ -273,3 +204,72 @@ def _words(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [name if value else name.replace("--", "--no-", 1)]
     return [f"{name}={each}" for each in (value if isinstance(value, list) else [value])]
+
+
+def speculative_config(flags: dict[str, str]) -> dict[str, Any]:
+    """Merges vLLM's and SGLang's --speculative-* flags into one config."""
+    config: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for flag, text in flags.items():
+        for key, value in _entries(flag, text):
+            if config.setdefault(key, value) != value:
+                raise ValueError(f"{sources[key]} conflicts with {flag} {text}.")
+            sources[key] = f"{flag} {text}"
+    if "method" not in config and flags.keys() & {*SPECULATION_FLAGS}:
+        raise ValueError(f"{next(iter(flags))} needs {_ALGORITHM}.")
+    if flags.get(_ALGORITHM, "").upper() == "EAGLE" and "model" in config:
+        raise ValueError(f"There is no {_ALGORITHM} EAGLE with a draft model here; the nearest is EAGLE3.")
+    return config
+
+
+def _entries(flag: str, text: str) -> Iterator[tuple[str, Any]]:
+    value: Any = int(text) if text.isdecimal() else text
+    if flag == _CONFIG:
+        yield from (json_object(flag, text) or {}).items()
+    elif flag == _ALGORITHM:
+        checks.one_of(flag, text.upper(), list(_METHODS))
+        yield "method", _METHODS[text.upper()]
+    elif flag == _DRAFT_MODEL:
+        yield "model", text
+    elif flag == _STEPS:
+        yield "num_speculative_tokens", checks.integer(flag, value, low=1)
+    elif flag == _WINDOW:  # SGLang counts the token before the drafts too
+        yield "num_speculative_tokens", checks.integer(flag, value, low=2) - 1
+    elif flag == _BRANCHES:
+        if value != 1:
+            raise ValueError(f"Drafts are a chain and not a tree here, so {flag} must be 1.")
+    else:
+        yield flag.removeprefix(f"{_CONFIG}.").replace("-", "_"), value
+
+
+def storage_location(backend: str | None, location: str | None, extra_config: str | None) -> str:
+    """Turns SGLang's storage flags into a value for --hicache-storage."""
+    if backend is not None:
+        checks.one_of(BACKEND, redacted(backend), list(_SCHEMES))
+    if backend is None or extra_config is not None:
+        if backend != "mooncake" or location is not None:
+            raise ValueError(f"{EXTRA_CONFIG} goes only with {BACKEND} mooncake, in place of {STORAGE}.")
+        return _mooncake_url(extra_config or "")
+    if location is None:
+        if backend != "file":
+            raise ValueError(f"{BACKEND} {backend} needs its address, as in {STORAGE} {backend}://...")
+        from hybridserve.setup.devices import cache_folder
+
+        return str(cache_folder() / "prefixes")
+    require_scheme_for_address(location)
+    if scheme_of(location) not in _SCHEMES[backend]:
+        raise ValueError(f"{BACKEND} {backend} conflicts with {STORAGE} {redacted(location)}.")
+    return location
+
+
+def _mooncake_url(extra_config: str) -> str:
+    """Turns SGLang's Mooncake config into a URL. Errors quote no value, since one may be a password."""
+    try:
+        values = json.loads(extra_config)
+    except ValueError:
+        values = None
+    if not isinstance(values, dict) or not isinstance(master := values.pop(_MASTER, None), str):
+        raise ValueError(f'{EXTRA_CONFIG} must be a JSON object with "{_MASTER}": "HOST:PORT".')
+    checks.known_names(f"{EXTRA_CONFIG} key", values, _MOONCAKE_SETTINGS)
+    query = urlencode({_MOONCAKE_SETTINGS[name]: value for name, value in values.items() if value})
+    return f"mooncake://{master}?{query}".removesuffix("?")

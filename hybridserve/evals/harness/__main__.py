@@ -1,4 +1,4 @@
-"""lm-eval's own command line, with our model registered: lm-eval looks for no plug-ins."""
+"""Runs lm-eval's command line with our model registered, since lm-eval does not look for plug-ins."""
 
 import importlib.util
 import sys
@@ -18,7 +18,7 @@ def main() -> None:
 
 
 def _run_lm_eval() -> None:
-    """It prints and saves its arguments in many places, so it never sees a password."""
+    """Hides passwords first, because lm-eval prints and saves its arguments in many places."""
     config = importlib.import_module("lm_eval.config.evaluate_config").EvaluatorConfig
     load_yaml = config.load_yaml_config
     config.load_yaml_config = staticmethod(lambda path: passwords.hide_in(load_yaml(path)))

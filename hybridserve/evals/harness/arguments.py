@@ -38,7 +38,7 @@ def engine_options(model_args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sampling_params(generation: Mapping[str, Any], *, stops: bool) -> SamplingParams:
-    """`generation` is as lm-eval normalises it. Without `stops`, only an end token or the length ends it."""
+    """Converts lm-eval's normalised `generation_kwargs`. Without `stops`, it drops the stop strings."""
     fields = dict(generation)
     until = [stop for stop in fields.pop("until") if stop]
     fields["max_tokens"] = fields.pop("max_gen_toks")

@@ -54,7 +54,7 @@ class HarnessModel(TemplateLM):
         self.max_length = min(limits.context, limits.pool, options.get("max_model_len") or limits.context)
         self.generated_tokens: Counter[tuple[str, int]] = Counter()
         self.finish_reasons: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
-        """Both by task and document."""
+        """This and `generated_tokens` are keyed by task and document."""
         self.journal: Journal | None = None
         """Set by `eval`, which compares this engine's scores with those of others."""
 
@@ -77,7 +77,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        """What stands in for an empty context."""
+        """The token that stands in for an empty context."""
         for token in self._prefix_token_id, self.tokenizer.bos_token_id, self.eot_token_id:
             if token is not None:
                 return token
@@ -87,7 +87,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """Keys lm-eval's cache of rendered requests, so it covers all that shapes them."""
+        """The key of lm-eval's cache of rendered requests, so it covers the template and its arguments."""
         return hash_string(
             repr((self.tokenizer.name_or_path, self.tokenizer.chat_template, self._template_args))
         )
@@ -151,13 +151,13 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         generations = [normalize_gen_kwargs(request.args[1], self._max_gen_toks) for request in requests]
         # A task's stop strings are for the answer, and would cut reasoning short.
-        params = [arguments.sampling_params(own, stops=not self._think_end_token) for own in generations]
+        params = [arguments.sampling_params(each, stops=not self._think_end_token) for each in generations]
         contexts = [
             (
                 self.tok_encode(request.args[0]) or [self.prefix_token_id],
-                self._room_before(own["max_gen_toks"]),
+                self._room_before(generation["max_gen_toks"]),
             )
-            for request, own in zip(requests, generations, strict=True)
+            for request, generation in zip(requests, generations, strict=True)
         ]
         self._require_room(len(tokens) + self.max_length - room for tokens, room in contexts)
         prompts = zip(scoring.truncated(contexts, self.max_length), params, strict=True)
@@ -173,7 +173,7 @@ class HarnessModel(TemplateLM):
         return texts
 
     def _require_room(self, lengths: Iterable[int]) -> None:
-        """Each of `eval`'s configurations has a cache of another size, and would cut an input elsewhere."""
+        """Under `eval`, refuses to truncate to the cache's size, which differs between configurations."""
         limited_by_cache = self.max_length < self.llm._input_processor.limits.context
         if self.journal and limited_by_cache and (longest := max(lengths, default=0)) > self.max_length:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""lm-eval logs and saves `model_args`, so it gets a stand-in for each URL that holds a login."""
+"""Hides passwords from lm-eval, which logs and saves `model_args`, by replacing URLs with stand-ins."""
 
 import json
 import logging
@@ -16,11 +16,11 @@ _ARGUMENT = re.compile(
 )
 _FROM_A_LOGIN_ON = re.compile(r"(?:(?<=://)|(?<=hicache_storage\W))(?=[^@?]*[@?]).*", re.DOTALL)
 _locations: dict[str, str] = {}
-"""By stand-in."""
+"""The real URL for each stand-in."""
 
 
 def hidden_in_text(arguments: str) -> str:
-    """As `name=value,...` or as JSON."""
+    """Replaces the URLs in arguments that are written as `name=value,...` or as JSON."""
 
     def replace(found: re.Match[str]) -> str:
         location = json.loads(found["json"]) if found["json"] else found["quoted"] or found["bare"] or ""
@@ -32,7 +32,7 @@ def hidden_in_text(arguments: str) -> str:
 
 
 def hide_in(arguments: dict[str, Any]) -> dict[str, Any]:
-    """In place, and at any depth."""
+    """Replaces the URLs in a nested dict, in place."""
     for name, value in arguments.items():
         if isinstance(value, dict):
             hide_in(value)
@@ -49,12 +49,12 @@ def restored(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cut_short(message: str) -> str:
-    """For text that quotes arguments in no known form, where a password's end cannot be told."""
+    """Cuts a message off at the first login. In free text, there is no telling where a password ends."""
     return _FROM_A_LOGIN_ON.sub("...", message)
 
 
 def filter_logs() -> None:
-    """Called from Python, lm-eval logs `model_args` before our model sees them."""
+    """Filters lm-eval's log. Its Python API logs `model_args` before our model can hide them."""
 
     def without_logins(record: logging.LogRecord) -> bool:
         if re.search(_NAMES, message := record.getMessage()):

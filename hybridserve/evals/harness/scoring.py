@@ -1,4 +1,4 @@
-"""Scores continuations from where their context ends, so that a question's choices share it."""
+"""Runs lm-eval's requests. Only a continuation is scored, so that a question's choices share a cache hit."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,7 +74,7 @@ def answers(
 
 
 def truncated(contexts: Sequence[tuple[list[int], int]], max_length: int) -> list[list[int]]:
-    """The end of each context, as much as there is room for. Warns once if any was cut."""
+    """Truncates each context from the left to fit its room. Warns once if any was cut."""
     if lost := [len(context) - room for context, room in contexts if len(context) > room]:
         log.warning(
             f"{len(lost):,} of {len(contexts):,} requests do not fit in {max_length:,} tokens, "
@@ -88,7 +88,7 @@ def _scoring_from(start: int) -> SamplingParams:
 
 
 def _scores(output: RequestOutput, params: SamplingParams) -> list[Any]:
-    """The fields of a `Likelihood`."""
+    """Returns the fields of a `Likelihood` as a list, which the journal can store."""
     assert output.prompt_logprobs is not None
     start, scores = params.prompt_logprobs_start, []
     for token, entry in zip(output.prompt_token_ids[start:], output.prompt_logprobs[start:], strict=True):

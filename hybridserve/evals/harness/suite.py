@@ -65,7 +65,7 @@ class HarnessSuite(Suite):
 
 
 def _number(value: Any) -> float:
-    """For bits_per_byte, lm-eval gives a document's logprob and its size."""
+    """Converts a metric's value to a float. For bits_per_byte, lm-eval gives a logprob and a size."""
     if not isinstance(value, tuple):
         return float(value)
     logprob, size = value
@@ -91,7 +91,7 @@ class Measure(NamedTuple):
 
 
 def load_tasks(given: Sequence[str], include_path: Path | None) -> tuple[TaskManager, dict[str, Task]]:
-    """A name may be a task's, a group's or a tag's, a pattern, or several with commas between them."""
+    """Loads lm-eval tasks by name, group, tag or pattern. Commas separate several."""
     patterns = [pattern.strip() for names in given for pattern in names.split(",") if pattern.strip()]
     if not patterns:
         raise ValueError("The lm-eval suite needs at least one --task.")
@@ -115,7 +115,7 @@ def load_tasks(given: Sequence[str], include_path: Path | None) -> tuple[TaskMan
 
 
 def measure_of(task: Task) -> Measure:
-    """Configurations are compared item by item, so a metric of the whole corpus, like BLEU, cannot serve."""
+    """Picks the task's first per-document metric. A corpus metric like BLEU cannot be compared by item."""
     for metric, aggregation in task.aggregation().items():
         if aggregation in (mean, nanmean, bits_per_byte):
             return Measure(metric, -1 if task.higher_is_better().get(metric) is False else 1)
@@ -123,7 +123,7 @@ def measure_of(task: Task) -> Measure:
 
 
 def digest(task: Task, limit: int | None) -> str:
-    """Of the task's settings, documents and prompts."""
+    """Hashes the task's settings, documents and prompts."""
     task.set_fewshot_seed(DEFAULT_OTHER_SEED)
     try:
         task.build_all_requests(limit=limit)

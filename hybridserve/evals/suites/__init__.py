@@ -1,4 +1,4 @@
-"""From `--suite`, and the flags that go with it, to a suite."""
+"""The suites that `hybridserve eval` can run, by their names for `--suite`."""
 
 import importlib
 import inspect
@@ -20,7 +20,7 @@ _FLAGS = {"tasks": "task"}
 
 
 def open_suite(name: str, seed: int, **flags: Any) -> "Suite":
-    """A suite's constructor names the flags that it takes. One that was not given is None, or empty."""
+    """Constructs a suite, and refuses any flag that was given but is not a parameter of its constructor."""
     if name not in SUITES and not Path(name).exists():
         raise ValueError(f"--suite must be {', '.join(SUITES)} or a file, and there is no file {name!r}.")
     module, _, class_name = SUITES.get(name, _FILE_SUITE).partition(":")

@@ -1,4 +1,4 @@
-"""What the matrix asks of a suite."""
+"""The `Suite` interface, and the helpers that the suites share."""
 
 import abc
 import dataclasses
@@ -14,27 +14,30 @@ from hybridserve.llm import LLM
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 
+DEFAULT_MAX_TOKENS = 2048
+"""Room for a reasoning model to think first."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """How one item of a suite went."""
+    """The result of one item of a suite."""
 
     id: str
     """Unique in its suite, and the same in every configuration, which are compared item by item."""
     score: float
     """Higher is better; from 0 to 1 where the measure has bounds."""
     answer: str
-    """Agrees with the cold run's when it is equal, so it holds no timings, random ids or logprobs."""
+    """Compared with the cold run's for equality, so it holds no timings, random ids or logprobs."""
     output_tokens: int = 0
     """How many tokens the model generated for it."""
     finish_reason: str | None = None
-    """The worst of its replies': error, length or stop. None if it has no reply, and in format 1."""
+    """The worst among its replies: error, length or stop. None if it has no reply, and in format 1."""
     error: str | None = None
     """Why it could not be answered."""
 
 
 class Suite(abc.ABC):
-    """The constructor reads and checks the suite's input, so that bad input costs no start-up."""
+    """A set of scored items. The constructor checks its input, so bad input fails before an engine starts."""
 
     name: str
     served: ClassVar[bool] = False
@@ -53,14 +56,10 @@ class Suite(abc.ABC):
         """
 
 
-DEFAULT_MAX_TOKENS = 2048
-"""Room for a reasoning model to think first."""
-
-
 def outcome_of(
     name: str, score: float, replies: Sequence[CompletionOutput], refusal: ValueError | None = None
 ) -> Outcome:
-    """Its answer is all that was generated, reasoning and tool calls included, as the model wrote it."""
+    """Builds an `Outcome` whose answer is the raw generated text, with its reasoning and tool calls."""
     failures = (f"A reply failed: {reply.stop_reason}" for reply in replies if reply.finish_reason == "error")
     error = str(refusal) if refusal else next(failures, None)
     return Outcome(
@@ -89,7 +88,7 @@ def as_they_finish(
     skip: Container[int] = (),
     show_progress: bool = True,
 ) -> Iterator[tuple[int, RequestOutput | ValueError]]:
-    """Yields each index with its output. Those that are refused come first, with the reason."""
+    """Runs a batch, and yields each index with its output. Refused requests come first, with their error."""
     requests: dict[int, Request] = {}
     for index, (item, params) in enumerate(batch):
         if params.seed is None:  # for a skipped one too, or a resume would shift the seeds of the rest

@@ -1,4 +1,4 @@
-"""What a record of an evaluation file says that the reply must be."""
+"""Reads a record's expected answer and tool calls, and checks a reply against them."""
 
 import dataclasses
 import json
@@ -42,7 +42,7 @@ class Expectation:
         )
 
     def met_by(self, reply: CompletionOutput) -> bool:
-        """Reasoning does not count: a model can think of the answer and then give another."""
+        """Checks the reply's content and calls. It ignores reasoning, which may hold a discarded answer."""
         said = unicodedata.normalize("NFC", reply.text if reply.content is None else reply.content).strip()
         if self.answers is not None and not any(self._matches(said, answer) for answer in self.answers):
             return False
@@ -76,7 +76,7 @@ def _text(answer: Any, match: str) -> str:
 
 
 def _question(fields: dict[str, Any]) -> str:
-    """The prompt, or the last message. The engine refuses a malformed one."""
+    """Returns the prompt or the last message, or an empty string if the record is malformed."""
     match fields:
         case {"messages": [*_, {"content": str(text)}]} | {"prompt": str(text)}:
             return text

@@ -1,4 +1,4 @@
-"""Tells the answer that a reply gives from its working, and from what it only mentions or denies."""
+"""Extracts a reply's final answer, as opposed to its working or what it only mentions, and grades it."""
 
 import itertools
 import re
@@ -92,7 +92,7 @@ def answers(reply: str, expected: str, question: str) -> bool:
 
 
 def mentions(reply: str, expected: str) -> bool:
-    """Whether it is anywhere in the reply, as whole words or a whole number."""
+    """Whether the expected answer is anywhere in the reply, as whole words or a whole number."""
     reply, expected = _bare(reply), _bare(expected)
     if number := numerals.only_number(expected):
         return any(found.gives(number) for found in numerals.in_digits(reply))
@@ -106,14 +106,14 @@ def _bare(text: str) -> str:
 
 
 def _rivals(question: str, expected: str) -> list[str]:
-    """What the question offers in its place, as in "Earth or Jupiter?"."""
-    own, joint = re.escape(expected), r",? or (?:the |an? )?"
-    pairs = _words(rf"\b(\w+){joint}{own}\b|\b{own}{joint}(\w+)").findall(question)
+    """Returns the other options that the question offers, as in "Earth or Jupiter?"."""
+    answer, joint = re.escape(expected), r",? or (?:the |an? )?"
+    pairs = _words(rf"\b(\w+){joint}{answer}\b|\b{answer}{joint}(\w+)").findall(question)
     return [rival for pair in pairs if (rival := "".join(pair)) and not _phrases(expected, rival)]
 
 
 def _picks(part: str, expected: str, rivals: list[str]) -> bool:
-    """Beside rivals, the first sentence that names only one option decides."""
+    """Whether `part` names the expected option. With rivals, the first sentence to name only one decides."""
 
     def names(text: str, option: str) -> bool:
         found = _asserted(text, lambda within: _phrases(within, option))
@@ -179,7 +179,7 @@ def _choice(reply: str, find: _Finder[_Choice]) -> str | bool | None:
 
 
 def _enumerates(part: str, find: _Finder[_Choice]) -> bool:
-    """As in "A, B and C", but not "A, and B is too small"."""
+    """Whether the text only lists options, as "A, B and C" does, but not "A, and B is too small"."""
     found = _asserted(part, find)
     rest = re.sub(r"\b(?:[A-Z]|and|both)\b|\W", "", part)
     return len({each.value for each in found}) > 1 and not rest
@@ -190,12 +190,12 @@ def _after_second_thoughts[Found: _Span](reply: str, find: _Finder[Found]) -> st
 
 
 def _boxes(reply: str) -> list[str]:
-    """The last first. An empty one quotes the instruction to use it."""
+    """Returns the boxed answers, last first. An empty box only quotes the instruction to use one."""
     return [box for groups in reversed(_BOX.findall(reply)) if (box := "".join(groups).strip())]
 
 
 def _marked(reply: str, sentences: int = 1) -> Iterator[str]:
-    """What the reply itself calls its answer, the most binding first."""
+    """Yields the parts that the reply marks as its answer, the most explicit first."""
     yield from _boxes(reply)
     for marker in reversed(list(_MARKER.finditer(reply))[-_MOST_MARKERS:]):
         rest = reply[marker.end() :].lstrip()
@@ -203,7 +203,7 @@ def _marked(reply: str, sentences: int = 1) -> Iterator[str]:
 
 
 def _opening[Found: _Span](reply: str, find: _Finder[Found]) -> Found | None:
-    """An answer that stands by itself at the start, as in "B) Jupiter" or "18 eggs. She had ..."."""
+    """Finds an answer that stands alone at the start, as in "B) Jupiter" or "18 eggs. She had ..."."""
     line = re.sub(r"^ *(?:- )?\(?", "", reply.partition("\n")[0])
     found = _asserted(line, find)
     if not found or found[0].start or re.match(r"[^.]* or ", line):
@@ -212,7 +212,7 @@ def _opening[Found: _Span](reply: str, find: _Finder[Found]) -> Found | None:
 
 
 def _sentences[Found: _Span](reply: str, find: _Finder[Found]) -> list[str]:
-    """Those that state something."""
+    """Returns the sentences that state a candidate answer."""
     for text in _CHECKING.sub("", reply), reply:
         if sentences := [sentence for sentence in _SENTENCE_END.split(text) if _asserted(sentence, find)]:
             return [
@@ -222,7 +222,7 @@ def _sentences[Found: _Span](reply: str, find: _Finder[Found]) -> list[str]:
 
 
 def _stated[Found: _Span](sentence: str, find: _Finder[Found]) -> list[Found]:
-    """What a sentence comes to, without its reasons and circumstances. Nothing, if it hedges."""
+    """Returns the values that a sentence concludes with, ignoring asides. It is empty if it hedges."""
     if _asserted(without_asides := _ASIDE.sub("", sentence), find) and not _opening(sentence, find):
         sentence = without_asides
     sentence = next((part for part in reversed(_CONCLUSION.split(sentence)) if _asserted(part, find)), "")
@@ -239,7 +239,7 @@ def _is_operand(text: str, found: _Span) -> bool:
 
 
 def _alike(one: _Span, other: _Span) -> bool:
-    """As in "3/4, or 75%"."""
+    """Whether two numbers are equal, as in "3/4, or 75%"."""
     return isinstance(one, Numeral) and isinstance(other, Numeral) and one.gives(other)
 
 
@@ -256,7 +256,7 @@ def _follows(pattern: re.Pattern[str], text: str, found: _Span) -> bool:
 
 
 def _letters(text: str, expected: str) -> list[_Choice]:
-    """Options run from A to J, or on to the expected letter."""
+    """Finds multiple-choice letters, from A to J or on to the expected letter."""
     choices = []
     for found in _LETTER.finditer(text):
         letter, before = (

@@ -63,13 +63,13 @@ class Numeral:
     start: int
     end: int
     value: Fraction
-    """As it is written: 50 for 50%."""
+    """The value as written: 50 for 50%."""
     percent: bool = False
     places: int = 0
     """How many digits follow its decimal point."""
 
     def gives(self, expected: "Numeral") -> bool:
-        """A question may ask for a share or for its percentage, so 50% gives both 0.5 and 50."""
+        """Whether this number matches. 50% matches both 0.5 and 50, since a question may ask for either."""
         return self._equals(expected) or (
             self.percent != expected.percent and self._as_share()._equals(expected._as_share())
         )
@@ -83,13 +83,13 @@ class Numeral:
         return self.value == other.value or self._rounds(other.value) or other._rounds(self.value)
 
     def _rounds(self, exact: Fraction) -> bool:
-        """No decimal equals a third, so two places or more stand for it."""
+        """Whether this is a repeating decimal, such as a third, rounded to two places or more."""
         endless = pow(10, exact.denominator.bit_length(), exact.denominator) != 0
         return endless and self.places >= 2 and round(exact, self.places) == self.value
 
 
 def plain(text: str) -> str:
-    """With one spelling for what LaTeX and Unicode have several for. The other functions take this."""
+    """Normalises LaTeX and Unicode spellings. The other functions here expect normalised text."""
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
     # Fractions and full-width forms. All of NFKC would make 52 of a 5 squared.
@@ -103,7 +103,7 @@ def in_digits(text: str) -> list[Numeral]:
 
 
 def in_words(text: str) -> list[Numeral]:
-    """English ones."""
+    """Finds the numbers that are written in English words."""
     return [
         _from_words(found)
         for found in _IN_WORDS.finditer(text)
@@ -113,7 +113,7 @@ def in_words(text: str) -> list[Numeral]:
 
 
 def only_number(text: str) -> Numeral | None:
-    """If the text is one number and no more. With a leading zero, it is a code."""
+    """Parses a text that is exactly one number. With a leading zero it is a code, and not a number."""
     found = _IN_DIGITS.fullmatch(text.removeprefix("+"))
     return _from_digits(found) if found and not re.match(r"0\d", text) else None
 

@@ -20,7 +20,7 @@ from hybridserve.evals.suites.base import (
     digest,
     outcome_of,
 )
-from hybridserve.evals.suites.recall_notes import Message
+from hybridserve.evals.suites.recall_notes import ChatMessage
 from hybridserve.llm import LLM
 from hybridserve.outputs import CompletionOutput, ToolCall
 from hybridserve.sampling_params import SamplingParams
@@ -36,9 +36,9 @@ _REPLIES_PER_TURN = 3
 class Script:
     facts: dict[str, str]
     directory: dict[str, str]
-    """What only the tool knows."""
+    """The codes that only the lookup tool knows."""
     shown: str
-    """The name in a turn that is answered already, which tells a model what "code" means here."""
+    """The name in the worked example, which shows a model what "code" means here."""
     asked: list[str]
 
 
@@ -65,7 +65,7 @@ class RecallSuite(Suite):
         }
 
     def run(self, llm: LLM, folder: Path, journal: Journal) -> list[Outcome]:
-        """Each batch holds the next request of every conversation that has one."""
+        """Runs all conversations in lockstep: each batch has the next request of every unfinished one."""
         names = [f"conversation {number}" for number in range(1, len(self._scripts) + 1)]
         talks = dict(zip(names, map(_converse, names, self._scripts), strict=True))
         waiting, outcomes = {name: next(talk) for name, talk in talks.items()}, {}
@@ -85,7 +85,7 @@ class RecallSuite(Suite):
         return [outcomes[name] for name in names]
 
     def _replies(
-        self, llm: LLM, chats: dict[str, list[Message]], number: int, journal: Journal
+        self, llm: LLM, chats: dict[str, list[ChatMessage]], number: int, journal: Journal
     ) -> Iterator[tuple[str, CompletionOutput | ValueError]]:
         asked = []
         for name in chats:
@@ -110,7 +110,7 @@ class RecallSuite(Suite):
 
 
 def _script(seed: int, number: int) -> Script:
-    """Conversations come in pairs with the same notes, so that they resume from each other's work too."""
+    """Makes one conversation. Pairs of them share their notes, so that each hits the other's prefix."""
     pair, second = divmod(number, 2)
     shared, rng = random.Random(f"{seed} notes {pair}"), random.Random(f"{seed} turns {number}")
     facts = recall_notes.notes(shared, shared.randint(*_NOTES))
@@ -123,7 +123,9 @@ def _script(seed: int, number: int) -> Script:
     return Script(facts, {name: recall_notes.code(rng) for name in unknown}, shown, asked)
 
 
-def _converse(name: str, script: Script) -> Generator[list[Message], CompletionOutput | ValueError, Outcome]:
+def _converse(
+    name: str, script: Script
+) -> Generator[list[ChatMessage], CompletionOutput | ValueError, Outcome]:
     """Yields each request and is sent its reply, which joins the history, as it would in a real client."""
     example = (
         recall_notes.question(script.shown),
@@ -148,7 +150,7 @@ def _converse(name: str, script: Script) -> Generator[list[Message], CompletionO
     return outcome_of(name, right / len(script.asked), replies)
 
 
-def _result(call: ToolCall, script: Script) -> Message:
+def _result(call: ToolCall, script: Script) -> ChatMessage:
     name = str(json.loads(call.arguments).get("name")).strip().lower()
     if call.name == "lookup" and name in script.directory:
         return recall_notes.lookup_result(name, script.directory[name]) | {"tool_call_id": call.id}

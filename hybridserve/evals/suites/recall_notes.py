@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-type Message = dict[str, Any]
+type ChatMessage = dict[str, Any]
 
 NAMES = """otter badger falcon heron lynx marten newt osprey puffin quail raven salmon tapir urchin
 viper walrus yak zebra bison camel dingo eagle ferret gecko hyena ibis jackal koala lemur moose
@@ -34,21 +34,21 @@ def notes(rng: random.Random, count: int) -> dict[str, str]:
     return {name: code(rng) for name in rng.sample(NAMES, count)}
 
 
-def system_message(facts: dict[str, str]) -> Message:
+def system_message(facts: dict[str, str]) -> ChatMessage:
     return {"role": "system", "content": "Notes:" + "".join(f" {n} {c}." for n, c in facts.items())}
 
 
-def question(name: str) -> Message:
+def question(name: str) -> ChatMessage:
     return {"role": "user", "content": f"What is the code for {name}?"}
 
 
-def answer(name: str, value: str) -> Message:
+def answer(name: str, value: str) -> ChatMessage:
     return {"role": "assistant", "content": f"It is {name} {value}."}
 
 
-def lookup_request(name: str) -> Message:
+def lookup_request(name: str) -> ChatMessage:
     return {"role": "user", "content": f"Look up {name}."}
 
 
-def lookup_result(name: str, found: str) -> Message:
+def lookup_result(name: str, found: str) -> ChatMessage:
     return {"role": "tool", "content": f"Found {name} {found}."}

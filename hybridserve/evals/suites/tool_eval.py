@@ -1,4 +1,4 @@
-"""tool-eval-bench, in a process of its own, against a server of ours on a loopback port."""
+"""The tool-eval-bench suite. It runs in a subprocess, against our server on a loopback port."""
 
 import dataclasses
 import importlib.metadata
@@ -27,7 +27,7 @@ _DRIVER = Path(__file__).with_name("tool_eval_driver.py")
 _SERVED_NAME = "hybridserve"
 _POINTS = 2
 _TIMEOUT_SECONDS = 3600
-"""For one request. A CPU compiles as it goes, and a slow answer must not count as a wrong one."""
+"""The timeout of one request. A CPU compiles as it goes, and a slow answer must not count as a wrong one."""
 _NOT_GRADED = "timeout", "connection_error", "server_error", "model_crash"
 _REFUSAL = re.compile(r"^assistant_turn_\d+=\[server error .*", re.MULTILINE)
 
@@ -80,7 +80,7 @@ class ToolEvalSuite(Suite):
 
 
 def _events(job: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
-    """The tool writes its reports and its database under the folder that it runs in."""
+    """Starts the tool in `folder`, where it writes its reports, and yields the events that it sends."""
     with (
         (log_file := folder / "log.txt").open("w") as errors,
         subprocess.Popen(
@@ -109,13 +109,13 @@ def _events(job: dict[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def _environment() -> dict[str, str]:
-    """Without the variables that would send its requests, or a key, anywhere else."""
+    """The tool's environment, without the variables that could send its requests or the key elsewhere."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("TOOL_EVAL_")}
     return kept | {"no_proxy": "*", "NO_PROXY": "*"}
 
 
 def _endings(url: str, key: str) -> Counter[str]:
-    """How many replies have ended for each reason. The tool's results do not say."""
+    """Counts replies by finish reason, from /metrics, since the tool's results do not have them."""
     request = urllib.request.Request(f"{url}/metrics", headers={"Authorization": f"Bearer {key}"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         families = text_string_to_metric_families(response.read().decode())
@@ -130,7 +130,7 @@ def _endings(url: str, key: str) -> Counter[str]:
 
 
 def _outcome(scenario: dict[str, Any], finish_reason: str | None) -> Outcome:
-    """Its trace has every reply, reasoning, call and result, and no ids or timings."""
+    """Converts a scenario's result. Its answer is the tool's trace, which has no ids or timings."""
     name, trace = scenario["scenario_id"], scenario["raw_log"]
     if scenario.get("failure_kind") in _NOT_GRADED:
         raise ValueError(f"tool-eval-bench could not grade {name}: {scenario['summary']}")

@@ -1,4 +1,4 @@
-"""The user's own suite: a prompt file whose records also say what answer they expect."""
+"""A suite from the user's prompt file, whose records also have expected answers."""
 
 import contextlib
 import dataclasses

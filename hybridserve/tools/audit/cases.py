@@ -1,4 +1,4 @@
-"""What an audit sends to the engine, and what comes back, as plain values."""
+"""The audit's data types: cases, their requests, and the engine's answers."""
 
 import dataclasses
 import enum
@@ -9,7 +9,7 @@ from hybridserve.sampling_params import SamplingParams
 
 
 class Kind(enum.StrEnum):
-    """A row of the report."""
+    """A kind of case. Each is a row of the report."""
 
     WINDOWS = "windows"
     PAGES = "pages"
@@ -24,34 +24,34 @@ class Kind(enum.StrEnum):
 
 
 TIERS = Kind.HOST, Kind.STORAGE
-"""Their names are those in `CacheReport.tier`."""
+"""The kinds that test a tier. Their names match `CacheReport.tier`."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Ask:
+class CaseRequest:
     """One request of a case."""
 
     params: SamplingParams
     tokens: list[int] = dataclasses.field(default_factory=list)
     messages: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """In place of `tokens`, for the chat template."""
+    """A chat, in place of `tokens`."""
     continues: int | None = None
     """An earlier request of the case, whose prompt and reply go before these tokens or messages."""
     delay: int | None = None
-    """Steps after the request before it. None waits until the engine is idle."""
+    """How many steps after the previous request it is sent. None waits until the engine is idle."""
     evicts: bool = False
-    """Whether the tiers above the case's own are emptied before it is sent."""
+    """Whether the tiers above the one under test are emptied before it is sent."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """It starts on an empty cache, so it needs no other case."""
+    """A sequence of requests. It starts on an empty cache, so it can be replayed alone."""
 
     kind: Kind
     name: str
-    asks: list[Ask]
+    asks: list[CaseRequest]
     preempt_at: list[int] = dataclasses.field(default_factory=list)
-    """Steps from the case's start."""
+    """The steps, counted from the case's start, at which a request is preempted."""
 
     def comes_back(self, number: int) -> bool:
         """Whether this request continues or repeats an earlier one."""
@@ -63,14 +63,14 @@ class Case:
 class Answer:
     tokens: list[int]
     logprobs: list[dict[int, float]]
-    """For each token: its own, and those of the likeliest in its place."""
+    """For each position, the logprobs of the sampled token and the top candidates."""
     cached_tokens: int = 0
     tier: str | None = None
 
     @classmethod
     def of(cls, output: RequestOutput) -> Self:
         reply = output.outputs[0]
-        logprobs = [{token: own.logprob for token, own in entry.items()} for entry in reply.logprobs or ()]
+        logprobs = [{token: top.logprob for token, top in entry.items()} for entry in reply.logprobs or ()]
         return cls(reply.token_ids, logprobs, output.num_cached_tokens, output.cache.tier)
 
 
@@ -78,7 +78,7 @@ class Attempt(NamedTuple):
     """A request as it was sent, and the configured engine's answer."""
 
     number: int
-    """Its place among the case's requests."""
+    """The request's index in its case."""
     prompt: list[int]
     params: SamplingParams
     answer: Answer

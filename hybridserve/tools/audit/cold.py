@@ -1,4 +1,4 @@
-"""The reference: an engine with no cache and no speculation, which runs one request at a time."""
+"""The audit's reference: an engine with no cache and no speculation, which runs one request at a time."""
 
 import dataclasses
 from collections import Counter
@@ -15,7 +15,7 @@ _STEP_TOKENS = 64
 
 
 def cold_options(options: EngineOptions) -> EngineOptions:
-    """With one request slot and short steps, there are few programs to compile."""
+    """The cold engine's options. One request slot and short steps leave few programs to compile."""
     return dataclasses.replace(
         options,
         enable_prefix_caching=False,
@@ -26,21 +26,21 @@ def cold_options(options: EngineOptions) -> EngineOptions:
     )
 
 
-class Cold:
+class ColdEngine:
     def __init__(self, engine: Engine, input_processor: InputProcessor) -> None:
         self._engine, self._input_processor = engine, input_processor
         self._answers: dict[tuple[object, ...], Answer] = {}
 
-    def answer(self, exchange: Attempt, start: int = 0) -> Answer:
-        """The reply from token `start` on, given the exchange's own tokens before it."""
-        request = self._request(exchange, start)
+    def answer(self, attempt: Attempt, start: int = 0) -> Answer:
+        """Returns the cold reply from token `start` on, with the attempt's tokens forced before that."""
+        request = self._request(attempt, start)
         if (key := (request.sampling, *request.tokens)) not in self._answers:
             self._answers[key] = self._run(request)
         return self._answers[key]
 
-    def rechunked(self, exchange: Attempt, share: float, start: int = 0) -> Answer:
-        """The same sums in another order: in chunks of this `share` of the usual, off every kernel's grid."""
-        engine, usual, request = self._engine, self._engine.schedulers, self._request(exchange, start)
+    def rechunked(self, attempt: Attempt, share: float, start: int = 0) -> Answer:
+        """Answers again in odd-sized chunks, `share` of the usual size, so that only the rounding differs."""
+        engine, usual, request = self._engine, self._engine.schedulers, self._request(attempt, start)
         chunk = int(share * min(len(request.tokens), _STEP_TOKENS)) | 1
         engine.schedulers = [Scheduler(coordinator, 1, chunk) for coordinator in engine.coordinators]
         try:
@@ -48,9 +48,9 @@ class Cold:
         finally:
             engine.schedulers = usual
 
-    def pick(self, exchange: Attempt, position: int, bias: dict[int, float]) -> int:
-        """The token at `position` of the reply, once `bias` is added to its logits."""
-        request = self._request(exchange, position)
+    def pick(self, attempt: Attempt, position: int, bias: dict[int, float]) -> int:
+        """Returns the token that is sampled at `position` of the reply once `bias` is added to the logits."""
+        request = self._request(attempt, position)
         biases = Counter(dict(request.sampling.logit_bias))
         biases.update(bias)
         sampling = dataclasses.replace(
@@ -58,12 +58,12 @@ class Cold:
         )
         return self._run(dataclasses.replace(request, sampling=sampling)).tokens[0]
 
-    def _request(self, exchange: Attempt, start: int) -> Request:
-        """As after a preemption, the tokens given still count as reply, so the seed's draws stay in step."""
+    def _request(self, attempt: Attempt, start: int) -> Request:
+        """Builds a request whose forced tokens count as output, so that seeded sampling stays aligned."""
         request = self._input_processor.from_prompt(
-            "cold", {"prompt_token_ids": exchange.prompt}, exchange.params
+            "cold", {"prompt_token_ids": attempt.prompt}, attempt.params
         )
-        return dataclasses.replace(request, tokens=exchange.prompt + exchange.answer.tokens[:start])
+        return dataclasses.replace(request, tokens=attempt.prompt + attempt.answer.tokens[:start])
 
     def _run(self, request: Request) -> Answer:
         engine, outputs = self._engine, []

@@ -1,4 +1,4 @@
-"""Plays a case on the configured engine one step at a time, so that arrivals and preemptions repeat."""
+"""Runs a case on the engine under test, step by step, so that arrivals and preemptions are repeatable."""
 
 import dataclasses
 import time
@@ -9,57 +9,61 @@ from hybridserve.engine.core import Engine
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.text.input_processor import InputProcessor
-from hybridserve.tools.audit.cases import Answer, Ask, Attempt, Case, EngineFailure, Kind
+from hybridserve.tools.audit.cases import Answer, Attempt, Case, CaseRequest, EngineFailure, Kind
 from hybridserve.tools.cache_reset import forget_every_prefix
 
 _STEPS_PER_TOKEN = 8
-"""Far more than any schedule takes, recomputing after preemptions included."""
+"""The limit beyond which the engine has hung. It is far more than any schedule takes."""
 
 
 @dataclasses.dataclass
-class Played:
+class CaseResult:
+    """What happened when a case ran."""
+
     case: Case
-    exchanges: list[Attempt] = dataclasses.field(default_factory=list)
+    attempts: list[Attempt] = dataclasses.field(default_factory=list)
     left_out: int = 0
-    """Requests that this engine's limits, or its chat template, do not allow."""
+    """How many requests the engine's limits or its chat template refused."""
     preemptions: int = 0
     accepted: int = 0
     rejected: int = 0
     failure: EngineFailure | None = None
 
 
-def play(case: Case, engine: Engine, input_processor: InputProcessor, storage_timeout: float) -> Played:
-    played, before = Played(case), engine.stats()
+def run_case(
+    case: Case, engine: Engine, input_processor: InputProcessor, storage_timeout: float
+) -> CaseResult:
+    result, before = CaseResult(case), engine.stats()
     try:
-        _Player(played, engine, input_processor, storage_timeout).run()
+        _CaseDriver(result, engine, input_processor, storage_timeout).run()
     except Exception as error:  # whatever the engine raises is a finding
-        played.failure = EngineFailure.caused_by(error)
+        result.failure = EngineFailure.caused_by(error)
     after = engine.stats()
-    played.preemptions = after.preemptions - before.preemptions
-    played.accepted = after.accepted_tokens - before.accepted_tokens
-    played.rejected = after.draft_tokens - before.draft_tokens - played.accepted
-    return played
+    result.preemptions = after.preemptions - before.preemptions
+    result.accepted = after.accepted_tokens - before.accepted_tokens
+    result.rejected = after.draft_tokens - before.draft_tokens - result.accepted
+    return result
 
 
 def step_allowance(request: Request) -> int:
     return _STEPS_PER_TOKEN * request.sampling.max_length
 
 
-class _Player:
+class _CaseDriver:
     def __init__(
-        self, played: Played, engine: Engine, input_processor: InputProcessor, storage_timeout: float
+        self, result: CaseResult, engine: Engine, input_processor: InputProcessor, storage_timeout: float
     ) -> None:
-        self._played, self._engine, self._input_processor = played, engine, input_processor
-        self._unsent = deque(enumerate(played.case.asks))
+        self._result, self._engine, self._input_processor = result, engine, input_processor
+        self._unsent = deque(enumerate(result.case.asks))
         self._outputs: dict[int, RequestOutput] = {}
         self._chats: dict[int, list[dict[str, Any]]] = {}
         self._step = self._last_arrival = self._deadline = 0
         self._storage_timeout, self._asks_storage = storage_timeout, False
 
     def run(self) -> None:
-        engine, case = self._engine, self._played.case
+        engine, case = self._engine, self._result.case
         forget_every_prefix(engine)
-        while self._send_what_is_due():
+        while self._send_due_requests():
             for scheduler in engine.schedulers:
                 if self._step in case.preempt_at and scheduler.running:
                     scheduler.force_preemption()
@@ -73,25 +77,25 @@ class _Player:
             self._asks_storage = False
             if self._step > self._deadline:
                 raise EngineFailure(f"had not finished after {self._step:,} steps")
-        if len(self._outputs) + self._played.left_out < len(case.asks):
+        if len(self._outputs) + self._result.left_out < len(case.asks):
             raise EngineFailure("went idle with a request unanswered")
         for group in (group for coordinator in engine.coordinators for group in coordinator.groups):
             if held := group.pool.size - group.pool.available:
                 raise EngineFailure(f"still held {held} of the {group.name} pool's units when idle")
 
     def _await_storage(self) -> None:
-        """Between steps, so that a store's speed moves neither the schedule nor the deadline."""
+        """Waits for reads between steps, so that a store's speed changes neither schedule nor deadline."""
         tiers, deadline = self._engine.tiers, time.monotonic() + self._storage_timeout
         while tiers and tiers.reader and tiers.reader.busy and time.monotonic() < deadline:
             tiers.await_storage()
 
     def _evict(self) -> None:
         self._engine.reset_prefix_cache()
-        if self._engine.tiers and self._played.case.kind is Kind.STORAGE:
+        if self._engine.tiers and self._result.case.kind is Kind.STORAGE:
             self._engine.tiers.host.clear()
 
-    def _send_what_is_due(self) -> bool:
-        """Returns whether the engine has work."""
+    def _send_due_requests(self) -> bool:
+        """Adds the requests that are due at this step. Returns whether the engine has work."""
         while self._unsent:
             number, ask = self._unsent[0]
             if self._engine.has_work and (ask.delay is None or self._step < self._last_arrival + ask.delay):
@@ -105,10 +109,10 @@ class _Player:
                 self._engine.add(request)
                 self._asks_storage = bool(self._engine.tiers and self._engine.tiers.reader)
             else:
-                self._played.left_out += 1
+                self._result.left_out += 1
         return self._engine.has_work
 
-    def _request(self, number: int, ask: Ask) -> Request | None:
+    def _request(self, number: int, ask: CaseRequest) -> Request | None:
         tokens, messages = ask.tokens, ask.messages
         if ask.continues is not None:
             if (earlier := self._outputs.get(ask.continues)) is None:
@@ -130,8 +134,8 @@ class _Player:
             return None
 
     def _record(self, output: RequestOutput) -> None:
-        number, asks = int(output.request_id), self._played.case.asks
+        number, asks = int(output.request_id), self._result.case.asks
         self._outputs[number] = output
         sent = len(asks) - len(self._unsent)
-        exchange = Attempt(number, output.prompt_token_ids, asks[number].params, Answer.of(output), sent)
-        self._played.exchanges.append(exchange)
+        attempt = Attempt(number, output.prompt_token_ids, asks[number].params, Answer.of(output), sent)
+        self._result.attempts.append(attempt)

@@ -1,4 +1,4 @@
-"""Compares answers with cold ones, and tells rounding from lost context."""
+"""Compares answers with the cold ones, within a tolerance that separates rounding from real faults."""
 
 import dataclasses
 import math
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hybridserve.tools.audit.cases import Answer, Attempt
-from hybridserve.tools.audit.cold import Cold
+from hybridserve.tools.audit.cold import ColdEngine
 from hybridserve.utils import console
 
 FLOAT32_LIMIT = 1e-3
@@ -17,7 +17,7 @@ _EPSILON = {"float8_e4m3fn": 2**-3, "bfloat16": 2**-7, "float16": 2**-10, "float
 _NOISE_SAMPLES, _CONTROLS = 48, 12
 _CHUNK_SHARES = 0.35, 0.2, 0.6, 0.8
 _LOST_TOKEN = -4
-"""Which token a control's prompt lacks."""
+"""The index of the prompt token that a control drops, to show what a real fault would look like."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Verdict(NamedTuple):
     error: float
     """The largest difference in a logprob."""
     ties: int
-    """Tokens that differ only because two were all but equally likely."""
+    """How many tokens differ only because two candidates were almost equally likely."""
     fault: str | None
 
 
@@ -58,62 +58,62 @@ def narrowest(*dtypes: str) -> str:
     return max(dtypes, key=_EPSILON.__getitem__)
 
 
-def calibrate(dtype: str, exchanges: Sequence[Attempt], cold: Cold) -> Tolerance:
-    """Only the cold engine's answers count here, so a fault in the other cannot widen its own limit."""
+def calibrate(dtype: str, attempts: Sequence[Attempt], cold: ColdEngine) -> Tolerance:
+    """Measures rounding noise on the cold engine alone, so that a fault cannot widen the tolerance."""
     if dtype == "float32":
         return Tolerance(dtype)
-    samples = _spread([e for e in exchanges if len(e.prompt) > 1], _NOISE_SAMPLES)
-    to_damage = _spread([e for e in exchanges if len(e.prompt) > -2 * _LOST_TOKEN], _CONTROLS)
+    samples = _spread([e for e in attempts if len(e.prompt) > 1], _NOISE_SAMPLES)
+    to_damage = _spread([e for e in attempts if len(e.prompt) > -2 * _LOST_TOKEN], _CONTROLS)
     noise, controls = [], []
     with console.progress("Measuring noise", len(samples) + len(to_damage)) as bar:
-        for exchange in samples:
+        for attempt in samples:
             noise.append(
-                _error_until_they_part(cold.answer(exchange), cold.rechunked(exchange, _CHUNK_SHARES[0]))
+                _error_before_divergence(cold.answer(attempt), cold.rechunked(attempt, _CHUNK_SHARES[0]))
             )
             bar.update()
-        for exchange in to_damage:
-            damaged = exchange._replace(
-                prompt=exchange.prompt[:_LOST_TOKEN] + exchange.prompt[_LOST_TOKEN + 1 :]
+        for attempt in to_damage:
+            damaged = attempt._replace(
+                prompt=attempt.prompt[:_LOST_TOKEN] + attempt.prompt[_LOST_TOKEN + 1 :]
             )
-            controls.append(_error_until_they_part(cold.answer(exchange), cold.answer(damaged)))
+            controls.append(_error_before_divergence(cold.answer(attempt), cold.answer(damaged)))
             bar.update()
     return Tolerance(dtype, _largest_finite(noise), tuple(controls))
 
 
-def judge(exchange: Attempt, cold: Cold, tolerance: Tolerance) -> Verdict:
-    """After a tie, the cold engine takes the other's token and goes on, so that every token is checked."""
-    answer = exchange.answer
+def judge(attempt: Attempt, cold: ColdEngine, tolerance: Tolerance) -> Verdict:
+    """Checks every token of an answer. After a tie, the cold engine goes on from the answer's token."""
+    answer = attempt.answer
     if len(answer.logprobs) != len(answer.tokens):
         return Verdict(0, 0, f"it has {len(answer.tokens)} tokens but logprobs for {len(answer.logprobs)}")
     worst, ties, start = 0.0, 0, 0
-    expected = cold.answer(exchange)
+    expected = cold.answer(attempt)
     for position, (token, logprobs) in enumerate(zip(answer.tokens, answer.logprobs, strict=True)):
         if position - start == len(expected.tokens):
             return Verdict(worst, ties, f"it goes on past token {position - 1}, where the cold reply ends")
         cold_logprobs, limit = expected.logprobs[position - start], tolerance.limit
         worst = max(worst, error := distance(logprobs, cold_logprobs))
         if error > limit and not tolerance.exact:
-            limit = NOISE_MARGIN * _noise_at(exchange, position, cold_logprobs, cold)
+            limit = NOISE_MARGIN * _noise_at(attempt, position, cold_logprobs, cold)
         if error > limit:
             return Verdict(
                 worst, ties, f"at token {position} of the reply, a logprob is {error:.3g} from cold"
             )
         if token == (wanted := expected.tokens[position - start]):
             continue
-        if tolerance.exact or cold.pick(exchange, position, {token: limit, wanted: -limit}) != token:
+        if tolerance.exact or cold.pick(attempt, position, {token: limit, wanted: -limit}) != token:
             return Verdict(worst, ties, f"token {position} of the reply is {token}, and cold it is {wanted}")
         ties += 1
-        if (start := position + 1) in (len(answer.tokens), exchange.params.max_tokens):
+        if (start := position + 1) in (len(answer.tokens), attempt.params.max_tokens):
             expected = Answer([], [])
         else:
-            expected = cold.answer(exchange, start)
+            expected = cold.answer(attempt, start)
     if len(answer.tokens) < start + len(expected.tokens):
         return Verdict(worst, ties, f"it ends after {len(answer.tokens)} tokens, and the cold reply goes on")
     return Verdict(worst, ties, None)
 
 
 def distance(ours: dict[int, float], theirs: dict[int, float]) -> float:
-    """The most by which one token's logprob is known to differ, between two lists of the likeliest."""
+    """Returns the largest provable difference in a token's logprob between two top-k lists."""
     if any(map(math.isnan, (*ours.values(), *theirs.values()))):
         return math.inf
     gaps = [
@@ -126,18 +126,18 @@ def distance(ours: dict[int, float], theirs: dict[int, float]) -> float:
     return max([0.0, *gaps])
 
 
-def _noise_at(exchange: Attempt, position: int, cold_logprobs: dict[int, float], cold: Cold) -> float:
-    """A few places magnify rounding far more than any in the sample, so a suspect is measured by itself."""
-    others = (cold.rechunked(exchange, share, position).logprobs[0] for share in _CHUNK_SHARES)
+def _noise_at(attempt: Attempt, position: int, cold_logprobs: dict[int, float], cold: ColdEngine) -> float:
+    """Measures the noise at one position, since a few magnify rounding far more than the sample did."""
+    others = (cold.rechunked(attempt, share, position).logprobs[0] for share in _CHUNK_SHARES)
     return _largest_finite(distance(cold_logprobs, other) for other in others)
 
 
 def _largest_finite(errors: Iterable[float]) -> float:
-    """What is not a number is a fault when it is judged, and must not excuse every other."""
+    """The largest error but for NaN and infinity, which are faults and must not widen the tolerance."""
     return max(filter(math.isfinite, errors), default=0)
 
 
-def _error_until_they_part(one: Answer, other: Answer) -> float:
+def _error_before_divergence(one: Answer, other: Answer) -> float:
     errors = []
     for position, logprobs in enumerate(zip(one.logprobs, other.logprobs, strict=False)):
         errors.append(distance(*logprobs))
@@ -146,6 +146,6 @@ def _error_until_they_part(one: Answer, other: Answer) -> float:
     return max(errors)
 
 
-def _spread(exchanges: Sequence[Attempt], count: int) -> list[Attempt]:
-    count = min(count, len(exchanges))
-    return [exchanges[index * len(exchanges) // count] for index in range(count)]
+def _spread(attempts: Sequence[Attempt], count: int) -> list[Attempt]:
+    count = min(count, len(attempts))
+    return [attempts[index * len(attempts) // count] for index in range(count)]

@@ -5,25 +5,26 @@ import statistics
 from typing import NamedTuple
 
 from hybridserve.tools.audit.cases import TIERS, Answer, Attempt, Case, Kind
-from hybridserve.tools.audit.driver import Played
+from hybridserve.tools.audit.driver import CaseResult
 from hybridserve.tools.audit.judge import Tolerance, Verdict
+from hybridserve.tools.reporting import aligned_table
 
 _HEADINGS = "Cases", "Requests", "Hits", "Preempted", "Accepted", "Rejected", "Ties", "Worst error", "Result"
 
 
 class Fault(NamedTuple):
     case: Case
-    """Cut down to the requests that can have played a part."""
+    """The case, cut down to the requests that can have caused the fault."""
     what: str
-    exchange: Attempt | None = None
+    attempt: Attempt | None = None
     """None if the engine failed, rather than gave a wrong answer."""
     cold: Answer | None = None
 
     def __str__(self) -> str:
         place = f"{self.case.kind}, {self.case.name}"
-        if self.exchange is None:
+        if self.attempt is None:
             return f"{place}: {self.what}"
-        number, prompt, _, answer, _ = self.exchange
+        number, prompt, _, answer, _ = self.attempt
         source = f" in the {answer.tier} tier" * (answer.tier in TIERS)
         cached = f"{answer.cached_tokens} of {len(prompt)} tokens cached{source}"
         return f"{place}, request {number} ({cached}): {self.what}"
@@ -41,7 +42,7 @@ class KindTotals:
     requests: int = 0
     left_out: int = 0
     hits: int = 0
-    """In a tier's row, only those that it served."""
+    """Requests with a cache hit. A tier's row counts only those that the tier served."""
     lost: int = 0
     """Evicted requests that the row's tier did not serve."""
     preemptions: int = 0
@@ -51,20 +52,20 @@ class KindTotals:
     error: float = 0
     faults: list[Fault] = dataclasses.field(default_factory=list)
 
-    def count(self, played: Played) -> None:
-        self.left_out += played.left_out
-        case = played.case
+    def count(self, result: CaseResult) -> None:
+        self.left_out += result.left_out
+        case = result.case
         if case.kind in TIERS:
-            served = [e.answer.tier == case.kind for e in played.exchanges if case.comes_back(e.number)]
+            served = [e.answer.tier == case.kind for e in result.attempts if case.comes_back(e.number)]
             self.hits += served.count(True)
             self.lost += served.count(False)
         else:
-            self.hits += sum(exchange.answer.cached_tokens > 0 for exchange in played.exchanges)
-        self.preemptions += played.preemptions
-        self.accepted += played.accepted
-        self.rejected += played.rejected
-        if played.failure:
-            self.faults.append(Fault(played.case, f"the engine {played.failure}"))
+            self.hits += sum(attempt.answer.cached_tokens > 0 for attempt in result.attempts)
+        self.preemptions += result.preemptions
+        self.accepted += result.accepted
+        self.rejected += result.rejected
+        if result.failure:
+            self.faults.append(Fault(result.case, f"the engine {result.failure}"))
 
     def note(self, verdict: Verdict) -> None:
         self.requests += 1
@@ -84,7 +85,7 @@ class Report:
 
     @property
     def faults(self) -> list[Fault]:
-        """The smallest first."""
+        """All faults, the smallest case first."""
         return sorted((fault for row in self.rows.values() for fault in row.faults), key=lambda f: f.size)
 
     @property
@@ -92,7 +93,7 @@ class Report:
         return bool(self.faults or self.stopped_by)
 
     def gaps(self, kind: Kind) -> list[str]:
-        """What should have happened in cases of this kind, and never did."""
+        """Lists what cases of this kind should have exercised but did not, such as a cache hit."""
         row = self.rows[kind]
         if not row.requests:
             return ["not reached" if self.failed else "nothing fits the context"]
@@ -109,15 +110,8 @@ class Report:
         return [gap for gap, is_missing in missing.items() if is_missing]
 
     def text(self) -> str:
-        return "\n".join([*self._table(), "", *self._notes(), self._conclusion()])
-
-    def _table(self) -> list[str]:
-        lines = [_HEADINGS, *map(self._cells, self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), result])
-            for name, *figures, result in lines
-        ]
+        table = aligned_table([_HEADINGS, *map(self._cells, self.rows)])
+        return "\n".join([*table, "", *self._notes(), self._conclusion()])
 
     def _cells(self, kind: Kind) -> tuple[str, ...]:
         row, gaps = self.rows[kind], self.gaps(kind)

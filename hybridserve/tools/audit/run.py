@@ -1,4 +1,4 @@
-"""An audit from start to end: the configured engine, then the cold one, and never both at once."""
+"""Runs an audit: first the engine under test, then the cold one, so that only one is in memory."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,8 @@ from hybridserve.setup import startup
 from hybridserve.setup.model import formats_for
 from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.audit.cases import TIERS, Case, EngineFailure, Kind
-from hybridserve.tools.audit.cold import Cold, cold_options
-from hybridserve.tools.audit.driver import Played, play
+from hybridserve.tools.audit.cold import ColdEngine, cold_options
+from hybridserve.tools.audit.driver import CaseResult, run_case
 from hybridserve.tools.audit.judge import Tolerance, calibrate, judge, narrowest
 from hybridserve.tools.audit.report import Fault, KindTotals, Report
 from hybridserve.tools.audit.workload import Boundaries, Workload
@@ -22,7 +22,7 @@ type CaseMaker = Callable[[Engine, InputProcessor], list[Case]]
 
 
 def audit(model: str, options: EngineOptions, only: Collection[Kind] = ()) -> Report:
-    """By default it runs every kind of case, but for those of tiers that are not configured."""
+    """Runs the kinds of case in `only`, or else every kind but those of tiers that are not configured."""
     has_host = options.tiered and (options.hicache_size != 0 or options.hicache_ratio is not None)
     configured = {Kind.HOST: has_host, Kind.STORAGE: options.hicache_storage is not None}
     if lacking := [tier for tier in TIERS if tier in only and not configured[tier]]:
@@ -34,9 +34,8 @@ def audit(model: str, options: EngineOptions, only: Collection[Kind] = ()) -> Re
         sizes, limits = engine.executor.sizes, input_processor.limits
         room = min(limits.context, limits.pool)
         boundaries = Boundaries(options.window, sizes.page_size, sizes.buckets.max_tokens, room)
-        burst_size = (
-            8 if engine.executor.device.platform == "cpu" else 40
-        )  # a CPU compiles each size it meets
+        # A CPU compiles each batch size when it first meets it.
+        burst_size = 8 if engine.executor.device.platform == "cpu" else 40
         workload = Workload(boundaries, input_processor, options.seed, burst_size)
         return [case for case in workload.cases() if case.kind in kinds]
 
@@ -44,7 +43,7 @@ def audit(model: str, options: EngineOptions, only: Collection[Kind] = ()) -> Re
 
 
 def replay(model: str, options: EngineOptions, case: Case, measured: Tolerance) -> Report:
-    """One case is too few to measure noise on, so what the whole audit `measured` is the least allowed."""
+    """Runs a saved case. One case is too few to measure noise, so the tolerance is at least `measured`."""
     return _run(model, options, [case.kind], lambda *_: [case], measured)
 
 
@@ -64,16 +63,16 @@ def _run(
         with _started(model, options, stage) as (engine, input_processor):
             report.tolerance = Tolerance(narrowest(formats.dtype, formats.kv_dtype, formats.state_dtype))
             report.caches = not engine.coordinators[0].off_because
-            plays = _play_all(
+            results = _run_cases(
                 make_cases(engine, input_processor), engine, input_processor, report, options.hicache_timeout
             )
-        if not any(played.exchanges or played.failure for played in plays):
+        if not any(result.attempts or result.failure for result in results):
             raise ValueError(
                 "None of the audit's requests fits this engine; raise max_model_len or its cache."
             )
         stage = "cold"
         with _started(model, cold_options(options), stage) as (engine, input_processor):
-            _judge_all(plays, Cold(engine, input_processor), report, measured)
+            _judge_all(results, ColdEngine(engine, input_processor), report, measured)
     except EngineFailure as failure:
         report.stopped_by = f"the {stage} engine {failure}"
     return report
@@ -95,36 +94,38 @@ def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[E
             engine.close()
 
 
-def _play_all(
+def _run_cases(
     cases: list[Case], engine: Engine, input_processor: InputProcessor, report: Report, storage_timeout: float
-) -> list[Played]:
-    plays = []
+) -> list[CaseResult]:
+    results = []
     with console.progress("Running cases", len(cases)) as bar:
         for case in cases:
-            plays.append(played := play(case, engine, input_processor, storage_timeout))
-            report.rows[case.kind].count(played)
-            if played.failure:
+            results.append(result := run_case(case, engine, input_processor, storage_timeout))
+            report.rows[case.kind].count(result)
+            if result.failure:
                 break
             bar.update()
-    return plays
+    return results
 
 
-def _judge_all(plays: list[Played], cold: Cold, report: Report, measured: Tolerance | None) -> None:
-    exchanges = [exchange for played in plays for exchange in played.exchanges]
-    with console.progress("Answering cold", len(exchanges)) as bar:
-        for exchange in exchanges:
-            cold.answer(exchange)
+def _judge_all(
+    results: list[CaseResult], cold: ColdEngine, report: Report, measured: Tolerance | None
+) -> None:
+    attempts = [attempt for result in results for attempt in result.attempts]
+    with console.progress("Answering cold", len(attempts)) as bar:
+        for attempt in attempts:
+            cold.answer(attempt)
             bar.update()
-    tolerance = calibrate(report.tolerance.dtype, exchanges, cold)
+    tolerance = calibrate(report.tolerance.dtype, attempts, cold)
     if measured and measured.dtype == tolerance.dtype:
         tolerance = dataclasses.replace(tolerance, noise=max(tolerance.noise, measured.noise))
     report.tolerance = tolerance
-    with console.progress("Comparing", len(plays)) as bar:
-        for played in plays:
-            case, row = played.case, report.rows[played.case.kind]
-            for exchange in played.exchanges:
-                row.note(verdict := judge(exchange, cold, tolerance))
+    with console.progress("Comparing", len(results)) as bar:
+        for result in results:
+            case, row = result.case, report.rows[result.case.kind]
+            for attempt in result.attempts:
+                row.note(verdict := judge(attempt, cold, tolerance))
                 if verdict.fault:
-                    needed = dataclasses.replace(case, asks=case.asks[: exchange.sent_by_its_end])
-                    row.faults.append(Fault(needed, verdict.fault, exchange, cold.answer(exchange)))
+                    needed = dataclasses.replace(case, asks=case.asks[: attempt.sent_by_its_end])
+                    row.faults.append(Fault(needed, verdict.fault, attempt, cold.answer(attempt)))
             bar.update()

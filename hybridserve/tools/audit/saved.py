@@ -1,4 +1,4 @@
-"""A failing case as a JSON file, for a bug report and for replaying."""
+"""Saves and loads a failing case as a JSON file, for bug reports and `--replay`."""
 
 import dataclasses
 import json
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.tools.audit.cases import Ask, Case, Kind
+from hybridserve.tools.audit.cases import Case, CaseRequest, Kind
 from hybridserve.tools.audit.judge import Tolerance
 from hybridserve.tools.audit.report import Fault
 from hybridserve.tools.reporting import describe_machine, without_secrets
@@ -16,7 +16,7 @@ FORMAT_VERSION = 2
 """Format 1 had no tiers, and so no `evicts`."""
 
 
-class Saved(NamedTuple):
+class SavedCase(NamedTuple):
     model: str
     options: EngineOptions
     case: Case
@@ -33,11 +33,11 @@ def save(path: Path, model: str, options: EngineOptions, fault: Fault, tolerance
         "tolerance": {"dtype": tolerance.dtype, "noise": tolerance.noise, "limit": tolerance.limit},
         "case": dataclasses.asdict(fault.case),
     }
-    if fault.exchange and fault.cold:
+    if fault.attempt and fault.cold:
         record |= {
-            "request": fault.exchange.number,
-            "prompt_token_ids": fault.exchange.prompt,
-            "answer": dataclasses.asdict(fault.exchange.answer),
+            "request": fault.attempt.number,
+            "prompt_token_ids": fault.attempt.prompt,
+            "answer": dataclasses.asdict(fault.attempt.answer),
             "cold_answer": dataclasses.asdict(fault.cold),
         }
     strict = json.loads(json.dumps(record), parse_constant=str)  # JSON has no NaN
@@ -45,13 +45,13 @@ def save(path: Path, model: str, options: EngineOptions, fault: Fault, tolerance
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def load(path: Path) -> Saved:
+def load(path: Path) -> SavedCase:
     try:
         record = json.loads(path.read_text())
         if (version := record["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"its format is version {version}, and this release reads 1 to {FORMAT_VERSION}")
         case, tolerance = record["case"], record["tolerance"]
-        return Saved(
+        return SavedCase(
             str(record["model"]),
             EngineOptions.from_keywords(_in_effect(record["options"])),
             Case(Kind(case["kind"]), case["name"], list(map(_ask, case["asks"])), list(case["preempt_at"])),
@@ -65,13 +65,15 @@ def load(path: Path) -> Saved:
 
 
 def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
-    """A case may hold settings that no store heeds, which the engine refuses. No replay fills a store."""
+    """Drops the store's options that a saved case may have, but that the engine now refuses as unused."""
     idle = {"hicache_storage_size"} | (set() if options.get("hicache_storage") else {"hicache_timeout"})
     return {name: value for name, value in options.items() if name not in idle}
 
 
-def _ask(fields: dict[str, Any]) -> Ask:
+def _ask(fields: dict[str, Any]) -> CaseRequest:
     bias = {int(token): value for token, value in (fields["params"]["logit_bias"] or {}).items()}
     params = SamplingParams(**fields["params"] | {"logit_bias": bias or None})
     evicts = fields.get("evicts", False)
-    return Ask(params, fields["tokens"], fields["messages"], fields["continues"], fields["delay"], evicts)
+    return CaseRequest(
+        params, fields["tokens"], fields["messages"], fields["continues"], fields["delay"], evicts
+    )

@@ -1,4 +1,4 @@
-"""Makes the cases for one engine's sizes: requests around each boundary at which engines have gone wrong."""
+"""Generates the audit's cases: requests around each page, chunk and verify window boundary."""
 
 import dataclasses
 import enum
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hybridserve.cache.transfers import CHUNK
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.text.input_processor import InputProcessor
-from hybridserve.tools.audit.cases import TIERS, Ask, Case, Kind
+from hybridserve.tools.audit.cases import TIERS, Case, CaseRequest, Kind
 
 LIKELIEST = 8
 """How many tokens' logprobs are compared in each place, beside the sampled one's."""
@@ -20,18 +20,20 @@ _OVERWHELMING_BIAS = 100
 
 
 class Style(enum.Enum):
-    """Between them, these get drafts both accepted and rejected, however good the drafter is."""
+    """Ways of sampling that together get drafts both accepted and rejected, with any drafter."""
 
     GREEDY = enum.auto()
     HOT = enum.auto()
-    """The noise, which a drafter shares, all but decides each token. Even a random head is mostly right."""
+    """The sampling noise, which the drafter shares, decides each token, so most drafts are accepted."""
     SEEDED = enum.auto()
-    """With penalties, which must count accepted drafts and no others."""
+    """Sampling with penalties, which must count accepted drafts and no others."""
     REPETITIVE = enum.auto()
     """Two tokens in a random order, which gives prompt lookup something to find."""
 
 
-class Material:
+class RequestFactory:
+    """Makes seeded prompts and sampling parameters."""
+
     def __init__(self, input_processor: InputProcessor, seed: int) -> None:
         self.random = random.Random(seed)
         self._tokenizer = input_processor.tokenizer.backend_tokenizer if input_processor.tokenizer else None
@@ -46,7 +48,7 @@ class Material:
         return f"What is the code for {self.random.choice(_NAMES)}?"
 
     def tokens(self, length: int) -> list[int]:
-        """Text if there is a tokenizer, since a trained model pays little heed to random tokens."""
+        """Makes a prompt. It is text if there is a tokenizer, since a trained model ignores random tokens."""
         if self._tokenizer and len(tokens := self._encode(self.notes(length))) >= length:
             return tokens[:length]
         return self.random.choices(range(self._vocab_size), k=length)
@@ -80,9 +82,9 @@ class Material:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids if self._tokenizer else []
 
-    def _params(self, length: int, **own: Any) -> SamplingParams:
+    def _params(self, length: int, **fields: Any) -> SamplingParams:
         seed = self.random.getrandbits(31)
-        return SamplingParams(max_tokens=length, ignore_eos=True, logprobs=LIKELIEST, seed=seed, **own)
+        return SamplingParams(max_tokens=length, ignore_eos=True, logprobs=LIKELIEST, seed=seed, **fields)
 
 
 def _only(tokens: list[int]) -> dict[str, Any]:
@@ -93,14 +95,14 @@ _KERNEL_CHUNKS = 64, 128
 
 
 class Boundaries(NamedTuple):
-    """In tokens."""
+    """The engine's sizes, in tokens."""
 
     window: int
-    """A token and its drafts."""
+    """The verify window: a token and its drafts."""
     page: int
     step: int
     room: int
-    """The most in one prompt and its reply."""
+    """The longest prompt plus reply."""
 
 
 class Workload:
@@ -108,8 +110,8 @@ class Workload:
         self, boundaries: Boundaries, input_processor: InputProcessor, seed: int, burst_size: int
     ) -> None:
         self._sizes, self._input_processor, self._burst_size = boundaries, input_processor, burst_size
-        self._material = Material(input_processor, seed)
-        self._tokens, self._random = self._material.tokens, self._material.random
+        self._factory = RequestFactory(input_processor, seed)
+        self._tokens, self._random = self._factory.tokens, self._factory.random
         self._styles = itertools.cycle(Style)
         # A hit's first tokens still read the convolution's saved inputs.
         self._suffix_lengths = itertools.cycle((1, 2, 3))
@@ -132,68 +134,72 @@ class Workload:
         ]
 
     def _resent(self, kind: Kind, lengths: Iterable[int]) -> Iterator[Case]:
-        """Cold, again, extended, and then two branches from its middle, where only attention has data."""
+        """Sends a prompt, repeats it, extends it, then branches where there are pages but no snapshot."""
         for length in sorted(lengths):
             if not 0 < length < self._sizes.room:
                 continue
-            first = Ask(self._params(), self._tokens(length))
-            asks = [first, first, Ask(self._params(), first.tokens + self._suffix())]
+            first = CaseRequest(self._params(), self._tokens(length))
+            asks = [first, first, CaseRequest(self._params(), first.tokens + self._suffix())]
             if length > 2:
                 stem = first.tokens[: max(length - 3, 1)]
-                asks += [Ask(self._params(2), stem + self._suffix()) for _ in range(2)]
+                asks += [CaseRequest(self._params(2), stem + self._suffix()) for _ in range(2)]
             yield Case(kind, f"a prompt of length {length}", asks)
 
     def _batch_of_windows(self) -> Case:
         """Prefills that have the shape of a step of verifies."""
-        asks = [Ask(self._params(), self._tokens(self._sizes.window), delay=0) for _ in range(3)]
+        asks = [CaseRequest(self._params(), self._tokens(self._sizes.window), delay=0) for _ in range(3)]
         return Case(Kind.WINDOWS, "a batch of prompts one window long", self._each_continued(asks))
 
     def _chunks_beside_a_decode(self) -> Iterator[Case]:
-        """The decode takes a window from each step, and the prompt's last chunk looks like another decode."""
+        """Prompts beside a running decode, whose last chunk is as short as a decode or a verify."""
         window, _, step, room = self._sizes
         for last in sorted({1, window}):
             if 0 < (length := step - window + last) < room:
-                decode = Ask(self._params(4 * window + 4), self._tokens(3))
-                asks = [decode, Ask(self._params(), self._tokens(length), delay=2)]
+                decode = CaseRequest(self._params(4 * window + 4), self._tokens(3))
+                asks = [decode, CaseRequest(self._params(), self._tokens(length), delay=2)]
                 yield Case(Kind.STEP_CHUNKS, f"a last chunk of length {last} beside a decode", asks)
 
     def _reply_ends(self) -> Iterator[Case]:
         """Replies that cross a page's edge and end at each offset of a window, in each way that one can."""
         window, page, _, room = self._sizes
-        material = self._material
+        factory = self._factory
         for length in range(1, window + 3):
             endings = {
-                "its length": material.params(Style.HOT, length),
-                "a stop token": material.ending_on_token(length, spare=window),
-                "a stop string": material.ending_on_text(length, spare=window + 2),
+                "its length": factory.params(Style.HOT, length),
+                "a stop token": factory.ending_on_token(length, spare=window),
+                "a stop string": factory.ending_on_text(length, spare=window + 2),
             }
             prompt_length = max(min(page, room // 2) - (length + 1) // 2, 1)
             for cause, params in endings.items():
                 if params is not None:
-                    asks = self._each_continued([Ask(params, self._tokens(prompt_length))])
+                    asks = self._each_continued([CaseRequest(params, self._tokens(prompt_length))])
                     yield Case(Kind.REPLY_ENDS, f"a reply ended by {cause} from token {length}", asks)
 
     def _chats(self) -> Iterator[Case]:
         """Two conversations on one preamble take turns."""
-        material = self._material
+        factory = self._factory
         if (preamble := self._chat_preamble()) is not None:
             asks = []
             for number in range(6):
-                said = {"role": "user", "content": f"Notes: {material.notes(2)} {material.question()}"}
+                said = {"role": "user", "content": f"Notes: {factory.notes(2)} {factory.question()}"}
                 earlier = number - 2 if number >= 2 else None
                 messages = [*preamble, said] if earlier is None else [said]
-                asks.append(Ask(self._params(), messages=messages, continues=earlier))
+                asks.append(CaseRequest(self._params(), messages=messages, continues=earlier))
             yield Case(Kind.CHATS, "two chats through the template", asks)
 
         system = self._tokens(self._capped(40))
-        asks = [Ask(self._params(), system + self._tokens(self._capped(9))) for _ in range(2)]
-        asks += [Ask(self._params(), self._tokens(self._capped(7)), continues=turn) for turn in range(4)]
-        asks.append(Ask(self._params(), asks[0].tokens + self._suffix()))  # as when reasoning is dropped
+        asks = [CaseRequest(self._params(), system + self._tokens(self._capped(9))) for _ in range(2)]
+        asks += [
+            CaseRequest(self._params(), self._tokens(self._capped(7)), continues=turn) for turn in range(4)
+        ]
+        asks.append(
+            CaseRequest(self._params(), asks[0].tokens + self._suffix())
+        )  # as when reasoning is dropped
         yield Case(Kind.CHATS, "two conversations in token ids", asks)
 
     def _chat_preamble(self) -> list[dict[str, str]] | None:
-        """A system message if the template takes one. None if there is no template that works."""
-        for preamble in [{"role": "system", "content": f"Notes: {self._material.notes(6)}"}], []:
+        """Returns a system message if the template takes one, or None if no template works."""
+        for preamble in [{"role": "system", "content": f"Notes: {self._factory.notes(6)}"}], []:
             try:
                 messages = [*preamble, {"role": "user", "content": "Hello."}]
                 self._input_processor.from_chat(
@@ -205,14 +211,14 @@ class Workload:
         return None
 
     def _bursts(self) -> Iterator[Case]:
-        """Requests join and leave at different steps, so each one's row in the batch keeps changing."""
+        """Bursts in which requests join and leave at different steps, so their batch rows keep changing."""
         shared = self._tokens(self._capped(2 * self._sizes.page + 5))
         for name, stem, delays in (
             ("staggered arrivals", [], (0, 1, 2)),
             ("one shared prefix", shared, (0, 0, 1)),
         ):
             asks = [
-                Ask(
+                CaseRequest(
                     self._params(self._random.randint(2, 3 * self._reply_length)),
                     stem + self._tokens(self._random.randint(1, self._capped(40))),
                     delay=self._random.choice(delays),
@@ -225,49 +231,52 @@ class Workload:
         window, page, step, room = self._sizes
         long_reply = min(4 * window + 8, room // 2)
         for style in Style:
-            ask = Ask(self._material.params(style, long_reply), self._tokens(self._capped(page + 3)))
+            ask = CaseRequest(self._factory.params(style, long_reply), self._tokens(self._capped(page + 3)))
             name = f"a {style.name.lower()} reply, preempted three times"
             yield Case(Kind.PREEMPTIONS, name, self._each_continued([ask]), preempt_at=[2, 7, 13])
         asks = [
-            Ask(self._params(long_reply), self._tokens(self._capped(5 + 9 * n)), delay=n) for n in range(3)
+            CaseRequest(self._params(long_reply), self._tokens(self._capped(5 + 9 * n)), delay=n)
+            for n in range(3)
         ]
         yield Case(Kind.PREEMPTIONS, "a batch", self._each_continued(asks), preempt_at=[4, 6, 9, 13, 18])
         if step + page < room:
-            ask = Ask(self._params(), self._tokens(step + page))
+            ask = CaseRequest(self._params(), self._tokens(step + page))
             yield Case(Kind.PREEMPTIONS, "a prompt between two chunks", [ask], preempt_at=[1])
 
     def _evictions(self, tier: Kind) -> Iterator[Case]:
-        """Two conversations take turns, so that a restore that skips something finds the other's data."""
+        """Two conversations evict each other, so that an incomplete restore reads the other's data."""
         window, page, _, room = self._sizes
         short = self._capped(page + 3)
         # Sent again, the second resumes exactly at the end of a stored chunk.
         for length in short, CHUNK + 1, 2 * CHUNK + 5:
             if length + 2 * self._reply_length + 3 <= room:
-                firsts = [Ask(self._params(), self._tokens(length), evicts=True) for _ in range(2)]
-                sequels = [Ask(self._params(), self._suffix(), continues=n, evicts=True) for n in range(2)]
+                firsts = [CaseRequest(self._params(), self._tokens(length), evicts=True) for _ in range(2)]
+                sequels = [
+                    CaseRequest(self._params(), self._suffix(), continues=n, evicts=True) for n in range(2)
+                ]
                 yield Case(tier, f"two evicted prompts of length {length}", [*firsts, *sequels, firsts[0]])
 
-        asks = [Ask(self._params(), self._tokens(short + n)) for n in range(2)]
-        asks.append(Ask(self._params(min(4 * window + 8, room // 2)), self._tokens(3), evicts=True))
-        asks += [Ask(self._params(), self._suffix(), continues=n, delay=2 - 2 * n) for n in range(2)]
+        asks = [CaseRequest(self._params(), self._tokens(short + n)) for n in range(2)]
+        asks.append(CaseRequest(self._params(min(4 * window + 8, room // 2)), self._tokens(3), evicts=True))
+        asks += [CaseRequest(self._params(), self._suffix(), continues=n, delay=2 - 2 * n) for n in range(2)]
         yield Case(tier, "two that come back together beside a decode", asks)
 
-    def _each_continued(self, asks: list[Ask], every: int = 1) -> list[Ask]:
-        """A wrong state at a reply's end shows only in a request that resumes from it."""
+    def _each_continued(self, asks: list[CaseRequest], every: int = 1) -> list[CaseRequest]:
+        """Adds follow-up requests, since a wrong state at a reply's end shows only when one resumes there."""
         sequels = [
-            Ask(self._params(), self._suffix(), continues=number, delay=0)
+            CaseRequest(self._params(), self._suffix(), continues=number, delay=0)
             for number in range(0, len(asks), every)
         ]
         return [*asks, dataclasses.replace(sequels[0], delay=None), *sequels[1:]]
 
     def _params(self, length: int | None = None) -> SamplingParams:
-        return self._material.params(next(self._styles), length or self._reply_length)
+        return self._factory.params(next(self._styles), length or self._reply_length)
 
     def _suffix(self) -> list[int]:
         return self._tokens(next(self._suffix_lengths))
 
     def _capped(self, length: int) -> int:
-        """For lengths that mark no boundary, and so can shrink to suit a short context."""
+        """Shrinks a length that tests no boundary to suit a short context."""
         return max(min(length, self._sizes.room // 4), 1)
 
 

@@ -1,1 +1,1 @@
-"""Batch jobs: files of prompts in, a file of replies out."""
+"""`hybridserve generate`: reads a file of prompts, runs its rows, and writes a resumable file of results."""

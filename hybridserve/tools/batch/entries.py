@@ -1,4 +1,4 @@
-"""Sorts a record's fields into a prompt, its options and the user's own data."""
+"""Parses one input record into an `InputRow`: a prompt, its options and the user's extra data."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ _FRACTIONS = {
 }
 _COMMON_COLUMNS = "reasoning", "thinking", "documents", "audio"
 """Other servers have options by these names, but far more data sets have such columns."""
-_SERVERS_OWN = {
+_SERVER_ONLY = {
     "top_logprobs": "give that number as logprobs",
     **dict.fromkeys(
         ("reasoning_effort", "enable_thinking", "add_generation_prompt", "continue_final_message"),
@@ -36,7 +36,7 @@ _AS_DATA = "With --prompt-field, every other field is data."
 @dataclasses.dataclass(frozen=True)
 class InputRow:
     place: str
-    """Where it stands, for messages."""
+    """Its file and line, for error messages."""
     fields: dict[str, Any]
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The user's own data, which comes back with the result."""
@@ -45,17 +45,17 @@ class InputRow:
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """The arguments of `SamplingParams` that it sets."""
-        own = {name: value for name, value in self.fields.items() if name in SAMPLING_FIELDS}
-        if isinstance(bias := own.get("logit_bias"), dict):  # JSON's keys are strings
-            own["logit_bias"] = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}
-        return own
+        """The arguments of `SamplingParams` that this row sets."""
+        values = {name: value for name, value in self.fields.items() if name in SAMPLING_FIELDS}
+        if isinstance(bias := values.get("logit_bias"), dict):  # JSON's keys are strings
+            values["logit_bias"] = {int(key) if key.isdecimal() else key: add for key, add in bias.items()}
+        return values
 
 
 def entry_from(
     place: str, record: Any, more_fields: tuple[str, ...], prompt_field: str | None, *, in_table: bool
 ) -> InputRow:
-    """Refuses a record of the wrong form. Its values are checked when it runs."""
+    """Parses a record, and refuses one of the wrong form. Its values are checked later, when it runs."""
     try:
         if isinstance(record, str) and prompt_field is None:
             return InputRow(place, {"prompt": record})
@@ -118,12 +118,12 @@ def _by_names(place: str, record: dict[str, Any], known: tuple[str, ...], in_tab
 
 
 def _require_data(name: str, value: Any, known: tuple[str, ...], in_table: bool) -> None:
-    """A field that was meant as an option must not pass for data."""
+    """Refuses an extra field that looks like a misspelt or unsupported option."""
     if name in _COMMON_COLUMNS:
         return
     if not _is_empty(value, in_table):
-        if name in _SERVERS_OWN:
-            raise ValueError(f"{name} is not read here; {_SERVERS_OWN[name]}. {_AS_DATA}")
+        if name in _SERVER_ONLY:
+            raise ValueError(f"{name} is not read here; {_SERVER_ONLY[name]}. {_AS_DATA}")
         if refusal := unsupported.refusal(name, _parsed(value) if in_table else value):
             raise ValueError(f"{refusal} {_AS_DATA}")
     if meant := _meant(name, known):
@@ -136,7 +136,7 @@ def _meant(name: str, known: tuple[str, ...]) -> str | None:
 
 
 def _is_call(record: dict[str, Any]) -> bool:
-    """Scraped pages have a url and a body too, but that body is text."""
+    """Whether a record is in OpenAI's batch format. A scraped page has a url too, but a text body."""
     addressed = "custom_id" in record or ("url" in record and isinstance(record.get("body"), dict))
     return addressed and "body" in record and not record.keys() & {"prompt", "prompt_token_ids", "messages"}
 
@@ -158,7 +158,7 @@ def _call(place: str, record: dict[str, Any]) -> InputRow:
 
 
 def _typed(name: str, value: Any, in_table: bool) -> Any:
-    """An option that a table holds as text, or as 3.0 because its column has gaps."""
+    """Converts a cell to its option's type. A table may hold 3 as text, or as 3.0 if the column has gaps."""
     if name == "stop" and in_table and isinstance(stops := _parsed(value), list) and stops:
         return stops if all(isinstance(stop, str) for stop in stops) else value
     if name in _TEXT_FIELDS or name not in KNOWN_FIELDS:
@@ -173,7 +173,7 @@ def _typed(name: str, value: Any, in_table: bool) -> Any:
 
 
 def _parsed(cell: str) -> Any:
-    """What is not JSON stays text, for the option's own check to refuse."""
+    """Parses a cell as JSON. Anything else stays text, which the option's check then refuses."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell.lower() if cell.strip().lower() in ("true", "false") else cell)
     return cell
@@ -185,7 +185,7 @@ def _column(name: str, known: tuple[str, ...]) -> str:
 
 
 def _is_empty(value: Any, in_table: bool) -> bool:
-    """Tables export an empty cell to JSON as null."""
+    """Whether a value is missing. Tables export an empty cell to JSON as null."""
     return value is None or (in_table and value == "")
 
 

@@ -1,4 +1,4 @@
-"""What a job's results depend on. Each row of an output file carries it, and `--resume` compares it."""
+"""Describes a job by its prompts and settings. Each output row stores that, and `--resume` compares it."""
 
 import contextlib
 import hashlib
@@ -24,23 +24,23 @@ _LONGEST_SETTING = 60
 _DIGITS = 16
 
 
-class Survey(NamedTuple):
+class InputSummary(NamedTuple):
     rows: int
     digest: str
-    of_calls: bool
+    openai_format: bool
     """Whether the rows are in OpenAI's batch format."""
 
 
-def survey(entries: Iterable[InputRow]) -> Survey:
-    """Reads every row, so that a fault in the file's form is found before any work is done."""
-    digest, rows, of_calls = hashlib.sha256(), 0, False
+def summarise(entries: Iterable[InputRow]) -> InputSummary:
+    """Counts and hashes the rows. It reads them all, so a malformed file fails before any work is done."""
+    digest, rows, openai_format = hashlib.sha256(), 0, False
     unused: set[str] = set()
     with contextlib.closing(sqlite3.connect("")) as ids:  # a set that spills to disk
         ids.execute("CREATE TABLE seen (id TEXT PRIMARY KEY)")
         for rows, entry in enumerate(entries, 1):
-            if rows > 1 and entry.is_call != of_calls:
+            if rows > 1 and entry.is_call != openai_format:
                 raise ValueError(f"{entry.place}: rows in OpenAI's batch format cannot be mixed with others.")
-            if of_calls := entry.is_call:
+            if openai_format := entry.is_call:
                 name = repr(entry.fields["custom_id"])
                 if not ids.execute("INSERT OR IGNORE INTO seen VALUES (?)", [name]).rowcount:
                     raise ValueError(f"{entry.place}: an earlier row has the custom_id {name} too.")
@@ -50,13 +50,15 @@ def survey(entries: Iterable[InputRow]) -> Survey:
             digest.update(json.dumps([sorted(asked.items()), sorted(entry.extra.items())]).encode())
     if unused:
         log.warning(f"With --prompt-field, these are data and not options: {', '.join(sorted(unused))}.")
-    return Survey(rows, digest.hexdigest()[:_DIGITS], of_calls)
+    return InputSummary(rows, digest.hexdigest()[:_DIGITS], openai_format)
 
 
-def describe(prompts: Survey, flags: dict[str, Any], options: EngineOptions) -> dict[str, Any]:
-    """All but the model. `flags` are those of the command's own that differ from their defaults."""
-    own = {name: getattr(options, name) for name in _ENGINE_SETTINGS}
-    settings = flags | {name: value for name, value in own.items() if value != getattr(EngineOptions, name)}
+def describe(prompts: InputSummary, flags: dict[str, Any], options: EngineOptions) -> dict[str, Any]:
+    """Describes a job, but for its model. `flags` has the command's flags that are not at their defaults."""
+    engine = {name: getattr(options, name) for name in _ENGINE_SETTINGS}
+    settings = flags | {
+        name: value for name, value in engine.items() if value != getattr(EngineOptions, name)
+    }
     if options.chat_template is not None:
         template = os.fspath(options.chat_template)
         text = Path(template).read_bytes() if os.path.isfile(template) else os.fsencode(template)
@@ -66,7 +68,7 @@ def describe(prompts: Survey, flags: dict[str, Any], options: EngineOptions) -> 
 
 
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """The model is compared once `now` has it."""
+    """Lists how two jobs differ, in words. The model is compared only if `now` has one."""
     found = []
     if earlier["rows"] != now["rows"]:
         found.append(f"other prompts ({earlier['rows']:,} rows, and now there are {now['rows']:,})")
@@ -87,7 +89,7 @@ def _shown(value: Any) -> str:
 
 
 def _short(value: Any) -> Any:
-    """As it is read back. Every row repeats it, so a long one, such as a schema, becomes its digest."""
+    """Returns a setting as it is stored. Every row repeats it, so a long one becomes its digest."""
     text = json.dumps(value)
     return json.loads(text) if len(text) <= _LONGEST_SETTING else short_digest(text.encode())
 

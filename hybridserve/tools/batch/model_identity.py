@@ -1,4 +1,4 @@
-"""Names a job's model by its content, so that a resumed job notices other weights at the same path."""
+"""Hashes a job's model, so that a resumed job notices other weights at the same path."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _MODEL_FILES = (
 
 
 class ModelIdentity:
-    """Made before the model loads and read afterwards, which only the first of several hosts gets to do."""
+    """Create it before the model loads, and call `digest` afterwards. Only the first host gets that far."""
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         self._model, self._dummy = model, options.load_format == "dummy"
@@ -27,7 +27,7 @@ class ModelIdentity:
         self._watch = Watch(self._folder) if os.path.isdir(os.path.expanduser(model)) else None
 
     def digest(self) -> str:
-        """Of the weights, config, tokenizer and templates that were loaded."""
+        """Hashes the weights, config, tokenizer and templates that were loaded."""
         folder = self._folder
         if find_checkpoint(self._model, weights=False) != folder:
             raise changed_error(folder)

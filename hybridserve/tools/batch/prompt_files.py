@@ -20,10 +20,18 @@ from hybridserve.tools.batch.entries import InputRow, entry_from
 _GZIP_MAGIC = b"\x1f\x8b"
 _PIECE = 1 << 16
 _NOT_TEXT = "save the prompts as text, JSON Lines or CSV, in UTF-8 (Excel's 'CSV UTF-8')"
+_JSON_START = re.compile(r'\s*(\[\s*\{|\[|\{)\s*"')
+_PROMPT_COLUMNS = {"prompt", "messages", "question", "text", "input", "instruction", "query", "problem"}
+"""A first line with one of these among its cells is a table's header, whatever the file's name."""
+_CONTENT = re.compile(r"[^\s\ufeff]")
+_LONGEST_TOKEN = 16
+"""An error this near the end of what was read may be a literal or an escape that was cut in two."""
+_DELIMITERS = ",\t;|"
+_LONGEST_CELL = (1 << 31) - 1
 
 
-class Source:
-    """Reads a private copy, since a pipe can be read only once and a file can be edited during a long job."""
+class TextSource:
+    """An input's text. It reads a copy, since a pipe reads only once and a file may be edited mid-job."""
 
     def __init__(self, path: Path) -> None:
         piped = str(path) == "-"
@@ -49,7 +57,7 @@ class Source:
         self._copy.close()
 
     def pieces(self) -> Iterator[str]:
-        """From the start. Each is a line, or a part of a long one, and every line end is a newline."""
+        """Yields the text from its start, as lines or parts of long lines, with line ends normalised."""
         line = 1
         try:
             with open(self._copy.fileno(), "rb", closefd=False) as raw:
@@ -70,7 +78,7 @@ class Source:
             raise ValueError(f"{self.name} is a damaged or incomplete gzip file ({error}).") from None
 
     def lines(self) -> Iterator[str]:
-        """Files that were joined leave a byte order mark at the start of a line, which is dropped."""
+        """Yields whole lines, without the byte order marks that concatenated files leave."""
         parts: list[str] = []
         for piece in self.pieces():
             parts.append(piece)
@@ -88,11 +96,6 @@ def _start_of(data: IO[bytes]) -> bytes:
     return start
 
 
-_JSON_START = re.compile(r'\s*(\[\s*\{|\[|\{)\s*"')
-_PROMPT_COLUMNS = {"prompt", "messages", "question", "text", "input", "instruction", "query", "problem"}
-"""A first line with one of these among its cells is a table's header, whatever the file's name."""
-
-
 class Format(enum.StrEnum):
     AUTO = "auto"
     TEXT = "text"
@@ -101,9 +104,9 @@ class Format(enum.StrEnum):
 
 
 class PromptFile:
-    """Its entries can be gone through any number of times, with one of them in memory.
+    """A file of prompts. It can be iterated many times, and holds one row in memory at a time.
 
-    `-` is standard input. `more_fields` are others that the caller reads. With `prompt_field`, that field is
+    `-` is standard input. `more_fields` are extra fields to read. With `prompt_field`, that field is
     the prompt or the chat, and all but `more_fields` are data.
     """
 
@@ -112,7 +115,7 @@ class PromptFile:
     ) -> None:
         if form is Format.TEXT and prompt_field is not None:
             raise ValueError("A text file has no fields, so --prompt-field does not go with it.")
-        self._source, self._more_fields, self._prompt_field = Source(path), more_fields, prompt_field
+        self._source, self._more_fields, self._prompt_field = TextSource(path), more_fields, prompt_field
         try:
             self.form = self._likely_form() if form is Format.AUTO else form
         except ValueError:
@@ -156,7 +159,7 @@ class PromptFile:
 def read_prompts(
     path: Path, form: Format, more_fields: tuple[str, ...] = (), prompt_field: str | None = None
 ) -> list[InputRow]:
-    """All of a `PromptFile`, which must hold prompts and not calls to the API."""
+    """Reads a whole `PromptFile` into a list, and refuses OpenAI's batch format."""
     with PromptFile(path, form, more_fields, prompt_field) as file:
         entries = list(file)
     if call := next((entry for entry in entries if entry.is_call), None):
@@ -164,14 +167,9 @@ def read_prompts(
     return entries
 
 
-_CONTENT = re.compile(r"[^\s\ufeff]")
-_LONGEST_TOKEN = 16
-"""An error this near the end of what was read may be a literal or an escape that was cut in two."""
-
-
-def json_records(source: Source) -> Iterator[tuple[str, Any]]:
-    """Each value and its place. Only one is in memory at a time, even within an array."""
-    text = _Text(source)
+def json_records(source: TextSource) -> Iterator[tuple[str, Any]]:
+    """Yields each JSON value with its line. Only one is in memory at a time, even within an array."""
+    text = _JsonReader(source)
     while first := text.next_character():
         if first != "[":
             yield text.place, text.value()
@@ -190,10 +188,10 @@ def json_records(source: Source) -> Iterator[tuple[str, Any]]:
         text.skip()
 
 
-class _Text:
-    """The part of a source that has been read and not yet parsed."""
+class _JsonReader:
+    """A streaming JSON reader, which buffers the text that it has read and not yet parsed."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TextSource) -> None:
         self._name, self._pieces = source.name, source.pieces()
         self._text, self._at, self._line = "", 0, 1
         self._decode = json.JSONDecoder().raw_decode
@@ -203,7 +201,7 @@ class _Text:
         return f"{self._name}, line {self._line}"
 
     def next_character(self) -> str:
-        """Moves up to it, past any space. It is empty at the end."""
+        """Skips white space and returns the next character, or an empty string at the end."""
         while not (found := _CONTENT.search(self._text, self._at)):
             self._move_to(len(self._text))
             if not self._read_more():
@@ -245,12 +243,8 @@ class _Text:
         return added > 0
 
 
-_DELIMITERS = ",\t;|"
-_LONGEST_CELL = (1 << 31) - 1
-
-
-def table_records(source: Source) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row by its columns' names, and its place."""
+def table_records(source: TextSource) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yields each CSV row's line, and its cells by column name."""
     rows = _rows(source)
     _, header = next(rows, ("", []))
     names = [cell.strip() for cell in header]
@@ -272,7 +266,7 @@ def header_cells(line: str) -> list[str]:
     return [cell.strip(' "\n') for cell in line.split(_delimiter_of(line, ","))]
 
 
-def _rows(source: Source) -> Iterator[tuple[str, list[str]]]:
+def _rows(source: TextSource) -> Iterator[tuple[str, list[str]]]:
     lines, skipped = source.lines(), 0
     delimiter = "\t" if source.suffix == ".tsv" else ","
     for header in lines:
@@ -307,6 +301,6 @@ def _rows(source: Source) -> Iterator[tuple[str, list[str]]]:
 
 
 def _delimiter_of(header: str, usual: str) -> str:
-    """Only the header decides, since prompts are full of commas."""
+    """Guesses the delimiter from the header alone, since prompts are full of commas."""
     unquoted = re.sub(r'"[^"]*"', "", header)
     return max(usual + _DELIMITERS, key=unquoted.count)

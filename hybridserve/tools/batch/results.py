@@ -1,4 +1,4 @@
-"""A job's output: whole rows in the input's order, so that what a stopped job leaves can be continued."""
+"""Writes a job's output as whole rows in the input's order, so that a stopped job can be resumed."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ class Tally:
 
 
 class OutputFile:
-    """Where rows go: a file, or else standard output, a pipe or a device, which cannot be resumed."""
+    """The job's output. Only a regular file can be resumed, and not standard output, a pipe or a device."""
 
     def __init__(self, path: Path | None, *, resume: bool) -> None:
         self.path, self._resume = path, resume
@@ -47,7 +47,7 @@ class OutputFile:
             raise ValueError("--resume needs --output to name a file.")
 
     def check(self, job: dict[str, Any]) -> None:
-        """Refuses what `writing` would, before the model loads. Every host calls it, so it only reads."""
+        """Makes the checks of `writing` before the model loads. It only reads, since every host calls it."""
         if self.path and self.path.is_file():
             with self.path.open("rb") as file:
                 self._lock(file, fcntl.LOCK_SH)
@@ -55,7 +55,7 @@ class OutputFile:
 
     @contextlib.contextmanager
     def writing(self, job: dict[str, Any]) -> Iterator[None]:
-        """Within it, `tally` starts from the rows that were kept."""
+        """Opens and locks the output. `tally` then counts the rows that a resume has kept."""
         if self.path is None:
             yield
             return
@@ -100,7 +100,7 @@ class OutputFile:
             log.warning(f"{self.path} cannot be locked ({error.strerror}), so run only one job on it.")
 
     def _review(self, file: IO[bytes], job: dict[str, Any]) -> tuple[Tally, int]:
-        """The rows to keep, and their bytes."""
+        """Checks that this job may write to the file. Returns the rows to keep, and their size in bytes."""
         tally, size, earlier = self._scan(file)
         afresh = "To start over, delete it or choose another --output."
         if not self._resume:
@@ -119,7 +119,7 @@ class OutputFile:
         return tally, size
 
     def _scan(self, file: IO[bytes]) -> tuple[Tally, int, dict[str, Any] | None]:
-        """Its whole rows, their bytes and their job. Rows from standard output have no job."""
+        """Returns the file's whole rows, their bytes and their job. Rows from standard output have no job."""
         tally, size, job = Tally(), 0, None
         file.seek(0)
         start = file.read(len(_FIRST_ROW))

@@ -1,4 +1,4 @@
-"""Makes the request for a row that holds a prompt or a chat, and the record of its result."""
+"""Turns an input row into engine requests, and their outputs into the row's output record."""
 
 import dataclasses
 import uuid
@@ -17,6 +17,8 @@ from hybridserve.tools.batch.entries import CHAT_URL, PROMPT_FIELDS, InputRow
 
 @dataclasses.dataclass
 class PromptRow:
+    """A row that holds a prompt or a chat."""
+
     entry: InputRow
     defaults: SamplingParams
     as_chat: bool
@@ -66,13 +68,15 @@ def _as_chat(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class CallRow:
+    """A row in OpenAI's batch format, which the server's code parses and answers."""
+
     _exchange: Exchange
 
     def __init__(self, entry: InputRow, model: str) -> None:
         self.entry, self._model = entry, model
 
     def requests(self, input_processor: InputProcessor, request_id: str, seed: int) -> list[Request]:
-        """The exchange gives them ids of its own."""
+        """Ignores `request_id`, since the exchange names its requests."""
         fields = self.entry.fields
         kind: type[Exchange] = ChatExchange if fields["url"] == CHAT_URL else CompletionExchange
         body = kind.body_type.parse(fields["body"])

@@ -1,4 +1,4 @@
-"""Runs any number of rows with a bounded number in memory, and hands out their records in order."""
+"""Runs a job's rows with a bounded number in memory, and yields their records in the input's order."""
 
 import dataclasses
 import itertools
@@ -19,9 +19,9 @@ from hybridserve.tools.batch.entries import InputRow
 from hybridserve.tools.batch.rows import CallRow, PromptRow
 
 _REPLIES_PER_SLOT = 4
-"""In the engine at once. Those that wait keep its request slots full while more rows are tokenised."""
+"""The most replies in the engine. The waiting ones keep its slots full while more rows are tokenised."""
 _ROWS_PER_SLOT = 16
-"""Started and not yet handed out, which is how far short replies can run ahead of a long one."""
+"""The most rows started and not yet yielded, which bounds how far short replies run ahead of a long one."""
 
 
 class RowHandler(Protocol):
@@ -53,7 +53,7 @@ class BatchLLM(LLM):
     def records(
         self, entries: Iterable[InputRow], defaults: SamplingParams, *, as_chat: bool, skip: int = 0
     ) -> Iterator[tuple[InputRow, dict[str, Any]]]:
-        """From the row `skip` on. A row that cannot be answered has an "error", and the others go on."""
+        """Yields each row's record, from row `skip` on. A row that fails gets an "error" field."""
         # One draw for every row, so that a row's seed depends on its index alone.
         draws = random.Random(self._seed)
         seeded = ((index, entry, draws.getrandbits(64)) for index, entry in enumerate(entries))

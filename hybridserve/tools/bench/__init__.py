@@ -1,1 +1,1 @@
-"""The benchmarks of `hybridserve bench`."""
+"""`hybridserve bench`: `engine` times a model, `traffic` loads a server, and `replay` runs `traces`."""

@@ -16,6 +16,12 @@ from hybridserve.utils.console import log
 DECODE_CONTEXT = 32
 CONVERSATIONS, TURNS, TURN_TOKENS, REPLY_TOKENS = 4, 3, 12, 4
 TOKEN_IDS = range(3, 250)  # within any vocabulary
+QUESTIONS = (
+    "Explain why the seasons change, in a few paragraphs.",
+    "Write a Python function that merges two sorted lists, with a docstring.",
+    "A train covers 210 km in 3 hours. How far does it go in 5? Work step by step.",
+    "Draft a polite email that moves a meeting from Monday to Thursday.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +93,7 @@ def generate(llm: LLM, prompts: list[list[int]], tokens: int) -> list[RequestOut
 
 
 def decode_step_seconds(llm: LLM, prompts: list[list[int]], steps: int, repeats: int) -> float:
-    """What each further token adds to the time of a one-token reply."""
+    """Times a decode step, as what each further token adds to the time of a one-token reply."""
     generate(llm, prompts, 2)  # caches the prompts, so that their prefill adds little noise
     short = _best_seconds(lambda: generate(llm, prompts, 1), repeats)
     return (_best_seconds(lambda: generate(llm, prompts, 1 + steps), repeats, warm=False) - short) / steps
@@ -96,7 +102,7 @@ def decode_step_seconds(llm: LLM, prompts: list[list[int]], steps: int, repeats:
 def _best_seconds(
     work: Callable[[], object], repeats: int, before: Callable[[], None] = lambda: None, *, warm: bool = True
 ) -> float:
-    """With `warm`, a first run is left out, since it may compile."""
+    """Returns the shortest time of `work`. With `warm`, it first runs untimed, since it may compile."""
     times = []
     for _ in range(repeats + warm):
         before()
@@ -107,7 +113,7 @@ def _best_seconds(
 
 
 def _hit_rates(llm: LLM, system: list[int], rng: random.Random) -> tuple[float, float]:
-    """Conversations that start together on one system prompt. Returns the shares reused and seen before."""
+    """Runs a few chats on one system prompt. Returns their hit rate, and the best possible one."""
     start_afresh(llm)
     histories = [[*system, TOKEN_IDS[index]] for index in range(CONVERSATIONS)]
     total, reused, seen = 0, 0, (CONVERSATIONS - 1) * len(system)
@@ -122,16 +128,8 @@ def _hit_rates(llm: LLM, system: list[int], rng: random.Random) -> tuple[float, 
     return reused / total, seen / total
 
 
-QUESTIONS = (
-    "Explain why the seasons change, in a few paragraphs.",
-    "Write a Python function that merges two sorted lists, with a docstring.",
-    "A train covers 210 km in 3 hours. How far does it go in 5? Work step by step.",
-    "Draft a polite email that moves a meeting from Monday to Thursday.",
-)
-
-
-class Pace(NamedTuple):
-    """One engine's decoding at one batch size."""
+class DecodeTiming(NamedTuple):
+    """One engine's decode speed and draft counts at one batch size."""
 
     seconds_per_token: float
     tokens_per_step: float
@@ -140,7 +138,9 @@ class Pace(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Gain:
+class SpeculationGain:
+    """What speculation gains at one batch size."""
+
     speed_up: float
     step_cost: float
     """A speculating step's time, over a plain one's."""
@@ -149,13 +149,13 @@ class Gain:
     """The acceptance rate at which the speed-up would be 1."""
 
     @classmethod
-    def between(cls, plain: Pace, drafted: Pace, drafts: int) -> "Gain":
+    def between(cls, plain: DecodeTiming, drafted: DecodeTiming, drafts: int) -> "SpeculationGain":
         speed_up = plain.seconds_per_token / drafted.seconds_per_token
         cost = drafted.tokens_per_step / speed_up
         return cls(speed_up, cost, drafted.accepted / max(drafted.drafted, 1), (cost - 1) / drafts)
 
 
-def gains_table(gains: dict[int, Gain]) -> str:
+def gains_table(gains: dict[int, SpeculationGain]) -> str:
     rows = {}
     for size, gain in gains.items():
         rows[f"Speed-up, batch {size}"] = f"{gain.speed_up:.2f}x, with steps that cost {gain.step_cost:.2f}x"
@@ -164,28 +164,30 @@ def gains_table(gains: dict[int, Gain]) -> str:
     return table(rows)
 
 
-def measure_paces(llm: LLM, workload: BenchWorkload, questions: list[str] | None) -> dict[int, Pace]:
-    """Acceptance depends on the text, so the prompts are `questions` wherever there is a tokenizer."""
-    prompts, paces = _prompts(llm, questions), {}
+def measure_decoding(
+    llm: LLM, workload: BenchWorkload, questions: list[str] | None
+) -> dict[int, DecodeTiming]:
+    """Times decoding at each batch size. It uses real questions, since acceptance depends on the text."""
+    prompts, timings = _prompts(llm, questions), {}
     for size in workload.batch_sizes:
         log.info(f"Timing replies at batch {size}.")
         batch = list(itertools.islice(itertools.cycle(prompts), size))
-        paces[size] = pace_of(llm, batch, workload.output_len, workload.repeats)
-    return paces
+        timings[size] = _time_decoding(llm, batch, workload.output_len, workload.repeats)
+    return timings
 
 
-def pace_of(llm: LLM, prompts: list[list[int]], tokens: int, repeats: int) -> Pace:
+def _time_decoding(llm: LLM, prompts: list[list[int]], tokens: int, repeats: int) -> DecodeTiming:
     seconds = decode_step_seconds(llm, prompts, tokens, repeats)
     before, steps, after = llm.stats(), _decode_steps(llm, prompts, tokens), llm.stats()
     drafted, accepted = (
         after.draft_tokens - before.draft_tokens,
         after.accepted_tokens - before.accepted_tokens,
     )
-    return Pace(seconds, tokens / steps, drafted, accepted)
+    return DecodeTiming(seconds, tokens / steps, drafted, accepted)
 
 
 def _decode_steps(llm: LLM, prompts: list[list[int]], tokens: int) -> int:
-    """The steps that `tokens` more add to one-token replies."""
+    """Counts the steps that `tokens` more tokens add to one-token replies."""
     counts = [llm._engine.executor.forward_passes]
     for length in 1, 1 + tokens:
         generate(llm, prompts, length)

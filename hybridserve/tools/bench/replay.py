@@ -1,4 +1,4 @@
-"""Runs a trace through a scheduler whose device only recites the trace's replies."""
+"""Replays a trace through the real scheduler and cache, with no model, and counts the prefilled tokens."""
 
 import dataclasses
 from collections import Counter, deque
@@ -18,7 +18,11 @@ from hybridserve.tools.bench.traces import Arrival, Text, Trace, length_of, make
 from hybridserve.utils.console import size
 
 BUDGETS = {"ample": 10.0, "a half": 0.5, "a tenth": 0.1}
-"""As multiples of the working set."""
+"""The cache sizes to compare, as multiples of the working set."""
+AT_ONCE, CHUNK = 16, 8192
+DRAFTS = 255
+"""All drafts are accepted, so that a reply takes few steps. Snapshots still land on the same tokens."""
+GRID = 576
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +38,7 @@ class PolicyComparison:
 
 
 class Replay:
-    """Making one checks its sizes, so that a run of several fails before the first has taken its minutes."""
+    """One trace's replay. The constructor checks the sizes, so that a bad one fails before any has run."""
 
     def __init__(self, kind: str, requests: int, units: memory.UnitBytes, options: EngineOptions) -> None:
         self.kind = kind
@@ -67,10 +71,11 @@ class Replay:
 def comparison_table(comparisons: list[PolicyComparison]) -> str:
     header = ["Trace", "Requests", "New tokens", "Working set", *(f"Memory: {name}" for name in BUDGETS)]
     rows = []
-    for own in comparisons:
-        sizes = f"{own.requests:,}", f"{own.new_tokens:,}", size(own.working_set_bytes)
-        ratios = (f"{own.ours[b] / own.new_tokens:.3f} ({own.grid[b] / own.new_tokens:.2f})" for b in BUDGETS)
-        rows.append([own.trace, *sizes, *ratios])
+    for comparison in comparisons:
+        new = comparison.new_tokens
+        sizes = f"{comparison.requests:,}", f"{new:,}", size(comparison.working_set_bytes)
+        ratios = (f"{comparison.ours[b] / new:.3f} ({comparison.grid[b] / new:.2f})" for b in BUDGETS)
+        rows.append([comparison.trace, *sizes, *ratios])
     title = f"Tokens prefilled for each new one. In brackets: with a {GRID}-token grid and LRU eviction."
     return f"{title}\n\n{reporting.table(header, rows)}"
 
@@ -82,13 +87,8 @@ def _layout(budget: int, units: memory.UnitBytes, options: EngineOptions) -> Cac
     return CacheLayout(pages, options.block_size, slots, DRAFTS)
 
 
-AT_ONCE, CHUNK = 16, 8192
-DRAFTS = 255
-"""All are accepted, so that a reply takes a few steps. Snapshots still land on the same tokens."""
-
-
 def prefilled_tokens(trace: Trace, coordinator: Coordinator) -> int:
-    """Counts those that are computed again after a preemption too."""
+    """Replays a trace, and counts the tokens prefilled, including those recomputed after a preemption."""
     window = 1 + coordinator.layout.drafts
     scheduler = Scheduler(coordinator, AT_ONCE, CHUNK + AT_ONCE * window)
     arrivals, prefilled = deque(trace.arrivals), 0
@@ -131,10 +131,9 @@ def _sequences(arrival: Arrival, coordinator: Coordinator) -> list[tuple[Sequenc
     return made
 
 
-GRID = 576
-
-
 class GridCoordinator(Coordinator):
+    """The baseline policy: a snapshot every `GRID` tokens, and least-recently-used eviction."""
+
     def __init__(self, layout: CacheLayout) -> None:
         super().__init__(layout)
         self.recurrent = _GridStates(layout.num_slots, self._rank_leaf)
@@ -145,7 +144,7 @@ class GridCoordinator(Coordinator):
         return _GridMarks(prompt_length, SnapshotHints(), None)
 
     def will_publish(self, leader: Allocation, fork: int, beyond: int) -> bool:
-        """A burst still waits for its leader, as far as the grid lets it gain by that."""
+        """Requests with a shared prefix still wait for the first, if it will pass a multiple of `GRID`."""
         place = fork - fork % GRID
         return place > beyond and (leader.planned < place or place in leader.kept)
 

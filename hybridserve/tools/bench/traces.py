@@ -1,4 +1,4 @@
-"""Many conversations in one order of arrival, and what the trace alone says of the work that it needs."""
+"""Generates seeded traces of agent traffic, and counts the tokens that even a perfect cache must compute."""
 
 import dataclasses
 import heapq
@@ -13,7 +13,7 @@ from hybridserve.cache.allocation import SnapshotHints
 
 
 class TokenRun(NamedTuple):
-    """A run of tokens. Two different pieces differ in their first."""
+    """A run of tokens. Its first token identifies it, so that a long text takes little memory."""
 
     first: int
     length: int
@@ -22,13 +22,10 @@ class TokenRun(NamedTuple):
 type Text = tuple[TokenRun, ...]
 
 SYSTEM, USER, ASSISTANT = TokenRun(1, 3), TokenRun(2, 3), TokenRun(3, 3)
-THINK, END_OF_THOUGHT, END_OF_MESSAGE, NEWLINE = (
-    TokenRun(4, 2),
-    TokenRun(5, 3),
-    TokenRun(6, 1),
-    TokenRun(7, 1),
-)
-_FIRST_OWN_TOKEN = 8
+THINK, END_OF_THOUGHT = TokenRun(4, 2), TokenRun(5, 3)
+END_OF_MESSAGE, NEWLINE = TokenRun(6, 1), TokenRun(7, 1)
+_FIRST_TEXT_TOKEN = 8
+OPEN_CONVERSATIONS = 256
 
 
 def length_of(text: Text) -> int:
@@ -38,17 +35,17 @@ def length_of(text: Text) -> int:
 class Turn(NamedTuple):
     prompt: Text
     replies: tuple[Text, ...]
-    """One for each sample."""
+    """One reply for each sample."""
     hints: SnapshotHints
     pause: float
-    """Before the conversation's next call, as a multiple of a person's."""
+    """The wait before the conversation's next turn, as a multiple of a person's."""
 
 
 class Writer:
-    """Makes text that nobody has written before."""
+    """Generates text whose every run of tokens is new."""
 
     def __init__(self, rng: random.Random) -> None:
-        self.rng, self._firsts = rng, itertools.count(_FIRST_OWN_TOKEN)
+        self.rng, self._firsts = rng, itertools.count(_FIRST_TEXT_TOKEN)
         self._preambles = [self.message(SYSTEM, rng.randrange(1000, 8000), spread=0) for _ in range(8)]
 
     def words(self, median: int, spread: float = 0.8) -> TokenRun:
@@ -62,7 +59,7 @@ class Writer:
         return self.words(thought), END_OF_THOUGHT, self.words(answer), END_OF_MESSAGE
 
     def preamble(self) -> Text:
-        """One of a few, of which the first are the most popular."""
+        """Picks one of a few system prompts, with Zipf's popularity."""
         return self.rng.choices(self._preambles, [1 / rank for rank in range(1, 9)])[0]
 
 
@@ -115,9 +112,6 @@ KINDS: dict[str, Callable[[Writer], Iterator[Turn]]] = {
 }
 
 
-OPEN_CONVERSATIONS = 256
-
-
 class Arrival(NamedTuple):
     conversation: int
     call: Turn
@@ -130,14 +124,14 @@ class Trace:
     requests: int
     prompt_tokens: int
     new_tokens: int
-    """Those of prompts that no earlier prompt or reply had after the same prefix."""
+    """Prompt tokens that no earlier prompt or reply had after the same prefix."""
     live_tokens: int
-    """The most at one time that the open conversations' latest calls hold, counting shared ones once."""
+    """The peak number of distinct tokens in the open conversations' latest turns."""
     live_conversations: int
 
 
 def make_trace(kind: str, requests: int, seed: int) -> Trace:
-    """Each sample counts as a request."""
+    """Generates a trace of at least `requests` requests, where each sample counts as one."""
     arrivals: list[Arrival] = []
     prefixes, live = _Prefixes(), _Live()
     made = prompt_tokens = new_tokens = 0
@@ -157,7 +151,7 @@ def make_trace(kind: str, requests: int, seed: int) -> Trace:
 
 
 def _arrivals(kind: str, rng: random.Random) -> Iterator[Arrival]:
-    """A conversation that ends gives its place to a new one."""
+    """Yields turns in their order of arrival, forever. A new conversation replaces each that ends."""
     writer, numbers = Writer(rng), itertools.count()
 
     def fresh(now: float) -> tuple[float, int, list[Turn]]:
@@ -172,12 +166,12 @@ def _arrivals(kind: str, rng: random.Random) -> Iterator[Arrival]:
 
 
 class _Prefixes:
-    """Numbers each distinct run of pieces. It shares no code with the cache that it judges."""
+    """A trie that numbers each distinct prefix. It shares no code with the cache that it judges."""
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[int, TokenRun], int] = {}
         self.lengths: list[int] = []
-        """Of each one's last piece."""
+        """The length of each prefix's last run."""
 
     def path(self, text: Text, after: int = -1) -> list[int]:
         path = []
@@ -190,6 +184,8 @@ class _Prefixes:
 
 
 class _Live:
+    """Tracks the working set: the prefixes that the open conversations hold."""
+
     def __init__(self) -> None:
         self._paths: dict[int, list[int]] = {}
         self._holders: Counter[int] = Counter()

@@ -1,1 +1,1 @@
-"""What a model needs of an accelerator, and what it would give, from its config alone."""
+"""`hybridserve plan`: estimates a model's memory and speed on an accelerator, from its config alone."""

@@ -15,17 +15,17 @@ class Chip:
     name: str
     platform: Literal["gpu", "tpu"]
     memory: int
-    """What the driver or the runtime reports, which is less than the nominal size."""
+    """The bytes that the driver or the runtime reports, which is less than the nominal size."""
     bytes_per_second: float
     flops_per_second: float
-    """Dense, in bfloat16, in which quantised weights are multiplied too."""
+    """The dense bfloat16 rate. Quantised weights are multiplied in bfloat16 too."""
     hopper_cores: int = 0
-    """0 for any other architecture."""
+    """The number of SMs of a Hopper GPU, and 0 for any other architecture."""
     topologies: tuple[str, ...] = ()
     devices_per_chip: int = 1
 
     def slices(self) -> dict[int, str]:
-        """The sizes in which it comes, by their number of devices, smallest first."""
+        """Returns the name of each available slice by its number of devices, smallest first."""
         if not self.topologies:
             return {1 << n: f"{1 << n} x {self.name}" for n in range(_MOST_GPUS.bit_length())}
         return {

@@ -1,4 +1,4 @@
-"""Asks the real compiler what a plan's step needs, with no device and no weight allocated."""
+"""`plan --compile`: measures a step's memory with the real compiler, with no device and no weights."""
 
 import dataclasses
 import re
@@ -17,7 +17,7 @@ from hybridserve.runner.program_table import PROGRAMS, Variant
 from hybridserve.runner.state import Shapes
 from hybridserve.setup.devices import mesh_of
 from hybridserve.tools.plan import deviceless
-from hybridserve.tools.plan.fit import Footprint, Plan
+from hybridserve.tools.plan.fit import Footprint, MemoryPlan
 
 _KERNEL_CALL = re.compile(r'custom_call_target="(?:mosaic_gpu|tpu_custom_call)')
 _COLLECTIVE = re.compile(
@@ -33,13 +33,13 @@ class CompiledProgram(NamedTuple):
 
     @property
     def scratch(self) -> int:
-        """Its temporaries, and the results that overwrite no argument."""
+        """The bytes of its temporaries, and of the outputs that do not reuse a donated argument."""
         analysis = _analysis(self.compiled)
         return analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
 
     @property
     def code(self) -> int:
-        """Only a TPU's compiler tells."""
+        """The bytes of its generated code, which only a TPU's compiler reports."""
         return _analysis(self.compiled).generated_code_size_in_bytes
 
 
@@ -50,7 +50,7 @@ class CompiledStep:
     footprint: Footprint
 
 
-def compile_step(plan: Plan, starting: Callable[[str], None] = lambda _: None) -> CompiledStep:
+def compile_step(plan: MemoryPlan, starting: Callable[[str], None] = lambda _: None) -> CompiledStep:
     """Compiles each program of a step at its largest. They run in turn, so the step needs the most of any."""
     compiler, kernels = compiler_for(plan)
     programs = {}
@@ -66,7 +66,7 @@ def compile_step(plan: Plan, starting: Callable[[str], None] = lambda _: None) -
     return CompiledStep(kernels, programs, Footprint._make([*resident_bytes(compiler, plan), scratch]))
 
 
-def compiler_for(plan: Plan) -> tuple[Compiler, Kernels]:
+def compiler_for(plan: MemoryPlan) -> tuple[Compiler, Kernels]:
     model = plan.model
     devices = deviceless.devices(plan.chip, model.layout.devices)
     kernels = choose_kernels(model.ops(), plan.options.kernels, devices[0], verify=lambda *_: None)
@@ -81,8 +81,8 @@ def largest_programs(shapes: Shapes) -> dict[str, Variant]:
     return {name: found[-1] for name, found in variants.items() if found}
 
 
-def resident_bytes(compiler: Compiler, plan: Plan) -> tuple[int, ...]:
-    """Weights, pages, states and buffers as the compiler lays them out. No one program takes them all."""
+def resident_bytes(compiler: Compiler, plan: MemoryPlan) -> tuple[int, ...]:
+    """Returns the bytes of the weights, pages, states and buffers, as the compiler lays them out."""
     shapes = compiler.shapes
     pools: dict[str, list[Any]] = {"paged": [], "state": [], "request_slot": []}
     for caches, layer in zip(plan.model.caches(), shapes.state.pools, strict=True):
@@ -98,12 +98,12 @@ def kernel_calls(program: Compiled) -> int:
 
 
 def collectives(program: Compiled) -> Counter[str]:
-    """Those in a loop count once."""
+    """Counts a program's collectives by kind. Those in a loop count once."""
     return Counter(_COLLECTIVE.findall(_called_text(program)))
 
 
 def _called_text(program: Compiled) -> str:
-    """XLA leaves an uncalled copy of each collective that it makes blocking, which must not count."""
+    """Returns the HLO that is reachable. XLA leaves a dead copy of each collective that it makes blocking."""
     found = _COMPUTATION.findall(program.as_text() or "")
     unseen = {name: body for entry, name, body in found if not entry}
     called = [body for entry, _, body in found if entry]

@@ -1,4 +1,4 @@
-"""GPUs and TPUs that can be compiled for, but not run on."""
+"""Compile-only JAX devices, for compiling for a GPU or TPU on a machine that has none."""
 
 import functools
 import importlib.util
@@ -14,7 +14,7 @@ _MODULES = {"gpu": ("jax_cuda13_plugin", "nvidia.cu13"), "tpu": ("libtpu",)}
 _PACKAGES = {"gpu": "jax-cuda13-plugin jax-cuda13-pjrt 'nvidia-cuda-nvcc>=13,<14'", "tpu": "libtpu"}
 _GPUS_IN_A_HOST = 8
 _FEWEST_TPU_CHIPS = 4
-"""libtpu describes no less than a whole host."""
+"""libtpu cannot describe less than a whole host."""
 
 # What the compiler needs to know about a Hopper GPU, as a GpuTargetConfigProto.
 _HOPPER = """

@@ -1,12 +1,14 @@
-"""How the engine would fill a device that is not there, and the smallest slice that serves a model."""
+"""Sizes the engine's memory for a given chip, and finds the smallest slice that serves a model."""
 
 import dataclasses
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from hybridserve.cache.coordinator import CacheLayout
 from hybridserve.models.config import ModelConfig
+from hybridserve.models.families import read_config
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
@@ -15,10 +17,13 @@ from hybridserve.setup import memory
 from hybridserve.setup.devices import Memory
 from hybridserve.setup.memory import scratch_bytes
 from hybridserve.setup.model import abstract_model
+from hybridserve.setup.startup import open_model
 from hybridserve.tools.plan.chips import Chip
+from hybridserve.tools.presets import PRESETS, model_or_preset
+from hybridserve.utils.checks import read_json
 
 _NARROWEST_EXPERT = 128
-"""A TPU has no kernel for a narrower slice of one."""
+"""A TPU has no kernel for an expert that is sliced narrower than this."""
 
 
 class Footprint(NamedTuple):
@@ -36,19 +41,19 @@ class Footprint(NamedTuple):
 
     @property
     def without_pools(self) -> int:
-        """Pools take whatever is left, so it is here that an estimate can be wrong."""
+        """The part that is estimated. The pools only take whatever memory is left."""
         return self.total - self.pages - self.states
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     chip: Chip
     options: EngineOptions
     model: Model
     sizes: Sizes
     allowed: int
     refusal: str | None
-    """Why the engine would not start. It then has no pools."""
+    """Why the engine would not start, if so. The plan then has no pools."""
 
     @functools.cached_property
     def footprint(self) -> Footprint:
@@ -73,15 +78,28 @@ class Plan:
         return limits | ({"states": sizes.num_slots} if self.model.has_cache("state") else {})
 
     def requests(self, length: int) -> int:
-        """On all ranks."""
+        """How many requests of `length` tokens run at once, over all data-parallel ranks."""
         return min(self.limits(length).values()) * self.model.layout.data
 
 
-def make_plan(config: ModelConfig, options: EngineOptions, chip: Chip) -> Plan:
+def find_config(model: str) -> ModelConfig:
+    """Reads a model's config from a JSON file, a folder, a preset or the hub. It fetches no weights."""
+    if (path := Path(model).expanduser()).suffix == ".json" and not path.is_dir():
+        return read_config(read_json(path))
+    with model_or_preset(model) as (source, _):
+        try:
+            return open_model(source)[1]
+        except ValueError as error:
+            if "/" in source or Path(source).exists() or source == "demo":
+                raise
+            raise ValueError(f"{error} The presets are {', '.join(PRESETS)}.") from error
+
+
+def make_plan(config: ModelConfig, options: EngineOptions, chip: Chip) -> MemoryPlan:
     return _plan_for(abstract_model(config, options), config, options, chip)
 
 
-def smallest_slice(config: ModelConfig, options: EngineOptions, chip: Chip, length: int) -> Plan | None:
+def smallest_slice(config: ModelConfig, options: EngineOptions, chip: Chip, length: int) -> MemoryPlan | None:
     """The plan with the fewest devices that holds a request of `length` tokens."""
     weights = weight_bytes(abstract_model(config, _on(options, 1, 1, False)))
     for devices in (1 << n for n in range(max(chip.slices()).bit_length())):
@@ -97,7 +115,7 @@ def smallest_slice(config: ModelConfig, options: EngineOptions, chip: Chip, leng
     return None
 
 
-def _plan_for(model: Model, config: ModelConfig, options: EngineOptions, chip: Chip) -> Plan:
+def _plan_for(model: Model, config: ModelConfig, options: EngineOptions, chip: Chip) -> MemoryPlan:
     platform = chip.platform
     # On a GPU, the engine has JAX claim just its share.
     limit = int(chip.memory * options.gpu_memory_utilization) if platform == "gpu" else chip.memory
@@ -108,11 +126,11 @@ def _plan_for(model: Model, config: ModelConfig, options: EngineOptions, chip: C
         sizes = memory.with_pools(model, sizes, options, platform, budget)
     except ValueError as error:
         refusal = str(error)
-    return Plan(chip, options, model, sizes, memory.allowed_bytes(found, options), refusal)
+    return MemoryPlan(chip, options, model, sizes, memory.allowed_bytes(found, options), refusal)
 
 
 def _layouts(config: ModelConfig, options: EngineOptions, devices: int) -> Iterator[EngineOptions]:
-    """Ranks make a device's share smaller only if they deal the experts out among them."""
+    """Yields the layouts to try. Data parallelism saves memory only along with expert parallelism."""
     has_experts = config.experts is not None and devices > 1
     slivers = config.experts is not None and config.experts.size < _NARROWEST_EXPERT * devices
     if not has_experts or not (slivers or options.enable_expert_parallel):

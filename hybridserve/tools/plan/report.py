@@ -1,15 +1,15 @@
-"""A plan, in words and tables."""
+"""Formats a plan for the terminal."""
 
 from collections.abc import Iterator
 
 from hybridserve.setup.memory import image_bytes, reserve_bytes
 from hybridserve.tools.plan import roofline
 from hybridserve.tools.plan.compiled import CompiledStep, collectives, kernel_calls
-from hybridserve.tools.plan.fit import Footprint, Plan
+from hybridserve.tools.plan.fit import Footprint, MemoryPlan
 from hybridserve.utils.console import size
 
 
-def estimate(name: str, plan: Plan, length: int, smallest: Plan | None) -> Iterator[str]:
+def estimate(name: str, plan: MemoryPlan, length: int, smallest: MemoryPlan | None) -> Iterator[str]:
     chip, sizes, footprint = plan.chip, plan.sizes, plan.footprint
     yield f"{name} on {_slice(plan)}"
     yield f"\nMemory of each device, estimated; {size(plan.allowed)} of its {size(chip.memory)} may be used"
@@ -37,7 +37,7 @@ def estimate(name: str, plan: Plan, length: int, smallest: Plan | None) -> Itera
     yield f"\nSmallest slice for one such request: {_slice(smallest) if smallest else 'none'}"
 
 
-def comparison(plan: Plan, step: CompiledStep) -> Iterator[str]:
+def comparison(plan: MemoryPlan, step: CompiledStep) -> Iterator[str]:
     yield f"\n{'Compiled':<11}{'scratch':>11}{'code':>11}{'seconds':>9}{'kernels':>9}   collectives"
     for name, program in step.programs.items():
         found = ", ".join(f"{count} {op}" for op, count in collectives(program.compiled).items()) or "none"
@@ -61,7 +61,7 @@ def comparison(plan: Plan, step: CompiledStep) -> Iterator[str]:
     yield f"\nAs compiled it {verdict}: {total:,} bytes, {total / plan.chip.memory:.3f} of the device."
 
 
-def _rates(plan: Plan, requests: int, length: int) -> Iterator[str]:
+def _rates(plan: MemoryPlan, requests: int, length: int) -> Iterator[str]:
     model, chip = plan.model, plan.chip
     rates = {f"decode, batch {n:,}": roofline.decode_rate(model, chip, n, length) for n in (1, requests)}
     rates["prefill"] = roofline.prefill_rate(model, chip, length, plan.sizes.buckets.max_tokens)
@@ -74,7 +74,7 @@ def _parts(footprint: Footprint) -> dict[str, int]:
     return footprint._asdict() | {"total": footprint.total}
 
 
-def _slice(plan: Plan) -> str:
+def _slice(plan: MemoryPlan) -> str:
     layout = plan.model.layout
     flags = (
         f" --tp-size {layout.tensor}" * (layout.tensor > 1)

@@ -1,4 +1,4 @@
-"""The most tokens a second that a device's bandwidth and arithmetic allow.
+"""The roofline: the most tokens a second that a device's bandwidth and arithmetic allow.
 
 Links between devices, launches and drafts are not counted, and tokens choose their experts evenly.
 """
@@ -19,24 +19,25 @@ from hybridserve.tools.plan.chips import Chip
 
 
 def decode_rate(model: Model, chip: Chip, requests: int, length: int) -> float:
-    """`requests` are spread over the ranks, and each has `length` tokens already."""
+    """Decode tokens a second, for `requests` of `length` tokens that are spread over the ranks."""
     rows = -(-requests // model.layout.data)
     return requests / _seconds(chip, step_work(model, rows, rows, requests, length, length))
 
 
 def prefill_rate(model: Model, chip: Chip, length: int, max_tokens: int) -> float:
-    """Every rank fills its steps with prompts of `length` tokens."""
-    everyone, rows = max_tokens * model.layout.data, -(-max_tokens // length)
+    """Prefill tokens a second, when every rank fills its steps with prompts of `length` tokens."""
+    all_tokens, rows = max_tokens * model.layout.data, -(-max_tokens // length)
     read = (length + min(length, max_tokens)) / 2
-    return everyone / _seconds(chip, step_work(model, rows, max_tokens, everyone, read, length / 2))
+    return all_tokens / _seconds(chip, step_work(model, rows, max_tokens, all_tokens, read, length / 2))
 
 
 def step_work(
-    model: Model, rows: int, tokens: int, everyone: int, read: float, attended: float
+    model: Model, rows: int, tokens: int, all_tokens: int, read: float, attended: float
 ) -> list[Work]:
-    """On one device, by kind of op. Its rank has `rows` and `tokens`, and all ranks have `everyone` tokens.
+    """Returns one device's operations and bytes in a step, for each kind of op.
 
-    A row reads the keys of `read` positions, and a token attends to `attended`.
+    Its rank has `rows` and `tokens`, and all ranks have `all_tokens`. A row reads the keys of `read`
+    positions, and a token attends to `attended`.
     """
     target = model.target
     head = target.embedding if target.head is None else target.head
@@ -44,7 +45,7 @@ def step_work(
     experts = [matrices for mlp in mixtures for matrices in (mlp.gate_up, mlp.down)]
     expert_count, expert_bytes = sum(map(_parameters, experts)), sum(map(weight_bytes, experts))
     chance = mixtures[0].config.chosen / mixtures[0].config.count if mixtures else 0
-    routed = everyone if model.layout.expert_parallel else tokens
+    routed = all_tokens if model.layout.expert_parallel else tokens
 
     mixers = (mixer for block in target.blocks for mixer in block.mixers)
     attending = [
@@ -58,7 +59,7 @@ def step_work(
             weight_bytes(target.blocks) - expert_bytes,
         ),
         (2 * routed * chance * expert_count, (1 - (1 - chance) ** routed) * expert_bytes),
-        (tokens * sum(own[0] for own in attending), rows * sum(own[1] for own in attending)),
+        (tokens * sum(flops for flops, _ in attending), rows * sum(nbytes for _, nbytes in attending)),
         (0, 2 * rows * state),
         (2 * rows * _parameters(head), weight_bytes(head)),
     )
@@ -66,7 +67,7 @@ def step_work(
 
 
 def _attention_work(layer: Attention | LatentAttention, read: float, attended: float) -> tuple[float, float]:
-    """The operations for a token, and the bytes for a row."""
+    """Returns an attention layer's operations for a token, and its bytes for a row."""
     shape, indexer = layer.shape, layer.config.indexer
     channels = (
         2 * shape.latent_dim + shape.extra_dim if isinstance(shape, LatentShape) else 2 * shape.head_dim
@@ -86,4 +87,4 @@ def _seconds(chip: Chip, works: list[Work]) -> float:
 
 def _parameters(module: nnx.Module) -> int:
     sources = (weight.source for weight in weights_of(module))
-    return sum(math.prod(own.shape) for own in sources if not (own.scaling or own.on_host))
+    return sum(math.prod(source.shape) for source in sources if not (source.scaling or source.on_host))

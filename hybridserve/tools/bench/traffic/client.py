@@ -1,4 +1,4 @@
-"""Requests to an OpenAI-compatible server. It uses aiohttp, which costs under half of httpx per event."""
+"""A streaming OpenAI client. It uses aiohttp, which takes under half of httpx's time per event."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,17 @@ from typing import Any
 
 import aiohttp
 
+_CONNECT_SECONDS = 30
+_IDLE_SECONDS = 2  # under uvicorn's 5, so that no request goes out on a connection that is being closed
+
 
 class RequestFailedError(Exception):
-    """Its message is a clause, which failures with the same cause share."""
+    """A failed request. Failures with the same cause have the same message, so they can be counted."""
 
 
 @dataclasses.dataclass
 class Reply:
-    """Times are in seconds from when the request was sent. A count is None if the server did not give it."""
+    """A streamed reply. Times are seconds since it was sent, and a count that the server omits is None."""
 
     content: str = ""
     reasoning: str = ""
@@ -26,7 +29,7 @@ class Reply:
     output_tokens: int | None = None
     cached_tokens: int | None = None
     gaps: list[float] = dataclasses.field(default_factory=list)
-    """Between each event that brought text and the one before."""
+    """The seconds between consecutive events that brought text."""
 
 
 async def read_reply(body: AsyncIterable[bytes], sent: float) -> Reply:
@@ -44,7 +47,7 @@ async def read_reply(body: AsyncIterable[bytes], sent: float) -> Reply:
 
 
 async def events(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """The data of each event. It reads on past "[DONE]", so that the connection can be used again."""
+    """Yields each server-sent event's data. It reads past "[DONE]", so the connection can be reused."""
     rest = b""
     async for piece in body:
         *lines, rest = (rest + piece).split(b"\n")
@@ -54,7 +57,7 @@ async def events(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
 
 
 def error_message(text: str) -> str:
-    """What an error's body says, on one short line."""
+    """Extracts the message from an error's body, as one short line."""
     try:
         body = json.loads(text)
         error = body.get("error", body)
@@ -65,7 +68,7 @@ def error_message(text: str) -> str:
 
 
 def _add(reply: Reply, event: dict[str, Any], now: float) -> str | None:
-    """Returns the event's finish reason."""
+    """Adds an event to the reply, and returns its finish reason."""
     if event.get("error"):
         raise RequestFailedError(f"the stream reported an error: {error_message(json.dumps(event))}")
     if usage := event.get("usage"):
@@ -93,13 +96,9 @@ def _count(usage: dict[str, Any], name: str) -> int | None:
     return None if usage.get(name) is None else int(usage[name])
 
 
-_CONNECT_SECONDS = 30
-_IDLE_SECONDS = 2  # under uvicorn's 5, so that no request goes out on a connection that is being closed
-
-
 @dataclasses.dataclass(frozen=True)
 class Client:
-    """Whatever goes wrong with a request is a `RequestFailedError`. Nothing is tried twice."""
+    """Sends requests, with no retries. Every failure raises `RequestFailedError`."""
 
     session: aiohttp.ClientSession
     api_root: str

@@ -1,4 +1,4 @@
-"""What a run measured. A figure that needs a count which the server did not give is None, never a guess."""
+"""A load test's throughput and latency. A figure is None if the server did not report what it needs."""
 
 import collections
 import dataclasses
@@ -31,14 +31,14 @@ class Spread:
 
 @dataclasses.dataclass(frozen=True)
 class TrafficFigures:
-    """Of the requests that completed, over the time of the whole run."""
+    """The figures of the completed requests, over the time of the whole run."""
 
     model: str
     settings: dict[str, Any]
     completed: int
     failed: int
     failures: dict[str, int]
-    """How many had each cause."""
+    """The number of failures, by cause."""
     seconds: float
     prompt_tokens: int | None
     output_tokens: int | None
@@ -51,7 +51,7 @@ class TrafficFigures:
     request_seconds: Spread | None
     hit_rate: float | None
     client_cpu_share: float
-    """Of the one core that the client can use. Near 1, the figures are the client's and not the server's."""
+    """The client's use of its one core. Near 1, the client is the bottleneck."""
 
     @classmethod
     def of(

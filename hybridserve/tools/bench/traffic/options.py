@@ -1,4 +1,4 @@
-"""What to send to a server, and how fast. This one definition feeds the command-line flags."""
+"""The options of a load test, from which its command-line flags are made."""
 
 import dataclasses
 from typing import Literal
@@ -53,7 +53,7 @@ class TrafficOptions:
 
     @property
     def api_root(self) -> str:
-        """A bare address gets "/v1". One with a path is taken as it stands, as OpenAI's client takes it."""
+        """The URL with "/v1" added if it has no path. A path is kept, as in OpenAI's client."""
         url = (self.base_url or "").rstrip("/")
         try:
             parts = urlsplit(url)

@@ -1,4 +1,4 @@
-"""Sends a run's conversations at its pace, and keeps what came of every request."""
+"""Runs a load test: generates conversations, sends them at the chosen rate, and collects the replies."""
 
 import asyncio
 import collections
@@ -23,16 +23,17 @@ page paper park part path place plan plant point power rain red ring river road 
 school sea seed ship shop side sign sky snow song sound south space spring star state step stone story
 street summer sun table team time town train tree voice wall water wave week west wheel wind window winter
 wood word work world year""".split()  # noqa: SIM905
+NOT_SENT = "not sent, since an earlier turn failed"
 
 
 @dataclasses.dataclass(frozen=True)
 class Conversation:
-    """Each of `turns` is sent once the one before has its reply, together with all that came before."""
+    """A planned conversation. Each turn is sent with the history, once the previous one is answered."""
 
     system: str | None
     turns: list[str]
     start: float
-    """In seconds from the start of the run."""
+    """When it begins, in seconds from the start of the run."""
 
 
 def conversations(options: TrafficOptions, requests: int, rng: random.Random) -> list[Conversation]:
@@ -49,9 +50,6 @@ def conversations(options: TrafficOptions, requests: int, rng: random.Random) ->
 
 def _words(count: int, rng: random.Random) -> str:
     return " ".join(rng.choices(_WORDS, k=count))
-
-
-NOT_SENT = "not sent, since an earlier turn failed"
 
 
 async def measure(options: TrafficOptions, model: str | None) -> TrafficFigures:
