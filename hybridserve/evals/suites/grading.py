@@ -66,7 +66,7 @@ class _Span(Protocol):
     def end(self) -> int: ...
 
 
-class _Choice(NamedTuple):
+class _Match(NamedTuple):
     start: int
     end: int
     value: str | bool
@@ -159,7 +159,7 @@ def _numbers(reply: str, question: str) -> list[Numeral]:
     return last + [found for found in _stated(sentences[0], find) if found.value not in given]
 
 
-def _choice(reply: str, find: _Finder[_Choice]) -> str | bool | None:
+def _choice(reply: str, find: _Finder[_Match]) -> str | bool | None:
     reply = _after_second_thoughts(reply, find)
     for part in _marked(reply):
         if found := _stated(part, find):
@@ -178,7 +178,7 @@ def _choice(reply: str, find: _Finder[_Choice]) -> str | bool | None:
     return chosen.pop() if len(chosen) == 1 else None
 
 
-def _enumerates(part: str, find: _Finder[_Choice]) -> bool:
+def _enumerates(part: str, find: _Finder[_Match]) -> bool:
     """Whether the text only lists options, as "A, B and C" does, but not "A, and B is too small"."""
     found = _asserted(part, find)
     rest = re.sub(r"\b(?:[A-Z]|and|both)\b|\W", "", part)
@@ -255,7 +255,7 @@ def _follows(pattern: re.Pattern[str], text: str, found: _Span) -> bool:
     return bool(pattern.search(text, max(found.start - 30, 0), found.start))
 
 
-def _letters(text: str, expected: str) -> list[_Choice]:
+def _letters(text: str, expected: str) -> list[_Match]:
     """Finds multiple-choice letters, from A to J or on to the expected letter."""
     choices = []
     for found in _LETTER.finditer(text):
@@ -268,17 +268,17 @@ def _letters(text: str, expected: str) -> list[_Choice]:
         if letter <= max("J", expected) and not (
             may_be_a_word and _ARTICLE_OR_PRONOUN.match(text, found.start())
         ):
-            choices.append(_Choice(*found.span(), letter))
+            choices.append(_Match(*found.span(), letter))
     return choices
 
 
-def _verdicts(text: str) -> list[_Choice]:
-    return [_Choice(*found.span(), _VERDICTS[found[0].casefold()]) for found in _VERDICT.finditer(text)]
+def _verdicts(text: str) -> list[_Match]:
+    return [_Match(*found.span(), _VERDICTS[found[0].casefold()]) for found in _VERDICT.finditer(text)]
 
 
-def _phrases(text: str, phrase: str) -> list[_Choice]:
+def _phrases(text: str, phrase: str) -> list[_Match]:
     # "5 km" is not in "45 km", "4.5 km" or "-5 km", nor "no" in "not".
     before = rf"(?<!{_IN_WORD})" * phrase[0].isalnum() + r"(?<!\d[.,/])(?<!(?<!\w)-)" * phrase[0].isdigit()
     after = rf"(?!{_IN_WORD})" * phrase[-1].isalnum() + r"(?![.,/]\d)" * phrase[-1].isdigit()
     pattern = before + r"\s+".join(map(re.escape, phrase.split())) + after
-    return [_Choice(*found.span(), phrase) for found in re.finditer(pattern, text, re.IGNORECASE)]
+    return [_Match(*found.span(), phrase) for found in re.finditer(pattern, text, re.IGNORECASE)]

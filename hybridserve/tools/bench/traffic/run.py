@@ -59,12 +59,12 @@ async def measure(options: TrafficOptions, model: str | None) -> TrafficFigures:
     untimed = conversations(options, options.warm_ups, random.Random(f"warm-up {seed}"))
     async with connect(options.api_root, api_key=options.api_key, timeout=options.timeout) as client:
         model = model or await _first_model(client)
-        warm_up = _Run(client, model, options)
+        warm_up = _Sender(client, model, options)
         await warm_up.send(untimed, "Warming up")
         for cause in warm_up.failures:
             raise ValueError(f"A warm-up request to {client.api_root} failed: {cause}.")
         log.info(f"Sending {options.num_requests:,} requests for {model} to {client.api_root}.")
-        run, start, cpu_start = _Run(client, model, options), time.perf_counter(), time.thread_time()
+        run, start, cpu_start = _Sender(client, model, options), time.perf_counter(), time.thread_time()
         await run.send(timed, "Requests")
         seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - cpu_start
     options = dataclasses.replace(options, seed=seed)
@@ -81,7 +81,7 @@ async def _first_model(client: Client) -> str:
     return names[0]
 
 
-class _Run:
+class _Sender:
     def __init__(self, client: Client, model: str, options: TrafficOptions) -> None:
         self._client, self._model, self._options = client, model, options
         self.replies: list[Reply] = []
