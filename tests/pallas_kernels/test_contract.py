@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from hybridserve.pallas_kernels import page_write, paged_attention, recurrent_prefill
-from hybridserve.pallas_kernels.common.check import TOLERANCE, compare
+from hybridserve.pallas_kernels.common import mosaic_tpu
+from hybridserve.pallas_kernels.common.check import TOLERANCE
 from hybridserve.pallas_kernels.common.examples import MIXED, decodes, prefill
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, RecurrentShape
 from tests.pallas_kernels.cases import FAMILY, FP8, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for
+from tests.pallas_kernels.checks import assert_matches_reference, silent_interpreter
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
 QUICK = {("tiny", "mixed"), ("wide", "mixed"), ("tiny", "decodes"), ("tiny_k2", "mixed")}
@@ -94,23 +97,47 @@ def idled(op, scenario, live, listed):
 
 @pytest.mark.parametrize(("op", "backend", "shape", "scenario", "also_idle"), list(cases()))
 def test_output_and_pool_match_the_reference(op, backend, shape, scenario, also_idle, capfd):
-    comparison = compare(op, backend, shape, scenario)
-    assert comparison.passed, comparison
+    assert_matches_reference(op, backend, shape, scenario, capfd)
 
     if also_idle:  # here, because the programs are at hand
         scenario = scenario.widened(shape.window, op.serves)
         for name, (live, listed) in IDLE_STEPS.items():
             rest = dataclasses.replace(scenario, rows=scenario.rows[:live])
             idle = idled(op, scenario, live, listed)
-            comparison = compare(idle, backend, shape, rest)
-            assert comparison.passed, (name, comparison)
-            if not live:
+            assert_matches_reference(idle, backend, shape, rest, capfd)
+            if not live and not op.name.endswith("attention"):
                 pool, *inputs = idle.example(shape, rest)
                 result = jax.tree.leaves(op.implementation(backend)(pool, *inputs))[0]
-                assert op.name.endswith("attention") or np.array_equal(result, pool, equal_nan=True), name
-    assert (
-        "non-zero count" not in capfd.readouterr().out
-    )  # all that the interpreter says of a copy left in flight
+                assert np.array_equal(result, pool, equal_nan=True), name
+
+
+def test_a_kernel_that_leaves_a_copy_in_flight_is_caught(capfd):
+    """Its values are right, so only the interpreter can tell. This fails if it stops telling."""
+
+    def copy_twice(waits):
+        def kernel(plan, source, out, spare, semaphores):
+            copies = [pltpu.make_async_copy(source, to, semaphores.at[n]) for n, to in enumerate((out, spare))]
+            for copy in copies:
+                copy.start()
+            for copy in copies[:waits]:
+                copy.wait()
+
+        ones = np.ones((8, 128), np.float32)
+        (out,) = mosaic_tpu.launch(
+            kernel,
+            name="copy_twice",
+            plan=np.zeros(1, np.int32),
+            inputs=[(ones, mosaic_tpu.IN_HBM)],
+            outputs=[(ones, mosaic_tpu.IN_HBM)],
+            scratch=[pltpu.VMEM(ones.shape, ones.dtype), pltpu.SemaphoreType.DMA((2,))],
+            interpret=True,
+        )
+        np.testing.assert_array_equal(out, ones)
+
+    with silent_interpreter(capfd):
+        copy_twice(waits=2)
+    with pytest.raises(AssertionError, match="the interpreter complained"), silent_interpreter(capfd):
+        copy_twice(waits=1)
 
 
 @pytest.mark.parametrize("backend", ["reference", *BACKENDS])
@@ -156,7 +183,7 @@ def test_a_16_bit_state_is_rounded_only_when_it_is_stored(op, backend, state_dty
 @pytest.mark.parametrize(
     "backend", ["xla", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpu", "tpu"))]
 )
-def test_a_chunk_of_one_repeated_token_stays_accurate(backend):
+def test_a_chunk_of_one_repeated_token_stays_accurate(backend, capfd):
     """Equal keys, full updates and no decay make the chunk's triangular system as hard as it gets."""
 
     def example(shape, scenario):
@@ -164,8 +191,7 @@ def test_a_chunk_of_one_repeated_token_stays_accurate(backend):
         return pool, q, np.broadcast_to(k[0], k.shape), v, 0 * g, np.full_like(beta, 0.99), *places
 
     op = dataclasses.replace(recurrent_prefill.OP, example=example)
-    comparison = compare(op, BACKENDS[backend], SHAPES[RecurrentShape]["tiny"], prefill(64))
-    assert comparison.passed, comparison
+    assert_matches_reference(op, BACKENDS[backend], SHAPES[RecurrentShape]["tiny"], prefill(64), capfd)
 
 
 @pytest.mark.parametrize(

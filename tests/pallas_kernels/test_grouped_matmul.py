@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 
-from hybridserve.pallas_kernels.common.check import compare
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
@@ -14,6 +13,7 @@ from hybridserve.pallas_kernels.grouped_matmul import OP
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits
 from hybridserve.setup.kernel_checks import problem_with
 from tests import deviceless
+from tests.pallas_kernels.checks import assert_matches_reference
 
 FP8, BLOCK = "float8_e4m3fn", (128, 128)
 XLA, GPU, TPU = Backend("xla"), Backend("gpu", True), Backend("tpu", True)
@@ -47,9 +47,8 @@ def abstract_arguments(shape, rows):
 
 
 @pytest.mark.parametrize(("backend", "shape", "scenario"), list(cases()))
-def test_output_matches_the_reference(backend, shape, scenario):
-    comparison = compare(OP, backend, shape, scenario)
-    assert comparison.passed, comparison
+def test_output_matches_the_reference(backend, shape, scenario, capfd):
+    assert_matches_reference(OP, backend, shape, scenario, capfd)
 
 
 def test_the_reference_scales_each_block_of_each_group():

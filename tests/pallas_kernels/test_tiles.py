@@ -7,13 +7,13 @@ import pytest
 
 from hybridserve.pallas_kernels import causal_conv, grouped_matmul
 from hybridserve.pallas_kernels.common import tiles
-from hybridserve.pallas_kernels.common.check import compare
 from hybridserve.pallas_kernels.common.dispatch import choose_kernels
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import ConvShape, MatmulShape
 from scripts import tune_tiles
 from tests.pallas_kernels.cases import FAMILY, shapes_for
+from tests.pallas_kernels.checks import assert_matches_reference
 from tests.pallas_kernels.test_dispatch import gpu
 
 CONV = ConvShape(8192, 4, "bfloat16")
@@ -53,17 +53,17 @@ def test_a_size_that_the_kernel_does_not_offer_is_refused(table):
     ids=["fastest but wrong", "fastest", "noise, and one that does not compile"],
 )
 def test_tuning_keeps_the_fastest_size_that_is_right(ratios, wrong, kept, monkeypatch):
-    monkeypatch.setattr(tune_tiles, "problem_with", lambda _, own, __: "no" * (own.tiles[0][1] == wrong))
-    monkeypatch.setattr(tune_tiles, "relative_time", lambda _, __, own, ___: ratios[own.tiles[0][1]])
+    monkeypatch.setattr(tune_tiles, "problem_with", lambda _, tiled, __: "no" * (tiled.tiles[0][1] == wrong))
+    monkeypatch.setattr(tune_tiles, "relative_time", lambda _, __, tiled, ___: ratios[tiled.tiles[0][1]])
     assert dict(tune_tiles.tune(causal_conv.OP, CONV, Backend("gpu")).tiles).get("tile_tokens") == kept
 
 
 def other_sizes():
     shapes = {op: shapes_for(op) for op in FAMILY}
     shapes[grouped_matmul.OP] = {"wide": MatmulShape(4, 128, 128, "bfloat16", "bfloat16", None)}
-    for (op, own), backend in itertools.product(shapes.items(), ("gpu", "tpu")):
+    for (op, by_name), backend in itertools.product(shapes.items(), ("gpu", "tpu")):
         for name, (_, *sizes) in op.tile_candidates(backend).items():
-            shape = next(shape for label, shape in own.items() if label.startswith("wide"))
+            shape = next(shape for label, shape in by_name.items() if label.startswith("wide"))
             for size in sizes:
                 tiled = Backend(backend, True, ((name, size),))
                 yield pytest.param(op, tiled, shape, id=f"{op.name}-{backend}-{name}-{size}")
@@ -72,5 +72,5 @@ def other_sizes():
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("op", "backend", "shape"), list(other_sizes()))
-def test_every_size_matches_the_reference(op, backend, shape):
-    assert compare(op, backend, shape, MIXED if "prefill" in op.serves else DECODES).passed
+def test_every_size_matches_the_reference(op, backend, shape, capfd):
+    assert_matches_reference(op, backend, shape, MIXED if "prefill" in op.serves else DECODES, capfd)
