@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -17,11 +18,17 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".cache" / "programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
+# The matrices are tiny, and BLAS's idle threads spin on the core that the other test process needs.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 gc.set_threshold(50_000)  # tracing makes many objects, and few of them are garbage
 
 MAPS = Path("/proc/self/maps")
 MOST_MAPS = 35_000
 """Each compiled CPU kernel takes a few memory maps, and Linux allows a process 65,530."""
+COUNT_MAPS_EVERY = 2
+"""Seconds of CPU time. Counting them takes longer than most tests do."""
+_maps_counted_at = 0.0
 
 
 def pytest_addoption(parser):
@@ -30,6 +37,10 @@ def pytest_addoption(parser):
         action="store_true",
         help="Skip, rather than fail, the cases that need libtpu.",
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection walks the imported modules
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -55,12 +66,20 @@ def _skip_tpu_compiles(request, monkeypatch):
         )
 
 
+def _too_many_maps():
+    global _maps_counted_at
+    if time.process_time() < _maps_counted_at + COUNT_MAPS_EVERY or not MAPS.exists():
+        return False
+    _maps_counted_at = time.process_time()
+    return MAPS.read_bytes().count(b"\n") > MOST_MAPS
+
+
 @pytest.fixture(autouse=True)
 def _close_engines():
     yield
     if engines := sys.modules.get("tests.engines"):  # imported only by the tests that need jax
         engines.close_all()
-    if (jax := sys.modules.get("jax")) and MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+    if (jax := sys.modules.get("jax")) and _too_many_maps():
         if engines:
             engines.COMPILED.clear()
         jax.clear_caches()

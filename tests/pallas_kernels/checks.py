@@ -9,7 +9,7 @@ from hybridserve.pallas_kernels.common.check import compare
 
 @contextlib.contextmanager
 def silent_interpreter(capfd):
-    """Fails if anything is printed, which is all that the TPU interpreter does about a copy left in flight."""
+    """Fails on anything printed, since the TPU interpreter only prints when a copy is left in flight."""
     yield
     jax.effects_barrier()
     printed = capfd.readouterr().out

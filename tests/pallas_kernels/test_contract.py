@@ -1,7 +1,6 @@
 """Every back end of every op against its reference. GPU and TPU kernels are interpreted on a CPU."""
 
 import dataclasses
-import itertools
 import re
 
 import chex
@@ -49,18 +48,45 @@ def combinations():
     yield from SPECIAL_CASES
 
 
+def on_worker_of(op):
+    """Keeps an op's tests in one process, which then compiles each reference once."""
+    return pytest.mark.xdist_group(op.name)
+
+
+def for_ops(ops):
+    return pytest.mark.parametrize("op", [pytest.param(op, id=op.name, marks=on_worker_of(op)) for op in ops])
+
+
+def in_the_mixed_bucket(op, scenario):
+    """Pads the example to the shapes of `MIXED`'s, so that the two share their programs."""
+
+    def padded(array, like, value):
+        widths = [(0, wanted - size) for size, wanted in zip(array.shape, like.shape, strict=True)]
+        return np.pad(array, widths, constant_values=value)
+
+    def example(shape, scenario):
+        pool, *inputs, last = op.example(shape, scenario)
+        mixed = op.example(shape, MIXED.widened(shape.window, op.serves))
+        if isinstance(last, BlockTable):
+            last = dataclasses.replace(last, pages=padded(last.pages, mixed[-1].pages, last.pages.max()))
+        return padded(pool, mixed[0], np.nan), *inputs, last
+
+    bucket = {"padded_tokens": MIXED.padded_tokens, "padded_rows": MIXED.padded_rows}
+    return dataclasses.replace(op, example=example), dataclasses.replace(scenario, **bucket)
+
+
 def cases():
     for op, shape_name, name, scenario in combinations():
         for backend in BACKENDS.values():
             quick = (shape_name, name) in QUICK or (backend.name == "xla" and shape_name.startswith("tiny"))
+            shares = backend.name == "xla" and name == "poisoned_neighbours"
             yield pytest.param(
-                op,
+                *(in_the_mixed_bucket(op, scenario) if shares else (op, scenario)),
                 backend,
                 SHAPES[FAMILY[op]][shape_name],
-                scenario,
                 shape_name.startswith("tiny") and name in ("decodes", "mixed"),
                 id=f"{op.name}-{backend.name}-{shape_name}-{name}",
-                marks=() if quick else pytest.mark.slow,
+                marks=on_worker_of(op) if quick else pytest.mark.slow,
             )
 
 
@@ -95,8 +121,8 @@ def idled(op, scenario, live, listed):
     return dataclasses.replace(op, example=lambda shape, _: tuple(map(idle, op.example(shape, scenario))))
 
 
-@pytest.mark.parametrize(("op", "backend", "shape", "scenario", "also_idle"), list(cases()))
-def test_output_and_pool_match_the_reference(op, backend, shape, scenario, also_idle, capfd):
+@pytest.mark.parametrize(("op", "scenario", "backend", "shape", "also_idle"), list(cases()))
+def test_output_and_pool_match_the_reference(op, scenario, backend, shape, also_idle, capfd):
     assert_matches_reference(op, backend, shape, scenario, capfd)
 
     if also_idle:  # here, because the programs are at hand
@@ -104,11 +130,13 @@ def test_output_and_pool_match_the_reference(op, backend, shape, scenario, also_
         for name, (live, listed) in IDLE_STEPS.items():
             rest = dataclasses.replace(scenario, rows=scenario.rows[:live])
             idle = idled(op, scenario, live, listed)
-            assert_matches_reference(idle, backend, shape, rest, capfd)
-            if not live and not op.name.endswith("attention"):
-                pool, *inputs = idle.example(shape, rest)
-                result = jax.tree.leaves(op.implementation(backend)(pool, *inputs))[0]
-                assert np.array_equal(result, pool, equal_nan=True), name
+            if live or op.name.endswith("attention"):
+                assert_matches_reference(idle, backend, shape, rest, capfd)
+                continue
+            pool, *inputs = idle.example(shape, rest)
+            with silent_interpreter(capfd):
+                result = np.asarray(jax.tree.leaves(op.implementation(backend)(pool, *inputs))[0])
+            assert np.array_equal(result, pool, equal_nan=True), name
 
 
 def test_a_kernel_that_leaves_a_copy_in_flight_is_caught(capfd):
@@ -116,7 +144,9 @@ def test_a_kernel_that_leaves_a_copy_in_flight_is_caught(capfd):
 
     def copy_twice(waits):
         def kernel(plan, source, out, spare, semaphores):
-            copies = [pltpu.make_async_copy(source, to, semaphores.at[n]) for n, to in enumerate((out, spare))]
+            copies = [
+                pltpu.make_async_copy(source, to, semaphores.at[n]) for n, to in enumerate((out, spare))
+            ]
             for copy in copies:
                 copy.start()
             for copy in copies[:waits]:
@@ -160,7 +190,7 @@ def test_keys_and_values_beyond_fp8s_range_saturate(backend):
         pytest.param("tpu", "bfloat16", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.parametrize("op", [op for op in FAMILY if FAMILY[op] is RecurrentShape], ids=lambda op: op.name)
+@for_ops(op for op in FAMILY if FAMILY[op] is RecurrentShape)
 def test_a_16_bit_state_is_rounded_only_when_it_is_stored(op, backend, state_dtype):
     """So outputs are as exact as with a float32 pool, and each stored number is off by one rounding."""
     shape = RecurrentShape(1, 2, 16, 8, "float32", 3 if "window" in op.serves else 1)
@@ -197,11 +227,10 @@ def test_a_chunk_of_one_repeated_token_stays_accurate(backend, capfd):
 @pytest.mark.parametrize(
     ("op", "size"),
     [
-        *itertools.product(FAMILY, ["tiny", "wide"]),
-        (page_write.OP, "wide_k1"),
-        (paged_attention.OP, "wide_k1"),
+        pytest.param(op, size, id=f"{op.name}-{size}", marks=on_worker_of(op))
+        for op in FAMILY
+        for size in ["tiny", "wide"] + ["wide_k1"] * (FAMILY[op] is AttentionShape)
     ],
-    ids=lambda value: getattr(value, "name", value),
 )
 def test_the_xla_form_does_not_copy_its_pool(op, size):
     """XLA copies a pool if a read of it is not ordered before the write, or to widen FP8. Fusion varies."""
@@ -213,14 +242,14 @@ def test_the_xla_form_does_not_copy_its_pool(op, size):
     assert not re.search(rf"= f8\w+\[{pool.shape[0]},\S+ convert\(", compiled.as_text())  # a pass, in place
 
 
-@pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)
+@for_ops(FAMILY)
 def test_the_xla_form_calls_no_lapack_on_a_cpu(op):
     """Its threads spin beside XLA's, which makes a step several times slower when the cores are shared."""
     traced = jax.jit(op.implementation(Backend("xla"))).trace(*example_of(op, "tiny"))
     assert not re.findall(r"lapack_\w+", traced.lower(lowering_platforms=("cpu",)).as_text())
 
 
-@pytest.mark.parametrize("op", FAMILY, ids=lambda op: op.name)
+@for_ops(FAMILY)
 def test_one_trace_serves_any_rows_of_a_bucket(op):
     many, fewer = (example_of(op, "tiny", dataclasses.replace(MIXED, rows=MIXED.rows[:n])) for n in (5, 3))
     many, fewer = ((many[0], *args[1:]) for args in (many, fewer))
@@ -229,4 +258,4 @@ def test_one_trace_serves_any_rows_of_a_bucket(op):
     chex.clear_trace_counter()
     run = jax.jit(chex.assert_max_traces(lambda *args: op.implementation(Backend("xla"))(*args), n=1))
     expected = jax.eval_shape(op.implementation(Backend("reference")), *many)
-    chex.assert_trees_all_equal_shapes_and_dtypes(run(*many), run(*fewer), expected)
+    chex.assert_trees_all_equal_shapes_and_dtypes(run.eval_shape(*many), run.eval_shape(*fewer), expected)

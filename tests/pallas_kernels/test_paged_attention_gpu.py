@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from hybridserve.pallas_kernels import paged_attention
-from hybridserve.pallas_kernels.common.check import TOLERANCE, compare
+from hybridserve.pallas_kernels.common.check import TOLERANCE
 from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.paged_attention import gpu, gpu_kernel, gpu_merge, reference
 from tests.pallas_kernels.cases import FP8
+from tests.pallas_kernels.checks import assert_matches_reference
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +70,6 @@ def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape
     ],
     ids=["one_window", "more_rows_than_windows_fit"],
 )
-def test_only_the_token_at_position_zero_sees_it_in_any_bucket(scenario):
+def test_only_the_token_at_position_zero_sees_it_in_any_bucket(scenario, capfd):
     shape = AttentionShape(3, 1, 8, 64, "float32", "float32", window=3, first=1)
-    comparison = compare(paged_attention.OP, Backend("gpu", interpret=True), shape, scenario)
-    assert comparison.passed, comparison
+    assert_matches_reference(paged_attention.OP, Backend("gpu", interpret=True), shape, scenario, capfd)
