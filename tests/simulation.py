@@ -8,7 +8,8 @@ import dataclasses
 import zlib
 
 from hybridserve.cache.allocation import NULL_SLOT, SnapshotHints
-from hybridserve.cache.coordinator import CacheLayout, Coordinator, PagedSpec
+from hybridserve.cache.coordinator import CacheLayout, Coordinator
+from hybridserve.cache.pages import PagedSpec
 from hybridserve.cache.tree import Namespace
 from hybridserve.engine.request import Sequence
 from hybridserve.engine.scheduler import Scheduler

@@ -20,7 +20,7 @@ from hybridserve.cache.allocation import (
     Resume,
     SnapshotHints,
 )
-from hybridserve.cache.pages import PagedGroup
+from hybridserve.cache.pages import PagedGroup, PagedSpec
 from hybridserve.cache.pool import Ranking, ensure
 from hybridserve.cache.states import StateGroup
 from hybridserve.cache.transfers import CHUNK, Load, Need, Offer, Save
@@ -28,14 +28,6 @@ from hybridserve.cache.tree import Namespace, Node, Path, PrefixTree
 from hybridserve.outputs import CacheReport
 
 type SnapshotMode = Literal["none", "align", "all"]
-
-
-class PagedSpec(NamedTuple):
-    """A group of pages, as the model's layers declare it."""
-
-    name: str
-    lookahead: int = 0
-    """How many entries past a hit's end must be cached too, since a layer cannot compute them itself."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +77,7 @@ class Coordinator:
         self._tiered = tiered
         self.saves: list[Save] = []
         self.layout = layout
-        self.paged = [
-            PagedGroup(name, layout.num_pages, layout.page_size, lookahead)
-            for name, lookahead in layout.paged
-        ]
+        self.paged = [PagedGroup(spec, layout.num_pages, layout.page_size) for spec in layout.paged]
         self.attention = self.paged[0]
         self.recurrent = StateGroup(layout.num_slots, self._rank_leaf) if layout.num_slots else None
         self.groups = [group for group in (*self.paged, self.recurrent) if group is not None]
@@ -385,20 +374,16 @@ class Coordinator:
         self._allocations[allocation] = None
         for group, pages in kept.items():
             group.open(allocation, pages)
-        self._move_tip(
-            allocation,
-            self.tree.node_at(self.tree.base(allocation.namespace), allocation.tokens, allocation.written),
-        )
+        base = self.tree.base(allocation.namespace)
+        self._move_tip(allocation, self.tree.node_at(base, allocation.tokens, allocation.written))
         self.reserve(allocation, end)
         allocation.written = end
         self._publish(allocation, end)
         assert allocation.tip is not None
-        grafted = (
-            allocation.tip,
-            tuple(group.written(allocation)[len(pages) :] for group, pages in kept.items()),
-        )
+        node = allocation.tip
+        new_pages = tuple(group.written(allocation)[len(pages) :] for group, pages in kept.items())
         self._close(allocation)
-        return grafted
+        return node, new_pages
 
     def _close(self, allocation: Allocation) -> None:
         for group in self.groups:

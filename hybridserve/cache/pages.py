@@ -2,11 +2,20 @@
 
 import dataclasses
 from collections.abc import Collection
+from typing import NamedTuple
 
 from hybridserve.cache.allocation import Allocation, PageGrant
 from hybridserve.cache.pool import Pool, ensure
 from hybridserve.cache.transfers import Offer
 from hybridserve.cache.tree import Node, Path
+
+
+class PagedSpec(NamedTuple):
+    """A group of pages, as the model's layers declare it."""
+
+    name: str
+    lookahead: int = 0
+    """How many entries past a hit's end must be cached too, since a layer cannot compute them itself."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -27,9 +36,8 @@ class PagedGroup:
     inside a page, the deepest node's page serves them all.
     """
 
-    def __init__(self, name: str, num_pages: int, page_size: int, lookahead: int = 0) -> None:
-        """With a `lookahead` of 1, a request cannot make its first entry itself, so that must be cached."""
-        self.name, self.page_size, self.lookahead = name, page_size, lookahead
+    def __init__(self, spec: PagedSpec, num_pages: int, page_size: int) -> None:
+        self.name, self.page_size, self.lookahead = spec.name, page_size, spec.lookahead
         self.pool = Pool(num_pages)
         self._pages: dict[Node, list[int]] = {}
         self._held: dict[Allocation, _Holding] = {}
@@ -101,10 +109,8 @@ class PagedGroup:
         held = self._held[allocation]
         if held.source is None:
             return held.pages
-        return [
-            *held.pages[: allocation.written // self.page_size],
-            held.source,
-        ]  # its copy has yet to be made
+        # The source stands in for its copy, which has yet to be made.
+        return [*held.pages[: allocation.written // self.page_size], held.source]
 
     def publish(self, allocation: Allocation, since: int) -> None:
         """Gives the allocation's pages to the nodes on its path that reach the page of `since`.

@@ -150,9 +150,8 @@ class StateGroup:
 
         Steps run in order, so whatever is on its way into that slot is simply overwritten.
         """
-        if not self.pool.available and (
-            holder := next((allocation for allocation in allocations if allocation.kept), None)
-        ):
+        holders = (allocation for allocation in allocations if allocation.kept)
+        if not self.pool.available and (holder := next(holders, None)):
             self.pool.release([holder.kept.popitem()[1].slot])
         return self.pool.available > 0
 
@@ -271,13 +270,11 @@ class StateGroup:
     def check(self, nodes: set[Node], allocations: Collection[Allocation]) -> None:
         ensure(self.snapshots.at.keys() <= nodes, "a snapshot outlives its pages")
         cached = [snapshot.slot for snapshot in self.snapshots.at.values()]
-        written = [allocation.slot for allocation in allocations] + [
-            k.slot for allocation in allocations for k in allocation.kept.values()
-        ]
+        written = [allocation.slot for allocation in allocations]
+        written += [pending.slot for allocation in allocations for pending in allocation.kept.values()]
         ensure(len({*cached, *written}) == len(cached) + len(written), "a slot holds two states")
-        self.pool.check(
-            [*self._saving, *(slot for allocation in allocations for slot in _held_by(allocation))], cached
-        )
+        held = (slot for allocation in allocations for slot in _held_by(allocation))
+        self.pool.check([*self._saving, *held], cached)
 
     def _keep_start(self, allocation: Allocation, *, may_have_ended: bool) -> None:
         """To keep the state that the next row starts from, gives the row a new slot to write."""
@@ -302,10 +299,6 @@ class StateGroup:
 
 
 def _held_by(allocation: Allocation) -> list[int]:
-    slots = (
-        allocation.slot,
-        allocation.source_slot,
-        allocation.aside,
-        *(kept.slot for kept in allocation.kept.values()),
-    )
+    pending = (snapshot.slot for snapshot in allocation.kept.values())
+    slots = allocation.slot, allocation.source_slot, allocation.aside, *pending
     return [slot for slot in slots if slot != NULL_SLOT]

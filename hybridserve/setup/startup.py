@@ -9,7 +9,8 @@ from typing import Any, cast
 
 import jax
 
-from hybridserve.cache.coordinator import CacheLayout, Coordinator, PagedSpec, SnapshotMode
+from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
+from hybridserve.cache.pages import PagedSpec
 from hybridserve.engine.core import Engine
 from hybridserve.models.checkpoint import files, loading, stamps
 from hybridserve.models.checkpoint.files import generation_settings

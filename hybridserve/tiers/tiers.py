@@ -112,11 +112,8 @@ class Tiers:
         lacking = {key for key in chain if key not in self.host.entries}
         if self.writer and not keeps:
             lacking = {key for key in lacking if not self.writer.probably_has(key)}
-        writer = (
-            self.writer
-            if self.writer and self.writer.accepts(0 if keeps else sum(map(chain.__getitem__, lacking)))
-            else None
-        )
+        queued_bytes = 0 if keeps else sum(chain[key] for key in lacking)
+        writer = self.writer if self.writer and self.writer.accepts(queued_bytes) else None
         if not (keeps or writer):
             return
 

@@ -124,9 +124,8 @@ class StoreWriter:
 
     def _missing(self, chain: list[str]) -> list[str]:
         """Asking also counts as use. The first chunks come last, so that a store evicts them last."""
-        return [
-            key for key, there in zip(chain, self._store.has(chain[::-1])[::-1], strict=True) if not there
-        ]
+        present = self._store.has(chain[::-1])[::-1]
+        return [key for key, there in zip(chain, present, strict=True) if not there]
 
     def _send(self, key: str, carried: dict[str, HostEntry]) -> bool:
         if self._stopped or (entry := carried.get(key) or self._in_host.get(key)) is None:

@@ -57,9 +57,8 @@ class Ngram(Drafter):
         best = jnp.argmax(length * len(end) + end, axis=1, keepdims=True)
         # A match close to the end runs out, and is then taken to repeat.
         following = best + 1 + jnp.arange(count) % jnp.maximum(last - best, 1)
-        return jnp.take_along_axis(tokens, following, axis=1, mode="clip"), length.max(
-            axis=1
-        ) >= self.shortest
+        drafts = jnp.take_along_axis(tokens, following, axis=1, mode="clip")
+        return drafts, length.max(axis=1) >= self.shortest
 
     def _record(self, pool: Array, batch: ForwardBatch) -> Array:
         tokens, table = locate_tokens(batch.rows, len(batch.tokens)), batch.table

@@ -27,10 +27,8 @@ _SPARSE = "deepseek_sparse_attention", "indexed_attention", "full_attention"
 def read_config(settings: Settings) -> ModelConfig:
     settings.require("index_kpool_always_select_tail", True)
     settings.require("qk_rope_head_dim", 0)
-    fields, form = (
-        common.common_fields(settings, eps=1e-5),
-        MlpForm(limit=settings.number("swiglu_limit", 10)),
-    )
+    fields = common.common_fields(settings, eps=1e-5)
+    form = MlpForm(limit=settings.number("swiglu_limit", 10))
     experts = common.sigmoid_experts(settings, MlpConfig(0, form, name="mlp.shared_experts"), form=form)
     dense = MlpConfig(settings.size("intermediate_size"), form)
     attention = common.latent_attention(settings, fields["norm_eps"])

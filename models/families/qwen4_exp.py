@@ -34,10 +34,8 @@ def read_config(settings: Settings) -> ModelConfig:
     mixers = settings.by_layer("layer_types", kinds, common.at_intervals(settings))
     experts = qwen3_5_moe.experts(settings, renormalise=settings.get("norm_topk_prob", True))
     ngrams = _ngrams(settings, fields["end_tokens"])
-    streams, head = (
-        GatedStreams(size("hc_count", 4), size("hc_lowrank")),
-        common.mtp_config(settings, attention, experts),
-    )
+    streams = GatedStreams(size("hc_count", 4), size("hc_lowrank"))
+    head = common.mtp_config(settings, attention, experts)
     return ModelConfig(
         family="qwen4_exp",
         layers=tuple(

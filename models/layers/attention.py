@@ -74,11 +74,8 @@ class Attention(Layer):
         q, gate, pages = self._write(x, pools["kv"], batch)
         table = dataclasses.replace(batch.table, first=self.shape.first)
         if self.indexer:
-            (blocks, index_pools), dim, size = (
-                self.indexer(x, pools, batch),
-                self.shape.head_dim,
-                self.indexer.config.block_size,
-            )
+            blocks, index_pools = self.indexer(x, pools, batch)
+            dim, size = self.shape.head_dim, self.indexer.config.block_size
             out = attend_to_blocks(
                 pages,
                 q,

@@ -32,10 +32,8 @@ class GatedDeltaNet(Recurrent):
         super().__init__("delta", keys, values, conv, (heads, heads), formats)
         widths: dict[str, Extent] = {"qkv": channels, "z": values, "b": heads, "a": heads}
         if config.by_key_head:
-            group, each = (
-                Axis("fused recurrent key heads", config.key_heads),
-                config.value_heads // config.key_heads,
-            )
+            group = Axis("fused recurrent key heads", config.key_heads)
+            each = config.value_heads // config.key_heads
             widths = {
                 "qkvz": group.times(2 * (config.key_dim + each * config.value_dim)),
                 "ba": group.times(2 * each),

@@ -29,12 +29,8 @@ class LatentAttention(Layer):
         self, layer: str, config: LatentConfig, model: ModelConfig, formats: Formats, *, first: int = 0
     ) -> None:
         """`first` is the first position attended to."""
-        name, hidden, rank, self.config = (
-            f"{layer}.{config.name}",
-            model.hidden_size,
-            config.query_rank,
-            config,
-        )
+        self.config = config
+        name, hidden, rank = f"{layer}.{config.name}", model.hidden_size, config.query_rank
         heads = Axis("attention heads", config.heads)
         sizes = formats.layout.held(heads), config.latent_dim, config.extra_dim, formats.page_size
         self.shape = LatentShape(*sizes, formats.dtype, formats.kv_dtype, formats.window, first)

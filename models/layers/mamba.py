@@ -86,10 +86,8 @@ class Mamba2(Recurrent):
         config, grouped = self.config, x.reshape(len(x), self.shape.key_heads, -1)
         squares = jnp.sum(grouped * grouped, axis=-1, keepdims=True)
         if self.layout.tensor > config.groups:
-            is_local = (
-                jnp.arange(config.groups)[:, None]
-                == self.layout.first(self.heads) * config.groups // config.heads
-            )
+            local_group = self.layout.first(self.heads) * config.groups // config.heads
+            is_local = jnp.arange(config.groups)[:, None] == local_group
             squares = jnp.where(is_local, self.layout.total(jnp.where(is_local, squares, 0)), 0).sum(
                 axis=1, keepdims=True
             )

@@ -23,12 +23,8 @@ _SCRATCH_COPIES = 8
 
 class NgramEmbedding(Layer):
     def __init__(self, layer: str, config: NgramConfig, model: ModelConfig, formats: Formats) -> None:
-        name, layout, self.config, self.layout = (
-            f"{layer}.{config.name}",
-            formats.layout,
-            config,
-            formats.layout,
-        )
+        self.config, self.layout = config, formats.layout
+        name, layout = f"{layer}.{config.name}", formats.layout
         self.count = model.streams.count if model.streams else 1
         self.rows, width = Axis("n-gram rows", config.rows), self.count * model.hidden_size
         table = (

@@ -118,10 +118,8 @@ class Recurrent(Layer):
     def _scan_with_windows(
         self, x: Array, gates: Array, pools: LayerPools, batch: ForwardBatch
     ) -> tuple[Array, LayerPools]:
-        fresh, kernels = (
-            jnp.concatenate([batch.in_windows(x), batch.in_windows(gates)], axis=-1),
-            batch.kernels,
-        )
+        kernels = batch.kernels
+        fresh = jnp.concatenate([batch.in_windows(x), batch.in_windows(gates)], axis=-1)
         out, pools = self._verify(fresh, pools, batch.windows(), kernels)
         out = out.reshape(-1, *out.shape[2:])
         if batch.rows.decode_only:

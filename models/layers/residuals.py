@@ -52,10 +52,8 @@ class MixingResidual(nnx.Module):
         streams = jnp.split(x, count, axis=-1)
 
         def blend(weights: Float[Array, "streams T"]) -> Array:
-            return sum(
-                (share[:, None] * stream for share, stream in zip(weights, streams, strict=True)),
-                jnp.zeros(()),
-            )
+            weighted = (share[:, None] * stream for share, stream in zip(weights, streams, strict=True))
+            return sum(weighted, jnp.zeros(()))
 
         def written(out: Array) -> Streams:
             shares = zip(

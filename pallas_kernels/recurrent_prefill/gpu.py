@@ -72,9 +72,8 @@ def run(
         channel_g = _pad(g, chunk_size, 1, WGMMA_ROWS) if g.ndim == 3 else None
         operands = solve_tiles(operands, gates, channel_g, places, pool.shape[3], interpret)
     pool, out = scan_rows(pool, operands, rows, slots, chunks, chunk_size, interpret)
-    return pool[:, :, :value_dim, :key_dim], out.reshape(len(out), *pool.shape[1:3])[
-        :num_tokens, :, :value_dim
-    ]
+    state_pool, out = pool[:, :, :value_dim, :key_dim], out.reshape(len(out), *pool.shape[1:3])
+    return state_pool, out[:num_tokens, :, :value_dim]
 
 
 def _split_at_tiles(rows: Rows, snapshot: Array, size: int) -> Chunks:

@@ -97,7 +97,7 @@ class _Inputs(NamedTuple):
     channel_g: Ref
 
 
-class _SolveScratch(NamedTuple):
+class _Buffers(NamedTuple):
     arrived: Ref
     q: Ref
     k: Ref
@@ -127,9 +127,7 @@ def solve_tiles(
     by_channel = channel_g is not None
     blocks = mosaic_gpu.grid_size(min(tiles * value_heads, _MAX_BLOCKS), interpret)
 
-    def kernel(
-        span_ref: Ref, bounds_ref: Ref, inputs: _Inputs, out: dict[str, Ref], smem: _SolveScratch
-    ) -> None:
+    def kernel(span_ref: Ref, bounds_ref: Ref, inputs: _Inputs, out: dict[str, Ref], smem: _Buffers) -> None:
         first, end = span_ref[0], span_ref[1]
         first_item = lax.div(first, size) * value_heads + lax.axis_index("block")
 
@@ -145,9 +143,7 @@ def solve_tiles(
             spread = (by_row(load(ref, PER_ROW), (size, size)) for ref in vectors)
             tile = _HeadTile(head, tokens, channels, *live, bounds_ref.at[1, tokens], *spread)
             item_smem = (
-                _SolveScratch(smem.arrived, *(unhoisted(ref, item) for ref in smem[1:]))
-                if by_channel
-                else smem
+                _Buffers(smem.arrived, *(unhoisted(ref, item) for ref in smem[1:])) if by_channel else smem
             )
             overlaps = (_overlap_by_channel if by_channel else _overlap_by_head)(tile, inputs, out, item_smem)
             _mix(tile, overlaps, inputs.gates.at[0, head, tokens], item_smem)
@@ -175,10 +171,10 @@ def solve_tiles(
     return given._replace(**solved)
 
 
-def _scratch(size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool) -> _SolveScratch:
+def _scratch(size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool) -> _Buffers:
     square = operand((size, size), fine_type(dtype))  # the inverse's entries are at most about 1
     keys = operand((size, key_dim), dtype)
-    return _SolveScratch(
+    return _Buffers(
         q=keys,
         k=keys,
         arrived=plgpu.Barrier(num_arrivals=3 if by_channel else 2),
@@ -191,7 +187,7 @@ def _scratch(size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool) -> _So
     )
 
 
-def _overlap_by_head(tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _SolveScratch) -> _Overlaps:
+def _overlap_by_head(tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _Buffers) -> _Overlaps:
     """Also writes G."""
     start, end = tile.starts, tile.ends
     row = indices(start.shape, 0)
@@ -206,9 +202,7 @@ def _overlap_by_head(tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem
     return _Overlaps(queries, keys, to_end)
 
 
-def _overlap_by_channel(
-    tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _SolveScratch
-) -> _Overlaps:
+def _overlap_by_channel(tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _Buffers) -> _Overlaps:
     """Also writes the decayed queries and keys, and each chunk's whole decay."""
     where = tile.tokens, tile.channels
     plgpu.barrier_wait(smem.arrived)
@@ -221,7 +215,7 @@ def _overlap_by_channel(
     return _Overlaps(queries, keys, None)
 
 
-def _mix(tile: _HeadTile, overlaps: _Overlaps, beta_ref: Ref, smem: _SolveScratch) -> None:
+def _mix(tile: _HeadTile, overlaps: _Overlaps, beta_ref: Ref, smem: _Buffers) -> None:
     """Leaves one head's mixers in `smem.mixers`, ready to be copied out."""
     shape, start = smem.inverse.shape, tile.starts
     row = indices(shape, 0)
@@ -240,7 +234,7 @@ def _mix(tile: _HeadTile, overlaps: _Overlaps, beta_ref: Ref, smem: _SolveScratc
     publish(smem.mixers.at[1], keep_columns(to_output * column_beta, start, row + 1))
 
 
-def _invert(matrix: Array, start: Array, levels: Array, smem: _SolveScratch) -> Array:
+def _invert(matrix: Array, start: Array, levels: Array, smem: _Buffers) -> Array:
     """The inverse of I + L, where each row of L is `matrix`'s from column `start` up to the diagonal.
 
     Each level joins pairs of inverted diagonal blocks, whose corner is -X22 L21 X11. That is block

@@ -54,9 +54,8 @@ def run(
         state *= jnp.exp(folded[row])
         state += sum(corrections[:, at, :, None] * folded_keys[row, :, at, None] for at in range(window))
         answers = recalled[:, :window] + product("hpt,htv->hpv", overlap[row, :, :window], corrections)
-        return store(pool, windows.write[row], state), out.at[row].set(
-            answers.swapaxes(0, 1).astype(out.dtype)
-        )
+        pool = store(pool, windows.write[row], state)
+        return pool, out.at[row].set(answers.swapaxes(0, 1).astype(out.dtype))
 
     out = jnp.zeros((num_rows, window, *v.shape[2:]), v.dtype)
     return jax.lax.fori_loop(0, windows.num_rows, advance, (pool, out))
