@@ -58,6 +58,9 @@ class BaseLLM:
             return params
         return self._input_processor.default_params(**{"max_tokens": None} if chat else {})
 
+    def _forget_every_prefix(self) -> None:
+        self._thread.call(self._engine.forget_every_prefix).result()
+
 
 class LLM(BaseLLM):
     """A model, loaded and ready. `model` is a hub name, a folder or "demo"; see `EngineOptions` for the rest.

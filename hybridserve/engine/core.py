@@ -160,6 +160,12 @@ class Engine:
         for coordinator in self.coordinators:
             coordinator.reset()
 
+    def forget_every_prefix(self) -> None:
+        """For measurements: resets the cache so that nothing hits, not even in host memory or storage."""
+        self.reset_prefix_cache()
+        if self.tiers:
+            self.tiers.start_afresh()
+
     def finish_saving(self, timeout: float = math.inf) -> None:
         """Sends the pending saves to the lower tiers, and waits up to `timeout` seconds for the store."""
         if self.tiers:

@@ -32,7 +32,6 @@ from hybridserve.options import NO_TIERS, EngineOptions
 from hybridserve.setup import startup
 from hybridserve.setup.devices import claim_device
 from hybridserve.tools.audit.judge import narrowest
-from hybridserve.tools.cache_reset import start_afresh
 from hybridserve.utils import checks
 from hybridserve.utils.console import log
 
@@ -85,7 +84,7 @@ def _run(
     front = AsyncLLM if suite.served else LLM
     with front(model, **dataclasses.asdict(options)) as llm:
         check_files()  # now that they are loaded
-        start_afresh(llm)  # or a store would answer from another configuration's run
+        llm._forget_every_prefix()  # or a store would answer from another configuration's run
 
         def measure() -> Totals:
             stats = llm.stats()

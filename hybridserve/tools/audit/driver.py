@@ -10,7 +10,6 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.audit.cases import Answer, Attempt, Case, CaseRequest, EngineFailure, Kind
-from hybridserve.tools.cache_reset import forget_every_prefix
 
 _STEPS_PER_TOKEN = 8
 """The limit beyond which the engine has hung. It is far more than any schedule takes."""
@@ -62,7 +61,7 @@ class _CaseDriver:
 
     def run(self) -> None:
         engine, case = self._engine, self._result.case
-        forget_every_prefix(engine)
+        engine.forget_every_prefix()
         while self._send_due_requests():
             for scheduler in engine.schedulers:
                 if self._step in case.preempt_at and scheduler.running:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.tools.cache_reset import start_afresh
 from hybridserve.utils.console import log
 
 DECODE_CONTEXT = 32
@@ -67,7 +66,7 @@ def measure(llm: LLM, workload: BenchWorkload) -> EngineFigures:
     log.info("Timing prefill.")
     prompt = rng.choices(TOKEN_IDS, k=workload.input_len)
     cold = _best_seconds(
-        lambda: generate(llm, [prompt], 1), workload.repeats, before=lambda: start_afresh(llm)
+        lambda: generate(llm, [prompt], 1), workload.repeats, before=llm._forget_every_prefix
     )
     cached = _best_seconds(lambda: generate(llm, [prompt], 1), workload.repeats)
     decode = {}
@@ -114,7 +113,7 @@ def _best_seconds(
 
 def _hit_rates(llm: LLM, system: list[int], rng: random.Random) -> tuple[float, float]:
     """Runs a few chats on one system prompt. Returns their hit rate, and the best possible one."""
-    start_afresh(llm)
+    llm._forget_every_prefix()
     histories = [[*system, TOKEN_IDS[index]] for index in range(CONVERSATIONS)]
     total, reused, seen = 0, 0, (CONVERSATIONS - 1) * len(system)
     for turn in range(TURNS):
