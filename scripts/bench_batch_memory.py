@@ -21,7 +21,7 @@ _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def run_job(rows: int, flags: list[str]) -> tuple[float, float]:
-    """Its peak resident memory in MiB, and its seconds."""
+    """Runs a job, and returns its peak resident memory in MiB and its seconds."""
     draws = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         prompts, results = Path(folder, "prompts.jsonl"), Path(folder, "results.jsonl")

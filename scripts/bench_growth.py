@@ -26,7 +26,7 @@ from scripts.idle_device import drain, idle_engine, request_for
 from scripts.timing import in_turns, new_prompt
 
 SHALLOW = PRESETS[BENCH_PRESET] | {"num_hidden_layers": 4, "layer_types": None, "vocab_size": 1024}
-"""So that the output head hides nothing."""
+"""Four layers, with a small vocabulary so that the output head does not dominate the time."""
 CHUNK, STEPS, ROUNDS = 256, 32, 3
 
 type Row = tuple[str, float, float, float]
@@ -87,7 +87,7 @@ def prefilling(length: int) -> Row:
 
 
 def cached_prefixes(count: int) -> Row:
-    """The host alone, on pools that hold them all."""
+    """Times the host alone, with pools large enough for all the prefixes."""
     roomy = {"kv_cache_memory_bytes": 10**12}
     with idle_engine(memory=2 * 10**12, **roomy) as few, idle_engine(memory=2 * 10**12, **roomy) as many:
 

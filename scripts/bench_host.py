@@ -31,7 +31,7 @@ CASES = (1, 1024), (32, 1024), (256, 1024), (32, 32768)
 STEPS, LONG_PROMPT = 768, 131072
 MOST_OF_A_STEP, MOST_OF_A_PREFILL = 0.5, 0.01
 ROOMY = {"state_memory_fraction": 0.35}
-"""So that 256 states and 32 long contexts both fit."""
+"""With this share, 256 states and 32 long contexts both fit."""
 NARROW = {
     "vocab_size": 256,
     "hidden_size": 32,
@@ -44,7 +44,7 @@ NARROW = {
 
 @contextlib.contextmanager
 def streaming(requests: int, context: int) -> Iterator[Callable[[int], None]]:
-    """Gives what takes so many decode steps, up to 900 in all, with every reply detokenised and streamed."""
+    """Starts streaming requests, and yields a function that runs n decode steps, up to 900 in all."""
     rng = random.Random(0)
     with idle_engine(**ROOMY) as (engine, input_processor):
         for name in range(requests):
@@ -62,7 +62,7 @@ def streaming(requests: int, context: int) -> Iterator[Callable[[int], None]]:
 
 
 def step_seconds(requests: int, context: int) -> float:
-    """The mean, garbage collection included."""
+    """The mean time of a decode step on the host, garbage collection included."""
     with streaming(requests, context) as take:
         return seconds(lambda: take(STEPS)) / STEPS
 
@@ -86,7 +86,7 @@ def dispatch_seconds() -> float:
 
 
 def lookup_seconds() -> float:
-    """Of a cached prompt, up to the moment when its first step has been packed."""
+    """The time from adding a cached prompt until its first step has been packed."""
     rng = random.Random(0)
     with idle_engine() as (engine, input_processor):
         request = request_for(input_processor, "", rng.choices(WORDS, k=LONG_PROMPT), reply=1)

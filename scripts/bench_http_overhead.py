@@ -63,7 +63,7 @@ def over_http(url: str, chats: list[ChatMessages], params: dict) -> float:
 def take_turns(
     llm: "hybridserve.AsyncLLM", ways: list[Callable[[], float]], seconds: float
 ) -> list[list[float]]:
-    """Each way's rate, by round. A turn that compiled is taken again."""
+    """Returns each client's rate in each round. A run that compiled is repeated."""
 
     def turn(way: Callable[[], float]) -> float:
         while True:

@@ -54,7 +54,7 @@ CONFIG = {
 
 
 def tensor_shapes(folder: Path, experts: str) -> dict[str, tuple[int, ...]]:
-    """In the order of the layers, as published checkpoints have them."""
+    """Lists the checkpoint's tensors in layer order, as published checkpoints have them."""
     shapes: dict[str, tuple[int, ...]] = {}
     model = abstract_model(read_model_config(folder), EngineOptions()).target
     for param, layer in loading._params(model):

@@ -2,7 +2,7 @@
 
 Usage: python -m scripts.bench_tiers [MODEL_OR_PRESET]
 
-Whatever is compared takes turns, so that a machine's drift reaches all alike.
+Compared runs alternate, so that a machine's drift affects both.
 """
 
 import argparse
@@ -83,7 +83,7 @@ def report_first_tokens(llm: LLM, context: int, folder: Path) -> None:
 
 
 def lookup_among(entries: int, prompt: list[int], folder: Path | None) -> Callable[[], None]:
-    """From hashing the prompt to knowing its hit, in a folder or else in a host tier. Entries are empty."""
+    """Returns a function that hashes the prompt and finds its hit, in `folder` or else in host memory."""
     prefix_of, end = functools.partial(Prefix, [b"target"], Namespace(), prompt), len(prompt) - 1
     prefix = prefix_of()
     pieces = [*map(prefix.chunk, range(0, end - CHUNK + 1, CHUNK)), *(prefix.marker(s, end) for s in STRIDES)]

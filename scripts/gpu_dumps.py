@@ -1,4 +1,4 @@
-"""What a GPU's compilers tell of a program only in the files that they dump."""
+"""Reads a program's launches and register spills from the files that the GPU compilers dump."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _LAUNCHES = "kCustomKernel", "kKernel", "kCustomCall", "kGemm", "kCublasLtMatmul
 
 
 class Kernel(NamedTuple):
-    """One of ours."""
+    """One of our Pallas kernels, as compiled."""
 
     name: str
     spilled_bytes: int

@@ -16,7 +16,7 @@ from hybridserve.pallas_kernels.common.examples import Scenario
 from hybridserve.pallas_kernels.common.op import Backend, Op, Work
 
 type Timer = Callable[[], dict[str, float]]
-"""Gives the seconds of one call, by kernel."""
+"""Times one call, and returns the seconds of each kernel in it."""
 
 
 class Peak(NamedTuple):
@@ -28,7 +28,7 @@ class Peak(NamedTuple):
 
 
 def measure_peak(size: int) -> Peak:
-    """From an in-place pass over a large array, and a bfloat16 product of `size` square."""
+    """Measures bandwidth with an in-place pass over an array, and FLOP/s with a bfloat16 matmul."""
     data, matrix = jnp.zeros(4 * size * size, jnp.float32), jnp.ones((size, size), jnp.bfloat16)
     moved = 2 * data.nbytes
     copy = seconds_per_call(jax.jit(lambda x: x + 1, donate_argnums=0), data)
@@ -54,7 +54,7 @@ def time_op(op: Op[Any], backends: list[Backend], shape: Any, scenario: Scenario
 
 
 def timers(op: Op[Any], backends: list[Backend], shape: Any, scenario: Scenario) -> list[Timer]:
-    """One for each back end, compiled already. None holds the device's memory until it is called."""
+    """Compiles a timer for each back end. A timer holds device memory only while it runs."""
     pool, *inputs = op.example(shape, scenario)
     return [_timer(op.implementation(backend), pool, inputs) for backend in backends]
 
@@ -79,7 +79,7 @@ _PROFILED_CALLS = 10
 
 
 def seconds_by_kernel[Carried](step: Callable[[Carried], Carried], carried: Carried) -> dict[str, float]:
-    """For one call, longest first. Only a GPU tells kernels apart: its short ones outrun the host."""
+    """Times one call by kernel, longest first. A GPU needs its profiler, as kernels outrun the host."""
     if jax.default_backend() != "gpu":
         return {"all": seconds_per_call(step, carried)}
     carried, options = jax.block_until_ready(step(carried)), ProfileOptions()
@@ -95,7 +95,7 @@ def seconds_by_kernel[Carried](step: Callable[[Carried], Carried], carried: Carr
 
 
 def kernel_seconds(profile: ProfileData) -> dict[str, float]:
-    """A GPU's other lines repeat the streams' events, by operation and by module."""
+    """Sums a profile's time by kernel. Only streams count, since the other lines repeat their events."""
     totals: dict[str, float] = collections.defaultdict(float)
     gpus = (plane for plane in profile.planes if plane.name.startswith("/device:GPU"))
     streams = (line for gpu in gpus for line in gpu.lines if line.name.startswith("Stream"))

@@ -1,4 +1,4 @@
-"""Timing for the benchmarks. What is compared takes turns, so that a machine's drift reaches all alike."""
+"""Timing helpers for the benchmarks. Compared runs alternate, so that a machine's drift affects both."""
 
 import argparse
 import random
@@ -26,17 +26,19 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def in_turns(first: Callable[[], object], second: Callable[[], object], rounds: int) -> list[list[float]]:
-    """The seconds of both in each round. They swap places, and a first round, which compiles, is left out."""
+    """Times both in each round, in alternating order. An extra first round, which compiles, is dropped."""
     orders = [(1, -1)[index % 2] for index in range(1 + rounds)]
     return [[seconds(work) for work in (first, second)[::order]][::order] for order in orders][1:]
 
 
 CONFIDENCE = 0.95
-FEWEST_ROUNDS = 6  # fewer hold the median between their extremes less often than that
+FEWEST_ROUNDS = 6  # with fewer, no interval reaches that confidence
 
 
 @dataclass(frozen=True)
 class Cost:
+    """The share of throughput that a feature costs, with its confidence interval."""
+
     median: float
     low: float
     high: float

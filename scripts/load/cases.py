@@ -28,7 +28,7 @@ class LoadCase:
     given: JsonObject
     """The "prompt", or the "messages" and perhaps "tools"."""
     params: JsonObject
-    """By the names that `SamplingParams` and HTTP share."""
+    """The sampling parameters, by the names that `SamplingParams` and HTTP share."""
 
     @property
     def route(self) -> str:
@@ -65,7 +65,7 @@ class LoadAnswer:
 
 
 def make_cases(count: int, rng: random.Random) -> list[LoadCase]:
-    """Of each kind in turn, on a few system prompts that they share."""
+    """Makes cases of each kind in turn, which share a few system prompts."""
     shared = [corpus.notes(rng, rng.randint(4, 12)) for _ in range(SYSTEM_PROMPTS)]
     cases: list[LoadCase] = []
     while len(cases) < count:
@@ -106,7 +106,7 @@ def _one_of_each(facts: dict[str, str], rng: random.Random) -> list[LoadCase]:
 
 
 def cold_answer(llm: LLM, case: LoadCase) -> LoadAnswer:
-    """From the Python API, so that it shares no fault with the server."""
+    """Answers a case through the Python API, so that it shares no fault with the server."""
     params, given = SamplingParams(**{**FROM_CHECKPOINT, **case.params}), case.given
     if "messages" in given:
         (output,) = llm.chat(given["messages"], params, tools=given.get("tools"))
@@ -128,7 +128,7 @@ def cold_answer(llm: LLM, case: LoadCase) -> LoadAnswer:
 
 
 def served_answer(events: list[JsonObject]) -> LoadAnswer:
-    """From a stream's events, or from a whole response as the only one."""
+    """Assembles an answer from a stream's events, or from a whole response as the only event."""
     choices: dict[int, ReplyChoice] = {}
     for part in (part for event in events for part in event["choices"]):
         choice = choices.setdefault(part["index"], ReplyChoice())

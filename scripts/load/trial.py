@@ -42,7 +42,7 @@ class MemorySample(NamedTuple):
 async def run_trial(
     clients: Clients, requests: int, warm_up: int, at_once: int, memory: Callable[[], int]
 ) -> list[Check]:
-    """The warm-up's requests are judged too; only their memory is not."""
+    """Sends the requests, and returns the checks. All but the memory check cover the warm-up too."""
     await _send(clients, "Warming up", warm_up, at_once, memory)
     start = time.perf_counter()
     ended, readings = await _send(clients, "Requests", requests, at_once, memory)
@@ -69,7 +69,7 @@ async def run_trial(
 async def _send(
     clients: Clients, description: str, requests: int, at_once: int, memory: Callable[[], int]
 ) -> tuple[int, list[MemorySample]]:
-    """How many requests ended, and readings taken evenly among them."""
+    """Sends requests. Returns how many ended, and memory samples taken evenly among them."""
     ended, readings = 0, []
 
     async def read() -> None:
@@ -101,7 +101,7 @@ def _busy(totals: dict[str, float]) -> str:
 
 
 def _exercised(totals: dict[str, float]) -> Check:
-    """Equal answers would show nothing if the cache and the drafter had been idle."""
+    """Checks that the cache and the drafter were used, or equal answers would show nothing."""
     prompt, reused, drafted, accepted, preemptions = (
         int(totals[f"hybridserve:{name}_total"])
         for name in (
@@ -117,7 +117,7 @@ def _exercised(totals: dict[str, float]) -> Check:
 
 
 def _level(readings: list[MemorySample]) -> Check:
-    """A CPU compiles a rare program late. That is no leak, so the stretch in which it did is left out."""
+    """Checks that memory did not grow, leaving out the intervals in which a program was compiled."""
     changes = (
         after.resident_bytes - before.resident_bytes if after.compilations == before.compilations else 0
         for before, after in itertools.pairwise(readings)

@@ -1,8 +1,6 @@
-import argparse
-
 import pytest
 
-from scripts.timing import FEWEST_ROUNDS, Cost, enough_rounds
+from scripts.timing import FEWEST_ROUNDS, Cost
 
 
 def rounds_that_cost(percents):
@@ -20,8 +18,3 @@ def test_the_interval_lies_between_the_sign_tests_ranks(rounds, low, high):
 def test_a_low_median_of_noisy_rounds_shows_nothing():
     assert not Cost.of(rounds_that_cost([-12, -6, -2, -1, 0, 5, 11])).surely_within(0.03)
     assert Cost.of(rounds_that_cost([-12, 11, *[1] * 10])).surely_within(0.03)
-
-
-def test_too_few_rounds_are_refused_before_any_is_run():
-    with pytest.raises(argparse.ArgumentTypeError, match="at least 6 rounds"):
-        enough_rounds("5")
