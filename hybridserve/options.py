@@ -72,8 +72,7 @@ class EngineOptions:
         low=1,
     )
     enable_expert_parallel: bool = option(
-        False,
-        "Gives each device, in all ranks, whole experts instead of a slice of every expert.",
+        False, "Gives each device, in all ranks, whole experts instead of a slice of every expert."
     )
     distributed: bool = option(
         False, "Spans all the hosts of a TPU pod or a Slurm job, which JAX finds by itself."
@@ -215,9 +214,6 @@ class EngineOptions:
             raise ValueError(
                 "The hierarchical cache extends the prefix cache, so it needs enable_prefix_caching."
             )
-        self._check_store()
-
-    def _check_store(self) -> None:
         if self.hicache_storage is None:
             for name in "hicache_storage_size", "hicache_timeout":
                 if getattr(self, name) != NO_TIERS[name]:
@@ -317,9 +313,8 @@ class Speculation:
         caches = ["sidecar"] if method == "draft_model" else ["packed", "sidecar"]
         cache = values.get("draft_cache", caches[0])
         checks.one_of(f"With {method}, draft_cache", cache, caches)
-        drafts = checks.integer(
-            "num_speculative_tokens", values.get("num_speculative_tokens", 1), 1, MAX_DRAFTS
-        )
+        drafts = values.get("num_speculative_tokens", 1)
+        drafts = checks.integer("num_speculative_tokens", drafts, 1, MAX_DRAFTS)
         shortest = checks.integer("prompt_lookup_min", values.get("prompt_lookup_min", 1), 1, _LONGEST_LOOKUP)
         longest = values.get("prompt_lookup_max", max(shortest, 5))
         longest = checks.integer("prompt_lookup_max", longest, shortest, _LONGEST_LOOKUP)

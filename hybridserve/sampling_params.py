@@ -88,8 +88,7 @@ class SamplingParams:
         'As in OpenAI\'s API: its "type" is text, json_object or json_schema. It holds after any reasoning.',
     )
     structured_outputs: Mapping[str, Any] | None = option(
-        None,
-        'The same in vLLM\'s form: one of "json", "json_object", "regex", "choice" and "grammar".',
+        None, 'The same in vLLM\'s form: one of "json", "json_object", "regex", "choice" and "grammar".'
     )
     tool_choice: str | Mapping[str, Any] = option(
         "auto", "In a chat with tools: none, auto, required, or OpenAI's object that names a function."

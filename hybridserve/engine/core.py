@@ -37,11 +37,8 @@ class Engine:
         self, executor: Executor, coordinators: list[Coordinator], tiers: Tiers | None = None
     ) -> None:
         self.executor, self.coordinators, self.tiers = executor, coordinators, tiers
-        buckets = executor.sizes.buckets
-        self.schedulers = [
-            Scheduler(coordinator, buckets.max_rows, buckets.max_tokens, tiers)
-            for coordinator in coordinators
-        ]
+        max_rows, max_tokens = executor.sizes.buckets.max_rows, executor.sizes.buckets.max_tokens
+        self.schedulers = [Scheduler(cache, max_rows, max_tokens, tiers) for cache in coordinators]
         self._requests: dict[str, tuple[OutputProcessor, Scheduler]] = {}
         self._in_flight: _InFlight | None = None
 
@@ -106,9 +103,8 @@ class Engine:
         outputs = []
         for request_id in dict.fromkeys(sequence.request_id for sequence in advanced):
             output_processor, _ = self._requests[request_id]
-            output_processor.record_first_token_time()
-            if output_processor.request.streams or output_processor.finished:
-                outputs.append(output := output_processor.output())
+            if output := output_processor.after_step():
+                outputs.append(output)
                 if output.finished:
                     del self._requests[request_id]
         return outputs
@@ -147,9 +143,8 @@ class Engine:
     def stats(self) -> Stats:
         """The totals of all ranks."""
         by_field = zip(*(dataclasses.astuple(scheduler.stats) for scheduler in self.schedulers), strict=True)
-        return dataclasses.replace(
-            Stats(*map(sum, by_field)), compilations=self.executor.compiler.compilations
-        )
+        totals = Stats(*map(sum, by_field))
+        return dataclasses.replace(totals, compilations=self.executor.compiler.compilations)
 
     def warm_up(self) -> None:
         self.executor.warm_up(transfers=self.tiers is not None)
@@ -169,9 +164,8 @@ class Engine:
     def finish_saving(self, timeout: float = math.inf) -> None:
         """Sends the pending saves to the lower tiers, and waits up to `timeout` seconds for the store."""
         if self.tiers:
-            self.executor.commit(
-                [IDLE._replace(commits=coordinator.take_commits()) for coordinator in self.coordinators]
-            )
+            commits = [IDLE._replace(commits=coordinator.take_commits()) for coordinator in self.coordinators]
+            self.executor.commit(commits)
             for rank, coordinator in enumerate(self.coordinators):
                 self.tiers.transfer(rank, coordinator.take_saves(), [])
             self.tiers.flush(timeout)
@@ -186,7 +180,7 @@ def _masked_sequences(step: ScheduledStep) -> list[Sequence]:
     """The sequences that sample in this step under a grammar or a thinking budget."""
     return [
         sequence
-        for sequence, advance in step.rows
+        for sequence, advance in step.rows.items()
         if sequence.masker and sequence.masker.active and advance.end >= sequence.prefill_end
     ]
 
@@ -211,20 +205,15 @@ class EngineThread:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.failure: Exception | None = None  # the error that stopped the engine for good
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="hybridserve")
         self._listeners: dict[str, Listener] = {}  # by request id
         self._deferred: list[Callable[[], None]] = []
         self._stepping = False
-        self._failure: Exception | None = None
         self._closed = False
         self._unfinished_at_exit: list[str] | None = None
         if engine.tiers:
             atexit.register(self._save_at_exit)
-
-    @property
-    def failure(self) -> Exception | None:
-        """The error that stopped the engine for good, or None while it runs."""
-        return self._failure
 
     def call[Result](self, command: Callable[[], Result]) -> Future[Result]:
         """Runs `command` on the engine's thread, between two steps."""
@@ -259,8 +248,8 @@ class EngineThread:
     # The rest runs on the engine's thread, except for `_save_at_exit`.
 
     def _add(self, requests: list[Request], listener: Listener) -> None:
-        if self._failure:
-            raise EngineDeadError(f"The engine has stopped: {self._failure}") from self._failure
+        if self.failure:
+            raise EngineDeadError(f"The engine has stopped: {self.failure}") from self.failure
         if taken := [request.id for request in requests if request.id in self._listeners]:
             raise ValueError(f"The request id {taken[0]!r} is already in use.")
         if any(request.images for request in requests):
@@ -272,7 +261,7 @@ class EngineThread:
             self._queue_next_step()
 
     def _queue_next_step(self) -> None:
-        self._stepping = self.engine.has_work and not self._failure
+        self._stepping = self.engine.has_work and not self.failure
         if self._stepping:
             try:
                 self._executor.submit(self._step)
@@ -283,7 +272,7 @@ class EngineThread:
 
     def _step(self) -> None:
         with self._delivering():
-            for output in [] if self._failure else self.engine.step():
+            for output in [] if self.failure else self.engine.step():
                 self._deliver(output)
         self._queue_next_step()
 
@@ -316,7 +305,7 @@ class EngineThread:
             self._deferred.pop()()
 
     def _fail(self, error: Exception) -> None:
-        self._failure = error
+        self.failure = error
         for listener in self._listeners.values():
             listener(error)
         self._listeners.clear()
@@ -324,15 +313,15 @@ class EngineThread:
 
     def _close(self) -> None:
         self._abort(list(self._listeners), None)
-        while not self._failure and self.engine.has_work:
+        while not self.failure and self.engine.has_work:
             self.engine.step()
-        self._failure = self._failure or RuntimeError("it was closed")
+        self.failure = self.failure or RuntimeError("it was closed")
         atexit.unregister(self._save_at_exit)
         self.engine.close()
 
     def _save_at_exit(self) -> None:
         """Finishes saving to the tiers, if a script never calls `close`. The engine's thread has ended."""
-        if self._failure and self._unfinished_at_exit is None:
+        if self.failure and self._unfinished_at_exit is None:
             return
         for request_id in self._unfinished_at_exit or ():
             self.engine.abort(request_id)

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import time
 from collections import abc
-from typing import Any, cast
+from typing import Any
 
 from hybridserve.engine.request import Request, Sequence
 from hybridserve.outputs import CacheReport, CompletionOutput, Logprob, RequestOutput
@@ -19,7 +19,6 @@ class OutputProcessor:
 
     def __init__(self, request: Request, sequences: list[Sequence]) -> None:
         self.request, self.sequences = request, sequences
-        self._decoded_tokens: dict[int, str] = {}
         self._submitted = time.perf_counter()
         self._time_to_first_token: float | None = None
         self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in sequences]
@@ -30,21 +29,20 @@ class OutputProcessor:
     def finished(self) -> bool:
         return None not in map(_FINISH_REASON, self.sequences)
 
-    def record_first_token_time(self) -> None:
+    def after_step(self) -> RequestOutput | None:
+        """Call it when the request has new tokens. Returns an output if the request streams or has ended."""
         if self._time_to_first_token is None:
             self._time_to_first_token = time.perf_counter() - self._submitted
+        return self.output() if self.request.streams or self.finished else None
 
     def output(self) -> RequestOutput:
-        """The output so far. Until it is finished, `token_ids` and `logprobs` are views: see `list_view`."""
+        """The output so far. Until it is finished, `token_ids` and `logprobs` are views: see `ListView`."""
         request, first = self.request, self.sequences[0]
         prompt_logprobs = None
         if first.prompt_scores is not None and request.params.prompt_logprobs is not None:
             unscored, known = min(first.first_scored, len(request.tokens)), len(self._prompt_logprobs)
-            self._prompt_logprobs += self._logprob_dicts(
-                request.tokens[unscored + known :],
-                first.prompt_scores[known:],
-                request.params.prompt_logprobs,
-            )
+            tokens, scores = request.tokens[unscored + known :], first.prompt_scores[known:]
+            self._prompt_logprobs += self._logprob_dicts(tokens, scores, request.params.prompt_logprobs)
             prompt_logprobs = [*[None] * unscored, *self._prompt_logprobs]
         output = RequestOutput(  # without keywords, which make the call four times as slow
             request.id,
@@ -61,39 +59,41 @@ class OutputProcessor:
 
     def _completion(self, index: int) -> CompletionOutput:
         sequence, params = self.sequences[index], self.request.params
-        tokens = list_view(sequence.tokens, len(self.request.tokens))
-        logprobs, stop = self._logprobs[index], sequence.stop_reason
-        if wanted := params.logprobs is not None:
-            fresh = sequence.scores[len(logprobs) :]
-            logprobs += self._logprob_dicts(tokens[len(logprobs) :], fresh, params.logprobs or 0)
+        tokens: Any = ListView(sequence.tokens, len(self.request.tokens))
+        logprobs: Any = None
+        total, stop = None, sequence.stop_reason
+        if params.logprobs is not None:
+            entries = self._logprobs[index]
+            fresh = sequence.scores[len(entries) :]
+            entries += self._logprob_dicts(tokens[len(entries) :], fresh, params.logprobs)
             for scores in fresh:
                 self._cumulative_logprobs[index] += scores.logprob
+            total, logprobs = self._cumulative_logprobs[index], ListView(entries)
         asked_for = stop is not None and (isinstance(stop, str) or stop in (params.stop_token_ids or ()))
         stop_reason = stop if asked_for else None  # as in vLLM, the model's end token is not reported
         text = sequence.detokenizer.settled if sequence.detokenizer else ""
-        total, entries = (self._cumulative_logprobs[index], list_view(logprobs)) if wanted else (None, None)
-        return CompletionOutput(index, text, tokens, total, entries, sequence.finish_reason, stop_reason)
+        return CompletionOutput(index, text, tokens, total, logprobs, sequence.finish_reason, stop_reason)
 
     def _logprob_dicts(self, tokens: list[int], scored: list[Scores], top: int) -> list[dict[int, Logprob]]:
-        entries = []
+        decode, entries = self.request.decode_token, []
         for token, scores in zip(tokens, scored, strict=False):
-            entry = {token: self._logprob(token, scores.logprob, scores.rank)}
+            entry = {token: Logprob(scores.logprob, scores.rank, decode(token))}
             likeliest = zip(scores.top_tokens[:top], scores.top_logprobs, strict=False)
             for rank, (other, logprob) in enumerate(likeliest, 1):
-                entry.setdefault(other, self._logprob(other, logprob, rank))
+                entry.setdefault(other, Logprob(logprob, rank, decode(other)))
             entries.append(entry)
         return entries
 
-    def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
-        if self.request.decode_token and token not in self._decoded_tokens:
-            self._decoded_tokens[token] = self.request.decode_token(token)
-        return Logprob(logprob, rank, self._decoded_tokens.get(token))
 
+class ListView[Item](abc.Sequence[Item]):
+    """A read-only view of what `items[start:]` holds now. `items` may grow later, but not otherwise change.
 
-class _ListView[Item](abc.Sequence[Item]):
+    Copying a streamed reply after every token would make the host's step slower as the reply grows.
+    """
+
     __slots__ = "_indices", "_items"
 
-    def __init__(self, items: list[Item], start: int) -> None:
+    def __init__(self, items: list[Item], start: int = 0) -> None:
         self._items, self._indices = items, range(start, len(items))
 
     def __len__(self) -> int:
@@ -108,22 +108,10 @@ class _ListView[Item](abc.Sequence[Item]):
         return [self._items[position] for position in found]
 
 
-def list_view[Item](items: list[Item], start: int = 0) -> list[Item]:
-    """A read-only view of what `items[start:]` holds now. `items` may grow later, but not otherwise change.
-
-    Copying a streamed reply after every token would make the host's step slower as the reply grows.
-    """
-    return cast(list, _ListView(items, start))
-
-
 def with_lists(output: RequestOutput) -> RequestOutput:
     """Copies an output's views into real lists, since users may change, compare or serialise them."""
-    replies = [
-        dataclasses.replace(
-            reply,
-            token_ids=reply.token_ids[:],
-            logprobs=None if reply.logprobs is None else reply.logprobs[:],
-        )
-        for reply in output.outputs
-    ]
+    replies = []
+    for reply in output.outputs:
+        logprobs = None if reply.logprobs is None else reply.logprobs[:]
+        replies.append(dataclasses.replace(reply, token_ids=reply.token_ids[:], logprobs=logprobs))
     return dataclasses.replace(output, outputs=replies)

@@ -15,9 +15,8 @@ from hybridserve.sampling_params import SamplingParams
 class Detokenizer(Protocol):
     """Builds one sample's text as its tokens arrive, and finds stop strings in it."""
 
-    @property
-    def can_stop(self) -> bool:
-        """Whether the request has stop strings."""
+    can_stop: bool
+    """Whether the request has stop strings."""
 
     @property
     def settled(self) -> str:
@@ -61,8 +60,8 @@ class Request:
     images: tuple[PlacedImage, ...] = ()
     new_detokenizer: Callable[[list[int], SamplingParams], Detokenizer] | None = None
     """Makes one sample's detokenizer from `tokens` and `params`."""
-    decode_token: Callable[[int], str] | None = None
-    """Gives a token's text, for logprobs."""
+    decode_token: Callable[[int], str | None] = lambda token: None
+    """Gives a token's text for logprobs, or None if there is no tokenizer."""
     new_masker: Callable[[], Masker] | None = None
     """Makes one sample's masker."""
     streams: bool = False
@@ -141,12 +140,11 @@ class Sequence:
             self.scores.append(scores)
         if self.masker:
             self.masker.accept(token)
+        may_stop = len(self.tokens) >= self.sampling.min_length
         if token in self.sampling.stop_tokens:
             error = self.masker.error if self.masker else None
             self.finish("error" if error else "stop", error or token)
-        elif self.detokenizer and (
-            stop := self.detokenizer.add(token, may_stop=len(self.tokens) >= self.sampling.min_length)
-        ):
+        elif self.detokenizer and (stop := self.detokenizer.add(token, may_stop=may_stop)):
             self.finish("stop", stop)
         elif len(self.tokens) >= self.sampling.max_length:
             self.finish("length")

@@ -47,22 +47,13 @@ class Restorer:
             return RestoreStatus.NOTHING
         if not (lookup := self._lookup(sequence)).ready(need):
             return RestoreStatus.FETCHING
-        offer = lookup.offer(need)
-        if (
-            offer is None
-            or coordinator.find_longest_cache_hit(match.path, limit.position, offer) <= match.position
-        ):
+        offer, path = lookup.offer(need), match.path
+        if offer is None or coordinator.find_longest_cache_hit(path, limit.position, offer) <= match.position:
             return RestoreStatus.NOTHING
         if (most := self._tokens_left()) <= 0:
             return RestoreStatus.BLOCKED
         load = coordinator.restore(
-            sequence.namespace,
-            sequence.tokens,
-            match.path,
-            offer,
-            length=length,
-            headroom=headroom,
-            most=most,
+            sequence.namespace, sequence.tokens, path, offer, length=length, headroom=headroom, most=most
         )
         if load is None:
             return RestoreStatus.BLOCKED

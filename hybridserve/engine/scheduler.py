@@ -5,7 +5,7 @@ while step n is in flight on the device, so `schedule` does not know each sequen
 """
 
 import dataclasses
-from collections import Counter, deque
+from collections import deque
 from typing import NamedTuple
 
 from hybridserve.cache.allocation import Advance, Allocation
@@ -25,7 +25,7 @@ class ScheduledStep(NamedTuple):
     """One rank's work for one step, like vLLM's `SchedulerOutput`."""
 
     batch: ScheduledBatch
-    rows: list[tuple[Sequence, Advance]]
+    rows: dict[Sequence, Advance]
     """The sequence of each row in the batch, and the positions that the row computes."""
     saves: list[Save]
     loads: list[Load]
@@ -48,13 +48,12 @@ class Scheduler:
         self._verify_window = 1 + self._drafts  # the tokens in a decode row
         self._free_request_slots = list(range(min(max_sequences, max_tokens // self._verify_window)))[::-1]
         self._preemption_forced = False
-        self._rows_in_flight: Counter[Sequence] = Counter()
-        self._steps_in_flight = 0
+        self._in_flight: deque[ScheduledStep] = deque()  # scheduled but not completed, oldest first
 
     @property
     def has_work(self) -> bool:
         recurrent = self.coordinator.recurrent
-        busy = self.waiting or self.running or self._steps_in_flight or self.coordinator.saves
+        busy = self.waiting or self.running or self._in_flight or self.coordinator.saves
         return bool(busy or (recurrent and recurrent.commits))
 
     @property
@@ -74,7 +73,7 @@ class Scheduler:
             self.waiting.remove(sequence)
             if self._restorer:
                 self._restorer.forget(sequence)
-        elif sequence not in self._rows_in_flight:
+        elif not self._has_row_in_flight(sequence):
             self._release(sequence)
 
     def force_preemption(self) -> None:
@@ -86,7 +85,7 @@ class Scheduler:
         # 1. Decodes. While there are not enough pages for them, preempt the newest running sequence.
         preempted = False
         while (decodes := self._reserve_decodes()) is None:
-            if self._rows_in_flight:
+            if any(step.rows for step in self._in_flight):
                 return None  # the step in flight may free pages, and its own cannot be taken yet
             self._preempt(next(reversed(self.running)))
             preempted = True
@@ -111,11 +110,10 @@ class Scheduler:
         commits = self.coordinator.take_commits()
         if not (decodes or chunks or commits or saves or loads):
             return None
-        step = ScheduledStep(ScheduledBatch(commits, new_requests, [], [], []), [], saves, loads)
+        step = ScheduledStep(ScheduledBatch(commits, new_requests, [], [], []), {}, saves, loads)
         self._add_decode_rows(step, decodes)
         self._add_prefill_rows(step, chunks)
-        self._rows_in_flight.update(sequence for sequence, _ in step.rows)
-        self._steps_in_flight += 1
+        self._in_flight.append(step)
         return step
 
     def _reserve_decodes(self) -> list[Sequence] | None:
@@ -124,11 +122,8 @@ class Scheduler:
             return None
         decodes = []
         for sequence, allocation in self.running.items():
-            # A sequence's last token is sampled, but never computed.
-            if (
-                not sequence.finish_reason
-                and sequence.prefill_end <= allocation.planned < sequence.sampling.max_length - 1
-            ):
+            last = sequence.sampling.max_length - 1  # the last token is sampled, but never computed
+            if not sequence.finish_reason and sequence.prefill_end <= allocation.planned < last:
                 length = self._with_drafts(sequence, allocation.planned + self._verify_window)
                 if length > allocation.capacity and not self.coordinator.reserve(allocation, length):
                     return None
@@ -242,17 +237,16 @@ class Scheduler:
 
     def _add_decode_rows(self, step: ScheduledStep, decodes: list[Sequence]) -> None:
         for sequence in decodes:
-            allocation, detokenizer = self.running[sequence], sequence.detokenizer
+            allocation, slot = self.running[sequence], sequence.request_slot
             # The device cannot see stop strings, so a token in flight may have ended the reply unknown to it.
-            may_have_ended = (
-                bool(detokenizer and detokenizer.can_stop) and allocation.written < allocation.planned
-            )
+            can_stop = sequence.detokenizer is not None and sequence.detokenizer.can_stop
+            may_have_ended = can_stop and allocation.written < allocation.planned
             advance = self.coordinator.plan_decode(allocation, may_have_ended=may_have_ended)
             for index, group in enumerate(self.coordinator.paged):
                 for place, page in group.announce(allocation):
-                    step.batch.new_pages.append(NewPage(index, sequence.request_slot, place, page))
-            step.batch.decodes.append(DecodeRow(sequence.request_slot, advance.read, advance.write))
-            step.rows.append((sequence, advance))
+                    step.batch.new_pages.append(NewPage(index, slot, place, page))
+            step.batch.decodes.append(DecodeRow(slot, advance.read, advance.write))
+            step.rows[sequence] = advance
 
     def _add_prefill_rows(self, step: ScheduledStep, chunks: dict[Sequence, int]) -> None:
         for sequence, length in chunks.items():
@@ -273,14 +267,13 @@ class Scheduler:
                 images=sequence.images,
             )
             step.batch.prefills.append(row)
-            step.rows.append((sequence, advance))
+            step.rows[sequence] = advance
 
     def complete(self, step: ScheduledStep, result: StepResult) -> list[Sequence]:
         """Takes a step's results, like vLLM's `update_from_output`. Returns the sequences with new tokens."""
         advanced = []
-        self._steps_in_flight -= 1
-        self._rows_in_flight -= Counter(sequence for sequence, _ in step.rows)
-        for sequence, advance in step.rows:
+        self._in_flight.popleft()
+        for sequence, advance in step.rows.items():
             if (allocation := self.running.get(sequence)) is None:
                 continue  # it ended in the step before, and the device skipped this row
             if sequence.finish_reason:
@@ -296,7 +289,7 @@ class Scheduler:
             self.coordinator.settle(allocation, advance, publish=is_prefill, ended=ended, accepted=appended)
             # After a stop string the device still runs the next row, which needs the sequence's memory.
             by_stop_string = sequence.finish_reason == "stop" and isinstance(sequence.stop_reason, str)
-            if ended and not (by_stop_string and sequence in self._rows_in_flight):
+            if ended and not (by_stop_string and self._has_row_in_flight(sequence)):
                 self._release(sequence)
         return advanced
 
@@ -319,6 +312,9 @@ class Scheduler:
         else:
             self.coordinator.settle_overrun(allocation, advance)
         self._release(sequence)
+
+    def _has_row_in_flight(self, sequence: Sequence) -> bool:
+        return any(sequence in step.rows for step in self._in_flight)
 
     def _release(self, sequence: Sequence, *, preempted: bool = False) -> None:
         self.coordinator.release(self.running.pop(sequence), preempted=preempted)

@@ -8,7 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hybridserve.engine.core import Engine
-from hybridserve.engine.stats import read_gauges
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.limits import RequestQueue
 from hybridserve.tiers.tiers import Tiers
@@ -66,17 +65,15 @@ class Metrics(Collector):
                 self._per_token.observe((now - first_token) / later_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        gauges, stats = read_gauges(self._engine), self._engine.stats()
-        pages = gauges.pools[self._engine.coordinators[0].attention.name]
+        """Sums over all ranks. It reads only integers, so any thread may call it during a step."""
+        ranks, stats, pools = self._engine.schedulers, self._engine.stats(), _pool_use(self._engine)
+        pages = pools[self._engine.coordinators[0].attention.name]
+        usage = pages["used"] / pages["size"]
         for name, description, value in (
-            ("num_requests_running", "Replies being computed.", gauges.running),
-            ("num_requests_waiting", "Replies waiting for the engine.", gauges.waiting),
+            ("num_requests_running", "Replies being computed.", sum(len(rank.running) for rank in ranks)),
+            ("num_requests_waiting", "Replies waiting for the engine.", sum(len(r.waiting) for r in ranks)),
             ("num_requests_in_flight", "Replies accepted and not yet sent.", self._queue.length),
-            (
-                "kv_cache_usage_perc",
-                "The share of pages that running requests hold.",
-                pages.used / pages.size,
-            ),
+            ("kv_cache_usage_perc", "The share of pages that running requests hold.", usage),
         ):
             yield GaugeMetricFamily(_PREFIX + name, description, value)
         for field, description in (
@@ -85,8 +82,8 @@ class Metrics(Collector):
             ("cached", "Those that only the prefix cache holds."),
         ):
             family = GaugeMetricFamily(f"{_PREFIX}pool_{field}", description, labels=["group"])
-            for group, pool in gauges.pools.items():
-                family.add_metric([group], getattr(pool, field))
+            for group, pool in pools.items():
+                family.add_metric([group], pool[field])
             yield family
         for name, description, total in (
             ("prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens),
@@ -105,6 +102,16 @@ class Metrics(Collector):
 
     def _histogram(self, name: str, description: str) -> Histogram:
         return Histogram(f"{_PREFIX}{name}_seconds", description, buckets=_SECONDS, registry=self._registry)
+
+
+def _pool_use(engine: Engine) -> dict[str, dict[str, int]]:
+    """Each cache group's pages or state slots, summed over all ranks."""
+    pools = {}
+    for groups in zip(*(coordinator.groups for coordinator in engine.coordinators), strict=True):
+        by_rank = [(group.pool.size, group.pool.available, group.pool.free) for group in groups]
+        size, available, free = map(sum, zip(*by_rank, strict=True))
+        pools[groups[0].name] = {"size": size, "used": size - available, "cached": max(available - free, 0)}
+    return pools
 
 
 def _of_tiers(tiers: Tiers) -> Iterator[Metric]:

@@ -29,9 +29,8 @@ class Service:
         self.llm, self.options = llm, options
         self._engine = engine_of(llm)
         self.input_processor, engine = self._engine.input_processor, self._engine.thread.engine
-        self.queue = RequestQueue(
-            engine.executor.sizes.buckets.max_rows * len(engine.schedulers) + options.max_queued_requests
-        )
+        max_running = engine.executor.sizes.buckets.max_rows * len(engine.schedulers)
+        self.queue = RequestQueue(max_running + options.max_queued_requests)
         self.metrics = Metrics(engine, self.queue)
         self._streams: set[OutputStream] = set()
         self._interrupted = False
@@ -89,9 +88,8 @@ class Service:
         """Runs the exchange's requests. Entering raises if they are refused, and leaving frees them."""
         with self.queue.holding(exchange.num_prompts * exchange.params.n):
             params = [self._engine.seeded(exchange.params) for _ in range(exchange.num_prompts)]
-            requests = await self.prepare(
-                exchange.body, body_size, lambda: exchange.requests(self.input_processor, params)
-            )
+            make_requests = functools.partial(exchange.requests, self.input_processor, params)
+            requests = await self.prepare(exchange.body, body_size, make_requests)
             _check_prompt_logprobs(requests)
             self.require_alive()
             on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())
@@ -159,7 +157,5 @@ def _check_prompt_logprobs(requests: list[Request]) -> None:
         if (top := request.params.prompt_logprobs) is not None
     )
     if count > _MAX_PROMPT_LOGPROBS:
-        message = (
-            f"The reply would hold {count:,} prompt logprobs, and the limit is {_MAX_PROMPT_LOGPROBS:,}."
-        )
-        raise ApiError(400, message)
+        limit = f"the limit is {_MAX_PROMPT_LOGPROBS:,}"
+        raise ApiError(400, f"The reply would hold {count:,} prompt logprobs, and {limit}.")

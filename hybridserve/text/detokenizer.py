@@ -24,10 +24,7 @@ class IncrementalDetokenizer:
         self._undecoded: list[int] = []
         self._text = ""
         self._held_back = max(map(len, self._stop_strings), default=1) - 1
-
-    @property
-    def can_stop(self) -> bool:
-        return bool(self._stop_strings)
+        self.can_stop = bool(self._stop_strings)
 
     @property
     def settled(self) -> str:
@@ -36,27 +33,24 @@ class IncrementalDetokenizer:
 
     def add(self, token: int, *, may_stop: bool) -> str | None:
         """Appends a token's text, and returns the stop string that it completes, if any."""
-        piece = self._decode(token)
+        try:
+            piece = self._stream.step(self._tokenizer, token)
+        except Exception:  # the library's only type, raised where a token rewrites the text before it
+            self._stream = DecodeStream([], self._params.skip_special_tokens)
+            piece = self._stream.step(self._tokenizer, token)
         if piece is None:  # part of a character
             self._undecoded.append(token)
             return None
         self._undecoded.clear()
         known = len(self._text)
         self._text += piece
-        return self._cut_at_stop(known) if may_stop and self._stop_strings else None
+        return self._cut_at_stop(known) if may_stop and self.can_stop else None
 
     def finish(self) -> None:
         """Releases the text that was held back."""
         self._text += self._tokenizer.decode(self._undecoded, self._params.skip_special_tokens)
         self._undecoded.clear()
         self._held_back = 0
-
-    def _decode(self, token: int) -> str | None:
-        try:
-            return self._stream.step(self._tokenizer, token)
-        except Exception:  # the library's only type, raised where a token rewrites the text before it
-            self._stream = DecodeStream([], self._params.skip_special_tokens)
-            return self._stream.step(self._tokenizer, token)
 
     def _cut_at_stop(self, known: int) -> str | None:
         """Cuts at the stop string that is completed first, wherever in the new text that is."""

@@ -87,9 +87,8 @@ def known_names(kind: str, given: Collection[str], known: Collection[str]) -> No
     for name in given:
         if name not in known:
             nearest = difflib.get_close_matches(str(name), known, n=1)
-            raise ValueError(
-                f"There is no {kind} {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else ".")
-            )
+            ending = f"; did you mean {nearest[0]!r}?" if nearest else "."
+            raise ValueError(f"There is no {kind} {name!r}{ending}")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -48,9 +48,8 @@ def _text_of(path: Path) -> str:
 def raise_pinned_cap() -> None:
     """Must come before JAX starts. It costs nothing, since a pool takes memory only as it fills."""
     if not _is_preallocated():
-        os.environ.setdefault(
-            PINNED_CAP_VARIABLE, str(max(_XLA_DEFAULT, int(_SHARE_OF_RAM * host_bytes() / _GIB)))
-        )
+        cap = max(_XLA_DEFAULT, int(_SHARE_OF_RAM * host_bytes() / _GIB))
+        os.environ.setdefault(PINNED_CAP_VARIABLE, str(cap))
 
 
 def _pinned_cap() -> int:

@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 
-from hybridserve.engine.output_processor import list_view
+from hybridserve.engine.output_processor import ListView
 
 
 @pytest.mark.parametrize("start", [0, 2, 5])
 def test_a_view_reads_as_a_copy_however_the_list_grows(start):
     items = [10, 11, 12, 13, 14]
-    view, copy = list_view(items, start), items[start:]
+    view, copy = ListView(items, start), items[start:]
     items += [15, 16]
 
     assert (len(view), bool(view), list(view)) == (len(copy), bool(copy), copy)

@@ -48,7 +48,7 @@ def recorded_drafts():
     complete, drafts = Scheduler.complete, {}
 
     def record(scheduler, step, result):
-        for sequence, _ in step.rows:
+        for sequence in step.rows:
             if result.drafts.get(sequence.request_slot):
                 drafts[len(sequence.tokens)] = result.drafts[sequence.request_slot]
         return complete(scheduler, step, result)

@@ -71,7 +71,7 @@ def assert_both_fail(plain, streamed, cause):
 
 def forget_the_dead(llm):
     """Lets the leak check run on an engine whose failure was made up."""
-    llm._thread._failure = None
+    llm._thread.failure = None
     for request_id in list(llm._engine._requests):
         llm._thread.call(lambda request_id=request_id: llm._engine.abort(request_id)).result()
 

@@ -104,7 +104,7 @@ def prefilled_tokens(trace: Trace, coordinator: Coordinator) -> int:
             raise ValueError("The cache is too small for this trace's longest request; replay more requests.")
         prefilled += sum(len(row.tokens) for row in step.batch.prefills)
         result = StepResult({}, {}, {}, {})
-        for sequence, advance in step.rows:
+        for sequence, advance in step.rows.items():
             replied = len(sequence.tokens) - sequence.sampling.prompt_length
             count = window if advance.verifies else 1
             result.tokens[sequence.request_slot] = scripts[sequence][1][replied : replied + count]
