@@ -46,10 +46,5 @@ def test_help_and_notebooks_list_every_option_with_its_default(front_end):
 
 
 def test_the_parser_options_offer_exactly_the_parsers_that_exist():
-    assert set(get_args(ReasoningParser)) == {
-        "auto",
-        "none",
-        *formats._REASONING,
-        *formats._REASONING_ALIASES,
-    }
-    assert set(get_args(ToolCallParser)) == {"auto", "none", *formats._CALLS, *formats._CALL_ALIASES}
+    assert set(get_args(ReasoningParser)) == {"auto", "none", *formats._REASONING}
+    assert set(get_args(ToolCallParser)) == {"auto", "none", *formats._CALLS}

@@ -6,6 +6,7 @@ A template may rewrite earlier turns, so they are found by rendering likely next
 
 import bisect
 import inspect
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -101,11 +102,8 @@ class Chat:
         preamble_end = None
         preamble = messages[: next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)]
         if preamble or self._tools:
-            ends = [
-                self._common_prefix_with([*preamble, {"role": "user", "content": opening}])
-                for opening in "AB"
-            ]
-            preamble_end = min(end or 0 for end in ends) or None
+            chats = ([*preamble, {"role": "user", "content": opening}] for opening in "AB")
+            preamble_end = min(self._common_prefix_with(chat) or 0 for chat in chats) or None
         return SnapshotHints(preamble_end, next_user, self._next_tool() if self._tools else None)
 
     def _next_tool(self) -> int | None:
@@ -114,38 +112,30 @@ class Chat:
         # A client that left the reasoning out of its last call will leave it out of the next one too.
         last_call = next((m for m in reversed(self._messages) if m.get("tool_calls")), None)
         reasonings = ("",) if last_call and not last_call.get("reasoning_content") else ("", "R")
-        replies = (
-            {"role": "assistant", "content": "", "reasoning_content": r, "tool_calls": [call]}
-            for r in reasonings
-        )
-        return (
-            max(self._common_prefix_with([*self._messages, reply, result]) or 0 for reply in replies) or None
-        )
+        reply = {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": [call]}
+        chats = ([*self._messages, reply | {"reasoning_content": text}, result] for text in reasonings)
+        return max(self._common_prefix_with(chat) or 0 for chat in chats) or None
 
     def _common_prefix_with(self, messages: list[ChatMessage]) -> int | None:
         """Counts the prompt's tokens that also start that chat. Returns None if the template refuses it."""
         try:
-            other = (
-                self._escaper.escaped(self._render_marked(messages))
-                if self._escapes
-                else self._render(messages)
-            )
+            if self._escapes:
+                other = self._escaper.escaped(self._render_marked(messages))
+            else:
+                other = self._render(messages)
         except ValueError:
             return None
         diverges_at = common_length(self._text, other)
         token = self._tokens_within(diverges_at)
         start = self._encoding.token_to_chars(max(token - _NEARBY_TOKENS, 0))[0]
-        ours, theirs = (
-            self._encode(text[start : diverges_at + _NEARBY_CHARACTERS]) for text in (self._text, other)
-        )
+        nearby = slice(start, diverges_at + _NEARBY_CHARACTERS)
+        ours, theirs = self._encode(self._text[nearby]), self._encode(other[nearby])
         shared = common_length(ours.ids, theirs.ids)
         return self._tokens_within(min(start + (ours.offsets[shared - 1][1] if shared else 0), diverges_at))
 
     def _tokens_within(self, characters: int) -> int:
-        encoding = self._encoding
-        return bisect.bisect_right(
-            range(len(encoding)), characters, key=lambda i: encoding.token_to_chars(i)[1]
-        )
+        tokens, span_of = range(self.length), self._encoding.token_to_chars
+        return bisect.bisect_right(tokens, characters, key=lambda token: span_of(token)[1])
 
     def _render(self, messages: list[ChatMessage]) -> str:
         return self._apply_template(messages, self._tools, self._variables)
@@ -166,9 +156,7 @@ class Chat:
     def _apply_template(self, messages: list[ChatMessage], tools: Any, variables: Mapping[str, Any]) -> str:
         try:
             # transformers renders in Jinja's immutable sandbox.
-            return str(
-                self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
-            )
+            return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
         except Exception as error:  # a template is the checkpoint's own program, and can raise anything
             cause = " ".join(unmarked(str(error)).split()).rstrip(".")
             raise ValueError(f"The chat template refused these messages ({cause}).") from error
@@ -280,25 +268,18 @@ def _content_of(message: Mapping[str, Any], index: int) -> Content:
 
 def _joined(contents: Sequence[Content], separator: str) -> Content:
     """Joins contents into one, merging adjacent text."""
-    parts: list[dict[str, str]] = []
-    texts: list[str] = []
-
-    def end_text() -> None:
-        if text := "".join(texts):
-            parts.append({"type": "text", "text": text})
-        texts.clear()
-
+    pieces: list[Any] = []  # strings, and the parts that stand for images
     for index, content in enumerate(contents):
-        texts.append(separator if index else "")
-        for part in [{"text": content}] if isinstance(content, str) else content:
-            if "text" in part:
-                texts.append(part["text"])
-            else:
-                end_text()
-                parts.append(part)
-    if not parts:
-        return "".join(texts)
-    end_text()
+        pieces.append(separator if index else "")
+        pieces += [content] if isinstance(content, str) else [part.get("text", part) for part in content]
+    if all(isinstance(piece, str) for piece in pieces):
+        return "".join(pieces)
+    parts: list[dict[str, str]] = []
+    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        if not is_text:
+            parts += run
+        elif text := "".join(run):
+            parts.append({"type": "text", "text": text})
     return parts
 
 

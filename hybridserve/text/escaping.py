@@ -64,13 +64,9 @@ class Escaper:
         """Keeps only the marks inside typed tokens, so that all other text has its usual ids."""
         pieces = marked.split(_MARK)
         text, marks = "".join(pieces), list(itertools.accumulate(map(len, pieces[:-1])))
-        kept = [
-            mark
-            for token in self._guarded.finditer(text)
-            for mark in marks[
-                bisect.bisect_right(marks, token.start()) : bisect.bisect_left(marks, token.end())
-            ]
-        ]
+        kept = []
+        for token in self._guarded.finditer(text):
+            kept += marks[bisect.bisect_right(marks, token.start()) : bisect.bisect_left(marks, token.end())]
         return _MARK.join(text[start:end] for start, end in itertools.pairwise([0, *kept, len(text)]))
 
     def _marked(self, value: Any, places: re.Pattern[str]) -> Any:

@@ -27,6 +27,7 @@ from hybridserve.utils.console import log
 type Prompt = str | Mapping[str, Any]
 """Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "multi_modal_data" and "cache_salt"."""
 
+_PROMPT_FIELDS = "prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"
 _NEUTRAL_SAMPLING = {name: getattr(SamplingParams, name) for name in FROM_CHECKPOINT}
 _GREEDY_BELOW = 1e-5
 _NO_HINTS = SnapshotHints()
@@ -43,9 +44,7 @@ class TokenLimits:
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the sampling values of generation_config.json, with neutral ones for those that it omits."""
-    given = {
-        name: generation_config[name] for name in _NEUTRAL_SAMPLING if generation_config.get(name) is not None
-    }
+    given = {name: value for name in _NEUTRAL_SAMPLING if (value := generation_config.get(name)) is not None}
     if generation_config.get("do_sample") is False:
         given["temperature"] = 0.0
     try:
@@ -73,7 +72,7 @@ class InputProcessor:
     seeds: random.Random
     reply_format: ReplyFormat
     constraints: ConstraintBuilder
-    images: ImageInputs | str = "This engine takes no images."
+    images: ImageInputs | str
     """A string says why images are refused."""
     _warned_of_tools: bool = dataclasses.field(default=False, init=False)
 
@@ -112,15 +111,12 @@ class InputProcessor:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(fields, Mapping) or not ("prompt" in fields or "prompt_token_ids" in fields):
             raise ValueError('A prompt must be a string, or a dict with "prompt" or "prompt_token_ids".')
-        checks.known_names(
-            "prompt field", fields, ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
-        )
+        checks.known_names("prompt field", fields, _PROMPT_FIELDS)
         text = fields.get("prompt")
-        tokens = (
-            self._checked_token_ids(fields["prompt_token_ids"])
-            if "prompt_token_ids" in fields
-            else self._prompt_tokens(text)
-        )
+        if "prompt_token_ids" in fields:
+            tokens = self._checked_token_ids(fields["prompt_token_ids"])
+        else:
+            tokens = self._prompt_tokens(text)
         expanded = self.expand(tokens, images_in(fields.get("multi_modal_data")))
         request = self._request(request_id, text, expanded, params, fields.get("cache_salt"), clamp)
         if params.thinking_token_budget is not None or params.tool_choice not in ("auto", "none"):
@@ -142,9 +138,8 @@ class InputProcessor:
         chat = Chat(self.tokenizer, messages, tools, template_kwargs)
         fits = chat.length < self.limits.context  # finding snapshot hints renders it several times more
         text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
-        request = self._request(
-            request_id, text, self.expand(tokens, chat.images, hints), params, salt, clamp
-        )
+        expanded = self.expand(tokens, chat.images, hints)
+        request = self._request(request_id, text, expanded, params, salt, clamp)
         shape = self._reply_shape(text, tools, request.params)
         return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
 
@@ -170,23 +165,17 @@ class InputProcessor:
         if tools and self.reply_format.tool_calls is None and not self._warned_of_tools:
             self._warned_of_tools = True
             log.warning("A chat has tools, but no tool_call_parser is in use, so calls stay in the content.")
-        choice = params.tool_choice, params.parallel_tool_calls
-        return ReplyShape.of(self.reply_format, prompt, tools, *choice, constrained=params.constrained)
+        return ReplyShape.of(self.reply_format, prompt, tools, params)
 
     def _with_constraints(self, request: Request, shape: ReplyShape | None) -> Request:
         """Gives the request a token masker, if it has a grammar or a thinking budget."""
-        params = request.params
-        asked = params.response_format, params.structured_outputs, params.thinking_token_budget
-        if asked == (None, None, None) and not (shape and shape.valid_calls):
+        if (constraints := self.constraints.build(shape, request.params)) is None:
             return request
-        if (constraints := self.constraints.build(shape, params)) is None:
-            return request
-        if constraints.grammar and params.ignore_eos:
+        if constraints.grammar and request.params.ignore_eos:
             raise ValueError("A constrained reply ends with its grammar, so ignore_eos does not go with it.")
         sampling = dataclasses.replace(request.sampling, masked=True)
-        return dataclasses.replace(
-            request, sampling=sampling, new_masker=functools.partial(TokenMasker, constraints)
-        )
+        new_masker = functools.partial(TokenMasker, constraints)
+        return dataclasses.replace(request, sampling=sampling, new_masker=new_masker)
 
     def _prompt_tokens(self, text: Any) -> list[int]:
         if not isinstance(text, str):
@@ -226,7 +215,7 @@ class InputProcessor:
         images = tuple(dataclasses.replace(image, salt=salt) for image in images)
         backend = None if self.tokenizer is None else self.tokenizer.backend_tokenizer
         new_detokenizer = functools.partial(IncrementalDetokenizer, backend) if backend else None
-        decode_token = (lambda token: backend.decode([token], False)) if backend else None
+        decode_token = functools.cache(lambda token: backend.decode([token], False) if backend else None)
         return Request(
             request_id, text, tokens, params, sampling, hints, salt, images, new_detokenizer, decode_token
         )
@@ -248,9 +237,8 @@ class InputProcessor:
             sampler_fields["temperature"] = 0.0
         if not 0 < sampler_fields["top_k"] < self.limits.vocab_size:
             sampler_fields["top_k"] = 0
-        stop_tokens = frozenset(params.stop_token_ids or ()) | (
-            frozenset() if params.ignore_eos else self.end_tokens
-        )
+        end_tokens = () if params.ignore_eos else self.end_tokens
+        stop_tokens = frozenset(params.stop_token_ids or ()).union(end_tokens)
         if len(stop_tokens) > MAX_STOP_TOKENS:
             raise ValueError(
                 f"stop_token_ids and the model's end tokens must be at most {MAX_STOP_TOKENS} in all."

@@ -11,12 +11,8 @@ from typing import Any
 
 from hybridserve.utils.checks import read_json
 
-_RANKS, _CONFIG, _TEMPLATE, _SOURCES = (
-    "tiktoken.model",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "tokenization_*.py",
-)
+_RANKS, _SOURCES = "tiktoken.model", "tokenization_*.py"
+_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 
 
 def is_in(folder: Path) -> bool:
@@ -48,20 +44,16 @@ def rebuild(folder: Path) -> Any:
     if max(ranks.values()) != len(ranks) - 1 or min(added, default=len(ranks)) < len(ranks):
         raise ValueError(f"the ids in {_RANKS} must count from 0, and the added tokens' must follow them")
     # Tokens can only be added in order, so the gaps between their ids are filled.
-    tokens = [
-        added.get(index, {"content": f"<|reserved_token_{index}|>"})
-        for index in range(len(ranks), max(added, default=0) + 1)
-    ]
+    ids = range(len(ranks), max(added, default=0) + 1)
+    tokens = [added.get(index, {"content": f"<|reserved_token_{index}|>"}) for index in ids]
     backend.add_tokens(
         [AddedToken(t["content"], special=t.get("special", True), normalized=False) for t in tokens]
     )
-    template = folder / _TEMPLATE
+    file = folder / _TEMPLATE
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         name_or_path=str(folder),
-        chat_template=template.read_text(encoding="utf-8")
-        if template.exists()
-        else config.get("chat_template"),
+        chat_template=file.read_text(encoding="utf-8") if file.exists() else config.get("chat_template"),
         **{role: config[role] for role in ("bos_token", "eos_token", "pad_token") if config.get(role)},
     )
 

@@ -53,12 +53,9 @@ def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
 def _apply_split_pattern(tokenizer: Any) -> None:
     """Uses the config's pre-tokenizer regex. vocab.json has none, and the class assumes an older model's."""
     if pattern := tokenizer.init_kwargs.get("pretokenize_regex"):
-        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(Regex(pattern), behavior="isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=bool(tokenizer.add_prefix_space), use_regex=False),
-            ]
-        )
+        split = pre_tokenizers.Split(Regex(pattern), behavior="isolated")
+        encode = pre_tokenizers.ByteLevel(add_prefix_space=bool(tokenizer.add_prefix_space), use_regex=False)
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, encode])
 
 
 def keep_in_text(tokenizer: Any, markers: Collection[str]) -> None:

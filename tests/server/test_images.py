@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
-from hybridserve.text.images import placeholders
+from hybridserve.text.images import preprocessing
 from tests.engines import engine, on_worker_of
 from tests.pictures import IMAGE_MARKUP, PHOTO, PNG, TEMPLATE, claiming, file_of, site, url_part
 from tests.recorded import LOGPROB_TOLERANCE, MODELS, answer_of, greedy
@@ -134,7 +134,7 @@ def test_a_bad_image_is_a_400_and_a_slow_one_holds_up_no_text(folder, monkeypatc
         typed = user(url_part(PNG), {"type": "text", "text": "<|image_pad|>"})  # it stays text
         assert url.http.post("/tokenize", json={"messages": [typed]}).status_code == 200
 
-        monkeypatch.setattr(placeholders, "as_image", slowly)
+        monkeypatch.setattr(preprocessing, "as_image", slowly)
         with ThreadPoolExecutor() as clients:
             try:
                 slow = [clients.submit(ask, url, user(url_part(PNG))) for _ in range(4)]

@@ -152,7 +152,7 @@ def test_a_parsed_reply_sent_back_continues_its_prompt_from_a_hint(quick):
     for body in [weather, f"Wait.\n\n{weather}\n{note}", "Done."] * 2:
         before = render(messages, tools=TOOLS, quick=quick)
         text = ("" if quick else " One.\n\nTwo.\n</think>\n\n") + body
-        reply = parse(ReplyShape.of(form, before.text, TOOLS, "auto", True, constrained=False), text)
+        reply = parse(ReplyShape.of(form, before.text, TOOLS, SamplingParams()), text)
         calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in reply.calls]
         sent = {"content": reply.content, "reasoning": reply.reasoning, "tool_calls": calls}
         messages += [{"role": "assistant", **sent}, *chat("tool: t" if calls else "user: u")]

@@ -72,7 +72,7 @@ def prepare(folder, prompt, tools, params, reasoning="auto"):
     tokenizer = load_tokenizer(folder)
     reply_format = choose_format(template_text(tokenizer), reasoning, "auto")
     keep_in_text(tokenizer, reply_format.markers)
-    shape = ReplyShape.of(reply_format, prompt, tools, "auto", True, constrained=False)
+    shape = ReplyShape.of(reply_format, prompt, tools, SamplingParams())
     return tokenizer, shape, ConstraintBuilder(tokenizer, 270, frozenset({END})).build(shape, params)
 
 

@@ -37,20 +37,36 @@ class ConstraintBuilder:
 
     def build(self, shape: ReplyShape | None, params: SamplingParams) -> Constraints | None:
         """Returns None if there is nothing to enforce. `shape` is None for a raw prompt."""
-        budget = params.thinking_token_budget
-        grammar = compile_grammar(shape, params, self._vocabulary)
-        markers = shape.reasoning_markers if shape and budget is not None else None
-        if grammar is None and markers is None:
+        grammar, budget = self._compile(shape, params), self._budget(shape, params.thinking_token_budget)
+        if grammar is None and budget is None:
             return None
-        vocabulary, limit = self._vocabulary(), None
-        if shape and markers and budget is not None:
-            opener, closer = (marker.encode() for marker in markers)
-            closing, syntax = tuple(vocabulary.encode(markers[1])), None if grammar else shape.call_syntax
-            calls = (syntax.opening.encode(), syntax.closing.encode()) if syntax else None
-            limit = ThinkingBudget(
-                vocabulary, budget, shape.starts_in_reasoning, opener, closer, closing, calls
-            )
-        return Constraints(vocabulary, grammar, limit)
+        return Constraints(self._vocabulary(), grammar, budget)
+
+    def _compile(self, shape: ReplyShape | None, params: SamplingParams) -> "LLMatcher | None":
+        """Compiles a request's grammar, if it has one.
+
+        Nothing is cached: copies of a matcher share a lexer, so one request's failure would be the others'.
+        """
+        formats = params.response_format, params.structured_outputs
+        if formats == (None, None) and not (shape and shape.valid_calls):
+            return None
+        if len(repr((shape, formats))) > _MAX_CHARACTERS:
+            raise ValueError(f"A reply's schemas and grammar may have {_MAX_CHARACTERS:,} characters in all.")
+
+        def build() -> "LLMatcher | None":
+            grammar = grammar_for(shape, *formats)
+            return None if grammar is None else self._vocabulary().compile(grammar)
+
+        return _run_with_large_stack(build)
+
+    def _budget(self, shape: ReplyShape | None, tokens: int | None) -> ThinkingBudget | None:
+        if tokens is None or shape is None or shape.reasoning_markers is None:
+            return None
+        vocabulary, syntax = self._vocabulary(), None if shape.has_grammar else shape.call_syntax
+        opener, closer = (marker.encode() for marker in shape.reasoning_markers)
+        closing = tuple(vocabulary.encode(shape.reasoning_markers[1]))
+        calls = (syntax.opening.encode(), syntax.closing.encode()) if syntax else None
+        return ThinkingBudget(vocabulary, tokens, shape.starts_in_reasoning, opener, closer, closing, calls)
 
     def _vocabulary(self) -> "Vocabulary":
         """Builds llguidance's tokenizer at first use, since that takes seconds on a large vocabulary."""
@@ -60,30 +76,9 @@ class ConstraintBuilder:
 
         with self._building:
             if self._built is None:
-                self._built = Vocabulary(
-                    self._tokenizer.backend_tokenizer, self._vocab_size, self._end_tokens
-                )
+                backend = self._tokenizer.backend_tokenizer
+                self._built = Vocabulary(backend, self._vocab_size, self._end_tokens)
             return self._built
-
-
-def compile_grammar(
-    shape: ReplyShape | None, params: SamplingParams, vocabulary: Callable[[], "Vocabulary"]
-) -> "LLMatcher | None":
-    """Compiles a request's grammar, if it has one.
-
-    Nothing is cached: copies of a matcher share a lexer, so one request's failure would be the others' too.
-    """
-    formats = params.response_format, params.structured_outputs
-    if formats == (None, None) and not (shape and shape.valid_calls):
-        return None
-    if len(repr((shape, formats))) > _MAX_CHARACTERS:
-        raise ValueError(f"A reply's schemas and grammar may have {_MAX_CHARACTERS:,} characters in all.")
-
-    def build() -> "LLMatcher | None":
-        grammar = grammar_for(shape, *formats)
-        return None if grammar is None else vocabulary().compile(grammar)
-
-    return _run_with_large_stack(build)
 
 
 def _run_with_large_stack[Result](work: Callable[[], Result]) -> Result:
@@ -174,9 +169,7 @@ def _requested_format(response_format: Any, structured_outputs: Any) -> tuple[st
     return _structured(structured_outputs)
 
 
-def _schema_of(response_format: Any) -> Mapping[str, Any] | None:
-    if not isinstance(response_format, Mapping):
-        raise ValueError('response_format must be a dict with a "type".')
+def _schema_of(response_format: Mapping[str, Any]) -> Mapping[str, Any] | None:
     kind = response_format.get("type")
     checks.one_of("The type of response_format", kind, ("text", "json_object", "json_schema"))
     if kind != "json_schema" and (stray := [k for k in ("schema", "json_schema") if response_format.get(k)]):
@@ -191,7 +184,7 @@ def _schema_of(response_format: Any) -> Mapping[str, Any] | None:
     raise ValueError('A response_format of type json_schema needs "json_schema": {"schema": {...}}.')
 
 
-def _structured(structured_outputs: Any) -> tuple[str, Any]:
+def _structured(fields: Mapping[str, Any]) -> tuple[str, Any]:
     needs = {
         "json": "a JSON schema, as a dict or as text",
         "json_object": "True",
@@ -199,11 +192,7 @@ def _structured(structured_outputs: Any) -> tuple[str, Any]:
         "choice": "a non-empty list of strings",
         "grammar": "a string, in Lark or GBNF",
     }
-    if not isinstance(structured_outputs, Mapping):
-        raise ValueError(f"structured_outputs must be a dict with one of {', '.join(needs)}.")
-    given = {
-        key: value for key, value in structured_outputs.items() if value is not None and value is not False
-    }
+    given = {key: value for key, value in fields.items() if value is not None and value is not False}
     checks.known_names("kind of structured_outputs", given, needs)
     if len(given) != 1:
         raise ValueError(f"structured_outputs must have exactly one of {', '.join(needs)}.")

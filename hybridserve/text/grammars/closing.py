@@ -13,12 +13,8 @@ from hybridserve.text.grammars.schema import Schema, target_of
 
 _UNIONS = "anyOf", "oneOf"
 _ITEMS = "items", "prefixItems", "additionalItems"
-_OF_CONTENTS = frozenset(
-    (
-        *("properties", "patternProperties", "additionalProperties", "required", "minProperties"),
-        *("const", "enum", *_ITEMS),
-    )
-)
+_KEYS = "properties", "patternProperties", "additionalProperties", "required", "minProperties"
+_OF_CONTENTS = frozenset((*_KEYS, *_ITEMS, "const", "enum"))
 """Keywords that bear on which keys a value, or a value within it, may have."""
 _DEFINITIONS = "$defs", "definitions"
 _DATA = "const", "default"

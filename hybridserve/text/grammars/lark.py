@@ -95,9 +95,8 @@ class LarkWriter:
         lark.grammar(lark._json(schema))
 
     def _json(self, schema: Schema) -> str:
-        return self._add(
-            "json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}, allow_nan=False)
-        )
+        styled = {**schema, "x-guidance": _JSON_STYLE}
+        return self._add("json", "%json " + json.dumps(styled, allow_nan=False))
 
     def _add(self, kind: str, body: str, options: str = "") -> str:
         self._characters += len(body)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 type Schema = Mapping[str, Any]
@@ -118,9 +118,8 @@ def _both(first: Schema, second: Schema) -> Schema:
 
 def _types_of(schema: Schema) -> set[str]:
     named = schema.get("type", _TYPES)
-    names = {
-        "number" if name == "integer" else name for name in ([named] if isinstance(named, str) else named)
-    }
+    listed = [named] if isinstance(named, str) else named
+    names = {"number" if name == "integer" else name for name in listed}
     if not names <= set(_TYPES):
         raise ValueError(f"A schema has the unknown type {named!r}.")
     return names
@@ -145,20 +144,15 @@ def standalone(part: Schema, root: Schema) -> Schema:
     names: dict[str, str] = {}
     definitions = {}
 
-    def copy(node: Any) -> Any:
+    def copy(node: Any, key: str | None = None) -> Any:
+        if key == "$ref" and isinstance(node, str):
+            if node not in names:
+                name = names[node] = str(len(names))
+                definitions[name] = copy(target_of(node, root))
+            return f"#/$defs/{names[node]}"
         if isinstance(node, Mapping):
-            return dict(members(node))
+            return {key: copy(value, key) for key, value in node.items()}
         return [copy(item) for item in node] if isinstance(node, list | tuple) else node
-
-    def members(node: Schema) -> Iterator[tuple[str, Any]]:
-        for key, value in node.items():
-            if key == "$ref" and isinstance(value, str):
-                if value not in names:
-                    name = names[value] = str(len(names))
-                    definitions[name] = copy(target_of(value, root))
-                yield key, f"#/$defs/{names[value]}"
-            else:
-                yield key, copy(value)
 
     return {**copy(part), "$defs": definitions}
 

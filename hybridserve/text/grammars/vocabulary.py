@@ -28,8 +28,7 @@ class _TokenizerAdapter:
 class Vocabulary:
     """llguidance's view of a tokenizer.
 
-    Added tokens such as `</think>` count as their text, so a grammar constrains exactly what the parser
-    reads.
+    Added tokens such as `</think>` count as their text, so a grammar constrains just what the parser reads.
     """
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: Collection[int]) -> None:
@@ -39,16 +38,13 @@ class Vocabulary:
         self.everything = b"\xff" * 4 * -(-size // 32)
         added, known = tokenizer.get_added_tokens_decoder(), tokenizer.get_vocab_size()
         usual = llguidance.LLTokenizer(tokenizer.to_str(), max(size, known), ends)
-        self.pieces = [
-            _SPECIAL
-            * (token in ends or (added[token].special if token in added else usual.is_special_token(token)))
-            + usual.decode_bytes([token])
-            for token in range(size)
-        ]
+        self.pieces = []
+        for token in range(size):
+            special = added[token].special if token in added else usual.is_special_token(token)
+            self.pieces.append((_SPECIAL if special or token in ends else b"") + usual.decode_bytes([token]))
         # What a grammar forces is text, even where it spells a special token.
-        text_encoder = copy_with_flags(
-            tokenizer, {added[end].content for end in ends if end in added}, special=True
-        )
+        end_texts = {added[end].content for end in ends if end in added}
+        text_encoder = copy_with_flags(tokenizer, end_texts, special=True)
         text_encoder.encode_special_tokens = True
         self.encode = _TokenizerAdapter(text_encoder, self.pieces, ends[0])
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.encode), eos_token=ends)

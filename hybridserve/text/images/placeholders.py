@@ -10,7 +10,6 @@ from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.tree import stand_in
 from hybridserve.errors import ContextLengthError
 from hybridserve.runner.batch import PlacedImage
-from hybridserve.text.images.decoding import as_image
 from hybridserve.text.images.preprocessing import Preprocessing, ResizedImage
 from hybridserve.utils import checks
 
@@ -74,7 +73,7 @@ class ImageInputs:
         resized, total = [], 0
         for number, source in enumerate(sources, 1):
             try:
-                image = self.preprocessing(as_image(source))
+                image = self.preprocessing(source)
             except ValueError as error:
                 if len(sources) == 1:
                     raise

@@ -29,7 +29,7 @@ _FIXED = {
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
-    """The image processor's settings. Calling it resizes an image."""
+    """The image processor's settings. Calling it decodes and resizes an image."""
 
     patch_size: int
     merge_size: int
@@ -42,13 +42,9 @@ class Preprocessing:
     std: tuple[float, ...]
 
     @classmethod
-    def read(cls, folder: Path, patch_size: int, merge_size: int, temporal_patch_size: int) -> Self:
+    def read(cls, folder: Path, patch_size: int, merge_size: int, frames: int) -> Self:
         """Reads the folder's settings, which must agree with the vision tower's sizes given here."""
-        sizes = {
-            "patch_size": patch_size,
-            "merge_size": merge_size,
-            "temporal_patch_size": temporal_patch_size,
-        }
+        sizes = {"patch_size": patch_size, "merge_size": merge_size, "temporal_patch_size": frames}
         try:
             settings = _settings(Path(folder))
             for name, value in (_FIXED | sizes).items():
@@ -62,10 +58,10 @@ class Preprocessing:
             raise ValueError(
                 f"The image processor's settings in {folder} cannot be used ({cause})."
             ) from error
-        return cls(patch_size, merge_size, temporal_patch_size, low, high, mean, std)
+        return cls(patch_size, merge_size, frames, low, high, mean, std)
 
-    def __call__(self, image: Image.Image) -> "ResizedImage":
-        image = as_image(image)
+    def __call__(self, source: Any) -> "ResizedImage":
+        image = as_image(source)
         height, width = self.size_for(image.height, image.width)
         return ResizedImage(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC)), self)
 

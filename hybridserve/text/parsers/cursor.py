@@ -83,6 +83,5 @@ def discard(text: str) -> None:
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Returns a pattern for a whole marker, and one for the start of a marker at the end of the text."""
     beginnings = (re.escape(marker[:length]) for marker in markers for length in range(len(marker)))
-    return re.compile("|".join(map(re.escape, markers)) or "(?!)"), re.compile(
-        rf"(?:{'|'.join(beginnings)})\Z"
-    )
+    whole = "|".join(map(re.escape, markers)) or "(?!)"
+    return re.compile(whole), re.compile(rf"(?:{'|'.join(beginnings)})\Z")

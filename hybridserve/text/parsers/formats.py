@@ -2,43 +2,32 @@
 
 import dataclasses
 import re
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from hybridserve.options import ReasoningParser, ToolCallParser
 from hybridserve.text.parsers import tool_calls
 from hybridserve.text.parsers.tool_calls import CALL_OPEN, FUNCTION_OPEN, KEY_OPEN, CallSyntax
-from hybridserve.utils import checks
 
 _THINK = "<think>", "</think>"
 
 
 class ReasoningSyntax(NamedTuple):
-    markers: tuple[str, str]
     gap: str
     """The text between the closing marker and the content, in the template and so in grammars."""
+    markers: tuple[str, str] = _THINK
 
 
+# Each syntax by its name here, and then by vLLM's and SGLang's other names for it.
 _REASONING = {
-    "qwen3": ReasoningSyntax(_THINK, "\n\n"),
-    "nemotron_v3": ReasoningSyntax(_THINK, "\n"),
-    "glm45": ReasoningSyntax(_THINK, ""),
-}
-_REASONING_ALIASES = {
-    **dict.fromkeys(("qwen3-thinking", "deepseek_r1", "deepseek-r1"), "qwen3"),
-    **dict.fromkeys(("nemotron_3", "nano_v3"), "nemotron_v3"),
-    **dict.fromkeys(("glm47", "kimi_k2"), "glm45"),
+    **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1"), ReasoningSyntax("\n\n")),
+    **dict.fromkeys(("nemotron_v3", "nemotron_3", "nano_v3"), ReasoningSyntax("\n")),
+    **dict.fromkeys(("glm45", "glm47", "kimi_k2"), ReasoningSyntax("")),
 }
 _CALLS = {
-    "qwen3_coder": tool_calls.QWEN3_CODER,
-    "hermes": tool_calls.HERMES,
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), tool_calls.QWEN3_CODER),
+    **dict.fromkeys(("hermes", "qwen", "qwen25", "granite4"), tool_calls.HERMES),
     "nemotron_json": tool_calls.NEMOTRON_JSON,
-    "glm47": tool_calls.GLM47,
+    **dict.fromkeys(("glm47", "glm45", "glm"), tool_calls.GLM47),
     "kimi_k2": tool_calls.KIMI_K2,
-}
-_CALL_ALIASES = {
-    "qwen3_xml": "qwen3_coder",
-    **dict.fromkeys(("qwen", "qwen25", "granite4"), "hermes"),
-    **dict.fromkeys(("glm45", "glm"), "glm47"),
 }
 
 
@@ -61,15 +50,10 @@ class ReplyFormat:
 
 def choose_format(template: str | None, reasoning_parser: str, tool_call_parser: str) -> ReplyFormat:
     """Returns the named parsers. "auto" looks for each one's markers in the chat template."""
-    checks.one_of("reasoning_parser", reasoning_parser, get_args(ReasoningParser))
-    checks.one_of("tool_call_parser", tool_call_parser, get_args(ToolCallParser))
     template = (template or "").replace("\\n", "\n")
     reasoning = _reasoning_of(template) if reasoning_parser == "auto" else reasoning_parser
     calls = _calls_of(template) if tool_call_parser == "auto" else tool_call_parser
-    reasoning, calls = _REASONING_ALIASES.get(reasoning, reasoning), _CALL_ALIASES.get(calls, calls)
-    return ReplyFormat(
-        None if reasoning == "none" else _REASONING[reasoning], None if calls == "none" else _CALLS[calls]
-    )
+    return ReplyFormat(_REASONING.get(reasoning), _CALLS.get(calls))  # neither has "none"
 
 
 def _reasoning_of(template: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, RequestOutput, ToolCall
+from hybridserve.sampling_params import SamplingParams
 from hybridserve.text.events import (
     CallArguments,
     CallEnd,
@@ -45,32 +46,21 @@ class ReplyShape:
     """Whether its content has a format to follow."""
 
     @classmethod
-    def of(
-        cls,
-        reply_format: ReplyFormat,
-        prompt_text: str,
-        tools: Any,
-        tool_choice: Any,
-        parallel_tool_calls: bool,
-        *,
-        constrained: bool,
-    ) -> "ReplyShape":
-        checks.flag("parallel_tool_calls", parallel_tool_calls)
-        functions = _chosen(functions_of(tools), tool_choice)
-        must_call = tool_choice not in ("none", "auto")
+    def of(cls, reply_format: ReplyFormat, prompt: str, tools: Any, params: SamplingParams) -> "ReplyShape":
+        functions = _chosen(functions_of(tools), params.tool_choice)
+        must_call = params.tool_choice not in ("none", "auto")
         if must_call and reply_format.tool_calls is None:
             raise ValueError("tool_choice can force a call only with a tool_call_parser, and there is none.")
         syntax = reply_format.tool_calls if functions else None
         valid = syntax is not None and (must_call or any(t["function"].get("strict") is True for t in tools))
 
-        markers, gap = reply_format.reasoning or (None, "")
-        ending = prompt_text.rstrip()
+        gap, markers = reply_format.reasoning or ("", None)
+        ending = prompt.rstrip()
         if markers and ending.endswith(markers[1]):
             markers = None
         opened = markers is not None and ending.endswith(markers[0])
-        return cls(
-            markers, gap, opened, syntax, functions, must_call, valid, parallel_tool_calls, constrained
-        )
+        parallel = params.parallel_tool_calls
+        return cls(markers, gap, opened, syntax, functions, must_call, valid, parallel, params.constrained)
 
     @property
     def has_grammar(self) -> bool:
@@ -165,18 +155,13 @@ class ReplyReader:
         """Returns the output with a chat's `content`, `reasoning` and `tool_calls` so far filled in."""
         if self._shape is None:
             return output
-        return dataclasses.replace(output, outputs=list(map(self._with_parsed_fields, output.outputs)))
-
-    def _with_parsed_fields(self, reply: CompletionOutput) -> CompletionOutput:
-        parsed = self._parsed[reply.index]
-        parsed.add(self.events(reply))
-        return dataclasses.replace(
-            reply,
-            content=parsed.content,
-            reasoning=parsed.reasoning,
-            tool_calls=list(parsed.tool_calls),
-            num_reasoning_tokens=parsed.num_reasoning_tokens,
-        )
+        replies = []
+        for reply in output.outputs:
+            parsed = self._parsed[reply.index]
+            parsed.add(self.events(reply))
+            replies.append(copied := dataclasses.replace(reply, **vars(parsed)))
+            copied.tool_calls = list(parsed.tool_calls)  # or later calls would appear in this output
+        return dataclasses.replace(output, outputs=replies)
 
     def _reasoning_tokens(self, reply: CompletionOutput, reasoning_end: int) -> int:
         """Counts the tokens that come before the reasoning's closing marker."""
@@ -187,13 +172,12 @@ class ReplyReader:
         if len(reasoning) == len(reply.text):
             return len(tokens)
         decode, skip = self._tokenizer.backend_tokenizer.decode, self._request.params.skip_special_tokens
-        return bisect.bisect_left(
-            range(len(tokens)), len(reasoning), key=lambda n: len(decode(tokens[:n], skip))
-        )
+        counts = range(len(tokens))
+        return bisect.bisect_left(counts, len(reasoning), key=lambda count: len(decode(tokens[:count], skip)))
 
 
 class ParsedReply:
-    """The sum of a reply's events so far."""
+    """The sum of a reply's events so far, as the parsed fields of a `CompletionOutput`."""
 
     def __init__(self) -> None:
         self.reasoning: str | None = None

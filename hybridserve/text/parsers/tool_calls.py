@@ -209,11 +209,8 @@ GLM47 = CallSyntax(
 
 # Kimi: a section of control tokens, in which each call is an id, functions.f:0, and its arguments in JSON.
 
-_KIMI_BEGIN, _KIMI_ARGUMENTS, _KIMI_END = (
-    "<|tool_call_begin|>",
-    "<|tool_call_argument_begin|>",
-    "<|tool_call_end|>",
-)
+_KIMI_BEGIN, _KIMI_END = "<|tool_call_begin|>", "<|tool_call_end|>"
+_KIMI_ARGUMENTS = "<|tool_call_argument_begin|>"
 _KIMI_ID = re.compile(rf"(?:functions\.)?({NAME.pattern}):[0-9]+")
 
 
@@ -391,11 +388,8 @@ def _write_values(
         typed = {"allOf": [schema, {"type": sorted(values.other_types)}]}
         yield f"{lark.json(standalone(typed, root))} {literal(closing)}"
     for string in values.other_strings:
-        limits = [
-            *_string_limits(string),
-            *(f"~{_LOOKALIKES[kind].replace('END', end)}" for kind in sorted(as_read.other_types)),
-        ]
-        if limits:
+        excluded = [f"~{_LOOKALIKES[kind].replace('END', end)}" for kind in sorted(as_read.other_types)]
+        if limits := [*_string_limits(string), *excluded]:
             text = " & ".join([text_without(tags.closing), *limits])
             yield lark.lazy(f"({text}) {literal(closing)}")
         else:

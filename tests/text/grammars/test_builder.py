@@ -297,12 +297,10 @@ def test_a_free_reply_has_no_grammar():
 @pytest.mark.parametrize(
     ("response_format", "structured_outputs", "cause"),
     [
-        ("json", None, "must be a dict"),
         ({"type": "yaml"}, None, "one of text, json_object, json_schema"),
         ({"type": "json_schema", "json_schema": {"type": "object"}}, None, '"schema"'),
         ({"type": "json_object", "schema": SCHEMA}, None, "takes no schema"),
         ({"type": "json_object"}, {"regex": "a"}, "not both"),
-        (None, "a", "must be a dict"),
         (None, {}, "exactly one"),
         (None, {"regex": "a", "choice": ["a"]}, "exactly one"),
         (None, {"choices": ["a"]}, "did you mean 'choice'"),

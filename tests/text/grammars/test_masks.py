@@ -208,6 +208,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
         ({"thinking_token_budget": 3}, "for chats"),
         ({"tool_choice": "required"}, "for chats"),
         ({"response_format": "json"}, "must be a dict"),
+        ({"structured_outputs": "a"}, "must be a dict"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused(fields, message):

@@ -3,6 +3,7 @@
 import json
 from collections import namedtuple
 
+from hybridserve import SamplingParams
 from hybridserve.text.parsers.formats import choose_format
 from hybridserve.text.parsers.reply import ParsedReply, ReplyParser, ReplyShape
 
@@ -38,7 +39,9 @@ def shape_of(
     reasoning="qwen3",
 ):
     reply_format = choose_format(None, reasoning, syntax)
-    return ReplyShape.of(reply_format, prompt, tools, choice, parallel, constrained=constrained)
+    response_format = {"type": "json_object"} if constrained else None
+    params = SamplingParams(tool_choice=choice, parallel_tool_calls=parallel, response_format=response_format)
+    return ReplyShape.of(reply_format, prompt, tools, params)
 
 
 def strict(tools):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hybridserve.options import EngineOptions
 from hybridserve.text.parsers import tool_calls
 from hybridserve.text.parsers.formats import ReplyFormat, choose_format
 
@@ -10,7 +11,7 @@ GAPS = {"qwen3": "\n\n", "nemotron_v3": "\n", "glm45": ""}
 
 
 def named(reasoning, calls):
-    thinking = reasoning and (("<think>", "</think>"), GAPS[reasoning])
+    thinking = reasoning and (GAPS[reasoning], ("<think>", "</think>"))
     return ReplyFormat(thinking, calls and getattr(tool_calls, calls.upper()))
 
 
@@ -58,4 +59,4 @@ def test_other_engines_names_overrule_the_template(flags, expected):
 
 def test_an_unknown_name_is_refused_with_the_known_ones():
     with pytest.raises(ValueError, match=r"tool_call_parser must be one of .*kimi_k2.*not 'mistral'"):
-        choose_format(None, "auto", "mistral")
+        EngineOptions(tool_call_parser="mistral")
