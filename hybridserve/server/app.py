@@ -12,11 +12,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hybridserve.errors import EngineDeadError
-from hybridserve.server import tokenizer_api
 from hybridserve.server.errors import ApiError, as_api_error, refusal
 from hybridserve.server.middleware import Keys, Middleware
 from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
-from hybridserve.server.protocol import Body, Exchange, Outputs, to_json
+from hybridserve.server.protocol import Body, Exchange, Json, Outputs, to_json
 from hybridserve.server.service import Service
 from hybridserve.server.tokenizer_api import DetokenizeBody, TokenizeBody
 
@@ -33,104 +32,93 @@ _STREAM_HEADERS = [
 
 
 def build_app(service: Service) -> ASGIApp:
-    """Returns the ASGI app: the routes, behind the middleware."""
-    routes = _Routes(service)
-    app = FastAPI(
-        openapi_url=None,
-        redirect_slashes=False,
-        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _handle_error),
-    )
+    """Returns the ASGI app: the routes, behind the middleware.
+
+    The routes parse their bodies on worker threads, since FastAPI's parsing would block the event loop.
+    """
+    options, input_processor, created = service.options, service.input_processor, int(time.time())
+    handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _handle_error)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
     for kind in EXCHANGES:
-        app.post(kind.body_type.route)(routes.generation(kind))
-    app.get("/v1/models")(routes.models)
-    app.get("/v1/models/{name:path}")(routes.model)
-    app.post("/tokenize")(routes.tokenize)
-    app.post("/detokenize")(routes.detokenize)
-    app.get("/tokenizer_info")(routes.tokenizer_info)
-    app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
-    app.get("/server_info")(routes.server_info)
-    app.get("/metrics")(routes.metrics)
-    app.post("/reset_prefix_cache")(routes.reset_prefix_cache)
-    return Middleware(app, service.options, service.metrics.note_response, _error_response)
+        app.post(kind.body_type.route)(_generation_route(service, kind))
 
+    def card(name: str) -> Json:
+        fields = {"id": name, "object": "model", "created": created, "owned_by": "hybridserve"}
+        return fields | {"max_model_len": input_processor.limits.context}
 
-class _Routes:
-    """The routes' handlers. They parse bodies on worker threads, as FastAPI would block the event loop."""
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json_response({"object": "list", "data": list(map(card, options.names))})
 
-    def __init__(self, service: Service) -> None:
-        self._service, self._input_processor = service, service.input_processor
-        self._template_defaults = service.options.template_defaults
-        self._keys = Keys(service.options.keys)
-        self._created = int(time.time())
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return _json_response(card(service.model_name(name)))
 
-    def generation(self, kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
-        async def generate(request: Request) -> Response:
-            def start_exchange(body: Body, model: str) -> Exchange:
-                exchange = kind(body, model, self._template_defaults)
-                exchange.cache_salt = self._keys.salt(request.headers, exchange.cache_salt)
-                return exchange
-
-            service, data, arrived = self._service, await request.body(), time.perf_counter()
-            service.require_alive()
-            exchange = await service.read(data, kind.body_type, start_exchange)
-            run = service.run(exchange, len(data), arrived)
-            return _EventStream(exchange, run) if exchange.streams else await _whole_reply(exchange, run)
-
-        return generate
-
-    async def models(self) -> Response:
-        return _json_response({"object": "list", "data": list(map(self._card, self._service.options.names))})
-
-    async def model(self, name: str) -> Response:
-        return _json_response(self._card(self._service.model_name(name)))
-
-    async def tokenize(self, request: Request) -> Response:
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
         def answer() -> Response:
-            return _json_response(
-                tokenizer_api.tokenize(self._input_processor, body, self._template_defaults)
-            )
+            return _json_response(body.answer(input_processor, options.template_defaults))
 
-        service, data = self._service, await request.body()
+        data = await request.body()
         body = await service.read(data, TokenizeBody, lambda body, _: body)
         with service.queue.holding(1):
             return await service.prepare(body, len(data), answer)
 
-    async def detokenize(self, request: Request) -> Response:
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
         def answer(body: DetokenizeBody, _: str) -> Response:
-            return _json_response(tokenizer_api.detokenize(self._input_processor, body))
+            return _json_response(body.answer(input_processor))
 
-        return await self._service.read(await request.body(), DetokenizeBody, answer)
+        return await service.read(await request.body(), DetokenizeBody, answer)
 
-    async def tokenizer_info(self) -> Response:
-        if self._input_processor.tokenizer is None:
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """Answers lm-eval, when it uses a remote tokenizer."""
+        if input_processor.tokenizer is None:
             raise ApiError(404, "This checkpoint has no tokenizer.")
-        return _json_response(tokenizer_api.tokenizer_info(self._input_processor))
+        names = "bos_token", "eos_token", "pad_token", "chat_template"
+        return _json_response({name: getattr(input_processor.tokenizer, name) for name in names})
 
-    async def health(self) -> Response:
-        if self._service.failure:  # the cause is not for callers without a key
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if service.failure:  # the cause is not for callers without a key
             raise refusal(EngineDeadError("The engine has stopped."))
         return Response()
 
-    async def server_info(self) -> Response:
+    @app.get("/server_info")
+    async def server_info() -> Response:
         """Answers SGLang's router. It omits `model_path`, or the router would download a tokenizer."""
-        return _json_response({"served_model_name": self._service.options.names[0]})
+        return _json_response({"served_model_name": options.names[0]})
 
-    async def metrics(self) -> Response:
-        return Response(self._service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    async def reset_prefix_cache(self) -> Response:
-        self._service.require_alive()
-        await self._service.llm.reset_prefix_cache()
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        service.require_alive()
+        await service.llm.reset_prefix_cache()
         return Response()
 
-    def _card(self, name: str) -> dict[str, Any]:
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "hybridserve",
-            "max_model_len": self._input_processor.limits.context,
-        }
+    return Middleware(app, options, service.metrics.note_response, _error_response)
+
+
+def _generation_route(service: Service, kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
+    keys = Keys(service.options.keys)
+
+    async def generate(request: Request) -> Response:
+        def start_exchange(body: Body, model: str) -> Exchange:
+            exchange = kind(body, model, service.options.template_defaults)
+            exchange.cache_salt = keys.salt(request.headers, exchange.cache_salt)
+            return exchange
+
+        data, arrived = await request.body(), time.perf_counter()
+        service.require_alive()
+        exchange = await service.read(data, kind.body_type, start_exchange)
+        run = service.run(exchange, len(data), arrived)
+        return _EventStream(exchange, run) if exchange.streams else await _whole_reply(exchange, run)
+
+    return generate
 
 
 async def _whole_reply(exchange: Exchange, run: _RunningRequests) -> Response:

@@ -25,9 +25,8 @@ class ApiError(Exception):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(
-            message if len(message) <= _MAX_MESSAGE_LENGTH else message[:_MAX_MESSAGE_LENGTH] + "..."
-        )
+        ellipsis = "..." if len(message) > _MAX_MESSAGE_LENGTH else ""
+        super().__init__(message[:_MAX_MESSAGE_LENGTH] + ellipsis)
         self.status, self.param, self.code, self.headers = status, param, code, headers
 
 

@@ -63,7 +63,7 @@ class _Downloads:
                         return await self._read(response)
                     if response.status not in _REDIRECTS or "Location" not in response.headers:
                         raise _refusal(f"{_redacted(url)} answered with the status {response.status}.")
-                    url = _checked_url(response.headers["Location"], self._options, redirected_from=url)
+                    url = _checked_url(response.headers["Location"], self._options, referrer=url)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _refusal(f"{_redacted(url)} could not be fetched ({type(error).__name__}).") from None
         raise _refusal(f"{_redacted(url)} comes after more than {_MAX_REDIRECTS} redirects.")
@@ -81,18 +81,16 @@ class _Downloads:
         return b"".join(pieces)
 
 
-def _checked_url(text: str, options: ServerOptions, redirected_from: URL | None = None) -> URL:
+def _checked_url(text: str, options: ServerOptions, referrer: URL | None = None) -> URL:
     """Parses and checks a URL. The same object is then fetched, so no second parser can see another host."""
-    subject = (
-        f"The URL to which {_redacted(redirected_from)} redirects" if redirected_from else "An image's URL"
-    )
+    subject = f"The URL to which {_redacted(referrer)} redirects" if referrer else "An image's URL"
     try:
-        url = redirected_from.join(URL(text)) if redirected_from else URL(text)
+        url = referrer.join(URL(text)) if referrer else URL(text)
         host, port = url.raw_host, url.port
     except ValueError:
         raise _refusal(f"{subject} is malformed.") from None
     if url.scheme not in ("http", "https") or not host:
-        wanted = "http: or https:" if redirected_from else "data:, http: or https:"
+        wanted = "http: or https:" if referrer else "data:, http: or https:"
         raise _refusal(f"{subject} must start with {wanted}; the server reads no local file.")
     domains = options.media_domains
     if (host, port) not in domains and not (url.is_default_port() and (host, None) in domains):

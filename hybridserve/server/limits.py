@@ -31,9 +31,7 @@ def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
     if _depth(values) > options.max_json_depth:
         raise ApiError(400, too_deep)
     for name in "tools", "response_format", "structured_outputs":
-        if (
-            size := len(pydantic_core.to_json(values.get(name)))
-        ) > options.max_schema_bytes and name in values:
+        if name in values and (size := len(pydantic_core.to_json(values[name]))) > options.max_schema_bytes:
             limit = f"the limit is {options.max_schema_bytes:,} (--max-schema-bytes)"
             raise ApiError(400, f"{name} takes {size:,} bytes, and {limit}.", param=name)
     if isinstance(stop := values.get("stop"), list) and len(stop) > MAX_STOP_STRINGS:

@@ -108,9 +108,8 @@ class Keys:
         """Returns the digest of the request's key."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = _digest(key.strip().encode("latin-1"))
-        if scheme.lower() != "bearer" or not sum(
-            hmac.compare_digest(given, known) for known in self._digests
-        ):
+        matches = [hmac.compare_digest(given, known) for known in self._digests]  # all, in constant time
+        if scheme.lower() != "bearer" or not any(matches):
             message = 'This server needs a valid API key, sent as "Authorization: Bearer KEY".'
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         return given

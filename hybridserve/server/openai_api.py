@@ -31,12 +31,7 @@ _NEAREST_COMPLETION_FIELD = {
     "top_logprobs": "logprobs",
     "messages": "prompt",
 }
-_ERROR_TYPES = {
-    401: "authentication_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _LOGPROB_FLOOR = -9999.0
 """OpenAI's logprob for an impossible token. JSON has no infinity."""
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -69,11 +64,8 @@ class GenerationBody(Body):
         if name in unsupported.NAMES or name not in other.model_fields:
             super()._refuse_or_ignore(name, value, known)
         elif value not in (other.model_fields[name].default, []):
-            hint = (
-                f"; the nearest here is {_NEAREST_COMPLETION_FIELD[name]}"
-                if name in _NEAREST_COMPLETION_FIELD
-                else ""
-            )
+            nearest = _NEAREST_COMPLETION_FIELD.get(name)
+            hint = f"; the nearest here is {nearest}" if nearest else ""
             message = f"{name} is a field of {other.route}, not of {cls.route}{hint}."
             raise ApiError(400, message, param=name, code="unsupported_parameter")
 
@@ -150,13 +142,12 @@ class OpenAIExchange(Exchange):
         kind = self.chunk_object if body.stream else self.whole_object
         self._head = {"id": self._id, "object": kind, "created": int(time.time()), "model": model}
         self._outputs: Outputs = {}
-        self._reasoning_tokens = 0
 
-    def requests(self, input_processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
-        requests = [self._request(input_processor, prompt, each) for prompt, each in enumerate(params)]
-        self._readers = list(map(input_processor.reader, requests))
+    def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
+        requests = [self._request(processor, prompt, each) for prompt, each in enumerate(params)]
+        self._readers = list(map(processor.reader, requests))
         self._renderers = [
-            self.renderer_type(index, self.body, self.params, input_processor.pieces)
+            self.renderer_type(index, self.body, self.params, processor.pieces)
             for index in range(self.num_prompts * self.body.n)
         ]
         return requests
@@ -184,19 +175,16 @@ class OpenAIExchange(Exchange):
 
     @staticmethod
     def error_body(error: ApiError) -> Json:
-        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+        usual = "server_error" if error.status >= 500 else "invalid_request_error"
+        kind = _ERROR_TYPES.get(error.status, usual)
         return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
     @abc.abstractmethod
-    def _request(self, input_processor: InputProcessor, prompt: int, params: SamplingParams) -> Request: ...
+    def _request(self, processor: InputProcessor, prompt: int, params: SamplingParams) -> Request: ...
 
     def _visible(self, output: RequestOutput) -> RequestOutput:
         """Returns the output as the client is to see it."""
         return output
-
-    def _must_wait(self, output: RequestOutput) -> bool:
-        """Whether the prompt's choices must be held back for now."""
-        return False
 
     def _prompt_fields(self) -> Json:
         """Returns further fields for the first chunk."""
@@ -206,31 +194,26 @@ class OpenAIExchange(Exchange):
         """Yields an entry of "choices" for each reply that has something to send."""
         for prompt, output in outputs.items():
             self._outputs[prompt] = output = self._visible(output)
-            if self._must_wait(output):
-                continue
-            replies = [(reply, self._readers[prompt].events(reply)) for reply in output.outputs]
-            self._reasoning_tokens += sum(
-                event.num_reasoning_tokens
-                for _, events in replies
-                for event in events
-                if isinstance(event, Finish)
-            )
-            for reply, events in replies:
-                if choice := self._renderers[prompt * self.body.n + reply.index].render(
-                    events, output, reply
-                ):
-                    yield choice
+            first = output.outputs[0]
+            if output.prompt_logprobs is not None and not (first.token_ids or first.finish_reason):
+                continue  # every choice starts with the prompt's logprobs, which the first sample computes
+            choices = []
+            for reply in output.outputs:
+                renderer = self._renderers[prompt * self.body.n + reply.index]
+                choices.append(renderer.render(self._readers[prompt].events(reply), output, reply))
+            yield from filter(None, choices)
 
     def _usage(self) -> Json:
         outputs = self._outputs.values()
         prompt = sum(len(output.prompt_token_ids) for output in outputs)
         completion = sum(len(reply.token_ids) for output in outputs for reply in output.outputs)
+        reasoning = sum(each.finish.num_reasoning_tokens for each in self._renderers if each.finish)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
-            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
 
@@ -240,41 +223,36 @@ class _ChoiceRenderer(abc.ABC):
     def __init__(self, index: int, body: Any, params: SamplingParams, pieces: TokenPieces) -> None:
         self._index, self._body, self._params, self._pieces = index, body, params, pieces
         self._sent_tokens = 0
-        self._started = self._finished = self._called = False
+        self._started = self._called = False
+        self.finish: Finish | None = None
 
     def render(self, events: list[ReplyEvent], output: RequestOutput, reply: CompletionOutput) -> Json | None:
         """Returns the next entry, or None if there is nothing to send yet."""
         finish = events[-1] if events and isinstance(events[-1], Finish) else None
-        if self._finished or not (reply.token_ids or finish):
+        if self.finish or not (reply.token_ids or finish):
             return None
         tokens = reply.token_ids[self._sent_tokens :]
         shows_tokens = self._params.logprobs is not None or self._body.return_token_ids
-        text_fields = self._text_fields(events)
-        if self._started and not (text_fields or finish or (tokens and shows_tokens)):
+        delta = self._delta(events)
+        if self._started and not (delta or finish or (tokens and shows_tokens)):
             return None
-        fields = self._fields(text_fields, tokens, output, reply) | {
-            "index": self._index,
-            "finish_reason": None,
-        }
+        fields = self._fields(delta, tokens, output, reply) | {"index": self._index, "finish_reason": None}
         if finish:
-            fields["finish_reason"] = (
-                "tool_calls" if finish.reason == "stop" and self._called else finish.reason
-            )
+            made_calls = self._called and finish.reason == "stop"
+            fields["finish_reason"] = "tool_calls" if made_calls else finish.reason
             fields["stop_reason"] = finish.stop_reason
         if self._body.return_token_ids:
             fields["token_ids"] = tokens
-        self._started, self._finished, self._sent_tokens = True, finish is not None, len(reply.token_ids)
+        self._started, self.finish, self._sent_tokens = True, finish, len(reply.token_ids)
         return fields
 
     @abc.abstractmethod
-    def _text_fields(self, events: list[ReplyEvent]) -> Json:
+    def _delta(self, events: list[ReplyEvent]) -> Json:
         """Renders the events. The result is empty if they add nothing that the client sees."""
 
     @abc.abstractmethod
-    def _fields(
-        self, text_fields: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput
-    ) -> Json:
-        """Returns the route's fields, for that text and the tokens that have not been sent."""
+    def _fields(self, delta: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput) -> Json:
+        """Returns the route's fields, for that delta and the tokens that have not been sent."""
 
     def _name(self, token: int) -> str:
         return self._pieces.name(token, as_id=self._body.return_tokens_as_token_ids)
@@ -284,7 +262,7 @@ class _ChatRenderer(_ChoiceRenderer):
     _body: ChatBody
     _empty = True
 
-    def _text_fields(self, events: list[ReplyEvent]) -> Json:
+    def _delta(self, events: list[ReplyEvent]) -> Json:
         reasoning = content = ""
         calls: dict[int, Json] = {}
         for event in events:
@@ -294,11 +272,8 @@ class _ChatRenderer(_ChoiceRenderer):
                 case ReasoningDelta(text):
                     reasoning += text
                 case CallStart(index, call_id, name):
-                    calls[index] = {
-                        "id": call_id,
-                        "type": "function",
-                        "function": {"name": name, "arguments": ""},
-                    }
+                    function = {"name": name, "arguments": ""}
+                    calls[index] = {"id": call_id, "type": "function", "function": function}
                     self._called = True
                 case CallArguments(index, text):
                     calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += text
@@ -310,20 +285,16 @@ class _ChatRenderer(_ChoiceRenderer):
         if content or (self._empty and events and isinstance(events[-1], Finish)):
             delta["content"] = content
         if calls:
-            delta["tool_calls"] = [
-                {"index": i, **call} if self._body.stream else call for i, call in calls.items()
-            ]
+            indexed = [{"index": index, **call} for index, call in calls.items()]
+            delta["tool_calls"] = indexed if self._body.stream else list(calls.values())
         return delta
 
-    def _fields(
-        self, text_fields: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput
-    ) -> Json:
-        delta = text_fields if self._started else {"role": "assistant", **text_fields}
+    def _fields(self, delta: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput) -> Json:
+        delta = delta if self._started else {"role": "assistant", **delta}
         logprobs = None
         if reply.logprobs is not None:
-            logprobs = {
-                "content": list(map(self._logprob_entry, tokens, reply.logprobs[self._sent_tokens :]))
-            }
+            entries = reply.logprobs[self._sent_tokens :]
+            logprobs = {"content": list(map(self._logprob_entry, tokens, entries))}
         if self._body.stream:
             return {"delta": delta, "logprobs": logprobs}
         absent = dict.fromkeys(("content", "reasoning_content", "reasoning"))
@@ -345,18 +316,14 @@ class ChatExchange(OpenAIExchange):
     def __init__(self, body: ChatBody, model: str, template_defaults: dict[str, Any]) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true.")
-        params = body.sampling(
-            max_tokens=body.max_completion_tokens or body.max_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
-        )
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        params = body.sampling(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
         super().__init__(body, model, params, num_prompts=1)
         self._template_kwargs = body.template_kwargs(template_defaults)
 
-    def _request(self, input_processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
-        messages, tools = self.body.messages, self.body.tools
-        return input_processor.from_chat(
-            self._id, messages, params, tools, self._template_kwargs, self.cache_salt, clamp=True
-        )
+    def _request(self, processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
+        chat, tools, variables = self.body.messages, self.body.tools, self._template_kwargs
+        return processor.from_chat(self._id, chat, params, tools, variables, self.cache_salt, clamp=True)
 
     def _prompt_fields(self) -> Json:
         output = self._outputs[0]
@@ -373,14 +340,12 @@ class _CompletionRenderer(_ChoiceRenderer):
         super().__init__(index, body, params, pieces)
         self._offset, self._decoder = 0, _Utf8Decoder("replace")
 
-    def _text_fields(self, events: list[ReplyEvent]) -> Json:
+    def _delta(self, events: list[ReplyEvent]) -> Json:
         text = "".join(event.text for event in events if isinstance(event, TextDelta))
         return {"text": text} if text else {}
 
-    def _fields(
-        self, text_fields: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput
-    ) -> Json:
-        body, text = self._body, text_fields.get("text", "")
+    def _fields(self, delta: Json, tokens: list[int], output: RequestOutput, reply: CompletionOutput) -> Json:
+        body, text = self._body, delta.get("text", "")
         echoes = body.echo and not self._started
         fields: Json = {"text": (output.prompt or "") + text if echoes else text, "logprobs": None}
         if body.logprobs is not None:
@@ -397,11 +362,10 @@ class _CompletionRenderer(_ChoiceRenderer):
         return fields
 
     def _logprobs(self, tokens: list[int], entries: list[dict[int, Logprob] | None]) -> Json:
+        pairs = zip(tokens, entries, strict=True)
         return {
             "tokens": list(map(self._name, tokens)),
-            "token_logprobs": [
-                e and finite(e[token].logprob) for token, e in zip(tokens, entries, strict=True)
-            ],
+            "token_logprobs": [entry and finite(entry[token].logprob) for token, entry in pairs],
             "top_logprobs": [entry and self._top(entry) for entry in entries],
         }
 
@@ -447,20 +411,18 @@ class CompletionExchange(OpenAIExchange):
             fields["prompt_logprobs"] = body.logprobs
         super().__init__(body, model, body.sampling(logprobs=body.logprobs, **fields), len(self._prompts))
 
-    def _request(self, input_processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
+    def _request(self, processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
         given = self._prompts[prompt]
-        fields = {
-            "prompt" if isinstance(given, str) else "prompt_token_ids": given,
-            "cache_salt": self.cache_salt,
-        }
+        kind = "prompt" if isinstance(given, str) else "prompt_token_ids"
+        fields = {kind: given, "cache_salt": self.cache_salt}
         try:
-            if isinstance(given, str) and not self.body.add_special_tokens:
-                fields["prompt_token_ids"] = input_processor.encode(given, add_special_tokens=False)
-            request = input_processor.from_prompt(f"{self._id}-{prompt}", fields, params, clamp=True)
+            if kind == "prompt" and not self.body.add_special_tokens:
+                fields["prompt_token_ids"] = processor.encode(given, add_special_tokens=False)
+            request = processor.from_prompt(f"{self._id}-{prompt}", fields, params, clamp=True)
         except ValueError as error:
             raise with_prefix(error, f"Prompt at index {prompt}: " if self.num_prompts > 1 else "") from None
-        if self.body.echo and request.prompt is None and input_processor.tokenizer is not None:
-            return dataclasses.replace(request, prompt=input_processor.decode(request.tokens))
+        if self.body.echo and request.prompt is None and processor.tokenizer is not None:
+            return dataclasses.replace(request, prompt=processor.decode(request.tokens))
         return request
 
     def _visible(self, output: RequestOutput) -> RequestOutput:
@@ -472,11 +434,6 @@ class CompletionExchange(OpenAIExchange):
             for reply in output.outputs
         ]
         return dataclasses.replace(output, outputs=replies)
-
-    def _must_wait(self, output: RequestOutput) -> bool:
-        """Waits for the prompt's logprobs, which the first sample computes and every choice starts with."""
-        first = output.outputs[0]
-        return output.prompt_logprobs is not None and not (first.token_ids or first.finish_reason)
 
 
 def _prompt_list(prompt: Any) -> list[Any]:

@@ -94,7 +94,7 @@ class Exchange(abc.ABC):
     def __init__(self, body: Any, model: str, template_defaults: dict[str, Any]) -> None: ...
 
     @abc.abstractmethod
-    def requests(self, input_processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
+    def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         """Makes a request for each prompt. This tokenises, so it runs on a worker thread."""
 
     @abc.abstractmethod

@@ -1,11 +1,11 @@
-"""vLLM's `/tokenize`, `/detokenize` and `/tokenizer_info`. These run on worker threads."""
+"""vLLM's `/tokenize` and `/detokenize`: their fields, and their answers, which run on worker threads."""
 
 from typing import Any
 
 import pydantic
 
 from hybridserve.server.openai_api import TemplatedBody
-from hybridserve.server.protocol import Body
+from hybridserve.server.protocol import Body, Json
 from hybridserve.text.chat import Chat
 from hybridserve.text.input_processor import InputProcessor
 
@@ -16,43 +16,26 @@ class TokenizeBody(TemplatedBody):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
+    def answer(self, processor: InputProcessor, template_defaults: Json) -> Json:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("Give either prompt or messages.")
+        if self.prompt is not None:
+            tokens = processor.encode(self.prompt, add_special_tokens=self.add_special_tokens is not False)
+        elif self.add_special_tokens:
+            raise ValueError("add_special_tokens is for a prompt; a chat's template adds its own.")
+        else:
+            variables = self.template_kwargs(template_defaults)
+            chat = Chat(processor.tokenizer, self.messages, self.tools, variables)
+            tokens = processor.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens
+        strs = list(map(processor.require_backend().id_to_token, tokens)) if self.return_token_strs else None
+        context = processor.limits.context
+        return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": strs}
+
 
 class DetokenizeBody(Body):
     tokens: list[int] = pydantic.Field(fail_fast=True)
     skip_special_tokens: bool = False
 
-
-def tokenize(
-    input_processor: InputProcessor, body: TokenizeBody, template_defaults: dict[str, Any]
-) -> dict[str, Any]:
-    if (body.prompt is None) == (body.messages is None):
-        raise ValueError("Give either prompt or messages.")
-    if body.prompt is not None:
-        tokens = input_processor.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
-    elif body.add_special_tokens:
-        raise ValueError("add_special_tokens is for a prompt; a chat's template adds its own.")
-    else:
-        chat = Chat(
-            input_processor.tokenizer, body.messages, body.tools, body.template_kwargs(template_defaults)
-        )
-        tokens = input_processor.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens
-    token_strs = (
-        list(map(input_processor.require_backend().id_to_token, tokens)) if body.return_token_strs else None
-    )
-    return {
-        "count": len(tokens),
-        "max_model_len": input_processor.limits.context,
-        "tokens": tokens,
-        "token_strs": token_strs,
-    }
-
-
-def detokenize(input_processor: InputProcessor, body: DetokenizeBody) -> dict[str, Any]:
-    input_processor.require_in_vocabulary("tokens", body.tokens)
-    return {"prompt": input_processor.decode(body.tokens, skip_special_tokens=body.skip_special_tokens)}
-
-
-def tokenizer_info(input_processor: InputProcessor) -> dict[str, Any]:
-    """Returns what lm-eval asks of a remote tokenizer."""
-    names = "bos_token", "eos_token", "pad_token", "chat_template"
-    return {name: getattr(input_processor.tokenizer, name) for name in names}
+    def answer(self, processor: InputProcessor) -> Json:
+        processor.require_in_vocabulary("tokens", self.tokens)
+        return {"prompt": processor.decode(self.tokens, skip_special_tokens=self.skip_special_tokens)}
