@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import hybridserve
+from hybridserve import SamplingParams
 from hybridserve.cache.tree import common_length
 from hybridserve.text.chat import Chat
 from hybridserve.text.parsers.formats import choose_format

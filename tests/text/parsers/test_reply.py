@@ -327,7 +327,7 @@ def test_work_grows_no_faster_than_the_text(syntax, opening, repeated):
         ({"choice": "always"}, "tool_choice must be"),
         ({"choice": named("wether")}, "did you mean 'weather'"),
         ({"choice": "required", "tools": []}, "no tools"),
-        ({"choice": "required", "syntax": None}, "tool_call_parser"),
+        ({"choice": "required", "syntax": "none"}, "only with a tool_call_parser"),
         ({"parallel": "no"}, "parallel_tool_calls"),
     ],
 )
