@@ -154,12 +154,20 @@ def random_tokens(length, seed):
     return random.Random(seed).choices(range(3, 250), k=length)
 
 
+_cold_answers = {}
+"""Many tests ask the same with and without a drafter, so each cold answer is computed once."""
+
+
 def assert_equal_cold(name, outputs, params=greedy):
     """Compares with each request run alone, uncached and undrafted. It ends the engines made so far."""
     close_all()
-    cold = engine(model_in(name), enable_prefix_caching=False)
+    model = model_in(name)
+    cold = functools.cache(lambda: engine(model, enable_prefix_caching=False))
     for output in outputs:
-        (alone,) = cold.generate(ids(output.prompt_token_ids), params(len(output.outputs[0].token_ids)))
-        assert alone.num_cached_tokens == 0
-        assert_answers(output, answer_of(alone))
+        prompt, tokens = tuple(output.prompt_token_ids), len(output.outputs[0].token_ids)
+        if (key := (model, prompt, tokens, params)) not in _cold_answers:
+            (alone,) = cold().generate(ids(prompt), params(tokens))
+            assert alone.num_cached_tokens == 0
+            _cold_answers[key] = answer_of(alone)
+        assert_answers(output, _cold_answers[key])
     close_all()

@@ -131,7 +131,7 @@ def test_chats_on_four_ranks_keep_one_engines_hit_rate():
 
 @on_worker_of(ON_RANKS)
 def test_each_rank_keeps_its_own_requests_settings():
-    """In one step, some ranks request slot, penalise, mask, score or commit, and others do not."""
+    """In one step, some ranks admit, penalise, mask, score or commit, and others do not."""
     kinds = [
         seeded(12, presence_penalty=1, repetition_penalty=1.5),
         greedy(12, prompt_logprobs=1),

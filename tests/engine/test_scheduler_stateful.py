@@ -1,8 +1,15 @@
 """Random arrivals, aborts and resets on small pools, which force eviction and preemption."""
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from hybridserve.cache.allocation import SnapshotHints
 from tests.simulation import VOCAB, Simulation, cold_reply
@@ -92,11 +99,19 @@ class Traffic(RuleBasedStateMachine):
         self.sim.assert_nothing_held()
 
 
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(
-    max_examples=400,
-    stateful_step_count=30,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+def run_examples(machine, examples):
+    run_state_machine_as_test(
+        machine,
+        settings=settings(
+            max_examples=examples,
+            stateful_step_count=30,
+            derandomize=True,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
+
+
+@pytest.mark.parametrize("examples", [120, pytest.param(400, marks=pytest.mark.slow)])
+def test_any_traffic_gets_the_cold_replies_and_leaves_nothing_held(examples):
+    run_examples(Traffic, examples)

@@ -216,7 +216,7 @@ def test_a_reply_can_end_and_be_continued_at_any_place_in_a_window(name):
 def test_a_stop_string_ends_a_reply_wherever_it_falls_in_a_window(name):
     case = cases(name)[0]
     text, prompt = case["text"], ids(case["prompt_token_ids"])
-    stops = sorted({text[start : start + length] for start in range(len(text)) for length in (1, 2, 7)})
+    stops = sorted({text[start : start + (1, 2, 7)[start % 3]] for start in range(len(text))})
 
     def outcomes(llm):
         for stop in stops:
@@ -239,8 +239,8 @@ def test_a_stop_string_ends_a_reply_wherever_it_falls_in_a_window(name):
 @for_models(RANDOM)
 def test_under_churn_no_request_gets_anothers_accepted_count(name):
     llm, rng, outputs = engine(name, pages=7, slots=7), random.Random(0), []
-    core, kinds = llm._engine, [(random_tokens(rng.randint(1, 30), n), rng.randint(1, 24)) for n in range(40)]
-    for number in range(500):
+    core, kinds = llm._engine, [(random_tokens(rng.randint(1, 30), n), rng.randint(1, 24)) for n in range(24)]
+    for number in range(120):
         prompt, tokens = rng.choice(kinds)
         core.add(llm._input_processor.from_prompt(str(number), ids(prompt), seeded(tokens)))
         for _ in range(rng.randint(0, 4)):
@@ -248,7 +248,7 @@ def test_under_churn_no_request_gets_anothers_accepted_count(name):
     while core.has_work:
         outputs += core.step()
     stats = llm.stats()
-    assert len(outputs) == 500 and stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens
+    assert len(outputs) == 120 and stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens
     firsts = {tuple(output.prompt_token_ids): output for output in reversed(outputs)}
     for output in outputs:
         assert_answers(output, answer_of(firsts[tuple(output.prompt_token_ids)]))

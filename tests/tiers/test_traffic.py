@@ -4,7 +4,7 @@ import contextlib
 from concurrent.futures import Future
 from unittest import mock
 
-from hypothesis import settings
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
@@ -68,5 +68,6 @@ class TieredTraffic(plain.Traffic):
             self.patches.close()
 
 
-TestTieredTraffic = TieredTraffic.TestCase
-TestTieredTraffic.settings = settings(plain.TestTraffic.settings, max_examples=250)
+@pytest.mark.parametrize("examples", [80, pytest.param(250, marks=pytest.mark.slow)])
+def test_any_traffic_gets_the_cold_replies_from_any_tier(examples):
+    plain.run_examples(TieredTraffic, examples)
