@@ -21,7 +21,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 # The matrices are tiny, and BLAS's idle threads spin on the core that the other test process needs.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-gc.set_threshold(50_000)  # tracing makes many objects, and few of them are garbage
+gc.set_threshold(50_000, 20, 50)  # tracing makes many objects, and few of them are garbage
 
 MAPS = Path("/proc/self/maps")
 MOST_MAPS = 35_000
@@ -81,6 +81,6 @@ def _close_engines():
         engines.close_all()
     if (jax := sys.modules.get("jax")) and _too_many_maps():
         if engines:
-            engines.COMPILED.clear()
+            engines.drop_programs()
         jax.clear_caches()
         gc.collect()

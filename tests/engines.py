@@ -36,6 +36,8 @@ BUSY = "qwen3_5", "qwen3_5+mtp2", "recall", "recall+mtp1"
 """These run so many steps that optimising their programs pays."""
 BUSY_MESHES = "qwen3_5_moe+mtp1@4x2ep", "recall+mtp1@4x2", "fp8+mtp1@1x8"
 """On the other meshes, decodes run in the mixed bucket, as they do beside another rank's prefill."""
+ONE_THREAD = {"xla_cpu_multi_thread_eigen": False, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+"""Splitting such small operations among threads takes a third of a step's time."""
 
 
 def on_worker_of(name):
@@ -96,7 +98,7 @@ def shared_programs(name, *, decode_bucket=None):
     return SharedPrograms(
         capacity=EngineOptions(**SMALL, kv_cache_memory_bytes=capacity_bytes(name)),
         decode_bucket="@" not in name or name in BUSY_MESHES if decode_bucket is None else decode_bucket,
-        xla_options={"xla_backend_optimization_level": 1} if name in BUSY else {},
+        xla_options=ONE_THREAD | {"xla_backend_optimization_level": int(name in BUSY)},
         store=COMPILED,
     ).in_use()
 
@@ -128,7 +130,26 @@ def engine(
     return llm
 
 
-_open = []
+def used_engine(name, **options):
+    """Like `engine`, but an earlier test may have used it, which saves a start. Its cache is empty.
+
+    It is not for a test that alters the engine, reads its totals, or samples with no seed.
+    """
+    key = name, *options.items()
+    if (llm := _idle.pop(key, None)) is None:
+        engine(name, **options)
+        llm = _open.pop()
+    _lent.append((key, llm))
+    return llm
+
+
+_open, _lent, _idle = [], [], {}
+
+
+def _assert_books_balance(core):
+    for coordinator in core.coordinators:
+        coordinator.check_invariants()
+        assert all(group.pool.available == group.pool.size for group in coordinator.groups)
 
 
 def close_all():
@@ -136,9 +157,20 @@ def close_all():
     while _open:
         llm = _open.pop()
         llm.close()
-        for coordinator in llm._engine.coordinators:
-            coordinator.check_invariants()
-            assert all(group.pool.available == group.pool.size for group in coordinator.groups)
+        _assert_books_balance(llm._engine)
+    while _lent:
+        key, llm = _lent.pop()
+        while llm._thread.call(lambda core=llm._engine: core.has_work).result():
+            pass  # a step may still be in flight when the last request ends
+        _assert_books_balance(llm._engine)
+        llm.reset_prefix_cache()
+        _idle[key] = llm
+
+
+def drop_programs():
+    COMPILED.clear()
+    while _idle:
+        _idle.popitem()[1].close()
 
 
 def fill_pools_with_nan(llm):
@@ -162,11 +194,11 @@ def assert_equal_cold(name, outputs, params=greedy):
     """Compares with each request run alone, uncached and undrafted. It ends the engines made so far."""
     close_all()
     model = model_in(name)
-    cold = functools.cache(lambda: engine(model, enable_prefix_caching=False))
+    cold = used_engine(model, enable_prefix_caching=False)
     for output in outputs:
         prompt, tokens = tuple(output.prompt_token_ids), len(output.outputs[0].token_ids)
         if (key := (model, prompt, tokens, params)) not in _cold_answers:
-            (alone,) = cold().generate(ids(prompt), params(tokens))
+            (alone,) = cold.generate(ids(prompt), params(tokens))
             assert alone.num_cached_tokens == 0
             _cold_answers[key] = answer_of(alone)
         assert_answers(output, _cold_answers[key])

@@ -3,7 +3,7 @@
 import pytest
 
 from hybridserve import LLM, SamplingParams
-from tests.engines import engine, on_worker_of
+from tests.engines import engine, on_worker_of, used_engine
 from tests.recorded import MODELS, cases, greedy, ids, replay
 
 pytestmark = on_worker_of("recall")
@@ -52,7 +52,7 @@ def test_a_bad_prompt_stops_its_batch_from_starting(prompt, params, cause):
 )
 def test_a_bad_chat_is_refused(messages, cause):
     with pytest.raises(ValueError, match=cause):
-        engine("recall").chat(messages)
+        used_engine("recall").chat(messages)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_bad_option_is_refused_at_start_up(options, cause):
 
 
 def test_a_folder_with_no_tokenizer_takes_only_token_ids():
-    llm = engine("llama")
+    llm = used_engine("llama")
     with pytest.raises(ValueError, match="no tokenizer"):
         llm.generate("text")
     with pytest.raises(ValueError, match="no chat template"):

@@ -12,7 +12,16 @@ from hybridserve import LLM
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.transfers import CHUNK
 from scripts.fixtures.record_patches import pattern
-from tests.engines import BLOCK, SMALL, close_all, engine, for_models, on_worker_of, random_tokens
+from tests.engines import (
+    BLOCK,
+    SMALL,
+    close_all,
+    engine,
+    for_models,
+    on_worker_of,
+    random_tokens,
+    used_engine,
+)
 from tests.recorded import FIXTURES, answer_of, assert_answers, greedy, ids
 from tests.recorded_images import image_cases, prompt_of, replay, with_images
 from tests.tiers.conversations import evict, on_storage
@@ -81,7 +90,7 @@ def test_a_preempted_request_resumes_with_its_images(caching):
 
 @on_worker_of(DENSE)
 def test_an_outputs_prompt_can_be_sent_again_and_continued():
-    llm, case = engine(DENSE), image_cases(DENSE)[3]
+    llm, case = used_engine(DENSE), image_cases(DENSE)[3]
     (first,) = llm.generate(prompt_of(case), greedy(3))
     longer = prompt_of(case) | ids(first.prompt_token_ids + first.outputs[0].token_ids)
     (second,) = llm.generate(longer, greedy(5))
@@ -91,7 +100,7 @@ def test_an_outputs_prompt_can_be_sent_again_and_continued():
 
 @on_worker_of(DENSE)
 def test_prompt_logprobs_and_penalties_see_the_placeholders_id():
-    llm, case = engine(DENSE), image_cases(DENSE)[0]
+    llm, case = used_engine(DENSE), image_cases(DENSE)[0]
     prompt = prompt_of(case) | ids(case["prompt_token_ids"] + case["token_ids"])
     (output,) = llm.generate(prompt, greedy(1, prompt_logprobs=0, repetition_penalty=1.5))
     pairs = zip(output.prompt_logprobs[1:], output.prompt_token_ids[1:], strict=True)
@@ -152,7 +161,7 @@ def test_a_request_goes_to_the_rank_that_holds_its_image():
 
 @on_worker_of(DENSE)
 def test_hints_past_an_image_move_with_it():
-    expanded = engine(DENSE)._input_processor.expand(
+    expanded = used_engine(DENSE)._input_processor.expand(
         [5, PLACEHOLDER, 6, PLACEHOLDER], [A, B], SnapshotHints(1, 2, 4)
     )
     assert expanded.hints == SnapshotHints(1, 1 + A_TOKENS, 2 + 2 * A_TOKENS)
@@ -185,7 +194,7 @@ def test_max_image_tokens_scales_an_image_down():
 )
 def test_what_cannot_be_served_is_refused_by_name(prompt, options, message):
     with pytest.raises(ValueError, match=message):
-        engine(DENSE, **options).generate(prompt, greedy(1))
+        used_engine(DENSE, **options).generate(prompt, greedy(1))
 
 
 def test_a_tower_is_read_only_when_wanted_and_a_missing_one_stops_no_text(tmp_path, caplog):

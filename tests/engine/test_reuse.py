@@ -7,7 +7,7 @@ import pytest
 
 from hybridserve import SamplingParams
 from scripts.fixtures import corpus
-from tests.engines import assert_equal_cold, engine, for_models, random_tokens
+from tests.engines import assert_equal_cold, engine, for_models, random_tokens, used_engine
 from tests.recorded import greedy, ids
 
 pytestmark = for_models("recall", "recall+mtp1")
@@ -37,7 +37,7 @@ def test_raw_prompts_recompute_one_token_at_most(name):
 
 @pytest.mark.parametrize("ending", [{}, {"stop": "</think>"}], ids=["end_token", "stop_string"])
 def test_a_reply_that_ends_unforeseen_can_be_continued(name, ending):
-    llm = engine(name)
+    llm = used_engine(name)
     text = llm.get_tokenizer().apply_chat_template(
         [SYSTEM, corpus.question(next(iter(NOTES)))], tokenize=False, add_generation_prompt=True
     )
@@ -88,7 +88,7 @@ def test_a_question_after_three_tool_calls_resumes_at_the_first_opener(name, slo
 
 @pytest.mark.parametrize("tokens", [100, 300, 500])
 def test_a_second_chat_reuses_all_of_a_shared_system_prompt(name, tokens):
-    llm = engine(name)
+    llm = used_engine(name)
     system = {"role": "system", "content": "Notes:" + " otter 482." * (tokens // 6)}
     questions = corpus.question("otter"), {"role": "user", "content": "Look up lynx."}
     first, second = (llm.chat([system, question], greedy(2))[0] for question in questions)
@@ -100,7 +100,7 @@ def test_a_second_chat_reuses_all_of_a_shared_system_prompt(name, tokens):
 
 @pytest.mark.parametrize("tokens", [100, 300, 500])
 def test_raw_prompts_with_a_shared_start_hit_by_the_third(name, tokens):
-    llm, shared = engine(name), random_tokens(tokens, 0)
+    llm, shared = used_engine(name), random_tokens(tokens, 0)
     outputs = [llm.generate(ids([*shared, n, n]), greedy(2))[0] for n in (10, 11, 12)]
     assert outputs[1].cache.group_hits == {"attention": tokens, "recurrent": 0}
     assert outputs[2].num_cached_tokens == tokens
@@ -114,7 +114,7 @@ def test_samples_of_one_request_share_its_prefill(name):
 
 
 def test_salts_keep_tenants_apart(name):
-    llm, prompt = engine(name), random_tokens(40, 0)
+    llm, prompt = used_engine(name), random_tokens(40, 0)
     together = llm.generate([ids(prompt, cache_salt=salt) for salt in ("a", "b", None)], greedy(2))
     later = [llm.generate(ids(prompt, cache_salt=salt), greedy(2))[0] for salt in ("c", "a", None)]
     chats = [llm.chat([SYSTEM, corpus.question("yak")], greedy(2), cache_salt=salt)[0] for salt in "xyx"]
@@ -130,7 +130,7 @@ def test_mode_none_says_that_it_reuses_nothing(name, caplog):
 
 
 def test_reset_forgets_everything(name):
-    llm, prompt = engine(name), ids(random_tokens(40, 0))
+    llm, prompt = used_engine(name), ids(random_tokens(40, 0))
     llm.generate(prompt, greedy(2))
     llm.reset_prefix_cache()
     assert llm.generate(prompt, greedy(2))[0].num_cached_tokens == 0

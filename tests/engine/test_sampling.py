@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from hybridserve import SamplingParams
-from tests.engines import engine, on_worker_of, random_tokens
+from tests.engines import engine, on_worker_of, random_tokens, used_engine
 from tests.recorded import cases, greedy, ids
 
 NAME = "llama"
@@ -70,7 +70,7 @@ def test_logprobs_are_the_models_own():
 
 
 def test_prompt_logprobs_match_transformers_and_bound_the_hit():
-    llm, case = engine(NAME), cases(NAME)[-1]
+    llm, case = used_engine(NAME), cases(NAME)[-1]
     prompt = case["prompt_token_ids"] + case["token_ids"]
     llm.generate(ids(prompt), greedy(1))
     _, output = llm.generate([ids([5] * 9), ids(prompt)], greedy(2, prompt_logprobs=1))
@@ -81,7 +81,7 @@ def test_prompt_logprobs_match_transformers_and_bound_the_hit():
 
 
 def test_penalties_see_the_reply_and_do_not_outlive_their_request():
-    llm = engine(NAME)
+    llm = used_engine(NAME)
     biased = {"logit_bias": {9: 100, 8: 100}, "logprobs": 0}
     penalised = llm.generate(PROMPT, greedy(16, frequency_penalty=2, **biased))[0].outputs[0].token_ids
     assert abs(penalised.count(9) - penalised.count(8)) <= 2
@@ -89,7 +89,7 @@ def test_penalties_see_the_reply_and_do_not_outlive_their_request():
 
 
 def test_stop_tokens_end_a_reply_but_not_before_min_tokens():
-    llm, stop = engine(NAME), CASE["token_ids"][2]
+    llm, stop = used_engine(NAME), CASE["token_ids"][2]
     at = CASE["token_ids"].index(stop)
     stopped = llm.generate(PROMPT, greedy(16, stop_token_ids=[stop], logprobs=None))[0].outputs[0]
     assert (stopped.token_ids, stopped.finish_reason, stopped.stop_reason) == (
@@ -104,5 +104,5 @@ def test_stop_tokens_end_a_reply_but_not_before_min_tokens():
 
 
 def test_a_reply_ends_with_the_context():
-    reply = engine(NAME).generate(ids(random_tokens(1020, 0)), greedy(50))[0].outputs[0]
+    reply = used_engine(NAME).generate(ids(random_tokens(1020, 0)), greedy(50))[0].outputs[0]
     assert (len(reply.token_ids), reply.finish_reason) == (4, "length")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines import engine, for_models
+from tests.engines import engine, for_models, used_engine
 from tests.recorded import LOGPROB_TOLERANCE, cases, greedy, ids
 
 every_model = for_models("qwen3_5", "qwen3_5+mtp2", "llama")
@@ -29,5 +29,7 @@ def test_choices_reuse_their_context_and_get_the_recorded_logprobs(name, step_to
 
 @every_model
 def test_a_start_past_the_prompt_scores_nothing(name):
-    (output,) = engine(name).generate(ids([5, 6, 7]), greedy(1, prompt_logprobs=0, prompt_logprobs_start=9))
+    (output,) = used_engine(name).generate(
+        ids([5, 6, 7]), greedy(1, prompt_logprobs=0, prompt_logprobs_start=9)
+    )
     assert output.prompt_logprobs == [None] * 3

@@ -16,6 +16,7 @@ from tests.engines import (
     fill_pools_with_nan,
     for_models,
     random_tokens,
+    used_engine,
 )
 from tests.recorded import MODELS, assert_answers, cases, greedy, ids, replay, seeded, shortened
 
@@ -45,7 +46,7 @@ def test_either_pool_can_run_out_under_the_other(name, pools):
 
 @hybrid
 def test_every_row_of_a_packed_prefill_gets_its_own_snapshot(name):
-    llm, prompts = engine(name), [random_tokens(length, length) for length in (7, 13, 17, 23)]
+    llm, prompts = used_engine(name), [random_tokens(length, length) for length in (7, 13, 17, 23)]
     run(llm, *prompts, tokens=1)
     outputs = [
         output for p in prompts for extended in ([*p[:-1], 1, 2], [*p, 1]) for output in run(llm, extended)
@@ -67,7 +68,7 @@ def test_pages_may_be_smaller_or_larger_than_the_kernel_chunk(block_size):
 
 @for_models("qwen3_5", "qwen3_5_moe", "llama", "recall")
 def test_a_hit_can_be_followed_by_fewer_tokens_than_the_convolution_spans(name):
-    llm, case = engine(name), cases(name)[4]
+    llm, case = used_engine(name), cases(name)[4]
     prompt = case["prompt_token_ids"]
     for suffix in 1, 2, 3:
         llm.reset_prefix_cache()
@@ -93,7 +94,7 @@ def test_with_one_slot_a_continuation_advances_the_snapshot_in_place(name):
 
 @hybrid
 def test_a_short_last_chunk_beside_a_decode_is_still_a_prefill(name):
-    llm, outputs = engine(name), []
+    llm, outputs = used_engine(name), []
     for last_chunk in range(-3, 4):
         decoding, chunked = (
             random_tokens(1, last_chunk),
@@ -106,7 +107,7 @@ def test_a_short_last_chunk_beside_a_decode_is_still_a_prefill(name):
 @hybrid
 @pytest.mark.parametrize("length", [2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 1])
 def test_hits_around_a_page_boundary_are_exact(name, length):
-    llm, prompt = engine(name), random_tokens(length, length)
+    llm, prompt = used_engine(name), random_tokens(length, length)
     outputs = run(llm, prompt) + run(llm, prompt)
     outputs += run(llm, [*whole(outputs[0]), 7])
     assert [output.num_cached_tokens for output in outputs] == [0, length - 1, length + 3]
@@ -116,7 +117,7 @@ def test_hits_around_a_page_boundary_are_exact(name, length):
 @hybrid
 @pytest.mark.parametrize("short_by", [1, 2, 3])
 def test_a_boundary_crossed_while_decoding_is_saved(name, short_by):
-    llm = engine(name, mamba_cache_mode="all")
+    llm = used_engine(name, mamba_cache_mode="all")
     (first,) = run(llm, random_tokens(BLOCK - short_by, 0), tokens=6)
     outputs = run(llm, [*whole(first)[: BLOCK + 1], 1, 1]) + run(llm, [*whole(first), 1])
     assert [output.num_cached_tokens for output in outputs] == [BLOCK, len(whole(first)) - 1]
@@ -147,7 +148,7 @@ def test_a_canary_stays_right_through_a_soak(name):
 @hybrid
 @pytest.mark.parametrize("steps", range(1, 7))
 def test_a_retry_just_after_an_abort_resumes_from_written_data(name, steps):
-    llm, case = engine(name), cases(name)[-1]
+    llm, case = used_engine(name), cases(name)[-1]
     core, prompt = llm._engine, case["prompt_token_ids"]
     core.add(llm._input_processor.from_prompt("aborted", ids(prompt), greedy(16)))
     for _ in range(steps):
@@ -158,7 +159,7 @@ def test_a_retry_just_after_an_abort_resumes_from_written_data(name, steps):
 
 @hybrid
 def test_a_burst_on_a_cold_prefix_computes_it_once(name):
-    llm, shared = engine(name), random_tokens(75, 0)
+    llm, shared = used_engine(name), random_tokens(75, 0)
     outputs = run(llm, *([*shared, 10 + n, 3] for n in range(16)), tokens=2)
     assert [output.num_cached_tokens for output in outputs] == [0] + [75] * 15
     assert_equal_cold(name, outputs, seeded)

@@ -4,7 +4,6 @@ import contextlib
 from concurrent.futures import Future
 from unittest import mock
 
-import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule
 
@@ -68,6 +67,5 @@ class TieredTraffic(plain.Traffic):
             self.patches.close()
 
 
-@pytest.mark.parametrize("examples", [80, pytest.param(250, marks=pytest.mark.slow)])
-def test_any_traffic_gets_the_cold_replies_from_any_tier(examples):
-    plain.run_examples(TieredTraffic, examples)
+def test_any_traffic_gets_the_cold_replies_from_any_tier():
+    plain.run_examples(TieredTraffic, examples=250)

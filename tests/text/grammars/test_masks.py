@@ -11,7 +11,7 @@ import pytest
 from hybridserve import SamplingParams
 from hybridserve.text.grammars.masks import TokenMasker
 from scripts.fixtures import corpus
-from tests.engines import engine, for_models, on_worker_of
+from tests.engines import engine, for_models, on_worker_of, used_engine
 from tests.recorded import answer_of, assert_answers, cases, greedy, ids
 
 pytestmark = on_worker_of("recall")
@@ -40,7 +40,7 @@ def reply_of(llm, tools=None, **fields):
 
 @BOTH
 def test_a_chat_reply_comes_parsed(name):
-    llm = engine(name)
+    llm = used_engine(name)
     reply = reply_of(llm)
     assert (reply.reasoning, reply.content) == ("I will read the notes.", "It is heron 907.")
     assert reply.num_reasoning_tokens == reply.token_ids.index(llm.get_tokenizer().encode("</think>")[0])
@@ -74,7 +74,7 @@ def test_content_follows_its_schema_wherever_in_a_window_the_reasoning_ends(name
 
 @BOTH
 def test_a_budget_ends_the_reasoning_at_its_length_and_a_roomy_one_changes_nothing(name):
-    llm = engine(name)
+    llm = used_engine(name)
     free, closer = reply_of(llm), llm.get_tokenizer().encode("</think>")
     for budget in range(free.num_reasoning_tokens):
         reply = reply_of(llm, thinking_token_budget=budget, max_tokens=budget + 3)
@@ -105,7 +105,7 @@ def test_a_budget_waits_for_a_call_inside_the_reasoning_to_end():
 @BOTH
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "lookup"}}])
 def test_a_forced_call_is_made_by_a_model_that_would_not(name, choice):
-    llm = engine(name)
+    llm = used_engine(name)
     assert not reply_of(llm, [TOOL]).tool_calls
     (call,) = reply_of(llm, [TOOL], tool_choice=choice, parallel_tool_calls=False).tool_calls
     assert call.name == "lookup"
@@ -189,7 +189,7 @@ def test_neither_an_ignored_end_token_nor_an_unclosed_call_escapes_a_budget():
 def test_a_long_chain_of_references_does_not_overflow_the_stack():
     links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(4000)}
     schema = {"$defs": links | {"4000": {"type": "null"}}, "$ref": "#/$defs/0"}
-    (output,) = engine("recall").generate("Notes:", params(structured_outputs={"json": schema}))
+    (output,) = used_engine("recall").generate("Notes:", params(structured_outputs={"json": schema}))
     assert output.outputs[0].text == "null"
 
 
@@ -213,7 +213,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
 )
 def test_what_cannot_be_enforced_is_refused(fields, message):
     with pytest.raises(ValueError, match=message):
-        engine("recall").generate("Notes:", params(**fields))
+        used_engine("recall").generate("Notes:", params(**fields))
 
 
 def test_a_template_of_the_users_replaces_the_checkpoints(tmp_path):
