@@ -48,10 +48,8 @@ class Compiler:
 
     def everything(self, *, transfers: bool) -> list[tuple[str, Variant]]:
         """Each program that the engine may call. With `transfers`, also those that serve the tiers."""
-        wanted = {name: program for name, program in PROGRAMS.items() if transfers or not program.for_tiers}
-        return [
-            (name, variant) for name, program in wanted.items() for variant in program.variants(self.shapes)
-        ]
+        names = [name for name, program in PROGRAMS.items() if transfers or not program.for_tiers]
+        return [(name, variant) for name in names for variant in PROGRAMS[name].variants(self.shapes)]
 
     def lower(self, name: str, *variant: int) -> Lowered:
         program, shapes = PROGRAMS[name], self.shapes

@@ -73,10 +73,6 @@ def _by_row(arrays: tuple[np.ndarray, ...]) -> list[Scores]:
     return [Scores(*row) for row in zip(*(array.tolist() for array in arrays), strict=True)]
 
 
-type _RankAndSlot = tuple[int, int]
-"""A rank, and a request slot in it."""
-
-
 class Executor:
     """What the engine calls to run a step: `commit`, `launch` and `finish`, none of which waits."""
 
@@ -88,14 +84,14 @@ class Executor:
         self.forward_passes = self.images_encoded = 0
         self._held_images: dict[int, tuple[int, str | None]] = {}
         """By rank, the identity of the image whose vectors it has."""
-        self._sampler_kinds: dict[_RankAndSlot, SamplerKind] = {}
-        self._wants_scores: dict[_RankAndSlot, bool] = {}
+        self._sampler_kinds: dict[tuple[int, int], SamplerKind] = {}
+        self._wants_scores: dict[tuple[int, int], bool] = {}
+        """Both are by rank and request slot."""
 
     def commit(self, batches: Sequence[ScheduledBatch]) -> None:
         """Applies accepted drafts to the recurrent states that the step, or a tier, is about to read."""
-        self._run_each(
-            "commit", [pack_commits(batch.commits) for batch in batches], lambda _: padded_commits([])
-        )
+        uploads = [pack_commits(batch.commits) for batch in batches]
+        self._run_each("commit", uploads, lambda _: padded_commits([]))
 
     def launch(self, batches: Sequence[ScheduledBatch]) -> Any:
         """After `commit`, starts the forward pass. Its result goes to `finish`, before the next launch."""
@@ -115,9 +111,8 @@ class Executor:
         if slots:
             rows = next(count for count in self._row_counts if count >= max(map(len, sampled)))
             sampler = rows, max(map(self._sampler_kinds.__getitem__, slots))
-            tokens, scores = self.runner.run(
-                ProgramCall("sample", sampler, self._pack_masks(rows, sampled, masks))
-            )
+            bitmasks = self._pack_masks(rows, sampled, masks)
+            tokens, scores = self.runner.run(ProgramCall("sample", sampler, bitmasks))
             scores = scores if any(map(self._wants_scores.__getitem__, slots)) else None
         scored_requests, prompt_scores = self._score_prompts(batches)
         for array in jax.tree.leaves((tokens, scores, prompt_scores)):
@@ -149,11 +144,8 @@ class Executor:
 
     def _add_requests(self, batches: Sequence[ScheduledBatch]) -> None:
         pages, vocab_size = self.runner.sizes.max_pages, self.model.target.embedding.vocab_size
-        self._run_each(
-            "add_request",
-            [(pack_new_request(s, pages) for s in b.new_requests) for b in batches],
-            for_no_request,
-        )
+        added = [(pack_new_request(s, pages) for s in b.new_requests) for b in batches]
+        self._run_each("add_request", added, for_no_request)
         # Requests with no penalty multiply their stale counts by zero.
         seen = [(pack_seen(s, vocab_size) for s in b.new_requests if s.sampling.penalised) for b in batches]
         self._run_each("set_seen", seen, for_no_request)
@@ -177,9 +169,8 @@ class Executor:
         assert self.model.vision
         longest = max(image.end - image.start for image in by_rank if image)
         tokens = next(size for size in self.runner.sizes.buckets.image_sizes() if size >= longest)
-        self.runner.run(
-            ProgramCall("encode_image", (tokens,), images.pack_images(by_rank, self.model.vision, tokens))
-        )
+        packed = images.pack_images(by_rank, self.model.vision, tokens)
+        self.runner.run(ProgramCall("encode_image", (tokens,), packed))
         self._held_images |= {rank: image.identity for rank, image in enumerate(by_rank) if image}
         self.images_encoded += sum(image is not None for image in by_rank)
 

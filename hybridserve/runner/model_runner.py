@@ -87,9 +87,8 @@ class ModelRunner:
             program = PROGRAMS[name]
             assert program.upload
             shape = self.shapes.array(*program.upload(self.shapes, *variant)).shape
-            self._default_uploads[name, variant] = self._uploaded(
-                np.full(shape, program.default_upload, np.int32)
-            )
+            filled = np.full(shape, program.default_upload, np.int32)
+            self._default_uploads[name, variant] = self._uploaded(filled)
         return self._default_uploads[name, variant]
 
     def _on_every_device(self, array: Any) -> jax.Array:

@@ -47,11 +47,8 @@ class Bucket:
 
     @property
     def packed_size(self) -> int:
-        return (
-            2
-            + self.token_fields * self.tokens
-            + (_ROW_FIELDS + _NEW_PAGE_FIELDS * self.pages_per_row) * self.rows
-        )
+        row_fields = _ROW_FIELDS + _NEW_PAGE_FIELDS * self.pages_per_row
+        return 2 + self.token_fields * self.tokens + row_fields * self.rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,10 +160,8 @@ _NEW_PAGE_FIELDS = len(NewPage._fields)
 def unpack(packed: Any, bucket: Bucket) -> Packed:
     tokens_end = 2 + bucket.token_fields * bucket.tokens
     rows_end = tokens_end + _ROW_FIELDS * bucket.rows
-    per_token, per_row = (
-        packed[2:tokens_end].reshape(bucket.token_fields, -1),
-        packed[tokens_end:rows_end].reshape(_ROW_FIELDS, -1),
-    )
+    per_token = packed[2:tokens_end].reshape(bucket.token_fields, -1)
+    per_row = packed[tokens_end:rows_end].reshape(_ROW_FIELDS, -1)
     new_pages = packed[rows_end:].reshape(_NEW_PAGE_FIELDS, -1)
     return Packed(packed[:2], new_pages, per_token[2:], *per_token[:2], *per_row)
 

@@ -66,9 +66,8 @@ def read(
     arrays = []
     for field in fields:
         units = packed[field.group, 1:]
-        x = jnp.stack(
-            [_unfolded(pools[layer][field.name][units], field, layout) for layer in field.layers], axis=1
-        )
+        layers = [_unfolded(pools[layer][field.name][units], field, layout) for layer in field.layers]
+        x = jnp.stack(layers, axis=1)
         for dimension, extent in enumerate(field.content, 2):
             x = layout.whole(x, extent, dimension)
         arrays.append(layout.of_rank(x if field.cache.kind == "paged" else x[0], packed[0, 0]))
@@ -86,10 +85,8 @@ def write(
     pools = [dict(layer) for layer in pools]
     is_meant = packed[0, 0] == layout.first(Axis("requests", layout.data))
     for field, x in zip(fields, arrays, strict=True):
-        units, x = (
-            jnp.where(is_meant, packed[field.group, 1:], NO_UNIT),
-            x if field.cache.kind == "paged" else x[None],
-        )
+        units = jnp.where(is_meant, packed[field.group, 1:], NO_UNIT)
+        x = x if field.cache.kind == "paged" else x[None]
         for dimension, extent in enumerate(field.content, 2):
             x = layout.share(x, extent, dimension)
         for index, layer in enumerate(field.layers):

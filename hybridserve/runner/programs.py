@@ -1,6 +1,7 @@
 """The pure functions that make a step, each written for one device of one rank.
 
 Each returns the arguments that it updates, and then its results. `program_table.py` says how to compile it.
+`slots` are the rows' request slots, which index the per-request state in `requests`.
 """
 
 import dataclasses
@@ -37,7 +38,7 @@ SCORED_AT_ONCE = 64
 
 
 def add_request(
-    pages: list[Array], table: Array, request_slots: RequestSlots, packed: Array, *, groups: tuple[int, ...]
+    pages: list[Array], table: Array, requests: RequestSlots, packed: Array, *, groups: tuple[int, ...]
 ) -> tuple[list[Array], Array, RequestSlots]:
     """Fills a request slot, and copies the page inside which the request resumes.
 
@@ -52,11 +53,9 @@ def add_request(
         for pool, source, g in zip(pages, sources, groups, strict=True)
     ]
     for group, row in enumerate(tables):
-        table = table.at[request_slots.table_rows(slot, group)].set(row, mode="drop")
-    request_slots = request_slots.put(
-        slot, computed=0, num_drafts=0, shift=shift, ended=False, settings=settings
-    )
-    return pages, table, request_slots
+        table = table.at[requests.table_rows(slot, group)].set(row, mode="drop")
+    requests = requests.put(slot, computed=0, num_drafts=0, shift=shift, ended=False, settings=settings)
+    return pages, table, requests
 
 
 def set_seen(seen: Array, packed: Array) -> tuple[Array]:
@@ -68,7 +67,7 @@ def forward(
     model: Model,
     pools: Pools,
     table: Array,
-    request_slots: RequestSlots,
+    requests: RequestSlots,
     hidden: Hidden,
     packed: Array,
     *,
@@ -78,50 +77,43 @@ def forward(
     """Runs the model on a step's rows. The last result is only for the host to wait on."""
     step = unpack(packed, bucket)
     group, grown, place, page = step.new_pages
-    table = table.at[request_slots.table_rows(grown, group), place].set(page, mode="drop")
+    table = table.at[requests.table_rows(grown, group), place].set(page, mode="drop")
 
-    (num_decodes, num_rows), request_slot = step.counts, step.request_slots
-    decodes, computed = jnp.arange(bucket.rows) < num_decodes, request_slots.computed[request_slot]
+    (num_decodes, num_rows), slots = step.counts, step.request_slots
+    decodes, computed = jnp.arange(bucket.rows) < num_decodes, requests.computed[slots]
     contexts = jnp.where(decodes, computed, step.contexts)
     # A request's last token is sampled, but never computed.
-    room = sampling.unpack_settings(request_slots.settings[request_slot]).max_length[:, 0] - 1 - computed
-    windows = jnp.where(
-        request_slots.ended[request_slot], 0, jnp.minimum(1 + request_slots.num_drafts[request_slot], room)
-    )
+    room = sampling.unpack_settings(requests.settings[slots]).max_length[:, 0] - 1 - computed
+    windows = jnp.where(requests.ended[slots], 0, jnp.minimum(1 + requests.num_drafts[slots], room))
     lengths = jnp.where(decodes, windows, step.lengths)
     read, write = step.read, step.write
     if model.has_cache("request_slot"):  # such a cache serves only a row that continues from it
-        read, write = (
-            jnp.where((contexts == computed) & (contexts > 0), request_slot, NULL_SLOT),
-            request_slot,
-        )
-    read, write = (jnp.where(lengths > 0, slots, NULL_SLOT) for slots in (read, write))
+        read, write = jnp.where((contexts == computed) & (contexts > 0), slots, NULL_SLOT), slots
+    read, write = (jnp.where(lengths > 0, state, NULL_SLOT) for state in (read, write))
 
     rows = Rows(num_decodes, num_rows, step.starts, lengths, bucket.decode_only, bucket.verify_window)
     located = locate_tokens(rows, bucket.tokens)
     batch = ForwardBatch(
         tokens=jnp.where(
-            decodes[located.row],
-            request_slots.verify_window[request_slot[located.row], located.offset],
-            step.tokens,
+            decodes[located.row], requests.verify_window[slots[located.row], located.offset], step.tokens
         ),
         positions=contexts[located.row] + located.offset,
         rows=rows,
-        table=BlockTable(table, request_slot, contexts),
+        table=BlockTable(table, slots, contexts),
         slots=StateSlots(read, write, step.snapshot),
         kernels=kernels,
-        accepted=request_slots.accepted[request_slot],
+        accepted=requests.accepted[slots],
     )
     if model.vision:
-        shifts = jnp.where(decodes, request_slots.shift[request_slot], 0)[located.row]
+        shifts = jnp.where(decodes, requests.shift[slots], 0)[located.row]
         batch = dataclasses.replace(batch, rotary=batch.positions + shifts)
     if bucket.images:
         batch = _with_images(model, batch, step.images, hidden.vectors[: bucket.tokens])
-    vectors, pools = model(pools, batch, request_slots.table_rows(request_slot, model.draft_group))
+    vectors, pools = model(pools, batch, requests.table_rows(slots, model.draft_group))
 
     # So far only a verify window's first token is kept. `sample` adds the drafts that it accepts.
-    request_slots = request_slots.put(
-        jnp.where(lengths > 0, request_slot, NO_REQUEST),
+    requests = requests.put(
+        jnp.where(lengths > 0, slots, NO_REQUEST),
         computed=contexts + jnp.where(decodes, 1, lengths),
         accepted=decodes.astype(jnp.int32),
         state_slot=write,
@@ -131,12 +123,12 @@ def forward(
         jnp.full_like(hidden.sampled_requests, NO_REQUEST).at[: bucket.rows].set(step.sampled_requests),
         hidden.sampled_tokens.at[: bucket.rows].set(step.sampled_tokens),
     )
-    return pools, table, request_slots, hidden, vectors[:1, 0]
+    return pools, table, requests, hidden, vectors[:1, 0]
 
 
 def sample(
     model: Model,
-    request_slots: RequestSlots,
+    requests: RequestSlots,
     seen: Array,
     hidden: Hidden,
     masks: Int[Array, "W rows words"],
@@ -149,49 +141,49 @@ def sample(
     It draws along the verify window as if there were no drafts, and stops at the first draw that differs
     from its draft. Returns the tokens and the drafts as one array, and scores that are [W, rows, ...].
     """
-    request_slot, window = _live_request_slots(request_slots, hidden, rows), 1 + model.drafts
-    settings, offsets = sampling.unpack_settings(request_slots.settings[request_slot]), jnp.arange(window)
+    slots, window = _live_slots(requests, hidden, rows), 1 + model.drafts
+    settings, offsets = sampling.unpack_settings(requests.settings[slots]), jnp.arange(window)
     drafts = jnp.where(
-        offsets < request_slots.num_drafts[request_slot][:, None],
-        jnp.roll(request_slots.verify_window[request_slot], -1, axis=1),
+        offsets < requests.num_drafts[slots][:, None],
+        jnp.roll(requests.verify_window[slots], -1, axis=1),
         NOTHING,
     )
     vectors = hidden.vectors[offsets[:, None] + hidden.sampled_tokens[:rows]]
     logits = model.target.logits(vectors.reshape(window * rows, -1)).reshape(window, rows, -1)
-    computed = request_slots.computed[request_slot]
+    computed = requests.computed[slots]
 
     def draw(carry: Any, place: Any) -> tuple[Any, Any]:
         (seen, goes_on, ended), (offset, logits, draft, mask) = carry, place
         lengths, scores = (computed + offset)[:, None], None
-        tokens = sampling.choose(logits, settings, seen[request_slot], lengths, sampler_kind, mask)
+        tokens = sampling.choose(logits, settings, seen[slots], lengths, sampler_kind, mask)
         if sampler_kind is not SamplerKind.ARGMAX:
             scores = sampling.score(logits, tokens)
-            seen = seen.at[jnp.where(goes_on, request_slot, NO_REQUEST), tokens].add(2, mode="drop")
+            seen = seen.at[jnp.where(goes_on, slots, NO_REQUEST), tokens].add(2, mode="drop")
         ended |= goes_on & jnp.any(
             (settings.stop_tokens == tokens[:, None]) | (lengths + 1 >= settings.max_length), axis=1
         )
         carry = seen, goes_on & ~ended & (tokens == draft), ended
         return carry, (jnp.where(goes_on, tokens, NOTHING), scores)
 
-    start = seen, request_slot != NO_REQUEST, jnp.zeros(rows, bool)
+    start = seen, slots != NO_REQUEST, jnp.zeros(rows, bool)
     unroll = window == 1 or sampler_kind is SamplerKind.ARGMAX
     places = offsets, logits, drafts.T, masks
     (seen, _, ended), (tokens, scores) = jax.lax.scan(draw, start, places, unroll=unroll)
     further = jnp.sum(tokens[1:] != NOTHING, axis=0)
-    request_slots = request_slots.put(
-        request_slot,
+    requests = requests.put(
+        slots,
         computed=computed + further,
-        accepted=request_slots.accepted[request_slot] + further,
+        accepted=requests.accepted[slots] + further,
         verify_window=tokens[further, jnp.arange(rows), None],
         ended=ended,
     )
-    return request_slots, seen, jnp.stack([tokens.T, drafts]), scores
+    return requests, seen, jnp.stack([tokens.T, drafts]), scores
 
 
 def propose(
     model: Model,
     pools: Pools,
-    request_slots: RequestSlots,
+    requests: RequestSlots,
     table: Array,
     seen: Array,
     hidden: Hidden,
@@ -201,22 +193,20 @@ def propose(
     kernels: Kernels,
 ) -> tuple[Pools, RequestSlots, Int[Array, "rows drafts"]]:
     """Drafts tokens for the requests that were just sampled. The host reads them only for grammars."""
-    request_slot = _live_request_slots(request_slots, hidden, rows)
-    settings = sampling.unpack_settings(request_slots.settings[request_slot])
-    computed, live = request_slots.computed[request_slot], request_slot != NO_REQUEST
+    slots = _live_slots(requests, hidden, rows)
+    settings = sampling.unpack_settings(requests.settings[slots])
+    computed, live = requests.computed[slots], slots != NO_REQUEST
 
     def choose(logits: Array, index: Array, drafts: Drafts) -> Array:
         earlier = jnp.where(jnp.arange(model.drafts) < index, drafts, NO_TOKEN)
-        counts = seen[request_slot].at[jnp.arange(rows)[:, None], earlier].add(2, mode="drop")
+        counts = seen[slots].at[jnp.arange(rows)[:, None], earlier].add(2, mode="drop")
         return sampling.choose(logits, settings, counts, (computed + 1 + index)[:, None], sampler_kind)
 
     tips = Tips(
-        tokens=request_slots.verify_window[request_slot, 0],
-        table=BlockTable(
-            table, request_slots.table_rows(jnp.where(live, request_slot, 0), model.draft_group), computed
-        ),
-        slots=jnp.where(live, request_slots.state_slot[request_slot], NULL_SLOT),
-        accepted=request_slots.accepted[request_slot],
+        tokens=requests.verify_window[slots, 0],
+        table=BlockTable(table, requests.table_rows(jnp.where(live, slots, 0), model.draft_group), computed),
+        slots=jnp.where(live, requests.state_slot[slots], NULL_SLOT),
+        accepted=requests.accepted[slots],
         wanted=jnp.where(live, jnp.minimum(settings.max_length[:, 0] - 1 - computed, model.drafts), 0),
         most=model.drafts,
         kernels=kernels,
@@ -225,7 +215,7 @@ def propose(
     drafts, counts, pools = model.propose(pools, tips)
     window = jnp.concatenate([tips.tokens[:, None], drafts], axis=1)
     padded = jnp.where(jnp.arange(model.drafts) < counts[:, None], drafts, NOTHING)
-    return pools, request_slots.put(request_slot, verify_window=window, num_drafts=counts), padded
+    return pools, requests.put(slots, verify_window=window, num_drafts=counts), padded
 
 
 def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kernels: Kernels) -> tuple[Pools]:
@@ -248,6 +238,6 @@ def _with_images(model: Model, batch: ForwardBatch, marks: Int[Array, "4 T"], pl
     return dataclasses.replace(batch, rotary=rotary, images=ImageTokens(marks[0] > 0, placed))
 
 
-def _live_request_slots(request_slots: RequestSlots, hidden: Hidden, rows: int) -> Int[Array, "rows"]:
-    request_slot = hidden.sampled_requests[:rows]
-    return jnp.where(request_slots.ended[request_slot], NO_REQUEST, request_slot)
+def _live_slots(requests: RequestSlots, hidden: Hidden, rows: int) -> Int[Array, "rows"]:
+    slots = hidden.sampled_requests[:rows]
+    return jnp.where(requests.ended[slots], NO_REQUEST, slots)

@@ -118,9 +118,8 @@ def draw(
 
     def noise(seed: Array, sample: Array, position: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        return jax.random.gumbel(
-            jax.random.fold_in(jax.random.fold_in(key, sample), position), logits.shape[1:]
-        )
+        key = jax.random.fold_in(jax.random.fold_in(key, sample), position)
+        return jax.random.gumbel(key, logits.shape[1:])
 
     gumbel = jax.vmap(noise)(settings.seed, settings.sample[:, 0], (lengths - settings.prompt_length)[:, 0])
     return jnp.argmax(jnp.where(greedy, logits, jnp.where(kept, scaled + gumbel, -jnp.inf)), axis=1)
@@ -174,9 +173,8 @@ def _largest(logits: Logits, count: int) -> tuple[Array, Array]:
     rows, vocab = logits.shape
     if vocab <= count * _BLOCK:
         return jax.lax.top_k(logits, min(count, vocab))
-    blocks = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf).reshape(
-        rows, -1, _BLOCK
-    )
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(rows, -1, _BLOCK)
     _, best = jax.lax.top_k(blocks.max(axis=2), count)
     values, at = jax.lax.top_k(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(rows, -1), count)
     return values, jnp.take_along_axis(best, at // _BLOCK, axis=1) * _BLOCK + at % _BLOCK

@@ -126,12 +126,13 @@ class Shapes:
         self.everywhere = NamedSharding(mesh, PartitionSpec())
         self.fields = {kind: portable.fields_of(model, kind) for kind in portable.KINDS}
         self.vocab_size = model.target.embedding.vocab_size
-        self.state = self._state(model)
         caches = model.caches()
-        self.paged_groups = tuple(
-            model.group_of(layer, caches[layer][name]) for layer, name in self.state.paged
-        )
+        paged = [
+            (at, name) for at, layer in enumerate(caches) for name in layer if layer[name].kind == "paged"
+        ]
+        self.paged_groups = tuple(model.group_of(layer, caches[layer][name]) for layer, name in paged)
         """The cache group of each pool in `state.pages`."""
+        self.state = self._state(model, paged)
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -154,9 +155,8 @@ class Shapes:
 
     def units_shape(self, kind: portable.PoolKind) -> tuple[int, int]:
         """The shape of a transfer's upload. Each group has a rank, then a chunk's pages or a state slot."""
-        return (
-            (len(self.model.paged_groups), 1 + CHUNK // self.sizes.page_size) if kind == "paged" else (1, 2)
-        )
+        pages = CHUNK // self.sizes.page_size
+        return (len(self.model.paged_groups), 1 + pages) if kind == "paged" else (1, 2)
 
     def _abstract(self, module: nnx.Module) -> Any:
         weights = (
@@ -177,13 +177,10 @@ class Shapes:
         sharding = NamedSharding(self.mesh, PartitionSpec(*spec))
         return jax.ShapeDtypeStruct(shape, cache.dtype, sharding=sharding)
 
-    def _state(self, model: Model) -> DeviceState:
+    def _state(self, model: Model, paged: list[tuple[int, str]]) -> DeviceState:
         sizes, buckets, array, caches = self.sizes, self.buckets, self.array, model.caches()
-        rows, width, dtype = (
-            buckets.max_rows,
-            model.target.embedding.hidden_size,
-            model.target.embedding.dtype,
-        )
+        embedding = model.target.embedding
+        rows, width, dtype = buckets.max_rows, embedding.hidden_size, embedding.dtype
         units = {"paged": sizes.num_pages, "state": sizes.num_slots, "request_slot": rows}
         return DeviceState(
             model=self.model,
@@ -201,12 +198,7 @@ class Shapes:
             ),
             seen=array(rows, self.vocab_size),
             hidden=Hidden(array(buckets.max_tokens, width, dtype=dtype), array(rows), array(rows)),
-            paged=[
-                (at, name)
-                for at, layer in enumerate(caches)
-                for name, c in layer.items()
-                if c.kind == "paged"
-            ],
+            paged=paged,
             tower=self._abstract(model.tower()) if model.vision else None,
             held_image=array(buckets.max_image_tokens, width, dtype=dtype) if model.vision else None,
         )

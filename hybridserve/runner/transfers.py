@@ -116,10 +116,7 @@ class DeviceMover:
     def _to_host(self, owner: bool, paged: Arrays, tokens: int, states: Arrays) -> Arrays:
         """Runs on the copier's thread. A partial chunk is cut on the host, which compiles nothing."""
         kept = []
-        for field, array in (
-            *zip(self._fields["paged"], paged, strict=False),
-            *zip(self._fields["state"], states, strict=False),
-        ):
+        for field, array in zip(self._fields["paged"] + self._fields["state"], paged + states, strict=False):
             if field.drafts == owner:
                 local = array.addressable_data(0)
                 is_tail = field.cache.kind == "paged" and tokens < CHUNK

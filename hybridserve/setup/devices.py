@@ -65,9 +65,8 @@ def claim_mesh(layout: Layout, utilization: float, hosts: int = 1) -> Mesh:
             )
         return mesh_of(jax.devices(), layout)
     if len(devices := jax.local_devices()) < layout.devices:
-        simulate = f"; set JAX_NUM_CPU_DEVICES={layout.devices} to simulate them" * (
-            devices[0].platform == "cpu"
-        )
+        on_cpu = device.platform == "cpu"
+        simulate = f"; set JAX_NUM_CPU_DEVICES={layout.devices} to simulate them" * on_cpu
         raise ValueError(
             f"tensor_parallel_size times data_parallel_size is {layout.devices} devices, but JAX has "
             f"{len(devices)} ({devices[0].device_kind}){simulate}."

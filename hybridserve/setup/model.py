@@ -98,11 +98,10 @@ def plan_tower(
     """
     tower = model.tower()
     naming = loading.Naming(("",), unused=rf"(?!{re.escape(tower.config.name)}).*")
-    loads = (
-        loading.plan_loads(tower, naming, open_tensors(folder))
-        if folder
-        else loading.plan_random_loads(tower, options.seed)
-    )
+    if folder:
+        loads = loading.plan_loads(tower, naming, open_tensors(folder))
+    else:
+        loads = loading.plan_random_loads(tower, options.seed)
 
     def require_unchanged() -> None:
         if folder and watch and stamp_of(folder).weights != watch.stamps[folder].weights:

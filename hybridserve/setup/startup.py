@@ -13,7 +13,6 @@ from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
 from hybridserve.cache.pages import PagedSpec
 from hybridserve.engine.core import Engine
 from hybridserve.models.checkpoint import files, loading, stamps
-from hybridserve.models.checkpoint.files import generation_settings
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
@@ -73,7 +72,7 @@ def _start(
 ) -> tuple[Engine, InputProcessor]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
     folder, config = open_model(model, options)
-    generation = generation_settings(folder)
+    generation = files.generation_settings(folder)
     defaults = sampling_defaults(generation)
     tokenizer = load_tokenizer(folder, template)
     reply_format = choose_format(template_text(tokenizer), options.reasoning_parser, options.tool_call_parser)
@@ -151,16 +150,13 @@ def build_executor(
         sizes = sizes.within(capacity)
     else:
         compiler = Compiler(Shapes(model, sizes, kernels, mesh))
-    with (
-        compiling_meanwhile(compiler, transfers=options.tiered)
-        if warms_up(device)
-        else contextlib.nullcontext()
-    ):
+    if dummy:
+        loads = loading.plan_random_loads(model, options.seed)
+    compiling = compiling_meanwhile(compiler, transfers=options.tiered)
+    with compiling if warms_up(device) else contextlib.nullcontext():
         bar = console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True)
         with watch.explaining(), bar:
-            loading.load_weights(
-                loading.plan_random_loads(model, options.seed) if dummy else loads, mesh, bar.update
-            )
+            loading.load_weights(loads, mesh, bar.update)
         watch.require_unchanged()
         _announce(model, config, sizes, kernels, device)
     return Executor(model_runner_for(job, model, compiler, load_tower), sizes)
@@ -228,9 +224,6 @@ def _image_inputs(folder: Path, config: ModelConfig, options: EngineOptions) -> 
 def _end_tokens(config: ModelConfig, generation: dict[str, Any], tokenizer: Any | None) -> frozenset[int]:
     """The EOS tokens of all three sources, since a config may name the end of a text but not of a turn."""
     given = generation.get("eos_token_id")
-    tokens = [
-        *config.end_tokens,
-        *(given if isinstance(given, list) else [given]),
-        tokenizer and tokenizer.eos_token_id,
-    ]
+    given = given if isinstance(given, list) else [given]
+    tokens = [*config.end_tokens, *given, tokenizer and tokenizer.eos_token_id]
     return frozenset(token for token in tokens if isinstance(token, int) and 0 <= token < config.vocab_size)

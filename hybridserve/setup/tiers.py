@@ -61,10 +61,9 @@ def build_tiers(
 def _host_bytes(executor: Executor, options: EngineOptions) -> int:
     if options.hicache_size or (options.hicache_size == 0 and options.hicache_ratio is None):
         return int(options.hicache_size * GB)
-    units, sizes = memory.unit_bytes(executor.model), executor.sizes
-    on_devices = (
-        sizes.num_pages * units.page + sizes.num_slots * units.state
-    ) * executor.model.layout.devices
+    model, sizes = executor.model, executor.sizes
+    units = memory.unit_bytes(model)
+    on_devices = (sizes.num_pages * units.page + sizes.num_slots * units.state) * model.layout.devices
     if options.hicache_ratio is None:
         return min(int(DEFAULT_HICACHE_RATIO * on_devices), host_memory.host_bytes() // 2)
     return _require_memory(int(options.hicache_ratio * on_devices), "hicache_ratio")
@@ -87,10 +86,8 @@ def _identities(config: ModelConfig, options: EngineOptions, watch: Watch) -> li
     }
     if (speculation := options.speculation) is None:
         return [identity(target)]
-    drafter = {
-        "drafter": speculation.method,
-        "drafter's checkpoint": hashes[-1] if speculation.model else None,
-    }
+    draft_hashes = hashes[-1] if speculation.model else None
+    drafter = {"drafter": speculation.method, "drafter's checkpoint": draft_hashes}
     return [identity(target), identity(target | drafter)]
 
 
