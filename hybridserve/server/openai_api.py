@@ -197,7 +197,7 @@ class OpenAIExchange(Exchange):
             first = output.outputs[0]
             if output.prompt_logprobs is not None and not (first.token_ids or first.finish_reason):
                 continue  # every choice starts with the prompt's logprobs, which the first sample computes
-            choices = []
+            choices = []  # all are rendered first, so that the usage sent with each counts them all
             for reply in output.outputs:
                 renderer = self._renderers[prompt * self.body.n + reply.index]
                 choices.append(renderer.render(self._readers[prompt].events(reply), output, reply))
