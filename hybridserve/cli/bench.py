@@ -127,9 +127,8 @@ def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests
     for replay in replays:
         log.info(f"Replaying {requests:,} requests of {replay.kind}.")
         comparisons.append(replay.compare())
-    print(
-        json.dumps(list(map(dataclasses.asdict, comparisons))) if as_json else comparison_table(comparisons)
-    )
+    records = [dataclasses.asdict(comparison) for comparison in comparisons]
+    print(json.dumps(records) if as_json else comparison_table(comparisons))
 
 
 def _bench_server(options: TrafficOptions, model: str | None, as_json: bool) -> None:
@@ -167,29 +166,20 @@ def _bench_engine(
         options.require_one_host("With --speculative-config, bench")
 
     from hybridserve.llm import LLM
-    from hybridserve.tools.bench.engine import (
-        BenchWorkload,
-        SpeculationGain,
-        gains_table,
-        measure,
-        measure_decoding,
-    )
+    from hybridserve.tools.bench import engine as timing
 
-    workload, gains = BenchWorkload(*lengths, sizes, repeats), {}
+    workload, gains = timing.BenchWorkload(*lengths, sizes, repeats), {}
     with model_or_preset(model) as (source, overrides):
         with LLM(source, **engine | overrides) as llm:
-            drafted = measure_decoding(llm, workload, prompt) if speculation else {}
-            figures = measure(llm, workload)
+            drafted = timing.measure_decoding(llm, workload, prompt) if speculation else {}
+            figures = timing.measure(llm, workload)
         if speculation:
             overrides = overrides | {"speculative_config": None}
             with LLM(source, **engine | overrides) as llm:
-                plain = measure_decoding(llm, workload, prompt)
-            gains = {
-                size: SpeculationGain.between(plain[size], drafted[size], speculation.drafts)
-                for size in plain
-            }
+                plain = timing.measure_decoding(llm, workload, prompt)
+            gains = timing.speculation_gains(plain, drafted, speculation.drafts)
     if as_json:
         by_size = {size: dataclasses.asdict(gain) for size, gain in gains.items()}
         print(json.dumps(dataclasses.asdict(figures) | ({"speculation": by_size} if gains else {})))
     else:
-        print(f"{figures.table()}\n{gains_table(gains)}".rstrip())
+        print(f"{figures.table()}\n{timing.gains_table(gains)}".rstrip())

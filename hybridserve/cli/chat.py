@@ -13,6 +13,7 @@ from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 
 _UNUSED = "n", "logprobs", "prompt_logprobs", "prompt_logprobs_start", "tool_choice", "parallel_tool_calls"
+_SOURCES = {"host": " from host memory", "storage": " from storage"}
 
 
 @engine_flags
@@ -30,10 +31,8 @@ def chat(
     engine: dict[str, Any],
 ) -> None:
     """Talk to a model. Ctrl-C drops a reply, /reset starts afresh, and /exit or Ctrl-D leaves."""
-    params, template_kwargs = (
-        sampling_params(sampling),
-        json_object("--chat-template-kwargs", chat_template_kwargs),
-    )
+    params = sampling_params(sampling)
+    template_kwargs = json_object("--chat-template-kwargs", chat_template_kwargs)
 
     from hybridserve.async_llm import AsyncLLM
     from hybridserve.text.chat import require_template
@@ -79,9 +78,6 @@ async def _show(stream: AsyncIterator[RequestOutput]) -> CompletionOutput:
     cut = "; cut off at the length limit" if reply.finish_reason == "length" else ""
     print(f"[{reuse_of(output)}{cut}]", file=sys.stderr)
     return reply
-
-
-_SOURCES = {"host": " from host memory", "storage": " from storage"}
 
 
 def reuse_of(output: RequestOutput) -> str:

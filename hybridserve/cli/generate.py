@@ -123,7 +123,5 @@ def _given(context: typer.Context, *names: str) -> str | None:
 
 
 def _non_default(params: SamplingParams) -> dict[str, Any]:
-    usual = sampling_params({"max_tokens": DEFAULT_MAX_TOKENS})
-    return {
-        name: value for name, value in dataclasses.asdict(params).items() if value != getattr(usual, name)
-    }
+    usual = dataclasses.asdict(sampling_params({"max_tokens": DEFAULT_MAX_TOKENS}))
+    return {name: value for name, value in dataclasses.asdict(params).items() if value != usual[name]}

@@ -102,7 +102,7 @@ def claimed(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def start_or_resume(folder: Path, fresh: EvalResults) -> EvalResults:
+def resume(folder: Path, fresh: EvalResults) -> EvalResults:
     """Returns the folder's unfinished results, or else `fresh`.
 
     A finished evaluation runs again, since the code may have changed even if no setting has.

@@ -8,23 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax.monitoring
 
 from hybridserve.async_llm import AsyncLLM
 from hybridserve.evals import report, settings
 from hybridserve.evals.journal import Journal, Totals
-from hybridserve.evals.results import (
-    COLD,
-    JOURNAL,
-    PLOT,
-    RESULTS,
-    EvalResults,
-    SuiteRun,
-    claimed,
-    start_or_resume,
-)
+from hybridserve.evals.results import COLD, JOURNAL, PLOT, RESULTS, EvalResults, SuiteRun, claimed, resume
 from hybridserve.evals.suites.base import Suite, digest
 from hybridserve.llm import LLM
 from hybridserve.models.config import ModelConfig
@@ -58,7 +49,7 @@ def evaluate(
     fresh = EvalResults(described, narrowest(dtype, options.kv_cache_dtype.replace("auto", dtype)))
 
     with claimed(folder):
-        results = start_or_resume(folder, fresh)
+        results = resume(folder, fresh)
         for name in reversed(results.missing):
             log.info(f"Running {name}, {len(results.runs) + 1} of {len(matrix)}.")
             results.runs[name] = _run(model, name, matrix[name], suite, folder, files.require_unchanged)
@@ -88,7 +79,7 @@ def _run(
 
         def measure() -> Totals:
             stats = llm.stats()
-            return watch.read()._asdict() | {count: getattr(stats, count) for count in _COUNTS}
+            return watch.read() | {count: getattr(stats, count) for count in _COUNTS}
 
         with Journal(folder / JOURNAL, name, measure) as journal, Stopwatch() as watch:
             if journal.kept:
@@ -140,11 +131,6 @@ def _why_no_mtp(config: ModelConfig) -> str | None:
     return config.mtp.refusal
 
 
-class Times(NamedTuple):
-    seconds: float
-    compile_seconds: float
-
-
 class Stopwatch:
     """Measures wall time, and counts the time that JAX spends compiling apart from it."""
 
@@ -158,9 +144,10 @@ class Stopwatch:
     def __exit__(self, *_: object) -> None:
         jax.monitoring.unregister_event_time_span_listener(self._note)
 
-    def read(self) -> Times:
+    def read(self) -> Totals:
         with self._lock:
-            return Times(max(0, time.perf_counter() - self._start - self._compiling), self._compiling)
+            seconds = max(0, time.perf_counter() - self._start - self._compiling)
+            return {"seconds": seconds, "compile_seconds": self._compiling}
 
     def _note(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
         if not event.startswith("/jax/core/compile/"):

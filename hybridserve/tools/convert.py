@@ -22,7 +22,7 @@ _COPIED_FILES = (
     *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "tiktoken.model", "tokenization_*.py"),
 )
-_VISION_TOWER = "model.visual."
+_VISION_TOWER = r"model\.visual\..*"
 """The tower is kept even if the engine cannot run it, so that the checkpoint is the whole model."""
 
 
@@ -49,13 +49,12 @@ def convert(model: str, out: str, quantization: Quantization | None = None) -> N
 def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) -> dict[str, SourceTensor]:
     source = open_tensors(folder)
 
+    def as_stored(pattern: str) -> dict[str, SourceTensor]:
+        names = filter(re.compile(pattern).fullmatch, source.shapes)
+        return {name: SourceTensor(source, source.shapes[name]) for name in names}
+
     def within(*modules: str) -> dict[str, SourceTensor]:
-        pattern = re.compile(tensors_in(modules, formats_for(config, options).bodies))
-        return {
-            name: SourceTensor(source, shape)
-            for name, shape in source.shapes.items()
-            if pattern.fullmatch(name)
-        }
+        return as_stored(tensors_in(modules, formats_for(config, options).bodies))
 
     kept = {}
     # Fine-tuned models often keep the head's entry in config.json, and lose its tensors.
@@ -66,11 +65,7 @@ def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) 
         divided = dict(spelling)  # scales are not in it, and are too small to be worth dividing
         for name, shape in param.source.stored(spelling).items():
             kept[name] = SourceTensor(tensors, divided.get(name, shape))
-    kept |= {
-        name: SourceTensor(source, shape)
-        for name, shape in source.shapes.items()
-        if name.startswith(_VISION_TOWER)
-    }
+    kept |= as_stored(_VISION_TOWER)
     # The head's tensors that go are a copy of the embedding, or are kept under another name or type.
     if left := sorted(name for name in source.shapes.keys() - kept.keys() if not name.startswith("lm_head.")):
         log.info(f"Leaving out what the engine cannot use: {len(left)} of the tensors, such as {left[0]}.")

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from tqdm import tqdm
@@ -30,6 +31,11 @@ def progress(description: str, total: int, *, show: bool = True, **style: Any) -
     return tqdm(
         desc=description, total=total, disable=not show, leave=logged, delay=0.5, mininterval=pace, **style
     )
+
+
+def track[Item](description: str, items: Collection[Item]) -> Iterable[Item]:
+    """Iterates over `items` with a progress bar."""
+    return progress(description, len(items), iterable=items)
 
 
 def size(nbytes: int) -> str:

@@ -172,7 +172,8 @@ def read_manifest(store: CheckpointStore) -> Manifest | None:
     )
 
 
-def finished_manifest(store: CheckpointStore) -> Manifest:
+def finished_manifest(location: Path | str) -> Manifest:
+    store = CheckpointStore(str(location))
     if (manifest := read_manifest(store)) is None:
         raise ValueError(
             f"{store.path(MANIFEST)} is missing, so that is not a checkpoint from `hybridserve convert`."
@@ -192,7 +193,7 @@ def is_converted(folder: Path) -> bool:
 def check_small_files(folder: Path, *, contents: bool) -> None:
     """Checks the manifest's files, or a lost tokenizer or template would pass for a model with none."""
     origin = _origin_of(folder)
-    for name, digest in finished_manifest(CheckpointStore(str(folder))).files.items():
+    for name, digest in finished_manifest(folder).files.items():
         if not (folder / name).is_file():
             raise ValueError(f"{origin}/{name} is missing.")
         if contents and hashlib.sha256((folder / name).read_bytes()).hexdigest() != digest:
@@ -201,14 +202,13 @@ def check_small_files(folder: Path, *, contents: bool) -> None:
 
 def fetch_small_files(url: str) -> Path:
     """Copies a bucket's small files to a temporary folder, which then stands for the checkpoint."""
-    store = CheckpointStore(url)
-    return Path(_fetched(store.location, finished_manifest(store).id).name)
+    return Path(_fetched(url.rstrip("/"), finished_manifest(url).id).name)
 
 
 @functools.cache
 def _fetched(url: str, conversion: str) -> tempfile.TemporaryDirectory[str]:
     store, folder = CheckpointStore(url), tempfile.TemporaryDirectory(prefix="hybridserve-")
-    for name in MANIFEST, *finished_manifest(store).files:
+    for name in MANIFEST, *finished_manifest(url).files:
         if (content := store.read(name)) is None:
             raise ValueError(f"{store.path(name)} is missing.")
         Path(folder.name, name).parent.mkdir(exist_ok=True)
@@ -219,9 +219,7 @@ def _fetched(url: str, conversion: str) -> tempfile.TemporaryDirectory[str]:
 
 def present_id(folder: Path) -> str:
     """Returns the conversion's id, and checks that its bucket, if any, still holds the same conversion."""
-    found, *others = {
-        finished_manifest(CheckpointStore(place)).id for place in {str(folder), _origin_of(folder)}
-    }
+    found, *others = {finished_manifest(place).id for place in {str(folder), _origin_of(folder)}}
     if others:
         raise ValueError(f"{_origin_of(folder)} has been replaced by another conversion; try again.")
     return found
@@ -237,7 +235,7 @@ class ConvertedTensors:
     def __init__(self, folder: Path) -> None:
         present_id(folder)  # or another conversion's tensors would pass for this one's
         self._store = CheckpointStore(_origin_of(folder))
-        self._tensors = finished_manifest(CheckpointStore(str(folder))).tensors
+        self._tensors = finished_manifest(folder).tensors
         self.shapes: dict[str, tuple[int, ...]] = {name: t.shape for name, t in self._tensors.items()}
         self.dtypes: dict[str, str] = {name: t.dtype for name, t in self._tensors.items()}
         self._arrays: dict[str, ts.TensorStore] = {}

@@ -20,13 +20,7 @@ import numpy as np
 import tensorstore as ts
 
 from hybridserve.models.checkpoint import converted
-from hybridserve.models.checkpoint.converted import (
-    MANIFEST,
-    CheckpointStore,
-    Manifest,
-    StoredTensor,
-    array_name,
-)
+from hybridserve.models.checkpoint.converted import CheckpointStore, Manifest, StoredTensor, array_name
 from hybridserve.models.checkpoint.tensors import Region, Tensors, slices
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.sharding import Extent, axes_in, whole_size
@@ -87,13 +81,13 @@ def write(
     _require_room(store, total + sum(map(len, files.values())))
 
     begun, started = manifest.model_dump_json().encode(), time.time_ns()
-    store.write(MANIFEST, begun)
+    store.write(converted.MANIFEST, begun)
     _write_tensors(store, kept, manifest, total, begun)
     check_source()
     _require_unchanged(store, begun)
     for name, content in (files | _orbax_files(map(array_name, kept), started)).items():
         store.write(name, content)
-    store.write(MANIFEST, manifest.model_copy(update={"finished": True}).model_dump_json().encode())
+    store.write(converted.MANIFEST, manifest.model_copy(update={"finished": True}).model_dump_json().encode())
     return total
 
 
@@ -118,7 +112,7 @@ def _require_room(store: CheckpointStore, needed: int) -> None:
 
 
 def _require_unchanged(store: CheckpointStore, begun: bytes) -> None:
-    if store.read(MANIFEST) != begun:
+    if store.read(converted.MANIFEST) != begun:
         raise ValueError(f"{store.location} was removed or taken over by another conversion meanwhile.")
 
 

@@ -14,18 +14,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
 import numpy as np
 import safetensors
 
-from hybridserve.models.checkpoint import converted, hub
-from hybridserve.models.checkpoint.converted import CheckpointStore, is_url
-from hybridserve.models.checkpoint.tensors import (
-    JoinedShards,
-    Region,
-    Renamed,
-    StackedExperts,
-    Tensors,
-    by_published_name,
-    same_values,
-    slices,
-)
+from hybridserve.models.checkpoint import converted, hub, tensors
+from hybridserve.models.checkpoint.tensors import Region, Tensors, same_values, slices
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.utils.checks import read_json
@@ -67,7 +57,7 @@ def find_checkpoint(model: str, *, weights: bool, also: Sequence[str] = ()) -> P
     From the hub it fetches the small files, the weights if `weights`, and the files that match `also`.
     """
     further = [*also, *["*.safetensors"] * weights]
-    folder = converted.fetch_small_files(model) if is_url(model) else _local_or_hub(model, further)
+    folder = converted.fetch_small_files(model) if converted.is_url(model) else _local_or_hub(model, further)
     _refuse_adapter_files(folder, model)
     if converted.is_converted(folder):
         converted.check_small_files(folder, contents=weights)
@@ -89,9 +79,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     config = read_config(read_json(folder / "config.json"))
     if not converted.is_converted(folder):
         return config
-    return dataclasses.replace(
-        config, quantisation=converted.finished_manifest(CheckpointStore(str(folder))).quantisation
-    )
+    return dataclasses.replace(config, quantisation=converted.finished_manifest(folder).quantisation)
 
 
 def open_tensors(folder: Path, *, as_stored: bool = False) -> Tensors:
@@ -102,8 +90,8 @@ def open_tensors(folder: Path, *, as_stored: bool = False) -> Tensors:
     if not as_stored:
         _refuse_adapter_tensors(files.shapes)
         _require_one_save(folder, files)
-        files = Renamed(files, by_published_name(files.shapes))
-    return JoinedShards(StackedExperts(files))
+        files = tensors.Renamed(files, tensors.by_published_name(files.shapes))
+    return tensors.JoinedShards(tensors.StackedExperts(files))
 
 
 class TensorFiles:

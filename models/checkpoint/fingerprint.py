@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from hybridserve.models.checkpoint import converted
-from hybridserve.models.checkpoint.converted import CheckpointStore
 from hybridserve.models.checkpoint.files import open_tensors
 from hybridserve.models.checkpoint.stamps import stamp_of
 from hybridserve.models.checkpoint.tensors import Tensors, bands
@@ -28,7 +27,7 @@ def of_config(folder: Path) -> str:
 def of_weights(folder: Path, receipts: Path) -> str:
     """Hashes every byte of the weights. The result is cached in `receipts` until a file changes."""
     if converted.is_converted(folder):
-        return _hash(converted.finished_manifest(CheckpointStore(str(folder))).id)
+        return _hash(converted.finished_manifest(folder).id)
     stamp = stamp_of(folder)
     receipt = receipts / _hash(stamp.weights)
     with contextlib.suppress(OSError, ValueError):

@@ -102,9 +102,8 @@ def load_weights(loads: list[WeightLoad], mesh: Mesh, progress: ProgressCallback
             sharding = source.sharding(mesh)
             placed = readers.map(functools.partial(_place, load, sharding.memory_kind), holders.values())
             shards = [shard for copies in placed for shard in copies]
-            load.param.set_value(
-                jax.make_array_from_single_device_arrays(source.global_shape, sharding, shards)
-            )
+            value = jax.make_array_from_single_device_arrays(source.global_shape, sharding, shards)
+            load.param.set_value(value)
             progress(weight_bytes(load.param))
             if weight_bytes(load.param) * len(local) >= _WORTH_RETURNING:
                 _return_freed_memory()
@@ -188,9 +187,8 @@ def settle_head(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Ten
         return config, tensors
     embedding = f"{body_in(tensors, naming_of(config))}{config.embedding_name}.weight"
     if embedding not in tensors.shapes:
-        return config, Renamed(
-            tensors, {embedding if name == _HEAD else name: name for name in tensors.shapes}
-        )
+        names = {embedding if name == _HEAD else name: name for name in tensors.shapes}
+        return config, Renamed(tensors, names)
     if same_values(tensors, embedding, tensors, _HEAD):
         return config, tensors
     log.warning(

@@ -141,7 +141,7 @@ def test_compiling_is_left_out_of_the_time(monkeypatch):
     with Stopwatch() as watch:
         jax.jit(lambda x: slow_to_trace(x))(jnp.zeros(()))
         now[0] += 3
-    assert watch.read() == pytest.approx((3, 10))
+    assert watch.read() == pytest.approx({"seconds": 3, "compile_seconds": 10})
 
 
 def test_a_scenario_that_the_server_failed_is_not_scored_as_a_wrong_answer():

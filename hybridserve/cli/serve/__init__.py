@@ -43,9 +43,8 @@ def serve(
 ) -> None:
     """Serve OpenAI's API over HTTP. vLLM's and SGLang's spellings of these options work too."""
     options = ServerOptions(**server)
-    options = dataclasses.replace(
-        options, served_model_name=options.names or [model], api_key=options.keys or _key_in_environment()
-    )
+    keys = options.keys or _key_in_environment()
+    options = dataclasses.replace(options, served_model_name=options.names or [model], api_key=keys)
     engine_options = EngineOptions.from_keywords(engine)  # so that a mistake shows before the slow imports
     if trust_remote_code:
         log.info("--trust-remote-code changes nothing: no checkpoint's code is ever run here.")

@@ -88,9 +88,8 @@ class HarnessModel(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """The key of lm-eval's cache of rendered requests, so it covers the template and its arguments."""
-        return hash_string(
-            repr((self.tokenizer.name_or_path, self.tokenizer.chat_template, self._template_args))
-        )
+        parts = self.tokenizer.name_or_path, self.tokenizer.chat_template, self._template_args
+        return hash_string(repr(parts))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
@@ -121,9 +120,7 @@ class HarnessModel(TemplateLM):
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
         self._require_room(len(context) + len(continuation) + 1 for context, continuation in pairs)
         results = {}
-        for index, likelihood in scoring.score(
-            self.llm, pairs, self.max_length, self.journal, show_progress=not disable_tqdm
-        ):
+        for index, likelihood in self._score(pairs, disable_tqdm):
             results[index] = likelihood.logprob, likelihood.is_greedy
             self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
         return [results[index] for index in range(len(requests))]
@@ -138,27 +135,20 @@ class HarnessModel(TemplateLM):
                 windows.append(make_disjoint_window(window))
         parts: list[list[float]] = [[] for _ in requests]
         counts = Counter(owners)
-        for index, likelihood in scoring.score(
-            self.llm, windows, self.max_length, self.journal, show_progress=not disable_tqdm
-        ):
+        for index, likelihood in self._score(windows, disable_tqdm):
             parts[owner := owners[index]].append(likelihood.logprob)
             if len(parts[owner]) == counts[owner]:
-                self.cache_hook.add_partial(
-                    "loglikelihood_rolling", requests[owner].args, math.fsum(parts[owner])
-                )
+                total = math.fsum(parts[owner])
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[owner].args, total)
         return [math.fsum(logprobs) for logprobs in parts]
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         generations = [normalize_gen_kwargs(request.args[1], self._max_gen_toks) for request in requests]
         # A task's stop strings are for the answer, and would cut reasoning short.
         params = [arguments.sampling_params(each, stops=not self._think_end_token) for each in generations]
-        contexts = [
-            (
-                self.tok_encode(request.args[0]) or [self.prefix_token_id],
-                self._room_before(generation["max_gen_toks"]),
-            )
-            for request, generation in zip(requests, generations, strict=True)
-        ]
+        encoded = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
+        rooms = [self._room_before(generation["max_gen_toks"]) for generation in generations]
+        contexts = list(zip(encoded, rooms, strict=True))
         self._require_room(len(tokens) + self.max_length - room for tokens, room in contexts)
         prompts = zip(scoring.truncated(contexts, self.max_length), params, strict=True)
         texts = [""] * len(requests)
@@ -171,6 +161,9 @@ class HarnessModel(TemplateLM):
             self.finish_reasons[request.task_name, request.doc_id].add(finish_reason)
             self.cache_hook.add_partial("generate_until", request.args, texts[index])
         return texts
+
+    def _score(self, pairs: list[scoring.Pair], quiet: bool) -> Iterable[tuple[int, scoring.Likelihood]]:
+        return scoring.score(self.llm, pairs, self.max_length, self.journal, show_progress=not quiet)
 
     def _require_room(self, lengths: Iterable[int]) -> None:
         """Under `eval`, refuses to truncate to the cache's size, which differs between configurations."""

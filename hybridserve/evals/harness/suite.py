@@ -29,14 +29,14 @@ class HarnessSuite(Suite):
         self._limit = limit
         self._manager, self._tasks = load_tasks(tasks, include_path)
         self._measures = {name: measure_of(task) for name, task in self._tasks.items()}
-        self._digests = {name: digest(task, self._limit) for name, task in self._tasks.items()}
+        self._identities = {
+            name: {"metric": self._measures[name].metric, "digest": digest(task, limit)}
+            for name, task in self._tasks.items()
+        }
 
     def identity(self) -> dict[str, Any]:
-        tasks = {
-            name: {"metric": self._measures[name].metric, "digest": self._digests[name]}
-            for name in self._tasks
-        }
-        return {"lm_eval": importlib.metadata.version("lm_eval"), "tasks": tasks, "limit": self._limit}
+        version = importlib.metadata.version("lm_eval")
+        return {"lm_eval": version, "tasks": self._identities, "limit": self._limit}
 
     def run(self, llm: Any, folder: Path, journal: Journal) -> list[Outcome]:
         model = HarnessModel(llm)

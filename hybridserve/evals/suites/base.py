@@ -14,9 +14,6 @@ from hybridserve.llm import LLM
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 
-DEFAULT_MAX_TOKENS = 2048
-"""Room for a reasoning model to think first."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
@@ -40,6 +37,8 @@ class Suite(abc.ABC):
     """A set of scored items. The constructor checks its input, so bad input fails before an engine starts."""
 
     name: str
+    default_max_tokens: ClassVar[int] = 2048
+    """Room for a reasoning model to think first."""
     served: ClassVar[bool] = False
     """Whether `run` takes an `AsyncLLM`, to serve over HTTP, in place of an `LLM`."""
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from hybridserve.evals.suites import numerals
 from hybridserve.evals.suites.numerals import Numeral
@@ -59,19 +59,13 @@ _VERDICTS = {"yes": True, "true": True, "no": False, "false": False}
 _VERDICT = _words(r"\b(?:yes|true|false|no(?![ -](?!(?:because|since|it|they|he|she|that|there|I)\b)\w))\b")
 
 
-class _Span(Protocol):
-    @property
-    def start(self) -> int: ...
-    @property
-    def end(self) -> int: ...
-
-
 class _Match(NamedTuple):
     start: int
     end: int
     value: str | bool
 
 
+type _Span = Numeral | _Match
 type _Finder[Found] = Callable[[str], Sequence[Found]]
 
 
@@ -121,9 +115,8 @@ def _picks(part: str, expected: str, rivals: list[str]) -> bool:
 
     if not any(names(part, rival) for rival in rivals):
         return names(part, expected)
-    named = (
-        [name for name in (expected, *rivals) if names(each, name)] for each in _SENTENCE_END.split(part)
-    )
+    sentences = _SENTENCE_END.split(part)
+    named = ([name for name in (expected, *rivals) if names(each, name)] for each in sentences)
     return next((options == [expected] for options in named if len(options) == 1), False)
 
 
@@ -215,9 +208,8 @@ def _sentences[Found: _Span](reply: str, find: _Finder[Found]) -> list[str]:
     """Returns the sentences that state a candidate answer."""
     for text in _CHECKING.sub("", reply), reply:
         if sentences := [sentence for sentence in _SENTENCE_END.split(text) if _asserted(sentence, find)]:
-            return [
-                sentence for sentence in sentences if _asserted(_ASIDE.sub("", sentence), find)
-            ] or sentences
+            without_asides = [each for each in sentences if _asserted(_ASIDE.sub("", each), find)]
+            return without_asides or sentences
     return []
 
 
@@ -259,10 +251,8 @@ def _letters(text: str, expected: str) -> list[_Match]:
     """Finds multiple-choice letters, from A to J or on to the expected letter."""
     choices = []
     for found in _LETTER.finditer(text):
-        letter, before = (
-            found[0].strip().upper(),
-            text[max(found.start() - 3, 0) : found.start()].rstrip(' "'),
-        )
+        letter = found[0].strip().upper()
+        before = text[max(found.start() - 3, 0) : found.start()].rstrip(' "')
         # Within a sentence the article has no capital, but the pronoun has.
         may_be_a_word = letter == "I" or not before or before[-1] in ".!?:\n"
         if letter <= max("J", expected) and not (

@@ -12,15 +12,8 @@ from typing import Any
 
 from hybridserve.evals.journal import Journal
 from hybridserve.evals.suites import recall_notes
-from hybridserve.evals.suites.base import (
-    DEFAULT_MAX_TOKENS,
-    Outcome,
-    Suite,
-    as_they_finish,
-    digest,
-    outcome_of,
-)
-from hybridserve.evals.suites.recall_notes import ChatMessage
+from hybridserve.evals.suites.base import Outcome, Suite, as_they_finish, digest, outcome_of
+from hybridserve.evals.suites.recall_notes import Message
 from hybridserve.llm import LLM
 from hybridserve.outputs import CompletionOutput, ToolCall
 from hybridserve.sampling_params import SamplingParams
@@ -54,7 +47,7 @@ class RecallSuite(Suite):
         chat_template_kwargs: dict[str, Any] | None,
     ) -> None:
         self._scripts = [_script(seed, number) for number in range(limit or _CONVERSATIONS)]
-        self._params = SamplingParams(temperature=0, max_tokens=max_tokens or DEFAULT_MAX_TOKENS)
+        self._params = SamplingParams(temperature=0, max_tokens=max_tokens or self.default_max_tokens)
         self._template_kwargs = chat_template_kwargs
 
     def identity(self) -> dict[str, Any]:
@@ -85,7 +78,7 @@ class RecallSuite(Suite):
         return [outcomes[name] for name in names]
 
     def _replies(
-        self, llm: LLM, chats: dict[str, list[ChatMessage]], number: int, journal: Journal
+        self, llm: LLM, chats: dict[str, list[Message]], number: int, journal: Journal
     ) -> Iterator[tuple[str, CompletionOutput | ValueError]]:
         asked = []
         for name in chats:
@@ -123,14 +116,10 @@ def _script(seed: int, number: int) -> Script:
     return Script(facts, {name: recall_notes.code(rng) for name in unknown}, shown, asked)
 
 
-def _converse(
-    name: str, script: Script
-) -> Generator[list[ChatMessage], CompletionOutput | ValueError, Outcome]:
+def _converse(name: str, script: Script) -> Generator[list[Message], CompletionOutput | ValueError, Outcome]:
     """Yields each request and is sent its reply, which joins the history, as it would in a real client."""
-    example = (
-        recall_notes.question(script.shown),
-        recall_notes.answer(script.shown, script.facts[script.shown]),
-    )
+    shown = script.shown
+    example = recall_notes.question(shown), recall_notes.answer(shown, script.facts[shown])
     messages, right = [recall_notes.system_message(script.facts), *example], 0
     replies: list[CompletionOutput] = []
     for asked in script.asked:
@@ -150,7 +139,7 @@ def _converse(
     return outcome_of(name, right / len(script.asked), replies)
 
 
-def _result(call: ToolCall, script: Script) -> ChatMessage:
+def _result(call: ToolCall, script: Script) -> Message:
     name = str(json.loads(call.arguments).get("name")).strip().lower()
     if call.name == "lookup" and name in script.directory:
         return recall_notes.lookup_result(name, script.directory[name]) | {"tool_call_id": call.id}

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-type ChatMessage = dict[str, Any]
+type Message = dict[str, Any]
 
 NAMES = """otter badger falcon heron lynx marten newt osprey puffin quail raven salmon tapir urchin
 viper walrus yak zebra bison camel dingo eagle ferret gecko hyena ibis jackal koala lemur moose
@@ -34,21 +34,21 @@ def notes(rng: random.Random, count: int) -> dict[str, str]:
     return {name: code(rng) for name in rng.sample(NAMES, count)}
 
 
-def system_message(facts: dict[str, str]) -> ChatMessage:
+def system_message(facts: dict[str, str]) -> Message:
     return {"role": "system", "content": "Notes:" + "".join(f" {n} {c}." for n, c in facts.items())}
 
 
-def question(name: str) -> ChatMessage:
+def question(name: str) -> Message:
     return {"role": "user", "content": f"What is the code for {name}?"}
 
 
-def answer(name: str, value: str) -> ChatMessage:
+def answer(name: str, value: str) -> Message:
     return {"role": "assistant", "content": f"It is {name} {value}."}
 
 
-def lookup_request(name: str) -> ChatMessage:
+def lookup_request(name: str) -> Message:
     return {"role": "user", "content": f"Look up {name}."}
 
 
-def lookup_result(name: str, found: str) -> ChatMessage:
+def lookup_result(name: str, found: str) -> Message:
     return {"role": "tool", "content": f"Found {name} {found}."}

@@ -60,9 +60,8 @@ class ToolEvalSuite(Suite):
                 if "result" not in event:
                     before, bar.total = _endings(url, key), event["total"]
                     continue
-                outcomes.append(
-                    outcome := _outcome(event["result"], worst_ending(_endings(url, key) - before))
-                )
+                outcome = _outcome(event["result"], worst_ending(_endings(url, key) - before))
+                outcomes.append(outcome)
                 journal.keep(outcome.id, dataclasses.asdict(outcome))
                 bar.update()
         return outcomes

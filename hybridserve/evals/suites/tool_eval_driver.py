@@ -34,14 +34,8 @@ def main() -> None:
     job = json.loads(sys.stdin.readline())
     every, skip = api.SCENARIOS if job["short"] else api.ALL_SCENARIOS, job["skip"]
     if scenarios := [scenario for scenario in every if scenario.id not in skip]:
-        asyncio.run(
-            api.run_benchmark(
-                scenarios=scenarios,
-                on_scenario_start=_started,
-                on_scenario_result=_finished,
-                **job["options"],
-            )
-        )
+        callbacks = {"on_scenario_start": _started, "on_scenario_result": _finished}
+        asyncio.run(api.run_benchmark(scenarios=scenarios, **callbacks, **job["options"]))
 
 
 if __name__ == "__main__":

@@ -10,14 +10,7 @@ from typing import Any
 
 from hybridserve.evals.journal import Journal
 from hybridserve.evals.suites import expectations
-from hybridserve.evals.suites.base import (
-    DEFAULT_MAX_TOKENS,
-    Outcome,
-    Suite,
-    as_they_finish,
-    digest,
-    outcome_of,
-)
+from hybridserve.evals.suites.base import Outcome, Suite, as_they_finish, digest, outcome_of
 from hybridserve.evals.suites.expectations import Expectation
 from hybridserve.llm import LLM
 from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
@@ -40,7 +33,7 @@ class FileSuite(Suite):
         expected_field: str | None = None,
     ) -> None:
         self.name, self._as_chat = Path(path.name.removesuffix(".gz")).stem, bool(chat)
-        greedy = {"temperature": 0, "seed": seed, "max_tokens": max_tokens or DEFAULT_MAX_TOKENS}
+        greedy = {"temperature": 0, "seed": seed, "max_tokens": max_tokens or self.default_max_tokens}
         self._defaults: dict[str, Any] = {**FROM_CHECKPOINT, **greedy}
         self._expected_field = expected_field
         more_fields = "id", *expectations.FIELDS, expected_field or "expected"

@@ -60,9 +60,8 @@ class ColdEngine:
 
     def _request(self, attempt: Attempt, start: int) -> Request:
         """Builds a request whose forced tokens count as output, so that seeded sampling stays aligned."""
-        request = self._input_processor.from_prompt(
-            "cold", {"prompt_token_ids": attempt.prompt}, attempt.params
-        )
+        prompt = {"prompt_token_ids": attempt.prompt}
+        request = self._input_processor.from_prompt("cold", prompt, attempt.params)
         return dataclasses.replace(request, tokens=attempt.prompt + attempt.answer.tokens[:start])
 
     def _run(self, request: Request) -> Answer:

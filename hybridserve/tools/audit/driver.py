@@ -119,11 +119,8 @@ class _CaseDriver:
             reply = earlier.outputs[0]
             tokens = [*earlier.prompt_token_ids, *reply.token_ids, *tokens]
             if messages:
-                messages = [
-                    *self._chats[ask.continues],
-                    {"role": "assistant", "content": reply.text},
-                    *messages,
-                ]
+                answer = {"role": "assistant", "content": reply.text}
+                messages = [*self._chats[ask.continues], answer, *messages]
         self._chats[number] = messages
         try:
             if messages:

@@ -62,19 +62,17 @@ def calibrate(dtype: str, attempts: Sequence[Attempt], cold: ColdEngine) -> Tole
     """Measures rounding noise on the cold engine alone, so that a fault cannot widen the tolerance."""
     if dtype == "float32":
         return Tolerance(dtype)
-    samples = _spread([e for e in attempts if len(e.prompt) > 1], _NOISE_SAMPLES)
-    to_damage = _spread([e for e in attempts if len(e.prompt) > -2 * _LOST_TOKEN], _CONTROLS)
+    samples = _spread([a for a in attempts if len(a.prompt) > 1], _NOISE_SAMPLES)
+    to_damage = _spread([a for a in attempts if len(a.prompt) > -2 * _LOST_TOKEN], _CONTROLS)
     noise, controls = [], []
     with console.progress("Measuring noise", len(samples) + len(to_damage)) as bar:
         for attempt in samples:
-            noise.append(
-                _error_before_divergence(cold.answer(attempt), cold.rechunked(attempt, _CHUNK_SHARES[0]))
-            )
+            rechunked = cold.rechunked(attempt, _CHUNK_SHARES[0])
+            noise.append(_error_before_divergence(cold.answer(attempt), rechunked))
             bar.update()
         for attempt in to_damage:
-            damaged = attempt._replace(
-                prompt=attempt.prompt[:_LOST_TOKEN] + attempt.prompt[_LOST_TOKEN + 1 :]
-            )
+            shortened = attempt.prompt[:_LOST_TOKEN] + attempt.prompt[_LOST_TOKEN + 1 :]
+            damaged = attempt._replace(prompt=shortened)
             controls.append(_error_before_divergence(cold.answer(attempt), cold.answer(damaged)))
             bar.update()
     return Tolerance(dtype, _largest_finite(noise), tuple(controls))
@@ -95,9 +93,8 @@ def judge(attempt: Attempt, cold: ColdEngine, tolerance: Tolerance) -> Verdict:
         if error > limit and not tolerance.exact:
             limit = NOISE_MARGIN * _noise_at(attempt, position, cold_logprobs, cold)
         if error > limit:
-            return Verdict(
-                worst, ties, f"at token {position} of the reply, a logprob is {error:.3g} from cold"
-            )
+            fault = f"at token {position} of the reply, a logprob is {error:.3g} from cold"
+            return Verdict(worst, ties, fault)
         if token == (wanted := expected.tokens[position - start]):
             continue
         if tolerance.exact or cold.pick(attempt, position, {token: limit, wanted: -limit}) != token:
@@ -116,9 +113,7 @@ def distance(ours: dict[int, float], theirs: dict[int, float]) -> float:
     """Returns the largest provable difference in a token's logprob between two top-k lists."""
     if any(map(math.isnan, (*ours.values(), *theirs.values()))):
         return math.inf
-    gaps = [
-        abs(ours[token] - theirs[token]) for token in ours.keys() & theirs if ours[token] != theirs[token]
-    ]
+    gaps = [abs(ours[t] - theirs[t]) for t in ours.keys() & theirs if ours[t] != theirs[t]]
     for one, other in (ours, theirs), (theirs, ours):
         # A token that a list lacks is at most as likely as its last but one: the last may be a rare sample.
         ceiling = sorted(other.values())[:2][-1]

@@ -56,7 +56,7 @@ class KindTotals:
         self.left_out += result.left_out
         case = result.case
         if case.kind in TIERS:
-            served = [e.answer.tier == case.kind for e in result.attempts if case.comes_back(e.number)]
+            served = [a.answer.tier == case.kind for a in result.attempts if case.comes_back(a.number)]
             self.hits += served.count(True)
             self.lost += served.count(False)
         else:

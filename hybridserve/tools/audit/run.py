@@ -63,9 +63,12 @@ def _run(
         with _started(model, options, stage) as (engine, input_processor):
             report.tolerance = Tolerance(narrowest(formats.dtype, formats.kv_dtype, formats.state_dtype))
             report.caches = not engine.coordinators[0].off_because
-            results = _run_cases(
-                make_cases(engine, input_processor), engine, input_processor, report, options.hicache_timeout
-            )
+            results = []
+            for case in console.track("Running cases", make_cases(engine, input_processor)):
+                results.append(result := run_case(case, engine, input_processor, options.hicache_timeout))
+                report.rows[case.kind].count(result)
+                if result.failure:
+                    break
         if not any(result.attempts or result.failure for result in results):
             raise ValueError(
                 "None of the audit's requests fits this engine; raise max_model_len or its cache."
@@ -94,38 +97,20 @@ def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[E
             engine.close()
 
 
-def _run_cases(
-    cases: list[Case], engine: Engine, input_processor: InputProcessor, report: Report, storage_timeout: float
-) -> list[CaseResult]:
-    results = []
-    with console.progress("Running cases", len(cases)) as bar:
-        for case in cases:
-            results.append(result := run_case(case, engine, input_processor, storage_timeout))
-            report.rows[case.kind].count(result)
-            if result.failure:
-                break
-            bar.update()
-    return results
-
-
 def _judge_all(
     results: list[CaseResult], cold: ColdEngine, report: Report, measured: Tolerance | None
 ) -> None:
     attempts = [attempt for result in results for attempt in result.attempts]
-    with console.progress("Answering cold", len(attempts)) as bar:
-        for attempt in attempts:
-            cold.answer(attempt)
-            bar.update()
+    for attempt in console.track("Answering cold", attempts):
+        cold.answer(attempt)
     tolerance = calibrate(report.tolerance.dtype, attempts, cold)
     if measured and measured.dtype == tolerance.dtype:
         tolerance = dataclasses.replace(tolerance, noise=max(tolerance.noise, measured.noise))
     report.tolerance = tolerance
-    with console.progress("Comparing", len(results)) as bar:
-        for result in results:
-            case, row = result.case, report.rows[result.case.kind]
-            for attempt in result.attempts:
-                row.note(verdict := judge(attempt, cold, tolerance))
-                if verdict.fault:
-                    needed = dataclasses.replace(case, asks=case.asks[: attempt.sent_by_its_end])
-                    row.faults.append(Fault(needed, verdict.fault, attempt, cold.answer(attempt)))
-            bar.update()
+    for result in console.track("Comparing", results):
+        case, row = result.case, report.rows[result.case.kind]
+        for attempt in result.attempts:
+            row.note(verdict := judge(attempt, cold, tolerance))
+            if verdict.fault:
+                needed = dataclasses.replace(case, asks=case.asks[: attempt.sent_by_its_end])
+                row.faults.append(Fault(needed, verdict.fault, attempt, cold.answer(attempt)))

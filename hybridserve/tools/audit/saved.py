@@ -73,7 +73,5 @@ def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
 def _ask(fields: dict[str, Any]) -> CaseRequest:
     bias = {int(token): value for token, value in (fields["params"]["logit_bias"] or {}).items()}
     params = SamplingParams(**fields["params"] | {"logit_bias": bias or None})
-    evicts = fields.get("evicts", False)
-    return CaseRequest(
-        params, fields["tokens"], fields["messages"], fields["continues"], fields["delay"], evicts
-    )
+    others = {name: fields[name] for name in ("tokens", "messages", "continues", "delay")}
+    return CaseRequest(params, **others, evicts=fields.get("evicts", False))

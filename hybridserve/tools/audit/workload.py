@@ -17,6 +17,7 @@ LIKELIEST = 8
 
 _NAMES = "otter", "heron", "yak", "puffin", "badger", "lynx", "walrus", "gecko", "bison", "falcon"
 _OVERWHELMING_BIAS = 100
+_KERNEL_CHUNKS = 64, 128
 
 
 class Style(enum.Enum):
@@ -91,9 +92,6 @@ def _only(tokens: list[int]) -> dict[str, Any]:
     return {"temperature": 5, "logit_bias": dict.fromkeys(tokens, _OVERWHELMING_BIAS)}
 
 
-_KERNEL_CHUNKS = 64, 128
-
-
 class Boundaries(NamedTuple):
     """The engine's sizes, in tokens."""
 
@@ -138,16 +136,16 @@ class Workload:
         for length in sorted(lengths):
             if not 0 < length < self._sizes.room:
                 continue
-            first = CaseRequest(self._params(), self._tokens(length))
-            asks = [first, first, CaseRequest(self._params(), first.tokens + self._suffix())]
+            first = self._new(length)
+            asks = [first, first, self._extending(first.tokens)]
             if length > 2:
                 stem = first.tokens[: max(length - 3, 1)]
-                asks += [CaseRequest(self._params(2), stem + self._suffix()) for _ in range(2)]
+                asks += [self._extending(stem, reply=2) for _ in range(2)]
             yield Case(kind, f"a prompt of length {length}", asks)
 
     def _batch_of_windows(self) -> Case:
         """Prefills that have the shape of a step of verifies."""
-        asks = [CaseRequest(self._params(), self._tokens(self._sizes.window), delay=0) for _ in range(3)]
+        asks = [self._new(self._sizes.window, delay=0) for _ in range(3)]
         return Case(Kind.WINDOWS, "a batch of prompts one window long", self._each_continued(asks))
 
     def _chunks_beside_a_decode(self) -> Iterator[Case]:
@@ -155,8 +153,8 @@ class Workload:
         window, _, step, room = self._sizes
         for last in sorted({1, window}):
             if 0 < (length := step - window + last) < room:
-                decode = CaseRequest(self._params(4 * window + 4), self._tokens(3))
-                asks = [decode, CaseRequest(self._params(), self._tokens(length), delay=2)]
+                decode = self._new(3, reply=4 * window + 4)
+                asks = [decode, self._new(length, delay=2)]
                 yield Case(Kind.STEP_CHUNKS, f"a last chunk of length {last} beside a decode", asks)
 
     def _reply_ends(self) -> Iterator[Case]:
@@ -189,12 +187,8 @@ class Workload:
 
         system = self._tokens(self._capped(40))
         asks = [CaseRequest(self._params(), system + self._tokens(self._capped(9))) for _ in range(2)]
-        asks += [
-            CaseRequest(self._params(), self._tokens(self._capped(7)), continues=turn) for turn in range(4)
-        ]
-        asks.append(
-            CaseRequest(self._params(), asks[0].tokens + self._suffix())
-        )  # as when reasoning is dropped
+        asks += [self._new(self._capped(7), continues=turn) for turn in range(4)]
+        asks.append(self._extending(asks[0].tokens))  # as when reasoning is dropped
         yield Case(Kind.CHATS, "two conversations in token ids", asks)
 
     def _chat_preamble(self) -> list[dict[str, str]] | None:
@@ -234,13 +228,10 @@ class Workload:
             ask = CaseRequest(self._factory.params(style, long_reply), self._tokens(self._capped(page + 3)))
             name = f"a {style.name.lower()} reply, preempted three times"
             yield Case(Kind.PREEMPTIONS, name, self._each_continued([ask]), preempt_at=[2, 7, 13])
-        asks = [
-            CaseRequest(self._params(long_reply), self._tokens(self._capped(5 + 9 * n)), delay=n)
-            for n in range(3)
-        ]
+        asks = [self._new(self._capped(5 + 9 * n), reply=long_reply, delay=n) for n in range(3)]
         yield Case(Kind.PREEMPTIONS, "a batch", self._each_continued(asks), preempt_at=[4, 6, 9, 13, 18])
         if step + page < room:
-            ask = CaseRequest(self._params(), self._tokens(step + page))
+            ask = self._new(step + page)
             yield Case(Kind.PREEMPTIONS, "a prompt between two chunks", [ask], preempt_at=[1])
 
     def _evictions(self, tier: Kind) -> Iterator[Case]:
@@ -250,30 +241,30 @@ class Workload:
         # Sent again, the second resumes exactly at the end of a stored chunk.
         for length in short, CHUNK + 1, 2 * CHUNK + 5:
             if length + 2 * self._reply_length + 3 <= room:
-                firsts = [CaseRequest(self._params(), self._tokens(length), evicts=True) for _ in range(2)]
-                sequels = [
-                    CaseRequest(self._params(), self._suffix(), continues=n, evicts=True) for n in range(2)
-                ]
+                firsts = [self._new(length, evicts=True) for _ in range(2)]
+                sequels = [self._extending([], continues=n, evicts=True) for n in range(2)]
                 yield Case(tier, f"two evicted prompts of length {length}", [*firsts, *sequels, firsts[0]])
 
-        asks = [CaseRequest(self._params(), self._tokens(short + n)) for n in range(2)]
-        asks.append(CaseRequest(self._params(min(4 * window + 8, room // 2)), self._tokens(3), evicts=True))
-        asks += [CaseRequest(self._params(), self._suffix(), continues=n, delay=2 - 2 * n) for n in range(2)]
+        asks = [self._new(short + n) for n in range(2)]
+        asks.append(self._new(3, reply=min(4 * window + 8, room // 2), evicts=True))
+        asks += [self._extending([], continues=n, delay=2 - 2 * n) for n in range(2)]
         yield Case(tier, "two that come back together beside a decode", asks)
 
     def _each_continued(self, asks: list[CaseRequest], every: int = 1) -> list[CaseRequest]:
         """Adds follow-up requests, since a wrong state at a reply's end shows only when one resumes there."""
-        sequels = [
-            CaseRequest(self._params(), self._suffix(), continues=number, delay=0)
-            for number in range(0, len(asks), every)
-        ]
+        sequels = [self._extending([], continues=number, delay=0) for number in range(0, len(asks), every)]
         return [*asks, dataclasses.replace(sequels[0], delay=None), *sequels[1:]]
+
+    def _new(self, length: int, reply: int | None = None, **fields: Any) -> CaseRequest:
+        """Makes a request with `length` new tokens."""
+        return CaseRequest(self._params(reply), self._tokens(length), **fields)
+
+    def _extending(self, stem: list[int], reply: int | None = None, **fields: Any) -> CaseRequest:
+        """Makes a request with a few new tokens after `stem`."""
+        return CaseRequest(self._params(reply), stem + self._tokens(next(self._suffix_lengths)), **fields)
 
     def _params(self, length: int | None = None) -> SamplingParams:
         return self._factory.params(next(self._styles), length or self._reply_length)
-
-    def _suffix(self) -> list[int]:
-        return self._tokens(next(self._suffix_lengths))
 
     def _capped(self, length: int) -> int:
         """Shrinks a length that tests no boundary to suit a short context."""

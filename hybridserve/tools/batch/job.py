@@ -55,10 +55,8 @@ def summarise(entries: Iterable[InputRow]) -> InputSummary:
 
 def describe(prompts: InputSummary, flags: dict[str, Any], options: EngineOptions) -> dict[str, Any]:
     """Describes a job, but for its model. `flags` has the command's flags that are not at their defaults."""
-    engine = {name: getattr(options, name) for name in _ENGINE_SETTINGS}
-    settings = flags | {
-        name: value for name, value in engine.items() if value != getattr(EngineOptions, name)
-    }
+    changed = [name for name in _ENGINE_SETTINGS if getattr(options, name) != getattr(EngineOptions, name)]
+    settings = flags | {name: getattr(options, name) for name in changed}
     if options.chat_template is not None:
         template = os.fspath(options.chat_template)
         text = Path(template).read_bytes() if os.path.isfile(template) else os.fsencode(template)

@@ -50,9 +50,8 @@ def request_for(
     fields = entry.fields
     messages = _as_chat(fields) if as_chat and fields.get("prompt") else fields.get("messages")
     if messages is None:
-        return input_processor.from_prompt(
-            request_id, {k: v for k, v in fields.items() if k in PROMPT_FIELDS}, params
-        )
+        prompt = {name: value for name, value in fields.items() if name in PROMPT_FIELDS}
+        return input_processor.from_prompt(request_id, prompt, params)
     extras = (fields.get(name) for name in ("tools", "chat_template_kwargs", "cache_salt"))
     return input_processor.from_chat(request_id, messages, params, *extras)
 

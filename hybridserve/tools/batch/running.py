@@ -6,7 +6,7 @@ import queue
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from hybridserve.engine.request import Request
 from hybridserve.errors import EngineDeadError
@@ -14,7 +14,6 @@ from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
-from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.batch.entries import InputRow
 from hybridserve.tools.batch.rows import CallRow, PromptRow
 
@@ -24,18 +23,10 @@ _ROWS_PER_SLOT = 16
 """The most rows started and not yet yielded, which bounds how far short replies run ahead of a long one."""
 
 
-class RowHandler(Protocol):
-    @property
-    def entry(self) -> InputRow: ...
-    def requests(self, input_processor: InputProcessor, request_id: str, seed: int) -> list[Request]: ...
-    def answered(self, outputs: list[RequestOutput]) -> dict[str, Any]: ...
-    def refused(self, error: Exception) -> dict[str, Any]: ...
-
-
 @dataclasses.dataclass
 class _Started:
     index: int
-    row: RowHandler
+    row: PromptRow | CallRow
     requests: list[Request] = dataclasses.field(default_factory=list)
     outputs: dict[str, RequestOutput] = dataclasses.field(default_factory=dict)
     refusal: Exception | None = None
@@ -54,20 +45,19 @@ class BatchLLM(LLM):
         self, entries: Iterable[InputRow], defaults: SamplingParams, *, as_chat: bool, skip: int = 0
     ) -> Iterator[tuple[InputRow, dict[str, Any]]]:
         """Yields each row's record, from row `skip` on. A row that fails gets an "error" field."""
+
+        def row_for(entry: InputRow) -> PromptRow | CallRow:
+            return CallRow(entry, self._model) if entry.is_call else PromptRow(entry, defaults, as_chat)
+
         # One draw for every row, so that a row's seed depends on its index alone.
         draws = random.Random(self._seed)
         seeded = ((index, entry, draws.getrandbits(64)) for index, entry in enumerate(entries))
         return self._in_order(
-            self._start(index, self._row(entry, defaults, as_chat), seed)
+            self._start(index, row_for(entry), seed)
             for index, entry, seed in itertools.islice(seeded, skip, None)
         )
 
-    def _row(self, entry: InputRow, defaults: SamplingParams, as_chat: bool) -> RowHandler:
-        if entry.is_call:
-            return CallRow(entry, self._model)
-        return PromptRow(entry, defaults, as_chat)
-
-    def _start(self, index: int, row: RowHandler, seed: int) -> _Started:
+    def _start(self, index: int, row: PromptRow | CallRow, seed: int) -> _Started:
         try:
             return _Started(index, row, row.requests(self._input_processor, str(next(self._ids)), seed))
         except (ValueError, ApiError) as error:

@@ -1,6 +1,7 @@
 """Times the engine through `LLM.generate`, so that every figure includes all of its overhead."""
 
 import dataclasses
+import functools
 import itertools
 import random
 import time
@@ -42,12 +43,10 @@ class EngineFigures:
     best_possible_hit_rate: float
 
     def table(self) -> str:
+        decode = self.decode_tokens_per_second.items()
         rows = {
             f"Prefill, {self.input_len} tokens": f"{self.prefill_tokens_per_second:,.1f} tokens/s",
-            **{
-                f"Decode, batch {n}": f"{rate:,.1f} tokens/s"
-                for n, rate in self.decode_tokens_per_second.items()
-            },
+            **{f"Decode, batch {size}": f"{rate:,.1f} tokens/s" for size, rate in decode},
             "Time to first token, cold": f"{1000 * self.first_token_seconds_cold:,.1f} ms",
             "Time to first token, cached": f"{1000 * self.first_token_seconds_cached:,.1f} ms",
             f"Hit rate, {CONVERSATIONS} chats of {TURNS} turns": (
@@ -65,17 +64,14 @@ def measure(llm: LLM, workload: BenchWorkload) -> EngineFigures:
     rng = random.Random(0)
     log.info("Timing prefill.")
     prompt = rng.choices(TOKEN_IDS, k=workload.input_len)
-    cold = _best_seconds(
-        lambda: generate(llm, [prompt], 1), workload.repeats, before=llm._forget_every_prefix
-    )
-    cached = _best_seconds(lambda: generate(llm, [prompt], 1), workload.repeats)
+    first_token = functools.partial(generate, llm, [prompt], 1)
+    cold = _best_seconds(first_token, workload.repeats, before=llm._forget_every_prefix)
+    cached = _best_seconds(first_token, workload.repeats)
     decode = {}
-    for batch_size in workload.batch_sizes:
-        log.info(f"Timing decode at batch {batch_size}.")
-        prompts = [rng.choices(TOKEN_IDS, k=DECODE_CONTEXT) for _ in range(batch_size)]
-        decode[batch_size] = batch_size / decode_step_seconds(
-            llm, prompts, workload.output_len, workload.repeats
-        )
+    for size in workload.batch_sizes:
+        log.info(f"Timing decode at batch {size}.")
+        prompts = [rng.choices(TOKEN_IDS, k=DECODE_CONTEXT) for _ in range(size)]
+        decode[size] = size / decode_step_seconds(llm, prompts, workload.output_len, workload.repeats)
     log.info("Replaying conversations.")
     hit_rate, best = _hit_rates(llm, rng.choices(TOKEN_IDS, k=workload.input_len // 2), rng)
     return EngineFigures(workload.input_len, workload.input_len / cold, decode, cold, cached, hit_rate, best)
@@ -118,9 +114,8 @@ def _hit_rates(llm: LLM, system: list[int], rng: random.Random) -> tuple[float, 
     total, reused, seen = 0, 0, (CONVERSATIONS - 1) * len(system)
     for turn in range(TURNS):
         seen += sum(len(history) - 1 for history in histories) if turn else 0
-        outputs = generate(
-            llm, [history + rng.choices(TOKEN_IDS, k=TURN_TOKENS) for history in histories], REPLY_TOKENS
-        )
+        prompts = [history + rng.choices(TOKEN_IDS, k=TURN_TOKENS) for history in histories]
+        outputs = generate(llm, prompts, REPLY_TOKENS)
         total += sum(len(output.prompt_token_ids) for output in outputs)
         reused += sum(output.num_cached_tokens for output in outputs)
         histories = [output.prompt_token_ids + output.outputs[0].token_ids for output in outputs]
@@ -128,12 +123,11 @@ def _hit_rates(llm: LLM, system: list[int], rng: random.Random) -> tuple[float, 
 
 
 class DecodeTiming(NamedTuple):
-    """One engine's decode speed and draft counts at one batch size."""
+    """One engine's decode speed and acceptance rate at one batch size."""
 
     seconds_per_token: float
     tokens_per_step: float
-    drafted: int
-    accepted: int
+    acceptance_rate: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,11 +141,16 @@ class SpeculationGain:
     break_even_rate: float
     """The acceptance rate at which the speed-up would be 1."""
 
-    @classmethod
-    def between(cls, plain: DecodeTiming, drafted: DecodeTiming, drafts: int) -> "SpeculationGain":
-        speed_up = plain.seconds_per_token / drafted.seconds_per_token
-        cost = drafted.tokens_per_step / speed_up
-        return cls(speed_up, cost, drafted.accepted / max(drafted.drafted, 1), (cost - 1) / drafts)
+
+def speculation_gains(
+    plain: dict[int, DecodeTiming], drafted: dict[int, DecodeTiming], drafts: int
+) -> dict[int, SpeculationGain]:
+    gains = {}
+    for size, timing in drafted.items():
+        speed_up = plain[size].seconds_per_token / timing.seconds_per_token
+        cost = timing.tokens_per_step / speed_up
+        gains[size] = SpeculationGain(speed_up, cost, timing.acceptance_rate, (cost - 1) / drafts)
+    return gains
 
 
 def gains_table(gains: dict[int, SpeculationGain]) -> str:
@@ -178,11 +177,9 @@ def measure_decoding(
 def _time_decoding(llm: LLM, prompts: list[list[int]], tokens: int, repeats: int) -> DecodeTiming:
     seconds = decode_step_seconds(llm, prompts, tokens, repeats)
     before, steps, after = llm.stats(), _decode_steps(llm, prompts, tokens), llm.stats()
-    drafted, accepted = (
-        after.draft_tokens - before.draft_tokens,
-        after.accepted_tokens - before.accepted_tokens,
-    )
-    return DecodeTiming(seconds, tokens / steps, drafted, accepted)
+    drafted = after.draft_tokens - before.draft_tokens
+    accepted = after.accepted_tokens - before.accepted_tokens
+    return DecodeTiming(seconds, tokens / steps, accepted / max(drafted, 1))
 
 
 def _decode_steps(llm: LLM, prompts: list[list[int]], tokens: int) -> int:
@@ -202,7 +199,4 @@ def _prompts(llm: LLM, questions: list[str] | None) -> list[list[int]]:
     if not tokenizer.chat_template:
         return [tokenizer.encode(text) for text in questions or QUESTIONS]
     chats = [[{"role": "user", "content": text}] for text in questions or QUESTIONS]
-    prompts: list[list[int]] = tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, return_dict=False
-    )
-    return prompts
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)

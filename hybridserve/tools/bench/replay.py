@@ -1,6 +1,7 @@
 """Replays a trace through the real scheduler and cache, with no model, and counts the prefilled tokens."""
 
 import dataclasses
+import itertools
 from collections import Counter, deque
 
 from hybridserve.cache.allocation import Allocation, Mark, Marks, SnapshotHints
@@ -43,15 +44,12 @@ class Replay:
     def __init__(self, kind: str, requests: int, units: memory.UnitBytes, options: EngineOptions) -> None:
         self.kind = kind
         self._trace = trace = make_trace(kind, requests, options.seed)
-        self._working_set = (
-            trace.live_tokens * units.page // options.block_size + trace.live_conversations * units.state
-        )
-        self._layouts = {
-            name: _layout(int(share * self._working_set), units, options) for name, share in BUDGETS.items()
-        }
-        longest = max(
-            length_of(call.prompt + reply) for _, call, _ in trace.arrivals for reply in call.replies
-        )
+        page_bytes = trace.live_tokens * units.page // options.block_size
+        self._working_set = page_bytes + trace.live_conversations * units.state
+        budgets = {name: int(share * self._working_set) for name, share in BUDGETS.items()}
+        self._layouts = {name: _layout(budget, units, options) for name, budget in budgets.items()}
+        turns = [arrival.call for arrival in trace.arrivals]
+        longest = max(length_of(turn.prompt + reply) for turn in turns for reply in turn.replies)
         if any(layout.longest_sequence < longest for layout in self._layouts.values()):
             raise ValueError(
                 f"A tenth of the working set of {trace.requests:,} requests of {kind} cannot hold the "
@@ -81,9 +79,8 @@ def comparison_table(comparisons: list[PolicyComparison]) -> str:
 
 
 def _layout(budget: int, units: memory.UnitBytes, options: EngineOptions) -> CacheLayout:
-    pages, slots = (
-        memory.divide(budget, units, options, request_slots=1) if budget > 4 * units.state else (0, 0)
-    )
+    fits = budget > 4 * units.state
+    pages, slots = memory.divide(budget, units, options, request_slots=1) if fits else (0, 0)
     return CacheLayout(pages, options.block_size, slots, DRAFTS)
 
 
@@ -116,10 +113,7 @@ def prefilled_tokens(trace: Trace, coordinator: Coordinator) -> int:
 
 
 def tokens_of(text: Text) -> list[int]:
-    tokens: list[int] = []
-    for first, length in text:
-        tokens += [first] * length
-    return tokens
+    return list(itertools.chain.from_iterable([first] * length for first, length in text))
 
 
 def _sequences(arrival: Arrival, coordinator: Coordinator) -> list[tuple[Sequence, list[int]]]:

@@ -77,19 +77,7 @@ def _chat(writer: Writer, preamble: Text, turns: int, question: int, samples: in
         history += _without_thought(writer.rng.choice(replies))
 
 
-def chats(writer: Writer) -> Iterator[Turn]:
-    return _chat(writer, (), writer.rng.randint(2, 16), question=100)
-
-
-def shared_prompts(writer: Writer) -> Iterator[Turn]:
-    return _chat(writer, writer.preamble(), writer.rng.randint(1, 3), question=100)
-
-
-def best_of_n(writer: Writer) -> Iterator[Turn]:
-    return _chat(writer, (), writer.rng.randint(1, 3), question=1000, samples=8)
-
-
-def tool_loops(writer: Writer) -> Iterator[Turn]:
+def _tool_loop(writer: Writer) -> Iterator[Turn]:
     """Reasoning stays in the prompt while tools are called, and is dropped when the user speaks again."""
     history = preamble = writer.preamble()
     for _ in range(writer.rng.randint(1, 3)):
@@ -105,10 +93,10 @@ def tool_loops(writer: Writer) -> Iterator[Turn]:
 
 
 KINDS: dict[str, Callable[[Writer], Iterator[Turn]]] = {
-    "chats": chats,
-    "tool-loops": tool_loops,
-    "shared-prompts": shared_prompts,
-    "best-of-n": best_of_n,
+    "chats": lambda writer: _chat(writer, (), writer.rng.randint(2, 16), question=100),
+    "tool-loops": _tool_loop,
+    "shared-prompts": lambda writer: _chat(writer, writer.preamble(), writer.rng.randint(1, 3), question=100),
+    "best-of-n": lambda writer: _chat(writer, (), writer.rng.randint(1, 3), question=1000, samples=8),
 }
 
 
@@ -143,7 +131,7 @@ def make_trace(kind: str, requests: int, seed: int) -> Trace:
         known = len(prefixes.lengths)
         path = prefixes.path(prompt)
         new_tokens += sum(prefixes.lengths[known:])
-        prompt_tokens += len(replies) * sum(piece.length for piece in prompt)
+        prompt_tokens += len(replies) * length_of(prompt)
         made += len(replies)
         path += [prefix for reply in replies for prefix in prefixes.path(reply, after=path[-1])]
         live.replace(arrival.conversation, [] if arrival.is_last else path, prefixes.lengths)
