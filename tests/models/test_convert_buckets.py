@@ -51,8 +51,8 @@ def environment(caplog, monkeypatch):
     urllib.request.urlopen(urllib.request.Request(f"{s3_url}/models", method="PUT")).close()
     with create_server("127.0.0.1", 0, in_memory=True, default_bucket="models") as gcs:
         gcs_host = f"127.0.0.1:{gcs._api._httpd.server_port}"
-        own = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "GOOGLE_", "TENSORSTORE_"))}
-        yield own | {
+        clean = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "GOOGLE_", "TENSORSTORE_"))}
+        yield clean | {
             "AWS_ENDPOINT_URL": s3_url,
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": "test",
