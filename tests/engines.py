@@ -133,7 +133,7 @@ def engine(
 def used_engine(name, **options):
     """Like `engine`, but an earlier test may have used it, which saves a start. Its cache is empty.
 
-    It is not for a test that alters the engine, reads its totals, or samples with no seed.
+    Its totals do not start from 0. It is not for a test that alters the engine or samples with no seed.
     """
     key = name, *options.items()
     if (llm := _idle.pop(key, None)) is None:

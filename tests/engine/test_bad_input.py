@@ -29,10 +29,11 @@ pytestmark = on_worker_of("recall")
     ],
 )
 def test_a_bad_prompt_stops_its_batch_from_starting(prompt, params, cause):
-    llm = engine("recall", pages=20)
+    llm = used_engine("recall", pages=20)
+    before = llm.stats().prompt_tokens
     with pytest.raises(ValueError, match=f"index 1: .*{cause}"):
         llm.generate(["Notes:", prompt], [greedy(1), params])
-    assert llm.stats().prompt_tokens == 0
+    assert llm.stats().prompt_tokens == before
     replay(llm, cases("recall")[:1])
 
 
