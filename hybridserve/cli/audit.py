@@ -18,6 +18,8 @@ from hybridserve.tools.presets import model_or_preset
 from hybridserve.utils import checks
 from hybridserve.utils.console import log
 
+_FAULT_FILE = Path("audit-fault.json")
+
 
 @engine_flags
 def audit(
@@ -26,9 +28,7 @@ def audit(
     only: Annotated[
         list[str] | None, typer.Option(help=f"A kind of case to run; may be repeated: {', '.join(Kind)}.")
     ] = None,
-    save: Annotated[Path, typer.Option(help="Where the smallest failing case goes.")] = Path(
-        "audit-fault.json"
-    ),
+    save: Annotated[Path, typer.Option(help="Where the smallest failing case goes.")] = _FAULT_FILE,
     replay: Annotated[
         Path | None, typer.Option(help="Run a saved case again, with its options but for the flags given.")
     ] = None,

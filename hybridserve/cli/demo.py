@@ -5,6 +5,7 @@ from typing import Any
 
 from hybridserve.cli.chat import reuse_of
 from hybridserve.cli.flags import with_flags
+from hybridserve.evals.suites.recall_notes import question, system_message
 from hybridserve.options import EngineOptions
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.utils.console import log
@@ -19,24 +20,19 @@ def demo(*, engine: dict[str, Any]) -> None:
     """Hold a short conversation with a bundled 1 MB hybrid that recalls notes from its prompt."""
     from hybridserve.llm import LLM
 
-    notes = "Notes:" + "".join(f" {name} {code}." for name, code in NOTES.items())
-    messages = [{"role": "system", "content": notes}]
+    messages = [system_message({name: str(code) for name, code in NOTES.items()})]
     params = SamplingParams(temperature=0, max_tokens=48)
     with LLM("demo", **engine) as llm:
         log.info("Compiling. Later runs read the programs back from disk.")
-        llm.chat([*messages, _question(ASKED[0])], params)
+        llm.chat([*messages, question(ASKED[0])], params)
         llm.reset_prefix_cache()
 
-        print(f"\nsystem     {notes}")
+        print(f"\nsystem     {messages[0]['content']}")
         for name in ASKED:
-            messages.append(_question(name))
+            messages.append(question(name))
             start = time.perf_counter()
             (output,) = llm.chat(messages, params)
             elapsed = time.perf_counter() - start
             messages.append(output.outputs[0].message)
             print(f"\nuser       {messages[-2]['content']}\nassistant  {messages[-1]['content']}")
             print(f"           [{reuse_of(output)}, {1000 * elapsed:.0f} ms]")
-
-
-def _question(name: str) -> dict[str, str]:
-    return {"role": "user", "content": f"What is the code for {name}?"}

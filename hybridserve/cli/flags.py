@@ -31,9 +31,8 @@ def with_flags(
         signature = inspect.signature(command)
         kept = [parameter for parameter in signature.parameters.values() if parameter.name != argument]
         # Engine and sampling options both have a seed. The inner decorator's flag serves both.
-        flags = [
-            _flag(f, defaults.get(f.name, f.default)) for f in fields if f.name not in signature.parameters
-        ]
+        new = [field for field in fields if field.name not in signature.parameters]
+        flags = [_flag(field, defaults.get(field.name, field.default)) for field in new]
 
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:

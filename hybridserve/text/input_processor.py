@@ -128,9 +128,9 @@ class InputProcessor:
         request_id: str,
         messages: Any,
         params: SamplingParams,
-        tools: Any,
-        template_kwargs: Mapping[str, Any] | None,
-        salt: str | None,
+        tools: Any = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        salt: str | None = None,
         *,
         clamp: bool = False,
     ) -> Request:

@@ -1,5 +1,6 @@
 """Formatting that the tools share: tables, the machine's description, and options without passwords."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import os
@@ -21,7 +22,10 @@ _PACKAGES = (
 
 def describe_machine() -> list[str]:
     devices = jax.local_devices()
-    versions = (f"{name} {version}" for name in _PACKAGES if (version := _version(name)))
+    versions = []
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
     lines = [
         f"Devices:  {len(devices)} x {devices[0].device_kind} ({devices[0].platform})",
         f"Host:     {platform.system()} {platform.machine()}, {os.cpu_count()} cores",
@@ -32,13 +36,6 @@ def describe_machine() -> list[str]:
             "Note:     this machine has NVIDIA's tools, but JAX uses no GPU; is the `cuda` extra installed?"
         )
     return lines
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

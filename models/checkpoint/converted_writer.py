@@ -168,11 +168,8 @@ def _orbax_files(arrays: Iterable[str], started: int) -> dict[str, bytes]:
         "store_array_data_equal_to_fill_value": True,
         "custom_metadata": None,
     }
-    step = {
-        "item_handlers": _ORBAX_HANDLER,
-        "init_timestamp_nsecs": started,
-        "commit_timestamp_nsecs": time.time_ns(),
-    }
+    times = {"init_timestamp_nsecs": started, "commit_timestamp_nsecs": time.time_ns()}
+    step = {"item_handlers": _ORBAX_HANDLER, **times}
     contents = json.dumps(tree).encode(), json.dumps(step).encode(), b"Written by hybridserve convert.\n"
     return dict(zip(_ORBAX_FILES, contents, strict=True))
 

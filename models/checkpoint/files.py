@@ -200,9 +200,7 @@ def generation_settings(folder: Path) -> dict[str, Any]:
         settings = read_json(path)
     else:
         given = read_json(path := folder / "config.json")
-        settings = {
-            key: value for key, value in given.items() if (key, value) not in _FORMER_DEFAULTS.items()
-        }
+        settings = dict(item for item in given.items() if item not in _FORMER_DEFAULTS.items())
     if unused := [key for key, idle in _NOT_APPLIED.items() if settings.get(key) not in (None, [], idle)]:
         log.warning(
             f"{path.name} sets {', '.join(unused)}, which transformers would use. That is not applied here; "

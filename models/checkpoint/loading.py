@@ -124,11 +124,8 @@ def _place(load: WeightLoad, memory: str | None, devices: dict[int, jax.Device])
 
 def _params(model: nnx.Module) -> list[tuple[nnx.Param, int | None]]:
     """Lists each parameter with the index of its layer."""
-    return [
-        (node, next((key for key in path if isinstance(key, int)), None))
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Param)
-    ]
+    params = ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param))
+    return [(param, next((key for key in path if isinstance(key, int)), None)) for path, param in params]
 
 
 def _filled(spelling: Spelling, body: str, layer: int | None) -> Spelling:

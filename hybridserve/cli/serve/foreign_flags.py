@@ -69,11 +69,7 @@ _SEVERAL_VALUES = "--served-model-name", "--api-key", "--allowed-media-domains"
 _FOLDED_INTO_OURS = _DIST_INIT_ADDR, _MEDIA_LIMITS, *SPECULATION_FLAGS, BACKEND, EXTRA_CONFIG
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_VALUE_ALIASES = {
-    "--dtype": _DTYPES,
-    "--kv-cache-dtype": _DTYPES,
-    "--mamba-ssm-cache-dtype": _DTYPES,
-}
+_VALUE_ALIASES = {"--dtype": _DTYPES, "--kv-cache-dtype": _DTYPES, "--mamba-ssm-cache-dtype": _DTYPES}
 _WITH_UNITS = "--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"
 
 # These ask for what is always so.

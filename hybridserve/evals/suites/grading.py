@@ -236,11 +236,8 @@ def _alike(one: _Span, other: _Span) -> bool:
 
 
 def _asserted[Found: _Span](text: str, find: _Finder[Found]) -> list[Found]:
-    return [
-        found
-        for found in find(text)
-        if not (_follows(_DENIED_BEFORE, text, found) or _DENIED_AFTER.match(text, found.end))
-    ]
+    not_denied = (found for found in find(text) if not _follows(_DENIED_BEFORE, text, found))
+    return [found for found in not_denied if not _DENIED_AFTER.match(text, found.end)]
 
 
 def _follows(pattern: re.Pattern[str], text: str, found: _Span) -> bool:

@@ -87,12 +87,8 @@ class RecallSuite(Suite):
                 yield name, CompletionOutput(**kept | {"tool_calls": calls})
             else:
                 asked.append(name)
-        prepare = functools.partial(
-            llm._input_processor.from_chat,
-            tools=[recall_notes.LOOKUP_TOOL],
-            template_kwargs=self._template_kwargs,
-            salt=None,
-        )
+        tools, kwargs = [recall_notes.LOOKUP_TOOL], self._template_kwargs
+        prepare = functools.partial(llm._input_processor.from_chat, tools=tools, template_kwargs=kwargs)
         batch = [(chats[name], self._params) for name in asked]
         for index, result in as_they_finish(llm, prepare, batch, show_progress=False):
             if isinstance(result, ValueError):

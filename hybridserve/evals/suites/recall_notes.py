@@ -16,11 +16,7 @@ LOOKUP_TOOL = {
     "function": {
         "name": "lookup",
         "description": "Find the code for a name that is not in the notes.",
-        "parameters": {
-            "type": "object",
-            "properties": {"name": {"type": "string"}},
-            "required": ["name"],
-        },
+        "parameters": {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]},
     },
 }
 

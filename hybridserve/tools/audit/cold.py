@@ -53,9 +53,8 @@ class ColdEngine:
         request = self._request(attempt, position)
         biases = Counter(dict(request.sampling.logit_bias))
         biases.update(bias)
-        sampling = dataclasses.replace(
-            request.sampling, logit_bias=tuple(biases.items()), max_length=len(request.tokens) + 1
-        )
+        length = len(request.tokens) + 1
+        sampling = dataclasses.replace(request.sampling, logit_bias=tuple(biases.items()), max_length=length)
         return self._run(dataclasses.replace(request, sampling=sampling)).tokens[0]
 
     def _request(self, attempt: Attempt, start: int) -> Request:

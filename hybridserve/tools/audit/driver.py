@@ -124,7 +124,7 @@ class _CaseDriver:
         self._chats[number] = messages
         try:
             if messages:
-                return self._input_processor.from_chat(str(number), messages, ask.params, None, None, None)
+                return self._input_processor.from_chat(str(number), messages, ask.params)
             return self._input_processor.from_prompt(str(number), {"prompt_token_ids": tokens}, ask.params)
         except ValueError:
             return None

@@ -39,7 +39,7 @@ def audit(model: str, options: EngineOptions, only: Collection[Kind] = ()) -> Re
         workload = Workload(boundaries, input_processor, options.seed, burst_size)
         return [case for case in workload.cases() if case.kind in kinds]
 
-    return _run(model, options, kinds, make_cases)
+    return _run(model, options, kinds, make_cases, measured=None)
 
 
 def replay(model: str, options: EngineOptions, case: Case, measured: Tolerance) -> Report:
@@ -48,11 +48,7 @@ def replay(model: str, options: EngineOptions, case: Case, measured: Tolerance) 
 
 
 def _run(
-    model: str,
-    options: EngineOptions,
-    kinds: Collection[Kind],
-    make_cases: CaseMaker,
-    measured: Tolerance | None = None,
+    model: str, options: EngineOptions, kinds: Collection[Kind], cases: CaseMaker, measured: Tolerance | None
 ) -> Report:
     _, config = startup.open_model(model)
     formats = formats_for(config, options)
@@ -64,7 +60,7 @@ def _run(
             report.tolerance = Tolerance(narrowest(formats.dtype, formats.kv_dtype, formats.state_dtype))
             report.caches = not engine.coordinators[0].off_because
             results = []
-            for case in console.track("Running cases", make_cases(engine, input_processor)):
+            for case in console.track("Running cases", cases(engine, input_processor)):
                 results.append(result := run_case(case, engine, input_processor, options.hicache_timeout))
                 report.rows[case.kind].count(result)
                 if result.failure:

@@ -196,9 +196,7 @@ class Workload:
         for preamble in [{"role": "system", "content": f"Notes: {self._factory.notes(6)}"}], []:
             try:
                 messages = [*preamble, {"role": "user", "content": "Hello."}]
-                self._input_processor.from_chat(
-                    "probe", messages, SamplingParams(max_tokens=1), None, None, None
-                )
+                self._input_processor.from_chat("probe", messages, SamplingParams(max_tokens=1))
             except ValueError:
                 continue
             return preamble

@@ -40,12 +40,7 @@ class PromptRow:
 
 
 def request_for(
-    input_processor: InputProcessor,
-    request_id: str,
-    entry: InputRow,
-    params: SamplingParams,
-    *,
-    as_chat: bool,
+    input_processor: InputProcessor, request_id: str, entry: InputRow, params: SamplingParams, as_chat: bool
 ) -> Request:
     fields = entry.fields
     messages = _as_chat(fields) if as_chat and fields.get("prompt") else fields.get("messages")

@@ -57,11 +57,9 @@ class Replay:
             )
 
     def compare(self) -> PolicyComparison:
-        trace = self._trace
-        ours, grid = (
-            {name: prefilled_tokens(trace, policy(layout)) for name, layout in self._layouts.items()}
-            for policy in (Coordinator, GridCoordinator)
-        )
+        trace, layouts = self._trace, self._layouts.items()
+        ours = {name: prefilled_tokens(trace, Coordinator(layout)) for name, layout in layouts}
+        grid = {name: prefilled_tokens(trace, GridCoordinator(layout)) for name, layout in layouts}
         sizes = trace.requests, trace.prompt_tokens, trace.new_tokens, self._working_set
         return PolicyComparison(self.kind, *sizes, ours, grid)
 

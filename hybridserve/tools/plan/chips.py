@@ -28,10 +28,8 @@ class Chip:
         """Returns the name of each available slice by its number of devices, smallest first."""
         if not self.topologies:
             return {1 << n: f"{1 << n} x {self.name}" for n in range(_MOST_GPUS.bit_length())}
-        return {
-            math.prod(map(int, topology.split("x"))) * self.devices_per_chip: f"{self.name}:{topology}"
-            for topology in self.topologies
-        }
+        chips = {topology: math.prod(map(int, topology.split("x"))) for topology in self.topologies}
+        return {count * self.devices_per_chip: f"{self.name}:{topology}" for topology, count in chips.items()}
 
     def slice_for(self, devices: int) -> str:
         slices = self.slices()

@@ -21,13 +21,13 @@ _HOPPER = """
 platform_name: "CUDA"  device_description_str: "NVIDIA {name}"
 gpu_device_info {{
   cuda_compute_capability {{ major: 9  feature_extension: ACCELERATED_FEATURES }}
-  core_count: {cores}  fpus_per_core: 128  clock_rate_ghz: 1.98
+  core_count: {chip.hopper_cores}  fpus_per_core: 128  clock_rate_ghz: 1.98
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
   registers_per_core_limit: 65536  registers_per_block_limit: 65536
   shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
   shared_memory_per_core: 233472  l2_cache_size: 52428800
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  device_memory_size: {memory}  memory_bandwidth: {bandwidth}
+  device_memory_size: {chip.memory}  memory_bandwidth: {chip.bytes_per_second:.0f}
 }}
 """
 
@@ -65,12 +65,7 @@ def devices(chip: Chip, count: int) -> list[jax.Device]:
 
 @functools.cache
 def _gpus(chip: Chip, hosts: int) -> list[jax.Device]:
-    target = _HOPPER.format(
-        name=chip.name.upper(),
-        cores=chip.hopper_cores,
-        memory=chip.memory,
-        bandwidth=int(chip.bytes_per_second),
-    )
+    target = _HOPPER.format(chip=chip, name=chip.name.upper())
     topology = f"1x{hosts}x{_GPUS_IN_A_HOST}"
     return topologies.get_topology_desc(chip.name, "cuda", target_config=target, topology=topology).devices
 

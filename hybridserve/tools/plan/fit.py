@@ -71,10 +71,8 @@ class MemoryPlan:
         """How many requests of `length` tokens each resource lets a rank run at once."""
         sizes = self.sizes
         room = max(CacheLayout(sizes.num_pages, sizes.page_size, sizes.num_slots).longest_sequence, 0)
-        limits = {
-            "pages": room // (length + -length % sizes.page_size),
-            "max_num_seqs": sizes.buckets.max_rows,
-        }
+        padded = length + -length % sizes.page_size
+        limits = {"pages": room // padded, "max_num_seqs": sizes.buckets.max_rows}
         return limits | ({"states": sizes.num_slots} if self.model.has_cache("state") else {})
 
     def requests(self, length: int) -> int:

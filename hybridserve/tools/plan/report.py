@@ -49,10 +49,8 @@ def comparison(plan: MemoryPlan, step: CompiledStep) -> Iterator[str]:
         yield f"  XLA serves {reason}."
 
     yield f"\n{'Each device':<24}{'estimated':>11}{'compiled':>11}{'estimate':>10}"
-    estimated, compiled = (
-        _parts(footprint) | {"total without pools": footprint.without_pools}
-        for footprint in (plan.footprint, step.footprint)
-    )
+    estimated = _parts(plan.footprint) | {"total without pools": plan.footprint.without_pools}
+    compiled = _parts(step.footprint) | {"total without pools": step.footprint.without_pools}
     for part, nbytes in compiled.items():
         error = f"{estimated[part] / nbytes - 1:+.1%}" if nbytes else "-"
         yield f"  {part:<22}{size(estimated[part]):>11}{size(nbytes):>11}{error:>10}"

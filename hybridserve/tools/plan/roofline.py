@@ -48,16 +48,13 @@ def step_work(
     routed = all_tokens if model.layout.expert_parallel else tokens
 
     mixers = (mixer for block in target.blocks for mixer in block.mixers)
-    attending = [
-        _attention_work(m, read, attended) for m in mixers if isinstance(m, Attention | LatentAttention)
-    ]
+    layers = (mixer for mixer in mixers if isinstance(mixer, Attention | LatentAttention))
+    attending = [_attention_work(layer, read, attended) for layer in layers]
     caches = [cache for layer in target.caches() for cache in layer.values()]
     state = sum(cache.nbytes for cache in caches if cache.kind == "state")
+    dense_count = _parameters(target.blocks) - expert_count
     kinds = (
-        (
-            2 * tokens * (_parameters(target.blocks) - expert_count),
-            weight_bytes(target.blocks) - expert_bytes,
-        ),
+        (2 * tokens * dense_count, weight_bytes(target.blocks) - expert_bytes),
         (2 * routed * chance * expert_count, (1 - (1 - chance) ** routed) * expert_bytes),
         (tokens * sum(flops for flops, _ in attending), rows * sum(nbytes for _, nbytes in attending)),
         (0, 2 * rows * state),
