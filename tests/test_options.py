@@ -24,8 +24,9 @@ CALLS = {
 """Arguments, and the error that mypy must find in them."""
 
 
-def test_mypy_flags_a_misspelt_keyword_and_a_wrong_type(tmp_path):
+def test_mypy_flags_a_misspelt_name_and_a_wrong_type(tmp_path):
     expected = {f"{name}({call})": error for name in ("LLM", "AsyncLLM") for call, error in CALLS.items()}
+    expected["from hybridserve import SamplingParam"] = "attr-defined"
     lines = ["from pathlib import Path", "from hybridserve import LLM, AsyncLLM", *expected]
     (script := tmp_path / "script.py").write_text("\n".join(lines))
     # Without the dependencies' types, which take most of the time, and which no option has.
