@@ -150,7 +150,8 @@ def _notes(results: EvalResults, rows: list[ScoreRow]) -> list[str]:
         if name.startswith("cache") and not row.hit_rate:
             notes.append(f"{name} reused no token, so this suite did not test the cache.")
         if name not in (COLD, "cache") and not row.acceptance:
-            notes.append(f"{name} accepted no draft, so this suite tested only their rejection.")
+            tested = "tested only their rejection" if run.draft_tokens else "did not test speculation"
+            notes.append(f"{name} accepted no draft, so this suite {tested}.")
         if results.dtype == "float32" and row.agreement not in (None, 1):
             notes.append(f"{name} changed some answers, which float32 should not allow; run `audit` on it.")
     return notes

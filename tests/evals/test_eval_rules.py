@@ -53,6 +53,14 @@ def test_the_report_owns_up_to_changed_answers_and_an_unused_cache():
     assert "cache changed some answers" in text and "cache reused no token" in text
 
 
+@pytest.mark.parametrize(("drafts", "note"), [(0, "did not test speculation"), (5, "only their rejection")])
+def test_the_report_says_that_rejection_was_tested_only_if_there_were_drafts(drafts, note):
+    found = results("float32", [1], [1])
+    found.settings["configurations"] = ["cold", "mtp"]
+    found.runs["mtp"] = dataclasses.replace(found.runs.pop("cache"), draft_tokens=drafts)
+    assert note in " ".join(report.text(found, compare(found)).split())
+
+
 @pytest.mark.parametrize(("version", "added"), [(1, {"cut_off": None, "errors": 0}), (2, {})])
 def test_every_format_is_read_whole(version, added):
     sample = FIXTURES / "eval" / f"format-{version}.json"
