@@ -55,7 +55,7 @@ class CacheLayout:
 
 
 class Limit(NamedTuple):
-    """The furthest position at which a request may resume, since a reused token has no logits."""
+    """The longest hit allowed: usually the prompt's length minus 1, since a reused token has no logits."""
 
     position: int
     reason: str = "everything was reused but the last token, which is computed for its logits"
@@ -97,7 +97,7 @@ class Coordinator:
         return Marks(prompt_length, hints, self._spare_every)
 
     def lookup(self, namespace: Namespace, tokens: list[int], limit: Limit) -> Match:
-        """Finds a prompt's cache hit, and says why it is no longer. It allocates nothing."""
+        """Finds a prompt's cache hit, and says what limited its length. It allocates nothing."""
         path = self.tree.match(namespace, tokens, limit.position + self.layout.lookahead)
         hits = {group.name: group.latest_resumable(path, limit.position) for group in self.groups}
         position = self.find_longest_cache_hit(path, limit.position)
@@ -106,20 +106,21 @@ class Coordinator:
         )
         return Match(path, position, CacheReport(hits, "device" if position else None, reason))
 
-    def find_longest_cache_hit(self, path: Path, position: int, offer: Offer | None = None) -> int:
-        """Decides a hit's length: the largest position, up to the one given, at which every group can resume.
+    def find_longest_cache_hit(self, path: Path, max_length: int, offer: Offer | None = None) -> int:
+        """Decides a hit's length: the largest position, up to `max_length`, at which every group can resume.
 
-        Pages can resume at any cached token, but a recurrent state only at a snapshot. So each group in turn
-        shortens the hit until all agree. With an `offer`, what the tiers hold counts too.
+        Pages can resume at any cached token, but a recurrent state only at a snapshot. So this takes the
+        shortest of the groups' hits, and asks again until all agree. With an `offer`, the tiers count too.
         """
+        hit = max_length
 
         def latest(group: PagedGroup | StateGroup) -> int:
-            offered = group.latest_offered(offer, path, position) if offer else 0
-            return max(group.latest_resumable(path, position), offered)
+            offered = group.latest_offered(offer, path, hit) if offer else 0
+            return max(group.latest_resumable(path, hit), offered)
 
-        while (agreed := min(map(latest, self.groups))) < position:
-            position = agreed
-        return position
+        while (agreed := min(map(latest, self.groups))) < hit:
+            hit = agreed
+        return hit
 
     def need(self, match: Match, limit: Limit) -> Need | None:
         """What to ask the tiers for, or None if they could not lengthen the hit."""

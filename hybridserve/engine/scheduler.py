@@ -86,7 +86,7 @@ class Scheduler:
         preempted = False
         while (decodes := self._reserve_decodes()) is None:
             if any(step.rows for step in self._in_flight):
-                return None  # the step in flight may free pages, and its own cannot be taken yet
+                return None  # wait: the step in flight may free pages, and its rows cannot be preempted
             self._preempt(next(reversed(self.running)))
             preempted = True
         self._preemption_forced = False
@@ -123,6 +123,7 @@ class Scheduler:
         decodes = []
         for sequence, allocation in self.running.items():
             last = sequence.sampling.max_length - 1  # the last token is sampled, but never computed
+            # It decodes if its whole prefill has been scheduled, and its reply is not yet at full length.
             if not sequence.finish_reason and sequence.prefill_end <= allocation.planned < last:
                 length = self._with_drafts(sequence, allocation.planned + self._verify_window)
                 if length > allocation.capacity and not self.coordinator.reserve(allocation, length):

@@ -128,7 +128,7 @@ def _calls(lark: LarkWriter, shape: ReplyShape, syntax: CallSyntax, *, after_tex
     for name, parameters in shape.functions.items():
         with _errors_about(f"The parameters of tool {name!r}"):
             LarkWriter.check(parameters)
-            functions.append(syntax.write(lark, name, parameters))
+            functions.append(syntax.grammar(lark, name, parameters))
     opening, call = literal(syntax.opening), lark.either(functions)
     start, end = literal(syntax.padding[0]), literal(syntax.padding[1] + syntax.closing)
     first = f"{lark.lazy(f'{ANYTHING} {opening}' if after_text else opening)} {start} {call}"

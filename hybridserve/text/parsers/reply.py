@@ -234,6 +234,7 @@ class ReplyParser:
         self._events.append(ReasoningDelta(text))
 
     def _read_reply(self, cursor: Cursor) -> Reading[None]:
+        """Parses the whole reply. `cursor.py` explains `Reading`, `Sink` and the use of `yield from`."""
         shape = self._shape
         space: list[str] = []
         reasoned = False
@@ -279,7 +280,7 @@ class ReplyParser:
         while (yield from cursor.until(sink, syntax.opening)):
             written: list[str] = []
             calls = yield from self._read_calls(cursor, written.append, syntax)
-            # Reasoning may well quote the prompt's example of a call.
+            # Reasoning may quote the prompt's example of a call, so there an unknown function stays text.
             if not calls or (in_reasoning and any(name not in self._shape.functions for name, _ in calls)):
                 sink("".join(written))
                 continue
@@ -287,7 +288,7 @@ class ReplyParser:
                 self._emit_call(call, syntax, in_reasoning)
 
     def _read_calls(self, cursor: Cursor, sink: Sink, syntax: CallSyntax) -> Reading[list[Call]]:
-        """Parses the tool calls at an opening marker. Returns none if they are malformed or cut off."""
+        """Parses the tool calls at an opening marker. The list is empty if they are malformed or cut off."""
         yield from cursor.take(sink, syntax.opening)
         calls = yield from syntax.read(cursor, sink, self._shape.functions)
         if not calls:

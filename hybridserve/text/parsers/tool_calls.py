@@ -1,4 +1,4 @@
-"""Parses tool calls. Each model family's syntax is one `CallSyntax`, which also writes its grammar.
+"""Parses tool calls. Each model family's syntax is one `CallSyntax`, which also gives its grammar.
 
 `ReplyParser` finds a syntax's opening marker in a reply, and its `read` takes over from there.
 """
@@ -35,16 +35,13 @@ def _random_id(prompt: str, name: str, index: int) -> str:
 
 
 class CallSyntax(NamedTuple):
-    """How a model writes calls between two markers.
-
-    The reader accepts any spacing. The grammar allows only the chat template's.
-    """
+    """A model's markup for tool calls. `read` accepts any spacing, but `grammar` only the template's."""
 
     opening: str
     closing: str
     read: Callable[[Cursor, Sink, Mapping[str, Schema]], Reading[list[Call]]]
-    """Reads the calls between the markers. If the text is not calls, it stops there and returns none."""
-    write: Callable[[LarkWriter, str, Schema], str]
+    """Reads the calls between the markers. If the text is not calls, it stops there and returns []."""
+    grammar: Callable[[LarkWriter, str, Schema], str]
     """Returns the Lark expression for a valid call of one function."""
     padding: tuple[str, str] = "", ""
     """The text just inside each marker."""
@@ -102,19 +99,19 @@ def _json_parts(text: str) -> Iterator[str]:
         yield text[found.start() : at]
 
 
-def _write_json_call(lark: LarkWriter, name: str, parameters: Schema) -> str:
+def _json_grammar(lark: LarkWriter, name: str, parameters: Schema) -> str:
     opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
     return f"{literal(opening)} {lark.json(as_arguments(parameters))} {literal('}')}"
 
 
 HERMES = CallSyntax(
-    CALL_OPEN, _CALL_CLOSE, _read_json_calls, _write_json_call, padding=("\n", "\n"), separator="\n"
+    CALL_OPEN, _CALL_CLOSE, _read_json_calls, _json_grammar, padding=("\n", "\n"), separator="\n"
 )
 NEMOTRON_JSON = CallSyntax(
     "<TOOLCALL>",
     "</TOOLCALL>",
     _read_json_calls,
-    _write_json_call,
+    _json_grammar,
     padding=("[", "]"),
     separator=", ",
     grouped=True,
@@ -147,8 +144,8 @@ def _read_qwen(cursor: Cursor, sink: Sink, functions: Mapping[str, Schema]) -> R
         arguments[name] = value
 
 
-def _write_qwen(lark: LarkWriter, name: str, parameters: Schema) -> str:
-    arguments = _write_arguments(lark, _QWEN_TAGS, parameters)
+def _qwen_grammar(lark: LarkWriter, name: str, parameters: Schema) -> str:
+    arguments = _arguments_rule(lark, _QWEN_TAGS, parameters)
     return f"{literal(f'{FUNCTION_OPEN}{name}>\n')} {arguments} {literal(_FUNCTION_CLOSE)}"
 
 
@@ -156,7 +153,7 @@ QWEN3_CODER = CallSyntax(
     CALL_OPEN,
     _CALL_CLOSE,
     _read_qwen,
-    _write_qwen,
+    _qwen_grammar,
     padding=("\n", "\n"),
     separator="\n",
     inner_markers=(FUNCTION_OPEN, _FUNCTION_CLOSE, _PARAMETER_OPEN, _QWEN_TAGS.closing),
@@ -194,15 +191,15 @@ def _read_glm(cursor: Cursor, sink: Sink, functions: Mapping[str, Schema]) -> Re
         arguments[name] = value
 
 
-def _write_glm(lark: LarkWriter, name: str, parameters: Schema) -> str:
-    return f"{literal(name)} {_write_arguments(lark, _GLM_TAGS, parameters)}"
+def _glm_grammar(lark: LarkWriter, name: str, parameters: Schema) -> str:
+    return f"{literal(name)} {_arguments_rule(lark, _GLM_TAGS, parameters)}"
 
 
 GLM47 = CallSyntax(
     CALL_OPEN,
     _CALL_CLOSE,
     _read_glm,
-    _write_glm,
+    _glm_grammar,
     inner_markers=(KEY_OPEN, _KEY_CLOSE, _VALUE_OPEN, _GLM_TAGS.closing),
 )
 
@@ -232,7 +229,7 @@ def _read_kimi(cursor: Cursor, sink: Sink, functions: Mapping[str, Schema]) -> R
     return []
 
 
-def _write_kimi(lark: LarkWriter, name: str, parameters: Schema) -> str:
+def _kimi_grammar(lark: LarkWriter, name: str, parameters: Schema) -> str:
     # The markers that can follow a call start alike. Forced, that start would rule out both their tokens.
     lark.allow_any_tokens()
     label = f"{literal(f'{_KIMI_BEGIN}functions.{name}:')} {regex('[0-9]{1,4}')}"
@@ -248,7 +245,7 @@ KIMI_K2 = CallSyntax(
     "<|tool_calls_section_begin|>",
     "<|tool_calls_section_end|>",
     _read_kimi,
-    _write_kimi,
+    _kimi_grammar,
     grouped=True,
     inner_markers=(_KIMI_BEGIN, _KIMI_ARGUMENTS, _KIMI_END),
     call_id=_kimi_id,
@@ -353,13 +350,13 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _write_arguments(lark: LarkWriter, tags: _ValueTags, parameters: Schema) -> str:
+def _arguments_rule(lark: LarkWriter, tags: _ValueTags, parameters: Schema) -> str:
     forms = branches(parameters, parameters)
-    return lark.either([" ".join(_write_parameters(lark, tags, form, parameters)) or '""' for form in forms])
+    return lark.either([" ".join(_parameter_rules(lark, tags, form, parameters)) or '""' for form in forms])
 
 
-def _write_parameters(lark: LarkWriter, tags: _ValueTags, form: Schema, root: Schema) -> Iterator[str]:
-    """Writes each parameter's rule, in the schema's order, so that none can come twice."""
+def _parameter_rules(lark: LarkWriter, tags: _ValueTags, form: Schema, root: Schema) -> Iterator[str]:
+    """Yields each parameter's rule, in the schema's order, so that none can come twice."""
     if beyond := sorted(form.keys() & {"minProperties", "maxProperties", "enum"}):
         raise ValueError(f"A call in XML cannot follow {beyond[0]}.")
     required = form.get("required", [])
@@ -367,13 +364,13 @@ def _write_parameters(lark: LarkWriter, tags: _ValueTags, form: Schema, root: Sc
         if not NAME.fullmatch(name):
             raise ValueError(f"The parameter name {name!r} cannot be written in XML.")
         schema = property_of(form, name)
-        options = list(_write_values(lark, tags, schema, root, AllowedValues.of_property(root, name)))
+        options = list(_value_rules(lark, tags, schema, root, AllowedValues.of_property(root, name)))
         if options or name in required:
             tag = literal(tags.opening.format(name) + tags.padding)
             yield f"({tag} {lark.either(options)})" + "?" * (name not in required)
 
 
-def _write_values(
+def _value_rules(
     lark: LarkWriter, tags: _ValueTags, schema: Schema, root: Schema, as_read: AllowedValues
 ) -> Iterator[str]:
     """Yields a rule for each form of a value and its closing tag. `_as_json` reads each back unchanged."""
