@@ -17,7 +17,7 @@ _DRAFT_MODEL, _STEPS = "--speculative-draft-model-path", "--speculative-num-step
 _WINDOW, _BRANCHES = "--speculative-num-draft-tokens", "--speculative-eagle-topk"
 SPECULATION_FLAGS = _ALGORITHM, _DRAFT_MODEL, _STEPS, _WINDOW, _BRANCHES
 
-# With no draft model, SGLang's EAGLE runs the checkpoint's takes_value MTP head.
+# With no draft model, SGLang's EAGLE runs the checkpoint's own MTP head.
 _METHODS = {"NEXTN": "mtp", "EAGLE": "mtp", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "NGRAM": "ngram"}
 
 STORAGE = "--hicache-storage"
