@@ -36,7 +36,11 @@ BUSY = "qwen3_5", "qwen3_5+mtp2", "recall", "recall+mtp1"
 """These run so many steps that optimising their programs pays."""
 BUSY_MESHES = "qwen3_5_moe+mtp1@4x2ep", "recall+mtp1@4x2", "fp8+mtp1@1x8"
 """On the other meshes, decodes run in the mixed bucket, as they do beside another rank's prefill."""
-ONE_THREAD = {"xla_cpu_multi_thread_eigen": False, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+ONE_THREAD = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 """Splitting such small operations among threads takes a third of a step's time."""
 
 
@@ -45,8 +49,9 @@ def on_worker_of(name):
     return pytest.mark.xdist_group(model_in(name))
 
 
-def for_models(*names):
-    return pytest.mark.parametrize("name", [pytest.param(name, marks=on_worker_of(name)) for name in names])
+def for_models(*names, slow=()):
+    marks = {name: [on_worker_of(name)] for name in names} | {name: [pytest.mark.slow] for name in slow}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in marks])
 
 
 _scratch = tempfile.TemporaryDirectory()

@@ -129,7 +129,7 @@ class TensorFiles:
     def _mapped(self, name: str, index: Region) -> np.ndarray:
         # Mapped for each read, so that no file stays in memory beside the weights made from it.
         path, offset = self._places[name]
-        return np.memmap(path, self.dtypes[name], "r", offset, self.shapes[name])[slices(index)]
+        return np.memmap(str(path), self.dtypes[name], "r", offset, self.shapes[name])[slices(index)]
 
 
 def weight_files(folder: Path) -> list[Path]:

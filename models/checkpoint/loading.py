@@ -100,7 +100,8 @@ def load_weights(loads: list[WeightLoad], mesh: Mesh, progress: ProgressCallback
             for number, device in local.items():
                 holders[source.share_of(number)][number] = device
             sharding = source.sharding(mesh)
-            placed = readers.map(functools.partial(_place, load, sharding.memory_kind), holders.values())
+            each = readers.map if len(holders) > 1 else map  # a thread only slows a single read
+            placed = each(functools.partial(_place, load, sharding.memory_kind), holders.values())
             shards = [shard for copies in placed for shard in copies]
             value = jax.make_array_from_single_device_arrays(source.global_shape, sharding, shards)
             load.param.set_value(value)

@@ -66,7 +66,7 @@ def test_pages_may_be_smaller_or_larger_than_the_kernel_chunk(block_size):
         assert replay(llm, [case])[0].num_cached_tokens == 128
 
 
-@for_models("qwen3_5", "qwen3_5_moe", "llama", "recall")
+@for_models("qwen3_5", "llama", "recall", slow=["qwen3_5_moe"])
 def test_a_hit_can_be_followed_by_fewer_tokens_than_the_convolution_spans(name):
     llm, case = used_engine(name), cases(name)[4]
     prompt = case["prompt_token_ids"]

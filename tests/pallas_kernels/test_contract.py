@@ -17,11 +17,10 @@ from hybridserve.pallas_kernels.common.examples import MIXED, decodes, prefill
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, RecurrentShape
-from tests.pallas_kernels.cases import FAMILY, FP8, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for
+from tests.pallas_kernels.cases import FAMILY, FP8, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for, takes
 from tests.pallas_kernels.checks import assert_matches_reference, silent_interpreter
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
-QUICK = {("tiny", "mixed"), ("wide", "mixed"), ("tiny", "decodes"), ("tiny_k2", "mixed")}
 IDLE_STEPS = {"no_rows": (0, 0), "only_ended_requests": (0, 2), "only_decodes": (2, 2)}
 """What a data-parallel rank may bring to any bucket: how many rows are live, and how many are listed."""
 
@@ -75,10 +74,17 @@ def in_the_mixed_bucket(op, scenario):
     return dataclasses.replace(op, example=example), dataclasses.replace(scenario, **bucket)
 
 
+def is_quick(op, backend, shape_name, name):
+    """Interpreting is slow, so by default each kernel meets only the batch that runs most of it."""
+    if backend.name == "xla":
+        return shape_name.startswith("tiny") or (shape_name, name) == ("wide", "mixed")
+    return (shape_name, name) == ("tiny" if takes(op, SHAPES[FAMILY[op]]["tiny"]) else "tiny_k2", "mixed")
+
+
 def cases():
     for op, shape_name, name, scenario in combinations():
         for backend in BACKENDS.values():
-            quick = (shape_name, name) in QUICK or (backend.name == "xla" and shape_name.startswith("tiny"))
+            quick = is_quick(op, backend, shape_name, name)
             shares = backend.name == "xla" and name == "poisoned_neighbours"
             yield pytest.param(
                 *(in_the_mixed_bucket(op, scenario) if shares else (op, scenario)),

@@ -41,21 +41,28 @@ def planned(name, **options):
     return model, plan_sizes(model, config, options, [device]), device
 
 
-@pytest.mark.parametrize("speculation", [None, pytest.param({"method": "mtp"}, marks=pytest.mark.slow)])
-def test_after_warm_up_nothing_compiles(speculation):
+@pytest.mark.parametrize(
+    ("model", "speculation"),
+    [
+        ("llama", None),
+        pytest.param("recall", None, marks=pytest.mark.slow),
+        pytest.param("recall", {"method": "mtp"}, marks=pytest.mark.slow),
+    ],
+)
+def test_after_warm_up_nothing_compiles(model, speculation):
     compiles = []
 
     def listen(event, *_, **__):
         compiles.extend([event] * (event == COMPILE_EVENT))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    with LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20, speculative_config=speculation) as llm:
+    with LLM(MODELS[model], **SMALL, kv_cache_memory_bytes=16 << 20, speculative_config=speculation) as llm:
         llm.warm_up()
         warm, seen = llm.stats().compilations, len(compiles)
         kinds = [
             {"temperature": 0},
             {"top_p": 0.5, "n": 3},
-            {"top_k": 5, "logprobs": 2, "presence_penalty": 1, "stop": "."},
+            {"top_k": 5, "logprobs": 2, "presence_penalty": 1, "stop": "." if model == "recall" else None},
             {"prompt_logprobs": 1, "logit_bias": {5: 1}, "min_tokens": 2},
         ]
         for batch in 1, 1, 1, 1, 2, 3, 9:
