@@ -117,7 +117,7 @@ def test_with_everything_narrow_the_recall_model_recalls_the_same_codes():
             assert output.outputs[0].text.split("</think>")[1] == case["text"].split("</think>")[1]
 
 
-@on_worker_of(ON_RANKS)
+@pytest.mark.slow
 def test_chats_on_four_ranks_keep_one_engines_hit_rate():
     alone = hold_chats(answered_by(engine("recall+mtp1")))
     llm = engine(ON_RANKS)
@@ -129,7 +129,7 @@ def test_chats_on_four_ranks_keep_one_engines_hit_rate():
     assert llm.stats().prompt_tokens == sum(rank.stats.prompt_tokens for rank in llm._engine.schedulers)
 
 
-@on_worker_of(ON_RANKS)
+@pytest.mark.slow
 def test_each_rank_keeps_its_own_requests_settings():
     """In one step, some ranks admit, penalise, mask, score or commit, and others do not."""
     kinds = [

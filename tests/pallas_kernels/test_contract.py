@@ -77,7 +77,7 @@ def in_the_mixed_bucket(op, scenario):
 def is_quick(op, backend, shape_name, name):
     """Interpreting is slow, so by default each kernel meets only the batch that runs most of it."""
     if backend.name == "xla":
-        return shape_name.startswith("tiny") or (shape_name, name) == ("wide", "mixed")
+        return shape_name.startswith("tiny")
     return (shape_name, name) == ("tiny" if takes(op, SHAPES[FAMILY[op]]["tiny"]) else "tiny_k2", "mixed")
 
 

@@ -56,7 +56,8 @@ def test_after_warm_up_nothing_compiles(model, speculation):
         compiles.extend([event] * (event == COMPILE_EVENT))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    with LLM(MODELS[model], **SMALL, kv_cache_memory_bytes=16 << 20, speculative_config=speculation) as llm:
+    options = SMALL | {"max_num_batched_tokens": 16} if model == "llama" else SMALL  # for fewer buckets
+    with LLM(MODELS[model], **options, kv_cache_memory_bytes=16 << 20, speculative_config=speculation) as llm:
         llm.warm_up()
         warm, seen = llm.stats().compilations, len(compiles)
         kinds = [

@@ -37,7 +37,7 @@ def check_store(name, location):
     assert_comes_back(on_storage(name, location), expected, "storage", cache_salt=name)
 
 
-@for_models(*MTP_MODES, "llama", "qwen3_5_moe+mtp1@4x2ep")
+@for_models("qwen3_5", PACKED, "llama", "qwen3_5_moe+mtp1@4x2ep", slow=[SIDECAR])
 def test_an_evicted_conversation_comes_back_from_the_host_and_from_a_folder(name, tmp_path):
     check_host(name)
     check_store(name, tmp_path)
@@ -51,7 +51,7 @@ def test_an_evicted_conversation_comes_back_from_s3_redis_and_mooncake():
                 check_store(name, location)
 
 
-@for_models(PACKED, SIDECAR)
+@for_models(PACKED, slow=[SIDECAR])
 def test_the_accepted_counts_would_show_a_draft_cache_that_stayed_behind(name, monkeypatch):
     expected, write = conversation(name), DeviceMover.write
     assert 0 < expected.drafts.accepted < expected.drafts.made
@@ -68,7 +68,7 @@ def test_the_accepted_counts_would_show_a_draft_cache_that_stayed_behind(name, m
     assert drafts != expected.drafts
 
 
-@for_models("qwen3_5+mtp2", SIDECAR)
+@for_models("qwen3_5+mtp2", slow=[SIDECAR])
 def test_what_other_requests_have_pushed_out_comes_back(name):
     expected = conversation(name)
     llm = engine(name, pages=len(expected.second) // BLOCK + 4, slots=2, hicache_size=0.1)

@@ -66,7 +66,7 @@ def test_a_budget_bounds_the_process_and_a_folder_outlives_exits_and_kills(tmp_p
     assert llm._engine.tiers.reader.damaged == 0
 
 
-@on_worker_of("recall")
+@pytest.mark.slow
 @pytest.mark.parametrize(("writer", "reader"), [(NAME, f"{NAME}@4x2"), (f"{NAME}@4x2", NAME)])
 def test_another_mesh_hits(writer, reader, tmp_path):
     expected = conversation(NAME)
