@@ -239,7 +239,7 @@ KILLED_AMONG_THE_TENSORS = """
 import itertools, os, signal, sys
 from jax._src import xla_bridge
 from hybridserve.cli import main
-from hybridserve.models.checkpoint import TensorFiles
+from hybridserve.models.checkpoint.files import TensorFiles
 read, reads = TensorFiles.read, itertools.count()
 def dying(*args):
     assert not xla_bridge.backends_are_initialized(), "converting must claim no device"
