@@ -14,7 +14,7 @@ from typing import Any, Self
 from hybridserve.engine.core import EngineThread
 from hybridserve.engine.output_processor import with_lists
 from hybridserve.engine.request import Request
-from hybridserve.errors import EngineDeadError
+from hybridserve.errors import engine_stopped
 from hybridserve.llm import BaseLLM, Messages
 from hybridserve.options import EngineArgs, with_signature_of
 from hybridserve.outputs import RequestOutput
@@ -112,7 +112,7 @@ class OutputStream:
             raise StopAsyncIteration
         await self._has_news.wait()
         if self._error:
-            raise EngineDeadError(f"The engine has stopped: {self._error}") from self._error
+            raise engine_stopped(self._error) from self._error
         self._has_news.clear()
         latest, self._latest = self._latest, {}
         return latest

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from hybridserve.engine.core import EngineThread
 from hybridserve.engine.request import Request
-from hybridserve.errors import EngineDeadError, with_prefix
+from hybridserve.errors import about_prompt, engine_stopped
 from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.sampling_params import SamplingParams
@@ -125,7 +125,7 @@ class LLM(BaseLLM):
             try:
                 requests.append(prepare(str(next(self._ids)), item, params[index]))
             except ValueError as error:
-                raise with_prefix(error, f"Prompt at index {index}: " if len(batch) > 1 else "") from None
+                raise about_prompt(error, index, len(batch)) from None
         outputs = dict(self._as_they_finish(requests, use_tqdm))
         return [outputs[index] for index in range(len(batch))]
 
@@ -141,7 +141,7 @@ class LLM(BaseLLM):
             with console.progress("Generating", len(requests), show=show_progress) as bar:
                 while unfinished:
                     if isinstance(output := outputs.get(), Exception):
-                        raise EngineDeadError(f"The engine has stopped: {output}") from output
+                        raise engine_stopped(output) from output
                     index = unfinished.pop(output.request_id)
                     yield index, self._input_processor.reader(requests[index]).read(output)
                     bar.update()

@@ -13,7 +13,7 @@ from hybridserve.cache.tree import Namespace
 from hybridserve.engine.output_processor import OutputProcessor
 from hybridserve.engine.request import Request, Sequence
 from hybridserve.engine.scheduler import ScheduledStep, Scheduler, choose_rank
-from hybridserve.errors import EngineDeadError
+from hybridserve.errors import EngineDeadError, engine_stopped
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.batch import IDLE, Masks
 from hybridserve.runner.executor import Executor, Launched
@@ -249,7 +249,7 @@ class EngineThread:
 
     def _add(self, requests: list[Request], listener: Listener) -> None:
         if self.failure:
-            raise EngineDeadError(f"The engine has stopped: {self.failure}") from self.failure
+            raise engine_stopped(self.failure) from self.failure
         if taken := [request.id for request in requests if request.id in self._listeners]:
             raise ValueError(f"The request id {taken[0]!r} is already in use.")
         if any(request.images for request in requests):

@@ -22,7 +22,7 @@ _OVERLOAD_FACTOR, _OVERLOAD_SLACK = 1.25, 8
 
 
 class ScheduledStep(NamedTuple):
-    """One rank's work for one step, like vLLM's `SchedulerOutput`."""
+    """One rank's batch for a step, with the tiers' copies and what `complete` needs to know of its rows."""
 
     batch: ScheduledBatch
     rows: dict[Sequence, Advance]

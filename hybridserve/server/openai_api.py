@@ -16,7 +16,7 @@ import pydantic
 
 from hybridserve import unsupported
 from hybridserve.engine.request import Request
-from hybridserve.errors import with_prefix
+from hybridserve.errors import about_prompt
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
 from hybridserve.server.errors import ApiError
@@ -420,7 +420,7 @@ class CompletionExchange(OpenAIExchange):
                 fields["prompt_token_ids"] = processor.encode(given, add_special_tokens=False)
             request = processor.from_prompt(f"{self._id}-{prompt}", fields, params, clamp=True)
         except ValueError as error:
-            raise with_prefix(error, f"Prompt at index {prompt}: " if self.num_prompts > 1 else "") from None
+            raise about_prompt(error, prompt, self.num_prompts) from None
         if self.body.echo and request.prompt is None and processor.tokenizer is not None:
             return dataclasses.replace(request, prompt=processor.decode(request.tokens))
         return request

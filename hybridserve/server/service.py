@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hybridserve.async_llm import AsyncLLM, OutputStream, engine_of
 from hybridserve.engine.request import Request
-from hybridserve.errors import EngineDeadError
+from hybridserve.errors import engine_stopped
 from hybridserve.server.errors import ApiError, refusal
 from hybridserve.server.fetching import fetch_into
 from hybridserve.server.limits import RequestQueue, read_json
@@ -46,7 +46,7 @@ class Service:
 
     def require_alive(self) -> None:
         if self.failure:
-            raise refusal(EngineDeadError(f"The engine has stopped: {self.failure}"))
+            raise refusal(engine_stopped(self.failure))
         if self._interrupted:
             raise ApiError(503, "The server is shutting down.", code="shutting_down")
 

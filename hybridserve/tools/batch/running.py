@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hybridserve.engine.request import Request
-from hybridserve.errors import EngineDeadError
+from hybridserve.errors import engine_stopped
 from hybridserve.llm import LLM
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
@@ -89,7 +89,7 @@ class BatchLLM(LLM):
             while not (window[0].finished and arrivals.empty()):
                 if isinstance(output := arrivals.get(), Exception):
                     yield from self._finished(window)
-                    raise EngineDeadError(f"The engine has stopped: {output}") from output
+                    raise engine_stopped(output) from output
                 started, samples = in_engine.pop(output.request_id)
                 started.outputs[output.request_id] = output
                 replies -= samples
