@@ -22,7 +22,6 @@ from hybridserve.models.config import ModelConfig
 from hybridserve.options import NO_TIERS, EngineOptions
 from hybridserve.setup import startup
 from hybridserve.setup.devices import claim_device
-from hybridserve.setup.model import abstract_model
 from hybridserve.tools.audit.judge import narrowest
 from hybridserve.utils import checks
 from hybridserve.utils.console import log
@@ -42,9 +41,7 @@ def evaluate(
     _, config = startup.open_model(model)
     matrix = configurations(options, config, chosen, only)
     # The last configuration needs the most files. It runs first, so that a failure to start comes early.
-    *_, fullest = matrix.values()
-    abstract_model(config, fullest)  # refuses bad options before any engine starts
-    files = settings.ModelFiles(model, fullest)
+    files = settings.ModelFiles(model, [*matrix.values()][-1])
     claim_device(options.gpu_memory_utilization)  # before anything else starts JAX with its own limit
     described = json.loads(json.dumps(settings.describe(model, files, options, matrix, suite)))
     folder = output or _default_folder(described["model"], suite, digest(described))

@@ -44,7 +44,7 @@ from hybridserve.utils.console import log
 def open_model(
     model: str | os.PathLike[str], options: EngineOptions | None = None
 ) -> tuple[Path, ModelConfig]:
-    """Finds a checkpoint and reads its config. With `options`, it also fetches the weights."""
+    """Finds a checkpoint and reads its config. With `options`, checks them and then fetches the weights."""
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
     name = os.fspath(model)
@@ -52,8 +52,7 @@ def open_model(
     config = files.read_model_config(folder)
     if options is None or options.load_format == "dummy":
         return folder, config
-    if name != "demo" and not os.path.isdir(name):
-        abstract_model(config, options)  # so that bad options fail before a download
+    abstract_model(config, options)  # so that bad options fail before a download
     folder = files.find_checkpoint(name, weights=True)  # by now the hub may have a later revision
     return folder, files.read_model_config(folder)
 
