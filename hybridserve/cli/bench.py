@@ -3,13 +3,15 @@
 import dataclasses
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from hybridserve.cli.flags import engine_flags, with_flags
 from hybridserve.options import EngineOptions
-from hybridserve.tools.bench.traces import KINDS
+from hybridserve.tools.bench.replay.recorded import USERS
+from hybridserve.tools.bench.replay.synthetic import KINDS
 from hybridserve.tools.bench.traffic.options import TrafficOptions
 from hybridserve.tools.presets import BENCH_PRESET, PRESETS, model_or_preset
 from hybridserve.utils import checks
@@ -18,8 +20,9 @@ from hybridserve.utils.console import log
 DECODE_STEPS = 16
 TRACE_MODEL, TRACE_REQUESTS = "qwen3.5-4b", 4000
 _FOR_TRACES = (
-    *("model", "trace", "num_requests", "seed", "as_json"),
-    *("block_size", "state_memory_fraction", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype"),
+    *("model", "trace", "num_requests", "seed", "users", "plot", "as_json"),
+    *("kv_cache_memory_bytes", "block_size", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype"),
+    *("enable_hierarchical_cache", "hicache_size", "hicache_ratio"),
 )
 _FOR_BOTH = "model", "input_len", "output_len", "seed", "as_json"
 _UNUSED_BY_TRAFFIC = {"random": ["prefix_len", "turns"], "shared-prefix": ["turns"], "agent": []}
@@ -61,9 +64,20 @@ def bench(
     trace: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Replays agent traffic on the cache alone, with no weights: {', '.join(KINDS)} or all; "
-            f"may be repeated. The defaults are then {TRACE_MODEL} and {TRACE_REQUESTS:,} requests."
+            help="Replays traffic on the cache alone, with no weights: a file, folder or archive of recorded "
+            f"traffic, or {TRACE_REQUESTS:,} generated requests of {', '.join(KINDS)} or all; "
+            f"may be repeated. The default model is then {TRACE_MODEL}."
         ),
+    ] = None,
+    users: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help=f"With --trace: how many recorded conversations are open at a time. Default: {USERS}."
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(help="With --trace: replays more cache sizes, and plots them in this SVG, PNG or PDF."),
     ] = None,
     seed: Annotated[
         int | None,
@@ -81,9 +95,16 @@ def bench(
     for_server = {field.name for field in dataclasses.fields(TrafficOptions)} - {*_FOR_BOTH}
     if trace:
         _refuse(context, context.params.keys() - {*_FOR_TRACES}, "cannot go with --trace")
+        names = [name for given in trace for name in (KINDS if given == "all" else [given])]
+        if all(name in KINDS for name in names):
+            _refuse(context, ["users"], "is for a recorded trace, and not for a generated one")
+        elif not any(name in KINDS for name in names):
+            _refuse(context, ["num_requests", "seed"], "is for a generated trace, and not for a recorded one")
         requests = checks.integer("num_requests", load.get("num_requests", TRACE_REQUESTS), low=1)
-        _bench_traces(model or TRACE_MODEL, EngineOptions(**engine), trace, requests, as_json)
-    elif "base_url" in load:
+        _bench_traces(model or TRACE_MODEL, EngineOptions(**engine), names, requests, users, plot, as_json)
+        return
+    _refuse(context, ["users", "plot"], "needs --trace")
+    if "base_url" in load:
         for_engine = context.params.keys() - {*for_server, *_FOR_BOTH}
         _refuse(context, for_engine, "is for an engine of our own, and cannot go with --base-url")
         options = TrafficOptions(**load)
@@ -110,25 +131,43 @@ def _flags_given(context: typer.Context, names: Iterable[str]) -> list[str]:
     ]
 
 
-def _bench_traces(model: str, options: EngineOptions, kinds: list[str], requests: int, as_json: bool) -> None:
-    for kind in kinds:
-        checks.one_of("trace", kind, (*KINDS, "all"))
+def _bench_traces(
+    model: str,
+    options: EngineOptions,
+    names: list[str],
+    requests: int,
+    users: int | None,
+    plot_path: Path | None,
+    as_json: bool,
+) -> None:
+    paths = {name: Path(name).expanduser() for name in names if name not in KINDS}
+    for name, path in paths.items():
+        if not (name and path.exists()):
+            raise ValueError(
+                f"--trace must be a file, a folder, or one of {', '.join(KINDS)}, all; there is no {name!r}."
+            )
 
-    from hybridserve.setup.memory import unit_bytes
-    from hybridserve.setup.model import abstract_model
-    from hybridserve.tools.bench.replay import Replay, comparison_table
-    from hybridserve.tools.plan.fit import find_config
+    from hybridserve.tools.bench.replay import comparison, plot, recorded, synthetic
+    from hybridserve.tools.bench.replay.caches import ModelCaches
+    from hybridserve.tools.plan.deviceless import leave_hardware_alone
 
-    units = unit_bytes(abstract_model(find_config(model), options))
-    if not (units.state and units.page):
-        raise ValueError(f"--trace compares where snapshots go, and {model} is not a hybrid.")
-    replays = [Replay(kind, requests, units, options) for kind in (KINDS if "all" in kinds else kinds)]
-    comparisons = []
-    for replay in replays:
-        log.info(f"Replaying {requests:,} requests of {replay.kind}.")
-        comparisons.append(replay.compare())
-    records = [dataclasses.asdict(comparison) for comparison in comparisons]
-    print(json.dumps(records) if as_json else comparison_table(comparisons))
+    if plot_path:
+        plot.check_path(plot_path)
+    leave_hardware_alone()  # a server may be using it
+    caches = ModelCaches(model, options)
+    traces = [
+        recorded.read_trace(paths[name], users)
+        if name in paths
+        else synthetic.make_trace(name, requests, options.seed)
+        for name in dict.fromkeys(names)
+    ]
+    # Every trace is checked before the first is replayed.
+    budgets = [comparison.budgets_for(trace, caches, sweep=plot_path is not None) for trace in traces]
+    results = [comparison.compare(trace, caches, sizes) for trace, sizes in zip(traces, budgets, strict=True)]
+    print(json.dumps(list(map(dataclasses.asdict, results))) if as_json else comparison.table(results))
+    if plot_path:
+        plot.save(results, plot_path)
+        log.info(f"The plot is in {plot_path}.")
 
 
 def _bench_server(options: TrafficOptions, model: str | None, as_json: bool) -> None:

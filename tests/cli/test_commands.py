@@ -86,7 +86,7 @@ def test_bench_reuses_all_that_was_seen(command):
 def test_bench_replays_a_trace_with_no_model_and_refuses_what_it_would_ignore(command, caplog):
     code, out, _ = command("bench", "--trace", "best-of-n", "--num-requests", 400, "--json")
     (result,) = json.loads(out)
-    assert code == 0 and result["new_tokens"] < result["ours"]["ample"] < result["grid"]["ample"]
+    assert code == 0 and result["new_tokens"] < result["ours"]["ample"] < result["ours"]["a tenth"]
     for flags, words in [
         (("chat",), "chats"),
         (("chats", "--repeats", 1), "--repeats cannot go with --trace"),

@@ -1,1 +1,1 @@
-"""`hybridserve bench`: `engine` times a model, `traffic` loads a server, and `replay` runs `traces`."""
+"""`hybridserve bench`: `engine` times a model, `traffic` loads a server, and `replay` runs a trace."""

@@ -1,6 +1,5 @@
-"""Generates seeded traces of agent traffic, and counts the tokens that even a perfect cache must compute."""
+"""Generates seeded traces of agent traffic."""
 
-import dataclasses
 import heapq
 import itertools
 import math
@@ -10,26 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from hybridserve.cache.allocation import SnapshotHints
-
-
-class TokenRun(NamedTuple):
-    """A run of tokens. Its first token identifies it, so that a long text takes little memory."""
-
-    first: int
-    length: int
-
-
-type Text = tuple[TokenRun, ...]
+from hybridserve.tools.bench.replay.trace import Arrival, Text, TokenRun, Trace, WorkingSet, length_of
 
 SYSTEM, USER, ASSISTANT = TokenRun(1, 3), TokenRun(2, 3), TokenRun(3, 3)
 THINK, END_OF_THOUGHT = TokenRun(4, 2), TokenRun(5, 3)
 END_OF_MESSAGE, NEWLINE = TokenRun(6, 1), TokenRun(7, 1)
 _FIRST_TEXT_TOKEN = 8
-OPEN_CONVERSATIONS = 256
-
-
-def length_of(text: Text) -> int:
-    return sum(piece.length for piece in text)
+OPEN_CONVERSATIONS, AT_ONCE = 256, 16
 
 
 class Turn(NamedTuple):
@@ -100,46 +86,26 @@ KINDS: dict[str, Callable[[Writer], Iterator[Turn]]] = {
 }
 
 
-class Arrival(NamedTuple):
-    conversation: int
-    call: Turn
-    is_last: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class Trace:
-    arrivals: list[Arrival]
-    requests: int
-    prompt_tokens: int
-    new_tokens: int
-    """Prompt tokens that no earlier prompt or reply had after the same prefix."""
-    live_tokens: int
-    """The peak number of distinct tokens in the open conversations' latest turns."""
-    live_conversations: int
-
-
 def make_trace(kind: str, requests: int, seed: int) -> Trace:
-    """Generates a trace of at least `requests` requests, where each sample counts as one."""
+    """Generates a trace of at least `requests` requests, where each sample counts as one.
+
+    Its working set is the distinct tokens of the open conversations' latest turns, and a state for each.
+    """
     arrivals: list[Arrival] = []
-    prefixes, live = _Prefixes(), _Live()
-    made = prompt_tokens = new_tokens = 0
-    for arrival in _arrivals(kind, random.Random(f"{kind} {seed}")):
+    prefixes, live, made = _Prefixes(), _Live(), 0
+    for conversation, turn, is_last in _turns(kind, random.Random(f"{kind} {seed}")):
         if made >= requests:
             break
-        arrivals.append(arrival)
-        prompt, replies, *_ = arrival.call
-        known = len(prefixes.lengths)
-        path = prefixes.path(prompt)
-        new_tokens += sum(prefixes.lengths[known:])
-        prompt_tokens += len(replies) * length_of(prompt)
+        prompt = prefixes.numbered(turn.prompt)
+        replies = tuple(prefixes.numbered(reply, after=prompt[-1].first) for reply in turn.replies)
+        arrivals.append(Arrival(conversation, prompt, replies, turn.hints))
         made += len(replies)
-        path += [prefix for reply in replies for prefix in prefixes.path(reply, after=path[-1])]
-        live.replace(arrival.conversation, [] if arrival.is_last else path, prefixes.lengths)
-    return Trace(arrivals, made, prompt_tokens, new_tokens, live.most_tokens, live.most_conversations)
+        live.replace(conversation, () if is_last else sum(replies, prompt))
+    return Trace(kind, arrivals, live.most, recorded=False, at_once=AT_ONCE, users=OPEN_CONVERSATIONS)
 
 
-def _arrivals(kind: str, rng: random.Random) -> Iterator[Arrival]:
-    """Yields turns in their order of arrival, forever. A new conversation replaces each that ends."""
+def _turns(kind: str, rng: random.Random) -> Iterator[tuple[int, Turn, bool]]:
+    """Yields turns as they arrive, forever, each with its conversation and whether it is the last there."""
     writer, numbers = Writer(rng), itertools.count()
 
     def fresh(now: float) -> tuple[float, int, list[Turn]]:
@@ -147,47 +113,43 @@ def _arrivals(kind: str, rng: random.Random) -> Iterator[Arrival]:
 
     due = sorted(fresh(0) for _ in range(OPEN_CONVERSATIONS))
     while True:
-        now, number, calls = due[0]
-        yield Arrival(number, call := calls.pop(), not calls)
-        later = now + call.pause * rng.expovariate(1)
-        heapq.heapreplace(due, (later, number, calls) if calls else fresh(now))
+        now, number, turns = due[0]
+        yield number, (turn := turns.pop()), not turns
+        later = now + turn.pause * rng.expovariate(1)
+        heapq.heapreplace(due, (later, number, turns) if turns else fresh(now))
 
 
 class _Prefixes:
     """A trie that numbers each distinct prefix. It shares no code with the cache that it judges."""
 
     def __init__(self) -> None:
-        self._numbers: dict[tuple[int, TokenRun], int] = {}
-        self.lengths: list[int] = []
-        """The length of each prefix's last run."""
+        self._runs: dict[tuple[int, TokenRun], TokenRun] = {}
 
-    def path(self, text: Text, after: int = -1) -> list[int]:
-        path = []
-        for piece in text:
-            after = self._numbers.setdefault((after, piece), len(self.lengths))
-            if after == len(self.lengths):
-                self.lengths.append(piece.length)
-            path.append(after)
-        return path
+    def numbered(self, text: Text, after: int = -1) -> Text:
+        """Returns the text with each run named after the prefix that it ends."""
+        runs = []
+        for run in text:
+            runs.append(self._runs.setdefault((after, run), TokenRun(len(self._runs), run.length)))
+            after = runs[-1].first
+        return tuple(runs)
 
 
 class _Live:
     """Tracks the working set: the prefixes that the open conversations hold."""
 
     def __init__(self) -> None:
-        self._paths: dict[int, list[int]] = {}
-        self._holders: Counter[int] = Counter()
-        self._tokens = self.most_tokens = self.most_conversations = 0
+        self._texts: dict[int, Text] = {}
+        self._holders: Counter[TokenRun] = Counter()
+        self._tokens, self.most = 0, WorkingSet(0, 0)
 
-    def replace(self, conversation: int, path: list[int], lengths: list[int]) -> None:
-        self._tokens += sum(lengths[prefix] for prefix in path if prefix not in self._holders)
-        self._holders.update(path)
-        for prefix in self._paths.pop(conversation, ()):
-            if holders := self._holders.pop(prefix) - 1:
-                self._holders[prefix] = holders
+    def replace(self, conversation: int, text: Text) -> None:
+        self._tokens += sum(run.length for run in text if run not in self._holders)
+        self._holders.update(text)
+        for run in self._texts.pop(conversation, ()):
+            if holders := self._holders.pop(run) - 1:
+                self._holders[run] = holders
             else:
-                self._tokens -= lengths[prefix]
-        if path:
-            self._paths[conversation] = path
-        self.most_tokens = max(self.most_tokens, self._tokens)
-        self.most_conversations = max(self.most_conversations, len(self._paths))
+                self._tokens -= run.length
+        if text:
+            self._texts[conversation] = text
+        self.most = WorkingSet(max(self.most.tokens, self._tokens), max(self.most.states, len(self._texts)))

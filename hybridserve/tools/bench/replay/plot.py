@@ -1,0 +1,58 @@
+"""Plots the tokens prefilled for each new one against the cache's size, with a panel for each trace."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hybridserve.tools.bench.replay.comparison import GIVEN, Comparison
+from hybridserve.utils import checks
+
+_SUFFIXES = ".svg", ".png", ".pdf"
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "hybridserve", "font.size": 9, "text.parse_math": False}
+"""An SVG's text stays text, which keeps it small. The salt makes it the same each time."""
+
+
+def check_path(path: Path) -> None:
+    """Refuses a bad path before the replay has taken its minutes."""
+    checks.one_of("The suffix of --plot", path.suffix.lower(), _SUFFIXES)
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--plot needs a file in a folder that exists, not {path}.")
+
+
+def save(comparisons: list[Comparison], path: Path) -> None:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        undated = {"Date": None} if path.suffix.lower() == ".svg" else None
+        draw(comparisons).savefig(path, dpi=150, metadata=undated)
+
+
+def draw(comparisons: list[Comparison]) -> Figure:
+    columns = min(len(comparisons), 2)
+    rows = -(-len(comparisons) // columns)
+    figure = Figure(figsize=(8, 0.8 + 3 * rows), layout="constrained")
+    for number, comparison in enumerate(comparisons, 1):
+        _draw_panel(figure.add_subplot(rows, columns, number), comparison)
+    figure.suptitle(f"Tokens prefilled for each new one, replayed at the sizes of {comparisons[0].model}")
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _draw_panel(axes: Axes, comparison: Comparison) -> None:
+    varies_host = GIVEN in comparison.ours and any(comparison.host_bytes.values())
+    sizes = comparison.host_bytes if varies_host else comparison.cache_bytes
+    for label, tokens, style in (
+        ("hybridserve", comparison.ours, {"color": "#1f6fd0", "marker": "o", "linewidth": 2, "zorder": 3}),
+        ("LRU, with states free", comparison.lru, {"color": "#d9822b", "marker": "s"}),
+        ("Clairvoyant limit, with states free", comparison.clairvoyant, {"color": "#6b7785", "ls": "--"}),
+    ):
+        ratios = [tokens[name] / comparison.new_tokens for name in sizes]
+        axes.plot([n / 2**30 for n in sizes.values()], ratios, label=label, markersize=4, **style)  # type: ignore[arg-type]
+    if GIVEN in sizes:
+        axes.axvline(sizes[GIVEN] / 2**30, color="#6b7785", linewidth=0.8, linestyle=":")
+    axes.set_title(comparison.title.replace(comparison.trace, Path(comparison.trace).name, 1), loc="left")
+    axes.set_xlabel("Host tier, GiB" if varies_host else "Cache, GiB")
+    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.grid(color="#e4e7ea")
+    axes.spines[["top", "right"]].set_visible(False)
