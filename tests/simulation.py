@@ -2,10 +2,12 @@
 
 Each page entry and state slot holds the exact token prefix that it was computed from. So a row that
 starts from anything but its own prefix is caught at once, whatever that would do to a real model.
+With `state_pages`, a state lies in pages that the device finds in its own table, and needs all of them.
 """
 
 import dataclasses
 import zlib
+from typing import NamedTuple
 
 from hybridserve.cache.allocation import NULL_SLOT, SnapshotHints
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
@@ -53,15 +55,43 @@ class RequestSlot:
         return self.sampling.seed, *(self.tokens + self.drafts)[:length]  # the seed stands in for the salt
 
 
+class StatePart(NamedTuple):
+    part: int
+    state: tuple
+    window: tuple
+
+
 class Device:
     def __init__(self, layout):
         self.layout = layout
-        self.entries, self.states, self.windows, self.request_slots = {}, {}, {}, {}
+        self.entries, self.state_tables, self.request_slots = {}, {}, {}
         self.computed = []
 
     def commit(self, commits):
         for read, write, tokens in commits:
-            self.states[write], self.windows[write] = self._folded(read, tokens), ()
+            self.write_state(write, self._folded(read, tokens))
+
+    def place(self, placements):
+        for slot, pages in placements:
+            assert 0 <= slot < self.layout.num_slots and len(set(pages)) == self.layout.state_pages
+            assert all(0 <= page < self.layout.num_pages for page in pages)
+            self.state_tables[slot] = list(pages)
+
+    def write_state(self, slot, state, window=()):
+        for part, place in enumerate(self._state_places(slot)):
+            self.entries[place] = StatePart(part, state, window)
+
+    def read_state(self, slot):
+        """The state, and the tokens that wait in its window."""
+        parts = [self.entries.get(place) for place in self._state_places(slot)]
+        assert isinstance(parts[0], StatePart), "a state's page was overwritten"
+        assert parts == [parts[0]._replace(part=n) for n in range(len(parts))], "a state is not whole"
+        return parts[0][1:]
+
+    def _state_places(self, slot):
+        if not self.layout.state_pages:
+            return [("slot", slot)]
+        return [(0, page, at) for page in self.state_tables[slot] for at in range(self.layout.page_size)]
 
     def run(self, batch):
         result = StepResult({}, {}, {}, {})
@@ -108,10 +138,16 @@ class Device:
             assert len(set(writes)) == len(writes)
             assert all(0 <= slot < self.layout.num_slots for slot in writes)
             assert not any(row.read in writes and row.read != row.write for row in rows)
+        if self.layout.state_pages:
+            slots = {*writes, *(row.read for row in rows)} - {NULL_SLOT}
+            of_states = [page for slot in slots for page in self.state_tables[slot]]
+            of_tokens = {p for row in rows for p in self.request_slots[row.request_slot].tables[0].values()}
+            assert len(of_tokens.union(of_states)) == len(of_tokens) + len(of_states), "a page has two uses"
 
     def _folded(self, slot, tokens):
-        assert tokens <= len(self.windows[slot]), "a window was overwritten before it was folded in"
-        return *self.states[slot], *self.windows[slot][:tokens]
+        state, window = self.read_state(slot)
+        assert tokens <= len(window), "a window was overwritten before it was folded in"
+        return *state, *window[:tokens]
 
     def _decode(self, request_slot, read, write):
         start = request_slot.computed
@@ -120,7 +156,7 @@ class Device:
             return
         end = min(start + 1 + len(request_slot.drafts), request_slot.sampling.max_length - 1)
         self._compute(request_slot, start, end, read, [(start, write)])
-        self.windows[write] = request_slot.prefix(end)[1 + start :]
+        self.write_state(write, request_slot.prefix(start), request_slot.prefix(end)[1 + start :])
 
     def _places(self, request_slot, at):
         """Where a token's entry lies in each group. The last group has the drafter's."""
@@ -146,7 +182,7 @@ class Device:
             state = request_slot.prefix(0) if read == NULL_SLOT else self._folded(read, request_slot.accepted)
             assert state == request_slot.prefix(start), "the recurrent group resumed without its data"
             for position, slot in writes:
-                self.states[slot], self.windows[slot] = request_slot.prefix(position), ()
+                self.write_state(slot, request_slot.prefix(position))
         request_slot.computed = end
 
     def _sample(self, request_slot):
@@ -190,6 +226,7 @@ class Simulation:
         *,
         pages=200,
         slots=50,
+        state_pages=0,
         page_size=4,
         request_slots=4,
         step_tokens=16,
@@ -203,7 +240,7 @@ class Simulation:
         speculates = drafts > 0
         *others, of_drafter = ("attention", "draft") if speculates and sidecar else ("attention",)
         paged = *map(PagedSpec, others), PagedSpec(of_drafter, int(speculates and head and not slots))
-        self.layout = CacheLayout(pages, page_size, slots, drafts, paged)
+        self.layout = CacheLayout(pages, page_size, slots, drafts, paged, state_pages if slots else 0)
         self.device = Device(self.layout)
         self.tiers = tiers and tiers(self.device)
         self.coordinator = Coordinator(self.layout, tiered=bool(tiers), **cache)
@@ -233,7 +270,10 @@ class Simulation:
         if step:
             self.device.commit(step.batch.commits)
             if self.tiers:
-                self.tiers.transfer(0, step.saves, step.loads)
+                self.tiers.transfer(0, step.saves, [])
+            self.device.place(step.placements)
+            if self.tiers:
+                self.tiers.transfer(0, [], step.loads)
         previous, self._in_flight = self._in_flight, step and (step, self.device.run(step.batch))
         if not (step or previous) and self.scheduler.has_work:
             assert self.tiers and self.tiers.store, "the scheduler is stuck"

@@ -183,3 +183,5 @@ class Allocation:
     """How many of the written tokens wait in `written_slot`'s window, and have not reached its state."""
     aside: int = NULL_SLOT
     """The slot of a verify window in flight, set aside since it may hold a state worth a snapshot."""
+    reserved: list[int] = dataclasses.field(default_factory=list)
+    """Slots for the snapshots that may be committed from the windows in flight."""

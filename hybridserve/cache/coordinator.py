@@ -19,10 +19,11 @@ from hybridserve.cache.allocation import (
     Marks,
     Resume,
     SnapshotHints,
+    StateGrant,
 )
 from hybridserve.cache.pages import PagedGroup, PagedSpec
-from hybridserve.cache.pool import Ranking, ensure
-from hybridserve.cache.states import StateGroup
+from hybridserve.cache.pool import Placement, Ranking, SlotPool, ensure
+from hybridserve.cache.states import Snapshot, StateGroup
 from hybridserve.cache.transfers import CHUNK, Load, Need, Offer, Save
 from hybridserve.cache.tree import Namespace, Node, Path, PrefixTree
 from hybridserve.outputs import CacheReport
@@ -43,6 +44,8 @@ class CacheLayout:
     """Draft tokens in a decode row."""
     paged: tuple[PagedSpec, ...] = (PagedSpec("attention"),)
     """The first is the main one. A rank's free room is counted in its pages."""
+    state_pages: int = 0
+    """How many pages of the main group store one state. With 0, the slots have memory of their own."""
 
     @property
     def lookahead(self) -> int:
@@ -50,8 +53,8 @@ class CacheLayout:
 
     @property
     def longest_sequence(self) -> int:
-        """One page is held back, since a hit that ends inside a page copies that page."""
-        return (self.num_pages - 1) * self.page_size
+        """What fits beside one state, and one spare page: a hit that ends inside a page copies that page."""
+        return (self.num_pages - self.state_pages - 1) * self.page_size
 
 
 class Limit(NamedTuple):
@@ -79,7 +82,10 @@ class Coordinator:
         self.layout = layout
         self.paged = [PagedGroup(spec, layout.num_pages, layout.page_size) for spec in layout.paged]
         self.attention = self.paged[0]
-        self.recurrent = StateGroup(layout.num_slots, self._rank_leaf) if layout.num_slots else None
+        self._slots = SlotPool(layout.num_slots, self.attention.pool, layout.state_pages)
+        self.recurrent = (
+            StateGroup(self._slots, self._rank_leaf, self._evict_for) if layout.num_slots else None
+        )
         self.groups = [group for group in (*self.paged, self.recurrent) if group is not None]
         self.off_because: str | None = None
         if not enabled:
@@ -146,24 +152,25 @@ class Coordinator:
         """
         page_size, held = self.layout.page_size, min(path.length, offer.end)
         start = held - held % CHUNK
-        kept = {group: group.cached(path, start)[0][: start // page_size] for group in self.paged}
-        if not all(group.has_room(pages, start, length, headroom + 1) for group, pages in kept.items()):
-            return None
-        if self.recurrent and not self.recurrent.make_room(self._allocations):
+        shared = {group: group.cached(path, start)[0][: start // page_size] for group in self.paged}
+        if self._room(shared, start, length, headroom + 1) < 1:
             return None
 
         if held == offer.end:  # only the state is missing
-            start = end = held
-            node = self.tree.node_at(self.tree.base(namespace), tokens, end)
-            pages: tuple[list[int], ...] = ()
-        else:
-            end = min(offer.end, start + most)
-            allocation = Allocation(
-                namespace, tokens, self.marks_for(0, SnapshotHints()), planned=start, written=start
-            )
-            node, pages = self._graft(allocation, kept, end)
-        slot = self.recurrent.receive(node) if self.recurrent and end == offer.end else NULL_SLOT
-        return Load(offer, start, end, pages, slot)
+            start = held
+            shared = {group: group.cached(path, held)[0][: group.pages_for(held)] for group in self.paged}
+        end = min(offer.end, start + most)
+        # It is published as if a request had computed it.
+        allocation = self._open(namespace, tokens, self.marks_for(0, SnapshotHints()), shared, start)
+        self.reserve(allocation, end)
+        allocation.written = end
+        self._publish(allocation, end)
+        pages = tuple(group.written(allocation)[len(old) :] for group, old in shared.items())
+        if self.recurrent and allocation.tip and end == offer.end:
+            allocation.slot = self._take_slot()
+            self.recurrent.snapshots.add(allocation.tip, allocation.slot, Mark.TURN)
+        self._close(allocation)
+        return Load(offer, start, end, pages, allocation.slot)
 
     def admit(
         self,
@@ -178,20 +185,15 @@ class Coordinator:
         """Allocates a slot, and pages for `length` tokens. None if that leaves under `headroom` pages."""
         position, page_size = match.position, self.layout.page_size
         hits = {group: group.cached(match.path, position) for group in self.paged}
-        if not all(group.has_room(cached, position, length, headroom) for group, (cached, _) in hits.items()):
-            return None
-        if self.recurrent and not self.recurrent.make_room(self._allocations):
+        cached = {group: pages for group, (pages, _) in hits.items()}
+        room = self._room(cached, position, length, headroom)
+        if room < 1:
             return None
 
-        allocation = Allocation(namespace, tokens, marks, planned=position, written=position)
-        self._allocations[allocation] = None
         if (fork := match.report.group_hits[self.attention.name]) > position:
             marks.add_fork(fork, position, page_size)
-        for group, (cached, _) in hits.items():
-            group.open(allocation, cached)
-        state = self.recurrent.open(allocation, match.path) if self.recurrent else None
-        if not self.off_because:
-            self._move_tip(allocation, self.tree.node_at(self.tree.base(namespace), tokens, position))
+        allocation = self._open(namespace, tokens, marks, cached, position)
+        state = self._open_state(allocation, match.path, room)
         self.reserve(allocation, length)
         grants = tuple(group.grant(allocation, covers) for group, (_, covers) in hits.items())
         return allocation, Resume(position, grants, state, page_size)
@@ -213,11 +215,11 @@ class Coordinator:
 
     def reserve(self, allocation: Allocation, length: int) -> bool:
         """Allocates pages for `length` tokens, evicting as needed. On False, the scheduler must preempt."""
-        if any(group.missing(allocation, length) > group.pool.available for group in self.paged):
+        if not all(self._can_free(group, group.missing(allocation, length)) for group in self.paged):
             return False
         for group in self.paged:
             while (lacking := group.missing(allocation, length) - group.pool.free) > 0:
-                self._evict(lacking)
+                self._free_pages(group, lacking)
             group.extend(allocation, length)
         allocation.capacity = max(allocation.capacity, length + -length % self.layout.page_size)
         return True
@@ -256,10 +258,17 @@ class Coordinator:
 
     def take_saves(self) -> list[Save]:
         """The pending copies to the tiers. They run after the commits, and before any later load or row."""
-        if self.recurrent:
-            self.recurrent.release_saved()
         saves, self.saves = self.saves, []
         return saves
+
+    def take_placements(self) -> list[Placement]:
+        """The slots that got new pages, once a step's rows are planned.
+
+        They take effect after the step's commits and saves, which mean the old pages, and before its loads.
+        """
+        placements = list(self._slots.placements.items())
+        self._slots.placements.clear()
+        return placements
 
     def settle(
         self, allocation: Allocation, advance: Advance, *, publish: bool, ended: bool, accepted: int = 1
@@ -314,6 +323,8 @@ class Coordinator:
                 group.forget(node)
         self.tree.root.children.clear()
         self._leaves = Ranking()
+        while self._slots.free_idle():
+            pass
 
     def check_invariants(self) -> None:
         """Raises `InvariantError` if anything has leaked, or is held twice, or lacks its data."""
@@ -353,7 +364,7 @@ class Coordinator:
     def _save(self, allocation: Allocation, end: int, mark: Mark) -> None:
         """Queues the prefix up to `end` for the tiers. For a hybrid, `end` is the allocation's tip."""
         if self._tiered and allocation.tip and end:
-            slot = self.recurrent.hold_for_saving(allocation.tip) if self.recurrent else NULL_SLOT
+            slot = self.recurrent.snapshots.at[allocation.tip].slot if self.recurrent else NULL_SLOT
             pages = tuple(group.written(allocation)[: group.pages_for(end)] for group in self.paged)
             self.saves.append(
                 Save(allocation.namespace, allocation.tokens[:end], pages, slot, mark is Mark.SPARE)
@@ -368,23 +379,68 @@ class Coordinator:
             if end <= allocation.written:
                 self._save(allocation, end, mark)
 
-    def _graft(
-        self, allocation: Allocation, kept: dict[PagedGroup, list[int]], end: int
-    ) -> tuple[Node, tuple[list[int], ...]]:
-        """Publishes new pages up to `end`, as if they had been computed. Returns their node, and them."""
+    def _room(self, cached: dict[PagedGroup, list[int]], position: int, length: int, headroom: int) -> int:
+        """How many more states would fit, if a request of `length` tokens resumed on these pages."""
+        main, *others = (
+            group.pool.available - group.demand(pages, position, length) - headroom
+            for group, pages in cached.items()
+        )
+        if min([main, *others]) < 0:
+            return 0
+        if not self.recurrent:
+            return 1  # its state takes nothing
+        slots, needed = self.layout.num_slots, self.recurrent.needed(self._allocations)
+        if self.layout.state_pages:
+            slots = min(slots, main // self.layout.state_pages)
+        return slots - needed
+
+    def _can_free(self, group: PagedGroup, pages: int) -> bool:
+        left = group.pool.available - pages
+        if pages <= group.pool.free or not self.recurrent or group is not self.attention:
+            return left >= 0
+        if left >= len(self._slots.users) * self.layout.state_pages:  # the quicker test
+            return True
+        return left >= self.recurrent.needed(self._allocations) * self.layout.state_pages
+
+    def _open(
+        self,
+        namespace: Namespace,
+        tokens: list[int],
+        marks: Marks,
+        cached: dict[PagedGroup, list[int]],
+        position: int,
+    ) -> Allocation:
+        """Starts an allocation that holds a hit's pages, which can then no longer be evicted."""
+        allocation = Allocation(namespace, tokens, marks, planned=position, written=position)
         self._allocations[allocation] = None
-        for group, pages in kept.items():
+        for group, pages in cached.items():
             group.open(allocation, pages)
-        base = self.tree.base(allocation.namespace)
-        self._move_tip(allocation, self.tree.node_at(base, allocation.tokens, allocation.written))
-        self.reserve(allocation, end)
-        allocation.written = end
-        self._publish(allocation, end)
-        assert allocation.tip is not None
-        node = allocation.tip
-        new_pages = tuple(group.written(allocation)[len(pages) :] for group, pages in kept.items())
-        self._close(allocation)
-        return node, new_pages
+        if not self.off_because:
+            self._move_tip(allocation, self.tree.node_at(self.tree.base(namespace), tokens, position))
+        return allocation
+
+    def _open_state(self, allocation: Allocation, path: Path, room: int) -> StateGrant | None:
+        """Gives a new request its slot. There is `room` for that many more."""
+        if not self.recurrent:
+            return None
+        source = self.recurrent.source(path, allocation.written)
+        grant = self.recurrent.open(allocation, path, source)
+        if source and self._slots.users[source.slot] == 1 and not self._keeps(source, room):
+            self.recurrent.take_over(allocation, source)
+        else:
+            allocation.slot = self._take_slot()
+        return grant
+
+    def _keeps(self, source: Snapshot, room: int) -> bool:
+        """Whether a snapshot is worth a second slot, for the only request that is about to read it."""
+        return room > 1 and self._evict_for(source.mark)
+
+    def _take_slot(self) -> int:
+        """Takes a slot that a request cannot do without. There must be room."""
+        assert self.recurrent is not None
+        while not self._evict_for(Mark.SHARED):
+            ensure(self.recurrent.revoke(self._allocations), "a slot counted as available cannot be freed")
+        return self._slots.take()
 
     def _close(self, allocation: Allocation) -> None:
         for group in self.groups:
@@ -425,13 +481,37 @@ class Coordinator:
         snapshot = self.recurrent.snapshots.at.get(node) if self.recurrent else None
         return not self.recurrent or (snapshot is not None and not snapshot.superseded)
 
-    def _evict(self, pages: int) -> None:
-        """Evicts up to `pages` from the end of the least valuable leaf."""
-        lowest = self._leaves.lowest()
-        if lowest is None:
-            self._drop_duplicates()
+    def _evict_for(self, mark: Mark) -> bool:
+        """Evicts until a slot can be taken, if a snapshot of this kind is worth that."""
+        assert self.recurrent is not None
+        slots, pages = self._slots, self.attention.pool
+        if not slots.available or pages.available < (len(slots.users) + 1) * slots.state_pages:
+            return False
+        while not slots.can_take:
+            if slots.free and mark is not Mark.SPARE:
+                self._free_pages(self.attention, slots.state_pages - pages.free)
+                continue
+            victim = self.recurrent.snapshots.victim()
+            if victim is None or (mark is Mark.SPARE and not victim.superseded):
+                return False
+            self.recurrent.forget(victim.node)
+        return True
+
+    def _free_pages(self, group: PagedGroup, pages: int) -> None:
+        """Takes one step towards `pages` more free pages."""
+        states = self.recurrent if group is self.attention and self.layout.state_pages else None
+        if states and self._slots.free_idle():
             return
-        leaf = lowest[0]
+        victim, lowest = states and states.snapshots.victim(), self._leaves.lowest()
+        if states and victim and (victim.superseded or lowest is None):
+            states.forget(victim.node)
+        elif lowest:
+            self._evict(lowest[0], pages)
+        elif not self._drop_duplicates():
+            ensure(states and states.revoke(self._allocations), "pages counted as available cannot be freed")
+
+    def _evict(self, leaf: Node, pages: int) -> None:
+        """Evicts up to `pages` from the end of a leaf."""
         if not leaf.children:  # it may have gained one since it was ranked
             if self.recurrent:
                 self.recurrent.forget(leaf)
@@ -447,11 +527,10 @@ class Coordinator:
             self._leaves.discard(leaf)
             self._rank_leaf(self.tree.remove(leaf))
 
-    def _drop_duplicates(self) -> None:
+    def _drop_duplicates(self) -> bool:
         """Frees the tree's second copies of running requests' pages, for when no leaf can be evicted."""
         before = sum(group.pool.free for group in self.paged)
         for allocation, group in itertools.product(self._allocations, self.paged):
             if allocation.tip:
                 group.publish(allocation, since=0)
-        freed = sum(group.pool.free for group in self.paged) - before
-        ensure(freed > 0, "pages counted as available cannot be freed")
+        return sum(group.pool.free for group in self.paged) > before

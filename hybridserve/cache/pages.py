@@ -65,11 +65,10 @@ class PagedGroup:
             covers = min(node.end, position + lookahead)
         return table[: self.pages_for(covers)], covers - lookahead
 
-    def has_room(self, cached: list[int], position: int, length: int, headroom: int) -> bool:
-        """Whether a request of `length` tokens can resume on these pages and leave `headroom` available."""
+    def demand(self, cached: list[int], position: int, length: int) -> int:
+        """How many available pages a request of `length` tokens takes, if it resumes on these."""
         newly_held = sum(page not in self.pool.users for page in cached)
-        demand = newly_held + self.pages_for(length) - position // self.page_size
-        return demand + headroom <= self.pool.available
+        return newly_held + self.pages_for(length) - position // self.page_size
 
     def open(self, allocation: Allocation, cached: list[int]) -> None:
         self.pool.use(cached)

@@ -17,7 +17,7 @@ from hybridserve.cache.allocation import (
     PendingSnapshot,
     StateGrant,
 )
-from hybridserve.cache.pool import Pool, Rank, Ranking, ensure
+from hybridserve.cache.pool import Pool, Rank, Ranking, SlotPool, ensure
 from hybridserve.cache.transfers import Offer
 from hybridserve.cache.tree import Node, Path
 
@@ -130,12 +130,15 @@ class StateGroup:
 
     name = "recurrent"
 
-    def __init__(self, num_slots: int, on_change: Callable[[Node], None]) -> None:
-        self.pool = Pool(num_slots)
+    def __init__(
+        self, pool: SlotPool, on_change: Callable[[Node], None], make_room: Callable[[Mark], bool]
+    ) -> None:
+        """`make_room` evicts until a slot can be taken, as far as a snapshot of that kind justifies."""
+        self.pool = pool
         self.snapshots = Snapshots(self.pool, on_change)
         self.commits: list[Commit] = []
         """For the device to run in this order, before any row that has yet to be planned."""
-        self._saving: list[int] = []
+        self._make_room = make_room
 
     def latest_resumable(self, path: Path, position: int) -> int:
         """The longest hit, up to `position`, that ends at a snapshot on the device."""
@@ -145,31 +148,48 @@ class StateGroup:
     def latest_offered(self, offer: Offer, path: Path, position: int) -> int:
         return offer.end if offer.end <= position else 0
 
-    def make_room(self, allocations: Collection[Allocation]) -> bool:
-        """Whether a request can get a slot, if need be one that was meant for a snapshot.
+    def needed(self, allocations: Collection[Allocation]) -> int:
+        """How many slots the running requests cannot do without. The others that they hold can be revoked."""
+        pending = sum(len(a.kept) + len(a.reserved) + (a.aside != NULL_SLOT) for a in allocations)
+        return len(self.pool.users) - pending
+
+    def revoke(self, allocations: Collection[Allocation]) -> bool:
+        """Frees a slot that was meant for a snapshot, if there is one.
 
         Steps run in order, so whatever is on its way into that slot is simply overwritten.
         """
-        holders = (allocation for allocation in allocations if allocation.kept)
-        if not self.pool.available and (holder := next(holders, None)):
-            self.pool.release([holder.kept.popitem()[1].slot])
-        return self.pool.available > 0
+        for allocation in allocations:
+            if allocation.reserved:
+                slot = allocation.reserved.pop()
+            elif allocation.kept:
+                slot = allocation.kept.popitem()[1].slot
+            elif allocation.aside != NULL_SLOT:
+                slot, allocation.aside = allocation.aside, NULL_SLOT
+            else:
+                continue
+            self.pool.release([slot])
+            return True
+        return False
 
-    def open(self, allocation: Allocation, path: Path) -> StateGrant:
-        position = self.latest_resumable(path, allocation.written)
-        source = next((self.snapshots.at[node] for node in path.nodes if node.end == position), None)
-        if source is not None:
-            self.snapshots.record_hit(path, source, allocation.marks)
-            allocation.source_slot = source.slot
-            self.pool.use([source.slot])
-        sole_reader = source is not None and self.pool.users[source.slot] == 1
-        slot = self._take(spare_only=source is not None and sole_reader and source.superseded)
-        if slot is None:  # the best slot to give up is the snapshot's own, so the state advances in place
-            assert source is not None and sole_reader
-            self.snapshots.drop(source.node)
-            self.pool.use([slot := source.slot])
-        allocation.slot = slot
-        return StateGrant(position, allocation.source_slot)
+    def source(self, path: Path, position: int) -> Snapshot | None:
+        """The snapshot from which a hit of `position` tokens resumes."""
+        position = self.latest_resumable(path, position)
+        return next((self.snapshots.at[node] for node in path.nodes if node.end == position), None)
+
+    def open(self, allocation: Allocation, path: Path, source: Snapshot | None) -> StateGrant:
+        """Holds the snapshot that a new request reads. The request has no slot of its own yet."""
+        if source is None:
+            return StateGrant(0, NULL_SLOT)
+        self.snapshots.record_hit(path, source, allocation.marks)
+        allocation.source_slot = source.slot
+        self.pool.use([source.slot])
+        return StateGrant(source.node.end, source.slot)
+
+    def take_over(self, allocation: Allocation, source: Snapshot) -> None:
+        """Gives a request its snapshot's own slot, so that the state advances in place."""
+        self.snapshots.drop(source.node)
+        self.pool.use([source.slot])
+        allocation.slot = source.slot
 
     def prefill(self, allocation: Allocation, end: int) -> Advance:
         read = allocation.slot if allocation.started else allocation.source_slot
@@ -177,7 +197,7 @@ class StateGroup:
         wanted = allocation.marks.between(allocation.planned, end) if allocation.tip else {}
         snapshots = []
         for position in sorted(wanted, key=lambda position: (wanted[position], position), reverse=True):
-            if (slot := self._take(spare_only=wanted[position] is Mark.SPARE)) is not None:
+            if (slot := self._take(wanted[position])) is not None:
                 allocation.kept[position] = PendingSnapshot(slot, wanted[position])
                 snapshots.append((position, slot))
         return Advance(allocation.planned, end, read, allocation.slot, tuple(snapshots))
@@ -191,10 +211,13 @@ class StateGroup:
     def verify(self, allocation: Allocation, window: int, *, may_have_ended: bool) -> Advance:
         """As `decode`, but what is worth keeping may lie anywhere in the window before."""
         start, read = allocation.planned, allocation.slot
+        marks = allocation.marks.between(allocation.written, start + window) if allocation.tip else {}
+        if marks or allocation.reserved:
+            self._reserve(allocation, sorted(marks.values(), reverse=True))
         if allocation.windows_in_flight and allocation.tip:
-            marks = allocation.marks.between(allocation.written, start).values()
-            spare_only = not may_have_ended and all(mark is Mark.SPARE for mark in marks)
-            if (marks or may_have_ended) and (slot := self._take(spare_only=spare_only)) is not None:
+            if allocation.reserved and min(marks) <= start:
+                allocation.aside, allocation.slot = read, allocation.reserved.pop()
+            elif may_have_ended and (slot := self._take(Mark.TURN)) is not None:
                 allocation.aside, allocation.slot = read, slot
         elif not allocation.unfolded:  # it follows a prefill, whose end is known
             self._keep_start(allocation, may_have_ended=may_have_ended)
@@ -211,14 +234,14 @@ class StateGroup:
             elif ended:  # its own slot is about to serve
                 wanted.pop(advance.end, None)
         for position, mark in sorted(wanted.items()):
-            slot: int | None
             if aside != NULL_SLOT and position == max(wanted):
                 slot, aside = aside, NULL_SLOT
+            elif allocation.reserved:
+                slot = allocation.reserved.pop()
             else:
-                slot = self._take(spare_only=mark is Mark.SPARE)
-            if slot is not None:
-                self.commits.append(Commit(advance.write, slot, position - advance.start))
-                allocation.kept[position] = PendingSnapshot(slot, mark)
+                continue
+            self.commits.append(Commit(advance.write, slot, position - advance.start))
+            allocation.kept[position] = PendingSnapshot(slot, mark)
         if aside != NULL_SLOT:
             self.pool.release([aside])
 
@@ -238,14 +261,6 @@ class StateGroup:
         if opener and opener is not allocation.tip and opener in self.snapshots.at:
             self.snapshots.at[opener].reply = ending
 
-    def receive(self, node: Node) -> int:
-        """Makes a snapshot at `node` of the slot that it returns. There must be room."""
-        slot = self._take(spare_only=False)
-        assert slot is not None
-        self.snapshots.add(node, slot, Mark.TURN)
-        self.pool.release([slot])
-        return slot
-
     def release_source(self, allocation: Allocation) -> None:
         if allocation.source_slot != NULL_SLOT:
             self.pool.release([allocation.source_slot])
@@ -253,16 +268,6 @@ class StateGroup:
 
     def close(self, allocation: Allocation) -> None:
         self.pool.release(_held_by(allocation))
-
-    def hold_for_saving(self, node: Node) -> int:
-        """The slot of a snapshot, which no commit can take until `release_saved`."""
-        self._saving.append(slot := self.snapshots.at[node].slot)
-        self.pool.use([slot])
-        return slot
-
-    def release_saved(self) -> None:
-        self.pool.release(self._saving)
-        self._saving.clear()
 
     def forget(self, node: Node) -> None:
         self.snapshots.drop(node)
@@ -274,7 +279,19 @@ class StateGroup:
         written += [pending.slot for allocation in allocations for pending in allocation.kept.values()]
         ensure(len({*cached, *written}) == len(cached) + len(written), "a slot holds two states")
         held = (slot for allocation in allocations for slot in _held_by(allocation))
-        self.pool.check([*self._saving, *held], cached)
+        self.pool.check(held, cached)
+
+    def _reserve(self, allocation: Allocation, marks: list[Mark]) -> None:
+        """Holds a slot for each mark.
+
+        Commits run before a step's saves and placements. So a slot that was taken only once its window had
+        run might have no pages yet, or have those that a save has yet to read.
+        """
+        self.pool.release(allocation.reserved[len(marks) :])
+        del allocation.reserved[len(marks) :]
+        for mark in marks[len(allocation.reserved) :]:
+            if (slot := self._take(mark)) is not None:
+                allocation.reserved.append(slot)
 
     def _keep_start(self, allocation: Allocation, *, may_have_ended: bool) -> None:
         """To keep the state that the next row starts from, gives the row a new slot to write."""
@@ -282,23 +299,19 @@ class StateGroup:
         if not allocation.tip or start in allocation.kept or self._has_snapshot(allocation.tip, start):
             return
         mark = allocation.marks.between(start - 1, start).get(start)
-        spare_only = mark is Mark.SPARE and not may_have_ended
-        if (mark is not None or may_have_ended) and (slot := self._take(spare_only=spare_only)) is not None:
+        wanted = Mark.TURN if may_have_ended else mark
+        if wanted is not None and (slot := self._take(wanted)) is not None:
             allocation.kept[start], allocation.slot = PendingSnapshot(allocation.slot, mark), slot
 
     def _has_snapshot(self, tip: Node, position: int) -> bool:
         return tip.end == position and tip in self.snapshots.at
 
-    def _take(self, *, spare_only: bool) -> int | None:
-        if not self.pool.free:
-            victim = self.snapshots.victim()
-            if victim is None or (spare_only and not victim.superseded):
-                return None
-            self.snapshots.drop(victim.node)
-        return self.pool.take()
+    def _take(self, mark: Mark) -> int | None:
+        """A slot for a snapshot, or None if the memory has a better use."""
+        return self.pool.take() if self.pool.can_take or self._make_room(mark) else None
 
 
 def _held_by(allocation: Allocation) -> list[int]:
     pending = (snapshot.slot for snapshot in allocation.kept.values())
-    slots = allocation.slot, allocation.source_slot, allocation.aside, *pending
+    slots = allocation.slot, allocation.source_slot, allocation.aside, *allocation.reserved, *pending
     return [slot for slot in slots if slot != NULL_SLOT]

@@ -78,9 +78,7 @@ class Engine:
         # Bring the cache up to date for this step, and start its forward pass. None of this waits.
         batches = [step.batch if step else IDLE for step in steps]
         self.executor.commit(batches)
-        for rank, step in enumerate(steps):
-            if step and self.tiers:
-                self.tiers.transfer(rank, step.saves, step.loads)
+        self._move_data(steps)
         forwarded = self.executor.launch(batches)
 
         # A grammar's mask depends on the previous step's tokens, so with one, wait for those before sampling.
@@ -90,6 +88,17 @@ class Engine:
             outputs, previous = self._complete(previous), None
         self._in_flight = steps, self.executor.finish(batches, forwarded, list(map(_masks, masked)))
         return outputs or self._complete(previous)
+
+    def _move_data(self, steps: list[ScheduledStep | None]) -> None:
+        """Saves read a state slot's old pages, and loads write its new ones."""
+        for rank, step in enumerate(steps):
+            if step and self.tiers:
+                self.tiers.transfer(rank, step.saves, [])
+        if any(placements := [step.placements if step else [] for step in steps]):
+            self.executor.place_states(placements)
+        for rank, step in enumerate(steps):
+            if step and self.tiers:
+                self.tiers.transfer(rank, [], step.loads)
 
     def _complete(self, in_flight: _InFlight | None) -> list[RequestOutput]:
         """Waits for a step. Returns the outputs of the streams that it advanced and the requests it ended."""

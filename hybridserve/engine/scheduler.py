@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from hybridserve.cache.allocation import Advance, Allocation
 from hybridserve.cache.coordinator import Coordinator, Match
+from hybridserve.cache.pool import Placement
 from hybridserve.cache.transfers import Load, LowerTiers, Save
 from hybridserve.cache.tree import common_length
 from hybridserve.engine.request import Sequence
@@ -29,7 +30,9 @@ class ScheduledStep(NamedTuple):
     """The sequence of each row in the batch, and the positions that the row computes."""
     saves: list[Save]
     loads: list[Load]
-    """Copies to and from the lower tiers. The order is: the batch's commits, saves, loads, its rows."""
+    """Copies to and from the lower tiers."""
+    placements: list[Placement]
+    """State slots that have new pages. The order is: the batch's commits, saves, these, loads, its rows."""
 
 
 class Scheduler:
@@ -110,9 +113,10 @@ class Scheduler:
         commits = self.coordinator.take_commits()
         if not (decodes or chunks or commits or saves or loads):
             return None
-        step = ScheduledStep(ScheduledBatch(commits, new_requests, [], [], []), {}, saves, loads)
+        step = ScheduledStep(ScheduledBatch(commits, new_requests, [], [], []), {}, saves, loads, [])
         self._add_decode_rows(step, decodes)
         self._add_prefill_rows(step, chunks)
+        step.placements.extend(self.coordinator.take_placements())
         self._in_flight.append(step)
         return step
 

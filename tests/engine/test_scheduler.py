@@ -114,9 +114,8 @@ def test_every_boundary_that_accepted_drafts_step_across_is_saved(drafts):
         assert sim.run([*first.tokens[:end], 99], 1).cached_tokens == end
 
 
-@pytest.mark.parametrize("drafts", [0, 2])
-def test_a_reply_that_ends_on_a_boundary_takes_no_second_slot(drafts):
-    sim = Simulation(slots=3, drafts=drafts, mode="all")
+def test_a_reply_that_ends_on_a_boundary_takes_no_second_slot():
+    sim = Simulation(slots=3, mode="all")
     older = sim.run([7], 2)
     next(iter(sim.coordinator.recurrent.snapshots.at.values())).mark = Mark.SPARE
     sim.run([9, 9, 9], 2)

@@ -22,6 +22,7 @@ class Traffic(RuleBasedStateMachine):
     @initialize(
         pages=st.sampled_from([6, 3, 9, 14, 60]),
         slots=st.sampled_from([3, 0, 1, 2, 6, 40]),
+        state_pages=st.sampled_from([2, 0, 1, 5]),
         page_size=st.sampled_from([4, 2]),
         request_slots=st.sampled_from([4, 1, 2]),
         step_tokens=st.sampled_from([7, 4, 32]),
@@ -31,8 +32,8 @@ class Traffic(RuleBasedStateMachine):
         head=st.booleans(),
         data=st.data(),
     )
-    def start(self, **sizes):
-        self.sim = self.simulation(**sizes)
+    def start(self, pages, **sizes):
+        self.sim = self.simulation(pages=pages + sizes["state_pages"], **sizes)
         self.expected = {}
 
     def simulation(self, data, **sizes):

@@ -47,7 +47,7 @@ class Mover:
         copies = []
         for group in self.groups:
             entries = [self.device.entries[place] for place in self._places(group, pages, tokens)]
-            states = [] if slot is None else [_array([self.device.states[slot]], STATE_BYTES)]
+            states = [] if slot is None else [_array([self.device.read_state(slot)[0]], STATE_BYTES)]
             copies.append(Future())
             copies[-1].set_result((_array(entries, TOKEN_BYTES), *states))
         return copies
@@ -59,7 +59,7 @@ class Mover:
                 self.device.entries |= dict.fromkeys(places, "padding")
                 self.device.entries |= zip(places, (_contents[row[0]] for row in arrays[0]), strict=False)
             if slot is not None:
-                self.device.states[slot], self.device.windows[slot] = _contents[arrays[1][0, 0]], ()
+                self.device.write_state(slot, _contents[arrays[1][0, 0]])
 
     def keep(self, array):
         return array
