@@ -10,13 +10,10 @@ import argparse
 import asyncio
 import contextlib
 import random
-import re
 import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import aiohttp
@@ -25,12 +22,12 @@ from hybridserve import LLM
 from hybridserve.utils.console import log
 from scripts.load.cases import LoadAnswer, LoadCase, cold_answer, make_cases
 from scripts.load.clients import Clients
+from scripts.load.process import resident_bytes, started
 from scripts.load.trial import Check, run_trial
 
 MODEL = "demo"
 SERVE = [
-    *("serve", MODEL, "--dtype=float32", '--speculative-config={"method": "mtp"}'),
-    *("--port=0", "--no-access-log"),
+    *(MODEL, "--dtype=float32", '--speculative-config={"method": "mtp"}'),
     # Few request slots and a small cache keep requests queueing and prefixes being evicted. Small steps
     # leave few programs to compile.
     *("--max-num-seqs=16", "--max-num-batched-tokens=64", f"--kv-cache-memory-bytes={16 << 20}"),
@@ -44,27 +41,6 @@ def cold_answers(cases: list[LoadCase]) -> list[tuple[LoadCase, LoadAnswer]]:
     ) as llm:
         log.info(f"Computing {len(cases)} cold answers.")
         return [(case, cold_answer(llm, case)) for case in cases]
-
-
-@contextlib.contextmanager
-def started(flags: list[str], messages: Path) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    """The server's process and its URL."""
-    with messages.open("wb") as sink:
-        command = [sys.executable, "-m", "hybridserve", *SERVE, *flags]
-        server = subprocess.Popen(command, stdout=sink, stderr=sink)
-    try:
-        while not (found := re.search(r"Serving .* at (http://\S+)\n", messages.read_text())):
-            if server.poll() is not None:
-                sys.exit(f"The server did not start:\n{messages.read_text()}")
-            time.sleep(0.1)
-        yield server, found[1]
-    finally:
-        server.kill()
-        server.wait()
-
-
-def resident_bytes(server: subprocess.Popen[bytes]) -> int:
-    return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.pid)]))
 
 
 def stop(server: subprocess.Popen[bytes], messages: Path) -> Check:
@@ -93,7 +69,7 @@ def main() -> None:
     cold = cold_answers(make_cases(args.distinct, rng))
     with tempfile.TemporaryDirectory() as folder:
         messages = Path(folder, "messages.txt")
-        with started(args.server_flags, messages) as (server, url):
+        with started([*SERVE, *args.server_flags], messages) as (server, url):
             clients = Clients(url, MODEL, cold, rng)
             trial = run_trial(
                 clients, args.requests, args.warm_up, args.clients, lambda: resident_bytes(server)

@@ -26,6 +26,7 @@ SECTIONS = {
     "growth": "scripts.bench_growth",
     "tiers": "scripts.bench_tiers",
     "http": "scripts.bench_http_overhead --seconds 400",
+    "hostile": "scripts.bench_hostile",
 }
 
 

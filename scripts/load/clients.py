@@ -74,14 +74,8 @@ class Clients:
         await asyncio.gather(*(client() for _ in range(clients)))
 
     async def metrics(self) -> ScrapedMetrics:
-        metrics = ScrapedMetrics({}, {})
-        async with self._session() as session, session.get("/metrics", raise_for_status=True) as response:
-            for family in text_string_to_metric_families(await response.text()):
-                for sample in family.samples:
-                    metrics.totals[sample.name] = metrics.totals.get(sample.name, 0) + sample.value
-                    if sample.name == "hybridserve:http_responses_total":
-                        metrics.statuses[int(sample.labels["status"])] = int(sample.value)
-        return metrics
+        async with aiohttp.ClientSession() as session:
+            return await scrape(session, self.url)
 
     def _session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(self.url, connector=aiohttp.TCPConnector(keepalive_timeout=2))
@@ -130,6 +124,17 @@ class Clients:
                 writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
         finally:
             writer.close()
+
+
+async def scrape(session: aiohttp.ClientSession, url: str) -> ScrapedMetrics:
+    metrics = ScrapedMetrics({}, {})
+    async with session.get(f"{url}/metrics", raise_for_status=True) as response:
+        for family in text_string_to_metric_families(await response.text()):
+            for sample in family.samples:
+                metrics.totals[sample.name] = metrics.totals.get(sample.name, 0) + sample.value
+                if sample.name == "hybridserve:http_responses_total":
+                    metrics.statuses[int(sample.labels["status"])] = int(sample.value)
+    return metrics
 
 
 async def be_answered(route: str, body: dict, cold: LoadAnswer, session: aiohttp.ClientSession) -> None:
