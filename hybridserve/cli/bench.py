@@ -95,12 +95,16 @@ def bench(
     for_server = {field.name for field in dataclasses.fields(TrafficOptions)} - {*_FOR_BOTH}
     if trace:
         _refuse(context, context.params.keys() - {*_FOR_TRACES}, "cannot go with --trace")
+        for name in {*trace} & {*KINDS, "all"}:
+            if Path(name).exists():
+                log.warning(f"--trace {name} generates traffic. For your own files, write ./{name}.")
         names = [name for given in trace for name in (KINDS if given == "all" else [given])]
         if all(name in KINDS for name in names):
             _refuse(context, ["users"], "is for a recorded trace, and not for a generated one")
         elif not any(name in KINDS for name in names):
             _refuse(context, ["num_requests", "seed"], "is for a generated trace, and not for a recorded one")
-        requests = checks.integer("num_requests", load.get("num_requests", TRACE_REQUESTS), low=1)
+        requests = load["num_requests"] if _flags_given(context, ["num_requests"]) else TRACE_REQUESTS
+        checks.integer("num_requests", requests, low=1)
         _bench_traces(model or TRACE_MODEL, EngineOptions(**engine), names, requests, users, plot, as_json)
         return
     _refuse(context, ["users", "plot"], "needs --trace")

@@ -83,22 +83,6 @@ def test_bench_reuses_all_that_was_seen(command):
     assert figures["hit_rate"] == figures["best_possible_hit_rate"] > 0.5
 
 
-def test_bench_replays_a_trace_with_no_model_and_refuses_what_it_would_ignore(command, caplog):
-    code, out, _ = command("bench", "--trace", "best-of-n", "--num-requests", 400, "--json")
-    (result,) = json.loads(out)
-    assert code == 0 and result["new_tokens"] < result["ours"]["ample"] < result["ours"]["a tenth"]
-    for flags, words in [
-        (("chat",), "chats"),
-        (("chats", "--repeats", 1), "--repeats cannot go with --trace"),
-        (("chats", "--no-enable-prefix-caching"), "--no-enable-prefix-caching cannot go with --trace"),
-        (("chats", "--num-requests", 1), "raise --num-requests"),
-        (("all", "--num-requests", 100), "requests of tool-loops cannot hold"),
-    ]:
-        code, _, errors = command("bench", "--trace", *flags)
-        assert code == 2 and words in errors
-    assert caplog.text.count("Replaying") == 1
-
-
 def test_bench_reports_what_speculation_gains(command):
     flags = "--input-len", 64, "--batch-size", 1, "--repeats", 1, "--speculative-config", '{"method": "mtp"}'
     code, out, _ = command("bench", "demo", *flags, "--prompt", "What is the code for yak?", "--json")

@@ -1,6 +1,7 @@
 """Replays a trace at each cache size, on our cache and on the yardsticks, and tabulates the results."""
 
 import dataclasses
+from pathlib import PurePath
 from typing import NamedTuple
 
 from hybridserve.tools import reporting
@@ -45,7 +46,8 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        return self.trace + (f", {self.users:,} user{'s' * (self.users > 1)}" if self.users else "")
+        name = PurePath(self.trace).name or self.trace
+        return f"{name}, {self.users:,} user{'s' * (self.users > 1)}" if self.users else name
 
 
 def budgets_for(trace: Trace, caches: ModelCaches, *, sweep: bool) -> dict[str, Budget]:

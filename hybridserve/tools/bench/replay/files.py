@@ -1,6 +1,7 @@
 """Reads the JSON records in a file, a folder or an archive, and says where each of them stands."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import json
@@ -18,24 +19,36 @@ from hybridserve.utils.console import log
 _MAY_HOLD_RECORDS = re.compile(r"\.(json|jsonl|ndjson|tar|zip|t?gz|t?xz|t?bz2?|lzma|t?zst)$", re.IGNORECASE)
 _MOST_LAYERS = 8
 """Of compression and archives around a file. An archive can be made to hold itself."""
-_DAMAGE = EOFError, OSError, RuntimeError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error
-_SPACE = re.compile(r"\s*")
+_DAMAGE = (
+    *(EOFError, OSError, KeyError, RuntimeError),
+    *(lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error),
+)
+_BRACE, _NOT_SPACE = re.compile("{"), re.compile(r"[^\s\ufeff]|\Z")
+_DECODER = json.JSONDecoder()
 
 
 class Record(NamedTuple):
-    file: str
-    line: int
     value: Any
+    file: str
+    text: str
+    """All of the file."""
+    start: int
 
-    @property
-    def place(self) -> str:
-        return f"{self.file}, line {self.line:,}"
+    def place(self, part: Any = None) -> str:
+        """Names the file, and the line at which the record starts or, if given, an object within it."""
+        start = self.start
+        for brace in _BRACE.finditer(self.text, start) if isinstance(part, dict) else ():
+            with contextlib.suppress(ValueError):  # the brace is in a string
+                if _DECODER.raw_decode(self.text, brace.start())[0] == part:
+                    start = brace.start()
+                    break
+        return f"{self.file}, line {1 + self.text.count('\n', 0, start):,}"
 
 
 def read_records(path: Path) -> Iterator[Record]:
     """Yields each file's records in their order. A file holds JSON values one after another, or in a list."""
     for name, content in _in_folder(path) if path.is_dir() else _unpacked(str(path), _read(path)):
-        yield from _records(name, _text(content))
+        yield from _records(name, content)
 
 
 def _read(path: Path) -> bytes:
@@ -74,11 +87,8 @@ def _unpacked(name: str, content: bytes, layers: int = 0) -> Iterator[tuple[str,
         elif content.startswith(b"ustar", 257):
             with tarfile.open(fileobj=io.BytesIO(content)) as tar:
                 for member in tar:
-                    if (
-                        member.isfile()
-                        and _is_wanted(name, member.name)
-                        and (file := tar.extractfile(member))
-                    ):
+                    if not member.isdir() and _is_wanted(name, member.name):
+                        file = tar.extractfile(member) or io.BytesIO()
                         yield from _unpacked(f"{name}/{member.name}", file.read(), layers + 1)
         else:
             yield name, content
@@ -117,31 +127,35 @@ _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
 }
 
 
-def _text(content: bytes) -> str:
+def _records(name: str, content: bytes) -> Iterator[Record]:
     # Only numbers and hashes are used, so a stray byte in some other field does no harm.
-    return content.decode(json.detect_encoding(content), errors="replace")
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    if "\0" in text[:1024]:
+        raise ValueError(f"{name} is neither JSON nor packed as tar, zip, gzip, xz, bzip2 or Zstandard.")
 
-
-def _records(name: str, text: str) -> Iterator[Record]:
     def skip_space(start: int) -> int:
-        return _SPACE.match(text, start).end()  # type: ignore[union-attr]
+        return next(_NOT_SPACE.finditer(text, start)).start()
 
-    decoder, line, counted = json.JSONDecoder(), 1, 0
     at, in_list = skip_space(0), False
-    try:
-        while at < len(text) or in_list:
-            if text.startswith("]" if in_list else "[", at):
-                at, in_list = skip_space(at + 1), not in_list
-                continue
-            line, counted = line + text.count("\n", counted, at), at
-            value, end = decoder.raw_decode(text, at)
-            yield Record(name, line, value)
-            at = skip_space(end)
-            at = skip_space(at + 1) if text.startswith(",", at) else at
-    except json.JSONDecodeError as error:
-        cause = "it ends too soon" if error.pos >= len(text.rstrip()) else error.msg.removesuffix(" at")
-        raise ValueError(
-            f"{name}, line {error.lineno:,}, column {error.colno:,}: this is not valid JSON ({cause})."
-        ) from None
-    except RecursionError:
-        raise ValueError(f"{name}, line {line:,}: this JSON is nested too deeply.") from None
+    while at < len(text) or in_list:
+        if text.startswith("]" if in_list else "[", at):
+            at, in_list = skip_space(at + 1), not in_list
+            continue
+        try:
+            value, end = _DECODER.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(_not_json(Record(None, name, text, at), error)) from None
+        yield Record(value, name, text, at)
+        at = skip_space(end)
+        at = skip_space(at + 1) if text.startswith(",", at) else at
+
+
+def _not_json(record: Record, error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return f"{record.place()}: this JSON is nested too deeply, or has a number that is too long."
+    if error.pos >= (end := len(record.text.rstrip())):
+        return f"{record._replace(start=end).place()}: the file ends in the middle of its JSON."
+    began = record.place()
+    where = record._replace(start=error.pos).place()
+    hint = f" The record starts on {began.rpartition(', ')[2]}." * (began != where)
+    return f"{where}, column {error.colno:,}: this is not valid JSON ({error.msg.removesuffix(' at')}).{hint}"

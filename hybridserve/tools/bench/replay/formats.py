@@ -2,6 +2,7 @@
 
 import contextlib
 import reprlib
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,17 +25,23 @@ class Recording(NamedTuple):
 
     is_conversation: bool
     block: int
-    scope: tuple[str, int] | str | None
-    """Equal hashes stand for equal tokens only within one scope."""
+    scope: int | str | None
+    """Equal hashes stand for equal tokens only within one scope: a record, a file, or everything."""
     prompts: list[Prompt]
+
+
+class _BadRequest(ValueError):
+    def __init__(self, message: str, entry: Any) -> None:
+        super().__init__(message)
+        self.entry = entry
 
 
 def parse(record: Record, number: int) -> Recording:
     """`number` tells this record from all others."""
-    with _blamed_on(record.place):
+    with _blamed_on(record):
         fields = _object(record.value)
         if "requests" in fields:
-            return _conversation(fields, record.file, number)
+            return _conversation(fields, number)
         if fields.keys() & {"timestamp", "input_length"}:
             return _mooncake_request(fields, record.file)
         raise ValueError(
@@ -43,18 +50,18 @@ def parse(record: Record, number: int) -> Recording:
         )
 
 
-def _conversation(fields: dict[str, Any], file: str, number: int) -> Recording:
+def _conversation(fields: dict[str, Any], number: int) -> Recording:
     """The format of WEKA's kv-cache-tester. Only whole blocks have hashes."""
     block = checks.integer('"block_size"', _whole(fields.get("block_size", _CONVERSATION_BLOCK)), low=1)
     checks.one_of('"hash_id_scope"', scope := fields.get("hash_id_scope", "local"), ("local", "global"))
-    return Recording(True, block, (file, number) if scope == "local" else None, _prompts(fields, block))
+    return Recording(True, block, number if scope == "local" else None, _prompts(fields, block))
 
 
 def _prompts(agent: dict[str, Any], block: int) -> list[Prompt]:
     """An agent's prompts, with those of its subagents among them in order of time."""
     prompts, has_subagents = [], False
     for number, entry in enumerate(_list(agent, "requests"), 1):
-        with _blamed_on(f"request {number:,}"):
+        try:
             time = _time(fields := _object(entry), "t")
             if "requests" in fields:
                 inner, has_subagents = _prompts(fields, block), True
@@ -62,6 +69,8 @@ def _prompts(agent: dict[str, Any], block: int) -> list[Prompt]:
                 prompts += [prompt._replace(time=start + prompt.time) for prompt in inner]
             else:
                 prompts.append(Prompt(time, hashes := _hashes(fields), block * len(hashes)))
+        except ValueError as error:
+            raise _BadRequest(f"request {number:,}: {error}", getattr(error, "entry", entry)) from None
     return sorted(prompts, key=lambda prompt: prompt.time) if has_subagents else prompts
 
 
@@ -78,7 +87,9 @@ def _mooncake_request(fields: dict[str, Any], file: str) -> Recording:
 
 
 def _time(fields: dict[str, Any], name: str) -> float:
-    return checks.number(f'"{name}"', _field(fields, name), low=0)
+    if type(time := _field(fields, name)) not in (int, float) or not abs(time) <= sys.float_info.max:
+        raise ValueError(f'"{name}" must be a number, not {reprlib.repr(time)}.')
+    return time
 
 
 def _hashes(fields: dict[str, Any]) -> list[int | str]:
@@ -115,8 +126,8 @@ def _field(fields: dict[str, Any], name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _blamed_on(place: str) -> Iterator[None]:
+def _blamed_on(record: Record) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None
+        raise ValueError(f"{record.place(getattr(error, 'entry', None))}: {error}") from None

@@ -51,7 +51,7 @@ def _draw_panel(axes: Axes, comparison: Comparison) -> None:
         axes.plot([n / 2**30 for n in sizes.values()], ratios, label=label, markersize=4, **style)  # type: ignore[arg-type]
     if GIVEN in sizes:
         axes.axvline(sizes[GIVEN] / 2**30, color="#6b7785", linewidth=0.8, linestyle=":")
-    axes.set_title(comparison.title.replace(comparison.trace, Path(comparison.trace).name, 1), loc="left")
+    axes.set_title(comparison.title, loc="left")
     axes.set_xlabel("Host tier, GiB" if varies_host else "Cache, GiB")
     axes.set(xlim=(0, None), ylim=(0, None))
     axes.grid(color="#e4e7ea")

@@ -56,7 +56,10 @@ def read_trace(path: Path, users: int | None = None) -> Trace:
     arrivals = [
         Arrival(conversation, _text(request.last, runs), hints=_hints(request.last.end, kind.block))
         for conversation, request in ordered
+        if request.last.end
     ]
+    if empty := len(ordered) - len(arrivals):
+        log.warning(f"Leaving out the requests in {path} that have no hashes: {empty:,} of {len(ordered):,}.")
     return Trace(str(path), arrivals, _working_set(arrivals), recorded=True, block=kind.block, users=users)
 
 
@@ -65,23 +68,21 @@ def _read(path: Path) -> tuple[list[list[_Request]], formats.Recording]:
     roots: dict[Hashable, _Node] = defaultdict(lambda: _Node(None, [], 0))
     files: dict[str, list[list[_Request]]] = defaultdict(list)
     first: tuple[Record, formats.Recording] | None = None
-    empty = 0
     for number, record in enumerate(read_records(path)):
         recording = formats.parse(record, number)
         first = first or (record, recording)
         if _describe(recording) != _describe(first[1]):
             raise ValueError(
-                f"{record.place} has {_describe(recording)}, but {first[0].place} has {_describe(first[1])}; "
-                "give each its own --trace."
+                f"{record.place()} has {_describe(recording)}, but {first[0].place()} has "
+                f"{_describe(first[1])}; give each its own --trace."
             )
-        root, prompts = roots[recording.scope], [prompt for prompt in recording.prompts if prompt.hashes]
-        empty += len(recording.prompts) - len(prompts)
-        if prompts:
-            files[record.file].append([_Request(p.time, _insert(root, p, recording.block)) for p in prompts])
-    if first is None or not files:
+        root, block = roots[recording.scope], recording.block
+        if requests := [_Request(prompt.time, _insert(root, prompt, block)) for prompt in recording.prompts]:
+            files[record.file].append(requests)
+    if first is None or not any(root.children for root in roots.values()):
         raise ValueError(f"{path} holds no requests with hashes.")
-    if empty:
-        log.warning(f"{empty:,} requests in {path} have no hashes, and are left out.")
+    if len(files) > 1:
+        log.info(f"Read {len(files):,} files in {path}.")
     return [requests for name in sorted(files, key=_natural) for requests in files[name]], first[1]
 
 

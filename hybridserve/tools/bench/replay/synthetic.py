@@ -101,7 +101,7 @@ def make_trace(kind: str, requests: int, seed: int) -> Trace:
         arrivals.append(Arrival(conversation, prompt, replies, turn.hints))
         made += len(replies)
         live.replace(conversation, () if is_last else sum(replies, prompt))
-    return Trace(kind, arrivals, live.most, recorded=False, at_once=AT_ONCE, users=OPEN_CONVERSATIONS)
+    return Trace(kind, arrivals, live.most, recorded=False, at_once=AT_ONCE)
 
 
 def _turns(kind: str, rng: random.Random) -> Iterator[tuple[int, Turn, bool]]:

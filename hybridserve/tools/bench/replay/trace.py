@@ -55,7 +55,7 @@ class Trace:
     block: int = 1
     """The tokens for which one recorded hash stands."""
     users: int | None = None
-    """How many conversations are open at a time, if the trace has conversations."""
+    """How many recorded conversations are open at a time."""
 
     @property
     def requests(self) -> int:

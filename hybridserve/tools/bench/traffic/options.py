@@ -23,7 +23,9 @@ class TrafficOptions:
     endpoint: Literal["chat", "completions"] = option(
         "chat", "With --base-url: completions is for a model with no chat template."
     )
-    num_requests: int = option(64, "With --base-url or --trace: the requests, counting each turn.", low=1)
+    num_requests: int = option(
+        64, "With --base-url or a generated --trace: the requests, counting each turn.", low=1
+    )
     max_concurrency: int | None = option(
         None,
         "With --base-url: the most conversations under way at once. "
