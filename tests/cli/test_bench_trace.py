@@ -5,9 +5,10 @@ import json
 import pytest
 
 from hybridserve.cli import bench
-from tests.commands import command as command
+from tests import commands
 from tests.tools.replay.recordings import conversation, mooncake, write
 
+command = commands.command
 GIB = 1 << 30
 TURNS = [range(200 + 10 * turn) for turn in range(4)]
 """A conversation that grows to 14,720 tokens, whose pages take 460 MiB."""
@@ -105,7 +106,7 @@ def test_what_would_be_ignored_or_fail_later_is_refused_before_any_replay(comman
         (("--trace", "all", "--num-requests", 100), "cannot hold the longest of them"),
         (("--trace", recording, "--num-requests", 5), "--num-requests is for a generated trace"),
         (("--trace", recording, "--hicache-storage", "folder"), "--hicache-storage cannot go with"),
-        (("--trace", recording, "--kv-cache-memory-bytes", 56), "which has 14,720 tokens"),
+        (("--trace", recording, "--kv-cache-memory-bytes", 56), "A cache of 56 bytes cannot hold"),
         (("--trace", recording, "--plot", "plot.txt"), "must be one of .svg"),
         (("--trace", recording, "--plot", recording / "plot.svg"), "a folder that exists"),
     ]:
