@@ -1,6 +1,5 @@
 """Reads a waiting request's entries from a store in the background."""
 
-import contextlib
 import functools
 import itertools
 import threading
@@ -14,7 +13,7 @@ from hybridserve.tiers.finding import find
 from hybridserve.tiers.health import Health
 from hybridserve.tiers.host import HostEntry
 from hybridserve.tiers.keys import Item, Prefix
-from hybridserve.tiers.stores import Store, StoreError
+from hybridserve.tiers.stores import Store
 from hybridserve.tiers.writer import StoreWriter
 from hybridserve.utils.buffers import Form, size_of
 from hybridserve.utils.console import log
@@ -142,8 +141,7 @@ class StoreReader:
                     f"{self._store.name} has a damaged entry, {item.key}. Such entries are computed again."
                 )
             self.damaged += 1
-            with contextlib.suppress(StoreError):  # a read-only store still serves its other entries
-                self._store.delete(item.key)
+            self._writer.delete(item.key)
             return False
         kept = tuple(map(self._keep, arrays))
         fetch.shares[item.key].entry = HostEntry(nbytes := size_of(self._forms(item)), lambda: kept)

@@ -70,6 +70,12 @@ class StoreWriter:
         self.note(chain, present=True)
         self._queue.submit(functools.partial(self._write, chain, carried))
 
+    def delete(self, key: str) -> None:
+        """Removes a damaged entry, before any later write. Its reader need not wait for a folder's lock."""
+        with self._lock:
+            self._pending += 1
+        self._queue.submit(functools.partial(self._delete, key))
+
     def flush(self, patience: float = math.inf) -> None:
         """Waits for what is queued. If the wait ends first, the writes go on until `close`."""
         if self._closed or not self._pending:
@@ -121,6 +127,17 @@ class StoreWriter:
             with self._lock:
                 self._pending -= 1
                 self._queued_bytes -= sum(entry.nbytes for entry in carried.values())
+
+    def _delete(self, key: str) -> None:
+        try:
+            if not self._stopped:
+                self._store.delete(key)
+        except Exception as error:  # as for a write
+            if not self._closed:
+                self.health.failed(error)
+        finally:
+            with self._lock:
+                self._pending -= 1
 
     def _missing(self, chain: list[str]) -> list[str]:
         """Asking also counts as use. The first chunks come last, so that a store evicts them last."""

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 import time
 
 import pytest
@@ -178,6 +179,18 @@ def test_a_damaged_entry_costs_the_hit_that_needs_it_and_is_written_again(damage
         assert ask(sim, prompt) == (29, "storage")
         evict(sim)
     assert hits == {0, CHUNK + 2, 29}
+
+
+def test_a_read_does_not_wait_for_a_damaged_entry_to_be_deleted():
+    store, prompt, unlocked, deleted = MemoryStore(), prompt_of(30), threading.Event(), []
+    ask(sim := simulation(host=0, store=store, timeout=600), prompt)
+    evict(sim)
+    store.values = dict.fromkeys(store.values, b"damaged")
+    store.delete = lambda key: deleted.append(unlocked.wait(60))
+    assert ask(sim, prompt)[0] == 0 and not deleted
+    unlocked.set()
+    evict(sim)
+    assert deleted
 
 
 @pytest.mark.parametrize("broken", [("has", "get", "put"), ("get",), ("put", "delete")], ids="-".join)

@@ -36,7 +36,8 @@ class FolderStore:
         self._clock = 0
         _make_folders(self._unfinished)
         self._remove_unfinished()
-        with self._new_file(), self._locked() as usage:  # the file proves that the folder can be written
+        # The file proves that the folder can be written. If it is locked, the next write makes the room.
+        with self._new_file(), contextlib.suppress(BlockingIOError), self._locked(wait=False) as usage:
             _write_usage(usage, self._make_room(self._read_usage(usage), 0))
 
     def has(self, keys: Sequence[str]) -> list[bool]:
@@ -110,11 +111,11 @@ class FolderStore:
                     os.unlink(entry.path)
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[int]:
+    def _locked(self, *, wait: bool = True) -> Iterator[int]:
         """Opened anew each time, so that the lock also holds between threads."""
         usage = os.open(os.path.join(self._root, _USAGE), os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            fcntl.flock(usage, fcntl.LOCK_EX)
+            fcntl.flock(usage, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield usage
         finally:
             fcntl.flock(usage, fcntl.LOCK_UN)  # a forked child may hold the descriptor too

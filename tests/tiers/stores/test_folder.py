@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import shutil
 import threading
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from hybridserve.tiers.stores import StoreError, folder
+from hybridserve.tiers.stores import StoreError, folder, open_store
+from hybridserve.tiers.stores.guarded import MOST_CALLS
+from tests.servers import wait_until
 from tests.tiers.stores.helpers import assert_works_again, key, new_keys, opened, python, refusal
 
 BLOCK = folder.BLOCK
@@ -164,3 +167,20 @@ def test_what_cannot_be_a_folder_is_refused(tmp_path):
     assert "is a file" in refusal(tmp_path / "file")
     assert "Not a directory" in refusal(tmp_path / "file" / "below")
     assert "size limit" in refusal(tmp_path, size=1)
+
+
+def test_a_folder_that_is_locked_from_outside_opens_and_is_read_while_writes_wait(tmp_path):
+    with opened(tmp_path) as store:
+        store.put(key(0), b"kept")
+    with open(tmp_path / "hybridserve-usage") as usage, ThreadPoolExecutor(2 * MOST_CALLS) as threads:
+        fcntl.flock(usage, fcntl.LOCK_EX)
+        try:
+            store = threads.submit(open_store, str(tmp_path), size=10**9, timeout=60).result(60)
+            writes = [threads.submit(store.put, name, b"") for name in new_keys(2 * MOST_CALLS)]
+            wait_until(lambda: len(files(tmp_path, "*.part")) == MOST_CALLS)
+            assert (store.has([key(0)]), store.get([key(0)])) == ([True], [b"kept"])
+            assert not any(write.done() for write in writes)
+        finally:
+            fcntl.flock(usage, fcntl.LOCK_UN)
+    store.close()
+    assert not any(write.exception() for write in writes) and len(files(tmp_path)) == 1 + len(writes)
