@@ -1,28 +1,27 @@
 """Builds the grammar for a request's response_format, structured_outputs and tool_choice."""
 
 import contextlib
+import dataclasses
+import hashlib
+import json
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.grammars.cache import GrammarCache
 from hybridserve.text.grammars.lark import ANYTHING, LarkWriter, literal, regex
 from hybridserve.text.grammars.masks import Constraints, ThinkingBudget
-from hybridserve.text.parsers.reply import ReplyShape
+from hybridserve.text.grammars.matchers import CompiledGrammar, Matcher, run_with_large_stack
+from hybridserve.text.parsers.reply import ReplyShape, is_strict
 from hybridserve.text.parsers.tool_calls import CallSyntax, strict_json
 from hybridserve.utils import checks
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
     from hybridserve.text.grammars.vocabulary import Vocabulary
 
 _MAX_CHARACTERS = 1 << 20
-_STACK_BYTES = 1 << 30
-"""The compiling thread's stack, as llguidance recurses along references. Untouched pages cost nothing."""
-_setting_stack = threading.Lock()
 _ANY_OBJECT = {"type": "object"}
 _MAX_CAUSE_LENGTH = 300
 
@@ -34,30 +33,26 @@ class ConstraintBuilder:
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
         self._building = threading.Lock()
         self._built: Vocabulary | None = None
+        self._grammars = GrammarCache()
 
     def build(self, shape: ReplyShape | None, params: SamplingParams) -> Constraints | None:
         """Returns None if there is nothing to enforce. `shape` is None for a raw prompt."""
         grammar, budget = self._compile(shape, params), self._budget(shape, params.thinking_token_budget)
         if grammar is None and budget is None:
             return None
-        return Constraints(self._vocabulary(), grammar, budget)
+        return Constraints(self._vocabulary(), Matcher(grammar) if grammar else None, budget)
 
-    def _compile(self, shape: ReplyShape | None, params: SamplingParams) -> "LLMatcher | None":
-        """Compiles a request's grammar, if it has one.
-
-        Nothing is cached: copies of a matcher share a lexer, so one request's failure would be the others'.
-        """
+    def _compile(self, shape: ReplyShape | None, params: SamplingParams) -> CompiledGrammar | None:
+        """Returns a request's grammar, if it has one. It is compiled unless the cache has it."""
         formats = params.response_format, params.structured_outputs
         if formats == (None, None) and not (shape and shape.valid_calls):
             return None
-        if len(repr((shape, formats))) > _MAX_CHARACTERS:
-            raise ValueError(f"A reply's schemas and grammar may have {_MAX_CHARACTERS:,} characters in all.")
 
-        def build() -> "LLMatcher | None":
-            grammar = grammar_for(shape, *formats)
-            return None if grammar is None else self._vocabulary().compile(grammar)
+        def build() -> CompiledGrammar | None:
+            source = grammar_for(shape, *formats)
+            return None if source is None else CompiledGrammar(self._vocabulary(), source)
 
-        return _run_with_large_stack(build)
+        return self._grammars.get(_key(shape, formats), lambda: run_with_large_stack(build))
 
     def _budget(self, shape: ReplyShape | None, tokens: int | None) -> ThinkingBudget | None:
         if tokens is None or shape is None or shape.reasoning_markers is None:
@@ -81,22 +76,28 @@ class ConstraintBuilder:
             return self._built
 
 
-def _run_with_large_stack[Result](work: Callable[[], Result]) -> Result:
-    result: Future[Result] = Future()
+def may_constrain(params: SamplingParams, tools: Any) -> bool:
+    """Whether a request that has not been checked yet may need a grammar or a thinking budget."""
+    forces_call = params.tool_choice not in ("none", "auto")
+    if params.constrained or forces_call or params.thinking_token_budget is not None:
+        return True
+    return any(map(is_strict, tools or ()))
 
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:  # a Rust panic is no Exception
-            result.set_exception(error)
 
-    with _setting_stack:
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            threading.Thread(target=run, name="hybridserve-grammar", daemon=True).start()
-        finally:
-            threading.stack_size(usual)
-    return result.result()
+def _key(shape: ReplyShape | None, formats: Any) -> bytes:
+    """Returns a digest of all that a grammar is made from. The order of keys is part of that."""
+
+    def as_dict(value: Any) -> dict[Any, Any]:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"a {type(value).__name__} is not JSON")
+        return dict(value)
+
+    with _errors_about("The reply's schema or grammar"):
+        text = json.dumps([formats, shape and shape.functions], ensure_ascii=False, default=as_dict)
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"A reply's schemas and grammar may have {_MAX_CHARACTERS:,} characters in all.")
+    rest = repr(shape and dataclasses.replace(shape, functions={}))
+    return hashlib.sha256((text + rest).encode(errors="surrogatepass")).digest()
 
 
 def grammar_for(shape: ReplyShape | None, response_format: Any, structured_outputs: Any) -> str | None:

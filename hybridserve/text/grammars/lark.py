@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from hybridserve.text.grammars.closing import closed
 from hybridserve.text.grammars.schema import Schema
+from hybridserve.utils.cancellation import checkpoint
 
 ANYTHING = "/(?s:.*)/"
 
@@ -83,6 +84,7 @@ class LarkWriter:
             *(f"{name}{options}: {body}" for (options, body), name in self._names.items()),
         ]
         grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *self._nested]})
+        checkpoint()
         failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
         if failed:
             raise ValueError(messages[0])

@@ -6,8 +6,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
+    from hybridserve.text.grammars.matchers import Matcher
     from hybridserve.text.grammars.vocabulary import Vocabulary
 
 _TAIL_BYTES = 32
@@ -69,7 +68,7 @@ class Constraints:
     """A request's compiled grammar and thinking budget, which its samples share."""
 
     vocabulary: "Vocabulary"
-    grammar: "LLMatcher | None"
+    grammar: "Matcher | None"
     budget: ThinkingBudget | None
     too_slow: bool = False
     """Whether a mask took too long. That fails all the samples, since every request waits for a mask."""
@@ -116,7 +115,7 @@ class TokenMasker:
         return masks
 
     @functools.cached_property
-    def _matcher(self) -> "LLMatcher | None":
+    def _matcher(self) -> "Matcher | None":
         return self._constraints.grammar.deep_copy() if self._constraints.grammar else None
 
     def _mask(self, state: ReasoningState) -> bytes:

@@ -56,6 +56,12 @@ class Vocabulary:
             mask[token // 8] |= 1 << token % 8
         return bytes(mask)
 
+    def consume_without_gil(self, matcher: llguidance.LLMatcher, tokens: list[int]) -> None:
+        """Gives a matcher its tokens. llguidance releases the GIL for that only in a batch of two or more."""
+        executor, failed = llguidance.LLExecutor(1), llguidance.LLMatcher(self._tokenizer, "", log_level=0)
+        for token in tokens:
+            executor.consume_token_par([(matcher, token), (failed, 0)])
+
     def compile(self, grammar: str) -> llguidance.LLMatcher:
         """Compiles a grammar. It tries one token and rolls it back, so most faults show before a step."""
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)

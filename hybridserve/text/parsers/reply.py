@@ -52,7 +52,7 @@ class ReplyShape:
         if must_call and reply_format.tool_calls is None:
             raise ValueError("tool_choice can force a call only with a tool_call_parser, and there is none.")
         syntax = reply_format.tool_calls if functions else None
-        valid = syntax is not None and (must_call or any(t["function"].get("strict") is True for t in tools))
+        valid = syntax is not None and (must_call or any(map(is_strict, tools)))
 
         gap, markers = reply_format.reasoning or ("", None)
         ending = prompt.rstrip()
@@ -85,6 +85,13 @@ def functions_of(tools: Any) -> dict[str, Schema]:
             raise ValueError(f"The parameters of tool {name!r} must be the JSON schema of an object.")
         functions[name] = parameters or {}
     return functions
+
+
+def is_strict(tool: Any) -> bool:
+    match tool:
+        case {"function": {"strict": True}}:
+            return True
+    return False
 
 
 def _chosen(functions: dict[str, Schema], tool_choice: Any) -> dict[str, Schema]:
