@@ -6,7 +6,6 @@ import pydantic
 
 from hybridserve.server.openai_api import TemplatedBody
 from hybridserve.server.protocol import Body, Json
-from hybridserve.text.chat import Chat
 from hybridserve.text.input_processor import InputProcessor
 
 
@@ -25,7 +24,7 @@ class TokenizeBody(TemplatedBody):
             raise ValueError("add_special_tokens is for a prompt; a chat's template adds its own.")
         else:
             variables = self.template_kwargs(template_defaults)
-            chat = Chat(processor.tokenizer, self.messages, self.tools, variables)
+            chat = processor.chat(self.messages, self.tools, variables)
             tokens = processor.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens
         strs = list(map(processor.require_backend().id_to_token, tokens)) if self.return_token_strs else None
         context = processor.limits.context

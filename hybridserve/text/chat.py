@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.tree import common_length
 from hybridserve.text.escaping import escaper_for, unmarked
+from hybridserve.text.lengths import LengthGuard
 from hybridserve.text.parsers.reply import functions_of
 from hybridserve.utils import checks
+from hybridserve.utils.cancellation import checkpoint
 
 type ChatMessage = dict[str, Any]
 type Content = str | list[dict[str, str]]
@@ -48,7 +50,12 @@ class Chat:
     """One chat, rendered and tokenised. Raises ValueError if its messages or tools are invalid."""
 
     def __init__(
-        self, tokenizer: Any, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None
+        self,
+        tokenizer: Any,
+        messages: Any,
+        tools: Any,
+        template_kwargs: Mapping[str, Any] | None,
+        guard: LengthGuard | None = None,
     ) -> None:
         require_template(tokenizer)
         functions_of(tools)  # or the template would trip over a bad one, and blame the messages
@@ -61,9 +68,13 @@ class Chat:
         if self.images:
             self._require_image_parts()
         self._text = require_unicode(self._render(self._messages))
+        if guard:
+            guard.check(self._text)
         marked = self._render_marked(self._messages)
         if self._escaper.has_typed_tokens(self._text, marked):
             self._text, self._escapes = self._escaper.escaped(marked), True
+            if guard:  # as text, a special token is several
+                guard.check(self._text, self._escaper.backend)
         self._encoding = self._encode(self._text)
 
     @property
@@ -154,6 +165,7 @@ class Chat:
         return self._apply_template(marked, tools, variables)
 
     def _apply_template(self, messages: list[ChatMessage], tools: Any, variables: Mapping[str, Any]) -> str:
+        checkpoint()
         try:
             # transformers renders in Jinja's immutable sandbox.
             return self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
@@ -163,6 +175,7 @@ class Chat:
 
     def _encode(self, text: str) -> Any:
         """Tokenises with `encode_batch`, which releases the GIL, so a huge prompt stalls no other thread."""
+        checkpoint()
         backend = self._escaper.backend if self._escapes else self._tokenizer.backend_tokenizer
         return backend.encode_batch([text], add_special_tokens=False)[0]
 

@@ -14,14 +14,16 @@ from hybridserve.engine.request import Request
 from hybridserve.errors import ContextLengthError
 from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams
-from hybridserve.text.chat import Chat, require_unicode
+from hybridserve.text.chat import Chat, require_template, require_unicode
 from hybridserve.text.detokenizer import IncrementalDetokenizer, TokenPieces
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.images.placeholders import ExpandedPrompt, ImageInputs, images_in
+from hybridserve.text.lengths import LengthGuard
 from hybridserve.text.parsers.formats import ReplyFormat
 from hybridserve.text.parsers.reply import ChatRequest, ReplyReader, ReplyShape
 from hybridserve.utils import checks
+from hybridserve.utils.cancellation import checkpoint
 from hybridserve.utils.console import log
 
 type Prompt = str | Mapping[str, Any]
@@ -101,6 +103,10 @@ class InputProcessor:
     def pieces(self) -> TokenPieces:
         return TokenPieces(self.tokenizer)
 
+    @functools.cached_property
+    def _length_guard(self) -> LengthGuard:
+        return LengthGuard(self.require_backend(), self.limits.context)
+
     def from_prompt(
         self, request_id: str, prompt: Prompt, params: SamplingParams, *, clamp: bool = False
     ) -> Request:
@@ -135,7 +141,7 @@ class InputProcessor:
         clamp: bool = False,
     ) -> Request:
         """Builds the request for a chat. `clamp` is as in `from_prompt`."""
-        chat = Chat(self.tokenizer, messages, tools, template_kwargs)
+        chat = self.chat(messages, tools, template_kwargs)
         fits = chat.length < self.limits.context  # finding snapshot hints renders it several times more
         text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
         expanded = self.expand(tokens, chat.images, hints)
@@ -147,7 +153,14 @@ class InputProcessor:
         """Returns what turns the request's outputs into events."""
         return ReplyReader(request, self.tokenizer)
 
+    def chat(self, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None) -> Chat:
+        """Renders and tokenises a chat, unless it is far over the context."""
+        require_template(self.tokenizer)
+        return Chat(self.tokenizer, messages, tools, template_kwargs, self._length_guard)
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Tokenises a text, unless it is far over the context."""
+        self._length_guard.check(text)
         # Of the library's methods, only those for batches release the GIL.
         return self.require_backend().encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -190,6 +203,7 @@ class InputProcessor:
         tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
         if not isinstance(tokens, Sequence) or isinstance(tokens, str | bytes):
             raise ValueError("prompt_token_ids must be a list of integers.")
+        self._require_room(len(tokens))
         if set(map(type, tokens)) <= {int}:
             return list(tokens)
         return [checks.integer("Each of prompt_token_ids", token) for token in tokens]
@@ -197,11 +211,14 @@ class InputProcessor:
     def _request(
         self, request_id: str, text: str | None, prompt: ExpandedPrompt, params: Any, salt: Any, clamp: bool
     ) -> Request:
+        checkpoint()
         tokens, images, hints = prompt
         if not isinstance(params, SamplingParams):
             raise ValueError(f"Sampling parameters must be a SamplingParams, not {type(params).__name__}.")
         params.check()
-        params = copy.deepcopy(params)
+        # The formats can be large, and a call's prompts share them. They are read only to find the grammar.
+        formats = params.response_format, params.structured_outputs
+        params = copy.deepcopy(params, {id(each): each for each in formats})
         if not tokens:
             raise ValueError("The prompt is empty.")
         if salt is not None and not (isinstance(salt, str) and salt):
@@ -257,14 +274,17 @@ class InputProcessor:
             **sampler_fields,
         )
 
+    def _require_room(self, prompt_length: int) -> None:
+        if prompt_length >= self.limits.context:
+            raise ContextLengthError(
+                f"The prompt has {prompt_length:,} tokens, "
+                f"which leaves no room for a reply in a context of {self.limits.context:,}."
+            )
+
     def _max_length(self, prompt_length: int, max_tokens: int | None, clamp: bool) -> int:
         """Returns the most tokens that the prompt and its reply may have together."""
         context, pool = self.limits.context, self.limits.pool
-        if prompt_length >= context:
-            raise ContextLengthError(
-                f"The prompt has {prompt_length:,} tokens, "
-                f"which leaves no room for a reply in a context of {context:,}."
-            )
+        self._require_room(prompt_length)
         fitting = max(pool, prompt_length + 1)
         wanted = fitting if max_tokens is None else prompt_length + int(max_tokens)
         if clamp:

@@ -12,6 +12,7 @@ from hybridserve.errors import ContextLengthError
 from hybridserve.runner.batch import PlacedImage
 from hybridserve.text.images.preprocessing import Preprocessing, ResizedImage
 from hybridserve.utils import checks
+from hybridserve.utils.cancellation import checkpoint
 
 if TYPE_CHECKING:
     from hybridserve.models.config import VisionConfig
@@ -72,6 +73,7 @@ class ImageInputs:
         """Decodes and resizes the images, stopping once they overflow the context, so memory is bounded."""
         resized, total = [], 0
         for number, source in enumerate(sources, 1):
+            checkpoint()
             try:
                 image = self.preprocessing(source)
             except ValueError as error:
