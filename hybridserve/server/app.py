@@ -59,17 +59,17 @@ def build_app(service: Service) -> ASGIApp:
         def answer() -> Response:
             return _json_response(body.answer(input_processor, options.template_defaults))
 
-        data = await request.body()
-        body = await service.read(data, TokenizeBody, lambda body, _: body)
+        upload = request.scope["upload"]
+        body = await service.read(upload, TokenizeBody, lambda body, _: body)
         with service.queue.holding(1):
-            return await service.prepare(body, len(data), answer)
+            return await service.prepare(body, upload, answer)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         def answer(body: DetokenizeBody, _: str) -> Response:
             return _json_response(body.answer(input_processor))
 
-        return await service.read(await request.body(), DetokenizeBody, answer)
+        return await service.read(request.scope["upload"], DetokenizeBody, answer)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -100,7 +100,7 @@ def build_app(service: Service) -> ASGIApp:
         await service.llm.reset_prefix_cache()
         return Response()
 
-    return Middleware(app, options, service.metrics.note_response, _error_response)
+    return Middleware(app, options, service.uploads, service.metrics.note_response, _error_response)
 
 
 def _generation_route(service: Service, kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
@@ -112,10 +112,10 @@ def _generation_route(service: Service, kind: type[Exchange]) -> Callable[[Reque
             exchange.cache_salt = keys.salt(request.headers, exchange.cache_salt)
             return exchange
 
-        data, arrived = await request.body(), time.perf_counter()
+        upload, arrived = request.scope["upload"], time.perf_counter()
         service.require_alive()
-        exchange = await service.read(data, kind.body_type, start_exchange)
-        run = service.run(exchange, len(data), arrived)
+        exchange = await service.read(upload, kind.body_type, start_exchange)
+        run = service.run(exchange, upload, arrived)
         return _EventStream(exchange, run) if exchange.streams else await _whole_reply(exchange, run)
 
     return generate

@@ -22,6 +22,7 @@ from hybridserve.utils.console import log
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than clients keep an idle connection, so that none reuses one just as it closes."""
+_TICKS_PER_SECOND = 10
 _GRACE_SECONDS = 5
 """How long interrupted requests have to send their errors."""
 
@@ -81,6 +82,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self.service, self._outlives_engine = service, outlives_engine
         self._shutdown_timeout = options.shutdown_timeout
+        self._idle_since: dict[tuple[Any, Any], float] = {}
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Starts draining, or on a second signal ends it. uvicorn's handler would never exit with 0."""
@@ -89,7 +91,20 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SECOND == 0:
+            self._close_idle_connections()
         return await super().on_tick(counter) or (bool(self.service.failure) and not self._outlives_engine)
+
+    def _close_idle_connections(self) -> None:
+        """Times out headers that never end, and the rest of a refused body, which uvicorn does not."""
+        now, before, self._idle_since = time.monotonic(), self._idle_since, {}
+        connection: Any
+        for connection in list(self.server_state.connections):
+            if connection.cycle is None or connection.cycle.response_complete:
+                key = connection, connection.cycle  # a new request starts the time again
+                self._idle_since[key] = before.get(key, now)
+                if now - self._idle_since[key] > _KEEP_ALIVE_SECONDS:
+                    connection.transport.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.service.queue.length and self._shutdown_timeout and not self.service.failure:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from hybridserve.engine.core import Engine
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.limits import RequestQueue
+from hybridserve.server.uploads import Uploads
 from hybridserve.tiers.tiers import Tiers
 
 _PREFIX = "hybridserve:"
@@ -17,8 +18,8 @@ _SECONDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, queue: RequestQueue) -> None:
-        self._engine, self._queue = engine, queue
+    def __init__(self, engine: Engine, queue: RequestQueue, uploads: Uploads) -> None:
+        self._engine, self._queue, self._uploads = engine, queue, uploads
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -73,6 +74,7 @@ class Metrics(Collector):
             ("num_requests_running", "Replies being computed.", sum(len(rank.running) for rank in ranks)),
             ("num_requests_waiting", "Replies waiting for the engine.", sum(len(r.waiting) for r in ranks)),
             ("num_requests_in_flight", "Replies accepted and not yet sent.", self._queue.length),
+            ("upload_bytes", "The room held by bodies that are not yet prepared.", self._uploads.used),
             ("kv_cache_usage_perc", "The share of pages that running requests hold.", usage),
         ):
             yield GaugeMetricFamily(_PREFIX + name, description, value)

@@ -13,12 +13,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hybridserve.server.errors import ApiError
 from hybridserve.server.options import ServerOptions
+from hybridserve.server.uploads import Uploads
 
 _JSON = re.compile(r"application/([\w.-]+\+)?json\s*(;.*)?", re.IGNORECASE)
 
 
 class Middleware:
-    """Checks a request, reads its body, and cancels its route if the client leaves.
+    """Checks a request, reads its body into `scope["upload"]`, and cancels its route if the client leaves.
 
     It is plain ASGI, since Starlette's middleware class would put a queue in the way of every token.
     """
@@ -27,11 +28,12 @@ class Middleware:
         self,
         app: ASGIApp,
         options: ServerOptions,
+        uploads: Uploads,
         on_response: Callable[[int], None],
         error_response: Callable[[str, ApiError], ASGIApp],
     ) -> None:
         self._app, self._on_response, self._error_response = app, on_response, error_response
-        self._max_body_bytes, self._host = options.max_body_bytes, options.host
+        self._uploads, self._host = uploads, options.host
         self._keys = Keys(options.keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,39 +43,26 @@ class Middleware:
             await send(message)
 
         headers = Headers(scope=scope)
-        try:
-            if self._keys and scope["path"] != "/health":
-                self._keys.require(headers)
-            if not self._keys and "origin" in headers and _came_by_loopback(scope):
-                _refuse_rebinding(headers, self._host)
-            body = await self._read_body(headers, receive)
-            if body is not None and scope["method"] == "POST":
-                _require_json(headers, body)
-        except ApiError as error:
-            await self._error_response(scope["path"], error)(scope, receive, counted)
-            return
-        if body is not None:
-            await self._serve_while_connected(scope, body, receive, counted)
+        with self._uploads.opened() as upload:
+            try:
+                if self._keys and scope["path"] != "/health":
+                    self._keys.require(headers)
+                if not self._keys and "origin" in headers and _came_by_loopback(scope):
+                    _refuse_rebinding(headers, self._host)
+                if not await self._uploads.read(upload, headers, receive):
+                    return
+                if scope["method"] == "POST":
+                    _require_json(headers, upload.data)
+            except ApiError as error:
+                await self._error_response(scope["path"], error)(scope, receive, counted)
+            else:
+                await self._serve_while_connected({**scope, "upload": upload}, receive, counted)
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """Reads the body up to the size limit. Returns None if the client has disconnected."""
-        body, declared = bytearray(), int(headers.get("content-length", 0))
-        more = True
-        while max(declared, len(body)) <= self._max_body_bytes:
-            if not more:
-                return bytes(body)
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-        raise ApiError(413, f"The body is larger than {self._max_body_bytes:,} bytes (--max-body-bytes).")
-
-    async def _serve_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs the route, and cancels it if the client disconnects, which aborts its request."""
 
         async def replay() -> Message:
-            return {"type": "http.request", "body": body}
+            return {"type": "http.request", "body": scope["upload"].data}
 
         async def cancel_on_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":

@@ -23,6 +23,7 @@ from hybridserve.server.errors import ApiError
 from hybridserve.server.protocol import Body, Exchange, Json, Outputs, to_json
 from hybridserve.text.detokenizer import TokenPieces
 from hybridserve.text.events import CallArguments, CallStart, Finish, ReasoningDelta, ReplyEvent, TextDelta
+from hybridserve.text.grammars.builder import may_constrain
 from hybridserve.text.input_processor import InputProcessor
 
 _SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
@@ -138,6 +139,7 @@ class OpenAIExchange(Exchange):
     def __init__(self, body: GenerationBody, model: str, params: SamplingParams, num_prompts: int) -> None:
         self.body, self.params, self.num_prompts = body, params, num_prompts
         self.streams, self.cache_salt = body.stream, body.cache_salt
+        self.constrained = may_constrain(params, getattr(body, "tools", None))
         self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         kind = self.chunk_object if body.stream else self.whole_object
         self._head = {"id": self._id, "object": kind, "created": int(time.time()), "model": model}

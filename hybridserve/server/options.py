@@ -32,6 +32,9 @@ class ServerOptions:
         None, "A JSON object of chat template variables, for requests that do not set them."
     )
     max_body_bytes: int = option(8 << 20, "A larger request body gets 413.", low=1)
+    upload_timeout: float = option(
+        60.0, "A request whose body takes more seconds to arrive gets 408.", low=0, above=True
+    )
     max_json_depth: int = option(
         64, "A body whose arrays and objects nest deeper gets 400.", low=1, high=_MAX_JSON_DEPTH
     )

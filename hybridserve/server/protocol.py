@@ -89,6 +89,8 @@ class Exchange(abc.ABC):
     num_prompts: int
     streams: bool
     cache_salt: str | None
+    constrained: bool
+    """Whether it may have a grammar or a thinking budget, which can be slow to build."""
 
     @abc.abstractmethod
     def __init__(self, body: Any, model: str, template_defaults: dict[str, Any]) -> None: ...

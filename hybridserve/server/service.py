@@ -5,20 +5,21 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from hybridserve.async_llm import AsyncLLM, OutputStream, engine_of
 from hybridserve.engine.request import Request
 from hybridserve.errors import engine_stopped
 from hybridserve.server.errors import ApiError, refusal
 from hybridserve.server.fetching import fetch_into
+from hybridserve.server.lanes import Kind, Lanes
 from hybridserve.server.limits import RequestQueue, read_json
 from hybridserve.server.metrics import Metrics
 from hybridserve.server.options import ServerOptions
 from hybridserve.server.protocol import Body, Exchange, Outputs
+from hybridserve.server.uploads import Upload, Uploads
 
-_LARGE_BODY = 256 << 10
-_WORKERS, _IMAGE_WORKERS = 4, 2
+_REPLY_BYTES = 256
+"""Preparing one more reply takes about as long as tokenising so many bytes."""
 _MAX_PROMPT_LOGPROBS = 1 << 20
 
 
@@ -31,14 +32,11 @@ class Service:
         self.input_processor, engine = self._engine.input_processor, self._engine.thread.engine
         max_running = engine.executor.sizes.buckets.max_rows * len(engine.schedulers)
         self.queue = RequestQueue(max_running + options.max_queued_requests)
-        self.metrics = Metrics(engine, self.queue)
+        self.uploads = Uploads(options)
+        self.metrics = Metrics(engine, self.queue, self.uploads)
         self._streams: set[OutputStream] = set()
         self._interrupted = False
-        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="hybridserve-input")
-        # Large bodies take turns, which bounds the tokenizer's memory and keeps them out of the others' way.
-        self._large_worker = ThreadPoolExecutor(1, thread_name_prefix="hybridserve-large-input")
-        # A small file can take a second to decode, which requests of text alone should not wait for.
-        self._image_workers = ThreadPoolExecutor(_IMAGE_WORKERS, thread_name_prefix="hybridserve-images")
+        self._lanes = Lanes()
 
     @property
     def failure(self) -> Exception | None:
@@ -57,13 +55,13 @@ class Service:
             raise ApiError(404, message, param="model", code="model_not_found")
         return asked or names[0]
 
-    async def read[Kind: Body, Result](
-        self, data: bytes, kind: type[Kind], build: Callable[[Kind, str], Result]
+    async def read[Fields: Body, Result](
+        self, upload: Upload, kind: type[Fields], build: Callable[[Fields, str], Result]
     ) -> Result:
         """Parses a body on a worker thread, and there gives it and its model's name to `build`."""
 
         def work() -> Result:
-            body = kind.parse(read_json(data, self.options))
+            body = kind.parse(read_json(upload.data, self.options))
             if (count := len(body.images)) > self.options.max_images:
                 limit = f"the limit is {self.options.max_images:,} (--max-images)"
                 raise ApiError(400, f"The chat has {count:,} images, and {limit}.", param="messages")
@@ -72,24 +70,29 @@ class Service:
             return build(body, self.model_name(body.model))
 
         with self.queue.holding(1):  # until the body says how many
-            return await self._run_in_pool(work, self._pool_for(len(data)))
+            return await self._run_in_lane(work, "text", len(upload.data))
 
-    async def prepare[Result](self, body: Body, body_size: int, work: Callable[[], Result]) -> Result:
-        """Fetches the body's images, and then runs `work`, which makes its prompt, on a worker thread."""
-        if not body.images:
-            return await self._run_in_pool(work, self._pool_for(body_size))
-        await fetch_into(body.images, self.options)
-        return await self._run_in_pool(work, self._image_workers)
+    async def prepare[Result](
+        self, body: Body, upload: Upload, work: Callable[[], Result], kind: Kind = "text", replies: int = 1
+    ) -> Result:
+        """Fetches the body's images, and then runs `work`, which makes its prompts, on a worker thread."""
+        if body.images:
+            await fetch_into(body.images, self.options)
+        size = len(upload.data) + replies * _REPLY_BYTES
+        result = await self._run_in_lane(work, "images" if body.images else kind, size)
+        upload.release()
+        return result
 
     @contextlib.asynccontextmanager
     async def run(
-        self, exchange: Exchange, body_size: int, arrived: float
+        self, exchange: Exchange, upload: Upload, arrived: float
     ) -> AsyncIterator[AsyncIterator[Outputs]]:
         """Runs the exchange's requests. Entering raises if they are refused, and leaving frees them."""
-        with self.queue.holding(exchange.num_prompts * exchange.params.n):
+        with self.queue.holding(replies := exchange.num_prompts * exchange.params.n):
             params = [self._engine.seeded(exchange.params) for _ in range(exchange.num_prompts)]
             make_requests = functools.partial(exchange.requests, self.input_processor, params)
-            requests = await self.prepare(exchange.body, body_size, make_requests)
+            kind: Kind = "grammar" if exchange.constrained else "text"
+            requests = await self.prepare(exchange.body, upload, make_requests, kind, replies)
             _check_prompt_logprobs(requests)
             self.require_alive()
             on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())
@@ -122,8 +125,7 @@ class Service:
             tiers.writer.stop_waiting(after)
 
     def close(self) -> None:
-        for pool in self._workers, self._large_worker, self._image_workers:
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._lanes.close()
 
     async def _unless_stopped(self, stream: OutputStream) -> AsyncIterator[Outputs]:
         if self._interrupted:
@@ -134,13 +136,10 @@ class Service:
                     raise ApiError(503, "The engine aborted the request.", code="aborted")
             yield outputs
 
-    def _pool_for(self, body_size: int) -> ThreadPoolExecutor:
-        return self._large_worker if body_size > _LARGE_BODY else self._workers
-
-    async def _run_in_pool[Result](self, work: Callable[[], Result], pool: ThreadPoolExecutor) -> Result:
+    async def _run_in_lane[Result](self, work: Callable[[], Result], kind: Kind, size: int) -> Result:
         """Runs `work` on a worker thread, and turns the errors of bad input into `ApiError`."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(pool, work)
+            return await self._lanes.run(work, kind, size)
         except ValueError as error:
             raise refusal(error) from None
         except OverflowError:
