@@ -50,6 +50,14 @@ def test_a_host_tier_helps_as_far_as_its_size_allows(report, recording):
     assert report(*flags[:-1], "--hicache-ratio", 3)["host_bytes"] == {"given": 3 * GIB}
 
 
+def test_states_take_room_in_the_host_tier(report, tmp_path):
+    """The pages of these conversations take 0.2 GB, and a state for each takes 2 GB."""
+    path = write(tmp_path / "short.jsonl", [conversation([1], [1, 2])] * 40)
+    flags = path, "--users", 40, "--kv-cache-memory-bytes", GIB // 4, "--hicache-size"
+    small, large = report(*flags, 0.5), report(*flags, 20)
+    assert small["ours"]["given"] > small["lru"]["given"] == large["ours"]["given"] == large["new_tokens"]
+
+
 def test_the_model_and_its_options_give_the_sizes(report, recording):
     tokens = 6 * 64 * 220
     plain, fp8 = report(recording), report(recording, "--kv-cache-dtype", "fp8")
