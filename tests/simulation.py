@@ -220,6 +220,15 @@ class StopsAt:
         pass
 
 
+class AnyToken:
+    """Stands in for a grammar. The simulated device takes no masks, so it only lets a sequence sit out."""
+
+    active, error = True, None
+
+    def accept(self, token):
+        pass
+
+
 class Simulation:
     def __init__(
         self,
@@ -244,10 +253,14 @@ class Simulation:
         self.device = Device(self.layout)
         self.tiers = tiers and tiers(self.device)
         self.coordinator = Coordinator(self.layout, tiered=bool(tiers), **cache)
-        self.scheduler = Scheduler(self.coordinator, request_slots, step_tokens, self.tiers)
+        self.without_masks = set()
+        """The sequences that sit out, as if their masks were slow."""
+        self.scheduler = Scheduler(
+            self.coordinator, request_slots, step_tokens, self.tiers, lambda s, _: s not in self.without_masks
+        )
         self._in_flight = None
 
-    def add(self, prompt, max_tokens=3, *, hints=None, tenant=0, end=None, stop=None, scored=False):
+    def add(self, prompt, max_tokens=3, *, hints=None, tenant=0, end=None, stop=None, scored=False, **fields):
         sequence = Sequence(
             request_id="",
             tokens=list(prompt),
@@ -261,6 +274,7 @@ class Simulation:
             namespace=Namespace(str(tenant)),
             detokenizer=None if stop is None else StopsAt(stop),
             prompt_scores=[] if scored else None,
+            **fields,
         )
         self.scheduler.add(sequence)
         return sequence
@@ -276,11 +290,17 @@ class Simulation:
                 self.tiers.transfer(0, [], step.loads)
         previous, self._in_flight = self._in_flight, step and (step, self.device.run(step.batch))
         if not (step or previous) and self.scheduler.has_work:
-            assert self.tiers and self.tiers.store, "the scheduler is stuck"
-            self.tiers.await_storage()
+            assert self.without_masks or (self.tiers and self.tiers.store), "the scheduler is stuck"
+            if self.tiers:
+                self.tiers.await_storage()
         if previous:
             self.scheduler.complete(*previous)
         self.coordinator.check_invariants()
+
+    def sampling(self):
+        """The unfinished sequences whose rows in flight sample a token."""
+        rows = self._in_flight[0].rows if self._in_flight else {}
+        return [s for s, advance in rows.items() if advance.end >= s.prefill_end and not s.finish_reason]
 
     def drain(self):
         for _ in range(5000):

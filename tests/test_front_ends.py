@@ -68,7 +68,7 @@ def test_a_failed_step_is_an_error_and_not_a_hang(monkeypatch):
 def test_a_caller_is_not_left_waiting_when_python_exits():
     llm = engine("recall")
     executor, add = llm._thread._executor, llm._engine.add
-    llm._engine.add = lambda request: (executor.shutdown(wait=False), add(request))  # as exiting does
+    llm._engine.add = lambda request, **_: (executor.shutdown(wait=False), add(request))  # as exiting does
     with pytest.raises(RuntimeError, match="shutdown"):
         llm.generate("a")
     llm._thread._executor = ThreadPoolExecutor(1)

@@ -3,16 +3,16 @@
 import atexit
 import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from hybridserve.cache.allocation import Mark
 from hybridserve.cache.coordinator import Coordinator
-from hybridserve.cache.tree import Namespace
-from hybridserve.engine.output_processor import OutputProcessor
+from hybridserve.engine.intake import Accepted, Intake
+from hybridserve.engine.masking import MaskWorkers
 from hybridserve.engine.request import Request, Sequence
-from hybridserve.engine.scheduler import ScheduledStep, Scheduler, choose_rank
+from hybridserve.engine.scheduler import ScheduledStep, Scheduler
 from hybridserve.errors import EngineDeadError, engine_stopped
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.batch import IDLE, Masks
@@ -38,41 +38,47 @@ class Engine:
     ) -> None:
         self.executor, self.coordinators, self.tiers = executor, coordinators, tiers
         max_rows, max_tokens = executor.sizes.buckets.max_rows, executor.sizes.buckets.max_tokens
-        self.schedulers = [Scheduler(cache, max_rows, max_tokens, tiers) for cache in coordinators]
-        self._requests: dict[str, tuple[OutputProcessor, Scheduler]] = {}
+        self._masks, self._intake = MaskWorkers(), Intake(max_rows * len(coordinators))
+        self.schedulers = [
+            Scheduler(cache, max_rows, max_tokens, tiers, self._masks.may_sample) for cache in coordinators
+        ]
+        self._requests: dict[str, Accepted] = {}
         self._in_flight: _InFlight | None = None
 
     @property
     def has_work(self) -> bool:
-        return any(scheduler.has_work for scheduler in self.schedulers)
+        return self._intake.unqueued > 0 or any(scheduler.has_work for scheduler in self.schedulers)
 
-    def add(self, request: Request) -> None:
-        """Queues one sequence for each of the request's `n` samples, all on one rank."""
-        sequences = [self._new_sequence(request, sample) for sample in range(request.params.n)]
-        scheduler = choose_rank(self.schedulers, sequences[0])
-        self._requests[request.id] = OutputProcessor(request, sequences), scheduler
-        for sequence in sequences:
-            scheduler.add(sequence)
+    @property
+    def num_waiting(self) -> int:
+        """How many samples have yet to start, or were preempted."""
+        return self._intake.unqueued + sum(len(scheduler.waiting) for scheduler in self.schedulers)
+
+    def add(self, request: Request, caller: Hashable | None = None) -> None:
+        """Queues the request's `n` samples, all on one rank. Requests with one `caller` have one share."""
+        caller = object() if caller is None else caller
+        self._requests[request.id] = self._intake.add(request, caller, self.schedulers)
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Ends a request and returns its last output, or None if it has finished already."""
-        if request_id not in self._requests:
+        if (accepted := self._requests.pop(request_id, None)) is None:
             return None
-        output_processor, scheduler = self._requests.pop(request_id)
-        for sequence in output_processor.sequences:
-            scheduler.abort(sequence)
-        return output_processor.output()
+        self._intake.abort(accepted)
+        return accepted.outputs.last_output()
 
     def step(self) -> list[RequestOutput]:
         """Schedules and launches a step, then waits for the previous step and returns its outputs.
 
         So the devices always have their next step queued, as with vLLM's async scheduling.
         """
+        self._intake.step(self.schedulers)
         steps = [scheduler.schedule() for scheduler in self.schedulers]
         previous, self._in_flight = self._in_flight, None
         if not any(steps):
-            if self.tiers and previous is None:
-                self.tiers.await_storage()  # only a read from storage can let a request start
+            self._masks.end_step()
+            # Only a mask or a read from storage can let a request go on.
+            if previous is None and not self._masks.wait() and self.tiers:
+                self.tiers.await_storage()
             return self._complete(previous)
 
         # Bring the cache up to date for this step, and start its forward pass. None of this waits.
@@ -82,12 +88,25 @@ class Engine:
         forwarded = self.executor.launch(batches)
 
         # A grammar's mask depends on the previous step's tokens, so with one, wait for those before sampling.
-        outputs = []
+        outputs: list[RequestOutput] = []
+        masks: list[Masks] = [{} for _ in steps]
         masked = [_masked_sequences(step) if step else [] for step in steps]
         if any(masked):
             outputs, previous = self._complete(previous), None
-        self._in_flight = steps, self.executor.finish(batches, forwarded, list(map(_masks, masked)))
+            masks = self._collect_masks(masked)
+        self._in_flight = steps, self.executor.finish(batches, forwarded, masks)
+        self._masks.end_step()
         return outputs or self._complete(previous)
+
+    def _collect_masks(self, masked: list[list[Sequence]]) -> list[Masks]:
+        """Each rank's masks. A row whose mask is late samples with none, and its token is dropped."""
+        live = [[sequence for sequence in of_rank if not sequence.finish_reason] for of_rank in masked]
+        masks = self._masks.collect(list(itertools.chain(*live)))
+        for scheduler, sequences in zip(self.schedulers, live, strict=True):
+            for sequence in sequences:
+                if sequence not in masks:
+                    scheduler.drop_sample(sequence)
+        return [{s.request_slot: masks[s] for s in sequences if s in masks} for sequences in live]
 
     def _move_data(self, steps: list[ScheduledStep | None]) -> None:
         """Saves read a state slot's old pages, and loads write its new ones."""
@@ -109,10 +128,12 @@ class Engine:
         for rank, step in enumerate(steps):
             if step:
                 advanced += self._complete_rank(rank, step, launched)
+        by_request: dict[str, list[Sequence]] = {}
+        for sequence in advanced:
+            by_request.setdefault(sequence.request_id, []).append(sequence)
         outputs = []
-        for request_id in dict.fromkeys(sequence.request_id for sequence in advanced):
-            output_processor, _ = self._requests[request_id]
-            if output := output_processor.after_step():
+        for request_id, sequences in by_request.items():
+            if output := self._requests[request_id].outputs.after_step(sequences):
                 outputs.append(output)
                 if output.finished:
                     del self._requests[request_id]
@@ -126,28 +147,6 @@ class Engine:
             for sequence in masked:
                 sequence.drafts = drafts.get(sequence.request_slot, [])
         return advanced
-
-    def _new_sequence(self, request: Request, sample: int) -> Sequence:
-        params, tokens = request.params, request.tokens
-        scores_prompt = sample == 0 and params.prompt_logprobs is not None
-        marks = self.coordinators[0].marks_for(len(tokens), request.hints)
-        # Ask for snapshots where other requests will diverge: before a scored continuation, and after images.
-        if scores_prompt and params.first_scored < len(tokens):
-            marks.add(params.first_scored - 1, Mark.SHARED)
-        if request.images:
-            marks.add(request.images[-1].end, Mark.SHARED)
-        return Sequence(
-            request_id=request.id,
-            tokens=list(tokens),
-            sampling=dataclasses.replace(request.sampling, sample=sample),
-            marks=marks,
-            namespace=Namespace(request.salt),
-            detokenizer=request.new_detokenizer(tokens, params) if request.new_detokenizer else None,
-            prompt_scores=[] if scores_prompt else None,
-            first_scored=params.first_scored,
-            masker=request.new_masker() if request.new_masker else None,
-            images=request.images,
-        )
 
     def stats(self) -> Stats:
         """The totals of all ranks."""
@@ -180,6 +179,7 @@ class Engine:
             self.tiers.flush(timeout)
 
     def close(self) -> None:
+        self._masks.close()
         if self.tiers:
             self.tiers.close()
         self.executor.close()
@@ -192,14 +192,6 @@ def _masked_sequences(step: ScheduledStep) -> list[Sequence]:
         for sequence, advance in step.rows.items()
         if sequence.masker and sequence.masker.active and advance.end >= sequence.prefill_end
     ]
-
-
-def _masks(sequences: list[Sequence]) -> Masks:
-    return {
-        sequence.request_slot: sequence.masker.masks(sequence.drafts)
-        for sequence in sequences
-        if sequence.masker and not sequence.finish_reason
-    }
 
 
 type Listener = Callable[[RequestOutput | Exception], None]
@@ -231,7 +223,10 @@ class EngineThread:
         return self._executor.submit(command)
 
     def submit(self, requests: list[Request], listener: Listener) -> Future[None]:
-        """Adds the requests in one command, so that a batch is scheduled the same way on every run."""
+        """Adds the requests in one command, so that a batch is scheduled the same way on every run.
+
+        All the requests with one listener count as one caller's, and get one share of the batch.
+        """
         return self.call(lambda: self._add(requests, listener))
 
     def abort(self, request_ids: Iterable[str], listener: Listener | None = None) -> Future[None]:
@@ -264,7 +259,7 @@ class EngineThread:
         if any(request.images for request in requests):
             self.engine.executor.load_tower()  # here, since a failure inside a step would stop the engine
         for request in requests:
-            self.engine.add(request)
+            self.engine.add(request, caller=listener)
             self._listeners[request.id] = listener
         if not self._stepping:
             self._queue_next_step()

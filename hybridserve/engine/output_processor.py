@@ -1,64 +1,84 @@
 """Builds the outputs of a request from its sequences."""
 
+import copy
 import dataclasses
-import operator
 import time
-from collections import abc
+from collections import abc, defaultdict
 from typing import Any
 
 from hybridserve.engine.request import Request, Sequence
-from hybridserve.outputs import CacheReport, CompletionOutput, Logprob, RequestOutput
+from hybridserve.outputs import CacheReport, CompletionOutput, FinishReason, Logprob, RequestOutput
 from hybridserve.runner.batch import Scores
 
-_FINISH_REASON = operator.attrgetter("finish_reason")
 _NOT_STARTED = CacheReport({}, None, "the request has not started")
 
 
 class OutputProcessor:
     """Turns one request's sequences into `RequestOutput`s. It converts each token's logprobs only once."""
 
-    def __init__(self, request: Request, sequences: list[Sequence]) -> None:
-        self.request, self.sequences = request, sequences
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.sequences: list[Sequence] = []
+        """Those of its samples that have been queued."""
         self._submitted = time.perf_counter()
         self._time_to_first_token: float | None = None
-        self._logprobs: list[list[dict[int, Logprob]]] = [[] for _ in sequences]
-        self._cumulative_logprobs = [0.0] * len(sequences)
+        self._unfinished = request.params.n
+        self._streamed: list[CompletionOutput] = []
+        self._logprobs: dict[int, list[dict[int, Logprob]]] = defaultdict(list)
+        self._cumulative_logprobs: dict[int, float] = defaultdict(float)
         self._prompt_logprobs: list[dict[int, Logprob] | None] = []
 
-    @property
-    def finished(self) -> bool:
-        return None not in map(_FINISH_REASON, self.sequences)
+    def after_step(self, advanced: list[Sequence]) -> RequestOutput | None:
+        """Takes the sequences that have new tokens. Returns an output if the request streams or has ended.
 
-    def after_step(self) -> RequestOutput | None:
-        """Call it when the request has new tokens. Returns an output if the request streams or has ended."""
+        Until the last output, `token_ids` and `logprobs` are views (see `ListView`), and a reply that has not
+        changed is the same object as before.
+        """
         if self._time_to_first_token is None:
             self._time_to_first_token = time.perf_counter() - self._submitted
-        return self.output() if self.request.streams or self.finished else None
+            if self.request.streams:
+                self._streamed = [self._unstarted(index, None) for index in range(self.request.params.n)]
+        for sequence in advanced:
+            self._unfinished -= sequence.finish_reason is not None
+            if self._streamed:
+                self._streamed[sequence.sampling.sample] = self._completion(sequence)
+        if not self._unfinished:
+            return self.last_output()
+        return self._output(self._streamed.copy(), False) if self._streamed else None
 
-    def output(self) -> RequestOutput:
-        """The output so far. Until it is finished, `token_ids` and `logprobs` are views: see `ListView`."""
-        request, first = self.request, self.sequences[0]
+    def last_output(self) -> RequestOutput:
+        """The output of a request that has ended, or was aborted."""
+        replies = [_with_lists(self._completion(sequence)) for sequence in self.sequences]
+        replies += (self._unstarted(index, "abort") for index in range(len(replies), self.request.params.n))
+        return self._output(replies, True)
+
+    def _output(self, replies: list[CompletionOutput], finished: bool) -> RequestOutput:
+        request, first = self.request, self.sequences[0] if self.sequences else None
         prompt_logprobs = None
-        if first.prompt_scores is not None and request.params.prompt_logprobs is not None:
+        if first and first.prompt_scores is not None and request.params.prompt_logprobs is not None:
             unscored, known = min(first.first_scored, len(request.tokens)), len(self._prompt_logprobs)
             tokens, scores = request.tokens[unscored + known :], first.prompt_scores[known:]
             self._prompt_logprobs += self._logprob_dicts(tokens, scores, request.params.prompt_logprobs)
             prompt_logprobs = [*[None] * unscored, *self._prompt_logprobs]
-        output = RequestOutput(  # without keywords, which make the call four times as slow
+        return RequestOutput(  # without keywords, which make the call four times as slow
             request.id,
             request.prompt,
             request.tokens,
             prompt_logprobs,
-            list(map(self._completion, range(len(self.sequences)))),
-            self.finished,
-            first.cached_tokens,
-            first.cache or _NOT_STARTED,
+            replies,
+            finished,
+            first.cached_tokens if first else 0,
+            (first and first.cache) or _NOT_STARTED,
             self._time_to_first_token,
         )
-        return with_lists(output) if output.finished else output
 
-    def _completion(self, index: int) -> CompletionOutput:
-        sequence, params = self.sequences[index], self.request.params
+    def _unstarted(self, index: int, finish_reason: FinishReason | None) -> CompletionOutput:
+        if self.request.params.logprobs is None:
+            return CompletionOutput(index, "", [], None, None, finish_reason, None)
+        return CompletionOutput(index, "", [], 0.0, [], finish_reason, None)
+
+    def _completion(self, sequence: Sequence) -> CompletionOutput:
+        index, params = sequence.sampling.sample, self.request.params
         tokens: Any = ListView(sequence.tokens, len(self.request.tokens))
         logprobs: Any = None
         total, stop = None, sequence.stop_reason
@@ -110,8 +130,13 @@ class ListView[Item](abc.Sequence[Item]):
 
 def with_lists(output: RequestOutput) -> RequestOutput:
     """Copies an output's views into real lists, since users may change, compare or serialise them."""
-    replies = []
-    for reply in output.outputs:
-        logprobs = None if reply.logprobs is None else reply.logprobs[:]
-        replies.append(dataclasses.replace(reply, token_ids=reply.token_ids[:], logprobs=logprobs))
-    return dataclasses.replace(output, outputs=replies)
+    return dataclasses.replace(output, outputs=[_with_lists(copy.copy(reply)) for reply in output.outputs])
+
+
+def _with_lists(reply: CompletionOutput) -> CompletionOutput:
+    """Changes the reply itself."""
+    reply.token_ids, reply.logprobs = (
+        reply.token_ids[:],
+        None if reply.logprobs is None else reply.logprobs[:],
+    )
+    return reply

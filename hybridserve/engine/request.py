@@ -1,7 +1,7 @@
 """`Request` is what the engine is given. `Sequence` is what the scheduler runs: one of its `n` samples."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from hybridserve.cache.allocation import Allocation, Marks, SnapshotHints
@@ -29,7 +29,14 @@ class Detokenizer(Protocol):
 
 
 class Masker(Protocol):
-    """Says which tokens one sample may take next, under a grammar or a budget for its reasoning."""
+    """Says which tokens one sample may take next, under a grammar or a budget for its reasoning.
+
+    Only `masks` may be slow. It runs on any thread, but never beside that of a sample with the same grammar.
+    """
+
+    @property
+    def grammar(self) -> Hashable | None:
+        """Equal for the samples that share a compiled grammar. None if it has none, and so is never slow."""
 
     @property
     def active(self) -> bool: ...
@@ -66,6 +73,15 @@ class Request:
     """Makes one sample's masker."""
     streams: bool = False
     """Whether it has an output after every step, or only when it finishes."""
+    priority: int = 0
+    """A lower one starts sooner, and is preempted later."""
+
+    def cache_tokens(self) -> list[int]:
+        """The prompt as the prefix cache sees it, with an image's hash for each of that image's tokens."""
+        tokens = list(self.tokens) if self.images else self.tokens
+        for image in self.images:
+            tokens[image.start : image.end] = [image.stand_in] * (image.end - image.start)
+        return tokens
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -74,7 +90,10 @@ class Sequence:
 
     request_id: str
     tokens: list[int]
-    """The prompt and the reply so far. An image's tokens hold a negative hash of it, as its cache key."""
+    """The prompt and the reply so far. An image's tokens hold a negative hash of it, as its cache key.
+
+    Until it first starts, the list may be shared with other samples.
+    """
     sampling: Sampling
     marks: Marks
     """The positions at which it wants snapshots."""
@@ -85,6 +104,9 @@ class Sequence:
     first_scored: int = 1
     masker: Masker | None = None
     images: tuple[PlacedImage, ...] = ()
+    priority: int = 0
+    caller: Hashable = dataclasses.field(default_factory=object)
+    """Equal for all the sequences of one call. Callers get equal shares of the batch."""
 
     # Its results.
     scores: list[Scores] = dataclasses.field(default_factory=list)
@@ -98,6 +120,10 @@ class Sequence:
     """The slowest lower tier from which its prefix was copied."""
 
     # The scheduler's state.
+    arrival: int = -1
+    """Its number among the sequences that its rank was given."""
+    passes: int = 0
+    """How many sequences have started ahead of it because their prefixes were resident."""
     request_slot: int = -1
     prefill_end: int = 0
     """Where its prefill ends: the prompt's length or, after a preemption, its length at that time."""
@@ -105,12 +131,10 @@ class Sequence:
     """The first position whose logits this prefill needs for prompt logprobs, if any."""
     drafts: list[int] = dataclasses.field(default_factory=list)
     """The draft tokens in its next row. They are fetched from the device only to make masks."""
+    masks: list[bytes] | None = None
+    """The masks for its next row, once they have been computed."""
     waits_for: tuple[Allocation, int] | None = None
     """Its leader, a running prefill that shares its prefix, and the length of that prefix."""
-
-    def __post_init__(self) -> None:
-        for image in self.images:
-            self.tokens[image.start : image.end] = [image.stand_in] * (image.end - image.start)
 
     def input_ids(self, start: int, end: int) -> list[int]:
         """`tokens[start:end]` as the model reads them, with the placeholder token for each image's hash."""

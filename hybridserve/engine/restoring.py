@@ -31,6 +31,11 @@ class Restorer:
         self._lookups: dict[Sequence, TierLookup] = {}
         self._loads: list[Load] = []
 
+    @property
+    def is_loading(self) -> bool:
+        """Whether this step has a copy to the device."""
+        return bool(self._loads)
+
     def prefetch(self, waiting: Iterable[Sequence]) -> None:
         """Starts reading from storage for the sequences at the front of the queue."""
         for sequence in itertools.islice(waiting, MAX_FETCHES):

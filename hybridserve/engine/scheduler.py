@@ -5,7 +5,9 @@ while step n is in flight on the device, so `schedule` does not know each sequen
 """
 
 import dataclasses
+import math
 from collections import deque
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from hybridserve.cache.allocation import Advance, Allocation
@@ -13,8 +15,11 @@ from hybridserve.cache.coordinator import Coordinator, Match
 from hybridserve.cache.pool import Placement
 from hybridserve.cache.transfers import Load, LowerTiers, Save
 from hybridserve.cache.tree import common_length
+from hybridserve.engine.budget import TokenBudget
+from hybridserve.engine.hits import Hits
 from hybridserve.engine.request import Sequence
 from hybridserve.engine.restoring import MAX_FETCHES, Restorer, RestoreStatus
+from hybridserve.engine.waiting import WINDOW, WaitingQueue
 from hybridserve.outputs import Stats
 from hybridserve.runner.batch import DecodeRow, NewPage, NewRequest, PrefillRow, ScheduledBatch, StepResult
 
@@ -36,13 +41,20 @@ class ScheduledStep(NamedTuple):
 
 
 class Scheduler:
-    """Schedules one data-parallel rank, first come, first served. The coordinator manages its cache."""
+    """Schedules one data-parallel rank. The coordinator manages its cache, and `waiting` the order."""
 
     def __init__(
-        self, coordinator: Coordinator, max_sequences: int, max_tokens: int, tiers: LowerTiers | None = None
+        self,
+        coordinator: Coordinator,
+        max_sequences: int,
+        max_tokens: int,
+        tiers: LowerTiers | None = None,
+        may_sample: Callable[[Sequence, bool], bool] = lambda sequence, in_flight: True,
     ) -> None:
+        """`may_sample` says whether a sequence's mask will be in time. Its flag is for a row in flight."""
         self.coordinator = coordinator
-        self.waiting: deque[Sequence] = deque()
+        self._hits = Hits(coordinator)
+        self.waiting = WaitingQueue(self._hits)
         self.running: dict[Sequence, Allocation] = {}  # in order of admission
         self.stats = Stats()
         self._restorer = tiers and Restorer(coordinator, tiers)
@@ -50,7 +62,10 @@ class Scheduler:
         self._page_size, self._drafts = coordinator.layout.page_size, coordinator.layout.drafts
         self._verify_window = 1 + self._drafts  # the tokens in a decode row
         self._free_request_slots = list(range(min(max_sequences, max_tokens // self._verify_window)))[::-1]
+        self._may_sample = may_sample
         self._preemption_forced = False
+        self._blocked: Sequence | None = None  # the one that the last step had too few pages to start
+        self._leaving: dict[Sequence, bool] = {}  # to preempt after its row in flight, and if that row counts
         self._in_flight: deque[ScheduledStep] = deque()  # scheduled but not completed, oldest first
 
     @property
@@ -65,7 +80,7 @@ class Scheduler:
         return len(self.waiting) + len(self.running)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         """Ends a sequence. If it has a row in flight, `complete` frees it once that row has run."""
@@ -83,42 +98,65 @@ class Scheduler:
         """Makes the next step act as if the pages had run out, so that `audit` can test a preemption."""
         self._preemption_forced = True
 
+    def drop_sample(self, sequence: Sequence) -> None:
+        """Ignores what the sequence's row in flight samples, and preempts it, so that it samples again."""
+        self._leaving[sequence] = False
+
     def schedule(self) -> ScheduledStep | None:
         """Chooses the next step. None if nothing can run until the step in flight or a storage read ends."""
-        # 1. Decodes. While there are not enough pages for them, preempt the newest running sequence.
+        self._hits.start_step()
+        if self.waiting or self._leaving:
+            self._make_way()
+
+        # 1. Decodes. While there are not enough pages for them, preempt.
         preempted = False
         while (decodes := self._reserve_decodes()) is None:
             if any(step.rows for step in self._in_flight):
                 return None  # wait: the step in flight may free pages, and its rows cannot be preempted
-            self._preempt(next(reversed(self.running)))
-            preempted = True
+            self._preempt(self.waiting.worst())
+            preempted, self._preemption_forced = True, False
         self._preemption_forced = False
 
         # 2. The next chunk of each prefill that is under way.
-        budget = self._token_budget - len(decodes) * self._verify_window
-        chunks: dict[Sequence, int] = {}  # how many tokens each sequence prefills in this step
-        for sequence, allocation in self.running.items():
-            if budget and not sequence.finish_reason and allocation.planned < sequence.prefill_end:
-                chunks[sequence] = min(budget, sequence.prefill_end - allocation.planned)
-                budget -= chunks[sequence]
+        budget = TokenBudget(self._token_budget - len(decodes) * self._verify_window)
+        for sequence, allocation in self.running.items() if len(decodes) < len(self.running) else ():
+            left = sequence.prefill_end - allocation.planned
+            if left > 0 and not (sequence.finish_reason or self._sits_out(sequence)):
+                budget.take(sequence, left)
 
         # 3. Waiting sequences, unless a preemption has just shown that the running ones need all the pages.
         saves, loads = self.coordinator.take_saves(), []
-        new_requests = [] if preempted and self.running else self._admit(budget, chunks)
+        new_requests = [] if preempted and self.running else self._admit(budget)
         if self._restorer:
             self._restorer.prefetch(self.waiting)
             loads = self._restorer.take_loads()
 
         # 4. The batch.
         commits = self.coordinator.take_commits()
-        if not (decodes or chunks or commits or saves or loads):
+        if not (decodes or budget.chunks or commits or saves or loads):
             return None
         step = ScheduledStep(ScheduledBatch(commits, new_requests, [], [], []), {}, saves, loads, [])
         self._add_decode_rows(step, decodes)
-        self._add_prefill_rows(step, chunks)
+        self._add_prefill_rows(step, budget.chunks)
         step.placements.extend(self.coordinator.take_placements())
         self._in_flight.append(step)
         return step
+
+    def _make_way(self) -> None:
+        """Preempts sequences of callers that hold more than their share, while another caller waits."""
+        displaced = self.waiting.displaced_for_slots(len(self._free_request_slots), self._leaving)
+        blocked, self._blocked = self._blocked, None
+        if blocked and not (blocked.finish_reason or displaced or self._leaving):
+            displaced = self.waiting.displaced_for_memory(blocked)
+        self._leaving |= dict.fromkeys(displaced, True)
+        for sequence in [sequence for sequence in self._leaving if not self._has_row_in_flight(sequence)]:
+            self._preempt(sequence)
+
+    def _sits_out(self, sequence: Sequence) -> bool:
+        if sequence in self._leaving:
+            return True
+        masked = sequence.masker is not None and sequence.masker.active
+        return masked and not self._may_sample(sequence, self._has_row_in_flight(sequence))
 
     def _reserve_decodes(self) -> list[Sequence] | None:
         """Reserves pages for the sequences that decode next, and returns those. None if the pages run out."""
@@ -129,6 +167,8 @@ class Scheduler:
             last = sequence.sampling.max_length - 1  # the last token is sampled, but never computed
             # It decodes if its whole prefill has been scheduled, and its reply is not yet at full length.
             if not sequence.finish_reason and sequence.prefill_end <= allocation.planned < last:
+                if (sequence.masker or self._leaving) and self._sits_out(sequence):
+                    continue
                 length = self._with_drafts(sequence, allocation.planned + self._verify_window)
                 if length > allocation.capacity and not self.coordinator.reserve(allocation, length):
                     return None
@@ -140,32 +180,24 @@ class Scheduler:
         return min(length + self._drafts, sequence.sampling.max_length)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Frees a running sequence's pages and slots, and puts it at the front of the waiting queue.
+        """Frees a running sequence's pages and slots, and puts it back in its place in the waiting queue.
 
         What it computed stays in the prefix cache until evicted, so it resumes like any other hit.
         """
-        self._preemption_forced = False
         self._release(sequence, preempted=True)
-        self.waiting.appendleft(sequence)
+        self.waiting.add(sequence)
         self.stats.preemptions += 1
 
-    def _admit(self, budget: int, chunks: dict[Sequence, int]) -> list[NewRequest]:
-        """Starts waiting sequences in order while there is room, and adds their first chunks to `chunks`.
+    def _admit(self, budget: TokenBudget) -> list[NewRequest]:
+        """Starts waiting sequences while there is room, and gives them their first chunks.
 
         One whose prefix is still being computed, or fetched from storage, is skipped and keeps its place.
         """
-        new_requests, skipped, fetching = [], [], 0
-        while self.waiting and budget and self._free_request_slots and fetching < MAX_FETCHES:
-            sequence = self.waiting.popleft()
-            if self._still_waits_for_leader(sequence):
-                skipped.append(sequence)
-                continue
-
+        new_requests, fetching = [], 0
+        for sequence in self._candidates(budget) if self.waiting and self._free_request_slots else ():
             # The prefix cache decides how long the hit is.
-            limit = sequence.hit_limit()
-            match = self.coordinator.lookup(sequence.namespace, sequence.tokens, limit)
-            if self._follow_a_leader(sequence, match.position, limit.position):
-                skipped.append(sequence)
+            match = self._hits.lookup(sequence)
+            if self._follow_a_leader(sequence, match.position, sequence.hit_limit().position):
                 continue
 
             # One page is left free for each running sequence, or this one would soon be preempted.
@@ -174,20 +206,37 @@ class Scheduler:
             # If host memory or storage has a longer prefix, it is copied to the device first.
             status = self._restorer and self._restorer.restore(sequence, match, length, headroom)
             if status is RestoreStatus.FETCHING:
-                skipped.append(sequence)
-                fetching += 1
+                if (fetching := fetching + 1) == MAX_FETCHES:
+                    break
                 continue
             if status is RestoreStatus.RESTORED:
-                match = self.coordinator.lookup(sequence.namespace, sequence.tokens, limit)
+                self._hits.forget(sequence)
+                match = self._hits.lookup(sequence)
 
             if status is RestoreStatus.BLOCKED or not (new := self._start(sequence, match, length, headroom)):
-                self.waiting.appendleft(sequence)
+                # A copy that needs another step is no reason to preempt.
+                self._blocked = None if self._restorer and self._restorer.is_loading else sequence
                 break
             new_requests.append(new)
-            chunks[sequence] = min(budget, sequence.prefill_end - match.position)
-            budget -= chunks[sequence]
-        self.waiting.extendleft(reversed(skipped))
+            budget.take(sequence, sequence.prefill_end - match.position)
         return new_requests
+
+    def _candidates(self, budget: TokenBudget) -> Iterator[Sequence]:
+        """Yields, in the queue's order, the waiting sequences that would get a chunk in this step."""
+        skipped, priority = 0, math.inf
+        queue = self.waiting.candidates(len(self._free_request_slots), prefer_resident=budget.free > 0)
+        while skipped < WINDOW and not (budget.is_spent or self._hits.exhausted):
+            if (sequence := next(queue, None)) is None or sequence.priority > priority:
+                return
+            if self._still_waits_for_leader(sequence):
+                continue
+            # Once prefills have taken the whole budget, only a much shorter one can start beside them.
+            if not (budget.free or self._hits.prefills_at_most(sequence, budget.longest_borrower(sequence))):
+                skipped, priority = skipped + 1, sequence.priority
+            elif self._sits_out(sequence):
+                skipped += 1
+            else:
+                yield sequence
 
     def _still_waits_for_leader(self, sequence: Sequence) -> bool:
         if sequence.waits_for:
@@ -219,14 +268,16 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, match: Match, length: int, headroom: int) -> NewRequest | None:
         """Gives a sequence its pages and slots, and moves it to `running`. None if there is no room."""
+        tokens = sequence.tokens if sequence.cache else list(sequence.tokens)  # its own list, to append to
         admitted = self.coordinator.admit(
-            sequence.namespace, sequence.tokens, match, sequence.marks, length=length, headroom=headroom
+            sequence.namespace, tokens, match, sequence.marks, length=length, headroom=headroom
         )
         if admitted is None:
             return None
         if self._restorer:
             self._restorer.forget(sequence)
-        self.running[sequence], resume = admitted
+        self.waiting.remove(sequence, starts=True)
+        sequence.tokens, (self.running[sequence], resume) = tokens, admitted
         sequence.request_slot, sequence.prefill_end = self._free_request_slots.pop(), len(sequence.tokens)
         sequence.scores_from, sequence.drafts = sequence.next_to_score(), []
         if sequence.cache is None:  # resuming after a preemption does not count as a hit
@@ -286,6 +337,9 @@ class Scheduler:
                 continue
             if sequence.prompt_scores is not None and sequence.request_slot in result.prompt_scores:
                 sequence.prompt_scores += result.prompt_scores[sequence.request_slot]
+            if self._leaving and self._leaving.get(sequence) is False:
+                self.coordinator.settle(allocation, advance, publish=False, ended=False)
+                continue
             appended = 0
             if advance.end >= sequence.prefill_end:
                 appended = self._append_tokens(sequence, result)
@@ -324,6 +378,8 @@ class Scheduler:
     def _release(self, sequence: Sequence, *, preempted: bool = False) -> None:
         self.coordinator.release(self.running.pop(sequence), preempted=preempted)
         self._free_request_slots.append(sequence.request_slot)
+        self._leaving.pop(sequence, None)
+        self.waiting.note_stop(sequence)
 
 
 def choose_rank(ranks: list[Scheduler], sequence: Sequence) -> Scheduler:

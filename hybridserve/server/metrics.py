@@ -72,7 +72,7 @@ class Metrics(Collector):
         usage = pages["used"] / pages["size"]
         for name, description, value in (
             ("num_requests_running", "Replies being computed.", sum(len(rank.running) for rank in ranks)),
-            ("num_requests_waiting", "Replies waiting for the engine.", sum(len(r.waiting) for r in ranks)),
+            ("num_requests_waiting", "Replies waiting for the engine.", self._engine.num_waiting),
             ("num_requests_in_flight", "Replies accepted and not yet sent.", self._queue.length),
             ("upload_bytes", "The room held by bodies that are not yet prepared.", self._uploads.used),
             ("kv_cache_usage_perc", "The share of pages that running requests hold.", usage),

@@ -2,9 +2,8 @@
 
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.cache.coordinator import CacheLayout, Coordinator
-from hybridserve.engine.core import choose_rank
 from hybridserve.engine.request import Sequence
-from hybridserve.engine.scheduler import Scheduler
+from hybridserve.engine.scheduler import Scheduler, choose_rank
 from hybridserve.runner.batch import Sampling, StepResult
 
 PAGE = 16

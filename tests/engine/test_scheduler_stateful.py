@@ -12,7 +12,7 @@ from hypothesis.stateful import (
 )
 
 from hybridserve.cache.allocation import SnapshotHints
-from tests.simulation import VOCAB, Simulation, cold_reply
+from tests.simulation import VOCAB, AnyToken, Simulation, cold_reply
 
 tokens = st.integers(0, VOCAB - 1)
 maybe_token = st.none() | tokens
@@ -48,6 +48,9 @@ class Traffic(RuleBasedStateMachine):
         tenant=st.sampled_from([0, 0, 0, 1]),
         scored=st.sampled_from([False, False, False, True]),
         copies=st.sampled_from([1, 1, 3]),
+        caller=st.integers(0, 3),
+        priority=st.sampled_from([0, 0, 0, 1, -1]),
+        masker=st.sampled_from([None, AnyToken()]),
     )
     def arrive(self, data, fresh, max_tokens, end, stop, copies, **kwargs):
         earlier = data.draw(st.sampled_from([[0], *(list(sequence.tokens) for sequence in self.expected)]))
@@ -72,6 +75,19 @@ class Traffic(RuleBasedStateMachine):
         live = [sequence for sequence in self.expected if not sequence.finish_reason]
         self.sim.scheduler.abort(data.draw(st.sampled_from(live)))
         self.sim.coordinator.check_invariants()
+
+    @precondition(lambda self: any(sequence.masker for sequence in self.expected))
+    @rule(data=st.data(), count=st.integers(1, 4))
+    def slow_mask(self, data, count):
+        sequence = data.draw(st.sampled_from([sequence for sequence in self.expected if sequence.masker]))
+        self.sim.without_masks.add(sequence)
+        self.steps(count)
+        self.sim.without_masks.clear()
+
+    @precondition(lambda self: self.sim.sampling())
+    @rule(data=st.data())
+    def late_mask(self, data):
+        self.sim.scheduler.drop_sample(data.draw(st.sampled_from(self.sim.sampling())))
 
     @precondition(lambda self: len(self.expected) % 3 == 2)
     @rule()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ _TAIL_BYTES = 32
 _MAX_CALL_OVERRUN = 256
 """How many tokens past the budget an open tool call in the reasoning may take."""
 _MAX_MASK_SECONDS = 1
+"""A slower mask fails its sample, since other slow masks wait for its worker."""
 
 
 class ReasoningState(NamedTuple):
@@ -70,8 +72,6 @@ class Constraints:
     vocabulary: "Vocabulary"
     grammar: "Matcher | None"
     budget: ThinkingBudget | None
-    too_slow: bool = False
-    """Whether a mask took too long. That fails all the samples, since every request waits for a mask."""
 
 
 class TokenMasker:
@@ -81,6 +81,11 @@ class TokenMasker:
         self._constraints, self._vocabulary = constraints, constraints.vocabulary
         self._budget = budget = constraints.budget
         self._state = ReasoningState(opened=budget.opened) if budget else ReasoningState(False, over=True)
+        self._too_slow = False
+
+    @property
+    def grammar(self) -> Hashable | None:
+        return self._constraints.grammar.compiled if self._constraints.grammar else None
 
     @property
     def active(self) -> bool:
@@ -88,7 +93,7 @@ class TokenMasker:
 
     @property
     def error(self) -> str | None:
-        if self._constraints.too_slow:
+        if self._too_slow:
             return f"The grammar failed: one token took it over {_MAX_MASK_SECONDS} s"
         if self._matcher and self._matcher.is_error():
             return f"The grammar failed: {self._matcher.get_error().splitlines()[0]}"
@@ -123,7 +128,7 @@ class TokenMasker:
         if self._matcher and not self.error:
             start = time.thread_time()
             mask = self._matcher.compute_bitmask()
-            self._constraints.too_slow = time.thread_time() - start > _MAX_MASK_SECONDS
+            self._too_slow = time.thread_time() - start > _MAX_MASK_SECONDS
         if self.error:
             return vocabulary.only(*vocabulary.end_tokens)
         # A grammar refuses the marker in the middle of a character, and then it is forced later.
