@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,16 +61,20 @@ def _depth(root: Any) -> int:
 
 
 class RequestQueue:
-    """Counts the replies that were asked for and are not yet sent. Only the event loop uses it."""
+    """Counts the replies that were asked for and are not yet sent. Only the event loop uses it.
+
+    To a new call, a larger one counts only as large as itself. So it cannot shut smaller ones out.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
+        self._calls: Counter[int] = Counter()  # by their number of replies
 
     def require_room(self, replies: int) -> None:
         if replies > self.capacity:  # trying again would never help
             limit = f"the server holds at most {self.capacity:,} (--max-queued-requests)"
             raise ApiError(400, f"The request asks for {replies:,} replies, and {limit}.", param="n")
-        if self.length + replies > self.capacity:
+        if sum(min(size, replies) * calls for size, calls in self._calls.items()) + replies > self.capacity:
             message = f"The queue is full, with {self.length:,} replies under way; try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
@@ -77,7 +82,9 @@ class RequestQueue:
     def holding(self, replies: int) -> Iterator[None]:
         self.require_room(replies)
         self.length += replies
+        self._calls[replies] += 1
         try:
             yield
         finally:
             self.length -= replies
+            self._calls -= Counter([replies])
