@@ -36,11 +36,16 @@ class AsyncLLM(BaseLLM):
         self._preparing: dict[str, asyncio.Event] = {}  # set once a request has reached the engine
 
     def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
         """Streams the continuation of one prompt, which takes any of the forms in `LLM.generate`."""
         prepare = functools.partial(self._input_processor.from_prompt, prompt=prompt)
-        return self._stream(prepare, self._or_default(sampling_params), request_id)
+        return self._stream(prepare, self._or_default(sampling_params), request_id, priority)
 
     def chat(
         self,
@@ -51,6 +56,7 @@ class AsyncLLM(BaseLLM):
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
         """Streams the reply to one chat. With no `sampling_params`, it runs to its end."""
         prepare = functools.partial(
@@ -60,7 +66,7 @@ class AsyncLLM(BaseLLM):
             template_kwargs=chat_template_kwargs,
             salt=cache_salt,
         )
-        return self._stream(prepare, self._or_default(sampling_params, chat=True), request_id)
+        return self._stream(prepare, self._or_default(sampling_params, chat=True), request_id, priority)
 
     async def abort(self, request_id: str) -> None:
         """Ends the request's stream with the finish reason "abort". An unknown id is ignored."""
@@ -75,13 +81,14 @@ class AsyncLLM(BaseLLM):
         await asyncio.wrap_future(self._thread.call(self._engine.reset_prefix_cache))
 
     async def _stream(
-        self, prepare: Callable[..., Request], params: SamplingParams, request_id: str | None
+        self, prepare: Callable[..., Request], params: SamplingParams, request_id: str | None, priority: int
     ) -> AsyncGenerator[RequestOutput]:
         request_id, params = request_id or uuid.uuid4().hex, self._async.seeded(params)
         self._preparing[request_id] = started = asyncio.Event()
         async with contextlib.AsyncExitStack() as stack:
             try:
                 request = await asyncio.to_thread(prepare, request_id, params=params)
+                request = self._input_processor.with_priority(request, priority)
                 stream = await stack.enter_async_context(self._async.run([request], streams=True))
             finally:
                 self._preparing.pop(request_id, None)

@@ -19,6 +19,7 @@ from hybridserve.utils import console
 
 type Messages = Sequence[Mapping[str, Any]]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Priorities = int | Sequence[int] | None
 
 
 class BaseLLM:
@@ -74,15 +75,21 @@ class LLM(BaseLLM):
         self._ids = itertools.count()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        priority: Priorities = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Continues each prompt: text, or a dict with "prompt" or "prompt_token_ids".
 
         A dict may also have "cache_salt", and images as in "multi_modal_data": {"image": [...]}.
+        `priority` is one for all prompts or one for each, and needs `scheduling_policy="priority"`.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
         params = self._or_default(sampling_params)
-        return self._run(self._input_processor.from_prompt, batch, params, use_tqdm)
+        return self._run(self._input_processor.from_prompt, batch, params, priority, use_tqdm)
 
     def chat(
         self,
@@ -92,6 +99,7 @@ class LLM(BaseLLM):
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        priority: Priorities = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answers one chat, or each of a list. With no `sampling_params`, a reply runs to its end."""
@@ -103,7 +111,7 @@ class LLM(BaseLLM):
             salt=cache_salt,
         )
         params = self._or_default(sampling_params, chat=True)
-        return self._run(prepare, messages if several else [messages], params, use_tqdm)
+        return self._run(prepare, messages if several else [messages], params, priority, use_tqdm)
 
     def warm_up(self) -> None:
         """Compiles every program now. An accelerator has done so at start-up; a CPU waits for first use."""
@@ -114,16 +122,21 @@ class LLM(BaseLLM):
         self._thread.call(self._engine.reset_prefix_cache).result()
 
     def _run(
-        self, prepare: Callable[[str, Any, Any], Request], batch: Sequence[Any], params: Any, use_tqdm: bool
+        self,
+        prepare: Callable[[str, Any, Any], Request],
+        batch: Sequence[Any],
+        params: Any,
+        priority: Any,
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
         """Makes a request of each item, and runs them only if all are valid. Returns the outputs in order."""
-        params = params if isinstance(params, list | tuple) else [params] * len(batch)
-        if len(params) != len(batch):
-            raise ValueError(f"There are {len(batch)} prompts but {len(params)} SamplingParams.")
+        params = _one_for_each(batch, params, "SamplingParams")
+        priorities = _one_for_each(batch, 0 if priority is None else priority, "priorities")
         requests = []
         for index, item in enumerate(batch):
             try:
-                requests.append(prepare(str(next(self._ids)), item, params[index]))
+                request = prepare(str(next(self._ids)), item, params[index])
+                requests.append(self._input_processor.with_priority(request, priorities[index]))
             except ValueError as error:
                 raise about_prompt(error, index, len(batch)) from None
         outputs = dict(self._as_they_finish(requests, use_tqdm))
@@ -148,3 +161,10 @@ class LLM(BaseLLM):
         except BaseException:  # such as Ctrl-C, after which the engine must stay usable
             self._thread.abort(list(unfinished))
             raise
+
+
+def _one_for_each(batch: Sequence[Any], given: Any, name: str) -> Sequence[Any]:
+    values = given if isinstance(given, list | tuple) else [given] * len(batch)
+    if len(values) != len(batch):
+        raise ValueError(f"There are {len(batch)} prompts but {len(values)} {name}.")
+    return values

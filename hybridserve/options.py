@@ -94,6 +94,9 @@ class EngineOptions:
     max_num_batched_tokens: int | None = option(
         None, "The most tokens in one step of a rank. Default: 8192 on an accelerator, 512 on a CPU.", low=1
     )
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs", "With priority, a request may have a priority, and lower values start first."
+    )
     block_size: Literal[8, 16, 32, 64, 128, 256] = option(
         16, "Tokens in a page (a KV cache block). A hit can end inside a page.", low=1
     )

@@ -53,7 +53,6 @@ _UNSUPPORTED: dict[str, tuple[Any, str | None]] = {
     "logprob_token_ids": ([], "logprobs"),
     "extra_key": (None, "cache_salt"),
     "sampling_seed": (None, "seed"),
-    "priority": (0, None),
     "watermarking": (False, None),
     "routed_experts_prompt_start": (0, None),
     **dict.fromkeys(("media_io_kwargs", "vllm_xargs", "custom_params"), ({}, None)),

@@ -6,7 +6,9 @@ A whole reply is rendered as a stream's only chunk would be, so the two cannot d
 import abc
 import codecs
 import dataclasses
+import itertools
 import math
+import operator
 import time
 import uuid
 from collections.abc import Iterator
@@ -55,6 +57,7 @@ class GenerationBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = None
+    priority: int = 0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -144,9 +147,11 @@ class OpenAIExchange(Exchange):
         kind = self.chunk_object if body.stream else self.whole_object
         self._head = {"id": self._id, "object": kind, "created": int(time.time()), "model": model}
         self._outputs: Outputs = {}
+        self._rendered: dict[int, list[CompletionOutput]] = {}
 
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         requests = [self._request(processor, prompt, each) for prompt, each in enumerate(params)]
+        requests = [processor.with_priority(request, self.body.priority) for request in requests]
         self._readers = list(map(processor.reader, requests))
         self._renderers = [
             self.renderer_type(index, self.body, self.params, processor.pieces)
@@ -199,8 +204,11 @@ class OpenAIExchange(Exchange):
             first = output.outputs[0]
             if output.prompt_logprobs is not None and not (first.token_ids or first.finish_reason):
                 continue  # every choice starts with the prompt's logprobs, which the first sample computes
+            # Of thousands of samples only a batch's worth advance, and the rest stay the same objects.
+            changed = map(operator.is_not, output.outputs, self._rendered.get(prompt, itertools.repeat(None)))
+            self._rendered[prompt] = output.outputs
             choices = []  # all are rendered first, so that the usage sent with each counts them all
-            for reply in output.outputs:
+            for reply in itertools.compress(output.outputs, changed):
                 renderer = self._renderers[prompt * self.body.n + reply.index]
                 choices.append(renderer.render(self._readers[prompt].events(reply), output, reply))
             yield from filter(None, choices)

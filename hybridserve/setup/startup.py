@@ -121,6 +121,7 @@ def _start(
         reply_format=reply_format,
         constraints=ConstraintBuilder(tokenizer, config.vocab_size, end_tokens),
         images=images,
+        takes_priorities=options.scheduling_policy == "priority",
     )
     return engine, input_processor
 

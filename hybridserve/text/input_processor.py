@@ -76,6 +76,7 @@ class InputProcessor:
     constraints: ConstraintBuilder
     images: ImageInputs | str
     """A string says why images are refused."""
+    takes_priorities: bool = False
     _warned_of_tools: bool = dataclasses.field(default=False, init=False)
 
     def default_params(self, **overrides: Any) -> SamplingParams:
@@ -148,6 +149,17 @@ class InputProcessor:
         request = self._request(request_id, text, expanded, params, salt, clamp)
         shape = self._reply_shape(text, tools, request.params)
         return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
+
+    def with_priority(self, request: Request, priority: Any) -> Request:
+        """Gives a request its priority. As in vLLM, only the priority policy takes one other than 0."""
+        if not (priority := checks.integer("priority", priority)):
+            return request
+        if not self.takes_priorities:
+            raise ValueError(
+                f"priority is {priority}, but priority scheduling is not enabled; "
+                'start the engine with scheduling_policy="priority" (--scheduling-policy priority).'
+            )
+        return dataclasses.replace(request, priority=priority)
 
     def reader(self, request: Request) -> ReplyReader:
         """Returns what turns the request's outputs into events."""

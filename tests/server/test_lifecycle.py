@@ -92,22 +92,40 @@ def test_a_client_that_leaves_frees_its_request_wherever_that_is():
         url.wait_until_idle()
 
 
-def test_a_full_queue_refuses_at_once_and_counts_every_reply():
-    short = PROMPT | {"max_tokens": 1}
+def test_a_full_queue_refuses_at_once_but_a_large_call_leaves_room_for_small_ones():
+    short, capacity = PROMPT | {"max_tokens": 1}, MAX_REQUESTS + 2
     with serving("recall", max_queued_requests=2) as url, braked(url.llm, steps=0) as brake:
         assert_error(
-            url.http.post(COMPLETIONS, json=short | {"n": MAX_REQUESTS + 3}), 400, "--max-queued-requests"
+            url.http.post(COMPLETIONS, json=short | {"n": capacity + 1}), 400, "--max-queued-requests"
         )
-        held = sent(url, COMPLETIONS, short | {"n": MAX_REQUESTS + 1})
-        url.wait_for(num_requests_in_flight=MAX_REQUESTS + 1)
-        for two in {"n": 2}, {"prompt": ["a", "b"]}, {"n": 2, "stream": True}:
-            response = url.http.post(COMPLETIONS, json=short | two)
+        held = [sent(url, COMPLETIONS, short | {"n": capacity})]
+        url.wait_for(num_requests_waiting=capacity)
+        for large in {"n": 4}, {"prompt": ["a", "b"], "n": 2}, {"n": 4, "stream": True}:
+            response = url.http.post(COMPLETIONS, json=short | large)
             assert_error(response, 429)
             assert response.headers["retry-after"]
-        last = sent(url, COMPLETIONS, short)
-        url.wait_for(num_requests_waiting=MAX_REQUESTS + 2)
+        for plain in range(1, capacity):
+            held.append(sent(url, COMPLETIONS, short))
+            url.wait_for(num_requests_in_flight=capacity + plain, num_requests_waiting=capacity + plain)
+        assert_error(url.http.post(COMPLETIONS, json=short), 429)
         brake.steps = math.inf
-        assert outcome(held)[0] == outcome(last)[0] == 200
+        assert {outcome(connection)[0] for connection in held} == {200}
+
+
+def test_a_lower_priority_value_starts_first_and_needs_the_policy():
+    with serving("recall") as url:
+        for route, body in (CHAT, ASK), (COMPLETIONS, PROMPT):
+            assert_error(url.http.post(route, json=body | {"priority": -1}), 400, "--scheduling-policy")
+    with serving("recall", scheduling_policy="priority") as url, braked(url.llm, steps=0) as brake:
+        assert_error(url.http.post(CHAT, json=ASK | {"priority": "high"}), 400, "priority")
+        usual = [sent(url, COMPLETIONS, LONG) for _ in range(MAX_REQUESTS)]
+        url.wait_for(num_requests_waiting=MAX_REQUESTS)
+        urgent = sent(url, COMPLETIONS, PROMPT | {"max_tokens": 1, "priority": -1})
+        url.wait_for(num_requests_waiting=MAX_REQUESTS + 1)
+        brake.steps = 4
+        assert outcome(urgent)[0] == 200
+        for connection in usual:
+            connection.close()
 
 
 def test_large_prompts_being_tokenised_hold_up_nobody_else(monkeypatch):

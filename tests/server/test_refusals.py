@@ -88,7 +88,6 @@ def test_serving_an_engine_leaves_its_python_callers_refusals_alone():
 @pytest.mark.parametrize(
     ("kind", "name", "value", "neutral"),
     [
-        (ChatBody, "priority", -5, 0),
         (ChatBody, "logprob_token_ids", [7], None),
         (ChatBody, "watermarking", True, False),
         (ChatBody, "repetition_detection", {"min_count": 3}, None),

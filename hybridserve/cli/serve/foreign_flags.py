@@ -87,7 +87,6 @@ _ONLY_VALUE = {
     "--hicache-storage-prefetch-policy": "timeout",
     "--hicache-write-policy": "write_through",
     "--schedule-policy": "fcfs",
-    "--scheduling-policy": "fcfs",
 }
 
 # Where the nearest flag in meaning is not the nearest in spelling.

@@ -14,7 +14,7 @@ from hybridserve.sampling_params import SamplingParams
 PROMPT_FIELDS = "prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"
 CHAT_FIELDS = "messages", "tools", "chat_template_kwargs"
 SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-KNOWN_FIELDS = *PROMPT_FIELDS, *CHAT_FIELDS, *SAMPLING_FIELDS, "max_completion_tokens"
+KNOWN_FIELDS = *PROMPT_FIELDS, *CHAT_FIELDS, *SAMPLING_FIELDS, "max_completion_tokens", "priority"
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 
 _TEXT_FIELDS = "prompt", "cache_salt", "stop"

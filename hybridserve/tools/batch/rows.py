@@ -46,9 +46,11 @@ def request_for(
     messages = _as_chat(fields) if as_chat and fields.get("prompt") else fields.get("messages")
     if messages is None:
         prompt = {name: value for name, value in fields.items() if name in PROMPT_FIELDS}
-        return input_processor.from_prompt(request_id, prompt, params)
-    extras = (fields.get(name) for name in ("tools", "chat_template_kwargs", "cache_salt"))
-    return input_processor.from_chat(request_id, messages, params, *extras)
+        request = input_processor.from_prompt(request_id, prompt, params)
+    else:
+        extras = (fields.get(name) for name in ("tools", "chat_template_kwargs", "cache_salt"))
+        request = input_processor.from_chat(request_id, messages, params, *extras)
+    return input_processor.with_priority(request, fields.get("priority", 0))
 
 
 def _as_chat(fields: dict[str, Any]) -> list[dict[str, Any]]:
