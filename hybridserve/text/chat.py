@@ -187,7 +187,8 @@ def require_template(tokenizer: Any | None) -> None:
 
 def require_unicode(text: str) -> str:
     try:
-        text.encode()
+        if not text.isascii():  # which is known without reading a huge text
+            text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"The prompt has an invalid character at position {error.start}.") from error
     return text

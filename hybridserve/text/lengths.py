@@ -36,7 +36,7 @@ class LengthGuard:
         if 4 * len(text) <= affordable or self._drops_by_regex:
             return
         text = self._without_stripped_space(text)
-        start, count, bytes_left = 0, 0, len(text.encode())
+        start, count, bytes_left = 0, 0, _size(text)
         while count + bytes_left > affordable and start + self._window < len(text):
             checkpoint()
             tokens, characters = self._count(text[start : start + self._window], backend or self._backend)
@@ -46,7 +46,7 @@ class LengthGuard:
                     f"The prompt has over {self._max_tokens:,} tokens, "
                     f"which leaves no room for a reply in a context of {self._context:,}."
                 )
-            bytes_left -= len(text[start : start + characters].encode())
+            bytes_left -= _size(text[start : start + characters])
             start += characters
 
     def _count(self, window: str, backend: Tokenizer) -> tuple[int, int]:
@@ -101,3 +101,7 @@ class LengthGuard:
     @property
     def _window(self) -> int:
         return _MARGINS_IN_WINDOW * self._margin
+
+
+def _size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
