@@ -12,10 +12,18 @@ from hybridserve.tools.bench.replay.trace import Trace
 from hybridserve.utils import console
 from hybridserve.utils.console import log, size
 
-SHARES = {"a tenth": 0.1, "a quarter": 0.25, "a half": 0.5, "all": 1, "twice": 2, "ample": 10}
+SHARES = {
+    "a tenth": 0.1,
+    "a quarter": 0.25,
+    "a half": 0.5,
+    "three quarters": 0.75,
+    "all": 1,
+    "twice": 2,
+    "ample": 10,
+}
 """Cache sizes, as multiples of the working set."""
 _FOR_SYNTHETIC, _FOR_RECORDED = ("a tenth", "a half", "ample"), ("a quarter", "a half", "all")
-_FOR_PLOTS = "a tenth", "a quarter", "a half", "all", "twice"
+_FOR_PLOTS = "a tenth", "a quarter", "a half", "three quarters", "all", "twice"
 GIVEN = "given"
 
 
