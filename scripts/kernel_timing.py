@@ -60,16 +60,19 @@ def timers(op: Op[Any], backends: list[Backend], shape: Any, scenario: Scenario)
 
 
 def _timer(run: Callable[..., Any], pool: Any, inputs: list[Any]) -> Timer:
-    def call(pool: jax.Array, inputs: list[Any]) -> tuple[jax.Array, list[jax.Array]]:
-        results = jax.tree.leaves(run(pool, *inputs))
-        return (results[0], results[1:]) if results[0].shape == pool.shape else (pool, results)
+    def call(pool: Any, inputs: list[Any]) -> tuple[Any, Any]:
+        results = run(pool, *inputs)
+        if isinstance(results, tuple):
+            return results
+        return (results, None) if results.shape == pool.shape else (pool, results)
 
     # The pool is updated in place, as in a step.
     compiled = jax.jit(call, donate_argnums=0).lower(pool, inputs).compile()
 
     def timer() -> dict[str, float]:
         placed = jax.device_put(inputs)
-        return seconds_by_kernel(lambda carried: compiled(carried[0], placed), (jnp.array(pool), None))
+        start = jax.tree.map(jnp.array, pool), None
+        return seconds_by_kernel(lambda carried: compiled(carried[0], placed), start)
 
     return timer
 

@@ -2,7 +2,7 @@
 
     run(pool, x, weight, rows, slots, bias=None) -> (pool, out)
 
-    pool    [slots, *ConvShape.state], in x's type, updated in place
+    pool    a `StatePool` of `ConvShape.state`, in x's type, updated in place
     x, out  [T, channels]
     weight  [width, channels], float32; its last row multiplies the current token
     bias    [channels], float32, added before the SiLU
@@ -22,7 +22,7 @@ from hybridserve.pallas_kernels.common.shapes import ConvShape
 
 def _example(shape: ConvShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    pool, slots = scenario.states(rng, shape.state, shape.dtype)
+    pool, slots = scenario.states(rng, shape.state, shape.dtype, shape.page)
     x = rng.standard_normal((scenario.padded_tokens, shape.channels), np.float32)
     weight = rng.standard_normal((shape.width, shape.channels), np.float32)
     bias = [rng.standard_normal(shape.channels, np.float32)] * shape.bias

@@ -16,9 +16,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.causal_conv.gpu_strips import Filter, Strips, as_filter, convolve, unsupported
+from hybridserve.pallas_kernels.causal_conv.gpu_strips import (
+    ConvStates,
+    Filter,
+    Strips,
+    as_filter,
+    convolve,
+    unsupported,
+)
+from hybridserve.pallas_kernels.common.gpu_states import PageTable
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots, split_into_chunks
+from hybridserve.pallas_kernels.common.states import StatePool
 
 __all__ = ["TILES", "run", "unsupported"]
 
@@ -26,7 +35,7 @@ TILES = {"tile_tokens": (8, 4, 16)}
 
 
 def run(
-    pool: Array,
+    pool: StatePool,
     x: Array,
     weight: Array,
     rows: Rows,
@@ -35,22 +44,21 @@ def run(
     *,
     interpret: bool,
     tile_tokens: int = TILES["tile_tokens"][0],
-) -> tuple[Array, Array]:
-    pool_ref = jax.new_ref(pool.reshape(*pool.shape[:2], -1))
+) -> tuple[StatePool, Array]:
     out_ref = jax.new_ref(lax.empty(x.shape, x.dtype))
     taps = as_filter(weight, bias)
     if not rows.decode_only and len(x) >= len(weight):
-        _convolve_tiles(out_ref, x, taps, rows, tile_tokens, interpret)
-    _open_and_close_rows(pool_ref, out_ref, x, taps, rows, slots, interpret)
-    return jax.freeze(pool_ref).reshape(pool.shape), jax.freeze(out_ref)
+        _convolve_tiles(pool, out_ref, x, taps, rows, tile_tokens, interpret)
+    pool = _open_and_close_rows(pool, out_ref, x, taps, rows, slots, interpret)
+    return pool, jax.freeze(out_ref)
 
 
 def _convolve_tiles(
-    out_ref: Ref, x: Array, taps: Filter, rows: Rows, tile_tokens: int, interpret: bool
+    pool: StatePool, out_ref: Ref, x: Array, taps: Filter, rows: Rows, tile_tokens: int, interpret: bool
 ) -> None:
     """Writes the output of every prefill token that needs no state, and nonsense for the rest."""
     tile = math.gcd(tile_tokens, len(x))
-    strips = Strips(x.shape[1], len(x) // tile, interpret)
+    strips = Strips(pool, len(x) // tile, interpret)
 
     def kernel(span_ref: Ref, x_ref: Ref, filter_refs: Filter) -> None:
         first, end = (lax.div(span_ref[0], tile) + lax.axis_index("block")) * tile, span_ref[1]
@@ -72,40 +80,41 @@ def _convolve_tiles(
 
 
 def _open_and_close_rows(
-    pool_ref: Ref, out_ref: Ref, x: Array, taps: Filter, rows: Rows, slots: StateSlots, interpret: bool
-) -> None:
+    pool: StatePool, out_ref: Ref, x: Array, taps: Filter, rows: Rows, slots: StateSlots, interpret: bool
+) -> StatePool:
     """Writes the outputs that depend on each row's state, then the row's snapshots and final state."""
-    strips = Strips(x.shape[1], len(rows.starts), interpret)
+    strips = Strips(pool, len(rows.starts), interpret)
+    states = ConvStates(pool, strips)
     opening = 1 if rows.decode_only else min(len(taps.weight) - 1, len(x))
 
-    def kernel(table: dict[str, Ref], x_ref: Ref, filter_refs: Filter) -> None:
+    def kernel(table: dict[str, Ref], pages: PageTable | None, x_ref: Ref, filter_refs: Filter) -> None:
         @pl.loop(lax.axis_index("block"), table["count"][0], step=strips.blocks)
         def _(row: Array) -> None:
             start, length, read, write = (table[name][row] for name in ("start", "length", "read", "write"))
+            source, target = states.locate(pages, read), states.locate(pages, write)
 
-            def save(slot: Array, inputs: list[Array], covered: Array) -> None:
-                @pl.when(slot != NULL_SLOT)
-                def _() -> None:
-                    late_ref = None if rows.decode_only or len(x) == opening else x_ref
-                    state = _state_after(strips, inputs, opening, late_ref, start, covered)
-                    strips.store(pool_ref.at[slot], state)
+            def save(pieces: list[Array], inputs: list[Array], covered: Array) -> None:
+                late_ref = None if rows.decode_only or len(x) == opening else x_ref
+                states.write(pieces, lambda: _state_after(strips, inputs, opening, late_ref, start, covered))
 
             @pl.when(length > 0)
             def _() -> None:
-                inputs = strips.read_state(pool_ref, read)
+                inputs = states.read(source)
                 for offset in range(opening):
                     inputs += strips.load(x_ref.at[pl.ds(start + jnp.minimum(offset, length - 1), 1)])
                 for offset, output in enumerate(convolve(inputs, strips.load_filter(filter_refs))):
                     token_ref = out_ref.at[pl.ds(start + offset, 1)]
                     pl.when(offset < length)(functools.partial(strips.store, token_ref, [output]))
-                save(write, inputs, length)
+                save(target, inputs, length)
                 if not rows.decode_only:
 
                     @pl.loop(table["first_piece"][row], table["first_piece"][row + 1])
                     def _(piece: Array) -> None:
-                        save(table["snapshot"][piece], inputs, table["piece_end"][piece] - start)
+                        snapshot = states.locate(pages, table["snapshot"][piece])
+                        save(snapshot, inputs, table["piece_end"][piece] - start)
 
-    strips.launch(kernel, "causal_conv_rows")(_row_table(rows, slots), x, taps)
+    strips.launch(kernel, "causal_conv_rows")(_row_table(rows, slots), states.pieces.table, x, taps)
+    return states.pieces.updated_pool()
 
 
 def _state_after(

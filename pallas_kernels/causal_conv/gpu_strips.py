@@ -12,10 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.gpu_states import PageTable, Pieces, unsupported_page
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 from hybridserve.pallas_kernels.common.shapes import ConvShape
+from hybridserve.pallas_kernels.common.states import StatePool
 
 _THREADS = 128
 _CHANNELS_PER_THREAD = 4
@@ -35,11 +37,13 @@ class Filter(NamedTuple):
 class Strips:
     """Gives each block a strip of channels, and each of its threads the same few of every token."""
 
-    def __init__(self, channels: int, items: int, interpret: bool) -> None:
-        vector = math.gcd(pl.cdiv(channels, _THREADS), _CHANNELS_PER_THREAD)
-        # The interpreter ignores layouts and pays by the block, so a tiny model's channels are one strip.
-        is_tiny = channels < _THREADS * _CHANNELS_PER_THREAD or channels % _THREADS
-        self.width = channels if interpret and is_tiny else _THREADS * vector
+    def __init__(self, pool: StatePool, items: int, interpret: bool) -> None:
+        channels = math.prod(pool.shape[1:])
+        widest = math.gcd(channels, pool.page.holds(pool.dtype))  # a strip of a state lies within a page
+        vector = math.gcd(pl.cdiv(widest, _THREADS), _CHANNELS_PER_THREAD)
+        # The interpreter ignores layouts and pays by the block, so a tiny model's channels make few strips.
+        is_tiny = widest < _THREADS * _CHANNELS_PER_THREAD or widest % _THREADS
+        self.width = widest if interpret and is_tiny else _THREADS * vector
         self.count = channels // self.width
         self.blocks = mosaic_gpu.grid_size(min(items, pl.cdiv(_MAX_BLOCKS, self.count)), interpret)
         self.interpret = interpret
@@ -72,21 +76,42 @@ class Strips:
     def store(self, ref: Ref, tokens: list[Array]) -> None:
         store(self._strip_of(ref), jnp.concatenate(tokens))
 
-    def read_state(self, pool_ref: Ref, slot: Array) -> list[Array]:
-        def zeros() -> list[Array]:
-            token = plgpu.layout_cast(jnp.zeros((1, self.width), pool_ref.dtype), self.layout)
-            return [token] * int(pool_ref.shape[1])
-
-        return lax.cond(slot == NULL_SLOT, zeros, lambda: self.load(pool_ref.at[slot]))
-
     def _strip_of(self, ref: Ref) -> Ref:
         return ref.at[:, pl.ds(lax.axis_index("strip") * self.width, self.width)]
+
+
+class ConvStates:
+    """A block's strip of the states in a pool. A kernel takes `pieces.table`, to find them by."""
+
+    def __init__(self, pool: StatePool, strips: Strips) -> None:
+        self.pieces, self._strips, self._past = Pieces(pool, (1, strips.width)), strips, pool.shape[0]
+
+    def locate(self, table: PageTable | None, slot: Array) -> list[Array]:
+        """The piece that holds each of the slot's past inputs."""
+        strip, count = lax.axis_index("strip"), self._strips.count
+        return [self.pieces.locate(table, slot, token * count + strip) for token in range(self._past)]
+
+    def read(self, pieces: list[Array]) -> list[Array]:
+        ref, layout = self.pieces.ref, self._strips.layout
+        return lax.cond(
+            pieces[0] == NULL_SLOT,
+            lambda: [plgpu.layout_cast(jnp.zeros(ref.shape[1:], ref.dtype), layout)] * self._past,
+            lambda: [load(ref.at[piece], layout) for piece in pieces],
+        )
+
+    def write(self, pieces: list[Array], state: Callable[[], list[Array]]) -> None:
+        """Calls `state` only if the slot is not null."""
+
+        @pl.when(pieces[0] != NULL_SLOT)
+        def _() -> None:
+            for piece, token in zip(pieces, state(), strict=True):
+                store(self.pieces.ref.at[piece], token)
 
 
 def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
     if shape.channels % _THREADS:
         return f"needs a multiple of {_THREADS} channels"
-    return mosaic_gpu.needs_nvidia(device)
+    return unsupported_page(shape.page, _THREADS, shape.dtype) or mosaic_gpu.needs_nvidia(device)
 
 
 def as_filter(weight: Array, bias: Array | None) -> Filter:

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.recurrence import scan_tokens
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common.states import StatePool
 
 
 def step(weight: Array, bias: Array | None, state: Array, token: tuple[Array]) -> tuple[Array, Array]:
@@ -17,7 +18,7 @@ def step(weight: Array, bias: Array | None, state: Array, token: tuple[Array]) -
 
 
 def run(
-    pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, bias: Array | None = None
-) -> tuple[Array, Array]:
+    pool: StatePool, x: Array, weight: Array, rows: Rows, slots: StateSlots, bias: Array | None = None
+) -> tuple[StatePool, Array]:
     serves = jnp.ones(len(rows.starts), bool)
     return scan_tokens(functools.partial(step, weight, bias), pool, (x,), rows, slots, serves)

@@ -5,17 +5,17 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
-from hybridserve.pallas_kernels.common.xla_support import load, store
+from hybridserve.pallas_kernels.common.states import StatePool
 
 
 def run(
-    pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, bias: Array | None = None
-) -> tuple[Array, Array]:
+    pool: StatePool, x: Array, weight: Array, rows: Rows, slots: StateSlots, bias: Array | None = None
+) -> tuple[StatePool, Array]:
     num_tokens, channels = x.shape
     kept = len(weight) - 1
     tokens = locate_tokens(rows, num_tokens)
     # The barrier finishes the reads of the pool first; fused into a later write, they would copy it.
-    inputs = jax.lax.optimization_barrier(jnp.concatenate([x, load(pool, slots.read).reshape(-1, channels)]))
+    inputs = jax.lax.optimization_barrier(jnp.concatenate([x, pool.load(slots.read).reshape(-1, channels)]))
     lag = jnp.arange(kept, -1, -1)
     offset = tokens.offset[:, None] - lag
     in_history = num_tokens + (tokens.row[:, None] + 1) * kept + offset
@@ -23,13 +23,13 @@ def run(
     out = sum(inputs[windows[:, tap]].astype(jnp.float32) * weight[tap] for tap in range(kept + 1))
 
     def state_after(token: Array) -> Array:
-        return inputs[windows[token, 1:]].reshape(*token.shape, *pool.shape[1:])
+        return inputs[windows[token, 1:]].reshape(*token.shape, *pool.shape)
 
-    pool = store(pool, slots.write, state_after(rows.starts + rows.lengths - 1))
+    pool = pool.store(slots.write, state_after(rows.starts + rows.lengths - 1))
     if not rows.decode_only:
         wanted = slots.snapshot != NULL_SLOT
         (at,) = jnp.nonzero(wanted, size=num_tokens)
         pool = jax.lax.fori_loop(
-            0, wanted.sum(), lambda i, pool: store(pool, slots.snapshot[at[i]], state_after(at[i])), pool
+            0, wanted.sum(), lambda i, pool: pool.store(slots.snapshot[at[i]], state_after(at[i])), pool
         )
     return pool, jax.nn.silu(out if bias is None else out + bias).astype(x.dtype)

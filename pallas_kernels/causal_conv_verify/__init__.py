@@ -17,7 +17,7 @@ from hybridserve.pallas_kernels.common.shapes import ConvShape
 
 def _example(shape: ConvShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    pool, slots = scenario.states(rng, shape.state, shape.dtype)
+    pool, slots = scenario.states(rng, shape.state, shape.dtype, shape.page)
     x = rng.standard_normal((scenario.window_mask().size, shape.channels), np.float32)
     weight = rng.standard_normal((shape.width, shape.channels), np.float32)
     bias = [rng.standard_normal(shape.channels, np.float32)] * shape.bias

@@ -11,37 +11,47 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.causal_conv.gpu_strips import Filter, Strips, as_filter, convolve, unsupported
+from hybridserve.pallas_kernels.causal_conv.gpu_strips import (
+    ConvStates,
+    Filter,
+    Strips,
+    as_filter,
+    convolve,
+    unsupported,
+)
+from hybridserve.pallas_kernels.common.gpu_states import PageTable
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
+from hybridserve.pallas_kernels.common.states import StatePool
 
 __all__ = ["run", "unsupported"]
 
 
 def run(
-    pool: Array, x: Array, weight: Array, windows: Windows, bias: Array | None = None, *, interpret: bool
-) -> tuple[Array, Array]:
-    num_rows, span, channels = x.shape
+    pool: StatePool, x: Array, weight: Array, windows: Windows, bias: Array | None = None, *, interpret: bool
+) -> tuple[StatePool, Array]:
+    num_rows, span, _ = x.shape
     window, past = span // 2, len(weight) - 1
-    strips = Strips(channels, num_rows, interpret)
-    pool_ref = jax.new_ref(pool.reshape(*pool.shape[:2], -1))
+    strips = Strips(pool, num_rows, interpret)
+    kept = ConvStates(pool, strips)
     out_ref = jax.new_ref(lax.empty(x.shape, x.dtype))
 
-    def kernel(table: Windows, x_ref: Ref, filter_refs: Filter) -> None:
+    def kernel(table: Windows, pages: PageTable | None, x_ref: Ref, filter_refs: Filter) -> None:
         @pl.loop(lax.axis_index("block"), table.num_rows[0], step=strips.blocks)
         def _(row: Array) -> None:
             accepted, length, read, write = (ref[row] for ref in table[1:])
+            source, target = kept.locate(pages, read), kept.locate(pages, write)
 
             @pl.when((accepted + length > 0) | (write != NULL_SLOT))
             def _() -> None:
                 tokens, weights = strips.load(x_ref.at[row]), strips.load_filter(filter_refs)
-                earlier = strips.read_state(pool_ref, read) + tokens[:window]
+                earlier = kept.read(source) + tokens[:window]
                 states = [earlier[count : count + past] for count in range(window + 1)]
                 state = lax.switch(accepted, [functools.partial(list, state) for state in states])
-                pl.when(write != NULL_SLOT)(lambda: strips.store(pool_ref.at[write], state))
+                kept.write(target, lambda: state)
                 outputs = convolve(earlier, weights) + convolve(state + tokens[window:], weights)
                 strips.store(out_ref.at[row], outputs)
 
     table = windows._replace(num_rows=windows.num_rows.reshape(1))
-    strips.launch(kernel, "causal_conv_verify")(table, x, as_filter(weight, bias))
-    return jax.freeze(pool_ref).reshape(pool.shape), jax.freeze(out_ref)
+    strips.launch(kernel, "causal_conv_verify")(table, kept.pieces.table, x, as_filter(weight, bias))
+    return kept.pieces.updated_pool(), jax.freeze(out_ref)

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.examples import Scenario, states_in
 from hybridserve.pallas_kernels.common.op import Backend, Op
+from hybridserve.pallas_kernels.common.states import StatePool
 
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 4e-3}
 """The largest error allowed, as a fraction of the reference's largest magnitude."""
@@ -36,17 +37,30 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Ke
     actual = op.implementation(backend)(*args)
     defined = op.live_outputs(scenario) if op.live_outputs else scenario.mask(*op.serves)
     errors = []
-    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+    pool_shape = _arrays(args[0])[0].shape
+    for got, want in zip(_arrays(actual), _arrays(expected), strict=True):
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             raise TypeError(f"{op.name} gave {got.dtype}{got.shape}, not {want.dtype}{want.shape}")
-        is_pool = want.shape == args[0].shape
+        is_pool = want.shape == pool_shape
         part = slice(None) if is_pool else defined[: len(want)]
-        got, want = np.asarray(got)[part], np.asarray(want)[part]
+        got, want = got[part], want[part]
         if is_pool and getattr(shape, "state_dtype", "float32") != "float32":
             # Two right float32 states may round to neighbouring 16-bit numbers.
             got = np.where(np.nextafter(want, got) == got, want, got)
         errors.append(_error(got.astype(np.float32), want.astype(np.float32)))
     return KernelComparison(max(errors), TOLERANCE[np.dtype(shape.dtype).name])
+
+
+def _arrays(results: Any) -> list[np.ndarray]:
+    """A pool of states counts as its states, or as NaN if the op wrote to another layer's page."""
+
+    def array(result: Any) -> np.ndarray:
+        if not isinstance(result, StatePool):
+            return np.asarray(result)
+        states, others_are_intact = states_in(result)
+        return states if others_are_intact else np.full_like(states, np.nan)
+
+    return list(map(array, jax.tree.leaves(results, is_leaf=lambda x: isinstance(x, StatePool))))
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """Made-up batches on which kernels are checked and timed."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any, Literal, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
+from hybridserve.pallas_kernels.common.states import Page, StatePool
 
 type RowKind = Literal["decode", "window", "prefill"]
 """A window is a decode row of a speculating step."""
@@ -114,8 +116,8 @@ class Scenario:
         return values
 
     def states(
-        self, rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike
-    ) -> tuple[np.ndarray, StateSlots]:
+        self, rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike, page: Page | None
+    ) -> tuple[StatePool, StateSlots]:
         """A pool in which only the slots to be read hold numbers, and each row's slots."""
         count = 1 + sum(2 + len(row.snapshots) for row in self.rows)
         free = rng.permutation(count).tolist()
@@ -133,7 +135,8 @@ class Scenario:
                 snapshot[start + covered - 1] = free.pop()
             reads.append(read)
             writes.append(write)
-        return pool, StateSlots(self._per_row(reads, NULL_SLOT), self._per_row(writes, NULL_SLOT), snapshot)
+        slots = StateSlots(self._per_row(reads, NULL_SLOT), self._per_row(writes, NULL_SLOT), snapshot)
+        return state_pool(pool, page), slots
 
     def pages(
         self, rng: np.random.Generator, shape: tuple[int, int, int], dtype: DTypeLike, *, written: bool
@@ -156,6 +159,29 @@ class Scenario:
 
     def _per_row(self, values: list[int], padding: int) -> Any:
         return np.array(values + [padding] * (self.padded_rows - len(values)), np.int32)
+
+
+def state_pool(states: Any, page: Page | None) -> StatePool:
+    """These states in shuffled pages. Each slot has one more page on either side, of other layers' bytes."""
+    if page is None:
+        return StatePool.dense(states)
+    rng, shape, dtype = np.random.default_rng(0), states.shape[1:], states.dtype.name
+    count = page.count(shape, dtype)
+    table: Any = rng.permutation(len(states) * (count + 2)).reshape(len(states), -1).astype(np.int32)
+    by_slot = np.full((len(states), (count + 2) * page.nbytes), 0xFF, np.uint8)  # NaN in every type
+    by_slot[:, page.nbytes :][:, : states[0].nbytes] = states.reshape(len(states), -1).view(np.uint8)
+    pages: Any = by_slot.view(page.dtype).reshape(-1, *page.shape)[np.argsort(table, axis=None)]
+    first: Any = np.int32(1)
+    return StatePool(pages, table, first, shape, dtype)
+
+
+def states_in(pool: StatePool) -> tuple[np.ndarray, bool]:
+    """The inverse of `state_pool`, and whether the other layers' pages are as it left them."""
+    if pool.table is None:
+        return np.asarray(pool.pages), True
+    by_slot = np.asarray(pool.pages)[np.asarray(pool.table)]
+    numbers = by_slot[:, 1:-1].reshape(len(by_slot), -1).view(pool.dtype)[:, : math.prod(pool.shape)]
+    return numbers.reshape(-1, *pool.shape), bool((by_slot[:, [0, -1]].copy().view(np.uint8) == 0xFF).all())
 
 
 def decodes(*contexts: int) -> Scenario:

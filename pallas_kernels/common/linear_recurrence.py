@@ -2,7 +2,7 @@
 
     run(pool, q, k, v, g, beta, rows, slots) -> (pool, out)
 
-    pool    [slots, value_heads, value_dim, key_dim], in `state_dtype`, updated in place
+    pool    a `StatePool` of [value_heads, value_dim, key_dim], in `state_dtype`, updated in place
     q, k    [T, key_heads, key_dim], already normalised and scaled
     v, out  [T, value_heads, value_dim]
     g       [T, value_heads], float32: the log of the decay, which is at most 0
@@ -36,7 +36,7 @@ def step(state: Array, token: tuple[Any, ...]) -> tuple[Array, Array]:
 
 def example(shape: RecurrentShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    pool, slots = scenario.states(rng, shape.state, shape.state_dtype)
+    pool, slots = scenario.states(rng, shape.state, shape.state_dtype, shape.page)
     inputs = random_inputs(rng, shape, scenario.padded_tokens)
     return pool, *(x and scenario.activations(*x) for x in inputs), scenario.layout(), slots
 

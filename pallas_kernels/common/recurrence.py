@@ -11,25 +11,26 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, Windows, locate_tokens
+from hybridserve.pallas_kernels.common.states import StatePool
 
 
 def scan_tokens(
     step: Callable[[Array, Any], tuple[Array, Array]],
-    pool: Array,
+    pool: StatePool,
     inputs: tuple[Any, ...],
     rows: Rows,
     slots: StateSlots,
     serves: Array,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     """Runs `step(state, token_inputs) -> (state, output)` along each row that `serves` marks."""
     tokens = locate_tokens(rows, len(inputs[0]))
 
-    def store(pool: Array, slot: Array, state: Array, wanted: Array) -> Array:
-        return _store(pool, jnp.where(wanted, slot, NULL_SLOT), state)
+    def store(pool: StatePool, slot: Array, state: Array, wanted: Array) -> StatePool:
+        return pool.store(jnp.where(wanted, slot, NULL_SLOT), state)
 
-    def advance(carry: tuple[Array, Array], token: Any) -> tuple[tuple[Array, Array], Array]:
+    def advance(carry: tuple[StatePool, Array], token: Any) -> tuple[tuple[StatePool, Array], Array]:
         (pool, state), ((row, offset, live), snapshot, token_inputs) = carry, token
-        start = _load(pool, slots.read[row])
+        start = pool.load(slots.read[row]).astype(jnp.float32)
         state, output = step(jnp.where(offset == 0, start, state), token_inputs)
         live &= serves[row]
         pool = store(pool, snapshot, state, live)
@@ -37,16 +38,16 @@ def scan_tokens(
         return (pool, state), output
 
     per_token = tokens, slots.snapshot[: len(inputs[0])], inputs
-    (pool, _), outputs = jax.lax.scan(advance, (pool, jnp.zeros(pool.shape[1:], jnp.float32)), per_token)
+    (pool, _), outputs = jax.lax.scan(advance, (pool, jnp.zeros(pool.shape, jnp.float32)), per_token)
     return pool, outputs
 
 
 def scan_windows(
     step: Callable[[Array, Any], tuple[Array, Array]],
-    pool: Array,
+    pool: StatePool,
     inputs: tuple[Any, ...],
     windows: Windows,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     """Runs `step` through each row's accepted tokens, keeps that state, and goes on through its window."""
     window = inputs[0].shape[1] // 2
 
@@ -57,7 +58,7 @@ def scan_windows(
 
     def run_row(row: Any) -> tuple[Array, Array]:
         read, accepted, length, row_inputs = row
-        state, offset = _load(pool, read), jnp.arange(window)
+        state, offset = pool.load(read).astype(jnp.float32), jnp.arange(window)
         state, earlier = jax.lax.scan(
             advance, state, (offset < accepted, jax.tree.map(lambda x: x[:window], row_inputs))
         )
@@ -67,14 +68,4 @@ def scan_windows(
         return state, jnp.concatenate([earlier, later])
 
     states, outputs = jax.lax.map(run_row, (windows.read, windows.accepted, windows.lengths, inputs))
-    return _store(pool, windows.write, states), outputs
-
-
-def _load(pool: Array, slot: Array) -> Array:
-    return jnp.where(slot == NULL_SLOT, 0, pool[slot]).astype(jnp.float32)
-
-
-def _store(pool: Array, slots: Array, states: Array) -> Array:
-    return pool.at[jnp.where(slots == NULL_SLOT, len(pool), slots)].set(
-        states.astype(pool.dtype), mode="drop"
-    )
+    return pool.store(windows.write, states), outputs

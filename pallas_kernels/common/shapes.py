@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Literal
 
+from hybridserve.pallas_kernels.common.states import Page
+
 type Rule = Literal["delta", "kda", "mamba2"]
 """See `linear_recurrence`."""
 
@@ -68,6 +70,8 @@ class RecurrentShape:
     state_dtype: str = "float32"
     """The pool's type. Arithmetic is in float32, and a state is rounded only when it is stored."""
     rule: Rule = "delta"
+    page: Page | None = None
+    """The pages that hold the states. None if these have a pool to themselves."""
 
     @property
     def state(self) -> tuple[int, int, int]:
@@ -81,6 +85,8 @@ class ConvShape:
     dtype: str
     window: int = 1
     bias: bool = False
+    page: Page | None = None
+    """As in `RecurrentShape`."""
 
     @property
     def state(self) -> tuple[int, int, int]:

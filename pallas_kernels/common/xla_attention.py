@@ -3,7 +3,6 @@
 A tile is several decode rows with a window of queries each, or one prefill row with many.
 """
 
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, split_into_chunks
-from hybridserve.pallas_kernels.common.xla_support import product
+from hybridserve.pallas_kernels.common.xla_support import gather, product
 
 DECODE_TILE = 8
 QUERY_TILE = 128
@@ -85,17 +84,6 @@ def attend(
 ) -> Float[Array, "T heads value_dim"]:
     out = jnp.zeros((*q.shape[:2], entry.value_dim), q.dtype)
     return by_tiles(lambda tile: _flash(pages, q[tile.tokens], table, tile, entry, scale), out, rows, table)
-
-
-def gather(pages: Array, *index: Array) -> Array:
-    if pages.dtype.itemsize == 1:  # on a CPU, XLA would widen a whole pool of FP8 to gather from it
-        return jax.lax.platform_dependent(pages, index, cpu=_gather_bytes, default=operator.getitem)
-    return pages[index]
-
-
-def _gather_bytes(pages: Array, index: tuple[Array, ...]) -> Array:
-    pages, index = jax.lax.optimization_barrier((pages, index))  # or the view leaves the loop, as a copy
-    return pages.view(jnp.uint8)[index].view(pages.dtype)
 
 
 def _flash(

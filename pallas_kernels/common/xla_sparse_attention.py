@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
-from hybridserve.pallas_kernels.common.xla_attention import EntryLayout, QueryTile, by_tiles, gather
-from hybridserve.pallas_kernels.common.xla_support import product
+from hybridserve.pallas_kernels.common.xla_attention import EntryLayout, QueryTile, by_tiles
+from hybridserve.pallas_kernels.common.xla_support import gather, product
 
 NO_BLOCK = -1
 GATHERED_QUERIES = 32

@@ -1,12 +1,10 @@
-"""What the XLA forms share: products at the right precision, and slot access that honours null."""
+"""What the XLA forms share: products at the right precision, and access to a pool that never copies it."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
-
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
@@ -15,15 +13,38 @@ def product(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def load(pool: Array, slots: Array) -> Array:
-    present = jnp.expand_dims(slots != NULL_SLOT, tuple(range(slots.ndim, slots.ndim + pool.ndim - 1)))
-    return jnp.where(present, pool[jnp.maximum(slots, 0)], 0)
+def gather(pool: Array, *index: Array, block: Sequence[int] = ()) -> Array:
+    """`pool[*index]`, cut down to `block` if that is given."""
+
+    def plainly(pool: Array, index: tuple[Array, ...]) -> Array:
+        return pool[*index, *map(slice, block)]
+
+    def as_bytes(pool: Array, index: tuple[Array, ...]) -> Array:
+        pool, index = jax.lax.optimization_barrier((pool, index))  # or the view leaves the loop, as a copy
+        return plainly(pool.view(jnp.uint8), index).view(pool.dtype)
+
+    if pool.dtype.itemsize == 1:  # on a CPU, XLA would widen a whole pool of FP8 to gather from it
+        return jax.lax.platform_dependent(pool, index, cpu=as_bytes, default=plainly)
+    return plainly(pool, index)
 
 
-def store(pool: Array, slots: Array, states: Array) -> Array:
-    return pool.at[jnp.where(slots == NULL_SLOT, len(pool), slots)].set(
-        states.astype(pool.dtype), mode="drop"
-    )
+def scatter(pool: Array, units: Array, blocks: Array) -> Array:
+    """Writes each block at the start of its unit of the pool, unless that is out of range."""
+
+    def at_once(pool: Array, units: Array, blocks: Array) -> Array:
+        return pool.at[units, *map(slice, blocks.shape[1:])].set(blocks, mode="drop")
+
+    def in_turn(pool: Array, units: Array, blocks: Array) -> Array:
+        (live,) = jnp.nonzero(units < len(pool), size=len(units))
+
+        def put(index: Array, pool: Array) -> Array:
+            return overwrite(pool, blocks[live[index]][None], (units[live[index]], *[0] * (pool.ndim - 1)))
+
+        return jax.lax.fori_loop(0, jnp.sum(units < len(pool)), put, pool)
+
+    if pool.dtype.itemsize == 1:  # on a CPU, XLA would widen a whole pool of FP8 to scatter into it
+        return jax.lax.platform_dependent(pool, units, blocks, cpu=in_turn, default=at_once)
+    return at_once(pool, units, blocks)
 
 
 def overwrite(pool: Array, part: Array, start: Sequence[Array | int]) -> Array:

@@ -6,6 +6,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     TILES,
     Part,
@@ -18,7 +19,7 @@ __all__ = ["TILES", "run", "unsupported"]
 
 
 def run(
-    pool: Array,
+    pool: StatePool,
     q: Array,
     k: Array,
     v: Array,
@@ -29,7 +30,7 @@ def run(
     *,
     interpret: bool,
     **tiles: int,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     return stream_states(
         _decode,
         pool,
@@ -46,6 +47,7 @@ def run(
 
 def _decode(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Update, out_ref: Ref) -> None:
     length, read, write = (ref[row] for ref in table)
+    read, write = part.locate(read), part.locate(write)
 
     @pl.when(length > 0)
     def _() -> None:

@@ -5,6 +5,7 @@ plain loads and stores, which every GPU from Ampere on has.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,10 +18,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.gpu_states import PageTable, Pieces, unsupported_page
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
+from hybridserve.pallas_kernels.common.states import StatePool
 
 # A state is [key head, value head within it, value channel, key channel]. Eight lanes share a row, so
 # each access covers whole 128-byte lines of float32, and a row's sum takes three shuffles.
@@ -41,7 +44,8 @@ _MAX_BLOCKS = 8192
 def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
     if shape.key_dim % _TILE_COLUMNS or shape.key_dim > 256 or shape.value_dim % _TILE_ROWS:
         return "needs key_dim to be a multiple of 32 up to 256, and value_dim a multiple of 16"
-    return mosaic_gpu.needs_nvidia(device)
+    piece = _TILE_ROWS * shape.key_dim
+    return unsupported_page(shape.page, piece, shape.state_dtype) or mosaic_gpu.needs_nvidia(device)
 
 
 class Update(NamedTuple):
@@ -65,23 +69,25 @@ class Part:
 
     pool_ref: Ref
     where: tuple[pl.Slice, ...]
+    locate: Callable[[Array], Array]
+    """Gives the index in `pool_ref` of this share of a slot's state."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *(int(part.size) for part in self.where), self.pool_ref.shape[-1]
+        return tuple(self.pool_ref.shape[1:])
 
-    def read(self, slot: Array) -> Array:
+    def read(self, piece: Array) -> Array:
         """In the pool's type, since converting it would wait for the loads."""
         return lax.cond(
-            slot == NULL_SLOT,
+            piece == NULL_SLOT,
             lambda: plgpu.layout_cast(jnp.zeros(self.shape, self.pool_ref.dtype), _STATE),
-            lambda: load(self.pool_ref.at[slot, *self.where], _STATE),
+            lambda: load(self.pool_ref.at[piece], _STATE),
         )
 
-    def write(self, slot: Array, state: Array) -> None:
-        @pl.when(slot != NULL_SLOT)
+    def write(self, piece: Array, state: Array) -> None:
+        @pl.when(piece != NULL_SLOT)
         def _() -> None:
-            store(self.pool_ref.at[slot, *self.where], state.astype(self.pool_ref.dtype))
+            store(self.pool_ref.at[piece], state.astype(self.pool_ref.dtype))
 
     def fetch_query(self, q_ref: Ref, *token: Array | int) -> Array:
         return self._fetch(q_ref.at[token], _PER_KEY)
@@ -117,7 +123,7 @@ class Part:
 
 def stream_states(
     visit: Callable[[Part, Array, Any, Ref, Update, Ref], None],
-    pool: Array,
+    pool: StatePool,
     q: Array,
     update: Update,
     table: Any,
@@ -127,26 +133,27 @@ def stream_states(
     name: str,
     interpret: bool,
     block_floats: int = TILES["block_floats"][0],
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     """Calls `visit(part, row, table, q, update, out)`, with references, for each part of `count` rows.
 
     The inputs and the output lead with as many token axes as `out_tokens` has, and the first is the row.
     """
     *tokens, key_heads, key_dim = q.shape
-    value_heads, value_dim = pool.shape[1:3]
+    value_heads, value_dim = pool.shape[:2]
     heads = key_heads, value_heads // key_heads
     sizes = *heads, value_dim
-    block = _block_shape(sizes, key_dim, block_floats, interpret)
+    block = _block_shape(sizes, key_dim, block_floats, pool.page.holds(pool.dtype), interpret)
     parts = [size // step for size, step in zip(sizes, block, strict=True)]
     blocks = mosaic_gpu.grid_size(min(out_tokens[0] * math.prod(parts), _MAX_BLOCKS), interpret)
-    pool_ref = jax.new_ref(pool.reshape(-1, *sizes, key_dim))
+    pieces = Pieces(pool, (*block, key_dim))
 
-    def kernel(count_ref: Ref, *refs: Ref) -> None:
+    def kernel(count_ref: Ref, pages: PageTable | None, *refs: Ref) -> None:
         @pl.loop(lax.axis_index("block"), count_ref[0] * math.prod(parts), step=blocks)
         def _(item: Array) -> None:
             row, *part = mosaic_gpu.unravel(item, parts)
             where = tuple(pl.ds(index * step, step) for index, step in zip(part, block, strict=True))
-            visit(Part(pool_ref, where), row, *refs)
+            locate = functools.partial(pieces.locate, pages, piece=item - row * math.prod(parts))
+            visit(Part(pieces.ref, where, locate), row, *refs)
 
     def by_key_head(x: Array) -> Array:
         return x.reshape(*tokens, *heads, *x.shape[len(tokens) + 1 :])
@@ -161,14 +168,16 @@ def stream_states(
         # Each thread writes only what it alone has read, so stores need no barriers.
         compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
         interpret=mosaic_gpu.interpret_params(interpret),
-    )(jnp.reshape(count, 1), table, q, grouped)
-    return jax.freeze(pool_ref).reshape(pool.shape), out.reshape(*out_tokens, value_heads, value_dim)
+    )(jnp.reshape(count, 1), pieces.table, table, q, grouped)
+    return pieces.updated_pool(), out.reshape(*out_tokens, value_heads, value_dim)
 
 
 def _block_shape(
-    sizes: tuple[int, int, int], key_dim: int, floats: int, interpret: bool
+    sizes: tuple[int, int, int], key_dim: int, floats: int, page_floats: int, interpret: bool
 ) -> tuple[int, int, int]:
     """Part of one head's state, or all of a tiny model's, because the interpreter pays by the block."""
-    if interpret and math.prod(sizes) * key_dim <= floats:
+    whole = math.prod(sizes) * key_dim
+    if interpret and whole <= floats and page_floats % whole == 0:
         return sizes
-    return 1, 1, math.gcd(sizes[2], max(pl.next_power_of_2(floats // key_dim), _TILE_ROWS))
+    rows = max(pl.next_power_of_2(floats // key_dim), _TILE_ROWS)
+    return 1, 1, math.gcd(sizes[2], rows, page_floats // key_dim)

@@ -5,21 +5,21 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
-from hybridserve.pallas_kernels.common.xla_support import load, store
+from hybridserve.pallas_kernels.common.states import StatePool
 
 
 def run(
-    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None, rows: Rows, slots: StateSlots
-) -> tuple[Array, Array]:
+    pool: StatePool, q: Array, k: Array, v: Array, g: Array, beta: Array | None, rows: Rows, slots: StateSlots
+) -> tuple[StatePool, Array]:
     num_rows = len(rows.starts)
     q, k = (jnp.repeat(x[:num_rows], v.shape[1] // x.shape[1], axis=1).astype(jnp.float32) for x in (q, k))
     decay = jnp.exp(g[:num_rows]).reshape(*q.shape[:2], 1, -1)
     overlap = jnp.sum(q * k, axis=-1, keepdims=True)
     probes = jnp.stack([q] if beta is None else [q, k], axis=2) * decay
 
-    def advance(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def advance(row: Array, carry: tuple[StatePool, Array]) -> tuple[StatePool, Array]:
         pool, out = carry
-        state = load(pool, slots.read[row]).astype(jnp.float32)
+        state = pool.load(slots.read[row]).astype(jnp.float32)
         # One reduction for both, which the write depends on. XLA would copy the pool to let a second
         # read run beside the write.
         products = jnp.sum(state[:, None] * probes[row][:, :, None], axis=-1)
@@ -28,6 +28,6 @@ def run(
         correction = v[row] if beta is None else (v[row] - products[:, 1]) * beta[row][:, None]
         state = state * decay[row] + correction[..., None] * k[row][:, None]
         answer = products[:, 0] + correction * overlap[row]
-        return store(pool, slots.write[row], state), out.at[row].set(answer.astype(out.dtype))
+        return pool.store(slots.write[row], state), out.at[row].set(answer.astype(out.dtype))
 
     return jax.lax.fori_loop(0, rows.num_decodes, advance, (pool, jnp.zeros_like(v[:num_rows])))

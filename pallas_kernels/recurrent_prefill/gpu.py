@@ -23,8 +23,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.gpu_states import unsupported_page
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots, split_into_chunks
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
+from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Operands
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_scan import scan_rows
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_solve import Places, solve_tiles
@@ -40,11 +42,12 @@ def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
     key_dims = (64, 128, 256) if shape.rule == "mamba2" else (64, 128)
     if shape.key_dim not in key_dims or shape.value_dim % WGMMA_ROWS:
         return f"needs key_dim to be one of {key_dims}, and value_dim a multiple of {WGMMA_ROWS}"
-    return mosaic_gpu.needs_hopper(device)
+    piece = WGMMA_ROWS * shape.key_dim
+    return unsupported_page(shape.page, piece, shape.state_dtype) or mosaic_gpu.needs_hopper(device)
 
 
 def run(
-    pool: Array,
+    pool: StatePool,
     q: Array,
     k: Array,
     v: Array,
@@ -55,12 +58,11 @@ def run(
     *,
     interpret: bool,
     chunk_size: int = WGMMA_ROWS,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     """`chunk_size` is a power of two from 64 up. Only 64 fits a chip's registers."""
-    num_tokens, (value_dim, key_dim) = len(v), pool.shape[2:]
+    num_tokens, (value_heads, value_dim, key_dim) = len(v), pool.shape
     chunks = _split_at_tiles(rows, slots.snapshot, chunk_size)
     # Real heads and buckets are multiples already, so only tiny models pay for padding.
-    pool = _pad(pool, 1, 1, WGMMA_ROWS, WGMMA_ROWS)
     padded = (_pad(x, _TOKEN_ALIGNMENT, 1, WGMMA_ROWS) for x in (q, k, v))
     operands = Operands(*(x.reshape(len(x), -1) for x in padded))
     per_head = jnp.concatenate([x for x in (beta, g) if x is not None and x.ndim == 2], axis=1)
@@ -70,10 +72,9 @@ def run(
         operands = operands._replace(log_decay=_sum_within_chunks(gates[0], places))
     else:
         channel_g = _pad(g, chunk_size, 1, WGMMA_ROWS) if g.ndim == 3 else None
-        operands = solve_tiles(operands, gates, channel_g, places, pool.shape[3], interpret)
+        operands = solve_tiles(operands, gates, channel_g, places, key_dim + -key_dim % WGMMA_ROWS, interpret)
     pool, out = scan_rows(pool, operands, rows, slots, chunks, chunk_size, interpret)
-    state_pool, out = pool[:, :, :value_dim, :key_dim], out.reshape(len(out), *pool.shape[1:3])
-    return state_pool, out[:num_tokens, :, :value_dim]
+    return pool, out.reshape(len(out), value_heads, -1)[:num_tokens, :, :value_dim]
 
 
 def _split_at_tiles(rows: Rows, snapshot: Array, size: int) -> Chunks:

@@ -14,9 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.gpu_states import PageTable, Pieces
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots
+from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Chunk, Operands, Workspace
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     TILE,
@@ -44,24 +46,31 @@ class _Table(NamedTuple):
     starts: Ref
     lengths: Ref
     snapshot: Ref
+    pages: PageTable | None
 
 
 def scan_rows(
-    pool: Array, operands: Operands, rows: Rows, slots: StateSlots, chunks: Chunks, size: int, interpret: bool
-) -> tuple[Array, Array]:
+    pool: StatePool,
+    operands: Operands,
+    rows: Rows,
+    slots: StateSlots,
+    chunks: Chunks,
+    size: int,
+    interpret: bool,
+) -> tuple[StatePool, Array]:
     """Returns the pool, and outputs shaped as `operands.v`."""
-    value_heads, value_dim, key_dim = pool.shape[1:]
-    parts = value_dim // WGMMA_ROWS
+    value_heads, value_dim, key_dim = pool.shape
+    parts = pl.cdiv(value_dim, WGMMA_ROWS)
     blocks = mosaic_gpu.grid_size(min(len(rows.starts) * value_heads * parts, _MAX_BLOCKS), interpret)
-    pool_ref = jax.new_ref(pool)
+    pieces = Pieces(pool, (min(value_dim, WGMMA_ROWS), key_dim))
 
     def kernel(table: _Table, inputs: Operands, out_ref: Ref, smem: _ScanScratch) -> None:
         first, end = (table.row_span[side] * value_heads * parts for side in range(2))
 
         @pl.loop(first + lax.axis_index("block"), end, step=blocks)
         def _(item: Array) -> None:
-            row, head, part = mosaic_gpu.unravel(item, [value_heads, parts])
-            _scan_row(pool_ref, table, inputs, out_ref, smem, row, head, part, interpret)
+            row, piece = mosaic_gpu.unravel(item, [value_heads * parts])
+            _scan_row(pieces, table, inputs, out_ref, smem, row, piece, value_heads, interpret)
 
         plgpu.wait_smem_to_gmem(0)
 
@@ -73,18 +82,19 @@ def scan_rows(
         chunks.starts,
         chunks.lengths,
         chunks.snapshot,
+        pieces.table,
     )
     out = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct(operands.v.shape, operands.v.dtype),
-        scratch_types=[_scratch(operands, size, key_dim)],
+        scratch_types=[_scratch(operands, size, key_dim + -key_dim % WGMMA_ROWS)],
         grid=(blocks,),
         grid_names=("block",),
         kernel_name="recurrent_scan",
         compiler_params=mosaic_gpu.compiler_params(),
         interpret=mosaic_gpu.interpret_params(interpret),
     )(table, operands)
-    return jax.freeze(pool_ref), out
+    return pieces.updated_pool(), out
 
 
 def _scratch(operands: Operands, size: int, key_dim: int) -> _ScanScratch:
@@ -115,30 +125,39 @@ def _scratch(operands: Operands, size: int, key_dim: int) -> _ScanScratch:
 
 
 def _scan_row(
-    pool_ref: Ref,
+    pieces: Pieces,
     table: _Table,
     inputs: Operands,
     out_ref: Ref,
     smem: _ScanScratch,
     row: Array,
-    head: Array,
-    part: Array,
+    piece: Array,
+    value_heads: int,
     interpret: bool,
 ) -> None:
-    value_heads, value_dim, key_dim = pool_ref.shape[1:]
-    stages, size = smem.stages.v.shape[:2]
+    """`piece` counts the runs of 64 value channels, through all heads."""
+    stages, size, key_dim = smem.stages.k.shape
+    head = lax.div(piece, inputs.v.shape[1] // (value_heads * WGMMA_ROWS))
     group = value_heads * key_dim // inputs.k.shape[1]
     keys = pl.ds(lax.div(head, group) * key_dim, key_dim)
-    values = pl.ds(head * value_dim + part * WGMMA_ROWS, WGMMA_ROWS)
+    values = pl.ds(piece * WGMMA_ROWS, WGMMA_ROWS)
     first, end = table.first_chunk[row], table.first_chunk[row + 1]
     crowded = key_dim > 128  # the state takes half of the registers
     in_place = crowded and not (interpret and jax.__version_info__ < (0, 12))  # that interpreter cannot
 
     def state_in(slot: Array) -> Ref:
-        return pool_ref.at[slot, head, pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)]
+        return pieces.ref.at[pieces.locate(table.pages, slot, piece)]
+
+    # Only a tiny model's piece is smaller than the tile, and its kernel is interpreted.
+    held, tile_shape = pieces.ref.shape[1:], smem.work.state.shape
+
+    def restore(slot: Array) -> Array:
+        state = load(state_in(slot), TILE).astype(jnp.float32)
+        return state if held == tile_shape else jnp.zeros(tile_shape).at[*map(slice, held)].set(state)
 
     def save(slot: Array, state: Array) -> None:
-        pl.when(slot != NULL_SLOT)(lambda: store(state_in(slot), state.astype(pool_ref.dtype)))
+        state = state if held == tile_shape else state[*map(slice, held)]
+        pl.when(slot != NULL_SLOT)(lambda: store(state_in(slot), state.astype(pieces.ref.dtype)))
 
     def fetch(chunk: Array) -> None:
         start, stage = table.starts[chunk], lax.rem(chunk, stages)
@@ -184,8 +203,8 @@ def _scan_row(
     read = table.read[row]
     state = lax.cond(
         read == NULL_SLOT,
-        lambda: plgpu.layout_cast(jnp.zeros(smem.work.state.shape, jnp.float32), TILE),
-        lambda: load(state_in(read), TILE).astype(jnp.float32),
+        lambda: plgpu.layout_cast(jnp.zeros(tile_shape, jnp.float32), TILE),
+        lambda: restore(read),
     )
     save(table.write[row], lax.fori_loop(first, end, advance, state))
 

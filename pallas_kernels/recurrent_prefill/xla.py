@@ -9,21 +9,22 @@ from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import linear_recurrence
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
+from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.common.xla_recurrence import overlaps
-from hybridserve.pallas_kernels.common.xla_support import load, product, store
+from hybridserve.pallas_kernels.common.xla_support import product
 
 _CPU_CHUNK, _CHUNK = 32, 64
 """A shorter chunk takes less arithmetic for each token, but an accelerator pays for each turn of the loop."""
 
 
-def run(*args: Any) -> tuple[Array, Array]:
+def run(*args: Any) -> tuple[StatePool, Array]:
     on_cpu, elsewhere = (functools.partial(_scan, size) for size in (_CPU_CHUNK, _CHUNK))
     return jax.lax.platform_dependent(*args, cpu=on_cpu, default=elsewhere)
 
 
 def _scan(
     size: int,
-    pool: Array,
+    pool: StatePool,
     q: Array,
     k: Array,
     v: Array,
@@ -31,12 +32,12 @@ def _scan(
     beta: Array | None,
     rows: Rows,
     slots: StateSlots,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     num_tokens, inputs = len(v), (q, k, v, g, beta)
     size = min(size, num_tokens)
     chunks = split_into_chunks(rows, slots.snapshot, size)
 
-    def advance(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def advance(index: Array, carry: tuple[StatePool, Array, Array]) -> tuple[StatePool, Array, Array]:
         pool, out, state = carry
         row, token = chunks.rows[index], chunks.starts[index] + jnp.arange(size)
         live = jnp.arange(size) < chunks.lengths[index]
@@ -54,14 +55,14 @@ def _scan(
             state, answer = linear_recurrence.step(state, jax.tree.map(lambda x: x[token[0]], inputs))
             return state, jnp.broadcast_to(answer, (size, *answer.shape))
 
-        state = jnp.where(index == chunks.row_bounds[row], load(pool, slots.read[row]), state)
+        state = jnp.where(index == chunks.row_bounds[row], pool.load(slots.read[row]), state)
         # Every cached prompt ends in a chunk of one token, since a snapshot stands before its last.
         state, answer = jax.lax.cond(chunks.lengths[index] == 1, one_token, whole_chunk, state)
         out = out.at[jnp.where(live, token, num_tokens)].set(answer, mode="drop")
         final = jnp.where(index + 1 == chunks.row_bounds[row + 1], slots.write[row], NULL_SLOT)
-        return store(store(pool, chunks.snapshot[index], state), final, state), out, state
+        return pool.store(chunks.snapshot[index], state).store(final, state), out, state
 
-    start = pool, jnp.zeros_like(v), jnp.zeros(pool.shape[1:], jnp.float32)
+    start = pool, jnp.zeros_like(v), jnp.zeros(pool.shape, jnp.float32)
     return jax.lax.fori_loop(0, chunks.count, advance, start)[:2]
 
 

@@ -18,7 +18,7 @@ from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
 def _example(shape: RecurrentShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    pool, slots = scenario.states(rng, shape.state, shape.state_dtype)
+    pool, slots = scenario.states(rng, shape.state, shape.state_dtype, shape.page)
     inputs = linear_recurrence.random_inputs(rng, shape, scenario.window_mask().size)
     return pool, *(x and scenario.window_activations(*x) for x in inputs), scenario.windows(slots)
 

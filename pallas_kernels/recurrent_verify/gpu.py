@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
+from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     TILES,
     Part,
@@ -23,7 +24,7 @@ __all__ = ["TILES", "run", "unsupported"]
 
 
 def run(
-    pool: Array,
+    pool: StatePool,
     q: Array,
     k: Array,
     v: Array,
@@ -33,7 +34,7 @@ def run(
     *,
     interpret: bool,
     **tiles: int,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     num_rows, span = q.shape[:2]
     return stream_states(
         _verify,
@@ -51,6 +52,7 @@ def run(
 
 def _verify(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Update, out_ref: Ref) -> None:
     accepted, length, read, write = (ref[row] for ref in table)
+    read, write = part.locate(read), part.locate(write)
     window = out_ref.shape[1]
 
     def fetch_kept(token: Array | int) -> Update:

@@ -5,10 +5,11 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.common import linear_recurrence
 from hybridserve.pallas_kernels.common.recurrence import scan_windows
 from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.states import StatePool
 
 
 def run(
-    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None, windows: Windows
-) -> tuple[Array, Array]:
+    pool: StatePool, q: Array, k: Array, v: Array, g: Array, beta: Array | None, windows: Windows
+) -> tuple[StatePool, Array]:
     pool, out = scan_windows(linear_recurrence.step, pool, (q, k, v, g, beta), windows)
     return pool, out[:, out.shape[1] // 2 :]

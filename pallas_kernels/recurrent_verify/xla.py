@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.common.xla_recurrence import overlaps
-from hybridserve.pallas_kernels.common.xla_support import load, product, store
+from hybridserve.pallas_kernels.common.xla_support import product
 
 
 def run(
-    pool: Array, q: Array, k: Array, v: Array, g: Array, beta: Array | None, windows: Windows
-) -> tuple[Array, Array]:
+    pool: StatePool, q: Array, k: Array, v: Array, g: Array, beta: Array | None, windows: Windows
+) -> tuple[StatePool, Array]:
     num_rows, span, heads, _ = v.shape
     window, token = span // 2, jnp.arange(span)
     live = (token < windows.accepted[:, None]) | (
@@ -36,9 +37,9 @@ def run(
     folded = elapsed[:, :, window - 1 : window]
     folded_keys = keys[:, :, :window] * jnp.exp(folded - elapsed[:, :, :window])
 
-    def advance(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def advance(row: Array, carry: tuple[StatePool, Array]) -> tuple[StatePool, Array]:
         pool, out = carry
-        state = load(pool, windows.read[row]).astype(jnp.float32)
+        state = pool.load(windows.read[row]).astype(jnp.float32)
         recalled = product("hpd,hvd->hpv", probes[row], state)
 
         def correct(at: Array, corrections: Array) -> Array:
@@ -54,7 +55,7 @@ def run(
         state *= jnp.exp(folded[row])
         state += sum(corrections[:, at, :, None] * folded_keys[row, :, at, None] for at in range(window))
         answers = recalled[:, :window] + product("hpt,htv->hpv", overlap[row, :, :window], corrections)
-        pool = store(pool, windows.write[row], state)
+        pool = pool.store(windows.write[row], state)
         return pool, out.at[row].set(answers.swapaxes(0, 1).astype(out.dtype))
 
     out = jnp.zeros((num_rows, window, *v.shape[2:]), v.dtype)

@@ -1,5 +1,7 @@
 """The shapes and batches on which every back end of every op is tested."""
 
+import jax
+
 from hybridserve.pallas_kernels import (
     causal_conv,
     causal_conv_verify,
@@ -12,8 +14,14 @@ from hybridserve.pallas_kernels import (
 )
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
+from hybridserve.pallas_kernels.common.states import Page
 
 FP8 = "float8_e4m3fn"
+PAGE = Page((4, 16, 512), "bfloat16")
+"""Qwen3.5-4B's. The next two are Kimi Linear's, and a device's share of Qwen3.5-397B's."""
+LATENT_PAGE = Page((1, 128, 640), "bfloat16")
+FP8_PAGE = Page((1, 64, 512), FP8)
+TINY_PAGE = Page((1, 8, 32), "bfloat16")
 FAMILY = {
     paged_attention.OP: AttentionShape,
     page_write.OP: AttentionShape,
@@ -43,26 +51,30 @@ SHAPES = {
         "wide_k2": LatentShape(4, 512, 64, 16, "bfloat16", FP8, window=3),
     },
     RecurrentShape: {
-        "tiny": RecurrentShape(1, 2, 16, 8, "float32"),
-        "wide": RecurrentShape(1, 2, 128, 128, "bfloat16"),
-        "tiny_k2": RecurrentShape(1, 2, 16, 8, "float32", window=3),
-        "wide_k1": RecurrentShape(1, 2, 128, 128, "bfloat16", window=2, state_dtype="bfloat16"),
-        "wide_k8": RecurrentShape(1, 2, 128, 128, "bfloat16", window=9),
+        "tiny": RecurrentShape(1, 2, 16, 8, "float32", page=TINY_PAGE),
+        "wide": RecurrentShape(1, 2, 128, 128, "bfloat16", page=PAGE),
+        "wide_no_pages": RecurrentShape(1, 2, 128, 128, "bfloat16"),
+        "tiny_k2": RecurrentShape(1, 2, 16, 8, "float32", window=3, page=TINY_PAGE),
+        "wide_k1": RecurrentShape(
+            1, 2, 128, 128, "bfloat16", window=2, state_dtype="bfloat16", page=FP8_PAGE
+        ),
+        "wide_k8": RecurrentShape(1, 2, 128, 128, "bfloat16", window=9, page=PAGE),
         "tiny_kda": RecurrentShape(2, 2, 16, 16, "float32", rule="kda"),
-        "wide_kda": RecurrentShape(2, 2, 128, 128, "bfloat16", rule="kda"),
-        "wide_kda_k2": RecurrentShape(2, 2, 128, 128, "bfloat16", window=3, rule="kda"),
-        "tiny_mamba": RecurrentShape(2, 4, 32, 8, "float32", rule="mamba2"),
+        "wide_kda": RecurrentShape(3, 3, 128, 128, "bfloat16", rule="kda", page=LATENT_PAGE),
+        "wide_kda_k2": RecurrentShape(2, 2, 128, 128, "bfloat16", window=3, rule="kda", page=LATENT_PAGE),
+        "tiny_mamba": RecurrentShape(2, 4, 32, 8, "float32", rule="mamba2", page=Page((3, 8, 32), "float32")),
         "tiny_mamba_k2": RecurrentShape(2, 4, 32, 8, "float32", window=3, rule="mamba2"),
-        "wide_mamba": RecurrentShape(1, 4, 128, 64, "bfloat16", rule="mamba2"),
-        "wide_mamba_256": RecurrentShape(1, 1, 256, 64, "bfloat16", rule="mamba2"),
-        "wide_mamba_k2": RecurrentShape(1, 2, 256, 128, "bfloat16", window=3, rule="mamba2"),
+        "wide_mamba": RecurrentShape(1, 4, 128, 64, "bfloat16", rule="mamba2", page=FP8_PAGE),
+        "wide_mamba_256": RecurrentShape(1, 1, 256, 64, "bfloat16", rule="mamba2", page=PAGE),
+        "wide_mamba_k2": RecurrentShape(1, 2, 256, 128, "bfloat16", window=3, rule="mamba2", page=PAGE),
     },
     ConvShape: {
-        "tiny": ConvShape(96, 4, "float32"),
-        "wide": ConvShape(1536, 4, "bfloat16", bias=True),
-        "tiny_k2": ConvShape(96, 4, "float32", window=3),
-        "wide_k1": ConvShape(768, 4, "bfloat16", window=2, bias=True),
-        "wide_k8": ConvShape(2048, 4, "bfloat16", window=9),
+        "tiny": ConvShape(96, 4, "float32", page=Page((1, 8, 48), "bfloat16")),
+        "wide": ConvShape(1536, 4, "bfloat16", bias=True, page=PAGE),
+        "wide_no_pages": ConvShape(1536, 4, "bfloat16"),
+        "tiny_k2": ConvShape(96, 4, "float32", window=3, page=TINY_PAGE),
+        "wide_k1": ConvShape(768, 4, "bfloat16", window=2, bias=True, page=LATENT_PAGE),
+        "wide_k8": ConvShape(6144, 4, "bfloat16", window=9, page=FP8_PAGE),
     },
 }
 
@@ -72,6 +84,13 @@ def takes(op, shape):
     return FAMILY[op] is type(shape) and bool(
         {"prefill", "decode" if shape.window == 1 else "window"} & set(op.serves)
     )
+
+
+def grown(pool, nbytes):
+    """The shape of an example's pool with as many pages as fit in `nbytes`, and of its pages."""
+    pages, *rest = jax.tree.leaves(pool)
+    pages = jax.ShapeDtypeStruct((nbytes // pages[0].nbytes, *pages.shape[1:]), pages.dtype)
+    return jax.tree.unflatten(jax.tree.structure(pool), [pages, *rest]), pages
 
 
 def shapes_for(op):

@@ -11,8 +11,9 @@ from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.rows import BlockTable
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
+from hybridserve.pallas_kernels.common.states import Page
 from tests import deviceless
-from tests.pallas_kernels.cases import FAMILY, FP8, takes
+from tests.pallas_kernels.cases import FAMILY, FP8, FP8_PAGE, LATENT_PAGE, PAGE, grown, takes
 
 pytestmark = pytest.mark.compile
 
@@ -69,10 +70,23 @@ COMPILES = [
     ("397b-tp8", ConvShape(1536, 4, BF16), "many_decodes", "tpu7x"),
     ("397b-tp8-k1", ConvShape(1536, 4, BF16, 2), "many_decodes short_prefill", "h100 tpu7x"),
 ]
+PAGES = {
+    "0.8b": Page((2, 16, 512), BF16),
+    "4b": PAGE,
+    "27b": PAGE,
+    "397b": FP8_PAGE,
+    "kimi": LATENT_PAGE,
+    "nemotron": Page((2, 32, 256), BF16),
+    "granite": Page((8, 16, 128), BF16),
+    "falcon": Page((1, 128, 256), BF16),
+}
+"""The pages that hold each model's states."""
 
 
 def cases():
     for op, (model, shape, buckets, targets) in itertools.product(FAMILY, COMPILES):
+        if isinstance(shape, RecurrentShape | ConvShape):
+            shape = dataclasses.replace(shape, page=PAGES[model.partition("-")[0]])
         for name, target in itertools.product(buckets.split(), targets.split()):
             bucket = BUCKETS[name].widened(shape.window, op.serves)
             if takes(op, shape) and bucket.rows[0].kind in op.serves:
@@ -88,7 +102,7 @@ def test_kernel_compiles_and_leaves_its_pool_in_place_and_unpadded(op, shape, bu
     backend = deviceless.BACKEND_OF[target]
     assert op.unsupported(backend, shape, deviceless.device(target)) is None
     pool, *inputs = op.example(shape, bucket)
-    pool = jax.ShapeDtypeStruct((POOL_BYTES // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
+    pool, pages = grown(pool, POOL_BYTES)
     if isinstance(inputs[-1], BlockTable):  # 256 requests of 262,144 tokens
         inputs[-1] = dataclasses.replace(inputs[-1], pages=jax.ShapeDtypeStruct((256, 16384), "int32"))
     writes = not op.name.endswith("attention")
@@ -98,8 +112,11 @@ def test_kernel_compiles_and_leaves_its_pool_in_place_and_unpadded(op, shape, bu
 
     assert ("mosaic_gpu" if backend == "gpu" else "tpu_custom_call") in compiled.as_text()
     memory = compiled.memory_analysis()
+    table_bytes = sum(x.nbytes + -x.nbytes % 4096 for x in jax.tree.leaves(pool)[1:])
     assert memory.temp_size_in_bytes < POOL_BYTES / 2
-    assert writes * pool.size * pool.dtype.itemsize <= memory.alias_size_in_bytes <= POOL_BYTES
+    assert (
+        writes * pages.size * pages.dtype.itemsize <= memory.alias_size_in_bytes <= POOL_BYTES + table_bytes
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,22 @@ from jax.experimental.pallas import tpu as pltpu
 from hybridserve.pallas_kernels import page_write, paged_attention, recurrent_prefill
 from hybridserve.pallas_kernels.common import mosaic_tpu
 from hybridserve.pallas_kernels.common.check import TOLERANCE
-from hybridserve.pallas_kernels.common.examples import MIXED, decodes, prefill
+from hybridserve.pallas_kernels.common.examples import MIXED, decodes, prefill, state_pool, states_in
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, RecurrentShape
-from tests.pallas_kernels.cases import FAMILY, FP8, SCENARIOS, SHAPES, SPECIAL_CASES, shapes_for, takes
+from hybridserve.pallas_kernels.common.states import StatePool
+from tests.pallas_kernels.cases import (
+    FAMILY,
+    FP8,
+    SCENARIOS,
+    SHAPES,
+    SPECIAL_CASES,
+    TINY_PAGE,
+    grown,
+    shapes_for,
+    takes,
+)
 from tests.pallas_kernels.checks import assert_matches_reference, silent_interpreter
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
@@ -68,6 +79,12 @@ def in_the_mixed_bucket(op, scenario):
         mixed = op.example(shape, MIXED.widened(shape.window, op.serves))
         if isinstance(last, BlockTable):
             last = dataclasses.replace(last, pages=padded(last.pages, mixed[-1].pages, last.pages.max()))
+        if isinstance(pool, StatePool):
+            return (
+                state_pool(padded(states_in(pool)[0], states_in(mixed[0])[0], np.nan), shape.page),
+                *inputs,
+                last,
+            )
         return padded(pool, mixed[0], np.nan), *inputs, last
 
     bucket = {"padded_tokens": MIXED.padded_tokens, "padded_rows": MIXED.padded_rows}
@@ -142,7 +159,7 @@ def test_output_and_pool_match_the_reference(op, scenario, backend, shape, also_
             pool, *inputs = idle.example(shape, rest)
             with silent_interpreter(capfd):
                 result = np.asarray(jax.tree.leaves(op.implementation(backend)(pool, *inputs))[0])
-            assert np.array_equal(result, pool, equal_nan=True), name
+            assert result.tobytes() == jax.tree.leaves(pool)[0].tobytes(), name
 
 
 def test_a_kernel_that_leaves_a_copy_in_flight_is_caught(capfd):
@@ -199,10 +216,12 @@ def test_keys_and_values_beyond_fp8s_range_saturate(backend):
 @for_ops(op for op in FAMILY if FAMILY[op] is RecurrentShape)
 def test_a_16_bit_state_is_rounded_only_when_it_is_stored(op, backend, state_dtype):
     """So outputs are as exact as with a float32 pool, and each stored number is off by one rounding."""
-    shape = RecurrentShape(1, 2, 16, 8, "float32", 3 if "window" in op.serves else 1)
+    shape = RecurrentShape(1, 2, 16, 8, "float32", 3 if "window" in op.serves else 1, page=TINY_PAGE)
     scenario = MIXED.widened(shape.window, op.serves)
     pool, *inputs = op.example(dataclasses.replace(shape, state_dtype=state_dtype), scenario)
-    exact_pool, exact = op.implementation(Backend("reference"))(pool.astype(np.float32), *inputs)
+    exact_pool, exact = op.implementation(Backend("reference"))(
+        StatePool.dense(states_in(pool)[0].astype(np.float32)), *inputs
+    )
 
     pool, out = op.implementation(BACKENDS[backend])(pool, *inputs)
 
@@ -210,7 +229,7 @@ def test_a_16_bit_state_is_rounded_only_when_it_is_stored(op, backend, state_dty
     assert pool.dtype == state_dtype
     for got, want, rounding in (
         (out[live], exact[live], 0),
-        (pool, exact_pool, jnp.finfo(state_dtype).eps / 2),
+        (states_in(pool)[0], exact_pool.pages, jnp.finfo(state_dtype).eps / 2),
     ):
         allowed = TOLERANCE["float32"] * np.nanmax(np.abs(want))
         np.testing.assert_allclose(np.asarray(got, np.float32), want, rtol=float(rounding), atol=allowed)
@@ -235,17 +254,17 @@ def test_a_chunk_of_one_repeated_token_stays_accurate(backend, capfd):
     [
         pytest.param(op, size, id=f"{op.name}-{size}", marks=on_worker_of(op))
         for op in FAMILY
-        for size in ["tiny", "wide"] + ["wide_k1"] * (FAMILY[op] is AttentionShape)
+        for size in ["tiny", "wide"] + [name for name in ("wide_k1", "wide_mamba") if name in shapes_for(op)]
     ],
 )
 def test_the_xla_form_does_not_copy_its_pool(op, size):
     """XLA copies a pool if a read of it is not ordered before the write, or to widen FP8. Fusion varies."""
     pool, *inputs = example_of(op, size)
-    pool = jax.ShapeDtypeStruct(((1 << 28) // pool[0].nbytes, *pool.shape[1:]), pool.dtype)
+    pool, pages = grown(pool, 1 << 28)
     run = jax.jit(op.implementation(Backend("xla")), donate_argnums=() if op is paged_attention.OP else (0,))
     compiled = run.lower(pool, *inputs).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 26
-    assert not re.search(rf"= f8\w+\[{pool.shape[0]},\S+ convert\(", compiled.as_text())  # a pass, in place
+    assert not re.search(rf"= f8\w+\[{pages.shape[0]},\S+ convert\(", compiled.as_text())  # a pass, in place
 
 
 @for_ops(FAMILY)
