@@ -112,13 +112,6 @@ class EngineOptions:
         "The exact bytes for pages and states together on each device, in place of gpu_memory_utilization.",
         low=1,
     )
-    state_memory_fraction: float = option(
-        0.5,
-        "The share of the cache's bytes that holds recurrent states and snapshots. Pages get the rest.",
-        low=0,
-        high=1,
-        above=True,
-    )
     enable_prefix_caching: bool = option(True, "Whether requests reuse what earlier ones computed.")
     mamba_cache_mode: Literal["none", "align", "all"] = option(
         "align",

@@ -14,6 +14,7 @@ from hybridserve.models.parts import (
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.rope import Rope
 from hybridserve.models.sharding import Layout
+from hybridserve.pallas_kernels.common.states import Page
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +92,8 @@ class Formats:
     window: int = 1
     """The tokens of a decode row: a request's last, and its drafts."""
     state_dtype: str = "float32"
+    state_page: Page | None = None
+    """The pages that hold the recurrent states. With none, states have pools to themselves."""
     layout: Layout = dataclasses.field(default_factory=Layout)
     quantisation: Quantisation | None = None
     bodies: tuple[str, ...] = ("",)

@@ -8,10 +8,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, Layer, Pools
+from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.block import Block
 from hybridserve.models.layers.linear import Embedding
 from hybridserve.models.layers.residuals import residual
+from hybridserve.models.pools import Cache, Pools
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import Windows
 
@@ -21,6 +22,7 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, formats: Formats) -> None:
         hidden, vocab = config.hidden_size, config.vocab_size
+        self.page_size, self.state_page = formats.page_size, formats.state_page
         self.streams = config.streams.count if config.streams else 1
         self.embedding_gain, self.logit_gain = config.embedding_gain, config.logit_gain
         self.embedding = Embedding("{body}" + config.embedding_name, vocab, hidden, formats)
@@ -34,7 +36,7 @@ class Decoder(nnx.Module):
         self.head = None if config.tied_embeddings else Embedding("lm_head", vocab, hidden, formats)
 
     def caches(self) -> list[dict[str, Cache]]:
-        """What each layer caches, in the structure of `Pools`."""
+        """What each layer caches."""
         return [block.caches() for block in self.blocks]
 
     def layers(self) -> list[Layer]:
@@ -48,17 +50,19 @@ class Decoder(nnx.Module):
         x = self.embed(batch.tokens)
         if batch.images is not None:
             x = jnp.where(batch.images.where[:, None], batch.images.vectors, x)
-        inputs, updated, chosen = [jnp.tile(x, self.streams)], [], None
-        for block, layer_pools in zip(self.blocks, pools, strict=True):
+        inputs, chosen = [jnp.tile(x, self.streams)], None
+        for layer, block in enumerate(self.blocks):
             layer_batch = dataclasses.replace(batch, blocks=chosen) if block.reuses_blocks else batch
-            x, layer_pools, blocks = block(inputs[-1], layer_pools, layer_batch)
+            x, layer_pools, blocks = block(inputs[-1], pools[layer], layer_batch)
             chosen = chosen if blocks is None else blocks
             inputs.append(x)
-            updated.append(layer_pools)
-        return self.final(inputs[-1], batch.kernels)[0], [inputs[layer] for layer in taps], updated
+            pools = pools.put(layer, layer_pools)
+        return self.final(inputs[-1], batch.kernels)[0], [inputs[layer] for layer in taps], pools
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
-        return [block.commit(pool, windows, kernels) for block, pool in zip(self.blocks, pools, strict=True)]
+        for layer, block in enumerate(self.blocks):
+            pools = pools.put(layer, block.commit(pools[layer], windows, kernels))
+        return pools
 
     def embed(self, tokens: Int[Array, "T"]) -> Float[Array, "T hidden"]:
         x = self.embedding(tokens)

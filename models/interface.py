@@ -6,53 +6,19 @@ what the tiers store are all derived from those declarations.
 
 import abc
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from hybridserve.models.sharding import Extent
+from hybridserve.models.pools import KV_GROUP, Cache, LayerPools
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 
-type LayerPools = dict[str, Array]
-type Pools = list[LayerPools]
-type CacheKind = Literal["paged", "state", "request_slot"]
-
-KV_GROUP, DRAFT_GROUP = "attention", "draft"
-"""The names of the usual groups of pages, as hit reports and metrics show them."""
-
 MIXER_COPIES = 3
 """For scratch estimates: a mixer holds its projections, its kernels' inputs, and their outputs."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Cache:
-    """A layer's declaration of one pool: an array of pages or slots, which the engine allocates."""
-
-    kind: CacheKind
-    shape: tuple[int, ...]
-    """Of one page or one slot, on one device."""
-    dtype: str
-    divided: tuple[int, str] | None = None
-    """The dimension in which a rank's devices differ, and its logical axis."""
-    content: tuple[Extent, ...] | None = None
-    """The shape of one token's entry, or of the state, on no mesh. `shape` may fold and pad the last
-    dimension. It is None where nothing is needed to resume."""
-    tokens_at: int = 0
-    """The dimension of a page along which its tokens lie."""
-    group: str = KV_GROUP
-    """For pages: the cache group, whose pools share one block table. A new name makes a new group.
-    States need no name, since all of a request's states have one slot index."""
-    lookahead: int = 0
-    """For pages: how many entries past a hit's end must be cached too, since the layer cannot make them."""
-
-    @property
-    def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
 
 
 class Layer(nnx.Module):

@@ -8,15 +8,24 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats, VisionConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import DRAFT_GROUP, KV_GROUP, Cache, CacheKind, ForwardBatch, Layer, Pools
+from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.linear import matmul_ops
+from hybridserve.models.pools import (
+    DRAFT_GROUP,
+    KV_GROUP,
+    Cache,
+    CacheKind,
+    Pools,
+    StateLayout,
+    lay_out_states,
+)
 from hybridserve.models.vision import Tower
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import Windows
 
 
 class Model(nnx.Module):
-    """A target and its drafter, if any. Its `Pools` list the target's layers, and then the drafter's."""
+    """A target and its drafter, if any."""
 
     def __init__(
         self,
@@ -57,6 +66,19 @@ class Model(nnx.Module):
         """The index in `paged_groups` of the group that holds a layer's pages."""
         return self.paged_groups.index(cache.group) if layer < len(self.target.blocks) else self.draft_group
 
+    def state_layout(self) -> StateLayout:
+        """States lie in the main group's pools of the largest pages."""
+        caches = self.caches()
+        homes = [
+            (layer, name)
+            for layer, declared in enumerate(caches)
+            for name, cache in declared.items()
+            if cache.kind == "paged"
+            and cache.page == self.target.state_page
+            and not self.group_of(layer, cache)
+        ]
+        return lay_out_states(caches, homes)
+
     def paged_specs(self) -> tuple[tuple[str, int], ...]:
         """Each paged group's name, and the largest lookahead that one of its layers declares."""
         lookaheads = [0] * len(self.paged_groups)
@@ -78,28 +100,25 @@ class Model(nnx.Module):
         self, pools: Pools, batch: ForwardBatch, draft_owners: Int[Array, "R"]
     ) -> tuple[Float[Array, "T hidden"], Pools]:
         """`draft_owners` are the rows of the block table that hold the drafter's pages."""
-        of_target, of_drafter = self._split(pools)
         grouped = dataclasses.replace(batch, paged_groups=self.paged_groups)
-        hidden, taps, of_target = self.target(of_target, grouped, self.drafter.taps if self.drafter else ())
+        hidden, taps, pools = self.target(pools, grouped, self.drafter.taps if self.drafter else ())
         if self.drafter:
             # A drafter sees no image, and only its own positions need agree with each other.
             table = dataclasses.replace(batch.table, owners=draft_owners)
             batch = dataclasses.replace(batch, table=table, rotary=None, images=None)
-            of_drafter = self.drafter.follow(self.target, of_drafter, batch, hidden, taps)
-        return hidden, of_target + of_drafter
+            pools = self.drafter.follow(self.target, self._for_drafter(pools), batch, hidden, taps)
+        return hidden, pools.from_layer(0)
 
     def propose(self, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:
         assert self.drafter
-        of_target, of_drafter = self._split(pools)
-        drafts, counts, of_drafter = self.drafter.propose(self.target, of_drafter, tips)
-        return drafts, counts, of_target + of_drafter
+        drafts, counts, pools = self.drafter.propose(self.target, self._for_drafter(pools), tips)
+        return drafts, counts, pools.from_layer(0)
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
         """Folds the accepted tokens of verify windows into their states, which can then be snapshots."""
         assert self.drafter
-        of_target, of_drafter = self._split(pools)
-        of_target = self.target.commit(of_target, windows, kernels)
-        return of_target + self.drafter.commit(of_drafter, windows, kernels)
+        pools = self.target.commit(pools, windows, kernels)
+        return self.drafter.commit(self._for_drafter(pools), windows, kernels).from_layer(0)
 
-    def _split(self, pools: Pools) -> tuple[Pools, Pools]:
-        return pools[: len(self.target.blocks)], pools[len(self.target.blocks) :]
+    def _for_drafter(self, pools: Pools) -> Pools:
+        return pools.from_layer(len(self.target.blocks))

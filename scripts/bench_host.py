@@ -30,8 +30,6 @@ from scripts.timing import seconds
 CASES = (1, 1024), (32, 1024), (256, 1024), (32, 32768)
 STEPS, LONG_PROMPT = 768, 131072
 MOST_OF_A_STEP, MOST_OF_A_PREFILL = 0.5, 0.01
-ROOMY = {"state_memory_fraction": 0.35}
-"""With this share, 256 states and 32 long contexts both fit."""
 NARROW = {
     "vocab_size": 256,
     "hidden_size": 32,
@@ -46,7 +44,7 @@ NARROW = {
 def streaming(requests: int, context: int) -> Iterator[Callable[[int], None]]:
     """Starts streaming requests, and yields a function that runs n decode steps, up to 900 in all."""
     rng = random.Random(0)
-    with idle_engine(**ROOMY) as (engine, input_processor):
+    with idle_engine() as (engine, input_processor):
         for name in range(requests):
             request = request_for(input_processor, str(name), rng.choices(WORDS, k=context), reply=1024)
             engine.add(dataclasses.replace(request, streams=True))

@@ -4,11 +4,14 @@ A name may add a drafter to its model, as in "qwen3_5+mtp2" or "recall+mtp1_side
 is 4 data-parallel ranks of 2 devices, and "@4x2ep" deals whole experts out to all 8.
 """
 
+import dataclasses
 import functools
+import math
 import random
 import re
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,7 @@ import pytest
 from hybridserve import LLM
 from hybridserve.models.checkpoint.files import find_checkpoint
 from hybridserve.options import EngineOptions
-from hybridserve.setup.memory import unit_bytes
+from hybridserve.setup import memory
 from hybridserve.setup.model import abstract_model
 from hybridserve.setup.sharing import SharedPrograms
 from hybridserve.setup.startup import open_model
@@ -108,18 +111,23 @@ def shared_programs(name, *, decode_bucket=None):
     ).in_use()
 
 
-def pool_options(name, pages=None, slots=None, **options):
-    """The memory options that give this many pages and state slots. By default, all of the shared pools."""
+def pool_options(name, pages, slots=None, **options):
+    """The memory option that gives this many pages, beside those of `slots` states, or of one."""
     options = options_for(name) | options
     _, config = open_model(options.pop("model"))
-    options = EngineOptions(**options)
-    page, state = unit_bytes(abstract_model(config, options))
-    slots = slots or capacity_bytes(name) // 2 // max(state, 1)
-    if not options.enable_prefix_caching or options.mamba_cache_mode == "none":
-        slots = min(slots, options.max_num_seqs)  # with no snapshots, an engine takes no more
-    for_states = slots * state
-    total = for_states + (pages * page if pages else capacity_bytes(name))
-    return {"kv_cache_memory_bytes": total, "state_memory_fraction": (for_states + 0.5) / total}
+    model = abstract_model(config, EngineOptions(**options))
+    pages += (slots or 1) * model.state_layout().state_pages
+    return {"kv_cache_memory_bytes": pages * memory.unit_bytes(model).page}
+
+
+def at_most(slots):
+    """An engine that starts in this context has no more state slots, however much memory is free."""
+    layout_of = memory.cache_layout
+
+    def limited(model, sizes):
+        return layout_of(model, dataclasses.replace(sizes, num_slots=min(slots or math.inf, sizes.num_slots)))
+
+    return mock.patch.object(memory, "cache_layout", limited)
 
 
 def engine(
@@ -127,9 +135,9 @@ def engine(
 ):
     """A new engine, with as much of the shared capacity as is asked for. It is closed after the test."""
     options = options_for(name) | {"max_num_batched_tokens": step_tokens} | options
-    if pages or slots:
+    if pages:
         options |= pool_options(name, pages, slots, **options)
-    with shared_programs(name, decode_bucket=decode_bucket):
+    with shared_programs(name, decode_bucket=decode_bucket), at_most(slots):
         llm = front(**options)
     _open.append(llm)
     return llm

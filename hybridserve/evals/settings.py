@@ -64,6 +64,12 @@ def describe(
     }
 
 
+def with_current_options(saved: dict[str, Any]) -> dict[str, Any]:
+    """Saved settings, without the options that are gone, and with the defaults of those that are new."""
+    defaults, options = without_secrets(EngineOptions()), saved.get("options", {})
+    return saved | {"options": {name: options.get(name, default) for name, default in defaults.items()}}
+
+
 def first_difference(saved: dict[str, Any], present: dict[str, Any]) -> str | None:
     for key in saved | present:
         before, now = saved.get(key), present.get(key)

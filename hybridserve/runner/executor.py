@@ -11,11 +11,13 @@ from hybridserve.runner import images
 from hybridserve.runner.batch import Masks, PlacedImage, SamplerKind, ScheduledBatch, Scores, StepResult
 from hybridserve.runner.model_runner import ModelRunner, ProgramCall
 from hybridserve.runner.packing import (
+    NO_REQUEST,
     Sizes,
     for_no_request,
     pack,
     pack_commits,
     pack_new_request,
+    pack_placements,
     pack_seen,
     padded_commits,
 )
@@ -92,6 +94,11 @@ class Executor:
         """Applies accepted drafts to the recurrent states that the step, or a tier, is about to read."""
         uploads = [pack_commits(batch.commits) for batch in batches]
         self._run_each("commit", uploads, lambda _: padded_commits([]))
+
+    def place_states(self, placements: Sequence[Sequence[tuple[int, Sequence[int]]]]) -> None:
+        """Gives state slots their pages, by rank. It holds for the programs that are launched after it."""
+        uploads = list(map(pack_placements, placements))
+        self._run_each("place_states", uploads, lambda upload: np.full_like(upload, NO_REQUEST))
 
     def launch(self, batches: Sequence[ScheduledBatch]) -> Any:
         """After `commit`, starts the forward pass. Its result goes to `finish`, before the next launch."""

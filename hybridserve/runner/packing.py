@@ -5,7 +5,7 @@ Each call of a program uploads one array of int32, since every further upload wo
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ NO_TOKEN = 1 << 30
 """Pads the lists of tokens in a request's settings. It too is out of range."""
 
 COMMITS_AT_ONCE = 8
+PLACEMENTS_AT_ONCE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,9 +105,11 @@ class Sizes:
     num_pages: int
     page_size: int
     num_slots: int
-    """How many recurrent states the pools hold."""
+    """The most recurrent states that the pools can hold."""
     max_length: int
     buckets: Buckets
+    state_pages: int = 0
+    """How many of the pages a state takes."""
 
     @property
     def max_pages(self) -> int:
@@ -121,9 +124,9 @@ class Sizes:
             max_rows=min(self.buckets.max_rows, capacity.buckets.max_rows),
             max_tokens=min(self.buckets.max_tokens, capacity.buckets.max_tokens),
         )
-        return Sizes(
+        return dataclasses.replace(
+            self,
             num_pages=min(self.num_pages, capacity.num_pages),
-            page_size=self.page_size,
             num_slots=min(self.num_slots, capacity.num_slots),
             max_length=min(self.max_length, capacity.max_length),
             buckets=buckets,
@@ -225,6 +228,14 @@ def pack_commits(commits: Iterable[tuple[int, int, int]]) -> Iterator[np.ndarray
 
 def padded_commits(batch: list[tuple[int, int, int]]) -> np.ndarray:
     return np.array(batch + [(NULL_SLOT, NULL_SLOT, 0)] * (COMMITS_AT_ONCE - len(batch)), np.int32).T
+
+
+def pack_placements(placements: Sequence[tuple[int, Sequence[int]]]) -> Iterator[np.ndarray]:
+    """The uploads for `place_states`, from state slots and their new pages."""
+    for batch in itertools.batched(placements, PLACEMENTS_AT_ONCE):
+        packed = np.full((PLACEMENTS_AT_ONCE, 1 + len(batch[0][1])), NO_REQUEST, np.int32)
+        packed[: len(batch), 0], packed[: len(batch), 1:] = zip(*batch, strict=True)
+        yield packed
 
 
 INTEGER_SETTINGS = "prompt_length", "min_length", "max_length", "top_k", "sample"

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
+from hybridserve.models.pools import Cache, LayerPools, Pools
 from hybridserve.models.sharding import Axis, Extent, Layout, whole_size
-from hybridserve.pallas_kernels.common.xla_support import overwrite
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT
+from hybridserve.pallas_kernels.common.xla_support import scatter
 
 type PoolKind = Literal["paged", "state"]
 KINDS: tuple[PoolKind, ...] = "paged", "state"
@@ -66,7 +67,7 @@ def read(
     arrays = []
     for field in fields:
         units = packed[field.group, 1:]
-        layers = [_unfolded(pools[layer][field.name][units], field, layout) for layer in field.layers]
+        layers = [_unfolded(_taken(pools[layer], field, units), field, layout) for layer in field.layers]
         x = jnp.stack(layers, axis=1)
         for dimension, extent in enumerate(field.content, 2):
             x = layout.whole(x, extent, dimension)
@@ -82,7 +83,6 @@ def write(
     fields: tuple[Field, ...],
     layout: Layout,
 ) -> tuple[Pools]:
-    pools = [dict(layer) for layer in pools]
     is_meant = packed[0, 0] == layout.first(Axis("requests", layout.data))
     for field, x in zip(fields, arrays, strict=True):
         units = jnp.where(is_meant, packed[field.group, 1:], NO_UNIT)
@@ -90,28 +90,20 @@ def write(
         for dimension, extent in enumerate(field.content, 2):
             x = layout.share(x, extent, dimension)
         for index, layer in enumerate(field.layers):
-            pool = pools[layer][field.name]
-            pools[layer][field.name] = _put(pool, units, _folded(x[:, index], field, len(units)))
+            pools = pools.put(
+                layer, _put(pools[layer], field, units, _folded(x[:, index], field, len(units)))
+            )
     return (pools,)
 
 
-def _put(pool: Array, units: Array, x: Array) -> Array:
-    if pool.dtype.itemsize == 1:  # on a CPU, XLA would widen a whole pool of FP8 to scatter into it
-        return jax.lax.platform_dependent(pool, units, x, cpu=_put_in_turn, default=_scatter)
-    return _scatter(pool, units, x)
+def _taken(pools: LayerPools, field: Field, units: Array) -> Array:
+    return pools[field.name][units] if field.cache.kind == "paged" else pools.state(field.name).load(units)
 
 
-def _scatter(pool: Array, units: Array, x: Array) -> Array:
-    return pool.at[units].set(x, mode="drop")
-
-
-def _put_in_turn(pool: Array, units: Array, x: Array) -> Array:
-    """A scatter done one unit at a time. Any `NO_UNIT` must come last."""
-
-    def put(index: Array, pool: Array) -> Array:
-        return overwrite(pool, x[index][None], (units[index], *[0] * (pool.ndim - 1)))
-
-    return jax.lax.fori_loop(0, jnp.sum(units != NO_UNIT), put, pool)
+def _put(pools: LayerPools, field: Field, units: Array, x: Array) -> LayerPools:
+    if field.cache.kind == "paged":
+        return pools.put(field.name, scatter(pools[field.name], units, x))
+    return pools.store(field.name, jnp.where(units == NO_UNIT, NULL_SLOT, units), x)
 
 
 def _unfolded(units: Array, field: Field, layout: Layout) -> Array:

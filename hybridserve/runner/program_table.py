@@ -13,7 +13,7 @@ import jax
 from hybridserve.cache.transfers import CHUNK
 from hybridserve.runner import images, portable, programs
 from hybridserve.runner.batch import SamplerKind
-from hybridserve.runner.packing import COMMITS_AT_ONCE, new_request_size
+from hybridserve.runner.packing import COMMITS_AT_ONCE, PLACEMENTS_AT_ONCE, new_request_size
 from hybridserve.runner.portable import KINDS
 from hybridserve.runner.state import Shapes
 
@@ -134,6 +134,14 @@ PROGRAMS: dict[str, Program] = {
         donates=("pages", "table", "request_slots"),
         upload=lambda s: (new_request_size(len(s.model.paged_groups), s.sizes.max_pages),),
         static=lambda s: {"groups": s.paged_groups},
+        in_plan=_never,
+    ),
+    "place_states": Program(
+        function=programs.place_states,
+        takes=("slot_pages",),
+        donates=("slot_pages",),
+        upload=lambda s: (PLACEMENTS_AT_ONCE, 1 + s.sizes.state_pages),
+        variants=lambda s: [()] if s.sizes.state_pages else [],
         in_plan=_never,
     ),
     "set_seen": Program(

@@ -13,8 +13,9 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from hybridserve.models.drafters.base import Drafts, Tips
-from hybridserve.models.interface import ForwardBatch, ImageTokens, Pools
+from hybridserve.models.interface import ForwardBatch, ImageTokens
 from hybridserve.models.model import Model
+from hybridserve.models.pools import Pools
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import (
     NULL_SLOT,
@@ -56,6 +57,11 @@ def add_request(
         table = table.at[requests.table_rows(slot, group)].set(row, mode="drop")
     requests = requests.put(slot, computed=0, num_drafts=0, shift=shift, ended=False, settings=settings)
     return pages, table, requests
+
+
+def place_states(slot_pages: Array, packed: Int[Array, "placements 1+state_pages"]) -> tuple[Array]:
+    """Gives some state slots new pages."""
+    return (slot_pages.at[packed[:, 0]].set(packed[:, 1:], mode="drop"),)
 
 
 def set_seen(seen: Array, packed: Array) -> tuple[Array]:

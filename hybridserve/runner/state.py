@@ -14,8 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from hybridserve.cache.transfers import CHUNK
-from hybridserve.models.interface import Cache, Pools
 from hybridserve.models.model import Model
+from hybridserve.models.pools import Cache, Pools
 from hybridserve.models.weights import weights_of
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.runner import portable
@@ -91,12 +91,20 @@ class DeviceState:
 
     @property
     def pages(self) -> list[Array]:
-        return [self.pools[layer][name] for layer, name in self.paged]
+        return [self.pools.arrays[layer][name] for layer, name in self.paged]
 
     @pages.setter
     def pages(self, pages: list[Array]) -> None:
         for (layer, name), pool in zip(self.paged, pages, strict=True):
-            self.pools[layer][name] = pool
+            self.pools.arrays[layer][name] = pool
+
+    @property
+    def slot_pages(self) -> Array | None:
+        return self.pools.slot_pages
+
+    @slot_pages.setter
+    def slot_pages(self, slot_pages: Array) -> None:
+        self.pools = dataclasses.replace(self.pools, slot_pages=slot_pages)
 
     @property
     def vectors(self) -> Array:
@@ -177,14 +185,28 @@ class Shapes:
         sharding = NamedSharding(self.mesh, PartitionSpec(*spec))
         return jax.ShapeDtypeStruct(shape, cache.dtype, sharding=sharding)
 
+    def _pools(self, model: Model) -> Pools:
+        sizes, layout = self.sizes, model.state_layout()
+        units = {"paged": sizes.num_pages, "state": sizes.num_slots, "request_slot": self.buckets.max_rows}
+        arrays = [
+            {
+                name: self._pool(units[c.kind], c)
+                for name, c in caches.items()
+                if not layout.in_pages(layer, name)
+            }
+            for layer, caches in enumerate(model.caches())
+        ]
+        slot_pages = self.array(sizes.num_slots, layout.state_pages) if layout.state_pages else None
+        tiled = any(choice.backend.name == "tpu" for choice in self.kernels.choices)
+        return Pools(arrays, slot_pages, layout, tiled)
+
     def _state(self, model: Model, paged: list[tuple[int, str]]) -> DeviceState:
-        sizes, buckets, array, caches = self.sizes, self.buckets, self.array, model.caches()
+        sizes, buckets, array = self.sizes, self.buckets, self.array
         embedding = model.target.embedding
         rows, width, dtype = buckets.max_rows, embedding.hidden_size, embedding.dtype
-        units = {"paged": sizes.num_pages, "state": sizes.num_slots, "request_slot": rows}
         return DeviceState(
             model=self.model,
-            pools=[{name: self._pool(units[c.kind], c) for name, c in layer.items()} for layer in caches],
+            pools=self._pools(model),
             table=array(len(model.paged_groups) * rows, sizes.max_pages),
             request_slots=RequestSlots(
                 computed=array(rows),

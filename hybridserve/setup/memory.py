@@ -1,4 +1,4 @@
-"""Sizes the cache: what a device has left after weights and working memory, split into pages and states.
+"""Sizes the cache: what a device has left after weights and working memory is one pool of pages.
 
 Working memory is an upper estimate, since no program has been compiled yet. `hybridserve plan --compile`
 shows it beside what the GPU's and the TPU's compilers use.
@@ -11,9 +11,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from hybridserve.cache.coordinator import CacheLayout
+from hybridserve.cache.pages import PagedSpec
 from hybridserve.models.config import ModelConfig
-from hybridserve.models.interface import Cache
 from hybridserve.models.model import Model
+from hybridserve.models.pools import Cache
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.runner import images
@@ -47,7 +49,7 @@ _SAMPLER_COPIES = 3.5
 
 
 class UnitBytes(NamedTuple):
-    """The bytes of one page and of one state slot, over all layers, on one device."""
+    """The bytes of one page and of one state, over all layers, on one device."""
 
     page: int
     state: int
@@ -58,10 +60,10 @@ def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, device
     platform = devices[0].platform
     sizes = sizes_without_pools(model, config, options, platform)
     if platform == "cpu":
-        budget = _cpu_budget(model, options, len(devices))
+        budget = _cpu_budget(model, sizes, options, len(devices))
     else:
         budget = min(_device_budget(model, sizes, options, device) for device in devices)
-    return with_pools(model, sizes, options, platform, budget)
+    return with_pools(model, sizes, platform, budget)
 
 
 def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOptions, platform: str) -> Sizes:
@@ -73,16 +75,50 @@ def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOption
         )
     max_tokens = options.max_num_batched_tokens or (512 if on_cpu else 8192)
     max_rows = min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens // options.window)
-    pages_per_row = len(model.paged_groups) * -(-options.window // options.block_size)
+    page_size = model.target.page_size
+    pages_per_row = len(model.paged_groups) * -(-options.window // page_size)
     image_tokens = min(options.max_image_tokens, max_length) if model.vision else 0
     buckets = Buckets(max_rows, max_tokens, options.window, pages_per_row, image_tokens)
-    return Sizes(0, options.block_size, 0, max_length, buckets)
+    return Sizes(0, page_size, 0, max_length, buckets, model.state_layout().state_pages)
 
 
-def with_pools(model: Model, sizes: Sizes, options: EngineOptions, platform: str, budget: int) -> Sizes:
-    units = unit_bytes(model, platform)
-    num_pages, num_slots = divide(budget, units, options, sizes.buckets.max_rows)
+def with_pools(model: Model, sizes: Sizes, platform: str, budget: int) -> Sizes:
+    """Spends a budget on pages, which states share. A model with no attention spends it on states."""
+    page, state = unit_bytes(model, platform)
+    if sizes.state_pages or not state:
+        num_pages, least = budget // page, (sizes.state_pages + 2) * page
+        num_slots = min(num_pages // sizes.state_pages, _MOST_SLOTS) if state else 0
+    else:  # any pages are a drafter's, and the states leave them room for a request
+        for_pages = (sizes.max_pages + 1) * page
+        num_slots, least = min((budget - for_pages) // state, _MOST_SLOTS), state + for_pages
+        num_pages = (budget - num_slots * state) // page if page else _MOST_TOKENS
+    if budget < least:
+        raise ValueError(
+            f"A cache of {budget:,} bytes is too small for one request, which needs {least:,}; "
+            "raise kv_cache_memory_bytes or gpu_memory_utilization."
+        )
+    num_pages = min(num_pages, _MOST_TOKENS // sizes.page_size + num_slots * sizes.state_pages)
     return dataclasses.replace(sizes, num_pages=num_pages, num_slots=num_slots)
+
+
+def cache_layout(model: Model, sizes: Sizes) -> CacheLayout:
+    paged = tuple(map(PagedSpec._make, model.paged_specs()))
+    return CacheLayout(
+        sizes.num_pages, sizes.page_size, sizes.num_slots, model.drafts, paged, sizes.state_pages
+    )
+
+
+def pool_bytes(model: Model, sizes: Sizes, platform: str = "cpu") -> int:
+    """What the pages and states take on one device."""
+    page, state = unit_bytes(model, platform)
+    return sizes.num_pages * page + (0 if sizes.state_pages else sizes.num_slots * state)
+
+
+def describe_room(sizes: Sizes) -> str:
+    tokens = f"{sizes.num_pages * sizes.page_size:,} tokens"
+    if sizes.state_pages:
+        return f"{tokens}, of which a state takes {sizes.state_pages * sizes.page_size:,}"
+    return f"{sizes.num_slots:,} states" if sizes.num_slots else tokens
 
 
 def allowed_bytes(found: Memory, options: EngineOptions) -> int:
@@ -110,15 +146,15 @@ def _device_budget(model: Model, sizes: Sizes, options: EngineOptions, device: j
     return cache_budget(model, sizes, options, device.platform, found)
 
 
-def _cpu_budget(model: Model, options: EngineOptions, devices: int) -> int:
-    budget = options.kv_cache_memory_bytes or _default_cpu_budget(unit_bytes(model), options, devices)
+def _cpu_budget(model: Model, sizes: Sizes, options: EngineOptions, devices: int) -> int:
+    budget = options.kv_cache_memory_bytes or _default_cpu_budget(unit_bytes(model), sizes, options, devices)
     _require_room(model, budget, host_memory.host_bytes() // devices)
     return budget
 
 
-def _default_cpu_budget(units: UnitBytes, options: EngineOptions, devices: int) -> int:
-    ample = max(units.page * _CPU_TOKENS // options.block_size, units.state * _CPU_SLOTS)
-    ample *= 2 if units.state else 1
+def _default_cpu_budget(units: UnitBytes, sizes: Sizes, options: EngineOptions, devices: int) -> int:
+    state = sizes.state_pages * units.page or units.state
+    ample = units.page * _CPU_TOKENS // sizes.page_size + state * _CPU_SLOTS
     return int(min(_CPU_BUDGET // devices, ample) * options.gpu_memory_utilization / DEFAULT_UTILIZATION)
 
 
@@ -131,25 +167,6 @@ def _require_room(model: Model, other_bytes: int, free: int) -> None:
             f"memory do not fit in {console.size(max(free, 0))}; see gpu_memory_utilization, "
             f"{for_images}kv_cache_memory_bytes and max_num_batched_tokens."
         )
-
-
-def divide(budget: int, units: UnitBytes, options: EngineOptions, request_slots: int) -> tuple[int, int]:
-    """Splits the cache's bytes into a number of pages and a number of state slots."""
-    slots = 0
-    if units.state:
-        keeps_snapshots = options.enable_prefix_caching and options.mamba_cache_mode != "none"
-        slots = min(
-            max(int(budget * options.state_memory_fraction) // units.state, 1),
-            _MOST_SLOTS if keeps_snapshots else request_slots,
-        )
-    pages = min((budget - slots * units.state) // max(units.page, 1), _MOST_TOKENS // options.block_size)
-    if pages < 2:
-        beside = f" beside {slots * units.state:,} bytes of states" if slots else ""
-        raise ValueError(
-            f"A cache of {budget:,} bytes is too small for one request, which needs two pages of "
-            f"{units.page:,} bytes{beside}; raise kv_cache_memory_bytes or gpu_memory_utilization."
-        )
-    return pages, slots
 
 
 def unit_bytes(model: Model, platform: str = "cpu") -> UnitBytes:
@@ -193,12 +210,13 @@ def image_bytes(model: Model, sizes: Sizes, platform: str) -> int:
 
 
 def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
-    """The arrays kept between steps: hidden vectors, token counts, block tables and default masks."""
+    """The arrays kept between steps: hidden vectors, token counts, page tables and default masks."""
     buckets, embedding = sizes.buckets, model.target.embedding
     hidden = buckets.max_tokens * embedding.hidden_size * np.dtype(embedding.dtype).itemsize
     request_slot = 4 * (embedding.vocab_size + len(model.paged_groups) * sizes.max_pages + SETTINGS_WIDTH)
     masks = sum(buckets.row_counts()) * buckets.window * embedding.vocab_size // 8
-    return hidden + buckets.max_rows * (request_slot + _cache_bytes(model, "request_slot", platform)) + masks
+    request_slot += _cache_bytes(model, "request_slot", platform)
+    return hidden + buckets.max_rows * request_slot + masks + 4 * sizes.num_slots * sizes.state_pages
 
 
 def scratch_bytes(model: Model, buckets: Buckets, platform: str) -> int:

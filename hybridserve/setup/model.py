@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from flax import nnx
 from jax.sharding import Mesh
 
+from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_model_config
 from hybridserve.models.checkpoint.loading import settle_head
@@ -23,6 +25,7 @@ from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
 from hybridserve.models.model import Model
+from hybridserve.models.pools import KV_GROUP
 from hybridserve.models.quantisation import DTYPES, FP8, Quantisation
 from hybridserve.models.sharding import Layout
 from hybridserve.models.vision import Tower
@@ -56,6 +59,21 @@ def formats_for(config: ModelConfig, options: EngineOptions) -> Formats:
     )
 
 
+def _with_state_page(config: ModelConfig, formats: Formats) -> Formats:
+    """Chooses the pages that hold states. They are made larger if a kernel could not cut them into pieces."""
+    one_of_each = dataclasses.replace(config, layers=tuple(dict.fromkeys(config.layers)))
+    caches = [cache for layer in Decoder(one_of_each, formats).caches() for cache in layer.values()]
+    pages = [cache.page for cache in caches if cache.kind == "paged" and cache.group == KV_GROUP]
+    if not pages:
+        return formats
+    page = max(pages, key=lambda page: page.nbytes)
+    piece = math.lcm(*(cache.piece_bytes for cache in caches))
+    page_size = formats.page_size * piece // math.gcd(piece, page.nbytes)
+    if page_size != formats.page_size and CHUNK % page_size == 0:
+        return _with_state_page(config, dataclasses.replace(formats, page_size=page_size))
+    return dataclasses.replace(formats, state_page=page)
+
+
 def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:
     if config.quantisation is None:
         return Quantisation(DTYPES[wanted], stored=False) if wanted else None
@@ -77,6 +95,7 @@ def plan_model(
     formats, tensors = formats_for(config, options), open_tensors(folder) if folder else None
     if tensors:
         config, tensors = settle_head(config, tensors)
+    formats = _with_state_page(config, formats)
     target = Decoder(config, formats)
     loads = loading.plan_loads(target, loading.naming_of(config), tensors) if tensors else []
     vision = None if options.language_model_only else config.vision

@@ -9,8 +9,7 @@ from typing import Any, cast
 
 import jax
 
-from hybridserve.cache.coordinator import CacheLayout, Coordinator, SnapshotMode
-from hybridserve.cache.pages import PagedSpec
+from hybridserve.cache.coordinator import Coordinator, SnapshotMode
 from hybridserve.engine.core import Engine
 from hybridserve.models.checkpoint import files, loading, stamps
 from hybridserve.models.config import ModelConfig
@@ -86,13 +85,7 @@ def _start(
         log.info(images := "This checkpoint lacks weights for its vision tower, so it takes no images.")
 
     sizes = executor.sizes
-    layout = CacheLayout(
-        sizes.num_pages,
-        sizes.page_size,
-        sizes.num_slots,
-        drafts=executor.model.drafts,
-        paged=tuple(map(PagedSpec._make, executor.model.paged_specs())),
-    )
+    layout = memory.cache_layout(executor.model, sizes)
     mode = cast(SnapshotMode, options.mamba_cache_mode)
     ranks = range(executor.model.layout.data)
     coordinators = [
@@ -102,6 +95,10 @@ def _start(
     coordinator = coordinators[0]
     if options.enable_prefix_caching and coordinator.off_because:
         log.warning(f"Prefix caching is on, but {coordinator.off_because}.")
+    if sizes.page_size != options.block_size:
+        log.info(
+            f"A page holds {sizes.page_size} tokens, not {options.block_size}, so that states fit in pages."
+        )
     if layout.longest_sequence < sizes.max_length:
         log.info(
             f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
@@ -182,8 +179,6 @@ def warms_up(device: jax.Device) -> bool:
 
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
     """Logs the mesh, the cache's size, the drafter and the kernels."""
-    units = memory.unit_bytes(model, device.platform)
-    states = f", {sizes.num_slots} states ({console.size(sizes.num_slots * units.state)})" * bool(units.state)
     layout, one_byte = model.layout, {w.dtype.name for w in jax.tree.leaves(model) if w.dtype.itemsize == 1}
     if layout.devices > 1:
         simulated = " simulated" * (device.platform == "cpu")
@@ -195,7 +190,7 @@ def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels,
     weights = "".join(f" with {dtype} weights" for dtype in one_byte)
     log.info(
         f"{config.family} in {model.target.embedding.dtype}{weights} on {device.device_kind}; cache: "
-        f"{sizes.num_pages * sizes.page_size:,} tokens ({console.size(sizes.num_pages * units.page)}){states}"
+        f"{console.size(memory.pool_bytes(model, sizes, device.platform))}, for {memory.describe_room(sizes)}"
     )
     if model.drafter:
         pages = "sidecar" if model.sidecar else "packed"

@@ -51,7 +51,7 @@ def build_tiers(
         owners,
         store,
         host_bytes=host_bytes,
-        page_size=options.block_size,
+        page_size=executor.sizes.page_size,
         stateless=not executor.sizes.num_slots,
         tokens_per_step=CHUNK * max(STAGING_BYTES // max(chunk_bytes, 1), 2),
         timeout=options.hicache_timeout,
@@ -62,8 +62,7 @@ def _host_bytes(executor: Executor, options: EngineOptions) -> int:
     if options.hicache_size or (options.hicache_size == 0 and options.hicache_ratio is None):
         return int(options.hicache_size * GB)
     model, sizes = executor.model, executor.sizes
-    units = memory.unit_bytes(model)
-    on_devices = (sizes.num_pages * units.page + sizes.num_slots * units.state) * model.layout.devices
+    on_devices = memory.pool_bytes(model, sizes) * model.layout.devices
     if options.hicache_ratio is None:
         return min(int(DEFAULT_HICACHE_RATIO * on_devices), host_memory.host_bytes() // 2)
     return _require_memory(int(options.hicache_ratio * on_devices), "hicache_ratio")

@@ -9,7 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.decoder import Decoder
-from hybridserve.models.interface import Cache, ForwardBatch, Layer, Pools
+from hybridserve.models.interface import ForwardBatch, Layer
+from hybridserve.models.pools import Cache, Pools
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 

@@ -7,7 +7,8 @@ from jaxtyping import Array, Int
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Cache, ForwardBatch, Layer, Pools
+from hybridserve.models.interface import ForwardBatch, Layer
+from hybridserve.models.pools import Cache, Pools
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import Windows
 

@@ -14,13 +14,14 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Cache, CacheKind, ForwardBatch, Layer, LayerPools, Pools
+from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.latent_attention import LatentAttention
 from hybridserve.models.layers.residuals import SublayerInput, residual
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.parts import AttentionConfig, ExpertsConfig, LatentConfig, LayerConfig, MlpConfig
+from hybridserve.models.pools import Cache, CacheKind, LayerPools, Pools
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows, locate_tokens
 
@@ -88,49 +89,45 @@ class Head(Drafter):
         self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]
     ) -> Pools:
         """Entries need no attention and no MLP, so those are never run on a prompt."""
-        (pool,), rows, features = pools, batch.rows, self.features(hidden, taps, batch.kernels)
+        pool, rows, features = pools[0], batch.rows, self.features(hidden, taps, batch.kernels)
         tokens = locate_tokens(rows, len(features))
-        before = self._last.load(pool["last"], batch.slots.read)[tokens.row, 0]
+        before = self._last.load(pool, "last", batch.slots.read)[tokens.row, 0]
         previous = jnp.where((tokens.offset == 0)[:, None], before, jnp.roll(features, 1, axis=0))
-        # Writing from behind the barrier ends the read first. Side by side, they would copy the pool.
-        previous, features = jax.lax.optimization_barrier((previous, features))
-        pool = pool | self.attention.record(
-            self.combine(target, previous, batch)[0], pool, _new_entries(batch)
-        )
-        pool["window"] = self.unfolded.store(
-            pool["window"], batch.windows().write, batch.in_windows(features)
-        )
+        pool, (previous, features) = pool.after((previous, features))
+        pool = self.attention.record(self.combine(target, previous, batch)[0], pool, _new_entries(batch))
+        pool = self.unfolded.store(pool, "window", batch.windows().write, batch.in_windows(features))
         if not rows.decode_only:
             _, slots = batch.prefills()
-            last = self._last.store(pool["last"], slots.write, features[rows.starts + rows.lengths - 1])
-            pool["last"] = self._last.store(last, slots.snapshot, features)
-        return [pool]
+            pool = self._last.store(pool, "last", slots.write, features[rows.starts + rows.lengths - 1])
+            pool = self._last.store(pool, "last", slots.snapshot, features)
+        return pools.put(0, pool)
 
     def propose(self, target: Decoder, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:
         """Entries past the first come from the head's own vectors, and `follow` rewrites them."""
-        (pool,) = pools
 
         def extend(index: Array, carry: _Chain) -> _Chain:
-            pages, previous, tokens, drafts = carry
+            pool, previous, tokens, drafts = carry
             batch = _rotated(
                 tips.batch(tokens[:, None], (index < tips.wanted).astype(jnp.int32), ahead=index)
             )
             inputs, write = self.combine(target, previous, batch)
-            mixed, pages, _ = self.attention(inputs, pages, batch)
+            mixed, pool, _ = self.attention(inputs, pool, batch)
             inputs, write = self.around_mlp(write(mixed), batch.kernels)
             previous, logits = self.finish(target, write(self.mlp(inputs, batch)), batch.kernels)
             tokens = tips.choose(logits, index, drafts)
-            return pages, previous, tokens, drafts.at[:, index].set(tokens)
+            return pool, previous, tokens, drafts.at[:, index].set(tokens)
 
-        pages = {name: pool[name] for name in self.attention.caches()}
-        start = pages, self._latest(pool, tips.slots, tips.accepted), tips.tokens, tips.no_drafts()
-        pages, _, _, drafts = jax.lax.fori_loop(0, tips.most, extend, start)
-        return drafts, tips.wanted, [pool | pages]
+        start = (
+            *pools[0].after(self._latest(pools[0], tips.slots, tips.accepted)),
+            tips.tokens,
+            tips.no_drafts(),
+        )
+        pool, _, _, drafts = jax.lax.fori_loop(0, tips.most, extend, start)
+        return drafts, tips.wanted, pools.put(0, pool)
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
-        (pool,) = pools
-        latest = jax.lax.optimization_barrier(self._latest(pool, windows.read, windows.accepted))
-        return [pool | {"last": self._last.store(pool["last"], windows.write, latest)}]
+        pool, latest = pools[0].after(self._latest(pools[0], windows.read, windows.accepted))
+        return pools.put(0, self._last.store(pool, "last", windows.write, latest))
 
     @property
     def _last(self) -> WindowInputs:
@@ -138,7 +135,7 @@ class Head(Drafter):
 
     def _latest(self, pool: LayerPools, slots: Int[Array, "R"], accepted: Int[Array, "R"]) -> Vectors:
         """The features of the last token that stands."""
-        both = self._last.load(pool["last"], slots), self.unfolded.load(pool["window"], slots)
+        both = self._last.load(pool, "last", slots), self.unfolded.load(pool, "window", slots)
         return jnp.concatenate(both, axis=1)[jnp.arange(len(slots)), accepted]
 
 

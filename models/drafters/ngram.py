@@ -8,7 +8,8 @@ from jaxtyping import Array, Int
 
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
-from hybridserve.models.interface import Cache, ForwardBatch, Layer, Pools
+from hybridserve.models.interface import ForwardBatch, Layer
+from hybridserve.models.pools import Cache, Pools
 from hybridserve.pallas_kernels.common.rows import locate_tokens
 
 HORIZON = 32768
@@ -29,7 +30,7 @@ class Ngram(Drafter):
     def follow(
         self, target: Decoder, pools: Pools, batch: ForwardBatch, hidden: Array, taps: list[Array]
     ) -> Pools:
-        return [{"tokens": self._record(pools[0]["tokens"], batch)}]
+        return pools.put(0, pools[0].put("tokens", self._record(pools[0]["tokens"], batch)))
 
     def propose(self, target: Decoder, pools: Pools, tips: Tips) -> tuple[Drafts, Int[Array, "R"], Pools]:
         pool = self._record(pools[0]["tokens"], tips.batch(tips.tokens[:, None], jnp.minimum(tips.wanted, 1)))
@@ -42,7 +43,7 @@ class Ngram(Drafter):
         drafts, found = self._continue(
             tokens, table.contexts[:, None] - first_page * self.page_size, tips.most
         )
-        return drafts, jnp.where(found, tips.wanted, 0), [{"tokens": pool}]
+        return drafts, jnp.where(found, tips.wanted, 0), pools.put(0, pools[0].put("tokens", pool))
 
     def _continue(
         self, tokens: Int[Array, "R N"], last: Int[Array, "R 1"], count: int

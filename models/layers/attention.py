@@ -5,11 +5,12 @@ import dataclasses
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import MIXER_COPIES, Cache, ForwardBatch, Layer, LayerPools, Mixed
+from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Layer, Mixed
 from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated
 from hybridserve.models.layers.indexer import MeanIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import AttentionConfig
+from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.pallas_kernels import page_write, paged_attention
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
@@ -72,12 +73,13 @@ class Attention(Layer):
 
     def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         q, gate, pages = self._write(x, pools["kv"], batch)
+        pools = pools.put("kv", pages)
         table = dataclasses.replace(batch.table, first=self.shape.first)
         if self.indexer:
-            blocks, index_pools = self.indexer(x, pools, batch)
+            blocks, pools = self.indexer(x, pools, batch)
             dim, size = self.shape.head_dim, self.indexer.config.block_size
             out = attend_to_blocks(
-                pages,
+                pools["kv"],
                 q,
                 blocks,
                 batch.rows,
@@ -87,17 +89,17 @@ class Attention(Layer):
                 scale=dim**-0.5,
             )
         else:
-            out, index_pools = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table), {}
+            out = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table)
         out = sigmoid_gated(out, gate) if self.config.gated else out
-        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), index_pools | {"kv": pages})
+        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), pools)
 
     def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' keys and values, and computes no output."""
-        return {"kv": self._write(x, pools["kv"], batch)[-1]}
+        return pools.put("kv", self._write(x, pools["kv"], batch)[-1])
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
         """A rejected token's entry lies past its row's end, where nothing looks."""
-        return self.indexer.open_block.commit(pools, windows) if self.indexer else {}
+        return self.indexer.open_block.commit(pools, windows) if self.indexer else pools
 
     def _write(
         self, x: Float[Array, "T hidden"], pages: Array, batch: ForwardBatch

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, Layer, LayerPools, Mixed
+from hybridserve.models.interface import ForwardBatch, Layer, Mixed
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.gated_delta_net import GatedDeltaNet
@@ -22,6 +22,7 @@ from hybridserve.models.parts import (
     MambaConfig,
     MixerConfig,
 )
+from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.rows import Windows
 
@@ -54,14 +55,16 @@ class Block(nnx.Module):
     def __call__(self, x: Streams, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         blocks = None
         if self.ngrams:
-            added, updated, _ = self.ngrams(x, pools, batch.for_layer(self.ngrams))
-            x, pools = x + added, pools | updated
+            added, pools, _ = self.ngrams(x, pools, batch.for_layer(self.ngrams))
+            x = x + added
         if self.around_mixers:
             inputs, write = self.around_mixers(x, batch.kernels)
             outputs: list[jax.Array] = []
             for mixer in self.mixers:
-                out, updated, blocks = mixer(inputs, pools, batch.for_layer(mixer))
-                outputs, pools = [*outputs, out], pools | updated
+                if outputs:  # one mixer's states may lie in the pages that the other reads
+                    pools, outputs = pools.after(outputs)
+                out, pools, blocks = mixer(inputs, pools, batch.for_layer(mixer))
+                outputs.append(out)
             x = write(sum(outputs[1:], outputs[0]))
         if self.around_mlp and self.mlp:
             inputs, write = self.around_mlp(x, batch.kernels)
@@ -70,7 +73,7 @@ class Block(nnx.Module):
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
         for part in self._cached:
-            pools = pools | part.commit(pools, windows, kernels)
+            pools = part.commit(pools, windows, kernels)
         return pools
 
     @property

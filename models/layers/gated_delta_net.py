@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, LayerPools, Mixed
+from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Mixed
 from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated, silu_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
@@ -17,6 +17,7 @@ from hybridserve.models.layers.recurrent import (
     delta_probes,
 )
 from hybridserve.models.parts import DeltaConfig
+from hybridserve.models.pools import LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.dispatch import Kernels

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from hybridserve.models.interface import Cache, ForwardBatch, LayerPools
+from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.layers.window_inputs import WindowInputs
+from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Tokens, Windows, locate_tokens
 
 
@@ -51,37 +52,37 @@ class History:
         waits = (jnp.arange(len(rows.starts)) < rows.num_decodes) & (self.window > 1)
         accepted = jnp.where(waits, 0 if batch.accepted is None else batch.accepted, 0)
         past = self._folded(pools, slots.read, accepted)
-        # Writing from behind the barrier ends the reads first. Side by side, they would copy the pools.
-        vectors = jax.lax.optimization_barrier(jnp.concatenate([x, past.reshape(-1, self.width)]))
+        pools, vectors = pools.after(jnp.concatenate([x, past.reshape(-1, self.width)]))
         x, past = vectors[: len(x)], vectors[len(x) :].reshape(past.shape)
         recent = Recent(vectors, locate_tokens(rows, len(x)), self.length)
 
         # A window's tokens stay out of the state until it is known how many stand.
         after = jnp.where(waits[:, None, None], past, recent.before(rows.starts + rows.lengths - 1, lags))
-        pool = self._kept.store(pools[self.name], slots.write, after)
+        pools = self._kept.store(pools, self.name, slots.write, after)
         if not rows.decode_only:
             wanted = slots.snapshot != NULL_SLOT
             (tokens,) = jnp.nonzero(wanted, size=len(x))
 
-            def take_snapshot(index: Array, pool: Array) -> Array:
+            def take_snapshot(index: Array, pools: LayerPools) -> LayerPools:
                 token = tokens[index][None]
-                return self._kept.store(pool, slots.snapshot[token], recent.before(token, lags))
+                return self._kept.store(pools, self.name, slots.snapshot[token], recent.before(token, lags))
 
-            pool = jax.lax.fori_loop(0, wanted.sum(), take_snapshot, pool)
+            pools = jax.lax.fori_loop(0, wanted.sum(), take_snapshot, pools)
         if self.window == 1:
-            return recent, {self.name: pool}
-        window = self._unfolded.store(pools[self._window_name], batch.windows().write, batch.in_windows(x))
-        return recent, {self.name: pool, self._window_name: window}
+            return recent, pools
+        return recent, self._unfolded.store(
+            pools, self._window_name, batch.windows().write, batch.in_windows(x)
+        )
 
     def commit(self, pools: LayerPools, windows: Windows) -> LayerPools:
-        past = jax.lax.optimization_barrier(self._folded(pools, windows.read, windows.accepted))
-        return {self.name: self._kept.store(pools[self.name], windows.write, past)}
+        pools, past = pools.after(self._folded(pools, windows.read, windows.accepted))
+        return self._kept.store(pools, self.name, windows.write, past)
 
     def _folded(self, pools: LayerPools, slots: Int[Array, "R"], accepted: Int[Array, "R"]) -> Array:
-        kept = self._kept.load(pools[self.name], slots)
+        kept = self._kept.load(pools, self.name, slots)
         if self.window == 1:
             return kept
-        both = jnp.concatenate([kept, self._unfolded.load(pools[self._window_name], slots)], axis=1)
+        both = jnp.concatenate([kept, self._unfolded.load(pools, self._window_name, slots)], axis=1)
         return both[jnp.arange(len(slots))[:, None], accepted[:, None] + jnp.arange(self.length)]
 
     @property

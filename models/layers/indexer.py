@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import MIXER_COPIES, Cache, ForwardBatch, Layer, LayerPools
+from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Layer
 from hybridserve.models.layers.basic import LayerNorm, RMSNorm
 from hybridserve.models.layers.history import History
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import IndexerConfig
+from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.rope import Rope
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.xla_attention import QUERY_TILE
@@ -84,7 +85,7 @@ class Indexer(Layer):
         keys = keys.at[page, offset].set(pooled.astype(keys.dtype), mode="drop")
         count = self.config.budget // size
         blocks = choose_blocks(keys, q, head_weights, batch.rows, table, block_size=size, count=count)
-        return blocks, pools | {"block_keys": keys}
+        return blocks, pools.put("block_keys", keys)
 
 
 class MeanIndexer(Indexer):

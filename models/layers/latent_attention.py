@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import MIXER_COPIES, Cache, ForwardBatch, Layer, LayerPools, Mixed
+from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Layer, Mixed
 from hybridserve.models.layers.basic import RMSNorm
 from hybridserve.models.layers.indexer import GatedIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import LatentConfig
+from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.pallas_kernels import latent_attention, page_write
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
@@ -70,7 +71,7 @@ class LatentAttention(Layer):
     def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
         config, heads = self.config, self.shape.heads
         entries, *narrowed = self.narrow.parts(x, batch.kernels)
-        pages = self._write(entries, pools["latent"], batch)
+        pools = pools.put("latent", self._write(entries, pools["latent"], batch))
         source = self.q_norm(narrowed[0]) if narrowed else x
         q, extra = jnp.split(
             self.queries(source, batch.kernels).reshape(len(x), heads, -1), [config.key_dim], axis=-1
@@ -81,7 +82,8 @@ class LatentAttention(Layer):
         q = product("thk,hkl->thl", q, to_keys).astype(x.dtype)
 
         table = dataclasses.replace(batch.table, first=self.shape.first)
-        blocks, index_pools = self.indexer(x, source, pools, batch) if self.indexer else (batch.blocks, {})
+        blocks, pools = self.indexer(x, source, pools, batch) if self.indexer else (batch.blocks, pools)
+        pages = pools["latent"]
         if config.indexer:
             assert blocks is not None
             q, size = jnp.concatenate([q, extra], axis=-1), config.indexer.block_size
@@ -92,16 +94,16 @@ class LatentAttention(Layer):
         else:
             out = batch.kernels(latent_attention.OP, self.shape)(pages, q, extra, batch.rows, table)
         out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
-        return Mixed(
-            self.out(out.reshape(len(x), -1), batch.kernels), index_pools | {"latent": pages}, blocks
-        )
+        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), pools, blocks)
 
     def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' latents, and computes no output."""
-        return {"latent": self._write(self.narrow.parts(x, batch.kernels)[0], pools["latent"], batch)}
+        return pools.put(
+            "latent", self._write(self.narrow.parts(x, batch.kernels)[0], pools["latent"], batch)
+        )
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
-        return self.indexer.open_block.commit(pools, windows) if self.indexer else {}
+        return self.indexer.open_block.commit(pools, windows) if self.indexer else pools
 
     def _write(self, entries: Float[Array, "T latent+extra"], pages: Array, batch: ForwardBatch) -> Array:
         latent, extra = jnp.split(entries, [self.config.latent_dim], axis=-1)

@@ -6,12 +6,13 @@ from jax.experimental.compute_on import compute_on
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.interface import Cache, ForwardBatch, Layer, LayerPools, Mixed
+from hybridserve.models.interface import ForwardBatch, Layer, Mixed
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.history import History, Recent
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.ngram_hash import hashed_rows
 from hybridserve.models.parts import NgramConfig
+from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.sharding import Axis
 from hybridserve.models.weights import WeightSource, weight, weight_from
 from hybridserve.pallas_kernels.common.dispatch import Kernels
@@ -54,22 +55,23 @@ class NgramEmbedding(Layer):
         return _SCRATCH_COPIES * tokens * self.project.outputs
 
     def __call__(self, x: Float[Array, "T streams*hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
+        pools, x = pools.after(x)  # its states may lie in the pages that the layer before is reading
         # Tokens are kept plus 1, so that the zeros before a sequence stand for none.
-        tokens, of_tokens = self.tokens(batch.tokens[:, None] + 1, pools, batch)
+        tokens, pools = self.tokens(batch.tokens[:, None] + 1, pools, batch)
         key, value = self.project.parts(self._embedded(self._ngrams(tokens)), batch.kernels)
         overlaps = self.key_norm(key).astype(jnp.float32) * self.query_norm(x)
         gated = jnp.concatenate(
             [_gate(overlap) * value for overlap in jnp.split(overlaps, self.count, axis=-1)], axis=-1
         )
 
-        inputs, of_inputs = self.inputs(self.conv_norm(gated).astype(x.dtype), pools, batch)
+        inputs, pools = self.inputs(self.conv_norm(gated).astype(x.dtype), pools, batch)
         lags, everyone = range(self.inputs.length, -1, -self.config.longest), jnp.arange(len(x))
         taps = zip(lags, self.taps[...], strict=True)
         convolved = sum((inputs.before(everyone, [lag])[:, 0] * tap for lag, tap in taps), jnp.zeros(()))
-        return Mixed((gated + jax.nn.silu(convolved)).astype(x.dtype), of_tokens | of_inputs)
+        return Mixed((gated + jax.nn.silu(convolved)).astype(x.dtype), pools)
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
-        return self.tokens.commit(pools, windows) | self.inputs.commit(pools, windows)
+        return self.inputs.commit(self.tokens.commit(pools, windows), windows)
 
     def _ngrams(self, recent: Recent) -> Int[Array, "T longest"]:
         """From the latest token back. What lies before an end token, or before the start, reads as that."""

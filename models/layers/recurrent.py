@@ -1,15 +1,16 @@
 """What the recurrent layers share: a short convolution, and then a recurrence on a matrix for each head."""
 
 import abc
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats
-from hybridserve.models.interface import Cache, ForwardBatch, Layer, LayerPools
+from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.window_inputs import WindowInputs
+from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels import (
@@ -20,6 +21,7 @@ from hybridserve.pallas_kernels import (
     recurrent_verify,
 )
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.op import Op
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.shapes import ConvShape, RecurrentShape, Rule
 
@@ -50,9 +52,11 @@ class Recurrent(Layer):
         """`gates` is what the recurrence takes of each token besides the convolution's output."""
         layout, channels = formats.layout, tuple(axis for axes in conv.tensors.values() for axis in axes)
         sizes = layout.held(keys), layout.held(values), keys.width, values.width
-        self.shape = RecurrentShape(*sizes, formats.dtype, formats.window, formats.state_dtype, rule)
+        self.shape = RecurrentShape(
+            *sizes, formats.dtype, formats.window, formats.state_dtype, rule, formats.state_page
+        )
         self.conv_shape = ConvShape(
-            layout.size(channels), conv.width, formats.dtype, formats.window, conv.bias
+            layout.size(channels), conv.width, formats.dtype, formats.window, conv.bias, formats.state_page
         )
         self.content = values.times(1), values.width, keys.width
         self.conv_content = conv.width - 1, channels
@@ -75,7 +79,14 @@ class Recurrent(Layer):
         conv, shape = self.conv_shape, self.shape
         caches = {
             "conv": Cache("state", conv.state, conv.dtype, (1, VALUE_HEADS), self.conv_content),
-            "ssm": Cache("state", shape.state, shape.state_dtype, (0, VALUE_HEADS), self.content),
+            "ssm": Cache(
+                "state",
+                shape.state,
+                shape.state_dtype,
+                (0, VALUE_HEADS),
+                self.content,
+                piece_bytes=shape.piece_bytes,
+            ),
         }
         if self.unfolded:
             caches["window"] = Cache("state", self.unfolded.slot_shape, shape.dtype, (0, VALUE_HEADS))
@@ -105,15 +116,13 @@ class Recurrent(Layer):
         self, x: Array, gates: Array, pools: LayerPools, batch: ForwardBatch
     ) -> tuple[Array, LayerPools]:
         places, kernels = (batch.rows, batch.slots), batch.kernels
-        conv, x = kernels(causal_conv.OP, self.conv_shape)(
-            pools["conv"], x, self.taps[...], *places, *self._bias
-        )
+        x, pools = self._run(causal_conv.OP, pools, kernels, x, self.taps[...], *places, *self._bias)
         step = self.step(x, gates, kernels)
-        ssm, out = kernels(recurrent_decode.OP, self.shape)(pools["ssm"], *step, *places)
+        out, pools = self._run(recurrent_decode.OP, pools, kernels, *step, *places)
         if not batch.rows.decode_only:
-            ssm, prefilled = kernels(recurrent_prefill.OP, self.shape)(ssm, *step, *places)
+            prefilled, pools = self._run(recurrent_prefill.OP, pools, kernels, *step, *places)
             out = _joined(out, prefilled, batch)
-        return self.with_skip(out, x), {"conv": conv, "ssm": ssm}
+        return self.with_skip(out, x), pools
 
     def _scan_with_windows(
         self, x: Array, gates: Array, pools: LayerPools, batch: ForwardBatch
@@ -125,28 +134,30 @@ class Recurrent(Layer):
         if batch.rows.decode_only:
             return out, pools
         places = batch.prefills()
-        conv, x = kernels(causal_conv.OP, self.conv_shape)(
-            pools["conv"], x, self.taps[...], *places, *self._bias
-        )
+        x, pools = self._run(causal_conv.OP, pools, kernels, x, self.taps[...], *places, *self._bias)
         step = self.step(x, gates, kernels)
-        ssm, prefilled = kernels(recurrent_prefill.OP, self.shape)(pools["ssm"], *step, *places)
-        return _joined(out, self.with_skip(prefilled, x), batch), pools | {"conv": conv, "ssm": ssm}
+        prefilled, pools = self._run(recurrent_prefill.OP, pools, kernels, *step, *places)
+        return _joined(out, self.with_skip(prefilled, x), batch), pools
 
     def _verify(
         self, fresh: Float[Array, "R W width"], pools: LayerPools, windows: Windows, kernels: Kernels
     ) -> tuple[Array, LayerPools]:
         assert self.unfolded
-        both = jnp.concatenate([self.unfolded.load(pools["window"], windows.read), fresh], axis=1)
-        # Writing from behind the barrier ends the read first. Side by side, they would copy the pool.
-        both = jax.lax.optimization_barrier(both)
-        window = self.unfolded.store(pools["window"], windows.write, both[:, self.unfolded.window :])
+        both = jnp.concatenate([self.unfolded.load(pools, "window", windows.read), fresh], axis=1)
+        pools, both = pools.after(both)
+        pools = self.unfolded.store(pools, "window", windows.write, both[:, self.unfolded.window :])
         x, gates = jnp.split(both, [self.conv_shape.channels], axis=-1)
-        convolve = kernels(causal_conv_verify.OP, self.conv_shape)
-        conv, x = convolve(pools["conv"], x, self.taps[...], windows, *self._bias)
-        ssm, out = kernels(recurrent_verify.OP, self.shape)(
-            pools["ssm"], *self.step(x, gates, kernels), windows
-        )
-        return self.with_skip(out, x[:, self.unfolded.window :]), {"conv": conv, "ssm": ssm, "window": window}
+        x, pools = self._run(causal_conv_verify.OP, pools, kernels, x, self.taps[...], windows, *self._bias)
+        out, pools = self._run(recurrent_verify.OP, pools, kernels, *self.step(x, gates, kernels), windows)
+        return self.with_skip(out, x[:, self.unfolded.window :]), pools
+
+    def _run(
+        self, op: Op[Any], pools: LayerPools, kernels: Kernels, *inputs: Any
+    ) -> tuple[Array, LayerPools]:
+        convolves = op in (causal_conv.OP, causal_conv_verify.OP)
+        name, shape = ("conv", self.conv_shape) if convolves else ("ssm", self.shape)
+        pool, out = kernels(op, shape)(pools.state(name), *inputs)
+        return out, pools.put(name, pool)
 
     @property
     def _bias(self) -> list[Array]:

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.common.xla_support import load, store
+from hybridserve.models.pools import LayerPools
 
 _SUBLANES, _LANES = 8, 128
 
@@ -21,11 +21,13 @@ class WindowInputs:
         """Folded into whole tiles: a TPU would pad a short window, and transpose a pool of ragged ones."""
         return -(-self.window * self.width // (_SUBLANES * _LANES)) * _SUBLANES, _LANES
 
-    def load(self, pool: Array, slots: Int[Array, "R"]) -> Float[Array, "R W width"]:
-        flat = load(pool, slots).reshape(len(slots), -1)
+    def load(self, pools: LayerPools, name: str, slots: Int[Array, "R"]) -> Float[Array, "R W width"]:
+        flat = pools.state(name).load(slots).reshape(len(slots), -1)
         return flat[:, : self.window * self.width].reshape(-1, self.window, self.width)
 
-    def store(self, pool: Array, slots: Int[Array, "R"], inputs: Float[Array, "R W width"]) -> Array:
+    def store(
+        self, pools: LayerPools, name: str, slots: Int[Array, "R"], inputs: Float[Array, "R W width"]
+    ) -> LayerPools:
         flat = inputs.reshape(len(slots), -1)
         flat = jnp.pad(flat, ((0, 0), (0, math.prod(self.slot_shape) - flat.shape[1])))
-        return store(pool, slots, flat.reshape(-1, *self.slot_shape))
+        return pools.store(name, slots, flat.reshape(-1, *self.slot_shape))

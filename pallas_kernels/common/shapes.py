@@ -4,12 +4,15 @@ import dataclasses
 import math
 from typing import Literal
 
+import numpy as np
+
 from hybridserve.pallas_kernels.common.states import Page
 
 type Rule = Literal["delta", "kda", "mamba2"]
 """See `linear_recurrence`."""
 
 _SUBLANES, _LANES = 8, 128
+_MATRIX_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +79,11 @@ class RecurrentShape:
     @property
     def state(self) -> tuple[int, int, int]:
         return self.value_heads, self.value_dim, self.key_dim
+
+    @property
+    def piece_bytes(self) -> int:
+        """The most of a state that a kernel needs in one page: a matrix unit's rows of one head."""
+        return min(self.value_dim, _MATRIX_ROWS) * self.key_dim * np.dtype(self.state_dtype).itemsize
 
 
 @dataclasses.dataclass(frozen=True)

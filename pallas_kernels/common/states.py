@@ -6,7 +6,7 @@ shape and type, so states are only ever moved through it as bits.
 
 import dataclasses
 import math
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 from hybridserve.pallas_kernels.common.xla_support import gather, scatter
 
 
-class Page(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Page:
     """The form of the pages that hold states."""
 
     shape: tuple[int, ...]

@@ -109,7 +109,7 @@ def test_sharded_on_the_interpreted_kernels(kernels, name):
 def test_with_everything_narrow_the_recall_model_recalls_the_same_codes():
     narrow = {"quantization": "int8", "kv_cache_dtype": "fp8", "mamba_ssm_cache_dtype": "bfloat16"}
     with LLM("demo", **SMALL | narrow | {"dtype": "bfloat16"}, kv_cache_memory_bytes=1 << 20) as llm:
-        delta, attention, *_ = llm._engine.executor.runner.state.pools
+        delta, attention, *_ = llm._engine.executor.runner.state.pools.arrays
         assert (delta["ssm"].dtype.name, attention["kv"].dtype.name) == ("bfloat16", "float8_e4m3fn")
         some = [case for case in cases("recall") if not case["tools"]][:4]
         outputs = llm.chat([case["messages"] for case in some], SamplingParams(temperature=0, max_tokens=48))
@@ -155,6 +155,6 @@ def scores_of(output):
 @on_worker_of("qwen3_5_moe")
 def test_a_rank_preempts_while_others_go_on():
     name = "qwen3_5_moe+mtp1@4x2ep"
-    llm, (short, long) = engine(name, pages=6), cases(name)[2:4]
+    llm, (short, long) = engine(name, pages=6, slots=2), cases(name)[2:4]
     replay(llm, [short] * 4 + [long])
     assert [rank.stats.preemptions > 0 for rank in llm._engine.schedulers].count(True) == 1

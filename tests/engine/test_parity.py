@@ -38,7 +38,7 @@ def test_under_preemption(name):
     """Each pair starts together in a pool with too few pages for both replies."""
     pairs = {"recall": [(0, 3, 7), (3, 4, 10)]}.get(name, [(3, 4, 9), (2, 3, 6)])
     for first, second, pages in pairs:
-        llm = engine(name, pages=pages)
+        llm = engine(name, pages=pages, slots=2)
         replay(llm, [cases(name)[first], cases(name)[second]])
         assert llm.stats().preemptions > 0
 

@@ -32,7 +32,7 @@ def test_a_seed_gives_the_same_text_in_any_batch():
     alone = [tokens_of(llm.generate(PROMPT, params))[0] for params in seeded]
     assert all(first != second for first, second in alone)
 
-    crowded = engine(NAME, pages=12, step_tokens=23, seed=5)
+    crowded = engine(NAME, pages=12, slots=2, step_tokens=23, seed=5)
     others = [ids(random_tokens(30, n)) for n in range(3)]
     outputs = crowded.generate(
         others + [PROMPT] * 3, [SamplingParams(max_tokens=40, top_p=0.5, ignore_eos=True)] * 3 + seeded

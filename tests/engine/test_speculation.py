@@ -238,7 +238,7 @@ def test_a_stop_string_ends_a_reply_wherever_it_falls_in_a_window(name):
 
 @for_models(RANDOM)
 def test_under_churn_no_request_gets_anothers_accepted_count(name):
-    llm, rng, outputs = engine(name, pages=5, slots=7), random.Random(0), []
+    llm, rng, outputs = engine(name, pages=4, slots=2), random.Random(0), []
     core, kinds = llm._engine, [(random_tokens(rng.randint(1, 30), n), rng.randint(1, 24)) for n in range(24)]
     for number in range(120):
         prompt, tokens = rng.choice(kinds)

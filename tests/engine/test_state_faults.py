@@ -192,6 +192,6 @@ def test_after_many_cancellations_nothing_is_held_and_a_full_batch_runs(name):
 
 
 def test_the_pools_stay_within_a_byte_budget():
-    with LLM(MODELS[NAME], **SMALL, kv_cache_memory_bytes=480_000, state_memory_fraction=0.7) as llm:
+    with LLM(MODELS[NAME], **SMALL, kv_cache_memory_bytes=480_000) as llm:
         pools = jax.tree.leaves(llm._engine.executor.runner.state.pools)
         assert 450_000 < sum(pool.nbytes for pool in pools) <= 480_000

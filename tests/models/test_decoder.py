@@ -12,6 +12,7 @@ from hybridserve.models.config import Formats
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.model import Model
+from hybridserve.models.pools import Pools
 from hybridserve.models.sharding import Layout
 from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Kernels
 from hybridserve.pallas_kernels.common.op import Backend
@@ -52,9 +53,10 @@ def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name)
             KernelChoice(op, shape, Backend("reference")) for op, shape in dict.fromkeys(Model(model).ops())
         )
     )
-    pools = [
+    arrays = [
         {key: np.full((2, *c.shape), np.nan, c.dtype) for key, c in layer.items()} for layer in model.caches()
     ]
+    pools = Pools(arrays, None, Model(model).state_layout())
     chex.clear_trace_counter()
 
     @jax.jit

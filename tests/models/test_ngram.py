@@ -7,6 +7,7 @@ import pytest
 
 from hybridserve.models.drafters import ngram
 from hybridserve.models.drafters.base import Tips
+from hybridserve.models.pools import Pools, lay_out_states
 from hybridserve.pallas_kernels.common.rows import BlockTable
 
 PAGE, PAGES = 4, np.int32([5, 1, 4, 0, 3, 2])
@@ -21,7 +22,9 @@ def guess(tokens, shortest=1):
     def propose(pool, pages, token, position):
         zero = 0 * token
         tips = Tips(token, BlockTable(pages, zero, position), zero, zero, zero + 3, 3, None, None)
-        return ngram.Ngram(shortest, 3, PAGE).propose(None, [{"tokens": pool}], tips)
+        drafter = ngram.Ngram(shortest, 3, PAGE)
+        pools = Pools([{"tokens": pool}], None, lay_out_states(drafter.caches(), homes=()))
+        return drafter.propose(None, pools, tips)
 
     drafts, counts, _ = propose(pool, PAGES[None], np.int32(tokens[-1:]), np.int32([len(at)]))
     chex.assert_shape(drafts, (1, 3))

@@ -30,9 +30,9 @@ def moved(program, compiler, *, weights=True):
     }
     forbidden = {
         (local_type(pool), op)
-        for layer in compiler.shapes.state.pools
+        for layer in compiler.shapes.state.pools.arrays
         for name, pool in layer.items()
-        for op in (*MOVES, *["copy-done"] * (name in ("kv", "latent", "conv", "ssm")))
+        for op in (*MOVES, *["copy-done"] * (name in ("kv", "latent")))
     } | {
         (local_type(weight), op)
         for weight in compiler.shapes.weights

@@ -151,7 +151,7 @@ def test_on_a_cpu_no_program_copies_a_pool(name, dtype, speculation):
         )
     )
     smallest_pool = min(
-        pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.shapes.state.pools)
+        pool.size * pool.dtype.itemsize for pool in jax.tree.leaves(compiler.shapes.state.pools.arrays)
     )
     for program in (
         compiler.program("forward", *sizes.buckets.decoding(4).variant),
@@ -175,16 +175,12 @@ def test_on_an_accelerator_the_cache_takes_what_the_weights_leave(monkeypatch):
         stats = {"bytes_limit": int(0.9 * total), "bytes_in_use": 0}
         gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
         sizes = plan_sizes(model, config, EngineOptions(**options), [gpu])
-        return (
-            sizes.num_pages * 16 * 32768 + sizes.num_slots * 51_511_296,
-            sizes,
-        )  # 32 KiB a token, 49 MiB a state
+        return sizes.num_pages * 16 * 32768  # 32 KiB a token
 
     weights = 8.4e9
     for utilization in 0.9, 0.5:
         left = utilization * 80 * gib - weights
-        assert left - 5 * gib < plan(80 * gib, gpu_memory_utilization=utilization)[0] < left - gib
-    assert plan(80 * gib, enable_prefix_caching=False)[1].num_slots == 256
+        assert left - 5 * gib < plan(80 * gib, gpu_memory_utilization=utilization) < left - gib
     for total, options in (8 * gib, {}), (80 * gib, {"kv_cache_memory_bytes": 70 * gib}):
         with pytest.raises(ValueError, match="do not fit"):
             plan(total, **options)

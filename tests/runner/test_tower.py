@@ -31,8 +31,7 @@ def planned(target, tower=TOWER, **options):
 
 def test_the_pools_leave_room_for_the_tower_unless_it_is_not_wanted():
     def pools(**options):
-        footprint = planned("h100", **options).footprint
-        return footprint.pages + footprint.states
+        return planned("h100", **options).footprint.cache
 
     tower = weight_bytes(planned("h100").model.tower())
     assert tower == pytest.approx(2 * 333.5e6, rel=0.005)

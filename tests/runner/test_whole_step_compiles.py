@@ -28,7 +28,7 @@ pytestmark = pytest.mark.compile
 SMALL, LARGE = "qwen3.5-4b", "qwen3.5-397b-a17b-fp8"
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 SMALL_STEPS = {"max_num_batched_tokens": 256, "max_num_seqs": 8}
-PAGES, SLOTS = 400, 7
+PAGES, SLOTS = 700, 7
 SCALE = {"h100": 10, "v5e": 1, "v6e": 1}
 
 
@@ -84,7 +84,7 @@ def test_the_step_holds_our_kernels_and_leaves_the_pools_in_place(target):
 def test_the_other_programs_compile_within_their_allowance(target):
     plan = small(target, 10, max_num_seqs=8)
     compiler, _ = compiler_for(plan)
-    smallest_pool = min(nbytes(layer.get("kv", layer.get("ssm"))) for layer in compiler.shapes.state.pools)
+    smallest_pool = min(map(nbytes, compiler.shapes.state.pages))
     for program in (
         compiler.program("forward", *plan.sizes.buckets.decoding(8).variant),
         compiler.program("add_request"),
@@ -148,4 +148,4 @@ def test_ranks_that_share_their_experts_exchange_only_tokens(target):
     assert not moved(step, compiler)
     assert collectives(step)["all-reduce"] <= 2 * 4 + 1
     assert scratch <= plan.footprint.scratch
-    assert resident_bytes(compiler, plan) == pytest.approx(plan.footprint[:4], rel=0.01)
+    assert resident_bytes(compiler, plan) == pytest.approx(plan.footprint[:3], rel=0.01)

@@ -11,7 +11,7 @@ from hybridserve import LLM
 from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.files import TensorFiles
 from hybridserve.options import EngineOptions
-from hybridserve.setup.memory import unit_bytes
+from hybridserve.setup.memory import pool_bytes
 from hybridserve.setup.sharing import SharedPrograms
 from tests import recorded_images
 from tests.engines import SMALL
@@ -62,8 +62,7 @@ def get_stuck(llm):
 
 def measure_pools(llm):
     executor = llm._engine.executor
-    units = unit_bytes(executor.model)
-    return executor.sizes.num_pages * units.page + executor.sizes.num_slots * units.state
+    return pool_bytes(executor.model, executor.sizes)
 
 
 def refusal(options):

@@ -26,8 +26,8 @@ def test_engines_with_other_pools_and_step_budgets_compile_nothing_more():
 
 
 def test_an_engine_schedules_within_both_its_options_and_the_capacity():
-    small = engine("recall", pages=9, slots=5, step_tokens=13, max_model_len=100)._engine.executor.sizes
-    assert (small.num_pages, small.num_slots, small.buckets.max_tokens, small.max_length) == (9, 5, 13, 100)
+    small = engine("llama", pages=9, step_tokens=13, max_model_len=100)._engine.executor.sizes
+    assert (small.num_pages, small.buckets.max_tokens, small.max_length) == (9, 13, 100)
     large = engine("recall", step_tokens=512, max_num_seqs=32)._engine.executor
     assert (large.sizes.buckets.max_rows, large.sizes.buckets.max_tokens) == (MAX_REQUESTS, STEP_TOKENS)
     assert large.sizes.num_pages == large.runner.sizes.num_pages

@@ -13,6 +13,7 @@ import pytest
 from hybridserve.cli import main
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.runner.state import Shapes
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.memory import plan_sizes, unit_bytes
@@ -118,7 +119,7 @@ def test_the_engine_makes_the_arrays_that_were_planned(monkeypatch, chip, claime
     sizes = plan_sizes(plan.model, read_config(shallow(LARGE)), plan.options, [device])
     assert sizes == plan.sizes
 
-    shapes = Shapes(plan.model, sizes, None, mesh_of(jax.devices(), plan.model.layout))
+    shapes = Shapes(plan.model, sizes, Kernels(()), mesh_of(jax.devices(), plan.model.layout))
     masks = [shapes.array(*shapes.mask_shape(rows)) for rows in sizes.buckets.row_counts()]
     arrays = jax.tree.leaves((shapes.weights, shapes.state.pools, shapes.state.buffers, masks))
     held = sum(

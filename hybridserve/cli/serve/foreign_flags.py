@@ -96,7 +96,7 @@ _NEAREST = {
     **dict.fromkeys(("--max-total-tokens", "--num-gpu-blocks-override"), "--kv-cache-memory-bytes"),
     "--cpu-offload-gb": "--kv-cache-memory-bytes",
     **dict.fromkeys(("--swap-space", "--kv-offloading-size"), "--hicache-size"),
-    **dict.fromkeys(("--mamba-full-memory-ratio", "--max-mamba-cache-size"), "--state-memory-fraction"),
+    **dict.fromkeys(("--mamba-full-memory-ratio", "--max-mamba-cache-size"), "--kv-cache-memory-bytes"),
     **dict.fromkeys(("--mamba-scheduler-strategy", "--mamba-block-size"), "--mamba-cache-mode"),
     **dict.fromkeys(("--ep-size", "--ep", "--expert-parallel-size"), "--enable-expert-parallel"),
     "--enable-dp-attention": "--data-parallel-size",

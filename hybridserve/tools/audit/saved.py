@@ -65,8 +65,9 @@ def load(path: Path) -> SavedCase:
 
 
 def _in_effect(options: dict[str, Any]) -> dict[str, Any]:
-    """Drops the store's options that a saved case may have, but that the engine now refuses as unused."""
-    idle = {"hicache_storage_size"} | (set() if options.get("hicache_storage") else {"hicache_timeout"})
+    """Drops the options that a saved case may have, but that the engine now lacks or refuses as unused."""
+    idle = {"state_memory_fraction", "hicache_storage_size"}
+    idle |= set() if options.get("hicache_storage") else {"hicache_timeout"}
     return {name: value for name, value in options.items() if name not in idle}
 
 

@@ -82,15 +82,15 @@ def largest_programs(shapes: Shapes) -> dict[str, Variant]:
 
 
 def resident_bytes(compiler: Compiler, plan: MemoryPlan) -> tuple[int, ...]:
-    """Returns the bytes of the weights, pages, states and buffers, as the compiler lays them out."""
+    """Returns the bytes of the weights, the cache and the buffers, as the compiler lays them out."""
     shapes = compiler.shapes
     pools: dict[str, list[Any]] = {"paged": [], "state": [], "request_slot": []}
-    for caches, layer in zip(plan.model.caches(), shapes.state.pools, strict=True):
-        for name, cache in caches.items():
-            pools[cache.kind].append(layer[name])
+    for caches, layer in zip(plan.model.caches(), shapes.state.pools.arrays, strict=True):
+        for name, pool in layer.items():
+            pools[caches[name].kind].append(pool)
     masks = [shapes.array(*shapes.mask_shape(rows)) for rows in shapes.buckets.row_counts()]
-    buffers = pools["request_slot"], shapes.state.buffers, masks
-    return tuple(map(_laid_out, (shapes.weights, pools["paged"], pools["state"], buffers)))
+    buffers = pools["request_slot"], shapes.state.slot_pages, shapes.state.buffers, masks
+    return tuple(map(_laid_out, (shapes.weights, pools["paged"] + pools["state"], buffers)))
 
 
 def kernel_calls(program: Compiled) -> int:

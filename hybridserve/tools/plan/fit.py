@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hybridserve.cache.coordinator import CacheLayout
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.models.model import Model
@@ -30,8 +29,7 @@ class Footprint(NamedTuple):
     """Bytes on one device."""
 
     weights: int
-    pages: int
-    states: int
+    cache: int
     buffers: int
     scratch: int
 
@@ -42,7 +40,7 @@ class Footprint(NamedTuple):
     @property
     def without_pools(self) -> int:
         """The part that is estimated. The pools only take whatever memory is left."""
-        return self.total - self.pages - self.states
+        return self.total - self.cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +56,9 @@ class MemoryPlan:
     @functools.cached_property
     def footprint(self) -> Footprint:
         model, sizes, platform = self.model, self.sizes, self.chip.platform
-        units = memory.unit_bytes(model, platform)
         return Footprint(
             weights=weight_bytes(model),
-            pages=sizes.num_pages * units.page,
-            states=sizes.num_slots * units.state,
+            cache=memory.pool_bytes(model, sizes, platform),
             buffers=memory.buffer_bytes(model, sizes, platform),
             scratch=scratch_bytes(model, sizes.buckets, platform),
         )
@@ -70,10 +66,11 @@ class MemoryPlan:
     def limits(self, length: int) -> dict[str, int]:
         """How many requests of `length` tokens each resource lets a rank run at once."""
         sizes = self.sizes
-        room = max(CacheLayout(sizes.num_pages, sizes.page_size, sizes.num_slots).longest_sequence, 0)
-        padded = length + -length % sizes.page_size
-        limits = {"pages": room // padded, "max_num_seqs": sizes.buckets.max_rows}
-        return limits | ({"states": sizes.num_slots} if self.model.has_cache("state") else {})
+        pages = -(-length // sizes.page_size) + sizes.state_pages
+        in_cache = max(sizes.num_pages - 1, 0) // pages  # one page is spare, as in `longest_sequence`
+        if self.model.has_cache("state"):
+            in_cache = min(in_cache, sizes.num_slots)
+        return {"the cache": in_cache, "max_num_seqs": sizes.buckets.max_rows}
 
     def requests(self, length: int) -> int:
         """How many requests of `length` tokens run at once, over all data-parallel ranks."""
@@ -121,7 +118,7 @@ def _plan_for(model: Model, config: ModelConfig, options: EngineOptions, chip: C
     sizes = memory.sizes_without_pools(model, config, options, platform)
     try:
         budget = memory.cache_budget(model, sizes, options, platform, found)
-        sizes = memory.with_pools(model, sizes, options, platform, budget)
+        sizes = memory.with_pools(model, sizes, platform, budget)
     except ValueError as error:
         refusal = str(error)
     return MemoryPlan(chip, options, model, sizes, memory.allowed_bytes(found, options), refusal)

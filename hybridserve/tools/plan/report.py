@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hybridserve.setup.memory import image_bytes, reserve_bytes
+from hybridserve.setup.memory import describe_room, image_bytes, reserve_bytes
 from hybridserve.tools.plan import roofline
 from hybridserve.tools.plan.compiled import CompiledStep, collectives, kernel_calls
 from hybridserve.tools.plan.fit import Footprint, MemoryPlan
@@ -13,10 +13,9 @@ def estimate(name: str, plan: MemoryPlan, length: int, smallest: MemoryPlan | No
     chip, sizes, footprint = plan.chip, plan.sizes, plan.footprint
     yield f"{name} on {_slice(plan)}"
     yield f"\nMemory of each device, estimated; {size(plan.allowed)} of its {size(chip.memory)} may be used"
-    for_each_rank = " for each rank" * (plan.model.layout.data > 1)
+    for_each_rank = ", for each rank" * (plan.model.layout.data > 1)
     notes = {
-        "pages": f"{sizes.num_pages * sizes.page_size:,} tokens{for_each_rank}",
-        "states": f"{sizes.num_slots:,} states and snapshots{for_each_rank}",
+        "cache": describe_room(sizes) + for_each_rank,
         "scratch": f"for {sizes.buckets.max_tokens:,} tokens and {sizes.buckets.max_rows:,} requests a step",
         "total": f"and {size(reserve_bytes(plan.options))} is left free",
     }
@@ -32,7 +31,7 @@ def estimate(name: str, plan: MemoryPlan, length: int, smallest: MemoryPlan | No
         yield f"It fits. Requests of {length:,} tokens at once: {requests:,}, limited by {limit}."
         yield from _rates(plan, requests, length)
     else:
-        too_short = f"Its pages hold no request of {length:,} tokens; see state_memory_fraction."
+        too_short = f"Its cache holds no request of {length:,} tokens; see kv_cache_dtype."
         yield f"It does not fit. {plan.refusal or too_short}"
     yield f"\nSmallest slice for one such request: {_slice(smallest) if smallest else 'none'}"
 

@@ -109,7 +109,7 @@ def test_chunked(family):
 
 
 def test_preempted(family):
-    llm = nan_engine(family, pages=9)
+    llm = nan_engine(family, pages=9, slots=2)
     replay(llm, cases(family)[3:5])
     assert llm.stats().preemptions > 0
 

@@ -1,6 +1,5 @@
 """Lays out a cache of a given size for a model, as the engine would on a GPU."""
 
-from hybridserve.cache.coordinator import CacheLayout
 from hybridserve.options import DEFAULT_HICACHE_RATIO, EngineOptions
 from hybridserve.setup import memory
 from hybridserve.setup.model import abstract_model
@@ -30,11 +29,11 @@ class ModelCaches:
         return self._sizes.max_length
 
     def bytes_for(self, needed: WorkingSet) -> int:
-        return needed.tokens * self.units.page // self.options.block_size + needed.states * self.units.state
+        return needed.tokens * self.units.page // self._sizes.page_size + needed.states * self.units.state
 
     def tokens_in(self, nbytes: int) -> int:
         """How many tokens' pages would fit, with no states."""
-        return nbytes * self.options.block_size // self.units.page
+        return nbytes * self._sizes.page_size // self.units.page
 
     def host_bytes(self, budget: int) -> int:
         """The host tier that the options ask for, behind a cache of `budget` bytes."""
@@ -60,5 +59,5 @@ class ModelCaches:
         raise ValueError(f"No cache of {self.name} can hold a request of {length:,} tokens.")
 
     def cache(self, budget: int, host_bytes: int = 0) -> Cache:
-        sizes = memory.with_pools(self._model, self._sizes, self.options, _PLATFORM, budget)
-        return Cache(CacheLayout(sizes.num_pages, sizes.page_size, sizes.num_slots), host_bytes, self.units)
+        sizes = memory.with_pools(self._model, self._sizes, _PLATFORM, budget)
+        return Cache(memory.cache_layout(self._model, sizes), host_bytes, self.units)
