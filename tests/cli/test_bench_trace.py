@@ -65,6 +65,13 @@ def test_the_model_and_its_options_give_the_sizes(report, recording):
     assert report(recording, "qwen3.5-0.8b")["working_set_bytes"] < fp8["working_set_bytes"]
 
 
+def test_a_cache_larger_than_the_engine_can_use_is_reported(report, recording, caplog):
+    report(recording, "--kv-cache-memory-bytes", 100 * GIB + 1)
+    assert "uses at most" not in caplog.text
+    report(recording, "--kv-cache-memory-bytes", 100_000 * GIB)
+    assert "uses at most" in caplog.text
+
+
 def test_a_mooncake_turn_resumes_at_the_last_whole_block_of_the_one_before(report, tmp_path):
     path = write(tmp_path / "chat.jsonl", [mooncake(0, 1100, [0, 1, 2]), mooncake(1, 1700, [0, 1, 3, 4])])
     result = report(path, "--kv-cache-memory-bytes", GIB)

@@ -95,6 +95,11 @@ def budgets_for(trace: Trace, caches: ModelCaches, *, sweep: bool) -> dict[str, 
     elif not budgets:
         least = caches.least_for(longest)
         budgets["least"] = Budget(least, caches.host_bytes(least))
+    largest = max(budgets.values()).device
+    if (usable := caches.cache(largest).layout.num_pages * caches.units.page) + caches.units.page <= largest:
+        log.warning(
+            f"One rank's cache for {caches.name} uses at most {size(usable)}; the yardsticks use all."
+        )
     return dict(sorted(budgets.items(), key=lambda item: item[1]))
 
 
