@@ -157,7 +157,7 @@ class Pools:
             arrays = arrays | {key: self.arrays[home[0]][home[1]]}
         no_pages: Any = None
         states = {
-            name: StatePool(no_pages, self.slot_pages, first, shape, dtype)
+            name: StatePool(no_pages, self.slot_pages, first, shape, dtype, self.tiled)
             for name, shape, dtype, first in places
         }
         return LayerPools(arrays, states, key)

@@ -56,7 +56,10 @@ def time_op(op: Op[Any], backends: list[Backend], shape: Any, scenario: Scenario
 def timers(op: Op[Any], backends: list[Backend], shape: Any, scenario: Scenario) -> list[Timer]:
     """Compiles a timer for each back end. A timer holds device memory only while it runs."""
     pool, *inputs = op.example(shape, scenario)
-    return [_timer(op.implementation(backend), pool, inputs) for backend in backends]
+    return [
+        _timer(op.implementation(backend), examples.pool_for(backend.name, pool), inputs)
+        for backend in backends
+    ]
 
 
 def _timer(run: Callable[..., Any], pool: Any, inputs: list[Any]) -> Timer:

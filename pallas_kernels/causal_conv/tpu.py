@@ -9,14 +9,16 @@ from hybridserve.pallas_kernels.common import mosaic_tpu
 from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, SUBLANES
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.common.shapes import ConvShape
+from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.tpu_states import unsupported_page
 
 
 def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
-    if shape.channels % (2 * LANES):  # XLA would lay the pool out in another order, and copy it
+    if shape.channels % (2 * LANES):  # its rows would not pair up into whole words
         return f"{shape.channels} channels are not a multiple of {2 * LANES}, a TPU's smallest tile"
     if not 2 <= shape.width <= SUBLANES:
         return f"the width must be from 2 to {SUBLANES}, not {shape.width}"
-    return mosaic_tpu.unsupported(device, shape.dtype)
+    return unsupported_page(shape.page) or mosaic_tpu.unsupported(device, shape.dtype)
 
 
 def with_bias(weight: Array, bias: Array | None) -> Array:
@@ -25,7 +27,7 @@ def with_bias(weight: Array, bias: Array | None) -> Array:
 
 
 def run(
-    pool: Array,
+    pool: StatePool,
     x: Array,
     weight: Array,
     rows: Rows,
@@ -33,7 +35,7 @@ def run(
     bias: Array | None = None,
     *,
     interpret: bool,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     weight = with_bias(weight, bias)
     if rows.window > 1:  # the decode rows are empty
         if rows.decode_only:

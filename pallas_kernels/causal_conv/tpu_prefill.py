@@ -11,10 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_segments
+from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_scan
 from hybridserve.pallas_kernels.common.mosaic_tpu import SUBLANES, iota, quotient, remainder
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common.states import StatePool
 
 _TILE_ELEMENTS = 1 << 21
 _STRIP_ELEMENTS = 1 << 18
@@ -23,51 +24,47 @@ _MAX_STRIP_TOKENS = 64
 
 
 def run(
-    pool: Array, x: Array, weight: Array, rows: Rows, slots: StateSlots, *, interpret: bool
-) -> tuple[Array, Array]:
+    pool: StatePool, x: Array, weight: Array, rows: Rows, slots: StateSlots, *, interpret: bool
+) -> tuple[StatePool, Array]:
     num_tokens, channels = x.shape
     tile = mosaic_tpu.token_tile(num_tokens, min(_MAX_TILE_TOKENS, _TILE_ELEMENTS // channels))
-    plan, steps = tpu_segments.plan_recurrence(rows, slots, tile)
     x = mosaic_tpu.pad_axis(x, 0, tile)
     taps = jnp.broadcast_to(weight[:, None], (len(weight), SUBLANES, channels))
     by_tile = pl.BlockSpec((tile, channels), lambda _, segment, plan: (plan.tile(segment, tile), 0))
-    pool, out = mosaic_tpu.launch(
-        _kernel,
+    pool, out = tpu_scan.scan(
+        _advance,
         name="causal_conv_prefill",
-        plan=plan,
-        grid=(1, steps),
         pool=pool,
+        rows=rows,
+        slots=slots,
+        part=pool.shape,
+        dtype=x.dtype,
+        tile_size=tile,
         inputs=[(x, by_tile), (taps, pl.BlockSpec())],
-        outputs=[(jax.ShapeDtypeStruct(x.shape, x.dtype), by_tile)],
-        scratch=tpu_segments.state_scratch(pool.shape[1:], pool.dtype),
+        out=(jax.ShapeDtypeStruct(x.shape, x.dtype), by_tile),
         interpret=interpret,
     )
     return pool, out[:num_tokens]
 
 
-def _kernel(
-    plan: tpu_segments.Recurrence, x: Ref, taps: Ref, pool: Ref, out: Ref, states: Ref, semaphores: Ref
-) -> None:
-    (tile, channels), width = x.shape, pool.shape[1] + 1
+def _advance(state: Ref, start: Array, stop: Array, x: Ref, taps: Ref, out: Ref) -> None:
+    (tile, channels), width = x.shape, state.shape[0] + 1
     strip = mosaic_tpu.token_tile(tile, min(_MAX_STRIP_TOKENS, _STRIP_ELEMENTS // channels))
 
-    def advance(state: Ref, start: Array, stop: Array) -> None:
-        def convolve_strip(index: Array, recent: Array) -> Array:
-            first = pl.multiple_of(index * strip, strip)
-            inputs = x[pl.ds(first, strip)].astype(jnp.float32).reshape(-1, SUBLANES, channels)
-            token = first + iota(inputs.shape, 0) * SUBLANES + iota(inputs.shape, 1)
-            inputs = jnp.where(token < start, recent, inputs)
-            outputs = _convolve(recent, inputs, taps[...], width).reshape(strip, channels).astype(out.dtype)
-            # Tokens from `stop` on are padding, or a later segment will write them again.
-            is_earlier = first + iota(outputs.shape, 0) < start
-            out[pl.ds(first, strip)] = jnp.where(is_earlier, out[pl.ds(first, strip)], outputs)
-            return _latest(recent, inputs, token < stop)
+    def convolve_strip(index: Array, recent: Array) -> Array:
+        first = pl.multiple_of(index * strip, strip)
+        inputs = x[pl.ds(first, strip)].astype(jnp.float32).reshape(-1, SUBLANES, channels)
+        token = first + iota(inputs.shape, 0) * SUBLANES + iota(inputs.shape, 1)
+        inputs = jnp.where(token < start, recent, inputs)
+        outputs = _convolve(recent, inputs, taps[...], width).reshape(strip, channels).astype(out.dtype)
+        # Tokens from `stop` on are padding, or a later segment will write them again.
+        is_earlier = first + iota(outputs.shape, 0) < start
+        out[pl.ds(first, strip)] = jnp.where(is_earlier, out[pl.ds(first, strip)], outputs)
+        return _latest(recent, inputs, token < stop)
 
-        strips = quotient(start, strip), quotient(stop + strip - 1, strip)
-        recent = jax.lax.fori_loop(*strips, convolve_strip, _unfold(state[...], start))
-        state[...] = _fold(recent, stop, state.shape).astype(state.dtype)
-
-    tpu_segments.visit_segment(plan, pool, states, semaphores, tile, advance)
+    strips = quotient(start, strip), quotient(stop + strip - 1, strip)
+    recent = jax.lax.fori_loop(*strips, convolve_strip, _unfold(state[...], start))
+    state[...] = _fold(recent, stop, state.shape).astype(state.dtype)
 
 
 def _convolve(

@@ -11,13 +11,14 @@ from hybridserve.pallas_kernels.causal_conv import tpu
 from hybridserve.pallas_kernels.causal_conv.tpu_decode import Convolve, stream_rows
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.states import StatePool
 
 unsupported = tpu.unsupported
 
 
 def run(
-    pool: Array, x: Array, weight: Array, windows: Windows, bias: Array | None = None, *, interpret: bool
-) -> tuple[Array, Array]:
+    pool: StatePool, x: Array, weight: Array, windows: Windows, bias: Array | None = None, *, interpret: bool
+) -> tuple[StatePool, Array]:
     window, history = x.shape[1] // 2, len(weight) - 1
     weight = tpu.with_bias(weight, bias)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hybridserve.pallas_kernels.common.examples import Scenario, states_in
+from hybridserve.pallas_kernels.common.examples import Scenario, pool_for, states_in
 from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.pallas_kernels.common.states import StatePool
 
@@ -34,7 +34,7 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Ke
     args = op.example(shape, scenario)
     with jax.default_matmul_precision("highest"):
         expected = op.implementation(Backend("reference"))(*args)
-    actual = op.implementation(backend)(*args)
+    actual = op.implementation(backend)(pool_for(backend.name, args[0]), *args[1:])
     defined = op.live_outputs(scenario) if op.live_outputs else scenario.mask(*op.serves)
     errors = []
     pool_shape = _arrays(args[0])[0].shape

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection
 from typing import Any, Literal, Self
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -180,8 +181,19 @@ def states_in(pool: StatePool) -> tuple[np.ndarray, bool]:
     if pool.table is None:
         return np.asarray(pool.pages), True
     by_slot = np.asarray(pool.pages)[np.asarray(pool.table)]
+    others_are_intact = bool((by_slot[:, [0, -1]].copy().view(np.uint8) == 0xFF).all())
+    if pool.tiled:
+        return np.asarray(jax.jit(StatePool.load)(pool, np.arange(len(by_slot)))), others_are_intact
     numbers = by_slot[:, 1:-1].reshape(len(by_slot), -1).view(pool.dtype)[:, : math.prod(pool.shape)]
-    return numbers.reshape(-1, *pool.shape), bool((by_slot[:, [0, -1]].copy().view(np.uint8) == 0xFF).all())
+    return numbers.reshape(-1, *pool.shape), others_are_intact
+
+
+def pool_for(backend: str, pool: Any) -> Any:
+    """An example's pool, with its states in the order that this back end takes."""
+    if backend != "tpu" or not isinstance(pool, StatePool) or pool.table is None:
+        return pool
+    states, tiled = states_in(pool)[0], dataclasses.replace(pool, tiled=True)
+    return jax.device_get(jax.jit(StatePool.store)(tiled, np.arange(len(states)), states))
 
 
 def decodes(*contexts: int) -> Scenario:

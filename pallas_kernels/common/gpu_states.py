@@ -15,7 +15,8 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
-from hybridserve.pallas_kernels.common.states import Page, StatePool, as_type
+from hybridserve.pallas_kernels.common.states import Page, StatePool
+from hybridserve.pallas_kernels.common.xla_support import as_type
 
 
 class PageTable(NamedTuple):

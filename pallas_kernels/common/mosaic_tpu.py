@@ -25,6 +25,7 @@ PINNED_IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 """For a pool, which XLA would otherwise copy to VMEM on every call if it is small."""
 
 _VMEM_LIMIT_BYTES = 56 << 20
+_SMEM_BYTES = 1 << 20
 _KINDS_WITH_LITTLE_VMEM = ("TPU v2", "TPU v3", "TPU v4")
 
 
@@ -84,6 +85,11 @@ def launch(
     `pool`, if there is one, stays in HBM and is updated in place.
     """
     columns, tree = jax.tree.flatten(plan)
+    if (nbytes := 4 * sum(column.size for column in columns)) > _SMEM_BYTES and not interpret:
+        raise ValueError(
+            f"{name} needs {nbytes >> 10:,} KiB of a TPU's {_SMEM_BYTES >> 10:,} KiB of scalar memory. "
+            "Lower max_num_seqs or max_num_batched_tokens, or raise block_size."
+        )
     offsets = [sum(column.size for column in columns[:index]) for index in range(len(columns))]
     pools = [] if pool is None else [(pool, PINNED_IN_HBM)]
     results: list[tuple[Any, pl.BlockSpec]] = [*pools, *outputs]

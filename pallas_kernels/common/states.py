@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from hybridserve.pallas_kernels.common import tiled_order
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
-from hybridserve.pallas_kernels.common.xla_support import gather, scatter
+from hybridserve.pallas_kernels.common.xla_support import as_type, gather, scatter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Page:
         """How many pages a state takes."""
         return -(-math.prod(shape) // self.holds(dtype))
 
+    def pieces(self) -> list["Page"]:
+        """Its corners that are pages in their own right in `tiled_order`, smallest first."""
+        return [Page(shape, self.dtype) for shape in tiled_order.piece_shapes(self.shape, self.dtype)]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +56,8 @@ class StatePool:
     """It is no static value, so that layers of one kind share a trace and a kernel."""
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: str = dataclasses.field(metadata={"static": True})
+    tiled: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether a state's bytes lie in `tiled_order`, as the TPU kernels need. Ignored with no table."""
 
     @classmethod
     def dense(cls, states: Array) -> Self:
@@ -65,30 +72,45 @@ class StatePool:
 
     def load(self, slots: Int[Array, "*n"]) -> Array:
         """The states in `slots`, with zeros for a null one."""
-        blocks = gather(self.pages, self._pages_of(slots), block=self._block)
-        numbers = as_type(blocks.reshape(*slots.shape, -1), self.dtype)[..., : math.prod(self.shape)]
+        blocks = gather(self.pages, jnp.maximum(self.pages_of(slots), 0), block=self._block)
+        if self._is_tiled:
+            numbers = tiled_order.to_state(blocks, self.shape, self.dtype).reshape(*slots.shape, -1)
+        else:
+            numbers = as_type(blocks.reshape(*slots.shape, -1), self.dtype)[..., : math.prod(self.shape)]
         return jnp.where((slots != NULL_SLOT)[..., None], numbers, 0).reshape(*slots.shape, *self.shape)
 
     def store(self, slots: Int[Array, "*n"], states: Array) -> Self:
         """Writes each state to its slot, unless that is null."""
-        pages = jnp.where((slots == NULL_SLOT)[..., None], len(self.pages), self._pages_of(slots))
-        numbers = states.astype(self.dtype).reshape(*slots.shape, -1)
-        room = Page((pages.shape[-1], *self._block), self.page.dtype).holds(self.dtype)
-        numbers = jnp.pad(numbers, [(0, 0)] * slots.ndim + [(0, room - numbers.shape[-1])])
-        blocks = as_type(numbers, self.page.dtype).reshape(-1, *self._block)
-        return self.with_pages(scatter(self.pages, pages.reshape(-1), blocks))
+        pages, states = self.pages_of(slots), states.astype(self.dtype).reshape(*slots.shape, *self.shape)
+        if self._is_tiled:
+            blocks = tiled_order.to_pieces(states, (*pages.shape, *self._block), self.page.dtype)
+        else:
+            room = Page((pages.shape[-1], *self._block), self.page.dtype).holds(self.dtype)
+            padding = [(0, 0)] * slots.ndim + [(0, room - math.prod(self.shape))]
+            blocks = as_type(jnp.pad(states.reshape(*slots.shape, -1), padding), self.page.dtype)
+        pages = jnp.where(pages == NULL_SLOT, len(self.pages), pages).reshape(-1)
+        return self.with_pages(scatter(self.pages, pages, blocks.reshape(-1, *self._block)))
 
-    def _pages_of(self, slots: Int[Array, "*n"]) -> Int[Array, "*n count"]:
-        slots = jnp.maximum(slots, 0)[..., None]
+    def pages_of(self, slots: Int[Array, "*n"]) -> Int[Array, "*n count"]:
+        """The pages of each slot's state. A null slot's are null."""
         if self.table is None:
-            return slots
-        return self.table[slots, self.first + jnp.arange(self.page.count(self.shape, self.dtype))]
+            return slots[..., None]
+        # Whole rows are gathered, since all layers share that, and a TPU gathers single numbers slowly.
+        rows = jnp.where((slots == NULL_SLOT)[..., None], NULL_SLOT, jnp.asarray(self.table)[slots])
+        return jax.lax.dynamic_slice_in_dim(rows, self.first, self.page.count(self.shape, self.dtype), -1)
+
+    @property
+    def _is_tiled(self) -> bool:
+        return self.tiled and self.table is not None
 
     @property
     def _block(self) -> tuple[int, ...]:
-        """The part of each page that is moved: all of it, or the first rows, if they hold a small state."""
+        """The part of each page that is moved: all of it, or the corner that holds a small state."""
         if self.table is None:
             return self.page.shape
+        if self.tiled:
+            enough = (piece for piece in self.page.pieces() if piece.count(self.shape, self.dtype) == 1)
+            return next(enough, self.page).shape
         *outer, rows, width = self.page.shape
         needed = Page((_ROW_MULTIPLE, width), self.page.dtype).count(self.shape, self.dtype) * _ROW_MULTIPLE
         return (*[1] * len(outer), needed, width) if needed < rows else self.page.shape
@@ -96,11 +118,3 @@ class StatePool:
 
 _ROW_MULTIPLE = 4
 """Rows of bytes that make whole 32-bit words, however they are paired."""
-
-
-def as_type(x: Array, dtype: str) -> Array:
-    """The same bits as numbers of another type, so that the last axis may change its length."""
-    if (ratio := np.dtype(dtype).itemsize // x.dtype.itemsize) > 1:
-        x = x.reshape(*x.shape[:-1], -1, ratio)
-    bits = jax.lax.bitcast_convert_type(x, dtype)
-    return bits.reshape(*x.shape[:-1], -1) if bits.ndim > x.ndim else bits

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.common import mosaic_tpu
 from hybridserve.pallas_kernels.common.mosaic_tpu import IN_HBM, LANES, iota, matmul, quotient, remainder
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
-from hybridserve.pallas_kernels.common.tpu_ring import Ring, SlotPlan, Transfer, read_state, write_state
+from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.tpu_ring import Copy, Ring, Transfer
+from hybridserve.pallas_kernels.common.tpu_states import PageList, RowPages, StateParts, unsupported_page
 
 TILES = {"block_elements": (8 << 14, 16 << 14)}
 _BUFFERS = 8
@@ -27,7 +28,11 @@ _BUFFERS = 8
 def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
     if shape.state_dtype == "float16":
         return 'TPU kernels cannot hold float16 states; set mamba_ssm_cache_dtype="bfloat16"'
-    return _unsupported_heads(shape) or mosaic_tpu.unsupported(device, shape.dtype)
+    return (
+        _unsupported_heads(shape)
+        or unsupported_page(shape.page)
+        or mosaic_tpu.unsupported(device, shape.dtype)
+    )
 
 
 def _unsupported_heads(shape: RecurrentShape) -> str | None:
@@ -56,9 +61,13 @@ class StateBlocks(NamedTuple):
 
     @classmethod
     def of(
-        cls, pool: Array, key_heads: int, beta: Array | None, block_elements: int = TILES["block_elements"][0]
+        cls,
+        pool: StatePool,
+        key_heads: int,
+        beta: Array | None,
+        block_elements: int = TILES["block_elements"][0],
     ) -> Self:
-        _, value_heads, value_dim, key_dim = pool.shape
+        value_heads, value_dim, key_dim = pool.shape
         height = math.gcd(value_dim, key_dim)
         if beta is None:
             height = math.gcd(value_heads // key_heads * value_dim, key_dim, LANES)
@@ -83,58 +92,56 @@ def stream_states(
     step: Callable[..., tuple[Array, Array]],
     *,
     name: str,
-    plan: SlotPlan,
-    pool: Array,
+    num_rows: Int[Array, ""],
+    row_pages: RowPages,
+    pool: StatePool,
     blocks: StateBlocks,
     inputs: Sequence[Float[Array, "blocks ..."]],
     out: jax.ShapeDtypeStruct,
     interpret: bool,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     """Runs `step(state, *inputs) -> (state, out)` on each block of each live row, and stacks the `out`s."""
-    blocks_per_row = blocks.heads // blocks.size
+    parts = StateParts.of(pool, (blocks.size, blocks.height, blocks.key_dim))
 
-    def kernel(plan: SlotPlan, *refs: Any) -> None:
-        *all_inputs, pool, all_outs, buffered_inputs, states, outs, semaphores = refs
+    def kernel(plan: tuple[Array, RowPages], *refs: Any) -> None:
+        num_rows, row_pages = plan
+        *all_inputs, pages, all_outs, buffered_inputs, states, outs, semaphores = refs
 
-        def locate(item: Array) -> tuple[Array, Any]:
-            first = remainder(item, blocks_per_row) * blocks.size
-            return quotient(item, blocks_per_row), pl.ds(first, blocks.size)
+        def locate(item: Array, row_pages: Array) -> tuple[PageList, Array]:
+            return parts.of_row(row_pages, quotient(item, parts.count)), remainder(item, parts.count)
 
         def load(item: Array, buffer: Array) -> list[Transfer]:
-            row, heads = locate(item)
             pairs: zip[tuple[Ref, Ref]] = zip(all_inputs, buffered_inputs, strict=True)
-            small = [Transfer(source.at[item], target.at[buffer]) for source, target in pairs]
-            return [*small, read_state(pool, plan.read[row], heads, states.at[buffer])]
+            small = [Copy(source.at[item], target.at[buffer]) for source, target in pairs]
+            return [*small, parts.read(pages, *locate(item, row_pages.read), states.at[buffer])]
 
         def store(item: Array, buffer: Array) -> list[Transfer]:
-            row, heads = locate(item)
-            state = write_state(states.at[buffer], pool, plan.write[row], heads)
-            return [Transfer(outs.at[buffer], all_outs.at[item]), state]
+            state = parts.write(pages, *locate(item, row_pages.write), states.at[buffer])
+            return [Copy(outs.at[buffer], all_outs.at[item]), state]
 
         def compute(_: Array, buffer: Array) -> None:
-            state, outs[buffer] = step(
-                states[buffer].astype(jnp.float32), *(x[buffer] for x in buffered_inputs)
-            )
-            states[buffer] = state.astype(states.dtype)
+            state = parts.unpack(states.at[buffer]).astype(jnp.float32)
+            state, outs[buffer] = step(state, *(x[buffer] for x in buffered_inputs))
+            parts.pack(state, states.at[buffer])
 
-        Ring(plan.num_rows[0] * blocks_per_row, load, store, semaphores).stream(compute)
+        Ring(num_rows[0] * parts.count, load, store, semaphores).stream(compute)
 
-    new_pool, outs = mosaic_tpu.launch(
+    pages, outs = mosaic_tpu.launch(
         kernel,
         name=name,
-        plan=plan,
-        pool=pool.reshape(len(pool), blocks.heads, blocks.height, blocks.key_dim),
+        plan=(num_rows, row_pages),
+        pool=parts.pages_in(pool),
         inputs=[(x, IN_HBM) for x in inputs],
         outputs=[(jax.ShapeDtypeStruct((len(inputs[0]), *out.shape), out.dtype), IN_HBM)],
         scratch=[
             [pltpu.VMEM((_BUFFERS, *x.shape[1:]), x.dtype) for x in inputs],
-            pltpu.VMEM((_BUFFERS, blocks.size, blocks.height, blocks.key_dim), pool.dtype),
+            parts.buffers(_BUFFERS),
             pltpu.VMEM((_BUFFERS, *out.shape), out.dtype),
             pltpu.SemaphoreType.DMA((_BUFFERS,)),
         ],
         interpret=interpret,
     )
-    return new_pool.reshape(pool.shape), outs
+    return pool.with_pages(pages.reshape(pool.pages.shape)), outs
 
 
 def decayed(

@@ -2,55 +2,33 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.mosaic_tpu import Scalar, remainder, repeat
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 
 
-class SlotPlan(NamedTuple):
-    """The live rows of a kernel that streams one state for each."""
+class Transfer(Protocol):
+    def start(self, semaphore: Ref) -> None: ...
 
-    num_rows: Int[Array, ""]
-    read: Int[Array, "R"]
-    write: Int[Array, "R"]
+    def wait(self, semaphore: Ref) -> None: ...
 
 
-class Transfer(NamedTuple):
+class Copy(NamedTuple):
     source: Ref
     target: Ref
     wanted: Array | bool = True
-    zeros_if_unwanted: bool = False
 
     def start(self, semaphore: Ref) -> None:
-        def copy() -> None:
-            pltpu.make_async_copy(self.source, self.target, semaphore).start()
-
-        def clear() -> None:
-            self.target[...] = jnp.zeros(self.target.shape, self.target.dtype)
-
-        if self.zeros_if_unwanted:
-            jax.lax.cond(self.wanted, copy, clear)
-        else:
-            pl.when(self.wanted)(copy)
+        pl.when(self.wanted)(lambda: pltpu.make_async_copy(self.source, self.target, semaphore).start())
 
     def wait(self, semaphore: Ref) -> None:
         pl.when(self.wanted)(lambda: pltpu.make_async_copy(self.source, self.target, semaphore).wait())
-
-
-def read_state(pool: Ref, slot: Array, part: Any, buffer: Ref) -> Transfer:
-    return Transfer(pool.at[slot, part], buffer, slot != NULL_SLOT, zeros_if_unwanted=True)
-
-
-def write_state(buffer: Ref, pool: Ref, slot: Array, part: Any) -> Transfer:
-    return Transfer(buffer, pool.at[slot, part], slot != NULL_SLOT)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 
@@ -59,3 +60,11 @@ def overwrite(pool: Array, part: Array, start: Sequence[Array | int]) -> Array:
         ).view(pool.dtype),
         default=lambda pool, part: jax.lax.dynamic_update_slice(pool, part, start),
     )
+
+
+def as_type(x: Array, dtype: str) -> Array:
+    """The same bits as numbers of another type, so that the last axis may change its length."""
+    if (ratio := np.dtype(dtype).itemsize // x.dtype.itemsize) > 1:
+        x = x.reshape(*x.shape[:-1], -1, ratio)
+    bits = jax.lax.bitcast_convert_type(x, dtype)
+    return bits.reshape(*x.shape[:-1], -1) if bits.ndim > x.ndim else bits

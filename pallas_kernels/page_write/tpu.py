@@ -18,7 +18,7 @@ from hybridserve.pallas_kernels.common.mosaic_tpu import PACKED_SUBLANES, iota, 
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
-from hybridserve.pallas_kernels.common.tpu_ring import Ring, Transfer
+from hybridserve.pallas_kernels.common.tpu_ring import Copy, Ring, Transfer
 from hybridserve.pallas_kernels.page_write import entries_for
 
 _TILE_ELEMENTS = 1 << 20
@@ -92,10 +92,10 @@ def _kernel(plan: _WritePlan, entries: Ref, pages: Ref, groups: Ref, semaphores:
         return pages.at[quotient(target, page_size), :, pl.ds(entry, group)]
 
     def load(item: Array, buffer: Array) -> list[Transfer]:
-        return [Transfer(in_pool(item), groups.at[buffer], wanted=plan.lengths[first + item] < group)]
+        return [Copy(in_pool(item), groups.at[buffer], wanted=plan.lengths[first + item] < group)]
 
     def store(item: Array, buffer: Array) -> list[Transfer]:
-        return [Transfer(groups.at[buffer], in_pool(item))]
+        return [Copy(groups.at[buffer], in_pool(item))]
 
     def merge(item: Array, buffer: Array) -> None:
         start = remainder(plan.starts[first + item], tile)

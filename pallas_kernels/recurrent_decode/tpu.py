@@ -10,13 +10,14 @@ from jaxtyping import Array, Float
 from hybridserve.pallas_kernels.common import tpu_recurrence
 from hybridserve.pallas_kernels.common.mosaic_tpu import iota
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
-from hybridserve.pallas_kernels.common.tpu_ring import SlotPlan
+from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.tpu_states import RowPages
 
 TILES, unsupported = tpu_recurrence.TILES, tpu_recurrence.unsupported
 
 
 def run(
-    pool: Array,
+    pool: StatePool,
     q: Array,
     k: Array,
     v: Array,
@@ -27,13 +28,14 @@ def run(
     *,
     interpret: bool,
     **tiles: int,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     blocks = tpu_recurrence.StateBlocks.of(pool, k.shape[1], beta, **tiles)
     q, k, v, g, beta = jax.tree.map(lambda x: x[: len(rows.starts)], (q, k, v, g, beta))
     pool, out = tpu_recurrence.stream_states(
         functools.partial(_step, corrects=beta is not None, dtype=v.dtype),
         name="recurrent_decode",
-        plan=SlotPlan(rows.num_decodes, slots.read, slots.write),
+        num_rows=rows.num_decodes,
+        row_pages=RowPages.of(pool, slots.read, slots.write),
         pool=pool,
         blocks=blocks,
         inputs=[_head_vectors(q, k, v, g, beta, blocks)],

@@ -1,6 +1,6 @@
 """The recurrences for prefill rows on a TPU, a chunk at a time on the MXU.
 
-Chunks are the segments of `tpu_segments`, and `tpu_chunks` has each rule's algebra for one.
+Chunks are the segments of `tpu_scan`, and `tpu_chunks` has each rule's algebra for one.
 """
 
 import functools
@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_recurrence, tpu_segments
+from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_recurrence, tpu_scan
 from hybridserve.pallas_kernels.common.mosaic_tpu import iota, largest_divisor, pad_axis
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
+from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_prefill import tpu_chunks
 
 TILES = {"chunk_size": (128, 256)}
@@ -32,7 +32,7 @@ unsupported = tpu_recurrence.unsupported
 
 
 def run(
-    pool: Array,
+    pool: StatePool,
     q: Array,
     k: Array,
     v: Array,
@@ -43,13 +43,12 @@ def run(
     *,
     interpret: bool,
     chunk_size: int = TILES["chunk_size"][0],
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     (num_tokens, key_heads, key_dim), (_, value_heads, value_dim) = k.shape, v.shape
     chunk = mosaic_tpu.token_tile(num_tokens, chunk_size)
     channels = _MAMBA2_BLOCK_CHANNELS if beta is None else _BLOCK_CHANNELS
     key_block, value_block = _heads_per_step(key_heads, value_heads // key_heads, value_dim, channels)
     parts = value_heads // value_block
-    plan, steps = tpu_segments.plan_recurrence(rows, slots, chunk)
 
     def tiled(x: Array, heads: int) -> tuple[Array, pl.BlockSpec]:
         sharing = parts * heads // x.shape[1]
@@ -73,17 +72,17 @@ def run(
     else:
         advance_chunk, gates = tpu_chunks.delta, [along_lanes(*tpu_chunks.summable(g, v.dtype), beta)]
     values, values_spec = tiled(v, value_block)
-    state = value_block, value_dim, key_dim
-    unrounded = None if pool.dtype == jnp.float32 else pltpu.VMEM(state, jnp.float32)
-    pool, out = mosaic_tpu.launch(
-        functools.partial(_kernel, advance_chunk),
+    pool, out = tpu_scan.scan(
+        functools.partial(_advance, advance_chunk),
         name="recurrent_prefill",
-        plan=plan,
-        grid=(parts, steps),
         pool=pool,
+        rows=rows,
+        slots=slots,
+        part=(value_block, value_dim, key_dim),
+        dtype=jnp.float32,
+        tile_size=chunk,
         inputs=[tiled(q, key_block), tiled(k, key_block), (values, values_spec), *gates],
-        outputs=[(jax.ShapeDtypeStruct(values.shape, v.dtype), values_spec)],
-        scratch=[*tpu_segments.state_scratch(state, pool.dtype), unrounded],
+        out=(jax.ShapeDtypeStruct(values.shape, v.dtype), values_spec),
         interpret=interpret,
     )
     return pool, out[:num_tokens].reshape(v.shape)
@@ -98,18 +97,15 @@ def _heads_per_step(key_heads: int, group: int, value_dim: int, channels: int) -
     return 1, abreast * largest_divisor(group // abreast, channels // (abreast * value_dim))
 
 
-def _kernel(
-    advance_chunk: Callable[..., tuple[Array, Array]], plan: tpu_segments.Recurrence, q: Ref, *refs: Ref
+def _advance(
+    advance_chunk: Callable[..., tuple[Array, Array]], state: Ref, start: Array, stop: Array, *refs: Ref
 ) -> None:
-    *inputs, pool, out, states, semaphores, unrounded = refs
+    q, *inputs, out = refs
 
-    def advance(state: Ref, start: Array, stop: Array) -> None:
-        def in_chunk(x: Array, otherwise: Any = 0) -> Array:
-            token = iota(x.shape, 0 if x.ndim == 2 else 2)  # gates have their tokens along the lanes
-            return jnp.where((token >= start) & (token < stop), x, otherwise)
+    def in_chunk(x: Array, otherwise: Any = 0) -> Array:
+        token = iota(x.shape, 0 if x.ndim == 2 else 2)  # gates have their tokens along the lanes
+        return jnp.where((token >= start) & (token < stop), x, otherwise)
 
-        # With zeros for its key and gates, another segment's token changes nothing.
-        state[...], outputs = advance_chunk(state[...], q[...], *(in_chunk(x[...]) for x in inputs))
-        out[...] = in_chunk(outputs.astype(out.dtype), out[...])
-
-    tpu_segments.visit_segment(plan, pool, states, semaphores, q.shape[0], advance, unrounded)
+    # With zeros for its key and gates, another segment's token changes nothing.
+    state[...], outputs = advance_chunk(state[...], q[...], *(in_chunk(x[...]) for x in inputs))
+    out[...] = in_chunk(outputs.astype(out.dtype), out[...])

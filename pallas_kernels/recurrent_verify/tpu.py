@@ -16,13 +16,14 @@ from jaxtyping import Array, Float
 from hybridserve.pallas_kernels.common import tpu_recurrence
 from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, iota, matmul, pad_axis
 from hybridserve.pallas_kernels.common.rows import Windows
-from hybridserve.pallas_kernels.common.tpu_ring import SlotPlan
+from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.tpu_states import RowPages
 
 TILES, unsupported = tpu_recurrence.TILES, tpu_recurrence.unsupported
 
 
 def run(
-    pool: Array,
+    pool: StatePool,
     q: Array,
     k: Array,
     v: Array,
@@ -32,7 +33,7 @@ def run(
     *,
     interpret: bool,
     **tiles: int,
-) -> tuple[Array, Array]:
+) -> tuple[StatePool, Array]:
     num_rows, span = v.shape[:2]
     window, blocks = span // 2, tpu_recurrence.StateBlocks.of(pool, k.shape[2], beta, **tiles)
     offset = jnp.arange(window)
@@ -58,7 +59,8 @@ def run(
     pool, out = tpu_recurrence.stream_states(
         functools.partial(_step, strips=blocks.strips, corrects=beta is not None, dtype=v.dtype),
         name="recurrent_verify",
-        plan=SlotPlan(windows.num_rows, windows.read, windows.write),
+        num_rows=windows.num_rows,
+        row_pages=RowPages.of(pool, windows.read, windows.write),
         pool=pool,
         blocks=blocks,
         inputs=[vectors, *gates],

@@ -1,5 +1,7 @@
 """The shapes and batches on which every back end of every op is tested."""
 
+import dataclasses
+
 import jax
 
 from hybridserve.pallas_kernels import (
@@ -14,7 +16,7 @@ from hybridserve.pallas_kernels import (
 )
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
-from hybridserve.pallas_kernels.common.states import Page
+from hybridserve.pallas_kernels.common.states import Page, StatePool
 
 FP8 = "float8_e4m3fn"
 PAGE = Page((4, 16, 512), "bfloat16")
@@ -86,8 +88,10 @@ def takes(op, shape):
     )
 
 
-def grown(pool, nbytes):
+def grown(pool, nbytes, tiled=False):
     """The shape of an example's pool with as many pages as fit in `nbytes`, and of its pages."""
+    if isinstance(pool, StatePool):
+        pool = dataclasses.replace(pool, tiled=tiled)
     pages, *rest = jax.tree.leaves(pool)
     pages = jax.ShapeDtypeStruct((nbytes // pages[0].nbytes, *pages.shape[1:]), pages.dtype)
     return jax.tree.unflatten(jax.tree.structure(pool), [pages, *rest]), pages

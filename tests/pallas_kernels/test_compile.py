@@ -59,6 +59,9 @@ COMPILES = [
     ("kimi-k2", RecurrentShape(32, 32, 128, 128, BF16, 3, rule="kda"), "many_decodes", "h100 v6e"),
     ("kimi-tp8", RecurrentShape(4, 4, 128, 128, BF16, rule="kda"), "one_decode", "v5e"),
     ("nemotron", RecurrentShape(8, 64, 128, 64, BF16, rule="mamba2"), "many_decodes long_prefill", "h100"),
+    ("nemotron", RecurrentShape(8, 64, 128, 64, BF16, rule="mamba2"), "short_prefill", "v6e"),
+    ("kimi", RecurrentShape(32, 32, 128, 128, BF16, rule="kda"), "short_prefill", "v6e"),
+    ("kimi", ConvShape(12288, 4, BF16), "short_prefill", "v6e"),
     ("granite-micro", RecurrentShape(1, 64, 128, 64, BF16, rule="mamba2"), "one_decode", "v5e"),
     ("falcon-34b-tp4", RecurrentShape(1, 8, 256, 128, BF16, rule="mamba2"), "one_decode", "tpu7x"),
     ("granite-micro", ConvShape(4352, 4, BF16, bias=True), "one_decode", "h100 v6e"),
@@ -102,7 +105,7 @@ def test_kernel_compiles_and_leaves_its_pool_in_place_and_unpadded(op, shape, bu
     backend = deviceless.BACKEND_OF[target]
     assert op.unsupported(backend, shape, deviceless.device(target)) is None
     pool, *inputs = op.example(shape, bucket)
-    pool, pages = grown(pool, POOL_BYTES)
+    pool, pages = grown(pool, POOL_BYTES, tiled=backend == "tpu")
     if isinstance(inputs[-1], BlockTable):  # 256 requests of 262,144 tokens
         inputs[-1] = dataclasses.replace(inputs[-1], pages=jax.ShapeDtypeStruct((256, 16384), "int32"))
     writes = not op.name.endswith("attention")

@@ -13,10 +13,17 @@ from jax.experimental.pallas import tpu as pltpu
 from hybridserve.pallas_kernels import page_write, paged_attention, recurrent_prefill
 from hybridserve.pallas_kernels.common import mosaic_tpu
 from hybridserve.pallas_kernels.common.check import TOLERANCE
-from hybridserve.pallas_kernels.common.examples import MIXED, decodes, prefill, state_pool, states_in
+from hybridserve.pallas_kernels.common.examples import (
+    MIXED,
+    decodes,
+    pool_for,
+    prefill,
+    state_pool,
+    states_in,
+)
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
-from hybridserve.pallas_kernels.common.shapes import AttentionShape, RecurrentShape
+from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, RecurrentShape
 from hybridserve.pallas_kernels.common.states import StatePool
 from tests.pallas_kernels.cases import (
     FAMILY,
@@ -157,6 +164,7 @@ def test_output_and_pool_match_the_reference(op, scenario, backend, shape, also_
                 assert_matches_reference(idle, backend, shape, rest, capfd)
                 continue
             pool, *inputs = idle.example(shape, rest)
+            pool = pool_for(backend.name, pool)
             with silent_interpreter(capfd):
                 result = np.asarray(jax.tree.leaves(op.implementation(backend)(pool, *inputs))[0])
             assert result.tobytes() == jax.tree.leaves(pool)[0].tobytes(), name
@@ -223,7 +231,7 @@ def test_a_16_bit_state_is_rounded_only_when_it_is_stored(op, backend, state_dty
         StatePool.dense(states_in(pool)[0].astype(np.float32)), *inputs
     )
 
-    pool, out = op.implementation(BACKENDS[backend])(pool, *inputs)
+    pool, out = op.implementation(BACKENDS[backend])(pool_for(backend, pool), *inputs)
 
     live = (op.live_outputs(scenario) if op.live_outputs else scenario.mask(*op.serves))[: len(out)]
     assert pool.dtype == state_dtype
@@ -250,17 +258,18 @@ def test_a_chunk_of_one_repeated_token_stays_accurate(backend, capfd):
 
 
 @pytest.mark.parametrize(
-    ("op", "size"),
+    ("op", "size", "tiled"),
     [
-        pytest.param(op, size, id=f"{op.name}-{size}", marks=on_worker_of(op))
+        pytest.param(op, size, tiled, id=f"{op.name}-{size}" + "-tiled" * tiled, marks=on_worker_of(op))
         for op in FAMILY
         for size in ["tiny", "wide"] + [name for name in ("wide_k1", "wide_mamba") if name in shapes_for(op)]
+        for tiled in [False] + [True] * (size == "wide" and FAMILY[op] in (RecurrentShape, ConvShape))
     ],
 )
-def test_the_xla_form_does_not_copy_its_pool(op, size):
+def test_the_xla_form_does_not_copy_its_pool(op, size, tiled):
     """XLA copies a pool if a read of it is not ordered before the write, or to widen FP8. Fusion varies."""
     pool, *inputs = example_of(op, size)
-    pool, pages = grown(pool, 1 << 28)
+    pool, pages = grown(pool, 1 << 28, tiled)
     run = jax.jit(op.implementation(Backend("xla")), donate_argnums=() if op is paged_attention.OP else (0,))
     compiled = run.lower(pool, *inputs).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 26
