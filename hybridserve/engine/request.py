@@ -90,10 +90,7 @@ class Sequence:
 
     request_id: str
     tokens: list[int]
-    """The prompt and the reply so far. An image's tokens hold a negative hash of it, as its cache key.
-
-    Until it first starts, the list may be shared with other samples.
-    """
+    """The prompt and the reply so far. An image's tokens hold a negative hash of it, as its cache key."""
     sampling: Sampling
     marks: Marks
     """The positions at which it wants snapshots."""
@@ -124,6 +121,10 @@ class Sequence:
     """Its number among the sequences that its rank was given."""
     passes: int = 0
     """How many sequences have started ahead of it because their prefixes were resident."""
+    shares_tokens: bool = True
+    """Whether `tokens` is still its request's list. Thousands of waiting samples need no copies."""
+    has_new_pages: bool = False
+    """Whether it may have pages that the device has yet to learn."""
     request_slot: int = -1
     prefill_end: int = 0
     """Where its prefill ends: the prompt's length or, after a preemption, its length at that time."""
@@ -135,6 +136,11 @@ class Sequence:
     """The masks for its next row, once they have been computed."""
     waits_for: tuple[Allocation, int] | None = None
     """Its leader, a running prefill that shares its prefix, and the length of that prefix."""
+
+    def own_tokens(self) -> None:
+        """Makes `tokens` a list of its own, to which its reply can be appended."""
+        if self.shares_tokens:
+            self.tokens, self.shares_tokens = list(self.tokens), False
 
     def input_ids(self, start: int, end: int) -> list[int]:
         """`tokens[start:end]` as the model reads them, with the placeholder token for each image's hash."""

@@ -65,7 +65,8 @@ class Scheduler:
         self._may_sample = may_sample
         self._preemption_forced = False
         self._blocked: Sequence | None = None  # the one that the last step had too few pages to start
-        self._leaving: dict[Sequence, bool] = {}  # to preempt after its row in flight, and if that row counts
+        self._leaving: dict[Sequence, bool] = {}
+        """Those to preempt once their rows in flight have run, each with whether its row's token counts."""
         self._in_flight: deque[ScheduledStep] = deque()  # scheduled but not completed, oldest first
 
     @property
@@ -103,7 +104,7 @@ class Scheduler:
         self._leaving[sequence] = False
 
     def schedule(self) -> ScheduledStep | None:
-        """Chooses the next step. None if nothing can run until the step in flight or a storage read ends."""
+        """Chooses the next step. None if all must wait for the step in flight, a mask or a storage read."""
         self._hits.start_step()
         if self.waiting or self._leaving:
             self._make_way()
@@ -162,18 +163,23 @@ class Scheduler:
         """Reserves pages for the sequences that decode next, and returns those. None if the pages run out."""
         if self._preemption_forced and self.running:
             return None
-        decodes = []
+        decodes, reach = [], self._verify_window + self._drafts
         for sequence, allocation in self.running.items():
             last = sequence.sampling.max_length - 1  # the last token is sampled, but never computed
             # It decodes if its whole prefill has been scheduled, and its reply is not yet at full length.
             if not sequence.finish_reason and sequence.prefill_end <= allocation.planned < last:
                 if (sequence.masker or self._leaving) and self._sits_out(sequence):
                     continue
-                length = self._with_drafts(sequence, allocation.planned + self._verify_window)
-                if length > allocation.capacity and not self.coordinator.reserve(allocation, length):
+                if allocation.planned + reach > allocation.capacity and not self._grow(sequence, allocation):
                     return None
                 decodes.append(sequence)
         return decodes
+
+    def _grow(self, sequence: Sequence, allocation: Allocation) -> bool:
+        """Reserves the pages for a sequence's next decode. False if there are too few."""
+        length = self._with_drafts(sequence, allocation.planned + self._verify_window)
+        sequence.has_new_pages = True
+        return length <= allocation.capacity or self.coordinator.reserve(allocation, length)
 
     def _with_drafts(self, sequence: Sequence, length: int) -> int:
         """The tokens that need pages if a row ends at `length`, counting the drafts written after it."""
@@ -253,6 +259,8 @@ class Scheduler:
         """
         tokens, worthwhile = sequence.tokens, hit + self._page_size
         for other, allocation in self.running.items():
+            if allocation.written >= other.prefill_end:  # it decodes, as most do
+                continue
             reach = min(limit, other.prefill_end)
             if allocation.written >= reach or reach < worthwhile or other.namespace != sequence.namespace:
                 continue
@@ -268,16 +276,16 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, match: Match, length: int, headroom: int) -> NewRequest | None:
         """Gives a sequence its pages and slots, and moves it to `running`. None if there is no room."""
-        tokens = sequence.tokens if sequence.cache else list(sequence.tokens)  # its own list, to append to
+        sequence.own_tokens()
         admitted = self.coordinator.admit(
-            sequence.namespace, tokens, match, sequence.marks, length=length, headroom=headroom
+            sequence.namespace, sequence.tokens, match, sequence.marks, length=length, headroom=headroom
         )
         if admitted is None:
             return None
         if self._restorer:
             self._restorer.forget(sequence)
         self.waiting.remove(sequence, starts=True)
-        sequence.tokens, (self.running[sequence], resume) = tokens, admitted
+        self.running[sequence], resume = admitted
         sequence.request_slot, sequence.prefill_end = self._free_request_slots.pop(), len(sequence.tokens)
         sequence.scores_from, sequence.drafts = sequence.next_to_score(), []
         if sequence.cache is None:  # resuming after a preemption does not count as a hit
@@ -298,9 +306,12 @@ class Scheduler:
             can_stop = sequence.detokenizer is not None and sequence.detokenizer.can_stop
             may_have_ended = can_stop and allocation.written < allocation.planned
             advance = self.coordinator.plan_decode(allocation, may_have_ended=may_have_ended)
-            for index, group in enumerate(self.coordinator.paged):
-                for place, page in group.announce(allocation):
-                    step.batch.new_pages.append(NewPage(index, slot, place, page))
+            if sequence.has_new_pages:
+                sequence.has_new_pages = False
+                for index, group in enumerate(self.coordinator.paged):
+                    step.batch.new_pages.extend(
+                        NewPage(index, slot, *new) for new in group.announce(allocation)
+                    )
             step.batch.decodes.append(DecodeRow(slot, advance.read, advance.write))
             step.rows[sequence] = advance
 
