@@ -12,12 +12,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Se
 from typing import Any, Self
 
 from hybridserve.engine.core import EngineThread
-from hybridserve.engine.output_processor import with_lists
+from hybridserve.engine.output_processor import changed_replies, with_lists
 from hybridserve.engine.request import Request
 from hybridserve.errors import engine_stopped
 from hybridserve.llm import BaseLLM, Messages
 from hybridserve.options import EngineArgs, with_signature_of
-from hybridserve.outputs import RequestOutput
+from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.text.input_processor import InputProcessor, Prompt
 
@@ -93,9 +93,14 @@ class AsyncLLM(BaseLLM):
             finally:
                 self._preparing.pop(request_id, None)
                 started.set()
-            reader = self._input_processor.reader(request)
+            reader, earlier = self._input_processor.reader(request), list[CompletionOutput]()
+            replies: dict[int, CompletionOutput] = {}
             async for outputs in stream:
-                yield with_lists(reader.read(outputs[0]))
+                news = dataclasses.replace(outputs[0], outputs=changed_replies(outputs[0].outputs, earlier))
+                output, earlier = with_lists(reader.read(news)), outputs[0].outputs
+                replies |= {reply.index: reply for reply in output.outputs}
+                output.outputs = list(replies.values())
+                yield output
 
 
 type _Arrival = tuple[OutputStream, RequestOutput | Exception]

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import itertools
+import operator
 import time
 from collections import abc, defaultdict
 from typing import Any
@@ -126,6 +128,13 @@ class ListView[Item](abc.Sequence[Item]):
         if found.step == 1:
             return self._items[found.start : found.stop]
         return [self._items[position] for position in found]
+
+
+def changed_replies(
+    replies: list[CompletionOutput], earlier: list[CompletionOutput]
+) -> list[CompletionOutput]:
+    """Those that differ from an earlier output's. Of thousands of samples, only a batch's worth advance."""
+    return list(itertools.compress(replies, map(operator.is_not, replies, earlier))) if earlier else replies
 
 
 def with_lists(output: RequestOutput) -> RequestOutput:

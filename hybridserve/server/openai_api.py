@@ -6,9 +6,7 @@ A whole reply is rendered as a stream's only chunk would be, so the two cannot d
 import abc
 import codecs
 import dataclasses
-import itertools
 import math
-import operator
 import time
 import uuid
 from collections.abc import Iterator
@@ -17,6 +15,7 @@ from typing import Any, ClassVar, Literal
 import pydantic
 
 from hybridserve import unsupported
+from hybridserve.engine.output_processor import changed_replies
 from hybridserve.engine.request import Request
 from hybridserve.errors import about_prompt
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
@@ -165,10 +164,12 @@ class OpenAIExchange(Exchange):
 
     def chunks(self, outputs: Outputs) -> Iterator[str]:
         options, first = self.body.stream_options, not self._outputs
-        for choice in self._render(outputs):
+        choices = list(self._render(outputs))  # all first, so that the usage sent with each counts them all
+        usage = self._usage() if options.include_usage and options.continuous_usage_stats else None
+        for choice in choices:
             chunk = {**self._head, "choices": [choice]}
             if options.include_usage:
-                chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                chunk["usage"] = usage
             if first:
                 chunk, first = chunk | self._prompt_fields(), False
             yield _sse(chunk)
@@ -204,14 +205,12 @@ class OpenAIExchange(Exchange):
             first = output.outputs[0]
             if output.prompt_logprobs is not None and not (first.token_ids or first.finish_reason):
                 continue  # every choice starts with the prompt's logprobs, which the first sample computes
-            # Of thousands of samples only a batch's worth advance, and the rest stay the same objects.
-            changed = map(operator.is_not, output.outputs, self._rendered.get(prompt, itertools.repeat(None)))
+            changed = changed_replies(output.outputs, self._rendered.get(prompt, []))
             self._rendered[prompt] = output.outputs
-            choices = []  # all are rendered first, so that the usage sent with each counts them all
-            for reply in itertools.compress(output.outputs, changed):
+            for reply in changed:
                 renderer = self._renderers[prompt * self.body.n + reply.index]
-                choices.append(renderer.render(self._readers[prompt].events(reply), output, reply))
-            yield from filter(None, choices)
+                if choice := renderer.render(self._readers[prompt].events(reply), output, reply):
+                    yield choice
 
     def _usage(self) -> Json:
         outputs = self._outputs.values()

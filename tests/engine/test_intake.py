@@ -75,3 +75,17 @@ def test_a_priority_needs_the_policy():
     ):
         with pytest.raises(ValueError, match="priority scheduling is not enabled"):
             call()
+
+
+def test_each_output_of_a_stream_has_all_its_samples_whole():
+    chat, params = cases("recall")[0]["messages"], SamplingParams(n=7, max_tokens=30, seed=1)
+    (whole,) = used_engine("recall").chat(chat, params)
+
+    async def collect():
+        return [output async for output in engine("recall", front=AsyncLLM).chat(chat, params)]
+
+    outputs = asyncio.run(collect())
+    assert outputs[-1].outputs == whole.outputs
+    for output in outputs:
+        for reply, ended in zip(output.outputs, whole.outputs, strict=True):
+            assert reply.token_ids == ended.token_ids[: len(reply.token_ids)]
