@@ -9,6 +9,7 @@ prefill rows needs only the second.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from hybridserve.pallas_kernels.causal_conv.gpu_strips import (
     convolve,
     unsupported,
 )
-from hybridserve.pallas_kernels.common.gpu_states import PageTable
+from hybridserve.pallas_kernels.common.gpu_states import Pieces
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots, split_into_chunks
 from hybridserve.pallas_kernels.common.states import StatePool
@@ -87,11 +88,11 @@ def _open_and_close_rows(
     states = ConvStates(pool, strips)
     opening = 1 if rows.decode_only else min(len(taps.weight) - 1, len(x))
 
-    def kernel(table: dict[str, Ref], pages: PageTable | None, x_ref: Ref, filter_refs: Filter) -> None:
+    def kernel(table: dict[str, Ref], x_ref: Ref, filter_refs: Filter) -> None:
         @pl.loop(lax.axis_index("block"), table["count"][0], step=strips.blocks)
         def _(row: Array) -> None:
-            start, length, read, write = (table[name][row] for name in ("start", "length", "read", "write"))
-            source, target = states.locate(pages, read), states.locate(pages, write)
+            start, length = table["start"][row], table["length"][row]
+            source, target = states.locate(table["read"], row), states.locate(table["write"], row)
 
             def save(pieces: list[Array], inputs: list[Array], covered: Array) -> None:
                 late_ref = None if rows.decode_only or len(x) == opening else x_ref
@@ -110,10 +111,10 @@ def _open_and_close_rows(
 
                     @pl.loop(table["first_piece"][row], table["first_piece"][row + 1])
                     def _(piece: Array) -> None:
-                        snapshot = states.locate(pages, table["snapshot"][piece])
+                        snapshot = states.locate(table["snapshot"], piece)
                         save(snapshot, inputs, table["piece_end"][piece] - start)
 
-    strips.launch(kernel, "causal_conv_rows")(_row_table(rows, slots), states.pieces.table, x, taps)
+    strips.launch(kernel, "causal_conv_rows")(_row_table(rows, slots, states.pieces), x, taps)
     return states.pieces.updated_pool()
 
 
@@ -133,18 +134,18 @@ def _state_after(
     return lax.switch(covered - 1, cases)
 
 
-def _row_table(rows: Rows, slots: StateSlots) -> dict[str, Array]:
-    table = {
+def _row_table(rows: Rows, slots: StateSlots, pool: Pieces) -> dict[str, Any]:
+    table: dict[str, Any] = {
         "count": jnp.reshape(rows.num_rows, 1),
         "start": rows.starts,
         "length": rows.lengths,
-        "read": slots.read,
-        "write": slots.write,
+        "read": pool.pages_of(slots.read),
+        "write": pool.pages_of(slots.write),
     }
     if not rows.decode_only:
         # A piece is a run of a row's tokens that ends at a snapshot or at the row's end.
         pieces = split_into_chunks(rows, slots.snapshot, size=len(slots.snapshot))
         table["first_piece"] = pieces.row_bounds
         table["piece_end"] = pieces.starts + pieces.lengths
-        table["snapshot"] = pieces.snapshot
+        table["snapshot"] = pool.pages_of(pieces.snapshot)
     return table

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
-from hybridserve.pallas_kernels.common.gpu_states import PageTable, Pieces, unsupported_page
+from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages, unsupported_page
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
@@ -81,15 +81,15 @@ class Strips:
 
 
 class ConvStates:
-    """A block's strip of the states in a pool. A kernel takes `pieces.table`, to find them by."""
+    """A block's strip of the states in a pool."""
 
     def __init__(self, pool: StatePool, strips: Strips) -> None:
         self.pieces, self._strips, self._past = Pieces(pool, (1, strips.width)), strips, pool.shape[0]
 
-    def locate(self, table: PageTable | None, slot: Array) -> list[Array]:
-        """The piece that holds each of the slot's past inputs."""
+    def locate(self, pages: SlotPages, index: Array) -> list[Array]:
+        """The piece that holds each past input of the slot at `index`."""
         strip, count = lax.axis_index("strip"), self._strips.count
-        return [self.pieces.locate(table, slot, token * count + strip) for token in range(self._past)]
+        return [self.pieces.locate(pages, index, token * count + strip) for token in range(self._past)]
 
     def read(self, pieces: list[Array]) -> list[Array]:
         ref, layout = self.pieces.ref, self._strips.layout

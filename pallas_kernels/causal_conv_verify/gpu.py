@@ -19,7 +19,7 @@ from hybridserve.pallas_kernels.causal_conv.gpu_strips import (
     convolve,
     unsupported,
 )
-from hybridserve.pallas_kernels.common.gpu_states import PageTable
+from hybridserve.pallas_kernels.common.gpu_states import SlotPages
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
 from hybridserve.pallas_kernels.common.states import StatePool
@@ -36,13 +36,15 @@ def run(
     kept = ConvStates(pool, strips)
     out_ref = jax.new_ref(lax.empty(x.shape, x.dtype))
 
-    def kernel(table: Windows, pages: PageTable | None, x_ref: Ref, filter_refs: Filter) -> None:
-        @pl.loop(lax.axis_index("block"), table.num_rows[0], step=strips.blocks)
+    def kernel(
+        count: Ref, table: tuple[Ref, ...], pages: list[SlotPages], x_ref: Ref, filter_refs: Filter
+    ) -> None:
+        @pl.loop(lax.axis_index("block"), count[0], step=strips.blocks)
         def _(row: Array) -> None:
-            accepted, length, read, write = (ref[row] for ref in table[1:])
-            source, target = kept.locate(pages, read), kept.locate(pages, write)
+            accepted, length = (ref[row] for ref in table)
+            source, target = (kept.locate(ref, row) for ref in pages)
 
-            @pl.when((accepted + length > 0) | (write != NULL_SLOT))
+            @pl.when((accepted + length > 0) | (target[0] != NULL_SLOT))
             def _() -> None:
                 tokens, weights = strips.load(x_ref.at[row]), strips.load_filter(filter_refs)
                 earlier = kept.read(source) + tokens[:window]
@@ -52,6 +54,7 @@ def run(
                 outputs = convolve(earlier, weights) + convolve(state + tokens[window:], weights)
                 strips.store(out_ref.at[row], outputs)
 
-    table = windows._replace(num_rows=windows.num_rows.reshape(1))
-    strips.launch(kernel, "causal_conv_verify")(table, kept.pieces.table, x, as_filter(weight, bias))
+    table = windows.num_rows.reshape(1), (windows.accepted, windows.lengths)
+    pages = [kept.pieces.pages_of(slots) for slots in (windows.read, windows.write)]
+    strips.launch(kernel, "causal_conv_verify")(*table, pages, x, as_filter(weight, bias))
     return kept.pieces.updated_pool(), jax.freeze(out_ref)

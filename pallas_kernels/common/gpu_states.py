@@ -19,31 +19,31 @@ from hybridserve.pallas_kernels.common.states import Page, StatePool
 from hybridserve.pallas_kernels.common.xla_support import as_type
 
 
-class PageTable(NamedTuple):
-    """A `StatePool`'s table and first column, as a kernel's arguments or as references to them."""
+class SlotPages(NamedTuple):
+    """The pages of some slots, as a kernel's arguments or as references to them.
 
-    pages: Ref
+    They are gathered beforehand, so that a block waits for one load before its state's, and not for two.
+    """
+
+    rows: Ref
     first: Ref
 
 
 class Pieces:
-    """A pool as `ref`, which is [pieces, *shape]. A kernel takes `table`, to `locate` them by."""
+    """A pool as `ref`, which is [pieces, *shape]."""
 
     def __init__(self, pool: StatePool, shape: tuple[int, ...]) -> None:
         self._pool, self._per_page = pool, pool.page.holds(pool.dtype) // math.prod(shape)
-        self.ref = jax.new_ref(
-            as_type(pool.pages.reshape(len(pool.pages), -1), pool.dtype).reshape(
-                len(pool.pages) * self._per_page, *shape
-            )
-        )
-        self.table = None if pool.table is None else PageTable(pool.table, jnp.reshape(pool.first, 1))
+        numbers = as_type(pool.pages.reshape(len(pool.pages), -1), pool.dtype)
+        self.ref = jax.new_ref(numbers.reshape(len(numbers) * self._per_page, *shape))
 
-    def locate(self, table: PageTable | None, slot: Array, piece: Array) -> Array:
-        """Where in `ref` a state has its piece of this number. It is null if the slot is."""
-        page = slot
-        if table is not None:
-            page = table.pages[jnp.maximum(slot, 0), table.first[0] + lax.div(piece, self._per_page)]
-        return jnp.where(slot == NULL_SLOT, NULL_SLOT, page * self._per_page + lax.rem(piece, self._per_page))
+    def pages_of(self, slots: Array) -> SlotPages:
+        return SlotPages(self._pool.table_rows(slots), jnp.reshape(self._pool.first, 1))
+
+    def locate(self, pages: SlotPages, index: Array, piece: Array) -> Array:
+        """Where in `ref` the slot at `index` has its piece of this number. It is null if the slot is."""
+        page = pages.rows[index, pages.first[0] + lax.div(piece, self._per_page)]
+        return jnp.where(page == NULL_SLOT, NULL_SLOT, page * self._per_page + lax.rem(piece, self._per_page))
 
     def updated_pool(self) -> StatePool:
         pages = self._pool.pages

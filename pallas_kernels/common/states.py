@@ -93,11 +93,14 @@ class StatePool:
 
     def pages_of(self, slots: Int[Array, "*n"]) -> Int[Array, "*n count"]:
         """The pages of each slot's state. A null slot's are null."""
+        count = self.page.count(self.shape, self.dtype)
+        return jax.lax.dynamic_slice_in_dim(self.table_rows(slots), self.first, count, -1)
+
+    def table_rows(self, slots: Int[Array, "*n"]) -> Int[Array, "*n state_pages"]:
+        """All of each slot's pages. This depends on no layer, so XLA computes it once per step."""
         if self.table is None:
-            return slots[..., None]
-        # Whole rows are gathered, since all layers share that, and a TPU gathers single numbers slowly.
-        rows = jnp.where((slots == NULL_SLOT)[..., None], NULL_SLOT, jnp.asarray(self.table)[slots])
-        return jax.lax.dynamic_slice_in_dim(rows, self.first, self.page.count(self.shape, self.dtype), -1)
+            return jnp.asarray(slots)[..., None]
+        return jnp.where((slots == NULL_SLOT)[..., None], NULL_SLOT, jnp.asarray(self.table)[slots])
 
     @property
     def _is_tiled(self) -> bool:

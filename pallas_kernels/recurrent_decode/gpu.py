@@ -36,7 +36,9 @@ def run(
         pool,
         q,
         Update(k, v, g, beta),
-        (rows.lengths, slots.read, slots.write),
+        rows.lengths,
+        read=slots.read,
+        write=slots.write,
         count=rows.num_decodes,
         out_tokens=(len(rows.starts),),
         name="recurrent_decode",
@@ -45,14 +47,11 @@ def run(
     )
 
 
-def _decode(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Update, out_ref: Ref) -> None:
-    length, read, write = (ref[row] for ref in table)
-    read, write = part.locate(read), part.locate(write)
-
-    @pl.when(length > 0)
+def _decode(part: Part, row: Array, lengths: Ref, q_ref: Ref, refs: Update, out_ref: Ref) -> None:
+    @pl.when(lengths[row] > 0)
     def _() -> None:
-        state = part.read(read)  # first, so that the small loads' latency hides behind its own
+        state = part.read()  # first, so that the small loads' latency hides behind its own
         query, update = part.fetch_query(q_ref, row), part.fetch_update(refs, row)
         state = part.advance(state.astype(jnp.float32), update)
-        part.write(write, state)
+        part.write(state)
         part.answer(out_ref.at[row], state, query)

@@ -5,7 +5,6 @@ plain loads and stores, which every GPU from Ampere on has.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
-from hybridserve.pallas_kernels.common.gpu_states import PageTable, Pieces, unsupported_page
+from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages, unsupported_page
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
@@ -69,25 +68,26 @@ class Part:
 
     pool_ref: Ref
     where: tuple[pl.Slice, ...]
-    locate: Callable[[Array], Array]
-    """Gives the index in `pool_ref` of this share of a slot's state."""
+    source: Array
+    target: Array
+    """The pieces of `pool_ref` that it reads and writes. Either may be null."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.pool_ref.shape[1:])
 
-    def read(self, piece: Array) -> Array:
+    def read(self) -> Array:
         """In the pool's type, since converting it would wait for the loads."""
         return lax.cond(
-            piece == NULL_SLOT,
+            self.source == NULL_SLOT,
             lambda: plgpu.layout_cast(jnp.zeros(self.shape, self.pool_ref.dtype), _STATE),
-            lambda: load(self.pool_ref.at[piece], _STATE),
+            lambda: load(self.pool_ref.at[self.source], _STATE),
         )
 
-    def write(self, piece: Array, state: Array) -> None:
-        @pl.when(piece != NULL_SLOT)
+    def write(self, state: Array) -> None:
+        @pl.when(self.target != NULL_SLOT)
         def _() -> None:
-            store(self.pool_ref.at[piece], state.astype(self.pool_ref.dtype))
+            store(self.pool_ref.at[self.target], state.astype(self.pool_ref.dtype))
 
     def fetch_query(self, q_ref: Ref, *token: Array | int) -> Array:
         return self._fetch(q_ref.at[token], _PER_KEY)
@@ -128,6 +128,8 @@ def stream_states(
     update: Update,
     table: Any,
     *,
+    read: Array,
+    write: Array,
     count: Array,
     out_tokens: tuple[int, ...],
     name: str,
@@ -147,13 +149,13 @@ def stream_states(
     blocks = mosaic_gpu.grid_size(min(out_tokens[0] * math.prod(parts), _MAX_BLOCKS), interpret)
     pieces = Pieces(pool, (*block, key_dim))
 
-    def kernel(count_ref: Ref, pages: PageTable | None, *refs: Ref) -> None:
+    def kernel(count_ref: Ref, pages: list[SlotPages], *refs: Ref) -> None:
         @pl.loop(lax.axis_index("block"), count_ref[0] * math.prod(parts), step=blocks)
         def _(item: Array) -> None:
             row, *part = mosaic_gpu.unravel(item, parts)
             where = tuple(pl.ds(index * step, step) for index, step in zip(part, block, strict=True))
-            locate = functools.partial(pieces.locate, pages, piece=item - row * math.prod(parts))
-            visit(Part(pieces.ref, where, locate), row, *refs)
+            source, target = (pieces.locate(ref, row, item - row * math.prod(parts)) for ref in pages)
+            visit(Part(pieces.ref, where, source, target), row, *refs)
 
     def by_key_head(x: Array) -> Array:
         return x.reshape(*tokens, *heads, *x.shape[len(tokens) + 1 :])
@@ -168,7 +170,7 @@ def stream_states(
         # Each thread writes only what it alone has read, so stores need no barriers.
         compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
         interpret=mosaic_gpu.interpret_params(interpret),
-    )(jnp.reshape(count, 1), pieces.table, table, q, grouped)
+    )(jnp.reshape(count, 1), [pieces.pages_of(read), pieces.pages_of(write)], table, q, grouped)
     return pieces.updated_pool(), out.reshape(*out_tokens, value_heads, value_dim)
 
 

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
-from hybridserve.pallas_kernels.common.gpu_states import PageTable, Pieces
+from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots
@@ -40,13 +40,12 @@ class _ScanScratch(NamedTuple):
 
 class _Table(NamedTuple):
     row_span: Ref
-    read: Ref
-    write: Ref
+    read: SlotPages
+    write: SlotPages
     first_chunk: Ref
     starts: Ref
     lengths: Ref
-    snapshot: Ref
-    pages: PageTable | None
+    snapshot: SlotPages
 
 
 def scan_rows(
@@ -76,13 +75,12 @@ def scan_rows(
 
     table = _Table(
         jnp.stack([rows.num_decodes, rows.num_rows]),
-        slots.read,
-        slots.write,
+        pieces.pages_of(slots.read),
+        pieces.pages_of(slots.write),
         chunks.row_bounds,
         chunks.starts,
         chunks.lengths,
-        chunks.snapshot,
-        pieces.table,
+        pieces.pages_of(chunks.snapshot),
     )
     out = plgpu.kernel(
         kernel,
@@ -145,19 +143,16 @@ def _scan_row(
     crowded = key_dim > 128  # the state takes half of the registers
     in_place = crowded and not (interpret and jax.__version_info__ < (0, 12))  # that interpreter cannot
 
-    def state_in(slot: Array) -> Ref:
-        return pieces.ref.at[pieces.locate(table.pages, slot, piece)]
-
     # Only a tiny model's piece is smaller than the tile, and its kernel is interpreted.
     held, tile_shape = pieces.ref.shape[1:], smem.work.state.shape
 
-    def restore(slot: Array) -> Array:
-        state = load(state_in(slot), TILE).astype(jnp.float32)
+    def restore(source: Array) -> Array:
+        state = load(pieces.ref.at[source], TILE).astype(jnp.float32)
         return state if held == tile_shape else jnp.zeros(tile_shape).at[*map(slice, held)].set(state)
 
-    def save(slot: Array, state: Array) -> None:
+    def save(target: Array, state: Array) -> None:
         state = state if held == tile_shape else state[*map(slice, held)]
-        pl.when(slot != NULL_SLOT)(lambda: store(state_in(slot), state.astype(pieces.ref.dtype)))
+        pl.when(target != NULL_SLOT)(lambda: store(pieces.ref.at[target], state.astype(pieces.ref.dtype)))
 
     def fetch(chunk: Array) -> None:
         start, stage = table.starts[chunk], lax.rem(chunk, stages)
@@ -177,7 +172,8 @@ def _scan_row(
                 plgpu.copy_gmem_to_smem(source.at[index], buffer.at[stage], smem.arrived.at[stage])
 
     def advance(chunk: Array, state: Array) -> Array:
-        start, length, snapshot = table.starts[chunk], table.lengths[chunk], table.snapshot[chunk]
+        start, length = table.starts[chunk], table.lengths[chunk]
+        snapshot = pieces.locate(table.snapshot, chunk, piece)
         work = Workspace._make(unhoisted(ref, chunk) for ref in smem.work) if crowded else smem.work
         stage, ahead = lax.rem(chunk, stages), chunk + stages - 1
         prefetch = functools.partial(pl.when(ahead < end), lambda: fetch(ahead))
@@ -200,13 +196,14 @@ def _scan_row(
 
     plgpu.commit_smem()  # the block's previous row has read its last decay from these buffers
     pl.loop(first, jnp.minimum(first + stages - 1, end))(fetch)
-    read = table.read[row]
+    read = pieces.locate(table.read, row, piece)
     state = lax.cond(
         read == NULL_SLOT,
         lambda: plgpu.layout_cast(jnp.zeros(tile_shape, jnp.float32), TILE),
         lambda: restore(read),
     )
-    save(table.write[row], lax.fori_loop(first, end, advance, state))
+    state = lax.fori_loop(first, end, advance, state)
+    save(pieces.locate(table.write, row, piece), state)
 
 
 def _write_outputs(

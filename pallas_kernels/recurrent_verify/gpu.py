@@ -41,7 +41,9 @@ def run(
         pool,
         q,
         Update(k, v, g, beta),
-        (windows.accepted, windows.lengths, windows.read, windows.write),
+        (windows.accepted, windows.lengths),
+        read=windows.read,
+        write=windows.write,
         count=windows.num_rows,
         out_tokens=(num_rows, span // 2),
         name="recurrent_verify",
@@ -51,8 +53,7 @@ def run(
 
 
 def _verify(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Update, out_ref: Ref) -> None:
-    accepted, length, read, write = (ref[row] for ref in table)
-    read, write = part.locate(read), part.locate(write)
+    accepted, length = (ref[row] for ref in table)
     window = out_ref.shape[1]
 
     def fetch_kept(token: Array | int) -> Update:
@@ -71,10 +72,10 @@ def _verify(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Up
         part.answer(out_ref.at[row, token], state, query)
         return state, *following
 
-    @pl.when((length > 0) | (write != NULL_SLOT))
+    @pl.when((length > 0) | (part.target != NULL_SLOT))
     def _() -> None:
-        state = part.read(read)  # first, so that the small loads' latency hides behind its own
+        state = part.read()  # first, so that the small loads' latency hides behind its own
         update, query = fetch_kept(0), part.fetch_query(q_ref, row, window)
         state, update = lax.fori_loop(0, accepted, fold, (state.astype(jnp.float32), update))
-        part.write(write, state)
+        part.write(state)
         lax.fori_loop(0, length, try_out, (state, update, query))
