@@ -7,8 +7,9 @@ from hybridserve.engine.request import Sequence
 
 _TOKENS_PER_STEP, _LEAST_CHARGE = 1 << 19, 1 << 10
 """A step looks up prompts of this many tokens in all. Each counts as at least the second number."""
-_TOKENS_FOR_ESTIMATES = _TOKENS_PER_STEP // 4
-_FRESH_STEPS = 128
+_FIRST_ESTIMATES, _RENEWALS = _TOKENS_PER_STEP // 2, _TOKENS_PER_STEP // 4
+"""Estimates are made only while the step has looked up fewer tokens, which leaves some for admissions."""
+_FRESH_STEPS = 512
 """For how many steps a lookup serves as an estimate."""
 
 
@@ -50,7 +51,9 @@ class Hits:
     def prefills_at_most(self, sequence: Sequence, tokens: int) -> bool:
         """Whether it could start with so short a prefill. A yes is exact, and a no may be out of date."""
         hit, expiry = self._known.get(sequence, (0, 0))
-        may_renew = tokens > 0 and expiry <= self._step and self._spent < _TOKENS_FOR_ESTIMATES
+        may_renew = (
+            tokens > 0 and expiry <= self._step and self._spent < (_RENEWALS if expiry else _FIRST_ESTIMATES)
+        )
         return (may_renew or len(sequence.tokens) - hit <= tokens) and self.to_prefill(sequence) <= tokens
 
     def is_cold_and_evicts(self, sequence: Sequence) -> bool:

@@ -121,6 +121,10 @@ class Sequence:
     """Its number among the sequences that its rank was given."""
     passes: int = 0
     """How many sequences have started ahead of it because their prefixes were resident."""
+    computed_before: int = 0
+    """How many of its first tokens a recent request is known to have had."""
+    held_steps: int = 0
+    """For how many steps it has been held back, because those tokens were evicted."""
     shares_tokens: bool = True
     """Whether `tokens` is still its request's list. Thousands of waiting samples need no copies."""
     has_new_pages: bool = False

@@ -19,6 +19,7 @@ from hybridserve.engine.budget import TokenBudget
 from hybridserve.engine.hits import Hits
 from hybridserve.engine.request import Sequence
 from hybridserve.engine.restoring import MAX_FETCHES, Restorer, RestoreStatus
+from hybridserve.engine.thrashing import ThrashGuard
 from hybridserve.engine.waiting import WINDOW, WaitingQueue
 from hybridserve.outputs import Stats
 from hybridserve.runner.batch import DecodeRow, NewPage, NewRequest, PrefillRow, ScheduledBatch, StepResult
@@ -54,7 +55,8 @@ class Scheduler:
         """`may_sample` says whether a sequence's mask will be in time. Its flag is for a row in flight."""
         self.coordinator = coordinator
         self._hits = Hits(coordinator)
-        self.waiting = WaitingQueue(self._hits)
+        # With tiers, an evicted prefix is copied back, which costs too little to hold a request for.
+        self.waiting = WaitingQueue(self._hits, None if tiers else ThrashGuard(coordinator))
         self.running: dict[Sequence, Allocation] = {}  # in order of admission
         self.stats = Stats()
         self._restorer = tiers and Restorer(coordinator, tiers)
@@ -237,7 +239,10 @@ class Scheduler:
             if self._still_waits_for_leader(sequence):
                 continue
             # Once prefills have taken the whole budget, only a much shorter one can start beside them.
-            if not (budget.free or self._hits.prefills_at_most(sequence, budget.longest_borrower(sequence))):
+            most = 0 if budget.free else budget.longest_borrower(sequence)
+            if not (budget.free or self._hits.prefills_at_most(sequence, most)):
+                if not most and self.waiting.has_one_caller:
+                    return
                 skipped, priority = skipped + 1, sequence.priority
             elif self._sits_out(sequence):
                 skipped += 1

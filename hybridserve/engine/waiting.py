@@ -1,8 +1,8 @@
 """The waiting queue, and the policy that says which sequence starts next and which gives way.
 
 The order is by priority, then the caller with the fewest running sequences, and then by arrival. Under memory
-pressure, a sequence whose prefix is resident may pass one whose prefix is not. Nothing here reads a clock, so
-the same arrivals give the same schedule.
+pressure, a sequence whose prefix is resident may pass one whose prefix is not, and one whose prefix was just
+evicted is held back for them. Nothing here reads a clock, so the same arrivals give the same schedule.
 """
 
 import bisect
@@ -15,10 +15,11 @@ from collections.abc import Collection, Hashable, Iterator
 
 from hybridserve.engine.hits import Hits
 from hybridserve.engine.request import Sequence
+from hybridserve.engine.thrashing import ThrashGuard
 
 MAX_PASSES = 32
 """How many resident sequences may start ahead of the one whose turn it is."""
-WINDOW = 64
+WINDOW = 256
 """How far down the queue the search goes, for a sequence that may start out of turn."""
 
 _ARRIVAL = operator.attrgetter("arrival")
@@ -45,13 +46,13 @@ type _Turn = tuple[int, int, int, _Share]
 class WaitingQueue:
     """Orders one rank's waiting sequences. It is told which ones run, so that callers get equal shares."""
 
-    def __init__(self, hits: Hits) -> None:
-        self._hits = hits
+    def __init__(self, hits: Hits, guard: ThrashGuard | None) -> None:
+        self._hits, self._guard = hits, guard
         self._shares: dict[tuple[Hashable, int], _Share] = {}
         self._turns: list[_Turn] = []  # sorted, with one for each share that has a waiting sequence
         self._crowded: dict[_Share, None] = {}  # the shares with several running sequences
         self._arrivals = itertools.count()
-        self._length = 0
+        self._length = self._running = 0
         self._passed: Sequence | None = None  # the one that the latest candidate would start ahead of
 
     def __len__(self) -> int:
@@ -61,10 +62,16 @@ class WaitingQueue:
         """Each caller's sequences in turn. The queue must not change meanwhile."""
         return itertools.chain.from_iterable(share.waiting for *_, share in self._turns)
 
+    @property
+    def has_one_caller(self) -> bool:
+        return len(self._turns) == 1
+
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. One that was preempted gets its old place."""
         if sequence.arrival < 0:
             sequence.arrival = next(self._arrivals)
+            if self._guard:
+                self._guard.note_arrival(sequence)
         self._shares.setdefault((sequence.caller, sequence.priority), _Share(sequence.priority))
         share = self._before_change(sequence)
         bisect.insort(share.waiting, sequence, key=_ARRIVAL)
@@ -78,6 +85,7 @@ class WaitingQueue:
         self._length -= 1
         if starts:
             share.running[sequence] = None
+            self._running += 1
             if self._passed:
                 self._passed.passes += 1
         self._hits.forget(sequence)
@@ -87,6 +95,9 @@ class WaitingQueue:
         """Stops counting a sequence as running."""
         share = self._before_change(sequence)
         del share.running[sequence]
+        self._running -= 1
+        if self._guard:
+            self._guard.note_stop(sequence)
         self._after_change(share, sequence)
 
     def candidates(self, slots: int, *, prefer_resident: bool) -> Iterator[Sequence]:
@@ -151,22 +162,40 @@ class WaitingQueue:
         """As `_in_turn`, but resident sequences go before one that would evict to compute its prefix."""
         searched = False
         for sequence in self._in_turn():
-            may_be_passed = not searched and self._length > 1 and sequence.passes < MAX_PASSES
-            if may_be_passed and self._hits.is_cold_and_evicts(sequence):
-                searched, self._passed = True, sequence
-                yield from self._passing(sequence)
-                self._passed = None
+            is_contested = self._length > 1 or sequence.computed_before
+            if is_contested and sequence.passes < MAX_PASSES and self._hits.is_cold_and_evicts(sequence):
+                held = self._is_held(sequence)
+                sequence.held_steps += held
+                if held or not searched:
+                    searched, self._passed = True, sequence
+                    yield from self._passing(sequence, held)
+                    self._passed = None
+                if held:
+                    return
             yield sequence
 
-    def _passing(self, cold: Sequence) -> Iterator[Sequence]:
-        """Yields the later sequences that may pass `cold`: they are mostly cached, and compute far less."""
+    def _is_held(self, cold: Sequence) -> bool:
+        """It is not held while its own caller's sequences run, as in a batch, or any of worse priority."""
+        if not (self._guard and cold.computed_before) or self._share_of(cold).running:
+            return False
+        holds = self._guard.holds(cold, self._hits.lookup(cold).position, self._running)
+        return holds and all(s.priority <= cold.priority for s in self._shares.values() if s.running)
+
+    def _passing(self, cold: Sequence, held: bool) -> Iterator[Sequence]:
+        """Yields the later sequences that may pass `cold`: they compute far less, and are mostly cached.
+
+        While it is `held`, new prompts need not be cached.
+        """
         own, most = self._share_of(cold), self._hits.to_prefill(cold) // 2
         for sequence in list(itertools.islice(self, WINDOW)):
             share = self._share_of(sequence)
             is_equal = share.priority == own.priority and len(share.running) <= len(own.running)
             if not is_equal or sequence.arrival <= cold.arrival:
                 continue
-            if self._hits.prefills_at_most(sequence, min(most, len(sequence.tokens) // 2)):
+            is_exempt = held and not sequence.computed_before
+            if self._hits.prefills_at_most(
+                sequence, most if is_exempt else min(most, len(sequence.tokens) // 2)
+            ):
                 yield sequence
                 if cold.passes == MAX_PASSES:
                     return

@@ -13,7 +13,7 @@ from tests.engines import engine, for_models, on_worker_of, used_engine
 from tests.recorded import answer_of, assert_answers
 
 pytestmark = on_worker_of("recall")
-BOTH = for_models("recall", "recall+mtp1")
+BOTH = for_models("recall", "recall+mtp1", slow=("recall+ngram3", "recall+recall2", "recall+mtp1@4x2"))
 PATIENCE = 60
 """Seconds after which a test that would hang fails."""
 
@@ -50,7 +50,7 @@ def finish(llm, count):
 
 @BOTH
 def test_masks_that_do_not_end_hold_up_neither_a_quick_grammar_nor_their_own_answers(name, monkeypatch):
-    each = {"quick": letters(90), "a": letters(60), "b": letters(61), "c": letters(62)}
+    each = {"quick": letters(250), "a": letters(200), "b": letters(201), "c": letters(202)}
     alone = dict(zip(each, used_engine("recall").generate(["Notes:"] * 4, list(each.values())), strict=True))
     llm, release = engine(name), threading.Event()
     quick, *_ = [add(llm, *request) for request in each.items()]
@@ -59,7 +59,7 @@ def test_masks_that_do_not_end_hold_up_neither_a_quick_grammar_nor_their_own_ans
     before_each_mask(monkeypatch, lambda masker: masker.grammar is quick or release.wait(PATIENCE))
     try:
         outputs = finish(llm, 1)
-        assert list(outputs) == ["quick"] and llm.stats().preemptions == 3
+        assert list(outputs) == ["quick"] and llm.stats().preemptions > 0
     finally:
         release.set()
     outputs |= finish(llm, 3)

@@ -12,6 +12,7 @@ from hypothesis.stateful import (
 )
 
 from hybridserve.cache.allocation import SnapshotHints
+from hybridserve.engine import thrashing
 from tests.simulation import VOCAB, AnyToken, Simulation, cold_reply
 
 tokens = st.integers(0, VOCAB - 1)
@@ -130,5 +131,6 @@ def run_examples(machine, examples):
 
 
 @pytest.mark.parametrize("examples", [120, pytest.param(400, marks=pytest.mark.slow)])
-def test_any_traffic_gets_the_cold_replies_and_leaves_nothing_held(examples):
+def test_any_traffic_gets_the_cold_replies_and_leaves_nothing_held(examples, monkeypatch):
+    monkeypatch.setattr(thrashing, "TOKENS_PER_HELD_STEP", 1)  # or no prompt here would be long enough
     run_examples(Traffic, examples)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from hybridserve.engine import waiting
+from hybridserve.engine import thrashing, waiting
 from tests.simulation import AnyToken, Simulation, cold_reply
 
 LAYOUTS = pytest.mark.parametrize("layout", [{"slots": 0}, {"state_pages": 2}, {"drafts": 2}], ids=str)
@@ -164,6 +164,41 @@ def test_endless_resident_requests_pass_a_cold_one_only_so_often():
     cold = sim.add(fresh(70))
     residents = [sim.add(history + fresh(2), 1) for _ in range(2 * waiting.MAX_PASSES)]
     assert order_of_starts(sim, [cold, *residents]).index(0) == waiting.MAX_PASSES
+
+
+def after_an_eviction(busy_tokens=300, **fields):
+    """Returns a simulation with a long reply under way, and a prompt that it has just evicted."""
+    sim = Simulation(pages=200, slots=0, step_tokens=1024)
+    history = sim.run(fresh(300), 1).tokens
+    sim.run(fresh(780), 1)
+    sim.add(fresh(busy_tokens), 60, **fields)
+    steps(sim, 2)
+    return sim, history
+
+
+def steps_until_started(sim, sequence):
+    return next(count for count in range(100) if sim.step() or sequence in sim.scheduler.running)
+
+
+def test_a_conversation_that_was_evicted_is_held_for_as_long_as_its_loss_warrants(monkeypatch):
+    for most, expected in (1024, 256 // thrashing.TOKENS_PER_HELD_STEP), (3, 3):
+        monkeypatch.setattr(thrashing, "MAX_HELD_STEPS", most)
+        sim, history = after_an_eviction()
+        returning, new = sim.add(history + fresh(2)), sim.add(fresh(20))
+        assert steps_until_started(sim, new) == 0
+        assert 1 + steps_until_started(sim, returning) == expected
+
+
+@pytest.mark.parametrize("case", ["new prompt", "other tenant", "little runs", "batch", "better priority"])
+def test_nothing_else_is_held(case):
+    sim, history = after_an_eviction(100 if case == "little runs" else 300, caller="batch")
+    fields = {
+        "other tenant": {"tenant": 1},
+        "batch": {"caller": "batch"},
+        "better priority": {"priority": -1},
+    }
+    sequence = sim.add(fresh(300) if case == "new prompt" else history, **fields.get(case, {}))
+    assert steps_until_started(sim, sequence) == 0
 
 
 def test_long_prompts_that_wait_are_not_looked_up_on_every_step():
