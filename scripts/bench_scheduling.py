@@ -124,7 +124,7 @@ def first_come_first_served() -> contextlib.ExitStack:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trace", type=Path, help="a file, a folder or an archive")
-    parser.add_argument("--users", type=int, nargs="+", default=[24, 48, 64])
+    parser.add_argument("--users", type=int, nargs="+", default=[32, 64, 96])
     parser.add_argument("--requests", type=int, default=2000)
     args = parser.parse_args()
     recorded = (record.value["requests"] for record in read_records(args.trace))

@@ -279,3 +279,13 @@ def test_a_job_killed_at_random_moments_has_an_unbroken_runs_rows_and_tokens(com
         assert process.wait() == -signal.SIGKILL and target <= written() < len(records)
     assert command(*arguments)[0] == 0
     assert replies(rows_in(broken)) == expected
+
+
+def test_rows_start_by_priority_and_one_is_refused_without_the_policy(job, output):
+    records = [{"prompt": "Notes: otter", "max_tokens": 1, "priority": priority} for priority in (0, -1)]
+    job(records, "--scheduling-policy", "priority", "--max-num-seqs", 1)
+    assert [row["num_cached_tokens"] > 0 for row in rows_in(output)] == [True, False]
+    output.unlink()
+    job(records)
+    first, second = rows_in(output)
+    assert "error" not in first and "priority scheduling is not enabled" in second["error"]["message"]
