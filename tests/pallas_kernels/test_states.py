@@ -6,12 +6,18 @@ import jax
 import numpy as np
 import pytest
 
-from hybridserve.pallas_kernels import causal_conv, recurrent_decode, recurrent_prefill
+from hybridserve.pallas_kernels import (
+    causal_conv,
+    page_write,
+    paged_attention,
+    recurrent_decode,
+    recurrent_prefill,
+)
 from hybridserve.pallas_kernels.common import tpu_states
 from hybridserve.pallas_kernels.common.examples import DECODES, ExampleRow, Scenario, pool_for
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
-from hybridserve.pallas_kernels.common.shapes import ConvShape, RecurrentShape
+from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, RecurrentShape
 from hybridserve.pallas_kernels.common.states import Page, StatePool
 from tests.pallas_kernels.cases import FP8, FP8_PAGE, LATENT_PAGE, PAGE, SHAPES, TINY_PAGE
 from tests.pallas_kernels.checks import assert_matches_reference, silent_interpreter
@@ -69,6 +75,30 @@ def test_a_step_moves_what_it_keeps_only_as_bits(page, backend, capfd):
     assert kept.tobytes() == shifted.tobytes()
     others = np.setdiff1d(pool.table, pool.pages_of(slots.write))
     assert np.asarray(after.pages)[others].tobytes() == pages[others].tobytes()
+
+
+@pytest.mark.parametrize("backend", [Backend("xla"), pytest.param(TPU, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("kv_dtype", [BF16, FP8])
+def test_attention_neither_reads_nor_changes_the_bits_of_states(kv_dtype, backend, capfd):
+    """States fill the other pages, and an earlier state the unused part of a request's last one."""
+    shape, live = AttentionShape(2, 1, 32, 16, BF16, kv_dtype), DECODES.mask("decode")
+
+    def among_states(op):
+        pages, *inputs = op.example(shape, DECODES)
+        unused = np.isnan(pages.astype(np.float32))
+        mixed = np.where(unused, random_bits(np.random.default_rng(0), pages.shape, kv_dtype), pages)
+        with silent_interpreter(capfd):
+            return mixed, *(np.asarray(op.implementation(backend)(x, *inputs)) for x in (pages, mixed))
+
+    _, expected, out = among_states(paged_attention.OP)
+    assert out[live].tobytes() == expected[live].tobytes()
+
+    before, expected, after = among_states(page_write.OP)
+    unused = np.isnan(expected.astype(np.float32))
+    assert after[~unused].tobytes() == expected[~unused].tobytes()
+    of_states = unused.all(axis=(1, 2, 3))
+    assert of_states.any()
+    assert after[of_states].tobytes() == before[of_states].tobytes()
 
 
 @pytest.mark.parametrize(
