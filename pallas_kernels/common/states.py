@@ -74,20 +74,24 @@ class StatePool:
         """The states in `slots`, with zeros for a null one."""
         blocks = gather(self.pages, jnp.maximum(self.pages_of(slots), 0), block=self._block)
         if self._is_tiled:
-            numbers = tiled_order.to_state(blocks, self.shape, self.dtype).reshape(*slots.shape, -1)
+            bits = tiled_order.to_state(blocks, self.shape, self._bits).reshape(*slots.shape, -1)
         else:
-            numbers = as_type(blocks.reshape(*slots.shape, -1), self.dtype)[..., : math.prod(self.shape)]
-        return jnp.where((slots != NULL_SLOT)[..., None], numbers, 0).reshape(*slots.shape, *self.shape)
+            bits = as_type(blocks.reshape(*slots.shape, -1), self._bits)[..., : math.prod(self.shape)]
+        bits = jnp.where((slots != NULL_SLOT)[..., None], bits, 0)
+        return as_type(bits, self.dtype).reshape(*slots.shape, *self.shape)
 
     def store(self, slots: Int[Array, "*n"], states: Array) -> Self:
         """Writes each state to its slot, unless that is null."""
-        pages, states = self.pages_of(slots), states.astype(self.dtype).reshape(*slots.shape, *self.shape)
+        pages = self.pages_of(slots)
+        bits = as_type(states.astype(self.dtype), self._bits).reshape(*slots.shape, *self.shape)
         if self._is_tiled:
-            blocks = tiled_order.to_pieces(states, (*pages.shape, *self._block), self.page.dtype)
+            blocks = tiled_order.to_pieces(bits, (*pages.shape, *self._block), self.page.dtype)
         else:
             room = Page((pages.shape[-1], *self._block), self.page.dtype).holds(self.dtype)
             padding = [(0, 0)] * slots.ndim + [(0, room - math.prod(self.shape))]
-            blocks = as_type(jnp.pad(states.reshape(*slots.shape, -1), padding), self.page.dtype)
+            # If it fuses the two, jax 0.11's unoptimised CPU code flushes what look like denormals.
+            padded = jax.lax.optimization_barrier(jnp.pad(bits.reshape(*slots.shape, -1), padding))
+            blocks = as_type(padded, self.page.dtype)
         pages = jnp.where(pages == NULL_SLOT, len(self.pages), pages).reshape(-1)
         return self.with_pages(scatter(self.pages, pages, blocks.reshape(-1, *self._block)))
 
@@ -101,6 +105,11 @@ class StatePool:
         if self.table is None:
             return jnp.asarray(slots)[..., None]
         return jnp.where((slots == NULL_SLOT)[..., None], NULL_SLOT, jnp.asarray(self.table)[slots])
+
+    @property
+    def _bits(self) -> str:
+        """A state is padded and selected as integers, since XLA may change a float's denormals and NaNs."""
+        return f"uint{8 * np.dtype(self.dtype).itemsize}"
 
     @property
     def _is_tiled(self) -> bool:
