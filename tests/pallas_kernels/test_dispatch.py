@@ -42,7 +42,7 @@ def test_a_kernel_that_fails_its_check_gives_way_only_under_auto():
     ("fault", "verdict"),
     [
         (lambda pool, out: (pool, out * 1.01), "differs from its reference"),
-        (lambda pool, out: (pool.at[:].set(0), out), "differs from its reference"),
+        (lambda pool, out: (pool.with_pages(pool.pages.at[:].set(0)), out), "differs from its reference"),
         (lambda pool, out: 1 / 0, "raised ZeroDivisionError"),
     ],
     ids=["output", "stray_write", "crash"],
