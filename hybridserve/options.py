@@ -98,7 +98,10 @@ class EngineOptions:
         "fcfs", "With priority, a request may have a priority, and lower values start first."
     )
     block_size: Literal[8, 16, 32, 64, 128, 256] = option(
-        16, "Tokens in a page (a KV cache block). A hit can end inside a page.", low=1
+        16,
+        "Tokens in a page (a KV cache block). A hit can end inside a page. "
+        "It is raised if a kernel needs larger pages for recurrent states.",
+        low=1,
     )
     gpu_memory_utilization: float = option(
         DEFAULT_UTILIZATION,

@@ -115,7 +115,7 @@ def pool_options(name, pages, slots=None, **options):
     """The memory option that gives this many pages, beside those of `slots` states, or of one."""
     options = options_for(name) | options
     _, config = open_model(options.pop("model"))
-    model = abstract_model(config, EngineOptions(**options))
+    model = abstract_model(config, EngineOptions(**options), "cpu")
     pages += (slots or 1) * model.state_layout().state_pages
     return {"kv_cache_memory_bytes": pages * memory.unit_bytes(model).page}
 

@@ -59,7 +59,7 @@ def formats_for(config: ModelConfig, options: EngineOptions) -> Formats:
     )
 
 
-def _with_state_page(config: ModelConfig, formats: Formats) -> Formats:
+def _with_state_page(config: ModelConfig, formats: Formats, *, for_kernels: bool) -> Formats:
     """Chooses the pages that hold states. They are made larger if a kernel could not cut them into pieces."""
     one_of_each = dataclasses.replace(config, layers=tuple(dict.fromkeys(config.layers)))
     caches = [cache for layer in Decoder(one_of_each, formats).caches() for cache in layer.values()]
@@ -69,8 +69,8 @@ def _with_state_page(config: ModelConfig, formats: Formats) -> Formats:
     page = max(pages, key=lambda page: page.nbytes)
     piece = math.lcm(*(cache.piece_bytes for cache in caches))
     page_size = formats.page_size * piece // math.gcd(piece, page.nbytes)
-    if page_size != formats.page_size and CHUNK % page_size == 0:
-        return _with_state_page(config, dataclasses.replace(formats, page_size=page_size))
+    if for_kernels and page_size != formats.page_size and CHUNK % page_size == 0:
+        return _with_state_page(config, dataclasses.replace(formats, page_size=page_size), for_kernels=False)
     return dataclasses.replace(formats, state_page=page)
 
 
@@ -84,18 +84,23 @@ def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | Non
     return config.quantisation
 
 
-def abstract_model(config: ModelConfig, options: EngineOptions) -> Model:
-    return plan_model(config, options, None)[0]
+def abstract_model(config: ModelConfig, options: EngineOptions, platform: str = "gpu") -> Model:
+    return plan_model(config, options, None, platform=platform)[0]
 
 
 def plan_model(
-    config: ModelConfig, options: EngineOptions, folder: Path | None, watch: Watch | None = None
+    config: ModelConfig,
+    options: EngineOptions,
+    folder: Path | None,
+    watch: Watch | None = None,
+    platform: str = "gpu",
 ) -> tuple[Model, list[loading.WeightLoad]]:
     """The abstract model, and its loads if there is a folder. A draft's checkpoint is added to `watch`."""
     formats, tensors = formats_for(config, options), open_tensors(folder) if folder else None
     if tensors:
         config, tensors = settle_head(config, tensors)
-    formats = _with_state_page(config, formats)
+    uses_xla = options.kernels == "xla" or (options.kernels == "auto" and platform == "cpu")
+    formats = _with_state_page(config, formats, for_kernels=not uses_xla)
     target = Decoder(config, formats)
     loads = loading.plan_loads(target, loading.naming_of(config), tensors) if tensors else []
     vision = None if options.language_model_only else config.vision

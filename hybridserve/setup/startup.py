@@ -28,7 +28,7 @@ from hybridserve.setup.devices import cache_folder, claim_mesh
 from hybridserve.setup.hosts import agreement
 from hybridserve.setup.hosts.joining import job_for
 from hybridserve.setup.kernel_checks import remembered_problem
-from hybridserve.setup.model import abstract_model, plan_model, plan_tower
+from hybridserve.setup.model import abstract_model, layout_for, plan_model, plan_tower
 from hybridserve.setup.tiers import build_tiers, connect_store
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
@@ -129,15 +129,14 @@ def build_executor(
     """Plans, compiles and loads. Every check comes before the weights load. A follower never returns."""
     job = job_for(options)
     dummy = options.load_format == "dummy"
+    agreement.agree_on_settings(job, config, options)
+    mesh = claim_mesh(layout_for(options), options.gpu_memory_utilization, job.size)
+    device = mesh.local_devices[0]
     with watch.explaining():
         if files.read_model_config(folder) != config:
             raise stamps.changed_error(folder)
-        model, loads, load_tower = _plan(config, options, None if dummy else folder, watch)
-    agreement.agree_on_model(job, config, options, model)
-    with watch.explaining():
+        model, loads, load_tower = _plan(config, options, None if dummy else folder, watch, device.platform)
         agreement.agree_on_weights(job, model, loads)
-    mesh = claim_mesh(model.layout, options.gpu_memory_utilization, job.size)
-    device = mesh.local_devices[0]
     sizes = memory.plan_sizes(model, config, options, mesh.local_devices)
     verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
     kernels = choose_kernels(model.ops(), options.kernels, device, verify)
@@ -161,9 +160,9 @@ def build_executor(
 
 
 def _plan(
-    config: ModelConfig, options: EngineOptions, folder: Path | None, watch: stamps.Watch
+    config: ModelConfig, options: EngineOptions, folder: Path | None, watch: stamps.Watch, platform: str
 ) -> tuple[Model, list[loading.WeightLoad], TowerLoader | None]:
-    model, loads = plan_model(config, options, folder, watch)
+    model, loads = plan_model(config, options, folder, watch, platform)
     try:
         return model, loads, plan_tower(model, options, folder, watch) if model.vision else None
     except ValueError as error:  # text needs none of those tensors

@@ -231,6 +231,17 @@ def test_finished_results_outlive_a_new_run_that_is_stopped(evaluate, stop_after
     assert json.loads((tmp_path / "out" / "results.previous.json").read_text()) == first
 
 
+def test_a_run_that_an_earlier_release_left_unfinished_resumes(evaluate, interrupt, tmp_path):
+    flags = *BRIEFLY, "--config", "mtp"
+    before = interrupt(*flags).saved
+    options = before["settings"]["options"]
+    options["state_memory_fraction"] = 0.5
+    del options["scheduling_policy"]
+    (tmp_path / "out" / "results.json").write_text(json.dumps(before))
+    after = evaluate(*flags)
+    assert after.code == 0 and after.saved["runs"]["mtp"] == before["runs"]["mtp"]
+
+
 def test_results_graded_by_the_first_rules_are_set_aside_and_not_resumed(evaluate, tmp_path):
     old = json.loads((FIXTURES / "eval" / "format-1.json").read_text())
     del old["runs"]["cold"]

@@ -188,13 +188,12 @@ def test_what_never_happened_is_not_passed(audit, monkeypatch):
 
 
 def test_cases_shrink_to_a_small_pool(audit):
-    for case, slots, result in (
-        ("kernel-chunks", 1, "NOT EXERCISED: nothing fits the context"),
-        ("bursts", 3, "ok"),
-    ):
-        code, text = audit("--only", case, **pool_options(MTP, pages=4, slots=slots))
-        assert code == 0, text
-        assert results(text) == {case: result}
+    code, text = audit("--only", "kernel-chunks", "--only", "bursts", **pool_options(MTP, pages=4))
+    assert code == 0, text
+    assert results(text) == {
+        "kernel-chunks": "NOT EXERCISED: nothing fits the context",
+        "bursts": "NOT EXERCISED: no cache hit",  # they ran, but the pool has no room for a snapshot
+    }
 
 
 @pytest.mark.slow

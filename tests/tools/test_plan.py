@@ -163,3 +163,17 @@ def test_the_roofline_reads_only_the_chosen_experts():
     read = sum(work.bytes for work in one)
     assert roofline.decode_rate(model, chip, 1, 1) == pytest.approx(chip.bytes_per_second / read, rel=0.01)
     assert roofline.decode_rate(model, chip, 64, 100_000) < roofline.decode_rate(model, chip, 64, 100) / 2
+
+
+@pytest.mark.parametrize(
+    ("preset", "chip", "length", "requests"),
+    [("qwen3.5-9b", "h100", 32_000, 46), ("qwen3.5-9b", "h100", 1000, 256), (SMALL, "l4", 262_144, 1)],
+)
+def test_one_budget_serves_long_requests_or_many_short_ones(preset, chip, length, requests):
+    assert planned(PRESETS[preset], chip).requests(length) >= requests
+
+
+def test_each_running_request_pays_for_its_state():
+    plan = planned(PRESETS[SMALL], "l4", max_num_seqs=1024)
+    state, token = 51_511_296, 32_768
+    assert plan.requests(16) == pytest.approx(plan.footprint.cache / (state + 16 * token), rel=0.02)

@@ -31,7 +31,7 @@ _MAY_DIFFER = (
 _LONGEST_SHOWN = 200
 
 
-def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model: Model) -> None:
+def agree_on_settings(job: Job, config: ModelConfig, options: EngineOptions) -> None:
     """Compares versions, options and configs, but not paths. It must come before JAX claims devices."""
     if job.size == 1:
         return
@@ -40,7 +40,6 @@ def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model:
         options.speculation, model=None
     )
     installed = next(iter(importlib.metadata.distributions(name="hybridserve")), None)
-    shapes = [(weight.source.global_shape, weight.get_value().dtype.name) for weight in weights_of(model)]
     _require_same(
         job,
         {
@@ -48,16 +47,22 @@ def agree_on_model(job: Job, config: ModelConfig, options: EngineOptions, model:
             "JAX's version": jax.__version__,
             **settings,
             **{f"the model's {name}": value for name, value in _fields(config).items()},
-            "whether the vision tower can be loaded": bool(model.vision),
-            "the hash of the weights' shapes": hashlib.sha256(repr(shapes).encode()).hexdigest()[:12],
         },
     )
 
 
 def agree_on_weights(job: Job, model: Model, loads: Sequence[WeightLoad]) -> None:
-    """Compares samples of the weights, since a model and its fine-tune have the same shapes."""
+    """Compares the weights' shapes, and samples too, since a model and its fine-tune have the same shapes."""
     if job.size == 1:
         return
+    shapes = [(weight.source.global_shape, weight.get_value().dtype.name) for weight in weights_of(model)]
+    _require_same(
+        job,
+        {
+            "whether the vision tower can be loaded": bool(model.vision),
+            "the hash of the weights' shapes": hashlib.sha256(repr(shapes).encode()).hexdigest()[:12],
+        },
+    )
     first, *others = job.gather(sample_hashes(model, loads))
     for rank, other in enumerate(others, 1):
         for (name, ours), (_, theirs) in zip(first, other, strict=False):
