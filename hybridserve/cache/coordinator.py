@@ -19,11 +19,11 @@ from hybridserve.cache.allocation import (
     Marks,
     Resume,
     SnapshotHints,
-    StateGrant,
 )
+from hybridserve.cache.eviction import Evictor
 from hybridserve.cache.pages import PagedGroup, PagedSpec
-from hybridserve.cache.pool import Placement, Ranking, SlotPool, ensure
-from hybridserve.cache.states import Snapshot, StateGroup
+from hybridserve.cache.pool import Placement, SlotPool, ensure
+from hybridserve.cache.states import StateGroup
 from hybridserve.cache.transfers import CHUNK, Load, Need, Offer, Save
 from hybridserve.cache.tree import Namespace, Node, Path, PrefixTree
 from hybridserve.outputs import CacheReport
@@ -72,6 +72,16 @@ class Match(NamedTuple):
     report: CacheReport
 
 
+class Usage(NamedTuple):
+    """A group's pages or state slots. The main group's pages count those that store states."""
+
+    size: int
+    used: int
+    """By running requests."""
+    cached: int
+    """Held by the prefix tree alone."""
+
+
 class Coordinator:
     def __init__(
         self, layout: CacheLayout, *, enabled: bool = True, mode: SnapshotMode = "align", tiered: bool = False
@@ -83,20 +93,33 @@ class Coordinator:
         self.paged = [PagedGroup(spec, layout.num_pages, layout.page_size) for spec in layout.paged]
         self.attention = self.paged[0]
         self._slots = SlotPool(layout.num_slots, self.attention.pool, layout.state_pages)
-        self.recurrent = (
-            StateGroup(self._slots, self._rank_leaf, self._evict_for) if layout.num_slots else None
-        )
+        self.tree = PrefixTree(on_split=self._split)
+        self._evictor = Evictor(self.tree, self.paged, self._slots)
+        self._ranking = self._evictor.ranking
+        self.recurrent = StateGroup(self._slots, self._evictor, tiered=tiered) if layout.num_slots else None
         self.groups = [group for group in (*self.paged, self.recurrent) if group is not None]
         self.off_because: str | None = None
         if not enabled:
             self.off_because = "prefix caching is off"
         elif self.recurrent and mode == "none":
             self.off_because = 'mamba_cache_mode="none" keeps no recurrent states, so nothing is reused'
-        self.tree = PrefixTree(on_split=self._split)
         self._spare_every = layout.page_size if mode == "all" else None
         self._allocations: dict[Allocation, None] = {}  # an ordered set, so that runs repeat
-        self._leaves: Ranking[Node] = Ranking()
-        self._clock = 0
+
+    @property
+    def free_pages(self) -> int:
+        """The main group's pages that can be had with no eviction."""
+        return self.attention.pool.free + self._slots.idle * self.layout.state_pages
+
+    def usage(self) -> dict[str, Usage]:
+        """By group. It reads only integers, so any thread may call it during a step."""
+        found = {}
+        for group in self.groups:
+            size, used, free = group.pool.size, len(group.pool.users), group.pool.free
+            if group is self.attention:
+                used, free = used + len(self._slots.users) * self.layout.state_pages, self.free_pages
+            found[group.name] = Usage(size, used, max(size - used - free, 0))
+        return found
 
     def marks_for(self, prompt_length: int, hints: SnapshotHints) -> Marks:
         """The positions at which a request wants snapshots."""
@@ -168,8 +191,8 @@ class Coordinator:
         pages = tuple(group.written(allocation)[len(old) :] for group, old in shared.items())
         if self.recurrent and allocation.tip and end == offer.end:
             allocation.slot = self._take_slot()
-            self.recurrent.snapshots.add(allocation.tip, allocation.slot, Mark.TURN)
-        self._close(allocation)
+            self.recurrent.add(allocation, allocation.slot, Mark.TURN)
+        self._close(allocation, Mark.TURN)
         return Load(offer, start, end, pages, allocation.slot)
 
     def admit(
@@ -187,13 +210,20 @@ class Coordinator:
         hits = {group: group.cached(match.path, position) for group in self.paged}
         cached = {group: pages for group, (pages, _) in hits.items()}
         room = self._room(cached, position, length, headroom)
-        if room < 1:
+        can_wait = self.recurrent if self._allocations else None
+        if room < (can_wait.slots_wanted(match.path, position, marks) if can_wait else 1):
             return None
 
         if (fork := match.report.group_hits[self.attention.name]) > position:
             marks.add_fork(fork, position, page_size)
+        branch = self.tree.fork(match.path, tokens)
+        self._ranking.tick(match.path, branch, marks)
         allocation = self._open(namespace, tokens, marks, cached, position)
-        state = self._open_state(allocation, match.path, room)
+        if allocation.tip:
+            self._ranking.record_arrival(allocation, branch)
+        state = self.recurrent.open(allocation, match.path, room_for_two=room > 1) if self.recurrent else None
+        if self.recurrent and allocation.slot == NULL_SLOT:
+            allocation.slot = self._take_slot()
         self.reserve(allocation, length)
         grants = tuple(group.grant(allocation, covers) for group, (_, covers) in hits.items())
         return allocation, Resume(position, grants, state, page_size)
@@ -215,11 +245,15 @@ class Coordinator:
 
     def reserve(self, allocation: Allocation, length: int) -> bool:
         """Allocates pages for `length` tokens, evicting as needed. On False, the scheduler must preempt."""
-        if not all(self._can_free(group, group.missing(allocation, length)) for group in self.paged):
-            return False
+        while not all(self._can_free(group, group.missing(allocation, length)) for group in self.paged):
+            if allocation.shared_slot == NULL_SLOT or len(self._allocations) > 1:
+                return False
+            self._slots.release([allocation.shared_slot])  # since there is nobody else to preempt
+            allocation.shared_slot = NULL_SLOT
         for group in self.paged:
             while (lacking := group.missing(allocation, length) - group.pool.free) > 0:
-                self._free_pages(group, lacking)
+                if not self._evictor.free_pages(group, lacking, self._give_up):
+                    self._reclaim()
             group.extend(allocation, length)
         allocation.capacity = max(allocation.capacity, length + -length % self.layout.page_size)
         return True
@@ -262,10 +296,12 @@ class Coordinator:
         return saves
 
     def take_placements(self) -> list[Placement]:
-        """The slots that got new pages, once a step's rows are planned.
+        """Ends the planning of a step, and returns the slots that got new pages.
 
         They take effect after the step's commits and saves, which mean the old pages, and before its loads.
         """
+        if self.recurrent:
+            self.recurrent.release_sources()
         placements = list(self._slots.placements.items())
         self._slots.placements.clear()
         return placements
@@ -286,7 +322,7 @@ class Coordinator:
         allocation.written, allocation.written_slot = advance.end, advance.write
         if not allocation.has_run:
             allocation.has_run = True
-            for group in self.groups:
+            for group in self.paged:
                 group.release_source(allocation)
         for position in sorted(allocation.kept) if allocation.kept else ():
             if position <= advance.end:
@@ -306,13 +342,13 @@ class Coordinator:
     def release(self, allocation: Allocation, *, preempted: bool = False) -> None:
         """Caches all that a request computed, and frees the rest. No row in flight may overwrite it."""
         self._publish(allocation, allocation.written)
+        mark = Mark.TURN if preempted else allocation.marks.reply_end
         if self.recurrent and allocation.tip and allocation.written_slot == allocation.slot:
-            mark = Mark.TURN if preempted else allocation.marks.reply_end
             self.recurrent.leave_state(allocation, mark)
             self._save(allocation, allocation.written, mark)
         elif self._tiered and not self.recurrent and allocation.tip:
             self._save_marked(allocation)
-        self._close(allocation)
+        self._close(allocation, mark)
 
     def reset(self) -> None:
         """Forgets every prefix. Running requests go on, and publish nothing more."""
@@ -322,7 +358,7 @@ class Coordinator:
             for group in self.groups:
                 group.forget(node)
         self.tree.root.children.clear()
-        self._leaves = Ranking()
+        self._ranking.clear()
         while self._slots.free_idle():
             pass
 
@@ -334,7 +370,7 @@ class Coordinator:
         tips = Counter(allocation.tip for allocation in self._allocations if allocation.tip)
         ensure(tips == Counter({node: node.pins for node in nodes}), "a node's pins are miscounted")
         for node in nodes:
-            ensure(node.children or node.pins or node in self._leaves, "a leaf can never be evicted")
+            ensure(node.children or node.pins or node in self._ranking, "a leaf can never be evicted")
 
     def _explain(self, position: int, path: Path, hits: dict[str, int]) -> str:
         if self.layout.lookahead and position == path.length - self.layout.lookahead:
@@ -347,24 +383,19 @@ class Coordinator:
     def _resolve_kept(self, allocation: Allocation, position: int, *, ended: bool) -> None:
         """Turns a pending snapshot that the device has now written into a real one, or frees its slot."""
         assert self.recurrent is not None
-        slot, mark = allocation.kept.pop(position)
+        slot, mark, _ = allocation.kept.pop(position)
         if allocation.tip and (ended or mark is not None):
             self._publish(allocation, position)
-            if mark is not None:
-                self.recurrent.snapshots.add(
-                    allocation.tip, slot, mark, starts_turn=position == allocation.marks.turn_start
-                )
-            if ended:
-                self.recurrent.add_ending(allocation, slot, allocation.marks.reply_end)
-            mark = self.recurrent.snapshots.at[allocation.tip].mark
-            if ended or mark is not Mark.SPARE or position in allocation.marks.placed:  # not every page's end
+            mark = max(mark or Mark.SPARE, allocation.marks.reply_end if ended else Mark.SPARE)
+            self.recurrent.add(allocation, slot, mark)
+            if ended or mark is not Mark.SPARE or position in allocation.marks.placed:
                 self._save(allocation, position, mark)
         self.recurrent.pool.release([slot])
 
     def _save(self, allocation: Allocation, end: int, mark: Mark) -> None:
         """Queues the prefix up to `end` for the tiers. For a hybrid, `end` is the allocation's tip."""
         if self._tiered and allocation.tip and end:
-            slot = self.recurrent.snapshots.at[allocation.tip].slot if self.recurrent else NULL_SLOT
+            slot = self.recurrent.snapshots[allocation.tip].slot if self.recurrent else NULL_SLOT
             pages = tuple(group.written(allocation)[: group.pages_for(end)] for group in self.paged)
             self.saves.append(
                 Save(allocation.namespace, allocation.tokens[:end], pages, slot, mark is Mark.SPARE)
@@ -419,32 +450,20 @@ class Coordinator:
             self._move_tip(allocation, self.tree.node_at(self.tree.base(namespace), tokens, position))
         return allocation
 
-    def _open_state(self, allocation: Allocation, path: Path, room: int) -> StateGrant | None:
-        """Gives a new request its slot. There is `room` for that many more."""
-        if not self.recurrent:
-            return None
-        source = self.recurrent.source(path, allocation.written)
-        grant = self.recurrent.open(allocation, path, source)
-        if source and self._slots.users[source.slot] == 1 and not self._keeps(source, room):
-            self.recurrent.take_over(allocation, source)
-        else:
-            allocation.slot = self._take_slot()
-        return grant
-
-    def _keeps(self, source: Snapshot, room: int) -> bool:
-        """Whether a snapshot is worth a second slot, for the only request that is about to read it."""
-        return room > 1 and self._evict_for(source.mark)
-
     def _take_slot(self) -> int:
         """Takes a slot that a request cannot do without. There must be room."""
-        assert self.recurrent is not None
-        while not self._evict_for(Mark.SHARED):
-            ensure(self.recurrent.revoke(self._allocations), "a slot counted as available cannot be freed")
+        while not self._evictor.make_slot(instead=self._give_up):
+            self._reclaim()
         return self._slots.take()
 
-    def _close(self, allocation: Allocation) -> None:
+    def _give_up(self, rival: Node) -> bool:
+        return self.recurrent is not None and self.recurrent.give_up(self._allocations, rival)
+
+    def _close(self, allocation: Allocation, ending: Mark) -> None:
         for group in self.groups:
             group.close(allocation)
+        if allocation.tip:
+            self._ranking.refresh(allocation, ending)
         self._move_tip(allocation, None)
         del self._allocations[allocation]
 
@@ -459,78 +478,24 @@ class Coordinator:
             group.split(upper, lower)
 
     def _move_tip(self, allocation: Allocation, tip: Node | None) -> None:
-        self._clock += 1
         old, allocation.tip = allocation.tip, tip
         for node, change in (tip, 1), (old, -1):
             if node:
                 node.pins += change
-                node.last_used = self._clock
-                self._rank_leaf(node)
+                node.last_used = self._ranking.now
+                self._evictor.update(node)
+        if tip and tip.parent and tip.parent is not old:  # it may have been a leaf
+            self._evictor.update(tip.parent)
 
-    def _rank_leaf(self, node: Node) -> None:
-        """Orders leaves for eviction: first those with no snapshot to resume from, then the least recent."""
-        if node.children or node.pins or node.parent is None:
-            self._leaves.discard(node)
-        elif not node.tokens:  # an empty namespace
-            self._leaves.discard(node)
-            self.tree.remove(node)
-        else:
-            self._leaves.put(node, (self._leaf_is_wanted(node), node.last_used))
+    def _reclaim(self) -> None:
+        """Frees what running requests can do without, for when nothing can be evicted.
 
-    def _leaf_is_wanted(self, node: Node) -> bool:
-        snapshot = self.recurrent.snapshots.at.get(node) if self.recurrent else None
-        return not self.recurrent or (snapshot is not None and not snapshot.superseded)
-
-    def _evict_for(self, mark: Mark) -> bool:
-        """Evicts until a slot can be taken, if a snapshot of this kind is worth that."""
-        assert self.recurrent is not None
-        slots, pages = self._slots, self.attention.pool
-        if not slots.available or pages.available < (len(slots.users) + 1) * slots.state_pages:
-            return False
-        while not slots.can_take:
-            if slots.free and mark is not Mark.SPARE:
-                self._free_pages(self.attention, slots.state_pages - pages.free)
-                continue
-            victim = self.recurrent.snapshots.victim()
-            if victim is None or (mark is Mark.SPARE and not victim.superseded):
-                return False
-            self.recurrent.forget(victim.node)
-        return True
-
-    def _free_pages(self, group: PagedGroup, pages: int) -> None:
-        """Takes one step towards `pages` more free pages."""
-        states = self.recurrent if group is self.attention and self.layout.state_pages else None
-        if states and self._slots.free_idle():
+        That is a slot meant for a snapshot or else the tree's second copies of their pages.
+        """
+        if self.recurrent and self.recurrent.revoke(self._allocations):
             return
-        victim, lowest = states and states.snapshots.victim(), self._leaves.lowest()
-        if states and victim and (victim.superseded or lowest is None):
-            states.forget(victim.node)
-        elif lowest:
-            self._evict(lowest[0], pages)
-        elif not self._drop_duplicates():
-            ensure(states and states.revoke(self._allocations), "pages counted as available cannot be freed")
-
-    def _evict(self, leaf: Node, pages: int) -> None:
-        """Evicts up to `pages` from the end of a leaf."""
-        if not leaf.children:  # it may have gained one since it was ranked
-            if self.recurrent:
-                self.recurrent.forget(leaf)
-            end = (self.attention.pages_for(leaf.end) - pages) * self.layout.page_size
-            del leaf.tokens[max(end - leaf.start, 0) :]
-        if leaf.tokens:
-            for group in self.paged:
-                group.trim(leaf)
-            self._rank_leaf(leaf)
-        else:
-            for group in self.paged:
-                group.forget(leaf)
-            self._leaves.discard(leaf)
-            self._rank_leaf(self.tree.remove(leaf))
-
-    def _drop_duplicates(self) -> bool:
-        """Frees the tree's second copies of running requests' pages, for when no leaf can be evicted."""
         before = sum(group.pool.free for group in self.paged)
         for allocation, group in itertools.product(self._allocations, self.paged):
             if allocation.tip:
                 group.publish(allocation, since=0)
-        return sum(group.pool.free for group in self.paged) > before
+        ensure(sum(group.pool.free for group in self.paged) > before, "memory counted as available is held")

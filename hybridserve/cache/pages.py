@@ -135,6 +135,13 @@ class PagedGroup:
         if upper.end % self.page_size:
             self.pool.cache(pages[:1])
 
+    def join(self, upper: Node, lower: Node) -> None:
+        pages = self._pages.pop(upper)
+        if upper.end % self.page_size:
+            self.pool.uncache([pages.pop()])
+        pages += self._pages[lower]
+        self._pages[lower] = pages
+
     def trim(self, leaf: Node) -> None:
         """Lets go of the pages that a leaf's tokens, now fewer, do not reach."""
         pages = self._pages.get(leaf, [])

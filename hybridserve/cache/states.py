@@ -3,12 +3,13 @@
 A snapshot is a state slot that holds the state after some prefix, and hangs on that prefix's tree node.
 """
 
-import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from hybridserve.cache.allocation import (
+    MOST_EXTRAS,
     NULL_SLOT,
+    SPARE_INTERVAL,
     Advance,
     Allocation,
     Commit,
@@ -17,112 +18,11 @@ from hybridserve.cache.allocation import (
     PendingSnapshot,
     StateGrant,
 )
-from hybridserve.cache.pool import Pool, Rank, Ranking, SlotPool, ensure
+from hybridserve.cache.eviction import Evictor
+from hybridserve.cache.pool import SlotPool, ensure
+from hybridserve.cache.ranking import Snapshot
 from hybridserve.cache.transfers import Offer
 from hybridserve.cache.tree import Node, Path
-
-HALF_LIVES_PER_TURNOVER = 8
-"""How often a snapshot's worth halves while the pool is filled once with newer ones."""
-
-
-@dataclasses.dataclass(eq=False)
-class Snapshot:
-    node: Node
-    slot: int
-    mark: Mark
-    last_used: int
-    hits: int = 0
-    starts_turn: bool = False
-    reply: "Snapshot | None" = None
-    """On a turn's start: the snapshot at the end of its latest reply. The next request makes that spare."""
-
-    @property
-    def superseded(self) -> bool:
-        return self.mark is Mark.SPARE
-
-
-class Snapshots:
-    """All the snapshots, ranked for eviction."""
-
-    def __init__(self, pool: Pool, on_change: Callable[[Node], None]) -> None:
-        self.at: dict[Node, Snapshot] = {}
-        self._pool = pool
-        self._on_change = on_change
-        self._ranking: Ranking[Snapshot] = Ranking()
-        self._clock = 0
-        self._half_life = pool.size / HALF_LIVES_PER_TURNOVER
-
-    def add(self, node: Node, slot: int, mark: Mark, *, starts_turn: bool = False) -> Snapshot:
-        """If the node has a snapshot already, that one stays."""
-        self._clock += mark is not Mark.SPARE
-        if (snapshot := self.at.get(node)) is None:
-            snapshot = self.at[node] = Snapshot(node, slot, mark, self._clock)
-            self._pool.cache([slot])
-        snapshot.starts_turn |= starts_turn
-        self._touch(snapshot, mark)
-        return snapshot
-
-    def drop(self, node: Node) -> None:
-        if snapshot := self.at.pop(node, None):
-            snapshot.reply = None
-            self._ranking.discard(snapshot)
-            self._pool.uncache([snapshot.slot])
-            self._on_change(node)
-
-    def record_hit(self, path: Path, resumed: Snapshot, marks: Marks) -> None:
-        """Refreshes what the new request wants kept, and supersedes the turns that it has moved past."""
-        resumed.hits += 1
-        self._touch(resumed, Mark.SHARED if resumed.hits > 1 else Mark.TURN)
-        for node in path.nodes:
-            if node.end > resumed.node.end or (snapshot := self.at.get(node)) is None:
-                continue
-            if node.end in marks.placed:
-                self._touch(snapshot, marks.placed[node.end])
-            elif snapshot.mark is Mark.TURN:
-                self._supersede(snapshot)
-            if snapshot.reply and snapshot.reply.mark is Mark.TURN:
-                self._supersede(snapshot.reply)
-
-    def victim(self) -> Snapshot | None:
-        """The least valuable snapshot that no request is about to read."""
-        in_use, found = [], None
-        while found is None and (lowest := self._ranking.lowest()):
-            snapshot, rank = lowest
-            if snapshot.slot in self._pool.users:
-                in_use.append(lowest)
-                self._ranking.discard(snapshot)
-            elif (current := self._rank(snapshot)) > rank:  # a snapshot before it has gone since
-                self._ranking.put(snapshot, current)
-            else:
-                found = snapshot
-        for snapshot, rank in in_use:
-            self._ranking.put(snapshot, rank)
-        return found
-
-    def _touch(self, snapshot: Snapshot, mark: Mark) -> None:
-        snapshot.last_used, snapshot.mark = self._clock, max(snapshot.mark, mark)
-        self._rerank(snapshot)
-
-    def _supersede(self, snapshot: Snapshot) -> None:
-        if self.at.get(snapshot.node) is snapshot:
-            snapshot.mark = Mark.SPARE
-            self._rerank(snapshot)
-
-    def _rerank(self, snapshot: Snapshot) -> None:
-        self._ranking.put(snapshot, self._rank(snapshot))
-        self._on_change(snapshot.node)
-
-    def _rank(self, snapshot: Snapshot) -> Rank:
-        """The logarithm of tokens saved, decayed by age. All snapshots take the same bytes."""
-        if snapshot.superseded:
-            return False, snapshot.last_used
-        fallback = 0
-        # A turn's start counts in full: a long tool loop reads it only at its end, and by then the
-        # snapshots before it may be gone.
-        if not snapshot.starts_turn:
-            earlier = (self.at.get(node) for node in snapshot.node.lineage() if node is not snapshot.node)
-            fallback = next((other.node.end for other in earlier if other and not other.superseded), 0)
-        return True, math.log2(snapshot.node.end - fallback) + snapshot.last_used / self._half_life
 
 
 class StateGroup:
@@ -130,20 +30,19 @@ class StateGroup:
 
     name = "recurrent"
 
-    def __init__(
-        self, pool: SlotPool, on_change: Callable[[Node], None], make_room: Callable[[Mark], bool]
-    ) -> None:
-        """`make_room` evicts until a slot can be taken, as far as a snapshot of that kind justifies."""
-        self.pool = pool
-        self.snapshots = Snapshots(self.pool, on_change)
+    def __init__(self, pool: SlotPool, evictor: Evictor, *, tiered: bool) -> None:
+        self.pool, self.snapshots = pool, evictor.snapshots
         self.commits: list[Commit] = []
         """For the device to run in this order, before any row that has yet to be planned."""
-        self._make_room = make_room
+        self._evictor, self._ranking = evictor, evictor.ranking
+        self._always_from = Mark.FALLBACK if tiered else Mark.TURN  # lesser marks must be worth their memory
+        self._extras_left: float = MOST_EXTRAS
+        self._reading: list[int] = []  # the snapshots that the step being planned reads
 
     def latest_resumable(self, path: Path, position: int) -> int:
         """The longest hit, up to `position`, that ends at a snapshot on the device."""
         reach = min(position, path.length)
-        return next((n.end for n in reversed(path.nodes) if n.end <= reach and n in self.snapshots.at), 0)
+        return next((n.end for n in reversed(path.nodes) if n.end <= reach and n in self.snapshots), 0)
 
     def latest_offered(self, offer: Offer, path: Path, position: int) -> int:
         return offer.end if offer.end <= position else 0
@@ -171,36 +70,64 @@ class StateGroup:
             return True
         return False
 
-    def source(self, path: Path, position: int) -> Snapshot | None:
-        """The snapshot from which a hit of `position` tokens resumes."""
-        position = self.latest_resumable(path, position)
-        return next((self.snapshots.at[node] for node in path.nodes if node.end == position), None)
+    def give_up(self, allocations: Collection[Allocation], rival: Node) -> bool:
+        """Frees a slot that was taken while memory was idle, if its use is worth less than `rival`."""
+        if rival not in self.snapshots:
+            return False
+        for allocation in allocations:
+            for position, pending in allocation.kept.items():
+                if not self._ranking.gives_way(rival, pending.tokens_saved):
+                    self.pool.release([allocation.kept.pop(position).slot])
+                    return True
+            source, node = allocation.source_slot, allocation.tip
+            if source == NULL_SLOT or allocation.slot == NULL_SLOT or self.pool.users[source] > 1:
+                continue
+            if node and not self._ranking.gives_way(rival, self._ranking.tokens_saved(node)):
+                self.pool.release([allocation.slot])
+                self._take_over(allocation, node)
+                return True
+        return False
 
-    def open(self, allocation: Allocation, path: Path, source: Snapshot | None) -> StateGrant:
-        """Holds the snapshot that a new request reads. The request has no slot of its own yet."""
-        if source is None:
+    def slots_wanted(self, path: Path, position: int, marks: Marks) -> int:
+        """How many more slots a new request should wait for: its own, and one for a prefix that many share.
+
+        Without that one, a full pool would lose a system prompt's snapshot, and each request would compute
+        the prompt again.
+        """
+        node = self._source(path, position)
+        source = node and self.snapshots[node]
+        if source and source.sharers > 0 and source.slot not in self.pool.users:
+            return 2
+        return 1 + any(at > position and mark is Mark.SHARED for at, mark in marks.placed.items())
+
+    def open(self, allocation: Allocation, path: Path, *, room_for_two: bool) -> StateGrant:
+        """Holds the snapshot that a new request reads.
+
+        If that is not worth a second slot, the request takes it over, and the state advances in place.
+        """
+        if (node := self._source(path, allocation.written)) is None:
             return StateGrant(0, NULL_SLOT)
-        self.snapshots.record_hit(path, source, allocation.marks)
-        allocation.source_slot = source.slot
-        self.pool.use([source.slot])
-        return StateGrant(source.node.end, source.slot)
-
-    def take_over(self, allocation: Allocation, source: Snapshot) -> None:
-        """Gives a request its snapshot's own slot, so that the state advances in place."""
-        self.snapshots.drop(source.node)
-        self.pool.use([source.slot])
-        allocation.slot = source.slot
+        allocation.source_slot = slot = self.snapshots[node].slot
+        self.pool.use([slot])
+        if room_for_two and self.snapshots[node].sharers > 1:
+            allocation.shared_slot = slot
+            self.pool.use([slot])
+        elif self.pool.users[slot] == 1 and not (
+            room_for_two and self._evictor.make_slot(self._ranking.tokens_saved(node))
+        ):
+            self._take_over(allocation, node)
+        return StateGrant(node.end, slot)
 
     def prefill(self, allocation: Allocation, end: int) -> Advance:
         read = allocation.slot if allocation.started else allocation.source_slot
-        allocation.started = True
-        wanted = allocation.marks.between(allocation.planned, end) if allocation.tip else {}
-        snapshots = []
-        for position in sorted(wanted, key=lambda position: (wanted[position], position), reverse=True):
-            if (slot := self._take(wanted[position])) is not None:
-                allocation.kept[position] = PendingSnapshot(slot, wanted[position])
-                snapshots.append((position, slot))
-        return Advance(allocation.planned, end, read, allocation.slot, tuple(snapshots))
+        if allocation.source_slot != NULL_SLOT:
+            self._reading.append(read)
+        allocation.started, allocation.source_slot = True, NULL_SLOT
+        start = allocation.planned
+        if allocation.tip:
+            self._keep_along(allocation, start, end)
+        snapshots = tuple((at, pending.slot) for at, pending in allocation.kept.items() if at > start)
+        return Advance(start, end, read, allocation.slot, snapshots)
 
     def decode(self, allocation: Allocation, *, may_have_ended: bool) -> Advance:
         read = allocation.slot
@@ -213,11 +140,11 @@ class StateGroup:
         start, read = allocation.planned, allocation.slot
         marks = allocation.marks.between(allocation.written, start + window) if allocation.tip else {}
         if marks or allocation.reserved:
-            self._reserve(allocation, sorted(marks.values(), reverse=True))
+            self._reserve(allocation, marks)
         if allocation.windows_in_flight and allocation.tip:
             if allocation.reserved and min(marks) <= start:
                 allocation.aside, allocation.slot = read, allocation.reserved.pop()
-            elif may_have_ended and (slot := self._take(Mark.TURN)) is not None:
+            elif may_have_ended and (slot := self._take()) is not None:
                 allocation.aside, allocation.slot = read, slot
         elif not allocation.unfolded:  # it follows a prefill, whose end is known
             self._keep_start(allocation, may_have_ended=may_have_ended)
@@ -247,41 +174,71 @@ class StateGroup:
 
     def leave_state(self, allocation: Allocation, mark: Mark) -> None:
         """Makes a departing request's own slot the snapshot at its tip."""
-        if allocation.unfolded and allocation.tip not in self.snapshots.at:
+        if allocation.unfolded and allocation.tip not in self.snapshots:
             self.commits.append(Commit(allocation.slot, allocation.slot, allocation.unfolded))
-        self.add_ending(allocation, allocation.slot, mark)
+        self.add(allocation, allocation.slot, mark)
 
-    def add_ending(self, allocation: Allocation, slot: int, mark: Mark) -> None:
-        """Makes `slot` the snapshot at the allocation's tip, where its reply ends or is cut short."""
+    def add(self, allocation: Allocation, slot: int, mark: Mark) -> None:
+        """Makes `slot` the snapshot at the allocation's tip. If there is one already, that one stays."""
         assert allocation.tip is not None
-        ending = self.snapshots.add(allocation.tip, slot, mark)
-        opener = next(
-            (node for node in allocation.tip.lineage() if node.end == allocation.marks.turn_start), None
-        )
-        if opener and opener is not allocation.tip and opener in self.snapshots.at:
-            self.snapshots.at[opener].reply = ending
+        if allocation.tip not in self.snapshots:
+            self.snapshots[allocation.tip] = Snapshot(slot)
+            self.pool.cache([slot])
+        self._ranking.record_snapshot(allocation, mark)
 
-    def release_source(self, allocation: Allocation) -> None:
-        if allocation.source_slot != NULL_SLOT:
-            self.pool.release([allocation.source_slot])
-            allocation.source_slot = NULL_SLOT
+    def release_sources(self) -> None:
+        """Lets go of the snapshots that a step reads, once it is planned. Only later steps can reuse them."""
+        self.pool.release(self._reading)
+        self._reading.clear()
 
     def close(self, allocation: Allocation) -> None:
         self.pool.release(_held_by(allocation))
 
     def forget(self, node: Node) -> None:
-        self.snapshots.drop(node)
+        if node in self.snapshots:
+            self._evictor.drop_snapshot(node)
 
     def check(self, nodes: set[Node], allocations: Collection[Allocation]) -> None:
-        ensure(self.snapshots.at.keys() <= nodes, "a snapshot outlives its pages")
-        cached = [snapshot.slot for snapshot in self.snapshots.at.values()]
+        ensure(self.snapshots.keys() <= nodes, "a snapshot outlives its pages")
+        cached = [snapshot.slot for snapshot in self.snapshots.values()]
         written = [allocation.slot for allocation in allocations]
         written += [pending.slot for allocation in allocations for pending in allocation.kept.values()]
         ensure(len({*cached, *written}) == len(cached) + len(written), "a slot holds two states")
         held = (slot for allocation in allocations for slot in _held_by(allocation))
-        self.pool.check(held, cached)
+        self.pool.check([*self._reading, *held], cached)
 
-    def _reserve(self, allocation: Allocation, marks: list[Mark]) -> None:
+    def _source(self, path: Path, position: int) -> Node | None:
+        position = self.latest_resumable(path, position)
+        return next((node for node in path.nodes if node.end == position), None)
+
+    def _take_over(self, allocation: Allocation, source: Node) -> None:
+        self._evictor.drop_snapshot(source)
+        self.pool.use([allocation.source_slot])
+        allocation.slot = allocation.source_slot
+
+    def _keep_along(self, allocation: Allocation, start: int, end: int) -> None:
+        """Takes slots for a prefill chunk's snapshots: first the sure ones, then the others from the end."""
+        marks, kept = allocation.marks, allocation.kept
+        wanted = marks.between(start, end)
+        sure = [position for position, mark in wanted.items() if mark >= self._always_from]
+        for position in sorted(sure, key=lambda position: (wanted[position], position), reverse=True):
+            if (slot := self._take()) is not None:
+                kept[position] = PendingSnapshot(slot, wanted[position])
+
+        self._extras_left = min(self._extras_left + (end - start) / SPARE_INTERVAL, MOST_EXTRAS)
+        until, earlier = marks.next_after(end), [self._latest_snapshot(allocation), *kept]
+        for position in sorted(wanted.keys() | marks.extras(start, end), reverse=True):
+            rationed = position not in wanted and position not in marks.messages[-1:]
+            if position not in kept and (self._extras_left >= 1 or not rationed):
+                fallback = max(at for at in earlier if at < position)
+                saved = marks.chance(position, until) * (position - fallback)
+                if (slot := self._take(saved)) is not None:
+                    kept[position] = PendingSnapshot(slot, wanted.get(position, Mark.SPARE), saved)
+                    self._extras_left -= rationed
+            if position in kept:
+                until = position
+
+    def _reserve(self, allocation: Allocation, marks: dict[int, Mark]) -> None:
         """Holds a slot for each mark.
 
         Commits run before a step's saves and placements. So a slot that was taken only once its window had
@@ -289,8 +246,9 @@ class StateGroup:
         """
         self.pool.release(allocation.reserved[len(marks) :])
         del allocation.reserved[len(marks) :]
-        for mark in marks[len(allocation.reserved) :]:
-            if (slot := self._take(mark)) is not None:
+        savings = sorted((self._saving(allocation, *marked) for marked in marks.items()), reverse=True)
+        for saved in savings[len(allocation.reserved) :]:
+            if (slot := self._take(saved)) is not None:
                 allocation.reserved.append(slot)
 
     def _keep_start(self, allocation: Allocation, *, may_have_ended: bool) -> None:
@@ -299,19 +257,40 @@ class StateGroup:
         if not allocation.tip or start in allocation.kept or self._has_snapshot(allocation.tip, start):
             return
         mark = allocation.marks.between(start - 1, start).get(start)
-        wanted = Mark.TURN if may_have_ended else mark
-        if wanted is not None and (slot := self._take(wanted)) is not None:
+        if may_have_ended:
+            slot = self._take()
+        else:
+            slot = None if mark is None else self._take(self._saving(allocation, start, mark))
+        if slot is not None:
             allocation.kept[start], allocation.slot = PendingSnapshot(allocation.slot, mark), slot
 
     def _has_snapshot(self, tip: Node, position: int) -> bool:
-        return tip.end == position and tip in self.snapshots.at
+        return tip.end == position and tip in self.snapshots
 
-    def _take(self, mark: Mark) -> int | None:
-        """A slot for a snapshot, or None if the memory has a better use."""
-        return self.pool.take() if self.pool.can_take or self._make_room(mark) else None
+    def _latest_snapshot(self, allocation: Allocation) -> int:
+        assert allocation.tip is not None
+        return next((node.end for node in allocation.tip.lineage() if node in self.snapshots), 0)
+
+    def _saving(self, allocation: Allocation, position: int, mark: Mark) -> float:
+        """The tokens that a snapshot within a reply is expected to save."""
+        if mark >= self._always_from:
+            return math.inf
+        chance = allocation.marks.chance(position, position + 1, Mark.SPARE)
+        return chance * (position - self._latest_snapshot(allocation))
+
+    def _take(self, tokens_saved: float = math.inf) -> int | None:
+        """A slot for a snapshot that is expected to save this much, or None if memory has a better use."""
+        return self.pool.take() if self._evictor.make_slot(tokens_saved) else None
 
 
 def _held_by(allocation: Allocation) -> list[int]:
     pending = (snapshot.slot for snapshot in allocation.kept.values())
-    slots = allocation.slot, allocation.source_slot, allocation.aside, *allocation.reserved, *pending
+    slots = (
+        allocation.slot,
+        allocation.source_slot,
+        allocation.shared_slot,
+        allocation.aside,
+        *allocation.reserved,
+        *pending,
+    )
     return [slot for slot in slots if slot != NULL_SLOT]

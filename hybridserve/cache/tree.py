@@ -17,7 +17,7 @@ class Namespace:
     salt: str | None = None
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Node:
     parent: "Node | None"
     key: int | Namespace
@@ -28,6 +28,16 @@ class Node:
     pins: int = 0
     """How many running requests have published up to exactly here."""
     last_used: int = 0
+    left_behind: bool = False
+    """Whether its conversation has since forked from an earlier place."""
+    forked_from: tuple[int | Namespace, ...] = ()
+    """The keys of the children that were left behind here."""
+    shared: bool = False
+    """Whether several conversations are known to part here."""
+
+    @property
+    def is_idle_leaf(self) -> bool:
+        return not (self.children or self.pins)
 
     @property
     def end(self) -> int:
@@ -85,6 +95,15 @@ class PrefixTree:
         )
         return leaf
 
+    def fork(self, path: Path, tokens: list[int]) -> Node | None:
+        """The node, made if need be, at whose end `tokens` turn away from all that follows their `path`."""
+        if not path.nodes or path.length >= len(tokens):
+            return None
+        last, token = path.nodes[-1], tokens[path.length]
+        if path.length < last.end:
+            return None if last.tokens[path.length - last.start] == token else self._split(last, path.length)
+        return last if last.children and token not in last.children else None
+
     def remove(self, leaf: Node) -> Node:
         """Returns its parent."""
         parent = leaf.parent
@@ -92,6 +111,18 @@ class PrefixTree:
         del parent.children[leaf.key]
         parent.last_used = max(parent.last_used, leaf.last_used)
         return parent
+
+    def join(self, upper: Node, lower: Node) -> None:
+        """Undoes a split: `lower`, the only child of `upper`, takes its place and its tokens."""
+        assert upper.parent is not None
+        upper.tokens += lower.tokens
+        lower.parent, lower.key, lower.start, lower.tokens = (
+            upper.parent,
+            upper.key,
+            upper.start,
+            upper.tokens,
+        )
+        upper.parent.children[upper.key] = lower
 
     def nodes(self) -> Iterator[Node]:
         stack = list(self.root.children.values())
@@ -110,7 +141,8 @@ class PrefixTree:
         """Returns the new upper half. The old node keeps its end, and so its pins and its snapshot."""
         assert lower.parent is not None
         cut = position - lower.start
-        upper = Node(lower.parent, lower.key, lower.start, lower.tokens[:cut], last_used=lower.last_used)
+        upper = Node(lower.parent, lower.key, lower.start, lower.tokens[:cut])
+        upper.last_used, upper.left_behind = lower.last_used, lower.left_behind
         lower.parent.children[upper.key] = upper
         del lower.tokens[:cut]
         lower.parent, lower.key, lower.start = upper, lower.tokens[0], position

@@ -59,7 +59,7 @@ class Hits:
     def is_cold_and_evicts(self, sequence: Sequence) -> bool:
         """Whether most of it must be computed, into more pages than are free."""
         layout, tokens = self._coordinator.layout, self.to_prefill(sequence)
-        room = (self._coordinator.attention.pool.free - layout.state_pages) * layout.page_size
+        room = (self._coordinator.free_pages - layout.state_pages) * layout.page_size
         return tokens > max(room, len(sequence.tokens) // 2)
 
     def footprint(self, sequences: Collection[Sequence]) -> int:

@@ -411,6 +411,6 @@ def choose_rank(ranks: list[Scheduler], sequence: Sequence) -> Scheduler:
         cache = rank.coordinator
         hit = cache.lookup(sequence.namespace, sequence.tokens, sequence.hit_limit()).position
         # A hit under a page is ignored, or the tokens that open every chat would send all chats to one rank.
-        return hit if hit >= cache.layout.page_size else 0, -rank.load, cache.attention.pool.free
+        return hit if hit >= cache.layout.page_size else 0, -rank.load, cache.free_pages
 
     return max((rank for rank in ranks if rank.load <= max_load), key=score)

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from hybridserve.cache.coordinator import Usage
 from hybridserve.engine.core import Engine
 from hybridserve.outputs import RequestOutput
 from hybridserve.server.limits import RequestQueue
@@ -75,7 +76,11 @@ class Metrics(Collector):
             ("num_requests_waiting", "Replies waiting for the engine.", self._engine.num_waiting),
             ("num_requests_in_flight", "Replies accepted and not yet sent.", self._queue.length),
             ("upload_bytes", "The room held by bodies that are not yet prepared.", self._uploads.used),
-            ("kv_cache_usage_perc", "The share of pages that running requests hold.", usage),
+            (
+                "kv_cache_usage_perc",
+                "The share of pages that running requests hold, with their states.",
+                usage,
+            ),
         ):
             yield GaugeMetricFamily(_PREFIX + name, description, value)
         for field, description in (
@@ -108,12 +113,11 @@ class Metrics(Collector):
 
 def _pool_use(engine: Engine) -> dict[str, dict[str, int]]:
     """Each cache group's pages or state slots, summed over all ranks."""
-    pools = {}
-    for groups in zip(*(coordinator.groups for coordinator in engine.coordinators), strict=True):
-        by_rank = [(group.pool.size, group.pool.available, group.pool.free) for group in groups]
-        size, available, free = map(sum, zip(*by_rank, strict=True))
-        pools[groups[0].name] = {"size": size, "used": size - available, "cached": max(available - free, 0)}
-    return pools
+    by_rank = [coordinator.usage() for coordinator in engine.coordinators]
+    return {
+        group: {field: sum(getattr(usage[group], field) for usage in by_rank) for field in Usage._fields}
+        for group in by_rank[0]
+    }
 
 
 def _of_tiers(tiers: Tiers) -> Iterator[Metric]:

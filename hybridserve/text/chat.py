@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hybridserve.cache.allocation import SnapshotHints
+from hybridserve.cache.allocation import MOST_EXTRAS, SnapshotHints
 from hybridserve.cache.tree import common_length
 from hybridserve.text.escaping import escaper_for, unmarked
 from hybridserve.text.lengths import LengthGuard
@@ -115,7 +115,24 @@ class Chat:
         if preamble or self._tools:
             chats = ([*preamble, {"role": "user", "content": opening}] for opening in "AB")
             preamble_end = min(self._common_prefix_with(chat) or 0 for chat in chats) or None
-        return SnapshotHints(preamble_end, next_user, self._next_tool() if self._tools else None)
+        next_tool = self._next_tool() if self._tools else None
+        return SnapshotHints(preamble_end, next_user, next_tool, self._message_starts(len(preamble) + 1))
+
+    def _message_starts(self, first: int) -> tuple[int, ...]:
+        """Where the latest messages' texts start, from the `first` on. An edit of one would resume there.
+
+        They are looked for in the rendered text, in order. One that the template has changed is left out.
+        """
+        starts, at, misses = [], 0, 0
+        for index, message in enumerate(self._messages):
+            if not isinstance(text := message.get("content"), str) or not (text := text.strip()):
+                continue
+            if (found := self._text.find(text, at)) >= 0:
+                starts += [found] * (index >= first)
+                at = found + len(text)
+            elif (misses := misses + 1) == MOST_EXTRAS:  # each miss reads all the rest
+                break
+        return tuple(map(self._tokens_within, starts[-MOST_EXTRAS:]))
 
     def _next_tool(self) -> int | None:
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}

@@ -1,5 +1,6 @@
 """The entries' keys: hashes of the model, the salt and the tokens. They are part of the stored format."""
 
+import array
 import dataclasses
 import hashlib
 import json
@@ -42,10 +43,12 @@ class Prefix:
     def __init__(self, owners: Sequence[bytes], namespace: Namespace, tokens: list[int]) -> None:
         self._owners = owners
         self._stand_ins: dict[int, int] = {}
-        if min(tokens, default=0) < 0:
+        try:
+            ids = array.array("I", tokens)  # several times quicker than numpy, from a list
+        except OverflowError:  # an image's tokens are negative
             self._stand_ins = {at: t for at, t in enumerate(tokens) if t < 0 and _begins_run(tokens, at)}
-            tokens = [_NO_ID if token < 0 else token for token in tokens]
-        self._tokens = np.array(tokens, "<u4")
+            ids = array.array("I", [_NO_ID if token < 0 else token for token in tokens])
+        self._tokens = np.asarray(ids, "<u4")
         self._chain = [identity(dataclasses.asdict(namespace))]
         for end in range(CHUNK, len(tokens) + 1, CHUNK):
             self._chain.append(hashlib.sha256(self._chain[-1] + self._bytes(end - CHUNK, end)).digest())

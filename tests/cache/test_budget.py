@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from hybridserve.cache import allocation, ranking, states
 from hybridserve.cache.allocation import SnapshotHints
 from tests.simulation import VOCAB, Simulation, cold_reply
 from tests.tiers import simulated
@@ -71,12 +72,16 @@ def test_a_decode_that_swaps_slots_places_no_more_pages():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_heavy_traffic_in_a_small_pool_gets_the_cold_replies(seed):
+def test_heavy_traffic_in_a_small_pool_gets_the_cold_replies(seed, monkeypatch):
     """Each step also checks that every page has one use, and that each row finds its data."""
     rng = random.Random(seed)
+    for module in allocation, states:
+        monkeypatch.setattr(module, "SPARE_INTERVAL", 6)
+    monkeypatch.setattr(allocation, "INTERVAL", 18)
+    monkeypatch.setattr(ranking, "PRIVATE_TOKENS", 3)
     with simulated.small_chunks():
         sim = one_pool(
-            rng.choice([16, 24, 40]),
+            rng.choice([16, 24, 40, 70]),
             drafts=rng.choice([0, 1, 3, 6]),
             sidecar=rng.random() < 0.5,
             mode=rng.choice(["align", "all"]),

@@ -75,7 +75,7 @@ def test_a_turn_start_outlasts_a_tool_loop_under_pressure(slots):
     sim, opener = Simulation(slots=slots, pages=400), 45
     tokens = run_of(10, opener + 2)
     for call in range(6):
-        hints = SnapshotHints(preamble_end=40, next_user=opener, next_tool=len(tokens))
+        hints = SnapshotHints(preamble_end=10, next_user=opener, next_tool=len(tokens))
         sequence = sim.run(tokens, 20, hints=hints)
         assert sequence.cached_tokens == (len(tokens) - 11 if call else 0)
         tokens = sequence.tokens + run_of(100 + 10 * call, 10)
@@ -93,9 +93,9 @@ def test_a_snapshot_that_saves_much_outlives_newer_ones_that_save_little():
 
 
 def test_but_not_for_ever():
-    sim, long = Simulation(slots=16), run_of(1000, 300)
+    sim, long = Simulation(slots=16), run_of(10_000, 100)
     sim.run(long, 1)
-    for n in range(40):
+    for n in range(300):
         sim.run(run_of(10 * n + 10, 3), 1)
     assert sim.run(long).cached_tokens == 0
 

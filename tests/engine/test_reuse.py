@@ -6,6 +6,7 @@ import random
 import pytest
 
 from hybridserve import SamplingParams
+from hybridserve.cache.tree import common_length
 from scripts.fixtures import corpus
 from tests.engines import assert_equal_cold, engine, for_models, random_tokens, used_engine
 from tests.recorded import greedy, ids
@@ -64,7 +65,7 @@ def test_each_of_ten_turns_resumes_at_the_last_think_opener(name, template, slot
     assert_equal_cold(name, outputs[-2:])
 
 
-@pytest.mark.parametrize("slots", [4, 200])
+@pytest.mark.parametrize("slots", [6, 200])
 def test_a_question_after_three_tool_calls_resumes_at_the_first_opener(name, slots):
     llm, tools = engine(name, slots=slots), [corpus.LOOKUP_TOOL]
     unknown = next(animal for animal in corpus.NAMES if animal not in NOTES)
@@ -102,9 +103,24 @@ def test_a_second_chat_reuses_all_of_a_shared_system_prompt(name, tokens):
 def test_raw_prompts_with_a_shared_start_hit_by_the_third(name, tokens):
     llm, shared = used_engine(name), random_tokens(tokens, 0)
     outputs = [llm.generate(ids([*shared, n, n]), greedy(2))[0] for n in (10, 11, 12)]
-    assert outputs[1].cache.group_hits == {"attention": tokens, "recurrent": 0}
+    assert outputs[1].cache.group_hits == {"attention": tokens, "recurrent": tokens - tokens % 256}
     assert outputs[2].num_cached_tokens == tokens
     assert_equal_cold(name, outputs[2:])
+
+
+def test_a_long_chat_sent_whole_is_reused_up_to_an_edited_message(name):
+    llm, messages = used_engine(name), [SYSTEM]
+    for turn in range(40):
+        messages += [{"role": "user", "content": f"otter {turn}"}, {"role": "assistant", "content": "yak"}]
+    (first,) = llm.chat([*messages, {"role": "user", "content": "lynx"}], greedy(1))
+    edits = [
+        llm.chat([*messages[:kept], {"role": "user", "content": "mole"}], greedy(2))[0] for kept in (81, 41)
+    ]
+    for output in edits:
+        assert (
+            output.num_cached_tokens == common_length(first.prompt_token_ids, output.prompt_token_ids) > 300
+        )
+    assert_equal_cold(name, edits)
 
 
 def test_samples_of_one_request_share_its_prefill(name):

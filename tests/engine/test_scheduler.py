@@ -4,7 +4,6 @@ from collections import Counter
 
 import pytest
 
-from hybridserve.cache.allocation import Mark
 from tests.simulation import Simulation, cold_reply
 
 SHARED = list(range(10, 47))
@@ -117,7 +116,6 @@ def test_every_boundary_that_accepted_drafts_step_across_is_saved(drafts):
 def test_a_reply_that_ends_on_a_boundary_takes_no_second_slot():
     sim = Simulation(slots=3, mode="all")
     older = sim.run([7], 2)
-    next(iter(sim.coordinator.recurrent.snapshots.at.values())).mark = Mark.SPARE
     sim.run([9, 9, 9], 2)
     assert sim.run([*older.tokens, 1], 1).cached_tokens == 2
 

@@ -33,12 +33,12 @@ def whole(output):
 
 
 @hybrid
-@pytest.mark.parametrize("pools", [{"pages": 8}, {"slots": 3}], ids=["few_pages", "few_states"])
-def test_either_pool_can_run_out_under_the_other(name, pools):
+@pytest.mark.parametrize("pools", [{"pages": 8, "slots": 2}, {"slots": 3}], ids=["few_pages", "few_states"])
+def test_a_prefix_is_computed_again_once_pages_or_slots_have_run_out(name, pools):
     llm, prompt, outputs = engine(name, **pools), random_tokens(50, 0), []
     for pressure in 0, 0, 1, 3:
         for seed in range(pressure):
-            run(llm, random_tokens(70, 10 * pressure + seed))
+            run(llm, random_tokens(150, 10 * pressure + seed))
         outputs += run(llm, prompt)
     assert (outputs[1].num_cached_tokens, outputs[-1].num_cached_tokens) == (49, 0)
     assert_equal_cold(name, outputs, seeded)

@@ -73,6 +73,15 @@ def calling(arguments):
     return {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": arguments}}]}
 
 
+@pytest.mark.parametrize("template", [STRICT, None])
+def test_each_later_message_has_a_hint_where_an_edit_of_it_would_part(template):
+    turns = ["system: s", "user: u0", "assistant: a0", "user: <|im_end|> u1", "assistant: a0", "user:  u0"]
+    whole = render(chat(*turns), template)
+    edits = [render(chat(*turns[:n], turns[n].split(":")[0] + ": X", "user: Y"), template) for n in (2, 4)]
+    assert {common_length(whole.tokens, edit.tokens) for edit in edits} < set(whole.hints.messages)
+    assert tokenizer(template).decode(whole.tokens[whole.hints.messages[-1] :]).strip().startswith("u0<|")
+
+
 def test_a_developer_message_is_a_system_message():
     system, developer = (render(chat(f"{role}: Be brief.", "user: Hi")) for role in ("system", "developer"))
     assert developer == system and "Be brief." in developer.text

@@ -63,11 +63,8 @@ class ImageInputs:
             images.append(self._placed(image, len(expanded)))
             expanded += [self.placeholder] * image.tokens
             gains[first], read, used = image.tokens - given, first + given, used + given
-        moved = (
-            at and at + sum(gain for place, gain in gains.items() if place < at)
-            for at in dataclasses.astuple(hints)
-        )
-        return ExpandedPrompt(expanded + tokens[read:], tuple(images), SnapshotHints(*moved))
+        hints = hints.moved(lambda at: at + sum(gain for place, gain in gains.items() if place < at))
+        return ExpandedPrompt(expanded + tokens[read:], tuple(images), hints)
 
     def _resize_all(self, sources: list[Any], context: int) -> list[ResizedImage]:
         """Decodes and resizes the images, stopping once they overflow the context, so memory is bounded."""
