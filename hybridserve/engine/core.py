@@ -43,6 +43,7 @@ class Engine:
             Scheduler(cache, max_rows, max_tokens, tiers, self._masks.may_sample) for cache in coordinators
         ]
         self._requests: dict[str, Accepted] = {}
+        self._masked: set[str] = set()  # the requests that have maskers. With none, no row is searched.
         self._in_flight: _InFlight | None = None
 
     @property
@@ -58,11 +59,14 @@ class Engine:
         """Queues the request's `n` samples, all on one rank. Requests with one `caller` have one share."""
         caller = object() if caller is None else caller
         self._requests[request.id] = self._intake.add(request, caller, self.schedulers)
+        if request.new_masker:
+            self._masked.add(request.id)
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """Ends a request and returns its last output, or None if it has finished already."""
         if (accepted := self._requests.pop(request_id, None)) is None:
             return None
+        self._masked.discard(request_id)
         self._intake.abort(accepted)
         return accepted.outputs.last_output()
 
@@ -89,9 +93,8 @@ class Engine:
 
         # A grammar's mask depends on the previous step's tokens, so with one, wait for those before sampling.
         outputs: list[RequestOutput] = []
-        masks: list[Masks] = [{} for _ in steps]
-        masked = [_masked_sequences(step) if step else [] for step in steps]
-        if any(masked):
+        masks: list[Masks] = [{}] * len(steps)
+        if self._masked and any(masked := [_masked_sequences(step) if step else [] for step in steps]):
             outputs, previous = self._complete(previous), None
             masks = self._collect_masks(masked)
         self._in_flight = steps, self.executor.finish(batches, forwarded, masks)
@@ -137,12 +140,13 @@ class Engine:
                 outputs.append(output)
                 if output.finished:
                     del self._requests[request_id]
+                    self._masked.discard(request_id)
         return outputs
 
     def _complete_rank(self, rank: int, step: ScheduledStep, launched: Launched) -> list[Sequence]:
         """Gives a rank's results to its scheduler, and returns the sequences that have new tokens."""
         advanced = self.schedulers[rank].complete(step, launched.result(rank))
-        if masked := [sequence for sequence in advanced if sequence.masker and sequence.masker.active]:
+        if self._masked and (masked := [s for s in advanced if s.masker and s.masker.active]):
             drafts = launched.next_drafts(rank)
             for sequence in masked:
                 sequence.drafts = drafts.get(sequence.request_slot, [])

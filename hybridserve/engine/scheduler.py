@@ -129,7 +129,8 @@ class Scheduler:
 
         # 3. Waiting sequences, unless a preemption has just shown that the running ones need all the pages.
         saves, loads = self.coordinator.take_saves(), []
-        new_requests = [] if preempted and self.running else self._admit(budget)
+        may_admit = self._free_request_slots and self.waiting and not (preempted and self.running)
+        new_requests = self._admit(budget) if may_admit else []
         if self._restorer:
             self._restorer.prefetch(self.waiting)
             loads = self._restorer.take_loads()
@@ -202,7 +203,7 @@ class Scheduler:
         One whose prefix is still being computed, or fetched from storage, is skipped and keeps its place.
         """
         new_requests, fetching = [], 0
-        for sequence in self._candidates(budget) if self.waiting and self._free_request_slots else ():
+        for sequence in self._candidates(budget):
             # The prefix cache decides how long the hit is.
             match = self._hits.lookup(sequence)
             if self._follow_a_leader(sequence, match.position, sequence.hit_limit().position):

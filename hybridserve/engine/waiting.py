@@ -19,7 +19,7 @@ from hybridserve.engine.thrashing import ThrashGuard
 
 MAX_PASSES = 32
 """How many resident sequences may start ahead of the one whose turn it is."""
-WINDOW = 256
+WINDOW, _WINDOW_PER_CALLER = 256, 32
 """How far down the queue the search goes, for a sequence that may start out of turn."""
 
 _ARRIVAL = operator.attrgetter("arrival")
@@ -187,7 +187,8 @@ class WaitingQueue:
         While it is `held`, new prompts need not be cached.
         """
         own, most = self._share_of(cold), self._hits.to_prefill(cold) // 2
-        for sequence in list(itertools.islice(self, WINDOW)):
+        firsts = (sequence for *_, share in self._turns for sequence in share.waiting[:_WINDOW_PER_CALLER])
+        for sequence in list(itertools.islice(firsts, WINDOW)):
             share = self._share_of(sequence)
             is_equal = share.priority == own.priority and len(share.running) <= len(own.running)
             if not is_equal or sequence.arrival <= cold.arrival:
