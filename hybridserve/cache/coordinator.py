@@ -388,8 +388,10 @@ class Coordinator:
             self._publish(allocation, position)
             mark = max(mark or Mark.SPARE, allocation.marks.reply_end if ended else Mark.SPARE)
             self.recurrent.add(allocation, slot, mark)
-            if ended or mark is not Mark.SPARE or position in allocation.marks.placed:
+            if ended or position in allocation.marks.placed:
                 self._save(allocation, position, mark)
+            elif mark is Mark.FALLBACK:  # a long prompt has many, so the host tier lets them go first too
+                self._save(allocation, position, Mark.SPARE)
         self.recurrent.pool.release([slot])
 
     def _save(self, allocation: Allocation, end: int, mark: Mark) -> None:
@@ -463,7 +465,7 @@ class Coordinator:
         for group in self.groups:
             group.close(allocation)
         if allocation.tip:
-            self._ranking.refresh(allocation, ending)
+            self._ranking.record_departure(allocation, ending)
         self._move_tip(allocation, None)
         del self._allocations[allocation]
 

@@ -181,11 +181,12 @@ class Ranking:
         assert allocation.tip is not None
         if fork:
             self._record_fork(fork, allocation)
-        for node in allocation.tip.lineage():
-            if snapshot := self._snapshots.get(node):
-                snapshot.passes += 1
-                snapshot.sharers += node is allocation.tip
-        self.refresh(allocation, ending=None)
+        node, marks = allocation.tip, allocation.marks
+        node.left_behind = False
+        if snapshot := self._snapshots.get(node):
+            snapshot.sharers += 1
+            snapshot.chance = marks.chance(node.end, marks.next_after(node.end))
+            self.update(node)
 
     def record_snapshot(self, allocation: Allocation, mark: Mark) -> None:
         """Ranks the snapshot at a running request's tip, which takes over from the one before it."""
@@ -201,18 +202,18 @@ class Ranking:
             self._snapshots[earlier].chance = marks.chance(earlier.end, node.end)
             self.update(earlier)
 
-    def refresh(self, allocation: Allocation, ending: Mark | None) -> None:
-        """Renews all that is on a request's path. `ending` says what its end is for, once it has ended."""
+    def record_departure(self, allocation: Allocation, mark: Mark) -> None:
+        """Renews all that is on the path of a request that has ended. `mark` says what its end is for."""
         assert allocation.tip is not None
         marks, tokens = allocation.marks, allocation.tokens
-        until = marks.next_after(allocation.tip.end) if ending is None else math.inf
+        until = math.inf
         for node in allocation.tip.lineage():
             node.last_used, node.left_behind = self.now, False
             if node.forked_from and node.end < len(tokens) and tokens[node.end] in node.forked_from:
                 node.shared = True
             if snapshot := self._snapshots.get(node):
-                snapshot.chance = marks.chance(node.end, until, ending)
-                until, ending = node.end, None
+                snapshot.chance = marks.chance(node.end, until, mark if until == math.inf else None)
+                snapshot.passes, until = snapshot.passes + 1, node.end
                 self.update(node)
 
     def record_eviction(self, node: Node) -> None:

@@ -107,6 +107,18 @@ def test_short_messages_take_no_more_snapshots_than_their_tokens_have_earned(mon
     assert taken == [[10, 14, 18, 22, 26, 30, 34], [34]]
 
 
+def test_the_host_tier_lets_the_snapshots_along_a_prompt_go_before_an_older_conversation(monkeypatch):
+    monkeypatch.setattr(allocation, "INTERVAL", 8)
+    with simulated.small_chunks():
+        sim, older = one_pool(200, tiers=simulated.tiers(host=150_000)), run_of(10, 7)
+        for prompt in older, run_of(100, 70):
+            sim.run(prompt, 1)
+        sim.drain()
+        sim.coordinator.reset()
+        assert sim.run(older).cached_tokens == 6
+        sim.tiers.close()
+
+
 def test_usage_counts_the_pages_that_store_states():
     sim = one_pool(100)
     sim.add(run_of(10, 1), 9)
