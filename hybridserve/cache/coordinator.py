@@ -413,7 +413,7 @@ class Coordinator:
                 self._save(allocation, end, mark)
 
     def _room(self, cached: dict[PagedGroup, list[int]], position: int, length: int, headroom: int) -> int:
-        """How many more states would fit, if a request of `length` tokens resumed on these pages."""
+        """How many more states fit, up to 2, if a request of `length` tokens resumed on these pages."""
         main, *others = (
             group.pool.available - group.demand(pages, position, length) - headroom
             for group, pages in cached.items()
@@ -422,10 +422,12 @@ class Coordinator:
             return 0
         if not self.recurrent:
             return 1  # its state takes nothing
-        slots, needed = self.layout.num_slots, self.recurrent.needed(self._allocations)
+        slots = self.layout.num_slots
         if self.layout.state_pages:
             slots = min(slots, main // self.layout.state_pages)
-        return slots - needed
+        if slots - len(self._slots.users) >= 2:  # the quicker test
+            return 2
+        return min(slots - self.recurrent.needed(self._allocations), 2)
 
     def _can_free(self, group: PagedGroup, pages: int) -> bool:
         left = group.pool.available - pages
@@ -459,7 +461,7 @@ class Coordinator:
         return self._slots.take()
 
     def _give_up(self, rival: Node) -> bool:
-        return self.recurrent is not None and self.recurrent.give_up(self._allocations, rival)
+        return self.recurrent is not None and self.recurrent.give_up(rival)
 
     def _close(self, allocation: Allocation, ending: Mark) -> None:
         for group in self.groups:

@@ -28,7 +28,7 @@ class Evictor:
             return False
         while not slots.can_take:
             least = self.ranking.least(leaves=slots.free > 0, snapshots=True, busy=slots.users)
-            if least is None or not self.ranking.gives_way(least, tokens_saved):
+            if least is None or (tokens_saved < math.inf and tokens_saved <= self.ranking.loss(least)):
                 return False
             if not (instead and instead(least)):
                 self._evict(least, slots.state_pages - main.pool.free)

@@ -24,10 +24,11 @@ MOST_FORKS = 8
 PATIENCE = 4
 """An entry keeps a quarter of its worth after this many of the traffic's usual pauses."""
 _SHORTEST_PAUSE = 8
-"""Or one busy conversation would make all the others look abandoned."""
+"""The least that the usual pause is taken to be, or one busy conversation would make others look ended."""
 NEAR_END = 0.05
 """The most that is assumed of the chance that a raw prompt parts from the last just before its end."""
 _RECENT_PAUSES, _RECENT_RAW_HITS = 64, 1024
+"""How many requests the two running estimates remember."""
 _PRIOR_PASSES = 4
 """Added to a snapshot's passes, so that one sharer out of one does not count as a certainty."""
 
@@ -98,11 +99,8 @@ class Ranking:
         self.clear()
 
     def clear(self) -> None:
-        self._queues = self._leaves, self._leaf_snapshots, self._inner_snapshots = (
-            _Queue(),
-            _Queue(),
-            _Queue(),
-        )
+        self._leaves, self._leaf_snapshots, self._inner_snapshots = _Queue(), _Queue(), _Queue()
+        self._queues = self._leaves, self._leaf_snapshots, self._inner_snapshots
 
     def __contains__(self, node: Node) -> bool:
         return any(node in queue.entries for queue in self._queues)
@@ -111,9 +109,8 @@ class Ranking:
         """Ranks a node again, after it or its snapshot has changed."""
         self.discard(node)
         if node in self._snapshots:
-            (self._leaf_snapshots if node.is_idle_leaf else self._inner_snapshots).put(
-                node, self._density(node)
-            )
+            queue = self._leaf_snapshots if node.is_idle_leaf else self._inner_snapshots
+            queue.put(node, self._density(node))
         elif node.is_idle_leaf:
             self._leaves.put(node, self._density(node))
 
@@ -140,15 +137,16 @@ class Ranking:
             self.update(node)
         return found
 
-    def gives_way(self, node: Node, tokens_saved: float) -> bool:
-        """Whether an entry should go for a new snapshot that is expected to save this much.
+    def loss(self, node: Node) -> float:
+        """The tokens that a new snapshot must be expected to save, to be worth evicting this entry.
 
-        The whole loss counts, and not the loss for each byte: a snapshot needs few of a leaf's pages.
+        It is the whole loss, and not the loss for each byte: a snapshot needs few of a leaf's pages.
         """
-        if node not in self._snapshots or tokens_saved == math.inf:
-            return True
-        lost = _loyalty(node) * self.tokens_saved(node)
-        return self._worth(lost, node.last_used) < self._worth(tokens_saved, self.now)
+        if node not in self._snapshots:
+            return 0.0
+        return self._worth(_loyalty(node) * self.tokens_saved(node), node.last_used) / self._worth(
+            1, self.now
+        )
 
     def tokens_saved(self, node: Node) -> float:
         """What a snapshot is expected to save, against resuming from the one before it."""

@@ -37,6 +37,7 @@ class StateGroup:
         self._evictor, self._ranking = evictor, evictor.ranking
         self._always_from = Mark.FALLBACK if tiered else Mark.TURN  # lesser marks must be worth their memory
         self._extras_left: float = MOST_EXTRAS
+        self._borrowers: dict[Allocation, None] = {}  # those that may hold a slot for `give_up`
         self._reading: list[int] = []  # the snapshots that the step being planned reads
 
     def latest_resumable(self, path: Path, position: int) -> int:
@@ -70,19 +71,19 @@ class StateGroup:
             return True
         return False
 
-    def give_up(self, allocations: Collection[Allocation], rival: Node) -> bool:
+    def give_up(self, rival: Node) -> bool:
         """Frees a slot that was taken while memory was idle, if its use is worth less than `rival`."""
-        if rival not in self.snapshots:
+        if not (self._borrowers and (loss := self._ranking.loss(rival))):
             return False
-        for allocation in allocations:
+        for allocation in self._borrowers:
             for position, pending in allocation.kept.items():
-                if not self._ranking.gives_way(rival, pending.tokens_saved):
+                if pending.tokens_saved < loss:
                     self.pool.release([allocation.kept.pop(position).slot])
                     return True
             source, node = allocation.source_slot, allocation.tip
             if source == NULL_SLOT or allocation.slot == NULL_SLOT or self.pool.users[source] > 1:
                 continue
-            if node and not self._ranking.gives_way(rival, self._ranking.tokens_saved(node)):
+            if node and self._ranking.tokens_saved(node) < loss:
                 self.pool.release([allocation.slot])
                 self._take_over(allocation, node)
                 return True
@@ -116,6 +117,8 @@ class StateGroup:
             room_for_two and self._evictor.make_slot(self._ranking.tokens_saved(node))
         ):
             self._take_over(allocation, node)
+        else:
+            self._borrowers[allocation] = None
         return StateGrant(node.end, slot)
 
     def prefill(self, allocation: Allocation, end: int) -> Advance:
@@ -190,9 +193,12 @@ class StateGroup:
         """Lets go of the snapshots that a step reads, once it is planned. Only later steps can reuse them."""
         self.pool.release(self._reading)
         self._reading.clear()
+        if self._borrowers:
+            self._borrowers = {a: None for a in self._borrowers if a.kept or not a.started}
 
     def close(self, allocation: Allocation) -> None:
         self.pool.release(_held_by(allocation))
+        self._borrowers.pop(allocation, None)
 
     def forget(self, node: Node) -> None:
         if node in self.snapshots:
@@ -234,6 +240,7 @@ class StateGroup:
                 saved = marks.chance(position, until) * (position - fallback)
                 if (slot := self._take(saved)) is not None:
                     kept[position] = PendingSnapshot(slot, wanted.get(position, Mark.SPARE), saved)
+                    self._borrowers[allocation] = None
                     self._extras_left -= rationed
             if position in kept:
                 until = position

@@ -109,7 +109,7 @@ def test_raw_prompts_with_a_shared_start_hit_by_the_third(name, tokens):
 
 
 def test_a_long_chat_sent_whole_is_reused_up_to_an_edited_message(name):
-    llm, messages = used_engine(name), [SYSTEM]
+    llm, messages = engine(name), [SYSTEM]
     for turn in range(40):
         messages += [{"role": "user", "content": f"otter {turn}"}, {"role": "assistant", "content": "yak"}]
     (first,) = llm.chat([*messages, {"role": "user", "content": "lynx"}], greedy(1))
