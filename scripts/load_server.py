@@ -28,10 +28,13 @@ from scripts.load.trial import Check, run_trial
 MODEL = "demo"
 SERVE = [
     *(MODEL, "--dtype=float32", '--speculative-config={"method": "mtp"}'),
-    # Few request slots and a small cache keep requests queueing and prefixes being evicted. Small steps
-    # leave few programs to compile.
-    *("--max-num-seqs=16", "--max-num-batched-tokens=64", f"--kv-cache-memory-bytes={16 << 20}"),
+    # Few request slots keep requests queueing. Small steps leave few programs to compile.
+    *("--max-num-seqs=16", "--max-num-batched-tokens=64"),
 ]
+SMALL_CACHE = [f"--kv-cache-memory-bytes={16 << 20}"]
+"""It keeps prefixes being evicted."""
+PRESSURE = [f"--kv-cache-memory-bytes={1 << 20}", "--block-size=8", "--hicache-size=0.004"]
+"""The running requests do not fit this cache, and the host tier holds few of their prefixes."""
 FAULTS_SHOWN = 10
 
 
@@ -59,6 +62,7 @@ def main() -> None:
     parser.add_argument("--warm-up", type=int, default=500, help="requests before memory is watched")
     parser.add_argument("--distinct", type=int, default=120, help="different good requests to draw from")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pressure", action="store_true", help="force preemptions, and use both tiers")
     parser.add_argument("server_flags", nargs="*")
     args = parser.parse_args()
     if args.requests < 10 or args.clients < 1 or args.distinct < 1 or args.warm_up < 0:
@@ -69,10 +73,16 @@ def main() -> None:
     cold = cold_answers(make_cases(args.distinct, rng))
     with tempfile.TemporaryDirectory() as folder:
         messages = Path(folder, "messages.txt")
-        with started([*SERVE, *args.server_flags], messages) as (server, url):
+        cache = [*PRESSURE, f"--hicache-storage={folder}/store"] if args.pressure else SMALL_CACHE
+        with started([*SERVE, *cache, *args.server_flags], messages) as (server, url):
             clients = Clients(url, MODEL, cold, rng)
             trial = run_trial(
-                clients, args.requests, args.warm_up, args.clients, lambda: resident_bytes(server)
+                clients,
+                args.requests,
+                args.warm_up,
+                args.clients,
+                lambda: resident_bytes(server),
+                pressure=args.pressure,
             )
             try:
                 checks = [*asyncio.run(trial), stop(server, messages)]

@@ -43,6 +43,8 @@ class ScrapedMetrics:
     """Each sample by its name, summed over its labels."""
     statuses: dict[int, int]
     """The server's own count, which includes the responses that nobody stayed to read."""
+    tier_hits: dict[str, int]
+    """The tokens that were reused from each tier."""
 
 
 @dataclasses.dataclass
@@ -127,11 +129,13 @@ class Clients:
 
 
 async def scrape(session: aiohttp.ClientSession, url: str) -> ScrapedMetrics:
-    metrics = ScrapedMetrics({}, {})
+    metrics = ScrapedMetrics({}, {}, {})
     async with session.get(f"{url}/metrics", raise_for_status=True) as response:
         for family in text_string_to_metric_families(await response.text()):
             for sample in family.samples:
                 metrics.totals[sample.name] = metrics.totals.get(sample.name, 0) + sample.value
+                if sample.name == "hybridserve:prefix_cache_tier_hits_total":
+                    metrics.tier_hits[sample.labels["tier"]] = int(sample.value)
                 if sample.name == "hybridserve:http_responses_total":
                     metrics.statuses[int(sample.labels["status"])] = int(sample.value)
     return metrics

@@ -40,7 +40,13 @@ class MemorySample(NamedTuple):
 
 
 async def run_trial(
-    clients: Clients, requests: int, warm_up: int, at_once: int, memory: Callable[[], int]
+    clients: Clients,
+    requests: int,
+    warm_up: int,
+    at_once: int,
+    memory: Callable[[], int],
+    *,
+    pressure: bool = False,
 ) -> list[Check]:
     """Sends the requests, and returns the checks. All but the memory check cover the warm-up too."""
     await _send(clients, "Warming up", warm_up, at_once, memory)
@@ -61,6 +67,7 @@ async def run_trial(
         all_passed("Malformed", MALFORMED, "got a 4xx in OpenAI's shape"),
         all_passed("Hang-ups", HUNG_UP, "met no error before they left"),
         _exercised(metrics.totals),
+        *[_pressed(metrics)] * pressure,
         Check("Gauges", not (busy := _busy(metrics.totals)), busy or "all back at zero"),
         _level(readings),
     ]
@@ -114,6 +121,13 @@ def _exercised(totals: dict[str, float]) -> Check:
     )
     seen = f"{reused:,} of {prompt:,} prompt tokens reused, {accepted:,} of {drafted:,} drafts accepted"
     return Check("Engine", reused > 0 and accepted > 0, f"{seen}, {preemptions:,} preemptions")
+
+
+def _pressed(metrics: ScrapedMetrics) -> Check:
+    """Checks that requests were preempted, and that prefixes came back from both tiers."""
+    host, storage = (metrics.tier_hits.get(tier, 0) for tier in ("host", "storage"))
+    passed = min(host, storage, metrics.totals["hybridserve:num_preemptions_total"]) > 0
+    return Check("Pressure", passed, f"{host:,} tokens reused from host memory and {storage:,} from storage")
 
 
 def _level(readings: list[MemorySample]) -> Check:
