@@ -5,6 +5,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from hybridserve.tools.bench.replay.comparison import GIVEN, Comparison
 from hybridserve.utils import checks
@@ -44,15 +45,19 @@ def _draw_panel(axes: Axes, comparison: Comparison) -> None:
     sizes = comparison.host_bytes if varies_host else comparison.cache_bytes
     for label, tokens, style in (
         ("hybridserve", comparison.ours, {"color": "#1f6fd0", "marker": "o", "linewidth": 2, "zorder": 3}),
-        ("LRU, with states free", comparison.lru, {"color": "#d9822b", "marker": "s"}),
-        ("Clairvoyant limit, with states free", comparison.clairvoyant, {"color": "#6b7785", "ls": "--"}),
+        ("LRU, if states took no memory", comparison.lru, {"color": "#d9822b", "marker": "s"}),
+        ("The clairvoyant limit", comparison.clairvoyant, {"color": "#6b7785", "ls": "--"}),
     ):
         ratios = [tokens[name] / comparison.new_tokens for name in sizes]
-        axes.plot([n / 2**30 for n in sizes.values()], ratios, label=label, markersize=4, **style)  # type: ignore[arg-type]
+        axes.plot([n / 2**30 for n in sizes.values()], ratios, label=label, markersize=4, **style)
     if GIVEN in sizes:
         axes.axvline(sizes[GIVEN] / 2**30, color="#6b7785", linewidth=0.8, linestyle=":")
     axes.set_title(comparison.title, loc="left")
     axes.set_xlabel("Host tier, GiB" if varies_host else "Cache, GiB")
-    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.set(xlim=(0, None), yscale="log")  # the figures that matter lie between 1 and 2
+    axes.set_ylim(0.9, max(2.2, axes.get_ylim()[1]))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.grid(color="#e4e7ea")
     axes.spines[["top", "right"]].set_visible(False)
