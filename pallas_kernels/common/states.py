@@ -89,8 +89,9 @@ class StatePool:
         else:
             room = Page((pages.shape[-1], *self._block), self.page.dtype).holds(self.dtype)
             padding = [(0, 0)] * slots.ndim + [(0, room - math.prod(self.shape))]
+            padded = jnp.pad(bits.reshape(*slots.shape, -1), padding)
             # If it fuses the two, jax 0.11's unoptimised CPU code flushes what look like denormals.
-            padded = jax.lax.optimization_barrier(jnp.pad(bits.reshape(*slots.shape, -1), padding))
+            padded = jax.lax.platform_dependent(padded, cpu=jax.lax.optimization_barrier, default=lambda x: x)
             blocks = as_type(padded, self.page.dtype)
         pages = jnp.where(pages == NULL_SLOT, len(self.pages), pages).reshape(-1)
         return self.with_pages(scatter(self.pages, pages, blocks.reshape(-1, *self._block)))
