@@ -7,6 +7,8 @@ import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from hybridserve.engine.core import EngineThread
 from hybridserve.engine.request import Request
 from hybridserve.errors import about_prompt, engine_stopped
@@ -19,7 +21,7 @@ from hybridserve.utils import console
 
 type Messages = Sequence[Mapping[str, Any]]
 type Params = SamplingParams | Sequence[SamplingParams] | None
-type Priorities = int | Sequence[int] | None
+type Priorities = int | Sequence[int] | np.ndarray | None
 
 
 class BaseLLM:
@@ -164,7 +166,9 @@ class LLM(BaseLLM):
 
 
 def _one_for_each(batch: Sequence[Any], given: Any, name: str) -> Sequence[Any]:
-    values = given if isinstance(given, list | tuple) else [given] * len(batch)
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
+    values = given if isinstance(given, list | tuple | range) else [given] * len(batch)
     if len(values) != len(batch):
         raise ValueError(f"There are {len(batch)} prompts but {len(values)} {name}.")
     return values

@@ -150,7 +150,10 @@ class OpenAIExchange(Exchange):
 
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         requests = [self._request(processor, prompt, each) for prompt, each in enumerate(params)]
-        requests = [processor.with_priority(request, self.body.priority) for request in requests]
+        try:
+            requests = [processor.with_priority(request, self.body.priority) for request in requests]
+        except ValueError as error:
+            raise ApiError(400, str(error), param="priority") from None
         self._readers = list(map(processor.reader, requests))
         self._renderers = [
             self.renderer_type(index, self.body, self.params, processor.pieces)

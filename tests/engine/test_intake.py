@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 
+import numpy as np
 import pytest
 
 from hybridserve import AsyncLLM, SamplingParams
@@ -56,9 +57,10 @@ def test_a_plain_request_passes_a_greedy_one_and_no_answer_changes(name):
         assert_answers(only[0], answer_of(only[1]))
 
 
-def test_a_batch_starts_in_the_order_of_its_priorities():
+@pytest.mark.parametrize("container", [list, np.array])
+def test_a_batch_starts_in_the_order_of_its_priorities(container):
     llm = engine("recall", scheduling_policy="priority", max_num_seqs=1)
-    outputs = llm.generate(["Notes: otter"] * 3, greedy(1), priority=[3, -2, 0])
+    outputs = llm.generate(["Notes: otter"] * 3, greedy(1), priority=container([3, -2, 0]))
     assert [output.num_cached_tokens == 0 for output in outputs] == [False, True, False]
     for priority, message in ([1], "3 prompts but 1 priorities"), (0.5, "priority must be an integer"):
         with pytest.raises(ValueError, match=message):

@@ -115,7 +115,9 @@ def test_a_full_queue_refuses_at_once_but_a_large_call_leaves_room_for_small_one
 def test_a_lower_priority_value_starts_first_and_needs_the_policy():
     with serving("recall") as url:
         for route, body in (CHAT, ASK), (COMPLETIONS, PROMPT):
-            assert_error(url.http.post(route, json=body | {"priority": -1}), 400, "--scheduling-policy")
+            refused = url.http.post(route, json=body | {"priority": -1})
+            assert_error(refused, 400, "--scheduling-policy")
+            assert refused.json()["error"]["param"] == "priority"
     with serving("recall", scheduling_policy="priority") as url, braked(url.llm, steps=0) as brake:
         assert_error(url.http.post(CHAT, json=ASK | {"priority": "high"}), 400, "priority")
         usual = [sent(url, COMPLETIONS, LONG) for _ in range(MAX_REQUESTS)]
