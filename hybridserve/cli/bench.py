@@ -148,7 +148,8 @@ def _bench_traces(
     for name, path in paths.items():
         if not (name and path.exists()):
             raise ValueError(
-                f"--trace must be a file, a folder, or one of {', '.join(KINDS)}, all; there is no {name!r}."
+                f"--trace must be a file, a folder, an archive, or one of {', '.join(KINDS)}, all; "
+                f"there is no {name!r}."
             )
 
     from hybridserve.tools.bench.replay import comparison, plot, recorded, synthetic

@@ -1,10 +1,13 @@
 """Makes command-line flags from the dataclasses that define the options."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from types import GenericAlias
 from typing import Annotated, Any, get_args, get_origin
 
@@ -17,6 +20,15 @@ from hybridserve.utils import checks
 type Command = Callable[..., None]
 
 MODEL_HELP = 'A hub name, a folder, the URL of a converted checkpoint, or "demo".'
+
+_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
+_BYTE_SUFFIXES = {"kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_SIZES = {
+    "max_model_len": _SUFFIXES,
+    "max_num_batched_tokens": _SUFFIXES,
+    "kv_cache_memory_bytes": _SUFFIXES | _BYTE_SUFFIXES,
+}
+"""The options whose flags take a suffix."""
 
 
 def with_flags(
@@ -82,13 +94,28 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
     """The parameter from which typer makes an option's flag."""
     choices = [choice for choice in checks.choices_of(field) if choice is not None]
     inherited = " Default: the checkpoint's." * (field.name in FROM_CHECKPOINT)
+    suffixes = _SIZES.get(field.name)
     option = typer.Option(
-        help=field.metadata["help"] + inherited, metavar="|".join(map(str, choices)) or None
+        help=field.metadata["help"] + inherited,
+        metavar="<size>" if suffixes else "|".join(map(str, choices)) or None,
+        parser=functools.partial(_size, suffixes) if suffixes else None,
     )
     kind = type(choices[0]) if choices else _flag_type(checks.types_of(field))
     return inspect.Parameter(
         field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, option]
     )
+
+
+def _size(suffixes: dict[str, int], text: str | int) -> int:
+    """Reads a size such as 4096, 32k or 1.5G. A flag's default comes as an integer."""
+    with contextlib.suppress(ValueError):
+        return int(text)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-zA-Z]+)", str(text))
+    if not (match and match[2] in suffixes):
+        raise typer.BadParameter(
+            f"{text!r} is not an integer, or a number with one of the suffixes {', '.join(suffixes)}."
+        )
+    return round(Fraction(match[1]) * suffixes[match[2]])
 
 
 def _flag_type(kinds: tuple[Any, ...]) -> Any:

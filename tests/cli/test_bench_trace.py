@@ -1,6 +1,7 @@
 """`hybridserve bench --trace`, at Qwen3.5-4B's sizes."""
 
 import json
+import re
 
 import pytest
 
@@ -33,6 +34,17 @@ def test_with_ample_memory_only_new_tokens_are_prefilled(report, recording):
     result = report(recording, "--users", 6, "--kv-cache-memory-bytes", 20 * GIB)
     assert (result["requests"], result["users"], result["cache_bytes"]) == (24, 6, {"given": 20 * GIB})
     assert result["ours"] == result["lru"] == result["clairvoyant"] == {"given": 6 * 64 * 230}
+
+
+def test_a_size_may_have_a_suffix(report, recording):
+    for text, nbytes in ("3G", 3 * GIB), ("1.5GiB", 3 * GIB // 2), ("2g", 2 * 10**9), ("900MB", 900 * 10**6):
+        assert report(recording, "--kv-cache-memory-bytes", text)["cache_bytes"] == {"given": nbytes}
+
+
+def test_the_size_that_a_refusal_suggests_can_be_pasted(command, report, recording):
+    errors = command("bench", "--trace", recording, "--kv-cache-memory-bytes", 56)[2]
+    least = re.search(r"to (\S+) or more", errors)[1]
+    assert report(recording, "--kv-cache-memory-bytes", least)["cache_bytes"] == {"given": int(least)}
 
 
 def test_a_small_cache_serves_one_user_but_not_six(report, recording):
@@ -87,9 +99,10 @@ def test_a_plot_varies_the_cache_or_else_the_host_tier_behind_a_given_one(report
     sizes = list(report(*flags)["cache_bytes"].values())
     assert GIB in sizes and len(sizes) > 3 and sizes == sorted(sizes)
     assert all(words in plot.read_text() for words in ("agents.jsonl, 6 users", "Cache, GiB", "LRU"))
+    assert all(words in plot.read_text() for words in ("(log scale)", "The chosen size, 1.0 GiB"))
     result = report(*flags, "--enable-hierarchical-cache")
     assert {*result["cache_bytes"].values()} == {GIB} and {0, 2 * GIB} < {*result["host_bytes"].values()}
-    assert "Host tier, GiB" in plot.read_text()
+    assert "Host tier, GiB, behind a device cache of 1.0 GiB" in plot.read_text()
 
 
 def test_the_table_has_a_row_for_each_trace_and_size(command, recording, tmp_path):
@@ -113,7 +126,7 @@ def test_a_generated_trace_has_its_own_default_length_and_three_sizes(report, mo
 def test_what_would_be_ignored_or_fail_later_is_refused_before_any_replay(command, recording, caplog):
     for flags, words in [
         (("--users", 2), "--users needs --trace"),
-        (("--trace", "chat"), "one of chats"),
+        (("--trace", "chat"), "an archive, or one of chats"),
         (("--trace", "chats", "--repeats", 1), "--repeats cannot go with --trace"),
         (("--trace", "chats", "--no-enable-prefix-caching"), "--no-enable-prefix-caching cannot go with"),
         (("--trace", "chats", "--users", 2), "--users is for a recorded trace"),
@@ -122,6 +135,7 @@ def test_what_would_be_ignored_or_fail_later_is_refused_before_any_replay(comman
         (("--trace", recording, "--num-requests", 5), "--num-requests is for a generated trace"),
         (("--trace", recording, "--hicache-storage", "folder"), "--hicache-storage cannot go with"),
         (("--trace", recording, "--kv-cache-memory-bytes", 56), "A cache of 56 bytes cannot hold"),
+        (("--trace", recording, "--kv-cache-memory-bytes", "3 gigs"), "one of the suffixes k, m, g"),
         (("--trace", recording, "--plot", "plot.txt"), "must be one of .svg"),
         (("--trace", recording, "--plot", recording / "plot.svg"), "a folder that exists"),
     ]:

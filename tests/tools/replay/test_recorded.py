@@ -54,7 +54,7 @@ def test_users_keep_their_pauses_up_to_five_minutes_and_then_take_the_next_conve
 
 def test_more_users_than_conversations_is_reported(trace_of, caplog):
     assert trace_of(agents(3), users=8).users == 3
-    assert "only 3 conversations" in caplog.text
+    assert "only 3 conversations, so --users is lowered to 3." in caplog.text
 
 
 @pytest.mark.parametrize("start", [0, 5], ids=["its own clock", "the conversation's"])

@@ -73,7 +73,7 @@ def budgets_for(trace: Trace, caches: ModelCaches, *, sweep: bool) -> dict[str, 
     if given and not caches.holds(given, longest):
         raise ValueError(
             f"A cache of {given:,} bytes cannot hold the longest request of {trace.name}, which has "
-            f"{longest:,} tokens; raise --kv-cache-memory-bytes to {caches.least_for(longest):,} or more."
+            f"{longest:,} tokens; raise --kv-cache-memory-bytes to {caches.least_for(longest)} or more."
         )
     names = _FOR_PLOTS if sweep else () if given else _FOR_RECORDED if trace.recorded else _FOR_SYNTHETIC
     shares = {name: int(SHARES[name] * whole) for name in names}

@@ -9,6 +9,7 @@ from matplotlib.ticker import LogLocator
 
 from hybridserve.tools.bench.replay.comparison import GIVEN, Comparison
 from hybridserve.utils import checks
+from hybridserve.utils.console import size
 
 _SUFFIXES = ".svg", ".png", ".pdf"
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "hybridserve", "font.size": 9, "text.parse_math": False}
@@ -36,7 +37,7 @@ def draw(comparisons: list[Comparison]) -> Figure:
         _draw_panel(figure.add_subplot(rows, columns, number), comparison)
     figure.suptitle(f"Tokens prefilled for each new one, replayed at the sizes of {comparisons[0].model}")
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
     return figure
 
 
@@ -51,9 +52,14 @@ def _draw_panel(axes: Axes, comparison: Comparison) -> None:
         ratios = [tokens[name] / comparison.new_tokens for name in sizes]
         axes.plot([n / 2**30 for n in sizes.values()], ratios, label=label, markersize=4, **style)
     if GIVEN in sizes:
-        axes.axvline(sizes[GIVEN] / 2**30, color="#6b7785", linewidth=0.8, linestyle=":")
+        label = f"The chosen size, {size(sizes[GIVEN])}"
+        axes.axvline(sizes[GIVEN] / 2**30, label=label, color="#6b7785", linewidth=0.8, linestyle=":")
     axes.set_title(comparison.title, loc="left")
-    axes.set_xlabel("Host tier, GiB" if varies_host else "Cache, GiB")
+    if varies_host:
+        axes.set_xlabel(f"Host tier, GiB, behind a device cache of {size(comparison.cache_bytes[GIVEN])}")
+    else:
+        axes.set_xlabel("Cache, GiB")
+    axes.set_ylabel("Tokens prefilled for each new one (log scale)")
     axes.set(xlim=(0, None), yscale="log")  # the figures that matter lie between 1 and 2
     axes.set_ylim(0.9, max(2.2, axes.get_ylim()[1]))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5)))

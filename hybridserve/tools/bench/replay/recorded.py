@@ -43,7 +43,8 @@ def read_trace(path: Path, users: int | None = None) -> Trace:
     recordings, kind = _read(path)
     if kind.is_conversation:
         if users and users > len(recordings):
-            log.warning(f"{path} has only {len(recordings):,} conversations, so that many users replay it.")
+            count = len(recordings)
+            log.warning(f"{path} has only {count:,} conversations, so --users is lowered to {count}.")
         users = min(users or USERS, len(recordings))
         ordered = list(_by_users(recordings, users))
     else:
