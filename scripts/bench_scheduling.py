@@ -131,7 +131,7 @@ def main() -> None:
     conversations = [asked for each in recorded if (asked := [r for r in each if r.get("hash_ids")])]
     print(HEADER)
     for users in args.users:
-        for order, context in ("Arrival", first_come_first_served), ("Ours", contextlib.nullcontext):
+        for order, context in ("Arrival", first_come_first_served), ("Cached first", contextlib.nullcontext):
             with context():
                 figures = simulate(Agents(conversations, users), args.requests)
             print(f"| {users} | {order} | {' | '.join(figures)} |", flush=True)

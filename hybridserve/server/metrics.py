@@ -29,11 +29,13 @@ class Metrics(Collector):
         self._generated = self._counter("generation_tokens", "Tokens of the replies that have ended.")
         self._group_hits = self._counter(
             "prefix_cache_group_hits",
-            "Tokens that a cache group had, before the groups were aligned.",
+            "Tokens of each request's first sample that would have been cached if only this group mattered.",
             "group",
         )
         self._tier_hits = self._counter(
-            "prefix_cache_tier_hits", "Tokens reused, by the slowest tier that was read.", "tier"
+            "prefix_cache_tier_hits",
+            "Cached tokens of each request's first sample, by the slowest tier that was read.",
+            "tier",
         )
         self._first_token = self._histogram("time_to_first_token", "From arrival to the first token.")
         self._per_token = self._histogram("request_time_per_output_token", "A reply's mean, after its first.")
