@@ -35,6 +35,9 @@ NO_TIERS: dict[str, Any] = {
     "hicache_timeout": _STORE_SECONDS,
 }
 """The options that turn every lower tier off."""
+REMOVED_OPTIONS = {"state_memory_fraction": "pages and states now share one budget"}
+"""With the reasons. The nearest name in spelling would be bad advice."""
+
 HOST_OPTIONS = "distributed", "nnodes", "node_rank", "master_addr", "master_port"
 _HOST = re.compile(r"[\w.-]+|\[?(\w*:){2,}[\w.%]*\]?")
 _NOT_A_FOLDER = re.compile(r"\s*(?!(file|local):/)[a-z][a-z0-9+.:_-]*:/", re.IGNORECASE)
@@ -250,6 +253,10 @@ class EngineOptions:
     @classmethod
     def check_names(cls, keywords: dict[str, Any]) -> None:
         """Raises `ValueError` for a keyword that is not an option, and suggests the nearest one."""
+        if removed := keywords.keys() & REMOVED_OPTIONS:
+            raise ValueError(
+                f"{(name := min(removed))} is gone, since {REMOVED_OPTIONS[name]}; leave it out."
+            )
         checks.known_names("option", keywords, [field.name for field in dataclasses.fields(cls)])
 
     @classmethod

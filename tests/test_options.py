@@ -11,6 +11,7 @@ from typing import get_args
 import pytest
 
 from hybridserve import LLM, AsyncLLM
+from hybridserve.cli.serve import foreign_flags
 from hybridserve.options import EngineOptions, ReasoningParser, ToolCallParser
 from hybridserve.text.parsers import formats
 
@@ -49,3 +50,10 @@ def test_help_and_notebooks_list_every_option_with_its_default(front_end):
 def test_the_parser_options_offer_exactly_the_parsers_that_exist():
     assert set(get_args(ReasoningParser)) == {"auto", "none", *formats._REASONING}
     assert set(get_args(ToolCallParser)) == {"auto", "none", *formats._CALLS}
+
+
+def test_a_removed_option_is_not_mistaken_for_its_nearest_in_spelling():
+    with pytest.raises(ValueError, match=r"^state_memory_fraction is gone, .*; leave it out\.$"):
+        EngineOptions.from_keywords({"state_memory_fraction": 0.25})
+    with pytest.raises(ValueError, match=r"^--state-memory-fraction is gone, .*; leave it out\.$"):
+        foreign_flags.translate(["demo", "--state-memory-fraction", "0.25"], {})

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from hybridserve.cli.flags import json_object
+from hybridserve.options import REMOVED_OPTIONS
 from hybridserve.tiers.stores import redacted
 from hybridserve.tiers.stores.locations import require_scheme_for_address, scheme_of
 from hybridserve.utils import checks
@@ -149,6 +150,8 @@ def _read(arguments: list[str], takes_value: Mapping[str, bool]) -> Iterator[tup
             if name in takes_value:
                 yield flag, name.replace("--no-", "--", 1), not name.startswith("--no-")
             continue
+        if reason := REMOVED_OPTIONS.get(name.removeprefix("--").replace("-", "_")):
+            raise ValueError(f"{flag} is gone, since {reason}; leave it out.")
         dotted = name.startswith("--speculative-config.")
         if not (dotted or name in (_MODEL, *takes_value, *_ONLY_VALUE, *_FOLDED_INTO_OURS)):
             raise ValueError(f"There is no option {flag} here; the nearest is {_nearest(name, takes_value)}.")
