@@ -15,9 +15,10 @@ INTERVAL = 2048
 SPARE_INTERVAL = 256
 """Tokens between the spare snapshots along a prompt. It is a whole number of the prefill kernels' chunks."""
 MOST_EXTRAS = 128
-"""The most snapshots that idle memory takes in a burst. Each `SPARE_INTERVAL` tokens prefilled earn one more.
+"""The most snapshots that idle memory takes in a burst.
 
-So they cost a bounded share of the throughput, however short the messages are.
+Each step earns one more, and so do each `SPARE_INTERVAL` tokens prefilled. Either costs a hundred times what
+writing a state does, so snapshots take a bounded share of the throughput, however short the messages are.
 """
 
 

@@ -301,7 +301,7 @@ class Coordinator:
         They take effect after the step's commits and saves, which mean the old pages, and before its loads.
         """
         if self.recurrent:
-            self.recurrent.release_sources()
+            self.recurrent.finish_planning()
         placements = list(self._slots.placements.items())
         self._slots.placements.clear()
         return placements

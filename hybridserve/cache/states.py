@@ -189,8 +189,9 @@ class StateGroup:
             self.pool.cache([slot])
         self._ranking.record_snapshot(allocation, mark)
 
-    def release_sources(self) -> None:
+    def finish_planning(self) -> None:
         """Lets go of the snapshots that a step reads, once it is planned. Only later steps can reuse them."""
+        self._extras_left = min(self._extras_left + 1, MOST_EXTRAS)
         self.pool.release(self._reading)
         self._reading.clear()
         if self._borrowers:

@@ -97,14 +97,14 @@ def test_spare_snapshots_give_way_even_before_they_are_written():
     assert hit(sim, conversation) >= 35
 
 
-def test_short_messages_take_no_more_snapshots_than_their_tokens_have_earned(monkeypatch):
+def test_short_messages_take_no_more_snapshots_than_the_steps_have_earned(monkeypatch):
     monkeypatch.setattr(states, "MOST_EXTRAS", 6)
     sim, hints = one_pool(400, step_tokens=64), SnapshotHints(next_user=38, messages=tuple(range(2, 38, 4)))
-    prompts = run_of(100, 40), run_of(200, 40)
-    for prompt in prompts:
-        sim.run(prompt, 1, hints=hints)
+    prompts = run_of(100, 40), run_of(200, 40), run_of(300, 40)
+    for prompt, reply in zip(prompts, (1, 8, 1), strict=True):
+        sim.run(prompt, reply, hints=hints)
     taken = [[at for at in hints.messages if hit(sim, prompt[:at]) == at] for prompt in prompts]
-    assert taken == [[10, 14, 18, 22, 26, 30, 34], [34]]
+    assert taken == [[10, 14, 18, 22, 26, 30, 34], [30, 34], [10, 14, 18, 22, 26, 30, 34]]
 
 
 def test_the_host_tier_lets_the_snapshots_along_a_prompt_go_before_an_older_conversation(monkeypatch):
