@@ -99,7 +99,7 @@ def test_a_plot_varies_the_cache_or_else_the_host_tier_behind_a_given_one(report
     sizes = list(report(*flags)["cache_bytes"].values())
     assert GIB in sizes and len(sizes) > 3 and sizes == sorted(sizes)
     assert all(words in plot.read_text() for words in ("agents.jsonl, 6 users", "Cache, GiB", "LRU"))
-    assert all(words in plot.read_text() for words in ("(log scale)", "The chosen size, 1.0 GiB"))
+    assert all(words in plot.read_text() for words in ("(log scale)", "Chosen: 1.0 GiB"))
     result = report(*flags, "--enable-hierarchical-cache")
     assert {*result["cache_bytes"].values()} == {GIB} and {0, 2 * GIB} < {*result["host_bytes"].values()}
     assert "Host tier, GiB, behind a device cache of 1.0 GiB" in plot.read_text()

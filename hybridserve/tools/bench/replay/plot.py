@@ -52,14 +52,14 @@ def _draw_panel(axes: Axes, comparison: Comparison) -> None:
         ratios = [tokens[name] / comparison.new_tokens for name in sizes]
         axes.plot([n / 2**30 for n in sizes.values()], ratios, label=label, markersize=4, **style)
     if GIVEN in sizes:
-        label = f"The chosen size, {size(sizes[GIVEN])}"
+        label = f"Chosen: {size(sizes[GIVEN])}"
         axes.axvline(sizes[GIVEN] / 2**30, label=label, color="#6b7785", linewidth=0.8, linestyle=":")
     axes.set_title(comparison.title, loc="left")
     if varies_host:
         axes.set_xlabel(f"Host tier, GiB, behind a device cache of {size(comparison.cache_bytes[GIVEN])}")
     else:
         axes.set_xlabel("Cache, GiB")
-    axes.set_ylabel("Tokens prefilled for each new one (log scale)")
+    axes.set_ylabel("Prefilled / new tokens (log scale)")
     axes.set(xlim=(0, None), yscale="log")  # the figures that matter lie between 1 and 2
     axes.set_ylim(0.9, max(2.2, axes.get_ylim()[1]))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5)))
