@@ -23,7 +23,7 @@ MODEL_HELP = 'A hub name, a folder, the URL of a converted checkpoint, or "demo"
 
 _SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as in vLLM
 _BYTE_SUFFIXES = {"kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-_SIZES = {
+SIZE_SUFFIXES = {
     "max_model_len": _SUFFIXES,
     "max_num_batched_tokens": _SUFFIXES,
     "kv_cache_memory_bytes": _SUFFIXES | _BYTE_SUFFIXES,
@@ -94,11 +94,11 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
     """The parameter from which typer makes an option's flag."""
     choices = [choice for choice in checks.choices_of(field) if choice is not None]
     inherited = " Default: the checkpoint's." * (field.name in FROM_CHECKPOINT)
-    suffixes = _SIZES.get(field.name)
+    suffixes = SIZE_SUFFIXES.get(field.name)
     option = typer.Option(
         help=field.metadata["help"] + inherited,
         metavar="<size>" if suffixes else "|".join(map(str, choices)) or None,
-        parser=functools.partial(_size, suffixes) if suffixes else None,
+        parser=functools.partial(parse_size, suffixes) if suffixes else None,
     )
     kind = type(choices[0]) if choices else _flag_type(checks.types_of(field))
     return inspect.Parameter(
@@ -106,7 +106,7 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
     )
 
 
-def _size(suffixes: dict[str, int], text: str | int) -> int:
+def parse_size(suffixes: dict[str, int], text: str | int) -> int:
     """Reads a size such as 4096, 32k or 1.5G. A flag's default comes as an integer."""
     with contextlib.suppress(ValueError):
         return int(text)

@@ -109,8 +109,8 @@ def test_sharded_on_the_interpreted_kernels(kernels, name):
 def test_with_everything_narrow_the_recall_model_recalls_the_same_codes():
     narrow = {"quantization": "int8", "kv_cache_dtype": "fp8", "mamba_ssm_cache_dtype": "bfloat16"}
     with LLM("demo", **SMALL | narrow | {"dtype": "bfloat16"}, kv_cache_memory_bytes=1 << 20) as llm:
-        delta, attention, *_ = llm._engine.executor.runner.state.pools.arrays
-        assert (delta["ssm"].dtype.name, attention["kv"].dtype.name) == ("bfloat16", "float8_e4m3fn")
+        pools = llm._engine.executor.runner.state.pools
+        assert (pools[0].state("ssm").dtype, pools[1]["kv"].dtype.name) == ("bfloat16", "float8_e4m3fn")
         some = [case for case in cases("recall") if not case["tools"]][:4]
         outputs = llm.chat([case["messages"] for case in some], SamplingParams(temperature=0, max_tokens=48))
         for output, case in zip(outputs, some, strict=True):

@@ -1,5 +1,6 @@
 """Translates a vLLM or SGLang command line into hybridserve's flags."""
 
+import contextlib
 import difflib
 import json
 import re
@@ -7,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlencode
 
-from hybridserve.cli.flags import json_object
+import typer
+
+from hybridserve.cli.flags import SIZE_SUFFIXES, json_object, parse_size
 from hybridserve.options import REMOVED_OPTIONS
 from hybridserve.tiers.stores import redacted
 from hybridserve.tiers.stores.locations import require_scheme_for_address, scheme_of
@@ -71,7 +74,6 @@ _FOLDED_INTO_OURS = _DIST_INIT_ADDR, _MEDIA_LIMITS, *SPECULATION_FLAGS, BACKEND,
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _VALUE_ALIASES = {"--dtype": _DTYPES, "--kv-cache-dtype": _DTYPES, "--mamba-ssm-cache-dtype": _DTYPES}
-_WITH_UNITS = "--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"
 
 # These ask for what is always so.
 _ALWAYS_ON = (
@@ -150,7 +152,7 @@ def _read(arguments: list[str], takes_value: Mapping[str, bool]) -> Iterator[tup
             if name in takes_value:
                 yield flag, name.replace("--no-", "--", 1), not name.startswith("--no-")
             continue
-        if reason := REMOVED_OPTIONS.get(name.removeprefix("--").replace("-", "_")):
+        if reason := REMOVED_OPTIONS.get(_option_of(name)):
             raise ValueError(f"{flag} is gone, since {reason}; leave it out.")
         dotted = name.startswith("--speculative-config.")
         if not (dotted or name in (_MODEL, *takes_value, *_ONLY_VALUE, *_FOLDED_INTO_OURS)):
@@ -186,10 +188,14 @@ def _is_flag(word: str) -> bool:
     return bool(re.match("--?[a-zA-Z]", word))
 
 
+def _option_of(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
 def _our_value(name: str, value: str) -> str:
-    if name in _WITH_UNITS and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
-        base = 1024 if match[2].isupper() else 1000  # as in vLLM
-        return str(round(float(match[1]) * base ** (1 + "kmg".index(match[2].lower()))))
+    if suffixes := SIZE_SUFFIXES.get(_option_of(name)):
+        with contextlib.suppress(typer.BadParameter):  # the flag's own parser reports that
+            return str(parse_size(suffixes, value))
     return _VALUE_ALIASES.get(name, {}).get(value, value)
 
 
