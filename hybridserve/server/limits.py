@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -17,11 +18,13 @@ MAX_FIELDS = 200
 """Limited because each unknown field costs a search for the nearest name, and a line of the log."""
 
 
-def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
+def read_json(body: bytes | bytearray, options: ServerOptions) -> dict[str, Any]:
     """Parses a request's body, and checks it against the limits on depth, size and counts."""
     too_deep = f"The body nests more than {options.max_json_depth} levels deep (--max-json-depth)."
     try:  # this parser refuses invalid UTF-8 and lone surrogates, which the standard one lets through
-        values = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        values = pydantic_core.from_json(
+            body[len(BOM_UTF8) :] if body.startswith(BOM_UTF8) else body, allow_inf_nan=False
+        )
     except ValueError as error:
         deep = _too_deep_to_parse(body, options.max_json_depth)
         raise ApiError(400, too_deep if deep else f"The body is not valid JSON ({error}).") from None
@@ -40,7 +43,7 @@ def read_json(body: bytes, options: ServerOptions) -> dict[str, Any]:
     return values
 
 
-def _too_deep_to_parse(body: bytes, max_depth: int) -> bool:
+def _too_deep_to_parse(body: bytes | bytearray, max_depth: int) -> bool:
     """Asks the standard parser, since pydantic's raises one type for depth and for bad syntax."""
     try:
         return _depth(json.loads(body)) > max_depth

@@ -119,7 +119,7 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _require_json(headers: Headers, body: bytes) -> None:
+def _require_json(headers: Headers, body: bytearray) -> None:
     """Refuses text, forms and untyped bytes. A web page can post those anywhere, but not JSON."""
     kind = headers.get("content-type", "")
     if not _JSON.fullmatch(kind) and ("origin" in headers or (kind and body)):

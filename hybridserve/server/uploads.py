@@ -21,12 +21,12 @@ class Upload:
 
     def __init__(self, uploads: "Uploads") -> None:
         self._uploads = uploads
-        self.data = b""
+        self.data = bytearray()
         self.room = 0
 
     def release(self) -> None:
         """Drops the bytes, once the request has been prepared."""
-        self.data = b""
+        self.data = bytearray()
         self._uploads.resize(self, 0)
 
 
@@ -59,7 +59,7 @@ class Uploads:
             if size > SMALL_BODY and not upload.room:
                 deadline += await self._wait_for_room(upload, declared or self._max_bytes)
             if not more:
-                upload.data = bytes(body)
+                upload.data = body  # a copy of megabytes would hold up every other request
                 self.resize(upload, min(upload.room, size))
                 return True
             try:
