@@ -126,7 +126,9 @@ def requests(monkeypatch):
     """Those that reach any engine."""
     added, add = [], Engine.add
     monkeypatch.setattr(
-        Engine, "add", lambda engine, request: (added.append(request), add(engine, request))[1]
+        Engine,
+        "add",
+        lambda engine, request, **more: (added.append(request), add(engine, request, **more))[1],
     )
     return added
 

@@ -112,7 +112,7 @@ def test_what_changes_while_it_loads_is_refused(changed, copy, tmp_path, monkeyp
         else:
             edit_tensors(copy, other_values)
 
-    once_after(monkeypatch, startup, "claim_mesh", change)
+    once_after(monkeypatch, startup, "choose_kernels", change)
     with pytest.raises(ValueError, match="changed while it was being read"):
         LLM(model, **TINY, **options)
 
