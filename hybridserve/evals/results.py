@@ -113,7 +113,7 @@ def resume(folder: Path, fresh: EvalResults) -> EvalResults:
         if saved.settings.get("rules") != fresh.settings["rules"]:
             log.warning(f"{path} was scored by another release's rules, so it is now {PREVIOUS}.")
         elif difference := settings.first_difference(
-            settings.with_current_options(saved.settings), settings.with_current_options(fresh.settings)
+            settings.with_current_options(saved.settings), fresh.settings
         ):
             raise ValueError(
                 f"{path} is from another experiment ({difference} differs); "

@@ -117,11 +117,9 @@ class Head(Drafter):
             tokens = tips.choose(logits, index, drafts)
             return pool, previous, tokens, drafts.at[:, index].set(tokens)
 
-        start = (
-            *pools[0].after(self._latest(pools[0], tips.slots, tips.accepted)),
-            tips.tokens,
-            tips.no_drafts(),
-        )
+        pool = pools[0]
+        pool, latest = pool.after(self._latest(pool, tips.slots, tips.accepted))
+        start = pool, latest, tips.tokens, tips.no_drafts()
         pool, _, _, drafts = jax.lax.fori_loop(0, tips.most, extend, start)
         return drafts, tips.wanted, pools.put(0, pool)
 
