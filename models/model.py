@@ -9,7 +9,7 @@ from hybridserve.models.config import Formats, VisionConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import ForwardBatch, Layer
-from hybridserve.models.layers.linear import matmul_ops
+from hybridserve.models.layers.matrices import matmul_ops
 from hybridserve.models.pools import (
     DRAFT_GROUP,
     KV_GROUP,

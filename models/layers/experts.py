@@ -7,7 +7,8 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats
 from hybridserve.models.interface import ForwardBatch, Layer
-from hybridserve.models.layers.linear import Linear, Matrices
+from hybridserve.models.layers.linear import Linear
+from hybridserve.models.layers.matrices import Matrices
 from hybridserve.models.layers.mlp import Mlp, activated, input_rows
 from hybridserve.models.parts import ExpertsConfig, MlpConfig
 from hybridserve.models.sharding import Axis, Extent

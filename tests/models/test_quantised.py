@@ -9,7 +9,7 @@ import pytest
 from hybridserve import LLM
 from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.files import TensorFiles
-from hybridserve.models.layers.linear import Matrices
+from hybridserve.models.layers.matrices import Matrices
 from hybridserve.models.quantisation import FP8, Quantising
 from hybridserve.options import EngineOptions
 from hybridserve.setup.devices import mesh_of
