@@ -31,13 +31,15 @@ class Kernels:
     choices: tuple[KernelChoice, ...]
 
     def __call__(self, op: Op[Any], shape: Any) -> Callable[..., Any]:
-        backend = next(choice.backend for choice in self.choices if (choice.op, choice.shape) == (op, shape))
-        return op.in_a_step(backend)
+        chosen = (choice.backend for choice in self.choices if (choice.op, choice.shape) == (op, shape))
+        return op.in_a_step(next(chosen, Backend("xla")) if op.gpu_only else next(chosen))
 
 
 def choose_kernels(uses: Iterable[Use], wanted: str, device: jax.Device, verify: Verifier) -> Kernels:
     """`wanted` is "auto" or a back end's name. A kernel that is named must serve, or this raises."""
-    return Kernels(tuple(_choose(op, shape, wanted, device, verify) for op, shape in dict.fromkeys(uses)))
+    for_tpu = (device.platform if wanted == "auto" else wanted) == "tpu"
+    open_uses = [(op, shape) for op, shape in dict.fromkeys(uses) if not (op.gpu_only and for_tpu)]
+    return Kernels(tuple(_choose(op, shape, wanted, device, verify) for op, shape in open_uses))
 
 
 def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Verifier) -> KernelChoice:

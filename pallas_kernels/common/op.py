@@ -53,6 +53,8 @@ class Op[Shape]:
     """The kinds of row whose output is defined. At every other token it is arbitrary."""
     live_outputs: Callable[[Scenario], np.ndarray] | None = None
     """Where the output is defined, if it does not lie along the step's token axis."""
+    gpu_only: bool = False
+    """Whether it only saves a GPU's launches or traffic. It then has no `tpu`, and a TPU runs `xla`."""
 
     def applies_to(self, shape: Any, scenario: Scenario) -> bool:
         return any(row.kind in self.serves for row in scenario.widened(shape.window, self.serves).rows)
