@@ -57,7 +57,7 @@ class Decoder(nnx.Module):
             chosen = chosen if blocks is None else blocks
             inputs.append(x)
             pools = pools.put(layer, layer_pools)
-        return self.final(inputs[-1], batch.kernels)[0], [inputs[layer] for layer in taps], pools
+        return self.final(inputs[-1], batch.kernels)[0].normed, [inputs[layer] for layer in taps], pools
 
     def commit(self, pools: Pools, windows: Windows, kernels: Kernels) -> Pools:
         for layer, block in enumerate(self.blocks):

@@ -9,6 +9,7 @@ from hybridserve.models.config import Formats, VisionConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import ForwardBatch, Layer
+from hybridserve.models.layers.linear import linear_ops
 from hybridserve.models.layers.matrices import matmul_ops
 from hybridserve.models.pools import (
     DRAFT_GROUP,
@@ -94,7 +95,11 @@ class Model(nnx.Module):
         return max(layer.scratch(tokens, platform) for layer in self.layers())
 
     def ops(self) -> list[Use]:
-        return [*(use for layer in self.layers() for use in layer.ops()), *matmul_ops(self)]
+        return [
+            *(use for layer in self.layers() for use in layer.ops()),
+            *linear_ops(self),
+            *matmul_ops(self),
+        ]
 
     def __call__(
         self, pools: Pools, batch: ForwardBatch, draft_owners: Int[Array, "R"]

@@ -9,9 +9,9 @@ from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.head import Head, Vectors
 from hybridserve.models.interface import ForwardBatch
-from hybridserve.models.layers.basic import model_norm
+from hybridserve.models.layers.basic import SublayerInput, model_norm
 from hybridserve.models.layers.linear import Embedding, Linear
-from hybridserve.models.layers.residuals import SublayerInput
+from hybridserve.models.layers.residuals import Around
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 
@@ -38,11 +38,12 @@ class Eagle3(Head):
     def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
         return self.mix(jnp.concatenate(taps, axis=-1), kernels)
 
-    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> SublayerInput:
+    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> Around:
         embedded = (self.embedding or target.embedding)(batch.tokens)
         normed = self.hidden_norm(previous)
         inputs = jnp.concatenate([self.embedding_norm(embedded), normed], axis=-1)
-        return inputs, lambda out: (normed if self.norm_before_residual else previous) + out
+        residual = normed if self.norm_before_residual else previous
+        return SublayerInput(inputs, residual=residual), lambda out: out
 
     def finish(
         self, target: Decoder, x: Vectors, kernels: Kernels

@@ -18,7 +18,7 @@ from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import feed_forward
 from hybridserve.models.layers.latent_attention import LatentAttention
-from hybridserve.models.layers.residuals import SublayerInput, residual
+from hybridserve.models.layers.residuals import Around, residual
 from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.parts import AttentionConfig, ExpertsConfig, LatentConfig, LayerConfig, MlpConfig
 from hybridserve.models.pools import Cache, CacheKind, LayerPools, Pools
@@ -60,7 +60,7 @@ class Head(Drafter):
         """What the head reads of the target at each token."""
 
     @abc.abstractmethod
-    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> SublayerInput:
+    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> Around:
         """The attention's input, and what gives the layer's residual from its output."""
 
     @abc.abstractmethod

@@ -13,7 +13,7 @@ from hybridserve.models.drafters.head import Head, Vectors
 from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.layers.basic import model_norm
 from hybridserve.models.layers.linear import Linear
-from hybridserve.models.layers.residuals import SublayerInput, residual
+from hybridserve.models.layers.residuals import Around, residual
 from hybridserve.models.parts import tensors_in
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 
@@ -50,7 +50,7 @@ class Mtp(Head):
     def features(self, hidden: Array, taps: list[Array], kernels: Kernels) -> Vectors:
         return taps[0] if self.taps else hidden
 
-    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> SublayerInput:
+    def combine(self, target: Decoder, previous: Vectors, batch: ForwardBatch) -> Around:
         embedded, previous = self.embedding_norm(target.embed(batch.tokens)), self.hidden_norm(previous)
         if self.taps:  # the streams share one projection, and each gets the embedding's
             each = self.mix[1](previous.reshape(-1, embedded.shape[1]), batch.kernels)
@@ -62,5 +62,5 @@ class Mtp(Head):
     def finish(
         self, target: Decoder, x: Vectors, kernels: Kernels
     ) -> tuple[Vectors, Float[Array, "T vocab"]]:
-        hidden, _ = self.final(x, kernels)
+        hidden = self.final(x, kernels)[0].normed
         return self.features(hidden, [x], kernels), target.logits(hidden)

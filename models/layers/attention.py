@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Layer, Mixed
-from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated
+from hybridserve.models.layers.basic import RMSNorm, SublayerInput, sigmoid_gated
 from hybridserve.models.layers.indexer import MeanIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import AttentionConfig
@@ -71,12 +71,12 @@ class Attention(Layer):
         )
         return max(held, self.indexer.scratch(tokens, platform) if self.indexer else 0)
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
+    def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         q, gate, pages = self._write(x, pools["kv"], batch)
         pools = pools.put("kv", pages)
         table = dataclasses.replace(batch.table, first=self.shape.first)
         if self.indexer:
-            blocks, pools = self.indexer(x, pools, batch)
+            blocks, pools = self.indexer(x.normed, pools, batch)
             dim, size = self.shape.head_dim, self.indexer.config.block_size
             out = attend_to_blocks(
                 pools["kv"],
@@ -91,9 +91,9 @@ class Attention(Layer):
         else:
             out = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table)
         out = sigmoid_gated(out, gate) if self.config.gated else out
-        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), pools)
+        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels, x.residual), pools)
 
-    def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> LayerPools:
+    def record(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' keys and values, and computes no output."""
         return pools.put("kv", self._write(x, pools["kv"], batch)[-1])
 
@@ -101,9 +101,7 @@ class Attention(Layer):
         """A rejected token's entry lies past its row's end, where nothing looks."""
         return self.indexer.open_block.commit(pools, windows) if self.indexer else pools
 
-    def _write(
-        self, x: Float[Array, "T hidden"], pages: Array, batch: ForwardBatch
-    ) -> tuple[Array, Array, Array]:
+    def _write(self, x: SublayerInput, pages: Array, batch: ForwardBatch) -> tuple[Array, Array, Array]:
         """Returns the queries, their gates and the pages."""
         config = self.config
         heads = self.shape.heads, self.shape.kv_heads, self.shape.kv_heads

@@ -1,12 +1,15 @@
-"""The norms, and gating."""
+"""The norms, a sublayer's input, and gating."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.weights import weight
+from hybridserve.pallas_kernels.common.xla_projection import normalised
 
 
 class RMSNorm(nnx.Module):
@@ -31,18 +34,35 @@ class LayerNorm(nnx.Module):
         return (normalised(centred, self.eps) * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class SublayerInput:
+    """What a mixer or an MLP is given. Its first projection applies the norm, and its last adds the residual.
+
+    For a few tokens, each is then part of that projection's kernel.
+    """
+
+    x: Float[Array, "T hidden"]
+    norm: RMSNorm | None = None
+    residual: Float[Array, "T hidden"] | None = None
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.x.dtype
+
+    @property
+    def normed(self) -> Float[Array, "T hidden"]:
+        return self.norm(self.x) if self.norm else self.x
+
+
+def added(residual: Array | None, out: Array) -> Array:
+    return out if residual is None else residual + out
+
+
 def model_norm(name: str, config: ModelConfig, groups: int = 1) -> RMSNorm:
     return RMSNorm(name, config.hidden_size, config.norm_eps, config.norm_offset, groups=groups)
-
-
-def normalised(x: Array, eps: float) -> Array:
-    """In float32."""
-    wide = x.astype(jnp.float32)
-    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-
-
-def silu_gated(x: Array, gate: Array) -> Array:
-    return (x * jax.nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
 
 
 def sigmoid_gated(x: Array, gate: Array) -> Array:

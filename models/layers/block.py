@@ -1,5 +1,7 @@
 """One layer of a model: token mixers and then an MLP, either of which may be missing."""
 
+from dataclasses import replace
+
 import jax
 from flax import nnx
 
@@ -59,13 +61,12 @@ class Block(nnx.Module):
             x = x + added
         if self.around_mixers:
             inputs, write = self.around_mixers(x, batch.kernels)
-            outputs: list[jax.Array] = []
-            for mixer in self.mixers:
-                if outputs:  # one mixer's states may lie in the pages that the other reads
-                    pools, outputs = pools.after(outputs)
-                out, pools, blocks = mixer(inputs, pools, batch.for_layer(mixer))
-                outputs.append(out)
-            x = write(sum(outputs[1:], outputs[0]))
+            first, *others = self.mixers
+            out, pools, blocks = first(inputs, pools, batch.for_layer(first))
+            for mixer in others:
+                pools, out = pools.after(out)  # one mixer's states may lie in the pages that the other reads
+                out, pools, blocks = mixer(replace(inputs, residual=out), pools, batch.for_layer(mixer))
+            x = write(out)
         if self.around_mlp and self.mlp:
             inputs, write = self.around_mlp(x, batch.kernels)
             x = write(self.mlp(inputs, batch))

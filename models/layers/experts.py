@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats
 from hybridserve.models.interface import ForwardBatch, Layer
+from hybridserve.models.layers.basic import SublayerInput, added
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.matrices import Matrices
 from hybridserve.models.layers.mlp import Mlp, activated, input_rows
@@ -99,7 +100,8 @@ class MixtureOfExperts(Layer):
         routed = tokens * (ranks * self.config.chosen * row + 2 * (ranks - 1) * self.hidden)
         return max(routed, self.shared.scratch(tokens, platform) if self.shared else 0)
 
-    def __call__(self, x: Float[Array, "T hidden"], batch: ForwardBatch) -> Float[Array, "T hidden"]:
+    def __call__(self, given: SublayerInput, batch: ForwardBatch) -> Float[Array, "T hidden"]:
+        x = given.normed
         (chosen, weights, shared_weight), kernels = self.router(x), batch.kernels
         # Padding goes to no expert, so none is read for its sake.
         chosen = jnp.where(locate_tokens(batch.rows, len(x)).live[:, None], chosen, self.config.count)
@@ -110,7 +112,7 @@ class MixtureOfExperts(Layer):
             out = self.widen.partial(out, kernels)
         if self.shared:
             out += self.shared.down.partial(self.shared.inner(x, batch), kernels) * shared_weight
-        return self.layout.total(out.astype(x.dtype))
+        return added(given.residual, self.layout.total(out.astype(x.dtype)))
 
     def _routed(
         self, x: Float[Array, "T hidden"], chosen: Int[Array, "T k"], weights: Array, kernels: Kernels

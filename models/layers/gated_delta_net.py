@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Mixed
-from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated, silu_gated
+from hybridserve.models.layers.basic import RMSNorm, SublayerInput, sigmoid_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
     KEY_HEADS,
@@ -21,6 +21,7 @@ from hybridserve.models.pools import LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.xla_projection import silu_gated
 
 
 class GatedDeltaNet(Recurrent):
@@ -50,12 +51,12 @@ class GatedDeltaNet(Recurrent):
     def scratch(self, tokens: int, platform: str) -> int:
         return MIXER_COPIES * tokens * self.project.outputs
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
+    def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         parts = self.project.parts(x, batch.kernels)
         qkv, z, b, a = self._ungrouped(*parts) if self.config.by_key_head else parts
         out, pools = self.scan(qkv, jnp.concatenate([b, a], axis=-1), pools, batch)
         gated = silu_gated if self.config.gate == "silu" else sigmoid_gated
-        return Mixed(self.out(gated(self.norm(out).reshape(len(x), -1), z), batch.kernels), pools)
+        return Mixed(self.out(gated(self.norm(out).reshape(len(x), -1), z), batch.kernels, x.residual), pools)
 
     def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
         b, a = jnp.split(gates.astype(jnp.float32), 2, axis=-1)

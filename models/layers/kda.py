@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Mixed
-from hybridserve.models.layers.basic import RMSNorm, sigmoid_gated
+from hybridserve.models.layers.basic import RMSNorm, SublayerInput, sigmoid_gated
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
     VALUE_HEADS,
@@ -49,11 +49,11 @@ class Kda(Recurrent):
     def scratch(self, tokens: int, platform: str) -> int:
         return tokens * (MIXER_COPIES * self.project.outputs + _DECAY_COPIES * self.decay.outputs)
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
+    def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         (*qkv, b), (f, z) = (linear.parts(x, batch.kernels) for linear in (self.project, self.narrow))
         out, pools = self.scan(jnp.concatenate(qkv, axis=-1), jnp.concatenate([f, b], axis=-1), pools, batch)
         gated = sigmoid_gated(self.norm(out).reshape(len(x), -1), self.gate(z, batch.kernels))
-        return Mixed(self.out(gated, batch.kernels), pools)
+        return Mixed(self.out(gated, batch.kernels, x.residual), pools)
 
     def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
         q, k, v = delta_probes(convolved, self.shape)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Layer, Mixed
-from hybridserve.models.layers.basic import RMSNorm
+from hybridserve.models.layers.basic import RMSNorm, SublayerInput
 from hybridserve.models.layers.indexer import GatedIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import LatentConfig
@@ -68,11 +68,11 @@ class LatentAttention(Layer):
         held = tokens * per_token + gathered_scratch(self.config.indexer, self.shape.page)
         return max(held, self.indexer.scratch(tokens, platform) if self.indexer else 0)
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
+    def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         config, heads = self.config, self.shape.heads
         entries, *narrowed = self.narrow.parts(x, batch.kernels)
         pools = pools.put("latent", self._write(entries, pools["latent"], batch))
-        source = self.q_norm(narrowed[0]) if narrowed else x
+        source = self.q_norm(narrowed[0]) if narrowed else x.normed
         q, extra = jnp.split(
             self.queries(source, batch.kernels).reshape(len(x), heads, -1), [config.key_dim], axis=-1
         )
@@ -82,7 +82,9 @@ class LatentAttention(Layer):
         q = product("thk,hkl->thl", q, to_keys).astype(x.dtype)
 
         table = dataclasses.replace(batch.table, first=self.shape.first)
-        blocks, pools = self.indexer(x, source, pools, batch) if self.indexer else (batch.blocks, pools)
+        blocks, pools = (
+            self.indexer(x.normed, source, pools, batch) if self.indexer else (batch.blocks, pools)
+        )
         pages = pools["latent"]
         if config.indexer:
             assert blocks is not None
@@ -94,9 +96,9 @@ class LatentAttention(Layer):
         else:
             out = batch.kernels(latent_attention.OP, self.shape)(pages, q, extra, batch.rows, table)
         out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
-        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels), pools, blocks)
+        return Mixed(self.out(out.reshape(len(x), -1), batch.kernels, x.residual), pools, blocks)
 
-    def record(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> LayerPools:
+    def record(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' latents, and computes no output."""
         return pools.put(
             "latent", self._write(self.narrow.parts(x, batch.kernels)[0], pools["latent"], batch)

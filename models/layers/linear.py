@@ -9,11 +9,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from hybridserve.models.config import Formats
+from hybridserve.models.layers.basic import SublayerInput, added
 from hybridserve.models.layers.matrices import Matrices
-from hybridserve.models.layers.projection import projected
 from hybridserve.models.sharding import Axis, Extent, axes_in
 from hybridserve.models.weights import WeightSource, weight, weight_from
-from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels import gated_matmul, matvec
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.shapes import ProjectionShape
+from hybridserve.pallas_kernels.common.xla_projection import projected, swiglu
 
 
 class Linear(nnx.Module):
@@ -21,6 +24,7 @@ class Linear(nnx.Module):
 
     `outputs` gives their names and widths. Where the input is divided, the devices' results are summed.
     `gains` multiply the outputs: one for each, or for each axis of one that has several.
+    With `swiglu`, a call gives the second half of the outputs, gated by the first.
     """
 
     def __init__(
@@ -31,8 +35,10 @@ class Linear(nnx.Module):
         *,
         bias: bool = False,
         gains: Sequence[float] = (),
+        swiglu: bool = False,
     ) -> None:
         layout = self.layout = formats.layout
+        self.swiglu = swiglu
         self.summands = layout.tensor if axes_in(inputs) else 1
         plain, quantised = ([n for n in outputs if formats.quantises(n) == flag] for flag in (False, True))
         names = plain + quantised
@@ -57,15 +63,23 @@ class Linear(nnx.Module):
             Matrices(source(quantised), formats.dtype, formats.quantisation) if quantised else None
         )
         self.bias = weight({f"{n}.bias": (outputs[n],) for n in names}, "float32", layout) if bias else None
+        is_plain = not (quantised or bias or self.gains)
+        shape = ProjectionShape(self.outputs, layout.size(inputs), formats.dtype, swiglu)
+        self.shape = shape if is_plain else None
+        """Only a plain product has fused forms."""
 
-    def __call__(self, x: Float[Array, "T inputs"], kernels: Kernels) -> Float[Array, "T outputs"]:
-        if self.kernel is None or self.quantised or self.bias is not None or self.gains:
-            y = self.partial(x, kernels).astype(x.dtype)
-        else:
-            y = projected(x, self.kernel[...], x.dtype)
-        return self.layout.total(y) if self.summands > 1 else y
+    def ops(self) -> list[Use]:
+        return [(op.OP, self.shape) for op in (matvec, gated_matmul) if self.shape and op.suits(self.shape)]
 
-    def parts(self, x: Float[Array, "T inputs"], kernels: Kernels) -> list[Array]:
+    def __call__(
+        self, x: Array | SublayerInput, kernels: Kernels, residual: Float[Array, "T outputs"] | None = None
+    ) -> Float[Array, "T outputs"]:
+        given = x if isinstance(x, SublayerInput) else SublayerInput(x)
+        if self.summands == 1:
+            return self._local(given, kernels, residual)
+        return added(residual, self.layout.total(self._local(given, kernels, None)))
+
+    def parts(self, x: Array | SublayerInput, kernels: Kernels) -> list[Array]:
         parts = jnp.split(self(x, kernels), self.splits, axis=-1)
         return [parts[index] for index in self.order]
 
@@ -91,6 +105,25 @@ class Linear(nnx.Module):
             jnp.repeat(stored.scales[...], stored.shape.block[0], 0), stored.shape.block[1], 1
         )
         return (stored.kernel[...].astype(jnp.float32) * scales).astype(stored.shape.dtype)
+
+    def _local(self, x: SublayerInput, kernels: Kernels, residual: Array | None) -> Array:
+        shape = self.shape
+        if self.kernel is None or shape is None:
+            y = self.partial(x.normed, kernels).astype(x.dtype)
+            return added(residual, swiglu(y) if self.swiglu else y)
+        kernel = self.kernel[...]
+        if len(x) <= matvec.MOST_TOKENS and matvec.suits(shape):
+            norm = matvec.Norm(x.norm.scale[...], x.norm.eps, x.norm.offset) if x.norm else None
+            activation = matvec.SwiGlu() if self.swiglu else None
+            return kernels(matvec.OP, shape)(kernel, x.x, norm, residual, activation)
+        if gated_matmul.suits(shape) and gated_matmul.fills_a_gpu(shape, len(x)):
+            return added(residual, kernels(gated_matmul.OP, shape)(kernel, x.normed))
+        y = projected(x.normed, kernel, x.dtype)
+        return added(residual, swiglu(y) if self.swiglu else y)
+
+
+def linear_ops(module: nnx.Module) -> list[Use]:
+    return [use for _, node in nnx.iter_graph(module) if isinstance(node, Linear) for use in node.ops()]
 
 
 class Embedding(nnx.Module):

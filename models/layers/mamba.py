@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Mixed
-from hybridserve.models.layers.basic import silu_gated
+from hybridserve.models.layers.basic import SublayerInput
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
     KEY_HEADS,
@@ -20,6 +20,7 @@ from hybridserve.models.pools import LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.xla_projection import silu_gated
 
 
 class Mamba2(Recurrent):
@@ -51,14 +52,14 @@ class Mamba2(Recurrent):
     def scratch(self, tokens: int, platform: str) -> int:
         return MIXER_COPIES * tokens * self.project.outputs
 
-    def __call__(self, x: Float[Array, "T hidden"], pools: LayerPools, batch: ForwardBatch) -> Mixed:
+    def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         splits = [self._width, self._width + self.conv_shape.channels]
         z, xbc, dt = jnp.split(self.project(x, batch.kernels), splits, axis=-1)
         out, pools = self.scan(xbc, dt, pools, batch)
         out = out.reshape(len(x), -1).astype(jnp.float32)
         out = silu_gated(self._normed(out) if self.config.norm == "before gate" else out, z)
         out = self._normed(out) if self.config.norm == "after gate" else out
-        return Mixed(self.out(out.astype(x.dtype), batch.kernels), pools)
+        return Mixed(self.out(out.astype(x.dtype), batch.kernels, x.residual), pools)
 
     def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
         tokens, shape = convolved.shape[:-1], self.shape

@@ -11,15 +11,16 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
-from hybridserve.models.layers.basic import model_norm, normalised
+from hybridserve.models.layers.basic import SublayerInput, model_norm
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import GatedStreams, MixedStreams
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.xla_projection import normalised
 from hybridserve.pallas_kernels.common.xla_support import product
 
 type Streams = Float[Array, "T streams*hidden"]
-type SublayerInput = tuple[Float[Array, "T hidden"], Callable[[Float[Array, "T hidden"]], Streams]]
+type Around = tuple[SublayerInput, Callable[[Float[Array, "T hidden"]], Streams]]
 """A sublayer's input, and what gives the next residual from its output."""
 
 
@@ -29,9 +30,9 @@ class PreNorm(nnx.Module):
     def __init__(self, name: str, model: ModelConfig) -> None:
         self.norm, self.count = model_norm(name, model), model.streams.count if model.streams else 1
 
-    def __call__(self, x: Streams, kernels: Kernels) -> SublayerInput:
+    def __call__(self, x: Streams, kernels: Kernels) -> Around:
         mean = x if self.count == 1 else _mean(x, self.count).astype(x.dtype)
-        return self.norm(mean), lambda out: x + out
+        return SublayerInput(mean, self.norm, residual=x), lambda out: out
 
 
 class MixingResidual(nnx.Module):
@@ -41,7 +42,7 @@ class MixingResidual(nnx.Module):
         self.bias = weight({f"{name}_base": (outputs,)}, "float32")
         self.gains = weight({f"{name}_scale": (3,)}, "float32")
 
-    def __call__(self, x: Streams, kernels: Kernels) -> SublayerInput:
+    def __call__(self, x: Streams, kernels: Kernels) -> Around:
         count, eps = self.config.count, self.config.eps
         gains = jnp.concatenate(
             [jnp.full(n, self.gains[at]) for at, n in enumerate((count, count, count**2))]
@@ -63,7 +64,7 @@ class MixingResidual(nnx.Module):
                 x.dtype
             )
 
-        return self.norm(blend(jax.nn.sigmoid(read) + eps).astype(x.dtype)), written
+        return SublayerInput(blend(jax.nn.sigmoid(read) + eps).astype(x.dtype), self.norm), written
 
     def _balanced(self, logits: Float[Array, "source target T"]) -> Float[Array, "target source T"]:
         """Sinkhorn's iteration, towards rows and columns that each sum to 1."""
@@ -89,7 +90,7 @@ class GatedResidual(nnx.Module):
         self.down = Linear(width, {**outputs}, formats, gains=(1 / config.count,) * len(outputs))
         self.up = Linear(config.rank, {f"{name}.input_mix_weight_up": width}, formats)
 
-    def __call__(self, x: Streams, kernels: Kernels) -> SublayerInput:
+    def __call__(self, x: Streams, kernels: Kernels) -> Around:
         normed = self.norm(x)
         narrow, *write = self.down.parts(normed, kernels)
         gates = jax.nn.sigmoid(self.up.partial(jax.nn.silu(narrow), kernels))
@@ -98,7 +99,7 @@ class GatedResidual(nnx.Module):
             shares = jnp.split(2 * jax.nn.sigmoid(write[0].astype(jnp.float32)), self.count, axis=-1)
             return (x + jnp.concatenate([share * out for share in shares], axis=-1)).astype(x.dtype)
 
-        return _mean(gates * normed, self.count).astype(x.dtype), written
+        return SublayerInput(_mean(gates * normed, self.count).astype(x.dtype)), written
 
 
 type Residual = PreNorm | MixingResidual | GatedResidual

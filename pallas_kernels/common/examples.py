@@ -196,6 +196,12 @@ def pool_for(backend: str, pool: Any) -> Any:
     return jax.device_get(jax.jit(StatePool.store)(tiled, np.arange(len(states)), states))
 
 
+def random_weights(rng: np.random.Generator, outputs: int, inputs: int, dtype: DTypeLike) -> np.ndarray:
+    """They keep a vector's size. Each is one of 256 values, since a real matrix must be quick to make."""
+    values = (np.linspace(-1, 1, 256) * math.sqrt(3 / inputs)).astype(dtype)
+    return values[rng.integers(0, 256, (outputs, inputs), np.uint8)]
+
+
 def decodes(*contexts: int) -> Scenario:
     return Scenario(
         tuple(ExampleRow("decode", 1, context) for context in contexts), len(contexts), len(contexts)

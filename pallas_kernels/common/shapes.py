@@ -106,6 +106,26 @@ class ConvShape:
 
 
 @dataclasses.dataclass(frozen=True)
+class ProjectionShape:
+    outputs: int
+    inputs: int
+    dtype: str
+    gated: bool = False
+    """Whether the first half of the outputs gates the second."""
+
+    @property
+    def width(self) -> int:
+        return self.outputs // (1 + self.gated)
+
+    @property
+    def window(self) -> int:
+        return 1
+
+    def __str__(self) -> str:
+        return f"{self.outputs} x {self.inputs} {self.dtype}"
+
+
+@dataclasses.dataclass(frozen=True)
 class MatmulShape:
     groups: int
     outputs: int

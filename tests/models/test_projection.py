@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hybridserve.models.layers.projection import on_gpu
+from hybridserve.pallas_kernels.common.xla_projection import on_gpu
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

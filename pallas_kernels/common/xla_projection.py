@@ -1,4 +1,4 @@
-"""`x @ weight.T`, summed in float32, in the form that each kind of device runs fastest."""
+"""A projection in plain XLA, and the norm and the activation that may stand beside it."""
 
 import functools
 
@@ -13,6 +13,7 @@ from hybridserve.pallas_kernels.common.xla_support import product
 def projected(
     x: Float[Array, "T inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike
 ) -> Float[Array, "T outputs"]:
+    """`x @ weight.T`, summed in float32, in the form that each kind of device runs fastest."""
     return jax.lax.platform_dependent(
         x,
         weight,
@@ -36,3 +37,18 @@ def on_gpu(x: Array, weight: Array, dtype: DTypeLike) -> Array:
 
 def _through_float32(x: Array, weight: Array, dtype: DTypeLike) -> Array:
     return product("ti,oi->to", x, weight).astype(dtype)
+
+
+def normalised(x: Array, eps: float) -> Array:
+    """In float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+
+
+def silu_gated(x: Array, gate: Array) -> Array:
+    return (x * jax.nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
+
+
+def swiglu(y: Float[Array, "T 2*width"]) -> Float[Array, "T width"]:
+    gate, up = jnp.split(y, 2, axis=-1)
+    return silu_gated(up, gate)

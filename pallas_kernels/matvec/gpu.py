@@ -1,0 +1,110 @@
+"""A block streams a few rows of the weights through its registers, and multiplies them by every token.
+
+It uses plain loads, which every GPU from Ampere on has. The norm's divisor is one number for each token, so
+it is found in the same pass and applied to the sums.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
+from hybridserve.pallas_kernels.common.op import Ref
+from hybridserve.pallas_kernels.common.shapes import ProjectionShape
+from hybridserve.pallas_kernels.matvec import Norm, SwiGlu
+
+TILES = {"thread_rows": (4, 2, 8), "loads_at_once": (12, 8, 20)}
+"""More rows for a thread share the work on x, but leave fewer blocks to fill the cores."""
+_THREADS, _VECTOR = 128, 8
+"""A thread loads a vector of consecutive inputs: 16 bytes of bfloat16."""
+_LAYOUTS = {
+    across: plgpu.Layout.TILED(plgpu.Tiling(((_THREADS // across, across, _VECTOR), *warp)), warps, lanes, -1)
+    for across, warp, warps, lanes in (
+        (128, [(32, _VECTOR)], (-4,), (-2,)),
+        (64, [(32, _VECTOR)], (-5, -4), (-2,)),
+        (32, [], (-3,), (-2,)),
+        (16, [(2, 16, _VECTOR)], (-6,), (-3, -2)),
+        (8, [(4, 8, _VECTOR)], (-6,), (-3, -2)),
+    )
+}
+"""Of [rows, vectors, _VECTOR], by how many threads lie side by side in a row."""
+
+
+def unsupported(shape: ProjectionShape, device: jax.Device) -> str | None:
+    return mosaic_gpu.needs_nvidia(device)
+
+
+def run(
+    weight: Array,
+    x: Array,
+    norm: Norm | None,
+    residual: Array | None,
+    activation: SwiGlu | None,
+    *,
+    interpret: bool,
+    thread_rows: int = TILES["thread_rows"][0],
+    loads_at_once: int = TILES["loads_at_once"][0],
+) -> Array:
+    (tokens, inputs), halves = x.shape, 2 if activation else 1
+    width, vectors = len(weight) // halves, inputs // _VECTOR
+    across = math.gcd(vectors, _THREADS)
+    down = _THREADS // across
+    rows = down * math.gcd(width // down, thread_rows // halves)
+    if interpret:  # it pays for each block
+        rows = down * (width // down // math.gcd(width // down, 2))
+    layout = _LAYOUTS[across]
+    columns = [pl.ds(start, across) for start in range(0, vectors, across)]
+
+    def spread(values: Array) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(values, (rows, across, _VECTOR), (1, 2)), layout)
+
+    def matvec(weight_ref: Ref, x_ref: Ref, scale_ref: Ref, residual_ref: Ref, out_ref: Ref) -> None:
+        own_rows = pl.ds(lax.axis_index("block") * rows, rows)
+        # Each thread sums its own inputs, and the threads meet only at the end.
+        sums: list[list[Any]] = [[0.0] * halves for _ in range(tokens)]
+        squares: list[Any] = [0.0] * tokens
+        for some in itertools.batched(columns, max(1, loads_at_once // thread_rows)):
+            # All are loaded before any is converted, which would wait for it.
+            loaded = [[load(weight_ref.at[h, own_rows, c], layout) for h in range(halves)] for c in some]
+            for column, matrices in zip(some, loaded, strict=True):
+                scale = norm.offset + load(scale_ref.at[column], layout.reduce(0)) if norm else None
+                for token in range(tokens):
+                    values = load(x_ref.at[token, column], layout.reduce(0)).astype(jnp.float32)
+                    if scale is not None:
+                        squares[token] += jnp.sum(spread(values * values), axis=2)
+                        values *= scale
+                    for half, matrix in enumerate(matrices):
+                        sums[token][half] += jnp.sum(matrix.astype(jnp.float32) * spread(values), axis=2)
+
+        for token in range(tokens):
+            factor = lax.rsqrt(jnp.sum(squares[token], axis=1) / inputs + norm.eps) if norm else 1.0
+            y, *up = (jnp.sum(total, axis=1) * factor for total in sums[token])
+            if activation:
+                y = y / (1 + jnp.exp(-y)) * up[0]
+            if residual is not None:
+                y += load(residual_ref.at[token, own_rows], layout.reduce((1, 2))).astype(jnp.float32)
+            store(out_ref.at[token, own_rows], y.astype(out_ref.dtype))
+
+    return plgpu.kernel(
+        matvec,
+        out_type=jax.ShapeDtypeStruct((tokens, width), x.dtype),
+        grid=(width // rows,),
+        grid_names=("block",),
+        kernel_name="matvec",
+        # Nothing that it writes is read again, so stores need no barriers.
+        compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
+        interpret=mosaic_gpu.interpret_params(interpret),
+    )(
+        weight.reshape(halves, width, vectors, _VECTOR),
+        x.reshape(tokens, vectors, _VECTOR),
+        norm.scale.reshape(vectors, _VECTOR) if norm else None,
+        residual,
+    )

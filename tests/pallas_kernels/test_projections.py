@@ -1,0 +1,65 @@
+"""The fused projections: `matvec` for a few tokens, and `gated_matmul` for a long prefill."""
+
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from hybridserve.pallas_kernels import gated_matmul, matvec
+from hybridserve.pallas_kernels.common.dispatch import choose_kernels
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, decodes, prefill
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.shapes import ProjectionShape
+from tests.pallas_kernels.checks import assert_matches_reference
+
+BACKENDS = pytest.mark.parametrize("backend", [Backend("xla"), Backend("gpu", True)], ids=str)
+GATED = ProjectionShape(64, 192, "float32", gated=True)
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("shape", "scenario"),
+    [
+        (GATED, DECODES),
+        (ProjectionShape(6, 2560, "bfloat16"), MIXED),
+        (ProjectionShape(6, 4096, "float16", gated=True), decodes(1, 1, 1)),
+    ],
+    ids=["float32", "bfloat16", "float16"],
+)
+def test_matvec_matches_the_reference(backend, shape, scenario, capfd):
+    assert matvec.suits(shape)
+    assert_matches_reference(matvec.OP, backend, shape, scenario, capfd)
+
+
+@BACKENDS
+@pytest.mark.parametrize(("normed", "added"), list(itertools.product((True, False), repeat=2))[1:])
+def test_matvec_leaves_out_the_steps_that_it_is_not_given(backend, normed, added, capfd):
+    def example(shape, scenario):
+        weight, x, norm, residual, activation = matvec.OP.example(shape, scenario)
+        return weight, x, norm if normed else None, residual if added else None, activation
+
+    op = dataclasses.replace(matvec.OP, example=example)
+    assert_matches_reference(op, backend, dataclasses.replace(GATED, gated=False), MIXED, capfd)
+
+
+@BACKENDS
+def test_a_padding_token_spoils_no_other(backend):
+    weight, x, *rest = matvec.OP.example(GATED, DECODES)
+    spoilt = np.where(np.arange(len(x))[:, None] == 1, np.nan, x)
+    clean, out = (np.asarray(matvec.OP.implementation(backend)(weight, rows, *rest)) for rows in (x, spoilt))
+    np.testing.assert_array_equal(np.delete(out, 1, axis=0), np.delete(clean, 1, axis=0))
+
+
+@BACKENDS
+def test_gated_matmul_matches_the_reference(backend, capfd):
+    """Each block takes two tiles, its ring wraps, and the last tile of tokens is partly padding."""
+    shape = ProjectionShape(512, 320, "bfloat16", gated=True)
+    assert_matches_reference(gated_matmul.OP, backend, shape, prefill(200), capfd)
+
+
+def test_a_tpu_runs_the_xla_form_and_has_no_choice_to_report():
+    kernels = choose_kernels([(matvec.OP, GATED)], "tpu", jax.devices()[0], verify=None)
+    assert not kernels.choices
+    assert kernels(matvec.OP, GATED) is matvec.OP.implementation(Backend("xla"))
