@@ -16,7 +16,8 @@ _GPUS_IN_A_HOST = 8
 _FEWEST_TPU_CHIPS = 4
 """libtpu cannot describe less than a whole host."""
 
-# What the compiler needs to know about a Hopper GPU, as a GpuTargetConfigProto.
+# What the compiler needs to know about a Hopper GPU, as a GpuTargetConfigProto. Without CUDA's versions,
+# it would keep out of a command buffer much that belongs there on a chip.
 _HOPPER = """
 platform_name: "CUDA"  device_description_str: "NVIDIA {name}"
 gpu_device_info {{
@@ -28,7 +29,9 @@ gpu_device_info {{
   shared_memory_per_core: 233472  l2_cache_size: 52428800
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
   device_memory_size: {chip.memory}  memory_bandwidth: {chip.bytes_per_second:.0f}
+  driver_version: "13.0.0"  runtime_version: "13.0.0"  compile_time_toolkit_version: "13.0.0"
 }}
+runtime_version {{ major: 13  minor: 0 }}
 """
 
 
