@@ -17,7 +17,7 @@ from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import compiler_for
 from hybridserve.tools.plan.fit import make_plan
 from hybridserve.tools.presets import PRESETS
-from tests.runner.programs import moved
+from scripts.hlo import moved
 
 GIB = 1 << 30
 TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}

@@ -9,7 +9,7 @@ import pytest
 
 from hybridserve.runner.batch import SamplerKind
 from hybridserve.tools.plan.compiled import compiler_for
-from tests.runner.programs import moved
+from scripts.hlo import moved
 from tests.runner.test_whole_step_compiles import SMALL, SMALL_STEPS, planned
 
 pytestmark = pytest.mark.compile

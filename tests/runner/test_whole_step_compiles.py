@@ -21,7 +21,8 @@ from hybridserve.tools.plan.compiled import (
 )
 from hybridserve.tools.plan.fit import make_plan
 from hybridserve.tools.presets import PRESETS
-from tests.runner.programs import moved, nbytes
+from scripts.hlo import moved
+from tests.runner.programs import nbytes
 
 pytestmark = pytest.mark.compile
 

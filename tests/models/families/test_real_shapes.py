@@ -15,7 +15,8 @@ from hybridserve.options import EngineOptions
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import compiler_for, kernel_calls
 from hybridserve.tools.plan.fit import make_plan
-from tests.runner.programs import moved, nbytes
+from scripts.hlo import moved
+from tests.runner.programs import nbytes
 
 pytestmark = pytest.mark.compile
 
