@@ -205,7 +205,8 @@ def propose(
 
     def choose(logits: Array, index: Array, drafts: Drafts) -> Array:
         earlier = jnp.where(jnp.arange(model.drafts) < index, drafts, NO_TOKEN)
-        counts = seen[slots].at[jnp.arange(rows)[:, None], earlier].add(2, mode="drop")
+        # Compared, since a scatter would need a copy of the counts.
+        counts = seen[slots] + sum(2 * (draft[:, None] == jnp.arange(seen.shape[1])) for draft in earlier.T)
         return sampling.choose(logits, settings, counts, (computed + 1 + index)[:, None], sampler_kind)
 
     tips = Tips(

@@ -1,11 +1,17 @@
-"""Turns logits into tokens. A row's result depends on that row alone, never on its batch."""
+"""Turns logits into tokens. A row's result depends on that row alone, never on its batch.
 
-from collections.abc import Callable
+On a GPU, a pass over a row's logits moves a megabyte, so there are only four: one adjusts them, one finds
+the largest, one draws and one scores. All else works on a few blocks of them, or searches for a cut-off.
+"""
+
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 from hybridserve.runner.batch import SHORTLIST, SamplerKind
 from hybridserve.runner.packing import FLOAT_SETTINGS, INTEGER_SETTINGS, SETTINGS_SPLITS
@@ -45,8 +51,11 @@ def unpack_settings(rows: Int[Array, "rows width"]) -> SamplingTensors:
 
 _BLOCK = 128
 _LAST_RESORT = -1e30
+_GPU_SEARCH_BITS = 4
+"""A GPU can compare a logit with about 15 cut-offs in the time that it takes to read it."""
 
 type Logits = Float[Array, "rows vocab"]
+type Blocks = Float[Array, "rows blocks block"]
 type Column = Float[Array, "rows 1"]
 
 
@@ -59,11 +68,30 @@ class ScoreArrays(NamedTuple):
 
 def score(logits: Logits, tokens: Int[Array, "rows"]) -> ScoreArrays:
     """The logprob and rank of each row's token, and the row's likeliest tokens."""
-    normaliser = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)
-    values, top_tokens = _largest(logits, MAX_LOGPROBS)
-    rank = 1 + jnp.sum(logits > chosen, axis=1, dtype=jnp.int32)
-    return ScoreArrays((chosen - normaliser)[:, 0], rank, top_tokens, values - normaliser)
+    blocks, chosen = _blocks(logits), jnp.take_along_axis(logits, tokens[:, None], axis=1)
+    ahead = (blocks > chosen[..., None]).astype(jnp.int32)
+    maxima, masses, counts = jax.lax.platform_dependent(blocks, ahead, cuda=_online_sums, default=_block_sums)
+    values, top_tokens = _largest(logits, maxima, MAX_LOGPROBS)
+    normaliser = jax.nn.logsumexp(maxima, b=masses, axis=1, keepdims=True)
+    return ScoreArrays((chosen - normaliser)[:, 0], 1 + counts.sum(axis=1), top_tokens, values - normaliser)
+
+
+def _block_sums(blocks: Blocks, flags: Array) -> Sequence[Array]:
+    """Each block's maximum, its sum of `exp(logit - maximum)`, and its sum of flags."""
+    maxima = blocks.max(axis=2, initial=_LAST_RESORT)
+    return maxima, jnp.exp(blocks - maxima[..., None]).sum(axis=2), flags.sum(axis=2)
+
+
+def _online_sums(blocks: Blocks, flags: Array) -> Sequence[Array]:
+    """The same in one pass, which rescales a sum whenever its maximum grows."""
+
+    def merge(a: Sequence[Array], b: Sequence[Array]) -> Sequence[Array]:
+        scale = jnp.exp(-jnp.abs(a[0] - b[0]))
+        mass = jnp.where(a[0] > b[0], a[1] + scale * b[1], b[1] + scale * a[1])
+        return jnp.maximum(a[0], b[0]), mass, a[2] + b[2]
+
+    terms = jnp.maximum(blocks, _LAST_RESORT), jnp.ones_like(blocks), flags
+    return jax.lax.reduce(terms, (np.float32(_LAST_RESORT), np.float32(0), np.int32(0)), merge, (2,))
 
 
 def choose(
@@ -77,31 +105,43 @@ def choose(
     """Samples the token that follows the first `lengths` tokens of each request."""
     if sampler_kind is SamplerKind.ARGMAX:
         return jnp.argmax(logits, axis=1)
-    logits = adjust(logits, settings, seen, lengths)
-    return draw(logits if mask is None else restrict(logits, mask), settings, lengths, sampler_kind)
-
-
-def restrict(logits: Logits, mask: Int[Array, "rows words"]) -> Logits:
-    """Applies a grammar's bitmask. If it allows only an end token, that wins over `min_tokens`."""
-    bits = (mask[..., None] >> jnp.arange(32)) & 1
-    allowed = bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1
-    return jnp.where(allowed, jnp.maximum(logits, _LAST_RESORT), -jnp.inf)
+    return draw(adjust(logits, settings, seen, lengths, mask), settings, lengths, sampler_kind)
 
 
 def adjust(
-    logits: Logits, settings: SamplingTensors, seen: Int[Array, "rows vocab"], lengths: Array
+    logits: Logits,
+    settings: SamplingTensors,
+    seen: Int[Array, "rows vocab"],
+    lengths: Array,
+    mask: Int[Array, "rows words"] | None = None,
 ) -> Logits:
-    """Applies the bias, the penalties and `min_tokens`.
+    """Applies the bias, the penalties, `min_tokens` and a grammar's bitmask.
 
     `seen` is twice each token's count in the reply, plus one if it is in the prompt.
+    If the mask allows only an end token, that wins over `min_tokens`.
     """
-    row = jnp.arange(len(logits))[:, None]
-    logits = logits.at[row, settings.bias_tokens].add(settings.bias_values, mode="drop")
-    penalty = jnp.where(seen > 0, settings.repetition_penalty, 1)
-    logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
-    logits -= (seen // 2) * settings.frequency_penalty + (seen > 1) * settings.presence_penalty
-    too_early = jnp.where(lengths < settings.min_length, -jnp.inf, 0.0)
-    return logits.at[row, settings.stop_tokens].add(too_early, mode="drop")
+    row, vocab = jnp.arange(len(logits))[:, None], logits.shape[1]
+    biased, bias = (row, settings.bias_tokens), settings.bias_values
+
+    def penalised(logits: Array, seen: Array, bits: Array | None) -> Array:
+        penalty = jnp.where(seen > 0, settings.repetition_penalty, 1)
+        logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
+        logits -= (seen // 2) * settings.frequency_penalty + (seen > 1) * settings.presence_penalty
+        return logits if bits is None else jnp.where(bits & 1, jnp.maximum(logits, _LAST_RESORT), -jnp.inf)
+
+    bits = None if mask is None else (mask[..., None] >> jnp.arange(32)).reshape(len(logits), -1)[:, :vocab]
+
+    def bias_first() -> Logits:
+        return penalised(logits.at[biased].add(bias, mode="drop"), seen, bits)
+
+    def bias_last() -> Logits:
+        """Redoes the few biased tokens, and so needs no copy of the logits that `score` will read."""
+        redone = penalised(logits[biased] + bias, seen[biased], None if bits is None else bits[biased])
+        return penalised(logits, seen, bits).at[biased].set(redone, mode="drop")
+
+    adjusted = jax.lax.platform_dependent(cuda=bias_last, default=bias_first)
+    ceiling = jnp.where(lengths < settings.min_length, -jnp.inf if mask is None else _LAST_RESORT, jnp.inf)
+    return adjusted.at[row, settings.stop_tokens].min(ceiling, mode="drop")
 
 
 def draw(
@@ -109,12 +149,15 @@ def draw(
 ) -> Int[Array, "rows"]:
     """A Gumbel-max draw, keyed by (seed, sample, output position)."""
     greedy = settings.temperature == 0
-    scaled = (logits - logits.max(axis=1, keepdims=True)) / jnp.where(greedy, 1, settings.temperature)
-    cutoff = _shortlist_cutoff(scaled, settings)
+    shortlist, _ = _largest(logits, _blocks(logits).max(axis=2), SHORTLIST)
+    # Slicing the shortlist would turn a CPU's top-k into a sort.
+    top, temperature = shortlist.max(axis=1, keepdims=True), jnp.where(greedy, 1, settings.temperature)
+    scaled = (logits - top) / temperature
+    kept = logits >= _shortlist_cutoff(shortlist, jnp.exp((shortlist - top) / temperature), settings)
     if sampler_kind is SamplerKind.SEARCH:
         shortlisted = (settings.top_k > 0) & (settings.top_k <= SHORTLIST)
-        cutoff = jnp.where(shortlisted, cutoff, _searched_cutoff(scaled, settings))
-    kept = scaled >= jnp.maximum(cutoff, jnp.log(settings.min_p))
+        kept = jnp.where(shortlisted, kept, scaled >= _searched_cutoff(scaled, settings))
+    kept &= scaled >= jnp.log(settings.min_p)
 
     def noise(seed: Array, sample: Array, position: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
@@ -122,59 +165,88 @@ def draw(
         return jax.random.gumbel(key, logits.shape[1:])
 
     gumbel = jax.vmap(noise)(settings.seed, settings.sample[:, 0], (lengths - settings.prompt_length)[:, 0])
-    return jnp.argmax(jnp.where(greedy, logits, jnp.where(kept, scaled + gumbel, -jnp.inf)), axis=1)
+    return _argmax(jnp.where(greedy, logits, jnp.where(kept, scaled + gumbel, -jnp.inf)))
 
 
-def _shortlist_cutoff(scaled: Logits, settings: SamplingTensors) -> Column:
+def _argmax(logits: Logits) -> Int[Array, "rows"]:
+    """By small blocks. Otherwise a GPU would write out a lone row, to share it among its cores."""
+
+    def better(a: Sequence[Array], b: Sequence[Array]) -> Sequence[Array]:
+        first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
+
+    blocks, last = _blocks(logits, 32), np.int32(logits.shape[1] - 1)
+    tokens = jnp.broadcast_to(jnp.arange(blocks[0].size).reshape(blocks.shape[1:]), blocks.shape)
+    maxima, best = jax.lax.reduce((blocks, tokens), (np.float32(-np.inf), last), better, (2,))
+    # A row of NaN must not give a token of the padding.
+    return jnp.minimum(jnp.take_along_axis(best, jnp.argmax(maxima, axis=1)[:, None], axis=1)[:, 0], last)
+
+
+def _shortlist_cutoff(shortlist: Array, weights: Array, settings: SamplingTensors) -> Column:
     """The least logit that top-k and then top-p keep, where top_k is at most `SHORTLIST`."""
-    values, _ = _largest(scaled, SHORTLIST)
-    in_top_k = jnp.arange(values.shape[1]) < settings.top_k
-    weights = jnp.where(in_top_k, jnp.exp(values), 0)
+    in_top_k = jnp.arange(shortlist.shape[1]) < settings.top_k
+    weights = jnp.where(in_top_k, weights, 0)
     mass_before = jnp.cumsum(weights, axis=1) - weights
     in_top_p = (mass_before < settings.top_p * weights.sum(axis=1, keepdims=True)) | (settings.top_p == 1)
-    cutoff = jnp.where(in_top_k & in_top_p, values, 0).min(axis=1, keepdims=True)
+    top = shortlist.max(axis=1, keepdims=True)
+    cutoff = jnp.where(in_top_k & in_top_p, shortlist, top).min(axis=1, keepdims=True)
     return jnp.where(settings.top_k > 0, cutoff, -jnp.inf)
 
 
 def _searched_cutoff(scaled: Logits, settings: SamplingTensors) -> Column:
-    """The same cut-off for any top_k, by bisection, which costs less than sorting the vocabulary."""
-    by_count = _highest_cutoff(scaled, lambda kept: kept.sum(axis=1, keepdims=True) >= settings.top_k)
-    by_count = jnp.where(settings.top_k > 0, by_count, -jnp.inf)
+    """The same cut-off for any top_k, by a search, which costs less than sorting the vocabulary."""
+
+    def highest(weights: Array | float, wanted: Column) -> Column:
+        search = functools.partial(_highest_cutoff, scaled, weights, wanted)
+        return jax.lax.platform_dependent(cuda=lambda: search(_GPU_SEARCH_BITS), default=lambda: search(1))
+
+    by_count = jnp.where(settings.top_k > 0, highest(1.0, settings.top_k), -jnp.inf)
     weights = jnp.where(scaled >= by_count, jnp.exp(scaled), 0)
-    wanted = settings.top_p * weights.sum(axis=1, keepdims=True)
-    by_mass = _highest_cutoff(
-        scaled, lambda kept: jnp.where(kept, weights, 0).sum(axis=1, keepdims=True) >= wanted
-    )
+    by_mass = highest(weights, settings.top_p * weights.sum(axis=1, keepdims=True))
     return jnp.maximum(by_count, jnp.where(settings.top_p < 1, by_mass, -jnp.inf))
 
 
-def _highest_cutoff(scaled: Logits, enough: Callable[[Bool[Array, "rows vocab"]], Array]) -> Column:
-    """The highest cut-off that keeps `enough`, by bisection.
+def _highest_cutoff(scaled: Logits, weights: Array | float, wanted: Column, bits: int) -> Column:
+    """The highest cut-off that keeps the `wanted` weight. Each pass over the logits finds `bits` bits of it.
 
-    No logit here is positive, so their magnitudes' bits order them, and 31 halvings are exact.
+    No logit here is positive, so the 31 bits of their magnitudes order them, and the result is exact.
     """
+    passes, infinity = -(-31 // bits), np.float32(np.inf).view(np.uint32)
 
-    def cutoff(bits: Array) -> Column:
-        return -jax.lax.bitcast_convert_type(bits, jnp.float32)
+    def cutoff(magnitude: Array) -> Column:
+        return -jax.lax.bitcast_convert_type(jnp.minimum(magnitude, infinity), jnp.float32)
 
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        suffices = enough(scaled >= cutoff(middle))
-        return jnp.where(suffices, low, middle + 1), jnp.where(suffices, middle, high)
+    def next_digit(index: Array, found: Array) -> Array:
+        unit = jnp.uint32(1) << (bits * (passes - 1 - index)).astype(jnp.uint32)
+        tried = (cutoff(found + digit * unit - 1) for digit in range(1, 1 << bits))
+        kept = _totals(*(jnp.where(scaled >= least, weights, 0) for least in tried))
+        return found + sum(jnp.where(weight < wanted, unit, 0) for weight in kept)
 
-    zero = jnp.zeros((len(scaled), 1), jnp.int32)
-    infinity = jax.lax.bitcast_convert_type(jnp.float32(jnp.inf), jnp.int32)
-    return cutoff(jax.lax.fori_loop(0, 31, halve, (zero, zero + infinity))[1])
+    return cutoff(jax.lax.fori_loop(0, passes, next_digit, jnp.zeros((len(scaled), 1), jnp.uint32)))
 
 
-def _largest(logits: Logits, count: int) -> tuple[Array, Array]:
+def _totals(*terms: Logits) -> list[Column]:
+    """Each term's sum along its rows. A GPU adds them all up in one pass."""
+
+    def together() -> list[Array]:
+        zeros = [jnp.zeros((), term.dtype) for term in terms]
+        return jax.lax.reduce(list(terms), zeros, lambda a, b: list(map(jnp.add, a, b)), (1,))
+
+    sums = jax.lax.platform_dependent(cuda=together, default=lambda: [term.sum(axis=1) for term in terms])
+    return [total[:, None] for total in sums]
+
+
+def _largest(logits: Logits, maxima: Float[Array, "rows blocks"], count: int) -> tuple[Array, Array]:
     """An exact top-k that looks only inside the `count` blocks with the greatest maxima."""
     rows, vocab = logits.shape
     if vocab <= count * _BLOCK:
         return jax.lax.top_k(logits, min(count, vocab))
-    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
-    blocks = padded.reshape(rows, -1, _BLOCK)
-    _, best = jax.lax.top_k(blocks.max(axis=2), count)
+    blocks = _blocks(logits)
+    _, best = jax.lax.top_k(maxima, count)
     values, at = jax.lax.top_k(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(rows, -1), count)
     return values, jnp.take_along_axis(best, at // _BLOCK, axis=1) * _BLOCK + at % _BLOCK
+
+
+def _blocks(logits: Logits, size: int = _BLOCK) -> Blocks:
+    padded = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % size)), constant_values=-jnp.inf)
+    return padded.reshape(len(logits), -1, size)
