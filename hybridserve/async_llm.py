@@ -75,7 +75,9 @@ class AsyncLLM(BaseLLM):
         await asyncio.wrap_future(self._thread.abort([request_id]))
 
     async def warm_up(self) -> None:
-        await asyncio.wrap_future(self._thread.call(self._engine.warm_up))
+        """Waits until every program is compiled, while requests go on."""
+        compiling = await asyncio.wrap_future(self._thread.call(self._engine.executor.warm_up))
+        await asyncio.gather(*map(asyncio.wrap_future, compiling))
 
     async def reset_prefix_cache(self) -> None:
         await asyncio.wrap_future(self._thread.call(self._engine.reset_prefix_cache))

@@ -14,6 +14,7 @@ from hybridserve.engine.request import Request
 from hybridserve.errors import about_prompt, engine_stopped
 from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
+from hybridserve.runner.background import wait_for
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.setup.startup import start
 from hybridserve.text.input_processor import Prompt
@@ -60,6 +61,10 @@ class BaseLLM:
         if params is not None:
             return params
         return self._input_processor.default_params(**{"max_tokens": None} if chat else {})
+
+    def _finish_compiling(self) -> None:
+        """For measurements: waits for any programs that compile in the background, but starts none."""
+        wait_for(self._engine.executor.runner.under_way())
 
     def _forget_every_prefix(self) -> None:
         self._thread.call(self._engine.forget_every_prefix).result()
@@ -116,8 +121,11 @@ class LLM(BaseLLM):
         return self._run(prepare, messages if several else [messages], params, priority, use_tqdm)
 
     def warm_up(self) -> None:
-        """Compiles every program now. An accelerator has done so at start-up; a CPU waits for first use."""
-        self._thread.call(self._engine.warm_up).result()
+        """Waits until every program is compiled, while other threads' requests go on.
+
+        Without it, an accelerator compiles most in the background, and a CPU compiles each at its first use.
+        """
+        wait_for(self._thread.call(self._engine.executor.warm_up).result())
 
     def reset_prefix_cache(self) -> None:
         """Empties the prefix cache on the devices. Host memory and storage keep theirs."""

@@ -98,6 +98,7 @@ def main() -> None:
         running(llm, served_model_name=NAME) as url,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client,
     ):
+        llm._finish_compiling()
         ways = [
             lambda: in_python(llm, chats, params),
             lambda: client.submit(over_http, url, chats, params).result(),

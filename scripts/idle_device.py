@@ -24,6 +24,7 @@ from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.runner.executor import Executor
 from hybridserve.runner.model_runner import ModelRunner, ProgramCall
+from hybridserve.runner.program_table import ProgramKey
 from hybridserve.runner.programs import NOTHING
 from hybridserve.setup import startup
 from hybridserve.setup.devices import mesh_of
@@ -49,6 +50,9 @@ class _IdleRunner:
         sampled = np.full((64, 2, plan.sizes.buckets.max_rows, 1), NOTHING, np.int32)
         sampled[:, 0] = np.random.default_rng(0).choice(WORDS, sampled[:, 0].shape)
         self._samples = itertools.cycle(sampled.view(_Ready))
+
+    def is_ready(self, program: ProgramKey) -> bool:
+        return True
 
     def run(self, call: ProgramCall) -> Any:
         if call.program == "sample":

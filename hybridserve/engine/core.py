@@ -158,9 +158,6 @@ class Engine:
         totals = Stats(*map(sum, by_field))
         return dataclasses.replace(totals, compilations=self.executor.compiler.compilations)
 
-    def warm_up(self) -> None:
-        self.executor.warm_up(transfers=self.tiers is not None)
-
     def reset_prefix_cache(self) -> None:
         """Finishes the pending saves to the lower tiers, and then empties the devices' caches."""
         self.finish_saving(_RESET_SECONDS)

@@ -75,6 +75,7 @@ def _run(
     front = AsyncLLM if suite.served else LLM
     with front(model, **dataclasses.asdict(options)) as llm:
         check_files()  # now that they are loaded
+        llm._finish_compiling()
         llm._forget_every_prefix()  # or a store would answer from another configuration's run
 
         def measure() -> Totals:

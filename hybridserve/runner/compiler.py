@@ -1,9 +1,7 @@
 """Compiles the programs of the table from shapes alone, for one device or for a mesh."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -11,9 +9,8 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jax.stages import Compiled, Lowered
 
-from hybridserve.runner.program_table import PROGRAMS, Variant
+from hybridserve.runner.program_table import PROGRAMS, ProgramKey, Variant
 from hybridserve.runner.state import Shapes
-from hybridserve.utils import console
 
 _GPU_OPTIONS = {
     # The pools fill the device on purpose. To make room, XLA would repeat matmuls and reread their weights.
@@ -22,9 +19,15 @@ _GPU_OPTIONS = {
     "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }
-_THREADS = 8
+_UNTUNED = {
+    # For the programs that compile while requests run. XLA's autotuner would lock the GPU to time each
+    # matmul, on copies of its operands for which the pools leave no room, and would wait for the other hosts.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_shard_autotuning": False,
+    "xla_gpu_enable_triton_gemm": False,  # cuBLAS chooses a good kernel without timing any
+}
 
-type ProgramStore = dict[Hashable, dict[tuple[str, Variant], Compiled]]
+type ProgramStore = dict[Hashable, dict[ProgramKey, Compiled]]
 """Compiled programs that several engines share, filed under everything that they depend on."""
 
 
@@ -46,10 +49,28 @@ class Compiler:
         """How many programs are ready, whether they were compiled or found in a cache."""
         return self.program.cache_info().currsize
 
-    def everything(self, *, transfers: bool) -> list[tuple[str, Variant]]:
-        """Each program that the engine may call. With `transfers`, also those that serve the tiers."""
+    def everything(self, *, transfers: bool = False) -> list[ProgramKey]:
+        """Each program that the engine may call, most useful first. With `transfers`, the tiers' too.
+
+        After those that serving needs, each halves a range of sizes that must share one program.
+        """
+        first = self.before_serving(transfers=transfers)
+        by_use: dict[ProgramKey, int] = {}
+        for name, variants in self._variants(transfers).items():
+            by_use |= {(name, v): _halvings(at, len(variants) - 1) for at, v in enumerate(variants[:-1])}
+        return first + sorted((program for program in by_use if program not in first), key=by_use.__getitem__)
+
+    def before_serving(self, *, transfers: bool = False) -> list[ProgramKey]:
+        """The programs that can run any step, so that requests need not wait for the others."""
+        return [
+            (name, variant)
+            for name, variants in self._variants(transfers).items()
+            for variant in (variants[-1:] if PROGRAMS[name].last_covers_all else variants)
+        ]
+
+    def _variants(self, transfers: bool) -> dict[str, list[Variant]]:
         names = [name for name, program in PROGRAMS.items() if transfers or not program.for_tiers]
-        return [(name, variant) for name in names for variant in PROGRAMS[name].variants(self.shapes)]
+        return {name: list(PROGRAMS[name].variants(self.shapes)) for name in names}
 
     def lower(self, name: str, *variant: int) -> Lowered:
         program, shapes = PROGRAMS[name], self.shapes
@@ -68,14 +89,35 @@ class Compiler:
             function = self._on_every_device(function, args, donated, program.results_by_rank)
         return jax.jit(function, donate_argnums=donated).lower(*args)
 
+    def traced(self, name: str, *variant: int) -> Callable[[], Compiled]:
+        """Does the half of `program` that holds the GIL. Calling the result does XLA's half."""
+        lowered = None if (name, variant) in self._stored else self.lower(name, *variant)
+
+        def finish() -> Compiled:
+            if lowered is not None:
+                self._stored.setdefault(
+                    (name, variant), lowered.compile(self._options(name, variant) or None)
+                )
+            return self.program(name, *variant)
+
+        return finish
+
     def _program(self, name: str, *variant: int) -> Compiled:
         if (name, variant) not in self._stored:
-            options = dict(self.xla_options)
-            for kind, further in PROGRAMS[name].xla_options.items():
-                if self._device.device_kind.startswith(kind):
-                    options |= further
-            self._stored[name, variant] = self.lower(name, *variant).compile(options or None)
+            self._stored[name, variant] = self.lower(name, *variant).compile(
+                self._options(name, variant) or None
+            )
         return self._stored[name, variant]
+
+    def _options(self, name: str, variant: Variant) -> dict[str, Any]:
+        untuned = self._device.platform == "gpu" and (name, variant) not in self.before_serving(
+            transfers=True
+        )
+        options = {**(_UNTUNED if untuned else {}), **self.xla_options}
+        for kind, further in PROGRAMS[name].xla_options.items():
+            if self._device.device_kind.startswith(kind):
+                options |= further
+        return options
 
     def _on_every_device(
         self, function: Callable[..., Any], args: list[Any], donated: tuple[int, ...], by_rank: bool
@@ -105,17 +147,11 @@ def _with_module(function: Callable[..., Any], structure: Any, weights: list[Any
     return function(jax.tree.unflatten(structure, weights), *args)
 
 
-@contextlib.contextmanager
-def compiling_meanwhile(compiler: Compiler, *, transfers: bool) -> Iterator[None]:
-    """Compiles every program on other threads, so that the block can load the weights. Leaving it waits."""
-    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="hybridserve-compile")
-    try:
-        wanted = compiler.everything(transfers=transfers)
-        programs = [pool.submit(compiler.program, name, *variant) for name, variant in wanted]
-        yield
-        with console.progress("Compiling", len(programs)) as bar:
-            for compiled in as_completed(programs):
-                compiled.result()
-                bar.update()
-    finally:
-        pool.shutdown(cancel_futures=True)  # after Ctrl-C or an error, the rest are not wanted
+def _halvings(index: int, count: int) -> int:
+    """How many times a binary search of `count` items halves them before it looks at `index`."""
+    middle = count // 2
+    if index == middle:
+        return 0
+    return 1 + (
+        _halvings(index, middle) if index < middle else _halvings(index - middle - 1, count - middle - 1)
+    )

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -82,7 +83,7 @@ class Executor:
         """`sizes` limit the scheduler and the cache. With shared programs, they can be below the runner's."""
         self.runner, self.compiler, self.device = runner, runner.compiler, runner.mesh.local_devices[0]
         self.model, self.sizes, self.kernels = runner.model, sizes or runner.sizes, runner.kernels
-        self._buckets, self._row_counts = runner.sizes.buckets.all(), runner.sizes.buckets.row_counts()
+        self._buckets, self._samplers = runner.sizes.buckets.all(), runner.sizes.buckets.samplers()
         self.forward_passes = self.images_encoded = 0
         self._held_images: dict[int, tuple[int, str | None]] = {}
         """By rank, the identity of the image whose vectors it has."""
@@ -116,27 +117,34 @@ class Executor:
         slots = [(rank, slot) for rank, of_rank in enumerate(sampled) for slot in of_rank]
         tokens, scores, proposed = forwarded, None, None
         if slots:
-            rows = next(count for count in self._row_counts if count >= max(map(len, sampled)))
-            sampler = rows, max(map(self._sampler_kinds.__getitem__, slots))
-            bitmasks = self._pack_masks(rows, sampled, masks)
+            needs = max(map(len, sampled)), max(map(self._sampler_kinds.__getitem__, slots))
+            sampler = self._sampler("sample", *needs)
+            bitmasks = self._pack_masks(sampler[0], sampled, masks)
             tokens, scores = self.runner.run(ProgramCall("sample", sampler, bitmasks))
             scores = scores if any(map(self._wants_scores.__getitem__, slots)) else None
         scored_requests, prompt_scores = self._score_prompts(batches)
         for array in jax.tree.leaves((tokens, scores, prompt_scores)):
             array.copy_to_host_async()
         if slots and self.model.drafts:  # last, so that the host has its tokens while the devices draft
-            (proposed,) = self.runner.run(ProgramCall("propose", sampler))
+            (proposed,) = self.runner.run(ProgramCall("propose", self._sampler("propose", *needs)))
         return Launched(sampled, tokens, scores, scored_requests, prompt_scores, proposed)
 
     def load_tower(self) -> None:
         """Loads the vision tower, unless it is loaded. It must come before a step that has images."""
         self.runner.run(ProgramCall("load_tower"))
 
-    def warm_up(self, *, transfers: bool) -> None:
-        self.runner.run(ProgramCall("warm_up", (transfers,)))
+    def warm_up(self) -> list[Future[None]]:
+        """Loads the vision tower, and starts to compile every program. The futures end when they have."""
+        self.runner.run(ProgramCall("warm_up"))
+        return self.runner.under_way()
 
     def close(self) -> None:
         self.runner.run(ProgramCall("close"))
+
+    def _sampler(self, program: str, rows: int, kind: SamplerKind) -> tuple[int, SamplerKind]:
+        """The cheapest one that is ready and can serve. They all draw the same tokens."""
+        ready = self.runner.is_ready
+        return next(s for s in self._samplers if s[0] >= rows and s[1] >= kind and ready((program, s)))
 
     def _run_each(
         self, program: str, uploads: Sequence[Iterable[np.ndarray]], idle: Callable[[np.ndarray], np.ndarray]
@@ -175,7 +183,8 @@ class Executor:
     def _encode_images(self, by_rank: Sequence[PlacedImage | None]) -> None:
         assert self.model.vision
         longest = max(image.end - image.start for image in by_rank if image)
-        tokens = next(size for size in self.runner.sizes.buckets.image_sizes() if size >= longest)
+        sizes, ready = self.runner.sizes.buckets.image_sizes(), self.runner.is_ready
+        tokens = next(size for size in sizes if size >= longest and ready(("encode_image", (size,))))
         packed = images.pack_images(by_rank, self.model.vision, tokens)
         self.runner.run(ProgramCall("encode_image", (tokens,), packed))
         self._held_images |= {rank: image.identity for rank, image in enumerate(by_rank) if image}
@@ -184,7 +193,12 @@ class Executor:
     def _forward(self, batches: Sequence[ScheduledBatch]) -> jax.Array:
         window, decode_only = self.sizes.buckets.window, not any(batch.prefills for batch in batches)
         tokens = max(len(b.decodes) * window + sum(len(row.tokens) for row in b.prefills) for b in batches)
-        bucket = next(b for b in self._buckets if b.tokens >= tokens and (decode_only or not b.decode_only))
+        ready = self.runner.is_ready
+        bucket = next(
+            b
+            for b in self._buckets
+            if b.tokens >= tokens and (decode_only or not b.decode_only) and ready(("forward", b.variant))
+        )
         self.forward_passes += 1
         packed = np.concatenate([pack(batch, bucket) for batch in batches])
         return self.runner.run(ProgramCall("forward", bucket.variant, packed))[0]

@@ -3,7 +3,9 @@
 It knows nothing of requests. A call is plain data, so another host can be sent it and do the same.
 """
 
+import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +14,8 @@ from jax.sharding import Mesh
 
 from hybridserve.models.model import Model
 from hybridserve.models.vision import Tower
-from hybridserve.runner.compiler import Compiler, compiling_meanwhile
-from hybridserve.runner.program_table import PROGRAMS, Variant
+from hybridserve.runner.background import BackgroundCompiler
+from hybridserve.runner.program_table import PROGRAMS, ProgramKey, Variant
 from hybridserve.runner.state import DeviceState, zeros
 
 type TowerLoader = Callable[[Mesh], Tower]
@@ -32,21 +34,40 @@ class ProgramCall(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: Model, compiler: Compiler, load_tower: TowerLoader | None = None) -> None:
-        self.model, self.compiler, self.shapes = model, compiler, compiler.shapes
+    def __init__(
+        self, model: Model, background: BackgroundCompiler, load_tower: TowerLoader | None = None
+    ) -> None:
+        """If `background` has not started, each program compiles at its first use."""
+        self.model, self.compiler, self.shapes = model, background.compiler, background.compiler.shapes
         self.sizes, self.kernels, self.mesh = self.shapes.sizes, self.shapes.kernels, self.shapes.mesh
         like = self.shapes.state
         pools, table, request_slots, seen, hidden = zeros((like.pools, *like.buffers))
         self.state = DeviceState(
             jax.tree.leaves(model), pools, table, request_slots, seen, hidden, like.paged
         )
-        self._tower_loader = load_tower
-        self._default_uploads: dict[tuple[str, Variant], jax.Array] = {}
+        self._background, self._tower_loader = background, load_tower
+        self.compiling = {program: [future] for program, future in background.futures.items()}
+        """For each program, a future of each host's compilation."""
+        self._unready = self.compiling.keys() - background.before_serving if background.started else set()
+        weakref.finalize(self, background.stop)
+        self._default_uploads: dict[tuple[str, tuple[int, ...]], jax.Array] = {}
         self._commands: dict[str, Callable[..., None]] = {
             "load_tower": self._load_tower,
             "warm_up": self._warm_up,
             "close": self._close,
         }
+
+    def is_ready(self, program: ProgramKey) -> bool:
+        """Whether a step may call it: not while it compiles on any host's threads, nor if that failed."""
+        if program in self._unready:
+            if not all(future.done() and not future.exception() for future in self.compiling[program]):
+                return False
+            self._unready.remove(program)
+        return True
+
+    def under_way(self) -> list[Future[None]]:
+        """The futures of `compiling`, if that has started."""
+        return [f for futures in self.compiling.values() for f in futures] if self._background.started else []
 
     def run(self, call: ProgramCall) -> tuple[Any, ...]:
         """Launches a program, and stores the arrays that it updates. Returns its other results."""
@@ -72,24 +93,23 @@ class ModelRunner:
             self.state.tower, self._tower_loader = jax.tree.leaves(self._tower_loader(self.mesh)), None
             self.state.held_image = zeros(self.shapes.state.held_image)
 
-    def _warm_up(self, transfers: int) -> None:
+    def _warm_up(self) -> None:
         self._load_tower()
-        with compiling_meanwhile(self.compiler, transfers=bool(transfers)):
-            pass
+        self._background.start()
 
     def _close(self) -> None:
+        self._background.stop()
         for array in jax.tree.leaves((vars(self.state), self._default_uploads)):
             if isinstance(array, jax.Array):
                 array.delete()
 
     def _default_upload(self, name: str, variant: Variant) -> jax.Array:
-        if (name, variant) not in self._default_uploads:
-            program = PROGRAMS[name]
-            assert program.upload
-            shape = self.shapes.array(*program.upload(self.shapes, *variant)).shape
-            filled = np.full(shape, program.default_upload, np.int32)
-            self._default_uploads[name, variant] = self._uploaded(filled)
-        return self._default_uploads[name, variant]
+        program = PROGRAMS[name]
+        assert program.upload
+        if (key := (name, program.upload(self.shapes, *variant))) not in self._default_uploads:
+            filled = np.full(self.shapes.array(*key[1]).shape, program.default_upload, np.int32)
+            self._default_uploads[key] = self._uploaded(filled)
+        return self._default_uploads[key]
 
     def _on_every_device(self, array: Any) -> jax.Array:
         """Copies from the host to the first device, and from there to the others, over faster links."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
-from hybridserve.runner.batch import NewPage, NewRequest, PlacedImage, Sampling, ScheduledBatch
+from hybridserve.runner.batch import NewPage, NewRequest, PlacedImage, SamplerKind, Sampling, ScheduledBatch
 from hybridserve.sampling_params import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 
 NO_REQUEST = 1 << 30
@@ -22,6 +22,20 @@ NO_TOKEN = 1 << 30
 
 COMMITS_AT_ONCE = 8
 PLACEMENTS_AT_ONCE = 32
+
+# The sizes of an engine with `few` programs. Past the last of each, they double.
+_FEW_DECODE_ROWS = 1, 4, 16, 64
+_FEW_TOKENS = (128,)
+"""A smaller step is bound by reading the weights."""
+_FEW_SAMPLER_ROWS = {
+    SamplerKind.ARGMAX: (1, 256),
+    SamplerKind.SHORTLIST: (1, 64, 256),
+    SamplerKind.SEARCH: (64, 256),
+}
+_FEW_IMAGE_TOKENS = 256, 1024, 4096, 16384
+
+_ROW_COSTS = {SamplerKind.ARGMAX: 1, SamplerKind.SHORTLIST: 10, SamplerKind.SEARCH: 35}
+"""Roughly, from their passes over the logits and their random numbers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,16 +77,33 @@ class Buckets:
     max_image_tokens: int = 0
     """0 if the engine takes no images."""
     min_rows: int = 1
-    min_tokens: int = 16
+    min_tokens: int = 1
+    """No bucket is smaller."""
     decode_buckets: bool = True
     """Whether steps of decodes alone have buckets apart from the mixed ones."""
+    few: bool = False
+    """Whether to have fewer buckets and samplers, as on a GPU, where a padded row costs little."""
 
     def image_sizes(self) -> list[int]:
         """The image lengths, in tokens, for which the vision tower is compiled."""
-        return list(_sizes(256, self.max_image_tokens)) if self.max_image_tokens else []
+        smallest = _FEW_IMAGE_TOKENS if self.few else (256, 1024)
+        return _sizes(smallest, 1, self.max_image_tokens) if self.max_image_tokens else []
 
     def row_counts(self) -> list[int]:
-        return list(_sizes(self.min_rows, self.max_rows))
+        return _sizes(_FEW_DECODE_ROWS if self.few else (1, 4), self.min_rows, self.max_rows)
+
+    def token_counts(self) -> list[int]:
+        """The sizes of the mixed buckets."""
+        return _sizes(_FEW_TOKENS if self.few else (16, 64), self.min_tokens, self.max_tokens)
+
+    def samplers(self) -> list[tuple[int, SamplerKind]]:
+        """Each sampler's rows and kind, cheapest first. It also serves fewer rows, and any earlier kind."""
+        samplers = [
+            (rows, kind)
+            for kind, few in _FEW_SAMPLER_ROWS.items()
+            for rows in (_sizes(few, self.min_rows, self.max_rows) if self.few else self.row_counts())
+        ]
+        return sorted(samplers, key=lambda sampler: sampler[0] * _ROW_COSTS[sampler[1]])
 
     def decoding(self, rows: int) -> Bucket:
         return Bucket(rows * self.window, rows, True, self.window, self.pages_per_row)
@@ -86,16 +117,13 @@ class Buckets:
 
     def all(self) -> list[Bucket]:
         decoding = map(self.decoding, self.row_counts() if self.decode_buckets else [])
-        return [*decoding, *map(self.mixed, _sizes(self.min_tokens, self.max_tokens))]
+        return [*decoding, *map(self.mixed, self.token_counts())]
 
 
-def _sizes(smallest: int, largest: int) -> Iterator[int]:
-    """Doubling sizes. The second is skipped, since small steps are bound by reading the weights."""
-    size = smallest
-    while size < largest:
-        yield size
-        size *= 4 if size == smallest else 2
-    yield largest
+def _sizes(first: Sequence[int], least: int, most: int) -> list[int]:
+    """The sizes in `first`, and then doubling ones, from `least` on. The last is `most`."""
+    doubling = (first[-1] << times for times in range(1, most.bit_length()))
+    return [*(size for size in (*first, *doubling) if least <= size < most), most]
 
 
 @dataclasses.dataclass(frozen=True)

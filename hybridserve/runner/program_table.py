@@ -4,7 +4,6 @@ To add a program, write its function, give it an entry here, and launch it with 
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,9 @@ from hybridserve.runner.state import Shapes
 
 type Variant = tuple[int, ...]
 """Tells apart the compilations of one function. It is all integers, so that other hosts can be sent it."""
+
+type ProgramKey = tuple[str, Variant]
+"""One compilation: a name in `PROGRAMS`, and a variant."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,8 @@ class Program:
     static: Callable[..., dict[str, Any]] = lambda *_: {}
     variants: Callable[[Shapes], Sequence[Variant]] = lambda _: [()]
     """All that an engine may call, with the largest last. There are none if it has no use for the program."""
+    last_covers_all: bool = False
+    """Whether the last variant can stand in for any other. If so, serving starts without the others."""
     results_by_rank: bool = True
     """If not, its results are the same on every device, or are never read, so they are not gathered."""
     xla_options: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
@@ -55,10 +59,6 @@ class Program:
 
 def _never(_: Shapes) -> bool:
     return False
-
-
-def _sampler_variants(shapes: Shapes) -> list[Variant]:
-    return list(itertools.product(shapes.buckets.row_counts(), SamplerKind))
 
 
 def _transfer_variants(shapes: Shapes) -> list[Variant]:
@@ -77,6 +77,7 @@ PROGRAMS: dict[str, Program] = {
         upload=lambda s, *variant: (s.buckets.named(*variant).packed_size,),
         static=lambda s, *variant: {"bucket": s.buckets.named(*variant), "kernels": s.kernels},
         variants=lambda s: [bucket.variant for bucket in s.buckets.all()],
+        last_covers_all=True,
         results_by_rank=False,
     ),
     "encode_image": Program(
@@ -86,6 +87,7 @@ PROGRAMS: dict[str, Program] = {
         upload=lambda s, tokens: images.upload_shape(s.model.vision, tokens),
         static=lambda s, _: {"kernels": s.kernels},
         variants=lambda s: [(tokens,) for tokens in s.buckets.image_sizes()],
+        last_covers_all=True,
         in_plan=_never,
     ),
     "place_image": Program(
@@ -103,7 +105,8 @@ PROGRAMS: dict[str, Program] = {
         upload=lambda s, rows, _: s.mask_shape(rows),
         default_upload=-1,  # masks that allow every token
         static=lambda _, rows, kind: {"rows": rows, "sampler_kind": SamplerKind(kind)},
-        variants=_sampler_variants,
+        variants=lambda s: s.buckets.samplers(),
+        last_covers_all=True,
     ),
     "score_prompt": Program(
         function=programs.score_prompt,
@@ -116,7 +119,8 @@ PROGRAMS: dict[str, Program] = {
         takes=("model", "pools", "request_slots", "table", "seen", "hidden"),
         donates=("pools", "request_slots"),
         static=lambda s, rows, kind: {"rows": rows, "sampler_kind": SamplerKind(kind), "kernels": s.kernels},
-        variants=lambda s: _sampler_variants(s) if s.model.drafts else [],
+        variants=lambda s: s.buckets.samplers() if s.model.drafts else [],
+        last_covers_all=True,
         # A tpu7x would copy each weight that a drafter's loop reads into taller tiles, on every step.
         xla_options={"TPU7": {"xla_tpu_control_large_2nd_minor_layout_for_x16": "false"}},
     ),

@@ -73,11 +73,13 @@ class Metrics(Collector):
         ranks, stats, pools = self._engine.schedulers, self._engine.stats(), _pool_use(self._engine)
         pages = pools[self._engine.coordinators[0].attention.name]
         usage = pages["used"] / pages["size"]
+        compiling = sum(not future.done() for future in self._engine.executor.runner.under_way())
         for name, description, value in (
             ("num_requests_running", "Replies being computed.", sum(len(rank.running) for rank in ranks)),
             ("num_requests_waiting", "Replies waiting for the engine.", self._engine.num_waiting),
             ("num_requests_in_flight", "Replies accepted and not yet sent.", self._queue.length),
             ("upload_bytes", "The room held by bodies that are not yet prepared.", self._uploads.used),
+            ("compilations_pending", "Programs still compiling in the background.", compiling),
             (
                 "kv_cache_usage_perc",
                 "The share of pages that running requests hold, with their states.",

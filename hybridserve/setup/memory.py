@@ -78,7 +78,9 @@ def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOption
     page_size = model.target.page_size
     pages_per_row = len(model.paged_groups) * -(-options.window // page_size)
     image_tokens = min(options.max_image_tokens, max_length) if model.vision else 0
-    buckets = Buckets(max_rows, max_tokens, options.window, pages_per_row, image_tokens)
+    buckets = Buckets(
+        max_rows, max_tokens, options.window, pages_per_row, image_tokens, few=platform == "gpu"
+    )
     return Sizes(0, page_size, 0, max_length, buckets, model.state_layout().state_pages)
 
 

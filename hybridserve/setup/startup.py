@@ -17,7 +17,8 @@ from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
-from hybridserve.runner.compiler import Compiler, compiling_meanwhile
+from hybridserve.runner.background import BackgroundCompiler
+from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.executor import Executor
 from hybridserve.runner.hosts.lockstep import model_runner_for
 from hybridserve.runner.model_runner import TowerLoader
@@ -106,8 +107,8 @@ def _start(
 
     tiers = build_tiers(executor, config, options, store, watch) if options.tiered else None
     engine = Engine(executor, coordinators, tiers)
-    if warms_up(executor.device):
-        engine.warm_up()
+    if compiles_ahead(executor.device):
+        executor.load_tower()
     input_processor = InputProcessor(
         tokenizer=tokenizer,
         limits=TokenLimits(config.vocab_size, sizes.max_length, layout.longest_sequence),
@@ -149,14 +150,18 @@ def build_executor(
         compiler = Compiler(Shapes(model, sizes, kernels, mesh))
     if dummy:
         loads = loading.plan_random_loads(model, options.seed)
-    compiling = compiling_meanwhile(compiler, transfers=options.tiered)
-    with compiling if warms_up(device) else contextlib.nullcontext():
+    background = BackgroundCompiler(compiler, transfers=options.tiered)
+    with background.meanwhile() if compiles_ahead(device) else contextlib.nullcontext():
         bar = console.progress("Loading weights", weight_bytes(model), unit="B", unit_scale=True)
         with watch.explaining(), bar:
             loading.load_weights(loads, mesh, bar.update)
         watch.require_unchanged()
         _announce(model, config, sizes, kernels, device)
-    return Executor(model_runner_for(job, model, compiler, load_tower), sizes)
+    if background.started and (later := sum(not future.done() for future in background.futures.values())):
+        log.info(
+            f"{later} programs are still compiling. Until they are ready, steps run in larger, slower ones."
+        )
+    return Executor(model_runner_for(job, model, background, load_tower), sizes)
 
 
 def _plan(
@@ -171,8 +176,8 @@ def _plan(
         return model, loads, None
 
 
-def warms_up(device: jax.Device) -> bool:
-    """Whether start-up compiles every program. A CPU compiles each at its first use instead."""
+def compiles_ahead(device: jax.Device) -> bool:
+    """Whether programs compile before they are used. On a CPU, a larger one would be too slow a stand-in."""
     return device.platform != "cpu"
 
 

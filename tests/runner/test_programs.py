@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import threading
 from types import SimpleNamespace
 
 import jax
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 
 from hybridserve import LLM, SamplingParams
-from hybridserve.models.checkpoint import loading
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import choose_kernels
@@ -21,7 +19,6 @@ from hybridserve.runner.hosts.lockstep import decoded, encoded
 from hybridserve.runner.model_runner import ProgramCall
 from hybridserve.runner.program_table import PROGRAMS, Program
 from hybridserve.runner.state import Shapes
-from hybridserve.setup import startup
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.memory import plan_sizes
 from hybridserve.setup.model import abstract_model
@@ -73,17 +70,6 @@ def test_after_warm_up_nothing_compiles(model, speculation):
         assert llm.stats().compilations == warm > 0
     jax.monitoring.unregister_event_duration_listener(listen)
     assert len(compiles) == seen > 0
-
-
-def test_programs_compile_side_by_side_while_the_weights_load(monkeypatch):
-    """Two programs and the loader each wait for the other two."""
-    meeting, load = threading.Barrier(3, timeout=20), loading.load_weights
-    monkeypatch.setattr(startup, "warms_up", lambda _: True)
-    monkeypatch.setattr(Compiler, "everything", lambda _, transfers: [("add_request", ()), ("set_seen", ())])
-    monkeypatch.setattr(Compiler, "lower", lambda *_: SimpleNamespace(compile=lambda _: meeting.wait()))
-    monkeypatch.setattr(loading, "load_weights", lambda *args: (meeting.wait(), load(*args)))
-    LLM("demo", **SMALL, kv_cache_memory_bytes=16 << 20, language_model_only=True).close()
-    assert not meeting.broken
 
 
 def test_a_program_added_to_the_table_is_warmed_up_planned_and_run(monkeypatch):

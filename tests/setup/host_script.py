@@ -4,6 +4,9 @@ import dataclasses
 import json
 import math
 import sys
+import time
+from pathlib import Path
+from unittest import mock
 
 import jax
 
@@ -11,6 +14,8 @@ from hybridserve import LLM
 from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.files import TensorFiles
 from hybridserve.options import EngineOptions
+from hybridserve.runner.compiler import Compiler
+from hybridserve.setup import startup
 from hybridserve.setup.memory import pool_bytes
 from hybridserve.setup.sharing import SharedPrograms
 from tests import recorded_images
@@ -60,6 +65,28 @@ def get_stuck(llm):
     answer(llm)
 
 
+def compile_ahead(gate):
+    """As an accelerator does. The programs that serving does not need wait until the file `gate` exists."""
+    startup.compiles_ahead, traced = lambda _: True, Compiler.traced
+
+    def held(compiler, name, *variant):
+        while (name, variant) not in compiler.before_serving() and not Path(gate).exists():
+            time.sleep(0.05)
+        return traced(compiler, name, *variant)
+
+    Compiler.traced = held
+
+
+def decode_buckets_used(llm):
+    """Answers a request once this host has compiled everything."""
+    runner = llm._engine.executor.runner
+    for own, *_ in runner.compiling.values():
+        own.result()
+    with mock.patch.object(runner, "run", wraps=runner.run) as run:
+        replay(llm, [shortened(cases("qwen3_5_moe")[0], 3)])
+    return any(call.args[0].program == "forward" and call.args[0].variant[2] for call in run.call_args_list)
+
+
 def measure_pools(llm):
     executor = llm._engine.executor
     return pool_bytes(executor.model, executor.sizes)
@@ -78,6 +105,8 @@ def main(options):
         jax.distributed.initialize(
             address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
         )
+    if gate := options.pop("gate", None):
+        compile_ahead(gate)
     shares = count_reads()
     try:
         with SharedPrograms(capacity=FEW_BUCKETS).in_use():
@@ -89,6 +118,8 @@ def main(options):
         "get stuck": get_stuck,
         "measure pools": measure_pools,
         "start again": lambda _: refusal(options),
+        "decode buckets used": decode_buckets_used,
+        "warm up": LLM.warm_up,
         "close": LLM.close,
     }
     for line in sys.stdin:

@@ -107,6 +107,19 @@ def test_two_hosts_give_the_recorded_answers_until_the_follower_is_killed_in_a_s
     leader.assert_exits(1, "Host 1 was lost")
 
 
+def test_the_leader_calls_no_program_until_every_host_has_it(start, tmp_path):
+    options = UNCOMPILED | {"language_model_only": True, "gate": str(tmp_path)}
+    leader, follower = start(options, gate=str(tmp_path / "gate"))
+    leader.hear()
+    assert not leader.ask("decode buckets used")
+    (tmp_path / "gate").touch()
+    leader.ask("warm up")
+    assert leader.ask("decode buckets used")
+    leader.process.stdin.close()
+    leader.assert_exits(0)
+    follower.assert_exits(0)
+
+
 def test_killing_an_idle_leader_ends_the_follower(start):
     leader, follower = start(UNCOMPILED)
     leader.hear()

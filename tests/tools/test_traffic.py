@@ -46,12 +46,16 @@ class Peer:
     def __init__(self):
         self.bodies, self.answers, self.key = [], {}, None
         self.answer = streamed(ROLE, THOUGHT, WORD, END, USAGE)
+        self.compiling = []
 
     async def handle(self, request):
         if request.headers.get("Authorization") != (self.key and f"Bearer {self.key}"):
             return web.json_response({"error": {"message": "Wrong key."}}, status=401)
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": "first"}, {"id": "second"}]})
+        if request.path == "/metrics" and self.compiling:
+            assert not self.bodies
+            return web.Response(text=f"hybridserve:compilations_pending {self.compiling.pop()}.0\n")
         if request.path not in ("/v1/chat/completions", "/v1/completions"):
             return web.Response(status=404, text="No such\npage")
         self.bodies.append(await request.json())
@@ -120,6 +124,13 @@ def test_counts_come_from_usage_and_are_never_guessed(bench, peer):
     assert figures["output_tokens_per_second"] is figures["per_token_seconds"] is None
     assert figures["first_token_seconds"]["median"] > 0
     assert bench(peer.url, "--num-requests 5")[1].count("not reported by the server") == 4
+
+
+def test_nothing_is_sent_while_the_server_compiles(bench, peer, monkeypatch):
+    monkeypatch.setattr("hybridserve.tools.bench.traffic.run._POLL_SECONDS", 0)
+    peer.compiling = [0, 1, 10, 18]
+    assert bench(peer.url, "--num-requests 1")[0] == 0
+    assert peer.bodies and not peer.compiling
 
 
 def test_tokens_are_timed_from_the_first_text_wherever_the_stream_is_cut(monkeypatch):

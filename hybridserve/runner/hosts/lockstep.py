@@ -2,20 +2,24 @@
 
 import atexit
 import contextlib
+import functools
 import queue
 import threading
 import time
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
+from hybridserve.errors import EngineDeadError
 from hybridserve.models.model import Model
-from hybridserve.runner.compiler import Compiler
+from hybridserve.runner.background import BackgroundCompiler, awaited, closed, report_failure
 from hybridserve.runner.hosts.job import HostMessage, Job
 from hybridserve.runner.model_runner import ModelRunner, ProgramCall, TowerLoader
+from hybridserve.runner.program_table import ProgramKey
 from hybridserve.utils.buffers import cut_into_arrays
 from hybridserve.utils.console import log
 
@@ -25,15 +29,16 @@ _BLAME_SECONDS = 1
 
 
 def model_runner_for(
-    job: Job, model: Model, compiler: Compiler, load_tower: TowerLoader | None
+    job: Job, model: Model, background: BackgroundCompiler, load_tower: TowerLoader | None
 ) -> ModelRunner:
     """Makes this host's runner. A follower runs the leader's calls to the end, and raises `SystemExit(0)`."""
     if job.size == 1:
-        return ModelRunner(model, compiler, load_tower)
+        return ModelRunner(model, background, load_tower)
     job.gather("loaded")  # even making the pools may wait for the other hosts
-    runner = _LockstepRunner(job, model, compiler, load_tower)
+    runner = _LockstepRunner(job, model, background, load_tower)
     job.gather("ready")
     job.stage = "running"
+    runner.share_progress()
     if not job.leads:
         runner.follow()
     atexit.register(runner.leave)  # this runs before JAX's own, which waits for the followers
@@ -41,8 +46,10 @@ def model_runner_for(
 
 
 class _LockstepRunner(ModelRunner):
-    def __init__(self, job: Job, model: Model, compiler: Compiler, load_tower: TowerLoader | None) -> None:
-        super().__init__(model, compiler, load_tower)
+    def __init__(
+        self, job: Job, model: Model, background: BackgroundCompiler, load_tower: TowerLoader | None
+    ) -> None:
+        super().__init__(model, background, load_tower)
         self._job = job
         self._unfinished: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._watch, name="hybridserve-watch", daemon=True).start()
@@ -56,6 +63,36 @@ class _LockstepRunner(ModelRunner):
         if self._job.leads and call.program == "close":
             self.leave()
         return results
+
+    def share_progress(self) -> None:
+        """Has each follower tell the leader what it has compiled. A call waits for the slowest host."""
+        for rank in self._job.links:
+            if self._job.leads:
+                later = {program: awaited() for program in self.compiling}
+                for program, future in later.items():
+                    self.compiling[program].append(future)
+                threading.Thread(
+                    target=self._hear_progress, args=(rank, later), name="hybridserve-progress", daemon=True
+                ).start()
+            else:
+                for program, (future,) in self.compiling.items():
+                    future.add_done_callback(functools.partial(self._tell_progress, program))
+
+    def _tell_progress(self, program: ProgramKey, future: Future[None]) -> None:
+        if not isinstance(failure := future.exception(), EngineDeadError):
+            self._job.send(HostMessage("compiled", [*program, failure and repr(failure)]))
+
+    def _hear_progress(self, rank: int, futures: dict[ProgramKey, Future[None]]) -> None:
+        for message in iter(self._job.links[rank].receive, None):
+            name, variant, failure = message.value
+            future = futures.pop(program := (name, tuple(variant)))
+            if failure:
+                report_failure(program, f"on host {rank}, {failure}")
+                future.set_exception(RuntimeError(f"Host {rank} could not compile {name}: {failure}"))
+            else:
+                future.set_result(None)
+        for future in futures.values():
+            future.set_exception(closed())
 
     def follow(self) -> NoReturn:
         log.info(f"Host {self._job.rank} of {self._job.size} is following host 0.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from hybridserve.engine.core import Engine
 from hybridserve.options import EngineOptions
+from hybridserve.runner.background import wait_for
 from hybridserve.setup import startup
 from hybridserve.setup.model import formats_for
 from hybridserve.text.input_processor import InputProcessor
@@ -82,6 +83,7 @@ def _started(model: str, options: EngineOptions, stage: str) -> Iterator[tuple[E
     log.info(f"Starting the {stage} engine. Compiling makes its first requests slow.")
     try:
         engine, input_processor = startup.start(model, options)
+        wait_for(engine.executor.runner.under_way())  # so that it audits the programs that will serve
     except (ValueError, OSError):  # the user's to mend, and no fault
         raise
     except Exception as error:

@@ -78,6 +78,7 @@ def measure(llm: LLM, workload: BenchWorkload) -> EngineFigures:
 
 
 def generate(llm: LLM, prompts: list[list[int]], tokens: int) -> list[RequestOutput]:
+    llm._finish_compiling()  # in the first call, which is never timed
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
     outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
     if any(len(output.outputs[0].token_ids) < tokens for output in outputs):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import time
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
@@ -11,6 +12,7 @@ import aiohttp
 
 _CONNECT_SECONDS = 30
 _IDLE_SECONDS = 2  # under uvicorn's 5, so that no request goes out on a connection that is being closed
+_COMPILING = re.compile(r"^hybridserve:compilations_pending [1-9]", re.MULTILINE)
 
 
 class RequestFailedError(Exception):
@@ -109,6 +111,13 @@ class Client:
                 return [str(model["id"]) for model in (await response.json(content_type=None))["data"]]
             except (ValueError, TypeError, KeyError):
                 raise RequestFailedError("its answer is not a list of models") from None
+
+    async def is_compiling(self) -> bool:
+        """Whether the server says that it is still compiling programs, as only hybridserve does."""
+        with contextlib.suppress(RequestFailedError):
+            async with self._request("GET", "../metrics") as response:
+                return bool(_COMPILING.search(await response.text(errors="replace")))
+        return False
 
     async def stream(self, route: str, body: dict[str, Any]) -> Reply:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}

@@ -24,6 +24,7 @@ school sea seed ship shop side sign sky snow song sound south space spring star 
 street summer sun table team time town train tree voice wall water wave week west wheel wind window winter
 wood word work world year""".split()  # noqa: SIM905
 NOT_SENT = "not sent, since an earlier turn failed"
+_POLL_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +60,7 @@ async def measure(options: TrafficOptions, model: str | None) -> TrafficFigures:
     untimed = conversations(options, options.warm_ups, random.Random(f"warm-up {seed}"))
     async with connect(options.api_root, api_key=options.api_key, timeout=options.timeout) as client:
         model = model or await _first_model(client)
+        await _until_compiled(client)
         warm_up = _Sender(client, model, options)
         await warm_up.send(untimed, "Warming up")
         for cause in warm_up.failures:
@@ -69,6 +71,13 @@ async def measure(options: TrafficOptions, model: str | None) -> TrafficFigures:
         seconds, cpu_seconds = time.perf_counter() - start, time.thread_time() - cpu_start
     options = dataclasses.replace(options, seed=seed)
     return TrafficFigures.of(model, options, run.replies, run.failures, seconds, cpu_seconds)
+
+
+async def _until_compiled(client: Client) -> None:
+    if await client.is_compiling():
+        log.info("Waiting for the server to finish compiling.")
+        while await client.is_compiling():
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _first_model(client: Client) -> str:
