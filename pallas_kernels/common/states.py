@@ -89,10 +89,9 @@ class StatePool:
         else:
             room = Page((pages.shape[-1], *self._block), self.page.dtype).holds(self.dtype)
             padding = [(0, 0)] * slots.ndim + [(0, room - math.prod(self.shape))]
-            padded = jnp.pad(bits.reshape(*slots.shape, -1), padding)
-            # If it fuses the two, jax 0.11's unoptimised CPU code flushes what look like denormals.
-            padded = jax.lax.platform_dependent(padded, cpu=jax.lax.optimization_barrier, default=lambda x: x)
-            blocks = as_type(padded, self.page.dtype)
+            # If it fuses the padding with the bitcast, jax 0.11's CPU code flushes what look like denormals.
+            padded = _unfused(jnp.pad(_unfused(bits).reshape(*slots.shape, -1), padding))
+            blocks = _unfused(jax.lax.bitcast_convert_type(padded, self.page.dtype))
         pages = jnp.where(pages == NULL_SLOT, len(self.pages), pages).reshape(-1)
         return self.with_pages(scatter(self.pages, pages, blocks.reshape(-1, *self._block)))
 
@@ -127,6 +126,11 @@ class StatePool:
         *outer, rows, width = self.page.shape
         needed = Page((_ROW_MULTIPLE, width), self.page.dtype).count(self.shape, self.dtype) * _ROW_MULTIPLE
         return (*[1] * len(outer), needed, width) if needed < rows else self.page.shape
+
+
+def _unfused(x: Array) -> Array:
+    """XLA's CPU code uses no vector instructions in a fusion that also changes an array's shape."""
+    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
 _ROW_MULTIPLE = 4

@@ -35,6 +35,11 @@ def scatter(pool: Array, units: Array, blocks: Array) -> Array:
     def at_once(pool: Array, units: Array, blocks: Array) -> Array:
         return pool.at[units, *map(slice, blocks.shape[1:])].set(blocks, mode="drop")
 
+    def uncopied(pool: Array, units: Array, blocks: Array) -> Array:
+        """In the form to which XLA rewrites every scatter. On a CPU, that rewriting copies the blocks."""
+        axes = jax.lax.ScatterDimensionNumbers(tuple(range(1, blocks.ndim + 1)), (), (0,))
+        return jax.lax.scatter(pool, units[:, None], blocks[:, None], axes, mode="drop")
+
     def in_turn(pool: Array, units: Array, blocks: Array) -> Array:
         (live,) = jnp.nonzero(units < len(pool), size=len(units))
 
@@ -43,9 +48,9 @@ def scatter(pool: Array, units: Array, blocks: Array) -> Array:
 
         return jax.lax.fori_loop(0, jnp.sum(units < len(pool)), put, pool)
 
-    if pool.dtype.itemsize == 1:  # on a CPU, XLA would widen a whole pool of FP8 to scatter into it
-        return jax.lax.platform_dependent(pool, units, blocks, cpu=in_turn, default=at_once)
-    return at_once(pool, units, blocks)
+    # On a CPU, XLA would widen a whole pool of FP8 to scatter into it.
+    on_cpu = in_turn if pool.dtype.itemsize == 1 else uncopied
+    return jax.lax.platform_dependent(pool, units, blocks, cpu=on_cpu, default=at_once)
 
 
 def overwrite(pool: Array, part: Array, start: Sequence[Array | int]) -> Array:
