@@ -91,7 +91,9 @@ class StatePool:
             padding = [(0, 0)] * slots.ndim + [(0, room - math.prod(self.shape))]
             # If it fuses the padding with the bitcast, jax 0.11's CPU code flushes what look like denormals.
             padded = _unfused(jnp.pad(_unfused(bits).reshape(*slots.shape, -1), padding))
-            blocks = _unfused(jax.lax.bitcast_convert_type(padded, self.page.dtype))
+            ratio = np.dtype(self.page.dtype).itemsize // padded.dtype.itemsize
+            words = padded.reshape(-1, ratio) if ratio > 1 else padded
+            blocks = _unfused(jax.lax.bitcast_convert_type(words, self.page.dtype))
         pages = jnp.where(pages == NULL_SLOT, len(self.pages), pages).reshape(-1)
         return self.with_pages(scatter(self.pages, pages, blocks.reshape(-1, *self._block)))
 
