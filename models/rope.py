@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from hybridserve.pallas_kernels.common.qkv import Rotation
+
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
@@ -26,16 +28,16 @@ class Rope:
             raise ValueError(f"config.json asks for {kind} RoPE scaling, and only llama3's is supported.")
         return cls(tuple(frequencies.tolist()))
 
+    def at(self, positions: Int[Array, "T"] | Int[Array, "T pairs"]) -> Rotation:
+        """Where tokens lie on a grid, each pair of channels has a position of its own."""
+        per_pair = positions.astype(jnp.float32).reshape(len(positions), -1)
+        angles = per_pair * np.array(self.frequencies, np.float32)
+        return Rotation(jnp.cos(angles), jnp.sin(angles))
+
     def __call__(
         self, x: Float[Array, "T heads dim"], positions: Int[Array, "T"] | Int[Array, "T pairs"]
     ) -> Float[Array, "T heads dim"]:
-        """Where tokens lie on a grid, each pair of channels has a position of its own."""
-        half = len(self.frequencies)
-        angles = positions.astype(jnp.float32).reshape(len(x), 1, -1) * np.array(self.frequencies, np.float32)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
-        rotated = first * cos - second * sin, second * cos + first * sin, rest
-        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+        return self.at(positions)(x)
 
 
 def _stretch_long_waves(frequencies: np.ndarray, parameters: dict[str, Any]) -> np.ndarray:

@@ -2,11 +2,12 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Layer, Mixed
-from hybridserve.models.layers.basic import RMSNorm, SublayerInput, sigmoid_gated
+from hybridserve.models.layers.basic import RMSNorm, SublayerInput
 from hybridserve.models.layers.indexer import MeanIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import AttentionConfig
@@ -14,6 +15,7 @@ from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.pallas_kernels import page_write, paged_attention
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Queries
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
@@ -36,7 +38,16 @@ class Attention(Layer):
         queries = Axis("attention heads", config.heads, config.head_dim)
         keys = Axis("KV heads", config.kv_heads, config.head_dim)
         sizes = formats.layout.held(queries), formats.layout.held(keys), config.head_dim, formats.page_size
-        self.shape = AttentionShape(*sizes, formats.dtype, formats.kv_dtype, formats.window, first)
+        self.shape = AttentionShape(
+            *sizes,
+            formats.dtype,
+            formats.kv_dtype,
+            formats.window,
+            first,
+            gated=config.gated,
+            normed=config.qk_norm,
+            rotated=2 * len(config.rope.frequencies) if config.rope else 0,
+        )
         widths: dict[str, Extent] = {
             f"{name}.q_proj": queries.times(config.head_dim * (1 + config.gated)),
             f"{name}.k_proj": keys,
@@ -72,7 +83,8 @@ class Attention(Layer):
         return max(held, self.indexer.scratch(tokens, platform) if self.indexer else 0)
 
     def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
-        q, gate, pages = self._write(x, pools["kv"], batch)
+        qkv = self._project(x, batch.kernels)
+        pages, queries = self._write(qkv, pools["kv"], batch)
         pools = pools.put("kv", pages)
         table = dataclasses.replace(batch.table, first=self.shape.first)
         if self.indexer:
@@ -80,7 +92,7 @@ class Attention(Layer):
             dim, size = self.shape.head_dim, self.indexer.config.block_size
             out = attend_to_blocks(
                 pools["kv"],
-                q,
+                queries.by_token(),
                 blocks,
                 batch.rows,
                 table,
@@ -88,29 +100,32 @@ class Attention(Layer):
                 entry=EntryLayout(dim, dim),
                 scale=dim**-0.5,
             )
+            out = qkv.gate(out)
         else:
-            out = batch.kernels(paged_attention.OP, self.shape)(pages, q, batch.rows, table)
-        out = sigmoid_gated(out, gate) if self.config.gated else out
+            out = batch.kernels(paged_attention.OP, self.shape)(pages, queries, qkv, batch.rows, table)
         return Mixed(self.out(out.reshape(len(x), -1), batch.kernels, x.residual), pools)
 
     def record(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> LayerPools:
         """Stores the tokens' keys and values, and computes no output."""
-        return pools.put("kv", self._write(x, pools["kv"], batch)[-1])
+        return pools.put("kv", self._write(self._project(x, batch.kernels), pools["kv"], batch)[0])
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
         """A rejected token's entry lies past its row's end, where nothing looks."""
         return self.indexer.open_block.commit(pools, windows) if self.indexer else pools
 
-    def _write(self, x: SublayerInput, pages: Array, batch: ForwardBatch) -> tuple[Array, Array, Array]:
-        """Returns the queries, their gates and the pages."""
-        config = self.config
-        heads = self.shape.heads, self.shape.kv_heads, self.shape.kv_heads
-        parts = self.qkv.parts(x, batch.kernels)
-        q, k, v = (part.reshape(len(x), n, -1) for part, n in zip(parts, heads, strict=True))
-        q, gate = q[..., : config.head_dim], q[..., config.head_dim :]
-        if config.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if config.rope:
-            positions = batch.positions if batch.rotary is None else batch.rotary
-            q, k = config.rope(q, positions), config.rope(k, positions)
-        return q, gate, batch.kernels(page_write.OP, self.shape)(pages, k, v, batch.rows, batch.table)
+    def _project(self, x: SublayerInput, kernels: Kernels) -> Qkv:
+        # XLA drops the split and the join, unless only some parts are quantised and so lie out of order.
+        values = jnp.concatenate(self.qkv.parts(x, kernels), axis=-1)
+        return Qkv(values, self.shape.heads, self.shape.head_dim, self.shape.gated)
+
+    def _write(self, qkv: Qkv, pages: Array, batch: ForwardBatch) -> tuple[Array, Queries]:
+        norms = rotation = None
+        if self.config.qk_norm:
+            norms = QkNorms(
+                self.q_norm.scale[...], self.k_norm.scale[...], self.q_norm.eps, self.q_norm.offset
+            )
+        if self.config.rope:  # the same in every layer, so XLA computes it once per step
+            rotation = self.config.rope.at(batch.positions if batch.rotary is None else batch.rotary)
+        write = batch.kernels(page_write.OP, self.shape)
+        pages, queries = write(pages, qkv, norms, rotation, batch.rows, batch.table)
+        return pages, queries

@@ -18,6 +18,7 @@ from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.pallas_kernels import latent_attention, page_write
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.qkv import Qkv
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
@@ -110,10 +111,12 @@ class LatentAttention(Layer):
     def _write(self, entries: Float[Array, "T latent+extra"], pages: Array, batch: ForwardBatch) -> Array:
         latent, extra = jnp.split(entries, [self.config.latent_dim], axis=-1)
         padding = jnp.zeros((len(entries), self.shape.page[2] - entries.shape[1]), entries.dtype)
-        halves = jnp.split(
-            jnp.concatenate([self.latent_norm(latent), extra, padding], axis=-1)[:, None], 2, axis=-1
+        padded, shape = (
+            jnp.concatenate([self.latent_norm(latent), extra, padding], axis=-1),
+            self.shape.as_written,
         )
-        written: Array = batch.kernels(page_write.OP, self.shape.as_written)(
-            pages, *halves, batch.rows, batch.table
-        )
+        write = batch.kernels(page_write.OP, shape)
+        written: Array = write(
+            pages, Qkv(padded, shape.heads, shape.head_dim), None, None, batch.rows, batch.table
+        )[0]
         return written

@@ -8,6 +8,8 @@ import numpy as np
 
 from hybridserve.pallas_kernels.common.examples import Scenario, pool_for, states_in
 from hybridserve.pallas_kernels.common.op import Backend, Op
+from hybridserve.pallas_kernels.common.qkv import Queries
+from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.states import StatePool
 
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 4e-3}
@@ -44,23 +46,32 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Ke
         is_pool = want.shape == pool_shape
         part = slice(None) if is_pool else defined[: len(want)]
         got, want = got[part], want[part]
-        if is_pool and getattr(shape, "state_dtype", "float32") != "float32":
-            # Two right float32 states may round to neighbouring 16-bit numbers.
+        if is_pool and _is_rounded_for_the_pool(shape):
+            # Two right results may round to neighbouring numbers of the narrower type.
             got = np.where(np.nextafter(want, got) == got, want, got)
         errors.append(_error(got.astype(np.float32), want.astype(np.float32)))
     return KernelComparison(max(errors), TOLERANCE[np.dtype(shape.dtype).name])
+
+
+def _is_rounded_for_the_pool(shape: Any) -> bool:
+    """Whether the op computes what it stores, and in a finer type than the pool's."""
+    if isinstance(shape, AttentionShape):
+        return shape.kv_dtype != shape.dtype and bool(shape.normed or shape.rotated)
+    return getattr(shape, "state_dtype", "float32") != "float32"
 
 
 def _arrays(results: Any) -> list[np.ndarray]:
     """A pool of states counts as its states, or as NaN if the op wrote to another layer's page."""
 
     def array(result: Any) -> np.ndarray:
+        if isinstance(result, Queries):
+            return np.asarray(result.by_token())
         if not isinstance(result, StatePool):
             return np.asarray(result)
         states, others_are_intact = states_in(result)
         return states if others_are_intact else np.full_like(states, np.nan)
 
-    return list(map(array, jax.tree.leaves(results, is_leaf=lambda x: isinstance(x, StatePool))))
+    return list(map(array, jax.tree.leaves(results, is_leaf=lambda x: isinstance(x, StatePool | Queries))))
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:

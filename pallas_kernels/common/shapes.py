@@ -27,6 +27,12 @@ class AttentionShape:
     window: int = 1
     first: int = 0
     """The first position that is attended to."""
+    gated: bool = False
+    """Whether each head's output is multiplied by the sigmoid of a gate."""
+    normed: bool = False
+    """Whether query and key heads have an RMS norm."""
+    rotated: int = 0
+    """How many of a head's channels RoPE rotates."""
 
     @property
     def page(self) -> tuple[int, int, int]:
@@ -55,9 +61,9 @@ class LatentShape:
 
     @property
     def as_written(self) -> AttentionShape:
-        """`page_write` takes an entry's two halves for a key and a value."""
+        """`page_write` takes an entry's two halves for a key and a value, with no queries."""
         return AttentionShape(
-            1, 1, self.page[2] // 2, self.page_size, self.dtype, self.kv_dtype, self.window, self.first
+            0, 1, self.page[2] // 2, self.page_size, self.dtype, self.kv_dtype, self.window, self.first
         )
 
 

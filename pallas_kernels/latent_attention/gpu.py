@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.qkv import Queries
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
 from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.pallas_kernels.latent_attention import gpu_consumers
@@ -40,6 +41,7 @@ def run(
     # Zeros in the query cancel what is read past an entry's end, and the surplus output is dropped.
     value_dim = latent_dim + -latent_dim % (2 * TILE_WIDTH)
     padding = jnp.zeros((*q.shape[:2], max(value_dim - used, -used % TILE_WIDTH)), q.dtype)
-    queries = jnp.concatenate([q, extra, padding], axis=-1)
+    queries = Queries.of(jnp.concatenate([q, extra, padding], axis=-1), kv_heads=1)
     method = gpu_consumers.method(value_dim, q.dtype, pages.dtype)
-    return attend(method, pages, queries, rows, table, interpret=interpret, splits=splits)[..., :latent_dim]
+    out = attend(method, pages, queries, None, rows, table, interpret=interpret, splits=splits)
+    return out[..., :latent_dim]

@@ -1,9 +1,13 @@
-"""Stores each live token's key and value at its position in its row's pages, in place.
+"""Norms and rotates a step's queries and keys, stores its keys and values in place, and returns the queries.
 
-    run(pages, k, v, rows, table) -> pages
+    run(pages, qkv, norms, rotation, rows, table) -> pages, queries
 
-    pages  [pages, kv_heads, page_size, 2 * head_dim]
-    k, v   [T, kv_heads, head_dim], rounded to the pool's type on the way; in FP8, unscaled and saturating
+    pages            [pages, kv_heads, page_size, 2 * head_dim]
+    norms, rotation  None where the model has none
+    queries          None if `qkv` has no query heads
+
+Each live token's entry goes to its position in its row's pages. It is rounded to `qkv`'s type and then to the
+pool's; in FP8, unscaled and saturating.
 
 No two rows write to one page. Every other entry keeps its bits. It treats all kinds of row alike, and
 asks less of them than `Rows` promises: any row may be empty, or start some tokens late.
@@ -13,32 +17,53 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common.examples import Scenario
 from hybridserve.pallas_kernels.common.op import Op, Work
+from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Queries, Rotation
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 
+type Written = tuple[Array, Queries | None]
+type Entries = Float[Array, "T kv_heads 2*head_dim"]
 
-def entries_for(pages: Array, k: Array, v: Array) -> Array:
-    """Each key followed by its value, as `pages` holds them."""
-    entries = jnp.concatenate([k, v], axis=-1)
-    if pages.dtype == jnp.float8_e4m3fn:  # it has no infinity, so an overflow would become NaN
-        limit = float(jnp.finfo(pages.dtype).max)
-        entries = jnp.clip(entries, -limit, limit)
-    return entries.astype(pages.dtype)
+
+def prepare(
+    pages: Array, qkv: Qkv, norms: QkNorms | None, rotation: Rotation | None
+) -> tuple[Entries, Queries | None]:
+    """The op's arithmetic in plain JAX. An entry is a key followed by its value, in the pool's type."""
+    q, (k, v) = qkv.queries(), qkv.keys_and_values()
+    if norms:
+        q, k = norms(q, norms.q_scale), norms(k, norms.k_scale)
+    if rotation:
+        q, k = rotation(q), rotation(k)
+    entries = saturated(jnp.concatenate([k, v], axis=-1), pages.dtype)
+    return entries, Queries.of(q, pages.shape[1]) if qkv.heads else None
+
+
+def saturated(x: Array, dtype: DTypeLike) -> Array:
+    """`x` in the pool's type."""
+    if dtype == jnp.float8_e4m3fn:  # it has no infinity, so an overflow would become NaN
+        limit = float(jnp.finfo(dtype).max)
+        x = jnp.clip(x, -limit, limit)
+    return x.astype(dtype)
 
 
 def _example(shape: AttentionShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     pages, table = scenario.pages(rng, shape.page, shape.kv_dtype, written=False)
-    new = rng.standard_normal((2, scenario.padded_tokens, shape.kv_heads, shape.head_dim), np.float32)
-    return pages, *(scenario.activations(x, shape.dtype) for x in new), scenario.layout(), table
+    scales: Any = rng.uniform(-0.5, 0.5, (2, shape.head_dim)).astype(np.float32)
+    angles: Any = rng.uniform(-np.pi, np.pi, (scenario.padded_tokens, shape.rotated // 2)).astype(np.float32)
+    norms = QkNorms(scales[0], scales[1], eps=0.1, offset=1.0) if shape.normed else None
+    rotation = Rotation(np.cos(angles), np.sin(angles)) if shape.rotated else None
+    return pages, Qkv.example(shape, scenario, rng), norms, rotation, scenario.layout(), table
 
 
 def _work(shape: AttentionShape, scenario: Scenario) -> Work:
-    numbers = sum(row.length for row in scenario.rows) * shape.kv_heads * 2 * shape.head_dim
-    return Work(0, numbers * (np.dtype(shape.dtype).itemsize + np.dtype(shape.kv_dtype).itemsize))
+    channels = sum(row.length for row in scenario.rows) * 2 * shape.head_dim
+    sizes = np.dtype(shape.dtype).itemsize, np.dtype(shape.kv_dtype).itemsize
+    return Work(0, channels * (shape.heads * sizes[0] + shape.kv_heads * sum(sizes)))
 
 
 OP = Op("page_write", _example, _work, serves=("decode", "window", "prefill"))

@@ -1,4 +1,7 @@
-"""The page write in Mosaic GPU: one block moves one token, with plain vector loads and stores."""
+"""The page write in Mosaic GPU, with plain vector loads and stores.
+
+A block takes either one query head of a few tokens, or one token's keys and values.
+"""
 
 import math
 from typing import Any
@@ -8,49 +11,107 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params, load, needs_nvidia
+from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.gpu_heads import heads_layout
+from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
+from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Queries, Rotation
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
-from hybridserve.pallas_kernels.page_write import entries_for
+from hybridserve.pallas_kernels.page_write import Written, saturated
 
-_LANES = 128
-_VECTOR_BYTES = 16
-_RESIDENT_BLOCKS = 2048
-"""About what an H100 runs at once. Past that, each block takes several tokens."""
+type _Heads = Float[Array, "heads head_dim"]
+
+TILES = {"query_tokens": (16, 8)}
+"""A taller tile has wider loads, and a shorter one lets more blocks share a core."""
+_MAX_BLOCKS = 16384
+"""Many more than a GPU runs at once, so that its cores finish together."""
+_FEWEST_CHANNELS = 8
 _DEAD = -1
 
 
 def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
-    if (numbers := shape.kv_heads * 2 * shape.head_dim) % _LANES:
-        return f"needs a token's keys and values to be a multiple of {_LANES} numbers, not {numbers}"
-    return needs_nvidia(device)
+    if shape.head_dim % _FEWEST_CHANNELS or shape.rotated % (2 * _FEWEST_CHANNELS):
+        return (
+            f"needs a head size that is a multiple of {_FEWEST_CHANNELS}, and a multiple of "
+            f"{2 * _FEWEST_CHANNELS} rotated channels, not {shape.head_dim} and {shape.rotated}"
+        )
+    converts_to_fp8 = jnp.dtype(shape.kv_dtype).itemsize == 1
+    return mosaic_gpu.needs_hopper(device) if converts_to_fp8 else mosaic_gpu.needs_nvidia(device)
 
 
-def run(pages: Array, k: Array, v: Array, rows: Rows, table: BlockTable, *, interpret: bool) -> Array:
-    page_size = pages.shape[2]
-    entries = entries_for(pages, k, v)  # XLA fuses this into their producers
-    blocks = 1 if interpret else min(len(entries), _RESIDENT_BLOCKS)
-    layout = _vector_layout(entries)
+def run(
+    pages: Array,
+    qkv: Qkv,
+    norms: QkNorms | None,
+    rotation: Rotation | None,
+    rows: Rows,
+    table: BlockTable,
+    *,
+    interpret: bool,
+    query_tokens: int = TILES["query_tokens"][0],
+) -> Written:
+    _, kv_heads, page_size, _ = pages.shape
+    num_tokens, dim, dtype = len(qkv.values), qkv.head_dim, qkv.values.dtype
+    group, first_key = qkv.heads // kv_heads, qkv.heads * (1 + qkv.gated)
+    tile = math.gcd(num_tokens, query_tokens)
+    query_items = num_tokens // tile * qkv.heads
+    blocks = mosaic_gpu.grid_size(min(num_tokens + query_items, _MAX_BLOCKS), interpret)
+    run_of_channels = math.gcd(dim, rotation.cos.shape[1] if rotation else 0)
     pages_ref = jax.new_ref(pages)
 
-    def page_write(end_ref: Ref, slots_ref: Ref, entries_ref: Ref) -> None:
-        @pl.loop(lax.axis_index("block"), end_ref[0], step=blocks)
-        def write(token: Array) -> None:
+    def page_write(slots_ref: Ref, qkv_ref: Ref, norm_refs: Any, rotation_refs: Any, *q_ref: Ref) -> None:
+        def prepared(heads_ref: Ref, scale_ref: Ref, tokens: Array | pl.Slice) -> _Heads:
+            layout = heads_layout(heads_ref.shape[0], run_of_channels)
+            x = load(heads_ref, layout).astype(jnp.float32)
+            turn = rotation_refs and [_load_across(ref.at[tokens], len(x), layout) for ref in rotation_refs]
+            if norms:
+                x = _normed(x, _load_across(scale_ref, len(x), layout) + norms.offset, norms.eps, layout)
+            return (_rotated(x, *turn) if turn else x).astype(dtype)
+
+        def write_entry(token: Array) -> None:
             slot = slots_ref[token]
-            entry = load(entries_ref.at[token], layout)
 
             @pl.when(slot != _DEAD)
-            def store() -> None:
-                pages_ref[lax.div(slot, page_size), :, lax.rem(slot, page_size)] = entry
+            def _() -> None:
+                v = load(
+                    qkv_ref.at[token, pl.ds(first_key + kv_heads, kv_heads)], heads_layout(kv_heads, dim)
+                )
+                k = prepared(
+                    qkv_ref.at[token, pl.ds(first_key, kv_heads)], norms and norm_refs.k_scale, token
+                )
+                entry_ref = pages_ref.at[lax.div(slot, page_size), :, lax.rem(slot, page_size)]
+                for start, half in ((0, k), (dim, v)):
+                    store(entry_ref.at[:, pl.ds(start, dim)], _in_type(half, pages.dtype))
 
-    end = jnp.max(jnp.where(rows.lengths > 0, rows.starts + rows.lengths, 0), keepdims=True)
-    plgpu.kernel(page_write, grid=(blocks,), grid_names=("block",), interpret=interpret_params(interpret))(
-        end, _slots(rows, table, len(entries), page_size), entries
-    )
-    return jax.freeze(pages_ref)
+        def write_queries(item: Array) -> None:
+            index, kv_head, member = mosaic_gpu.unravel(item, (kv_heads, group))
+            tokens, head = pl.ds(index * tile, tile), kv_head * group + member
+            q = prepared(qkv_ref.at[tokens, head * (1 + qkv.gated)], norms and norm_refs.q_scale, tokens)
+            store(q_ref[0].at[kv_head, tokens, member], q)
+
+        @pl.loop(lax.axis_index("block"), num_tokens + query_items, step=blocks)
+        def _(item: Array) -> None:
+            if qkv.heads:
+                lax.cond(
+                    item < num_tokens, lambda: write_entry(item), lambda: write_queries(item - num_tokens)
+                )
+            else:
+                write_entry(item)
+
+    q_type = jax.ShapeDtypeStruct((kv_heads, Queries.padded(num_tokens), group, dim), dtype)
+    q = plgpu.kernel(
+        page_write,
+        out_type=(q_type,) if qkv.heads else (),
+        grid=(blocks,),
+        grid_names=("block",),
+        # Nothing that is written is read again, so stores need no barriers.
+        compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
+        interpret=mosaic_gpu.interpret_params(interpret),
+    )(_slots(rows, table, num_tokens, page_size), qkv.values.reshape(num_tokens, -1, dim), norms, rotation)
+    return jax.freeze(pages_ref), Queries(q[0], num_tokens) if qkv.heads else None
 
 
 def _slots(rows: Rows, table: BlockTable, num_tokens: int, page_size: int) -> Int[Array, "T"]:
@@ -60,9 +121,27 @@ def _slots(rows: Rows, table: BlockTable, num_tokens: int, page_size: int) -> In
     return jnp.where(tokens.live, table.pages[table.owners[tokens.row], index] * page_size + offset, _DEAD)
 
 
-def _vector_layout(entries: Array) -> Any:
-    """Spreads one token over a block's lanes, in the widest vectors that stay within a head."""
-    _, kv_heads, width = entries.shape
-    per_lane = pl.cdiv(kv_heads * width, _LANES)
-    vector = math.gcd(per_lane, width, _VECTOR_BYTES // entries.dtype.itemsize)
-    return plgpu.Layout.WG_STRIDED((kv_heads, width), vec_size=vector)
+def _load_across(ref: Ref, heads: int, layout: Any) -> Array:
+    """A row for each head, from a row each or from one that all share."""
+    if len(ref.shape) == 2:
+        return load(ref, layout)
+    return plgpu.layout_cast(
+        lax.broadcast_in_dim(load(ref, layout.reduce(0)), (heads, *ref.shape), [1]), layout
+    )
+
+
+def _normed(x: _Heads, scale: _Heads, eps: float, layout: Any) -> _Heads:
+    factor = lax.rsqrt(jnp.sum(x * x, axis=1) * (1 / x.shape[1]) + eps)
+    return x * plgpu.layout_cast(lax.broadcast_in_dim(factor, x.shape, [0]), layout) * scale
+
+
+def _rotated(x: _Heads, cos: Array, sin: Array) -> _Heads:
+    pairs = cos.shape[1]
+    first, second = x[:, :pairs], x[:, pairs : 2 * pairs]
+    rest = [x[:, 2 * pairs :]] if 2 * pairs < x.shape[1] else []
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=1)
+
+
+def _in_type(x: _Heads, dtype: jnp.dtype) -> _Heads:
+    """Through float32, since a GPU cannot convert between all narrower types."""
+    return x if x.dtype == dtype else saturated(x.astype(jnp.float32), dtype)

@@ -16,10 +16,11 @@ from jaxtyping import Array, Int
 from hybridserve.pallas_kernels.common import mosaic_tpu, tpu_segments
 from hybridserve.pallas_kernels.common.mosaic_tpu import PACKED_SUBLANES, iota, quotient, remainder
 from hybridserve.pallas_kernels.common.op import Ref
+from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Rotation
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.tpu_ring import Copy, Ring, Transfer
-from hybridserve.pallas_kernels.page_write import entries_for
+from hybridserve.pallas_kernels.page_write import Entries, Written, prepare
 
 _TILE_ELEMENTS = 1 << 20
 _BUFFERS = 32
@@ -40,12 +41,27 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
     return mosaic_tpu.unsupported_pages(shape, device)
 
 
-def run(pages: Array, k: Array, v: Array, rows: Rows, table: BlockTable, *, interpret: bool) -> Array:
+def run(
+    pages: Array,
+    qkv: Qkv,
+    norms: QkNorms | None,
+    rotation: Rotation | None,
+    rows: Rows,
+    table: BlockTable,
+    *,
+    interpret: bool,
+) -> Written:
+    entries, queries = prepare(pages, qkv, norms, rotation)
+    return _write(pages, entries, rows, table, interpret), queries
+
+
+def _write(pages: Array, entries: Entries, rows: Rows, table: BlockTable, interpret: bool) -> Array:
     _, kv_heads, page_size, width = pages.shape
     group = min(page_size, PACKED_SUBLANES)
-    tile = max(2 * _alignment(pages), mosaic_tpu.token_tile(len(k), _TILE_ELEMENTS // (kv_heads * width)))
-    entries = entries_for(pages, k, v).swapaxes(0, 1)
-    plan = _plan(rows, table, len(k), tile, page_size, group)
+    tile = max(
+        2 * _alignment(pages), mosaic_tpu.token_tile(len(entries), _TILE_ELEMENTS // (kv_heads * width))
+    )
+    plan = _plan(rows, table, len(entries), tile, page_size, group)
     live_tiles = jnp.sum(plan.tile_bounds < plan.tile_bounds[-1], dtype=jnp.int32)
     by_tile = pl.BlockSpec((kv_heads, tile, width), lambda index, _: (0, index, 0))
     (pages,) = mosaic_tpu.launch(
@@ -54,7 +70,7 @@ def run(pages: Array, k: Array, v: Array, rows: Rows, table: BlockTable, *, inte
         plan=plan,
         grid=(jnp.maximum(live_tiles, 1),),
         pool=pages,
-        inputs=[(mosaic_tpu.pad_axis(entries, 1, tile), by_tile)],
+        inputs=[(mosaic_tpu.pad_axis(entries.swapaxes(0, 1), 1, tile), by_tile)],
         scratch=[
             pltpu.VMEM((_BUFFERS, kv_heads, group, width), pages.dtype),
             pltpu.SemaphoreType.DMA((_BUFFERS,)),

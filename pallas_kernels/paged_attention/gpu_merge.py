@@ -1,69 +1,101 @@
-"""Merges the pieces of each split tile into its first, in place. Tiles of one piece cost nothing.
+"""Turns the pieces' results into attention's output: merges split tiles, gates, and orders it by token.
 
-XLA would take five launches for this, and would move every split that a tile could have.
+A block takes one bundle of one KV head. XLA would move every split that a tile could have.
 """
 
 import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params, load, unravel
+from hybridserve.pallas_kernels.common.gpu_heads import heads_layout
+from hybridserve.pallas_kernels.common.mosaic_gpu import grid_size, interpret_params, load, store, unravel
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT, Merges
-from hybridserve.pallas_kernels.paged_attention.gpu_softmax import (
-    Softmax,
-    across,
-    empty_softmax,
-    strip_layout,
-)
+from hybridserve.pallas_kernels.common.qkv import Qkv
+from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT
+from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, empty_softmax
 
-_MAX_BLOCKS = 512
+_MAX_BLOCKS = 16384
+"""Many more than a GPU runs at once, so that its cores finish together."""
 _PIECES_AT_ONCE = 8
 """Their loads are in flight together. One at a time, a long context would wait on memory 64 times."""
 
 
+class Partials(NamedTuple):
+    """What one launch of the attention kernel leaves, as arrays or as references to them."""
+
+    results: Float[Array, "kv_heads pieces tile value_dim"]
+    log_weights: Float[Array, "kv_heads pieces padded_tile"]
+    places: Int[Array, "tokens bundles 3"]
+    """From `locate_bundles`. It may cover only the step's first tokens."""
+
+
+def bundle_lines(group: int, value_dim: int) -> int:
+    """A wide head gets a whole warp, so that few registers are needed and many blocks share a core."""
+    return math.gcd(group, 4 if value_dim > 128 else LINE_ALIGNMENT)
+
+
 def merge(
-    results: Float[Array, "kv_heads pieces tile head_dim"],
-    log_weights: Float[Array, "kv_heads pieces padded_tile"],
-    merges: Merges,
-    *,
-    interpret: bool,
-) -> Float[Array, "kv_heads pieces tile head_dim"]:
-    kv_heads, _, tile_lines, _ = results.shape
-    # A chip wants many short blocks and many loads in flight. The interpreter pays for each of both.
-    lines, at_once = (tile_lines, 2) if interpret else (LINE_ALIGNMENT, _PIECES_AT_ONCE)
-    strips = tile_lines // lines
-    blocks = 1 if interpret else min(len(merges.splits) * kv_heads * strips, _MAX_BLOCKS)
-    results_ref = jax.new_ref(results)
+    launches: Sequence[Partials], gates: Qkv | None, num_tokens: int, group: int, *, interpret: bool
+) -> Float[Array, "T heads value_dim"]:
+    """No token may be live in two of the launches."""
+    kv_heads, _, _, dim = launches[0].results.shape
+    dtype, lines = launches[0].results.dtype, bundle_lines(group, dim)
+    bundles, layout = group // lines, heads_layout(lines, dim)
+    blocks = grid_size(min(num_tokens * kv_heads * bundles, _MAX_BLOCKS), interpret)
+    # The interpreter pays for each load. A prefill's many unsplit bundles need blocks of few registers.
+    at_once = 2 if interpret else _PIECES_AT_ONCE // len(launches)
 
-    def merge_attention(merges_ref: Merges, log_weights_ref: Ref) -> None:
-        @pl.loop(lax.axis_index("block"), merges_ref.total[0] * kv_heads * strips, step=blocks)
-        def merge_strip(index: Array) -> None:
-            tile, head, strip_index = unravel(index, (kv_heads, strips))
-            strip = pl.ds(strip_index * lines, lines)
-            first, splits = merges_ref.first_result[tile], merges_ref.splits[tile]
-            strip_refs = results_ref.at[head, :, strip], log_weights_ref.at[head, :, strip]
-            results_ref[head, first, strip] = _average(*strip_refs, first, splits, at_once)
+    def merge_bundle(launch: Any, qkv_ref: Ref, out_ref: Ref, item: Array) -> None:
+        token, kv_head, bundle = unravel(item, (kv_heads, bundles))
+        heads = pl.ds(pl.multiple_of(kv_head * group + bundle * lines, lines), lines)
+        splits, first, line = (launch.places[token, bundle, field] for field in range(3))
+        strip = pl.ds(pl.multiple_of(line, lines), lines)
+        results_ref, log_weights_ref = (ref.at[kv_head, :, strip] for ref in launch[:2])
 
-    plgpu.kernel(
+        def finish(out: Array) -> None:
+            """Called in each branch, so that an unsplit result and its gate are loaded together."""
+            if qkv_ref is not None:
+                gate = load(qkv_ref.at[token, heads, pl.ds(dim, dim)], layout)
+                out = out.astype(jnp.float32) / (1 + jnp.exp(-gate.astype(jnp.float32)))
+            store(out_ref.at[token, heads], out.astype(dtype))
+
+        pl.when(splits == 1)(lambda: finish(load(results_ref.at[first], layout)))
+        pl.when(splits > 1)(
+            lambda: finish(_average(results_ref, log_weights_ref, first, splits, at_once, layout))
+        )
+
+    def merge_attention(launch_refs: Sequence[Partials], qkv_ref: Ref, out_ref: Ref) -> None:
+        for launch in launch_refs:
+            items = launch.places.shape[0] * kv_heads * bundles
+            pl.loop(lax.axis_index("block"), items, step=blocks)(
+                functools.partial(merge_bundle, launch, qkv_ref, out_ref)
+            )
+
+    out: Array = plgpu.kernel(
         merge_attention,
+        out_type=jax.ShapeDtypeStruct((num_tokens, kv_heads * group, dim), dtype),
         grid=(blocks,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
+        # Nothing that is written is read again, so stores need no barriers.
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
         interpret=interpret_params(interpret),
-    )(merges, log_weights)
-    return jax.freeze(results_ref)
+    )(list(launches), gates.values.reshape(num_tokens, -1, 2 * dim) if gates and gates.gated else None)
+    return out
 
 
-def _average(results_ref: Ref, log_weights_ref: Ref, first: Array, splits: Array, at_once: int) -> Array:
+def _average(
+    results_ref: Ref, log_weights_ref: Ref, first: Array, splits: Array, at_once: int, layout: Any
+) -> Array:
     """The mean of `splits` results from `first` on, each weighted by its share of the softmax."""
     _, lines, head_dim = results_ref.shape
-    layout = strip_layout(head_dim)
 
     def add_batch(batch: Array, softmax: Softmax) -> Softmax:
         parts = []
@@ -79,4 +111,4 @@ def _average(results_ref: Ref, log_weights_ref: Ref, first: Array, splits: Array
         return Softmax(out, peak, total)
 
     softmax = lax.fori_loop(0, pl.cdiv(splits, at_once), add_batch, empty_softmax(lines, head_dim, layout))
-    return softmax.normalized().astype(results_ref.dtype)
+    return softmax.normalized()

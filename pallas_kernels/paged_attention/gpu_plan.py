@@ -2,7 +2,9 @@
 
 A KV head's queries form one matrix, with a *line* for each token and each head of its group. A *tile*
 is a run of one row's lines, and a *piece* is a tile against a run of that row's keys, which it takes
-in *steps*. A plan depends on no layer, so XLA computes it once per step.
+in *steps*. A *bundle* is a few lines of one token, which never lie in two tiles.
+
+A plan depends on no layer, so XLA computes it once per step.
 """
 
 import dataclasses
@@ -10,7 +12,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from hybridserve.pallas_kernels.common.rows import BlockTable
 
@@ -49,22 +51,14 @@ class WorkPieces(NamedTuple):
     """Which of the kernel's results it writes. A tile's are consecutive."""
 
 
-class Merges(NamedTuple):
-    """The tiles of more than one piece. Entries from `total` on are dead."""
-
-    total: Int[Array, "1"]
-    first_result: Int[Array, "tiles"]
-    splits: Int[Array, "tiles"]
-
-
 class WorkPlan(NamedTuple):
     total: Int[Array, "1"]
     """How many pieces are live."""
     pieces: WorkPieces
-    merges: Merges
     row_first_line: Int[Array, "R"]
     row_first_tile: Int[Array, "R"]
     tile_first_result: Int[Array, "tiles"]
+    tile_splits: Int[Array, "tiles"]
 
 
 def make_plan(
@@ -93,16 +87,25 @@ def make_plan(
     return WorkPlan(
         total=jnp.sum(splits, keepdims=True),
         pieces=WorkPieces._make([*of_tile, first_step[order], end_step[order], order]),
-        merges=_merges(pieces.firsts, splits),
         row_first_line=row_first_line,
         row_first_tile=tiles.firsts,
         tile_first_result=pieces.firsts,
+        tile_splits=splits,
     )
 
 
-def _merges(first_result: Int[Array, "tiles"], splits: Int[Array, "tiles"]) -> Merges:
-    order = jnp.argsort(-splits)
-    return Merges(jnp.sum(splits > 1, keepdims=True), first_result[order], splits[order])
+def locate_bundles(
+    plan: WorkPlan, tiling: Tiling, row: Int[Array, "tokens"], live: Bool[Array, "tokens"], lines: int
+) -> Int[Array, "tokens bundles 3"]:
+    """For each bundle of `lines` lines: its tile's splits and first result, and its first line in the tile.
+
+    A token that is not live has no splits. `lines` must divide both the group and `LINE_ALIGNMENT`.
+    """
+    first_lines = jnp.arange(0, len(row) * tiling.group, lines, dtype=jnp.int32).reshape(len(row), -1)
+    tile_in_row, line = jnp.divmod(first_lines - plan.row_first_line[row, None], tiling.lines)
+    tile = plan.row_first_tile[row, None] + tile_in_row
+    splits = jnp.where(live[:, None], plan.tile_splits[tile], 0)
+    return jnp.stack([splits, plan.tile_first_result[tile], line], axis=-1)
 
 
 def _steps_per_piece(steps: Int[Array, "tiles"], tiling: Tiling) -> Int[Array, "tiles"]:

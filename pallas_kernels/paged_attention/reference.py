@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.qkv import Qkv, Queries
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 
 
-def run(pages: Array, q: Array, rows: Rows, table: BlockTable) -> Array:
+def run(pages: Array, queries: Queries, gates: Qkv, rows: Rows, table: BlockTable) -> Array:
+    q = queries.by_token()
     num_tokens, heads, head_dim = q.shape
     kv_heads = pages.shape[1]
 
@@ -22,4 +24,4 @@ def run(pages: Array, q: Array, rows: Rows, table: BlockTable) -> Array:
         return jnp.einsum("hs,shd->hd", jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), values)
 
     tokens = locate_tokens(rows, num_tokens)
-    return jax.lax.map(attend, (q, tokens.row, tokens.offset)).astype(q.dtype)
+    return gates.gate(jax.lax.map(attend, (q, tokens.row, tokens.offset))).astype(q.dtype)

@@ -30,6 +30,7 @@ from hybridserve.pallas_kernels.common.mosaic_tpu import (
     repeat,
 )
 from hybridserve.pallas_kernels.common.op import Ref
+from hybridserve.pallas_kernels.common.qkv import Qkv, Queries
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
@@ -67,11 +68,20 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
     return mosaic_tpu.unsupported_pages(shape, device) or mosaic_tpu.unsupported(device, shape.dtype)
 
 
-def run(pages: Array, q: Array, rows: Rows, table: BlockTable, *, interpret: bool, **tiles: int) -> Array:
-    head_dim = q.shape[-1]
-    entry = EntryLayout(head_dim, head_dim)
-    return attend(
-        pages, q, rows, table, entry, head_dim**-0.5, name="paged_attention", interpret=interpret, **tiles
+def run(
+    pages: Array,
+    queries: Queries,
+    gates: Qkv,
+    rows: Rows,
+    table: BlockTable,
+    *,
+    interpret: bool,
+    **tiles: int,
+) -> Array:
+    q, dim = queries.by_token(), gates.head_dim
+    entry = EntryLayout(dim, dim)
+    return gates.gate(
+        attend(pages, q, rows, table, entry, dim**-0.5, name="paged_attention", interpret=interpret, **tiles)
     )
 
 

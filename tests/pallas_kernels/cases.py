@@ -24,6 +24,8 @@ PAGE = Page((4, 16, 512), "bfloat16")
 LATENT_PAGE = Page((1, 128, 640), "bfloat16")
 FP8_PAGE = Page((1, 64, 512), FP8)
 TINY_PAGE = Page((1, 8, 32), "bfloat16")
+QWEN = {"gated": True, "normed": True, "rotated": 64}
+"""What Qwen3.5's attention does to its heads."""
 FAMILY = {
     paged_attention.OP: AttentionShape,
     page_write.OP: AttentionShape,
@@ -38,12 +40,13 @@ FAMILY = {
 # Few heads, so that interpreting is quick. "wide" has real models' head sizes.
 SHAPES = {
     AttentionShape: {
-        "tiny": AttentionShape(4, 2, 32, 16, "float32", "float32"),
-        "wide": AttentionShape(4, 1, 256, 16, "bfloat16", "bfloat16"),
-        "odd_group": AttentionShape(3, 1, 64, 8, "bfloat16", "bfloat16"),
-        "big_pages": AttentionShape(2, 2, 128, 128, "float32", "bfloat16", first=1),
+        "tiny": AttentionShape(4, 2, 32, 16, "float32", "float32", **QWEN | {"rotated": 16}),
+        "wide": AttentionShape(4, 1, 256, 16, "bfloat16", "bfloat16", **QWEN),
+        "odd_group": AttentionShape(3, 1, 64, 8, "bfloat16", "bfloat16", rotated=64),
+        "big_pages": AttentionShape(2, 2, 128, 128, "float32", "bfloat16", first=1, normed=True),
         "tiny_k2": AttentionShape(4, 2, 32, 16, "float32", "float32", window=3),
-        "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", FP8, window=2),
+        "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", FP8, window=2, **QWEN),
+        "odd_group_k2": AttentionShape(12, 2, 32, 8, "float32", "float32", window=3, gated=True),
         "large_group_k8": AttentionShape(16, 1, 64, 8, "bfloat16", "bfloat16", window=9),
     },
     LatentShape: {

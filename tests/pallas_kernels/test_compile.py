@@ -13,7 +13,7 @@ from hybridserve.pallas_kernels.common.rows import BlockTable
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 from hybridserve.pallas_kernels.common.states import Page
 from tests import deviceless
-from tests.pallas_kernels.cases import FAMILY, FP8, FP8_PAGE, LATENT_PAGE, PAGE, grown, takes
+from tests.pallas_kernels.cases import FAMILY, FP8, FP8_PAGE, LATENT_PAGE, PAGE, QWEN, grown, takes
 
 pytestmark = pytest.mark.compile
 
@@ -30,16 +30,27 @@ BF16 = "bfloat16"
 # Each line brings a tiling, a type or a compiler that the others lack. A prefill's program holds the decode
 # kernel too, and the whole step's tests compile Qwen3.5-4B's long prefills.
 COMPILES = [
-    ("4b", AttentionShape(16, 4, 256, 16, BF16, BF16), "one_decode", "h100 v5e"),
-    ("4b", AttentionShape(16, 4, 256, 16, BF16, BF16), "many_decodes", "h100 v6e"),
-    ("4b-head-k1", AttentionShape(16, 4, 256, 16, BF16, BF16, 2, first=1), "short_prefill", "h100 v5e v6e"),
-    ("27b", AttentionShape(24, 4, 256, 16, BF16, BF16), "long_prefill", "h100 v6e"),
-    ("27b-k8", AttentionShape(24, 4, 256, 16, BF16, BF16, 9), "many_decodes", "h100 v6e"),
-    ("llama-8b", AttentionShape(32, 8, 128, 16, BF16, BF16), "short_prefill", "h100 v6e"),
-    ("smollm2", AttentionShape(9, 3, 64, 16, BF16, BF16), "short_prefill", "h100 v6e"),
-    ("397b-tp8", AttentionShape(4, 1, 256, 16, BF16, BF16), "short_prefill", "tpu7x"),
-    ("397b-tp8-k1-fp8", AttentionShape(4, 1, 256, 16, BF16, FP8, 2), "long_prefill", "h100"),
-    ("397b-tp8-k1-fp8", AttentionShape(4, 1, 256, 16, BF16, FP8, 2), "short_prefill", "v5e v6e tpu7x"),
+    ("4b", AttentionShape(16, 4, 256, 16, BF16, BF16, **QWEN), "one_decode", "h100 v5e"),
+    ("4b", AttentionShape(16, 4, 256, 16, BF16, BF16, **QWEN), "many_decodes", "h100 v6e"),
+    (
+        "4b-head-k1",
+        AttentionShape(16, 4, 256, 16, BF16, BF16, 2, first=1, **QWEN),
+        "short_prefill",
+        "h100 v5e v6e",
+    ),
+    ("27b", AttentionShape(24, 4, 256, 16, BF16, BF16, **QWEN), "long_prefill", "h100 v6e"),
+    ("27b-k8", AttentionShape(24, 4, 256, 16, BF16, BF16, 9, **QWEN), "many_decodes", "h100 v6e"),
+    ("llama-8b", AttentionShape(32, 8, 128, 16, BF16, BF16, rotated=128), "short_prefill", "h100 v6e"),
+    ("smollm2", AttentionShape(9, 3, 64, 16, BF16, BF16, rotated=64), "short_prefill", "h100 v6e"),
+    ("nemotron", AttentionShape(32, 2, 128, 32, BF16, BF16), "one_decode", "h100"),
+    ("397b-tp8", AttentionShape(4, 1, 256, 16, BF16, BF16, **QWEN), "short_prefill", "tpu7x"),
+    ("397b-tp8-k1-fp8", AttentionShape(4, 1, 256, 16, BF16, FP8, 2, **QWEN), "long_prefill", "h100"),
+    (
+        "397b-tp8-k1-fp8",
+        AttentionShape(4, 1, 256, 16, BF16, FP8, 2, **QWEN),
+        "short_prefill",
+        "v5e v6e tpu7x",
+    ),
     ("0.8b", RecurrentShape(16, 16, 128, 128, BF16), "many_decodes short_prefill", "h100 v6e"),
     ("4b", RecurrentShape(16, 32, 128, 128, BF16), "one_decode short_prefill", "v5e"),
     ("4b-k1", RecurrentShape(16, 32, 128, 128, BF16, 2), "one_decode", "h100 v5e v6e"),

@@ -204,10 +204,11 @@ def test_a_kernel_that_leaves_a_copy_in_flight_is_caught(capfd):
 @pytest.mark.parametrize("backend", ["reference", *BACKENDS])
 def test_keys_and_values_beyond_fp8s_range_saturate(backend):
     shape = AttentionShape(1, 1, 4, 16, "float32", FP8)
-    pages, _, _, *places = page_write.OP.example(shape, decodes(0))
-    k = np.array([[[470, 1e9, np.inf, 1.06]]], np.float32)
+    pages, qkv, *rest = page_write.OP.example(shape, decodes(0))
+    k = np.array([[470, 1e9, np.inf, 1.06]], np.float32)
+    qkv = dataclasses.replace(qkv, values=np.concatenate([k, k, -k], axis=1))
 
-    pages = page_write.OP.implementation(BACKENDS.get(backend, Backend(backend)))(pages, k, -k, *places)
+    pages, _ = page_write.OP.implementation(BACKENDS.get(backend, Backend(backend)))(pages, qkv, *rest)
 
     written = np.asarray(pages, np.float32)
     assert written[~np.isnan(written)].tolist() == [448, 448, 448, 1, -448, -448, -448, -1]
