@@ -1,6 +1,7 @@
 """The size of a compiled program's arguments."""
 
 import math
+import re
 
 import jax
 
