@@ -1,6 +1,7 @@
 """Compiles the programs of the table from shapes alone, for one device or for a mesh."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -25,6 +26,10 @@ _UNTUNED = {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_shard_autotuning": False,
     "xla_gpu_enable_triton_gemm": False,  # cuBLAS chooses a good kernel without timing any
+}
+_WITH_COLLECTIVES = {
+    # XLA's own kinds, and collectives, at each of which it would otherwise end a command buffer.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,COLLECTIVES"
 }
 
 type ProgramStore = dict[Hashable, dict[ProgramKey, Compiled]]
@@ -114,10 +119,18 @@ class Compiler:
             transfers=True
         )
         options = {**(_UNTUNED if untuned else {}), **self.xla_options}
+        if self._records_collectives and PROGRAMS[name].launch_bound(self.shapes, *variant):
+            options = _WITH_COLLECTIVES | options
         for kind, further in PROGRAMS[name].xla_options.items():
             if self._device.device_kind.startswith(kind):
                 options |= further
         return options
+
+    @property
+    def _records_collectives(self) -> bool:
+        """Not across hosts, where others have seen that hang, nor if the user has chosen the kinds."""
+        mesh, chosen = self.shapes.mesh, "xla_gpu_enable_command_buffer" in os.environ.get("XLA_FLAGS", "")
+        return self._device.platform == "gpu" and mesh.size > 1 and not mesh.is_multi_process and not chosen
 
     def _on_every_device(
         self, function: Callable[..., Any], args: list[Any], donated: tuple[int, ...], by_rank: bool

@@ -51,6 +51,8 @@ class Program:
     """If not, its results are the same on every device, or are never read, so they are not gathered."""
     xla_options: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     """By how the device's kind begins."""
+    launch_bound: Callable[..., bool] = lambda *_: False
+    """Whether a variant's kernels are so short that launching them limits its speed."""
     for_tiers: bool = False
     """Whether only an engine with tiers warms it up."""
     in_plan: Callable[[Shapes], bool] = lambda _: True
@@ -77,6 +79,7 @@ PROGRAMS: dict[str, Program] = {
         upload=lambda s, *variant: (s.buckets.named(*variant).packed_size,),
         static=lambda s, *variant: {"bucket": s.buckets.named(*variant), "kernels": s.kernels},
         variants=lambda s: [bucket.variant for bucket in s.buckets.all()],
+        launch_bound=lambda s, *variant: s.buckets.named(*variant).decode_only,
         last_covers_all=True,
         results_by_rank=False,
     ),

@@ -131,7 +131,7 @@ class StatePool:
 
 
 def _unfused(x: Array) -> Array:
-    """XLA's CPU code uses no vector instructions in a fusion that also changes an array's shape."""
+    """On a CPU, a fusion that also changes an array's shape takes several times as long."""
     return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
