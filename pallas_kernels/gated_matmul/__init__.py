@@ -32,16 +32,25 @@ def fills_a_gpu(shape: ProjectionShape, tokens: int) -> bool:
     return tokens % (2 * TILE) == 0 and (tokens // TILE) * (shape.width // TILE) >= _FEWEST_TILES
 
 
+def _tokens(scenario: Scenario) -> int:
+    """At least two tiles, so that the start-up check sees both blocks that share a copy."""
+    return max(scenario.padded_tokens, 2 * TILE)
+
+
 def _example(shape: ProjectionShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((scenario.padded_tokens, shape.inputs), np.float32)
-    return random_weights(rng, shape.outputs, shape.inputs, shape.dtype), scenario.activations(x, shape.dtype)
+    x = rng.standard_normal((_tokens(scenario), shape.inputs), np.float32).astype(shape.dtype)
+    return random_weights(rng, shape.outputs, shape.inputs, shape.dtype), x
 
 
 def _work(shape: ProjectionShape, scenario: Scenario) -> Work:
-    tokens, weights = scenario.padded_tokens, shape.outputs * shape.inputs
+    tokens, weights = _tokens(scenario), shape.outputs * shape.inputs
     moved = weights + tokens * (shape.inputs + shape.width)
     return Work(2 * tokens * weights, moved * np.dtype(shape.dtype).itemsize)
 
 
-OP = Op("gated_matmul", _example, _work, serves=("prefill",), gpu_only=True)
+def _live_outputs(scenario: Scenario) -> np.ndarray:
+    return np.ones(_tokens(scenario), bool)
+
+
+OP = Op("gated_matmul", _example, _work, serves=("prefill",), live_outputs=_live_outputs, gpu_only=True)

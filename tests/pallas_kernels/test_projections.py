@@ -52,11 +52,11 @@ def test_a_padding_token_spoils_no_other(backend):
     np.testing.assert_array_equal(np.delete(out, 1, axis=0), np.delete(clean, 1, axis=0))
 
 
-@BACKENDS
+@pytest.mark.parametrize("backend", [Backend("xla"), Backend("gpu", True, (("band", 2),))], ids=str)
 def test_gated_matmul_matches_the_reference(backend, capfd):
-    """Each block takes two tiles, its ring wraps, and the last tile of tokens is partly padding."""
+    """Each block takes three tiles, and its ring wraps. The last band, and its tile, are partly empty."""
     shape = ProjectionShape(512, 320, "bfloat16", gated=True)
-    assert_matches_reference(gated_matmul.OP, backend, shape, prefill(200), capfd)
+    assert_matches_reference(gated_matmul.OP, backend, shape, prefill(300), capfd)
 
 
 def test_a_tpu_runs_the_xla_form_and_has_no_choice_to_report():
