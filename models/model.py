@@ -10,7 +10,6 @@ from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.linear import linear_ops
-from hybridserve.models.layers.matrices import matmul_ops
 from hybridserve.models.pools import (
     DRAFT_GROUP,
     KV_GROUP,
@@ -95,11 +94,7 @@ class Model(nnx.Module):
         return max(layer.scratch(tokens, platform) for layer in self.layers())
 
     def ops(self) -> list[Use]:
-        return [
-            *(use for layer in self.layers() for use in layer.ops()),
-            *linear_ops(self),
-            *matmul_ops(self),
-        ]
+        return [*(use for layer in self.layers() for use in layer.ops()), *linear_ops(self)]
 
     def __call__(
         self, pools: Pools, batch: ForwardBatch, draft_owners: Int[Array, "R"]

@@ -33,6 +33,8 @@ class Quantisation:
     block: tuple[int, int] = 128, 128
     skipped: frozenset[str] = _KEPT_WHILE_LOADING
     """Modules that stay as they are, each by any dotted part of its name."""
+    activations: bool = False
+    """Whether the checkpoint was made to have its activations quantised too, by token and block."""
 
     @classmethod
     def from_config(cls, given: Any) -> Self:
@@ -52,7 +54,7 @@ class Quantisation:
         if not (isinstance(skipped, list) and all(isinstance(name, str) for name in skipped)):
             raise ValueError("modules_to_not_convert in config.json must be a list of names.")
         modules = frozenset(published(name).removesuffix(".weight") for name in skipped)
-        return cls(FP8, True, (block[0], block[1]), modules)
+        return cls(FP8, True, (block[0], block[1]), modules, activations=True)
 
     def skips(self, module: str) -> bool:
         words = module.split(".")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 
 from hybridserve.runner.compiler import Compiler
 
@@ -47,6 +47,13 @@ def dumped(compiler: Compiler, make: Callable[[], Compiled]) -> Dump:
         kernels = list(map(_kernel, sorted(Path(name).glob("*.ptxas"))))
     outermost = [kind for indent, kind in thunks if not indent]
     return Dump(program, kernels, outermost, sum(kind in _LAUNCHES for _, kind in thunks))
+
+
+def kernels_of(lowered: Lowered) -> list[Kernel]:
+    """Compiles an op by itself."""
+    with tempfile.TemporaryDirectory() as name, _mosaic_dumping_to(name):
+        lowered.compile({"xla_dump_to": name})
+        return list(map(_kernel, sorted(Path(name).glob("*.ptxas"))))
 
 
 def _kernel(log: Path) -> Kernel:

@@ -25,7 +25,7 @@ def doctor(
     options.require_one_host("doctor")
 
     from hybridserve.pallas_kernels.common.dispatch import choose_kernels
-    from hybridserve.pallas_kernels.common.shapes import MatmulShape, ProjectionShape
+    from hybridserve.pallas_kernels.common.shapes import MatmulShape, MlpShape, ProjectionShape
     from hybridserve.setup.devices import claim_device
     from hybridserve.setup.kernel_checks import problem_with
     from hybridserve.setup.model import abstract_model
@@ -47,7 +47,11 @@ def doctor(
         problem = problem_with(choice.op, choice.backend, choice.shape)
         verdict = f"FAILED: {problem}" if problem else "matches its reference"
         why = f" (no kernel: {choice.reason})" if choice.reason else ""
-        which = f" at {choice.shape}" if isinstance(choice.shape, MatmulShape | ProjectionShape) else ""
+        which = (
+            f" at {choice.shape}"
+            if isinstance(choice.shape, MatmulShape | MlpShape | ProjectionShape)
+            else ""
+        )
         print(f"  {choice.op.name:<22}{choice.backend!s:<19}{verdict}{which}{why}", flush=True)
         healthy &= problem is None
     if not healthy:

@@ -58,6 +58,9 @@ _BLOCK_FP8 = {
         *("mlp.gate", "shared_expert_gate", "mtp.fc"),
     ],
 }
+_35B_A3B = _with_experts(
+    _qwen3_5(layers=40, hidden=2048, mlp=512, heads=16, kv_heads=2, value_heads=32), count=256, chosen=8
+)
 
 BENCH_PRESET, DOCTOR_PRESET = "qwen3.5-0.8b", "qwen3.5-4b"
 PRESETS = {
@@ -65,9 +68,8 @@ PRESETS = {
     "qwen3.5-4b": _qwen3_5(layers=32, hidden=2560, mlp=9216, heads=16, kv_heads=4, value_heads=32),
     "qwen3.5-9b": _qwen3_5(layers=32, hidden=4096, mlp=12288, heads=16, kv_heads=4, value_heads=32)
     | {"tie_word_embeddings": False},
-    "qwen3.5-35b-a3b": _with_experts(
-        _qwen3_5(layers=40, hidden=2048, mlp=512, heads=16, kv_heads=2, value_heads=32), count=256, chosen=8
-    ),
+    "qwen3.5-35b-a3b": _35B_A3B,
+    "qwen3.5-35b-a3b-fp8": _35B_A3B | {"quantization_config": _BLOCK_FP8},
     "qwen3.5-397b-a17b-fp8": _with_experts(
         _qwen3_5(layers=60, hidden=4096, mlp=1024, heads=32, kv_heads=2, value_heads=64), count=512, chosen=10
     )

@@ -79,7 +79,10 @@ def read_model_config(folder: Path) -> ModelConfig:
     config = read_config(read_json(folder / "config.json"))
     if not converted.is_converted(folder):
         return config
-    return dataclasses.replace(config, quantisation=converted.finished_manifest(folder).quantisation)
+    stored = converted.finished_manifest(folder).quantisation
+    if stored and config.quantisation:  # older manifests do not say how activations are treated
+        stored = dataclasses.replace(stored, activations=config.quantisation.activations)
+    return dataclasses.replace(config, quantisation=stored)
 
 
 def open_tensors(folder: Path, *, as_stored: bool = False) -> Tensors:

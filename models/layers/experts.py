@@ -1,6 +1,7 @@
 """A mixture of experts: each token goes through its best few, and through one that all share."""
 
-import jax
+import dataclasses
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -10,57 +11,59 @@ from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.basic import SublayerInput, added
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.matrices import Matrices
-from hybridserve.models.layers.mlp import Mlp, activated, input_rows
+from hybridserve.models.layers.mlp import Mlp, input_rows
 from hybridserve.models.parts import ExpertsConfig, MlpConfig
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import Spelling, WeightSource, weight
-from hybridserve.pallas_kernels.common.dispatch import Kernels
-from hybridserve.pallas_kernels.common.rows import locate_tokens
-from hybridserve.pallas_kernels.common.xla_support import product
+from hybridserve.pallas_kernels import grouped_mlp, select_experts
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.rows import Rows, locate_tokens
+from hybridserve.pallas_kernels.common.shapes import MlpShape, RouterShape
+from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity
+from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
+from hybridserve.pallas_kernels.grouped_mlp.tiled_rows import TiledRows
+from hybridserve.pallas_kernels.select_experts.routing import Routing
 
 
 class Router(nnx.Module):
     """Chooses the experts that each token goes through, and how much each counts."""
 
     def __init__(self, name: str, config: ExpertsConfig, hidden: int, dtype: str) -> None:
-        self.config, prefix = config, f"{name}.{config.router.name}"
+        router, prefix = config.router, f"{name}.{config.router.name}"
         rows = {f"{prefix}.weight": (config.count, hidden)}
         rows |= {f"{name}.shared_expert_gate.weight": (1, hidden)} if config.shared_gate else {}
-        has_bias = config.router.scoring == "sigmoid"
-        self.kernel = weight(rows, "float32" if has_bias else dtype)
+        has_bias = router.scoring == "sigmoid"
+        dtype = "float32" if has_bias else dtype
+        self.kernel = weight(rows, dtype)
         self.bias = (
             weight({f"{prefix}.e_score_correction_bias": (config.count,)}, "float32") if has_bias else None
         )
-
-    def __call__(
-        self, x: Float[Array, "T hidden"]
-    ) -> tuple[Int[Array, "T k"], Float[Array, "T k"], Float[Array, "T 1"] | float]:
-        """Returns the chosen experts, their weights and the shared expert's."""
-        config, router, kernel = self.config, self.config.router, self.kernel[...]
-        logits, shared = jnp.split(
-            product("ti,oi->to", x.astype(kernel.dtype), kernel), [config.count], axis=1
+        self.shape = RouterShape(
+            experts=config.count,
+            chosen=config.chosen,
+            hidden=hidden,
+            weight_dtype=dtype,
+            sigmoid=has_bias,
+            renormalise=router.renormalise,
+            gain=router.gain,
+            groups=router.groups,
+            chosen_groups=router.chosen_groups,
+            shared_gate=config.shared_gate,
         )
-        if self.bias is None:
-            best, chosen = jax.lax.top_k(logits, config.chosen)
-            among = best if router.renormalise else logits
-            weights = jnp.exp(best - best[:, :1]) / jnp.exp(among - best[:, :1]).sum(axis=1, keepdims=True)
-        else:
-            scores = jax.nn.sigmoid(logits)
-            chosen = jax.lax.top_k(self._in_best_groups(scores + self.bias[...]), config.chosen)[1]
-            weights = jnp.take_along_axis(scores, chosen, axis=1, mode="clip")
-            if router.renormalise:
-                weights /= weights.sum(axis=1, keepdims=True) + 1e-20
-        return chosen, weights * router.gain, jax.nn.sigmoid(shared) if config.shared_gate else 1.0
 
-    def _in_best_groups(self, scores: Float[Array, "T experts"]) -> Float[Array, "T experts"]:
-        """A group is as good as its best two."""
-        router = self.config.router
-        if router.chosen_groups == router.groups:
-            return scores
-        grouped = scores.reshape(len(scores), router.groups, -1)
-        best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(axis=2), router.chosen_groups)[1]
-        kept = (best[..., None] == jnp.arange(router.groups)).any(axis=1)
-        return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)
+    def __call__(self, x: Float[Array, "T hidden"], batch: ForwardBatch) -> Routing:
+        """Padding goes to no expert, so none is read for its sake."""
+        kernel, bias = self.kernel[...], None if self.bias is None else self.bias[...]
+        live = _live(batch.rows, len(x))
+        routing: Routing = batch.kernels(select_experts.OP, self.shape)(kernel, bias, x, live, self.shape)
+        return routing
+
+
+def _live(rows: Rows, tokens: int) -> Int[Array, "T"]:
+    """0 for padding. Where each row is one token, the rows' lengths say that with no launch."""
+    if rows.decode_only and rows.window == 1 and len(rows.lengths) == tokens:
+        return rows.lengths
+    return locate_tokens(rows, tokens).live.astype(jnp.int32)
 
 
 class MixtureOfExperts(Layer):
@@ -89,58 +92,65 @@ class MixtureOfExperts(Layer):
 
         self.gate_up = matrices(config.stacked[0], form.inputs, input_rows(form, inner, 1), inner, width)
         self.down = matrices(config.stacked[1], (form.output,), width, width, inner)
+        gate_up, down = (dataclasses.replace(each.shape, groups=1) for each in (self.gate_up, self.down))
+        is_alike = self.shared is not None and self.shared.shape == MlpShape(gate_up, down, form.limit)
+        joins = is_alike and not config.latent_size and not self.layout.mesh_axes(experts.name)
+        self.shape = MlpShape(self.gate_up.shape, self.down.shape, form.limit, config.chosen, shared=joins)
+        """A shared expert that is just like the others, and takes the same tokens, joins their op."""
+        if self.shared and joins:
+            self.shared.gate_up.is_called = self.shared.down.is_called = False
+
+    def ops(self) -> list[Use]:
+        apart = self.shared.ops() if self.shared and not self.shape.shared else []
+        return [(select_experts.OP, self.router.shape), (grouped_mlp.OP, self.shape), *apart]
 
     def scratch(self, tokens: int, platform: str) -> int:
         """Every choice has a row, whichever device holds its expert.
 
-        A GPU sums the rows as it gathers them, and a TPU gathers them first.
+        A GPU pads each expert's rows to whole tiles, and a TPU gathers the rows before it sums them.
         """
-        row = (1 + (platform == "tpu")) * self.hidden + self.gate_up.shape.outputs + self.down.shape.inputs
-        ranks = self.layout.data if self.layout.expert_parallel else 1
-        routed = tokens * (ranks * self.config.chosen * row + 2 * (ranks - 1) * self.hidden)
+        ranks, down = self.layout.data if self.layout.expert_parallel else 1, self.down.shape
+        row = (1 + (platform == "tpu")) * self.hidden + self.gate_up.shape.outputs + down.inputs
+        routed = tokens * ranks * self.config.chosen * row
+        if platform == "gpu":
+            rows = TiledRows(tokens * ranks, self.config.chosen, down.groups, self.shape.shared).count
+            routed = max(routed, rows * (down.outputs + down.inputs))
+        routed += 2 * tokens * (ranks - 1) * self.hidden
         return max(routed, self.shared.scratch(tokens, platform) if self.shared else 0)
 
     def __call__(self, given: SublayerInput, batch: ForwardBatch) -> Float[Array, "T hidden"]:
-        x = given.normed
-        (chosen, weights, shared_weight), kernels = self.router(x), batch.kernels
-        # Padding goes to no expert, so none is read for its sake.
-        chosen = jnp.where(locate_tokens(batch.rows, len(x)).live[:, None], chosen, self.config.count)
-        tokens = self.narrow(x, kernels) if self.config.latent_size else x
-        tokens, chosen, weights = map(self.layout.for_experts, (tokens, chosen, weights))
-        out = self.layout.from_experts(self._routed(tokens, chosen, weights, kernels))
-        if self.config.latent_size:
-            out = self.widen.partial(out, kernels)
-        if self.shared:
-            out += self.shared.down.partial(self.shared.inner(x, batch), kernels) * shared_weight
+        x, kernels = given.normed, batch.kernels
+        routing = self.router(x, batch)
+        if self.shared and self.shape.shared:
+            if self.layout.tensor == 1:
+                return self._experts(kernels, x, routing, self.shared.operand(), given.residual)
+            out = self._experts(kernels, x, routing, self.shared.operand())
+        else:
+            out = self._routed(x, routing, kernels)
+            if self.shared:
+                out += routing.gated(self.shared.partial(x, kernels))
         return added(given.residual, self.layout.total(out.astype(x.dtype)))
 
-    def _routed(
-        self, x: Float[Array, "T hidden"], chosen: Int[Array, "T k"], weights: Array, kernels: Kernels
-    ) -> Float[Array, "T hidden"]:
-        """What this device's experts add. There is a row for every choice, so no token is ever dropped."""
-        # Choices lie along the first axis, since a TPU would copy the rows to pad a short second one.
-        held, local = self.gate_up.shape.groups, chosen.T - self.layout.first(self.experts)
-        is_held, (places, sizes) = (local >= 0) & (local < held), _sorted_places(local, held)
-        tokens = (
-            jnp.zeros(local.size, jnp.int32)
-            .at[jnp.where(is_held, places, local.size)]
-            .set(jnp.arange(len(x)), mode="drop")
-        )
-        rows = self.down(activated(self.config.form, self.gate_up(x[tokens], sizes, kernels)), sizes, kernels)
-        outputs = jnp.where(is_held[..., None], rows[places] * weights.T[..., None], 0)
-        return outputs.sum(axis=0).astype(x.dtype)
+    def _routed(self, x: Float[Array, "T hidden"], routing: Routing, kernels: Kernels) -> Array:
+        """What this device's routed experts add."""
+        tokens = self.narrow(x, kernels) if self.config.latent_size else x
+        tokens, chosen, weights = map(self.layout.for_experts, (tokens, routing.chosen, routing.weights))
+        held = Routing(chosen - self.layout.first(self.experts), weights)
+        out = self.layout.from_experts(self._experts(kernels, tokens, held))
+        return self.widen.partial(out, kernels) if self.config.latent_size else out
 
-
-def _sorted_places(local: Int[Array, "k T"], groups: int) -> tuple[Int[Array, "k T"], Int[Array, "groups"]]:
-    """Each choice's row once they are sorted by group, and the groups' sizes. No token has a group twice.
-
-    It counts, since a TPU's compiler spends ten seconds on a sort of this length.
-    """
-    matches = local[..., None] == jnp.arange(groups)
-    joins = matches.any(axis=0).astype(jnp.int32)
-    sizes = joins.sum(axis=0)
-    places = jnp.cumsum(sizes) - sizes + jnp.cumsum(joins, axis=0) - joins
-    return jnp.where(matches, places, 0).sum(axis=2), sizes
+    def _experts(
+        self,
+        kernels: Kernels,
+        x: Array,
+        routing: Routing,
+        shared: Mlps | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        form = self.config.form
+        mlps = Mlps(self.gate_up.operand(), self.down.operand(), Nonlinearity(form.gated, form.limit))
+        out: Array = kernels(grouped_mlp.OP, self.shape)(mlps, x, routing, shared, residual)
+        return out
 
 
 def feed_forward(

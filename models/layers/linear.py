@@ -13,7 +13,7 @@ from hybridserve.models.layers.basic import SublayerInput, added
 from hybridserve.models.layers.matrices import Matrices
 from hybridserve.models.sharding import Axis, Extent, axes_in
 from hybridserve.models.weights import WeightSource, weight, weight_from
-from hybridserve.pallas_kernels import gated_matmul, matvec
+from hybridserve.pallas_kernels import gated_matmul, grouped_matmul, matvec
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
 from hybridserve.pallas_kernels.common.xla_projection import projected, swiglu
@@ -67,8 +67,14 @@ class Linear(nnx.Module):
         shape = ProjectionShape(self.outputs, layout.size(inputs), formats.dtype, swiglu)
         self.shape = shape if is_plain else None
         """Only a plain product has fused forms."""
+        self.is_called = True
+        """False if its owner gives the weights to an op of its own."""
 
     def ops(self) -> list[Use]:
+        if not self.is_called:
+            return []
+        if self.quantised:
+            return [(grouped_matmul.OP, self.quantised.shape)]
         return [(op.OP, self.shape) for op in (matvec, gated_matmul) if self.shape and op.suits(self.shape)]
 
     def __call__(
@@ -87,7 +93,7 @@ class Linear(nnx.Module):
         """This device's summand, in float32."""
         products = [] if self.kernel is None else [projected(x, self.kernel[...], jnp.float32)]
         if self.quantised:
-            products.append(self.quantised(x, jnp.full(1, len(x), jnp.int32), kernels))
+            products.append(self.quantised(x, kernels))
         y = jnp.concatenate(products, axis=-1, dtype=jnp.float32)
         y = y if self.bias is None else y + self.bias[...] / self.summands
         return (

@@ -1,17 +1,19 @@
-"""The weights that a kernel multiplies: those of experts, and any that are quantised."""
+"""The weights that a grouped matmul multiplies: those of experts, and any that are quantised."""
 
+import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.weights import WeightSource, weight_from
 from hybridserve.pallas_kernels import grouped_matmul
-from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix
 
 
 class Matrices(nnx.Module):
-    """One matrix, or one for each expert, served by the grouped matmul."""
+    """One matrix, or one for each expert."""
 
     def __init__(self, source: WeightSource, dtype: str, quantisation: Quantisation | None) -> None:
         scales = source.scales(quantisation) if quantisation else None
@@ -20,21 +22,17 @@ class Matrices(nnx.Module):
         self.scales = weight_from(scales, "float32") if scales else None
         groups, outputs, inputs = (1, *source.shape)[-3:]
         block = scales.scaling.step if scales and scales.scaling else None
-        self.shape = MatmulShape(groups, outputs, inputs, dtype, stored, block)
+        asks = quantisation is not None and quantisation.activations
+        in_fp8 = asks and grouped_matmul.can_multiply_in_fp8(dtype, block)
+        self.shape = MatmulShape(groups, outputs, inputs, dtype, stored, block, in_fp8)
 
-    def __call__(
-        self, x: Float[Array, "M inputs"], sizes: Int[Array, "groups"], kernels: Kernels
-    ) -> Float[Array, "M outputs"]:
-        """The rows are sorted by group, and `sizes` says how many each has."""
-        kernel, scales = (
-            None if array is None else array[...].reshape(-1, *array.shape[-2:])
-            for array in (self.kernel, self.scales)
-        )
-        out: Array = kernels(grouped_matmul.OP, self.shape)(kernel, scales, x, sizes)
+    def operand(self) -> Matrix:
+        kernel = self.kernel[...].reshape(-1, *self.kernel.shape[-2:])
+        scales = None if self.scales is None else self.scales[...].reshape(-1, *self.scales.shape[-2:])
+        return Matrix(kernel, scales, grouped_matmul.activations_of(self.shape))
+
+    def __call__(self, x: Float[Array, "T inputs"], kernels: Kernels) -> Float[Array, "T outputs"]:
+        """The product with a lone matrix."""
+        (kernel, scales, activations), sizes = self.operand(), jnp.full(1, len(x), jnp.int32)
+        out: Array = kernels(grouped_matmul.OP, self.shape)(kernel, scales, x, sizes, activations)
         return out
-
-
-def matmul_ops(module: nnx.Module) -> list[Use]:
-    return [
-        (grouped_matmul.OP, node.shape) for _, node in nnx.iter_graph(module) if isinstance(node, Matrices)
-    ]

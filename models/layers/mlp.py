@@ -1,37 +1,60 @@
 """The dense MLP."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats
 from hybridserve.models.interface import ForwardBatch, Layer
-from hybridserve.models.layers.basic import SublayerInput
+from hybridserve.models.layers.basic import SublayerInput, added
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import MlpConfig, MlpForm
 from hybridserve.models.sharding import Axis, Extent
-from hybridserve.pallas_kernels.common.xla_projection import silu_gated
+from hybridserve.pallas_kernels import grouped_mlp
+from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.shapes import MatmulShape, MlpShape
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, Nonlinearity
+from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
 
 
 class Mlp(Layer):
     def __init__(self, layer: str, config: MlpConfig, hidden: int, formats: Formats) -> None:
         name, inner, (gate, down) = f"{layer}.{config.name}", Axis("MLP channels", config.size), config.gains
-        form = self.form = config.form
+        form, self.nonlinearity = config.form, Nonlinearity(config.form.gated, config.form.limit)
         inputs = {f"{name}.{part}": input_rows(form, inner, len(form.inputs)) for part in form.inputs}
         swiglu = form.gated and form.limit is None and len(set(map(formats.quantises, inputs))) == 1
         self.gate_up = Linear(hidden, inputs, formats, bias=config.bias, gains=(gate, 1.0), swiglu=swiglu)
         self.down = Linear(inner, {f"{name}.{form.output}": hidden}, formats, bias=config.bias, gains=(down,))
+        first, second = _bare_product(self.gate_up), _bare_product(self.down)
+        self.shape = MlpShape(first, second, form.limit) if first and second else None
+        """As the grouped MLP would take it, if that can."""
+        self.is_one_op = bool(self.shape and self.gate_up.quantised and self.down.quantised)
+        self.gate_up.is_called = self.down.is_called = not self.is_one_op
+
+    def ops(self) -> list[Use]:
+        return [(grouped_mlp.OP, self.shape)] if self.is_one_op else []
 
     def scratch(self, tokens: int, platform: str) -> int:
         return 2 * tokens * self.gate_up.outputs
 
     def __call__(self, x: SublayerInput, batch: ForwardBatch) -> Float[Array, "T hidden"]:
-        return self.down(self.inner(x, batch), batch.kernels, x.residual)
+        if self.is_one_op:
+            return added(x.residual, self.down.layout.total(self.partial(x.normed, batch.kernels)))
+        return self.down(self._inner(x, batch.kernels), batch.kernels, x.residual)
 
-    def inner(self, x: Array | SublayerInput, batch: ForwardBatch) -> Float[Array, "T inner"]:
+    def partial(self, x: Float[Array, "T hidden"], kernels: Kernels) -> Float[Array, "T hidden"]:
+        """This device's summand."""
+        if self.is_one_op:
+            out: Array = kernels(grouped_mlp.OP, self.shape)(self.operand(), x)
+            return out
+        return self.down.partial(self._inner(x, kernels), kernels)
+
+    def operand(self) -> Mlps:
+        return Mlps(_operand(self.gate_up), _operand(self.down), self.nonlinearity)
+
+    def _inner(self, x: Array | SublayerInput, kernels: Kernels) -> Float[Array, "T inner"]:
         if self.gate_up.swiglu:
-            return self.gate_up(x, batch.kernels)
-        return activated(self.form, *self.gate_up.parts(x, batch.kernels))
+            return self.gate_up(x, kernels)
+        return self.nonlinearity(jnp.concatenate(self.gate_up.parts(x, kernels), axis=-1))
 
 
 def input_rows(form: MlpForm, inner: Axis, tensors: int) -> Extent:
@@ -39,10 +62,14 @@ def input_rows(form: MlpForm, inner: Axis, tensors: int) -> Extent:
     return (inner,) * ((1 + form.gated) // tensors)
 
 
-def activated(form: MlpForm, *projected: Array) -> Array:
-    if not form.gated:
-        return jnp.square(jax.nn.relu(projected[0]))
-    gate, up = projected if len(projected) == 2 else jnp.split(projected[0], 2, axis=-1)
-    if form.limit is not None:
-        gate, up = jnp.minimum(gate, form.limit), jnp.clip(up, -form.limit, form.limit)
-    return silu_gated(up, gate)
+def _bare_product(linear: Linear) -> MatmulShape | None:
+    """None if the projection is more than a product with one matrix."""
+    if plain := linear.shape:
+        return MatmulShape(1, plain.outputs, plain.inputs, plain.dtype, plain.dtype, None)
+    if linear.quantised and linear.kernel is None and linear.bias is None and not linear.gains:
+        return linear.quantised.shape
+    return None
+
+
+def _operand(linear: Linear) -> Matrix:
+    return linear.quantised.operand() if linear.quantised else Matrix(linear.matrix()[None], None)

@@ -53,6 +53,8 @@ class Op[Shape]:
     """The kinds of row whose output is defined. At every other token it is arbitrary."""
     live_outputs: Callable[[Scenario], np.ndarray] | None = None
     """Where the output is defined, if it does not lie along the step's token axis."""
+    as_served: Callable[[Shape, BackendName], Shape] | None = None
+    """The shape that a back end computes when it is given this one, if that can differ."""
     gpu_only: bool = False
     """Whether it only saves a GPU's launches or traffic. It then has no `tpu`, and a TPU runs `xla`."""
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Literal
 
+import jax
 import numpy as np
 
 from hybridserve.pallas_kernels.common.states import Page
@@ -140,6 +141,8 @@ class MatmulShape:
     weight_dtype: str
     block: tuple[int, int] | None
     """The outputs and inputs that share a scale, each a divisor of 128. None if there are no scales."""
+    fp8_activations: bool = False
+    """Whether a back end that can multiply in FP8 quantises the rows, in the weights' blocks of inputs."""
 
     @property
     def window(self) -> int:
@@ -148,3 +151,56 @@ class MatmulShape:
 
     def __str__(self) -> str:
         return f"{self.groups} x {self.outputs} x {self.inputs} {self.weight_dtype}"
+
+
+@dataclasses.dataclass(frozen=True)
+class MlpShape:
+    gate_up: MatmulShape
+    down: MatmulShape
+    limit: float | None = None
+    """Clamps a SwiGLU's inputs."""
+    chosen: int = 0
+    """The groups that each token is routed to. It is 0 for a dense MLP."""
+    shared: bool = False
+    """Whether every token also goes through one more MLP of this shape."""
+
+    @property
+    def gated(self) -> bool:
+        return self.gate_up.outputs == 2 * self.down.inputs
+
+    @property
+    def dtype(self) -> str:
+        return self.down.dtype
+
+    @property
+    def window(self) -> int:
+        return 1
+
+    def __str__(self) -> str:
+        return str(self.gate_up)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class RouterShape:
+    experts: int
+    chosen: int
+    hidden: int
+    weight_dtype: str
+    sigmoid: bool = False
+    """Whether scores are sigmoids, which have a bias that counts only for choosing. Otherwise, a softmax."""
+    renormalise: bool = True
+    gain: float = 1.0
+    groups: int = 1
+    chosen_groups: int = 1
+    """A sigmoid router chooses only from its best groups. A group is as good as its best two experts."""
+    shared_gate: bool = False
+
+    @property
+    def dtype(self) -> str:
+        """Of the logits."""
+        return "float32"
+
+    @property
+    def window(self) -> int:
+        return 1

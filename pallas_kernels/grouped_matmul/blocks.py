@@ -18,7 +18,12 @@ def scaled(weights: Array, scales: Array) -> Float[Array, "*groups outputs input
 def in_whole_blocks(
     weights: Array, scales: Array | None, x: Array, side: int
 ) -> tuple[Array, Array | None, Array]:
-    """A tiny model's operands as a kernel takes them, in blocks of at least `side` square.
+    """A tiny model's operands as a kernel takes them."""
+    return *padded_weights(weights, scales, side), jnp.pad(x, ((0, 0), (0, -x.shape[1] % side)))
+
+
+def padded_weights(weights: Array, scales: Array | None, side: int) -> tuple[Array, Array | None]:
+    """A tiny model's weights, in blocks of at least `side` square.
 
     It copies the weights, so no kernel that needs it is offered on a chip. Finer blocks are merged under
     the largest of their scales, and their weights make up the difference.
@@ -32,4 +37,4 @@ def in_whole_blocks(
         weights *= (each / scales[:, :, None, :, None]).reshape(weights.shape)
     else:
         weights = jnp.pad(weights, padding)
-    return weights, scales, jnp.pad(x, padding[::2])
+    return weights, scales

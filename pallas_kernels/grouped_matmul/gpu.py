@@ -1,6 +1,4 @@
-"""The grouped matmul in Mosaic GPU: chooses the tiles, and adds up the kernel's partial sums."""
-
-import math
+"""The grouped matmul in Mosaic GPU: prepares the kernel's rows, and finishes what it leaves undone."""
 
 import jax
 import jax.numpy as jnp
@@ -8,20 +6,21 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import needs_hopper
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
-from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of, in_whole_blocks
-from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import (
-    ROW_ALIGNMENT,
-    WARPGROUP_OUTPUTS,
-    MatmulTiling,
-    multiply,
+from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
+from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import Plan, run_kernel
+from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs, quantise
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import (
+    FEWEST_ROWS,
+    MOST_ROWS,
+    WGMMA_ROWS,
+    Launch,
+    choose_tiling,
 )
+from hybridserve.pallas_kernels.grouped_matmul.operands import FP8, Fp8Activations, Matrix, Nonlinearity
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits, row_tile
 
-_H100_CORES = 132
-TILES = {"most_rows": (128, 64)}
-"""Registers hold two float32 tiles of this many rows: the sum, and one step's product."""
-_FEWEST_STEPS = 4
-"""A shorter share of the inputs would not repay the cost of storing and adding its sum."""
+TILES = {"most_rows": (MOST_ROWS, 64), "most_outputs": (256, 128)}
+"""At the largest, registers hold three float32 tiles of 128 by 128: two sums, and one step's product."""
 
 
 def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
@@ -30,10 +29,8 @@ def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
     if shape.dtype not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16, since the matrix unit would round {shape.dtype}"
     outputs, inputs = shape.block or (shape.outputs, shape.inputs)
-    if outputs % WARPGROUP_OUTPUTS or inputs % WARPGROUP_OUTPUTS:
-        return (
-            f"needs weights in blocks of a multiple of {WARPGROUP_OUTPUTS} each way, not {outputs}x{inputs}"
-        )
+    if outputs % WGMMA_ROWS or inputs % WGMMA_ROWS:
+        return f"needs weights in blocks of a multiple of {WGMMA_ROWS} each way, not {outputs}x{inputs}"
     return None
 
 
@@ -42,29 +39,52 @@ def run(
     scales: Array | None,
     x: Array,
     sizes: Array,
+    activations: Fp8Activations | None = None,
     *,
     interpret: bool,
     most_rows: int = TILES["most_rows"][0],
+    most_outputs: int = TILES["most_outputs"][0],
 ) -> Array:
-    rows, outputs = len(x), weights.shape[1]
-    weights, scales, x = in_whole_blocks(weights, scales, x, WARPGROUP_OUTPUTS)
-    # The interpreter runs blocks one after another, so more would only cost time.
-    cores = 1 if interpret else getattr(jax.local_devices()[0], "core_count", _H100_CORES)
-    tiling = _tiling(weights, scales, rows, most_rows, cores)
-    x = jnp.pad(x, ((0, max(tiling.rows - rows, -rows % ROW_ALIGNMENT)), (0, 0)))
-    visits = plan_visits(sizes, len(x), tiling.rows, ROW_ALIGNMENT)
-    sums = multiply(weights, scales, x, visits, tiling, cores=cores, interpret=interpret)[:, :rows, :outputs]
-    return sums[0] if tiling.splits == 1 else sums.sum(axis=0).astype(x.dtype)
+    rows, (groups, outputs, _) = len(x), weights.shape
+    weights, scales, x = in_whole_blocks(weights, scales, x, WGMMA_ROWS)
+    matrix, tile = Matrix(weights, scales, activations), row_tile(rows, groups, FEWEST_ROWS, most_rows)
+    launch = Launch(tile, most_outputs, x.dtype, interpret)
+    if groups == 1:
+        return multiply(matrix, None, Inputs(x), None, launch).values[:rows, :outputs]
+    # Each group's rows are gathered into whole tiles. `grouped_mlp` sorts them so to begin with.
+    visits = plan_visits(sizes, rows + tile, tile, 1)
+    tiled = Inputs(x.at[(visits.start[:, None] + jnp.arange(tile)).ravel()].get(mode="clip"))
+    out = multiply(matrix, None, tiled, Plan(visits.total, visits.group), launch).values
+    row = jnp.arange(rows)
+    visit = jnp.searchsorted(visits.end, row, side="right", method="compare_all")
+    return out[visit * tile + row - visits.start[visit], :outputs]
 
 
-def _tiling(weights: Array, scales: Array | None, rows: int, most_rows: int, cores: int) -> MatmulTiling:
-    """A small batch has too few tiles to fill the device, so its inputs are split between cores."""
-    groups, outputs, inputs = weights.shape
-    tile_rows = row_tile(rows, groups, ROW_ALIGNMENT, most_rows)
-    tile_outputs = math.gcd(outputs, 2 * WARPGROUP_OUTPUTS)
-    tile_inputs = math.gcd(inputs if scales is None else block_of(weights, scales)[1], 128)
-    tiles = max(min(groups, rows), rows // tile_rows) * (outputs // tile_outputs)
-    steps = inputs // tile_inputs
-    most_splits = max(1, min(cores // tiles, steps // _FEWEST_STEPS))
-    splits = max(count for count in range(1, most_splits + 1) if steps % count == 0)
-    return MatmulTiling(tile_rows, tile_outputs, tile_inputs, splits)
+def multiply(
+    matrix: Matrix,
+    shared: Matrix | None,
+    x: Inputs,
+    plan: Plan | None,
+    launch: Launch,
+    nonlinearity: Nonlinearity | None = None,
+    then: Fp8Activations | None = None,
+) -> Inputs:
+    """The result has whole tiles of rows. `then` is how the next matmul, if any, quantises them.
+
+    What is to be quantised stays in float32 until then, so that every tiling rounds it alike.
+    """
+    rows = len(x.values) + -len(x.values) % launch.rows
+    if matrix.activations is None:
+        x = Inputs(jnp.pad(x.values, ((0, rows - len(x.values)), (0, 0))))
+    elif x.scales is None:
+        x = quantise(x.values, rows, matrix.activations, launch.interpret)
+    tiling = choose_tiling(matrix, rows // launch.rows, launch, nonlinearity, then)
+    dtype = FP8 if tiling.quantises else jnp.float32 if then else launch.dtype
+    if tiling.splits == 1:
+        (values,), scales = run_kernel(matrix, shared, x, plan, tiling, launch, dtype)
+    else:
+        values, scales = run_kernel(matrix, shared, x, plan, tiling, launch, jnp.float32)
+        values = values.sum(axis=0)
+    if nonlinearity and not tiling.nonlinearity:
+        values = nonlinearity(values)
+    return Inputs(values.astype(dtype), scales)

@@ -13,6 +13,7 @@ from hybridserve.pallas_kernels.common import mosaic_tpu
 from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, PACKED_SUBLANES, largest_divisor
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
+from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations
 from hybridserve.pallas_kernels.grouped_matmul.tpu_scaled import multiply_scaled
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 
@@ -30,7 +31,15 @@ def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
     return mosaic_tpu.unsupported(device, shape.dtype)
 
 
-def run(weights: Array, scales: Array | None, x: Array, sizes: Array, *, interpret: bool) -> Array:
+def run(
+    weights: Array,
+    scales: Array | None,
+    x: Array,
+    sizes: Array,
+    activations: Fp8Activations | None = None,
+    *,
+    interpret: bool,
+) -> Array:
     rows, outputs = len(x), weights.shape[1]
     weights, scales, x = in_whole_blocks(weights, scales, x, LANES)
     most_rows = min(_MOST_ROWS, pl.next_power_of_2(_ROWS_BYTES // (x.shape[1] * x.dtype.itemsize)))

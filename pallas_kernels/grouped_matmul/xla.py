@@ -9,12 +9,15 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.xla_support import product
 from hybridserve.pallas_kernels.grouped_matmul.blocks import scaled
+from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 
 _MOST_ROWS = 512
 
 
-def run(weights: Array, scales: Array | None, x: Array, sizes: Array) -> Array:
+def run(
+    weights: Array, scales: Array | None, x: Array, sizes: Array, activations: Fp8Activations | None = None
+) -> Array:
     if len(weights) == 1:
         return _multiply(weights, scales, x, 0)
     tile = row_tile(len(x), len(weights), 1, _MOST_ROWS)

@@ -1,5 +1,6 @@
 """Weights of one byte each stand for the right numbers on every mesh, and wrong ones fail by name."""
 
+import json
 import shutil
 
 import jax
@@ -8,13 +9,15 @@ import pytest
 
 from hybridserve import LLM
 from hybridserve.models.checkpoint import loading
+from hybridserve.models.checkpoint.converted import MANIFEST
 from hybridserve.models.checkpoint.files import TensorFiles
 from hybridserve.models.layers.matrices import Matrices
 from hybridserve.models.quantisation import FP8, Quantising
 from hybridserve.options import EngineOptions
 from hybridserve.setup.devices import mesh_of
-from hybridserve.setup.model import plan_model
+from hybridserve.setup.model import abstract_model, plan_model
 from hybridserve.setup.startup import open_model
+from hybridserve.tools.convert import convert
 from tests.engines import fp8_copy
 from tests.models.editing import edit_config, edit_tensors
 from tests.models.fp8 import write_fp8
@@ -96,6 +99,28 @@ def test_a_quantised_weight_takes_one_byte_on_the_devices(mesh):
     print(f"{quantised / weights:.3f} bytes a weight, scales included")
     assert plain == 4 * weights
     assert weights < quantised < 1.04 * weights
+
+
+def multiplies_in_fp8(folder, **options):
+    model = abstract_model(open_model(folder)[1], EngineOptions(**{"dtype": "bfloat16"} | options))
+    return model.target.blocks[1].mixers[0].out.quantised.shape.fp8_activations
+
+
+def test_activations_are_quantised_only_if_the_checkpoint_asks_and_not_in_float32():
+    assert multiplies_in_fp8(fp8_copy()[0])
+    assert not multiplies_in_fp8(fp8_copy()[0], dtype="float32")
+    assert not multiplies_in_fp8(MOE, quantization="fp8")
+
+
+def test_a_conversion_treats_activations_as_its_source_did_whichever_release_wrote_it(tmp_path):
+    convert(str(fp8_copy()[0]), str(tmp_path / "asks"))
+    convert(str(MOE), str(tmp_path / "does not"), "fp8")
+    for path in tmp_path.glob(f"*/{MANIFEST}"):
+        manifest = json.loads(path.read_text())
+        del manifest["quantisation"]["activations"]
+        path.write_text(json.dumps(manifest))
+    assert multiplies_in_fp8(tmp_path / "asks")
+    assert not multiplies_in_fp8(tmp_path / "does not")
 
 
 def without(name):

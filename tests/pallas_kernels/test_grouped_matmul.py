@@ -1,8 +1,10 @@
 """The grouped matmul's back ends against its reference, and through the real compilers."""
 
 import dataclasses
+import re
 
 import jax
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRo
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul import OP
+from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits
 from hybridserve.setup.kernel_checks import problem_with
 from tests import deviceless
@@ -26,6 +29,9 @@ CASES = {
     "idle": (TINY_FP8, IDLE),
     "wide_fp8": (MatmulShape(4, 256, 256, "bfloat16", FP8, BLOCK), MIXED),
     "dense_int8": (MatmulShape(1, 512, 2048, "bfloat16", "int8", BLOCK), DECODES),
+    "groups_in_fp8": (MatmulShape(4, 128, 256, "bfloat16", FP8, BLOCK, fp8_activations=True), MIXED),
+    "few_rows_in_fp8": (MatmulShape(1, 128, 384, "bfloat16", FP8, BLOCK, fp8_activations=True), DECODES),
+    "many_rows_in_fp8": (MatmulShape(1, 512, 384, "float16", FP8, BLOCK, fp8_activations=True), MIXED),
 }
 
 
@@ -53,10 +59,42 @@ def test_output_matches_the_reference(backend, shape, scenario, capfd):
 
 def test_the_reference_scales_each_block_of_each_group():
     weights, scales, x, sizes = OP.example(TINY_FP8, RAGGED)
+    x /= 64  # or float32's rounding would pass the tolerance
     real = weights.astype(np.float64) * np.kron(scales, np.ones((1, *TINY_FP8.block)))
     expected = [real[group] @ row for group, row in zip(np.repeat(range(len(sizes)), sizes), x, strict=False)]
     actual = OP.implementation(Backend("reference"))(weights, scales, x, sizes)
     np.testing.assert_allclose(actual[: sizes.sum()], expected, atol=1e-7)
+
+
+def as_in_deepseek_v3(x, weights, scales):
+    """The FP8 product that the DeepSeek-V3 report defines, and that transformers runs for such checkpoints.
+
+    Each 1 x 128 tile of activations is divided by its largest magnitude over 448, and rounded to E4M3.
+    Each 128 inputs' sum is multiplied by both scales, and those are added at full precision.
+    """
+    out = np.zeros((len(x), len(weights)))
+    for block, tile in enumerate(np.split(x.astype(np.float64), x.shape[1] // 128, axis=1)):
+        scale = np.abs(tile).max(axis=1, keepdims=True) / 448
+        rounded = (tile / np.where(scale > 0, scale, 1)).astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
+        sums = rounded @ weights[:, 128 * block : 128 * (block + 1)].astype(np.float64).T
+        out += sums * scale * scales[:, block].repeat(128)
+    return out
+
+
+@pytest.mark.parametrize("rows", [3, 70], ids=["decode", "prefill"])
+@pytest.mark.parametrize("backend", [Backend("reference"), GPU], ids=str)
+def test_fp8_products_follow_deepseeks_definition_in_any_bucket(backend, rows):
+    rng = np.random.default_rng(0)
+    weights = rng.normal(0, 64, (1, 256, 384)).astype(FP8)
+    scales = rng.uniform(1, 9, (1, 2, 3)).astype(np.float32) / 4096
+    tiles = rng.standard_normal((rows, 3, 128)).clip(-3.9, 3.9)
+    tiles[..., 5] = 251 / 64  # a prime, so that no quotient lies halfway between two numbers of FP8
+    tiles *= 2.0 ** rng.integers(-2, 3, (rows, 3, 1))
+    tiles[1, 2] = 0
+    x = tiles.reshape(rows, -1).astype(ml_dtypes.bfloat16)
+    actual = OP.implementation(backend)(weights, scales, x, np.array([rows], np.int32), Fp8Activations(128))
+    expected = as_in_deepseek_v3(x, weights[0], scales[0])
+    np.testing.assert_allclose(np.float32(actual), expected, rtol=2**-8, atol=1e-5)
 
 
 @pytest.mark.parametrize(("tile", "alignment"), [(16, 8), (16, 16)])
@@ -107,4 +145,8 @@ def test_kernel_compiles_and_copies_no_weights(shape, rows, target):
     arguments = deviceless.placed_on(target, abstract_arguments(shape, rows))
     compiled = OP.implementation(Backend(backend)).lower(*arguments).compile()
     assert ("mosaic_gpu" if backend == "gpu" else "tpu_custom_call") in compiled.as_text()
-    assert compiled.memory_analysis().temp_size_in_bytes < arguments[0].size / 10
+    held = f"[{shape.groups},{shape.outputs},{shape.inputs}]"
+    made = re.findall(rf"= \w+{re.escape(held)}\S* ([\w-]+)\(", compiled.as_text())
+    assert set(made) <= {"parameter", "bitcast"}
+    if backend == "tpu" or shape.groups == 1:  # a GPU holds several groups' rows in whole tiles
+        assert compiled.memory_analysis().temp_size_in_bytes < arguments[0].size / 10

@@ -60,7 +60,7 @@ def test_tuning_keeps_the_fastest_size_that_is_right(ratios, wrong, kept, monkey
 
 def other_sizes():
     shapes = {op: shapes_for(op) for op in FAMILY}
-    shapes[grouped_matmul.OP] = {"wide": MatmulShape(4, 128, 128, "bfloat16", "bfloat16", None)}
+    shapes[grouped_matmul.OP] = {"wide": MatmulShape(4, 256, 128, "bfloat16", "bfloat16", None)}
     for (op, by_name), backend in itertools.product(shapes.items(), ("gpu", "tpu")):
         for name, (_, *sizes) in op.tile_candidates(backend).items():
             shape = next(shape for label, shape in by_name.items() if label.startswith("wide"))

@@ -18,7 +18,7 @@ class Chip:
     """The bytes that the driver or the runtime reports, which is less than the nominal size."""
     bytes_per_second: float
     flops_per_second: float
-    """The dense bfloat16 rate. Quantised weights are multiplied in bfloat16 too."""
+    """The dense bfloat16 rate."""
     hopper_cores: int = 0
     """The number of SMs of a Hopper GPU, and 0 for any other architecture."""
     topologies: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ from flax import nnx
 from hybridserve.models.layers.attention import Attention
 from hybridserve.models.layers.experts import MixtureOfExperts
 from hybridserve.models.layers.latent_attention import LatentAttention
+from hybridserve.models.layers.matrices import Matrices
 from hybridserve.models.model import Model
 from hybridserve.models.weights import weight_bytes, weights_of
 from hybridserve.pallas_kernels.common.op import Work
@@ -21,29 +22,32 @@ from hybridserve.tools.plan.chips import Chip
 def decode_rate(model: Model, chip: Chip, requests: int, length: int) -> float:
     """Decode tokens a second, for `requests` of `length` tokens that are spread over the ranks."""
     rows = -(-requests // model.layout.data)
-    return requests / _seconds(chip, step_work(model, rows, rows, requests, length, length))
+    return requests / _seconds(chip, step_work(model, rows, rows, requests, length, length, _has_fp8(chip)))
 
 
 def prefill_rate(model: Model, chip: Chip, length: int, max_tokens: int) -> float:
     """Prefill tokens a second, when every rank fills its steps with prompts of `length` tokens."""
     all_tokens, rows = max_tokens * model.layout.data, -(-max_tokens // length)
     read = (length + min(length, max_tokens)) / 2
-    return all_tokens / _seconds(chip, step_work(model, rows, max_tokens, all_tokens, read, length / 2))
+    return all_tokens / _seconds(
+        chip, step_work(model, rows, max_tokens, all_tokens, read, length / 2, _has_fp8(chip))
+    )
 
 
 def step_work(
-    model: Model, rows: int, tokens: int, all_tokens: int, read: float, attended: float
+    model: Model, rows: int, tokens: int, all_tokens: int, read: float, attended: float, fp8: bool = False
 ) -> list[Work]:
     """Returns one device's operations and bytes in a step, for each kind of op.
 
     Its rank has `rows` and `tokens`, and all ranks have `all_tokens`. A row reads the keys of `read`
-    positions, and a token attends to `attended`.
+    positions, and a token attends to `attended`. With `fp8`, a product in FP8 counts as half an operation.
     """
     target = model.target
     head = target.embedding if target.head is None else target.head
     mixtures = [block.mlp for block in target.blocks if isinstance(block.mlp, MixtureOfExperts)]
     experts = [matrices for mlp in mixtures for matrices in (mlp.gate_up, mlp.down)]
-    expert_count, expert_bytes = sum(map(_parameters, experts)), sum(map(weight_bytes, experts))
+    expert_count = sum(_parameters(matrices) - fp8 * _in_fp8(matrices) / 2 for matrices in experts)
+    expert_bytes = sum(map(weight_bytes, experts))
     chance = mixtures[0].config.chosen / mixtures[0].config.count if mixtures else 0
     routed = all_tokens if model.layout.expert_parallel else tokens
 
@@ -52,7 +56,7 @@ def step_work(
     attending = [_attention_work(layer, read, attended) for layer in layers]
     caches = [cache for layer in target.caches() for cache in layer.values()]
     state = sum(cache.nbytes for cache in caches if cache.kind == "state")
-    dense_count = _parameters(target.blocks) - expert_count
+    dense_count = _parameters(target.blocks) - fp8 * _in_fp8(target.blocks) / 2 - expert_count
     kinds = (
         (2 * tokens * dense_count, weight_bytes(target.blocks) - expert_bytes),
         (2 * routed * chance * expert_count, (1 - (1 - chance) ** routed) * expert_bytes),
@@ -80,6 +84,17 @@ def _attention_work(layer: Attention | LatentAttention, read: float, attended: f
 
 def _seconds(chip: Chip, works: list[Work]) -> float:
     return sum(max(w.bytes / chip.bytes_per_second, w.flops / chip.flops_per_second) for w in works)
+
+
+def _has_fp8(chip: Chip) -> bool:
+    """Whether our kernels multiply in FP8 on it, which has twice bfloat16's rate."""
+    return chip.hopper_cores > 0
+
+
+def _in_fp8(module: nnx.Module) -> int:
+    """The parameters that such a chip multiplies in FP8."""
+    nodes = (node for _, node in nnx.iter_graph(module) if isinstance(node, Matrices))
+    return sum(_parameters(node) for node in nodes if node.shape.fp8_activations)
 
 
 def _parameters(module: nnx.Module) -> int:

@@ -1,0 +1,143 @@
+"""The grouped MLP's back ends against its reference, and through the real compilers."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
+from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.shapes import MatmulShape, MlpShape
+from hybridserve.pallas_kernels.grouped_matmul import activations_of
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import Launch
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, Nonlinearity
+from hybridserve.pallas_kernels.grouped_mlp import OP
+from hybridserve.pallas_kernels.grouped_mlp.gpu_sort import NOWHERE, Sorting, sort
+from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
+from hybridserve.pallas_kernels.select_experts.routing import Routing
+from scripts.gpu_dumps import kernels_of
+from tests import deviceless
+from tests.pallas_kernels.checks import assert_matches_reference
+
+XLA, GPU, TPU = Backend("xla"), Backend("gpu", True), Backend("tpu", True)
+STORED = {"in_fp8": "float8_e4m3fn", "widened": "float8_e4m3fn", "int8": "int8"}
+IDLE = Scenario((), 4, 4)
+POISONED = Scenario(
+    (ExampleRow("prefill", 3), ExampleRow("prefill", 2, poisoned=True), ExampleRow("prefill", 5)), 12, 4
+)
+
+
+def mlp(groups, hidden, inner, weights="plain", *, dtype="bfloat16", gated=True, **others):
+    def matmul(parts, outputs, inputs):
+        block = None if weights == "plain" else (math.gcd(outputs, 128), math.gcd(inputs, 128))
+        stored = STORED.get(weights, dtype)
+        return MatmulShape(groups, parts * outputs, inputs, dtype, stored, block, weights == "in_fp8")
+
+    return MlpShape(matmul(1 + gated, inner, hidden), matmul(1, hidden, inner), **others)
+
+
+CASES = {
+    "tiny": (mlp(6, 24, 8, "widened", dtype="float32", chosen=2, shared=True, limit=0.5), POISONED),
+    "idle": (mlp(4, 64, 64, dtype="float32", chosen=2), IDLE),
+    "decodes": (mlp(4, 256, 128, chosen=2, shared=True), DECODES),
+    "decodes_in_fp8": (mlp(4, 256, 256, "in_fp8", chosen=2, shared=True), DECODES),
+    "mixed": (mlp(3, 256, 128, chosen=2, shared=True, dtype="float16"), MIXED),
+    "mixed_in_fp8": (mlp(3, 256, 256, "in_fp8", chosen=2, shared=True), MIXED),
+    "mixed_int8": (mlp(3, 128, 128, "int8", chosen=2), MIXED),
+    "relu2_in_fp8": (mlp(2, 128, 512, "in_fp8", gated=False, chosen=1), MIXED),
+    "half_blocks_in_fp8": (mlp(4, 128, 192, "in_fp8", chosen=2), POISONED),
+    "dense_in_fp8": (mlp(1, 256, 256, "in_fp8", limit=1.0), MIXED),
+    "dense_widened": (mlp(1, 128, 128, "widened"), DECODES),
+}
+
+
+def cases():
+    for name, (shape, scenario) in CASES.items():
+        for backend in (XLA, GPU, TPU) if name in ("tiny", "decodes_in_fp8") else (XLA, GPU):
+            marks = () if backend == XLA or name in ("tiny", "decodes_in_fp8") else pytest.mark.slow
+            yield pytest.param(backend, shape, scenario, id=f"{backend.name}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("backend", "shape", "scenario"), list(cases()))
+def test_output_matches_the_reference(backend, shape, scenario, capfd):
+    assert_matches_reference(OP, backend, shape, scenario, capfd)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cores", "hidden"), [(3, 384), (8, 2048)], ids=["share tiles", "split inputs"])
+def test_several_cores(cores, hidden, monkeypatch, capfd):
+    monkeypatch.setattr(Launch, "cores", cores)
+    assert_matches_reference(OP, GPU, mlp(2, hidden, 128, "in_fp8", chosen=1), DECODES, capfd)
+
+
+@pytest.mark.parametrize(("tokens", "groups"), [(6, 3), pytest.param(72, 130, marks=pytest.mark.slow)])
+def test_the_sort_gives_each_choice_a_row_in_a_tile_of_its_group(tokens, groups):
+    rng, sorting = np.random.default_rng(0), Sorting(tokens, 2, groups, shared=True, most_rows=8)
+    popular = np.unique([-1, 0, 1, groups // 2, groups - 1, groups])
+    chosen = np.array([rng.choice(popular, 2, replace=False) for _ in range(tokens)], np.int32)
+    x = rng.standard_normal((tokens, 64), np.float32)
+    rows, places, plan = jax.device_get(
+        jax.jit(sort, static_argnums=(2, 3, 4))(x, chosen, sorting, None, True)
+    )
+
+    expected, tile_groups = np.full_like(chosen, NOWHERE), [groups] * -(-tokens // 8)
+    for group in range(groups):
+        size = np.sum(chosen == group)
+        expected[chosen == group] = 8 * len(tile_groups) + np.arange(size)
+        tile_groups += [group] * -(-size // 8)
+    np.testing.assert_array_equal(places, expected)
+    assert plan.group[: plan.total[0]].tolist() == tile_groups
+    np.testing.assert_array_equal(rows.values[:tokens], x)
+    np.testing.assert_array_equal(rows.values[places[places >= 0]], x[np.nonzero(places >= 0)[0]])
+
+
+def abstract_arguments(shape, tokens):
+    array = jax.ShapeDtypeStruct
+
+    def matrix(matmul, groups):
+        sides = matmul.outputs, matmul.inputs
+        scales = matmul.block and array((groups, *map(int.__floordiv__, sides, matmul.block)), "float32")
+        return Matrix(array((groups, *sides), matmul.weight_dtype), scales, activations_of(matmul))
+
+    def mlps(groups):
+        return Mlps(
+            matrix(shape.gate_up, groups), matrix(shape.down, groups), Nonlinearity(shape.gated, shape.limit)
+        )
+
+    x, choices = array((tokens, shape.down.outputs), shape.dtype), (tokens, shape.chosen)
+    routing = Routing(array(choices, "int32"), array(choices, "float32"), array((tokens,), "float32"))
+    return mlps(shape.down.groups), x, routing if shape.chosen else None, mlps(1) if shape.shared else None, x
+
+
+REAL_SHAPES = {
+    "35b": mlp(256, 2048, 512, chosen=8, shared=True),
+    "35b-fp8": mlp(256, 2048, 512, "in_fp8", chosen=8, shared=True),
+    "35b-int8": mlp(256, 2048, 512, "int8", chosen=8, shared=True),
+    "397b-fp8-among-8": mlp(512, 4096, 128, "in_fp8", chosen=10, shared=True),
+    "nemotron-nano": mlp(128, 2688, 1856, gated=False, chosen=6),
+    "27b-fp8": mlp(1, 5120, 17408, "in_fp8"),
+}
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("tokens", [1, 96, 1024, 8192])
+@pytest.mark.parametrize("name", REAL_SHAPES)
+def test_gpu_kernels_compile_with_no_spill_and_multiply_in_the_right_type(name, tokens):
+    shape = REAL_SHAPES[name]
+    assert OP.unsupported("gpu", shape, deviceless.device("h100")) is None
+    arguments = deviceless.placed_on("h100", abstract_arguments(shape, tokens))
+    kernels = kernels_of(OP.implementation(Backend("gpu")).lower(*arguments))
+    assert not [kernel.name for kernel in kernels if kernel.spilled_bytes]
+    operands = ".f32.e4m3.e4m3" if shape.down.fp8_activations else ".f32.bf16.bf16"
+    products = [line for kernel in kernels for line in kernel.ptx.splitlines() if "wgmma.mma_async" in line]
+    assert products and all(operands in line for line in products)
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("target", deviceless.BACKEND_OF)
+@pytest.mark.parametrize("name", ["35b", "397b-fp8-among-8"])
+def test_no_weights_are_copied(name, target):
+    arguments = deviceless.placed_on(target, abstract_arguments(REAL_SHAPES[name], 4))
+    compiled = OP.implementation(Backend(deviceless.BACKEND_OF[target])).lower(*arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < arguments[0].down.weights.size / 10
