@@ -4,9 +4,7 @@ It uses plain loads, which every GPU from Ampere on has. The norm's divisor is o
 it is found in the same pass and applied to the sums.
 """
 
-import itertools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +19,7 @@ from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
 from hybridserve.pallas_kernels.matvec import Norm, SwiGlu
 
-TILES = {"thread_rows": (4, 2, 8), "loads_at_once": (12, 8, 20)}
+TILES = {"thread_rows": (4, 2, 8), "loads_at_once": (15, 10, 25)}
 """More rows for a thread share the work on x, but leave fewer blocks to fill the cores."""
 _THREADS, _VECTOR = 128, 8
 """A thread loads a vector of consecutive inputs: 16 bytes of bfloat16."""
@@ -36,6 +34,9 @@ _LAYOUTS = {
     )
 }
 """Of [rows, vectors, _VECTOR], by how many threads lie side by side in a row."""
+
+type _Sums = tuple[list[list[Array]], list[Array]]
+"""By token, each thread's share of the products with each half of the weights, and of the squares."""
 
 
 def unsupported(shape: ProjectionShape, device: jax.Device) -> str | None:
@@ -61,20 +62,21 @@ def run(
     if interpret:  # it pays for each block
         rows = down * (width // down // math.gcd(width // down, 2))
     layout = _LAYOUTS[across]
-    columns = [pl.ds(start, across) for start in range(0, vectors, across)]
+    at_once = min(max(1, loads_at_once // (thread_rows + tokens)), vectors // across)
+    turns, left = divmod(vectors // across, at_once)
 
     def spread(values: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(values, (rows, across, _VECTOR), (1, 2)), layout)
 
     def matvec(weight_ref: Ref, x_ref: Ref, scale_ref: Ref, residual_ref: Ref, out_ref: Ref) -> None:
         own_rows = pl.ds(lax.axis_index("block") * rows, rows)
-        # Each thread sums its own inputs, and the threads meet only at the end.
-        sums: list[list[Any]] = [[0.0] * halves for _ in range(tokens)]
-        squares: list[Any] = [0.0] * tokens
-        for some in itertools.batched(columns, max(1, loads_at_once // thread_rows)):
+
+        def add_columns(first: Array | int, count: int, carry: _Sums) -> _Sums:
+            sums, squares = [list(by_half) for by_half in carry[0]], list(carry[1])
+            columns = [pl.ds((first + index) * across, across) for index in range(count)]
             # All are loaded before any is converted, which would wait for it.
-            loaded = [[load(weight_ref.at[h, own_rows, c], layout) for h in range(halves)] for c in some]
-            for column, matrices in zip(some, loaded, strict=True):
+            loaded = [[load(weight_ref.at[h, own_rows, c], layout) for h in range(halves)] for c in columns]
+            for column, matrices in zip(columns, loaded, strict=True):
                 scale = norm.offset + load(scale_ref.at[column], layout.reduce(0)) if norm else None
                 for token in range(tokens):
                     values = load(x_ref.at[token, column], layout.reduce(0)).astype(jnp.float32)
@@ -83,7 +85,15 @@ def run(
                         values *= scale
                     for half, matrix in enumerate(matrices):
                         sums[token][half] += jnp.sum(matrix.astype(jnp.float32) * spread(values), axis=2)
+            return sums, squares
 
+        # A loop, since the compiler would run out of registers if it could reorder all of a long row.
+        zeros = plgpu.layout_cast(jnp.zeros((rows, across), jnp.float32), layout.reduce(2))
+        start = [[zeros] * halves] * tokens, [zeros] * tokens
+        carry = lax.fori_loop(
+            0, turns, lambda turn, carry: add_columns(turn * at_once, at_once, carry), start
+        )
+        sums, squares = add_columns(turns * at_once, left, carry)
         for token in range(tokens):
             factor = lax.rsqrt(jnp.sum(squares[token], axis=1) / inputs + norm.eps) if norm else 1.0
             y, *up = (jnp.sum(total, axis=1) * factor for total in sums[token])

@@ -12,6 +12,7 @@ from hybridserve.pallas_kernels.common.dispatch import choose_kernels
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, decodes, prefill
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
+from tests.deviceless import placed_on
 from tests.pallas_kernels.checks import assert_matches_reference
 
 BACKENDS = pytest.mark.parametrize("backend", [Backend("xla"), Backend("gpu", True)], ids=str)
@@ -63,3 +64,25 @@ def test_a_tpu_runs_the_xla_form_and_has_no_choice_to_report():
     kernels = choose_kernels([(matvec.OP, GATED)], "tpu", jax.devices()[0], verify=None)
     assert not kernels.choices
     assert kernels(matvec.OP, GATED) is matvec.OP.implementation(Backend("xla"))
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize(
+    ("op", "shape", "tokens", "tiles"),
+    [
+        *((matvec.OP, ProjectionShape(96, inputs, "bfloat16", True), 4, ()) for inputs in (576, 2688, 768)),
+        (matvec.OP, ProjectionShape(5120, 17408, "float16"), 3, (("thread_rows", 8), ("loads_at_once", 25))),
+        (matvec.OP, ProjectionShape(1544, 2560, "float32"), 1, (("thread_rows", 2),)),
+        (gated_matmul.OP, ProjectionShape(34816, 5120, "float16", True), 2560, (("cluster", 1), ("band", 4))),
+    ],
+)
+def test_other_models_shapes_compile_for_an_h100_with_no_copy_of_the_weights(op, shape, tokens, tiles):
+    """Each count of inputs gives `matvec` another layout."""
+    weight, x, residual = (
+        jax.ShapeDtypeStruct(size, shape.dtype)
+        for size in ((shape.outputs, shape.inputs), (tokens, shape.inputs), (tokens, shape.width))
+    )
+    norm = matvec.Norm(jax.ShapeDtypeStruct((shape.inputs,), "float32"), eps=1e-6, offset=1.0)
+    steps = (norm, residual, matvec.SwiGlu() if shape.gated else None) if op is matvec.OP else ()
+    lowered = op.implementation(Backend("gpu", tiles=tiles)).lower(*placed_on("h100", (weight, x, *steps)))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes == 0
