@@ -80,8 +80,8 @@ class Compiler:
     def lower(self, name: str, *variant: int) -> Lowered:
         program, shapes = PROGRAMS[name], self.shapes
         args = [getattr(shapes.state, taken) for taken in program.takes]
-        if program.upload:
-            args.append(shapes.array(*program.upload(shapes, *variant)))
+        uploads = filter(None, (program.upload, program.optional))
+        args += [shapes.array(*shape(shapes, *variant)) for shape in uploads]
         if program.arrays:
             args.append(program.arrays(shapes, *variant))
         function: Callable[..., Any] = functools.partial(program.function, **program.static(shapes, *variant))

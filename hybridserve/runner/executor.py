@@ -76,6 +76,11 @@ def _by_row(arrays: tuple[np.ndarray, ...]) -> list[Scores]:
     return [Scores(*row) for row in zip(*(array.tolist() for array in arrays), strict=True)]
 
 
+def _joined(by_rank: Sequence[np.ndarray | None], idle: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    example = next(upload for upload in by_rank if upload is not None)
+    return np.concatenate([idle(example) if upload is None else upload for upload in by_rank])
+
+
 class Executor:
     """What the engine calls to run a step: `commit`, `launch` and `finish`, none of which waits."""
 
@@ -120,7 +125,7 @@ class Executor:
             needs = max(map(len, sampled)), max(map(self._sampler_kinds.__getitem__, slots))
             sampler = self._sampler("sample", *needs)
             bitmasks = self._pack_masks(sampler[0], sampled, masks)
-            tokens, scores = self.runner.run(ProgramCall("sample", sampler, bitmasks))
+            tokens, scores = self.runner.run(ProgramCall("sample", sampler, optional=bitmasks))
             scores = scores if any(map(self._wants_scores.__getitem__, slots)) else None
         scored_requests, prompt_scores = self._score_prompts(batches)
         for array in jax.tree.leaves((tokens, scores, prompt_scores)):
@@ -152,18 +157,18 @@ class Executor:
         """Runs a program once for each upload of a rank. A rank that has run out gets a no-op from `idle`."""
         results: list[Any] = []
         for turn in itertools.zip_longest(*uploads):
-            example = next(upload for upload in turn if upload is not None)
-            joined = np.concatenate([idle(example) if upload is None else upload for upload in turn])
-            results += self.runner.run(ProgramCall(program, (), joined))
+            results += self.runner.run(ProgramCall(program, (), _joined(turn, idle)))
         return results
 
     def _add_requests(self, batches: Sequence[ScheduledBatch]) -> None:
         pages, vocab_size = self.runner.sizes.max_pages, self.model.target.embedding.vocab_size
-        added = [(pack_new_request(s, pages) for s in b.new_requests) for b in batches]
-        self._run_each("add_request", added, for_no_request)
-        # Requests with no penalty multiply their stale counts by zero.
-        seen = [(pack_seen(s, vocab_size) for s in b.new_requests if s.sampling.penalised) for b in batches]
-        self._run_each("set_seen", seen, for_no_request)
+        for turn in itertools.zip_longest(*(batch.new_requests for batch in batches)):
+            packed = [request and pack_new_request(request, pages) for request in turn]
+            penalised = any(request and request.sampling.penalised for request in turn)
+            seen = (
+                _joined([r and pack_seen(r, vocab_size) for r in turn], np.zeros_like) if penalised else None
+            )
+            self.runner.run(ProgramCall("add_request", (), _joined(packed, for_no_request), optional=seen))
         for rank, batch in enumerate(batches):
             for new_request in batch.new_requests:
                 self._sampler_kinds[rank, new_request.request_slot] = new_request.sampling.sampler_kind

@@ -31,6 +31,8 @@ class ProgramCall(NamedTuple):
     """The ranks' int32 arguments, concatenated."""
     arrays: tuple[Any, ...] = ()
     """Further arguments in host memory, which every device gets whole."""
+    optional: np.ndarray | None = None
+    """Like `upload`, for a program that has an `optional` one."""
 
 
 class ModelRunner:
@@ -50,7 +52,7 @@ class ModelRunner:
         """For each program, a future of each host's compilation."""
         self._unready = self.compiling.keys() - background.before_serving if background.started else set()
         weakref.finalize(self, background.stop)
-        self._default_uploads: dict[tuple[str, tuple[int, ...]], jax.Array] = {}
+        self._default_uploads: dict[tuple[int, ...], jax.Array] = {}
         self._commands: dict[str, Callable[..., None]] = {
             "load_tower": self._load_tower,
             "warm_up": self._warm_up,
@@ -71,16 +73,17 @@ class ModelRunner:
 
     def run(self, call: ProgramCall) -> tuple[Any, ...]:
         """Launches a program, and stores the arrays that it updates. Returns its other results."""
-        name, variant, upload, arrays = call
+        name, variant, upload, arrays, optional = call
         if name in self._commands:
             self._commands[name](*variant)
             return ()
         program, state = PROGRAMS[name], self.state
         args = [getattr(state, taken) for taken in program.takes]
-        if upload is not None:  # a program takes NumPy's arrays only from a single process
-            args.append(self._uploaded(upload) if self.mesh.is_multi_process else upload)
-        elif program.default_upload is not None:
-            args.append(self._default_upload(name, variant))
+        for array in upload, optional:
+            if array is not None:  # a program takes NumPy's arrays only from a single process
+                args.append(self._uploaded(array) if self.mesh.is_multi_process else array)
+        if program.optional and optional is None:
+            args.append(self._default_upload(program.optional(self.shapes, *variant)))
         if program.arrays:
             args.append(tuple(map(self._on_every_device, arrays)))
         returned = self.compiler.program(name, *variant)(*args)
@@ -103,13 +106,12 @@ class ModelRunner:
             if isinstance(array, jax.Array):
                 array.delete()
 
-    def _default_upload(self, name: str, variant: Variant) -> jax.Array:
-        program = PROGRAMS[name]
-        assert program.upload
-        if (key := (name, program.upload(self.shapes, *variant))) not in self._default_uploads:
-            filled = np.full(self.shapes.array(*key[1]).shape, program.default_upload, np.int32)
-            self._default_uploads[key] = self._uploaded(filled)
-        return self._default_uploads[key]
+    def _default_upload(self, shape: tuple[int, ...]) -> jax.Array:
+        if shape not in self._default_uploads:
+            self._default_uploads[shape] = self._uploaded(
+                np.full(self.shapes.array(*shape).shape, -1, np.int32)
+            )
+        return self._default_uploads[shape]
 
     def _on_every_device(self, array: Any) -> jax.Array:
         """Copies from the host to the first device, and from there to the others, over faster links."""

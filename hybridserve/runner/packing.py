@@ -25,8 +25,7 @@ PLACEMENTS_AT_ONCE = 32
 
 # The sizes of an engine with `few` programs. Past the last of each, they double.
 _FEW_DECODE_ROWS = 1, 4, 16, 64
-_FEW_TOKENS = (128,)
-"""A smaller step is bound by reading the weights."""
+_FEW_TOKENS = (64,)
 _FEW_SAMPLER_ROWS = {
     SamplerKind.ARGMAX: (1, 256),
     SamplerKind.SHORTLIST: (1, 64, 256),
@@ -306,11 +305,11 @@ def pack_new_request(request: NewRequest, max_pages: int) -> np.ndarray:
 
 
 def pack_seen(request: NewRequest, vocab_size: int) -> np.ndarray:
-    """The upload for `set_seen`: a request slot, and its token counts as `sampling.adjust` reads them."""
+    """For `add_request`, the token counts as `sampling.adjust` reads them, which only penalties need."""
     split = request.sampling.prompt_length
     seen = 2 * np.bincount(np.array(request.tokens[split:], np.int32), minlength=vocab_size).astype(np.int32)
     seen[request.tokens[:split]] += 1
-    return np.insert(seen, 0, request.request_slot)
+    return seen
 
 
 def for_no_request(packed: np.ndarray) -> np.ndarray:

@@ -25,10 +25,10 @@ type ProgramKey = tuple[str, Variant]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Program:
-    """A function to compile, called as `function(*takes, upload, arrays, **static)`.
+    """A function to compile, called as `function(*takes, upload, optional, arrays, **static)`.
 
     It returns the arrays that it `donates`, in their order, and then its results for the host.
-    `upload`, `arrays` and `static` are functions of the `Shapes` and of a variant's integers.
+    `upload`, `optional`, `arrays` and `static` are functions of the `Shapes` and of a variant's integers.
     """
 
     function: Callable[..., tuple[Any, ...]]
@@ -38,8 +38,8 @@ class Program:
     """Those of `takes` that it updates in place, in the same order."""
     upload: Callable[..., tuple[int, ...]] | None = None
     """The shape of the int32 array that the host sends each rank with a call."""
-    default_upload: int | None = None
-    """If given, a call may upload nothing, and gets an array of this value that stays on the devices."""
+    optional: Callable[..., tuple[int, ...]] | None = None
+    """The same for an array that few calls need. The others get one of -1 that stays on the devices."""
     arrays: Callable[..., tuple[Any, ...]] | None = None
     """The shapes of further arrays from the host, which every device gets whole."""
     static: Callable[..., dict[str, Any]] = lambda *_: {}
@@ -105,8 +105,7 @@ PROGRAMS: dict[str, Program] = {
         function=programs.sample,
         takes=("model", "request_slots", "seen", "hidden"),
         donates=("request_slots", "seen"),
-        upload=lambda s, rows, _: s.mask_shape(rows),
-        default_upload=-1,  # masks that allow every token
+        optional=lambda s, rows, _: s.mask_shape(rows),  # -1 allows every token
         static=lambda _, rows, kind: {"rows": rows, "sampler_kind": SamplerKind(kind)},
         variants=lambda s: s.buckets.samplers(),
         last_covers_all=True,
@@ -137,9 +136,10 @@ PROGRAMS: dict[str, Program] = {
     ),
     "add_request": Program(
         function=programs.add_request,
-        takes=("pages", "table", "request_slots"),
-        donates=("pages", "table", "request_slots"),
+        takes=("pages", "table", "request_slots", "seen"),
+        donates=("pages", "table", "request_slots", "seen"),
         upload=lambda s: (new_request_size(len(s.model.paged_groups), s.sizes.max_pages),),
+        optional=lambda s: (s.vocab_size,),
         static=lambda s: {"groups": s.paged_groups},
         in_plan=_never,
     ),
@@ -149,13 +149,6 @@ PROGRAMS: dict[str, Program] = {
         donates=("slot_pages",),
         upload=lambda s: (PLACEMENTS_AT_ONCE, 1 + s.sizes.state_pages),
         variants=lambda s: [()] if s.sizes.state_pages else [],
-        in_plan=_never,
-    ),
-    "set_seen": Program(
-        function=programs.set_seen,
-        takes=("seen",),
-        donates=("seen",),
-        upload=lambda s: (1 + s.vocab_size,),
         in_plan=_never,
     ),
     "read": Program(

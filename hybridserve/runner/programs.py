@@ -39,11 +39,18 @@ SCORED_AT_ONCE = 64
 
 
 def add_request(
-    pages: list[Array], table: Array, requests: RequestSlots, packed: Array, *, groups: tuple[int, ...]
-) -> tuple[list[Array], Array, RequestSlots]:
+    pages: list[Array],
+    table: Array,
+    requests: RequestSlots,
+    seen: Array,
+    packed: Array,
+    counts: Int[Array, "vocab"],
+    *,
+    groups: tuple[int, ...],
+) -> tuple[list[Array], Array, RequestSlots, Array]:
     """Fills a request slot, and copies the page inside which the request resumes.
 
-    `groups` says to which paged group each of `pages` belongs.
+    `groups` says to which paged group each of `pages` belongs. `counts` are -1 unless it has penalties.
     """
     (slot, shift), settings, rest = jnp.split(packed, [2, 2 + SETTINGS_WIDTH])
     copy, tables = jnp.split(rest.reshape(-1, 2 + table.shape[1]), [2], axis=1)
@@ -56,17 +63,12 @@ def add_request(
     for group, row in enumerate(tables):
         table = table.at[requests.table_rows(slot, group)].set(row, mode="drop")
     requests = requests.put(slot, computed=0, num_drafts=0, shift=shift, ended=False, settings=settings)
-    return pages, table, requests
+    return pages, table, requests, seen.at[slot].set(jnp.maximum(counts, 0), mode="drop")
 
 
 def place_states(slot_pages: Array, packed: Int[Array, "placements 1+state_pages"]) -> tuple[Array]:
     """Gives some state slots new pages."""
     return (slot_pages.at[packed[:, 0]].set(packed[:, 1:], mode="drop"),)
-
-
-def set_seen(seen: Array, packed: Array) -> tuple[Array]:
-    """Sets one request's token counts, which only a request with penalties needs."""
-    return (seen.at[packed[0]].set(packed[1:], mode="drop"),)
 
 
 def forward(

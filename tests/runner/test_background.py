@@ -42,10 +42,10 @@ def for_an_h100(preset, **options):
 @pytest.mark.parametrize(
     ("preset", "options", "in_all", "before_serving"),
     [
-        ("qwen3.5-4b", {}, 24, 6),
-        ("qwen3.5-35b-a3b", {}, 24, 6),
-        ("qwen3.5-4b", {"speculative_config": {"method": "mtp"}}, 32, 8),
-        ("qwen3.5-4b", {"enable_hierarchical_cache": True}, 28, 10),
+        ("qwen3.5-4b", {}, 24, 5),
+        ("qwen3.5-35b-a3b", {}, 24, 5),
+        ("qwen3.5-4b", {"speculative_config": {"method": "mtp"}}, 32, 7),
+        ("qwen3.5-4b", {"enable_hierarchical_cache": True}, 28, 9),
     ],
 )
 def test_an_h100_has_few_programs(preset, options, in_all, before_serving):
@@ -57,7 +57,7 @@ def test_an_h100_has_few_programs(preset, options, in_all, before_serving):
 
 def test_a_small_bucket_that_can_also_decode_is_the_first_to_compile_behind_requests():
     compiler = for_an_h100("qwen3.5-4b")
-    assert compiler.everything()[6] == ("forward", compiler.shapes.buckets.mixed(128).variant)
+    assert compiler.everything()[5] == ("forward", compiler.shapes.buckets.mixed(64).variant)
 
 
 @pytest.mark.parametrize(("rows", "tokens"), [(1, 1), (3, 100), (256, 8192), (1000, 5000)])
@@ -156,7 +156,7 @@ def test_a_program_that_fails_behind_requests_is_reported_and_never_called(gate,
 
 
 def test_a_program_that_serving_needs_fails_the_start(gate):
-    gate.compile, gate.fails = None, lambda name, _: name == "set_seen"
+    gate.compile, gate.fails = None, lambda name, _: name == "add_request"
     with pytest.raises(RuntimeError, match="ptxas"):
         LLM("demo", **TINY)
 

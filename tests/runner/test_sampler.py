@@ -91,7 +91,7 @@ def test_penalties_bias_and_min_tokens_follow_their_definitions(jit):
         logit_bias=((4, 3.0),),
         stop_tokens=frozenset({5}),
     )
-    seen = pack_seen(NewRequest(0, row, [0, 1, 1, 2, 2], (), None), 7)[1:]
+    seen = pack_seen(NewRequest(0, row, [0, 1, 1, 2, 2], (), None), 7)
     logits = np.float32([[4, -4, 4, 4, 4, 4, 4]])
     adjusted = jit(sampling.adjust)(logits, on_device(row), seen[None], np.int32([[5]]))
     assert adjusted[0].tolist() == [2, -8 - 0.5 - 0.25, 2 - 0.5 - 0.5, 4, 7, -np.inf, 4]

@@ -57,7 +57,8 @@ def test_calls_arrive_whole_and_in_order_though_nobody_reads_while_they_are_sent
     failures = []
     masks = np.arange(-5, 2**21 - 5, dtype=np.int32).reshape(2, 4, -1).swapaxes(0, 1)
     calls = [
-        ProgramCall("sample", (4, True), masks),
+        ProgramCall("sample", (4, True), optional=masks),
+        ProgramCall("add_request", (), masks[0, 0], optional=masks[1, 0]),
         ProgramCall("new"),
         ProgramCall("commit", (), np.zeros((0, 3), np.int32)),
     ]

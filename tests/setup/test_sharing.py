@@ -14,7 +14,7 @@ CASES = [shortened(case, 4) for case in cases("llama")[:3]]
 
 
 def program_of(llm):
-    return llm._engine.executor.compiler.program("set_seen")
+    return llm._engine.executor.compiler.program("score_prompt")
 
 
 def test_engines_with_other_pools_and_step_budgets_compile_nothing_more():

@@ -126,14 +126,16 @@ class _LockstepRunner(ModelRunner):
 
 
 def encoded(call: ProgramCall) -> HostMessage:
-    uploads = [] if call.upload is None else [call.upload.astype(_INT32, casting="equiv", copy=False)]
-    arrays = [*uploads, *map(np.asarray, call.arrays)]
+    uploads = call.upload, call.optional
+    arrays = [upload.astype(_INT32, casting="equiv", copy=False) for upload in uploads if upload is not None]
+    arrays += map(np.asarray, call.arrays)
     forms = [(array.shape, array.dtype.name) for array in arrays]
-    value = [call.program, list(map(int, call.variant)), len(uploads), forms]
+    value = [call.program, list(map(int, call.variant)), [upload is not None for upload in uploads], forms]
     return HostMessage("call", value, b"".join(array.tobytes() for array in arrays))
 
 
 def decoded(message: HostMessage) -> ProgramCall:
-    program, variant, uploads, forms = message.value
-    arrays = cut_into_arrays(message.payload, forms)
-    return ProgramCall(program, tuple(variant), arrays[0] if uploads else None, arrays[uploads:])
+    program, variant, given, forms = message.value
+    arrays = iter(cut_into_arrays(message.payload, forms))
+    upload, optional = (next(arrays) if is_given else None for is_given in given)
+    return ProgramCall(program, tuple(variant), upload, tuple(arrays), optional)
