@@ -21,6 +21,7 @@ SECTIONS = {
     "host": "scripts.bench_host",
     "gpu-step": "scripts.inspect_gpu_step",
     "traces": "hybridserve bench --trace all --num-requests 25000",
+    "padding": "scripts.bench_padding",
     "caching": "scripts.bench_caching",
     "compile": "scripts.bench_compile",
     "growth": "scripts.bench_growth",

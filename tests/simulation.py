@@ -243,6 +243,7 @@ class Simulation:
         sidecar=False,
         head=True,
         tiers=None,
+        edges=None,
         **cache,
     ):
         """`head`: whether the drafter reads hidden vectors. `tiers` makes some, given the device."""
@@ -256,7 +257,12 @@ class Simulation:
         self.without_masks = set()
         """The sequences that sit out, as if their masks were slow."""
         self.scheduler = Scheduler(
-            self.coordinator, request_slots, step_tokens, self.tiers, lambda s, _: s not in self.without_masks
+            self.coordinator,
+            request_slots,
+            step_tokens,
+            self.tiers,
+            lambda s, _: s not in self.without_masks,
+            edges,
         )
         self._in_flight = None
 

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.engine.intake import Accepted, Intake
 from hybridserve.engine.masking import MaskWorkers
+from hybridserve.engine.padding import BucketEdges
 from hybridserve.engine.request import Request, Sequence
 from hybridserve.engine.scheduler import ScheduledStep, Scheduler
 from hybridserve.errors import EngineDeadError, engine_stopped
@@ -39,8 +40,10 @@ class Engine:
         self.executor, self.coordinators, self.tiers = executor, coordinators, tiers
         max_rows, max_tokens = executor.sizes.buckets.max_rows, executor.sizes.buckets.max_tokens
         self._masks, self._intake = MaskWorkers(), Intake(max_rows * len(coordinators))
+        edges = BucketEdges(executor.ready_sizes, executor.sizes.buckets.expert_ratio)
         self.schedulers = [
-            Scheduler(cache, max_rows, max_tokens, tiers, self._masks.may_sample) for cache in coordinators
+            Scheduler(cache, max_rows, max_tokens, tiers, self._masks.may_sample, edges)
+            for cache in coordinators
         ]
         self._requests: dict[str, Accepted] = {}
         self._masked: set[str] = set()  # the requests that have maskers. With none, no row is searched.
@@ -76,7 +79,7 @@ class Engine:
         So the devices always have their next step queued, as with vLLM's async scheduling.
         """
         self._intake.step(self.schedulers)
-        steps = [scheduler.schedule() for scheduler in self.schedulers]
+        steps = Scheduler.schedule_ranks(self.schedulers)
         previous, self._in_flight = self._in_flight, None
         if not any(steps):
             self._masks.end_step()

@@ -17,6 +17,7 @@ from hybridserve.cache.transfers import Load, LowerTiers, Save
 from hybridserve.cache.tree import common_length
 from hybridserve.engine.budget import TokenBudget
 from hybridserve.engine.hits import Hits
+from hybridserve.engine.padding import BucketEdges, Chunks, cut_to
 from hybridserve.engine.request import Sequence
 from hybridserve.engine.restoring import MAX_FETCHES, Restorer, RestoreStatus
 from hybridserve.engine.thrashing import ThrashGuard
@@ -41,6 +42,15 @@ class ScheduledStep(NamedTuple):
     """State slots that have new pages. The order is: the batch's commits, saves, these, loads, its rows."""
 
 
+class _Choice(NamedTuple):
+    """The sequences that a step will run, before its chunks are cut to a bucket."""
+
+    decodes: list[Sequence]
+    chunks: Chunks
+    new_requests: list[NewRequest]
+    saves: list[Save]
+
+
 class Scheduler:
     """Schedules one data-parallel rank. The coordinator manages its cache, and `waiting` the order."""
 
@@ -51,8 +61,12 @@ class Scheduler:
         max_tokens: int,
         tiers: LowerTiers | None = None,
         may_sample: Callable[[Sequence, bool], bool] = lambda sequence, in_flight: True,
+        edges: BucketEdges | None = None,
     ) -> None:
-        """`may_sample` says whether a sequence's mask will be in time. Its flag is for a row in flight."""
+        """`may_sample` says whether a sequence's mask will be in time. Its flag is for a row in flight.
+
+        With no `edges`, a step can have any size, so only `max_tokens` ends a chunk.
+        """
         self.coordinator = coordinator
         self._hits = Hits(coordinator)
         # With tiers, an evicted prefix is copied back, which costs too little to hold a request for.
@@ -64,7 +78,7 @@ class Scheduler:
         self._page_size, self._drafts = coordinator.layout.page_size, coordinator.layout.drafts
         self._verify_window = 1 + self._drafts  # the tokens in a decode row
         self._free_request_slots = list(range(min(max_sequences, max_tokens // self._verify_window)))[::-1]
-        self._may_sample = may_sample
+        self._may_sample, self._edges = may_sample, edges
         self._preemption_forced = False
         self._blocked: Sequence | None = None  # the one that the last step had too few pages to start
         self._leaving: dict[Sequence, bool] = {}
@@ -107,6 +121,21 @@ class Scheduler:
 
     def schedule(self) -> ScheduledStep | None:
         """Chooses the next step. None if all must wait for the step in flight, a mask or a storage read."""
+        if (choice := self._choose()) is None:
+            return None
+        return self._build(choice, self._size_for(choice) if choice.chunks else 0)
+
+    @staticmethod
+    def schedule_ranks(ranks: "list[Scheduler]") -> list[ScheduledStep | None]:
+        """`schedule` for each rank. They share a bucket, so none ends a chunk short of the largest."""
+        if len(ranks) == 1:
+            return [ranks[0].schedule()]
+        choices = [(rank, rank._choose()) for rank in ranks]
+        mixed = any(choice and choice.chunks for _, choice in choices)
+        size = max(rank._size_for(choice) for rank, choice in choices if choice) if mixed else 0
+        return [choice and rank._build(choice, size) for rank, choice in choices]
+
+    def _choose(self) -> _Choice | None:
         self._hits.start_step()
         if self.waiting or self._leaving:
             self._make_way()
@@ -128,20 +157,30 @@ class Scheduler:
                 budget.take(sequence, left)
 
         # 3. Waiting sequences, unless a preemption has just shown that the running ones need all the pages.
-        saves, loads = self.coordinator.take_saves(), []
+        saves = self.coordinator.take_saves()
         may_admit = self._free_request_slots and self.waiting and not (preempted and self.running)
         new_requests = self._admit(budget) if may_admit else []
         if self._restorer:
             self._restorer.prefetch(self.waiting)
-            loads = self._restorer.take_loads()
+        return _Choice(decodes, budget.chunks, new_requests, saves)
 
-        # 4. The batch.
+    def _size_for(self, choice: _Choice) -> int:
+        if self._edges is None:
+            return self._token_budget
+        return self._edges.size_for(len(choice.decodes) * self._verify_window, choice.chunks, self.load - 1)
+
+    def _build(self, choice: _Choice, size: int) -> ScheduledStep | None:
+        """Makes the batch. If it has prefills, it ends at `size` tokens."""
+        decodes, chunks, new_requests, saves = choice
+        loads = self._restorer.take_loads() if self._restorer else []
         commits = self.coordinator.take_commits()
-        if not (decodes or budget.chunks or commits or saves or loads):
+        if not (decodes or chunks or commits or saves or loads):
             return None
         step = ScheduledStep(ScheduledBatch(commits, new_requests, [], [], []), {}, saves, loads, [])
         self._add_decode_rows(step, decodes)
-        self._add_prefill_rows(step, budget.chunks)
+        if chunks:
+            cut_to(size - len(decodes) * self._verify_window, chunks)
+            self._add_prefill_rows(step, chunks)
         step.placements.extend(self.coordinator.take_placements())
         self._in_flight.append(step)
         return step
@@ -321,7 +360,7 @@ class Scheduler:
             step.batch.decodes.append(DecodeRow(slot, advance.read, advance.write))
             step.rows[sequence] = advance
 
-    def _add_prefill_rows(self, step: ScheduledStep, chunks: dict[Sequence, int]) -> None:
+    def _add_prefill_rows(self, step: ScheduledStep, chunks: Chunks) -> None:
         for sequence, length in chunks.items():
             allocation = self.running[sequence]
             advance = self.coordinator.plan_prefill(allocation, allocation.planned + length)

@@ -134,6 +134,11 @@ class Executor:
             (proposed,) = self.runner.run(ProgramCall("propose", self._sampler("propose", *needs)))
         return Launched(sampled, tokens, scores, scored_requests, prompt_scores, proposed)
 
+    def ready_sizes(self) -> list[int]:
+        """The numbers of tokens that a step with prefills can be padded to now."""
+        ready = self.runner.is_ready
+        return [b.tokens for b in self._buckets if not b.decode_only and ready(("forward", b.variant))]
+
     def load_tower(self) -> None:
         """Loads the vision tower, unless it is loaded. It must come before a step that has images."""
         self.runner.run(ProgramCall("load_tower"))

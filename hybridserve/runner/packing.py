@@ -82,6 +82,8 @@ class Buckets:
     """Whether steps of decodes alone have buckets apart from the mixed ones."""
     few: bool = False
     """Whether to have fewer buckets and samplers, as on a GPU, where a padded row costs little."""
+    expert_ratio: int = 0
+    """The routed experts' bytes over the layers' other weights', which says what splitting a step costs."""
 
     def image_sizes(self) -> list[int]:
         """The image lengths, in tokens, for which the vision tower is compiled."""

@@ -14,6 +14,7 @@ import numpy as np
 from hybridserve.cache.coordinator import CacheLayout
 from hybridserve.cache.pages import PagedSpec
 from hybridserve.models.config import ModelConfig
+from hybridserve.models.layers.experts import MixtureOfExperts
 from hybridserve.models.model import Model
 from hybridserve.models.pools import Cache
 from hybridserve.models.weights import weight_bytes
@@ -78,10 +79,18 @@ def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOption
     page_size = model.target.page_size
     pages_per_row = len(model.paged_groups) * -(-options.window // page_size)
     image_tokens = min(options.max_image_tokens, max_length) if model.vision else 0
+    few, ratio = platform == "gpu", _expert_ratio(model)
     buckets = Buckets(
-        max_rows, max_tokens, options.window, pages_per_row, image_tokens, few=platform == "gpu"
+        max_rows, max_tokens, options.window, pages_per_row, image_tokens, few=few, expert_ratio=ratio
     )
     return Sizes(0, page_size, 0, max_length, buckets, model.state_layout().state_pages)
+
+
+def _expert_ratio(model: Model) -> int:
+    blocks = model.target.blocks
+    mixtures = [block.mlp for block in blocks if isinstance(block.mlp, MixtureOfExperts)]
+    experts = sum(weight_bytes(mlp.gate_up) + weight_bytes(mlp.down) for mlp in mixtures)
+    return experts // (weight_bytes(blocks) - experts)
 
 
 def with_pools(model: Model, sizes: Sizes, platform: str, budget: int) -> Sizes:

@@ -13,6 +13,7 @@ from hypothesis.stateful import (
 
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.engine import thrashing
+from hybridserve.engine.padding import BucketEdges
 from tests.simulation import VOCAB, AnyToken, Simulation, cold_reply
 
 tokens = st.integers(0, VOCAB - 1)
@@ -31,10 +32,12 @@ class Traffic(RuleBasedStateMachine):
         drafts=st.sampled_from([0, 0, 1, 3]),
         sidecar=st.booleans(),
         head=st.booleans(),
+        cuts=st.booleans(),
         data=st.data(),
     )
-    def start(self, pages, **sizes):
-        self.sim = self.simulation(pages=pages + sizes["state_pages"], **sizes)
+    def start(self, pages, cuts, **sizes):
+        edges = BucketEdges(lambda: [2, 5, 1000]) if cuts else None  # so most steps are cut to 5 tokens
+        self.sim = self.simulation(pages=pages + sizes["state_pages"], edges=edges, **sizes)
         self.expected = {}
 
     def simulation(self, data, **sizes):
