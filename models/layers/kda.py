@@ -1,25 +1,28 @@
 """Kimi Delta Attention: the delta rule, with a decay for each key channel from a low-rank gate."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Mixed
-from hybridserve.models.layers.basic import RMSNorm, SublayerInput, sigmoid_gated
+from hybridserve.models.layers.basic import RMSNorm, SublayerInput
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.recurrent import (
     VALUE_HEADS,
     Convolution,
-    RecurrenceInputs,
+    Projected,
     Recurrent,
-    delta_probes,
+    delta_parts,
 )
 from hybridserve.models.parts import KdaConfig
 from hybridserve.models.pools import LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
+from hybridserve.pallas_kernels.common.columns import Columns, View
 from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.gates import GatedNorm, Gates
 
 _DECAY_COPIES = 8
 """For the scratch estimate: each channel's decay is in float32, and so are its running sums."""
@@ -31,12 +34,16 @@ class Kda(Recurrent):
         channels = Axis(VALUE_HEADS, config.heads, config.head_dim)
         heads = channels.times(1)
         conv = Convolution({f"{name}.{part}_conv1d": (channels,) for part in "qkv"}, config.conv_width)
-        # A window keeps the decay's input, which is far narrower than the decay.
-        super().__init__("kda", channels, channels, conv, rank + layout.held(heads), formats)
         widths: dict[str, Extent] = {"q": channels, "k": channels, "v": channels, "b": heads}
         self.project = Linear(
             model.hidden_size, {f"{name}.{part}_proj": n for part, n in widths.items()}, formats
         )
+        q, k, v, b = self.project.columns()
+        projected = Projected(self.project.outputs, delta_parts(q, k, v, config.head_dim), (b,))
+        if formats.window > 1:  # a window keeps the decay's input, which is far narrower than the decay
+            appended = Columns(projected.width, rank + b.size)
+            projected = Projected(appended.end, projected.parts, tuple(appended.split([rank, b.size])))
+        super().__init__("kda", channels, channels, conv, projected, formats)
         self.narrow = Linear(model.hidden_size, {f"{name}.{part}_a_proj": rank for part in "fg"}, formats)
         self.decay = Linear(rank, {f"{name}.f_b_proj": channels}, formats)
         self.gate = Linear(rank, {f"{name}.g_b_proj": channels}, formats)
@@ -50,15 +57,22 @@ class Kda(Recurrent):
         return tokens * (MIXER_COPIES * self.project.outputs + _DECAY_COPIES * self.decay.outputs)
 
     def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
-        (*qkv, b), (f, z) = (linear.parts(x, batch.kernels) for linear in (self.project, self.narrow))
-        out, pools = self.scan(jnp.concatenate(qkv, axis=-1), jnp.concatenate([f, b], axis=-1), pools, batch)
-        gated = sigmoid_gated(self.norm(out).reshape(len(x), -1), self.gate(z, batch.kernels))
-        return Mixed(self.out(gated, batch.kernels, x.residual), pools)
+        projected, narrow = self.project(x, batch.kernels), self.narrow(x, batch.kernels)
+        f, z = (View(narrow, columns) for columns in self.narrow.columns())
+        b = View(projected, self.project.columns()[-1])
+        if self.shape.window > 1:
+            projected = jnp.concatenate([projected, f.sliced(), b.sliced()], axis=-1)
+        gate = View.whole(self.gate(z.sliced(), batch.kernels))
+        norm = GatedNorm(gate, self.norm.scale[...], self.norm.eps, "sigmoid")
+        out, pools = self.scan(projected, pools, batch, norm, gate_views=(f, b))
+        return Mixed(self.out(out, batch.kernels, x.residual), pools)
 
-    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
-        q, k, v = delta_probes(convolved, self.shape)
-        f, b = jnp.split(gates, [self.config.head_dim], axis=-1)
-        f = (self.decay.partial(f.reshape(-1, f.shape[-1]), kernels) + self.step_bias[...]).reshape(k.shape)
-        rate, bound = jnp.exp(self.log_rate[...])[:, None], self.config.least_log_decay
-        g = -rate * jax.nn.softplus(f) if bound is None else bound * jax.nn.sigmoid(rate * f)
-        return RecurrenceInputs(q, k, v, g, jax.nn.sigmoid(b.astype(jnp.float32)))
+    def gates(self, views: Sequence[View], kernels: Kernels) -> Gates:
+        f, b = views[0].sliced(), views[1]
+        wide = self.decay.partial(f.reshape(-1, f.shape[-1]), kernels) + self.step_bias[...]
+        rate, bound = (
+            jnp.repeat(jnp.exp(self.log_rate[...]), self.config.head_dim),
+            self.config.least_log_decay,
+        )
+        g = -rate * jax.nn.softplus(wide) if bound is None else bound * jax.nn.sigmoid(rate * wide)
+        return Gates(View.whole(g.reshape(*f.shape[:-1], -1)), b)

@@ -14,6 +14,7 @@ from hybridserve.models.layers.matrices import Matrices
 from hybridserve.models.sharding import Axis, Extent, axes_in
 from hybridserve.models.weights import WeightSource, weight, weight_from
 from hybridserve.pallas_kernels import gated_matmul, grouped_matmul, matvec
+from hybridserve.pallas_kernels.common.columns import Columns
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
 from hybridserve.pallas_kernels.common.xla_projection import projected, swiglu
@@ -84,6 +85,11 @@ class Linear(nnx.Module):
         if self.summands == 1:
             return self._local(given, kernels, residual)
         return added(residual, self.layout.total(self._local(given, kernels, None)))
+
+    def columns(self) -> list[Columns]:
+        """Where each of `outputs` lies in a call's result."""
+        bounds = 0, *self.splits, self.outputs
+        return [Columns(bounds[index], bounds[index + 1] - bounds[index]) for index in self.order]
 
     def parts(self, x: Array | SublayerInput, kernels: Kernels) -> list[Array]:
         parts = jnp.split(self(x, kernels), self.splits, axis=-1)

@@ -1,5 +1,7 @@
 """Mamba-2: a state that decays, takes in each token as it is, and is read by its group's C."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -12,14 +14,17 @@ from hybridserve.models.layers.recurrent import (
     KEY_HEADS,
     VALUE_HEADS,
     Convolution,
-    RecurrenceInputs,
+    Projected,
     Recurrent,
 )
 from hybridserve.models.parts import MambaConfig
 from hybridserve.models.pools import LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
+from hybridserve.pallas_kernels.common.columns import View
+from hybridserve.pallas_kernels.common.conv_inputs import ConvPart
 from hybridserve.pallas_kernels.common.dispatch import Kernels
+from hybridserve.pallas_kernels.common.gates import Gates
 from hybridserve.pallas_kernels.common.xla_projection import silu_gated
 
 
@@ -33,9 +38,13 @@ class Mamba2(Recurrent):
         conv = Convolution(
             {f"{name}.conv1d": (channels, groups, groups)}, config.conv_width, config.conv_bias
         )
-        super().__init__("mamba2", groups, channels, conv, heads, formats)
-        inputs: dict[str, Extent] = {f"{name}.in_proj": (channels, channels, groups, groups, heads)}
+        parts = channels, channels, groups, groups, heads
+        inputs: dict[str, Extent] = {f"{name}.in_proj": parts}
         self.project = Linear(model.hidden_size, inputs, formats, bias=config.bias, gains=config.input_gains)
+        (whole,) = self.project.columns()
+        self.z, *xbc, dt = whole.split([layout.size(part) for part in parts])
+        projected = Projected(self.project.outputs, tuple(map(ConvPart, xbc)), (dt,))
+        super().__init__("mamba2", groups, channels, conv, projected, formats)
         self.log_rate = weight({f"{name}.A_log": (heads,)}, "float32", layout, dummy_mean=-2.0)
         self.step_bias = weight({f"{name}.dt_bias": (heads,)}, "float32", layout)
         self.skip = weight({f"{name}.D": (heads,)}, "float32", layout, dummy_mean=1.0)
@@ -53,35 +62,20 @@ class Mamba2(Recurrent):
         return MIXER_COPIES * tokens * self.project.outputs
 
     def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
-        splits = [self._width, self._width + self.conv_shape.channels]
-        z, xbc, dt = jnp.split(self.project(x, batch.kernels), splits, axis=-1)
-        out, pools = self.scan(xbc, dt, pools, batch)
-        out = out.reshape(len(x), -1).astype(jnp.float32)
-        out = silu_gated(self._normed(out) if self.config.norm == "before gate" else out, z)
+        projected = self.project(x, batch.kernels)
+        out, pools = self.scan(projected, pools, batch)
+        out = out.astype(jnp.float32)
+        out = silu_gated(
+            self._normed(out) if self.config.norm == "before gate" else out, self.z.of(projected)
+        )
         out = self._normed(out) if self.config.norm == "after gate" else out
         return Mixed(self.out(out.astype(x.dtype), batch.kernels, x.residual), pools)
 
-    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
-        tokens, shape = convolved.shape[:-1], self.shape
-        b, c = (
-            x.reshape(*tokens, shape.key_heads, -1)
-            for x in jnp.split(convolved[..., self._width :], 2, axis=-1)
+    def gates(self, views: Sequence[View], kernels: Kernels) -> Gates:
+        (dt,) = views
+        return Gates(
+            dt, None, self.log_rate[...], self.step_bias[...], self.skip[...], self.config.step_limits
         )
-        dt = jnp.clip(
-            jax.nn.softplus(gates.astype(jnp.float32) + self.step_bias[...]), *self.config.step_limits
-        )
-        written = (self._by_head(convolved) * dt[..., None]).astype(convolved.dtype)
-        return RecurrenceInputs(c, b, written, -jnp.exp(self.log_rate[...]) * dt, None)
-
-    def with_skip(self, out: Array, convolved: Array) -> Array:
-        return (out + self._by_head(convolved) * self.skip[...][:, None]).astype(out.dtype)
-
-    @property
-    def _width(self) -> int:
-        return self.shape.value_heads * self.shape.value_dim
-
-    def _by_head(self, convolved: Array) -> Array:
-        return convolved[..., : self._width].reshape(*convolved.shape[:-1], self.shape.value_heads, -1)
 
     def _normed(self, x: Float[Array, "T channels"]) -> Float[Array, "T channels"]:
         """By group, even where several devices share one."""

@@ -1,17 +1,16 @@
 """What the recurrent layers share: a short convolution, and then a recurrence on a matrix for each head."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats
 from hybridserve.models.interface import ForwardBatch, Layer
-from hybridserve.models.layers.window_inputs import WindowInputs
 from hybridserve.models.pools import Cache, LayerPools
-from hybridserve.models.sharding import Axis, Extent
+from hybridserve.models.sharding import Axis
 from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels import (
     causal_conv,
@@ -20,22 +19,27 @@ from hybridserve.pallas_kernels import (
     recurrent_prefill,
     recurrent_verify,
 )
+from hybridserve.pallas_kernels.common.columns import Columns, View
+from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs, ConvPart
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
+from hybridserve.pallas_kernels.common.gates import GatedNorm, Gates
 from hybridserve.pallas_kernels.common.op import Op
-from hybridserve.pallas_kernels.common.rows import Windows
+from hybridserve.pallas_kernels.common.rows import Rows, StateSlots, Windows
 from hybridserve.pallas_kernels.common.shapes import ConvShape, RecurrentShape, Rule
+from hybridserve.pallas_kernels.common.states import PoolPair
+from hybridserve.pallas_kernels.common.xla_support import with_decodes
 
 KEY_HEADS, VALUE_HEADS = "recurrent key heads", "recurrent value heads"
 
 
-class RecurrenceInputs(NamedTuple):
-    """The arguments of `linear_recurrence`."""
+type _Places = tuple[Rows, StateSlots]
 
+
+class _Inputs(NamedTuple):
     q: Array
     k: Array
     v: Array
-    g: Array
-    beta: Array | None
+    gates: Gates
 
 
 class Convolution(NamedTuple):
@@ -45,35 +49,42 @@ class Convolution(NamedTuple):
     bias: bool = False
 
 
+class Projected(NamedTuple):
+    """Where a layer's inputs lie in the result of its input projection, which the ops read in place."""
+
+    width: int
+    parts: tuple[ConvPart, ...]
+    gates: tuple[Columns, ...]
+
+
 class Recurrent(Layer):
     def __init__(
-        self, rule: Rule, keys: Axis, values: Axis, conv: Convolution, gates: Extent, formats: Formats
+        self, rule: Rule, keys: Axis, values: Axis, conv: Convolution, projected: Projected, formats: Formats
     ) -> None:
-        """`gates` is what the recurrence takes of each token besides the convolution's output."""
         layout, channels = formats.layout, tuple(axis for axes in conv.tensors.values() for axis in axes)
         sizes = layout.held(keys), layout.held(values), keys.width, values.width
         self.shape = RecurrentShape(
             *sizes, formats.dtype, formats.window, formats.state_dtype, rule, formats.state_page
         )
+        self.gate_columns = projected.gates
         self.conv_shape = ConvShape(
-            layout.size(channels), conv.width, formats.dtype, formats.window, conv.bias, formats.state_page
+            ConvInputs.of(*projected),
+            conv.width,
+            formats.dtype,
+            formats.window,
+            conv.bias,
+            formats.state_page,
         )
         self.content = values.times(1), values.width, keys.width
         self.conv_content = conv.width - 1, channels
-        inputs = self.conv_shape.channels + layout.size(gates)
-        self.unfolded = WindowInputs(formats.window, inputs) if formats.window > 1 else None
         taps = {f"{name}.weight": (axes, 1, conv.width) for name, axes in conv.tensors.items()}
         self.taps = weight(taps, "float32", layout, order=(2, 0), dummy_mean=1 / conv.width)
         biases = {f"{name}.bias": (axes,) for name, axes in conv.tensors.items()}
         self.conv_bias = weight(biases, "float32", layout) if conv.bias else None
 
     @abc.abstractmethod
-    def step(self, convolved: Array, gates: Array, kernels: Kernels) -> RecurrenceInputs:
-        """The tokens may lie along one axis or two."""
-
-    def with_skip(self, out: Array, convolved: Array) -> Array:
-        """Adds whatever goes around the recurrence."""
-        return out
+    def gates(self, views: Sequence[View], kernels: Kernels) -> Gates:
+        """`views` has one for each of `gate_columns`. Their tokens may lie along one axis or two."""
 
     def caches(self) -> dict[str, Cache]:
         conv, shape = self.conv_shape, self.shape
@@ -88,94 +99,108 @@ class Recurrent(Layer):
                 piece_bytes=shape.piece_bytes,
             ),
         }
-        if self.unfolded:
-            caches["window"] = Cache("state", self.unfolded.slot_shape, shape.dtype, (0, VALUE_HEADS))
+        if self.shape.window > 1:
+            caches["window"] = Cache("state", conv.window_inputs, shape.dtype, (0, VALUE_HEADS))
         return caches
 
     def ops(self) -> list[Use]:
         decoding: list[Use] = [(recurrent_decode.OP, self.shape)]
-        if self.unfolded:
+        if self.shape.window > 1:
             decoding = [(causal_conv_verify.OP, self.conv_shape), (recurrent_verify.OP, self.shape)]
         return [(causal_conv.OP, self.conv_shape), *decoding, (recurrent_prefill.OP, self.shape)]
 
     def scan(
         self,
-        x: Float[Array, "T channels"],
-        gates: Float[Array, "T gates"],
+        x: Float[Array, "T width"],
         pools: LayerPools,
         batch: ForwardBatch,
-    ) -> tuple[Float[Array, "T heads value_dim"], LayerPools]:
-        return (self._scan_with_windows if self.unfolded else self._scan)(x, gates, pools, batch)
+        norm: GatedNorm | None = None,
+        gate_views: Sequence[View] = (),
+    ) -> tuple[Float[Array, "T channels"], LayerPools]:
+        """`x` is the whole result of the input projection. `gate_views` gives gates that are not in it."""
+        gates = self.gates(gate_views or [View(x, columns) for columns in self.gate_columns], batch.kernels)
+        if self.shape.window > 1:
+            out, pools = self._scan_with_windows(x, gates, pools, batch)
+        elif batch.rows.decode_only:  # its kernel may apply the norm
+            (out, pools), norm = self._scan(x, gates, pools, batch, norm), None
+        else:
+            out, pools = self._scan(x, gates, pools, batch, None)
+        return (norm(out) if norm else out).reshape(len(x), -1), pools
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
-        assert self.unfolded
-        shape = len(windows.read), self.unfolded.window, self.unfolded.width
+        shape = len(windows.read), self.shape.window, self.conv_shape.inputs.width
         return self._verify(jnp.zeros(shape, self.shape.dtype), pools, windows, kernels)[1]
 
     def _scan(
-        self, x: Array, gates: Array, pools: LayerPools, batch: ForwardBatch
+        self, x: Array, gates: Gates, pools: LayerPools, batch: ForwardBatch, norm: GatedNorm | None
     ) -> tuple[Array, LayerPools]:
         places, kernels = (batch.rows, batch.slots), batch.kernels
-        x, pools = self._run(causal_conv.OP, pools, kernels, x, self.taps[...], *places, *self._bias)
-        step = self.step(x, gates, kernels)
-        out, pools = self._run(recurrent_decode.OP, pools, kernels, *step, *places)
-        if not batch.rows.decode_only:
-            prefilled, pools = self._run(recurrent_prefill.OP, pools, kernels, *step, *places)
-            out = _joined(out, prefilled, batch)
-        return self.with_skip(out, x), pools
+        inputs, pools = self._convolve(x, gates, pools, places, kernels)
+        out, pools = self._recur(recurrent_decode.OP, pools, kernels, *inputs, norm, *places)
+        return (out, pools) if batch.rows.decode_only else self._prefill(out, inputs, pools, places, kernels)
 
     def _scan_with_windows(
-        self, x: Array, gates: Array, pools: LayerPools, batch: ForwardBatch
+        self, x: Array, gates: Gates, pools: LayerPools, batch: ForwardBatch
     ) -> tuple[Array, LayerPools]:
-        kernels = batch.kernels
-        fresh = jnp.concatenate([batch.in_windows(x), batch.in_windows(gates)], axis=-1)
-        out, pools = self._verify(fresh, pools, batch.windows(), kernels)
+        out, pools = self._verify(batch.in_windows(x), pools, batch.windows(), batch.kernels)
         out = out.reshape(-1, *out.shape[2:])
         if batch.rows.decode_only:
             return out, pools
-        places = batch.prefills()
-        x, pools = self._run(causal_conv.OP, pools, kernels, x, self.taps[...], *places, *self._bias)
-        step = self.step(x, gates, kernels)
-        prefilled, pools = self._run(recurrent_prefill.OP, pools, kernels, *step, *places)
-        return _joined(out, self.with_skip(prefilled, x), batch), pools
+        inputs, pools = self._convolve(x, gates, pools, batch.prefills(), batch.kernels)
+        return self._prefill(out, inputs, pools, batch.prefills(), batch.kernels)
+
+    def _convolve(
+        self, x: Array, gates: Gates, pools: LayerPools, places: _Places, kernels: Kernels
+    ) -> tuple[_Inputs, LayerPools]:
+        conv = self.conv_shape
+        pool, parts = kernels(causal_conv.OP, conv)(
+            pools.state("conv"), x, conv.inputs, self.taps[...], *places, *self._bias
+        )
+        return self._inputs(parts, gates), pools.put("conv", pool)
+
+    def _prefill(
+        self, decoded: Array, inputs: _Inputs, pools: LayerPools, places: _Places, kernels: Kernels
+    ) -> tuple[Array, LayerPools]:
+        """The whole step's output, with the decode rows' taken from `decoded`."""
+        (q, k, v, gates), (rows, _) = inputs, places
+        out, pools = self._recur(recurrent_prefill.OP, pools, kernels, q, k, *gates.applied(v), *places)
+        return with_decodes(gates.with_skip(out, v), decoded, rows.num_decodes * rows.window), pools
 
     def _verify(
-        self, fresh: Float[Array, "R W width"], pools: LayerPools, windows: Windows, kernels: Kernels
+        self, x: Float[Array, "R W width"], pools: LayerPools, windows: Windows, kernels: Kernels
     ) -> tuple[Array, LayerPools]:
-        assert self.unfolded
-        both = jnp.concatenate([self.unfolded.load(pools, "window", windows.read), fresh], axis=1)
-        pools, both = pools.after(both)
-        pools = self.unfolded.store(pools, "window", windows.write, both[:, self.unfolded.window :])
-        x, gates = jnp.split(both, [self.conv_shape.channels], axis=-1)
-        x, pools = self._run(causal_conv_verify.OP, pools, kernels, x, self.taps[...], windows, *self._bias)
-        out, pools = self._run(recurrent_verify.OP, pools, kernels, *self.step(x, gates, kernels), windows)
-        return self.with_skip(out, x[:, self.unfolded.window :]), pools
+        conv = self.conv_shape
+        pair, (*parts, kept) = kernels(causal_conv_verify.OP, conv)(
+            PoolPair.of(pools.state("conv"), pools.state("window")),
+            x,
+            conv.inputs,
+            self.taps[...],
+            windows,
+            *self._bias,
+        )
+        pools = pools.put("conv", pair.first).put("window", pair.second)
+        gates = self.gates(
+            [View(kept, at.moved(-conv.inputs.gates.start)) for at in self.gate_columns], kernels
+        )
+        return self._recur(recurrent_verify.OP, pools, kernels, *self._inputs(parts, gates), windows)
 
-    def _run(
+    def _inputs(self, parts: Sequence[Array], gates: Gates) -> _Inputs:
+        shape = self.shape
+        q, k, v = reversed(parts) if shape.rule == "mamba2" else parts  # it convolves x, B and C
+        q, k = (part.reshape(*part.shape[:-1], shape.key_heads, -1) for part in (q, k))
+        return _Inputs(q, k, v.reshape(*v.shape[:-1], shape.value_heads, -1), gates)
+
+    def _recur(
         self, op: Op[Any], pools: LayerPools, kernels: Kernels, *inputs: Any
     ) -> tuple[Array, LayerPools]:
-        convolves = op in (causal_conv.OP, causal_conv_verify.OP)
-        name, shape = ("conv", self.conv_shape) if convolves else ("ssm", self.shape)
-        pool, out = kernels(op, shape)(pools.state(name), *inputs)
-        return out, pools.put(name, pool)
+        pool, out = kernels(op, self.shape)(pools.state("ssm"), *inputs)
+        return out, pools.put("ssm", pool)
 
     @property
     def _bias(self) -> list[Array]:
         return [] if self.conv_bias is None else [self.conv_bias[...]]
 
 
-def delta_probes(qkv: Array, shape: RecurrentShape) -> tuple[Array, Array, Array]:
-    """The delta rule's queries, keys and values, by head, from the convolution's output."""
-    tokens, keys = qkv.shape[:-1], shape.key_heads * shape.key_dim
-    qk, v = jnp.split(qkv, [2 * keys], axis=-1)
-    wide = qk.reshape(*tokens, 2 * shape.key_heads, -1).astype(jnp.float32)  # together, for fewer launches
-    unit = wide * jax.lax.rsqrt(jnp.sum(wide * wide, axis=-1, keepdims=True) + 1e-6)
-    q, k = jnp.split(unit, 2, axis=-2)
-    q, k = (q * shape.key_dim**-0.5).astype(qkv.dtype), k.astype(qkv.dtype)
-    return q, k, v.reshape(*tokens, shape.value_heads, -1)
-
-
-def _joined(decoded: Array, prefilled: Array, batch: ForwardBatch) -> Array:
-    decoded = jnp.pad(decoded, ((0, len(prefilled) - len(decoded)), (0, 0), (0, 0)))
-    is_decode = jnp.arange(len(prefilled)) < batch.rows.num_decodes * batch.rows.window
-    return jnp.where(is_decode[:, None, None], decoded, prefilled)
+def delta_parts(q: Columns, k: Columns, v: Columns, key_dim: int) -> tuple[ConvPart, ...]:
+    """The delta rule takes keys of unit length, and queries that are scaled as attention's are."""
+    return ConvPart(q, key_dim, key_dim**-0.5), ConvPart(k, key_dim), ConvPart(v)

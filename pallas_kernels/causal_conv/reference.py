@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs
 from hybridserve.pallas_kernels.common.recurrence import scan_tokens
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.common.states import StatePool
@@ -18,7 +19,16 @@ def step(weight: Array, bias: Array | None, state: Array, token: tuple[Array]) -
 
 
 def run(
-    pool: StatePool, x: Array, weight: Array, rows: Rows, slots: StateSlots, bias: Array | None = None
-) -> tuple[StatePool, Array]:
+    pool: StatePool,
+    x: Array,
+    inputs: ConvInputs,
+    weight: Array,
+    rows: Rows,
+    slots: StateSlots,
+    bias: Array | None = None,
+) -> tuple[StatePool, tuple[Array, ...]]:
     serves = jnp.ones(len(rows.starts), bool)
-    return scan_tokens(functools.partial(step, weight, bias), pool, (x,), rows, slots, serves)
+    pool, out = scan_tokens(
+        functools.partial(step, weight, bias), pool, (inputs.gather(x),), rows, slots, serves
+    )
+    return pool, inputs.split(out)

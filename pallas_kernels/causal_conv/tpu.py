@@ -6,11 +6,13 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.causal_conv import tpu_decode, tpu_prefill
 from hybridserve.pallas_kernels.common import mosaic_tpu
+from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs
 from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, SUBLANES
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.common.shapes import ConvShape
 from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.common.tpu_states import unsupported_page
+from hybridserve.pallas_kernels.common.xla_support import with_decodes
 
 
 def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
@@ -29,14 +31,21 @@ def with_bias(weight: Array, bias: Array | None) -> Array:
 def run(
     pool: StatePool,
     x: Array,
+    inputs: ConvInputs,
     weight: Array,
     rows: Rows,
     slots: StateSlots,
     bias: Array | None = None,
     *,
     interpret: bool,
+) -> tuple[StatePool, tuple[Array, ...]]:
+    pool, out = _convolve(pool, inputs.gather(x), with_bias(weight, bias), rows, slots, interpret)
+    return pool, inputs.split(out)
+
+
+def _convolve(
+    pool: StatePool, x: Array, weight: Array, rows: Rows, slots: StateSlots, interpret: bool
 ) -> tuple[StatePool, Array]:
-    weight = with_bias(weight, bias)
     if rows.window > 1:  # the decode rows are empty
         if rows.decode_only:
             return pool, jnp.zeros_like(x)
@@ -46,4 +55,4 @@ def run(
     if rows.decode_only:
         return pool, jnp.pad(decoded, ((0, len(x) - num_rows), (0, 0)))
     pool, out = tpu_prefill.run(pool, x, weight, rows, slots, interpret=interpret)
-    return pool, mosaic_tpu.with_decodes(out, decoded, rows.num_decodes)
+    return pool, with_decodes(out, decoded, rows.num_decodes)

@@ -4,26 +4,34 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
 from hybridserve.pallas_kernels.common.states import StatePool
 
 
 def run(
-    pool: StatePool, x: Array, weight: Array, rows: Rows, slots: StateSlots, bias: Array | None = None
-) -> tuple[StatePool, Array]:
+    pool: StatePool,
+    x: Array,
+    inputs: ConvInputs,
+    weight: Array,
+    rows: Rows,
+    slots: StateSlots,
+    bias: Array | None = None,
+) -> tuple[StatePool, tuple[Array, ...]]:
+    x = inputs.gather(x)
     num_tokens, channels = x.shape
     kept = len(weight) - 1
     tokens = locate_tokens(rows, num_tokens)
     # The barrier finishes the reads of the pool first; fused into a later write, they would copy it.
-    inputs = jax.lax.optimization_barrier(jnp.concatenate([x, pool.load(slots.read).reshape(-1, channels)]))
+    known = jax.lax.optimization_barrier(jnp.concatenate([x, pool.load(slots.read).reshape(-1, channels)]))
     lag = jnp.arange(kept, -1, -1)
     offset = tokens.offset[:, None] - lag
     in_history = num_tokens + (tokens.row[:, None] + 1) * kept + offset
     windows = jnp.where(offset >= 0, jnp.arange(num_tokens)[:, None] - lag, in_history)
-    out = sum(inputs[windows[:, tap]].astype(jnp.float32) * weight[tap] for tap in range(kept + 1))
+    out = sum(known[windows[:, tap]].astype(jnp.float32) * weight[tap] for tap in range(kept + 1))
 
     def state_after(token: Array) -> Array:
-        return inputs[windows[token, 1:]].reshape(*token.shape, *pool.shape)
+        return known[windows[token, 1:]].reshape(*token.shape, *pool.shape)
 
     pool = pool.store(slots.write, state_after(rows.starts + rows.lengths - 1))
     if not rows.decode_only:
@@ -32,4 +40,4 @@ def run(
         pool = jax.lax.fori_loop(
             0, wanted.sum(), lambda i, pool: pool.store(slots.snapshot[at[i]], state_after(at[i])), pool
         )
-    return pool, jax.nn.silu(out if bias is None else out + bias).astype(x.dtype)
+    return pool, inputs.split(jax.nn.silu(out if bias is None else out + bias).astype(x.dtype))

@@ -1,32 +1,50 @@
-"""The causal convolution for windows of drafts.
+"""The causal convolution for windows of drafts. It keeps each window's inputs for the next step.
 
-    run(pool, x, weight, windows, bias=None) -> (pool, out)
+    run(pools, x, inputs, weight, windows, bias=None) -> (pools, (*parts, gates))
 
-The arguments are `causal_conv`'s, with [R, 2W] for T, as `Windows` explains. The accepted tokens have
-outputs too, since the recurrence that follows has yet to fold them in.
+    pools   a `PoolPair`: `causal_conv`'s pool, and one of `ConvShape.window_inputs`
+    x       [R, W, inputs.width], the new windows
+    parts   as in `causal_conv`, with [R, 2W] for T, as `Windows` explains
+    gates   [R, 2W, inputs.gates.count], those columns of both windows
+
+The other arguments are `causal_conv`'s. A row takes its previous window from its read slot, and leaves the
+new one in its write slot. The accepted tokens have outputs too, since the recurrence has yet to fold them in.
 """
 
 from typing import Any
 
 import numpy as np
 
-from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.examples import Scenario, pool_pair, state_pool
 from hybridserve.pallas_kernels.common.op import Op, Work
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 from hybridserve.pallas_kernels.common.shapes import ConvShape
 
 
 def _example(shape: ConvShape, scenario: Scenario) -> tuple[Any, ...]:
-    rng = np.random.default_rng(0)
+    rng, inputs, window = np.random.default_rng(0), shape.inputs, shape.window
     pool, slots = scenario.states(rng, shape.state, shape.dtype, shape.page)
-    x = rng.standard_normal((scenario.window_mask().size, shape.channels), np.float32)
+    windows, num_slots = scenario.windows(slots), len(pool.pages if pool.table is None else pool.table)
+
+    def both_windows(width: int) -> np.ndarray:
+        values = rng.standard_normal((scenario.window_mask().size, width), np.float32)
+        return scenario.window_activations(values, shape.dtype)
+
+    sizes = inputs.channels, inputs.gates.count
+    previous = np.hstack([both_windows(size)[:, :window].reshape(len(windows.read), -1) for size in sizes])
+    kept = np.zeros((num_slots, *shape.window_inputs), shape.dtype)
+    used, reads = kept.reshape(num_slots, -1)[:, : previous.shape[1]], windows.read != NULL_SLOT
+    used[:] = np.nan
+    used[windows.read[reads]] = previous[reads]
+    x = both_windows(inputs.width)[:, window:]
     weight = rng.standard_normal((shape.width, shape.channels), np.float32)
     bias = [rng.standard_normal(shape.channels, np.float32)] * shape.bias
-    return pool, scenario.window_activations(x, shape.dtype), weight, scenario.windows(slots), *bias
+    return pool_pair(pool, state_pool(kept, shape.page)), x, inputs, weight, windows, *bias
 
 
 def _work(shape: ConvShape, scenario: Scenario) -> Work:
     tokens = int(scenario.window_mask().sum())
-    vectors = 2 * tokens + 2 * len(scenario.of_kind("window")) * (shape.width - 1)
+    vectors = 2 * tokens + len(scenario.of_kind("window")) * (2 * (shape.width - 1) + shape.window)
     return Work(
         2 * tokens * shape.width * shape.channels, vectors * shape.channels * np.dtype(shape.dtype).itemsize
     )

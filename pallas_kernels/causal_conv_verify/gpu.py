@@ -1,60 +1,98 @@
 """Convolves both windows of a row in registers, and keeps the inputs that end at its last accepted token.
 
 A block loads a row's tokens all at once, dead ones too, which is quicker than a wait for each live one.
-The convolution is causal, so those reach only dead outputs.
+The convolution is causal, so those reach only dead outputs. A thread replaces only the stored inputs that it
+has itself read. The gates are further strips, which are only passed on.
 """
 
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.causal_conv.gpu_strips import (
-    ConvStates,
     Filter,
-    Strips,
+    KeptTokens,
+    Strip,
     as_filter,
     convolve,
+    launch,
+    row_strips,
     unsupported,
 )
-from hybridserve.pallas_kernels.common.gpu_states import SlotPages
+from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs, ConvPart
+from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
-from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.states import PoolPair
 
 __all__ = ["run", "unsupported"]
 
 
 def run(
-    pool: StatePool, x: Array, weight: Array, windows: Windows, bias: Array | None = None, *, interpret: bool
-) -> tuple[StatePool, Array]:
-    num_rows, span, _ = x.shape
-    window, past = span // 2, len(weight) - 1
-    strips = Strips(pool, num_rows, interpret)
-    kept = ConvStates(pool, strips)
-    out_ref = jax.new_ref(lax.empty(x.shape, x.dtype))
+    pools: PoolPair,
+    x: Array,
+    inputs: ConvInputs,
+    weight: Array,
+    windows: Windows,
+    bias: Array | None = None,
+    *,
+    interpret: bool,
+) -> tuple[PoolPair, tuple[Array, ...]]:
+    (num_rows, window, _), past, channels = x.shape, len(weight) - 1, inputs.channels
+    page_sizes = [pool.page.holds(pool.dtype) for pool in (pools.first, pools.second)]
+    state_pages = Pieces(pools.first, (1, page_sizes[0]))
+    window_pages = state_pages if pools.shares_pages else Pieces(pools.second, (1, page_sizes[1]))
+    placed = zip((*inputs.parts, ConvPart(inputs.gates)), (*inputs.offsets, window * channels), strict=True)
+    parts = [row_strips(part, offset, inputs, page_sizes[0], interpret) for part, offset in placed]
+    out_refs = [jax.new_ref(lax.empty((num_rows, 2 * window, s.part.columns.count), x.dtype)) for s in parts]
 
-    def kernel(
-        count: Ref, table: tuple[Ref, ...], pages: list[SlotPages], x_ref: Ref, filter_refs: Filter
+    def visit(
+        part: int,
+        strip: Strip,
+        item: Array,
+        step: int,
+        table: tuple[Ref, ...],
+        slots: list[list[SlotPages]],
+        x_ref: Ref,
+        refs: Filter,
     ) -> None:
-        @pl.loop(lax.axis_index("block"), count[0], step=strips.blocks)
+        is_gates = part == len(inputs.parts)
+        kept = KeptTokens(window_pages, strip, window, inputs.gates.count if is_gates else channels)
+        states = KeptTokens(state_pages, strip, 0 if is_gates else past, channels)
+
+        @pl.loop(item, table[0][0], step=step)
         def _(row: Array) -> None:
-            accepted, length = (ref[row] for ref in table)
-            source, target = (kept.locate(ref, row) for ref in pages)
+            accepted, length = (ref[row] for ref in table[1:])
+            source, target = (states.locate(pages, row) for pages in slots[0])
+            kept_source, kept_target = (kept.locate(pages, row) for pages in slots[1])
 
-            @pl.when((accepted + length > 0) | (target[0] != NULL_SLOT))
+            def convolved(previous: list[Array], fresh: list[Array]) -> Array:
+                earlier, weights = states.read(source) + previous, strip.load_filter(refs)
+                choices = [earlier[count : count + past] for count in range(window + 1)]
+                state = lax.switch(accepted, [functools.partial(list, choice) for choice in choices])
+                states.write(target, lambda: state)
+                return strip.finished(
+                    jnp.concatenate([convolve(earlier, weights), convolve(state + fresh, weights)])
+                )
+
+            @pl.when((accepted + length > 0) | (kept_target[0][0] != NULL_SLOT))
             def _() -> None:
-                tokens, weights = strips.load(x_ref.at[row]), strips.load_filter(filter_refs)
-                earlier = kept.read(source) + tokens[:window]
-                states = [earlier[count : count + past] for count in range(window + 1)]
-                state = lax.switch(accepted, [functools.partial(list, state) for state in states])
-                kept.write(target, lambda: state)
-                outputs = convolve(earlier, weights) + convolve(state + tokens[window:], weights)
-                strips.store(out_ref.at[row], outputs)
+                fresh, previous = strip.load_tokens(x_ref.at[row]), kept.read(kept_source)
+                outputs = jnp.concatenate(previous + fresh) if is_gates else convolved(previous, fresh)
+                strip.store(out_refs[part].at[row], outputs)
+                kept.write(kept_target, lambda: fresh)
 
-    table = windows.num_rows.reshape(1), (windows.accepted, windows.lengths)
-    pages = [kept.pieces.pages_of(slots) for slots in (windows.read, windows.write)]
-    strips.launch(kernel, "causal_conv_verify")(*table, pages, x, as_filter(weight, bias))
-    return kept.pieces.updated_pool(), jax.freeze(out_ref)
+    table = windows.num_rows.reshape(1), windows.accepted, windows.lengths
+    slots = [
+        [SlotPages.of(pool, at) for at in (windows.read, windows.write)]
+        for pool in (pools.first, pools.other)
+    ]
+    launch(visit, parts, num_rows, "causal_conv_verify", interpret)(table, slots, x, as_filter(weight, bias))
+    pools = pools.with_first(state_pages.updated_pool())
+    if not pools.shares_pages:
+        pools = pools.with_second(window_pages.updated_pool())
+    return pools, tuple(map(jax.freeze, out_refs))

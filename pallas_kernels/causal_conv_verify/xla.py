@@ -1,15 +1,25 @@
 """Two plain convolutions: of the previous window after the state, and of the new one after what was kept."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.causal_conv_verify.kept import with_kept_windows
+from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs
 from hybridserve.pallas_kernels.common.rows import Windows
-from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.states import PoolPair, StatePool
 
 
 def run(
-    pool: StatePool, x: Array, weight: Array, windows: Windows, bias: Array | None = None
+    pools: PoolPair, x: Array, inputs: ConvInputs, weight: Array, windows: Windows, bias: Array | None = None
+) -> tuple[PoolPair, tuple[Array, ...]]:
+    return with_kept_windows(functools.partial(_convolve, weight, bias, windows), pools, x, inputs, windows)
+
+
+def _convolve(
+    weight: Array, bias: Array | None, windows: Windows, pool: StatePool, x: Array
 ) -> tuple[StatePool, Array]:
     num_rows, span, channels = x.shape
     window, kept = span // 2, len(weight) - 1

@@ -10,7 +10,7 @@ from hybridserve.pallas_kernels.common.examples import Scenario, pool_for, state
 from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.pallas_kernels.common.qkv import Queries
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
-from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.states import PoolPair, StatePool
 
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 4e-3}
 """The largest error allowed, as a fraction of the reference's largest magnitude."""
@@ -40,11 +40,11 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Ke
     actual = op.implementation(backend)(pool_for(backend.name, args[0]), *args[1:])
     defined = op.live_outputs(scenario) if op.live_outputs else scenario.mask(*op.serves)
     errors = []
-    pool_shape = _arrays(args[0])[0].shape
+    pool_shapes = [pool.shape for pool in _arrays(args[0])]
     for got, want in zip(_arrays(actual), _arrays(expected), strict=True):
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             raise TypeError(f"{op.name} gave {got.dtype}{got.shape}, not {want.dtype}{want.shape}")
-        is_pool = want.shape == pool_shape
+        is_pool = want.shape in pool_shapes
         part = slice(None) if is_pool else defined[: len(want)]
         got, want = got[part], want[part]
         if is_pool and _is_rounded_for_the_pool(shape):
@@ -72,7 +72,12 @@ def _arrays(results: Any) -> list[np.ndarray]:
         states, others_are_intact = states_in(result)
         return states if others_are_intact else np.full_like(states, np.nan)
 
-    return list(map(array, jax.tree.leaves(results, is_leaf=lambda x: isinstance(x, StatePool | Queries))))
+    leaves = jax.tree.leaves(results, is_leaf=lambda x: isinstance(x, StatePool | PoolPair | Queries))
+    return [
+        array(x)
+        for leaf in leaves
+        for x in ((leaf.first, leaf.second) if isinstance(leaf, PoolPair) else (leaf,))
+    ]
 
 
 def _error(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
-from hybridserve.pallas_kernels.common.states import Page, StatePool
+from hybridserve.pallas_kernels.common.states import Page, PoolPair, StatePool
 
 type RowKind = Literal["decode", "window", "prefill"]
 """A window is a decode row of a speculating step."""
@@ -176,6 +176,15 @@ def state_pool(states: Any, page: Page | None) -> StatePool:
     return StatePool(pages, table, first, shape, dtype)
 
 
+def pool_pair(first: StatePool, second: StatePool) -> PoolPair:
+    """Two results of `state_pool`, in one array if they lie in pages."""
+    if second.table is None:
+        return PoolPair.of(first, second)
+    pages: Any = np.concatenate([first.pages, second.pages])
+    moved = dataclasses.replace(second, table=second.table + len(first.pages))
+    return PoolPair.of(first.with_pages(pages), moved)
+
+
 def states_in(pool: StatePool) -> tuple[np.ndarray, bool]:
     """The inverse of `state_pool`, and whether the other layers' pages are as it left them."""
     if pool.table is None:
@@ -190,6 +199,9 @@ def states_in(pool: StatePool) -> tuple[np.ndarray, bool]:
 
 def pool_for(backend: str, pool: Any) -> Any:
     """An example's pool, with its states in the order that this back end takes."""
+    if isinstance(pool, PoolPair):
+        pool = pool.with_first(pool_for(backend, pool.first))
+        return pool.with_second(pool_for(backend, pool.second))
     if backend != "tpu" or not isinstance(pool, StatePool) or pool.table is None:
         return pool
     states, tiled = states_in(pool)[0], dataclasses.replace(pool, tiled=True)

@@ -28,6 +28,10 @@ class SlotPages(NamedTuple):
     rows: Ref
     first: Ref
 
+    @classmethod
+    def of(cls, pool: StatePool, slots: Array) -> "SlotPages":
+        return cls(pool.table_rows(slots), jnp.reshape(pool.first, 1))
+
 
 class Pieces:
     """A pool as `ref`, which is [pieces, *shape]."""
@@ -38,7 +42,7 @@ class Pieces:
         self.ref = jax.new_ref(numbers.reshape(len(numbers) * self._per_page, *shape))
 
     def pages_of(self, slots: Array) -> SlotPages:
-        return SlotPages(self._pool.table_rows(slots), jnp.reshape(self._pool.first, 1))
+        return SlotPages.of(self._pool, slots)
 
     def locate(self, pages: SlotPages, index: Array, piece: Array) -> Array:
         """Where in `ref` the slot at `index` has its piece of this number. It is null if the slot is."""

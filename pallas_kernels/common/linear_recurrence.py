@@ -12,15 +12,20 @@ That is the gated delta rule. The arguments' forms select the other two rules:
 
     kda     g is [T, value_heads, key_dim], a decay for each key channel. No heads share a key.
     mamba2  beta is None, and v is written as it is, with no correction. So q, k and v are C, B and dt * x.
+
+The decode and verify ops take `Gates` in place of g and beta.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.columns import Columns, View
 from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
+from hybridserve.pallas_kernels.common.gates import Gates
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
 
@@ -56,6 +61,26 @@ def random_inputs(
     g = -rng.random((tokens, *rates.shape)) * rates
     beta = None if shape.rule == "mamba2" else (rng.random((tokens, shape.value_heads)), "float32")
     return [(q, shape.dtype), (k, shape.dtype), (v, shape.dtype), (g, "float32"), beta]
+
+
+def gated_inputs(
+    rng: np.random.Generator, shape: RecurrentShape, tokens: int, placed: Callable[[np.ndarray, str], Any]
+) -> tuple[Any, Any, Any, Gates]:
+    """q, k, v and their gates. `placed` gives an array its type, and NaN at dead tokens."""
+    q, k, v, g = (placed(*x) for x in random_inputs(rng, shape, tokens)[:4] if x)
+    heads, group = shape.value_heads, shape.value_heads // shape.key_heads
+    # Each key head's gates lie together, as in Qwen3-Next.
+    projected = placed(3 * rng.standard_normal((tokens, 2 * heads + 1), np.float32), shape.dtype)
+    strength, step = (
+        View(projected, Columns(at, group, shape.key_heads, 2 * group)) for at in (1, 1 + group)
+    )
+    log_rate: Any = np.log(np.geomspace(0.01, 8, heads, dtype=np.float32))
+    step_bias, skip = rng.standard_normal((2, heads), np.float32)
+    if shape.rule == "kda":
+        return q, k, v, Gates(View.whole(g.reshape(*g.shape[:-2], -1)), strength)
+    if shape.rule == "mamba2":
+        return q, k, v, Gates(step, None, log_rate, step_bias, skip, limits=(0.05, 3.0))
+    return q, k, v, Gates(step, strength, log_rate, step_bias)
 
 
 def least_work(shape: RecurrentShape, rows: list[ExampleRow]) -> tuple[int, int]:

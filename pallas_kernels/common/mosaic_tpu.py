@@ -173,10 +173,3 @@ def largest_divisor(size: int, limit: int) -> int:
 def token_tile(num_tokens: int, limit: int) -> int:
     """The largest power of two within `limit` that the tokens need, and at least a whole register."""
     return max(PACKED_SUBLANES, min(1 << (max(limit, 1).bit_length() - 1), pl.next_power_of_2(num_tokens)))
-
-
-def with_decodes(out: Array, decoded: Array, num_decoded: Array) -> Array:
-    """`out`, with its first `num_decoded` tokens taken from `decoded`."""
-    first = out[: len(decoded)]
-    merged = jnp.where(iota(first.shape, 0) < num_decoded, decoded, first)
-    return jax.lax.dynamic_update_slice_in_dim(out, merged, 0, axis=0)

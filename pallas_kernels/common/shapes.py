@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 import numpy as np
 
+from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs
 from hybridserve.pallas_kernels.common.states import Page
 
 type Rule = Literal["delta", "kda", "mamba2"]
@@ -95,7 +96,7 @@ class RecurrentShape:
 
 @dataclasses.dataclass(frozen=True)
 class ConvShape:
-    channels: int
+    inputs: ConvInputs
     width: int
     dtype: str
     window: int = 1
@@ -104,12 +105,22 @@ class ConvShape:
     """As in `RecurrentShape`."""
 
     @property
+    def channels(self) -> int:
+        return self.inputs.channels
+
+    @property
     def state(self) -> tuple[int, int, int]:
         """The last `width - 1` inputs, oldest first. Channels are folded so that a TPU pads nothing."""
         lanes = math.gcd(self.channels, _LANES)
         if lanes == _LANES and self.channels % (_SUBLANES * _LANES):  # one row of tiles, 1, 2 or 4 high
             lanes = self.channels // math.gcd(self.channels // _LANES, _SUBLANES)
         return self.width - 1, self.channels // lanes, lanes
+
+    @property
+    def window_inputs(self) -> tuple[int, int]:
+        """A verify window's channels, token by token, and then its gates. They are padded to whole tiles."""
+        numbers = self.window * (self.channels + self.inputs.gates.count)
+        return -(-numbers // (_SUBLANES * _LANES)) * _SUBLANES, _LANES
 
 
 @dataclasses.dataclass(frozen=True)

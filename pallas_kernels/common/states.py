@@ -6,7 +6,7 @@ shape and type, so states are only ever moved through it as bits.
 
 import dataclasses
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -128,6 +128,36 @@ class StatePool:
         *outer, rows, width = self.page.shape
         needed = Page((_ROW_MULTIPLE, width), self.page.dtype).count(self.shape, self.dtype) * _ROW_MULTIPLE
         return (*[1] * len(outer), needed, width) if needed < rows else self.page.shape
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PoolPair:
+    """Two kinds of state that one op updates. Where they share their pages, only the first holds them."""
+
+    first: StatePool
+    other: StatePool
+    """The second, perhaps without its pages."""
+
+    @classmethod
+    def of(cls, first: StatePool, second: StatePool) -> Self:
+        """States that have a table lie in the same pages."""
+        no_pages: Any = None
+        return cls(first, second if second.table is None else second.with_pages(no_pages))
+
+    @property
+    def shares_pages(self) -> bool:
+        return self.other.table is not None
+
+    @property
+    def second(self) -> StatePool:
+        return self.other.with_pages(self.first.pages) if self.shares_pages else self.other
+
+    def with_first(self, first: StatePool) -> Self:
+        return dataclasses.replace(self, first=first)
+
+    def with_second(self, second: StatePool) -> Self:
+        return self.of(self.first.with_pages(second.pages) if self.shares_pages else self.first, second)
 
 
 def _unfused(x: Array) -> Array:

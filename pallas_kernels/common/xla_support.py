@@ -67,6 +67,13 @@ def overwrite(pool: Array, part: Array, start: Sequence[Array | int]) -> Array:
     )
 
 
+def with_decodes(out: Array, decoded: Array, num_decoded: Array) -> Array:
+    """`out`, with its first `num_decoded` tokens taken from `decoded`. Its other tokens are not moved."""
+    first = out[: len(decoded)]
+    merged = jnp.where(jax.lax.broadcasted_iota(jnp.int32, first.shape, 0) < num_decoded, decoded, first)
+    return jax.lax.dynamic_update_slice_in_dim(out, merged, 0, axis=0)
+
+
 def as_type(x: Array, dtype: str) -> Array:
     """The same bits as numbers of another type, so that the last axis may change its length."""
     if (ratio := np.dtype(dtype).itemsize // x.dtype.itemsize) > 1:

@@ -34,6 +34,7 @@ from hybridserve.pallas_kernels.common.qkv import Qkv, Queries
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
+from hybridserve.pallas_kernels.common.xla_support import with_decodes
 from hybridserve.pallas_kernels.paged_attention import tpu_pages
 
 _MOST_TILE_TOKENS = 512
@@ -118,7 +119,7 @@ def attend(
     token_bytes = heads * mosaic_tpu.round_up(head_dim, LANES) * q.dtype.itemsize
     limit = min(tile_rows * pages.shape[1] // heads, _TILE_BYTES // token_bytes, _MOST_TILE_TOKENS)
     out = launch(q, decodes=False, tile=mosaic_tpu.token_tile(num_tokens, limit))
-    return mosaic_tpu.with_decodes(out, decoded, rows.num_decodes * rows.window)
+    return with_decodes(out, decoded, rows.num_decodes * rows.window)
 
 
 def _launch(

@@ -17,6 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.columns import View
+from hybridserve.pallas_kernels.common.gates import GatedNorm, Gates
 from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages, unsupported_page
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
@@ -24,20 +26,21 @@ from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 from hybridserve.pallas_kernels.common.states import StatePool
 
-# A state is [key head, value head within it, value channel, key channel]. Eight lanes share a row, so
-# each access covers whole 128-byte lines of float32, and a row's sum takes three shuffles.
+# A head's state is [value channel, key channel]. Eight lanes share a row, so each access covers whole
+# 128-byte lines of float32, and a row's sum takes three shuffles.
 _TILE_ROWS, _TILE_COLUMNS = 16, 32
 _STATE = plgpu.Layout.TILED(
-    plgpu.Tiling(((1, 1, _TILE_ROWS, _TILE_COLUMNS), (4, _TILE_COLUMNS), (4,))),
+    plgpu.Tiling(((_TILE_ROWS, _TILE_COLUMNS), (4, _TILE_COLUMNS), (4,))),
     warp_dims=(-5,),
     lane_dims=(-3, -2),
     vector_dim=-1,
 )
-_PER_KEY, _PER_VALUE, _PER_HEAD, _PER_CHANNEL = (0, 3), (0, 1, 2), (0, 1), (0, 1, 3)
+_PER_KEY, _PER_VALUE = _STATE.reduce(0), _STATE.reduce(1)
 TILES = {"block_floats": (4096, 2048, 8192)}
 """At 32 registers a thread, several blocks share a multiprocessor and hide each other's latency."""
 _MAX_BLOCKS = 8192
 """Enough to balance the load, and few enough that a bucket's dead rows cost little."""
+_ATANH_TERMS = 7
 
 
 def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
@@ -47,85 +50,136 @@ def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
     return unsupported_page(shape.page, piece, shape.state_dtype) or mosaic_gpu.needs_nvidia(device)
 
 
-class Update(NamedTuple):
-    """What a token does to a state: as arrays, as references to them, or in registers."""
+class Tokens(NamedTuple):
+    """The recurrence's inputs, as arrays or as references to them."""
 
+    q: Any
     k: Any
     v: Any
-    g: Any
-    beta: Any
-    """None if the rule makes no correction."""
+    gates: Gates
 
-    @property
-    def decay_axes(self) -> tuple[int, ...]:
-        """A decay for each key channel has one axis more than a decay for each head."""
-        return _PER_CHANNEL if self.g.ndim == self.v.ndim else _PER_HEAD
+
+class Update(NamedTuple):
+    """One token's inputs in registers. The last two are as in `Gates`."""
+
+    k: Array
+    v: Array
+    step: Array
+    strength: Array | None
+
+
+class Head(NamedTuple):
+    """One head's weights in registers, or None where `Gates` has none."""
+
+    log_rate: Any
+    step_bias: Any
+    skip: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """A block's share of a row's state, and of that row's tokens."""
+    """A block's share of a row's state, and of that row's tokens: some value channels of one head.
+
+    The `fetch` methods convert nothing, so that nothing waits for their loads until it needs them.
+    """
 
     pool_ref: Ref
-    where: tuple[pl.Slice, ...]
-    source: Array
-    target: Array
-    """The pieces of `pool_ref` that it reads and writes. Either may be null."""
+    tokens: Tokens
+    head: Array
+    channels: pl.Slice
+    sources: list[Array]
+    targets: list[Array]
+    """The pieces of `pool_ref` that it reads and writes. Either may be all null."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.pool_ref.shape[1:])
+    def shape(self) -> tuple[int, int]:
+        return len(self.sources) * self.pool_ref.shape[1], self.pool_ref.shape[2]
 
     def read(self) -> Array:
         """In the pool's type, since converting it would wait for the loads."""
         return lax.cond(
-            self.source == NULL_SLOT,
+            self.sources[0] == NULL_SLOT,
             lambda: plgpu.layout_cast(jnp.zeros(self.shape, self.pool_ref.dtype), _STATE),
-            lambda: load(self.pool_ref.at[self.source], _STATE),
+            lambda: jnp.concatenate([load(self.pool_ref.at[piece], _STATE) for piece in self.sources]),
         )
 
     def write(self, state: Array) -> None:
-        @pl.when(self.target != NULL_SLOT)
+        @pl.when(self.targets[0] != NULL_SLOT)
         def _() -> None:
-            store(self.pool_ref.at[self.target], state.astype(self.pool_ref.dtype))
+            height = self.pool_ref.shape[1]
+            for index, piece in enumerate(self.targets):
+                rows = state[index * height : (index + 1) * height]
+                store(self.pool_ref.at[piece], rows.astype(self.pool_ref.dtype))
 
-    def fetch_query(self, q_ref: Ref, *token: Array | int) -> Array:
-        return self._fetch(q_ref.at[token], _PER_KEY)
+    def fetch_head(self) -> Head:
+        gates = self.tokens.gates
+        refs = gates.log_rate, gates.step_bias, gates.skip
+        return Head._make(None if ref is None else ref[self.head] for ref in refs)
 
-    def fetch_update(self, refs: Update, *token: Array | int) -> Update:
-        """Converts nothing, so that nothing waits for the loads until `advance`."""
-        axes = _PER_KEY, _PER_VALUE, refs.decay_axes, _PER_HEAD
-        return Update._make(
-            None if ref is None else self._fetch(ref.at[token], ref_axes)
-            for ref, ref_axes in zip(refs, axes, strict=True)
-        )
+    def fetch_query(self, *token: Array | int) -> Array:
+        return load(self.tokens.q.at[*token, self._key_head], _PER_KEY)
 
-    def advance(self, state: Array, update: Update) -> Array:
-        key, value, log_decay, strength = jax.tree.map(lambda x: x.astype(jnp.float32), update)
-        key = self._spread(key, _PER_KEY)
-        state *= self._spread(jnp.exp(log_decay), update.decay_axes)
+    def fetch_update(self, *token: Array | int) -> Update:
+        gates, key_dim = self.tokens.gates, self.shape[1]
+
+        def of_head(view: View) -> Array:
+            return view.array[*token, view.columns.locate(self.head)]
+
+        if gates.log_rate is None:
+            channels = pl.ds(gates.step.columns.locate(self.head * key_dim), key_dim)
+            step = load(gates.step.array.at[*token, channels], _PER_KEY)
+        else:
+            step = of_head(gates.step)
+        key = load(self.tokens.k.at[*token, self._key_head], _PER_KEY)
+        value = load(self.tokens.v.at[*token, self.head, self.channels], _PER_VALUE)
+        return Update(key, value, step, of_head(gates.strength) if gates.strength else None)
+
+    def fetch_norm(self, norm: GatedNorm, token: Array) -> Callable[[Array], Array]:
+        """Returns the function that applies it. The block must hold a whole head."""
+        size, dtype = self.shape[0], self.tokens.v.dtype
+        channels = pl.ds(norm.gate.columns.locate(self.head * size), size)
+        gate, scale = load(norm.gate.array.at[token, channels], _PER_VALUE), load(norm.scale, _PER_VALUE)
+
+        def normed(out: Array) -> Array:
+            out, wide = out.astype(dtype).astype(jnp.float32), gate.astype(jnp.float32)
+            out = (out * lax.rsqrt(jnp.sum(out * out) / size + norm.eps) * scale).astype(dtype)
+            return out * (wide * _sigmoid(wide) if norm.activation == "silu" else _sigmoid(wide))
+
+        return normed
+
+    def advance(self, state: Array, update: Update, head: Head) -> Array:
+        key, value, step, strength = jax.tree.map(lambda x: x.astype(jnp.float32), update)
+        if head.log_rate is None:
+            state *= self._spread(jnp.exp(step), 1)
+        else:
+            least, most = self.tokens.gates.limits
+            step = jnp.minimum(jnp.maximum(_softplus(step + head.step_bias), least), most)
+            state *= jnp.exp(-jnp.exp(head.log_rate) * step)
+        key = self._spread(key, 1)
         if strength is None:
-            return state + self._spread(value, _PER_VALUE) * key
-        error = value - jnp.sum(state * key, axis=3)
-        return state + self._spread(error, _PER_VALUE) * self._spread(strength, _PER_HEAD) * key
+            return state + self._spread(value * step, 0) * key
+        error = value - jnp.sum(state * key, axis=1)
+        return state + self._spread(error * _sigmoid(strength), 0) * key
 
-    def answer(self, out_ref: Ref, state: Array, query: Array) -> None:
-        out = jnp.sum(state * self._spread(query.astype(jnp.float32), _PER_KEY), axis=3)
-        store(out_ref.at[self.where], out.astype(out_ref.dtype))
+    def answer(self, state: Array, query: Array, update: Update, head: Head) -> Array:
+        out = jnp.sum(state * self._spread(query.astype(jnp.float32), 1), axis=1)
+        return out if head.skip is None else out + update.v.astype(jnp.float32) * head.skip
 
-    def _fetch(self, ref: Ref, axes: tuple[int, ...]) -> Array:
-        layout = _STATE.reduce(tuple(axis for axis in range(4) if axis not in axes))
-        return load(ref.at[tuple(self.where[axis] for axis in axes if axis < 3)], layout)
+    def store(self, out_ref: Ref, out: Array) -> None:
+        store(out_ref.at[self.head, self.channels], out.astype(out_ref.dtype))
 
-    def _spread(self, value: Array, axes: tuple[int, ...]) -> Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(value, self.shape, axes), _STATE)
+    @property
+    def _key_head(self) -> Array:
+        return lax.div(self.head, self.tokens.v.shape[-2] // self.tokens.k.shape[-2])
+
+    def _spread(self, vector: Array, axis: int) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, (axis,)), _STATE)
 
 
 def stream_states(
-    visit: Callable[[Part, Array, Any, Ref, Update, Ref], None],
+    visit: Callable[[Part, Array, Any, Ref], None],
     pool: StatePool,
-    q: Array,
-    update: Update,
+    tokens: Tokens,
     table: Any,
     *,
     read: Array,
@@ -134,52 +188,53 @@ def stream_states(
     out_tokens: tuple[int, ...],
     name: str,
     interpret: bool,
-    block_floats: int = TILES["block_floats"][0],
+    block_floats: int | None = TILES["block_floats"][0],
 ) -> tuple[StatePool, Array]:
-    """Calls `visit(part, row, table, q, update, out)`, with references, for each part of `count` rows.
+    """Calls `visit(part, row, table, out)`, with references, for each part of `count` rows.
 
     The inputs and the output lead with as many token axes as `out_tokens` has, and the first is the row.
+    With no `block_floats`, a part is a whole head.
     """
-    *tokens, key_heads, key_dim = q.shape
-    value_heads, value_dim = pool.shape[:2]
-    heads = key_heads, value_heads // key_heads
-    sizes = *heads, value_dim
-    block = _block_shape(sizes, key_dim, block_floats, pool.page.holds(pool.dtype), interpret)
-    parts = [size // step for size, step in zip(sizes, block, strict=True)]
-    blocks = mosaic_gpu.grid_size(min(out_tokens[0] * math.prod(parts), _MAX_BLOCKS), interpret)
-    pieces = Pieces(pool, (*block, key_dim))
+    heads, value_dim, key_dim = pool.shape
+    wanted = max(pl.next_power_of_2(block_floats // key_dim), _TILE_ROWS) if block_floats else value_dim
+    height = math.gcd(value_dim, wanted)
+    piece_height = math.gcd(height, pool.page.holds(pool.dtype) // key_dim)
+    parts, per_part = value_dim // height, height // piece_height
+    blocks = mosaic_gpu.grid_size(min(out_tokens[0] * heads * parts, _MAX_BLOCKS), interpret)
+    pieces = Pieces(pool, (piece_height, key_dim))
 
-    def kernel(count_ref: Ref, pages: list[SlotPages], *refs: Ref) -> None:
-        @pl.loop(lax.axis_index("block"), count_ref[0] * math.prod(parts), step=blocks)
+    def kernel(count_ref: Ref, pages: list[SlotPages], inputs: Tokens, *refs: Ref) -> None:
+        @pl.loop(lax.axis_index("block"), count_ref[0] * heads * parts, step=blocks)
         def _(item: Array) -> None:
-            row, *part = mosaic_gpu.unravel(item, parts)
-            where = tuple(pl.ds(index * step, step) for index, step in zip(part, block, strict=True))
-            source, target = (pieces.locate(ref, row, item - row * math.prod(parts)) for ref in pages)
-            visit(Part(pieces.ref, where, source, target), row, *refs)
+            row, head, part = mosaic_gpu.unravel(item, [heads, parts])
+            first = (head * parts + part) * per_part
+            sources, targets = (
+                [pieces.locate(ref, row, first + piece) for piece in range(per_part)] for ref in pages
+            )
+            visit(Part(pieces.ref, inputs, head, pl.ds(part * height, height), sources, targets), row, *refs)
 
-    def by_key_head(x: Array) -> Array:
-        return x.reshape(*tokens, *heads, *x.shape[len(tokens) + 1 :])
-
-    grouped = Update(update.k, *jax.tree.map(by_key_head, update[1:]))
     out = plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct((*out_tokens, *sizes), update.v.dtype),
+        out_type=jax.ShapeDtypeStruct((*out_tokens, heads, value_dim), tokens.v.dtype),
         grid=(blocks,),
         grid_names=("block",),
         kernel_name=name,
         # Each thread writes only what it alone has read, so stores need no barriers.
         compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
         interpret=mosaic_gpu.interpret_params(interpret),
-    )(jnp.reshape(count, 1), [pieces.pages_of(read), pieces.pages_of(write)], table, q, grouped)
-    return pieces.updated_pool(), out.reshape(*out_tokens, value_heads, value_dim)
+    )(jnp.reshape(count, 1), [pieces.pages_of(read), pieces.pages_of(write)], tokens, table)
+    return pieces.updated_pool(), out
 
 
-def _block_shape(
-    sizes: tuple[int, int, int], key_dim: int, floats: int, page_floats: int, interpret: bool
-) -> tuple[int, int, int]:
-    """Part of one head's state, or all of a tiny model's, because the interpreter pays by the block."""
-    whole = math.prod(sizes) * key_dim
-    if interpret and whole <= floats and page_floats % whole == 0:
-        return sizes
-    rows = max(pl.next_power_of_2(floats // key_dim), _TILE_ROWS)
-    return 1, 1, math.gcd(sizes[2], rows, page_floats // key_dim)
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
+def _softplus(x: Array) -> Array:
+    """Takes log(1 + u) as a series for 2 atanh(u / (2 + u)). The hardware's log would lose a small u."""
+    small = jnp.exp(-jnp.abs(x))
+    ratio = small / (2 + small)
+    series = 0.0 * ratio
+    for term in reversed(range(_ATANH_TERMS)):
+        series = series * (ratio * ratio) + 2 / (2 * term + 1)
+    return jnp.maximum(x, 0) + ratio * series

@@ -8,15 +8,34 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import tpu_recurrence
+from hybridserve.pallas_kernels.common.gates import GatedNorm, Gates
 from hybridserve.pallas_kernels.common.mosaic_tpu import iota
 from hybridserve.pallas_kernels.common.rows import Rows, StateSlots
 from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.common.tpu_states import RowPages
+from hybridserve.pallas_kernels.recurrent_decode.unfused import unfused
 
 TILES, unsupported = tpu_recurrence.TILES, tpu_recurrence.unsupported
 
 
 def run(
+    pool: StatePool,
+    q: Array,
+    k: Array,
+    v: Array,
+    gates: Gates,
+    norm: GatedNorm | None,
+    rows: Rows,
+    slots: StateSlots,
+    *,
+    interpret: bool,
+    **tiles: int,
+) -> tuple[StatePool, Array]:
+    update = functools.partial(_update, interpret=interpret, tiles=tiles)
+    return unfused(update, pool, q, k, v, gates, norm, rows, slots)
+
+
+def _update(
     pool: StatePool,
     q: Array,
     k: Array,
@@ -27,10 +46,9 @@ def run(
     slots: StateSlots,
     *,
     interpret: bool,
-    **tiles: int,
+    tiles: dict[str, int],
 ) -> tuple[StatePool, Array]:
     blocks = tpu_recurrence.StateBlocks.of(pool, k.shape[1], beta, **tiles)
-    q, k, v, g, beta = jax.tree.map(lambda x: x[: len(rows.starts)], (q, k, v, g, beta))
     pool, out = tpu_recurrence.stream_states(
         functools.partial(_step, corrects=beta is not None, dtype=v.dtype),
         name="recurrent_decode",

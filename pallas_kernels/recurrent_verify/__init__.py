@@ -1,8 +1,8 @@
 """A linear recurrence for windows of drafts, on one state per request, read once and written once.
 
-    run(pool, q, k, v, g, beta, windows) -> (pool, out)
+    run(pool, q, k, v, gates, windows) -> (pool, out)
 
-The arguments are `linear_recurrence`'s, with [R, 2W] for T, as `Windows` explains. `out` is [R, W, ...]: only
+The arguments are `recurrent_decode`'s, with [R, 2W] for T, as `Windows` explains. `out` is [R, W, ...]: only
 the new window has outputs, so the previous one's queries are not looked at.
 """
 
@@ -19,8 +19,10 @@ from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 def _example(shape: RecurrentShape, scenario: Scenario) -> tuple[Any, ...]:
     rng = np.random.default_rng(0)
     pool, slots = scenario.states(rng, shape.state, shape.state_dtype, shape.page)
-    inputs = linear_recurrence.random_inputs(rng, shape, scenario.window_mask().size)
-    return pool, *(x and scenario.window_activations(*x) for x in inputs), scenario.windows(slots)
+    inputs = linear_recurrence.gated_inputs(
+        rng, shape, scenario.window_mask().size, scenario.window_activations
+    )
+    return pool, *inputs, scenario.windows(slots)
 
 
 def _work(shape: RecurrentShape, scenario: Scenario) -> Work:

@@ -4,17 +4,22 @@ A token costs a few multiply-adds for each number of the state, which is less th
 for the token's inputs would cost more, so they are fetched while the one before it is computed.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.gates import Gates
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
 from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     TILES,
+    Head,
     Part,
+    Tokens,
     Update,
     stream_states,
     unsupported,
@@ -28,8 +33,7 @@ def run(
     q: Array,
     k: Array,
     v: Array,
-    g: Array,
-    beta: Array | None,
+    gates: Gates,
     windows: Windows,
     *,
     interpret: bool,
@@ -39,8 +43,7 @@ def run(
     return stream_states(
         _verify,
         pool,
-        q,
-        Update(k, v, g, beta),
+        Tokens(q, k, v, gates),
         (windows.accepted, windows.lengths),
         read=windows.read,
         write=windows.write,
@@ -52,30 +55,32 @@ def run(
     )
 
 
-def _verify(part: Part, row: Array, table: tuple[Ref, ...], q_ref: Ref, refs: Update, out_ref: Ref) -> None:
+def _verify(part: Part, row: Array, table: tuple[Ref, ...], out_ref: Ref) -> None:
     accepted, length = (ref[row] for ref in table)
     window = out_ref.shape[1]
 
     def fetch_kept(token: Array | int) -> Update:
         """After the last accepted token comes the new window's first."""
-        return part.fetch_update(refs, row, jnp.where(token < accepted, token, window))
+        return part.fetch_update(row, jnp.where(token < accepted, token, window))
 
-    def fold(token: Array, carry: tuple[Array, Update]) -> tuple[Array, Update]:
+    def fold(head: Head, token: Array, carry: tuple[Array, Update]) -> tuple[Array, Update]:
         following = fetch_kept(token + 1)
-        return part.advance(*carry), following
+        return part.advance(*carry, head), following
 
-    def try_out(token: Array, carry: tuple[Array, Update, Array]) -> tuple[Array, Update, Array]:
+    def try_out(head: Head, token: Array, carry: tuple[Array, Update, Array]) -> tuple[Array, Update, Array]:
         state, update, query = carry
         ahead = window + jnp.minimum(token + 1, length - 1)
-        following = part.fetch_update(refs, row, ahead), part.fetch_query(q_ref, row, ahead)
-        state = part.advance(state, update)
-        part.answer(out_ref.at[row, token], state, query)
+        following = part.fetch_update(row, ahead), part.fetch_query(row, ahead)
+        state = part.advance(state, update, head)
+        part.store(out_ref.at[row, token], part.answer(state, query, update, head))
         return state, *following
 
-    @pl.when((length > 0) | (part.target != NULL_SLOT))
+    @pl.when((length > 0) | (part.targets[0] != NULL_SLOT))
     def _() -> None:
         state = part.read()  # first, so that the small loads' latency hides behind its own
-        update, query = fetch_kept(0), part.fetch_query(q_ref, row, window)
-        state, update = lax.fori_loop(0, accepted, fold, (state.astype(jnp.float32), update))
+        head, update, query = part.fetch_head(), fetch_kept(0), part.fetch_query(row, window)
+        state, update = lax.fori_loop(
+            0, accepted, functools.partial(fold, head), (state.astype(jnp.float32), update)
+        )
         part.write(state)
-        lax.fori_loop(0, length, try_out, (state, update, query))
+        lax.fori_loop(0, length, functools.partial(try_out, head), (state, update, query))

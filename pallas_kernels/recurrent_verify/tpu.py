@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import tpu_recurrence
+from hybridserve.pallas_kernels.common.gates import Gates
 from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, iota, matmul, pad_axis
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.states import StatePool
@@ -27,14 +28,13 @@ def run(
     q: Array,
     k: Array,
     v: Array,
-    g: Array,
-    beta: Array | None,
+    gates: Gates,
     windows: Windows,
     *,
     interpret: bool,
     **tiles: int,
 ) -> tuple[StatePool, Array]:
-    num_rows, span = v.shape[:2]
+    (num_rows, span), (written, g, beta) = v.shape[:2], gates.applied(v)
     window, blocks = span // 2, tpu_recurrence.StateBlocks.of(pool, k.shape[2], beta, **tiles)
     offset = jnp.arange(window)
     live = jnp.concatenate([offset < windows.accepted[:, None], offset < windows.lengths[:, None]], axis=1)
@@ -52,10 +52,10 @@ def run(
         x = jnp.concatenate(scalars, axis=1)[..., 0].swapaxes(1, 2)
         return pad_axis(x.reshape(-1, blocks.size, x.shape[-1]), -1, LANES)
 
-    vectors = by_block(blocks.spread(masked(k)), blocks.spread(q[:, window:]), blocks.values(masked(v)))
+    vectors = by_block(blocks.spread(masked(k)), blocks.spread(q[:, window:]), blocks.values(masked(written)))
     betas = [] if beta is None else [blocks.spread(masked(beta))]
     decays = blocks.decays(masked(g))
-    gates = [along_lanes(*betas), by_block(*decays)] if g.ndim == k.ndim else [along_lanes(*betas, *decays)]
+    scalars = [along_lanes(*betas), by_block(*decays)] if g.ndim == k.ndim else [along_lanes(*betas, *decays)]
     pool, out = tpu_recurrence.stream_states(
         functools.partial(_step, strips=blocks.strips, corrects=beta is not None, dtype=v.dtype),
         name="recurrent_verify",
@@ -63,12 +63,12 @@ def run(
         row_pages=RowPages.of(pool, windows.read, windows.write),
         pool=pool,
         blocks=blocks,
-        inputs=[vectors, *gates],
+        inputs=[vectors, *scalars],
         out=jax.ShapeDtypeStruct((window, blocks.size, blocks.height), v.dtype),
         interpret=interpret,
     )
     out = out.reshape(num_rows, -1, *out.shape[1:]).swapaxes(1, 2)
-    return pool, out.reshape(num_rows, window, *v.shape[2:])
+    return pool, gates.with_skip(out.reshape(num_rows, window, *v.shape[2:]), v[:, window:])
 
 
 def _step(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.gates import Gates
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.common.xla_recurrence import overlaps
@@ -14,9 +15,9 @@ from hybridserve.pallas_kernels.common.xla_support import product
 
 
 def run(
-    pool: StatePool, q: Array, k: Array, v: Array, g: Array, beta: Array | None, windows: Windows
+    pool: StatePool, q: Array, k: Array, v: Array, gates: Gates, windows: Windows
 ) -> tuple[StatePool, Array]:
-    num_rows, span, heads, _ = v.shape
+    (num_rows, span, heads, _), (written, g, beta) = v.shape, gates.applied(v)
     window, token = span // 2, jnp.arange(span)
     live = (token < windows.accepted[:, None]) | (
         (token >= window) & (token - window < windows.lengths[:, None])
@@ -27,7 +28,7 @@ def run(
         x = jnp.where(live[..., None, None], x.reshape(*x.shape[:3], -1).astype(jnp.float32), 0)
         return x.swapaxes(1, 2)
 
-    keys, values, elapsed = by_head(k), by_head(v), jnp.cumsum(by_head(g), axis=2)
+    keys, values, elapsed = by_head(k), by_head(written), jnp.cumsum(by_head(g), axis=2)
     strength = None if beta is None else by_head(beta)
     probes = jnp.stack([by_head(q)] if beta is None else [by_head(q), keys], axis=2)
     # The previous window's queries come first, and are not needed.
@@ -59,4 +60,5 @@ def run(
         return pool, out.at[row].set(answers.swapaxes(0, 1).astype(out.dtype))
 
     out = jnp.zeros((num_rows, window, *v.shape[2:]), v.dtype)
-    return jax.lax.fori_loop(0, windows.num_rows, advance, (pool, out))
+    pool, out = jax.lax.fori_loop(0, windows.num_rows, advance, (pool, out))
+    return pool, gates.with_skip(out, v[:, window:])

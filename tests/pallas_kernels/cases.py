@@ -14,9 +14,11 @@ from hybridserve.pallas_kernels import (
     recurrent_prefill,
     recurrent_verify,
 )
+from hybridserve.pallas_kernels.common.columns import Columns
+from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs, ConvPart
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
-from hybridserve.pallas_kernels.common.states import Page, StatePool
+from hybridserve.pallas_kernels.common.states import Page, PoolPair, StatePool
 
 FP8 = "float8_e4m3fn"
 PAGE = Page((4, 16, 512), "bfloat16")
@@ -26,6 +28,25 @@ FP8_PAGE = Page((1, 64, 512), FP8)
 TINY_PAGE = Page((1, 8, 32), "bfloat16")
 QWEN = {"gated": True, "normed": True, "rotated": 64}
 """What Qwen3.5's attention does to its heads."""
+
+
+def delta_inputs(key_heads, value_heads, dim=128, by_key_head=False, first=0):
+    """A Gated DeltaNet's projection, after `first` columns of something else."""
+    keys, values = (
+        (dim, value_heads // key_heads * dim) if by_key_head else (key_heads * dim, value_heads * dim)
+    )
+    qkvz = Columns(first, 2 * (key_heads + value_heads) * dim)
+    q, k, v, _ = qkvz.split([keys, keys, values, values])
+    parts = ConvPart(q, dim, dim**-0.5), ConvPart(k, dim), ConvPart(v)
+    return ConvInputs.of(qkvz.end + 2 * value_heads, parts, [Columns(qkvz.end, 2 * value_heads)])
+
+
+def mamba_inputs(channels, group_channels, heads):
+    sizes = channels, channels, group_channels, group_channels, heads
+    _, *xbc, dt = Columns(0, sum(sizes)).split(sizes)
+    return ConvInputs.of(sum(sizes), list(map(ConvPart, xbc)), [dt])
+
+
 FAMILY = {
     paged_attention.OP: AttentionShape,
     page_write.OP: AttentionShape,
@@ -74,12 +95,15 @@ SHAPES = {
         "wide_mamba_k2": RecurrentShape(1, 2, 256, 128, "bfloat16", window=3, rule="mamba2", page=PAGE),
     },
     ConvShape: {
-        "tiny": ConvShape(96, 4, "float32", page=Page((1, 8, 48), "bfloat16")),
-        "wide": ConvShape(1536, 4, "bfloat16", bias=True, page=PAGE),
-        "wide_no_pages": ConvShape(1536, 4, "bfloat16"),
-        "tiny_k2": ConvShape(96, 4, "float32", window=3, page=TINY_PAGE),
-        "wide_k1": ConvShape(768, 4, "bfloat16", window=2, bias=True, page=LATENT_PAGE),
-        "wide_k8": ConvShape(6144, 4, "bfloat16", window=9, page=FP8_PAGE),
+        "tiny": ConvShape(
+            delta_inputs(2, 2, 16, by_key_head=True), 4, "float32", page=Page((1, 8, 48), "bfloat16")
+        ),
+        "wide": ConvShape(mamba_inputs(1024, 256, 16), 4, "bfloat16", bias=True, page=PAGE),
+        "wide_no_pages": ConvShape(delta_inputs(2, 8, first=3), 4, "bfloat16"),
+        "tiny_k2": ConvShape(delta_inputs(1, 4, 16), 4, "float32", window=3, page=TINY_PAGE),
+        "tiny_no_pages_k1": ConvShape(mamba_inputs(64, 16, 4), 4, "float32", window=2, bias=True),
+        "wide_k1": ConvShape(mamba_inputs(512, 128, 8), 4, "bfloat16", window=2, bias=True, page=LATENT_PAGE),
+        "wide_k8": ConvShape(delta_inputs(2, 4, by_key_head=True), 4, "bfloat16", window=9, page=FP8_PAGE),
     },
 }
 
@@ -95,6 +119,8 @@ def grown(pool, nbytes, tiled=False):
     """The shape of an example's pool with as many pages as fit in `nbytes`, and of its pages."""
     if isinstance(pool, StatePool):
         pool = dataclasses.replace(pool, tiled=tiled)
+    if isinstance(pool, PoolPair):
+        pool = PoolPair(*(dataclasses.replace(half, tiled=tiled) for half in (pool.first, pool.other)))
     pages, *rest = jax.tree.leaves(pool)
     pages = jax.ShapeDtypeStruct((nbytes // pages[0].nbytes, *pages.shape[1:]), pages.dtype)
     return jax.tree.unflatten(jax.tree.structure(pool), [pages, *rest]), pages

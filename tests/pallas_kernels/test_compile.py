@@ -13,7 +13,18 @@ from hybridserve.pallas_kernels.common.rows import BlockTable
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 from hybridserve.pallas_kernels.common.states import Page
 from tests import deviceless
-from tests.pallas_kernels.cases import FAMILY, FP8, FP8_PAGE, LATENT_PAGE, PAGE, QWEN, grown, takes
+from tests.pallas_kernels.cases import (
+    FAMILY,
+    FP8,
+    FP8_PAGE,
+    LATENT_PAGE,
+    PAGE,
+    QWEN,
+    delta_inputs,
+    grown,
+    mamba_inputs,
+    takes,
+)
 
 pytestmark = pytest.mark.compile
 
@@ -72,17 +83,28 @@ COMPILES = [
     ("nemotron", RecurrentShape(8, 64, 128, 64, BF16, rule="mamba2"), "many_decodes long_prefill", "h100"),
     ("nemotron", RecurrentShape(8, 64, 128, 64, BF16, rule="mamba2"), "short_prefill", "v6e"),
     ("kimi", RecurrentShape(32, 32, 128, 128, BF16, rule="kda"), "short_prefill", "v6e"),
-    ("kimi", ConvShape(12288, 4, BF16), "short_prefill", "v6e"),
+    ("kimi", ConvShape(delta_inputs(32, 32), 4, BF16), "short_prefill", "v6e"),
     ("granite-micro", RecurrentShape(1, 64, 128, 64, BF16, rule="mamba2"), "one_decode", "v5e"),
     ("falcon-34b-tp4", RecurrentShape(1, 8, 256, 128, BF16, rule="mamba2"), "one_decode", "tpu7x"),
-    ("granite-micro", ConvShape(4352, 4, BF16, bias=True), "one_decode", "h100 v6e"),
-    ("4b", ConvShape(8192, 4, BF16), "one_decode short_prefill", "h100 v5e"),
-    ("4b-k1", ConvShape(8192, 4, BF16, 2), "one_decode", "h100 v5e v6e"),
-    ("27b", ConvShape(10240, 4, BF16), "many_decodes long_prefill", "h100 v6e"),
-    ("27b-k8", ConvShape(10240, 4, BF16, 9), "many_decodes", "h100 v6e"),
-    ("27b-tp8", ConvShape(1280, 4, BF16), "short_prefill", "h100 v6e"),
-    ("397b-tp8", ConvShape(1536, 4, BF16), "many_decodes", "tpu7x"),
-    ("397b-tp8-k1", ConvShape(1536, 4, BF16, 2), "many_decodes short_prefill", "h100 tpu7x"),
+    ("granite-micro", ConvShape(mamba_inputs(4096, 128, 64), 4, BF16, bias=True), "one_decode", "h100 v6e"),
+    ("4b", ConvShape(delta_inputs(16, 32), 4, BF16), "one_decode short_prefill", "h100 v5e"),
+    ("4b-k1", ConvShape(delta_inputs(16, 32), 4, BF16, 2), "one_decode", "h100 v5e v6e"),
+    ("27b", ConvShape(delta_inputs(16, 48), 4, BF16), "many_decodes long_prefill", "h100 v6e"),
+    ("27b-k8", ConvShape(delta_inputs(16, 48), 4, BF16, 9), "many_decodes", "h100 v6e"),
+    (
+        "4b-next",
+        ConvShape(delta_inputs(16, 32, by_key_head=True), 4, BF16, 4),
+        "many_decodes short_prefill",
+        "h100",
+    ),
+    ("27b-tp8", ConvShape(delta_inputs(2, 6), 4, BF16), "short_prefill", "h100 v6e"),
+    ("397b-tp8", ConvShape(delta_inputs(2, 8, first=16), 4, BF16), "many_decodes", "tpu7x"),
+    (
+        "397b-tp8-k1",
+        ConvShape(delta_inputs(2, 8, first=16), 4, BF16, 2),
+        "many_decodes short_prefill",
+        "h100 tpu7x",
+    ),
 ]
 PAGES = {
     "0.8b": Page((2, 16, 512), BF16),

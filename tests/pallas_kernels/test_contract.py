@@ -17,6 +17,7 @@ from hybridserve.pallas_kernels.common.examples import (
     MIXED,
     decodes,
     pool_for,
+    pool_pair,
     prefill,
     state_pool,
     states_in,
@@ -24,7 +25,7 @@ from hybridserve.pallas_kernels.common.examples import (
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, RecurrentShape
-from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.states import PoolPair, StatePool
 from tests.pallas_kernels.cases import (
     FAMILY,
     FP8,
@@ -86,12 +87,18 @@ def in_the_mixed_bucket(op, scenario):
         mixed = op.example(shape, MIXED.widened(shape.window, op.serves))
         if isinstance(last, BlockTable):
             last = dataclasses.replace(last, pages=padded(last.pages, mixed[-1].pages, last.pages.max()))
-        if isinstance(pool, StatePool):
-            return (
-                state_pool(padded(states_in(pool)[0], states_in(mixed[0])[0], np.nan), shape.page),
-                *inputs,
-                last,
+
+        def padded_states(pool, like, value):
+            return state_pool(padded(states_in(pool)[0], states_in(like)[0], value), shape.page)
+
+        if isinstance(pool, PoolPair):
+            halves = (
+                padded_states(pool.first, mixed[0].first, np.nan),
+                padded_states(pool.second, mixed[0].second, 0),
             )
+            return pool_pair(*halves), *inputs, last
+        if isinstance(pool, StatePool):
+            return padded_states(pool, mixed[0], np.nan), *inputs, last
         return padded(pool, mixed[0], np.nan), *inputs, last
 
     bucket = {"padded_tokens": MIXED.padded_tokens, "padded_rows": MIXED.padded_rows}

@@ -10,10 +10,11 @@ from hybridserve.pallas_kernels.common.dispatch import choose_kernels
 from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape
 from hybridserve.setup import kernel_checks
+from tests.pallas_kernels.cases import delta_inputs
 
-CONV = causal_conv.OP, ConvShape(96, 4, "float32")
+CONV = causal_conv.OP, ConvShape(delta_inputs(2, 2, 16), 4, "float32")
 USES = [
-    (causal_conv.OP, ConvShape(8192, 4, "bfloat16")),
+    (causal_conv.OP, ConvShape(delta_inputs(16, 32), 4, "bfloat16")),
     (paged_attention.OP, AttentionShape(16, 4, 256, 16, "bfloat16", "bfloat16")),
 ]
 
@@ -41,7 +42,7 @@ def test_a_kernel_that_fails_its_check_gives_way_only_under_auto():
 @pytest.mark.parametrize(
     ("fault", "verdict"),
     [
-        (lambda pool, out: (pool, out * 1.01), "differs from its reference"),
+        (lambda pool, out: (pool, (*out[:2], out[2] * 1.01)), "differs from its reference"),
         (lambda pool, out: (pool.with_pages(pool.pages.at[:].set(0)), out), "differs from its reference"),
         (lambda pool, out: 1 / 0, "raised ZeroDivisionError"),
     ],

@@ -12,11 +12,11 @@ from hybridserve.pallas_kernels.common.examples import DECODES, MIXED
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import ConvShape, MatmulShape
 from scripts import tune_tiles
-from tests.pallas_kernels.cases import FAMILY, shapes_for
+from tests.pallas_kernels.cases import FAMILY, delta_inputs, shapes_for
 from tests.pallas_kernels.checks import assert_matches_reference
 from tests.pallas_kernels.test_dispatch import gpu
 
-CONV = ConvShape(8192, 4, "bfloat16")
+CONV = ConvShape(delta_inputs(16, 32), 4, "bfloat16")
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def served(shape, kind="NVIDIA"):
 def test_an_entry_serves_its_own_device_and_shape_alone(table):
     tiles.record("NVIDIA", "causal_conv", CONV, (("tile_tokens", 16),))
     assert served(CONV) == (("tile_tokens", 16),)
-    assert served(CONV, "another") == served(dataclasses.replace(CONV, channels=1024)) == ()
+    assert served(CONV, "another") == served(dataclasses.replace(CONV, inputs=delta_inputs(2, 4))) == ()
 
 
 def test_a_size_that_the_kernel_does_not_offer_is_refused(table):

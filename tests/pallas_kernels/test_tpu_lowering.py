@@ -14,7 +14,7 @@ from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import ConvShape, RecurrentShape
 from hybridserve.pallas_kernels.common.states import Page
-from tests.pallas_kernels.cases import FP8, PAGE, grown
+from tests.pallas_kernels.cases import FP8, PAGE, delta_inputs, grown
 from tests.pallas_kernels.test_compile import BF16, POOL_BYTES, cases
 
 KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite", "tpu7x": "TPU7x"}
@@ -56,6 +56,8 @@ def test_rows_whose_pages_overflow_scalar_memory_are_refused_with_the_options_to
     [(Page(PAGE.shape, "float16"), "kv_cache_dtype"), (Page((4, 16, 192), FP8), "lanes")],
 )
 def test_pages_that_a_chip_cannot_hold_states_in_are_refused(page, reason):
-    assert reason in causal_conv.OP.unsupported("tpu", ConvShape(8192, 4, BF16, page=page), chip("v6e"))
+    assert reason in causal_conv.OP.unsupported(
+        "tpu", ConvShape(delta_inputs(16, 32), 4, BF16, page=page), chip("v6e")
+    )
     shape = RecurrentShape(16, 32, 128, 128, BF16, page=page)
     assert reason in recurrent_decode.OP.unsupported("tpu", shape, chip("v6e"))
