@@ -4,7 +4,7 @@ A block takes either one query head of a few tokens, or one token's keys and val
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,16 @@ def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
     return mosaic_gpu.needs_hopper(device) if converts_to_fp8 else mosaic_gpu.needs_nvidia(device)
 
 
+class _Inputs(NamedTuple):
+    """As arrays, or as references to them."""
+
+    slots: Any
+    qkv: Any
+    """[T, heads, head_dim], where gates, keys and values count as heads."""
+    norms: QkNorms | None
+    rotation: Rotation | None
+
+
 def run(
     pages: Array,
     qkv: Qkv,
@@ -54,64 +64,32 @@ def run(
     query_tokens: int = TILES["query_tokens"][0],
 ) -> Written:
     _, kv_heads, page_size, _ = pages.shape
-    num_tokens, dim, dtype = len(qkv.values), qkv.head_dim, qkv.values.dtype
-    group, first_key = qkv.heads // kv_heads, qkv.heads * (1 + qkv.gated)
-    tile = math.gcd(num_tokens, query_tokens)
-    query_items = num_tokens // tile * qkv.heads
-    blocks = mosaic_gpu.grid_size(min(num_tokens + query_items, _MAX_BLOCKS), interpret)
-    run_of_channels = math.gcd(dim, rotation.cos.shape[1] if rotation else 0)
+    num_tokens, tile = len(qkv.values), math.gcd(len(qkv.values), query_tokens)
+    items = num_tokens + num_tokens // tile * qkv.heads
+    blocks = mosaic_gpu.grid_size(min(items, _MAX_BLOCKS), interpret)
     pages_ref = jax.new_ref(pages)
 
-    def page_write(slots_ref: Ref, qkv_ref: Ref, norm_refs: Any, rotation_refs: Any, *q_ref: Ref) -> None:
-        def prepared(heads_ref: Ref, scale_ref: Ref, tokens: Array | pl.Slice) -> _Heads:
-            layout = heads_layout(heads_ref.shape[0], run_of_channels)
-            x = load(heads_ref, layout).astype(jnp.float32)
-            turn = rotation_refs and [_load_across(ref.at[tokens], len(x), layout) for ref in rotation_refs]
-            if norms:
-                x = _normed(x, _load_across(scale_ref, len(x), layout) + norms.offset, norms.eps, layout)
-            return (_rotated(x, *turn) if turn else x).astype(dtype)
-
-        def write_entry(token: Array) -> None:
-            slot = slots_ref[token]
-
-            @pl.when(slot != _DEAD)
-            def _() -> None:
-                v = load(
-                    qkv_ref.at[token, pl.ds(first_key + kv_heads, kv_heads)], heads_layout(kv_heads, dim)
-                )
-                k = prepared(
-                    qkv_ref.at[token, pl.ds(first_key, kv_heads)], norms and norm_refs.k_scale, token
-                )
-                entry_ref = pages_ref.at[lax.div(slot, page_size), :, lax.rem(slot, page_size)]
-                for start, half in ((0, k), (dim, v)):
-                    store(entry_ref.at[:, pl.ds(start, dim)], _in_type(half, pages.dtype))
-
-        def write_queries(item: Array) -> None:
-            index, kv_head, member = mosaic_gpu.unravel(item, (kv_heads, group))
-            tokens, head = pl.ds(index * tile, tile), kv_head * group + member
-            q = prepared(qkv_ref.at[tokens, head * (1 + qkv.gated)], norms and norm_refs.q_scale, tokens)
-            store(q_ref[0].at[kv_head, tokens, member], q)
-
-        @pl.loop(lax.axis_index("block"), num_tokens + query_items, step=blocks)
-        def _(item: Array) -> None:
+    def page_write(refs: _Inputs, *queries_ref: Ref) -> None:
+        @pl.loop(lax.axis_index("block"), items, step=blocks)
+        def write(item: Array) -> None:
+            pl.when(item < num_tokens)(lambda: _write_entry(refs, pages_ref, item))
             if qkv.heads:
-                lax.cond(
-                    item < num_tokens, lambda: write_entry(item), lambda: write_queries(item - num_tokens)
+                pl.when(item >= num_tokens)(
+                    lambda: _write_queries(refs, queries_ref[0], item - num_tokens, tile, qkv.gated)
                 )
-            else:
-                write_entry(item)
 
-    q_type = jax.ShapeDtypeStruct((kv_heads, Queries.padded(num_tokens), group, dim), dtype)
-    q = plgpu.kernel(
+    shape = kv_heads, Queries.padded(num_tokens), qkv.heads // kv_heads, qkv.head_dim
+    by_head = qkv.values.reshape(num_tokens, -1, qkv.head_dim)
+    queries = plgpu.kernel(
         page_write,
-        out_type=(q_type,) if qkv.heads else (),
+        out_type=(jax.ShapeDtypeStruct(shape, by_head.dtype),) if qkv.heads else (),
         grid=(blocks,),
         grid_names=("block",),
         # Nothing that is written is read again, so stores need no barriers.
         compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
         interpret=mosaic_gpu.interpret_params(interpret),
-    )(_slots(rows, table, num_tokens, page_size), qkv.values.reshape(num_tokens, -1, dim), norms, rotation)
-    return jax.freeze(pages_ref), Queries(q[0], num_tokens) if qkv.heads else None
+    )(_Inputs(_slots(rows, table, num_tokens, page_size), by_head, norms, rotation))
+    return jax.freeze(pages_ref), Queries(queries[0], num_tokens) if qkv.heads else None
 
 
 def _slots(rows: Rows, table: BlockTable, num_tokens: int, page_size: int) -> Int[Array, "T"]:
@@ -119,6 +97,41 @@ def _slots(rows: Rows, table: BlockTable, num_tokens: int, page_size: int) -> In
     tokens = locate_tokens(rows, num_tokens)
     index, offset = jnp.divmod(table.contexts[tokens.row] + tokens.offset, page_size)
     return jnp.where(tokens.live, table.pages[table.owners[tokens.row], index] * page_size + offset, _DEAD)
+
+
+def _write_entry(refs: _Inputs, pages_ref: Ref, token: Array) -> None:
+    (_, kv_heads, page_size, _), (_, all_heads, dim) = pages_ref.shape, refs.qkv.shape
+    keys_ref, values_ref = (refs.qkv.at[token, pl.ds(all_heads - n * kv_heads, kv_heads)] for n in (2, 1))
+    slot = refs.slots[token]
+
+    @pl.when(slot != _DEAD)
+    def write() -> None:
+        values = load(values_ref, heads_layout(kv_heads, dim))
+        keys = _prepared(refs, keys_ref, refs.norms and refs.norms.k_scale, token)
+        entry_ref = pages_ref.at[lax.div(slot, page_size), :, lax.rem(slot, page_size)]
+        for start, half in ((0, keys), (dim, values)):
+            store(entry_ref.at[:, pl.ds(start, dim)], _in_type(half, pages_ref.dtype))
+
+
+def _write_queries(refs: _Inputs, queries_ref: Ref, item: Array, tile: int, gated: bool) -> None:
+    kv_heads, _, group, _ = queries_ref.shape
+    index, kv_head, member = mosaic_gpu.unravel(item, (kv_heads, group))
+    tokens = pl.ds(index * tile, tile)
+    heads_ref = refs.qkv.at[tokens, (kv_head * group + member) * (1 + gated)]
+    queries = _prepared(refs, heads_ref, refs.norms and refs.norms.q_scale, tokens)
+    store(queries_ref.at[kv_head, tokens, member], queries)
+
+
+def _prepared(refs: _Inputs, heads_ref: Ref, scale_ref: Ref, tokens: Array | pl.Slice) -> _Heads:
+    """Heads, normed and rotated. They are one token's, or one for each of several tokens."""
+    (heads, dim), norms, rotation = heads_ref.shape, refs.norms, refs.rotation
+    layout = heads_layout(heads, math.gcd(dim, rotation.cos.shape[1]) if rotation else dim)
+    x = load(heads_ref, layout).astype(jnp.float32)
+    if norms:
+        x = _normed(x, _load_across(scale_ref, heads, layout) + norms.offset, norms.eps, layout)
+    if rotation:
+        x = _rotated(x, *(_load_across(ref.at[tokens], heads, layout) for ref in rotation))
+    return x.astype(heads_ref.dtype)
 
 
 def _load_across(ref: Ref, heads: int, layout: Any) -> Array:
