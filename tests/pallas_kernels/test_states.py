@@ -88,7 +88,8 @@ def test_attention_neither_reads_nor_changes_the_bits_of_states(kv_dtype, backen
         unused = np.isnan(pages.astype(np.float32))
         mixed = np.where(unused, random_bits(np.random.default_rng(0), pages.shape, kv_dtype), pages)
         with silent_interpreter(capfd):
-            return mixed, *(np.asarray(op.implementation(backend)(x, *inputs)) for x in (pages, mixed))
+            results = (op.implementation(backend)(x, *inputs) for x in (pages, mixed))
+            return mixed, *(np.asarray(jax.tree.leaves(result)[0]) for result in results)
 
     _, expected, out = among_states(paged_attention.OP)
     assert out[live].tobytes() == expected[live].tobytes()
