@@ -18,6 +18,7 @@ from scripts.peers.workload import usable_cores
 PAGE = REPOSITORY / "docs" / "reference" / "performance.md"
 SECTIONS = {
     "peers": "scripts.peers.compare",
+    "cpu-decode": "scripts.bench_cpu_decode",
     "host": "scripts.bench_host",
     "gpu-step": "scripts.inspect_gpu_step",
     "traces": "hybridserve bench --trace all --num-requests 25000",

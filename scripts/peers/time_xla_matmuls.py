@@ -4,6 +4,8 @@ Usage: python -m scripts.peers.time_xla_matmuls CONFIG_JSON      (needs jax)
 Prints tokens per second as JSON: a yardstick for a JAX engine that writes its matmuls this way.
 """
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -41,19 +43,25 @@ def forward(
     return project(x[-logit_rows:], head)
 
 
-def measure(config: Config, repeats: int) -> Rates:
+def matmuls(config: Config) -> Callable[[int, int], None]:
+    """Returns what runs the model's matmuls on some tokens, and its head on the last few of them."""
     hidden = config["hidden_size"]
     blocks = jax.device_put(
         [(random_bfloat16(up, hidden), random_bfloat16(hidden, down)) for up, down in block_widths(config)]
     )
     head = jax.device_put(random_bfloat16(config["vocab_size"], hidden))
 
+    def run(tokens: int, logit_rows: int) -> None:
+        forward(blocks, head, jnp.ones((tokens, hidden)), logit_rows).block_until_ready()
+
+    return run
+
+
+def measure(config: Config, repeats: int) -> Rates:
+    run = matmuls(config)
+
     def rate(tokens: int, logit_rows: int) -> float:
-        x = jnp.ones((tokens, hidden))
-
-        def step() -> None:
-            forward(blocks, head, x, logit_rows).block_until_ready()
-
+        step = functools.partial(run, tokens, logit_rows)
         step()  # compiles
         return tokens / best_seconds(step, repeats)
 

@@ -21,7 +21,7 @@ def entry_of(program):
     return program.as_text().partition("\nENTRY")[2].partition("\n")[2]
 
 
-def test_gpu_kernels_spill_nothing_and_a_decode_is_one_command_buffer():
+def test_gpu_steps_keep_their_limits_on_launches_traffic_spills_and_copies():
     """In a process of its own, since Mosaic and JAX would otherwise reuse kernels and dump nothing."""
     done = subprocess.run([sys.executable, "-m", "scripts.inspect_gpu_step"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
