@@ -102,6 +102,7 @@ class _Scores:
     def best(self, merits: Array, count: int) -> tuple[list[Array], list[Array]]:
         """Each token's best experts, and their merits. A token whose merits are NaN gets no expert."""
         experts, chosen, peaks = self.experts, [], []
+        merits = jnp.maximum(merits, jnp.finfo(jnp.float32).min)  # so that none is taken twice
         for _ in range(count):
             peaks.append(jnp.max(merits, axis=1))
             chosen.append(

@@ -34,6 +34,14 @@ def test_of_equals_the_lower_number_wins_and_padding_chooses_no_expert(backend):
     np.testing.assert_allclose(routing.weights[:2], [[2 / 3, 1 / 3], [1 / 2, 1 / 2]], rtol=1e-6)
 
 
+def test_no_expert_is_chosen_twice_when_logits_overflow():
+    kernel, x = np.array([[-1], [-1], [1], [-1]], np.float32), np.full((1, 1), np.inf, np.float32)
+    run = OP.implementation(Backend("gpu", True))
+    assert run(kernel, None, x, np.ones(1, np.int32), RouterShape(4, 3, 1, "float32")).chosen.tolist() == [
+        [2, 0, 1]
+    ]
+
+
 @pytest.mark.compile
 @pytest.mark.parametrize("tokens", [1, 6, 64])
 @pytest.mark.parametrize("router", ROUTERS)
