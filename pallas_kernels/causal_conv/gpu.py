@@ -34,9 +34,9 @@ from hybridserve.pallas_kernels.causal_conv.gpu_strips import (
 )
 from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs, ConvPart
 from hybridserve.pallas_kernels.common.gpu_states import Pieces
-from hybridserve.pallas_kernels.common.mosaic_gpu import load
+from hybridserve.pallas_kernels.common.mosaic_gpu import load, stride_over
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.common.rows import Rows, StateSlots, split_into_chunks
+from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, split_into_chunks
 from hybridserve.pallas_kernels.common.states import StatePool
 
 __all__ = ["TILES", "run", "unsupported"]
@@ -148,17 +148,18 @@ def _open_and_close_rows(
         states = KeptTokens(pages, strip, pool.shape[0], inputs.channels)
         late_ref = None if rows.decode_only or len(x) == opening else x_ref
 
-        @pl.loop(item, table["count"][0], step=step)
-        def _(row: Array) -> None:
-            start, length = table["start"][row], table["length"][row]
+        def take(row: Array, _is_live: Array | bool) -> None:
+            """A dead row has no tokens, and null slots."""
+            start, length = row if rows.decode_only else table["start"][row], table["length"][row]
             source, target = states.locate(table["read"], row), states.locate(table["write"], row)
+            stored = states.read(source)
 
             def save(where: list[list[Array]], tokens: list[Array], covered: Array) -> None:
                 states.write(where, lambda: _state_after(strip, tokens, opening, late_ref, start, covered))
 
-            @pl.when(length > 0)
+            @pl.when((length > 0) | (target[0][0] != NULL_SLOT))  # so that the target is loaded early
             def _() -> None:
-                tokens = states.read(source)
+                tokens = list(stored)
                 for offset in range(opening):
                     tokens += strip.load_tokens(x_ref.at[pl.ds(start + jnp.minimum(offset, length - 1), 1)])
                 outputs = strip.finished(convolve(tokens, strip.load_filter(refs)))
@@ -175,6 +176,8 @@ def _open_and_close_rows(
                     def _(piece: Array) -> None:
                         snapshot = states.locate(table["snapshot"], piece)
                         save(snapshot, tokens, table["piece_end"][piece] - start)
+
+        stride_over(take, item, step, table["count"][0], len(rows.starts))
 
     parts = [
         row_strips(*pair, inputs, page, interpret) for pair in zip(inputs.parts, inputs.offsets, strict=True)

@@ -5,8 +5,6 @@ The convolution is causal, so those reach only dead outputs. A thread replaces o
 has itself read. The gates are further strips, which are only passed on.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -25,6 +23,7 @@ from hybridserve.pallas_kernels.causal_conv.gpu_strips import (
 )
 from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs, ConvPart
 from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages
+from hybridserve.pallas_kernels.common.mosaic_gpu import stride_over
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
 from hybridserve.pallas_kernels.common.states import PoolPair
@@ -64,27 +63,33 @@ def run(
         kept = KeptTokens(window_pages, strip, window, inputs.gates.count if is_gates else channels)
         states = KeptTokens(state_pages, strip, 0 if is_gates else past, channels)
 
-        @pl.loop(item, table[0][0], step=step)
-        def _(row: Array) -> None:
+        def take(row: Array, is_live: Array | bool) -> None:
             accepted, length = (ref[row] for ref in table[1:])
             source, target = (states.locate(pages, row) for pages in slots[0])
             kept_source, kept_target = (kept.locate(pages, row) for pages in slots[1])
+            previous, stored = kept.read(kept_source), [] if is_gates else states.read(source)
 
-            def convolved(previous: list[Array], fresh: list[Array]) -> Array:
-                earlier, weights = states.read(source) + previous, strip.load_filter(refs)
-                choices = [earlier[count : count + past] for count in range(window + 1)]
-                state = lax.switch(accepted, [functools.partial(list, choice) for choice in choices])
+            def convolved(fresh: list[Array]) -> Array:
+                earlier, weights, state = stored + previous, strip.load_filter(refs), stored
+                for count in range(1, window + 1):  # selects, since loads would not cross a branch
+                    state = [
+                        jnp.where(accepted == count, *pair)
+                        for pair in zip(earlier[count:], state, strict=False)
+                    ]
                 states.write(target, lambda: state)
-                return strip.finished(
-                    jnp.concatenate([convolve(earlier, weights), convolve(state + fresh, weights)])
-                )
+                outputs = convolve(earlier, weights), convolve(state + fresh, weights)
+                return strip.finished(jnp.concatenate(outputs))
 
-            @pl.when((accepted + length > 0) | (kept_target[0][0] != NULL_SLOT))
+            @pl.when(is_live & ((accepted + length > 0) | (kept_target[0][0] != NULL_SLOT)))
             def _() -> None:
-                fresh, previous = strip.load_tokens(x_ref.at[row]), kept.read(kept_source)
-                outputs = jnp.concatenate(previous + fresh) if is_gates else convolved(previous, fresh)
-                strip.store(out_refs[part].at[row], outputs)
+                fresh = strip.load_tokens(x_ref.at[row])
+                strip.store(
+                    out_refs[part].at[row],
+                    jnp.concatenate(previous + fresh) if is_gates else convolved(fresh),
+                )
                 kept.write(kept_target, lambda: fresh)
+
+        stride_over(take, item, step, table[0][0], num_rows)
 
     table = windows.num_rows.reshape(1), windows.accepted, windows.lengths
     slots = [

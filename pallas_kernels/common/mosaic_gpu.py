@@ -1,9 +1,10 @@
 """What the Mosaic GPU kernels share: how they are interpreted, and which devices can run them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from hybridserve.pallas_kernels.common.op import Ref
@@ -27,6 +28,23 @@ def grid_size(blocks: int, interpret: bool) -> int:
     The interpreter pays for every block, live or not, and two are enough to exercise the striding.
     """
     return min(blocks, 2) if interpret else blocks
+
+
+def stride_over(
+    visit: Callable[[jax.Array, jax.Array | bool], None],
+    first: jax.Array,
+    step: int,
+    live: jax.Array,
+    most: int,
+) -> None:
+    """Calls `visit(item, is_live)` for a block's share of the first `live` of `most` items.
+
+    If each block has one item, it is visited even when dead, so that its loads need not wait for `live`'s.
+    """
+    if step >= most:
+        visit(first, first < live)
+    else:
+        pl.loop(first, live, step=step)(lambda item: visit(item, True))
 
 
 def unravel(index: jax.Array, inner_sizes: Sequence[int]) -> list[jax.Array]:

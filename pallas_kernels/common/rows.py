@@ -59,7 +59,8 @@ class Windows(NamedTuple):
     its state, folds in the first `accepted` tokens of the previous window, and writes that. From there
     it computes outputs for the first `length` tokens of the new window. With `length` 0 it only folds.
 
-    Slots are as in `StateSlots`. Inputs at every other token may be NaN, and outputs there are arbitrary.
+    Slots are as in `StateSlots`, and null from `num_rows` on. Inputs at every other token may be NaN, and
+    outputs there are arbitrary.
     """
 
     num_rows: Int[Array, ""]

@@ -55,14 +55,16 @@ def run(
     return pool, norm(out) if norm and not fused else out
 
 
-def _decode(part: Part, row: Array, table: tuple[Ref, GatedNorm | None], out_ref: Ref) -> None:
+def _decode(
+    part: Part, row: Array, is_live: Array | bool, table: tuple[Ref, GatedNorm | None], out_ref: Ref
+) -> None:
     lengths, norm = table
+    length, stored = lengths[row], part.read()  # first, so that the small loads' latency hides behind its own
 
-    @pl.when(lengths[row] > 0)
+    @pl.when(part.is_needed(is_live & (length > 0)))
     def _() -> None:
-        state = part.read()  # first, so that the small loads' latency hides behind its own
         head, query, update = part.fetch_head(), part.fetch_query(row), part.fetch_update(row)
         normed = part.fetch_norm(norm, row) if norm else lambda out: out
-        state = part.advance(state.astype(jnp.float32), update, head)
+        state = part.advance(stored.astype(jnp.float32), update, head)
         part.write(state)
         part.store(out_ref.at[row], normed(part.answer(state, query, update, head)))

@@ -95,6 +95,10 @@ class Part:
     def shape(self) -> tuple[int, int]:
         return len(self.sources) * self.pool_ref.shape[1], self.pool_ref.shape[2]
 
+    def is_needed(self, has_tokens: Array) -> Array:
+        """Asking for the target here also keeps the compiler from loading it only when the state is ready."""
+        return has_tokens | (self.targets[0] != NULL_SLOT)
+
     def read(self) -> Array:
         """In the pool's type, since converting it would wait for the loads."""
         return lax.cond(
@@ -177,7 +181,7 @@ class Part:
 
 
 def stream_states(
-    visit: Callable[[Part, Array, Any, Ref], None],
+    visit: Callable[[Part, Array, Array | bool, Any, Ref], None],
     pool: StatePool,
     tokens: Tokens,
     table: Any,
@@ -190,28 +194,39 @@ def stream_states(
     interpret: bool,
     block_floats: int | None = TILES["block_floats"][0],
 ) -> tuple[StatePool, Array]:
-    """Calls `visit(part, row, table, out)`, with references, for each part of `count` rows.
+    """Calls `visit(part, row, is_live, table, out)`, with references, for each part of `count` live rows.
 
     The inputs and the output lead with as many token axes as `out_tokens` has, and the first is the row.
-    With no `block_floats`, a part is a whole head.
+    With no `block_floats`, a part is a whole head. A dead row may be visited too, and has null pieces.
     """
     heads, value_dim, key_dim = pool.shape
     wanted = max(pl.next_power_of_2(block_floats // key_dim), _TILE_ROWS) if block_floats else value_dim
     height = math.gcd(value_dim, wanted)
     piece_height = math.gcd(height, pool.page.holds(pool.dtype) // key_dim)
     parts, per_part = value_dim // height, height // piece_height
-    blocks = mosaic_gpu.grid_size(min(out_tokens[0] * heads * parts, _MAX_BLOCKS), interpret)
+    items = out_tokens[0] * heads * parts
+    blocks = mosaic_gpu.grid_size(min(items, _MAX_BLOCKS), interpret)
     pieces = Pieces(pool, (piece_height, key_dim))
 
     def kernel(count_ref: Ref, pages: list[SlotPages], inputs: Tokens, *refs: Ref) -> None:
-        @pl.loop(lax.axis_index("block"), count_ref[0] * heads * parts, step=blocks)
-        def _(item: Array) -> None:
+        def take(item: Array, is_live: Array | bool) -> None:
             row, head, part = mosaic_gpu.unravel(item, [heads, parts])
             first = (head * parts + part) * per_part
             sources, targets = (
-                [pieces.locate(ref, row, first + piece) for piece in range(per_part)] for ref in pages
+                [
+                    jnp.where(is_live, pieces.locate(ref, row, first + piece), NULL_SLOT)
+                    for piece in range(per_part)
+                ]
+                for ref in pages
             )
-            visit(Part(pieces.ref, inputs, head, pl.ds(part * height, height), sources, targets), row, *refs)
+            visit(
+                Part(pieces.ref, inputs, head, pl.ds(part * height, height), sources, targets),
+                row,
+                is_live,
+                *refs,
+            )
+
+        mosaic_gpu.stride_over(take, lax.axis_index("block"), blocks, count_ref[0] * heads * parts, items)
 
     out = plgpu.kernel(
         kernel,

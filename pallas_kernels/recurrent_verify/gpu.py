@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.gates import Gates
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Windows
+from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_decode.gpu_state import (
     TILES,
@@ -55,9 +55,9 @@ def run(
     )
 
 
-def _verify(part: Part, row: Array, table: tuple[Ref, ...], out_ref: Ref) -> None:
+def _verify(part: Part, row: Array, is_live: Array | bool, table: tuple[Ref, ...], out_ref: Ref) -> None:
     accepted, length = (ref[row] for ref in table)
-    window = out_ref.shape[1]
+    window, stored = out_ref.shape[1], part.read()  # first, so that the small loads hide behind it
 
     def fetch_kept(token: Array | int) -> Update:
         """After the last accepted token comes the new window's first."""
@@ -75,12 +75,11 @@ def _verify(part: Part, row: Array, table: tuple[Ref, ...], out_ref: Ref) -> Non
         part.store(out_ref.at[row, token], part.answer(state, query, update, head))
         return state, *following
 
-    @pl.when((length > 0) | (part.targets[0] != NULL_SLOT))
+    @pl.when(part.is_needed(is_live & (length > 0)))
     def _() -> None:
-        state = part.read()  # first, so that the small loads' latency hides behind its own
         head, update, query = part.fetch_head(), fetch_kept(0), part.fetch_query(row, window)
         state, update = lax.fori_loop(
-            0, accepted, functools.partial(fold, head), (state.astype(jnp.float32), update)
+            0, accepted, functools.partial(fold, head), (stored.astype(jnp.float32), update)
         )
         part.write(state)
         lax.fori_loop(0, length, functools.partial(try_out, head), (state, update, query))
