@@ -60,8 +60,9 @@ class Linear(nnx.Module):
             )
 
         self.kernel = weight_from(source(plain), formats.dtype) if plain else None
+        leading = sum(layout.size(outputs[name]) for name in plain)
         self.quantised = (
-            Matrices(source(quantised), formats.dtype, formats.quantisation) if quantised else None
+            Matrices(source(quantised), formats.dtype, formats.quantisation, leading) if quantised else None
         )
         self.bias = weight({f"{n}.bias": (outputs[n],) for n in names}, "float32", layout) if bias else None
         is_plain = not (quantised or bias or self.gains)
@@ -97,10 +98,11 @@ class Linear(nnx.Module):
 
     def partial(self, x: Float[Array, "T inputs"], kernels: Kernels) -> Float[Array, "T outputs"]:
         """This device's summand, in float32."""
-        products = [] if self.kernel is None else [projected(x, self.kernel[...], jnp.float32)]
         if self.quantised:
-            products.append(self.quantised(x, kernels))
-        y = jnp.concatenate(products, axis=-1, dtype=jnp.float32)
+            plain = None if self.kernel is None else projected(x, self.kernel[...], x.dtype)
+            y = self.quantised(x, kernels, plain).astype(jnp.float32)
+        else:
+            y = projected(x, self.matrix(), jnp.float32)
         y = y if self.bias is None else y + self.bias[...] / self.summands
         return (
             y * np.concatenate([np.full(n, gain, np.float32) for gain, n in self.gains]) if self.gains else y

@@ -15,7 +15,9 @@ from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix
 class Matrices(nnx.Module):
     """One matrix, or one for each expert."""
 
-    def __init__(self, source: WeightSource, dtype: str, quantisation: Quantisation | None) -> None:
+    def __init__(
+        self, source: WeightSource, dtype: str, quantisation: Quantisation | None, leading: int = 0
+    ) -> None:
         scales = source.scales(quantisation) if quantisation else None
         stored = quantisation.dtype if quantisation else dtype
         self.kernel = weight_from(source, stored)
@@ -24,15 +26,17 @@ class Matrices(nnx.Module):
         block = scales.scaling.step if scales and scales.scaling else None
         asks = quantisation is not None and quantisation.activations
         in_fp8 = asks and grouped_matmul.can_multiply_in_fp8(dtype, block)
-        self.shape = MatmulShape(groups, outputs, inputs, dtype, stored, block, in_fp8)
+        self.shape = MatmulShape(groups, outputs, inputs, dtype, stored, block, in_fp8, leading)
 
     def operand(self) -> Matrix:
         kernel = self.kernel[...].reshape(-1, *self.kernel.shape[-2:])
         scales = None if self.scales is None else self.scales[...].reshape(-1, *self.scales.shape[-2:])
         return Matrix(kernel, scales, grouped_matmul.activations_of(self.shape))
 
-    def __call__(self, x: Float[Array, "T inputs"], kernels: Kernels) -> Float[Array, "T outputs"]:
-        """The product with a lone matrix."""
+    def __call__(
+        self, x: Float[Array, "T inputs"], kernels: Kernels, leading: Array | None
+    ) -> Float[Array, "T outputs"]:
+        """The product with a lone matrix, after the columns of `leading`."""
         (kernel, scales, activations), sizes = self.operand(), jnp.full(1, len(x), jnp.int32)
-        out: Array = kernels(grouped_matmul.OP, self.shape)(kernel, scales, x, sizes, activations)
+        out: Array = kernels(grouped_matmul.OP, self.shape)(kernel, scales, x, sizes, activations, leading)
         return out

@@ -154,6 +154,8 @@ class MatmulShape:
     """The outputs and inputs that share a scale, each a divisor of 128. None if there are no scales."""
     fp8_activations: bool = False
     """Whether a back end that can multiply in FP8 quantises the rows, in the weights' blocks of inputs."""
+    leading: int = 0
+    """The given columns that come before the product's."""
 
     @property
     def window(self) -> int:

@@ -1,6 +1,6 @@
 """Multiplies each run of rows by its own group's weights: routed experts, or with one group a dense layer.
 
-    run(weights, scales, x, sizes, activations=None) -> out
+    run(weights, scales, x, sizes, activations=None, leading=None) -> out
 
     weights  [groups, outputs, inputs], in x's type, float8_e4m3fn or int8
     scales   None, or float32 [groups, outputs // block[0], inputs // block[1]]
@@ -13,6 +13,9 @@ past the last group's may hold anything in `x`, and are arbitrary in `out`.
 
 With `activations`, an `Fp8Activations`, the rows are quantised too, and the GPU's kernel multiplies in FP8.
 The other back ends would gain nothing by that, so they leave the rows as they are.
+
+`leading`, [M, columns], comes before the product in `out`. It is for a projection that is partly quantised,
+whose whole result would otherwise be copied to join its parts.
 """
 
 import dataclasses
@@ -94,6 +97,15 @@ def _example(shape: MatmulShape, scenario: Scenario) -> tuple[Any, ...]:
     weights, scales, activations = example_matrix(rng, shape, sizes > 0)
     x = example_rows(rng, shape, scenario.padded_tokens).astype(shape.dtype)
     x[~_live_outputs(scenario)] = np.nan
+    if shape.leading:
+        return (
+            weights,
+            scales,
+            x,
+            sizes,
+            activations,
+            rng.normal(size=(len(x), shape.leading)).astype(x.dtype),
+        )
     return (weights, scales, x, sizes) + ((activations,) if activations else ())
 
 

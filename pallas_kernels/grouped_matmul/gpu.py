@@ -16,7 +16,13 @@ from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import (
     Launch,
     choose_tiling,
 )
-from hybridserve.pallas_kernels.grouped_matmul.operands import FP8, Fp8Activations, Matrix, Nonlinearity
+from hybridserve.pallas_kernels.grouped_matmul.operands import (
+    FP8,
+    Fp8Activations,
+    Matrix,
+    Nonlinearity,
+    after,
+)
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits, row_tile
 
 TILES = {"most_rows": (MOST_ROWS, 64), "most_outputs": (256, 128)}
@@ -40,6 +46,7 @@ def run(
     x: Array,
     sizes: Array,
     activations: Fp8Activations | None = None,
+    leading: Array | None = None,
     *,
     interpret: bool,
     most_rows: int = TILES["most_rows"][0],
@@ -50,14 +57,18 @@ def run(
     matrix, tile = Matrix(weights, scales, activations), row_tile(rows, groups, FEWEST_ROWS, most_rows)
     launch = Launch(tile, most_outputs, x.dtype, interpret)
     if groups == 1:
-        return multiply(matrix, None, Inputs(x), None, launch).values[:rows, :outputs]
+        margin = 0 if leading is None else leading.shape[1]
+        out: Array = multiply(matrix, None, Inputs(x), None, launch, margin=margin).values
+        if leading is not None and out.shape[1] > weights.shape[1]:
+            return out.at[:rows, :margin].set(leading)[:rows, : margin + outputs]  # XLA does this in place
+        return after(leading, out[:rows, :outputs])
     # Each group's rows are gathered into whole tiles. `grouped_mlp` sorts them so to begin with.
     visits = plan_visits(sizes, rows + tile, tile, 1)
     tiled = Inputs(x.at[(visits.start[:, None] + jnp.arange(tile)).ravel()].get(mode="clip"))
     out = multiply(matrix, None, tiled, Plan(visits.total, visits.group), launch).values
     row = jnp.arange(rows)
     visit = jnp.searchsorted(visits.end, row, side="right", method="compare_all")
-    return out[visit * tile + row - visits.start[visit], :outputs]
+    return after(leading, out[visit * tile + row - visits.start[visit], :outputs])
 
 
 def multiply(
@@ -68,10 +79,12 @@ def multiply(
     launch: Launch,
     nonlinearity: Nonlinearity | None = None,
     then: Fp8Activations | None = None,
+    margin: int = 0,
 ) -> Inputs:
     """The result has whole tiles of rows. `then` is how the next matmul, if any, quantises them.
 
-    What is to be quantised stays in float32 until then, so that every tiling rounds it alike.
+    What is to be quantised stays in float32 until then, so that every tiling rounds it alike. Where the kernel
+    can, it leaves `margin` columns unwritten before the product's. Otherwise the result has none.
     """
     rows = len(x.values) + -len(x.values) % launch.rows
     if matrix.activations is None:
@@ -81,6 +94,7 @@ def multiply(
     tiling = choose_tiling(matrix, rows // launch.rows, launch, nonlinearity, then)
     dtype = FP8 if tiling.quantises else jnp.float32 if then else launch.dtype
     if tiling.splits == 1:
+        tiling = tiling.with_margin(margin)
         (values,), scales = run_kernel(matrix, shared, x, plan, tiling, launch, dtype)
     else:
         values, scales = run_kernel(matrix, shared, x, plan, tiling, launch, jnp.float32)

@@ -201,7 +201,7 @@ class Consumer:
         else:
             store(results_ref.transpose((1, 0)), _turned(result, results_ref.dtype))
         plgpu.commit_smem()
-        columns = pl.ds(block * tiling.width + self._offsets[1], tiling.share[1])
+        columns = pl.ds(tiling.margin + block * tiling.width + self._offsets[1], tiling.share[1])
         plgpu.copy_smem_to_gmem(results_ref, out.values.at[self.tile.split, self._rows, columns])
 
 

@@ -54,7 +54,7 @@ def run_kernel(
     blocks = min(launch.cores, rows // tiling.rows * columns * tiling.splits)
     stored = columns * tiling.results
     out = Inputs(
-        jax.ShapeDtypeStruct((tiling.splits, rows, stored * tiling.width), dtype),
+        jax.ShapeDtypeStruct((tiling.splits, rows, tiling.margin + stored * tiling.width), dtype),
         jax.ShapeDtypeStruct((stored, rows), jnp.float32) if tiling.quantises else None,
     )
 
@@ -80,7 +80,9 @@ def run_kernel(
         scratch_types=(
             _swizzled((slots, *weight_slot), matrix.weights.dtype),
             _swizzled((slots, *row_slot), x.values.dtype),
-            (_swizzled if tiling.rows_on_left else plgpu.SMEM)(results, out.values.dtype),
+            _swizzled(results, out.values.dtype, tiling.margin)
+            if tiling.rows_on_left
+            else plgpu.SMEM(results, dtype),
             [plgpu.Barrier(num_barriers=slots, num_arrivals=copies) for copies in (2, 1)[: tiling.parts]],
             plgpu.Barrier(num_barriers=slots, num_arrivals=tiling.consumers),
         ),
@@ -96,8 +98,9 @@ def run_kernel(
     return written
 
 
-def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
-    swizzle = math.gcd(shape[-1] * dtype.itemsize, 128)
+def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype, offset: int = 0) -> Any:
+    """`offset` is where its copies' columns start, which must be at the start of a tile."""
+    swizzle = math.gcd(shape[-1] * dtype.itemsize, offset * dtype.itemsize, 128)
     tiling = plgpu.TilingTransform((FEWEST_ROWS, swizzle // dtype.itemsize))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 

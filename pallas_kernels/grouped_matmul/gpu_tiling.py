@@ -15,6 +15,8 @@ FEWEST_ROWS = 8
 """Of its right operand."""
 MOST_ROWS = 128
 _WIDEST = 128
+_NARROWEST_COPY = 16
+"""The 16-bit columns that the smallest swizzle spans."""
 _H100_CORES = 132
 _FEWEST_STEPS = 4
 """A shorter share of the inputs would not repay the cost of storing and adding its sum."""
@@ -56,6 +58,12 @@ class Tiling:
     nonlinearity: Nonlinearity | None = None
     quantises: bool = False
     """Whether a tile's results are stored in FP8, as one block of the next matmul's inputs."""
+    margin: int = 0
+    """The output's columns before the product's."""
+
+    def with_margin(self, margin: int) -> "Tiling":
+        """Unchanged if the results would then start inside one of the copy engine's tiles."""
+        return self if margin % _NARROWEST_COPY else dataclasses.replace(self, margin=margin)
 
     @property
     def gated(self) -> bool:

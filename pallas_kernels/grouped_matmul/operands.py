@@ -62,3 +62,7 @@ class Matrix(NamedTuple):
     weights: Any
     scales: Any
     activations: Fp8Activations | None = None
+
+
+def after(leading: Array | None, product: Array) -> Array:
+    return product if leading is None else jnp.concatenate([leading, product], axis=1)

@@ -4,11 +4,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from hybridserve.pallas_kernels.grouped_matmul.operands import FP8, Fp8Activations
+from hybridserve.pallas_kernels.grouped_matmul.operands import FP8, Fp8Activations, after
 
 
 def run(
-    weights: Array, scales: Array | None, x: Array, sizes: Array, activations: Fp8Activations | None = None
+    weights: Array,
+    scales: Array | None,
+    x: Array,
+    sizes: Array,
+    activations: Fp8Activations | None = None,
+    leading: Array | None = None,
 ) -> Array:
     owners = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(x)), side="right")
     rows = _through_fp8(x, activations.block) if activations else x.astype(jnp.float32)
@@ -20,7 +25,8 @@ def run(
             matrix *= scales[group].repeat(block[0], axis=0).repeat(block[1], axis=1)
         return jnp.where(owners[:, None] == group, rows @ matrix.T, out)
 
-    return jax.lax.fori_loop(0, len(sizes), add_group, jnp.zeros((len(x), weights.shape[1]))).astype(x.dtype)
+    out = jax.lax.fori_loop(0, len(sizes), add_group, jnp.zeros((len(x), weights.shape[1])))
+    return after(leading, out.astype(x.dtype))
 
 
 def _through_fp8(x: Array, block: int) -> Array:

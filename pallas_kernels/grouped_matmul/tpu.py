@@ -13,7 +13,7 @@ from hybridserve.pallas_kernels.common import mosaic_tpu
 from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, PACKED_SUBLANES, largest_divisor
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
-from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations
+from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, after
 from hybridserve.pallas_kernels.grouped_matmul.tpu_scaled import multiply_scaled
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 
@@ -37,6 +37,7 @@ def run(
     x: Array,
     sizes: Array,
     activations: Fp8Activations | None = None,
+    leading: Array | None = None,
     *,
     interpret: bool,
 ) -> Array:
@@ -46,8 +47,8 @@ def run(
     tile = row_tile(rows, len(weights), PACKED_SUBLANES, max(most_rows, PACKED_SUBLANES))
     x = mosaic_tpu.pad_axis(x, 0, tile)
     if scales is None:
-        return _multiply_plain(weights, x, sizes, tile, interpret)[:rows, :outputs]
-    return multiply_scaled(weights, scales, x, sizes, tile, interpret)[:rows, :outputs]
+        return after(leading, _multiply_plain(weights, x, sizes, tile, interpret)[:rows, :outputs])
+    return after(leading, multiply_scaled(weights, scales, x, sizes, tile, interpret)[:rows, :outputs])
 
 
 def _multiply_plain(weights: Array, x: Array, sizes: Array, tile: int, interpret: bool) -> Array:

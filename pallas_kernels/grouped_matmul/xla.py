@@ -9,17 +9,22 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.xla_support import product
 from hybridserve.pallas_kernels.grouped_matmul.blocks import scaled
-from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations
+from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, after
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 
 _MOST_ROWS = 512
 
 
 def run(
-    weights: Array, scales: Array | None, x: Array, sizes: Array, activations: Fp8Activations | None = None
+    weights: Array,
+    scales: Array | None,
+    x: Array,
+    sizes: Array,
+    activations: Fp8Activations | None = None,
+    leading: Array | None = None,
 ) -> Array:
     if len(weights) == 1:
-        return _multiply(weights, scales, x, 0)
+        return after(leading, _multiply(weights, scales, x, 0))
     tile = row_tile(len(x), len(weights), 1, _MOST_ROWS)
     ends = jnp.cumsum(sizes)
     padded = jnp.pad(x, ((0, tile - 1), (0, 0)))
@@ -32,7 +37,8 @@ def run(
         return jnp.minimum(start + tile, ends[group]), lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
     out = jnp.zeros((len(padded), weights.shape[1]), x.dtype)
-    return lax.while_loop(lambda state: state[0] < ends[-1], advance, (jnp.int32(0), out))[1][: len(x)]
+    _, out = lax.while_loop(lambda state: state[0] < ends[-1], advance, (jnp.int32(0), out))
+    return after(leading, out[: len(x)])
 
 
 def _multiply(weights: Array, scales: Array | None, x: Array, group: Array | int) -> Array:

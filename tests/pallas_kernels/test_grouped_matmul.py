@@ -31,6 +31,8 @@ CASES = {
     "dense_int8": (MatmulShape(1, 512, 2048, "bfloat16", "int8", BLOCK), DECODES),
     "groups_in_fp8": (MatmulShape(4, 128, 256, "bfloat16", FP8, BLOCK, fp8_activations=True), MIXED),
     "few_rows_in_fp8": (MatmulShape(1, 128, 384, "bfloat16", FP8, BLOCK, fp8_activations=True), DECODES),
+    "after_96_columns": (MatmulShape(1, 256, 128, "bfloat16", FP8, BLOCK, True, leading=96), MIXED),
+    "after_8_columns": (MatmulShape(1, 128, 128, "bfloat16", FP8, BLOCK, True, leading=8), DECODES),
     "many_rows_in_fp8": (MatmulShape(1, 512, 384, "float16", FP8, BLOCK, fp8_activations=True), MIXED),
 }
 
@@ -150,3 +152,13 @@ def test_kernel_compiles_and_copies_no_weights(shape, rows, target):
     assert set(made) <= {"parameter", "bitcast"}
     if backend == "tpu" or shape.groups == 1:  # a GPU holds several groups' rows in whole tiles
         assert compiled.memory_analysis().temp_size_in_bytes < arguments[0].size / 10
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("leading", [16, 64, 96])
+def test_a_gpu_does_not_copy_a_product_to_put_columns_before_it(leading):
+    arguments = abstract_arguments(MatmulShape(1, 12288, 2048, "bfloat16", FP8, BLOCK), 8192)
+    arguments += Fp8Activations(128), jax.ShapeDtypeStruct((8192, leading), "bfloat16")
+    compiled = OP.implementation(Backend("gpu")).lower(*deviceless.placed_on("h100", arguments)).compile()
+    memory = compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 4
