@@ -83,8 +83,8 @@ def multiply(
 ) -> Inputs:
     """The result has whole tiles of rows. `then` is how the next matmul, if any, quantises them.
 
-    What is to be quantised stays in float32 until then, so that every tiling rounds it alike. Where the kernel
-    can, it leaves `margin` columns unwritten before the product's. Otherwise the result has none.
+    What is to be quantised stays in float32 until then, so that every tiling rounds it alike.
+    If the kernel can, it leaves `margin` columns unwritten before the product's. Otherwise there are none.
     """
     rows = len(x.values) + -len(x.values) % launch.rows
     if matrix.activations is None:

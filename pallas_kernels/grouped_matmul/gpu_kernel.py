@@ -144,11 +144,15 @@ def _for_each_tile(
     """Returns how many buffers have passed through the ring."""
     block, visits = lax.axis_index("block"), plan.total[0] if plan else jnp.int32(rows // tiling.rows)
     per_visit = columns * tiling.splits
-    own_tiles = lax.div(visits * per_visit - block + blocks - 1, blocks)
+    tiles = visits * per_visit
+    # Every round has as many tiles, since a last round of only a few could not use the memory's bandwidth.
+    rounds = jnp.maximum(pl.cdiv(tiles, blocks), 1)
+    busy = jnp.maximum(pl.cdiv(tiles, rounds), 1)
+    own_tiles = jnp.where(block < busy, pl.cdiv(tiles - block, busy), 0)
 
     @pl.loop(0, own_tiles)
     def take(index: Array) -> None:
-        band, within = unravel(index * blocks + block, (_BAND * per_visit,))
+        band, within = unravel(index * busy + block, (_BAND * per_visit,))
         height = jnp.minimum(visits - band * _BAND, _BAND)
         visit = band * _BAND + lax.rem(within, height)
         column, split = unravel(lax.div(within, height), (tiling.splits,))

@@ -65,7 +65,7 @@ def test_output_matches_the_reference(backend, shape, scenario, capfd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cores", "hidden"), [(3, 384), (8, 2048)], ids=["share tiles", "split inputs"])
+@pytest.mark.parametrize(("cores", "hidden"), [(5, 384), (8, 2048)], ids=["share tiles", "split inputs"])
 def test_several_cores(cores, hidden, monkeypatch, capfd):
     monkeypatch.setattr(Launch, "cores", cores)
     assert_matches_reference(OP, GPU, mlp(2, hidden, 128, "in_fp8", chosen=1), DECODES, capfd)
@@ -121,7 +121,7 @@ REAL_SHAPES = {
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("tokens", [1, 96, 1024, 8192])
+@pytest.mark.parametrize("tokens", [1, 96, pytest.param(1024, marks=pytest.mark.exhaustive), 8192])
 @pytest.mark.parametrize("name", REAL_SHAPES)
 def test_gpu_kernels_compile_with_no_spill_and_multiply_in_the_right_type(name, tokens):
     shape = REAL_SHAPES[name]
