@@ -101,10 +101,14 @@ def test_results_never_overwrite_their_prompts(command, tmp_path):
 
 def test_doctor_checks_each_op_and_fails_on_a_fault(command, monkeypatch):
     code, out, _ = command("doctor", MODELS["llama"], "--hicache-size", 1e6)
-    assert (code, re.findall(r"(\w+) +xla +matches", out)) == (0, ["page_write", "paged_attention"])
+    assert (code, re.findall(r"(\w+) +xla +matches", out)) == (
+        0,
+        ["page_write", "paged_attention", *["matvec"] * 3],
+    )
     monkeypatch.setattr("hybridserve.setup.kernel_checks.problem_with", lambda *_: "it is wrong")
     code, out, _ = command("doctor", "demo")
-    assert (code, out.count("FAILED: it is wrong")) == (1, 5)
+    assert (code, "matches" in out) == (1, False)
+    assert len(set(re.findall(r"(\w+) +xla +FAILED: it is wrong", out))) == 6
 
 
 @pytest.mark.parametrize(
