@@ -9,40 +9,66 @@ import argparse
 import dataclasses
 import json
 import statistics
-from typing import Any
+from pathlib import Path
 
 from hybridserve.options import DEFAULT_UTILIZATION, EngineOptions
 from hybridserve.pallas_kernels.common import tiles
-from hybridserve.pallas_kernels.common.dispatch import choose_kernels
-from hybridserve.pallas_kernels.common.op import Backend, Op
+from hybridserve.pallas_kernels.common.dispatch import KernelChoice
+from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.setup.devices import claim_device
 from hybridserve.setup.kernel_checks import problem_with
 from hybridserve.setup.model import abstract_model
 from hybridserve.tools.plan.fit import find_config
-from scripts import kernel_timing
+from scripts.device.machine import Machine, row
+from scripts.device.op_timing import OpTimer, workloads
+from scripts.device.subjects import label_of
 
 WORTHWHILE = 0.97
 """A smaller gain may be noise."""
 
 
-def relative_time(op: Op[Any], shape: Any, rival: Backend, best: Backend) -> float:
-    workloads = kernel_timing.workloads(op, shape, small=False).values()
-    pairs = (kernel_timing.time_op(op, [rival, best], shape, scenario) for scenario in workloads)
-    return statistics.geometric_mean(new / old for new, old in pairs)
+def candidates(machine: Machine, choice: KernelChoice) -> tiles.Candidates:
+    """A CPU rehearses with some of a GPU's sizes, which its XLA forms ignore."""
+    if machine.tiny:
+        return {name: sizes[:2] for name, sizes in list(choice.op.tile_candidates("gpu").items())[:1]}
+    return choice.op.tile_candidates(choice.backend.name)
 
 
-def tune(op: Op[Any], shape: Any, best: Backend) -> Backend:
-    for name, (_, *sizes) in op.tile_candidates(best.name).items():
+def with_size(backend: Backend, name: str, size: int) -> Backend:
+    return dataclasses.replace(backend, tiles=tuple(sorted((dict(backend.tiles) | {name: size}).items())))
+
+
+def tune(machine: Machine, choice: KernelChoice, table: Path) -> None:
+    """Starts from the kernel's own sizes, prints a row for each other, and records the best in `table`."""
+    op, shape, label, best = choice.op, choice.shape, label_of(choice), Backend(choice.backend.name)
+    timers = [OpTimer(machine, op, shape, scenario) for scenario in workloads(machine, op, shape).values()]
+    for name, (_, *sizes) in candidates(machine, choice).items():
+        rivals = {}
         for size in sizes:
-            rival = dataclasses.replace(best, tiles=tuple(sorted((dict(best.tiles) | {name: size}).items())))
             try:
-                problem = problem_with(op, rival, shape)
-                ratio = float("inf") if problem else relative_time(op, shape, rival, best)
-            except Exception as error:  # a tile may overflow the chip only at the larger sizes that are timed
-                problem, ratio = f"it raised {type(error).__name__}", float("inf")
-            print(f"  {name}={size}: {problem or f'{ratio:.2f} of the best time so far'}")
-            best = rival if ratio < WORTHWHILE else best
-    return best
+                for timer in timers:
+                    timer.compile(with_size(best, name, size))
+                rivals[size] = with_size(best, name, size)
+            except Exception as error:  # a size may overflow the chip at this shape
+                cause = str(error).partition("\n")[0][:120]
+                row(label, f"{name}={size}", "", f"it does not compile ({type(error).__name__}: {cause})")
+        if machine.absent or not rivals:
+            continue
+        times = [timer.seconds([best, *rivals.values()]) for timer in timers]
+        # Work that a size leaves as it was would only hide its gain.
+        ratios = {
+            size: [each[at] / each[0] for each in times if each[at] != each[0]] or [1.0]
+            for at, size in enumerate(rivals, 1)
+        }
+        kept = None
+        for size in sorted(rivals, key=lambda size: statistics.geometric_mean(ratios[size])):
+            note = ""
+            if kept is None and statistics.geometric_mean(ratios[size]) < WORTHWHILE:
+                problem = problem_with(op, rivals[size], shape)
+                note, kept = (problem, None) if problem else ("kept", rivals[size])
+            row(label, f"{name}={size}", ", ".join(f"{ratio:.2f}" for ratio in ratios[size]), note)
+        best = kept or best
+        tiles.record(table, machine.device.device_kind, op.name, shape, best.tiles)
 
 
 def main() -> None:
@@ -52,15 +78,13 @@ def main() -> None:
         "--options", type=json.loads, default={}, help="the engine's, which decide the shapes"
     )
     args = parser.parse_args()
-    if (device := claim_device(DEFAULT_UTILIZATION)).platform == "cpu":
+    if (machine := Machine(claim_device(DEFAULT_UTILIZATION), tiles.TABLE.parent)).tiny:
         parser.error("JAX sees no GPU or TPU, and a CPU runs no kernel that has tiles.")
     options = EngineOptions.from_keywords(args.options)
     uses = [use for model in args.models for use in abstract_model(find_config(model), options).ops()]
-    for choice in choose_kernels(uses, "auto", device, verify=lambda *_: None).choices:
-        if choice.op.tile_candidates(choice.backend.name):
-            print(f"{choice.op.name} at {choice.shape}")
-            best = tune(choice.op, choice.shape, Backend(choice.backend.name))
-            tiles.record(device.device_kind, choice.op.name, choice.shape, best.tiles)
+    for choice in machine.kernels(uses).choices:
+        if candidates(machine, choice):
+            tune(machine, choice, tiles.TABLE)
     print(f"Wrote {tiles.TABLE}")
 
 

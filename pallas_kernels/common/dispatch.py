@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from hybridserve.pallas_kernels.common.op import Backend, BackendName, Op
-from hybridserve.pallas_kernels.common.tiles import tiles_for
+from hybridserve.pallas_kernels.common.tiles import tiles_for, why_xla
 
 type Use = tuple[Op[Any], Any]
 """An op, and the shape at which a model calls it."""
@@ -51,6 +51,8 @@ def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Ve
     if (name == "tpu") != (device.platform == "tpu"):
         raise ValueError(f'kernels="{name}" cannot run on {device.device_kind}; use kernels="auto".')
 
+    if wanted == "auto" and (slower := why_xla(device.device_kind, op.name, shape)):
+        return KernelChoice(op, shape, Backend("xla"), slower)
     unsupported = op.unsupported(name, shape, device)
     backend = Backend(name, tiles=tiles_for(device.device_kind, op.name, shape, op.tile_candidates(name)))
     problem = unsupported or verify(op, backend, shape)

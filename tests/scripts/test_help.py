@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# The fixtures' recorders and two of the peers need torch or gguf, and check-device starts device_checks.
+# The fixtures' recorders and two of the peers need torch or gguf.
 SCRIPTS = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
-    for pattern in ("*.py", "peers/compare.py", "peers/time_xla_matmuls.py")
+    for pattern in ("*.py", "device/*.py", "peers/compare.py", "peers/time_xla_matmuls.py")
     for path in sorted((ROOT / "scripts").glob(pattern))
-    if '__name__ == "__main__"' in path.read_text() and path.stem != "device_checks"
+    if '__name__ == "__main__"' in path.read_text()
 ]
 
 

@@ -1,0 +1,1 @@
+"""The parts of `scripts/check-device`. Start at `stages.py`, which says what each of its runs does."""
