@@ -46,15 +46,16 @@ class Launched(NamedTuple):
     def result(self, rank: int) -> StepResult:
         """Waits for the devices, and returns one rank's tokens and scores."""
         result, slots = StepResult({}, {}, {}, {}), self.sampled_requests[rank]
-        sampled = self._of(rank, self.tokens).tolist()
-        for slot, tokens, drafts in zip(slots, *sampled, strict=False) if slots else ():
+        sampled, rows = self._of(rank, self.tokens), len(slots)  # a sampler may have many more rows
+        for slot, tokens, drafts in zip(slots, *sampled[:, :rows].tolist(), strict=True) if slots else ():
             if tokens[0] != NOTHING:
                 result.tokens[slot] = _unpadded(tokens)
                 if drafts[0] != NOTHING:
                     result.drafts[slot] = _unpadded(drafts)
         if self.scores is not None:
-            by_offset = map(_by_row, zip(*self._scores_of(rank, self.scores), strict=True))
-            result.scores.update(zip(slots, map(list, zip(*by_offset, strict=True)), strict=False))
+            arrays = (array[:, :rows] for array in self._scores_of(rank, self.scores))
+            by_offset = map(_by_row, zip(*arrays, strict=True))
+            result.scores.update(zip(slots, map(list, zip(*by_offset, strict=True)), strict=True))
         scored = itertools.chain.from_iterable(_by_row(self._scores_of(rank, s)) for s in self.prompt_scores)
         for slot, scores in zip(self.scored_requests[rank], scored, strict=False):
             result.prompt_scores.setdefault(slot, []).append(scores)
@@ -153,8 +154,10 @@ class Executor:
 
     def _sampler(self, program: str, rows: int, kind: SamplerKind) -> tuple[int, SamplerKind]:
         """The cheapest one that is ready and can serve. They all draw the same tokens."""
-        ready = self.runner.is_ready
-        return next(s for s in self._samplers if s[0] >= rows and s[1] >= kind and ready((program, s)))
+        for sampler in self._samplers:  # the last is always ready
+            if sampler[0] >= rows and sampler[1] >= kind and self.runner.is_ready((program, sampler)):
+                break
+        return sampler
 
     def _run_each(
         self, program: str, uploads: Sequence[Iterable[np.ndarray]], idle: Callable[[np.ndarray], np.ndarray]
@@ -203,12 +206,10 @@ class Executor:
     def _forward(self, batches: Sequence[ScheduledBatch]) -> jax.Array:
         window, decode_only = self.sizes.buckets.window, not any(batch.prefills for batch in batches)
         tokens = max(len(b.decodes) * window + sum(len(row.tokens) for row in b.prefills) for b in batches)
-        ready = self.runner.is_ready
-        bucket = next(
-            b
-            for b in self._buckets
-            if b.tokens >= tokens and (decode_only or not b.decode_only) and ready(("forward", b.variant))
-        )
+        for bucket in self._buckets:  # the last is always ready
+            fits = bucket.tokens >= tokens and (decode_only or not bucket.decode_only)
+            if fits and self.runner.is_ready(("forward", bucket.variant)):
+                break
         self.forward_passes += 1
         packed = np.concatenate([pack(batch, bucket) for batch in batches])
         return self.runner.run(ProgramCall("forward", bucket.variant, packed))[0]

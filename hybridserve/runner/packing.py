@@ -4,6 +4,7 @@ Each call of a program uploads one array of int32, since every further upload wo
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -50,16 +51,16 @@ class Bucket:
     images: bool = False
     """Whether its prefills may contain images."""
 
-    @property
+    @functools.cached_property
     def variant(self) -> tuple[int, int, int]:
         """The integers that identify it in a `ProgramCall`. `Buckets.named` is the inverse."""
         return self.tokens, self.rows, self.decode_only
 
-    @property
+    @functools.cached_property
     def token_fields(self) -> int:
         return 2 + 4 * self.images
 
-    @property
+    @functools.cached_property
     def packed_size(self) -> int:
         row_fields = _ROW_FIELDS + _NEW_PAGE_FIELDS * self.pages_per_row
         return 2 + self.token_fields * self.tokens + row_fields * self.rows
@@ -195,7 +196,7 @@ def unpack(packed: Any, bucket: Bucket) -> Packed:
     per_token = packed[2:tokens_end].reshape(bucket.token_fields, -1)
     per_row = packed[tokens_end:rows_end].reshape(_ROW_FIELDS, -1)
     new_pages = packed[rows_end:].reshape(_NEW_PAGE_FIELDS, -1)
-    return Packed(packed[:2], new_pages, per_token[2:], *per_token[:2], *per_row)
+    return Packed(packed[:2], new_pages, per_token[2:], per_token[0], per_token[1], *per_row)
 
 
 def pack(batch: ScheduledBatch, bucket: Bucket) -> np.ndarray:
