@@ -16,7 +16,7 @@ _PROMPT_SHARE, _LEAST_SAVING = 32, 32
 """A cut need not pay for a whole step if it saves a 32nd of its prompt, and at least 32 tokens. That spends
 some of what the prompt's larger cuts gained on time for the other requests."""
 
-_BUSY = 256
+_BUSY = 128
 """With this many other sequences, the next step reads every expert anyway, and a wait is mostly queueing."""
 
 

@@ -15,8 +15,8 @@ from tests.simulation import Simulation, cold_reply
 SIZES = [64, 128, 256, 512, 1024, 2048, 4096, 8192]
 
 
-def simulation(sizes=SIZES, expert_ratio=0):
-    edges = BucketEdges(lambda: sizes, expert_ratio)
+def simulation(sizes=SIZES):
+    edges = BucketEdges(lambda: sizes)
     return Simulation(pages=4000, page_size=16, request_slots=8, step_tokens=8192, edges=edges)
 
 
@@ -69,8 +69,16 @@ def test_nothing_is_cut_while_only_the_largest_bucket_is_ready():
     assert chunks_of(simulation([8192]), 1030) == [[1030]]
 
 
-def test_a_lone_prompt_is_not_cut_if_another_step_would_read_all_the_experts_again():
-    assert chunks_of(simulation(expert_ratio=20), 1030) == [[1030]]
+@pytest.mark.parametrize(("others", "size"), [(0, 2048), (200, 1024)])
+def test_only_a_busy_mixture_of_experts_is_cut_since_another_step_reads_its_experts_again(others, size):
+    buckets = bench_padding.plan_for(bench_padding.EXPERTS).sizes.buckets
+    edges = BucketEdges(buckets.token_counts, buckets.expert_ratio)
+    assert edges.size_for(0, {simulation().add([1] * 1030): 1030}, others) == size
+
+
+def test_a_prompt_with_an_image_is_not_cut():
+    sequence = simulation().add([1] * 1030, images=("an image",))
+    assert BucketEdges(lambda: SIZES).size_for(0, {sequence: 1030}, 0) == 2048
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,10 @@ from hybridserve.runner.batch import SamplerKind
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.packing import Buckets
 from hybridserve.runner.state import Shapes
+from hybridserve.server.lifecycle import running
 from hybridserve.setup import startup
 from hybridserve.setup.devices import mesh_of
+from hybridserve.tools.bench.traffic.client import connect
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.fit import make_plan
 from hybridserve.tools.presets import PRESETS
@@ -175,6 +177,19 @@ def test_warming_up_holds_up_no_command_and_ends_at_close(gate):
 
     gate.compile = None
     asyncio.run(main())
+
+
+def test_a_server_tells_the_benchmark_whether_it_is_compiling(gate):
+    async def main(llm, url):
+        async with connect(f"{url}/v1", timeout=PATIENCE) as client:
+            assert await client.is_compiling()
+            gate.opened.set()
+            await llm.warm_up()
+            assert not await client.is_compiling()
+
+    gate.compile = None
+    with AsyncLLM("demo", **TINY) as llm, running(llm, served_model_name="demo") as url:
+        asyncio.run(main(llm, url))
 
 
 def test_tracing_gives_the_gil_up_sooner_only_while_it_lasts(monkeypatch):
