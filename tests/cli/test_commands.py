@@ -103,7 +103,7 @@ def test_doctor_checks_each_op_and_fails_on_a_fault(command, monkeypatch):
     code, out, _ = command("doctor", MODELS["llama"], "--hicache-size", 1e6)
     assert (code, re.findall(r"(\w+) +xla +matches", out)) == (
         0,
-        ["page_write", "paged_attention", *["matvec"] * 3],
+        ["page_write", "paged_attention", *["matvec"] * 3, "gated_matmul"],
     )
     monkeypatch.setattr("hybridserve.setup.kernel_checks.problem_with", lambda *_: "it is wrong")
     code, out, _ = command("doctor", "demo")
