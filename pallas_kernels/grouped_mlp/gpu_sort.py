@@ -6,6 +6,7 @@ the block's. Every block counts that for itself, so none waits for another. A la
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +32,8 @@ _FEWEST_BLOCKS = 512
 
 @dataclasses.dataclass(frozen=True)
 class Sorting(TiledRows):
+    """The rows' layout, and the sizes with which the kernel counts."""
+
     @property
     def counters(self) -> int:
         """The groups, and idle ones after them, so that each thread counts as many."""
@@ -103,8 +106,7 @@ def _sort_block(sorting: Sorting, tokens: int, refs: _Refs) -> None:
     chunk, first = lax.div(block * tokens, sorting.chunk), lax.rem(block * tokens, sorting.chunk)
     layout: Any = plgpu.Layout.WG_STRIDED((size,), vec_size=1)
     groups = plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
-    zeros, table_ref = jnp.zeros_like(groups), refs.table.at[pl.ds(size, size)]
-    zeros = plgpu.layout_cast(zeros, layout)
+    zeros, table_ref = plgpu.layout_cast(jnp.zeros(size, jnp.int32), layout), refs.table.at[pl.ds(size, size)]
     store(refs.own_chosen, load(refs.chosen.at[chunk], warp_per_row(*refs.own_chosen.shape)))
 
     def choices_of(token: Array) -> list[Array]:
@@ -120,7 +122,7 @@ def _sort_block(sorting: Sorting, tokens: int, refs: _Refs) -> None:
         before, sizes = (load(refs.counts.at[row], layout) for row in (chunk, refs.counts.shape[0] - 1))
         before = lax.fori_loop(0, first, count, before)
 
-    tiles = jnp.where(groups < sorting.groups, (sizes + sorting.tile - 1) >> sorting.tile.bit_length() - 1, 0)
+    tiles = jnp.where(groups < sorting.groups, (sizes + sorting.tile - 1) >> int(math.log2(sorting.tile)), 0)
     ends = tiles
     store(refs.table.at[pl.ds(0, size)], zeros)
     for level in range((size - 1).bit_length()):  # a running sum, whose reach doubles each time

@@ -65,6 +65,13 @@ def test_output_matches_the_reference(backend, shape, scenario, capfd):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("weights", ["in_fp8", "int8"])
+def test_tiles_of_64_rows(weights, capfd):
+    backend = Backend("gpu", True, (("most_rows", 64),))
+    assert_matches_reference(OP, backend, mlp(3, 128, 128, weights, chosen=2, shared=True), MIXED, capfd)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("cores", "hidden"), [(5, 384), (8, 2048)], ids=["share tiles", "split inputs"])
 def test_several_cores(cores, hidden, monkeypatch, capfd):
     monkeypatch.setattr(Launch, "cores", cores)
