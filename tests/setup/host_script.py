@@ -66,12 +66,17 @@ def get_stuck(llm):
 
 
 def compile_ahead(gate):
-    """As an accelerator does. The programs that serving does not need wait until the file `gate` exists."""
+    """As an accelerator does. The programs that serving does not need wait until the file `gate` exists.
+
+    If it is a file, and not a folder, the sampler that its text names fails.
+    """
     startup.compiles_ahead, traced = lambda _: True, Compiler.traced
 
     def held(compiler, name, *variant):
         while (name, variant) not in compiler.before_serving() and not Path(gate).exists():
             time.sleep(0.05)
+        if name == "sample" and Path(gate).is_file() and variant[1].name == Path(gate).read_text():
+            raise RuntimeError("out of memory")
         return traced(compiler, name, *variant)
 
     Compiler.traced = held
@@ -85,6 +90,11 @@ def decode_buckets_used(llm):
     with mock.patch.object(runner, "run", wraps=runner.run) as run:
         replay(llm, [shortened(cases("qwen3_5_moe")[0], 3)])
     return any(call.args[0].program == "forward" and call.args[0].variant[2] for call in run.call_args_list)
+
+
+def failed_compilations(llm):
+    futures = llm._engine.executor.runner.under_way()
+    return [str(error) for future in futures if (error := future.exception())]
 
 
 def measure_pools(llm):
@@ -119,7 +129,7 @@ def main(options):
         "measure pools": measure_pools,
         "start again": lambda _: refusal(options),
         "decode buckets used": decode_buckets_used,
-        "warm up": LLM.warm_up,
+        "failed compilations": failed_compilations,
         "close": LLM.close,
     }
     for line in sys.stdin:

@@ -112,12 +112,14 @@ def test_the_leader_calls_no_program_until_every_host_has_it(start, tmp_path):
     leader, follower = start(options, gate=str(tmp_path / "gate"))
     leader.hear()
     assert not leader.ask("decode buckets used")
-    (tmp_path / "gate").touch()
-    leader.ask("warm up")
+    (tmp_path / "written").write_text("ARGMAX")
+    (tmp_path / "written").rename(tmp_path / "gate")
+    (failure,) = leader.ask("failed compilations")
+    assert failure.startswith("Host 1 could not compile sample")
     assert leader.ask("decode buckets used")
     leader.process.stdin.close()
-    leader.assert_exits(0)
-    follower.assert_exits(0)
+    leader.assert_exits(0, "on host 1, RuntimeError('out of memory')")
+    follower.assert_exits(0, "FAILED to compile")
 
 
 def test_killing_an_idle_leader_ends_the_follower(start):
