@@ -40,8 +40,8 @@ class GatedDeltaNet(Recurrent):
         self.project = Linear(
             model.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}, formats
         )
-        q, k, v, self.z, b, a = self._columns(layout.held(keys))
-        projected = Projected(self.project.outputs, delta_parts(q, k, v, config.key_dim), (a, b))
+        q, k, v, self.z, self.b, self.a = self._columns(layout.held(keys))
+        projected = Projected(self.project.outputs, delta_parts(q, k, v, config.key_dim), (self.a, self.b))
         conv = Convolution({f"{name}.conv1d": channels}, config.conv_width)
         super().__init__("delta", keys, values, conv, projected, formats)
         self.log_rate = weight({f"{name}.A_log": (heads,)}, "float32", layout, dummy_mean=-2.0)
@@ -54,8 +54,9 @@ class GatedDeltaNet(Recurrent):
 
     def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         projected = self.project(x, batch.kernels)
-        norm = GatedNorm(View(projected, self.z), self.norm.scale[...], self.norm.eps, self.config.gate)
-        out, pools = self.scan(projected, pools, batch, norm)
+        z, a, b = (View(projected, columns) for columns in (self.z, self.a, self.b))
+        norm = GatedNorm(z, self.norm.scale[...], self.norm.eps, self.config.gate)
+        out, pools = self.scan(projected, [a, b], pools, batch, norm)
         return Mixed(self.out(out, batch.kernels, x.residual), pools)
 
     def gates(self, views: Sequence[View], kernels: Kernels) -> Gates:

@@ -20,7 +20,7 @@ from hybridserve.models.parts import KdaConfig
 from hybridserve.models.pools import LayerPools
 from hybridserve.models.sharding import Axis, Extent
 from hybridserve.models.weights import weight
-from hybridserve.pallas_kernels.common.columns import Columns, View
+from hybridserve.pallas_kernels.common.columns import View
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.gates import GatedNorm, Gates
 
@@ -38,13 +38,12 @@ class Kda(Recurrent):
         self.project = Linear(
             model.hidden_size, {f"{name}.{part}_proj": n for part, n in widths.items()}, formats
         )
-        q, k, v, b = self.project.columns()
-        projected = Projected(self.project.outputs, delta_parts(q, k, v, config.head_dim), (b,))
-        if formats.window > 1:  # a window keeps the decay's input, which is far narrower than the decay
-            appended = Columns(projected.width, rank + b.size)
-            projected = Projected(appended.end, projected.parts, tuple(appended.split([rank, b.size])))
-        super().__init__("kda", channels, channels, conv, projected, formats)
         self.narrow = Linear(model.hidden_size, {f"{name}.{part}_a_proj": rank for part in "fg"}, formats)
+        (q, k, v, self.b), (self.f, self.z) = self.project.columns(), self.narrow.columns()
+        # A window keeps the decay's input, which is far narrower than the decay.
+        parts, gates = delta_parts(q, k, v, config.head_dim), (self.f, self.b)
+        projected = Projected(self.project.outputs, parts, gates, gates_apart=True)
+        super().__init__("kda", channels, channels, conv, projected, formats)
         self.decay = Linear(rank, {f"{name}.f_b_proj": channels}, formats)
         self.gate = Linear(rank, {f"{name}.g_b_proj": channels}, formats)
         stored, at = ((1, 1, heads, 1), 2) if config.padded_rates else ((heads,), 0)
@@ -58,13 +57,9 @@ class Kda(Recurrent):
 
     def __call__(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> Mixed:
         projected, narrow = self.project(x, batch.kernels), self.narrow(x, batch.kernels)
-        f, z = (View(narrow, columns) for columns in self.narrow.columns())
-        b = View(projected, self.project.columns()[-1])
-        if self.shape.window > 1:
-            projected = jnp.concatenate([projected, f.sliced(), b.sliced()], axis=-1)
-        gate = View.whole(self.gate(z.sliced(), batch.kernels))
+        gate = View.whole(self.gate(self.z.of(narrow), batch.kernels))
         norm = GatedNorm(gate, self.norm.scale[...], self.norm.eps, "sigmoid")
-        out, pools = self.scan(projected, pools, batch, norm, gate_views=(f, b))
+        out, pools = self.scan(projected, [View(narrow, self.f), View(projected, self.b)], pools, batch, norm)
         return Mixed(self.out(out, batch.kernels, x.residual), pools)
 
     def gates(self, views: Sequence[View], kernels: Kernels) -> Gates:

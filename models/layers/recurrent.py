@@ -1,6 +1,7 @@
 """What the recurrent layers share: a short convolution, and then a recurrence on a matrix for each head."""
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +56,15 @@ class Projected(NamedTuple):
     width: int
     parts: tuple[ConvPart, ...]
     gates: tuple[Columns, ...]
+    gates_apart: bool = False
+    """Whether the gates come in other arrays. A verify window then has them appended."""
+
+    def in_a_window(self) -> "Projected":
+        if not self.gates_apart:
+            return self
+        sizes = [columns.count for columns in self.gates]
+        appended = Columns(self.width, sum(sizes))
+        return Projected(appended.end, self.parts, tuple(appended.split(sizes)))
 
 
 class Recurrent(Layer):
@@ -66,15 +76,14 @@ class Recurrent(Layer):
         self.shape = RecurrentShape(
             *sizes, formats.dtype, formats.window, formats.state_dtype, rule, formats.state_page
         )
-        self.gate_columns = projected.gates
+        inputs, windowed = ConvInputs(projected.width, projected.parts), projected.in_a_window()
         self.conv_shape = ConvShape(
-            ConvInputs.of(*projected),
-            conv.width,
-            formats.dtype,
-            formats.window,
-            conv.bias,
-            formats.state_page,
+            inputs, conv.width, formats.dtype, formats.window, conv.bias, formats.state_page
         )
+        inputs = ConvInputs.with_gates(windowed.width, windowed.parts, windowed.gates)
+        self.verify_shape = dataclasses.replace(self.conv_shape, inputs=inputs)
+        self.gates_apart = projected.gates_apart
+        self.kept_gates = tuple(columns.moved(-inputs.gates.start) for columns in windowed.gates)
         self.content = values.times(1), values.width, keys.width
         self.conv_content = conv.width - 1, channels
         taps = {f"{name}.weight": (axes, 1, conv.width) for name, axes in conv.tensors.items()}
@@ -84,7 +93,7 @@ class Recurrent(Layer):
 
     @abc.abstractmethod
     def gates(self, views: Sequence[View], kernels: Kernels) -> Gates:
-        """`views` has one for each of `gate_columns`. Their tokens may lie along one axis or two."""
+        """`views` has one for each of `Projected.gates`. Their tokens may lie along one axis or two."""
 
     def caches(self) -> dict[str, Cache]:
         conv, shape = self.conv_shape, self.shape
@@ -100,25 +109,24 @@ class Recurrent(Layer):
             ),
         }
         if self.shape.window > 1:
-            caches["window"] = Cache("state", conv.window_inputs, shape.dtype, (0, VALUE_HEADS))
+            caches["window"] = Cache("state", self.verify_shape.window_inputs, shape.dtype, (0, VALUE_HEADS))
         return caches
 
     def ops(self) -> list[Use]:
         decoding: list[Use] = [(recurrent_decode.OP, self.shape)]
         if self.shape.window > 1:
-            decoding = [(causal_conv_verify.OP, self.conv_shape), (recurrent_verify.OP, self.shape)]
+            decoding = [(causal_conv_verify.OP, self.verify_shape), (recurrent_verify.OP, self.shape)]
         return [(causal_conv.OP, self.conv_shape), *decoding, (recurrent_prefill.OP, self.shape)]
 
     def scan(
         self,
         x: Float[Array, "T width"],
+        gates: Sequence[View],
         pools: LayerPools,
         batch: ForwardBatch,
         norm: GatedNorm | None = None,
-        gate_views: Sequence[View] = (),
     ) -> tuple[Float[Array, "T channels"], LayerPools]:
-        """`x` is the whole result of the input projection. `gate_views` gives gates that are not in it."""
-        gates = self.gates(gate_views or [View(x, columns) for columns in self.gate_columns], batch.kernels)
+        """`x` and `gates` are as `Projected` describes them."""
         if self.shape.window > 1:
             out, pools = self._scan_with_windows(x, gates, pools, batch)
         elif batch.rows.decode_only:  # its kernel may apply the norm
@@ -128,11 +136,11 @@ class Recurrent(Layer):
         return (norm(out) if norm else out).reshape(len(x), -1), pools
 
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
-        shape = len(windows.read), self.shape.window, self.conv_shape.inputs.width
+        shape = len(windows.read), self.shape.window, self.verify_shape.inputs.width
         return self._verify(jnp.zeros(shape, self.shape.dtype), pools, windows, kernels)[1]
 
     def _scan(
-        self, x: Array, gates: Gates, pools: LayerPools, batch: ForwardBatch, norm: GatedNorm | None
+        self, x: Array, gates: Sequence[View], pools: LayerPools, batch: ForwardBatch, norm: GatedNorm | None
     ) -> tuple[Array, LayerPools]:
         places, kernels = (batch.rows, batch.slots), batch.kernels
         inputs, pools = self._convolve(x, gates, pools, places, kernels)
@@ -140,9 +148,12 @@ class Recurrent(Layer):
         return (out, pools) if batch.rows.decode_only else self._prefill(out, inputs, pools, places, kernels)
 
     def _scan_with_windows(
-        self, x: Array, gates: Gates, pools: LayerPools, batch: ForwardBatch
+        self, x: Array, gates: Sequence[View], pools: LayerPools, batch: ForwardBatch
     ) -> tuple[Array, LayerPools]:
-        out, pools = self._verify(batch.in_windows(x), pools, batch.windows(), batch.kernels)
+        fresh = batch.in_windows(x)
+        if self.gates_apart:
+            fresh = jnp.concatenate([fresh, *(batch.in_windows(view.sliced()) for view in gates)], axis=-1)
+        out, pools = self._verify(fresh, pools, batch.windows(), batch.kernels)
         out = out.reshape(-1, *out.shape[2:])
         if batch.rows.decode_only:
             return out, pools
@@ -150,13 +161,13 @@ class Recurrent(Layer):
         return self._prefill(out, inputs, pools, batch.prefills(), batch.kernels)
 
     def _convolve(
-        self, x: Array, gates: Gates, pools: LayerPools, places: _Places, kernels: Kernels
+        self, x: Array, gates: Sequence[View], pools: LayerPools, places: _Places, kernels: Kernels
     ) -> tuple[_Inputs, LayerPools]:
         conv = self.conv_shape
         pool, parts = kernels(causal_conv.OP, conv)(
             pools.state("conv"), x, conv.inputs, self.taps[...], *places, *self._bias
         )
-        return self._inputs(parts, gates), pools.put("conv", pool)
+        return self._inputs(parts, gates, kernels), pools.put("conv", pool)
 
     def _prefill(
         self, decoded: Array, inputs: _Inputs, pools: LayerPools, places: _Places, kernels: Kernels
@@ -169,7 +180,7 @@ class Recurrent(Layer):
     def _verify(
         self, x: Float[Array, "R W width"], pools: LayerPools, windows: Windows, kernels: Kernels
     ) -> tuple[Array, LayerPools]:
-        conv = self.conv_shape
+        conv = self.verify_shape
         pair, (*parts, kept) = kernels(causal_conv_verify.OP, conv)(
             PoolPair.of(pools.state("conv"), pools.state("window")),
             x,
@@ -179,16 +190,14 @@ class Recurrent(Layer):
             *self._bias,
         )
         pools = pools.put("conv", pair.first).put("window", pair.second)
-        gates = self.gates(
-            [View(kept, at.moved(-conv.inputs.gates.start)) for at in self.gate_columns], kernels
-        )
-        return self._recur(recurrent_verify.OP, pools, kernels, *self._inputs(parts, gates), windows)
+        inputs = self._inputs(parts, [View(kept, columns) for columns in self.kept_gates], kernels)
+        return self._recur(recurrent_verify.OP, pools, kernels, *inputs, windows)
 
-    def _inputs(self, parts: Sequence[Array], gates: Gates) -> _Inputs:
+    def _inputs(self, parts: Sequence[Array], gates: Sequence[View], kernels: Kernels) -> _Inputs:
         shape = self.shape
         q, k, v = reversed(parts) if shape.rule == "mamba2" else parts  # it convolves x, B and C
         q, k = (part.reshape(*part.shape[:-1], shape.key_heads, -1) for part in (q, k))
-        return _Inputs(q, k, v.reshape(*v.shape[:-1], shape.value_heads, -1), gates)
+        return _Inputs(q, k, v.reshape(*v.shape[:-1], shape.value_heads, -1), self.gates(gates, kernels))
 
     def _recur(
         self, op: Op[Any], pools: LayerPools, kernels: Kernels, *inputs: Any

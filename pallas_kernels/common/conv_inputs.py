@@ -13,6 +13,7 @@ from hybridserve.pallas_kernels.common.columns import Columns
 
 L2_EPS = 1e-6
 _GATE_MULTIPLE = 128
+_NO_COLUMNS = Columns(0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +41,11 @@ class ConvInputs:
     width: int
     parts: tuple[ConvPart, ...]
     """In the order of the convolution's weights and state."""
-    gates: Columns
-    """A run that holds the recurrence's gates. A verify window keeps it beside the channels."""
+    gates: Columns = _NO_COLUMNS
+    """For a verify window: a run that holds the recurrence's gates, and is kept beside the channels."""
 
     @classmethod
-    def of(cls, width: int, parts: Sequence[ConvPart], gates: Sequence[Columns]) -> Self:
+    def with_gates(cls, width: int, parts: Sequence[ConvPart], gates: Sequence[Columns]) -> Self:
         """Widens the gates' run over its neighbours, so that each of a GPU block's threads has a column."""
         start, end = min(columns.start for columns in gates), max(columns.end for columns in gates)
         size = min(end - start + (start - end) % _GATE_MULTIPLE, width)

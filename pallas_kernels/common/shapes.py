@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 import numpy as np
 
+from hybridserve.pallas_kernels.common.columns import Columns
 from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs
 from hybridserve.pallas_kernels.common.states import Page
 
@@ -141,6 +142,19 @@ class ProjectionShape:
 
     def __str__(self) -> str:
         return f"{self.outputs} x {self.inputs} {self.dtype}"
+
+
+@dataclasses.dataclass(frozen=True)
+class GatedNormShape:
+    gate: Columns
+    inputs: int
+    """The width of the projection that holds the gate."""
+    before_gate: bool
+    dtype: str
+
+    @property
+    def window(self) -> int:
+        return 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,13 +38,13 @@ def delta_inputs(key_heads, value_heads, dim=128, by_key_head=False, first=0):
     qkvz = Columns(first, 2 * (key_heads + value_heads) * dim)
     q, k, v, _ = qkvz.split([keys, keys, values, values])
     parts = ConvPart(q, dim, dim**-0.5), ConvPart(k, dim), ConvPart(v)
-    return ConvInputs.of(qkvz.end + 2 * value_heads, parts, [Columns(qkvz.end, 2 * value_heads)])
+    return ConvInputs.with_gates(qkvz.end + 2 * value_heads, parts, [Columns(qkvz.end, 2 * value_heads)])
 
 
 def mamba_inputs(channels, group_channels, heads):
     sizes = channels, channels, group_channels, group_channels, heads
     _, *xbc, dt = Columns(0, sum(sizes)).split(sizes)
-    return ConvInputs.of(sum(sizes), list(map(ConvPart, xbc)), [dt])
+    return ConvInputs.with_gates(sum(sizes), list(map(ConvPart, xbc)), [dt])
 
 
 FAMILY = {

@@ -98,6 +98,12 @@ COMPILES = [
         "h100",
     ),
     ("27b-tp8", ConvShape(delta_inputs(2, 6), 4, BF16), "short_prefill", "h100 v6e"),
+    (
+        "27b-tp8-unaligned-k1",
+        ConvShape(delta_inputs(2, 6, first=3), 4, BF16, 2),
+        "short_prefill one_decode",
+        "h100",
+    ),
     ("397b-tp8", ConvShape(delta_inputs(2, 8, first=16), 4, BF16), "many_decodes", "tpu7x"),
     (
         "397b-tp8-k1",

@@ -149,7 +149,7 @@ def test_a_slot_grows_by_the_windows_inputs_alone(k):
         unit_bytes(abstract_model(config, EngineOptions(speculative_config=speculation))).state
         for speculation in (None, MTP | {"num_speculative_tokens": k})
     )
-    hidden, inputs_per_token = 2 * 2560, 24 * 2 * (8192 + 2 * 32)
+    hidden, inputs_per_token = 2 * 2560, 24 * 2 * (8192 + 128)  # the 64 gates are kept in a run of 128
     padding = (24 + 2) * 2 * 8 * 128  # each layer's inputs, and the head's two parts, fill whole tiles
     print(f"k={k}: {drafting:,} bytes a request, {drafting / plain:.3f} of {plain:,}")
     assert 0 <= drafting - plain - hidden - (k + 1) * (inputs_per_token + hidden) <= padding

@@ -70,7 +70,7 @@ def test_the_step_holds_our_kernels_and_copies_no_pool(family, target, speculate
         f"{family} on {target}: {kernel_calls(step)} kernels; pools {pools:,}; scratch "
         f"{memory.temp_size_in_bytes:,}; in host memory {memory.host_argument_size_in_bytes:,}"
     )
-    for_other_sizes = "matvec", "gated_matmul"
+    for_other_sizes = "gated_norm", "matvec", "gated_matmul"
     assert kernel_calls(step) >= sum(choice.op.name not in for_other_sizes for choice in kernels.choices)
     assert not moved(step, compiler, weights=False)
     assert memory.alias_size_in_bytes >= pools
