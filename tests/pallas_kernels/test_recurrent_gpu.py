@@ -26,8 +26,14 @@ GPU = Backend("gpu", interpret=True)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("decodes", "prefill", "tokens"),
-    [(1, 4, 5), (0, 7, 7), (0, 67, 67), (11, 66, 77)],
-    ids=["too short for a tile", "one tile", "whole tiles", "decodes before the first tile"],
+    [(1, 4, 5), (0, 7, 7), (0, 67, 67), (5, 72, 77), (9, 58, 71)],
+    ids=[
+        "too short for a tile",
+        "one tile",
+        "whole tiles",
+        "tokens before the first tile",
+        "decodes in the first tile",
+    ],
 )
 def test_the_convolution_covers_a_bucket_of_any_size(decodes, prefill, tokens, capfd):
     rows = *[ExampleRow("decode", 1, 9)] * decodes, ExampleRow("prefill", prefill, 3, snapshots=(4,))
