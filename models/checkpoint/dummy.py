@@ -30,7 +30,8 @@ class RandomTensors:
         shape, dtype, mean, spread = self._tensors[name]
         strides = np.array(_STRIDES[-len(shape) :])
         start, length = zlib.crc32(name.encode()) % _STARTS, int(np.dot(np.array(shape) - 1, strides)) + 1
-        run = (mean + spread * self._noise.take(np.arange(start, start + length), mode="wrap")).astype(dtype)
+        period = self._noise.take(np.arange(start, start + min(length, _STARTS)), mode="wrap")
+        run = np.resize((mean + spread * period).astype(dtype), length)
         rows = np.ndarray(shape, dtype, run.view(np.uint8), strides=tuple(strides * run.itemsize))
         return rows[slices(index)]
 
