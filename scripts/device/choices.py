@@ -207,7 +207,7 @@ def small_choices(machine: Machine) -> Iterator[Job]:
     trials = Trials(machine, _small(machine), steps.usual_steps(machine, 1, 4, 64))
     decodes = steps.usual_steps(machine, 1, 64, prefill=False)
     yield from _rehearsed(machine, trials.of_ops(), trials.of_options(_DECODE_OPTIONS, decodes))
-    if len(machine.devices(2)) == 2 and not machine.tiny:
+    if len(machine.devices(2)) == 2:
         pair = Trials(
             machine, subjects.few_layers(machine, subjects.SMALL, 8, tensor_parallel_size=2), decodes
         )

@@ -13,7 +13,8 @@ from hybridserve.runner.state import Shapes
 from scripts.device.machine import Machine
 from scripts.device.timers import Peak, device_seconds
 
-_LIBRARY_MATMULS = {"xla_gpu_enable_triton_gemm": False}
+_LIBRARY_MATMULS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+"""cuBLAS's own choice of kernel. An engine's pools leave no room to time others."""
 _NARROWEST = 16
 """A convolution's weights are narrower."""
 

@@ -64,8 +64,16 @@ RUNS: dict[str, list[list[Stage]]] = {
         ],
     ],
     "speed": [
-        [Stage("targets.dense_throughput", "Qwen3.5-9B", weight=2, cold=True)],
-        [Stage("targets.expert_throughput", "Qwen3.5-35B-A3B-FP8", weight=3, cold=True)],
+        [
+            Stage(
+                "targets.dense_throughput",
+                "Qwen3.5-9B",
+                "It starts with nothing compiled.",
+                weight=2,
+                cold=True,
+            )
+        ],
+        [Stage("targets.expert_throughput", "Qwen3.5-35B-A3B-FP8", weight=3)],
     ],
     "choices": [
         [

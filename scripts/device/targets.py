@@ -101,9 +101,7 @@ def _throughput(machine: Machine, name: str, target: str) -> None:
     with subject.engine() as llm:
         runner = llm._engine.executor.runner
         llm.generate(ids([1, 2, 3]), SamplingParams(max_tokens=2), use_tqdm=False)
-        print(
-            f"- From a cold start, the first request is answered after {time.perf_counter() - start:.0f} s."
-        )
+        print(f"- The first request is answered after {time.perf_counter() - start:.0f} s.")
         llm.warm_up()
         programs = runner.compiler.compilations
         print(f"- All {programs} programs are ready after {time.perf_counter() - start:.0f} s.")

@@ -105,9 +105,8 @@ class Peak(NamedTuple):
 def measure_peak(machine: Machine) -> Peak:
     """In a turn of its own, times a pass over an array and a matmul. Zeros would run faster."""
     size = 256 if machine.tiny else 8192
-    data, matrix = (
-        jax.random.normal(jax.random.key(0), (rows, size), jnp.bfloat16) for rows in (8 * size, size)
-    )
+    data = jax.random.normal(jax.random.key(0), (4 * size, size), jnp.float32)
+    matrix = data[:size].astype(jnp.bfloat16)
     negate = jax.jit(jnp.negative, donate_argnums=0).lower(data).compile()
     multiply = jax.jit(lambda x: x @ x.T).lower(matrix).compile()
 

@@ -169,7 +169,8 @@ def test_a_profile_with_no_gpu_in_it_is_refused():
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_goes_from_end_to_end_on_a_cpu(run, tmp_path):
     command = [sys.executable, "-m", "scripts.device.report", run, f"--output={tmp_path}", "--minutes=60"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
     text = (tmp_path / f"{run}.md").read_text()
     assert done.returncode == 0, text + (tmp_path / f"{run}.log").read_text()[-4000:]
     _, *sections = text.split("\n## ")
@@ -179,6 +180,7 @@ def test_a_run_goes_from_end_to_end_on_a_cpu(run, tmp_path):
     if run == "speed":
         assert text.count("tokens/s in all") == 4 and text.count("Its matmuls alone take") == 4
     if run == "choices":
+        assert "on 2 devices" in text and "widened" in text
         assert json.loads((tmp_path / "tiles.json").read_text())["version"] == 1
 
 
