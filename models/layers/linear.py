@@ -158,4 +158,6 @@ class Embedding(nnx.Module):
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device, so that each draws the same tokens."""
         local_logits = projected(hidden, self.kernel[...], jnp.float32)
-        return self.layout.joined(local_logits, self.tokens.name, dimension=1)[:, : self.vocab_size]
+        # Gathered along the vocabulary, they would lie by column, which a GPU's sampler cannot fuse.
+        shares = self.layout.joined(local_logits[None], self.tokens.name)
+        return shares.swapaxes(0, 1).reshape(len(hidden), -1)[:, : self.vocab_size]
