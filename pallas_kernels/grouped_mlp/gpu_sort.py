@@ -6,6 +6,7 @@ the block's. Every block counts that for itself, so none waits for another. A la
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Sorting(TiledRows):
 
     @property
     def chunk(self) -> int:
-        return _largest_divisor(self.tokens, _MOST_IN_A_CHUNK)
+        return min(self.tokens, _MOST_IN_A_CHUNK)
 
 
 class _Refs(NamedTuple):
@@ -69,8 +70,9 @@ def sort(
     x = in_runs(x, activations)
     # The interpreter pays by the block.
     most_tokens = sorting.chunk // 2 if interpret else sorting.tokens // _FEWEST_BLOCKS
-    tokens = _largest_divisor(sorting.chunk, most_tokens)
-    by_chunk = chosen.reshape(-1, 1, sorting.chunk * sorting.chosen)
+    tokens = _largest_divisor(math.gcd(sorting.tokens, sorting.chunk), most_tokens)
+    filled = jnp.pad(chosen, ((0, -sorting.tokens % sorting.chunk), (0, 0)), constant_values=NOWHERE)
+    by_chunk = filled.reshape(-1, 1, sorting.chunk * sorting.chosen)
 
     def sort_tokens(*refs: Ref) -> None:
         _sort_block(sorting, tokens, _Refs(*refs))
@@ -107,7 +109,7 @@ def _sort_block(sorting: Sorting, tokens: int, refs: _Refs) -> None:
     layout: Any = plgpu.Layout.WG_STRIDED((size,), vec_size=1)
     groups = plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
     zeros, table_ref = plgpu.layout_cast(jnp.zeros(size, jnp.int32), layout), refs.table.at[pl.ds(size, size)]
-    store(refs.own_chosen, load(refs.chosen.at[chunk], warp_per_row(*refs.own_chosen.shape)))
+    _copy(refs.chosen.at[chunk], refs.own_chosen)
 
     def choices_of(token: Array) -> list[Array]:
         return [refs.own_chosen[0, token * sorting.chosen + rank] for rank in range(sorting.chosen)]
@@ -161,6 +163,14 @@ def _sort_block(sorting: Sorting, tokens: int, refs: _Refs) -> None:
         return count(own, next_rows)
 
     lax.fori_loop(first, first + tokens, place, (ends - tiles) * sorting.tile + before)
+
+
+def _copy(source: Ref, target: Ref) -> None:
+    """Lanes share a row only if it divides evenly, so its tail goes apart. A lane could not hold it all."""
+    length = source.shape[1]
+    for start, end in itertools.pairwise(sorted({0, length - length % LANES, length})):
+        columns = pl.ds(start, end - start)
+        store(target.at[:, columns], load(source.at[:, columns], warp_per_row(1, end - start)))
 
 
 def _largest_divisor(number: int, most: int) -> int:
