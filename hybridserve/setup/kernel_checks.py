@@ -11,19 +11,25 @@ import jax
 
 from hybridserve import pallas_kernels
 from hybridserve.pallas_kernels.common.check import compare
-from hybridserve.pallas_kernels.common.examples import DECODES, MIXED
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, Scenario
 from hybridserve.pallas_kernels.common.op import Backend, Op
 
 _CONTEXT_SCALE = 5
 """Makes the examples' contexts long enough for attention to split them."""
 
 
+def checks_of(op: Op[Any], backend: Backend, shape: Any) -> list[tuple[Any, Scenario]]:
+    if op.gpu_checks and backend.is_on_a_gpu:
+        return op.gpu_checks(shape)
+    return [(shape, DECODES), (shape, MIXED)] if op.applies_to(shape, DECODES) else [(shape, MIXED)]
+
+
 def problem_with(op: Op[Any], backend: Backend, shape: Any) -> str | None:
     """Runs a back end against its reference at this shape, and returns what went wrong, if anything."""
-    for scenario in (DECODES, MIXED) if op.applies_to(shape, DECODES) else (MIXED,):
+    for checked, scenario in checks_of(op, backend, shape):
         rows = tuple(dataclasses.replace(row, context=_CONTEXT_SCALE * row.context) for row in scenario.rows)
         try:
-            comparison = compare(op, backend, shape, dataclasses.replace(scenario, rows=rows))
+            comparison = compare(op, backend, checked, dataclasses.replace(scenario, rows=rows))
         except Exception as error:  # compilers raise many kinds, and each means that the kernel cannot serve
             return f"it raised {type(error).__name__}: {next(iter(str(error).splitlines()), '')[:200]}"
         if not comparison.passed:

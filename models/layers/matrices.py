@@ -9,7 +9,7 @@ from hybridserve.models.weights import WeightSource, weight_from
 from hybridserve.pallas_kernels import grouped_matmul
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
-from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, activations_of
 
 
 class Matrices(nnx.Module):
@@ -31,7 +31,7 @@ class Matrices(nnx.Module):
     def operand(self) -> Matrix:
         kernel = self.kernel[...].reshape(-1, *self.kernel.shape[-2:])
         scales = None if self.scales is None else self.scales[...].reshape(-1, *self.scales.shape[-2:])
-        return Matrix(kernel, scales, grouped_matmul.activations_of(self.shape))
+        return Matrix(kernel, scales, activations_of(self.shape))
 
     def __call__(
         self, x: Float[Array, "T inputs"], kernels: Kernels, leading: Array | None

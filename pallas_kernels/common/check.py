@@ -14,6 +14,8 @@ from hybridserve.pallas_kernels.common.states import PoolPair, StatePool
 
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 4e-3}
 """The largest error allowed, as a fraction of the reference's largest magnitude."""
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+"""A reference runs once, so tuning its matmuls would only delay the start."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +37,11 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Ke
     shape = op.as_served(shape, backend.name) if op.as_served else shape
     scenario = scenario.widened(shape.window, op.serves)
     args = op.example(shape, scenario)
+    reference = op.implementation(Backend("reference"))
+    if backend.is_on_a_gpu:
+        reference = jax.jit(reference, compiler_options=_UNTUNED)
     with jax.default_matmul_precision("highest"):
-        expected = op.implementation(Backend("reference"))(*args)
+        expected = reference(*args)
     actual = op.implementation(backend)(pool_for(backend.name, args[0]), *args[1:])
     defined = op.live_outputs(scenario) if op.live_outputs else scenario.mask(*op.serves)
     errors = []

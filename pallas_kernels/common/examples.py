@@ -224,6 +224,11 @@ def prefill(length: int) -> Scenario:
     return Scenario((ExampleRow("prefill", length),), length, 1)
 
 
+def padded(tokens: int) -> Scenario:
+    """A step of this size, whose last eighth is padding."""
+    return Scenario((ExampleRow("prefill", tokens - tokens // 8),), tokens, 1)
+
+
 DECODES = Scenario(
     (ExampleRow("decode", 1, 150), ExampleRow("decode", 0, 7), ExampleRow("decode", 1, 16, in_place=False)),
     padded_tokens=4,

@@ -26,6 +26,11 @@ class Backend:
     tiles: Tiles = ()
     """Those that differ from the kernel's own."""
 
+    @property
+    def is_on_a_gpu(self) -> bool:
+        """Whether it is a GPU's kernel, compiled for the chip."""
+        return self.name == "gpu" and not self.interpret
+
     def __str__(self) -> str:
         return f"{self.name} (interpreted)" if self.interpret else self.name
 
@@ -57,6 +62,8 @@ class Op[Shape]:
     """The shape that a back end computes when it is given this one, if that can differ."""
     gpu_only: bool = False
     """Whether it only saves a GPU's launches or traffic. It then has no `tpu`, and a TPU runs `xla`."""
+    gpu_checks: Callable[[Shape], list[tuple[Shape, Scenario]]] | None = None
+    """What start-up checks on a GPU, if the kernel takes other paths at other sizes of a step."""
 
     def applies_to(self, shape: Any, scenario: Scenario) -> bool:
         return any(row.kind in self.serves for row in scenario.widened(shape.window, self.serves).rows)

@@ -26,19 +26,20 @@ import numpy as np
 from hybridserve.pallas_kernels.common.examples import Scenario
 from hybridserve.pallas_kernels.common.op import BackendName, Op, Work
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
-from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, Matrix
+from hybridserve.pallas_kernels.grouped_matmul.gpu_paths import path_of, steps_for
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, MOST_ROWS
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, activations_of
+from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 
 _EXAMPLE_WEIGHTS = 1 << 25
 """An example has fewer groups than its shape if it would otherwise hold more weights than this."""
+_PERIOD = 65537
+"""An example's weights repeat, so they are quick to make. It is a prime, so a misplaced tile still shows."""
 
 
 def can_multiply_in_fp8(dtype: str, block: tuple[int, int] | None) -> bool:
     """A model in float32 stays exact. Only a tiny model has blocks that are finer than the matrix unit's."""
     return dtype != "float32" and block is not None and not any(side % 64 for side in block)
-
-
-def activations_of(shape: MatmulShape) -> Fp8Activations | None:
-    return Fp8Activations(shape.block[1]) if shape.block and shape.fp8_activations else None
 
 
 def as_served(shape: MatmulShape, backend: BackendName) -> MatmulShape:
@@ -62,7 +63,8 @@ def example_matrix(rng: np.random.Generator, shape: MatmulShape, used: np.ndarra
     idle = 0 if shape.weight_dtype == "int8" else np.nan
     weights = np.full((len(used), shape.outputs, shape.inputs), idle, shape.weight_dtype)
     for group in np.flatnonzero(used):
-        weights[group] = values.astype(shape.weight_dtype)[rng.integers(0, 256, weights.shape[1:], np.uint8)]
+        picks = rng.integers(0, 256, min(weights[group].size, _PERIOD), np.uint8)
+        weights[group] = np.resize(values.astype(shape.weight_dtype)[picks], weights.shape[1:])
     scales: Any = None
     if shape.block:
         blocks = len(used), shape.outputs // shape.block[0], shape.inputs // shape.block[1]
@@ -118,6 +120,11 @@ def _work(shape: MatmulShape, scenario: Scenario) -> Work:
     )
 
 
+def _gpu_checks(shape: MatmulShape) -> list[tuple[MatmulShape, Scenario]]:
+    steps = steps_for(lambda rows: {path_of(shape, rows, row_tile(rows, 1, FEWEST_ROWS, MOST_ROWS))})
+    return [(shape, step) for step in steps]
+
+
 OP = Op(
     "grouped_matmul",
     _example,
@@ -125,4 +132,5 @@ OP = Op(
     serves=("decode", "window", "prefill"),
     live_outputs=_live_outputs,
     as_served=as_served,
+    gpu_checks=_gpu_checks,
 )

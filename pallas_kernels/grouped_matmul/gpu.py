@@ -11,6 +11,7 @@ from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import Plan, run_kerne
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs, quantise
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import (
     FEWEST_ROWS,
+    MOST_OUTPUTS,
     MOST_ROWS,
     WGMMA_ROWS,
     Launch,
@@ -25,7 +26,7 @@ from hybridserve.pallas_kernels.grouped_matmul.operands import (
 )
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits, row_tile
 
-TILES = {"most_rows": (MOST_ROWS, 64), "most_outputs": (256, 128)}
+TILES = {"most_rows": (MOST_ROWS, 64), "most_outputs": (MOST_OUTPUTS, 128)}
 """At the largest, registers hold three float32 tiles of 128 by 128: two sums, and one step's product."""
 
 

@@ -13,7 +13,7 @@ WGMMA_ROWS = 64
 """Of `wgmma`'s left operand."""
 FEWEST_ROWS = 8
 """Of its right operand."""
-MOST_ROWS = 128
+MOST_ROWS, MOST_OUTPUTS = 128, 256
 _WIDEST = 128
 _NARROWEST_COPY = 16
 """The 16-bit columns that the smallest swizzle spans."""

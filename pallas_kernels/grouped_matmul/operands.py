@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.shapes import MatmulShape
+
 FP8 = jnp.float8_e4m3fn
 _LARGEST = float(jnp.finfo(FP8).max)
 _SMALLEST_PEAK = 1e-10
@@ -20,6 +22,10 @@ class Fp8Activations:
     """Each run of `block` inputs in a row is scaled so that its largest is 448, and rounded to FP8."""
 
     block: int
+
+
+def activations_of(shape: MatmulShape) -> Fp8Activations | None:
+    return Fp8Activations(shape.block[1]) if shape.block and shape.fp8_activations else None
 
 
 def scaled_for_fp8(blocks: Array, axis: int, spread: Callable[[Array], Array]) -> tuple[Array, Array]:

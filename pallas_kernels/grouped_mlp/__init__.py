@@ -14,19 +14,26 @@ Where `down` quantises its rows, it takes them in float32.
 """
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from hybridserve.pallas_kernels import grouped_matmul
-from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.examples import Scenario, padded
 from hybridserve.pallas_kernels.common.op import BackendName, Op, Work
 from hybridserve.pallas_kernels.common.shapes import MlpShape
-from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity
+from hybridserve.pallas_kernels.grouped_matmul.gpu_paths import path_of, steps_for
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, MOST_OUTPUTS, MOST_ROWS
+from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity, activations_of
+from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
+from hybridserve.pallas_kernels.grouped_mlp.tiled_rows import TiledRows
 from hybridserve.pallas_kernels.select_experts.routing import Routing
 
 _ROWS = "decode", "window", "prefill"
+_LONG_SORT = 1024
+"""From this many tokens on, a block of the GPU's sort takes several."""
 
 
 def _as_served(shape: MlpShape, backend: BackendName) -> MlpShape:
@@ -73,4 +80,35 @@ def _work(shape: MlpShape, scenario: Scenario) -> Work:
     return Work(flops, (int(used.sum()) + shape.shared) * stored + moved)
 
 
-OP: Op[MlpShape] = Op("grouped_mlp", _example, _work, serves=_ROWS, as_served=_as_served)  # type: ignore[arg-type]
+def _gpu_checks(shape: MlpShape) -> list[tuple[MlpShape, Scenario]]:
+    """An example holds only a few groups of real size, so a step over all of them has narrow ones."""
+    gate_up, down, groups = shape.gate_up, shape.down, grouped_matmul.example_groups(shape.gate_up)
+
+    def paths(tokens: int) -> set[Hashable]:
+        rows, tile, sort = tokens, row_tile(tokens, 1, FEWEST_ROWS, MOST_ROWS), None
+        if shape.chosen:
+            tiled = TiledRows(tokens, shape.chosen, groups, shape.shared)
+            rows, tile, sort = tiled.count, tiled.tile, tokens >= _LONG_SORT
+        first = path_of(gate_up, rows, tile, Nonlinearity(shape.gated), activations_of(down))
+        return {("gate_up", first), ("down", path_of(down, rows, tile)), sort}
+
+    checks = [(shape, step) for step in steps_for(paths)]
+    if not shape.chosen:
+        return checks
+    narrow = dataclasses.replace(
+        shape,
+        gate_up=dataclasses.replace(gate_up, outputs=(1 + shape.gated) * 128, inputs=MOST_OUTPUTS),
+        down=dataclasses.replace(down, outputs=MOST_OUTPUTS, inputs=128),
+    )
+    # Tiles of 64 rows are then many enough to take the widest form, which a few groups' never are.
+    return [*checks, (narrow, padded(32 * max(down.groups // shape.chosen, 1)))]
+
+
+OP: Op[MlpShape] = Op(
+    "grouped_mlp",
+    _example,
+    _work,
+    serves=_ROWS,  # type: ignore[arg-type]
+    as_served=_as_served,
+    gpu_checks=_gpu_checks,
+)

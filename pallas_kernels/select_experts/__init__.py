@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.examples import MIXED, Scenario, padded
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.shapes import RouterShape
 
@@ -36,4 +36,16 @@ def _work(shape: RouterShape, scenario: Scenario) -> Work:
     return Work(2 * tokens * shape.experts * shape.hidden, (tokens + shape.experts) * shape.hidden * itemsize)
 
 
-OP = Op("select_experts", _example, _work, serves=("decode", "window", "prefill"), gpu_only=True)
+def _gpu_checks(shape: RouterShape) -> list[tuple[RouterShape, Scenario]]:
+    """A block takes one, two or four tokens."""
+    return [(shape, scenario) for scenario in (padded(1), padded(2), MIXED)]
+
+
+OP = Op(
+    "select_experts",
+    _example,
+    _work,
+    serves=("decode", "window", "prefill"),
+    gpu_only=True,
+    gpu_checks=_gpu_checks,
+)

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
-from hybridserve.pallas_kernels.common.op import Backend
+from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul import OP
+from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import quantise
 from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits
 from hybridserve.setup.kernel_checks import problem_with
@@ -99,6 +100,20 @@ def test_fp8_products_follow_deepseeks_definition_in_any_bucket(backend, rows):
     np.testing.assert_allclose(np.float32(actual), expected, rtol=2**-8, atol=1e-5)
 
 
+def test_rows_are_quantised_as_in_vllm_at_any_magnitude():
+    """Its scale is a block's largest magnitude, or 1e-10 if that is more, over 448."""
+    peaks = np.array([0, 2.0**-40, 1, 448, 2.0**127, np.nan])
+    pattern = np.random.default_rng(0).uniform(-0.9, 0.9, 128)
+    pattern[5] = -251 / 256  # a prime, so that no quotient lies halfway between two numbers of FP8
+    x = np.stack([peaks[:, None] * pattern, np.tile(pattern, (6, 1))], axis=1).astype(ml_dtypes.bfloat16)
+    values, scales = quantise(x.reshape(6, 256), 6, Fp8Activations(128), interpret=True)
+
+    expected = np.maximum(np.abs(np.float64(x)).max(axis=2), 1e-10) / 448
+    np.testing.assert_allclose(scales.T, expected, rtol=1e-6)
+    rounded = (np.float64(x) / expected[..., None]).clip(-448, 448).astype(FP8)
+    np.testing.assert_array_equal(np.float32(values), np.float32(rounded).reshape(6, 256))
+
+
 @pytest.mark.parametrize(("tile", "alignment"), [(16, 8), (16, 16)])
 def test_visits_cover_each_row_once_with_its_own_group(tile, alignment):
     rng, rows = np.random.default_rng(0), 96
@@ -126,6 +141,20 @@ def test_the_start_up_check_of_many_experts_holds_only_a_few():
     shape = MatmulShape(512, 256, 4096, "bfloat16", FP8, BLOCK)
     assert OP.example(shape, DECODES)[0].nbytes <= 1 << 25
     assert problem_with(OP, XLA, dataclasses.replace(TINY_FP8, groups=1)) is None
+
+
+@pytest.mark.parametrize("wrong_rows", [None, 1, 32])
+def test_the_start_up_check_finds_a_fault_in_one_height_of_tile(wrong_rows, monkeypatch):
+    reference = OP.implementation(Backend("reference"))
+
+    def faulty(weights, scales, x, *others):
+        return reference(weights, scales, x, *others) * (2 if len(x) == wrong_rows else 1)
+
+    monkeypatch.setattr(
+        Op, "implementation", lambda _, backend: faulty if backend.name == "gpu" else reference
+    )
+    problem = problem_with(OP, Backend("gpu"), MatmulShape(1, 128, 128, "bfloat16", FP8, BLOCK, True))
+    assert "differs" in problem if wrong_rows else problem is None
 
 
 # One device's share of Qwen3.5-397B-A17B among 8, with experts split by width and by number.

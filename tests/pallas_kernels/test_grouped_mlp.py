@@ -1,21 +1,29 @@
 """The grouped MLP's back ends against its reference, and through the real compilers."""
 
+import dataclasses
+import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario, padded
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import MatmulShape, MlpShape
-from hybridserve.pallas_kernels.grouped_matmul import activations_of
+from hybridserve.pallas_kernels.grouped_matmul import example_groups
+from hybridserve.pallas_kernels.grouped_matmul import gpu as gpu_matmul
+from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import Launch
-from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, Nonlinearity
-from hybridserve.pallas_kernels.grouped_mlp import OP
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, Nonlinearity, activations_of
+from hybridserve.pallas_kernels.grouped_mlp import OP, gpu
 from hybridserve.pallas_kernels.grouped_mlp.gpu_sort import NOWHERE, Sorting, sort
 from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
 from hybridserve.pallas_kernels.select_experts.routing import Routing
+from hybridserve.runner.packing import Buckets
+from hybridserve.setup.kernel_checks import checks_of
 from scripts.gpu_dumps import kernels_of
 from tests import deviceless
 from tests.pallas_kernels.checks import assert_matches_reference
@@ -65,6 +73,14 @@ def test_output_matches_the_reference(backend, shape, scenario, capfd):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 16, 32])
+def test_tiles_of_a_few_rows(tokens, capfd):
+    assert_matches_reference(
+        OP, GPU, mlp(3, 128, 128, "in_fp8", chosen=2, shared=True), padded(tokens), capfd
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["in_fp8", "int8"])
 def test_tiles_of_64_rows(weights, capfd):
     backend = Backend("gpu", True, (("most_rows", 64),))
@@ -99,7 +115,19 @@ def test_the_sort_gives_each_choice_a_row_in_a_tile_of_its_group(tokens, groups)
     np.testing.assert_array_equal(rows.values[places[places >= 0]], x[np.nonzero(places >= 0)[0]])
 
 
-def abstract_arguments(shape, tokens):
+def test_counting_is_no_dearer_for_a_prime_number_of_tokens():
+    def largest_array(tokens):
+        chosen = jax.ShapeDtypeStruct((tokens, 8), "int32")
+        sorting = Sorting(tokens, 8, 256, shared=True)
+        traced = jax.make_jaxpr(lambda x, chosen: sort(x, chosen, sorting, None, False))(
+            jax.ShapeDtypeStruct((tokens, 64), "bfloat16"), chosen
+        )
+        return max(math.prod(out.aval.shape) for equation in traced.eqns for out in equation.outvars)
+
+    assert largest_array(8191) <= largest_array(8192)
+
+
+def abstract_arguments(shape, tokens, groups=None):
     array = jax.ShapeDtypeStruct
 
     def matrix(matmul, groups):
@@ -114,7 +142,8 @@ def abstract_arguments(shape, tokens):
 
     x, choices = array((tokens, shape.down.outputs), shape.dtype), (tokens, shape.chosen)
     routing = Routing(array(choices, "int32"), array(choices, "float32"), array((tokens,), "float32"))
-    return mlps(shape.down.groups), x, routing if shape.chosen else None, mlps(1) if shape.shared else None, x
+    routed = mlps(groups or shape.down.groups)
+    return routed, x, routing if shape.chosen else None, mlps(1) if shape.shared else None, x
 
 
 REAL_SHAPES = {
@@ -125,6 +154,43 @@ REAL_SHAPES = {
     "nemotron-nano": mlp(128, 2688, 1856, gated=False, chosen=6),
     "27b-fp8": mlp(1, 5120, 17408, "in_fp8"),
 }
+
+
+@pytest.mark.parametrize("name", REAL_SHAPES)
+def test_the_start_up_check_takes_every_tiling_that_a_bucket_does(name, monkeypatch):
+    def tilings(steps):
+        taken = set()
+
+        def run_kernel(matrix, shared, x, plan, tiling, launch, dtype):
+            taken.add((dataclasses.replace(tiling, splits=min(tiling.splits, 2)), dtype))
+            rows, outputs = len(x.values), matrix.weights.shape[1] // (1 + tiling.gated)
+            scales = jnp.zeros((outputs // tiling.width, rows)) if tiling.quantises else None
+            return Inputs(jnp.zeros((tiling.splits, rows, outputs), dtype), scales)
+
+        monkeypatch.setattr(gpu_matmul, "run_kernel", run_kernel)
+        for arguments in steps:
+            jax.eval_shape(functools.partial(gpu.run, interpret=False), *arguments)
+        return taken
+
+    monkeypatch.setattr(plgpu, "kernel", kernel_of_zeros)
+    shape, checks = REAL_SHAPES[name], checks_of(OP, Backend("gpu"), REAL_SHAPES[name])
+    buckets = [bucket for window in (1, 2, 3) for bucket in Buckets(256, 8192, window, few=True).all()]
+    served = tilings(abstract_arguments(shape, tokens) for tokens in {bucket.tokens for bucket in buckets})
+    checked = tilings(
+        abstract_arguments(s, step.padded_tokens, example_groups(s.gate_up)) for s, step in checks
+    )
+    assert served <= checked
+    assert max(example_groups(each.gate_up) for each, _ in checks) == shape.down.groups
+
+
+def kernel_of_zeros(body, out_type, **_):
+    return lambda *_: jax.tree.map(lambda out: jnp.zeros(out.shape, out.dtype), out_type)
+
+
+@pytest.mark.compile
+def test_the_sort_does_not_spill_on_choices_that_lanes_cannot_share():
+    arguments = deviceless.placed_on("h100", abstract_arguments(REAL_SHAPES["397b-fp8-among-8"], 63))
+    assert not any(k.spilled_bytes for k in kernels_of(OP.implementation(Backend("gpu")).lower(*arguments)))
 
 
 @pytest.mark.compile

@@ -1,0 +1,40 @@
+"""Finds the steps that the start-up check needs, since the GPU's matmul is tiled by a step's size."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+
+import jax
+
+from hybridserve.pallas_kernels.common.examples import Scenario, padded
+from hybridserve.pallas_kernels.common.shapes import MatmulShape
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import MOST_OUTPUTS, Launch, Tiling, choose_tiling
+from hybridserve.pallas_kernels.grouped_matmul.operands import (
+    Fp8Activations,
+    Matrix,
+    Nonlinearity,
+    activations_of,
+)
+
+_TOKENS = [1 << power for power in range(14)]
+
+
+def path_of(
+    shape: MatmulShape,
+    rows: int,
+    tile: int,
+    nonlinearity: Nonlinearity | None = None,
+    then: Fp8Activations | None = None,
+) -> Tiling:
+    """The tiling for these rows. Any number of splits over one takes the same path, so all count as two."""
+    sides = shape.outputs, shape.inputs
+    scales = shape.block and jax.ShapeDtypeStruct(tuple(map(int.__floordiv__, sides, shape.block)), "float32")
+    matrix = Matrix(jax.ShapeDtypeStruct((1, *sides), shape.weight_dtype), scales, activations_of(shape))
+    launch = Launch(tile, MOST_OUTPUTS, shape.dtype, interpret=False)
+    tiling = choose_tiling(matrix, -(-rows // tile), launch, nonlinearity, then)
+    return dataclasses.replace(tiling, splits=min(tiling.splits, 2))
+
+
+def steps_for(paths: Callable[[int], set[Hashable]]) -> list[Scenario]:
+    """The smallest step that takes each path. `paths` gives those that a number of tokens takes."""
+    smallest = {path: tokens for tokens in reversed(_TOKENS) for path in paths(tokens)}
+    return [padded(tokens) for tokens in sorted(set(smallest.values()))]
