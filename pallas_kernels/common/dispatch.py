@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,6 +15,9 @@ type Use = tuple[Op[Any], Any]
 
 type Verifier = Callable[[Op[Any], Backend, Any], str | None]
 """Runs a kernel against its reference, and returns what went wrong, if anything."""
+
+_CHECKS_AT_ONCE = 4
+"""Each may hold a few copies of one real matrix, on the host and on the device."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +43,9 @@ def choose_kernels(uses: Iterable[Use], wanted: str, device: jax.Device, verify:
     """`wanted` is "auto" or a back end's name. A kernel that is named must serve, or this raises."""
     for_tpu = (device.platform if wanted == "auto" else wanted) == "tpu"
     open_uses = [(op, shape) for op, shape in dict.fromkeys(uses) if not (op.gpu_only and for_tpu)]
-    return Kernels(tuple(_choose(op, shape, wanted, device, verify) for op, shape in open_uses))
+    # A check is mostly compiling, and the first request waits for them all.
+    with ThreadPoolExecutor(_CHECKS_AT_ONCE, thread_name_prefix="hybridserve-check") as pool:
+        return Kernels(tuple(pool.map(lambda use: _choose(*use, wanted, device, verify), open_uses)))
 
 
 def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Verifier) -> KernelChoice:

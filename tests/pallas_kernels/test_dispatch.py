@@ -1,6 +1,7 @@
 """On a chip, a kernel serves only after passing its check, and never gives way silently."""
 
 import functools
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -67,3 +68,14 @@ def test_the_check_catches_a_faulty_kernel_and_remembers_only_a_pass(fault, verd
     assert check() is None
     monkeypatch.setattr(Op, "implementation", faulty)
     assert check() is None
+
+
+def test_kernels_are_checked_side_by_side_and_keep_their_order():
+    together = threading.Barrier(len(USES), timeout=30)
+
+    def verify(op, *_):
+        together.wait()
+        return op.name
+
+    choices = choose_kernels(USES, "auto", gpu("9.0"), verify).choices
+    assert [choice.reason for choice in choices] == [op.name for op, _ in USES]
