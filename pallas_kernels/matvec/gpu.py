@@ -4,6 +4,7 @@ It uses plain loads, which every GPU from Ampere on has. The norm's divisor is o
 it is found in the same pass and applied to the sums.
 """
 
+import itertools
 import math
 
 import jax
@@ -65,8 +66,11 @@ def run(
     at_once = min(max(1, loads_at_once // (thread_rows + tokens)), vectors // across)
     turns, left = divmod(vectors // across, at_once)
 
-    def spread(values: Array) -> Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(values, (rows, across, _VECTOR), (1, 2)), layout)
+    def spread(values: Array, height: int) -> Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(values, (height, across, _VECTOR), (1, 2)), layout)
+
+    def zeros(height: int) -> Array:
+        return plgpu.layout_cast(jnp.zeros((height, across), jnp.float32), layout.reduce(2))
 
     def matvec(weight_ref: Ref, x_ref: Ref, scale_ref: Ref, residual_ref: Ref, out_ref: Ref) -> None:
         own_rows = pl.ds(lax.axis_index("block") * rows, rows)
@@ -81,28 +85,36 @@ def run(
                 for token in range(tokens):
                     values = load(x_ref.at[token, column], layout.reduce(0)).astype(jnp.float32)
                     if scale is not None:
-                        squares[token] += jnp.sum(spread(values * values), axis=2)
+                        squares[token] += jnp.sum(spread(values * values, down), axis=2)
                         values *= scale
+                    values = spread(values, rows)
                     for half, matrix in enumerate(matrices):
-                        sums[token][half] += jnp.sum(matrix.astype(jnp.float32) * spread(values), axis=2)
+                        sums[token][half] += jnp.sum(matrix.astype(jnp.float32) * values, axis=2)
             return sums, squares
 
         # A loop, since the compiler would run out of registers if it could reorder all of a long row.
-        zeros = plgpu.layout_cast(jnp.zeros((rows, across), jnp.float32), layout.reduce(2))
-        start = [[zeros] * halves] * tokens, [zeros] * tokens
+        start = [[zeros(rows)] * halves] * tokens, [zeros(down)] * tokens if norm else []
         carry = lax.fori_loop(
             0, turns, lambda turn, carry: add_columns(turn * at_once, at_once, carry), start
         )
-        sums, squares = add_columns(turns * at_once, left, carry)
-        for token in range(tokens):
-            factor = lax.rsqrt(jnp.sum(squares[token], axis=1) / inputs + norm.eps) if norm else 1.0
-            y, *up = (jnp.sum(total, axis=1) * factor for total in sums[token])
+        carry = add_columns(turns * at_once, left, carry)
+        added = [  # loaded here, since a load cannot be moved above the barriers of a sum
+            None if residual is None else load(residual_ref.at[token, own_rows], layout.reduce((1, 2)))
+            for token in range(tokens)
+        ]
+        sums, squares = _across_threads(carry)
+        for token, addend in enumerate(added):
+            factor: Array | float = 1.0
+            if norm:
+                factor = jnp.concatenate([lax.rsqrt(squares[token] / inputs + norm.eps)] * (rows // down))
+            y, *up = (total * factor for total in sums[token])
             if activation:
                 y = y / (1 + jnp.exp(-y)) * up[0]
-            if residual is not None:
-                y += load(residual_ref.at[token, own_rows], layout.reduce((1, 2))).astype(jnp.float32)
+            if addend is not None:
+                y += addend.astype(jnp.float32)
             store(out_ref.at[token, own_rows], y.astype(out_ref.dtype))
 
+    sums_per_thread = tokens * (halves * rows // down + 1)  # each passes through shared memory
     return plgpu.kernel(
         matvec,
         out_type=jax.ShapeDtypeStruct((tokens, width), x.dtype),
@@ -110,7 +122,9 @@ def run(
         grid_names=("block",),
         kernel_name="matvec",
         # Nothing that it writes is read again, so stores need no barriers.
-        compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
+        compiler_params=mosaic_gpu.compiler_params(
+            unsafe_no_auto_barriers=True, reduction_scratch_bytes=4 * _THREADS * sums_per_thread
+        ),
         interpret=mosaic_gpu.interpret_params(interpret),
     )(
         weight.reshape(halves, width, vectors, _VECTOR),
@@ -118,3 +132,12 @@ def run(
         norm.scale.reshape(vectors, _VECTOR) if norm else None,
         residual,
     )
+
+
+def _across_threads(shares: _Sums) -> _Sums:
+    """Adds up all of them as one array, so that they share one pair of barriers."""
+    parts, structure = jax.tree.flatten(shares)
+    totals = jnp.sum(jnp.concatenate(parts), axis=1)
+    bounds = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
+    sums: _Sums = jax.tree.unflatten(structure, [totals[start:end] for start, end in bounds])
+    return sums
