@@ -66,7 +66,7 @@ def run(
     def take_tiles(weight_ref: Ref, x_ref: Ref, out_ref: Ref, ring: Any, results_ref: Ref) -> None:
         @plgpu.nd_loop((tiles[0] * tiles[1],), collective_axes="clusters")
         def _(tile: Any) -> None:
-            row, column = plgpu.planar_snake(tile.index[0], tiles, 0, min(band, tiles[0]))
+            row, column = plgpu.planar_snake(tile.index[0], tiles, 0, band)
             token, output = (row * cluster + lax.axis_index("cluster")) * TILE, column * TILE
             pipeline(compute_context=functools.partial(_compute_tile, out_ref, results_ref, token, output))(
                 x_ref.at[pl.ds(token, TILE)],

@@ -64,7 +64,9 @@ def run(
     query_tokens: int = TILES["query_tokens"][0],
 ) -> Written:
     _, kv_heads, page_size, _ = pages.shape
-    num_tokens, tile = len(qkv.values), math.gcd(len(qkv.values), query_tokens)
+    num_tokens = len(qkv.values)
+    # Each height has a layout of its own, and the start-up check runs these two.
+    tile = 1 if num_tokens % query_tokens else query_tokens
     items = num_tokens + num_tokens // tile * qkv.heads
     blocks = mosaic_gpu.grid_size(min(items, _MAX_BLOCKS), interpret)
     pages_ref = jax.new_ref(pages)
