@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.examples import DECODES, Scenario, crowded
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.shapes import ConvShape
 
@@ -40,4 +40,8 @@ def _work(shape: ConvShape, scenario: Scenario) -> Work:
     )
 
 
-OP = Op("causal_conv", _example, _work, serves=("decode", "prefill"))
+def gpu_checks(shape: ConvShape) -> list[tuple[ConvShape, Scenario]]:
+    return [(shape, DECODES), (shape, crowded(256))]
+
+
+OP = Op("causal_conv", _example, _work, serves=("decode", "prefill"), gpu_checks=gpu_checks)

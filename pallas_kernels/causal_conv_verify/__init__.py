@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from hybridserve.pallas_kernels.causal_conv import gpu_checks
 from hybridserve.pallas_kernels.common.examples import Scenario, pool_pair, state_pool
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
@@ -50,4 +51,11 @@ def _work(shape: ConvShape, scenario: Scenario) -> Work:
     )
 
 
-OP = Op("causal_conv_verify", _example, _work, serves=("window",), live_outputs=Scenario.window_mask)
+OP = Op(
+    "causal_conv_verify",
+    _example,
+    _work,
+    serves=("window",),
+    live_outputs=Scenario.window_mask,
+    gpu_checks=gpu_checks,
+)

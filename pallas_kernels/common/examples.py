@@ -120,7 +120,7 @@ class Scenario:
         self, rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike, page: Page | None
     ) -> tuple[StatePool, StateSlots]:
         """A pool in which only the slots to be read hold numbers, and each row's slots."""
-        count = 1 + sum(2 + len(row.snapshots) for row in self.rows)
+        count = 1 + sum(2 + len(row.snapshots) for row in self.rows if row.length or row.accepted)
         free = rng.permutation(count).tolist()
         pool = np.full((count, *shape), np.nan, dtype)
         reads, writes = [], []
@@ -245,3 +245,13 @@ MIXED = Scenario(
     padded_tokens=128,
     padded_rows=8,
 )
+
+
+def crowded(rows: int) -> Scenario:
+    """MIXED with room for this many rows, half of which have ended. They put the others far apart.
+
+    A GPU's blocks take several rows each in so large a step, and an ended row needs no state.
+    """
+    first, ended, *prefills = MIXED.rows
+    spread = first, *[ended] * (rows // 2), dataclasses.replace(first, in_place=False), *prefills
+    return Scenario(spread, MIXED.padded_tokens + rows // 2, rows)

@@ -24,9 +24,12 @@ import numpy as np
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.columns import Columns, View
-from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
+from hybridserve.pallas_kernels.common.examples import DECODES, ExampleRow, Scenario, crowded
 from hybridserve.pallas_kernels.common.gates import Gates
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
+
+_CHECKED_NUMBERS = 3 << 25
+"""Three times the numbers that a GPU's blocks take in one turn."""
 
 
 def step(state: Array, token: tuple[Any, ...]) -> tuple[Array, Array]:
@@ -81,6 +84,12 @@ def gated_inputs(
     if shape.rule == "mamba2":
         return q, k, v, Gates(step, None, log_rate, step_bias, skip, limits=(0.05, 3.0))
     return q, k, v, Gates(step, strength, log_rate, step_bias)
+
+
+def gpu_checks(shape: RecurrentShape) -> list[tuple[RecurrentShape, Scenario]]:
+    """For decode and verify. Large states get fewer rows, since a reference may hold a state for each."""
+    rows = min(max(_CHECKED_NUMBERS // int(np.prod(shape.state)) // 32 * 32, 32), 256)
+    return [(shape, DECODES), (shape, crowded(rows))]
 
 
 def least_work(shape: RecurrentShape, rows: list[ExampleRow]) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridserve.pallas_kernels.common.examples import Scenario, random_weights
+from hybridserve.pallas_kernels.common.examples import Scenario, prefill, random_weights
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
 
@@ -33,7 +33,7 @@ def fills_a_gpu(shape: ProjectionShape, tokens: int) -> bool:
 
 
 def _tokens(scenario: Scenario) -> int:
-    """At least two tiles, so that the start-up check sees both blocks that share a copy."""
+    """At least a tile for both blocks that share a copy."""
     return max(scenario.padded_tokens, 2 * TILE)
 
 
@@ -53,4 +53,17 @@ def _live_outputs(scenario: Scenario) -> np.ndarray:
     return np.ones(_tokens(scenario), bool)
 
 
-OP = Op("gated_matmul", _example, _work, serves=("prefill",), live_outputs=_live_outputs, gpu_only=True)
+def _gpu_checks(shape: ProjectionShape) -> list[tuple[ProjectionShape, Scenario]]:
+    """Enough tiles that blocks go on to a second, with the ring and the barriers as the first left them."""
+    return [(shape, prefill(6 * TILE))]
+
+
+OP = Op(
+    "gated_matmul",
+    _example,
+    _work,
+    serves=("prefill",),
+    live_outputs=_live_outputs,
+    gpu_only=True,
+    gpu_checks=_gpu_checks,
+)

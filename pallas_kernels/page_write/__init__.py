@@ -20,7 +20,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.examples import MIXED, Scenario, decodes
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Queries, Rotation
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
@@ -66,4 +66,9 @@ def _work(shape: AttentionShape, scenario: Scenario) -> Work:
     return Work(0, channels * (shape.heads * sizes[0] + shape.kv_heads * sum(sizes)))
 
 
-OP = Op("page_write", _example, _work, serves=("decode", "window", "prefill"))
+def _gpu_checks(shape: AttentionShape) -> list[tuple[AttentionShape, Scenario]]:
+    """A lone row's queries are taken a token at a time, whatever its window."""
+    return [(shape, decodes(7)), (shape, MIXED)]
+
+
+OP = Op("page_write", _example, _work, serves=("decode", "window", "prefill"), gpu_checks=_gpu_checks)

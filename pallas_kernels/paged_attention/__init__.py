@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.qkv import Qkv, Queries
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
@@ -29,6 +29,9 @@ def _example(shape: AttentionShape, scenario: Scenario) -> tuple[Any, ...]:
     pages, table = scenario.pages(rng, shape.page, shape.kv_dtype, written=True)
     q = 2 * rng.standard_normal((scenario.padded_tokens, shape.heads, shape.head_dim), np.float32)
     queries = jax.device_get(Queries.of(jnp.asarray(scenario.activations(q, shape.dtype)), shape.kv_heads))
+    values: Any = queries.values.copy()
+    values[:, queries.tokens :] = np.nan  # a GPU's page write leaves the padding unwritten
+    queries = Queries(values, queries.tokens)
     table = dataclasses.replace(table, first=shape.first)
     return pages, queries, Qkv.example(shape, scenario, rng), scenario.layout(), table
 
@@ -43,4 +46,10 @@ def _work(shape: AttentionShape, scenario: Scenario) -> Work:
     )
 
 
-OP = Op("paged_attention", _example, _work, serves=("decode", "window", "prefill"))
+def _gpu_checks(shape: AttentionShape) -> list[tuple[AttentionShape, Scenario]]:
+    """One context has more pieces than the merge loads at once."""
+    rows = *DECODES.rows, ExampleRow("decode", 1, 500)
+    return [(shape, dataclasses.replace(DECODES, rows=rows)), (shape, MIXED)]
+
+
+OP = Op("paged_attention", _example, _work, serves=("decode", "window", "prefill"), gpu_checks=_gpu_checks)

@@ -8,13 +8,14 @@
 The others are `linear_recurrence`'s. Only the first R tokens are looked at, and `out` has R entries.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from hybridserve.pallas_kernels.common import linear_recurrence
 from hybridserve.pallas_kernels.common.columns import Columns, View
-from hybridserve.pallas_kernels.common.examples import Scenario
+from hybridserve.pallas_kernels.common.examples import DECODES, Scenario
 from hybridserve.pallas_kernels.common.gates import GatedNorm
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
@@ -38,4 +39,10 @@ def _work(shape: RecurrentShape, scenario: Scenario) -> Work:
     return Work(*linear_recurrence.least_work(shape, scenario.of_kind("decode")))
 
 
-OP = Op("recurrent_decode", _example, _work, serves=("decode",))
+def _gpu_checks(shape: RecurrentShape) -> list[tuple[RecurrentShape, Scenario]]:
+    """With a norm, DECODES takes whole heads, so a step of 16 rows stands for the middle sizes."""
+    middle = dataclasses.replace(DECODES, padded_tokens=16, padded_rows=16)
+    return linear_recurrence.gpu_checks(shape) + [(shape, middle)] * (shape.rule != "mamba2")
+
+
+OP = Op("recurrent_decode", _example, _work, serves=("decode",), gpu_checks=_gpu_checks)

@@ -33,4 +33,11 @@ def _live_outputs(scenario: Scenario) -> np.ndarray:
     return scenario.window_mask()[:, scenario.window :]
 
 
-OP = Op("recurrent_verify", _example, _work, serves=("window",), live_outputs=_live_outputs)
+OP = Op(
+    "recurrent_verify",
+    _example,
+    _work,
+    serves=("window",),
+    live_outputs=_live_outputs,
+    gpu_checks=linear_recurrence.gpu_checks,
+)
