@@ -64,7 +64,8 @@ def encode(tower: Tower, held: Held, packed: Int[Array, "rows width"], *, kernel
     """Runs the vision tower on one image, and keeps its vectors in `held`."""
     grid = packed[0, :2]
     vectors = tower(jax.lax.bitcast_convert_type(packed[1:], jnp.float32), grid, kernels)
-    return (held.at[: len(vectors)].set(jnp.where(grid[0] > 0, vectors, held[: len(vectors)])),)
+    kept = jnp.where(grid[0] > 0, vectors, held[: len(vectors)])
+    return (jax.lax.dynamic_update_slice_in_dim(held, kept, 0, 0),)  # as in `forward`, not `.at[:n].set`
 
 
 def place(vectors: Float[Array, "max_tokens hidden"], held: Held, packed: Int[Array, "3"]) -> tuple[Array]:

@@ -126,11 +126,10 @@ def forward(
         accepted=decodes.astype(jnp.int32),
         state_slot=write,
     )
-    hidden = Hidden(
-        hidden.vectors.at[: bucket.tokens].set(vectors),
-        jnp.full_like(hidden.sampled_requests, NO_REQUEST).at[: bucket.rows].set(step.sampled_requests),
-        hidden.sampled_tokens.at[: bucket.rows].set(step.sampled_tokens),
-    )
+    # Not `.at[:n].set`: on several GPUs, jax 0.11.2's compiler crashes if that covers the whole array.
+    old = hidden._replace(sampled_requests=jnp.full_like(hidden.sampled_requests, NO_REQUEST))
+    new = Hidden(vectors, step.sampled_requests, step.sampled_tokens)
+    hidden = jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, 0, 0), old, new)
     return pools, table, requests, hidden, vectors[:1, 0]
 
 

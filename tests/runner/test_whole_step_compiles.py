@@ -19,9 +19,10 @@ from hybridserve.tools.plan.compiled import (
     kernel_calls,
     resident_bytes,
 )
-from hybridserve.tools.plan.fit import make_plan
+from hybridserve.tools.plan.fit import find_config, make_plan
 from hybridserve.tools.presets import PRESETS
 from scripts.hlo import moved
+from tests.recorded import MODELS
 from tests.runner.programs import nbytes
 
 pytestmark = pytest.mark.compile
@@ -150,3 +151,12 @@ def test_ranks_that_share_their_experts_exchange_only_tokens(target):
     assert collectives(step)["all-reduce"] <= 2 * 4 + 1
     assert scratch <= plan.footprint.scratch
     assert resident_bytes(compiler, plan) == pytest.approx(plan.footprint[:3], rel=0.01)
+
+
+def test_no_program_for_a_mesh_takes_an_empty_constant():
+    """jax 0.11.2's compiler crashes on one. A scatter that covers its whole array has one for its indices."""
+    options = EngineOptions(tensor_parallel_size=2, kernels="xla", max_model_len=512, **SMALL_STEPS, **MTP)
+    compiler, _ = compiler_for(make_plan(find_config(MODELS["qwen3_5"]), options, CHIPS["h100"]))
+    assert compiler.shapes.model.vision
+    for name, variant in compiler.before_serving(transfers=True):
+        assert "tensor<0x" not in compiler.lower(name, *variant).as_text(), name
