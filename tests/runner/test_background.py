@@ -202,9 +202,10 @@ def test_tracing_gives_the_gil_up_sooner_only_while_it_lasts(monkeypatch):
 
 
 EXIT = """
-import sys, threading, hybridserve
+import signal, sys, threading, hybridserve
 from hybridserve.runner.compiler import Compiler
 from hybridserve.setup import startup
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits none
 startup.compiles_ahead, traced, begun = lambda _: True, Compiler.traced, threading.Event()
 
 def announced(compiler, name, *variant):
@@ -229,6 +230,9 @@ def test_python_exits_cleanly_in_the_middle_of_compiling():
 @pytest.mark.slow
 def test_ctrl_c_ends_the_wait_for_the_compiler_at_exit():
     with subprocess.Popen([sys.executable, "-c", EXIT, "stuck"], stderr=subprocess.PIPE, text=True) as child:
-        assert any("Ctrl-C exits at once" in line for line in child.stderr)
-        child.send_signal(signal.SIGINT)
-        assert child.wait(PATIENCE) == 130
+        try:
+            assert any("Ctrl-C exits at once" in line for line in child.stderr)
+            child.send_signal(signal.SIGINT)
+            assert child.wait(PATIENCE) == 130
+        finally:
+            child.kill()
