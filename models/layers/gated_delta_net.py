@@ -40,7 +40,7 @@ class GatedDeltaNet(Recurrent):
         self.project = Linear(
             model.hidden_size, {f"{name}.in_proj_{part}": n for part, n in widths.items()}, formats
         )
-        q, k, v, self.z, self.b, self.a = self._columns(layout.held(keys))
+        q, k, v, self.z, self.b, self.a = self._columns([layout.size(axis) for axis in channels])
         projected = Projected(self.project.outputs, delta_parts(q, k, v, config.key_dim), (self.a, self.b))
         conv = Convolution({f"{name}.conv1d": channels}, config.conv_width)
         super().__init__("delta", keys, values, conv, projected, formats)
@@ -63,12 +63,12 @@ class GatedDeltaNet(Recurrent):
         a, b = views
         return Gates(a, b, self.log_rate[...], self.step_bias[...])
 
-    def _columns(self, key_heads: int) -> list[Columns]:
-        """Of q, k, v, z, b and a in the projection, on a device with this many key heads."""
+    def _columns(self, widths: list[int]) -> list[Columns]:
+        """Of q, k, v, z, b and a in the projection. `widths` are those of q, k and v on one device."""
         config, each = self.config, self.config.value_heads // self.config.key_heads
-        sizes = config.key_dim, config.key_dim, each * config.value_dim
         if not config.by_key_head:
             qkv, *others = self.project.columns()
-            return [*qkv.split([key_heads * size for size in sizes]), *others]
+            return [*qkv.split(widths), *others]
         qkvz, ba = self.project.columns()
+        sizes = config.key_dim, config.key_dim, each * config.value_dim
         return [*qkvz.split([*sizes, sizes[-1]]), *ba.split([each, each])]

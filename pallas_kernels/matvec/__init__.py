@@ -45,8 +45,8 @@ class SwiGlu:
 
 
 def suits(shape: ProjectionShape) -> bool:
-    """Whether the weights divide into runs of 1,024, each made of whole 128-byte lines of a few rows."""
-    return shape.inputs % 64 == 0 and shape.width * math.gcd(shape.inputs, 1024) % 1024 == 0
+    """Whether the weights divide into runs of 1,024, each made of whole 128-byte lines of 2 to 16 rows."""
+    return shape.inputs % 64 == 0 and shape.width * math.gcd(shape.inputs, 512) % 1024 == 0
 
 
 def _tokens(scenario: Scenario) -> int:

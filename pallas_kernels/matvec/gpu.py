@@ -59,7 +59,8 @@ def run(
     width, vectors = len(weight) // halves, inputs // _VECTOR
     across = math.gcd(vectors, _THREADS)
     down = _THREADS // across
-    rows = down * math.gcd(width // down, thread_rows // halves)
+    # At least two, since Mosaic cannot store a lone 16-bit number.
+    rows = down * math.gcd(width // down, max(thread_rows // halves, 2 // down))
     if interpret:  # it pays for each block
         rows = down * (width // down // math.gcd(width // down, 2))
     layout = _LAYOUTS[across]

@@ -25,7 +25,7 @@ GATED = ProjectionShape(64, 192, "float32", gated=True)
     [
         (GATED, DECODES),
         (ProjectionShape(6, 2560, "bfloat16"), MIXED),
-        (ProjectionShape(6, 4096, "float16", gated=True), decodes(1, 1, 1)),
+        (ProjectionShape(12, 4096, "float16", gated=True), decodes(1, 1, 1)),
     ],
     ids=["float32", "bfloat16", "float16"],
 )
@@ -72,6 +72,8 @@ def test_a_tpu_runs_the_xla_form_and_has_no_choice_to_report():
     [
         *((matvec.OP, ProjectionShape(96, inputs, "bfloat16", True), 4, ()) for inputs in (576, 2688, 768)),
         (matvec.OP, ProjectionShape(5120, 17408, "float16"), 3, (("thread_rows", 8), ("loads_at_once", 25))),
+        (matvec.OP, ProjectionShape(24576, 4096, "bfloat16", True), 1, (("thread_rows", 2),)),
+        (matvec.OP, ProjectionShape(6, 2560, "bfloat16"), 1, ()),
         (matvec.OP, ProjectionShape(1544, 2560, "float32"), 1, (("thread_rows", 2),)),
         (gated_matmul.OP, ProjectionShape(34816, 5120, "float16", True), 2560, (("cluster", 1), ("band", 4))),
     ],

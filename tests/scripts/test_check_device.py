@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -14,6 +15,8 @@ from scripts.device.machine import Job, Machine
 from scripts.device.processes import Process, supervise
 from scripts.device.stages import RUNS, STAGES
 from scripts.device.worker import run_jobs
+
+ROOT = Path(__file__).parents[2]
 
 TIMES_TWICE = """
 import pathlib, sys, time
@@ -168,7 +171,7 @@ def test_a_profile_with_no_gpu_in_it_is_refused():
 @pytest.mark.slow
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_goes_from_end_to_end_on_a_cpu(run, tmp_path):
-    command = [sys.executable, "-m", "scripts.device.report", run, f"--output={tmp_path}", "--minutes=60"]
+    command = [ROOT / "scripts" / "check-device", run, f"--output={tmp_path}", "--minutes=60"]
     variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     done = subprocess.run(command, capture_output=True, text=True, env=variables)
     text = (tmp_path / f"{run}.md").read_text()
