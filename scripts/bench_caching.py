@@ -51,8 +51,7 @@ def main() -> int:
         )
     (requests, prompt, reply), plan = SATURATED, h100_plan()
     device = requests * (
-        prompt / roofline.prefill_rate(plan.model, plan.chip, prompt, 8192)
-        + reply / roofline.decode_rate(plan.model, plan.chip, 256, prompt)
+        prompt / roofline.prefill_rate(plan, prompt, 8192) + reply / roofline.decode_rate(plan, 256, prompt)
     )
     host_off, host_on = map(statistics.median, zip(*times, strict=True))
     print(

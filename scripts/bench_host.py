@@ -101,7 +101,7 @@ def main() -> int:
     plan, dispatch, rows, met = h100_plan(), dispatch_seconds(), [], True
     for requests, context in CASES:
         host = step_seconds(requests, context)
-        device = requests / roofline.decode_rate(plan.model, plan.chip, requests, context)
+        device = requests / roofline.decode_rate(plan, requests, context)
         shares = f"{host / device:.0%}", f"{(host + dispatch) / device:.0%}"
         rows.append(
             [f"{requests} at {context:,} tokens", f"{1e3 * host:.2f}", f"{1e3 * device:.2f}", *shares]
@@ -111,7 +111,7 @@ def main() -> int:
     print(table(["Running requests", "Host, ms", "Roofline, ms", "Share", with_dispatch], rows))
 
     lookup = lookup_seconds()
-    prefill = LONG_PROMPT / roofline.prefill_rate(plan.model, plan.chip, LONG_PROMPT, 8192)
+    prefill = LONG_PROMPT / roofline.prefill_rate(plan, LONG_PROMPT, 8192)
     print(
         f"\nLooking up and admitting a cached prompt of {LONG_PROMPT:,} tokens takes {1e3 * lookup:.1f} ms, "
         f"which is {lookup / prefill:.2%} of its prefill\nat the roofline, {prefill:.1f} s."

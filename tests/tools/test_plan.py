@@ -161,8 +161,14 @@ def test_the_roofline_reads_only_the_chosen_experts():
     assert 8 * sum(work.bytes for work in many[:2]) == pytest.approx(397e9, rel=0.01)
     assert one[1].bytes / many[1].bytes == pytest.approx(10 / 512)
     read = sum(work.bytes for work in one)
-    assert roofline.decode_rate(model, chip, 1, 1) == pytest.approx(chip.bytes_per_second / read, rel=0.01)
-    assert roofline.decode_rate(model, chip, 64, 100_000) < roofline.decode_rate(model, chip, 64, 100) / 2
+    assert roofline.decode_rate(plan, 1, 1) == pytest.approx(chip.bytes_per_second / read, rel=0.01)
+    assert roofline.decode_rate(plan, 64, 100_000) < roofline.decode_rate(plan, 64, 100) / 2
+
+
+def test_the_roofline_counts_fp8_only_where_the_kernels_multiply_in_it():
+    plans = (planned(shallow("qwen3.5-35b-a3b-fp8"), "h100", kernels=kernels) for kernels in ("auto", "xla"))
+    in_fp8, widened = (roofline.prefill_rate(plan, 1024, 8192) for plan in plans)
+    assert 1.2 * widened < in_fp8 < 2 * widened
 
 
 @pytest.mark.parametrize(

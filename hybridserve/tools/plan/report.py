@@ -59,10 +59,9 @@ def comparison(plan: MemoryPlan, step: CompiledStep) -> Iterator[str]:
 
 
 def _rates(plan: MemoryPlan, requests: int, length: int) -> Iterator[str]:
-    model, chip = plan.model, plan.chip
-    rates = {f"decode, batch {n:,}": roofline.decode_rate(model, chip, n, length) for n in (1, requests)}
-    rates["prefill"] = roofline.prefill_rate(model, chip, length, plan.sizes.buckets.max_tokens)
-    yield f"\nTokens a second at the roofline, estimated{', without drafts' * bool(model.drafts)}"
+    rates = {f"decode, batch {n:,}": roofline.decode_rate(plan, n, length) for n in (1, requests)}
+    rates["prefill"] = roofline.prefill_rate(plan, length, plan.sizes.buckets.max_tokens)
+    yield f"\nTokens a second at the roofline, estimated{', without drafts' * bool(plan.model.drafts)}"
     for kind, rate in rates.items():
         yield f"  {kind:<22}{rate:>11,.0f}"
 

@@ -17,21 +17,22 @@ from hybridserve.models.weights import weight_bytes, weights_of
 from hybridserve.pallas_kernels.common.op import Work
 from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.tools.plan.chips import Chip
+from hybridserve.tools.plan.fit import MemoryPlan
 
 
-def decode_rate(model: Model, chip: Chip, requests: int, length: int) -> float:
+def decode_rate(plan: MemoryPlan, requests: int, length: int) -> float:
     """Decode tokens a second, for `requests` of `length` tokens that are spread over the ranks."""
-    rows = -(-requests // model.layout.data)
-    return requests / _seconds(chip, step_work(model, rows, rows, requests, length, length, _has_fp8(chip)))
+    rows = -(-requests // plan.model.layout.data)
+    work = step_work(plan.model, rows, rows, requests, length, length, _has_fp8(plan))
+    return requests / _seconds(plan.chip, work)
 
 
-def prefill_rate(model: Model, chip: Chip, length: int, max_tokens: int) -> float:
+def prefill_rate(plan: MemoryPlan, length: int, max_tokens: int) -> float:
     """Prefill tokens a second, when every rank fills its steps with prompts of `length` tokens."""
-    all_tokens, rows = max_tokens * model.layout.data, -(-max_tokens // length)
+    all_tokens, rows = max_tokens * plan.model.layout.data, -(-max_tokens // length)
     read = (length + min(length, max_tokens)) / 2
-    return all_tokens / _seconds(
-        chip, step_work(model, rows, max_tokens, all_tokens, read, length / 2, _has_fp8(chip))
-    )
+    work = step_work(plan.model, rows, max_tokens, all_tokens, read, length / 2, _has_fp8(plan))
+    return all_tokens / _seconds(plan.chip, work)
 
 
 def step_work(
@@ -86,13 +87,13 @@ def _seconds(chip: Chip, works: list[Work]) -> float:
     return sum(max(w.bytes / chip.bytes_per_second, w.flops / chip.flops_per_second) for w in works)
 
 
-def _has_fp8(chip: Chip) -> bool:
-    """Whether our kernels multiply in FP8 on it, which has twice bfloat16's rate."""
-    return chip.hopper_cores > 0
+def _has_fp8(plan: MemoryPlan) -> bool:
+    """Whether the engine can multiply in FP8, at twice bfloat16's rate. Only our Hopper kernels do."""
+    return plan.chip.hopper_cores > 0 and plan.options.kernels in ("auto", "gpu")
 
 
 def _in_fp8(module: nnx.Module) -> int:
-    """The parameters that such a chip multiplies in FP8."""
+    """The parameters that such an engine multiplies in FP8."""
     nodes = (node for _, node in nnx.iter_graph(module) if isinstance(node, Matrices))
     return sum(_parameters(node) for node in nodes if node.shape.fp8_activations)
 
