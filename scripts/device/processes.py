@@ -93,7 +93,7 @@ class Process:
     def kill(self) -> None:
         if not self.verdict:
             self._end("RAN OUT OF TIME")
-            self._say("UNFINISHED", "the time was up")
+            self._say("UNFINISHED", "time ran out; raise --minutes")
 
     def signal(self, number: int) -> None:
         """Reaches the compilers that it has started, too."""
@@ -126,7 +126,7 @@ class Process:
 
     def _say(self, verdict: str, cause: str) -> None:
         with self.out.open("a") as out:
-            print(f"\n- {verdict}: {['its start', *self._jobs()][-1]} ({cause})\n", file=out)
+            print(f"\n- {verdict}: {['before the first job', *self._jobs()][-1]} ({cause})\n", file=out)
 
 
 def supervise(

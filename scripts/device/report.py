@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scripts.device.processes import Process, supervise
-from scripts.device.stages import RUNS, STAGES, Stage
+from scripts.device.stages import PURPOSES, RUNS, STAGES, Stage
 
 _TURN_SECONDS = 90
 _PROFILED_AS_SERVED = "--xla_enable_command_buffers_during_profiling=true"
@@ -137,31 +137,54 @@ def _start(sections: list[Section], gigabytes: float | None, folder: Path, scrat
             processes.append(Process(command, variables, scratch / f"{stage.name}-{part}", patience))
 
 
-def main() -> int:
+def _stages_of(name: str) -> list[str]:
+    return [stage.name for group in RUNS[name] for stage in group]
+
+
+def _parser() -> argparse.ArgumentParser:
+    runs = (f"  {name:<9}{PURPOSES[name]}\n{'':11}Stages: {', '.join(_stages_of(name))}" for name in RUNS)
     parser = argparse.ArgumentParser(
-        "scripts/check-device", description="Checks, times and tunes this machine's device."
+        "scripts/check-device",
+        description="Checks, times and tunes this machine's device.",
+        epilog="\n".join(["runs:", *runs]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("runs", nargs="*", metavar="RUN", help=f"any of {', '.join(RUNS)}; by default all")
-    parser.add_argument("--output", type=Path, default=Path("device-report"), help="the reports' folder")
-    parser.add_argument("--minutes", type=float, default=8.5, help="the most that each run takes")
-    parser.add_argument("--stage", action="append", choices=STAGES, help="run only these")
-    parser.add_argument("--one-at-a-time", action="store_true", help="even on a GPU that has room for more")
+    add = parser.add_argument
+    add("runs", nargs="*", metavar="RUN", help="any of the runs below (default: all)")
+    add("--output", type=Path, default="device-report", help="the reports' folder (default: %(default)s)")
+    add("--minutes", type=float, default=8.5, help="the most that each run takes (default: %(default)s)")
+    add(
+        "--stage",
+        action="append",
+        choices=STAGES,
+        metavar="STAGE",
+        help="run only this stage; can be repeated (default: all)",
+    )
+    add("--one-at-a-time", action="store_true", help="run stages in turn, even on a GPU with room for more")
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
     args = parser.parse_args()
     if unknown := set(args.runs) - RUNS.keys():
         parser.error(f"there is no run called {min(unknown)!r}; choose among {', '.join(RUNS)}")
     if not args.minutes > 0:
         parser.error("--minutes must be positive")
-    if args.output.is_file():
-        parser.error(f"--output must be a folder, and {args.output} is a file")
+    for name in RUNS.keys() - set(args.runs or RUNS):
+        if stray := set(args.stage or ()).intersection(_stages_of(name)):
+            parser.error(f"`{min(stray)}` is a stage of `{name}`: name that run too, or name no run")
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=args.output).close()
+    except OSError as error:
+        parser.error(f"--output must be a folder that can be written: {args.output}: {error.strerror}")
 
     wanted = {}
     for name in args.runs or RUNS:
         groups = ([stage for stage in group if stage.name in (args.stage or STAGES)] for group in RUNS[name])
         if kept := list(filter(None, groups)):
             wanted[name] = kept
-    if not wanted:
-        parser.error("those runs have none of those stages")
-    args.output.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that the stages are ended too
     gigabytes = None if args.one_at_a_time else shareable_gigabytes()
     passed = [run(name, groups, 60 * args.minutes, gigabytes, args.output) for name, groups in wanted.items()]

@@ -97,4 +97,10 @@ RUNS: dict[str, list[list[Stage]]] = {
 }
 """Each run is groups of stages, one after another. On a large GPU, a group's stages compile side by side."""
 
+PURPOSES = {
+    "answers": "Checks the kernels and whole steps, and times the kernels and a lone request's decode.",
+    "speed": "Times a dense model and a mixture of experts under load.",
+    "choices": "Times other ways to run a step, and writes a tuned tiles.json.",
+}
+
 STAGES = {stage.name: stage for groups in RUNS.values() for group in groups for stage in group}

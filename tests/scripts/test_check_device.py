@@ -104,6 +104,30 @@ def test_a_report_holds_the_rows_of_a_stage_that_is_still_running(tmp_path):
     assert processes[0].verdict == "RAN OUT OF TIME"
 
 
+def test_a_stage_with_no_time_for_its_first_job_says_what_to_do(tmp_path):
+    supervise(processes := started(tmp_path, "import time; time.sleep(600)"), 0, 60, lambda: None)
+    assert "before the first job (time ran out; raise --minutes)" in processes[0].out.read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "said"),
+    [
+        ("--output file", 2, ["--output must be a folder"]),
+        ("--output file/x", 2, ["--output must be a folder", "file/x"]),
+        ("speed --stage kernels", 2, ["`kernels` is a stage of `answers`"]),
+        ("--help", 0, ["device-report", "8.5", "can be repeated", *STAGES]),
+    ],
+)
+def test_the_command_explains_its_arguments(line, code, said, tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["check-device", *line.split()])
+    with pytest.raises(SystemExit) as exit_:
+        report.main()
+    printed = " ".join("".join(capsys.readouterr()).split())
+    assert exit_.value.code == code and all(part in printed for part in said)
+
+
 def test_a_job_that_fails_is_reported_and_the_next_one_runs(capsys):
     assert not run_jobs([Job("first", lambda: 1 / 0), Job("second", lambda: print("it ran"))])
     out = capsys.readouterr().out
