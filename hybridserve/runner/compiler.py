@@ -31,6 +31,10 @@ _WITH_COLLECTIVES = {
     # XLA's own kinds, and collectives, at each of which it would otherwise end a command buffer.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,COLLECTIVES"
 }
+_ON_ONE_CORE = {
+    # For a CPU's decode. Only its matmuls are long enough to repay moving their data between cores.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner"
+}
 
 type ProgramStore = dict[Hashable, dict[ProgramKey, Compiled]]
 """Compiled programs that several engines share, filed under everything that they depend on."""
@@ -119,8 +123,11 @@ class Compiler:
             transfers=True
         )
         options = {**(_UNTUNED if untuned else {}), **self.xla_options}
-        if self._records_collectives and PROGRAMS[name].launch_bound(self.shapes, *variant):
-            options = _WITH_COLLECTIVES | options
+        if PROGRAMS[name].launch_bound(self.shapes, *variant):
+            if self._device.platform == "cpu":
+                options = _ON_ONE_CORE | options
+            elif self._records_collectives:
+                options = _WITH_COLLECTIVES | options
         for kind, further in PROGRAMS[name].xla_options.items():
             if self._device.device_kind.startswith(kind):
                 options |= further

@@ -104,7 +104,7 @@ def choose(
 ) -> Int[Array, "rows"]:
     """Samples the token that follows the first `lengths` tokens of each request."""
     if sampler_kind is SamplerKind.ARGMAX:
-        return jnp.argmax(logits, axis=1)
+        return jax.lax.platform_dependent(logits, cpu=_argmax_on_cpu, default=lambda x: jnp.argmax(x, axis=1))
     return draw(adjust(logits, settings, seen, lengths, mask), settings, lengths, sampler_kind)
 
 
@@ -166,6 +166,13 @@ def draw(
 
     gumbel = jax.vmap(noise)(settings.seed, settings.sample[:, 0], (lengths - settings.prompt_length)[:, 0])
     return _argmax(jnp.where(greedy, logits, jnp.where(kept, scaled + gumbel, -jnp.inf)))
+
+
+def _argmax_on_cpu(logits: Logits) -> Int[Array, "rows"]:
+    """A CPU finds a maximum many times faster than its place, so it searches only the best block."""
+    blocks = _blocks(logits, 128)
+    best = jnp.argmax(blocks.max(axis=2), axis=1)
+    return best * 128 + jnp.argmax(blocks[jnp.arange(len(logits)), best], axis=1)
 
 
 def _argmax(logits: Logits) -> Int[Array, "rows"]:

@@ -7,6 +7,7 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Rows, StateSlots, locate_tokens
 from hybridserve.pallas_kernels.common.states import StatePool
+from hybridserve.pallas_kernels.common.xla_support import unfused_on_cpu
 
 
 def run(
@@ -23,7 +24,8 @@ def run(
     kept = len(weight) - 1
     tokens = locate_tokens(rows, num_tokens)
     # The barrier finishes the reads of the pool first; fused into a later write, they would copy it.
-    known = jax.lax.optimization_barrier(jnp.concatenate([x, pool.load(slots.read).reshape(-1, channels)]))
+    parts = unfused_on_cpu([x, pool.load(slots.read).reshape(-1, channels)])
+    known = jax.lax.optimization_barrier(jnp.concatenate(parts))
     lag = jnp.arange(kept, -1, -1)
     offset = tokens.offset[:, None] - lag
     in_history = num_tokens + (tokens.row[:, None] + 1) * kept + offset

@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels.common import tiled_order
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
-from hybridserve.pallas_kernels.common.xla_support import as_type, gather, scatter
+from hybridserve.pallas_kernels.common.xla_support import as_type, gather, scatter, unfused_on_cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,15 +70,31 @@ class StatePool:
     def with_pages(self, pages: Array) -> Self:
         return dataclasses.replace(self, pages=pages)
 
+    def parts(self, most_bytes: int) -> int:
+        """Into how many runs of whole pages a state's first axis can be halved, down to `most_bytes` each."""
+        count, nbytes = 1, math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        if self.table is None or self.tiled or nbytes % self.page.nbytes:
+            return count
+        most = math.gcd(self.shape[0], nbytes // self.page.nbytes)
+        while nbytes > count * most_bytes and most % (2 * count) == 0:
+            count *= 2
+        return count
+
+    def part(self, index: Int[Array, ""], count: int) -> Self:
+        """A pool of one of each state's `count` parts."""
+        shape = self.shape[0] // count, *self.shape[1:]
+        first = self.first + index * self.page.count(shape, self.dtype)
+        return dataclasses.replace(self, shape=shape, first=first)
+
     def load(self, slots: Int[Array, "*n"]) -> Array:
         """The states in `slots`, with zeros for a null one."""
-        blocks = gather(self.pages, jnp.maximum(self.pages_of(slots), 0), block=self._block)
+        blocks = unfused_on_cpu(gather(self.pages, jnp.maximum(self.pages_of(slots), 0), block=self._block))
         if self._is_tiled:
             bits = tiled_order.to_state(blocks, self.shape, self._bits).reshape(*slots.shape, -1)
         else:
             bits = as_type(blocks.reshape(*slots.shape, -1), self._bits)[..., : math.prod(self.shape)]
         bits = jnp.where((slots != NULL_SLOT)[..., None], bits, 0)
-        return as_type(bits, self.dtype).reshape(*slots.shape, *self.shape)
+        return unfused_on_cpu(as_type(bits, self.dtype)).reshape(*slots.shape, *self.shape)
 
     def store(self, slots: Int[Array, "*n"], states: Array) -> Self:
         """Writes each state to its slot, unless that is null."""
@@ -88,12 +104,13 @@ class StatePool:
             blocks = tiled_order.to_pieces(bits, (*pages.shape, *self._block), self.page.dtype)
         else:
             room = Page((pages.shape[-1], *self._block), self.page.dtype).holds(self.dtype)
-            padding = [(0, 0)] * slots.ndim + [(0, room - math.prod(self.shape))]
-            # If it fuses the padding with the bitcast, jax 0.11's CPU code flushes what look like denormals.
-            padded = _unfused(jnp.pad(_unfused(bits).reshape(*slots.shape, -1), padding))
-            ratio = np.dtype(self.page.dtype).itemsize // padded.dtype.itemsize
-            words = padded.reshape(-1, ratio) if ratio > 1 else padded
-            blocks = _unfused(jax.lax.bitcast_convert_type(words, self.page.dtype))
+            if missing := room - math.prod(self.shape):
+                padding = [(0, 0)] * slots.ndim + [(0, missing)]
+                # If it fuses this with the bitcast, jax 0.11's CPU code flushes what look like denormals.
+                bits = unfused_on_cpu(jnp.pad(unfused_on_cpu(bits).reshape(*slots.shape, -1), padding))
+            ratio = np.dtype(self.page.dtype).itemsize // bits.dtype.itemsize
+            words = bits.reshape(-1, ratio) if ratio > 1 else bits
+            blocks = unfused_on_cpu(jax.lax.bitcast_convert_type(words, self.page.dtype))
         pages = jnp.where(pages == NULL_SLOT, len(self.pages), pages).reshape(-1)
         return self.with_pages(scatter(self.pages, pages, blocks.reshape(-1, *self._block)))
 
@@ -158,11 +175,6 @@ class PoolPair:
 
     def with_second(self, second: StatePool) -> Self:
         return self.of(self.first.with_pages(second.pages) if self.shares_pages else self.first, second)
-
-
-def _unfused(x: Array) -> Array:
-    """On a CPU, a fusion that also changes an array's shape takes several times as long."""
-    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
 _ROW_MULTIPLE = 4

@@ -14,6 +14,12 @@ def product(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+def unfused_on_cpu[T](arrays: T) -> T:
+    """On a CPU, a fusion that also slices, joins or reshapes its arrays takes several times as long."""
+    kept: T = jax.lax.platform_dependent(arrays, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+    return kept
+
+
 def gather(pool: Array, *index: Array, block: Sequence[int] = ()) -> Array:
     """`pool[*index]`, cut down to `block` if that is given."""
 

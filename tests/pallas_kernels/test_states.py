@@ -154,3 +154,10 @@ def test_a_tpu_kernel_refuses_states_in_the_plain_order():
     arguments = recurrent_decode.OP.example(SHAPES[RecurrentShape]["tiny"], DECODES)
     with pytest.raises(ValueError, match="tiled=True"):
         recurrent_decode.OP.implementation(TPU)(*arguments)
+
+
+@pytest.mark.parametrize("rule", ["delta", "kda", "mamba2"])
+def test_a_cpu_updates_a_large_state_in_parts(rule, capfd):
+    shape = RecurrentShape(4, 8, 128, 128, "float32", rule=rule, page=Page((2, 16, 512), "bfloat16"))
+    assert recurrent_decode.OP.example(shape, DECODES)[0].parts(128 << 10) == 4
+    assert_matches_reference(recurrent_decode.OP, Backend("xla"), shape, DECODES, capfd)
