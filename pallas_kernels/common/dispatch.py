@@ -45,10 +45,11 @@ def choose_kernels(uses: Iterable[Use], wanted: str, device: jax.Device, verify:
     open_uses = [(op, shape) for op, shape in dict.fromkeys(uses) if not (op.gpu_only and for_tpu)]
     # A check is mostly compiling, and the first request waits for them all.
     with ThreadPoolExecutor(_CHECKS_AT_ONCE, thread_name_prefix="hybridserve-check") as pool:
-        return Kernels(tuple(pool.map(lambda use: _choose(*use, wanted, device, verify), open_uses)))
+        return Kernels(tuple(pool.map(lambda use: _choose(use, wanted, device, verify), open_uses)))
 
 
-def _choose(op: Op[Any], shape: Any, wanted: str, device: jax.Device, verify: Verifier) -> KernelChoice:
+def _choose(use: Use, wanted: str, device: jax.Device, verify: Verifier) -> KernelChoice:
+    op, shape = use
     if wanted == "xla" or (wanted == "auto" and device.platform == "cpu"):
         return KernelChoice(op, shape, Backend("xla"))
     name: BackendName = "tpu" if (device.platform if wanted == "auto" else wanted) == "tpu" else "gpu"
