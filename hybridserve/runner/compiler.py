@@ -104,19 +104,18 @@ class Compiler:
 
         def finish() -> Compiled:
             if lowered is not None:
-                self._stored.setdefault(
-                    (name, variant), lowered.compile(self._options(name, variant) or None)
-                )
+                self._compile(name, variant, lowered)
             return self.program(name, *variant)
 
         return finish
 
     def _program(self, name: str, *variant: int) -> Compiled:
         if (name, variant) not in self._stored:
-            self._stored[name, variant] = self.lower(name, *variant).compile(
-                self._options(name, variant) or None
-            )
+            self._compile(name, variant, self.lower(name, *variant))
         return self._stored[name, variant]
+
+    def _compile(self, name: str, variant: Variant, lowered: Lowered) -> None:
+        self._stored.setdefault((name, variant), lowered.compile(self._options(name, variant) or None))
 
     def _options(self, name: str, variant: Variant) -> dict[str, Any]:
         untuned = self._device.platform == "gpu" and (name, variant) not in self.before_serving(

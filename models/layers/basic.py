@@ -1,8 +1,7 @@
-"""The norms, a sublayer's input, and gating."""
+"""The norms, and a sublayer's input."""
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
@@ -63,7 +62,3 @@ def added(residual: Array | None, out: Array) -> Array:
 
 def model_norm(name: str, config: ModelConfig, groups: int = 1) -> RMSNorm:
     return RMSNorm(name, config.hidden_size, config.norm_eps, config.norm_offset, groups=groups)
-
-
-def sigmoid_gated(x: Array, gate: Array) -> Array:
-    return (x * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(x.dtype)

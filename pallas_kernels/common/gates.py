@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common.columns import View
+from hybridserve.pallas_kernels.common.xla_projection import normalised
 from hybridserve.pallas_kernels.common.xla_support import unfused_on_cpu
 
 
@@ -62,8 +63,8 @@ class GatedNorm:
     activation: Literal["silu", "sigmoid"] = dataclasses.field(metadata={"static": True})
 
     def __call__(self, out: Float[Array, "T heads value_dim"]) -> Float[Array, "T heads value_dim"]:
-        wide, gate = out.astype(jnp.float32), self.gate.sliced()[: len(out)].astype(jnp.float32)
+        gate = self.gate.sliced()[: len(out)].astype(jnp.float32)
         gate = unfused_on_cpu(gate).reshape(out.shape)
-        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps) * self.scale
+        normed = normalised(out, self.eps) * self.scale
         opened = jax.nn.silu(gate) if self.activation == "silu" else jax.nn.sigmoid(gate)
         return unfused_on_cpu((normed.astype(out.dtype) * opened).astype(out.dtype))

@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from hybridserve.pallas_kernels.common.op import Ref
 
 _AMPERE, _HOPPER = 8, 9
+_H100_CORES = 132
 
 
 def interpret_params(interpret: bool) -> plgpu.InterpretGPUParams | None:
@@ -20,6 +21,11 @@ def interpret_params(interpret: bool) -> plgpu.InterpretGPUParams | None:
 def compiler_params(**options: Any) -> plgpu.CompilerParams:
     """For kernels that state every layout. The hardware's `exp` is good to two units in the last place."""
     return plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, **options)
+
+
+def core_count() -> int:
+    """The GPU's cores, or an H100's when compiling with no device."""
+    return getattr(jax.local_devices()[0], "core_count", _H100_CORES)
 
 
 def grid_size(blocks: int, interpret: bool) -> int:

@@ -21,7 +21,7 @@ from hybridserve.pallas_kernels.gated_matmul import TILE
 
 TILES = {"cluster": (2, 1), "band": (8, 4, 16)}
 """The blocks that share a copy, and how many tiles of tokens are in work at once, and so in the cache."""
-_CONSUMERS, _STEP, _SLOTS, _H100_CORES = 2, 64, 4, 132
+_CONSUMERS, _STEP, _SLOTS = 2, 64, 4
 _OWN_TOKENS = TILE // _CONSUMERS
 _SWIZZLED = plgpu.TilingTransform((8, _STEP)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
@@ -40,9 +40,7 @@ def run(
 ) -> Array:
     (tokens, inputs), width = x.shape, len(weight) // 2
     # The interpreter cannot copy to two blocks at once, and runs them one after another.
-    cluster, cores = (
-        (1, 2) if interpret else (cluster, getattr(jax.local_devices()[0], "core_count", _H100_CORES))
-    )
+    cluster, cores = (1, 2) if interpret else (cluster, mosaic_gpu.core_count())
     x = jnp.pad(x, ((0, -tokens % (cluster * TILE)), (0, 0)))
     tiles = len(x) // (cluster * TILE), width // TILE
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 
+from hybridserve.pallas_kernels.common.mosaic_gpu import core_count
 from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of
 from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, Matrix, Nonlinearity
 
@@ -17,7 +18,6 @@ MOST_ROWS, MOST_OUTPUTS = 128, 256
 _WIDEST = 128
 _NARROWEST_COPY = 16
 """The 16-bit columns that the smallest swizzle spans."""
-_H100_CORES = 132
 _FEWEST_STEPS = 4
 """A shorter share of the inputs would not repay the cost of storing and adding its sum."""
 _FEWEST_GATED_SPLITS = 4
@@ -37,7 +37,7 @@ class Launch(NamedTuple):
     @property
     def cores(self) -> int:
         """The interpreter runs blocks one after another, so more would only cost time."""
-        return 1 if self.interpret else getattr(jax.local_devices()[0], "core_count", _H100_CORES)
+        return 1 if self.interpret else core_count()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import needs_hopper
+from hybridserve.pallas_kernels.common.mosaic_gpu import core_count, needs_hopper
 from hybridserve.pallas_kernels.common.qkv import Qkv, Queries
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
@@ -27,7 +27,6 @@ from hybridserve.pallas_kernels.paged_attention.gpu_plan import (
     make_plan,
 )
 
-_H100_CORES = 132
 _MAX_SPLITS = 64
 TILES = {"decode_pieces": (4, 1, 2, 8), "prefill_pieces": (2, 1, 4)}
 """For each core. Several short pieces share out more evenly than one long one, but cost more to merge."""
@@ -107,7 +106,7 @@ class _Launcher:
     @property
     def cores(self) -> int:
         """The interpreter runs blocks one after another, so more would only cost time."""
-        return 1 if self.interpret else getattr(jax.local_devices()[0], "core_count", _H100_CORES)
+        return 1 if self.interpret else core_count()
 
     def tiling(self, lines: int, pieces_per_core: int) -> Tiling:
         """For runs of up to `lines` lines. If one band cannot hold them all, tiles are as tall as can be."""

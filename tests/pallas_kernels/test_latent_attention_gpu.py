@@ -35,7 +35,7 @@ LONG_CONTEXTS = Scenario(
 def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape):
     for module in (gpu_kernel, gpu_merge):
         monkeypatch.setattr(module, "interpret_params", lambda _: interpret_params(True))
-    monkeypatch.setattr(launcher, "_H100_CORES", 2)
+    monkeypatch.setattr(launcher, "core_count", lambda: 2)
     scenario = LONG_CONTEXTS.widened(shape.window, latent_attention.OP.serves)
     args = latent_attention.OP.example(shape, scenario)
 

@@ -44,7 +44,7 @@ LONG_CONTEXTS = Scenario(
 def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape, splits):
     for module in (gpu_kernel, gpu_merge):
         monkeypatch.setattr(module, "interpret_params", lambda _: interpret_params(True))
-    monkeypatch.setattr(gpu, "_H100_CORES", 5)
+    monkeypatch.setattr(gpu, "core_count", lambda: 5)
     scenario = LONG_CONTEXTS.widened(shape.window, paged_attention.OP.serves)
     args = paged_attention.OP.example(shape, scenario)
 
