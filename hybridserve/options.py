@@ -166,8 +166,10 @@ class EngineOptions:
         "The most tokens in one image. A larger image is scaled down. A lower limit saves memory.",
         low=1,
     )
-    kernels: Literal["auto", "xla", "gpu", "tpu"] = option(
-        "auto", "Which back end serves each op. On a CPU, gpu and tpu are interpreted."
+    kernels: Literal["auto", "xla", "gpu", "gpu-mma", "tpu"] = option(
+        "auto",
+        "Which back end serves each op. gpu-mma makes a Hopper GPU run the other generations' kernels. "
+        "On a CPU, the kernels for GPUs and TPUs are interpreted.",
     )
     reasoning_parser: ReasoningParser = option(
         "auto", "The parser for a chat reply's reasoning; auto chooses by the chat template."

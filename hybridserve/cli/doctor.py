@@ -33,7 +33,7 @@ def doctor(
     from hybridserve.tools.reporting import describe_machine
 
     device = claim_device(options.gpu_memory_utilization)
-    interpreted = device.platform == "cpu" and options.kernels in ("gpu", "tpu")
+    interpreted = device.platform == "cpu" and options.kernels not in ("auto", "xla")
     model = model or ("demo" if interpreted else DOCTOR_PRESET)
     with model_or_preset(model) as (source, _):
         _, config = open_model(source)

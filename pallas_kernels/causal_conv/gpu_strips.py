@@ -16,6 +16,7 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.common import mosaic_gpu
 from hybridserve.pallas_kernels.common.conv_inputs import L2_EPS, ConvInputs, ConvPart
 from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages, unsupported_page
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
@@ -139,14 +140,14 @@ class KeptTokens:
         return [list(map(within, *pair)) for pair in zip(pages, self._starts, strict=True)]
 
 
-def unsupported(shape: ConvShape, device: jax.Device) -> str | None:
+def unsupported(shape: ConvShape, gpu: Gpu) -> str | None:
     sizes = [size for part in shape.inputs.parts for size in (part.columns.size, part.head_dim) if size]
     if any(size % THREADS for size in (*sizes, shape.inputs.gates.size)):
         return f"needs q, k and v, and each head that is normalised, to have a multiple of {THREADS} channels"
     head = max(part.head_dim or THREADS for part in shape.inputs.parts)
     if shape.channels % head:
         return f"needs a multiple of {head} channels"
-    return unsupported_page(shape.page, head, shape.dtype) or mosaic_gpu.needs_nvidia(device)
+    return unsupported_page(shape.page, head, shape.dtype)
 
 
 def row_strips(part: ConvPart, offset: int, inputs: ConvInputs, page: int, interpret: bool) -> Strips:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from hybridserve.pallas_kernels.common.gpus import H100, Gpu
 from hybridserve.pallas_kernels.common.op import Backend, BackendName, Op
 from hybridserve.pallas_kernels.common.tiles import tiles_for, why_xla
 
@@ -40,12 +41,22 @@ class Kernels:
 
 
 def choose_kernels(uses: Iterable[Use], wanted: str, device: jax.Device, verify: Verifier) -> Kernels:
-    """`wanted` is "auto" or a back end's name. A kernel that is named must serve, or this raises."""
+    """`wanted` is the option `kernels`. A kernel that is named must serve, or this raises."""
     for_tpu = (device.platform if wanted == "auto" else wanted) == "tpu"
-    open_uses = [(op, shape) for op, shape in dict.fromkeys(uses) if not (op.gpu_only and for_tpu)]
+    gpu = _gpu_for(wanted, device)
+    open_uses = [
+        (op, shape)
+        for op, shape in dict.fromkeys(uses)
+        if not (op.gpu_only and for_tpu) and (gpu.wgmma or not op.hopper_only)
+    ]
     # A check is mostly compiling, and the first request waits for them all.
     with ThreadPoolExecutor(_CHECKS_AT_ONCE, thread_name_prefix="hybridserve-check") as pool:
         return Kernels(tuple(pool.map(lambda use: _choose(use, wanted, device, verify), open_uses)))
+
+
+def _gpu_for(wanted: str, device: jax.Device) -> Gpu:
+    prefers_mma = wanted == "gpu-mma"
+    return Gpu.of(device, prefers_mma) or dataclasses.replace(H100, prefers_mma=prefers_mma)
 
 
 def _choose(use: Use, wanted: str, device: jax.Device, verify: Verifier) -> KernelChoice:
@@ -53,15 +64,18 @@ def _choose(use: Use, wanted: str, device: jax.Device, verify: Verifier) -> Kern
     if wanted == "xla" or (wanted == "auto" and device.platform == "cpu"):
         return KernelChoice(op, shape, Backend("xla"))
     name: BackendName = "tpu" if (device.platform if wanted == "auto" else wanted) == "tpu" else "gpu"
+    gpu = _gpu_for(wanted, device)
     if device.platform == "cpu":
-        return KernelChoice(op, shape, Backend(name, interpret=True))
+        return KernelChoice(op, shape, Backend(name, interpret=True, gpu=gpu))
     if (name == "tpu") != (device.platform == "tpu"):
         raise ValueError(f'kernels="{name}" cannot run on {device.device_kind}; use kernels="auto".')
 
     if wanted == "auto" and (slower := why_xla(device.device_kind, op.name, shape)):
         return KernelChoice(op, shape, Backend("xla"), slower)
-    unsupported = op.unsupported(name, shape, device)
-    backend = Backend(name, tiles=tiles_for(device.device_kind, op.name, shape, op.tile_candidates(name)))
+    unsupported = op.unsupported(name, shape, device, gpu.prefers_mma)
+    # The table's sizes for a Hopper GPU were measured with `wgmma`.
+    tiles = () if gpu.prefers_mma else tiles_for(device.device_kind, op.name, shape, op.tile_candidates(name))
+    backend = Backend(name, tiles=tiles, gpu=gpu)
     problem = unsupported or verify(op, backend, shape)
     if problem is None:
         return KernelChoice(op, shape, backend)

@@ -7,9 +7,9 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Ref
 
-_AMPERE, _HOPPER = 8, 9
 _H100_CORES = 132
 
 
@@ -75,21 +75,6 @@ def store(ref: Ref, value: jax.Array, *, swizzled: bool = False) -> None:
         ref[...] = value
 
 
-def needs_nvidia(device: jax.Device) -> str | None:
-    """Why `device` cannot run a kernel that uses plain loads and stores, or None if it can."""
-    if (_generation(device) or 0) < _AMPERE:
-        return f"needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
-    return None
-
-
-def needs_hopper(device: jax.Device) -> str | None:
-    """Why `device` cannot run a kernel that uses `wgmma`, which later generations dropped, or None."""
-    if _generation(device) != _HOPPER:
-        return f"needs an NVIDIA Hopper GPU, not {device.device_kind}"
-    return None
-
-
-def _generation(device: jax.Device) -> int | None:
-    """The major compute capability of an NVIDIA GPU. AMD's report a name instead, such as "gfx942"."""
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return int(major) if device.platform == "gpu" and major.isdigit() else None
+def needs_hopper(gpu: Gpu) -> str | None:
+    """Why `gpu` cannot run a kernel that has only a `wgmma` form, or None."""
+    return None if gpu.wgmma else "needs an NVIDIA Hopper GPU"

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 
 from hybridserve.pallas_kernels.common.examples import RowKind, Scenario
+from hybridserve.pallas_kernels.common.gpus import H100, Gpu
 from hybridserve.pallas_kernels.common.interpreting import one_device_at_a_time
 from hybridserve.pallas_kernels.common.tiles import Candidates, Tiles
 
@@ -25,6 +27,8 @@ class Backend:
     interpret: bool = False
     tiles: Tiles = ()
     """Those that differ from the kernel's own."""
+    gpu: Gpu = H100
+    """What a GPU's kernel is made for."""
 
     @property
     def is_on_a_gpu(self) -> bool:
@@ -32,7 +36,8 @@ class Backend:
         return self.name == "gpu" and not self.interpret
 
     def __str__(self) -> str:
-        return f"{self.name} (interpreted)" if self.interpret else self.name
+        name = "gpu-mma" if self.gpu.prefers_mma else self.name
+        return f"{name} (interpreted)" if self.interpret else name
 
 
 class Work(NamedTuple):
@@ -47,7 +52,8 @@ class Op[Shape]:
     """An op's folder holds `reference`, `xla`, `gpu` and `tpu`, each with a function `run`.
 
     `run` takes the pool first. In `gpu` and `tpu` it also takes `interpret`, and beside it stands
-    `unsupported(shape, device)`: None, or why the kernel cannot be compiled for that case.
+    `unsupported(shape, device)`: None, or why the kernel cannot be compiled for that case. For a GPU's
+    kernel the device is a `Gpu`, which `run` is given too if it has an argument `gpu`.
     """
 
     name: str
@@ -62,6 +68,8 @@ class Op[Shape]:
     """The shape that a back end computes when it is given this one, if that can differ."""
     gpu_only: bool = False
     """Whether it only saves a GPU's launches or traffic. It then has no `tpu`, and a TPU runs `xla`."""
+    hopper_only: bool = False
+    """Whether it gains only with `wgmma`. On other GPUs `xla` is then its proper form, and no fallback."""
     gpu_checks: Callable[[Shape], list[tuple[Shape, Scenario]]] | None = None
     """What start-up checks on a GPU, if the kernel takes other paths at other sizes of a step."""
 
@@ -77,8 +85,13 @@ class Op[Shape]:
     def tile_candidates(self, name: BackendName) -> Candidates:
         return getattr(_module(self.name, name), "TILES", {})
 
-    def unsupported(self, name: BackendName, shape: Shape, device: jax.Device) -> str | None:
-        return _module(self.name, name).unsupported(shape, device) if name in ("gpu", "tpu") else None
+    def unsupported(
+        self, name: BackendName, shape: Shape, device: jax.Device, prefers_mma: bool = False
+    ) -> str | None:
+        target = Gpu.of(device, prefers_mma) if name == "gpu" else device
+        if target is None:
+            return f"needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
+        return _module(self.name, name).unsupported(shape, target) if name in ("gpu", "tpu") else None
 
 
 def _module(op: str, backend: BackendName) -> ModuleType:
@@ -90,7 +103,8 @@ def _jitted(op: str, backend: Backend) -> Callable[..., Any]:
     """Jitted, so that a model's layers trace and lower each kernel once between them."""
     run = _module(op, backend.name).run
     if backend.name in ("gpu", "tpu"):
-        run = functools.partial(run, interpret=backend.interpret, **dict(backend.tiles))
+        target = {"gpu": backend.gpu} if "gpu" in inspect.signature(run).parameters else {}
+        run = functools.partial(run, interpret=backend.interpret, **target, **dict(backend.tiles))
     return jax.jit(run)
 
 

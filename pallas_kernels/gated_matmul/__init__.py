@@ -65,5 +65,6 @@ OP = Op(
     serves=("prefill",),
     live_outputs=_live_outputs,
     gpu_only=True,
+    hopper_only=True,
     gpu_checks=_gpu_checks,
 )

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
 from hybridserve.pallas_kernels.gated_matmul import TILE
@@ -26,8 +27,8 @@ _OWN_TOKENS = TILE // _CONSUMERS
 _SWIZZLED = plgpu.TilingTransform((8, _STEP)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
-def unsupported(shape: ProjectionShape, device: jax.Device) -> str | None:
-    return mosaic_gpu.needs_hopper(device)
+def unsupported(shape: ProjectionShape, gpu: Gpu) -> str | None:
+    return None if gpu.wgmma else "needs an NVIDIA Hopper GPU"
 
 
 def run(

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
 from hybridserve.pallas_kernels.common.columns import View
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.shapes import GatedNormShape
@@ -19,10 +20,10 @@ from hybridserve.pallas_kernels.gated_norm import Form
 _THREADS, _MAX_CHANNELS = 128, 8192
 
 
-def unsupported(shape: GatedNormShape, device: jax.Device) -> str | None:
+def unsupported(shape: GatedNormShape, gpu: Gpu) -> str | None:
     if shape.gate.count % _THREADS or shape.gate.count > _MAX_CHANNELS:
         return f"needs a multiple of {_THREADS} channels, up to {_MAX_CHANNELS:,}"
-    return mosaic_gpu.needs_nvidia(device)
+    return None
 
 
 def run(scale: Array, x: Array, gate: View, form: Form, *, interpret: bool) -> Array:

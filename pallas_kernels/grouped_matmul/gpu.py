@@ -1,9 +1,9 @@
 """The grouped matmul in Mosaic GPU: prepares the kernel's rows, and finishes what it leaves undone."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import needs_hopper
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
@@ -30,8 +30,8 @@ TILES = {"most_rows": (MOST_ROWS, 64), "most_outputs": (MOST_OUTPUTS, 128)}
 """At the largest, registers hold three float32 tiles of 128 by 128: two sums, and one step's product."""
 
 
-def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
-    if reason := needs_hopper(device):
+def unsupported(shape: MatmulShape, gpu: Gpu) -> str | None:
+    if reason := needs_hopper(gpu):
         return reason
     if shape.dtype not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16, since the matrix unit would round {shape.dtype}"

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.shapes import MlpShape
 from hybridserve.pallas_kernels.grouped_matmul import gpu as matmul
 from hybridserve.pallas_kernels.grouped_matmul.blocks import padded_weights
@@ -23,8 +24,8 @@ from hybridserve.pallas_kernels.select_experts.routing import Routing
 TILES = matmul.TILES
 
 
-def unsupported(shape: MlpShape, device: jax.Device) -> str | None:
-    return matmul.unsupported(shape.gate_up, device) or matmul.unsupported(shape.down, device)
+def unsupported(shape: MlpShape, gpu: Gpu) -> str | None:
+    return matmul.unsupported(shape.gate_up, gpu) or matmul.unsupported(shape.down, gpu)
 
 
 def run(

@@ -1,9 +1,9 @@
 """Latent attention in Mosaic GPU: `paged_attention`'s plan, ring and merge, with consumers of its own."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.qkv import Queries
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows
 from hybridserve.pallas_kernels.common.shapes import LatentShape
@@ -17,13 +17,13 @@ _MAX_CHANNELS = 576
 """Shared memory holds the queries and two steps' entries."""
 
 
-def unsupported(shape: LatentShape, device: jax.Device) -> str | None:
+def unsupported(shape: LatentShape, gpu: Gpu) -> str | None:
     if shape.latent_dim > _MAX_LATENT_DIM or shape.latent_dim + shape.extra_dim > _MAX_CHANNELS:
         return (
             f"needs a latent of at most {_MAX_LATENT_DIM} channels, and {_MAX_CHANNELS} with its extra ones, "
             f"not {shape.latent_dim} and {shape.extra_dim} more"
         )
-    return unsupported_types(shape.as_written, device)
+    return unsupported_types(shape.as_written, gpu)
 
 
 def run(

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
@@ -40,8 +41,8 @@ type _Sums = tuple[list[list[Array]], list[Array]]
 """By token, each thread's share of the products with each half of the weights, and of the squares."""
 
 
-def unsupported(shape: ProjectionShape, device: jax.Device) -> str | None:
-    return mosaic_gpu.needs_nvidia(device)
+def unsupported(shape: ProjectionShape, gpu: Gpu) -> str | None:
+    return None
 
 
 def run(

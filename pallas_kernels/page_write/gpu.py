@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
 from hybridserve.pallas_kernels.common.gpu_heads import heads_layout
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Queries, Rotation
@@ -32,14 +33,14 @@ _FEWEST_CHANNELS = 8
 _DEAD = -1
 
 
-def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
+def unsupported(shape: AttentionShape, gpu: Gpu) -> str | None:
     if shape.head_dim % _FEWEST_CHANNELS or shape.rotated % (2 * _FEWEST_CHANNELS):
         return (
             f"needs a head size that is a multiple of {_FEWEST_CHANNELS}, and a multiple of "
             f"{2 * _FEWEST_CHANNELS} rotated channels, not {shape.head_dim} and {shape.rotated}"
         )
     converts_to_fp8 = jnp.dtype(shape.kv_dtype).itemsize == 1
-    return mosaic_gpu.needs_hopper(device) if converts_to_fp8 else mosaic_gpu.needs_nvidia(device)
+    return mosaic_gpu.needs_hopper(gpu) if converts_to_fp8 else None
 
 
 class _Inputs(NamedTuple):

@@ -6,11 +6,11 @@ Decodes and prefills are two launches of one kernel, with tiles of different hei
 import dataclasses
 import math
 
-import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import core_count, needs_hopper
 from hybridserve.pallas_kernels.common.qkv import Qkv, Queries
 from hybridserve.pallas_kernels.common.rows import BlockTable, Rows, locate_tokens
@@ -32,16 +32,16 @@ TILES = {"decode_pieces": (4, 1, 2, 8), "prefill_pieces": (2, 1, 4)}
 """For each core. Several short pieces share out more evenly than one long one, but cost more to merge."""
 
 
-def unsupported(shape: AttentionShape, device: jax.Device) -> str | None:
-    if reason := unsupported_types(shape, device):
+def unsupported(shape: AttentionShape, gpu: Gpu) -> str | None:
+    if reason := unsupported_types(shape, gpu):
         return reason
     if shape.head_dim % 32 or shape.head_dim > 256:
         return f"needs a head size that is a multiple of 32 up to 256, not {shape.head_dim}"
     return None
 
 
-def unsupported_types(shape: AttentionShape, device: jax.Device) -> str | None:
-    if reason := needs_hopper(device):
+def unsupported_types(shape: AttentionShape, gpu: Gpu) -> str | None:
+    if reason := needs_hopper(gpu):
         return reason
     if shape.dtype not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16, since the matrix unit would round {shape.dtype}"

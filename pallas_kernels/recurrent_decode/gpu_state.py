@@ -20,6 +20,7 @@ from hybridserve.pallas_kernels.common import mosaic_gpu
 from hybridserve.pallas_kernels.common.columns import View
 from hybridserve.pallas_kernels.common.gates import GatedNorm, Gates
 from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages, unsupported_page
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
@@ -43,11 +44,11 @@ _MAX_BLOCKS = 8192
 _ATANH_TERMS = 7
 
 
-def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
+def unsupported(shape: RecurrentShape, gpu: Gpu) -> str | None:
     if shape.key_dim % _TILE_COLUMNS or shape.key_dim > 256 or shape.value_dim % _TILE_ROWS:
         return "needs key_dim to be a multiple of 32 up to 256, and value_dim a multiple of 16"
     piece = _TILE_ROWS * shape.key_dim
-    return unsupported_page(shape.page, piece, shape.state_dtype) or mosaic_gpu.needs_nvidia(device)
+    return unsupported_page(shape.page, piece, shape.state_dtype)
 
 
 class Tokens(NamedTuple):

@@ -17,13 +17,13 @@ That is needed: a copy into tiled shared memory is silently wrong on a chip, tho
 unless it starts at a multiple of 8 rows. It also lets a tile's short chunks share one inverse.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
 from hybridserve.pallas_kernels.common.gpu_states import unsupported_page
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots, split_into_chunks
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 from hybridserve.pallas_kernels.common.states import StatePool
@@ -36,14 +36,14 @@ _TOKEN_ALIGNMENT = 16
 """Tiled copies see the token axis as groups of 8, and need more than one group."""
 
 
-def unsupported(shape: RecurrentShape, device: jax.Device) -> str | None:
+def unsupported(shape: RecurrentShape, gpu: Gpu) -> str | None:
     if shape.dtype == "float32":
         return "the matrix units would round float32 to tf32"
     key_dims = (64, 128, 256) if shape.rule == "mamba2" else (64, 128)
     if shape.key_dim not in key_dims or shape.value_dim % WGMMA_ROWS:
         return f"needs key_dim to be one of {key_dims}, and value_dim a multiple of {WGMMA_ROWS}"
     piece = WGMMA_ROWS * shape.key_dim
-    return unsupported_page(shape.page, piece, shape.state_dtype) or mosaic_gpu.needs_hopper(device)
+    return unsupported_page(shape.page, piece, shape.state_dtype) or mosaic_gpu.needs_hopper(gpu)
 
 
 def run(

@@ -13,11 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common.gpu_layouts import LANES, WARPS, store_per_row, warp_per_row
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import (
     compiler_params,
     interpret_params,
     load,
-    needs_nvidia,
 )
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.shapes import RouterShape
@@ -29,10 +29,10 @@ _MOST_PER_LANE = 32
 _PARTS, _MOST_SPLIT_TOKENS = 8, 256
 
 
-def unsupported(shape: RouterShape, device: jax.Device) -> str | None:
+def unsupported(shape: RouterShape, gpu: Gpu) -> str | None:
     if shape.experts % 2 or shape.experts > _MOST_PER_LANE * math.gcd(shape.experts, LANES):
         return f"needs an even number of experts that a warp can hold, not {shape.experts}"
-    return needs_nvidia(device)
+    return None
 
 
 def run(

@@ -22,7 +22,9 @@ USES = [
 
 def gpu(capability):
     client = SimpleNamespace(platform_version="cuda 13000")
-    return SimpleNamespace(platform="gpu", device_kind="NVIDIA", compute_capability=capability, client=client)
+    return SimpleNamespace(
+        platform="gpu", device_kind="NVIDIA", compute_capability=capability, core_count=132, client=client
+    )
 
 
 def test_a_device_with_no_kernel_for_an_op_gets_the_xla_form_and_a_reason():

@@ -87,7 +87,6 @@ def test_a_config_file_and_its_folder_plan_alike(plan, tmp_path):
         ("demo --max-model-len 64 --request-len 65", "--request-len"),
         ("demo --tp-size 3", "cannot share"),
         ("demo --device v5e --dp-size 512", "no slice"),
-        ("demo --device a100 --compile", "only for Hopper"),
         ("./nowhere/config.json", "Cannot read"),
     ],
 )

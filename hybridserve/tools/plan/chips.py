@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Literal
 
+from hybridserve.pallas_kernels.common.gpus import Gpu
+
 _MIB, _GIB = 1 << 20, 1 << 30
 _FLAT = "1x1", "2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"
 _CUBIC = "2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8"
@@ -18,9 +20,8 @@ class Chip:
     """The bytes that the driver or the runtime reports, which is less than the nominal size."""
     bytes_per_second: float
     flops_per_second: float
-    """The dense bfloat16 rate."""
-    hopper_cores: int = 0
-    """The number of SMs of a Hopper GPU, and 0 for any other architecture."""
+    """The dense bfloat16 rate, with sums in float32."""
+    gpu: Gpu | None = None
     topologies: tuple[str, ...] = ()
     devices_per_chip: int = 1
 
@@ -41,12 +42,18 @@ class Chip:
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("l4", "gpu", 23034 * _MIB, 0.3e12, 121e12),
-        Chip("a100", "gpu", 81920 * _MIB, 2.039e12, 312e12),
-        Chip("h20", "gpu", 97871 * _MIB, 4.0e12, 148e12, hopper_cores=78),
-        Chip("h100", "gpu", 81559 * _MIB, 3.35e12, 989e12, hopper_cores=132),
-        Chip("h200", "gpu", 143771 * _MIB, 4.8e12, 989e12, hopper_cores=132),
-        Chip("b200", "gpu", 183359 * _MIB, 8.0e12, 2250e12),
+        Chip("a100", "gpu", 81920 * _MIB, 2.039e12, 312e12, Gpu((8, 0), 108)),
+        Chip("rtx3090", "gpu", 24576 * _MIB, 0.936e12, 71e12, Gpu((8, 6), 82)),
+        Chip("l4", "gpu", 23034 * _MIB, 0.3e12, 121e12, Gpu((8, 9), 58)),
+        Chip("l40s", "gpu", 46068 * _MIB, 0.864e12, 362e12, Gpu((8, 9), 142)),
+        Chip("rtx4090", "gpu", 24564 * _MIB, 1.008e12, 165e12, Gpu((8, 9), 128)),
+        Chip("h20", "gpu", 97871 * _MIB, 4.0e12, 148e12, Gpu((9, 0), 78)),
+        Chip("h100", "gpu", 81559 * _MIB, 3.35e12, 989e12, Gpu((9, 0), 132)),
+        Chip("h200", "gpu", 143771 * _MIB, 4.8e12, 989e12, Gpu((9, 0), 132)),
+        Chip("b200", "gpu", 183359 * _MIB, 8.0e12, 2250e12, Gpu((10, 0), 148)),
+        Chip("rtx5090", "gpu", 32607 * _MIB, 1.792e12, 209e12, Gpu((12, 0), 170)),
+        Chip("rtx-pro-6000", "gpu", 97887 * _MIB, 1.792e12, 503e12, Gpu((12, 0), 188)),
+        Chip("dgx-spark", "gpu", 122570 * _MIB, 0.273e12, 125e12, Gpu((12, 1), 48)),
         Chip("v5e", "tpu", int(15.75 * _GIB), 0.819e12, 197e12, topologies=_FLAT),
         Chip("v5p", "tpu", 95 * _GIB, 2.765e12, 459e12, topologies=_CUBIC),
         Chip("v6e", "tpu", int(31.25 * _GIB), 1.638e12, 918e12, topologies=_FLAT),

@@ -58,7 +58,9 @@ def compile_step(plan: MemoryPlan, starting: Callable[[str], None] = lambda _: N
         starting(name)
         start = time.perf_counter()
         try:
-            programs[name] = CompiledProgram(compiler.program(name, *variant), time.perf_counter() - start)
+            with deviceless.compiling_for(plan.chip):
+                compiled = compiler.program(name, *variant)
+            programs[name] = CompiledProgram(compiled, time.perf_counter() - start)
         except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses what would not fit
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise ValueError(f"The compiler for {plan.chip.name} refused {name} ({cause}).") from error

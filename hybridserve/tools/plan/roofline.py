@@ -89,7 +89,7 @@ def _seconds(chip: Chip, works: list[Work]) -> float:
 
 def _has_fp8(plan: MemoryPlan) -> bool:
     """Whether the engine can multiply in FP8, at twice bfloat16's rate. Only our Hopper kernels do."""
-    return plan.chip.hopper_cores > 0 and plan.options.kernels in ("auto", "gpu")
+    return bool(plan.chip.gpu and plan.chip.gpu.wgmma) and plan.options.kernels in ("auto", "gpu")
 
 
 def _in_fp8(module: nnx.Module) -> int:
