@@ -9,7 +9,7 @@ from hybridserve.models.weights import WeightSource, weight_from
 from hybridserve.pallas_kernels import grouped_matmul
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
-from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, activations_of
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, activations_of, results_of
 
 
 class Matrices(nnx.Module):
@@ -37,6 +37,6 @@ class Matrices(nnx.Module):
         self, x: Float[Array, "T inputs"], kernels: Kernels, leading: Array | None
     ) -> Float[Array, "T outputs"]:
         """The product with a lone matrix, after the columns of `leading`."""
-        (kernel, scales, activations), sizes = self.operand(), jnp.full(1, len(x), jnp.int32)
-        out: Array = kernels(grouped_matmul.OP, self.shape)(kernel, scales, x, sizes, activations, leading)
+        sizes, multiply = jnp.full(1, len(x), jnp.int32), kernels(grouped_matmul.OP, self.shape)
+        out: Array = multiply(self.operand(), x, sizes, leading, results_of(self.shape))
         return out

@@ -164,12 +164,36 @@ class MatmulShape:
     inputs: int
     dtype: str
     weight_dtype: str
+    """The model's type, "float8_e4m3fn" or "int8"; or "uint4" or "float4_e2m1fn", two to a byte."""
     block: tuple[int, int] | None
-    """The outputs and inputs that share a scale, each a divisor of 128. None if there are no scales."""
+    """The outputs and inputs that share a scale, each a divisor of 128. None if there are no such scales.
+
+    For four-bit weights it is (1, the group size).
+    """
     fp8_activations: bool = False
     """Whether a back end that can multiply in FP8 quantises the rows, in the weights' blocks of inputs."""
     leading: int = 0
     """The given columns that come before the product's."""
+    scale_dtype: str = "float32"
+    zeros: bool = False
+    """Whether each block of "uint4" weights has a zero point of its own, rather than 8."""
+    row_scales: bool = False
+    """Whether each output has a scale, which multiplies its sum."""
+    float32_results: bool = False
+    """Whether the sums are returned unrounded, as a head's logits are."""
+
+    @property
+    def is_four_bit(self) -> bool:
+        return self.weight_dtype in ("uint4", "float4_e2m1fn")
+
+    @property
+    def matrix_bytes(self) -> int:
+        """What one of the `groups` matrices takes in memory, with its scales and zero points."""
+        count = self.outputs * self.inputs
+        weights = count // 2 if self.is_four_bit else count * np.dtype(self.weight_dtype).itemsize
+        blocks = count // math.prod(self.block) if self.block else 0
+        scales = blocks * (np.dtype(self.scale_dtype).itemsize + self.zeros)
+        return weights + scales + 4 * self.outputs * self.row_scales
 
     @property
     def window(self) -> int:

@@ -1,15 +1,25 @@
 """Multiplies each run of rows by its own group's weights: routed experts, or with one group a dense layer.
 
-    run(weights, scales, x, sizes, activations=None, leading=None) -> out
+    run(matrix, x, sizes, leading=None, results=None) -> out
 
-    weights  [groups, outputs, inputs], in x's type, float8_e4m3fn or int8
-    scales   None, or float32 [groups, outputs // block[0], inputs // block[1]]
-    x        [M, inputs], sorted by group
-    sizes    int32 [groups], the rows of each group, which add up to at most M
-    out      [M, outputs], in x's type, accumulated in float32
+    matrix   `Matrix`, of G groups, N outputs and K inputs
+    x        [M, K], sorted by group
+    sizes    int32 [G], the rows of each group, which add up to at most M
+    out      [M, N], accumulated in float32. It has x's type, unless `results` is `Float32Results()`.
 
-A weight stands for its stored value times its block's scale. Only groups that have rows are read. Rows
-past the last group's may hold anything in `x`, and are arbitrary in `out`.
+Only groups that have rows are read. Rows past the last group's may hold anything in `x`, and are arbitrary
+in `out`. A matrix has one of three forms:
+
+    plain       weights [G, N, K] in x's type
+    eight bits  weights [G, N, K] in float8_e4m3fn or int8
+                scales  None, or float32 [G, N // block[0], K // block[1]], which multiply their blocks
+    four bits   weights uint8 [G, N, K // 2], with even inputs in the low nibbles. `nibbles` is their type.
+                scales  [G, K // group size, N], in FP8 for E2M1 and in a wider float for UINT4
+                zeros   None, which means 8, or uint8 shaped as `scales`. Only UINT4 has them.
+                A weight is `(nibble - zero) * scale`, or `e2m1(nibble) * scale`.
+
+Four-bit weights, and eight-bit ones without `scales`, may have `row_scales`: float32 [G, N], which multiply
+the float32 sums.
 
 With `activations`, an `Fp8Activations`, the rows are quantised too, and the GPU's kernel multiplies in FP8.
 The other back ends would gain nothing by that, so they leave the rows as they are.
@@ -21,6 +31,7 @@ whose whole result would otherwise be copied to join its parts.
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from hybridserve.pallas_kernels.common.examples import Scenario
@@ -28,7 +39,12 @@ from hybridserve.pallas_kernels.common.op import BackendName, Op, Work
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.gpu_paths import path_of, steps_for
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, MOST_ROWS
-from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, activations_of
+from hybridserve.pallas_kernels.grouped_matmul.operands import (
+    Matrix,
+    abstract_matrix,
+    activations_of,
+    results_of,
+)
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 
 _EXAMPLE_WEIGHTS = 1 << 25
@@ -52,25 +68,33 @@ def example_groups(shape: MatmulShape) -> int:
 
 def example_matrix(rng: np.random.Generator, shape: MatmulShape, used: np.ndarray) -> Matrix:
     """It has a group for each of `used`, NaN where that is false. Its products are about as large as x."""
-    gain = 2 / np.sqrt(shape.inputs)
-    # Hopper's sums of FP8 products keep about 14 bits, which is enough for small whole numbers.
-    if shape.fp8_activations:
+    arrays = abstract_matrix(dataclasses.replace(shape, groups=len(used)))
+    if shape.is_four_bit:
+        values, peak = np.arange(256.0), 8
+    elif shape.fp8_activations:
+        # Hopper's sums of FP8 products keep about 14 bits, which is enough for small whole numbers.
         values, peak = np.arange(256) % 9 - 4.0, 4
     else:
         values, peak = np.arange(-128.0, 128), 128
-    if not shape.block:
-        values *= gain / peak
-    idle = 0 if shape.weight_dtype == "int8" else np.nan
-    weights = np.full((len(used), shape.outputs, shape.inputs), idle, shape.weight_dtype)
-    for group in np.flatnonzero(used):
-        picks = rng.integers(0, 256, min(weights[group].size, _PERIOD), np.uint8)
-        weights[group] = np.resize(values.astype(shape.weight_dtype)[picks], weights.shape[1:])
-    scales: Any = None
-    if shape.block:
-        blocks = len(used), shape.outputs // shape.block[0], shape.inputs // shape.block[1]
-        scales = (rng.uniform(0.15, 1.5, blocks) * gain / peak).astype(np.float32)
-        scales[~used] = np.nan
-    return Matrix(weights, scales, activations_of(shape))
+    gain = 2 / np.sqrt(shape.inputs) / peak
+
+    def drawn_from(values: np.ndarray, array: jax.ShapeDtypeStruct | None) -> np.ndarray | None:
+        if array is None:
+            return None
+        out = np.full(array.shape, 0 if array.dtype.kind in "iu" else np.nan, array.dtype)
+        for group in np.flatnonzero(used):
+            picks = rng.integers(0, 256, min(out[group].size, _PERIOD), np.uint8)
+            out[group] = np.resize(values.astype(array.dtype)[picks], array.shape[1:])
+        return out
+
+    # The last factor makes the products small. Scales in FP8 could not.
+    factors = np.linspace(0.15, 1.5, 256)
+    return arrays._replace(
+        weights=drawn_from(values * gain if arrays.is_plain else values, arrays.weights),
+        scales=drawn_from(factors if shape.row_scales else factors * gain, arrays.scales),
+        zeros=drawn_from(np.arange(256) % 16, arrays.zeros),
+        row_scales=drawn_from(factors * gain, arrays.row_scales),
+    )
 
 
 def example_rows(rng: np.random.Generator, shape: MatmulShape, rows: int) -> np.ndarray:
@@ -96,28 +120,19 @@ def _live_outputs(scenario: Scenario) -> np.ndarray:
 
 def _example(shape: MatmulShape, scenario: Scenario) -> tuple[Any, ...]:
     rng, sizes = np.random.default_rng(0), _sizes(shape, scenario)
-    weights, scales, activations = example_matrix(rng, shape, sizes > 0)
+    matrix = example_matrix(rng, shape, sizes > 0)
     x = example_rows(rng, shape, scenario.padded_tokens).astype(shape.dtype)
     x[~_live_outputs(scenario)] = np.nan
-    if shape.leading:
-        return (
-            weights,
-            scales,
-            x,
-            sizes,
-            activations,
-            rng.normal(size=(len(x), shape.leading)).astype(x.dtype),
-        )
-    return (weights, scales, x, sizes) + ((activations,) if activations else ())
+    leading = rng.normal(size=(len(x), shape.leading)).astype(x.dtype) if shape.leading else None
+    return matrix, x, sizes, leading, results_of(shape)
 
 
 def _work(shape: MatmulShape, scenario: Scenario) -> Work:
-    sizes = _sizes(shape, scenario)
-    rows, matrix = int(sizes.sum()), shape.outputs * shape.inputs
-    weights = int(np.count_nonzero(sizes)) * matrix * np.dtype(shape.weight_dtype).itemsize
-    return Work(
-        2 * rows * matrix, weights + rows * (shape.inputs + shape.outputs) * np.dtype(shape.dtype).itemsize
-    )
+    sizes, itemsize = _sizes(shape, scenario), np.dtype(shape.dtype).itemsize
+    rows = int(sizes.sum())
+    row_bytes = shape.inputs * itemsize + shape.outputs * (4 if shape.float32_results else itemsize)
+    weights = int(np.count_nonzero(sizes)) * shape.matrix_bytes
+    return Work(2 * rows * shape.outputs * shape.inputs, weights + rows * row_bytes)
 
 
 def _gpu_checks(shape: MatmulShape) -> list[tuple[MatmulShape, Scenario]]:

@@ -1,18 +1,11 @@
 """Blocks of weights that share a scale."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 
 def block_of(weights: Array, scales: Array) -> tuple[int, int]:
     return weights.shape[-2] // scales.shape[-2], weights.shape[-1] // scales.shape[-1]
-
-
-def scaled(weights: Array, scales: Array) -> Float[Array, "*groups outputs inputs"]:
-    """The numbers that the weights stand for, in float32."""
-    outputs, inputs = block_of(weights, scales)
-    blocks = weights.reshape(*scales.shape[:-1], outputs, scales.shape[-1], inputs)
-    return (blocks.astype(jnp.float32) * scales[..., None, :, None]).reshape(weights.shape)
 
 
 def in_whole_blocks(

@@ -19,6 +19,7 @@ from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import (
 )
 from hybridserve.pallas_kernels.grouped_matmul.operands import (
     FP8,
+    Float32Results,
     Fp8Activations,
     Matrix,
     Nonlinearity,
@@ -35,6 +36,8 @@ def unsupported(shape: MatmulShape, gpu: Gpu) -> str | None:
         return reason
     if shape.dtype not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16, since the matrix unit would round {shape.dtype}"
+    if shape.is_four_bit or shape.row_scales or shape.float32_results:
+        return "has no form for four-bit weights, row scales or float32 results"
     outputs, inputs = shape.block or (shape.outputs, shape.inputs)
     if outputs % WGMMA_ROWS or inputs % WGMMA_ROWS:
         return f"needs weights in blocks of a multiple of {WGMMA_ROWS} each way, not {outputs}x{inputs}"
@@ -42,20 +45,19 @@ def unsupported(shape: MatmulShape, gpu: Gpu) -> str | None:
 
 
 def run(
-    weights: Array,
-    scales: Array | None,
+    matrix: Matrix,
     x: Array,
     sizes: Array,
-    activations: Fp8Activations | None = None,
     leading: Array | None = None,
+    results: Float32Results | None = None,
     *,
     interpret: bool,
     most_rows: int = TILES["most_rows"][0],
     most_outputs: int = TILES["most_outputs"][0],
 ) -> Array:
-    rows, (groups, outputs, _) = len(x), weights.shape
-    weights, scales, x = in_whole_blocks(weights, scales, x, WGMMA_ROWS)
-    matrix, tile = Matrix(weights, scales, activations), row_tile(rows, groups, FEWEST_ROWS, most_rows)
+    rows, (groups, outputs, _) = len(x), matrix.weights.shape
+    weights, scales, x = in_whole_blocks(matrix.weights, matrix.scales, x, WGMMA_ROWS)
+    matrix, tile = Matrix(weights, scales, matrix.activations), row_tile(rows, groups, FEWEST_ROWS, most_rows)
     launch = Launch(tile, most_outputs, x.dtype, interpret)
     if groups == 1:
         margin = 0 if leading is None else leading.shape[1]

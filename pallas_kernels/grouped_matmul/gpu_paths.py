@@ -3,16 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Hashable
 
-import jax
-
 from hybridserve.pallas_kernels.common.examples import Scenario, padded
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import MOST_OUTPUTS, Launch, Tiling, choose_tiling
 from hybridserve.pallas_kernels.grouped_matmul.operands import (
     Fp8Activations,
-    Matrix,
     Nonlinearity,
-    activations_of,
+    abstract_matrix,
 )
 
 _TOKENS = [1 << power for power in range(14)]
@@ -26,9 +23,7 @@ def path_of(
     then: Fp8Activations | None = None,
 ) -> Tiling:
     """The tiling for these rows. Any number of splits over one takes the same path, so all count as two."""
-    sides = shape.outputs, shape.inputs
-    scales = shape.block and jax.ShapeDtypeStruct(tuple(map(int.__floordiv__, sides, shape.block)), "float32")
-    matrix = Matrix(jax.ShapeDtypeStruct((1, *sides), shape.weight_dtype), scales, activations_of(shape))
+    matrix = abstract_matrix(shape)
     launch = Launch(tile, MOST_OUTPUTS, shape.dtype, interpret=False)
     tiling = choose_tiling(matrix, -(-rows // tile), launch, nonlinearity, then)
     return dataclasses.replace(tiling, splits=min(tiling.splits, 2))

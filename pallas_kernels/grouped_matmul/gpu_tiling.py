@@ -105,7 +105,7 @@ def choose_tiling(
 
 
 def _tiling(matrix: Matrix, visits: int, launch: Launch, nonlinearity: Nonlinearity | None) -> Tiling:
-    weights, scales, activations = matrix
+    weights, scales, activations = matrix.weights, matrix.scales, matrix.activations
     parts = nonlinearity.parts if nonlinearity else 1
     outputs, inputs = weights.shape[1] // parts, weights.shape[2]
     rows_on_left = launch.rows >= WGMMA_ROWS and (scales is None or activations is not None)

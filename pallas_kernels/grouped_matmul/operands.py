@@ -1,11 +1,13 @@
 """What a grouped matmul is told besides its rows: the weights, and how activations are treated."""
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
@@ -62,13 +64,69 @@ class Nonlinearity:
         return self.of_parts(*parts).astype(projected.dtype)
 
 
+@jax.tree_util.register_static
+class Nibbles(enum.Enum):
+    """The type of four-bit weights, which are stored two to a uint8."""
+
+    UINT4 = "uint4"
+    E2M1 = "float4_e2m1fn"
+
+
+def nibbles_of(shape: MatmulShape) -> Nibbles | None:
+    return Nibbles(shape.weight_dtype) if shape.is_four_bit else None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Float32Results:
+    """Asks for the sums in float32, rather than rounded to the rows' type."""
+
+
+def results_of(shape: MatmulShape) -> Float32Results | None:
+    return Float32Results() if shape.float32_results else None
+
+
+def result_dtype(x: Array, results: Float32Results | None) -> DTypeLike:
+    return jnp.float32 if results else x.dtype
+
+
 class Matrix(NamedTuple):
-    """The arguments of the op that do not change from step to step, as arrays or as references."""
+    """The weights of every group, as arrays or as references. The op's docstring gives their layouts."""
 
     weights: Any
-    scales: Any
+    scales: Any = None
     activations: Fp8Activations | None = None
+    zeros: Any = None
+    row_scales: Any = None
+    nibbles: Nibbles | None = None
+
+    @property
+    def inputs(self) -> int:
+        return int(self.weights.shape[-1]) * (2 if self.nibbles else 1)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the weights are stored as the numbers that they stand for."""
+        return self.scales is None and self.row_scales is None
+
+
+def abstract_matrix(shape: MatmulShape) -> Matrix:
+    """The shapes and types of a matrix's arrays."""
+    array, groups, outputs, inputs = jax.ShapeDtypeStruct, shape.groups, shape.outputs, shape.inputs
+    weights, blocks = array((groups, outputs, inputs), shape.weight_dtype), None
+    if shape.block:
+        blocks = groups, outputs // shape.block[0], inputs // shape.block[1]
+        if shape.is_four_bit:
+            weights, blocks = array((groups, outputs, inputs // 2), "uint8"), (groups, blocks[2], outputs)
+    return Matrix(
+        weights,
+        array(blocks, shape.scale_dtype) if blocks else None,
+        activations_of(shape),
+        array(blocks, "uint8") if shape.zeros else None,
+        array((groups, outputs), "float32") if shape.row_scales else None,
+        nibbles_of(shape),
+    )
 
 
 def after(leading: Array | None, product: Array) -> Array:
-    return product if leading is None else jnp.concatenate([leading, product], axis=1)
+    return product if leading is None else jnp.concatenate([leading.astype(product.dtype), product], axis=1)

@@ -13,7 +13,7 @@ from hybridserve.pallas_kernels.common import mosaic_tpu
 from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, PACKED_SUBLANES, largest_divisor
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
-from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, after
+from hybridserve.pallas_kernels.grouped_matmul.operands import Float32Results, Matrix, after
 from hybridserve.pallas_kernels.grouped_matmul.tpu_scaled import multiply_scaled
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 
@@ -25,6 +25,8 @@ _MEGABLOX_BYTES = 1 << 20
 
 
 def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
+    if shape.is_four_bit or shape.row_scales or shape.float32_results:
+        return "has no form for four-bit weights, row scales or float32 results"
     outputs, inputs = shape.block or (shape.outputs, shape.inputs)
     if outputs % LANES or inputs % LANES:
         return f"needs weights in blocks of a multiple of {LANES} each way, not {outputs}x{inputs}"
@@ -32,17 +34,16 @@ def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
 
 
 def run(
-    weights: Array,
-    scales: Array | None,
+    matrix: Matrix,
     x: Array,
     sizes: Array,
-    activations: Fp8Activations | None = None,
     leading: Array | None = None,
+    results: Float32Results | None = None,
     *,
     interpret: bool,
 ) -> Array:
-    rows, outputs = len(x), weights.shape[1]
-    weights, scales, x = in_whole_blocks(weights, scales, x, LANES)
+    rows, outputs = len(x), matrix.weights.shape[1]
+    weights, scales, x = in_whole_blocks(matrix.weights, matrix.scales, x, LANES)
     most_rows = min(_MOST_ROWS, pl.next_power_of_2(_ROWS_BYTES // (x.shape[1] * x.dtype.itemsize)))
     tile = row_tile(rows, len(weights), PACKED_SUBLANES, max(most_rows, PACKED_SUBLANES))
     x = mosaic_tpu.pad_axis(x, 0, tile)

@@ -74,7 +74,7 @@ def _work(shape: MlpShape, scenario: Scenario) -> Work:
     (chosen, used), tokens = _choices(shape, scenario), int(scenario.mask(*_ROWS).sum())
     rows = int(((chosen >= 0) & (chosen < len(used))).sum()) + tokens * (shape.shared or not shape.chosen)
     matmuls = shape.gate_up, shape.down
-    stored = sum(each.outputs * each.inputs * np.dtype(each.weight_dtype).itemsize for each in matmuls)
+    stored = sum(each.matrix_bytes for each in matmuls)
     moved = 2 * tokens * shape.down.outputs * np.dtype(shape.dtype).itemsize
     flops = 2 * rows * sum(each.outputs * each.inputs for each in matmuls)
     return Work(flops, (int(used.sum()) + shape.shared) * stored + moved)

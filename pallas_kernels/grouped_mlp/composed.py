@@ -11,7 +11,7 @@ from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix
 from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
 from hybridserve.pallas_kernels.select_experts.routing import Routing
 
-type Matmul = Callable[[Array, Array | None, Array, Array], Array]
+type Matmul = Callable[[Matrix, Array, Array], Array]
 
 
 def run(
@@ -25,9 +25,9 @@ def run(
 
 def _dense(matmul: Matmul, mlp: Mlps, x: Array) -> Array:
     def project(matrix: Matrix, rows: Array, dtype: DTypeLike) -> Array:
-        if matrix.scales is None:
+        if matrix.is_plain:
             return projected(rows, matrix.weights[0], dtype)
-        return matmul(matrix.weights, matrix.scales, rows, jnp.full(1, len(rows), jnp.int32))
+        return matmul(matrix, rows, jnp.full(1, len(rows), jnp.int32))
 
     return project(mlp.down, mlp.nonlinearity(project(mlp.gate_up, x, x.dtype)), jnp.float32)
 
@@ -43,8 +43,8 @@ def _routed(matmul: Matmul, mlps: Mlps, x: Array, routing: Routing) -> Float[Arr
         .at[jnp.where(is_held, places, chosen.size)]
         .set(jnp.arange(len(x)), mode="drop")
     )
-    inner = nonlinearity(matmul(gate_up.weights, gate_up.scales, x[tokens], sizes))
-    rows = matmul(down.weights, down.scales, inner, sizes)
+    inner = nonlinearity(matmul(gate_up, x[tokens], sizes))
+    rows = matmul(down, inner, sizes)
     return jnp.where(is_held[..., None], rows[places] * routing.weights.T[..., None], 0).sum(axis=0)
 
 

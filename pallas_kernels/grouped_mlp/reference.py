@@ -35,8 +35,9 @@ def _routed(mlps: Mlps, x: Array, routing: Routing) -> Array:
 
 def _mlp(mlps: Mlps, group: Array | int, x: Array) -> Array:
     def project(matrix: Matrix, rows: Array) -> Array:
-        weights, scales, activations = jax.tree.map(lambda array: array[group][None], matrix)
-        return matmul.run(weights, scales, rows, jnp.full(1, len(rows)), activations)
+        return matmul.run(
+            jax.tree.map(lambda array: array[group][None], matrix), rows, jnp.full(1, len(rows))
+        )
 
     projected, form = project(mlps.gate_up, x.astype(jnp.float32)), mlps.nonlinearity
     if not form.gated:

@@ -13,7 +13,7 @@ from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul import OP
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import quantise
-from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations
+from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, Matrix, abstract_matrix
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits
 from hybridserve.setup.kernel_checks import problem_with
 from tests import deviceless
@@ -36,9 +36,20 @@ CASES = {
     "after_8_columns": (MatmulShape(1, 128, 128, "bfloat16", FP8, BLOCK, True, leading=8), DECODES),
     "many_rows_in_fp8": (MatmulShape(1, 512, 384, "float16", FP8, BLOCK, fp8_activations=True), MIXED),
 }
+E2M1 = "float4_e2m1fn"
+FORMS = {
+    "nvfp4": MatmulShape(4, 48, 96, "float32", E2M1, (1, 16), scale_dtype=FP8, row_scales=True),
+    "int4": MatmulShape(1, 24, 64, "float32", "uint4", (1, 32), scale_dtype="bfloat16", leading=8),
+    "int4_with_zeros": MatmulShape(
+        4, 40, 256, "float32", "uint4", (1, 128), scale_dtype="float16", zeros=True
+    ),
+    "fp8_head": MatmulShape(1, 72, 48, "bfloat16", FP8, None, row_scales=True, float32_results=True),
+}
 
 
 def cases():
+    for name, shape in FORMS.items():
+        yield pytest.param(XLA, shape, RAGGED, id=f"xla-{name}")
     for name, (shape, scenario) in CASES.items():
         for backend in (XLA, GPU, TPU):
             quick = backend == XLA or shape == TINY_FP8
@@ -47,12 +58,8 @@ def cases():
 
 
 def abstract_arguments(shape, rows):
-    weights = jax.ShapeDtypeStruct((shape.groups, shape.outputs, shape.inputs), shape.weight_dtype)
-    scales = shape.block and jax.ShapeDtypeStruct(
-        (shape.groups, shape.outputs // shape.block[0], shape.inputs // shape.block[1]), "float32"
-    )
     x = jax.ShapeDtypeStruct((rows, shape.inputs), shape.dtype)
-    return weights, scales, x, jax.ShapeDtypeStruct((shape.groups,), "int32")
+    return abstract_matrix(shape), x, jax.ShapeDtypeStruct((shape.groups,), "int32")
 
 
 @pytest.mark.parametrize(("backend", "shape", "scenario"), list(cases()))
@@ -61,11 +68,11 @@ def test_output_matches_the_reference(backend, shape, scenario, capfd):
 
 
 def test_the_reference_scales_each_block_of_each_group():
-    weights, scales, x, sizes = OP.example(TINY_FP8, RAGGED)
+    matrix, x, sizes, *_ = OP.example(TINY_FP8, RAGGED)
     x /= 64  # or float32's rounding would pass the tolerance
-    real = weights.astype(np.float64) * np.kron(scales, np.ones((1, *TINY_FP8.block)))
+    real = matrix.weights.astype(np.float64) * np.kron(matrix.scales, np.ones((1, *TINY_FP8.block)))
     expected = [real[group] @ row for group, row in zip(np.repeat(range(len(sizes)), sizes), x, strict=False)]
-    actual = OP.implementation(Backend("reference"))(weights, scales, x, sizes)
+    actual = OP.implementation(Backend("reference"))(matrix, x, sizes)
     np.testing.assert_allclose(actual[: sizes.sum()], expected, atol=1e-7)
 
 
@@ -95,7 +102,9 @@ def test_fp8_products_follow_deepseeks_definition_in_any_bucket(backend, rows):
     tiles *= 2.0 ** rng.integers(-2, 3, (rows, 3, 1))
     tiles[1, 2] = 0
     x = tiles.reshape(rows, -1).astype(ml_dtypes.bfloat16)
-    actual = OP.implementation(backend)(weights, scales, x, np.array([rows], np.int32), Fp8Activations(128))
+    actual = OP.implementation(backend)(
+        Matrix(weights, scales, Fp8Activations(128)), x, np.array([rows], np.int32)
+    )
     expected = as_in_deepseek_v3(x, weights[0], scales[0])
     np.testing.assert_allclose(np.float32(actual), expected, rtol=2**-8, atol=1e-5)
 
@@ -139,7 +148,7 @@ def test_the_xla_form_widens_or_copies_only_one_group_at_a_time(weight_dtype):
 
 def test_the_start_up_check_of_many_experts_holds_only_a_few():
     shape = MatmulShape(512, 256, 4096, "bfloat16", FP8, BLOCK)
-    assert OP.example(shape, DECODES)[0].nbytes <= 1 << 25
+    assert OP.example(shape, DECODES)[0].weights.nbytes <= 1 << 25
     assert problem_with(OP, XLA, dataclasses.replace(TINY_FP8, groups=1)) is None
 
 
@@ -147,8 +156,8 @@ def test_the_start_up_check_of_many_experts_holds_only_a_few():
 def test_the_start_up_check_finds_a_fault_in_one_height_of_tile(wrong_rows, monkeypatch):
     reference = OP.implementation(Backend("reference"))
 
-    def faulty(weights, scales, x, *others):
-        return reference(weights, scales, x, *others) * (2 if len(x) == wrong_rows else 1)
+    def faulty(matrix, x, *others):
+        return reference(matrix, x, *others) * (2 if len(x) == wrong_rows else 1)
 
     monkeypatch.setattr(
         Op, "implementation", lambda _, backend: faulty if backend.name == "gpu" else reference
@@ -180,14 +189,14 @@ def test_kernel_compiles_and_copies_no_weights(shape, rows, target):
     made = re.findall(rf"= \w+{re.escape(held)}\S* ([\w-]+)\(", compiled.as_text())
     assert set(made) <= {"parameter", "bitcast"}
     if backend == "tpu" or shape.groups == 1:  # a GPU holds several groups' rows in whole tiles
-        assert compiled.memory_analysis().temp_size_in_bytes < arguments[0].size / 10
+        assert compiled.memory_analysis().temp_size_in_bytes < arguments[0].weights.size / 10
 
 
 @pytest.mark.compile
 @pytest.mark.parametrize("leading", [16, 64, 96])
 def test_a_gpu_does_not_copy_a_product_to_put_columns_before_it(leading):
-    arguments = abstract_arguments(MatmulShape(1, 12288, 2048, "bfloat16", FP8, BLOCK), 8192)
-    arguments += Fp8Activations(128), jax.ShapeDtypeStruct((8192, leading), "bfloat16")
+    arguments = abstract_arguments(MatmulShape(1, 12288, 2048, "bfloat16", FP8, BLOCK, True), 8192)
+    arguments += (jax.ShapeDtypeStruct((8192, leading), "bfloat16"),)
     compiled = OP.implementation(Backend("gpu")).lower(*deviceless.placed_on("h100", arguments)).compile()
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 4

@@ -17,7 +17,7 @@ from hybridserve.pallas_kernels.grouped_matmul import example_groups
 from hybridserve.pallas_kernels.grouped_matmul import gpu as gpu_matmul
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import Launch
-from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, Nonlinearity, activations_of
+from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity, abstract_matrix
 from hybridserve.pallas_kernels.grouped_mlp import OP, gpu
 from hybridserve.pallas_kernels.grouped_mlp.gpu_sort import NOWHERE, Sorting, sort
 from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
@@ -131,9 +131,7 @@ def abstract_arguments(shape, tokens, groups=None):
     array = jax.ShapeDtypeStruct
 
     def matrix(matmul, groups):
-        sides = matmul.outputs, matmul.inputs
-        scales = matmul.block and array((groups, *map(int.__floordiv__, sides, matmul.block)), "float32")
-        return Matrix(array((groups, *sides), matmul.weight_dtype), scales, activations_of(matmul))
+        return abstract_matrix(dataclasses.replace(matmul, groups=groups))
 
     def mlps(groups):
         return Mlps(

@@ -1,0 +1,51 @@
+"""Turns stored weights into the numbers that they stand for."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, Nibbles
+
+DEFAULT_ZERO = 8
+"""The zero point of four-bit integers that come without any."""
+
+
+def widened(matrix: Matrix) -> Float[Array, "*groups outputs inputs"]:
+    """The matrix's numbers in float32. Its arrays may have any leading axes, or none."""
+    if matrix.nibbles:
+        numbers = _from_four_bits(matrix)
+    elif matrix.scales is not None:
+        numbers = _from_blocks(matrix.weights, matrix.scales)
+    else:
+        numbers = matrix.weights.astype(jnp.float32)
+    return numbers if matrix.row_scales is None else numbers * matrix.row_scales[..., None]
+
+
+def e2m1_numbers(codes: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The float32 value of each int32's lowest four bits."""
+    magnitude = codes & 7
+    # From code 2 on, the three bits are float32's exponent and first digit. Codes 0 and 1 are 0 and 0.5.
+    bits = jnp.where(magnitude < 2, magnitude * (126 << 23), (magnitude << 22) + (126 << 23))
+    return lax.bitcast_convert_type(bits | ((codes & 8) << 28), jnp.float32)
+
+
+def _from_blocks(weights: Array, scales: Array) -> Array:
+    outputs, inputs = block_of(weights, scales)
+    blocks = weights.reshape(*scales.shape[:-1], outputs, scales.shape[-1], inputs)
+    return (blocks.astype(jnp.float32) * scales[..., None, :, None]).reshape(weights.shape)
+
+
+def _from_four_bits(matrix: Matrix) -> Array:
+    def by_output(array: Array) -> Array:
+        return jnp.swapaxes(array, -1, -2).astype(jnp.float32)[..., None]
+
+    pairs, scales = matrix.weights.astype(jnp.int32), by_output(matrix.scales)
+    codes = jnp.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*scales.shape[:-1], -1)
+    if matrix.nibbles is Nibbles.E2M1:
+        values = e2m1_numbers(codes)
+    else:
+        values = codes.astype(jnp.float32) - (
+            DEFAULT_ZERO if matrix.zeros is None else by_output(matrix.zeros)
+        )
+    return (values * scales).reshape(*pairs.shape[:-1], -1)
