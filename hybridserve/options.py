@@ -91,11 +91,15 @@ class EngineOptions:
     )
     max_num_seqs: int | None = option(
         None,
-        "The most requests that run at once on a rank. Default: 256 on an accelerator, 32 on a CPU.",
+        "The most requests that run at once on a rank. Default: 32 on a CPU and 256 on an accelerator, "
+        "or down to 64 on one that the weights nearly fill.",
         low=1,
     )
     max_num_batched_tokens: int | None = option(
-        None, "The most tokens in one step of a rank. Default: 8192 on an accelerator, 512 on a CPU.", low=1
+        None,
+        "The most tokens in one step of a rank. Default: 512 on a CPU and 8192 on an accelerator, "
+        "or down to 2048 on one that the weights nearly fill.",
+        low=1,
     )
     scheduling_policy: Literal["fcfs", "priority"] = option(
         "fcfs", "With priority, a request may have a priority, and lower values start first."

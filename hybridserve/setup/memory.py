@@ -29,6 +29,10 @@ from hybridserve.utils.console import log
 
 _RESERVE = 256 << 20
 
+_STEP_DIVISORS = 1, 2, 4
+_MOST_FOR_WORK = 1 / 3
+"""The default step shrinks by those divisors until it takes only this share of what the weights leave."""
+
 _CPU_BUDGET = 2 << 30
 _CPU_TOKENS, _CPU_SLOTS = 65536, 512
 """Enough for a tiny model, which then takes less than the whole budget."""
@@ -59,7 +63,8 @@ class UnitBytes(NamedTuple):
 def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, devices: list[jax.Device]) -> Sizes:
     """Chooses one rank's pool sizes and buckets, to fit this process's `devices`."""
     platform = devices[0].platform
-    sizes = sizes_without_pools(model, config, options, platform)
+    found = None if platform == "cpu" else memory_of(devices[0])
+    sizes = sizes_without_pools(model, config, options, platform, found)
     if platform == "cpu":
         budget = _cpu_budget(model, sizes, options, len(devices))
     else:
@@ -67,15 +72,31 @@ def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, device
     return with_pools(model, sizes, platform, budget)
 
 
-def sizes_without_pools(model: Model, config: ModelConfig, options: EngineOptions, platform: str) -> Sizes:
+def sizes_without_pools(
+    model: Model, config: ModelConfig, options: EngineOptions, platform: str, found: Memory | None = None
+) -> Sizes:
+    """Given the device's memory, the default step is smaller where the weights nearly fill it."""
+    room = allowed_bytes(found, options) - weight_bytes(model) if found else math.inf
+    for divisor in _STEP_DIVISORS:
+        sizes = _sizes_of_a_step(model, config, options, platform, divisor)
+        if not found or working_bytes(model, sizes, platform) <= _MOST_FOR_WORK * room:
+            break
+    return sizes
+
+
+def _sizes_of_a_step(
+    model: Model, config: ModelConfig, options: EngineOptions, platform: str, divisor: int
+) -> Sizes:
     on_cpu = platform == "cpu"
     max_length = options.max_model_len or config.context_length
     if max_length > config.context_length:
         raise ValueError(
             f"max_model_len ({max_length}) is past the model's context length ({config.context_length})."
         )
-    max_tokens = options.max_num_batched_tokens or (512 if on_cpu else 8192)
-    max_rows = min(options.max_num_seqs or (32 if on_cpu else 256), max_tokens // options.window)
+    tokens, rows = (512, 32) if on_cpu else (8192, 256)
+    rows = options.max_num_seqs or rows // divisor
+    max_tokens = options.max_num_batched_tokens or min(max(tokens // divisor, rows * options.window), tokens)
+    max_rows = min(rows, max_tokens // options.window)
     page_size = model.target.page_size
     pages_per_row = len(model.paged_groups) * -(-options.window // page_size)
     image_tokens = min(options.max_image_tokens, max_length) if model.vision else 0

@@ -22,7 +22,7 @@ from hybridserve.runner.hosts import job as job_module
 from hybridserve.runner.hosts.job import Job, Link
 from hybridserve.runner.hosts.lockstep import decoded, encoded
 from hybridserve.runner.model_runner import ProgramCall
-from hybridserve.runner.packing import Sizes
+from hybridserve.runner.packing import Buckets, Sizes
 from hybridserve.setup.devices import claim_mesh
 from hybridserve.setup.hosts import admission, joining, tls
 from hybridserve.setup.hosts.agreement import agree_on_devices
@@ -92,15 +92,16 @@ def test_a_failure_reaches_the_other_host_in_its_own_words(ends):
     assert failures.get(timeout=PATIENCE) == "Host 2 was lost."
 
 
-def test_hosts_take_the_smallest_pools_and_refuse_different_kernels(ends, monkeypatch):
+def test_hosts_take_the_smallest_sizes_and_refuse_different_kernels(ends, monkeypatch):
     monkeypatch.setattr(jax.distributed, "shutdown", mock.Mock())
-    jobs, sizes = [Job(0, 2), Job(1, 2)], Sizes(9, 16, 5, 64, None)
+    jobs, sizes = [Job(0, 2), Job(1, 2)], Sizes(9, 16, 5, 64, Buckets(4, 64, 1, 1, 0))
     for job, end in zip(jobs, ends, strict=True):
         job.links[1 - job.rank] = Link(end, 1 - job.rank, print)
 
     def agree(job, backend):
         kernels = Kernels((KernelChoice(SimpleNamespace(name="attention"), 8, Backend(backend)),))
-        local = dataclasses.replace(sizes, num_pages=9 + job.rank, num_slots=6 - job.rank)
+        buckets = dataclasses.replace(sizes.buckets, max_rows=4 << job.rank, max_tokens=64 << job.rank)
+        local = dataclasses.replace(sizes, num_pages=9 + job.rank, num_slots=6 - job.rank, buckets=buckets)
         return agree_on_devices(job, jax.devices()[0], local, kernels)
 
     with ThreadPoolExecutor(2) as pool:

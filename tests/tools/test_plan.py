@@ -56,6 +56,21 @@ def test_the_4b_with_mtp_and_10000_tokens_fits_a_16_gb_card(plan):
     assert out.endswith("1 x l4\n")
 
 
+@pytest.mark.parametrize(
+    ("chip", "options", "tokens", "rows"),
+    [
+        ("h100", {}, 8192, 256),
+        ("rtx4090", {"gpu_memory_utilization": 0.85}, 4096, 128),
+        ("l4", {"gpu_memory_utilization": 0.82}, 2048, 64),
+        ("l4", {"gpu_memory_utilization": 0.82, "max_num_batched_tokens": 3000}, 3000, 64),
+        ("l4", {"gpu_memory_utilization": 0.82, "max_num_seqs": 900, "speculative_config": MTP}, 2700, 900),
+    ],
+)
+def test_only_a_default_step_shrinks_where_the_weights_nearly_fill_the_device(chip, options, tokens, rows):
+    buckets = planned(PRESETS["qwen3.5-9b"], chip, **options).sizes.buckets
+    assert (buckets.max_tokens, buckets.max_rows) == (tokens, rows)
+
+
 def test_a_model_too_large_is_told_the_slice_that_holds_it_and_nothing_is_allocated(plan):
     before = {id(array) for array in jax.live_arrays()}
     code, out = plan(f"{LARGE} --device tpu7x --tp-size 2")

@@ -77,8 +77,10 @@ def agree_on_devices(job: Job, device: jax.Device, sizes: Sizes, kernels: Kernel
         for c in kernels.choices
     }
     _require_same(job, {"the kind of device": device.device_kind, **backends})
-    pages, slots = map(min, zip(*job.gather([sizes.num_pages, sizes.num_slots]), strict=True))
-    return dataclasses.replace(sizes, num_pages=pages, num_slots=slots)
+    local = [sizes.num_pages, sizes.num_slots, sizes.buckets.max_rows, sizes.buckets.max_tokens]
+    pages, slots, rows, tokens = map(min, zip(*job.gather(local), strict=True))
+    buckets = dataclasses.replace(sizes.buckets, max_rows=rows, max_tokens=tokens)
+    return dataclasses.replace(sizes, num_pages=pages, num_slots=slots, buckets=buckets)
 
 
 def _require_same(job: Job, facts: dict[str, Any]) -> None:

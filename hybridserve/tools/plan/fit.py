@@ -115,7 +115,7 @@ def _plan_for(model: Model, config: ModelConfig, options: EngineOptions, chip: C
     # On a GPU, the engine has JAX claim just its share.
     limit = int(chip.memory * options.gpu_memory_utilization) if platform == "gpu" else chip.memory
     found, refusal = Memory(chip.memory, limit, in_use=0), None
-    sizes = memory.sizes_without_pools(model, config, options, platform)
+    sizes = memory.sizes_without_pools(model, config, options, platform, found)
     try:
         budget = memory.cache_budget(model, sizes, options, platform, found)
         sizes = memory.with_pools(model, sizes, platform, budget)
