@@ -24,9 +24,9 @@ def widened(matrix: Matrix) -> Float[Array, "*groups outputs inputs"]:
 
 def e2m1_numbers(codes: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The float32 value of each int32's lowest four bits."""
-    magnitude = codes & 7
-    # From code 2 on, the three bits are float32's exponent and first digit. Codes 0 and 1 are 0 and 0.5.
-    bits = jnp.where(magnitude < 2, magnitude * (126 << 23), (magnitude << 22) + (126 << 23))
+    # From code 2 on, the three bits are float32's exponent and first digit. Codes 0 and 1 give 0.5 and 0.75.
+    normal = lax.bitcast_convert_type(((codes & 7) << 22) + (126 << 23), jnp.float32)
+    bits = lax.bitcast_convert_type(jnp.minimum(normal, 2 * normal - 1), jnp.int32)
     return lax.bitcast_convert_type(bits | ((codes & 8) << 28), jnp.float32)
 
 

@@ -11,6 +11,8 @@ from hybridserve.pallas_kernels.grouped_mlp import composed
 from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
 from hybridserve.pallas_kernels.select_experts.routing import Routing
 
+TILES = matmul.TILES
+
 
 def unsupported(shape: MlpShape, device: jax.Device) -> str | None:
     return matmul.unsupported(shape.gate_up, device) or matmul.unsupported(shape.down, device)
@@ -24,7 +26,7 @@ def run(
     residual: Array | None = None,
     *,
     interpret: bool,
+    unpacked_rows: int = TILES["unpacked_rows"][0],
 ) -> Array:
-    return composed.run(
-        functools.partial(matmul.run, interpret=interpret), mlps, x, routing, shared, residual
-    )
+    multiply = functools.partial(matmul.run, interpret=interpret, unpacked_rows=unpacked_rows)
+    return composed.run(multiply, mlps, x, routing, shared, residual)

@@ -1,6 +1,7 @@
 """The grouped matmul's back ends against its reference, and through the real compilers."""
 
 import dataclasses
+import itertools
 import re
 
 import jax
@@ -13,7 +14,12 @@ from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul import OP
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import quantise
-from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, Matrix, abstract_matrix
+from hybridserve.pallas_kernels.grouped_matmul.operands import (
+    Fp8Activations,
+    Matrix,
+    Nibbles,
+    abstract_matrix,
+)
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits
 from hybridserve.setup.kernel_checks import problem_with
 from tests import deviceless
@@ -45,11 +51,21 @@ FORMS = {
     ),
     "fp8_head": MatmulShape(1, 72, 48, "bfloat16", FP8, None, row_scales=True, float32_results=True),
 }
+# A TPU takes these in several bands, strips and pieces, of which the last are partly filled.
+LONG_FORMS = {
+    "long_nvfp4": MatmulShape(2, 2100, 1344, "float32", E2M1, (1, 16), scale_dtype=FP8, row_scales=True),
+    "long_int4": MatmulShape(1, 320, 2176, "float32", "uint4", (1, 32), scale_dtype="float16", zeros=True),
+    "long_fp8": MatmulShape(2, 600, 2100, "bfloat16", FP8, None, row_scales=True),
+    "block_fp8_head": MatmulShape(1, 256, 128, "bfloat16", FP8, BLOCK, float32_results=True),
+}
 
 
 def cases():
     for name, shape in FORMS.items():
         yield pytest.param(XLA, shape, RAGGED, id=f"xla-{name}")
+        yield pytest.param(TPU, shape, RAGGED, id=f"tpu-{name}")
+    for (name, shape), backend in itertools.product(LONG_FORMS.items(), (XLA, TPU)):
+        yield pytest.param(backend, shape, RAGGED, id=f"{backend.name}-{name}", marks=pytest.mark.slow)
     for name, (shape, scenario) in CASES.items():
         for backend in (XLA, GPU, TPU):
             quick = backend == XLA or shape == TINY_FP8
@@ -74,6 +90,21 @@ def test_the_reference_scales_each_block_of_each_group():
     expected = [real[group] @ row for group, row in zip(np.repeat(range(len(sizes)), sizes), x, strict=False)]
     actual = OP.implementation(Backend("reference"))(matrix, x, sizes)
     np.testing.assert_allclose(actual[: sizes.sum()], expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("backend", [Backend("reference"), XLA, TPU], ids=str)
+@pytest.mark.parametrize("nibbles", Nibbles)
+def test_every_byte_stands_for_its_two_numbers_at_any_scale(nibbles, backend):
+    """The numbers come from ml_dtypes. The smallest scales are subnormal in their types."""
+    pairs = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(16, 32)
+    if nibbles is Nibbles.E2M1:
+        values, scales = codes.view(ml_dtypes.float4_e2m1fn), np.geomspace(2**-9, 448, 32).astype(FP8)
+    else:
+        values, scales = codes - 8.0, np.float16(np.geomspace(2**-24, 65504, 32) * np.resize([1, 1, -1], 32))
+    matrix = Matrix(pairs[None], scales.reshape(1, 2, 16), nibbles=nibbles)
+    actual = OP.implementation(backend)(matrix, np.eye(32, dtype=np.float32), np.array([32], np.int32))
+    np.testing.assert_array_equal(actual, np.float32(values).T * np.float32(matrix.scales[0]).repeat(16, 0))
 
 
 def as_in_deepseek_v3(x, weights, scales):

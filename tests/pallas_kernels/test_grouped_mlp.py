@@ -60,7 +60,20 @@ CASES = {
 }
 
 
+NVFP4 = {
+    "weight_dtype": "float4_e2m1fn",
+    "block": (1, 16),
+    "scale_dtype": "float8_e4m3fn",
+    "row_scales": True,
+}
+TINY_NVFP4 = MlpShape(
+    MatmulShape(4, 64, 48, "float32", **NVFP4), MatmulShape(4, 48, 32, "float32", **NVFP4), None, 2, True
+)
+
+
 def cases():
+    for backend in XLA, TPU:
+        yield pytest.param(backend, TINY_NVFP4, POISONED, id=f"{backend.name}-tiny_nvfp4")
     for name, (shape, scenario) in CASES.items():
         for backend in (XLA, GPU, TPU) if name in ("tiny", "decodes_in_fp8") else (XLA, GPU):
             marks = () if backend == XLA or name in ("tiny", "decodes_in_fp8") else pytest.mark.slow

@@ -105,6 +105,8 @@ def other_sizes():
     for (op, by_name), backend in itertools.product(shapes.items(), ("gpu", "tpu")):
         for name, (_, *sizes) in op.tile_candidates(backend).items():
             shape = next(shape for label, shape in by_name.items() if label.startswith("wide"))
+            if name == "unpacked_rows":
+                shape = dataclasses.replace(shape, weight_dtype="uint4", block=(1, 32))
             for size in sizes:
                 tiled = Backend(backend, True, ((name, size),))
                 yield pytest.param(op, tiled, shape, id=f"{op.name}-{backend}-{name}-{size}")
