@@ -15,6 +15,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from hybridserve.models.sharding import MESH_AXES, Layout
+from hybridserve.setup.program_cache import use_program_cache
 from hybridserve.utils import host_memory
 
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -43,9 +44,8 @@ def claim_device(utilization: float) -> jax.Device:
     device = jax.local_devices()[0]
     # Only host 0 writes the cache. GPU hosts autotune together, so after its hit the rest would hang.
     tunes_together = device.platform == "gpu" and jax.process_count() > 1
-    if jax.config.jax_compilation_cache_dir is None and not tunes_together:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if not tunes_together:
+        use_program_cache(cache_folder() / "programs")
     return device
 
 
