@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, Literal, Self
+from typing import Any, Concatenate, Literal, Self, cast
 
 from hybridserve.utils import checks
 from hybridserve.utils.checks import option
@@ -40,14 +40,16 @@ REMOVED_OPTIONS = {"state_memory_fraction": "pages and states now share one budg
 
 HOST_OPTIONS = "distributed", "nnodes", "node_rank", "master_addr", "master_port"
 _HOST = re.compile(r"[\w.-]+|\[?(\w*:){2,}[\w.%]*\]?")
+_REVISION = re.compile(r"(?!/|.*\.\.)[^\s\\]+")
+"""Git's rules, as far as they matter: the hub's client makes a file's path of it."""
 _NOT_A_FOLDER = re.compile(r"\s*(?!(file|local):/)[a-z][a-z0-9+.:_-]*:/", re.IGNORECASE)
 _MTP_SPELLINGS = re.compile(r"\A(nextn|\w+_mtp)\Z")
 """Other names for the method mtp: SGLang's, and vLLM's for each family."""
 _COMMON_KEYS = "method", "num_speculative_tokens", "draft_cache"
 _METHOD_KEYS = {
     "mtp": (),
-    "draft_model": ("model",),
-    "eagle3": ("model",),
+    "draft_model": ("model", "revision"),
+    "eagle3": ("model", "revision"),
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
 }
 _LONGEST_LOOKUP = 16
@@ -57,6 +59,14 @@ _LONGEST_LOOKUP = 16
 class EngineOptions:
     """The keywords of `LLM` and `AsyncLLM`. The constructor raises `ValueError` for a bad value."""
 
+    revision: str | None = option(None, "The branch, tag or commit of a model on the hub. Default: main.")
+    tokenizer: str | os.PathLike[str] | None = option(
+        None, "A hub name or a folder whose tokenizer and chat template replace the checkpoint's."
+    )
+    hf_overrides: Mapping[str, Any] | str | None = option(
+        None,
+        'Changes to config.json, as in {"rope_parameters": {"rope_type": "yarn", "factor": 4}}.',
+    )
     dtype: Dtype = option("auto", "The type of weights and activations; auto is the checkpoint's.")
     kv_cache_dtype: Literal[Dtype, "fp8", "fp8_e4m3"] = option(
         "auto", "The type of cached keys and values; auto follows dtype."
@@ -196,9 +206,17 @@ class EngineOptions:
             raise ValueError(
                 f"max_num_batched_tokens must hold a token and its drafts: at least {self.window}."
             )
+        self._check_checkpoint()
         self._check_hosts()
         self._check_tiers()
         _ = self.speculation  # so that a bad one fails here
+
+    def _check_checkpoint(self) -> None:
+        _check_revision("revision", self.revision)
+        if not isinstance(self.tokenizer, str | os.PathLike | None) or self.tokenizer == "":
+            raise ValueError(f"tokenizer must be a hub name or a folder, not {self.tokenizer!r}.")
+        # One form, so that hosts, jobs and evaluations compare them however they were written.
+        object.__setattr__(self, "hf_overrides", _plain_overrides(self.hf_overrides))
 
     def _check_hosts(self) -> None:
         given = [name for name in HOST_OPTIONS[1:] if getattr(self, name) != getattr(EngineOptions, name)]
@@ -237,6 +255,11 @@ class EngineOptions:
         """Whether the cache has a tier below the devices: host memory, storage or both."""
         by_default = self.enable_hierarchical_cache and self.hicache_size is None
         return bool(by_default or self.hicache_size or self.hicache_ratio or self.hicache_storage)
+
+    @property
+    def overrides(self) -> dict[str, Any] | None:
+        """`hf_overrides`, which the constructor has made a dict."""
+        return cast(dict[str, Any] | None, self.hf_overrides)
 
     @property
     def many_hosts(self) -> bool:
@@ -304,11 +327,14 @@ class Speculation:
     model: str | None
     lookup: tuple[int, int]
     """The shortest and longest match that `ngram` looks for."""
+    revision: str | None = None
+    """Of `model`."""
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
         """Takes a dict, or its JSON."""
-        values = {key: value for key, value in _as_mapping(config).items() if value is not None}
+        given = _as_mapping("speculative_config", config, '{"method": "mtp"}')
+        values = {key: value for key, value in given.items() if value is not None}
         every_key = {*_COMMON_KEYS, *(key for keys in _METHOD_KEYS.values() for key in keys)}
         checks.known_names("speculative_config key", values, every_key)
         if not values.keys() & {"method", "model"}:
@@ -330,16 +356,33 @@ class Speculation:
         shortest = checks.integer("prompt_lookup_min", values.get("prompt_lookup_min", 1), 1, _LONGEST_LOOKUP)
         longest = values.get("prompt_lookup_max", max(shortest, 5))
         longest = checks.integer("prompt_lookup_max", longest, shortest, _LONGEST_LOOKUP)
-        return cls(method, drafts, cache == "sidecar", model and os.fspath(model), (shortest, longest))
+        _check_revision("speculative_config's revision", revision := values.get("revision"))
+        model = model and os.fspath(model)
+        return cls(method, drafts, cache == "sidecar", model, (shortest, longest), revision)
 
 
-def _as_mapping(config: Any) -> Mapping[str, Any]:
+def _check_revision(name: str, revision: Any) -> None:
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise ValueError(f"{name} must be a string that names a branch, a tag or a commit, not {revision!r}.")
+
+
+def _plain_overrides(given: Any) -> dict[str, Any] | None:
+    """A copy in JSON's own types, with sorted keys."""
+    if given is None:
+        return None
+    values = _as_mapping("hf_overrides", given, '{"text_config": {"rope_theta": 1000000}}')
+    try:
+        text = json.dumps(values, sort_keys=True, allow_nan=False, default=dict)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"hf_overrides may hold only what JSON can, unlike {given!r}.") from error
+    return json.loads(text) or None
+
+
+def _as_mapping(name: str, config: Any, example: str) -> Mapping[str, Any]:
     try:
         values = json.loads(config) if isinstance(config, str) else config
     except ValueError:
         values = None
     if not isinstance(values, Mapping):
-        raise ValueError(
-            f'speculative_config must be a dict or JSON object like {{"method": "mtp"}}, not {config!r}.'
-        )
+        raise ValueError(f"{name} must be a dict or JSON object like {example}, not {config!r}.")
     return values

@@ -5,6 +5,9 @@ from typing import Any
 
 from hybridserve.models.rope import Rope
 
+FLAT_ROPE_KEYS = "rope_theta", "partial_rotary_factor"
+"""Older configs have these beside `rope_scaling`, and newer ones inside `rope_parameters`."""
+
 _REQUIRED: Any = object()
 
 
@@ -22,7 +25,10 @@ class Settings:
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         if key not in self._values and default is _REQUIRED:
             raise ValueError(f"config.json has no {key}, which a {self.model_type} model needs.")
-        return self._values.get(key, default)
+        value = self._values.get(key, default)
+        if isinstance(default, bool) and value not in (True, False):
+            raise ValueError(f"{key} in config.json must be true or false, not {value!r}.")
+        return value
 
     def at_every_level(self, key: str) -> list[Any]:
         """Its values in `text_config` and at the top, in that order."""
@@ -77,12 +83,21 @@ class Settings:
             raise ValueError(f"config.json sets {key} to {value!r}, and only {supported!r} is supported.")
 
     def rope(self, head_dim: int, *, default_fraction: float = 1.0) -> Rope:
-        flat = {
-            key: self._values[key] for key in ("rope_theta", "partial_rotary_factor") if key in self._values
-        }
+        flat = {key: self._values[key] for key in FLAT_ROPE_KEYS if key in self._values}
         nested = self.get("rope_scaling", None) or self.get("rope_parameters", {})
         if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
             raise ValueError(
                 "config.json must give one set of RoPE parameters, not one for each kind of layer."
             )
-        return Rope.from_parameters({"partial_rotary_factor": default_fraction, **flat, **nested}, head_dim)
+        length = self.get("max_position_embeddings", None)
+        defaults = {"partial_rotary_factor": default_fraction, "original_max_position_embeddings": length}
+        given = flat | {key: value for key, value in nested.items() if value is not None}
+        rope, replaced = Rope.from_parameters(defaults | given, head_dim), self.section("rope_parameters")
+        for key in FLAT_ROPE_KEYS:
+            lost = {key: value} if (value := replaced.get(key, None)) else {}
+            if Rope.from_parameters(defaults | lost | given, head_dim) != rope:
+                raise ValueError(
+                    f"config.json has rope_scaling, which replaces its rope_parameters, but lacks their "
+                    f"{key}; move its keys into rope_parameters."
+                )
+        return rope

@@ -49,7 +49,9 @@ def audit(
     earlier = saved.load(replay) if replay else None
     store_given = options.hicache_storage is not None
     if earlier:
-        model, options = model or earlier.model, dataclasses.replace(earlier.options, **_not_default(options))
+        unpinned: dict[str, Any] = {} if model in (None, earlier.model) else {"revision": None}
+        model = model or earlier.model
+        options = dataclasses.replace(earlier.options, **unpinned | _not_default(options))
     if model is None:
         raise ValueError("Name a model to audit, or a saved case with --replay.")
     with model_or_preset(model) as (source, overrides), contextlib.ExitStack() as stack:

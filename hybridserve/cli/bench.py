@@ -21,6 +21,7 @@ DECODE_STEPS = 16
 TRACE_MODEL, TRACE_REQUESTS = "qwen3.5-4b", 4000
 _FOR_TRACES = (
     *("model", "trace", "num_requests", "seed", "users", "plot", "as_json"),
+    *("revision", "hf_overrides"),
     *("kv_cache_memory_bytes", "block_size", "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype"),
     *("enable_hierarchical_cache", "hicache_size", "hicache_ratio"),
 )

@@ -36,7 +36,7 @@ def doctor(
     interpreted = device.platform == "cpu" and options.kernels not in ("auto", "xla")
     model = model or ("demo" if interpreted else DOCTOR_PRESET)
     with model_or_preset(model) as (source, _):
-        _, config = open_model(source)
+        _, config = open_model(source, options)
     print("\n".join(describe_machine()), flush=True)
 
     print(f"\nOps, at the shapes of {model}:")

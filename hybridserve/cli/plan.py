@@ -48,7 +48,7 @@ def plan(
     deviceless.leave_hardware_alone()
     if compiles:
         deviceless.require_compiler(chip)
-    config = fit.find_config(model)
+    config = fit.find_config(model, options)
     planned = fit.make_plan(config, options, chip)
     length = options.max_model_len or min(_USUAL_LENGTH, config.context_length)
     if request_len is not None:

@@ -16,11 +16,11 @@ from hybridserve.tools.reporting import describe_machine, without_secrets
 
 _RULES = 2
 """The version of the scoring rules. Raise it when a release grades or samples differently."""
-_CHECKPOINT_FILES = (
-    *("*.safetensors", "*.index.json", "*config.json"),
-    *("tokenizer.*", "vocab.json", "merges.txt", "tiktoken.model", "*_tokens*.json"),
+_TOKENIZER_FILES = (
+    *("tokenizer.*", "tokenizer_config.json", "vocab.json", "merges.txt", "tiktoken.model", "*_tokens*.json"),
     *("*.jinja", "chat_template.json"),
 )
+_CHECKPOINT_FILES = "*.safetensors", "*.index.json", "*config.json", *_TOKENIZER_FILES
 
 
 class ModelFiles:
@@ -42,9 +42,13 @@ class ModelFiles:
 
     def _present_stamps(self) -> dict[Path, FileStamp | None]:
         options = self._options
-        files = _files_of(startup.open_model(self._model, options)[0])
-        if (draft := options.speculation and options.speculation.model) is not None:
-            files += _files_of(find_checkpoint(str(draft), weights=options.load_format != "dummy"))
+        folder, _ = startup.open_model(self._model, options, weights=True)
+        files = _files_of(folder) + _files_of(
+            startup.find_tokenizer(self._model, folder, options), _TOKENIZER_FILES
+        )
+        if (draft := options.speculation) and draft.model:
+            weights = options.load_format != "dummy"
+            files += _files_of(find_checkpoint(draft.model, weights=weights, revision=draft.revision))
         if options.chat_template and os.path.isfile(options.chat_template):
             files.append(Path(options.chat_template))
         return {path: stamp_of_file(path) for path in files}
@@ -79,8 +83,8 @@ def first_difference(saved: dict[str, Any], present: dict[str, Any]) -> str | No
     return None
 
 
-def _files_of(folder: Path) -> list[Path]:
-    return sorted({path for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern)})
+def _files_of(folder: Path, patterns: Iterable[str] = _CHECKPOINT_FILES) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -72,6 +72,15 @@ def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, device
     return with_pools(model, sizes, platform, budget)
 
 
+def longest_request(config: ModelConfig, options: EngineOptions) -> int:
+    max_length = options.max_model_len or config.context_length
+    if max_length > config.context_length:
+        raise ValueError(
+            f"max_model_len ({max_length}) is past the model's context length ({config.context_length})."
+        )
+    return max_length
+
+
 def sizes_without_pools(
     model: Model, config: ModelConfig, options: EngineOptions, platform: str, found: Memory | None = None
 ) -> Sizes:
@@ -87,12 +96,7 @@ def sizes_without_pools(
 def _sizes_of_a_step(
     model: Model, config: ModelConfig, options: EngineOptions, platform: str, divisor: int
 ) -> Sizes:
-    on_cpu = platform == "cpu"
-    max_length = options.max_model_len or config.context_length
-    if max_length > config.context_length:
-        raise ValueError(
-            f"max_model_len ({max_length}) is past the model's context length ({config.context_length})."
-        )
+    on_cpu, max_length = platform == "cpu", longest_request(config, options)
     tokens, rows = (512, 32) if on_cpu else (8192, 256)
     rows = options.max_num_seqs or rows // divisor
     max_tokens = options.max_num_batched_tokens or min(max(tokens // divisor, rows * options.window), tokens)

@@ -108,7 +108,9 @@ def plan_model(
         vision = None  # models that were tuned on text often keep its entry in config.json
     if (speculation := options.speculation) is None:
         return Model(target, vision=vision), loads
-    drafter, draft_loads = _plan_drafter(speculation, config, formats, folder, tensors, watch)
+    # A draft's tokenizer is compared with the checkpoint's, unless the user has put that one aside.
+    compared = None if options.tokenizer else folder
+    drafter, draft_loads = _plan_drafter(speculation, config, formats, compared, tensors, watch)
     model = Model(target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar, vision=vision)
     return model, loads + draft_loads
 
@@ -155,7 +157,7 @@ def _plan_drafter(
     tensors: Tensors | None,
     watch: Watch | None,
 ) -> tuple[Drafter, list[loading.WeightLoad]]:
-    """The drafter and its loads. `folder` and `tensors` are the target's, or None for shapes alone."""
+    """The drafter and its loads. `folder` has the target's tokenizer. `tensors` is None for shapes alone."""
     if speculation.method == "ngram":
         return Ngram(*speculation.lookup, formats.page_size), []
     if speculation.method == "mtp":
@@ -164,11 +166,13 @@ def _plan_drafter(
 
     assert speculation.model is not None
     with _blamed_on(speculation.model):
-        draft_folder = find_checkpoint(speculation.model, weights=folder is not None)
+        draft_folder = find_checkpoint(
+            speculation.model, weights=bool(tensors), revision=speculation.revision
+        )
         if watch:
             watch.add(draft_folder)
         raw = read_json(draft_folder / "config.json")
-        files = open_tensors(draft_folder) if folder else None
+        files = open_tensors(draft_folder) if tensors else None
         if speculation.method == "eagle3":
             eagle_config = Eagle3Config.read(raw, files.shapes if files else (), target)
             _require_same_vocabulary(eagle_config.layer, target, draft_folder, folder)

@@ -35,26 +35,54 @@ from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
 from hybridserve.text.input_processor import InputProcessor, TokenLimits, sampling_defaults
 from hybridserve.text.parsers.formats import choose_format
-from hybridserve.text.tokenizer import keep_in_text, load_tokenizer, read_template, template_text
+from hybridserve.text.tokenizer import (
+    has_tokenizer,
+    keep_in_text,
+    load_tokenizer,
+    read_template,
+    template_text,
+)
 from hybridserve.tiers.stores import Store
 from hybridserve.utils import console
 from hybridserve.utils.console import log
 
 
 def open_model(
-    model: str | os.PathLike[str], options: EngineOptions | None = None
+    model: str | os.PathLike[str], options: EngineOptions | None = None, *, weights: bool = False
 ) -> tuple[Path, ModelConfig]:
-    """Finds a checkpoint and reads its config. With `options`, checks them and then fetches the weights."""
+    """Finds a checkpoint and reads its config. With `weights`, checks the options and then fetches those."""
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
-    name = os.fspath(model)
-    folder = files.find_checkpoint(name, weights=False)
-    config = files.read_model_config(folder)
-    if options is None or options.load_format == "dummy":
+    name, options = os.fspath(model), options or EngineOptions()
+    folder = files.find_checkpoint(name, weights=False, revision=options.revision)
+    config = files.read_model_config(folder, options.overrides)
+    if not weights or options.load_format == "dummy":
         return folder, config
-    abstract_model(config, options)  # so that bad options fail before a download
-    folder = files.find_checkpoint(name, weights=True)  # by now the hub may have a later revision
-    return folder, files.read_model_config(folder)
+    # So that bad options fail before a download:
+    find_tokenizer(name, folder, options)
+    memory.longest_request(config, options)
+    abstract_model(config, options)
+    folder = files.find_checkpoint(name, weights=True, revision=options.revision)  # a branch may have moved
+    return folder, files.read_model_config(folder, options.overrides)
+
+
+def find_tokenizer(model: str | os.PathLike[str], folder: Path, options: EngineOptions) -> Path:
+    """The folder of the tokenizer and its chat template: the one in `options`, or else the model's."""
+    if options.tokenizer is None or (name := os.fspath(options.tokenizer)) == os.fspath(model):
+        return folder
+    try:
+        found = files.find_folder(name)
+    except ValueError as error:
+        raise ValueError(f"The tokenizer cannot be loaded. {error}") from error
+    if not has_tokenizer(found):
+        raise ValueError(f"tokenizer names {name}, which has no tokenizer.json or other tokenizer file.")
+    return found
+
+
+def require_fitting(tokenizer: Any, config: ModelConfig) -> None:
+    """Refuses another model's tokenizer, where that shows. Added tokens may lie past the embedding."""
+    if (size := tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False)) > config.vocab_size:
+        raise ValueError(f"The tokenizer has {size:,} tokens, and the model only {config.vocab_size:,}.")
 
 
 def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, InputProcessor]:
@@ -71,10 +99,12 @@ def _start(
     model: str | os.PathLike[str], options: EngineOptions, store: Store | None
 ) -> tuple[Engine, InputProcessor]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
-    folder, config = open_model(model, options)
-    generation = files.generation_settings(folder)
+    folder, config = open_model(model, options, weights=True)
+    generation = files.generation_settings(folder, options.overrides)
     defaults = sampling_defaults(generation)
-    tokenizer = load_tokenizer(folder, template)
+    tokenizer = load_tokenizer(tokenizer_folder := find_tokenizer(model, folder, options), template)
+    if tokenizer_folder != folder:
+        require_fitting(tokenizer, config)
     reply_format = choose_format(template_text(tokenizer), options.reasoning_parser, options.tool_call_parser)
     if tokenizer is not None:
         keep_in_text(tokenizer, reply_format.markers)
@@ -134,7 +164,7 @@ def build_executor(
     mesh = claim_mesh(layout_for(options), options.gpu_memory_utilization, job.size)
     device = mesh.local_devices[0]
     with watch.explaining():
-        if files.read_model_config(folder) != config:
+        if files.read_model_config(folder, options.overrides) != config:
             raise stamps.changed_error(folder)
         model, loads, load_tower = _plan(config, options, None if dummy else folder, watch, device.platform)
         agreement.agree_on_weights(job, model, loads)

@@ -3,6 +3,7 @@
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.checkpoint import fingerprint
@@ -77,7 +78,8 @@ def _require_memory(nbytes: int, option: str) -> int:
 def _identities(config: ModelConfig, options: EngineOptions, watch: Watch) -> list[bytes]:
     """Digests of the target and the drafter, for keys. Neither depends on the mesh, page size or drafts."""
     formats = formats_for(config, options)
-    hashes = [_hashes(folder, stamp, options) for folder, stamp in watch.stamps.items()]
+    checkpoint, *others = watch.stamps.items()
+    hashes = [_hashes(*checkpoint, options, options.overrides), *(_hashes(*each, options) for each in others)]
     target = {
         "checkpoint": hashes[0],
         "dtypes": [formats.dtype, formats.kv_dtype, formats.state_dtype],
@@ -90,12 +92,14 @@ def _identities(config: ModelConfig, options: EngineOptions, watch: Watch) -> li
     return [identity(target), identity(target | drafter)]
 
 
-def _hashes(folder: Path, loaded: Stamp, options: EngineOptions) -> list[str]:
+def _hashes(
+    folder: Path, loaded: Stamp, options: EngineOptions, overrides: dict[str, Any] | None = None
+) -> list[str]:
     """Hashes of the config and weights that were loaded. If the files have changed since, a random id."""
     if stamp_of(folder) == loaded:
         try:
             hashes = [
-                fingerprint.of_config(folder),
+                fingerprint.of_config(folder, overrides),
                 f"dummy {options.seed}"
                 if options.load_format == "dummy"
                 else fingerprint.of_weights(folder, cache_folder() / "fingerprints"),

@@ -17,10 +17,13 @@ os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it laments
 _FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _FILES) or tiktoken_tokenizer.is_in(folder)
+
+
 def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
     """Loads the folder's tokenizer. Returns None if it has none, and the engine then serves token ids."""
-    standard = any((folder / name).exists() for name in _FILES)
-    if not standard and not tiktoken_tokenizer.is_in(folder):
+    if not has_tokenizer(folder):
         if template:
             raise ValueError("This checkpoint has no tokenizer, so it cannot use a chat_template.")
         return None
@@ -30,7 +33,7 @@ def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
         if (folder / "tokenizer.json").exists():
             # The class that tokenizer_config.json names would replace the file's rules with its own.
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
-        elif standard:
+        elif any((folder / name).exists() for name in _FILES):
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             _apply_split_pattern(tokenizer)
         else:

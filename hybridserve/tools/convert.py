@@ -1,24 +1,34 @@
 """Converts any checkpoint that the engine loads into an Orbax one. It uses no device."""
 
 import dataclasses
+import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from hybridserve.models.checkpoint import converted_writer, stamps
 from hybridserve.models.checkpoint.converted import CheckpointStore
 from hybridserve.models.checkpoint.converted_writer import SourceTensor
-from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_model_config
+from hybridserve.models.checkpoint.files import (
+    find_checkpoint,
+    open_tensors,
+    read_model_config,
+    read_settings,
+)
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.parts import tensors_in
 from hybridserve.options import EngineOptions, Quantization
 from hybridserve.setup.model import formats_for, plan_model
+from hybridserve.setup.startup import find_tokenizer, open_model, require_fitting
+from hybridserve.text.tokenizer import load_tokenizer
 from hybridserve.utils import console
 from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
 _LICENCES = "LICENSE*", "NOTICE*"
-_COPIED_FILES = (
-    *("config.json", "generation_config.json", "*processor_config.json", *_LICENCES),
+_MODEL_FILES = "config.json", "generation_config.json", "*processor_config.json", *_LICENCES
+_TOKENIZER_FILES = (
     *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "tiktoken.model", "tokenization_*.py"),
 )
@@ -26,23 +36,33 @@ _VISION_TOWER = r"model\.visual\..*"
 """The tower is kept even if the engine cannot run it, so that the checkpoint is the whole model."""
 
 
-def convert(model: str, out: str, quantization: Quantization | None = None) -> None:
-    """Converts `model` into `out`. It checks the input before it writes, and mostly before it downloads."""
+def convert(model: str, out: str, quantization: Quantization | None = None, **checkpoint: Any) -> None:
+    """Converts `model` into `out`. It checks the input before it writes, and mostly before it downloads.
+
+    `checkpoint` may have `revision`, `tokenizer` and `hf_overrides`. The result loads without them.
+    """
     # With float32, each tensor keeps its stored type.
-    options = EngineOptions.from_keywords({"quantization": quantization, "dtype": "float32"})
+    options = EngineOptions.from_keywords({"quantization": quantization, "dtype": "float32", **checkpoint})
     if not out:
         raise ValueError("OUT is empty; give a folder, or a gs:// or s3:// address.")
     store = CheckpointStore(out)
     converted_writer.require_vacant(store)
-    formats_for(read_model_config(find_checkpoint(model, weights=False)), options)
-    folder = find_checkpoint(model, weights=True, also=_LICENCES)
+    folder, config = open_model(model, options)
+    formats_for(config, options)
+    if (tokenizer_folder := find_tokenizer(model, folder, options)) != folder:
+        require_fitting(load_tokenizer(tokenizer_folder), config)
+    folder = find_checkpoint(model, weights=True, revision=options.revision, also=_LICENCES)
     watch = stamps.Watch(folder)
     with watch.explaining():
-        config = read_model_config(folder)
+        config = read_model_config(folder, options.overrides)
         quantisation = formats_for(config, options).quantisation
         kept = _tensors_to_keep(folder, config, options)
         stored = quantisation and dataclasses.replace(quantisation, stored=True)
-        size = converted_writer.write(store, kept, _small_files(folder), stored, watch.require_unchanged)
+        files = _small_files(folder, _MODEL_FILES)
+        files |= _small_files(find_tokenizer(model, folder, options), _TOKENIZER_FILES)
+        if options.overrides:
+            files["config.json"] = json.dumps(read_settings(folder, options.overrides), indent=2).encode()
+        size = converted_writer.write(store, kept, files, stored, watch.require_unchanged)
     log.info(f"Wrote {len(kept):,} tensors ({console.size(size)}) to {store.location}.")
 
 
@@ -72,8 +92,8 @@ def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) 
     return kept
 
 
-def _small_files(folder: Path) -> dict[str, bytes]:
-    paths = sorted({path for pattern in _COPIED_FILES for path in folder.glob(pattern) if not path.is_dir()})
+def _small_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
+    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if not path.is_dir()})
     for path in paths:
         if path.suffix == ".json":
             read_json(path)

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from hybridserve.models.checkpoint import converted, hub, tensors
 from hybridserve.models.checkpoint.tensors import Region, Tensors, same_values, slices
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
+from hybridserve.models.overrides import apply_overrides
+from hybridserve.models.settings import Settings
 from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
@@ -51,32 +53,58 @@ _ADAPTER_TENSOR = re.compile(r"\.(lora_\w+|modules_to_save)(\.|$)")
 _MERGE_IT = "merge it into its base model with PEFT's merge_and_unload(), and save that in a new folder"
 
 
-def find_checkpoint(model: str, *, weights: bool, also: Sequence[str] = ()) -> Path:
+def find_checkpoint(
+    model: str, *, weights: bool, revision: str | None = None, also: Sequence[str] = ()
+) -> Path:
     """Returns the folder of a local, hub or bucket checkpoint, or of "demo".
 
     From the hub it fetches the small files, the weights if `weights`, and the files that match `also`.
     """
-    further = [*also, *["*.safetensors"] * weights]
-    folder = converted.fetch_small_files(model) if converted.is_url(model) else _local_or_hub(model, further)
+    folder = find_folder(model, [*also, *["*.safetensors"] * weights], revision)
     _refuse_adapter_files(folder, model)
     if converted.is_converted(folder):
         converted.check_small_files(folder, contents=weights)
     return folder
 
 
-def _local_or_hub(model: str, further: Sequence[str]) -> Path:
+def find_folder(model: str, further: Sequence[str] = (), revision: str | None = None) -> Path:
+    """Like `find_checkpoint`, but the folder may hold anything, such as only a tokenizer."""
     path = DEMO_FOLDER if model == "demo" else Path(os.path.expanduser(model))
+    if revision and (converted.is_url(model) or path.exists()):
+        raise needless_revision()
+    if converted.is_url(model):
+        return converted.fetch_small_files(model)
     if path.is_dir():
         return path
     if path.exists():
         raise ValueError(f"{model} is a file; give the checkpoint's folder.")
     if model.startswith((".", "/", "~")) or model.count("/") > 1 or not model:
         raise ValueError(f"There is no folder {model!r}.")
-    return hub.fetch(model, further)
+    return hub.fetch(model, further, revision)
 
 
-def read_model_config(folder: Path) -> ModelConfig:
-    config = read_config(read_json(folder / "config.json"))
+def needless_revision() -> ValueError:
+    return ValueError("revision is only for a model on the hub, not a folder, URL or preset; leave it out.")
+
+
+def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The keys of config.json, with `hf_overrides` applied."""
+    given = read_json(folder / "config.json")
+    settings = apply_overrides(given, overrides)
+    if converted.is_converted(folder) and _format_in(settings) != _format_in(given):
+        raise ValueError(
+            "hf_overrides cannot change the quantization_config of a converted checkpoint; "
+            "convert its source again with that override."
+        )
+    return settings
+
+
+def _format_in(settings: dict[str, Any]) -> Any:
+    return Settings(settings).get("quantization_config", None)
+
+
+def read_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    config = read_config(read_settings(folder, overrides))
     if not converted.is_converted(folder):
         return config
     stored = converted.finished_manifest(folder).quantisation
@@ -197,12 +225,12 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
         raise ValueError(f"{path} is truncated or is not a safetensors file ({error}).") from error
 
 
-def generation_settings(folder: Path) -> dict[str, Any]:
+def generation_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Reads the checkpoint's sampling defaults, and warns of those that the engine ignores."""
     if (path := folder / "generation_config.json").exists():
         settings = read_json(path)
     else:
-        given = read_json(path := folder / "config.json")
+        path, given = folder / "config.json", read_settings(folder, overrides)
         settings = dict(item for item in given.items() if item not in _FORMER_DEFAULTS.items())
     if unused := [key for key, idle in _NOT_APPLIED.items() if settings.get(key) not in (None, [], idle)]:
         log.warning(

@@ -3,8 +3,10 @@
 import contextlib
 import hashlib
 import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from hybridserve.models.checkpoint import converted
 from hybridserve.models.checkpoint.files import open_tensors
 from hybridserve.models.checkpoint.stamps import stamp_of
 from hybridserve.models.checkpoint.tensors import Tensors, bands
+from hybridserve.models.overrides import apply_overrides
 from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
@@ -19,8 +22,8 @@ _READERS = 8
 _NOT_THE_MODEL = "_name_or_path", "transformers_version"
 
 
-def of_config(folder: Path) -> str:
-    config = read_json(folder / "config.json")
+def of_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> str:
+    config = apply_overrides(read_json(folder / "config.json"), overrides)
     return _hash({key: value for key, value in config.items() if key not in _NOT_THE_MODEL})
 
 

@@ -17,6 +17,7 @@ from hybridserve.models.families import (
     qwen3_next,
     qwen4_exp,
 )
+from hybridserve.models.parts import AttentionConfig
 from hybridserve.models.quantisation import Quantisation
 from hybridserve.models.settings import Settings
 
@@ -47,4 +48,11 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
     given = settings.get("quantization_config", None)
     quantisation = Quantisation.from_config(given) if given else None
     config: ModelConfig = FAMILIES[settings.model_type].read_config(settings)
-    return dataclasses.replace(config, quantisation=quantisation)
+    return dataclasses.replace(config, quantisation=quantisation, context_length=_longest_context(config))
+
+
+def _longest_context(config: ModelConfig) -> int:
+    """YaRN lengthens the context, though `max_position_embeddings` may still give the original one."""
+    mixers = (mixer for layer in config.layers for mixer in layer.mixers)
+    ropes = (mixer.rope for mixer in mixers if isinstance(mixer, AttentionConfig) and mixer.rope)
+    return max([config.context_length, *(rope.extended_length for rope in ropes)])

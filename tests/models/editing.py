@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, models
 
 from hybridserve.models.checkpoint.files import TensorFiles, find_checkpoint, read_model_config
 from hybridserve.models.checkpoint.loading import load_weights
@@ -37,6 +38,14 @@ def shard(folder):
 def flatten(folder):
     edit_config(folder, lambda config: {k: v for k, v in config["text_config"].items() if k != "layer_types"})
     edit_tensors(folder, lambda tensors: {k.replace("language_model.", ""): v for k, v in tensors.items()})
+
+
+def tokenizer_of(size, folder):
+    """Saves a tokenizer of this many words in `folder`."""
+    folder.mkdir(exist_ok=True)
+    words = {f"w{number}": number for number in range(size)}
+    Tokenizer(models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def loaded(model, **options):

@@ -66,7 +66,7 @@ def test_a_wrong_tensor_fails_by_name(folder, change, cause):
     [
         ({"model_type": "mamba9"}, "'mamba9' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "lacks factor"),
         ({"text_config": "a"}, "text_config"),
         ({"text_config": {}}, "has no intermediate_size"),

@@ -56,8 +56,8 @@ def launch(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["hybridserve", "serve", f"--port={port}", *shlex.split(line)])
         with pytest.raises(SystemExit) as exit_:
             main()
-        if "speculative_config" in settings:
-            settings["speculative_config"] = json.loads(settings["speculative_config"])
+        for name in settings.keys() & {"speculative_config", "hf_overrides"}:
+            settings[name] = json.loads(settings[name])
         return exit_.value.code, capsys.readouterr().err, dict(settings)
 
     return run
@@ -103,6 +103,25 @@ def launch(monkeypatch, capsys):
             "demo --language-model-only --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 0",
             {"language_model_only": True, "max_images": 0},
         ),
+        (
+            """org/a --revision v1 --tokenizer-path org/b --tokenizer-mode auto --speculative-algo STANDALONE
+                --speculative-draft-model org/c --speculative-draft-model-revision 123""",
+            {
+                "revision": "v1",
+                "tokenizer": "org/b",
+                "speculative_config": {"method": "draft_model", "model": "org/c", "revision": "123"},
+            },
+        ),
+        (
+            """demo --json-model-override-args '{"text_config": {"head_dim": 8}}' --rope-theta 500
+                --hf_overrides.text_config.rope_parameters.rope_type=yarn""",
+            {
+                "hf_overrides": {
+                    "text_config": {"head_dim": 8, "rope_parameters": {"rope_type": "yarn"}},
+                    "rope_theta": 500,
+                }
+            },
+        ),
         ("demo --dp-size 2 -q fp8", {"data_parallel_size": 2, "quantization": "fp8"}),
         (
             "demo --tp 2 --nccl-init-addr [::1]:5000",
@@ -139,6 +158,8 @@ def test_both_engines_launch_lines_work(launch, line, wanted):
         ("demo --dist-init-addr leader", ["--dist-init-addr must be HOST:PORT"]),
         ("demo --allowed-media-domains *.example", ["HOST or HOST:PORT", "*.example"]),
         ("""demo --limit-mm-per-prompt '{"video": 1}'""", ["video, which is not supported"]),
+        ("demo --hf-overrides yarn", ["--hf-overrides must be a JSON object"]),
+        ("""demo --hf-overrides '{"rope_theta": 1}' --rope-theta 2""", ["--rope-theta 2 conflicts"]),
         ("demo -pp 2", ["only -pp 1"]),
         ("demo --ep-size 2", ["--ep-size", "nearest is --enable-expert-parallel"]),
         ("demo --max-modle-len 5", ["--max-modle-len", "nearest is --max-model-len"]),

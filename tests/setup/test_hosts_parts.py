@@ -14,6 +14,7 @@ from jax._src.clusters import ClusterEnv
 from typer.testing import CliRunner
 
 from hybridserve.cli import app
+from hybridserve.models.checkpoint.files import DEMO_FOLDER, read_model_config
 from hybridserve.models.sharding import Layout
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Kernels
@@ -25,7 +26,7 @@ from hybridserve.runner.model_runner import ProgramCall
 from hybridserve.runner.packing import Buckets, Sizes
 from hybridserve.setup.devices import claim_mesh
 from hybridserve.setup.hosts import admission, joining, tls
-from hybridserve.setup.hosts.agreement import agree_on_devices
+from hybridserve.setup.hosts.agreement import agree_on_devices, agree_on_settings
 from hybridserve.setup.hosts.joining import job_for
 
 PATIENCE = 60
@@ -108,6 +109,25 @@ def test_hosts_take_the_smallest_sizes_and_refuse_different_kernels(ends, monkey
         assert list(pool.map(agree, jobs, ["gpu", "gpu"])) == [sizes, sizes]
         for outcome in [pool.submit(agree, jobs[0], "gpu"), pool.submit(agree, jobs[1], "xla")]:
             with pytest.raises(ValueError, match="Hosts 0 and 1 differ in the kernel for attention"):
+                outcome.result()
+
+
+@pytest.mark.parametrize("other", [{"revision": "v2"}, {"hf_overrides": {"rope_theta": 2}}])
+def test_hosts_need_the_same_revision_and_overrides_but_not_the_same_tokenizer_path(ends, monkeypatch, other):
+    monkeypatch.setattr(jax.distributed, "shutdown", mock.Mock())
+    jobs, config = [Job(0, 2), Job(1, 2)], read_model_config(DEMO_FOLDER)
+    for job, end in zip(jobs, ends, strict=True):
+        job.links[1 - job.rank] = Link(end, 1 - job.rank, print)
+    first = {"revision": "v1", "tokenizer": "here", "hf_overrides": {"head_dim": 8, "rope_theta": 1}}
+    alike = first | {"tokenizer": "there", "hf_overrides": '{"rope_theta": 1, "head_dim": 8}'}
+
+    def agree(job, options):
+        agree_on_settings(job, config, EngineOptions(**options))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(agree, jobs, [first, alike]))
+        for outcome in [pool.submit(agree, jobs[0], first), pool.submit(agree, jobs[1], first | other)]:
+            with pytest.raises(ValueError, match=f"Hosts 0 and 1 differ in {min(other)}"):
                 outcome.result()
 
 

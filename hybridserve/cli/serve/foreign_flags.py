@@ -19,7 +19,10 @@ from hybridserve.utils import checks
 _CONFIG, _ALGORITHM = "--speculative-config", "--speculative-algorithm"
 _DRAFT_MODEL, _STEPS = "--speculative-draft-model-path", "--speculative-num-steps"
 _WINDOW, _BRANCHES = "--speculative-num-draft-tokens", "--speculative-eagle-topk"
-SPECULATION_FLAGS = _ALGORITHM, _DRAFT_MODEL, _STEPS, _WINDOW, _BRANCHES
+_DRAFT_REVISION = "--speculative-draft-model-revision"
+SPECULATION_FLAGS = _ALGORITHM, _DRAFT_MODEL, _DRAFT_REVISION, _STEPS, _WINDOW, _BRANCHES
+
+_OVERRIDES = "--hf-overrides"
 
 # With no draft model, SGLang's EAGLE runs the checkpoint's own MTP head.
 _METHODS = {"NEXTN": "mtp", "EAGLE": "mtp", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "NGRAM": "ngram"}
@@ -53,6 +56,10 @@ _ALIASES = {
     "-r": "--node-rank",
     "--nccl-init-addr": _DIST_INIT_ADDR,
     "-q": "--quantization",
+    "--tokenizer-path": "--tokenizer",
+    "--json-model-override-args": _OVERRIDES,
+    "--rope-scaling": f"{_OVERRIDES}.rope_scaling",
+    "--rope-theta": f"{_OVERRIDES}.rope_theta",
     "--limit-mm-per-prompt.image": "--max-images",
     "--limit-mm-data-per-request": _MEDIA_LIMITS,
     "--mamba-ssm-dtype": "--mamba-ssm-cache-dtype",
@@ -84,7 +91,7 @@ _ALWAYS_ON = (
 _ONLY_VALUE = {
     **dict.fromkeys(("--pipeline-parallel-size", "-pp", "--pp-size"), "1"),
     **dict.fromkeys(("--limit-mm-per-prompt.video", "--limit-mm-per-prompt.audio"), "0"),
-    "--generation-config": "auto",
+    **dict.fromkeys(("--generation-config", "--tokenizer-mode"), "auto"),
     "--grammar-backend": "llguidance",
     "--hicache-mem-layout": "page_first",
     "--hicache-storage-prefetch-policy": "timeout",
@@ -104,7 +111,8 @@ _NEAREST = {
     **dict.fromkeys(("--ep-size", "--ep", "--expert-parallel-size"), "--enable-expert-parallel"),
     "--enable-dp-attention": "--data-parallel-size",
     **dict.fromkeys(("--log-level", "--uvicorn-log-level", "--log-requests"), "--access-log"),
-    **dict.fromkeys(("--tokenizer", "--tokenizer-path", "--revision"), _MODEL),
+    **dict.fromkeys(("--tokenizer-revision", "--code-revision"), "--revision"),
+    "--hf-config-path": _OVERRIDES,
     **dict.fromkeys(("--hicache-io-backend", "--enable-lmcache"), "--enable-hierarchical-cache"),
     "--max-prefill-tokens": "--max-num-batched-tokens",
     "--enable-reasoning": "--reasoning-parser",
@@ -131,6 +139,8 @@ def translate(arguments: list[str], takes_value: Mapping[str, bool], command: st
     speculation = {name: settings.pop(name) for name in list(settings) if name.startswith("--speculative-")}
     if speculation:
         settings["--speculative-config"] = json.dumps(speculative_config(speculation))
+    if overrides := {name: settings.pop(name) for name in list(settings) if name.startswith(_OVERRIDES)}:
+        settings[_OVERRIDES] = json.dumps(_joined_overrides(overrides, spellings))
     if settings.keys() & {BACKEND, EXTRA_CONFIG}:
         given = (settings.pop(name, None) for name in (BACKEND, STORAGE, EXTRA_CONFIG))
         settings[STORAGE] = storage_location(*given)
@@ -154,7 +164,7 @@ def _read(arguments: list[str], takes_value: Mapping[str, bool]) -> Iterator[tup
             continue
         if reason := REMOVED_OPTIONS.get(_option_of(name)):
             raise ValueError(f"{flag} is gone, since {reason}; leave it out.")
-        dotted = name.startswith("--speculative-config.")
+        dotted = name.startswith((f"{_CONFIG}.", f"{_OVERRIDES}."))
         if not (dotted or name in (_MODEL, *takes_value, *_ONLY_VALUE, *_FOLDED_INTO_OURS)):
             raise ValueError(f"There is no option {flag} here; the nearest is {_nearest(name, takes_value)}.")
         if not equals and (not rest or _is_flag(rest[-1])):
@@ -210,6 +220,22 @@ def _words(name: str, value: Any) -> list[str]:
     return [f"{name}={each}" for each in (value if isinstance(value, list) else [value])]
 
 
+def _joined_overrides(flags: dict[str, str], spellings: Mapping[str, str]) -> dict[str, Any]:
+    """Merges --hf-overrides with vLLM's flags for one key, such as --hf-overrides.text_config.rope_theta."""
+    overrides = json_object(_OVERRIDES, flags.pop(_OVERRIDES, None)) or {}
+    for flag, text in flags.items():
+        _, *parents, key = flag.replace("-", "_").split(".")
+        value: Any = text
+        with contextlib.suppress(ValueError):  # a word needs no quotes
+            value = json.loads(text)
+        section: Any = overrides
+        for parent in parents:
+            section = section.setdefault(parent, {}) if isinstance(section, dict) else None
+        if not isinstance(section, dict) or section.setdefault(key, value) != value:
+            raise ValueError(f"{spellings[flag]} conflicts with another override.")
+    return overrides
+
+
 def speculative_config(flags: dict[str, str]) -> dict[str, Any]:
     """Merges vLLM's and SGLang's --speculative-* flags into one config."""
     config: dict[str, Any] = {}
@@ -235,6 +261,8 @@ def _entries(flag: str, text: str) -> Iterator[tuple[str, Any]]:
         yield "method", _METHODS[text.upper()]
     elif flag == _DRAFT_MODEL:
         yield "model", text
+    elif flag in (_DRAFT_REVISION, f"{_CONFIG}.revision"):
+        yield "revision", text
     elif flag == _STEPS:
         yield "num_speculative_tokens", checks.integer(flag, value, low=1)
     elif flag == _WINDOW:  # SGLang counts the token before the drafts too

@@ -29,6 +29,8 @@ def engine_options(model_args: Mapping[str, Any]) -> dict[str, Any]:
     for field in dataclasses.fields(EngineOptions):
         if "none" in checks.choices_of(field) and options.get(field.name, "") is None:
             options[field.name] = "none"  # lm-eval reads that word as None
+    if type(options.get("revision")) is int:  # lm-eval reads a name of digits as a number
+        options["revision"] = str(options["revision"])
     if isinstance(config := options.get("speculative_config"), str):
         try:
             options["speculative_config"] = json.loads(config)

@@ -17,9 +17,9 @@ FORMAT = 1
 
 _ENGINE_SETTINGS = (
     *("dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "quantization", "max_model_len", "seed"),
-    *("language_model_only", "max_image_tokens", "reasoning_parser", "tool_call_parser"),
+    *("language_model_only", "max_image_tokens", "reasoning_parser", "tool_call_parser", "hf_overrides"),
 )
-"""The other options change speed and memory, so a job can be resumed with others, or on another machine."""
+"""`revision` and `tokenizer` count by their files. The other options change only speed and memory."""
 _LONGEST_SETTING = 60
 _DIGITS = 16
 

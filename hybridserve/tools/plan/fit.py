@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from hybridserve.models.checkpoint.files import needless_revision
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.models.model import Model
+from hybridserve.models.overrides import apply_overrides
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.runner.packing import Sizes
@@ -77,13 +79,16 @@ class MemoryPlan:
         return min(self.limits(length).values()) * self.model.layout.data
 
 
-def find_config(model: str) -> ModelConfig:
+def find_config(model: str, options: EngineOptions | None = None) -> ModelConfig:
     """Reads a model's config from a JSON file, a folder, a preset or the hub. It fetches no weights."""
+    options = options or EngineOptions()
     if (path := Path(model).expanduser()).suffix == ".json" and not path.is_dir():
-        return read_config(read_json(path))
+        if options.revision:
+            raise needless_revision()
+        return read_config(apply_overrides(read_json(path), options.overrides))
     with model_or_preset(model) as (source, _):
         try:
-            return open_model(source)[1]
+            return open_model(source, options)[1]
         except ValueError as error:
             if "/" in source or Path(source).exists() or source == "demo":
                 raise

@@ -161,6 +161,14 @@ def test_resume_knows_a_model_by_its_content_and_not_by_its_path(job, output, tm
     assert (code, len(rows_in(output))) == (2, 1) and "another model" in errors
 
 
+def test_a_job_resumes_only_with_the_same_overrides_however_they_are_written(job, output):
+    records, flags = notes(2), ("--resume", "--hf-overrides")
+    assert job(records, *flags, '{"eos_token_id": 2, "max_position_embeddings": 9000}')[0] == 0
+    keep_rows(output, 1)
+    assert "another --hf-overrides" in job(records, "--resume")[2]
+    assert job(records, *flags, '{"max_position_embeddings":9000,"eos_token_id":2}')[0] == 0
+
+
 def test_rows_are_never_named_for_weights_that_replaced_the_loaded_ones(job, output, tmp_path, monkeypatch):
     copy, start = shutil.copytree(DEMO_FOLDER, tmp_path / "copy"), EngineThread.__init__
 

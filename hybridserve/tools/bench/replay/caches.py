@@ -16,7 +16,7 @@ class ModelCaches:
     """The caches that a model can have with some options. Only its config is read."""
 
     def __init__(self, name: str, options: EngineOptions) -> None:
-        config = find_config(name)
+        config = find_config(name, options)
         self.name, self.options = name, options
         self._model = abstract_model(config, options)
         self._sizes = memory.sizes_without_pools(self._model, config, options, _PLATFORM)
