@@ -11,7 +11,7 @@ from hybridserve.models.parts import (
     MixedStreams,
     MtpConfig,
 )
-from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.quantisation import Quantisation, Scheme
 from hybridserve.models.rope import Rope
 from hybridserve.models.sharding import Layout
 from hybridserve.pallas_kernels.common.states import Page
@@ -71,6 +71,10 @@ class ModelConfig:
     vision: VisionConfig | None = None
     quantisation: Quantisation | None = None
     """How its weights are stored."""
+    kv_scales: bool = False
+    """Whether it declares scales for an FP8 cache."""
+    fp8_tables: bool = False
+    """Whether its n-gram tables are in FP8, each with one scale."""
 
     @property
     def experts(self) -> ExpertsConfig | None:
@@ -100,6 +104,7 @@ class Formats:
     layer: int | None = None
     """With `bodies`, what the blanks in a module's name may stand for."""
 
-    def quantises(self, module: str) -> bool:
-        names = (module.format(body=body, layer=self.layer) for body in self.bodies)
-        return self.quantisation is not None and not any(map(self.quantisation.skips, names))
+    def scheme(self, *names: str) -> Scheme | None:
+        """How the module that has one of these names is quantised. None if it is plain."""
+        filled = [name.format(body=body, layer=self.layer) for name in names for body in self.bodies]
+        return self.quantisation.scheme(filled) if self.quantisation else None

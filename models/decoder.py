@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.block import Block
-from hybridserve.models.layers.linear import Embedding
+from hybridserve.models.layers.linear import Embedding, output_head
 from hybridserve.models.layers.residuals import residual
 from hybridserve.models.pools import Cache, Pools
 from hybridserve.pallas_kernels.common.dispatch import Kernels
@@ -33,7 +33,7 @@ class Decoder(nnx.Module):
             ]
         )
         self.final = residual("{body}" + config.final_norm_name, None, config, formats)
-        self.head = None if config.tied_embeddings else Embedding("lm_head", vocab, hidden, formats)
+        self.head = None if config.tied_embeddings else output_head("lm_head", vocab, hidden, formats)
 
     def caches(self) -> list[dict[str, Cache]]:
         """What each layer caches."""
@@ -68,5 +68,5 @@ class Decoder(nnx.Module):
         x = self.embedding(tokens)
         return (x.astype(jnp.float32) * self.embedding_gain).astype(x.dtype)
 
-    def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        return (self.embedding if self.head is None else self.head).logits(hidden) * self.logit_gain
+    def logits(self, hidden: Float[Array, "rows hidden"], kernels: Kernels) -> Float[Array, "rows vocab"]:
+        return (self.embedding if self.head is None else self.head).logits(hidden, kernels) * self.logit_gain

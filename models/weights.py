@@ -17,8 +17,9 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from hybridserve.models.checkpoint.tensors import Region, Tensors
-from hybridserve.models.quantisation import Quantisation, scale_name, scale_shape
-from hybridserve.models.sharding import Extent, Layout, axes_in, whole_size
+from hybridserve.models.quantisation.scheme import Part, Role, Scheme, in_cells
+from hybridserve.models.quantisation.widening import spread
+from hybridserve.models.sharding import Axis, Extent, Layout, axes_in, whole_size
 
 type Spelling = tuple[tuple[str, tuple[Extent, ...]], ...]
 """Tensors' names and shapes. `{body}` and `{layer}` in a name are filled in when loading."""
@@ -26,10 +27,17 @@ type Spelling = tuple[tuple[str, tuple[Extent, ...]], ...]
 _LARGEST_STEP = 128
 
 
-class Scaling(NamedTuple):
-    quantisation: Quantisation
+class Quantised(NamedTuple):
+    """Which of a quantised weight's arrays a parameter is."""
+
+    scheme: Scheme
+    role: Role
     step: tuple[int, int]
-    """The block on the device. It is smaller than the stored one where a share begins or ends inside that."""
+    """Its cell on the device. That is smaller than the stored one where a share ends inside that."""
+
+    @property
+    def part(self) -> Part:
+        return self.scheme.parts[self.role]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +51,7 @@ class WeightSource:
     """The dimension along which the tensors are joined."""
     order: tuple[int, ...] | None = None
     """The stored dimensions as the weight has them. Those left out have size 1."""
-    scaling: Scaling | None = None
-    """If given, the weight holds the tensors' scales."""
+    quantised: Quantised | None = None
     dummy_mean: float = 0.0
     """Where random weights are centred."""
     on_host: bool = False
@@ -74,22 +81,48 @@ class WeightSource:
     def sharding(self, mesh: Mesh) -> NamedSharding:
         return NamedSharding(mesh, self.spec, memory_kind="pinned_host" if self.on_host else None)
 
-    def scales(self, quantisation: Quantisation) -> "WeightSource":
-        """The source of this weight's scales."""
+    @property
+    def parameters(self) -> int:
+        """The model's parameters that it holds on one device. Scales are none."""
+        if self.quantised is None:
+            return math.prod(self.shape)
+        return math.prod((*self.shape, *self.quantised.step)) * (self.quantised.role == "weights")
+
+    def step(self, block: tuple[int, int]) -> tuple[int, int]:
+        """The largest divisor of a block at whose edges every share ends."""
         indices = [index for _, index in self._reads(self.spellings[0], device=0)]
         height, width = (
-            math.gcd(_LARGEST_STEP, quantisation.block[at], *(len(index[at]) for index in indices))
-            for at in (-2, -1)
+            math.gcd(_LARGEST_STEP, block[at], *(len(index[at]) for index in indices)) for at in (-2, -1)
         )
-        return dataclasses.replace(self, scaling=Scaling(quantisation, (height, width)))
+        return height, width
+
+    def part(self, scheme: Scheme, role: Role) -> "WeightSource":
+        """The source of one of this weight's arrays, laid out as a grouped matmul takes it."""
+        cell, order = scheme.parts[role].cell, None
+        *experts, rows, columns = range(len(self.shape))
+        if role == "row_scales":
+            order = *experts, rows
+        elif role != "weights":
+            cell, order = self.step(cell), (*experts, columns, rows) if scheme.is_four_bit else None
+        return dataclasses.replace(self, order=order, quantised=Quantised(scheme, role, cell))
 
     def stored(self, spelling: Spelling) -> dict[str, tuple[int, ...]]:
         """The names and shapes that a checkpoint must have."""
-        shapes = {name: tuple(map(whole_size, extents)) for name, extents in spelling}
-        if self.scaling is None:
-            return shapes
-        block = self.scaling.quantisation.block
-        return {scale_name(name): scale_shape(shape, block) for name, shape in shapes.items()}
+        return {name: tuple(map(whole_size, sizes)) for name, sizes in self.stored_extents(spelling).items()}
+
+    def stored_extents(self, spelling: Spelling) -> dict[str, tuple[Extent, ...]]:
+        """As `stored`, with the axes that a mesh may divide."""
+        if self.quantised is None:
+            return dict(spelling)
+        part, found = self.quantised.part, {}
+        for name, (*outer, inputs) in spelling:
+            shape = part.shape([*map(whole_size, outer), whole_size(inputs)])
+            if isinstance(inputs, Axis) and part.cell[1] > 1:
+                inputs = Axis(inputs.name, shape[-1])
+            # The scales of blocks are too small to be worth dividing.
+            divided = *outer, shape[-1] if isinstance(inputs, int) else inputs
+            found[name + part.suffix] = shape if part.cell[0] > 1 else divided
+        return found
 
     def share_of(self, device: int) -> tuple[Region, ...]:
         """Equal for devices that hold the same numbers."""
@@ -97,10 +130,9 @@ class WeightSource:
 
     def read(self, tensors: Tensors, spelling: Spelling, device: int, dtype: np.dtype) -> np.ndarray:
         """One device's share, from its slices alone."""
-        read = self._read_scales if self.scaling else lambda tensors, *piece: tensors.read(*piece)
         share, start = np.zeros(self._stored_shape, "<i8" if self.in_words else dtype), 0
         for name, index in self._reads(spelling, device):
-            piece = read(tensors, name, index)
+            piece = self._read(tensors, name, index)
             place = [slice(n) for n in piece.shape]
             place[self.joined] = slice(start, start := start + piece.shape[self.joined])
             share[tuple(place)] = piece
@@ -116,20 +148,19 @@ class WeightSource:
                 reads.append((name, tuple(span if at == self.joined else s[0] for at, s in enumerate(spans))))
         return reads
 
-    def _read_scales(self, tensors: Tensors, name: str, index: Region) -> np.ndarray:
-        assert self.scaling
-        pairs = zip(index[-2:], self.scaling.step, self.scaling.quantisation.block, strict=True)
-        rows, columns = (np.array(span[::step]) // block for span, step, block in pairs)
-        cover = (range(blocks[0], blocks[-1] + 1) for blocks in (rows, columns))
-        stored = tensors.read(scale_name(name), (*index[:-2], *cover))
-        return stored[..., rows[:, None] - rows[0], columns - columns[0]]
+    def _read(self, tensors: Tensors, name: str, index: Region) -> np.ndarray:
+        if self.quantised is None:
+            return tensors.read(name, index)
+        part, (height, width) = self.quantised.part, self.quantised.step
+        *experts, rows, columns = index
+        return spread(tensors, name + part.suffix, part.cell, (*experts, rows[::height], columns[::width]))
 
     @property
     def _stored_shape(self) -> list[int]:
         shapes = [[self.layout.size(extent) for extent in extents] for _, extents in self.spellings[0]]
         shape = shapes[0]
         shape[self.joined] = sum(part[self.joined] for part in shapes)
-        return list(scale_shape(tuple(shape), self.scaling.step)) if self.scaling else shape
+        return list(in_cells(shape, self.quantised.step)) if self.quantised else shape
 
     def _ordered[Item](self, items: Sequence[Item]) -> tuple[Item, ...]:
         return tuple(items) if self.order is None else tuple(items[at] for at in self.order)

@@ -106,7 +106,7 @@ PROGRAMS: dict[str, Program] = {
         takes=("model", "request_slots", "seen", "hidden"),
         donates=("request_slots", "seen"),
         optional=lambda s, rows, _: s.mask_shape(rows),  # -1 allows every token
-        static=lambda _, rows, kind: {"rows": rows, "sampler_kind": SamplerKind(kind)},
+        static=lambda s, rows, kind: {"rows": rows, "sampler_kind": SamplerKind(kind), "kernels": s.kernels},
         variants=lambda s: s.buckets.samplers(),
         last_covers_all=True,
     ),
@@ -114,6 +114,7 @@ PROGRAMS: dict[str, Program] = {
         function=programs.score_prompt,
         takes=("model", "hidden"),
         upload=lambda _: (2, programs.SCORED_AT_ONCE),
+        static=lambda s: {"kernels": s.kernels},
         in_plan=lambda s: s.buckets.max_rows < programs.SCORED_AT_ONCE,  # otherwise the sampler needs more
     ),
     "propose": Program(

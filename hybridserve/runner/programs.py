@@ -142,6 +142,7 @@ def sample(
     *,
     rows: int,
     sampler_kind: SamplerKind,
+    kernels: Kernels,
 ) -> tuple[RequestSlots, Array, Int[Array, "2 rows W"], sampling.ScoreArrays | None]:
     """Samples each row's next token, and verifies its drafts.
 
@@ -156,7 +157,7 @@ def sample(
         NOTHING,
     )
     vectors = hidden.vectors[offsets[:, None] + hidden.sampled_tokens[:rows]]
-    logits = model.target.logits(vectors.reshape(window * rows, -1)).reshape(window, rows, -1)
+    logits = model.target.logits(vectors.reshape(window * rows, -1), kernels).reshape(window, rows, -1)
     computed = requests.computed[slots]
 
     def draw(carry: Any, place: Any) -> tuple[Any, Any]:
@@ -233,9 +234,11 @@ def commit(model: Model, pools: Pools, packed: Int[Array, "3 commits"], *, kerne
     return (model.commit(pools, Windows(count, tokens, jnp.zeros_like(tokens), read, write), kernels),)
 
 
-def score_prompt(model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"]) -> tuple[sampling.ScoreArrays]:
+def score_prompt(
+    model: Model, hidden: Hidden, pairs: Int[Array, "2 scored"], *, kernels: Kernels
+) -> tuple[sampling.ScoreArrays]:
     """Logprobs of prompt tokens. `pairs` has indices on the step's token axis, and the token after each."""
-    return (sampling.score(model.target.logits(hidden.vectors[pairs[0]]), pairs[1]),)
+    return (sampling.score(model.target.logits(hidden.vectors[pairs[0]], kernels), pairs[1]),)
 
 
 def _with_images(model: Model, batch: ForwardBatch, marks: Int[Array, "4 T"], placed: Array) -> ForwardBatch:

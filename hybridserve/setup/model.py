@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from hybridserve.cache.transfers import CHUNK
 from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.files import find_checkpoint, open_tensors, read_model_config
-from hybridserve.models.checkpoint.loading import settle_head
 from hybridserve.models.checkpoint.stamps import Watch, stamp_of
 from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.config import Formats, ModelConfig
@@ -26,7 +25,8 @@ from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
 from hybridserve.models.model import Model
 from hybridserve.models.pools import KV_GROUP
-from hybridserve.models.quantisation import DTYPES, FP8, Quantisation
+from hybridserve.models.quantisation import FP8, Quantisation
+from hybridserve.models.quantisation.blocks import DTYPES, Blocks
 from hybridserve.models.sharding import Layout
 from hybridserve.models.vision import Tower
 from hybridserve.models.weights import weight_bytes
@@ -76,10 +76,10 @@ def _with_state_page(config: ModelConfig, formats: Formats, *, for_kernels: bool
 
 def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:
     if config.quantisation is None:
-        return Quantisation(DTYPES[wanted], stored=False) if wanted else None
-    if wanted and DTYPES[wanted] != config.quantisation.dtype:
+        return Blocks(DTYPES[wanted], stored=False) if wanted else None
+    if wanted and DTYPES[wanted] != config.quantisation.name:
         raise ValueError(
-            f"The checkpoint is in {config.quantisation.dtype} already, so quantization cannot be {wanted!r}."
+            f"The checkpoint is in {config.quantisation.name} already, so quantization cannot be {wanted!r}."
         )
     return config.quantisation
 
@@ -96,13 +96,14 @@ def plan_model(
     platform: str = "gpu",
 ) -> tuple[Model, list[loading.WeightLoad]]:
     """The abstract model, and its loads if there is a folder. A draft's checkpoint is added to `watch`."""
-    formats, tensors = formats_for(config, options), open_tensors(folder) if folder else None
-    if tensors:
-        config, tensors = settle_head(config, tensors)
+    tensors = None
+    if folder:
+        config, tensors = loading.settle(config, open_tensors(folder))
+    formats = formats_for(config, options)
     uses_xla = options.kernels == "xla" or (options.kernels == "auto" and platform == "cpu")
     formats = _with_state_page(config, formats, for_kernels=not uses_xla)
     target = Decoder(config, formats)
-    loads = loading.plan_loads(target, loading.naming_of(config), tensors) if tensors else []
+    loads = _loads(target, loading.naming_of(config), tensors, config)
     vision = None if options.language_model_only else config.vision
     if vision and tensors and not any(name.startswith(vision.name) for name in tensors.shapes):
         vision = None  # models that were tuned on text often keep its entry in config.json
@@ -116,7 +117,11 @@ def plan_model(
 
 
 def plan_tower(
-    model: Model, options: EngineOptions, folder: Path | None, watch: Watch | None = None
+    model: Model,
+    options: EngineOptions,
+    folder: Path | None,
+    watch: Watch | None = None,
+    quantisation: Quantisation | None = None,
 ) -> TowerLoader:
     """Checks the vision tower's tensors, and returns its loader. With no folder its weights are random.
 
@@ -125,7 +130,10 @@ def plan_tower(
     tower = model.tower()
     naming = loading.Naming(("",), unused=rf"(?!{re.escape(tower.config.name)}).*")
     if folder:
-        loads = loading.plan_loads(tower, naming, open_tensors(folder))
+        tensors = open_tensors(folder)
+        if quantisation:
+            quantisation, tensors = quantisation.settled(tensors, naming.bodies)
+        loads = loading.plan_loads(tower, naming, tensors, quantisation)
     else:
         loads = loading.plan_random_loads(tower, options.seed)
 
@@ -162,7 +170,7 @@ def _plan_drafter(
         return Ngram(*speculation.lookup, formats.page_size), []
     if speculation.method == "mtp":
         head = Mtp(target, formats)
-        return head, _loads(head, head.naming, tensors)
+        return head, _loads(head, head.naming, tensors, target)
 
     assert speculation.model is not None
     with _blamed_on(speculation.model):
@@ -177,19 +185,21 @@ def _plan_drafter(
             eagle_config = Eagle3Config.read(raw, files.shapes if files else (), target)
             _require_same_vocabulary(eagle_config.layer, target, draft_folder, folder)
             eagle = Eagle3(eagle_config, target, dataclasses.replace(formats, quantisation=None))
-            return eagle, _loads(eagle, eagle.naming, files)
+            return eagle, _loads(eagle, eagle.naming, files, eagle_config.layer)
         config = read_model_config(draft_folder)
         _require_same_vocabulary(config, target, draft_folder, folder)
         if files:
-            config, files = settle_head(config, files)
+            config, files = loading.settle(config, files)
         naming = loading.naming_of(config)
         as_stored = dataclasses.replace(formats, quantisation=config.quantisation, bodies=naming.bodies)
         small = DraftModel(config, as_stored)
-        return small, _loads(small, naming, files)
+        return small, _loads(small, naming, files, config)
 
 
-def _loads(module: nnx.Module, naming: loading.Naming, files: Tensors | None) -> list[loading.WeightLoad]:
-    return loading.plan_loads(module, naming, files) if files else []
+def _loads(
+    module: nnx.Module, naming: loading.Naming, files: Tensors | None, config: ModelConfig
+) -> list[loading.WeightLoad]:
+    return loading.plan_loads(module, naming, files, config.quantisation) if files else []
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from hybridserve.engine.core import Engine
 from hybridserve.models.checkpoint import files, loading, stamps
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
-from hybridserve.models.weights import weight_bytes
+from hybridserve.models.weights import weight_bytes, weights_of
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
 from hybridserve.runner.background import BackgroundCompiler
@@ -199,7 +199,8 @@ def _plan(
 ) -> tuple[Model, list[loading.WeightLoad], TowerLoader | None]:
     model, loads = plan_model(config, options, folder, watch, platform)
     try:
-        return model, loads, plan_tower(model, options, folder, watch) if model.vision else None
+        tower = plan_tower(model, options, folder, watch, config.quantisation) if model.vision else None
+        return model, loads, tower
     except ValueError as error:  # text needs none of those tensors
         log.warning(f"The vision tower cannot be loaded. {error}")
         model.vision = None
@@ -213,7 +214,8 @@ def compiles_ahead(device: jax.Device) -> bool:
 
 def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels, device: jax.Device) -> None:
     """Logs the mesh, the cache's size, the drafter and the kernels."""
-    layout, one_byte = model.layout, {w.dtype.name for w in jax.tree.leaves(model) if w.dtype.itemsize == 1}
+    layout, parts = model.layout, (weight.source.quantised for weight in weights_of(model))
+    types = " and ".join(sorted({part.scheme.dtype for part in parts if part}))
     if layout.devices > 1:
         simulated = " simulated" * (device.platform == "cpu")
         experts = ", with whole experts on each" * layout.expert_parallel
@@ -221,7 +223,7 @@ def _announce(model: Model, config: ModelConfig, sizes: Sizes, kernels: Kernels,
             f"{layout.devices}{simulated} devices: {layout.data} data-parallel x {layout.tensor} "
             f"tensor-parallel{experts}; tokens and states are for each rank, and bytes for each device"
         )
-    weights = "".join(f" with {dtype} weights" for dtype in one_byte)
+    weights = f" with {types} weights" if types else ""
     log.info(
         f"{config.family} in {model.target.embedding.dtype}{weights} on {device.device_kind}; cache: "
         f"{console.size(memory.pool_bytes(model, sizes, device.platform))}, for {memory.describe_room(sizes)}"

@@ -83,7 +83,7 @@ def _identities(config: ModelConfig, options: EngineOptions, watch: Watch) -> li
     target = {
         "checkpoint": hashes[0],
         "dtypes": [formats.dtype, formats.kv_dtype, formats.state_dtype],
-        "quantisation": formats.quantisation and formats.quantisation.dtype,
+        "quantisation": formats.quantisation and formats.quantisation.name,
     }
     if (speculation := options.speculation) is None:
         return [identity(target)]

@@ -16,8 +16,12 @@ from hybridserve.models.checkpoint.files import (
     read_model_config,
     read_settings,
 )
+from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.parts import tensors_in
+from hybridserve.models.quantisation import SIDE_FILES
+from hybridserve.models.quantisation.blocks import Blocks
+from hybridserve.models.quantisation.scheme import StoredSchemes, module_of
 from hybridserve.options import EngineOptions, Quantization
 from hybridserve.setup.model import formats_for, plan_model
 from hybridserve.setup.startup import find_tokenizer, open_model, require_fitting
@@ -27,7 +31,7 @@ from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
 _LICENCES = "LICENSE*", "NOTICE*"
-_MODEL_FILES = "config.json", "generation_config.json", "*processor_config.json", *_LICENCES
+_MODEL_FILES = "config.json", "generation_config.json", "*processor_config.json", *SIDE_FILES, *_LICENCES
 _TOKENIZER_FILES = (
     *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "tiktoken.model", "tokenization_*.py"),
@@ -55,9 +59,14 @@ def convert(model: str, out: str, quantization: Quantization | None = None, **ch
     watch = stamps.Watch(folder)
     with watch.explaining():
         config = read_model_config(folder, options.overrides)
-        quantisation = formats_for(config, options).quantisation
-        kept = _tensors_to_keep(folder, config, options)
-        stored = quantisation and dataclasses.replace(quantisation, stored=True)
+        formats, source = formats_for(config, options), open_tensors(folder)
+        stored = formats.quantisation
+        if config.quantisation:
+            stored, source = config.quantisation.settled(source, formats.bodies)
+        elif isinstance(stored, Blocks):
+            stored = dataclasses.replace(stored, stored=True)
+        assert isinstance(stored, Blocks | StoredSchemes | None)
+        kept = _tensors_to_keep(folder, source, stored, config, options)
         files = _small_files(folder, _MODEL_FILES)
         files |= _small_files(find_tokenizer(model, folder, options), _TOKENIZER_FILES)
         if options.overrides:
@@ -66,9 +75,13 @@ def convert(model: str, out: str, quantization: Quantization | None = None, **ch
     log.info(f"Wrote {len(kept):,} tensors ({console.size(size)}) to {store.location}.")
 
 
-def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) -> dict[str, SourceTensor]:
-    source = open_tensors(folder)
-
+def _tensors_to_keep(
+    folder: Path,
+    source: Tensors,
+    stored: Blocks | StoredSchemes | None,
+    config: ModelConfig,
+    options: EngineOptions,
+) -> dict[str, SourceTensor]:
     def as_stored(pattern: str) -> dict[str, SourceTensor]:
         names = filter(re.compile(pattern).fullmatch, source.shapes)
         return {name: SourceTensor(source, source.shapes[name]) for name in names}
@@ -82,9 +95,17 @@ def _tensors_to_keep(folder: Path, config: ModelConfig, options: EngineOptions) 
         options = dataclasses.replace(options, speculative_config={"method": "mtp"})
         kept = within(config.mtp.indexer_name)  # it is not run, but the head is not whole without it
     for param, tensors, spelling in plan_model(config, options, folder)[1]:
-        divided = dict(spelling)  # scales are not in it, and are too small to be worth dividing
-        for name, shape in param.source.stored(spelling).items():
-            kept[name] = SourceTensor(tensors, divided.get(name, shape))
+        for name, extents in param.source.stored_extents(spelling).items():
+            kept[name] = SourceTensor(tensors, extents)
+            is_widened = tensors.dtypes[name] != source.dtypes.get(name) and not param.source.quantised
+            if (
+                is_widened
+                and name in source.shapes
+                and stored
+                and (scheme := stored.scheme([module_of(name)]))
+            ):
+                parts = (name + part.suffix for part in scheme.parts.values())
+                kept |= {part: SourceTensor(source, source.shapes[part]) for part in parts}
     kept |= as_stored(_VISION_TOWER)
     # The head's tensors that go are a copy of the embedding, or are kept under another name or type.
     if left := sorted(name for name in source.shapes.keys() - kept.keys() if not name.startswith("lm_head.")):

@@ -61,6 +61,41 @@ _BLOCK_FP8 = {
 _35B_A3B = _with_experts(
     _qwen3_5(layers=40, hidden=2048, mlp=512, heads=16, kv_heads=2, value_heads=32), count=256, chosen=8
 )
+_27B = _qwen3_5(layers=64, hidden=5120, mlp=17408, heads=24, kv_heads=4, value_heads=48) | {
+    "tie_word_embeddings": False
+}
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {
+        "linears": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "group_size": 128}}
+    },
+    "ignore": ["lm_head", "re:.*in_proj_[ab]$", "re:mtp"],
+}
+_GPTQ_EXPERTS = {
+    "quant_method": "gptq",
+    "bits": 4,
+    "group_size": 128,
+    "dynamic": {"-:.*(attn|shared_expert|mtp)": {}},
+}
+
+
+def _in_fp8_and_nvfp4(config: dict[str, Any]) -> dict[str, Any]:
+    """As NVIDIA releases Qwen3.6: the mixers' wide projections in FP8, and the MLPs and the head in NVFP4."""
+    mixers = [f"self_attn.{part}_proj" for part in "qkvo"]
+    mixers += [f"linear_attn.{part}" for part in ("in_proj_qkv", "in_proj_z", "out_proj")]
+    dense = "mlp.shared_expert" if "num_experts" in config else "mlp"
+    mlps = ["mlp.experts", *(f"{dense}.{part}_proj" for part in ("gate", "up", "down"))]
+    algorithms = {"lm_head": "W4A16_NVFP4"} | {
+        f"model.layers.{layer}.{module}": algorithm
+        for layer in range(config["num_hidden_layers"])
+        for modules, algorithm in ((mixers, "FP8"), (mlps, "W4A16_NVFP4"))
+        for module in modules
+    }
+    layers = {module: {"quant_algo": algorithm} for module, algorithm in algorithms.items()}
+    mixed = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    return config | {"quantization_config": mixed}
+
 
 BENCH_PRESET, DOCTOR_PRESET = "qwen3.5-0.8b", "qwen3.5-4b"
 PRESETS = {
@@ -68,8 +103,13 @@ PRESETS = {
     "qwen3.5-4b": _qwen3_5(layers=32, hidden=2560, mlp=9216, heads=16, kv_heads=4, value_heads=32),
     "qwen3.5-9b": _qwen3_5(layers=32, hidden=4096, mlp=12288, heads=16, kv_heads=4, value_heads=32)
     | {"tie_word_embeddings": False},
+    "qwen3.5-27b": _27B,
+    "qwen3.5-27b-int4": _27B | {"quantization_config": _INT4},
+    "qwen3.6-27b-nvfp4": _in_fp8_and_nvfp4(_27B),
     "qwen3.5-35b-a3b": _35B_A3B,
     "qwen3.5-35b-a3b-fp8": _35B_A3B | {"quantization_config": _BLOCK_FP8},
+    "qwen3.5-35b-a3b-gptq-int4": _35B_A3B | {"quantization_config": _GPTQ_EXPERTS},
+    "qwen3.6-35b-a3b-nvfp4": _in_fp8_and_nvfp4(_35B_A3B),
     "qwen3.5-397b-a17b-fp8": _with_experts(
         _qwen3_5(layers=60, hidden=4096, mlp=1024, heads=32, kv_heads=2, value_heads=64), count=512, chosen=10
     )

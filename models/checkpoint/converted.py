@@ -18,14 +18,15 @@ import pydantic
 import tensorstore as ts
 
 from hybridserve.models.checkpoint.tensors import Region, slices
-from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.quantisation.blocks import Blocks
+from hybridserve.models.quantisation.scheme import StoredSchemes
 from hybridserve.utils.console import log
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "conversion_config.json"
 """It is named so that a hash of a checkpoint's `*config.json` files tells two conversions apart."""
 TENSOR_NAME = r"^\w[\w.*-]*$"
-DTYPES = "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int32", "int8"
+DTYPES = "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "int32", "int8", "uint8"
 
 _ORIGIN = "origin.url"
 """The file that holds the bucket's URL, in the local copy of its small files."""
@@ -132,10 +133,11 @@ class StoredTensor(pydantic.BaseModel):
 
 
 class Manifest(pydantic.BaseModel):
-    format: Literal[1]
+    format: Literal[1, 2]
     id: str
     finished: bool
-    quantisation: Quantisation | None
+    quantisation: Blocks | StoredSchemes | None
+    """Only format 2 lists schemes."""
     files: dict[Annotated[str, pydantic.Field(pattern=r"^(\w+/)?\w[^/]*$")], str]
     """The config, the tokenizer and the like, each with its SHA-256."""
     tensors: dict[Annotated[str, pydantic.Field(pattern=TENSOR_NAME)], StoredTensor]

@@ -22,7 +22,8 @@ import tensorstore as ts
 from hybridserve.models.checkpoint import converted
 from hybridserve.models.checkpoint.converted import CheckpointStore, Manifest, StoredTensor, array_name
 from hybridserve.models.checkpoint.tensors import Region, Tensors, slices
-from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.quantisation.blocks import Blocks
+from hybridserve.models.quantisation.scheme import StoredSchemes
 from hybridserve.models.sharding import Extent, axes_in, whole_size
 from hybridserve.utils import console
 from hybridserve.utils.console import log
@@ -61,12 +62,12 @@ def write(
     store: CheckpointStore,
     kept: dict[str, SourceTensor],
     files: dict[str, bytes],
-    quantisation: Quantisation | None,
+    quantisation: Blocks | StoredSchemes | None,
     check_source: Callable[[], None] = lambda: None,
 ) -> int:
     """Writes a checkpoint, and returns its tensors' bytes. If `check_source` raises, it stays unfinished."""
     manifest = Manifest(
-        format=1,
+        format=2 if isinstance(quantisation, StoredSchemes) else 1,  # the oldest that will do
         id=uuid.uuid4().hex,
         finished=False,
         quantisation=quantisation,

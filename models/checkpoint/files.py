@@ -14,11 +14,13 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and fp8)
 import numpy as np
 import safetensors
 
+from hybridserve.models import quantisation
 from hybridserve.models.checkpoint import converted, hub, tensors
 from hybridserve.models.checkpoint.tensors import Region, Tensors, same_values, slices
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.models.overrides import apply_overrides
+from hybridserve.models.quantisation.blocks import Blocks
 from hybridserve.models.settings import Settings
 from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
@@ -35,6 +37,7 @@ _DTYPES = {
     "I64": "int64",
     "I32": "int32",
     "I8": "int8",
+    "U8": "uint8",
 }
 _FORMER_DEFAULTS = {"do_sample": False, "top_k": 50}
 """Older versions of transformers wrote these into config.json, whether or not anyone chose them."""
@@ -88,8 +91,8 @@ def needless_revision() -> ValueError:
 
 
 def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The keys of config.json, with `hf_overrides` applied."""
-    given = read_json(folder / "config.json")
+    """The keys of config.json and of any quantisation config beside it, with `hf_overrides` applied."""
+    given = quantisation.with_side_file(read_json(folder / "config.json"), folder)
     settings = apply_overrides(given, overrides)
     if converted.is_converted(folder) and _format_in(settings) != _format_in(given):
         raise ValueError(
@@ -108,7 +111,8 @@ def read_model_config(folder: Path, overrides: Mapping[str, Any] | None = None) 
     if not converted.is_converted(folder):
         return config
     stored = converted.finished_manifest(folder).quantisation
-    if stored and config.quantisation:  # older manifests do not say how activations are treated
+    if isinstance(stored, Blocks) and isinstance(config.quantisation, Blocks):
+        # Older manifests do not say how activations are treated.
         stored = dataclasses.replace(stored, activations=config.quantisation.activations)
     return dataclasses.replace(config, quantisation=stored)
 

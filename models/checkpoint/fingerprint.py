@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from hybridserve.models.checkpoint import converted
-from hybridserve.models.checkpoint.files import open_tensors
+from hybridserve.models.checkpoint.files import open_tensors, read_settings
 from hybridserve.models.checkpoint.stamps import stamp_of
 from hybridserve.models.checkpoint.tensors import Tensors, bands
-from hybridserve.models.overrides import apply_overrides
-from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
 _READERS = 8
@@ -23,7 +21,7 @@ _NOT_THE_MODEL = "_name_or_path", "transformers_version"
 
 
 def of_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> str:
-    config = apply_overrides(read_json(folder / "config.json"), overrides)
+    config = read_settings(folder, overrides)
     return _hash({key: value for key, value in config.items() if key not in _NOT_THE_MODEL})
 
 

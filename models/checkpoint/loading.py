@@ -16,18 +16,21 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from hybridserve.models.checkpoint import dummy
-from hybridserve.models.checkpoint.tensors import Renamed, Tensors, same_values
+from hybridserve.models.checkpoint.tensors import Derived, Renamed, Tensors, same_values, single_value
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import FAMILIES
 from hybridserve.models.parts import tensors_in
-from hybridserve.models.quantisation import Quantisation, Quantising, Widened, scale_name
+from hybridserve.models.quantisation.blocks import Quantising
+from hybridserve.models.quantisation.rules import ACTIVATION_SCALES
+from hybridserve.models.quantisation.scheme import FLOATS, FP8, Quantisation, Scheme, module_of
+from hybridserve.models.quantisation.widening import widened
 from hybridserve.models.weights import Spelling, weight_bytes
 from hybridserve.utils.console import log
 
 type ProgressCallback = Callable[[int], None]
 """Called after each weight loads, with its bytes on one device."""
 
-_FLOATS, _INTEGERS = ("float64", "float32", "float16", "bfloat16"), ("int64", "int32")
+_INTEGERS, _BYTES = ("int64", "int32"), (FP8, "int8", "uint8")
 _READERS = 8
 _WORTH_RETURNING = 1 << 20
 _HEAD = "lm_head.weight"
@@ -62,14 +65,21 @@ def body_in(tensors: Tensors, naming: Naming) -> str:
     return next(present, naming.bodies[0])
 
 
-def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[WeightLoad]:
-    """Matches each parameter with its tensors, and checks their names, shapes and types. It reads no data."""
+def plan_loads(
+    module: nnx.Module, naming: Naming, tensors: Tensors, quantisation: Quantisation | None = None
+) -> list[WeightLoad]:
+    """Matches each parameter with its tensors, and checks their names, shapes and types. It reads no data.
+
+    `tensors` and `quantisation` are as `settle` gives them.
+    """
     body, spelled = body_in(tensors, naming), []
     for param, layer in _params(module):
         spellings = [_filled(spelling, body, layer) for spelling in param.source.spellings]
         found = (spelling for spelling in spellings if any(name in tensors.shapes for name, _ in spelling))
         spelled.append((param, next(found, spellings[0])))
     tensors = _quantised_as_asked(spelled, tensors)
+    if quantisation:
+        tensors = _widened_as_asked(spelled, tensors, quantisation)
     loads = [WeightLoad(param, tensors, spelling) for param, spelling in spelled]
     _check(loads, tensors, naming.unused)
     return loads
@@ -78,13 +88,11 @@ def plan_loads(module: nnx.Module, naming: Naming, tensors: Tensors) -> list[Wei
 def plan_random_loads(module: nnx.Module, seed: int) -> list[WeightLoad]:
     loads, noise = [], dummy.draw_noise(seed)
     for param, layer in _params(module):
-        source, dtype = param.source, param.get_value().dtype
-        mean, spread = source.dummy_mean, dummy.QUANTISED_SPREAD if dtype.itemsize == 1 else dummy.SPREAD
-        if source.scaling:
-            mean = dummy.SPREAD / dummy.QUANTISED_SPREAD
-            spread = mean / 10
+        source, kind = param.source, (param.get_value().dtype.name, param.source.dummy_mean, dummy.SPREAD)
+        if source.quantised:
+            kind = dummy.distribution(source.quantised.scheme, source.quantised.role)
         spelling = _filled(source.spellings[0], "", layer)
-        kinds = {name: (shape, dtype.name, mean, spread) for name, shape in source.stored(spelling).items()}
+        kinds = {name: (shape, *kind) for name, shape in source.stored(spelling).items()}
         loads.append(WeightLoad(param, dummy.RandomTensors(kinds, noise), spelling))
     return loads
 
@@ -134,13 +142,24 @@ def _filled(spelling: Spelling, body: str, layer: int | None) -> Spelling:
 
 
 def _quantised_as_asked(spelled: list[tuple[nnx.Param, Spelling]], tensors: Tensors) -> Tensors:
-    wanted: dict[Quantisation, list[str]] = defaultdict(list)
+    wanted: dict[Scheme, list[str]] = defaultdict(list)
     for param, spelling in spelled:
-        if (scaling := param.source.scaling) and not scaling.quantisation.stored:
-            wanted[scaling.quantisation] += [n for n, _ in spelling if tensors.dtypes.get(n) in _FLOATS]
-    for quantisation, names in wanted.items():
-        tensors = Quantising(tensors, names, quantisation.dtype, quantisation.block)
+        if (part := param.source.quantised) and part.role == "weights" and not part.scheme.stored:
+            wanted[part.scheme] += [name for name, _ in spelling if tensors.dtypes.get(name) in FLOATS]
+    for scheme, names in wanted.items():
+        assert scheme.block
+        tensors = Quantising(tensors, names, scheme.dtype, scheme.block)
     return tensors
+
+
+def _widened_as_asked(
+    spelled: list[tuple[nnx.Param, Spelling]], tensors: Tensors, quantisation: Quantisation
+) -> Tensors:
+    """Widens the quantised weights of routers, embeddings and the like, which are used as plain numbers."""
+    plain = (s for param, s in spelled if not param.source.quantised and param.get_value().dtype.itemsize > 1)
+    names = [name for spelling in plain for name, _ in spelling if tensors.dtypes.get(name) in _BYTES]
+    schemes = {name: quantisation.scheme([module_of(name)]) for name in names}
+    return widened(tensors, {name: scheme for name, scheme in schemes.items() if scheme and scheme.stored})
 
 
 def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
@@ -150,8 +169,9 @@ def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
         for name, shape in param.source.stored(spelling).items()
     }
     if missing := expected.keys() - tensors.shapes.keys():
-        raise ValueError(f"The checkpoint lacks {_listed(missing)}.")
-    if extra := [name for name in tensors.shapes if name not in expected and not re.fullmatch(unused, name)]:
+        raise ValueError(f"The checkpoint lacks {_listed(missing)}{_in_their_place(missing, tensors)}.")
+    left = (name for name in tensors.shapes if name not in expected and not ACTIVATION_SCALES.fullmatch(name))
+    if extra := [name for name in left if not re.fullmatch(unused, name)]:
         raise ValueError(f"The checkpoint has {_listed(extra)}, which its config.json gives no place to.")
     for name, (shape, types) in expected.items():
         if tensors.shapes[name] != shape:
@@ -165,8 +185,16 @@ def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
             )
 
 
+def _in_their_place(missing: Iterable[str], tensors: Tensors) -> str:
+    """Names a packed weight that the quantisation config does not account for."""
+    modules = {name.removesuffix(".weight") for name in missing}
+    found = (n for n in tensors.shapes if n.rpartition(".")[0] in modules and tensors.dtypes[n] not in FLOATS)
+    name = min(found, default=None)
+    return f". It has {name}, but no quantisation config says that this module is quantised" if name else ""
+
+
 def _stored_types(dtype: np.dtype) -> tuple[str, ...]:
-    return (dtype.name,) if dtype.itemsize == 1 else _INTEGERS if dtype.kind in "iu" else _FLOATS
+    return (dtype.name,) if dtype.itemsize == 1 else _INTEGERS if dtype.kind in "iu" else FLOATS
 
 
 def _listed(names: Iterable[str], most: int = 5) -> str:
@@ -175,16 +203,38 @@ def _listed(names: Iterable[str], most: int = 5) -> str:
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:most])}{rest}"
 
 
-def settle_head(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
-    """Decides whether the output head is tied to the embedding. Returns the config and tensors to use."""
+def settle(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
+    """Decides what only the tensors can tell. Returns the config, and the tensors in the common layout."""
+    if config.quantisation:
+        quantisation, tensors = config.quantisation.settled(tensors, naming_of(config).bodies)
+        config = dataclasses.replace(config, quantisation=quantisation)
+    if unused := min(filter(ACTIVATION_SCALES.fullmatch, tensors.shapes), default=None):
+        log.info(
+            f"The checkpoint's scales of activations, such as {unused}, go unused: those stay unquantised."
+        )
+    return _settle_head(*_settle_tables(config, tensors))
+
+
+def _settle_tables(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
+    """N-gram tables may be in FP8 whatever the config says."""
+    tables = [name for name in tensors.shapes if name.endswith(".ngram_embedding.weight")]
+    in_fp8 = any(tensors.dtypes[name] == FP8 for name in tables)
+    scales = [f"{name}_scale" for name in tables if f"{name}_scale" in tensors.shapes]
+    tensors = Derived(tensors, {name: single_value(tensors, name) for name in scales}) if scales else tensors
+    return dataclasses.replace(config, fp8_tables=in_fp8), tensors
+
+
+def _settle_head(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
+    """Decides whether the output head is tied to the embedding."""
     if _HEAD not in tensors.shapes:
         return config, tensors
-    if config.quantisation and scale_name(_HEAD) in tensors.shapes:  # logits have no quantised product
-        tensors = Widened(tensors, _HEAD, config.quantisation.block)
     if not config.tied_embeddings:
         return config, tensors
     embedding = f"{body_in(tensors, naming_of(config))}{config.embedding_name}.weight"
     if embedding not in tensors.shapes:
+        if config.quantisation and tensors.dtypes[_HEAD] in _BYTES:
+            scheme = config.quantisation.scheme([module_of(_HEAD)])
+            tensors = widened(tensors, {_HEAD: scheme} if scheme else {})
         names = {embedding if name == _HEAD else name: name for name in tensors.shapes}
         return config, Renamed(tensors, names)
     if same_values(tensors, embedding, tensors, _HEAD):

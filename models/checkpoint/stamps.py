@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from hybridserve.models.checkpoint import converted
 from hybridserve.models.checkpoint.files import weight_files
+from hybridserve.models.quantisation import SIDE_FILES
 
 type FileStamp = tuple[str, int, int, int, int]
 
 
 class Stamp(NamedTuple):
-    config: FileStamp | None
+    config: Sequence[FileStamp | None]
     weights: Sequence[FileStamp | str | None]
     """A converted checkpoint is known by its id."""
 
@@ -25,7 +26,7 @@ def stamp_of(folder: Path) -> Stamp:
             weights = [converted.present_id(folder)]
         else:
             weights = [stamp_of_file(path) for path in weight_files(folder)]
-    return Stamp(stamp_of_file(folder / "config.json"), weights)
+    return Stamp([stamp_of_file(folder / name) for name in ("config.json", *SIDE_FILES)], weights)
 
 
 class Watch:

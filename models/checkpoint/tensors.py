@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -70,6 +70,41 @@ class Renamed:
 
     def read(self, name: str, index: Region) -> np.ndarray:
         return self._tensors.read(self._names[name], index)
+
+
+class Computed(NamedTuple):
+    """A tensor that no file holds as it stands."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[Region], np.ndarray]
+
+
+class Derived:
+    """Shows some computed tensors, and hides some of those that they are made from."""
+
+    def __init__(
+        self, tensors: Tensors, computed: Mapping[str, Computed], hidden: Collection[str] = ()
+    ) -> None:
+        self._tensors, self._computed = tensors, computed
+        kept = [name for name in tensors.shapes if name not in hidden]
+        self.shapes = {name: tensors.shapes[name] for name in kept} | {
+            n: t.shape for n, t in computed.items()
+        }
+        self.dtypes = {name: tensors.dtypes[name] for name in kept} | {
+            n: t.dtype for n, t in computed.items()
+        }
+
+    def read(self, name: str, index: Region) -> np.ndarray:
+        return self._computed[name].read(index) if name in self._computed else self._tensors.read(name, index)
+
+
+def single_value(tensors: Tensors, name: str) -> Computed:
+    """Shows a tensor that must hold one number, in any number of dimensions, with the shape (1,)."""
+    if math.prod(shape := tensors.shapes[name]) != 1:
+        raise ValueError(f"The tensor {name} has shape {shape}, but must hold a single value.")
+    whole = tuple(map(range, shape))
+    return Computed((1,), tensors.dtypes[name], lambda _: np.reshape(tensors.read(name, whole), 1))
 
 
 class StackedExperts:

@@ -38,7 +38,7 @@ class DraftModel(Drafter):
             hidden, _, pools = self.model(
                 pools, tips.batch(tokens, jnp.where(index < tips.wanted, index + 1, 0))
             )
-            logits = self.model.logits(hidden.reshape(*tokens.shape, -1)[:, index])
+            logits = self.model.logits(hidden.reshape(*tokens.shape, -1)[:, index], tips.kernels)
             return drafts.at[:, index].set(tips.choose(logits, index, drafts)), pools
 
         drafts, pools = jax.lax.fori_loop(0, tips.most, extend, (tips.no_drafts(), pools))

@@ -48,7 +48,7 @@ class Eagle3(Head):
     def finish(
         self, target: Decoder, x: Vectors, kernels: Kernels
     ) -> tuple[Vectors, Float[Array, "T vocab"]]:
-        logits = self.head.logits(self.norm(x))
+        logits = self.head.logits(self.norm(x), kernels)
         if self.token_offsets is None:
             return x, logits
         tokens = jnp.arange(logits.shape[1]) + self.token_offsets[...]

@@ -63,4 +63,4 @@ class Mtp(Head):
         self, target: Decoder, x: Vectors, kernels: Kernels
     ) -> tuple[Vectors, Float[Array, "T vocab"]]:
         hidden = self.final(x, kernels)[0].normed
-        return self.features(hidden, [x], kernels), target.logits(hidden)
+        return self.features(hidden, [x], kernels), target.logits(hidden, kernels)

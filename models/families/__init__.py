@@ -4,6 +4,7 @@ import dataclasses
 from types import ModuleType
 from typing import Any
 
+from hybridserve.models import quantisation
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import (
     falcon_h1,
@@ -18,7 +19,7 @@ from hybridserve.models.families import (
     qwen4_exp,
 )
 from hybridserve.models.parts import AttentionConfig
-from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.quantisation.blocks import Blocks
 from hybridserve.models.settings import Settings
 
 FAMILIES: dict[str, ModuleType] = {
@@ -46,9 +47,16 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
             f"The model_type {settings.model_type!r} is not supported; choose among {', '.join(FAMILIES)}."
         )
     given = settings.get("quantization_config", None)
-    quantisation = Quantisation.from_config(given) if given else None
+    stored = quantisation.read(given)
     config: ModelConfig = FAMILIES[settings.model_type].read_config(settings)
-    return dataclasses.replace(config, quantisation=quantisation, context_length=_longest_context(config))
+    return dataclasses.replace(
+        config,
+        context_length=_longest_context(config),
+        quantisation=stored,
+        kv_scales=quantisation.declares_kv_scales(given),
+        # A guess, for when there are no tensors to tell.
+        fp8_tables=isinstance(stored, Blocks) and bool(stored.scheme(["ple.ple_embedding.ngram_embedding"])),
+    )
 
 
 def _longest_context(config: ModelConfig) -> int:

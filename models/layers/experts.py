@@ -85,10 +85,15 @@ class MixtureOfExperts(Layer):
                 ((f"{name}.{stacked}", (experts, whole, inputs)),),
                 tuple((f"{name}.experts.*.{part}.weight", (experts, each, inputs)) for part in apart),
             )
-            modules = stacked.removesuffix(".weight"), f"experts.0.{apart[0]}"
-            quantised = all(formats.quantises(f"{name}.{module}") for module in modules)
-            source = WeightSource(spellings, formats.layout, joined=1)
-            return Matrices(source, formats.dtype, formats.quantisation if quantised else None)
+            fused = f"{name}.{stacked.removesuffix('.weight')}"
+            scheme, *others = {formats.scheme(f"{name}.experts.0.{part}", fused) for part in apart}
+            if others:
+                where = name.format(body=formats.bodies[0], layer=formats.layer)
+                raise ValueError(
+                    f"In {where}.experts, {' and '.join(apart)} are quantised differently, which is not "
+                    "supported for experts."
+                )
+            return Matrices(WeightSource(spellings, formats.layout, joined=1), formats.dtype, scheme)
 
         self.gate_up = matrices(config.stacked[0], form.inputs, input_rows(form, inner, 1), inner, width)
         self.down = matrices(config.stacked[1], (form.output,), width, width, inner)

@@ -16,6 +16,7 @@ from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import LatentConfig
 from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.sharding import Axis, Extent
+from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels import latent_attention, page_write
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.qkv import Qkv
@@ -46,7 +47,10 @@ class LatentAttention(Layer):
         queries: dict[str, Extent] = {f"{name}.{'q_b_proj' if rank else 'q_proj'}": heads.times(dim)}
         self.queries = Linear(rank or hidden, queries, formats, gains=(dim**-0.5,))
         both = heads.times(config.key_dim + config.value_dim)
-        self.expand = Linear(config.latent_dim, {f"{name}.kv_b_proj": both}, formats)
+        # Its halves are applied head by head, so a quantised one is widened as it loads.
+        self.expand = weight(
+            {f"{name}.kv_b_proj.weight": (both, config.latent_dim)}, formats.dtype, formats.layout
+        )
         self.out = Linear(heads.times(config.value_dim), {f"{name}.o_proj": hidden}, formats)
         self.indexer = (
             GatedIndexer(f"{name}.indexer", config.indexer, rank or hidden, hidden, formats)
@@ -78,7 +82,7 @@ class LatentAttention(Layer):
             self.queries(source, batch.kernels).reshape(len(x), heads, -1), [config.key_dim], axis=-1
         )
         to_keys, to_values = jnp.split(
-            self.expand.matrix().reshape(heads, -1, config.latent_dim), [config.key_dim], axis=1
+            self.expand[...].reshape(heads, -1, config.latent_dim), [config.key_dim], axis=1
         )
         q = product("thk,hkl->thl", q, to_keys).astype(x.dtype)
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 from hybridserve.models.config import Formats
 from hybridserve.models.layers.basic import SublayerInput, added
 from hybridserve.models.layers.matrices import Matrices
-from hybridserve.models.sharding import Axis, Extent, axes_in
+from hybridserve.models.quantisation import Scheme
+from hybridserve.models.sharding import Axis, Extent, Layout, axes_in
 from hybridserve.models.weights import WeightSource, weight, weight_from
 from hybridserve.pallas_kernels import gated_matmul, grouped_matmul, matvec
 from hybridserve.pallas_kernels.common.columns import Columns
@@ -21,7 +22,7 @@ from hybridserve.pallas_kernels.common.xla_projection import projected, swiglu
 
 
 class Linear(nnx.Module):
-    """One matmul for all the projections that share an input, or two if only some are quantised.
+    """One matmul for all the projections that share an input, or one for each of their schemes.
 
     `outputs` gives their names and widths. Where the input is divided, the devices' results are summed.
     `gains` multiply the outputs: one for each, or for each axis of one that has several.
@@ -41,8 +42,10 @@ class Linear(nnx.Module):
         layout = self.layout = formats.layout
         self.swiglu = swiglu
         self.summands = layout.tensor if axes_in(inputs) else 1
-        plain, quantised = ([n for n in outputs if formats.quantises(n) == flag] for flag in (False, True))
-        names = plain + quantised
+        by_scheme: dict[Scheme | None, list[str]] = {None: []}
+        for name in outputs:
+            by_scheme.setdefault(formats.scheme(name), []).append(name)
+        names, plain = list(itertools.chain(*by_scheme.values())), by_scheme.pop(None)
         self.order = tuple(names.index(name) for name in outputs)
         *splits, self.outputs = itertools.accumulate(layout.size(outputs[name]) for name in names)
         self.splits = tuple(splits)
@@ -60,12 +63,12 @@ class Linear(nnx.Module):
             )
 
         self.kernel = weight_from(source(plain), formats.dtype) if plain else None
-        leading = sum(layout.size(outputs[name]) for name in plain)
-        self.quantised = (
-            Matrices(source(quantised), formats.dtype, formats.quantisation, leading) if quantised else None
+        starts = dict(zip(names, (0, *splits), strict=True))
+        self.quantised = nnx.List(
+            [Matrices(source(some), formats.dtype, key, starts[some[0]]) for key, some in by_scheme.items()]
         )
         self.bias = weight({f"{n}.bias": (outputs[n],) for n in names}, "float32", layout) if bias else None
-        is_plain = not (quantised or bias or self.gains)
+        is_plain = not (by_scheme or bias or self.gains)
         shape = ProjectionShape(self.outputs, layout.size(inputs), formats.dtype, swiglu)
         self.shape = shape if is_plain else None
         """Only a plain product has fused forms."""
@@ -76,7 +79,7 @@ class Linear(nnx.Module):
         if not self.is_called:
             return []
         if self.quantised:
-            return [(grouped_matmul.OP, self.quantised.shape)]
+            return [(grouped_matmul.OP, matrices.shape) for matrices in self.quantised]
         return [(op.OP, self.shape) for op in (matvec, gated_matmul) if self.shape and op.suits(self.shape)]
 
     def __call__(
@@ -99,8 +102,11 @@ class Linear(nnx.Module):
     def partial(self, x: Float[Array, "T inputs"], kernels: Kernels) -> Float[Array, "T outputs"]:
         """This device's summand, in float32."""
         if self.quantised:
-            plain = None if self.kernel is None else projected(x, self.kernel[...], x.dtype)
-            y = self.quantised(x, kernels, plain).astype(jnp.float32)
+            first, *others = self.quantised
+            y = first(x, kernels, None if self.kernel is None else projected(x, self.kernel[...], x.dtype))
+            for matrices in others:
+                y = matrices(x, kernels, y)
+            y = y.astype(jnp.float32)
         else:
             y = projected(x, self.matrix(), jnp.float32)
         y = y if self.bias is None else y + self.bias[...] / self.summands
@@ -109,16 +115,9 @@ class Linear(nnx.Module):
         )
 
     def matrix(self) -> Float[Array, "outputs inputs"]:
-        """For a lone projection that is not applied as it stands. A quantised one is widened."""
-        if self.quantised is None:
-            assert self.kernel is not None
-            return self.kernel[...]
-        stored = self.quantised
-        assert stored.scales is not None and stored.shape.block
-        scales = jnp.repeat(
-            jnp.repeat(stored.scales[...], stored.shape.block[0], 0), stored.shape.block[1], 1
-        )
-        return (stored.kernel[...].astype(jnp.float32) * scales).astype(stored.shape.dtype)
+        """The weights of the plain projections."""
+        assert self.kernel is not None
+        return self.kernel[...]
 
     def _local(self, x: SublayerInput, kernels: Kernels, residual: Array | None) -> Array:
         shape = self.shape
@@ -137,7 +136,8 @@ class Linear(nnx.Module):
 
 
 def linear_ops(module: nnx.Module) -> list[Use]:
-    return [use for _, node in nnx.iter_graph(module) if isinstance(node, Linear) for use in node.ops()]
+    nodes = (node for _, node in nnx.iter_graph(module) if isinstance(node, Linear | QuantisedHead))
+    return [use for node in nodes for use in node.ops()]
 
 
 class Embedding(nnx.Module):
@@ -155,9 +155,34 @@ class Embedding(nnx.Module):
         held = (rows >= 0) & (rows < self.kernel.shape[0])
         return self.layout.total(jnp.where(held[:, None], self.kernel[...][rows], 0))
 
-    def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
+    def logits(self, hidden: Float[Array, "rows hidden"], kernels: Kernels) -> Float[Array, "rows vocab"]:
         """In float32, and whole on every device, so that each draws the same tokens."""
-        local_logits = projected(hidden, self.kernel[...], jnp.float32)
-        # Gathered along the vocabulary, they would lie by column, which a GPU's sampler cannot fuse.
-        shares = self.layout.joined(local_logits[None], self.tokens.name)
-        return shares.swapaxes(0, 1).reshape(len(hidden), -1)[:, : self.vocab_size]
+        return _gathered(projected(hidden, self.kernel[...], jnp.float32), self.tokens, self.layout)
+
+
+class QuantisedHead(nnx.Module):
+    """An output head whose weights are quantised."""
+
+    def __init__(self, name: str, vocab_size: int, hidden_size: int, formats: Formats) -> None:
+        self.layout, self.tokens = formats.layout, Axis("vocabulary", vocab_size)
+        source = WeightSource((((f"{name}.weight", (self.tokens, hidden_size)),),), formats.layout)
+        self.matrices = Matrices(source, formats.dtype, formats.scheme(name), float32_results=True)
+
+    def ops(self) -> list[Use]:
+        return [(grouped_matmul.OP, self.matrices.shape)]
+
+    def logits(self, hidden: Float[Array, "rows hidden"], kernels: Kernels) -> Float[Array, "rows vocab"]:
+        return _gathered(self.matrices(hidden, kernels), self.tokens, self.layout)
+
+
+def output_head(name: str, vocab_size: int, hidden_size: int, formats: Formats) -> Embedding | QuantisedHead:
+    """A head in eight-bit blocks is widened as it loads, since a vocabulary's shares would cut its blocks."""
+    scheme = formats.scheme(name)
+    is_quantised = scheme and (scheme.is_four_bit or not scheme.block)
+    return (QuantisedHead if is_quantised else Embedding)(name, vocab_size, hidden_size, formats)
+
+
+def _gathered(logits: Float[Array, "rows share"], tokens: Axis, layout: Layout) -> Float[Array, "rows vocab"]:
+    # Gathered along the vocabulary, they would lie by column, which a GPU's sampler cannot fuse.
+    shares = layout.joined(logits[None], tokens.name)
+    return shares.swapaxes(0, 1).reshape(len(logits), -1)[:, : tokens.count]

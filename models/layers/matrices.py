@@ -4,37 +4,68 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from hybridserve.models.quantisation import Quantisation
+from hybridserve.models.quantisation.scheme import Role, Scheme
 from hybridserve.models.weights import WeightSource, weight_from
 from hybridserve.pallas_kernels import grouped_matmul
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
-from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, activations_of, results_of
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, activations_of, nibbles_of, results_of
 
 
 class Matrices(nnx.Module):
     """One matrix, or one for each expert."""
 
     def __init__(
-        self, source: WeightSource, dtype: str, quantisation: Quantisation | None, leading: int = 0
+        self,
+        source: WeightSource,
+        dtype: str,
+        scheme: Scheme | None,
+        leading: int = 0,
+        *,
+        float32_results: bool = False,
     ) -> None:
-        scales = source.scales(quantisation) if quantisation else None
-        stored = quantisation.dtype if quantisation else dtype
-        self.kernel = weight_from(source, stored)
-        self.scales = weight_from(scales, "float32") if scales else None
+        def array(role: Role) -> nnx.Param | None:
+            if scheme is None or role not in scheme.parts:
+                return None
+            return weight_from(source.part(scheme, role), scheme.parts[role].dtype)
+
         groups, outputs, inputs = (1, *source.shape)[-3:]
-        block = scales.scaling.step if scales and scales.scaling else None
-        asks = quantisation is not None and quantisation.activations
-        in_fp8 = asks and grouped_matmul.can_multiply_in_fp8(dtype, block)
-        self.shape = MatmulShape(groups, outputs, inputs, dtype, stored, block, in_fp8, leading)
+        form = scheme or Scheme(dtype)
+        block = source.step(form.block) if form.block else None
+        if form.is_four_bit and inputs % 2:
+            name = source.spellings[-1][0][0].format(body="", layer="*")
+            raise ValueError(
+                f"Each device would hold {inputs} inputs of {name}, whose weights lie two to a byte; "
+                "choose a smaller tensor_parallel_size."
+            )
+        weights = array("weights")
+        self.kernel = weight_from(source, dtype) if weights is None else weights
+        self.scales, self.zeros, self.row_scales = array("scales"), array("zeros"), array("row_scales")
+        self.shape = MatmulShape(
+            *(groups, outputs, inputs, dtype, form.dtype, block),
+            fp8_activations=form.activations and grouped_matmul.can_multiply_in_fp8(dtype, block),
+            leading=leading,
+            scale_dtype=form.scale_dtype,
+            zeros=form.zeros,
+            row_scales=form.row_scales,
+            float32_results=float32_results,
+        )
 
     def operand(self) -> Matrix:
-        kernel = self.kernel[...].reshape(-1, *self.kernel.shape[-2:])
-        scales = None if self.scales is None else self.scales[...].reshape(-1, *self.scales.shape[-2:])
-        return Matrix(kernel, scales, activations_of(self.shape))
+        def grouped(array: nnx.Param | None) -> Array | None:
+            return None if array is None else array[...] if self.kernel.ndim == 3 else array[...][None]
+
+        return Matrix(
+            weights=grouped(self.kernel),
+            scales=grouped(self.scales),
+            activations=activations_of(self.shape),
+            zeros=grouped(self.zeros),
+            row_scales=grouped(self.row_scales),
+            nibbles=nibbles_of(self.shape),
+        )
 
     def __call__(
-        self, x: Float[Array, "T inputs"], kernels: Kernels, leading: Array | None
+        self, x: Float[Array, "T inputs"], kernels: Kernels, leading: Array | None = None
     ) -> Float[Array, "T outputs"]:
         """The product with a lone matrix, after the columns of `leading`."""
         sizes, multiply = jnp.full(1, len(x), jnp.int32), kernels(grouped_matmul.OP, self.shape)

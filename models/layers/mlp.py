@@ -21,7 +21,7 @@ class Mlp(Layer):
         name, inner, (gate, down) = f"{layer}.{config.name}", Axis("MLP channels", config.size), config.gains
         form, self.nonlinearity = config.form, Nonlinearity(config.form.gated, config.form.limit)
         inputs = {f"{name}.{part}": input_rows(form, inner, len(form.inputs)) for part in form.inputs}
-        swiglu = form.gated and form.limit is None and len(set(map(formats.quantises, inputs))) == 1
+        swiglu = form.gated and form.limit is None and len(set(map(formats.scheme, inputs))) == 1
         self.gate_up = Linear(hidden, inputs, formats, bias=config.bias, gains=(gate, 1.0), swiglu=swiglu)
         self.down = Linear(inner, {f"{name}.{form.output}": hidden}, formats, bias=config.bias, gains=(down,))
         first, second = _bare_product(self.gate_up), _bare_product(self.down)
@@ -66,10 +66,10 @@ def _bare_product(linear: Linear) -> MatmulShape | None:
     """None if the projection is more than a product with one matrix."""
     if plain := linear.shape:
         return MatmulShape(1, plain.outputs, plain.inputs, plain.dtype, plain.dtype, None)
-    if linear.quantised and linear.kernel is None and linear.bias is None and not linear.gains:
-        return linear.quantised.shape
+    if len(linear.quantised) == 1 and linear.kernel is None and linear.bias is None and not linear.gains:
+        return linear.quantised[0].shape
     return None
 
 
 def _operand(linear: Linear) -> Matrix:
-    return linear.quantised.operand() if linear.quantised else Matrix(linear.matrix()[None], None)
+    return linear.quantised[0].operand() if linear.quantised else Matrix(linear.matrix()[None], None)

@@ -13,6 +13,7 @@ from hybridserve.models.layers.linear import Linear
 from hybridserve.models.layers.ngram_hash import hashed_rows
 from hybridserve.models.parts import NgramConfig
 from hybridserve.models.pools import Cache, LayerPools
+from hybridserve.models.quantisation import FP8
 from hybridserve.models.sharding import Axis
 from hybridserve.models.weights import WeightSource, weight, weight_from
 from hybridserve.pallas_kernels.common.dispatch import Kernels
@@ -28,11 +29,15 @@ class NgramEmbedding(Layer):
         name, layout = f"{layer}.{config.name}", formats.layout
         self.count = model.streams.count if model.streams else 1
         self.rows, width = Axis("n-gram rows", config.rows), self.count * model.hidden_size
-        table = (
-            f"{name}.ple_embedding.ngram_embedding.weight",
-            (self.rows, config.size // len(config.head_rows)),
+        table = f"{name}.ple_embedding.ngram_embedding.weight"
+        source = WeightSource(
+            (((table, (self.rows, config.size // len(config.head_rows))),),), layout, on_host=True
         )
-        self.table = weight_from(WeightSource(((table,),), layout, on_host=True), formats.dtype)
+        self.table, self.dtype = (
+            weight_from(source, FP8 if model.fp8_tables else formats.dtype),
+            formats.dtype,
+        )
+        self.table_scale = weight({f"{table}_scale": (1,)}, "float32") if model.fp8_tables else None
         multipliers = f"{name}.ple_embedding.layer_multipliers", (config.longest,)
         self.multipliers = weight_from(
             WeightSource(((multipliers,),), layout, in_words=True, dummy_mean=40503), "uint32"
@@ -92,6 +97,8 @@ class NgramEmbedding(Layer):
         table = self.table.get_value()
         held = (rows >= 0) & (rows < table.shape[0])
         found = _rows_of(table, jnp.where(held, rows, 0).reshape(-1)).reshape(*rows.shape, -1)
+        if self.table_scale is not None:
+            found = (found.astype(jnp.float32) * self.table_scale[...]).astype(self.dtype)
         return self.layout.total(jnp.where(held[..., None], found, 0).reshape(len(rows), -1))
 
 

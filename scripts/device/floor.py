@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from hybridserve.models.weights import weight_bytes, weights_of
 from hybridserve.pallas_kernels.common.op import Work
 from hybridserve.pallas_kernels.common.xla_projection import projected
 from hybridserve.runner.state import Shapes
@@ -20,14 +21,11 @@ _NARROWEST = 16
 
 
 class Floor:
-    """Plain matrices are timed in XLA. It has no fast form for experts or FP8, so those get a roofline."""
+    """Plain matrices are timed in XLA. It has no fast form for the others, so those get a roofline."""
 
     def __init__(self, machine: Machine, shapes: Shapes, tokens: int, chosen: int) -> None:
         """`chosen` is how many experts a token goes through."""
-        leaves = jax.tree.leaves(shapes.model.target.blocks)
-        matrices = [
-            w for w in leaves if w.dtype != "float32" and w.ndim > 1 and min(w.shape[-2:]) >= _NARROWEST
-        ]
+        matrices = [w for w in weights_of(shapes.model.target.blocks) if _is_of_a_matrix(w)]
         plain = collections.Counter((w.shape, w.dtype) for w in matrices if _is_plain(w))
         self._others = [w for w in matrices if not _is_plain(w)]
         self._tokens, self._chosen = tokens, chosen
@@ -54,11 +52,18 @@ class Floor:
         return total
 
     def _roofline(self, weight: Any, peak: Peak) -> float:
-        """For even routing, and FP8 at twice the rate of bfloat16."""
-        used = min(self._chosen / len(weight), 1) if weight.ndim == 3 else 1
-        read, width = 1 - (1 - used) ** self._tokens, weight.dtype.itemsize
-        return peak.seconds_for(Work(self._tokens * used * weight.size * width, read * weight.size * width))
+        """For even routing, and FP8 activations at twice the rate of bfloat16. Scales count as bytes."""
+        used = min(self._chosen / weight.shape[0], 1) if weight.ndim == 3 else 1
+        read, quantised = 1 - (1 - used) ** self._tokens, weight.source.quantised
+        operations = weight.source.parameters * (1 if quantised and quantised.scheme.activations else 2)
+        return peak.seconds_for(Work(self._tokens * used * operations, read * weight_bytes(weight)))
+
+
+def _is_of_a_matrix(weight: Any) -> bool:
+    if weight.source.quantised:
+        return bool(weight.source.quantised.role != "row_scales")
+    return weight.dtype != "float32" and weight.ndim > 1 and min(weight.shape[-2:]) >= _NARROWEST
 
 
 def _is_plain(weight: Any) -> bool:
-    return weight.ndim == 2 and weight.dtype.itemsize == 2
+    return weight.ndim == 2 and not weight.source.quantised

@@ -333,8 +333,8 @@ def test_an_edited_template_is_used_with_a_warning(copy, caplog):
 
 
 def test_a_newer_format_is_refused(copy):
-    (copy / MANIFEST).write_text('{"format": 2}')
-    with pytest.raises(ValueError, match="is in format 2, and this release reads formats up to 1"):
+    (copy / MANIFEST).write_text('{"format": 3}')
+    with pytest.raises(ValueError, match="is in format 3, and this release reads formats up to 2"):
         LLM(copy)
 
 

@@ -63,7 +63,7 @@ def test_on_the_reference_ops_one_trace_gives_the_logprobs_of_transformers(name)
     @chex.assert_max_traces(n=1)
     def logprobs_of(model, pools, batch):
         hidden, _, pools = model(pools, batch)
-        return jax.nn.log_softmax(model.logits(hidden)), pools
+        return jax.nn.log_softmax(model.logits(hidden, kernels)), pools
 
     for case in cases(name)[:3]:
         prompt, reply = case["prompt_token_ids"], case["token_ids"]

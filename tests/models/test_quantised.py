@@ -12,7 +12,8 @@ from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.converted import MANIFEST
 from hybridserve.models.checkpoint.files import TensorFiles
 from hybridserve.models.layers.matrices import Matrices
-from hybridserve.models.quantisation import FP8, Quantising
+from hybridserve.models.quantisation import FP8
+from hybridserve.models.quantisation.blocks import Quantising
 from hybridserve.options import EngineOptions
 from hybridserve.setup.devices import mesh_of
 from hybridserve.setup.model import abstract_model, plan_model
@@ -55,7 +56,7 @@ def some_weights(model):
     block, head = model.target.blocks[1], model.drafter
     linears = block.mixers[0].qkv, block.mixers[0].out, block.mlp.shared.gate_up, block.mlp.shared.down
     experts = block.mlp.gate_up, block.mlp.down, head.mlp.gate_up, head.mlp.down
-    return list(map(numbers_in, (*(linear.quantised or linear.kernel for linear in linears), *experts)))
+    return list(map(numbers_in, (*((*linear.quantised, linear.kernel)[0] for linear in linears), *experts)))
 
 
 @pytest.mark.parametrize("mesh", MESHES)
@@ -103,7 +104,7 @@ def test_a_quantised_weight_takes_one_byte_on_the_devices(mesh):
 
 def multiplies_in_fp8(folder, **options):
     model = abstract_model(open_model(folder)[1], EngineOptions(**{"dtype": "bfloat16"} | options))
-    return model.target.blocks[1].mixers[0].out.quantised.shape.fp8_activations
+    return model.target.blocks[1].mixers[0].out.quantised[0].shape.fp8_activations
 
 
 def test_activations_are_quantised_only_if_the_checkpoint_asks_and_not_in_float32():
@@ -155,7 +156,7 @@ def test_a_wrong_scale_fails_start_up_by_name(tmp_path, change, cause):
 @pytest.mark.parametrize(
     ("change", "options", "cause"),
     [
-        ({"quant_method": "compressed-tensors"}, {}, "compressed-tensors"),
+        ({"quant_method": "bitsandbytes"}, {}, "bitsandbytes"),
         ({"activation_scheme": "static"}, {}, "activation_scheme must be 'dynamic', not 'static'"),
         ({"weight_block_size": None}, {}, "weight_block_size"),
         ({"modules_to_not_convert": []}, {}, "lacks the tensors .*in_proj_a.weight_scale_inv"),

@@ -11,6 +11,7 @@ from hybridserve.models.config import Formats
 from hybridserve.models.layers.linear import Embedding, Linear
 from hybridserve.models.sharding import Axis, Layout
 from hybridserve.models.weights import weights_of
+from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.setup.devices import mesh_of
 from tests.recorded import MODELS
 
@@ -27,7 +28,7 @@ def run(make, function, tensor):
 
 def test_a_vocabulary_need_not_divide_evenly():
     def scores(embedding):
-        return embedding.logits(embedding(np.arange(9)))
+        return embedding.logits(embedding(np.arange(9)), Kernels(()))
 
     one, eight = (run(lambda formats: Embedding("e", 9, 4, formats), scores, n) for n in (1, 8))
     assert one.shape == (9, 9)

@@ -11,6 +11,7 @@ from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.models.model import Model
 from hybridserve.models.overrides import apply_overrides
+from hybridserve.models.quantisation import with_side_file
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.runner.packing import Sizes
@@ -85,7 +86,7 @@ def find_config(model: str, options: EngineOptions | None = None) -> ModelConfig
     if (path := Path(model).expanduser()).suffix == ".json" and not path.is_dir():
         if options.revision:
             raise needless_revision()
-        return read_config(apply_overrides(read_json(path), options.overrides))
+        return read_config(apply_overrides(with_side_file(read_json(path), path.parent), options.overrides))
     with model_or_preset(model) as (source, _):
         try:
             return open_model(source, options)[1]

@@ -100,4 +100,4 @@ def _in_fp8(module: nnx.Module) -> int:
 
 def _parameters(module: nnx.Module) -> int:
     sources = (weight.source for weight in weights_of(module))
-    return sum(math.prod(source.shape) for source in sources if not (source.scaling or source.on_host))
+    return sum(source.parameters for source in sources if not source.on_host)

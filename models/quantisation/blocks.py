@@ -1,18 +1,20 @@
-"""Block FP8 and int8 weights: which tensors are quantised, and how they are converted as they load."""
+"""Block FP8 as checkpoints store it, and FP8 and int8 in blocks as weights are quantised while loading."""
 
 import dataclasses
 import fnmatch
 import itertools
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
 
 from hybridserve.models.checkpoint.tensors import Region, Tensors, published
+from hybridserve.models.quantisation.scheme import FP8, Quantisation, Scheme, in_cells
+from hybridserve.models.quantisation.section import Section
+from hybridserve.models.quantisation.widening import widened
 
-FP8 = "float8_e4m3fn"
 DTYPES = {"fp8": FP8, "int8": "int8"}
+_HEAD = "lm_head.weight"
 _LARGEST = {FP8: float(ml_dtypes.finfo(FP8).max), "int8": 127.0}
 
 _KEPT_WHILE_LOADING = frozenset(
@@ -26,7 +28,9 @@ _KEPT_WHILE_LOADING = frozenset(
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantisation:
+class Blocks:
+    """Every projection has one scheme, unless it is skipped. The tensors are in the common layout."""
+
     dtype: str
     stored: bool
     """Whether the checkpoint is in this form already."""
@@ -36,27 +40,21 @@ class Quantisation:
     activations: bool = False
     """Whether the checkpoint was made to have its activations quantised too, by token and block."""
 
-    @classmethod
-    def from_config(cls, given: Any) -> Self:
-        """From `quantization_config`."""
-        method = given.get("quant_method") if isinstance(given, dict) else given
-        if not isinstance(given, dict) or method != "fp8":
-            raise ValueError(f"The checkpoint is quantised with {method}, and only block fp8 is supported.")
-        for key, supported in ("activation_scheme", "dynamic"), ("fmt", "e4m3"):
-            if given.get(key, supported) != supported:
-                raise ValueError(f"An fp8 checkpoint's {key} must be {supported!r}, not {given[key]!r}.")
-        block = given.get("weight_block_size")
-        if not (isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
-            raise ValueError(
-                f"Only fp8 in blocks is supported, so weight_block_size must be two sizes, not {block!r}."
-            )
-        skipped = given.get("modules_to_not_convert") or given.get("ignored_layers") or []
-        if not (isinstance(skipped, list) and all(isinstance(name, str) for name in skipped)):
-            raise ValueError("modules_to_not_convert in config.json must be a list of names.")
-        modules = frozenset(published(name).removesuffix(".weight") for name in skipped)
-        return cls(FP8, True, (block[0], block[1]), modules, activations=True)
+    @property
+    def name(self) -> str:
+        return self.dtype
 
-    def skips(self, module: str) -> bool:
+    def scheme(self, names: Sequence[str]) -> Scheme | None:
+        if any(map(self._skips, names)):
+            return None
+        return Scheme(self.dtype, self.block, activations=self.activations, stored=self.stored)
+
+    def settled(self, tensors: Tensors, bodies: Sequence[str]) -> tuple[Quantisation, Tensors]:
+        """Only its scales tell whether the head is quantised."""
+        in_blocks = _HEAD in tensors.shapes and scale_name(_HEAD) in tensors.shapes
+        return self, widened(tensors, {_HEAD: Scheme(self.dtype, self.block)} if in_blocks else {})
+
+    def _skips(self, module: str) -> bool:
         words = module.split(".")
         parts = [
             ".".join(words[start:end]) for start, end in itertools.combinations(range(len(words) + 1), 2)
@@ -65,36 +63,17 @@ class Quantisation:
         return not self.skipped.isdisjoint(parts) or any(fnmatch.filter(parts, p) for p in patterns)
 
 
+def read(config: Section) -> Blocks:
+    for key, supported in ("activation_scheme", "dynamic"), ("fmt", "e4m3"):
+        if (given := config.values.get(key, supported)) != supported:
+            raise ValueError(f"An fp8 checkpoint's {key} must be {supported!r}, not {given!r}.")
+    skipped = config.names("modules_to_not_convert") or config.names("ignored_layers")
+    modules = frozenset(published(name).removesuffix(".weight") for name in skipped)
+    return Blocks(FP8, True, config.block("weight_block_size"), modules, activations=True)
+
+
 def scale_name(weight: str) -> str:
     return f"{weight}_scale_inv"
-
-
-def scale_shape(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
-    return *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
-
-
-class Widened:
-    """Shows one quantised matrix and its scales as the float32 numbers that they stand for."""
-
-    def __init__(self, tensors: Tensors, name: str, block: tuple[int, int]) -> None:
-        self._tensors, self._name, self._block = tensors, name, block
-        shape, scales = tensors.shapes[name], scale_name(name)
-        if len(shape) != 2 or tensors.shapes[scales] != scale_shape(shape, block):
-            raise ValueError(f"The tensor {scales} does not have one scale for each block of {name}.")
-        self.shapes = {tensor: shape for tensor, shape in tensors.shapes.items() if tensor != scales}
-        self.dtypes = {tensor: tensors.dtypes[tensor] for tensor in self.shapes} | {name: "float32"}
-
-    def read(self, name: str, index: Region) -> np.ndarray:
-        if name != self._name:
-            return self._tensors.read(name, index)
-        scales = self._tensors.read(
-            scale_name(name), tuple(map(range, self._tensors.shapes[scale_name(name)]))
-        )
-        values = self._tensors.read(name, index).astype(np.float32)
-        values *= scales[
-            np.ix_(*(np.array(span, int) // n for span, n in zip(index, self._block, strict=True)))
-        ]
-        return values
 
 
 class Quantising:
@@ -106,7 +85,7 @@ class Quantising:
     def __init__(self, tensors: Tensors, names: Iterable[str], dtype: str, block: tuple[int, int]) -> None:
         self._tensors, self._dtype, self._block = tensors, dtype, block
         self._weight_of = {scale_name(name): name for name in names}
-        scales = {scale: scale_shape(tensors.shapes[name], block) for scale, name in self._weight_of.items()}
+        scales = {scale: in_cells(tensors.shapes[name], block) for scale, name in self._weight_of.items()}
         self.shapes = tensors.shapes | scales
         self.dtypes = tensors.dtypes | dict.fromkeys(scales, "float32")
         self.dtypes |= dict.fromkeys(self._weight_of.values(), dtype)

@@ -1,0 +1,79 @@
+"""The readers of quantised checkpoints. Only this package knows a format's name.
+
+A reader turns its format's config into `Rules`, which give each module a `Packing`: the layout of its tensors
+in the file. A packing shows them in the common layout, which a `Scheme` describes and the layers load.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hybridserve.models.quantisation import auto_round, blocks, compressed_tensors, gptq, modelopt
+from hybridserve.models.quantisation.scheme import FP8, Quantisation, Scheme
+from hybridserve.models.quantisation.section import Section
+from hybridserve.utils.checks import read_json
+
+__all__ = ["FP8", "SIDE_FILES", "Quantisation", "Scheme", "declares_kv_scales", "read", "with_side_file"]
+
+SIDE_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+"""They may hold the format in place of config.json, or add to what that says."""
+
+_KEY = "quantization_config"
+_READERS: dict[str, Callable[[Section], Quantisation | None]] = {
+    "fp8": blocks.read,
+    "modelopt": modelopt.read,
+    "compressed-tensors": compressed_tensors.read,
+    "gptq": gptq.read_gptq,
+    "awq": gptq.read_awq,
+    "auto-round": auto_round.read,
+}
+_OTHER_SPELLINGS = {
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mixed"), "modelopt"),
+    **dict.fromkeys(("auto_round", "intel/auto-round"), "auto-round"),
+    "compressed_tensors": "compressed-tensors",
+}
+
+
+def read(given: Any) -> Quantisation | None:
+    """Reads a `quantization_config`."""
+    if not given:
+        return None
+    config = Section(_flattened(Section(given, _KEY)), _KEY)
+    if (method := _method(config.values)) not in _READERS:
+        raise config.unsupported("quant_method", f"the formats are {', '.join(_READERS)}")
+    return _READERS[method](Section(config.values, f"The {method} checkpoint's {_KEY}"))
+
+
+def declares_kv_scales(given: Any) -> bool:
+    """Whether a `quantization_config` says that the checkpoint has scales for an FP8 cache."""
+    return isinstance(given, dict) and bool(given.get("kv_cache_quant_algo") or given.get("kv_cache_scheme"))
+
+
+def with_side_file(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Adds what a file beside config.json says of the format. Where both give a key, config.json wins."""
+    text = config.get("text_config")
+    if isinstance(text, dict) and text.get(_KEY):
+        return config | {"text_config": with_side_file(text, folder)}
+    given = config.get(_KEY) or {}
+    if not isinstance(given, dict) or _method(given) == "fp8":
+        return config
+    for path in filter(Path.exists, (folder / name for name in SIDE_FILES)):
+        side = _flattened(Section(read_json(path), path.name))
+        if not given or _method(side) == _method(given):
+            return config | {_KEY: side | _flattened(Section(given, _KEY))}
+    return config
+
+
+def _flattened(config: Section) -> dict[str, Any]:
+    """ModelOpt's own file has its settings one level down."""
+    outer = {key: value for key, value in config.values.items() if key != "quantization"}
+    return outer | config.section("quantization").values
+
+
+def _method(config: dict[str, Any]) -> str | None:
+    """Older files do not name their method, which their keys then tell."""
+    if method := config.get("quant_method") or config.get("method"):
+        return _OTHER_SPELLINGS.get(name := str(method).lower(), name)
+    if config.keys() & {"quant_algo", "kv_cache_quant_algo", "quantization"}:
+        return "modelopt"
+    return "awq" if "zero_point" in config else "gptq" if "bits" in config else None
