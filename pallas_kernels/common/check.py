@@ -62,7 +62,7 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Ke
 def _is_rounded_for_the_pool(shape: Any) -> bool:
     """Whether the op computes what it stores, and in a finer type than the pool's."""
     if isinstance(shape, AttentionShape):
-        return shape.kv_dtype != shape.dtype and bool(shape.normed or shape.rotated)
+        return shape.kv_dtype != shape.dtype and bool(shape.normed or shape.rotated or shape.scaled)
     return getattr(shape, "state_dtype", "float32") != "float32"
 
 

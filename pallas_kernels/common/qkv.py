@@ -27,13 +27,16 @@ class Qkv:
     heads: int = dataclasses.field(metadata={"static": True})
     head_dim: int = dataclasses.field(metadata={"static": True})
     gated: bool = dataclasses.field(default=False, metadata={"static": True})
+    kv_scales: Float[Array, "2"] | None = None
+    """The pool holds keys and values divided by these. Queries take on the first, and outputs the second."""
 
     @classmethod
     def example(cls, shape: AttentionShape, scenario: Scenario, rng: np.random.Generator) -> Self:
         channels = (shape.heads * (1 + shape.gated) + 2 * shape.kv_heads) * shape.head_dim
         values = rng.standard_normal((scenario.padded_tokens, channels), np.float32)
         projected: Any = scenario.activations(values, shape.dtype)
-        return cls(projected, shape.heads, shape.head_dim, shape.gated)
+        scales: Any = np.array([0.3, 1.7], np.float32) if shape.scaled else None
+        return cls(projected, shape.heads, shape.head_dim, shape.gated, scales)
 
     def queries(self) -> Float[Array, "T heads head_dim"]:
         return self._queries_and_gates()[..., : self.head_dim]
@@ -43,11 +46,11 @@ class Qkv:
         return [half.reshape(len(half), -1, self.head_dim) for half in halves]
 
     def gate(self, out: Float[Array, "T heads head_dim"]) -> Float[Array, "T heads head_dim"]:
-        """Attention's output times the sigmoid of its gates, if there are any."""
-        if not self.gated:
-            return out
-        gates = self._queries_and_gates()[..., self.head_dim :]
-        return (out * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(out.dtype)
+        """Attention's output times the values' scale and the sigmoid of its gates, where it has those."""
+        result = out if self.kv_scales is None else out.astype(jnp.float32) * self.kv_scales[1]
+        if self.gated:
+            result *= jax.nn.sigmoid(self._queries_and_gates()[..., self.head_dim :].astype(jnp.float32))
+        return result.astype(out.dtype)
 
     def _queries_and_gates(self) -> Array:
         width = (1 + self.gated) * self.head_dim

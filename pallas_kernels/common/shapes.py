@@ -36,6 +36,8 @@ class AttentionShape:
     """Whether query and key heads have an RMS norm."""
     rotated: int = 0
     """How many of a head's channels RoPE rotates."""
+    scaled: bool = False
+    """Whether the pool's keys and values each have a scale."""
 
     @property
     def page(self) -> tuple[int, int, int]:

@@ -6,8 +6,8 @@
     norms, rotation  None where the model has none
     queries          None if `qkv` has no query heads
 
-Each live token's entry goes to its position in its row's pages. It is rounded to `qkv`'s type and then to the
-pool's; in FP8, unscaled and saturating.
+Each live token's entry goes to its position in its row's pages. It is rounded to `qkv`'s type, divided by any
+`qkv.kv_scales`, and rounded to the pool's type; in FP8, saturating. The keys' scale multiplies the queries.
 
 No two rows write to one page. Every other entry keeps its bits. It treats all kinds of row alike, and
 asks less of them than `Rows` promises: any row may be empty, or start some tokens late.
@@ -38,6 +38,9 @@ def prepare(
         q, k = norms(q, norms.q_scale), norms(k, norms.k_scale)
     if rotation:
         q, k = rotation(q), rotation(k)
+    if qkv.kv_scales is not None:
+        q = (q.astype(jnp.float32) * qkv.kv_scales[0]).astype(q.dtype)
+        k, v = k.astype(jnp.float32) / qkv.kv_scales[0], v.astype(jnp.float32) / qkv.kv_scales[1]
     entries = saturated(jnp.concatenate([k, v], axis=-1), pages.dtype)
     return entries, Queries.of(q, pages.shape[1]) if qkv.heads else None
 

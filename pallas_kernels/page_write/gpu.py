@@ -51,6 +51,7 @@ class _Inputs(NamedTuple):
     """[T, heads, head_dim], where gates, keys and values count as heads."""
     norms: QkNorms | None
     rotation: Rotation | None
+    kv_scales: Any
 
 
 def run(
@@ -91,7 +92,7 @@ def run(
         # Nothing that is written is read again, so stores need no barriers.
         compiler_params=mosaic_gpu.compiler_params(unsafe_no_auto_barriers=True),
         interpret=mosaic_gpu.interpret_params(interpret),
-    )(_Inputs(_slots(rows, table, num_tokens, page_size), by_head, norms, rotation))
+    )(_Inputs(_slots(rows, table, num_tokens, page_size), by_head, norms, rotation, qkv.kv_scales))
     return jax.freeze(pages_ref), Queries(queries[0], num_tokens) if qkv.heads else None
 
 
@@ -111,6 +112,8 @@ def _write_entry(refs: _Inputs, pages_ref: Ref, token: Array) -> None:
     def write() -> None:
         values = load(values_ref, heads_layout(kv_heads, dim))
         keys = _prepared(refs, keys_ref, refs.norms and refs.norms.k_scale, token)
+        if refs.kv_scales is not None:
+            keys, values = (x.astype(jnp.float32) / refs.kv_scales[n] for n, x in enumerate((keys, values)))
         entry_ref = pages_ref.at[lax.div(slot, page_size), :, lax.rem(slot, page_size)]
         for start, half in ((0, keys), (dim, values)):
             store(entry_ref.at[:, pl.ds(start, dim)], _in_type(half, pages_ref.dtype))
@@ -122,6 +125,8 @@ def _write_queries(refs: _Inputs, queries_ref: Ref, item: Array, tile: int, gate
     tokens = pl.ds(index * tile, tile)
     heads_ref = refs.qkv.at[tokens, (kv_head * group + member) * (1 + gated)]
     queries = _prepared(refs, heads_ref, refs.norms and refs.norms.q_scale, tokens)
+    if refs.kv_scales is not None:
+        queries = (queries.astype(jnp.float32) * refs.kv_scales[0]).astype(queries.dtype)
     store(queries_ref.at[kv_head, tokens, member], queries)
 
 

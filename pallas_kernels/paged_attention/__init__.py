@@ -4,7 +4,7 @@
 
     pages    [pages, kv_heads, page_size, 2 * head_dim], which already holds this step's tokens
     queries  consecutive heads share a KV head; scores are scaled by head_dim ** -0.5
-    gates    the `Qkv` that they came from, whose gates multiply the output if it has any
+    gates    the `Qkv` that they came from, whose gates and values' scale, if any, multiply the output
     out      [T, heads, head_dim]
 
 A token attends to every position of its row from `table.first` up to its own, and one that lies before

@@ -53,7 +53,7 @@ def merge(
     # The interpreter pays for each load. A prefill's many unsplit bundles need blocks of few registers.
     at_once = 2 if interpret else _PIECES_AT_ONCE // len(launches)
 
-    def merge_bundle(launch: Any, qkv_ref: Ref, out_ref: Ref, item: Array) -> None:
+    def merge_bundle(launch: Any, qkv_ref: Ref, scales_ref: Ref, out_ref: Ref, item: Array) -> None:
         token, kv_head, bundle = unravel(item, (kv_heads, bundles))
         heads = pl.ds(pl.multiple_of(kv_head * group + bundle * lines, lines), lines)
         splits, first, line = (launch.places[token, bundle, field] for field in range(3))
@@ -62,6 +62,8 @@ def merge(
 
         def finish(out: Array) -> None:
             """Called in each branch, so that an unsplit result and its gate are loaded together."""
+            if scales_ref is not None:
+                out = out.astype(jnp.float32) * scales_ref[1]
             if qkv_ref is not None:
                 gate = load(qkv_ref.at[token, heads, pl.ds(dim, dim)], layout)
                 out = out.astype(jnp.float32) / (1 + jnp.exp(-gate.astype(jnp.float32)))
@@ -72,13 +74,14 @@ def merge(
             lambda: finish(_average(results_ref, log_weights_ref, first, splits, at_once, layout))
         )
 
-    def merge_attention(launch_refs: Sequence[Partials], qkv_ref: Ref, out_ref: Ref) -> None:
+    def merge_attention(launch_refs: Sequence[Partials], qkv_ref: Ref, scales_ref: Ref, out_ref: Ref) -> None:
         for launch in launch_refs:
             items = launch.places.shape[0] * kv_heads * bundles
             pl.loop(lax.axis_index("block"), items, step=blocks)(
-                functools.partial(merge_bundle, launch, qkv_ref, out_ref)
+                functools.partial(merge_bundle, launch, qkv_ref, scales_ref, out_ref)
             )
 
+    by_head = gates.values.reshape(num_tokens, -1, 2 * dim) if gates and gates.gated else None
     out: Array = plgpu.kernel(
         merge_attention,
         out_type=jax.ShapeDtypeStruct((num_tokens, kv_heads * group, dim), dtype),
@@ -87,7 +90,7 @@ def merge(
         # Nothing that is written is read again, so stores need no barriers.
         compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
         interpret=interpret_params(interpret),
-    )(list(launches), gates.values.reshape(num_tokens, -1, 2 * dim) if gates and gates.gated else None)
+    )(list(launches), by_head, gates.kv_scales if gates else None)
     return out
 
 

@@ -66,7 +66,7 @@ SHAPES = {
         "odd_group": AttentionShape(3, 1, 64, 8, "bfloat16", "bfloat16", rotated=64),
         "big_pages": AttentionShape(2, 2, 128, 128, "float32", "bfloat16", first=1, normed=True),
         "tiny_k2": AttentionShape(4, 2, 32, 16, "float32", "float32", window=3),
-        "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", FP8, window=2, **QWEN),
+        "wide_k1": AttentionShape(4, 1, 256, 16, "bfloat16", FP8, window=2, scaled=True, **QWEN),
         "odd_group_k2": AttentionShape(12, 2, 32, 8, "float32", "float32", window=3, gated=True),
         "large_group_k8": AttentionShape(16, 1, 64, 8, "bfloat16", "bfloat16", window=9),
     },

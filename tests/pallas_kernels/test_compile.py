@@ -54,8 +54,14 @@ COMPILES = [
     ("llama-8b", AttentionShape(32, 8, 128, 16, BF16, BF16, rotated=128), "short_prefill", "h100 v6e"),
     ("smollm2", AttentionShape(9, 3, 64, 16, BF16, BF16, rotated=64), "short_prefill", "h100 v6e"),
     ("nemotron", AttentionShape(32, 2, 128, 32, BF16, BF16), "one_decode", "h100"),
+    ("nemotron-kv-scales", AttentionShape(32, 2, 128, 32, BF16, FP8, scaled=True), "one_decode", "h100"),
     ("397b-tp8", AttentionShape(4, 1, 256, 16, BF16, BF16, **QWEN), "short_prefill", "tpu7x"),
-    ("397b-tp8-k1-fp8", AttentionShape(4, 1, 256, 16, BF16, FP8, 2, **QWEN), "long_prefill", "h100"),
+    (
+        "397b-tp8-k1-fp8",
+        AttentionShape(4, 1, 256, 16, BF16, FP8, 2, scaled=True, **QWEN),
+        "long_prefill",
+        "h100",
+    ),
     (
         "397b-tp8-k1-fp8",
         AttentionShape(4, 1, 256, 16, BF16, FP8, 2, **QWEN),

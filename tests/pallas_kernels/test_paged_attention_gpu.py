@@ -36,7 +36,7 @@ LONG_CONTEXTS = Scenario(
     ("shape", "splits"),
     [
         (AttentionShape(6, 1, 16, 256, "float32", "float32", gated=True), 3),
-        (AttentionShape(2, 2, 8, 32, "float32", FP8), None),
+        (AttentionShape(2, 2, 8, 32, "float32", FP8, scaled=True), None),
         (AttentionShape(3, 1, 8, 128, "float32", "float32", window=4, first=1), 3),
         (AttentionShape(16, 1, 8, 128, "float32", "float32", window=9), None),  # two tiles a window
     ],
