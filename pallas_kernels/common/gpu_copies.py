@@ -67,6 +67,17 @@ class AsyncCopies:
             plgpu.copy_gmem_to_smem(source, target, self._barrier(first + index))
         self._counts[_STARTED] = first + len(copies)
 
+    def skip(self, count: int) -> None:
+        """Counts as `count` copies, so that `wait` takes the same number where there is nothing to copy."""
+        if not self._interpreted:
+            for _ in range(count):
+                plgpu.inline_mgpu()(_commit_nothing)()
+            return
+        first = self._counts[_STARTED]
+        for index in range(count):
+            plgpu.barrier_arrive(self._barrier(first + index))
+        self._counts[_STARTED] = first + count
+
     def wait(self, pending: int = 0) -> None:
         """Waits for all but the latest `pending` copies, and shows what they brought to every warp."""
         if not self._interpreted:
@@ -78,6 +89,10 @@ class AsyncCopies:
 
     def _barrier(self, index: Any) -> Ref:
         return self._barriers.at[lax.rem(index, _MOST_IN_FLIGHT)]
+
+
+def _commit_nothing(_: Any) -> None:
+    nvvm.cp_async_commit_group()
 
 
 # A primitive of our own, because `inline_mgpu` counts as a write to every array that it is given.

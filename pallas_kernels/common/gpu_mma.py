@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
@@ -30,3 +31,22 @@ def mma(
     if interpret:
         return acc + jnp.dot(a.astype(acc.dtype), b.astype(acc.dtype), precision="highest")
     return plgpu.mma(acc, a, b)
+
+
+def as_lhs(result: Float[Array, "M N"], interpret: bool) -> Float[Array, "M N"]:
+    """A product's result, as the left operand of a 16-bit product. Four warps must divide the rows of both.
+
+    Each thread already holds the right numbers in the right order, so this costs nothing.
+    """
+    if interpret:
+        return result
+    layouts = mma_layouts(jnp.bfloat16)
+    operand = plgpu.ShapeDtypeStruct(result.shape, result.dtype, layout=layouts.lhs)
+
+    @plgpu.inline_mgpu(arg_types=(layouts.acc,), return_type=operand)
+    def rename(_: Any, sums: Any) -> Any:
+        layout = layouts.lhs.to_mgpu()
+        registers = sums.registers.reshape(layout.registers_shape(sums.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return rename(result)

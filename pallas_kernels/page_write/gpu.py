@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from hybridserve.pallas_kernels.common import mosaic_gpu
+from hybridserve.pallas_kernels.common import gpu_fp8, mosaic_gpu
 from hybridserve.pallas_kernels.common.gpu_heads import heads_layout
 from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
@@ -39,8 +39,7 @@ def unsupported(shape: AttentionShape, gpu: Gpu) -> str | None:
             f"needs a head size that is a multiple of {_FEWEST_CHANNELS}, and a multiple of "
             f"{2 * _FEWEST_CHANNELS} rotated channels, not {shape.head_dim} and {shape.rotated}"
         )
-    converts_to_fp8 = jnp.dtype(shape.kv_dtype).itemsize == 1
-    return mosaic_gpu.needs_hopper(gpu) if converts_to_fp8 else None
+    return None
 
 
 class _Inputs(NamedTuple):
@@ -62,6 +61,7 @@ def run(
     rows: Rows,
     table: BlockTable,
     *,
+    gpu: Gpu,
     interpret: bool,
     query_tokens: int = TILES["query_tokens"][0],
 ) -> Written:
@@ -76,7 +76,7 @@ def run(
     def page_write(refs: _Inputs, *queries_ref: Ref) -> None:
         @pl.loop(lax.axis_index("block"), items, step=blocks)
         def write(item: Array) -> None:
-            pl.when(item < num_tokens)(lambda: _write_entry(refs, pages_ref, item))
+            pl.when(item < num_tokens)(lambda: _write_entry(refs, pages_ref, item, gpu))
             if qkv.heads:
                 pl.when(item >= num_tokens)(
                     lambda: _write_queries(refs, queries_ref[0], item - num_tokens, tile, qkv.gated)
@@ -103,7 +103,7 @@ def _slots(rows: Rows, table: BlockTable, num_tokens: int, page_size: int) -> In
     return jnp.where(tokens.live, table.pages[table.owners[tokens.row], index] * page_size + offset, _DEAD)
 
 
-def _write_entry(refs: _Inputs, pages_ref: Ref, token: Array) -> None:
+def _write_entry(refs: _Inputs, pages_ref: Ref, token: Array, gpu: Gpu) -> None:
     (_, kv_heads, page_size, _), (_, all_heads, dim) = pages_ref.shape, refs.qkv.shape
     keys_ref, values_ref = (refs.qkv.at[token, pl.ds(all_heads - n * kv_heads, kv_heads)] for n in (2, 1))
     slot = refs.slots[token]
@@ -116,7 +116,7 @@ def _write_entry(refs: _Inputs, pages_ref: Ref, token: Array) -> None:
             keys, values = (x.astype(jnp.float32) / refs.kv_scales[n] for n, x in enumerate((keys, values)))
         entry_ref = pages_ref.at[lax.div(slot, page_size), :, lax.rem(slot, page_size)]
         for start, half in ((0, keys), (dim, values)):
-            store(entry_ref.at[:, pl.ds(start, dim)], _in_type(half, pages_ref.dtype))
+            store(entry_ref.at[:, pl.ds(start, dim)], _in_type(half, pages_ref.dtype, gpu))
 
 
 def _write_queries(refs: _Inputs, queries_ref: Ref, item: Array, tile: int, gated: bool) -> None:
@@ -163,6 +163,8 @@ def _rotated(x: _Heads, cos: Array, sin: Array) -> _Heads:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=1)
 
 
-def _in_type(x: _Heads, dtype: jnp.dtype) -> _Heads:
+def _in_type(x: _Heads, dtype: jnp.dtype, gpu: Gpu) -> _Heads:
     """Through float32, since a GPU cannot convert between all narrower types."""
+    if dtype == gpu_fp8.FP8 and not gpu.converts_fp8:
+        return gpu_fp8.narrowed(x.astype(jnp.float32))
     return x if x.dtype == dtype else saturated(x.astype(jnp.float32), dtype)

@@ -20,7 +20,7 @@ from hybridserve.pallas_kernels.common.mosaic_gpu import grid_size, interpret_pa
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.qkv import Qkv
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT
-from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, empty_softmax
+from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across
 
 _MAX_BLOCKS = 16384
 """Many more than a GPU runs at once, so that its cores finish together."""
@@ -107,11 +107,12 @@ def _average(
             log_weight = load(log_weights_ref.at[result], layout.reduce(1))
             log_weight += jnp.where(split < splits, 0.0, -jnp.inf)
             parts.append((load(results_ref.at[result], layout), log_weight))
-        out, peak, total = softmax.raised_to(functools.reduce(jnp.maximum, (log for _, log in parts)))
+        softmax = softmax.raised_to(functools.reduce(jnp.maximum, (log for _, log in parts)))
+        out, total = softmax.out, softmax.total
         for part, log_weight in parts:
-            weight = jnp.exp2(log_weight - peak)
-            out, total = out + part.astype(jnp.float32) * across(weight, out), total + weight
-        return Softmax(out, peak, total)
+            weight = jnp.exp2(log_weight - softmax.peak)
+            out, total = out + part.astype(jnp.float32) * across(weight, out, layout), total + weight
+        return softmax.replace(out=out, total=total)
 
-    softmax = lax.fori_loop(0, pl.cdiv(splits, at_once), add_batch, empty_softmax(lines, head_dim, layout))
+    softmax = lax.fori_loop(0, pl.cdiv(splits, at_once), add_batch, Softmax.empty(lines, head_dim, layout))
     return softmax.normalized()

@@ -8,18 +8,35 @@ A plan depends on no layer, so XLA computes it once per step.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from hybridserve.pallas_kernels.common.mosaic_gpu import unravel
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import BlockTable
 
 LINE_ALIGNMENT = 8
 """A copy into swizzled shared memory starts at a multiple of this. Misaligned, it reads the wrong lines."""
 FEWEST_KEYS = 256
 """A piece shorter than this costs more to start and to merge than it saves."""
+
+type Results = tuple[
+    Float[Array, "kv_heads pieces tile value_dim"], Float[Array, "kv_heads pieces padded_tile"]
+]
+"""Each live piece's output and, if tiles are split, the base-2 log of its softmax's denominator."""
+
+
+class Tile(NamedTuple):
+    """What a kernel takes at once."""
+
+    lines: int
+    keys: int
+    blocks_per_core: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +51,12 @@ class Tiling:
     """The most pieces per tile."""
     fill: int | None
     """How many pieces per KV head fill the device, so a large batch is split less. None ignores the batch."""
+    all_lines: int
+    """A KV head's, with their padding."""
+
+    def first_line(self, row_first_line: Array, rank: Array) -> Array:
+        """Of one of a row's tiles. One that would pass the last line starts earlier."""
+        return jnp.minimum(row_first_line + rank * self.lines, max(self.all_lines - self.lines, 0))
 
 
 class WorkPieces(NamedTuple):
@@ -70,7 +93,7 @@ def make_plan(
     row_lines = jnp.where(lengths > 0, start_lines + lengths * tiling.group - row_first_line, 0)
     tiles = _repeat(pl.cdiv(row_lines, tiling.lines), max_tiles)
     row = tiles.parent
-    first_line = row_first_line[row] + tiles.rank * tiling.lines
+    first_line = tiling.first_line(row_first_line[row], tiles.rank)
     diagonal = first_line + (contexts * tiling.group - start_lines)[row]
     row_end = (contexts + lengths)[row]
     seen = jnp.minimum(pl.cdiv(diagonal + tiling.lines, tiling.group), row_end)
@@ -102,10 +125,34 @@ def locate_bundles(
     A token that is not live has no splits. `lines` must divide both the group and `LINE_ALIGNMENT`.
     """
     first_lines = jnp.arange(0, len(row) * tiling.group, lines, dtype=jnp.int32).reshape(len(row), -1)
-    tile_in_row, line = jnp.divmod(first_lines - plan.row_first_line[row, None], tiling.lines)
+    row_first_line = plan.row_first_line[row, None]
+    tile_in_row = (first_lines - row_first_line) // tiling.lines
+    line = first_lines - tiling.first_line(row_first_line, tile_in_row)
     tile = plan.row_first_tile[row, None] + tile_in_row
     splits = jnp.where(live[:, None], plan.tile_splits[tile], 0)
     return jnp.stack([splits, plan.tile_first_result[tile], line], axis=-1)
+
+
+def for_each_piece[Carry](
+    total_ref: Ref, kv_heads: int, blocks: int, visit: Callable[[Array, Array, Carry], Carry], carry: Carry
+) -> Carry:
+    """In a kernel, calls `visit(index, kv_head, carry)` for each of this block's pieces.
+
+    They are dealt to the blocks back and forth, which evens out their lengths, since they are sorted.
+    """
+    forward = lax.axis_index("block")
+    count = total_ref[0] * kv_heads
+
+    def dealt(deal: Array) -> Array:
+        return deal * blocks + jnp.where(deal & 1 == 0, forward, blocks - 1 - forward)
+
+    def take(deal: Array, carry: Carry) -> Carry:
+        index, head = unravel(dealt(deal), (kv_heads,))
+        return visit(index, head, carry)
+
+    whole_deals = lax.div(count, blocks)
+    deals = whole_deals + (dealt(whole_deals) < count).astype(jnp.int32)
+    return lax.fori_loop(0, deals, take, carry)
 
 
 def _steps_per_piece(steps: Int[Array, "tiles"], tiling: Tiling) -> Int[Array, "tiles"]:

@@ -17,9 +17,13 @@ from hybridserve.pallas_kernels import (
 from hybridserve.pallas_kernels.common.columns import Columns
 from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs, ConvPart
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
+from hybridserve.pallas_kernels.common.gpus import H100
+from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, LatentShape, RecurrentShape
 from hybridserve.pallas_kernels.common.states import Page, PoolPair, StatePool
 
+MMA = Backend("gpu", interpret=True, gpu=dataclasses.replace(H100, prefers_mma=True))
+"""The kernels of the GPUs other than Hopper."""
 FP8 = "float8_e4m3fn"
 PAGE = Page((4, 16, 512), "bfloat16")
 """Qwen3.5-4B's. The next two are Kimi Linear's, and a device's share of Qwen3.5-397B's."""
@@ -57,6 +61,8 @@ FAMILY = {
     causal_conv.OP: ConvShape,
     causal_conv_verify.OP: ConvShape,
 }
+MMA_OPS = paged_attention.OP, latent_attention.OP
+"""Those of them that have a second GPU kernel, for the generations other than Hopper."""
 
 # Few heads, so that interpreting is quick. "wide" has real models' head sizes.
 SHAPES = {

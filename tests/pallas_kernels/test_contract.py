@@ -29,6 +29,8 @@ from hybridserve.pallas_kernels.common.states import PoolPair, StatePool
 from tests.pallas_kernels.cases import (
     FAMILY,
     FP8,
+    MMA,
+    MMA_OPS,
     SCENARIOS,
     SHAPES,
     SPECIAL_CASES,
@@ -40,6 +42,7 @@ from tests.pallas_kernels.cases import (
 from tests.pallas_kernels.checks import assert_matches_reference, silent_interpreter
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
+MMA_SHAPES = "tiny", "wide", "wide_k1", "wide_k2"
 IDLE_STEPS = {"no_rows": (0, 0), "only_ended_requests": (0, 2), "only_decodes": (2, 2)}
 """What a data-parallel rank may bring to any bucket: how many rows are live, and how many are listed."""
 
@@ -114,16 +117,20 @@ def is_quick(op, backend, shape_name, name):
 
 def cases():
     for op, shape_name, name, scenario in combinations():
-        for backend in BACKENDS.values():
+        for backend_name, backend in (BACKENDS | ({"mma": MMA} if op in MMA_OPS else {})).items():
             quick = is_quick(op, backend, shape_name, name)
+            # The two GPU kernels share their plan, so the second meets fewer cases.
+            repeats = backend is MMA and (
+                shape_name not in MMA_SHAPES or name not in ("mixed", "poisoned_neighbours")
+            )
             shares = backend.name == "xla" and name == "poisoned_neighbours"
             yield pytest.param(
                 *(in_the_mixed_bucket(op, scenario) if shares else (op, scenario)),
                 backend,
                 SHAPES[FAMILY[op]][shape_name],
                 shape_name.startswith("tiny") and name in ("decodes", "mixed"),
-                id=f"{op.name}-{backend.name}-{shape_name}-{name}",
-                marks=on_worker_of(op) if quick else pytest.mark.slow,
+                id=f"{op.name}-{backend_name}-{shape_name}-{name}",
+                marks=[on_worker_of(op) if quick else pytest.mark.slow] + [pytest.mark.exhaustive] * repeats,
             )
 
 
@@ -219,6 +226,27 @@ def test_keys_and_values_beyond_fp8s_range_saturate(backend):
 
     written = np.asarray(pages, np.float32)
     assert written[~np.isnan(written)].tolist() == [448, 448, 448, 1, -448, -448, -448, -1]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_gpu_with_no_fp8_instructions_stores_every_number_as_numpy_rounds_it(dtype):
+    numbers = np.arange(1 << 16, dtype=np.uint16)
+    if dtype == "float32":  # each tie, and its two neighbours
+        ties = np.arange(1 << 13, dtype=np.uint32) << 19
+        numbers = np.resize(np.concatenate([ties - 1, ties, ties + 1]), len(numbers))
+    numbers = numbers.view(jnp.dtype(dtype))
+    shape = AttentionShape(0, 1, len(numbers) // 2, 8, dtype, FP8)
+    pages, qkv, norms, rotation, rows, table = page_write.OP.example(shape, decodes(0))
+    qkv = dataclasses.replace(qkv, values=numbers[None])
+
+    pages, _ = page_write.OP.implementation(MMA)(pages, qkv, norms, rotation, rows, table)
+
+    written = np.asarray(pages)[table.pages[table.owners[0], 0], 0, 0]
+    with np.errstate(invalid="ignore"):
+        expected = np.clip(numbers.astype(np.float32), -448, 448).astype(FP8)
+    np.testing.assert_array_equal(written.view(np.uint8) & 0x7F, expected.view(np.uint8) & 0x7F)
+    known = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.signbit(written)[known], np.signbit(expected)[known])
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,11 @@ def gpu(capability):
     )
 
 
-def test_a_device_with_no_kernel_for_an_op_gets_the_xla_form_and_a_reason():
-    conv, attention = choose_kernels(USES, "auto", gpu("8.0"), lambda *_: None).choices
-    assert (conv.backend.name, attention.backend.name) == ("gpu", "xla")
-    assert "Hopper" in attention.reason and not attention.failed_check
+def test_a_shape_that_a_kernel_cannot_take_gets_the_xla_form_and_a_reason():
+    odd_heads = paged_attention.OP, AttentionShape(16, 4, 48, 16, "bfloat16", "bfloat16")
+    conv, attention, odd = choose_kernels([*USES, odd_heads], "auto", gpu("8.0"), lambda *_: None).choices
+    assert [choice.backend.name for choice in (conv, attention, odd)] == ["gpu", "gpu", "xla"]
+    assert "head size" in odd.reason and not odd.failed_check
 
 
 def test_a_kernel_that_fails_its_check_gives_way_only_under_auto():

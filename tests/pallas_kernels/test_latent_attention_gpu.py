@@ -9,12 +9,10 @@ import pytest
 from hybridserve.pallas_kernels import latent_attention
 from hybridserve.pallas_kernels.common.check import TOLERANCE
 from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
-from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params
 from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.pallas_kernels.latent_attention import gpu, reference
-from hybridserve.pallas_kernels.paged_attention import gpu as launcher
-from hybridserve.pallas_kernels.paged_attention import gpu_kernel, gpu_merge
 from tests.pallas_kernels.cases import FP8
+from tests.pallas_kernels.checks import with_a_chips_schedule
 
 pytestmark = pytest.mark.slow
 
@@ -32,14 +30,13 @@ LONG_CONTEXTS = Scenario(
         pytest.param(LatentShape(3, 128, 8, 32, "float32", FP8), marks=pytest.mark.exhaustive),
     ],
 )
-def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape):
-    for module in (gpu_kernel, gpu_merge):
-        monkeypatch.setattr(module, "interpret_params", lambda _: interpret_params(True))
-    monkeypatch.setattr(launcher, "core_count", lambda: 2)
+@pytest.mark.parametrize("form", ["wgmma", "mma"])
+def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape, form):
+    run = with_a_chips_schedule(monkeypatch, gpu.run, form, blocks=2)
     scenario = LONG_CONTEXTS.widened(shape.window, latent_attention.OP.serves)
     args = latent_attention.OP.example(shape, scenario)
 
-    actual = jax.jit(functools.partial(gpu.run, interpret=False, splits=2))(*args)
+    actual = jax.jit(functools.partial(run, splits=2))(*args)
 
     healthy = scenario.mask(*latent_attention.OP.serves)
     actual, expected = (np.asarray(x, np.float32)[healthy] for x in (actual, jax.jit(reference.run)(*args)))

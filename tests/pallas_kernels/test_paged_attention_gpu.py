@@ -1,4 +1,4 @@
-"""The GPU attention kernel with a chip's schedule: several blocks, a long ring, and split contexts."""
+"""The GPU attention kernels with a chip's schedule: several blocks, a long ring, and split contexts."""
 
 import functools
 
@@ -9,12 +9,11 @@ import pytest
 from hybridserve.pallas_kernels import paged_attention
 from hybridserve.pallas_kernels.common.check import TOLERANCE
 from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
-from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
-from hybridserve.pallas_kernels.paged_attention import gpu, gpu_kernel, gpu_merge, reference
-from tests.pallas_kernels.cases import FP8
-from tests.pallas_kernels.checks import assert_matches_reference
+from hybridserve.pallas_kernels.paged_attention import gpu, reference
+from tests.pallas_kernels.cases import FP8, MMA
+from tests.pallas_kernels.checks import assert_matches_reference, with_a_chips_schedule
 
 pytestmark = pytest.mark.slow
 
@@ -41,14 +40,13 @@ LONG_CONTEXTS = Scenario(
         (AttentionShape(16, 1, 8, 128, "float32", "float32", window=9), None),  # two tiles a window
     ],
 )
-def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape, splits):
-    for module in (gpu_kernel, gpu_merge):
-        monkeypatch.setattr(module, "interpret_params", lambda _: interpret_params(True))
-    monkeypatch.setattr(gpu, "core_count", lambda: 5)
+@pytest.mark.parametrize("form", ["wgmma", "mma"])
+def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape, splits, form):
+    run = with_a_chips_schedule(monkeypatch, gpu.run, form, blocks=5)
     scenario = LONG_CONTEXTS.widened(shape.window, paged_attention.OP.serves)
     args = paged_attention.OP.example(shape, scenario)
 
-    actual = jax.jit(functools.partial(gpu.run, interpret=False, splits=splits))(*args)
+    actual = jax.jit(functools.partial(run, splits=splits))(*args)
 
     healthy = scenario.mask(*paged_attention.OP.serves)
     expected = np.asarray(jax.jit(reference.run)(*args))[healthy]
@@ -70,6 +68,7 @@ def test_split_contexts_on_several_blocks_match_the_reference(monkeypatch, shape
     ],
     ids=["one_window", "more_rows_than_windows_fit"],
 )
-def test_only_the_token_at_position_zero_sees_it_in_any_bucket(scenario, capfd):
+@pytest.mark.parametrize("backend", [Backend("gpu", interpret=True), MMA], ids=["wgmma", "mma"])
+def test_only_the_token_at_position_zero_sees_it_in_any_bucket(scenario, backend, capfd):
     shape = AttentionShape(3, 1, 8, 64, "float32", "float32", window=3, first=1)
-    assert_matches_reference(paged_attention.OP, Backend("gpu", interpret=True), shape, scenario, capfd)
+    assert_matches_reference(paged_attention.OP, backend, shape, scenario, capfd)

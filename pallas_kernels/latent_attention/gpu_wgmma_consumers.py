@@ -14,17 +14,17 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.paged_attention import gpu_band
-from hybridserve.pallas_kernels.paged_attention.gpu_band import MATRIX
-from hybridserve.pallas_kernels.paged_attention.gpu_kernel import (
+from hybridserve.pallas_kernels.paged_attention import gpu_wgmma_band as gpu_band
+from hybridserve.pallas_kernels.paged_attention.gpu_plan import WorkPieces
+from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax
+from hybridserve.pallas_kernels.paged_attention.gpu_wgmma import (
     WARPGROUP_LINES,
     Config,
     Method,
     Refs,
     swizzled,
 )
-from hybridserve.pallas_kernels.paged_attention.gpu_plan import WorkPieces
-from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, empty_softmax
+from hybridserve.pallas_kernels.paged_attention.gpu_wgmma_band import MATRIX
 
 _BAND = 0
 """Shared memory has room for only one band's queries."""
@@ -82,7 +82,7 @@ def _sum_half(config: Config, refs: Refs, piece: WorkPieces, first_turn: Array, 
             # Always 0. If the compiler knew, it would keep 36 addresses of queries in registers, and spill.
             band = jnp.minimum(step, _BAND)
             scores = gpu_band.multiply_keys(refs.tile.at[band], refs.ring.at[slot])
-            softmax, weights = gpu_band.weigh(softmax, gpu_band.mask(config, scores, step, piece.diagonal), 1)
+            softmax, weights = gpu_band.weigh(config, softmax, scores, step, piece.diagonal, 1)
             weights = weights.astype(refs.ring.dtype)
             _give(handover, softmax, weights)
         else:
@@ -90,14 +90,14 @@ def _sum_half(config: Config, refs: Refs, piece: WorkPieces, first_turn: Array, 
 
         # The scores are done, so the entries are now only values, and this half has one reader.
         values_ref, live = refs.ring.at[slot, :, half], piece.row_end - step * config.tiling.keys
-        pl.when(live < config.tiling.keys)(lambda: gpu_band.zero_from(values_ref, live))
+        pl.when(live < config.tiling.keys)(lambda: gpu_band.clear_values(values_ref, live))
         out = gpu_band.add_values(softmax.out, weights, values_ref, config.interpret)
         plgpu.barrier_arrive(refs.slot_freed.at[slot])
         if leads:
             plgpu.barrier_wait(handover.taken)
-        return softmax._replace(out=out)
+        return softmax.replace(out=out)
 
-    start = empty_softmax(WARPGROUP_LINES, width, MATRIX)
+    start = Softmax.empty(WARPGROUP_LINES, width, MATRIX)
     softmax: Softmax = lax.fori_loop(piece.first_step, piece.end_step, attend_step, start)
     refs.tile[_BAND, :, half] = softmax.normalized().astype(refs.tile.dtype)
     plgpu.commit_smem()
@@ -117,4 +117,4 @@ def _take(handover: _Handover, softmax: Softmax) -> tuple[Softmax, Array]:
     weights = plgpu.load(handover.weights, layout=MATRIX)
     peak, total = (load(ref, MATRIX.reduce(1)) for ref in (handover.peak, handover.total))
     plgpu.barrier_arrive(handover.taken)
-    return softmax.raised_to(peak)._replace(total=total), weights
+    return softmax.raised_to(peak).replace(total=total), weights

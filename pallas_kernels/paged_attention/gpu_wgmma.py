@@ -20,10 +20,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params, load, store, unravel
+from hybridserve.pallas_kernels.common.mosaic_gpu import interpret_params, load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import BlockTable
-from hybridserve.pallas_kernels.paged_attention.gpu_plan import Tiling, WorkPieces, WorkPlan
+from hybridserve.pallas_kernels.paged_attention.gpu_plan import (
+    LINE_ALIGNMENT,
+    Results,
+    Tile,
+    Tiling,
+    WorkPieces,
+    WorkPlan,
+    for_each_piece,
+)
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import strip_layout
 
 WARPGROUP_LINES = 64
@@ -121,52 +129,60 @@ It returns the turn after that piece.
 """
 
 
-def launch(
-    method: Method,
-    pages: Array,
-    queries: Float[Array, "kv_heads lines head_dim"],
-    table: BlockTable,
-    plan: WorkPlan,
-    tiling: Tiling,
-    *,
-    cores: int,
-    interpret: bool,
-) -> tuple[Float[Array, "kv_heads pieces tile value_dim"], Float[Array, "kv_heads pieces padded_tile"]]:
-    """Each live piece's output and, if tiles are split, the base-2 log of its softmax's denominator."""
-    _, kv_heads, page_size, width = pages.shape
-    head_dim = queries.shape[-1]
-    results = len(plan.pieces.result)
-    padded_tile = pl.cdiv(tiling.lines, WARPGROUP_LINES) * WARPGROUP_LINES
-    converts = pages.dtype != queries.dtype
-    other_lines = padded_tile + converts * _CONVERTED_SLOTS * tiling.keys
-    room = (_BUFFER_BYTES - method.scratch_bytes) // head_dim - other_lines * queries.dtype.itemsize
-    # The interpreter has no latency to hide and pays for each barrier, and a short ring wraps sooner.
-    arriving = 3 if interpret else min(room // (tiling.keys * pages.dtype.itemsize), _MAX_SLOTS)
-    slots, raw_slots = (_CONVERTED_SLOTS, arriving) if converts else (arriving, 0)
-    blocks = min(cores, kv_heads * results)
-    config = Config(
-        method, tiling, kv_heads, head_dim, page_size, table.first, blocks, slots, raw_slots, interpret
-    )
+@dataclasses.dataclass(frozen=True)
+class WgmmaKernel:
+    method: Method
 
-    def body(total_ref: Ref, pieces_ref: Ref, *refs: Ref) -> None:
-        fields = WorkPieces._make(pieces_ref.at[field] for field in range(len(WorkPieces._fields)))
-        _run_block(config, Refs(total_ref, fields, *refs))
+    def tile(self, lines: int) -> Tile:
+        """If one band cannot hold the lines, it is as tall as can be."""
+        lines = self.method.max_lines if lines > WARPGROUP_LINES else lines + -lines % LINE_ALIGNMENT
+        return Tile(lines, self.method.keys, blocks_per_core=1)
 
-    body.__name__ = method.name  # what a profile shows
-    return plgpu.kernel(
-        body,
-        out_type=(
-            jax.ShapeDtypeStruct((kv_heads, results, tiling.lines, method.value_dim), queries.dtype),
-            jax.ShapeDtypeStruct((kv_heads, results, padded_tile), jnp.float32),
-        ),
-        scratch_types=_scratch(config, queries.dtype, pages.dtype),
-        grid=(config.blocks,),
-        grid_names=("block",),
-        num_threads=config.consumers + 1,
-        thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-        interpret=interpret_params(interpret),
-    )(plan.total, jnp.stack(plan.pieces), table.pages, pages.reshape(-1, width), queries)
+    def launch(
+        self,
+        pages: Array,
+        queries: Float[Array, "kv_heads lines head_dim"],
+        table: BlockTable,
+        plan: WorkPlan,
+        tiling: Tiling,
+        *,
+        blocks: int,
+        interpret: bool,
+    ) -> Results:
+        method = self.method
+        _, kv_heads, page_size, width = pages.shape
+        head_dim = queries.shape[-1]
+        results = len(plan.pieces.result)
+        padded_tile = pl.cdiv(tiling.lines, WARPGROUP_LINES) * WARPGROUP_LINES
+        converts = pages.dtype != queries.dtype
+        other_lines = padded_tile + converts * _CONVERTED_SLOTS * tiling.keys
+        room = (_BUFFER_BYTES - method.scratch_bytes) // head_dim - other_lines * queries.dtype.itemsize
+        # The interpreter has no latency to hide and pays for each barrier, and a short ring wraps sooner.
+        arriving = 3 if interpret else min(room // (tiling.keys * pages.dtype.itemsize), _MAX_SLOTS)
+        slots, raw_slots = (_CONVERTED_SLOTS, arriving) if converts else (arriving, 0)
+        config = Config(
+            method, tiling, kv_heads, head_dim, page_size, table.first, blocks, slots, raw_slots, interpret
+        )
+
+        def body(total_ref: Ref, pieces_ref: Ref, *refs: Ref) -> None:
+            fields = WorkPieces._make(pieces_ref.at[field] for field in range(len(WorkPieces._fields)))
+            _run_block(config, Refs(total_ref, fields, *refs))
+
+        body.__name__ = method.name  # what a profile shows
+        return plgpu.kernel(
+            body,
+            out_type=(
+                jax.ShapeDtypeStruct((kv_heads, results, tiling.lines, method.value_dim), queries.dtype),
+                jax.ShapeDtypeStruct((kv_heads, results, padded_tile), jnp.float32),
+            ),
+            scratch_types=_scratch(config, queries.dtype, pages.dtype),
+            grid=(config.blocks,),
+            grid_names=("block",),
+            num_threads=config.consumers + 1,
+            thread_name="warpgroup",
+            compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+            interpret=interpret_params(interpret),
+        )(plan.total, jnp.stack(plan.pieces), table.pages, pages.reshape(-1, width), queries)
 
 
 def swizzled(shape: tuple[int, ...], dtype: jnp.dtype, channels: int) -> Any:
@@ -228,20 +244,8 @@ def _run_block(config: Config, refs: Refs) -> None:
 
 
 def _for_each_piece(config: Config, refs: Refs, visit: Visit) -> Array:
-    """Deals pieces to the blocks back and forth, which evens out their lengths, since they are sorted."""
-    forward = lax.axis_index("block")
-    count = refs.total[0] * config.kv_heads
-
-    def dealt(deal: Array) -> Array:
-        return deal * config.blocks + jnp.where(deal & 1 == 0, forward, config.blocks - 1 - forward)
-
-    def take(deal: Array, turn: Array) -> Array:
-        index, head = unravel(dealt(deal), (config.kv_heads,))
-        return visit(config, refs, index, head, turn)
-
-    whole_deals = lax.div(count, config.blocks)
-    deals = whole_deals + (dealt(whole_deals) < count).astype(jnp.int32)
-    return lax.fori_loop(0, deals, take, jnp.int32(0))
+    visit_here = functools.partial(visit, config, refs)
+    return for_each_piece(refs.total, config.kv_heads, config.blocks, visit_here, jnp.int32(0))
 
 
 def _fetch_piece(config: Config, refs: Refs, index: Array, head: Array, turn: Array) -> Array:

@@ -1,18 +1,15 @@
 """What the consumers of both attention kernels do with a band of 64 lines."""
 
-import math
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.paged_attention.gpu_kernel import WARPGROUP_LINES, Config, Refs
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import LINE_ALIGNMENT
-from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, across, strip_layout
+from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax, mask, strip_layout, zero_from
+from hybridserve.pallas_kernels.paged_attention.gpu_wgmma import TILE_WIDTH, WARPGROUP_LINES, Config, Refs
 
 MATRIX = plgpu.Layout.WGMMA
 
@@ -59,52 +56,16 @@ def multiply_keys(queries_ref: Ref, keys_ref: Ref) -> Array:
     return pl.run_scoped(multiply, plgpu.ACC((WARPGROUP_LINES, keys_ref.shape[0]), jnp.float32))
 
 
-def mask(config: Config, scores: Array, step: Array, diagonal: Array) -> Array:
-    group = config.tiling.group
-    scores = _mask_later_keys(scores, diagonal - step * config.tiling.keys * group, group)
-    return _mask_position_zero(scores, step, diagonal, group) if config.first_position else scores
+def weigh(
+    config: Config, softmax: Softmax, scores: Array, step: Array, diagonal: Array, divisor: float
+) -> tuple[Softmax, Array]:
+    scores = mask(scores, config.tiling, config.first_position, step, diagonal, MATRIX)
+    return softmax.weigh(scores, divisor, MATRIX)
 
 
-def _mask_later_keys(scores: Array, diagonal: Array, group: int) -> Array:
-    """Only the steps that cross the diagonal pay for it."""
-
-    def hide() -> Array:
-        line, key = (plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=MATRIX) for axis in (0, 1))
-        return jnp.where(key * group <= diagonal + line, scores, -jnp.inf)
-
-    return lax.cond((scores.shape[1] - 1) * group > diagonal, hide, lambda: scores)
-
-
-def _mask_position_zero(scores: Array, step: Array, diagonal: Array, group: int) -> Array:
-    """Hides the row's first key from each line that sees the second. Only the first step pays for it."""
-
-    def hide() -> Array:
-        line, key = (plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=MATRIX) for axis in (0, 1))
-        return jnp.where((key > 0) | (diagonal + line < group), scores, -jnp.inf)
-
-    return lax.cond(step == 0, hide, lambda: scores)
-
-
-def weigh(softmax: Softmax, scores: Array, divisor: float) -> tuple[Softmax, Array]:
-    scale = math.log2(math.e) / divisor
-    softmax = softmax.raised_to(scores.max(axis=1) * scale)
-    weights = jnp.exp2(scores * scale - across(softmax.peak, scores))  # scaled here, in one multiply-add
-    return softmax._replace(total=softmax.total + weights.sum(axis=1)), weights
-
-
-def zero_from(values_ref: Ref, live: Array) -> None:
-    """Zeroes the values from `live` on, past the row's end: a weight of zero does not cancel a NaN."""
-    keys, head_dim = values_ref.shape
-    width = math.gcd(head_dim, 64)  # a strip at a time, since the running output fills most registers
-    height, layout = (
-        (WARPGROUP_LINES, MATRIX) if keys >= WARPGROUP_LINES else (keys, strip_layout(width, keys))
-    )
-    for first_key in range(0, keys, height):
-        for channel in range(0, head_dim, width):
-            strip_ref = values_ref.at[pl.ds(first_key, height), pl.ds(channel, width)]
-            strip = plgpu.load(strip_ref, layout=layout)
-            key = plgpu.broadcasted_iota(jnp.int32, strip.shape, 0, layout=layout)
-            strip_ref[...] = jnp.where(key < live - first_key, strip, 0)
+def clear_values(values_ref: Ref, live: Array) -> None:
+    keys = values_ref.shape[0]
+    zero_from(values_ref, live, MATRIX if keys >= WARPGROUP_LINES else strip_layout(TILE_WIDTH, keys))
     plgpu.commit_smem()  # `wgmma` and the next copy reach this buffer through the async proxy
 
 
