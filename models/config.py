@@ -71,8 +71,8 @@ class ModelConfig:
     vision: VisionConfig | None = None
     quantisation: Quantisation | None = None
     """How its weights are stored."""
-    kv_scales: bool = False
-    """Whether it declares scales for an FP8 cache."""
+    kv_scales: str | None = None
+    """The type of cache that it has scales for, such as FP8."""
     fp8_tables: bool = False
     """Whether its n-gram tables are in FP8, each with one scale."""
 

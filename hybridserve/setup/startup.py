@@ -12,8 +12,10 @@ import jax
 from hybridserve.cache.coordinator import Coordinator, SnapshotMode
 from hybridserve.engine.core import Engine
 from hybridserve.models.checkpoint import files, loading, stamps
+from hybridserve.models.checkpoint.kv_scales import first_kv_scale
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
+from hybridserve.models.quantisation import FP8
 from hybridserve.models.weights import weight_bytes, weights_of
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
@@ -29,7 +31,7 @@ from hybridserve.setup.devices import cache_folder, claim_mesh
 from hybridserve.setup.hosts import agreement
 from hybridserve.setup.hosts.joining import job_for
 from hybridserve.setup.kernel_checks import remembered_problem
-from hybridserve.setup.model import abstract_model, layout_for, plan_model, plan_tower
+from hybridserve.setup.model import abstract_model, formats_for, layout_for, plan_model, plan_tower
 from hybridserve.setup.tiers import build_tiers, connect_store
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
@@ -198,6 +200,8 @@ def _plan(
     config: ModelConfig, options: EngineOptions, folder: Path | None, watch: stamps.Watch, platform: str
 ) -> tuple[Model, list[loading.WeightLoad], TowerLoader | None]:
     model, loads = plan_model(config, options, folder, watch, platform)
+    if loads and formats_for(config, options).kv_dtype != FP8 and first_kv_scale(loads[0].tensors.shapes):
+        log.info('The checkpoint\'s KV scales go unused, since they are only for kv_cache_dtype="fp8".')
     try:
         tower = plan_tower(model, options, folder, watch, config.quantisation) if model.vision else None
         return model, loads, tower

@@ -16,6 +16,7 @@ from hybridserve.models.checkpoint.files import (
     read_model_config,
     read_settings,
 )
+from hybridserve.models.checkpoint.kv_scales import KV_SCALE
 from hybridserve.models.checkpoint.tensors import Tensors
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.parts import tensors_in
@@ -106,7 +107,7 @@ def _tensors_to_keep(
             ):
                 parts = (name + part.suffix for part in scheme.parts.values())
                 kept |= {part: SourceTensor(source, source.shapes[part]) for part in parts}
-    kept |= as_stored(_VISION_TOWER)
+    kept |= as_stored(_VISION_TOWER) | as_stored(KV_SCALE.pattern)  # the cache's type is chosen on loading
     # The head's tensors that go are a copy of the embedding, or are kept under another name or type.
     if left := sorted(name for name in source.shapes.keys() - kept.keys() if not name.startswith("lm_head.")):
         log.info(f"Leaving out what the engine cannot use: {len(left)} of the tensors, such as {left[0]}.")

@@ -16,6 +16,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from hybridserve.models.checkpoint import dummy
+from hybridserve.models.checkpoint.kv_scales import KV_SCALE, first_kv_scale, with_kv_scales
 from hybridserve.models.checkpoint.tensors import Derived, Renamed, Tensors, same_values, single_value
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import FAMILIES
@@ -68,7 +69,7 @@ def body_in(tensors: Tensors, naming: Naming) -> str:
 def plan_loads(
     module: nnx.Module, naming: Naming, tensors: Tensors, quantisation: Quantisation | None = None
 ) -> list[WeightLoad]:
-    """Matches each parameter with its tensors, and checks their names, shapes and types. It reads no data.
+    """Matches each parameter with its tensors, and checks their names, shapes and types. It reads no weight.
 
     `tensors` and `quantisation` are as `settle` gives them.
     """
@@ -77,6 +78,7 @@ def plan_loads(
         spellings = [_filled(spelling, body, layer) for spelling in param.source.spellings]
         found = (spelling for spelling in spellings if any(name in tensors.shapes for name, _ in spelling))
         spelled.append((param, next(found, spellings[0])))
+    tensors = with_kv_scales(tensors, (name for _, spelling in spelled for name, _ in spelling))
     tensors = _quantised_as_asked(spelled, tensors)
     if quantisation:
         tensors = _widened_as_asked(spelled, tensors, quantisation)
@@ -171,6 +173,8 @@ def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
     if missing := expected.keys() - tensors.shapes.keys():
         raise ValueError(f"The checkpoint lacks {_listed(missing)}{_in_their_place(missing, tensors)}.")
     left = (name for name in tensors.shapes if name not in expected and not ACTIVATION_SCALES.fullmatch(name))
+    if not first_kv_scale(expected):  # the cache is not in FP8
+        unused += f"|{KV_SCALE.pattern}"
     if extra := [name for name in left if not re.fullmatch(unused, name)]:
         raise ValueError(f"The checkpoint has {_listed(extra)}, which its config.json gives no place to.")
     for name, (shape, types) in expected.items():
@@ -212,6 +216,8 @@ def settle(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]
         log.info(
             f"The checkpoint's scales of activations, such as {unused}, go unused: those stay unquantised."
         )
+    if not config.kv_scales and first_kv_scale(tensors.shapes):  # not every config declares them
+        config = dataclasses.replace(config, kv_scales="FP8")
     return _settle_head(*_settle_tables(config, tensors))
 
 

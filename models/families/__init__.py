@@ -53,7 +53,7 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
         config,
         context_length=_longest_context(config),
         quantisation=stored,
-        kv_scales=quantisation.declares_kv_scales(given),
+        kv_scales=quantisation.kv_scale_type(given),
         # A guess, for when there are no tensors to tell.
         fp8_tables=isinstance(stored, Blocks) and bool(stored.scheme(["ple.ple_embedding.ngram_embedding"])),
     )

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array
 
 from hybridserve.models.config import Formats, ModelConfig
@@ -12,7 +13,9 @@ from hybridserve.models.layers.indexer import MeanIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
 from hybridserve.models.parts import AttentionConfig
 from hybridserve.models.pools import Cache, LayerPools
+from hybridserve.models.quantisation import FP8
 from hybridserve.models.sharding import Axis, Extent
+from hybridserve.models.weights import weight
 from hybridserve.pallas_kernels import page_write, paged_attention
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Queries
@@ -20,6 +23,17 @@ from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
 from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blocks
+
+
+def kv_scales_of(module: str, model: ModelConfig, formats: Formats) -> nnx.Param | None:
+    """The scales of a layer's cached keys and values, if the checkpoint has any and the cache is in FP8."""
+    if not model.kv_scales or formats.kv_dtype != FP8:
+        return None
+    if model.kv_scales != "FP8":
+        raise ValueError(
+            f"The checkpoint's KV scales are for {model.kv_scales}, so kv_cache_dtype cannot be fp8."
+        )
+    return weight({f"{module}.k_scale": (1,), f"{module}.v_scale": (1,)}, "float32", dummy_mean=1.0)
 
 
 class Attention(Layer):
@@ -38,6 +52,7 @@ class Attention(Layer):
         queries = Axis("attention heads", config.heads, config.head_dim)
         keys = Axis("KV heads", config.kv_heads, config.head_dim)
         sizes = formats.layout.held(queries), formats.layout.held(keys), config.head_dim, formats.page_size
+        self.kv_scales = kv_scales_of(name, model, formats)
         self.shape = AttentionShape(
             *sizes,
             formats.dtype,
@@ -47,6 +62,7 @@ class Attention(Layer):
             gated=config.gated,
             normed=config.qk_norm,
             rotated=2 * len(config.rope.frequencies) if config.rope else 0,
+            scaled=self.kv_scales is not None,
         )
         widths: dict[str, Extent] = {
             f"{name}.q_proj": queries.times(config.head_dim * (1 + config.gated)),
@@ -116,7 +132,8 @@ class Attention(Layer):
     def _project(self, x: SublayerInput, kernels: Kernels) -> Qkv:
         # XLA drops the split and the join, unless only some parts are quantised and so lie out of order.
         values = jnp.concatenate(self.qkv.parts(x, kernels), axis=-1)
-        return Qkv(values, self.shape.heads, self.shape.head_dim, self.shape.gated)
+        scales = None if self.kv_scales is None else self.kv_scales[...]
+        return Qkv(values, self.shape.heads, self.shape.head_dim, self.shape.gated, scales)
 
     def _write(self, qkv: Qkv, pages: Array, batch: ForwardBatch) -> tuple[Array, Queries]:
         norms = rotation = None

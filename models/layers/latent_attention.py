@@ -4,12 +4,14 @@ No head's keys or values are ever made. Queries go into the latent space instead
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Layer, Mixed
+from hybridserve.models.layers.attention import kv_scales_of
 from hybridserve.models.layers.basic import RMSNorm, SublayerInput
 from hybridserve.models.layers.indexer import GatedIndexer, gathered_scratch
 from hybridserve.models.layers.linear import Linear
@@ -37,6 +39,7 @@ class LatentAttention(Layer):
         heads = Axis("attention heads", config.heads)
         sizes = formats.layout.held(heads), config.latent_dim, config.extra_dim, formats.page_size
         self.shape = LatentShape(*sizes, formats.dtype, formats.kv_dtype, formats.window, first)
+        self.kv_scales = kv_scales_of(name, model, formats)
         inputs: dict[str, Extent] = {f"{name}.kv_a_proj_with_mqa": config.latent_dim + config.extra_dim}
         if rank:
             inputs[f"{name}.q_a_proj"] = rank
@@ -78,9 +81,8 @@ class LatentAttention(Layer):
         entries, *narrowed = self.narrow.parts(x, batch.kernels)
         pools = pools.put("latent", self._write(entries, pools["latent"], batch))
         source = self.q_norm(narrowed[0]) if narrowed else x.normed
-        q, extra = jnp.split(
-            self.queries(source, batch.kernels).reshape(len(x), heads, -1), [config.key_dim], axis=-1
-        )
+        queries = self._scaled(self.queries(source, batch.kernels), jnp.multiply)
+        q, extra = jnp.split(queries.reshape(len(x), heads, -1), [config.key_dim], axis=-1)
         to_keys, to_values = jnp.split(
             self.expand[...].reshape(heads, -1, config.latent_dim), [config.key_dim], axis=1
         )
@@ -100,7 +102,7 @@ class LatentAttention(Layer):
             )
         else:
             out = batch.kernels(latent_attention.OP, self.shape)(pages, q, extra, batch.rows, table)
-        out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
+        out = self._scaled(product("thl,hvl->thv", out, to_values), jnp.multiply).astype(x.dtype)
         return Mixed(self.out(out.reshape(len(x), -1), batch.kernels, x.residual), pools, blocks)
 
     def record(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> LayerPools:
@@ -112,13 +114,15 @@ class LatentAttention(Layer):
     def commit(self, pools: LayerPools, windows: Windows, kernels: Kernels) -> LayerPools:
         return self.indexer.open_block.commit(pools, windows) if self.indexer else pools
 
+    def _scaled(self, x: Array, apply: Callable[[Array, Array], Array]) -> Array:
+        """An entry is both key and value, so as in vLLM only the keys' scale counts."""
+        return x if self.kv_scales is None else apply(x, self.kv_scales[...][0]).astype(x.dtype)
+
     def _write(self, entries: Float[Array, "T latent+extra"], pages: Array, batch: ForwardBatch) -> Array:
         latent, extra = jnp.split(entries, [self.config.latent_dim], axis=-1)
         padding = jnp.zeros((len(entries), self.shape.page[2] - entries.shape[1]), entries.dtype)
-        padded, shape = (
-            jnp.concatenate([self.latent_norm(latent), extra, padding], axis=-1),
-            self.shape.as_written,
-        )
+        padded = jnp.concatenate([self.latent_norm(latent), extra, padding], axis=-1)
+        padded, shape = self._scaled(padded, jnp.divide), self.shape.as_written
         write = batch.kernels(page_write.OP, shape)
         written: Array = write(
             pages, Qkv(padded, shape.heads, shape.head_dim), None, None, batch.rows, batch.table

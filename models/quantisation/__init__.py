@@ -13,7 +13,7 @@ from hybridserve.models.quantisation.scheme import FP8, Quantisation, Scheme
 from hybridserve.models.quantisation.section import Section
 from hybridserve.utils.checks import read_json
 
-__all__ = ["FP8", "SIDE_FILES", "Quantisation", "Scheme", "declares_kv_scales", "read", "with_side_file"]
+__all__ = ["FP8", "SIDE_FILES", "Quantisation", "Scheme", "kv_scale_type", "read", "with_side_file"]
 
 SIDE_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 """They may hold the format in place of config.json, or add to what that says."""
@@ -44,9 +44,13 @@ def read(given: Any) -> Quantisation | None:
     return _READERS[method](Section(config.values, f"The {method} checkpoint's {_KEY}"))
 
 
-def declares_kv_scales(given: Any) -> bool:
-    """Whether a `quantization_config` says that the checkpoint has scales for an FP8 cache."""
-    return isinstance(given, dict) and bool(given.get("kv_cache_quant_algo") or given.get("kv_cache_scheme"))
+def kv_scale_type(given: Any) -> str | None:
+    """The type of cache for which a `quantization_config` declares scales, such as FP8 or INT8."""
+    config = _flattened(Section(given or {}, _KEY))
+    declared = config.get("kv_cache_quant_algo") or config.get("kv_cache_scheme")
+    if isinstance(declared, dict):
+        return f"{'FP' if declared.get('type', 'float') == 'float' else 'INT'}{declared.get('num_bits', 8)}"
+    return str(declared).upper() if declared else None
 
 
 def with_side_file(config: dict[str, Any], folder: Path) -> dict[str, Any]:
