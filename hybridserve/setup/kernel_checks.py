@@ -20,7 +20,7 @@ _CONTEXT_SCALE = 5
 
 def checks_of(op: Op[Any], backend: Backend, shape: Any) -> list[tuple[Any, Scenario]]:
     if op.gpu_checks and backend.is_on_a_gpu:
-        return op.gpu_checks(shape)
+        return op.gpu_checks(shape, backend.gpu)
     return [(shape, DECODES), (shape, MIXED)] if op.applies_to(shape, DECODES) else [(shape, MIXED)]
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from hybridserve.pallas_kernels.common.examples import DECODES, Scenario, crowded
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.shapes import ConvShape
 
@@ -40,7 +41,7 @@ def _work(shape: ConvShape, scenario: Scenario) -> Work:
     )
 
 
-def gpu_checks(shape: ConvShape) -> list[tuple[ConvShape, Scenario]]:
+def gpu_checks(shape: ConvShape, gpu: Gpu) -> list[tuple[ConvShape, Scenario]]:
     return [(shape, DECODES), (shape, crowded(256))]
 
 

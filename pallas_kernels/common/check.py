@@ -34,7 +34,7 @@ def compare(op: Op[Any], backend: Backend, shape: Any, scenario: Scenario) -> Ke
     The example is NaN wherever the op must not look, so a stray read shows as a NaN that the
     reference lacks, and a stray write as a number where it has NaN.
     """
-    shape = op.as_served(shape, backend.name) if op.as_served else shape
+    shape = op.as_served(shape, backend) if op.as_served else shape
     scenario = scenario.widened(shape.window, op.serves)
     args = op.example(shape, scenario)
     reference = op.implementation(Backend("reference"))

@@ -4,6 +4,7 @@ Pallas uses that instruction only where there is no TMA. Asking Mosaic for it by
 generation the same code, so that a Hopper GPU can check it.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -54,7 +55,7 @@ class AsyncCopies:
         """Starts each (source, target), once every warp has finished with the targets.
 
         A source is in bounds, and each of its rows starts at a multiple of 16 bytes. Either the target is a
-        matrix, swizzled in tiles of 8 rows, or both are plain and contiguous.
+        matrix, swizzled in tiles of 8 rows, or it is plain. Plain matrices may have gaps between their rows.
         """
         if not self._interpreted:
             plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
@@ -139,18 +140,37 @@ def _copy_swizzled(launch: Any, source: Any, target: Any, swizzle: int, tile: tu
 
 
 def _copy_plain(source: Any, target: Any) -> None:
-    """Mosaic's own needs a multiple of 128 numbers."""
-    shape, (strides, _offset) = source.type.shape, source.type.get_strides_and_offset()
-    size = math.prod(shape) * mgpu_utils.bitwidth(source.type.element_type) // 8
-    if strides != mgpu_utils.get_contiguous_strides(shape) or shape != target.type.shape or size % _BYTES:
+    """Mosaic's own needs contiguous arrays of a multiple of 128 numbers."""
+    shape, itemsize = source.type.shape, mgpu_utils.bitwidth(source.type.element_type) // 8
+    strides = [ref.type.get_strides_and_offset()[0] for ref in (target, source)]
+    if all(each == mgpu_utils.get_contiguous_strides(shape) for each in strides):
+        shape, strides = [1, math.prod(shape)], [[0, 1], [0, 1]]
+    is_matrix = len(shape) == 2 and all(
+        step == 1 and pitch * itemsize % _BYTES == 0 for pitch, step in strides
+    )
+    if not is_matrix or source.type.shape != target.type.shape or shape[1] * itemsize % _BYTES:
         raise ValueError(f"cp.async cannot copy {source.type} to {target.type}.")
-    byte, word = ir.IntegerType.get_signless(8), ir.IntegerType.get_signless(32)
-    in_shared = mgpu_utils.memref_ptr(target)
+
+    # The threads lie `across` a row, and move over the matrix together.
+    (rows, columns), word = (shape[0], shape[1] * itemsize // _BYTES), ir.IntegerType.get_signless(32)
+    across = min(pl.next_power_of_2(columns), _THREADS)
+    thread = arith.remui(mgpu.thread_idx(), mgpu.c(_THREADS, word))
+    own = arith.divui(thread, mgpu.c(across, word)), arith.remui(thread, mgpu.c(across, word))
     in_global = llvm.addrspacecast(llvm.PointerType.get(address_space=1), mgpu_utils.memref_ptr(source))
-    own = arith.muli(arith.remui(mgpu.thread_idx(), mgpu.c(_THREADS, word)), mgpu.c(_BYTES, word))
-    for first in range(0, size, _THREADS * _BYTES):
-        offset = arith.addi(own, mgpu.c(first, word))
-        with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, offset, mgpu.c(size, word))):
-            to, of = (mgpu_utils.getelementptr(start, [offset], byte) for start in (in_shared, in_global))
-            nvvm.cp_async_shared_global(to, of, _BYTES, nvvm.LoadCacheModifierKind.CG)
+    steps = [(pitch * itemsize, _BYTES) for pitch, _ in strides]
+    to, of = (
+        _advanced(start, mgpu_utils.dyn_dot(own, [mgpu.c(step, word) for step in each]))
+        for start, each in zip((mgpu_utils.memref_ptr(target), in_global), steps, strict=True)
+    )
+    for row, column in itertools.product(range(0, rows, _THREADS // across), range(0, columns, across)):
+        left = mgpu.c(rows - row, word), mgpu.c(columns - column, word)
+        is_inside = (arith.cmpi(arith.CmpIPredicate.ult, *each) for each in zip(own, left, strict=True))
+        offsets = [row * pitch + column * _BYTES for pitch, _ in steps]
+        with mgpu.when(arith.andi(*is_inside)):
+            ends = _advanced(to, mgpu.c(offsets[0], word)), _advanced(of, mgpu.c(offsets[1], word))
+            nvvm.cp_async_shared_global(*ends, _BYTES, nvvm.LoadCacheModifierKind.CG)
     nvvm.cp_async_commit_group()
+
+
+def _advanced(pointer: Any, count: Any) -> Any:
+    return mgpu_utils.getelementptr(pointer, [count], ir.IntegerType.get_signless(8))

@@ -26,6 +26,7 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.common.columns import Columns, View
 from hybridserve.pallas_kernels.common.examples import DECODES, ExampleRow, Scenario, crowded
 from hybridserve.pallas_kernels.common.gates import Gates
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
 _CHECKED_NUMBERS = 3 << 25
@@ -86,7 +87,7 @@ def gated_inputs(
     return q, k, v, Gates(step, strength, log_rate, step_bias)
 
 
-def gpu_checks(shape: RecurrentShape) -> list[tuple[RecurrentShape, Scenario]]:
+def gpu_checks(shape: RecurrentShape, gpu: Gpu) -> list[tuple[RecurrentShape, Scenario]]:
     """For decode and verify. Large states get fewer rows, since a reference may hold a state for each."""
     rows = min(max(_CHECKED_NUMBERS // int(np.prod(shape.state)) // 32 * 32, 32), 256)
     return [(shape, DECODES), (shape, crowded(rows))]

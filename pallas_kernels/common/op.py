@@ -64,13 +64,13 @@ class Op[Shape]:
     """The kinds of row whose output is defined. At every other token it is arbitrary."""
     live_outputs: Callable[[Scenario], np.ndarray] | None = None
     """Where the output is defined, if it does not lie along the step's token axis."""
-    as_served: Callable[[Shape, BackendName], Shape] | None = None
+    as_served: Callable[[Shape, Backend], Shape] | None = None
     """The shape that a back end computes when it is given this one, if that can differ."""
     gpu_only: bool = False
     """Whether it only saves a GPU's launches or traffic. It then has no `tpu`, and a TPU runs `xla`."""
     hopper_only: bool = False
     """Whether it gains only with `wgmma`. On other GPUs `xla` is then its proper form, and no fallback."""
-    gpu_checks: Callable[[Shape], list[tuple[Shape, Scenario]]] | None = None
+    gpu_checks: Callable[[Shape, Gpu], list[tuple[Shape, Scenario]]] | None = None
     """What start-up checks on a GPU, if the kernel takes other paths at other sizes of a step."""
 
     def applies_to(self, shape: Any, scenario: Scenario) -> bool:

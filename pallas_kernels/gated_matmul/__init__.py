@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hybridserve.pallas_kernels.common.examples import Scenario, prefill, random_weights
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
 
@@ -53,7 +54,7 @@ def _live_outputs(scenario: Scenario) -> np.ndarray:
     return np.ones(_tokens(scenario), bool)
 
 
-def _gpu_checks(shape: ProjectionShape) -> list[tuple[ProjectionShape, Scenario]]:
+def _gpu_checks(shape: ProjectionShape, gpu: Gpu) -> list[tuple[ProjectionShape, Scenario]]:
     """Enough tiles that blocks go on to a second, with the ring and the barriers as the first left them."""
     return [(shape, prefill(6 * TILE))]
 

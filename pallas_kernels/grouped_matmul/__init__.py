@@ -21,8 +21,8 @@ in `out`. A matrix has one of three forms:
 Four-bit weights, and eight-bit ones without `scales`, may have `row_scales`: float32 [G, N], which multiply
 the float32 sums.
 
-With `activations`, an `Fp8Activations`, the rows are quantised too, and the GPU's kernel multiplies in FP8.
-The other back ends would gain nothing by that, so they leave the rows as they are.
+With `activations`, an `Fp8Activations`, the rows are quantised too, and Hopper's kernel multiplies in FP8.
+The other kernels and back ends leave the rows as they are.
 
 `leading`, [M, columns], comes before the product in `out`. It is for a projection that is partly quantised,
 whose whole result would otherwise be copied to join its parts.
@@ -35,10 +35,11 @@ import jax
 import numpy as np
 
 from hybridserve.pallas_kernels.common.examples import Scenario
-from hybridserve.pallas_kernels.common.op import BackendName, Op, Work
+from hybridserve.pallas_kernels.common.gpus import Gpu
+from hybridserve.pallas_kernels.common.op import Backend, Op, Work
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.gpu_paths import path_of, steps_for
-from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, MOST_ROWS
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, tallest_tile
 from hybridserve.pallas_kernels.grouped_matmul.operands import (
     Matrix,
     abstract_matrix,
@@ -58,8 +59,9 @@ def can_multiply_in_fp8(dtype: str, block: tuple[int, int] | None) -> bool:
     return dtype != "float32" and block is not None and not any(side % 64 for side in block)
 
 
-def as_served(shape: MatmulShape, backend: BackendName) -> MatmulShape:
-    return shape if backend in ("gpu", "reference") else dataclasses.replace(shape, fp8_activations=False)
+def as_served(shape: MatmulShape, backend: Backend) -> MatmulShape:
+    in_fp8 = backend.name == "reference" or (backend.name == "gpu" and backend.gpu.wgmma)
+    return shape if in_fp8 else dataclasses.replace(shape, fp8_activations=False)
 
 
 def example_groups(shape: MatmulShape) -> int:
@@ -135,8 +137,9 @@ def _work(shape: MatmulShape, scenario: Scenario) -> Work:
     return Work(2 * rows * shape.outputs * shape.inputs, weights + rows * row_bytes)
 
 
-def _gpu_checks(shape: MatmulShape) -> list[tuple[MatmulShape, Scenario]]:
-    steps = steps_for(lambda rows: {path_of(shape, rows, row_tile(rows, 1, FEWEST_ROWS, MOST_ROWS))})
+def _gpu_checks(shape: MatmulShape, gpu: Gpu) -> list[tuple[MatmulShape, Scenario]]:
+    tallest = tallest_tile(gpu, abstract_matrix(shape))
+    steps = steps_for(lambda rows: {path_of(shape, rows, row_tile(rows, 1, FEWEST_ROWS, tallest), gpu)})
     return [(shape, step) for step in steps]
 
 

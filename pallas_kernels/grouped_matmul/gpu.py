@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.gpus import Gpu
-from hybridserve.pallas_kernels.common.mosaic_gpu import needs_hopper
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
-from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
-from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import Plan, run_kernel
+from hybridserve.pallas_kernels.grouped_matmul import gpu_mma, gpu_wgmma
+from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import RUN, SHARE
+from hybridserve.pallas_kernels.grouped_matmul.gpu_padding import as_served
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs, quantise
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import Plan
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import (
     FEWEST_ROWS,
     MOST_OUTPUTS,
@@ -16,6 +17,8 @@ from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import (
     WGMMA_ROWS,
     Launch,
     choose_tiling,
+    output_multiple,
+    tallest_tile,
 )
 from hybridserve.pallas_kernels.grouped_matmul.operands import (
     FP8,
@@ -23,7 +26,9 @@ from hybridserve.pallas_kernels.grouped_matmul.operands import (
     Fp8Activations,
     Matrix,
     Nonlinearity,
+    abstract_matrix,
     after,
+    result_dtype,
 )
 from hybridserve.pallas_kernels.grouped_matmul.visits import plan_visits, row_tile
 
@@ -32,15 +37,17 @@ TILES = {"most_rows": (MOST_ROWS, 64), "most_outputs": (MOST_OUTPUTS, 128)}
 
 
 def unsupported(shape: MatmulShape, gpu: Gpu) -> str | None:
-    if reason := needs_hopper(gpu):
-        return reason
     if shape.dtype not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16, since the matrix unit would round {shape.dtype}"
-    if shape.is_four_bit or shape.row_scales or shape.float32_results:
-        return "has no form for four-bit weights, row scales or float32 results"
-    outputs, inputs = shape.block or (shape.outputs, shape.inputs)
-    if outputs % WGMMA_ROWS or inputs % WGMMA_ROWS:
-        return f"needs weights in blocks of a multiple of {WGMMA_ROWS} each way, not {outputs}x{inputs}"
+    if shape.block and shape.is_four_bit and shape.block[1] % SHARE:
+        return f"needs groups of a multiple of {SHARE} weights, not {shape.block[1]}"
+    matrix, outputs, inputs = abstract_matrix(shape), shape.outputs, shape.inputs
+    if shape.block and not shape.is_four_bit:
+        outputs, inputs = shape.block
+    multiple = output_multiple(matrix, gpu)
+    if outputs < WGMMA_ROWS or outputs % multiple or inputs % RUN:
+        wanted = f"a multiple of {multiple} outputs, at least {WGMMA_ROWS}, and of {RUN} inputs"
+        return f"needs weights, or blocks of eight-bit ones, with {wanted}, not {outputs}x{inputs}"
     return None
 
 
@@ -52,18 +59,21 @@ def run(
     results: Float32Results | None = None,
     *,
     interpret: bool,
+    gpu: Gpu,
     most_rows: int = TILES["most_rows"][0],
     most_outputs: int = TILES["most_outputs"][0],
 ) -> Array:
     rows, (groups, outputs, _) = len(x), matrix.weights.shape
-    weights, scales, x = in_whole_blocks(matrix.weights, matrix.scales, x, WGMMA_ROWS)
-    matrix, tile = Matrix(weights, scales, matrix.activations), row_tile(rows, groups, FEWEST_ROWS, most_rows)
-    launch = Launch(tile, most_outputs, x.dtype, interpret)
+    matrix = as_served(matrix, gpu, output_multiple(matrix, gpu))
+    x = jnp.pad(x, ((0, 0), (0, matrix.inputs - x.shape[1])))
+    tile = row_tile(rows, groups, FEWEST_ROWS, min(most_rows, tallest_tile(gpu, matrix)))
+    launch = Launch(tile, most_outputs, result_dtype(x, results), gpu, interpret)
     if groups == 1:
         margin = 0 if leading is None else leading.shape[1]
         out: Array = multiply(matrix, None, Inputs(x), None, launch, margin=margin).values
-        if leading is not None and out.shape[1] > weights.shape[1]:
-            return out.at[:rows, :margin].set(leading)[:rows, : margin + outputs]  # XLA does this in place
+        if leading is not None and out.shape[1] > matrix.weights.shape[1]:
+            out = out.at[:rows, :margin].set(leading.astype(out.dtype))  # XLA does this in place
+            return out[:rows, : margin + outputs]
         return after(leading, out[:rows, :outputs])
     # Each group's rows are gathered into whole tiles. `grouped_mlp` sorts them so to begin with.
     visits = plan_visits(sizes, rows + tile, tile, 1)
@@ -90,11 +100,13 @@ def multiply(
     If the kernel can, it leaves `margin` columns unwritten before the product's. Otherwise there are none.
     """
     rows = len(x.values) + -len(x.values) % launch.rows
+    tiling = choose_tiling(matrix, rows // launch.rows, launch, nonlinearity, then)
+    run_kernel = (gpu_wgmma if tiling.wgmma else gpu_mma).run_kernel
     if matrix.activations is None:
-        x = Inputs(jnp.pad(x.values, ((0, rows - len(x.values)), (0, 0))))
+        if tiling.wgmma or rows > launch.rows:  # `mma` copies only the rows that a lone tile has
+            x = Inputs(jnp.pad(x.values, ((0, rows - len(x.values)), (0, 0))))
     elif x.scales is None:
         x = quantise(x.values, rows, matrix.activations, launch.interpret)
-    tiling = choose_tiling(matrix, rows // launch.rows, launch, nonlinearity, then)
     dtype = FP8 if tiling.quantises else jnp.float32 if then else launch.dtype
     if tiling.splits == 1:
         tiling = tiling.with_margin(margin)

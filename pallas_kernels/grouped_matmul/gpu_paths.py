@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable
 
 from hybridserve.pallas_kernels.common.examples import Scenario, padded
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import MOST_OUTPUTS, Launch, Tiling, choose_tiling
 from hybridserve.pallas_kernels.grouped_matmul.operands import (
@@ -19,12 +20,13 @@ def path_of(
     shape: MatmulShape,
     rows: int,
     tile: int,
+    gpu: Gpu,
     nonlinearity: Nonlinearity | None = None,
     then: Fp8Activations | None = None,
 ) -> Tiling:
     """The tiling for these rows. Any number of splits over one takes the same path, so all count as two."""
     matrix = abstract_matrix(shape)
-    launch = Launch(tile, MOST_OUTPUTS, shape.dtype, interpret=False)
+    launch = Launch(tile, MOST_OUTPUTS, shape.dtype, gpu, interpret=False)
     tiling = choose_tiling(matrix, -(-rows // tile), launch, nonlinearity, then)
     return dataclasses.replace(tiling, splits=min(tiling.splits, 2))
 

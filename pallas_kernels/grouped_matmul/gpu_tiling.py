@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from hybridserve.pallas_kernels.common.mosaic_gpu import core_count
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of
 from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, Matrix, Nonlinearity
 
@@ -15,6 +15,10 @@ WGMMA_ROWS = 64
 FEWEST_ROWS = 8
 """Of its right operand."""
 MOST_ROWS, MOST_OUTPUTS = 128, 256
+_MOST_MMA_ROWS = 64
+"""A warp's 64 outputs of so many rows fill half of its registers."""
+_FEW_ROWS = 16
+"""A tile of no more is bound by reading and unpacking its weights."""
 _WIDEST = 128
 _NARROWEST_COPY = 16
 """The 16-bit columns that the smallest swizzle spans."""
@@ -31,13 +35,14 @@ class Launch(NamedTuple):
     """Of a tile."""
     most_outputs: int
     dtype: jax.typing.DTypeLike
-    """The model's."""
+    """Of the results."""
+    gpu: Gpu
     interpret: bool
 
     @property
     def cores(self) -> int:
         """The interpreter runs blocks one after another, so more would only cost time."""
-        return 1 if self.interpret else core_count()
+        return 1 if self.interpret else self.gpu.cores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +53,15 @@ class Tiling:
     parts: int
     """A gate and what it gates, or else neighbouring outputs. Each has a sum of its own."""
     inputs: int
-    """Of one step, which lies within one block of scales."""
+    """Of one step. For eight-bit weights it lies within one block of scales."""
     splits: int
     """How many blocks share a tile's steps, each writing a sum of its own."""
     rows_on_left: bool
     """Whether the rows are `wgmma`'s left operand, and so what the warpgroups divide. Otherwise the weights
     are. Only the right operand may have as few as 8 rows, and only the left may be widened in registers.
     """
+    wgmma: bool = True
+    """Whether Hopper's kernel multiplies. Otherwise `mma` does, with the weights on the left."""
     nonlinearity: Nonlinearity | None = None
     quantises: bool = False
     """Whether a tile's results are stored in FP8, as one block of the next matmul's inputs."""
@@ -86,6 +93,25 @@ class Tiling:
         return (WGMMA_ROWS, self.width) if self.rows_on_left else (self.rows, self.width // self.consumers)
 
 
+def has_wgmma_form(matrix: Matrix, gpu: Gpu) -> bool:
+    return gpu.wgmma and matrix.nibbles is None and matrix.row_scales is None
+
+
+def output_multiple(matrix: Matrix, gpu: Gpu) -> int:
+    """The `mma` kernel's tiles may overlap, as long as their scales start at a multiple of 16 bytes."""
+    return WGMMA_ROWS if matrix.has_block_scales or has_wgmma_form(matrix, gpu) else 16
+
+
+def tallest_tile(gpu: Gpu, *matrices: Matrix) -> int:
+    """The most rows in a tile that all of these can multiply."""
+    return MOST_ROWS if all(has_wgmma_form(matrix, gpu) for matrix in matrices) else _MOST_MMA_ROWS
+
+
+def blocks_per_core(rows: int) -> int:
+    """Of the `mma` kernel, whose registers allow this many."""
+    return 3 if rows <= _FEW_ROWS else 2
+
+
 def choose_tiling(
     matrix: Matrix,
     visits: int,
@@ -94,17 +120,18 @@ def choose_tiling(
     then: Fp8Activations | None,
 ) -> Tiling:
     """The tiling has the nonlinearity, and quantises for the next matmul, only where that is the faster."""
+    tiling_with = _wgmma_tiling if has_wgmma_form(matrix, launch.gpu) else _mma_tiling
     if nonlinearity:
-        fused = _tiling(matrix, visits, launch, nonlinearity)
+        fused = tiling_with(matrix, visits, launch, nonlinearity)
         # Widened weights take the registers that a second sum would need.
         crowded = fused.gated and not fused.rows_on_left and launch.rows > WGMMA_ROWS
-        if fused.splits < _FEWEST_GATED_SPLITS and not crowded:
+        if fused.splits < _FEWEST_GATED_SPLITS * (1 if fused.wgmma else 2) and not crowded:
             quantises = bool(then and matrix.activations) and then == Fp8Activations(fused.width)
             return dataclasses.replace(fused, splits=1, quantises=quantises)
-    return _tiling(matrix, visits, launch, None)
+    return tiling_with(matrix, visits, launch, None)
 
 
-def _tiling(matrix: Matrix, visits: int, launch: Launch, nonlinearity: Nonlinearity | None) -> Tiling:
+def _wgmma_tiling(matrix: Matrix, visits: int, launch: Launch, nonlinearity: Nonlinearity | None) -> Tiling:
     weights, scales, activations = matrix.weights, matrix.scales, matrix.activations
     parts = nonlinearity.parts if nonlinearity else 1
     outputs, inputs = weights.shape[1] // parts, weights.shape[2]
@@ -120,8 +147,32 @@ def _tiling(matrix: Matrix, visits: int, launch: Launch, nonlinearity: Nonlinear
     # A tile twice as wide reads its rows half as often, which pays once every core has several.
     if rows_on_left and parts == 1 and 2 * width <= launch.most_outputs and outputs % (2 * width) == 0:
         parts += tiles >= 4 * launch.cores
-    # A small batch has too few tiles to fill the device, so its inputs are split between cores.
     steps = inputs // step
-    most_splits = max(1, min(launch.cores // tiles, steps // _FEWEST_STEPS))
-    splits = max(count for count in range(1, most_splits + 1) if steps % count == 0)
-    return Tiling(launch.rows, width, parts, step, splits, rows_on_left, nonlinearity)
+    splits = max(
+        count for count in range(1, _most_splits(launch.cores, tiles, steps) + 1) if steps % count == 0
+    )
+    return Tiling(launch.rows, width, parts, step, splits, rows_on_left, nonlinearity=nonlinearity)
+
+
+def _mma_tiling(matrix: Matrix, visits: int, launch: Launch, nonlinearity: Nonlinearity | None) -> Tiling:
+    parts, is_short = nonlinearity.parts if nonlinearity else 1, launch.rows <= _FEW_ROWS
+    outputs, blocks = matrix.weights.shape[1] // parts, launch.cores * blocks_per_core(launch.rows)
+    widest = _WIDEST if outputs >= _WIDEST else WGMMA_ROWS
+    if matrix.has_block_scales:
+        widest = math.gcd(block_of(matrix.weights, matrix.scales)[0], widest)
+    width = min(widest, _WIDEST // parts)
+    tiles = visits * -(-outputs // width)
+    # A tile twice as wide reads its rows half as often, which pays if it leaves no core short of blocks.
+    can_widen = outputs >= 2 * width and 2 * width * parts <= launch.most_outputs
+    if can_widen and launch.rows == _MOST_MMA_ROWS and tiles >= 2 * blocks:
+        width, parts = (min(2 * width, widest), 2) if parts == 2 else (width, 2)
+    # Where memory is the bound, a step reads at least 64 bytes of each output's weights.
+    step = math.gcd(matrix.inputs, 128 if matrix.nibbles and is_short else 64)
+    steps = matrix.inputs // step
+    steps_each = -(-steps // _most_splits(blocks, tiles, steps))
+    return Tiling(launch.rows, width, parts, step, -(-steps // steps_each), False, False, nonlinearity)
+
+
+def _most_splits(blocks: int, tiles: int, steps: int) -> int:
+    """A small batch has too few tiles to fill the device, so its inputs are split between blocks."""
+    return max(1, min(blocks // tiles, steps // _FEWEST_STEPS))

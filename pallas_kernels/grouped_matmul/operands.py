@@ -105,6 +105,16 @@ class Matrix(NamedTuple):
         return int(self.weights.shape[-1]) * (2 if self.nibbles else 1)
 
     @property
+    def group_size(self) -> int:
+        """The inputs that share a scale, in a matrix of four-bit weights."""
+        return self.inputs // int(self.scales.shape[-2])
+
+    @property
+    def has_block_scales(self) -> bool:
+        """Whether these are eight-bit weights with a scale for each block."""
+        return self.scales is not None and self.nibbles is None
+
+    @property
     def is_plain(self) -> bool:
         """Whether the weights are stored as the numbers that they stand for."""
         return self.scales is None and self.row_scales is None

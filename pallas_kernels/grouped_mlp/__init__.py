@@ -21,11 +21,12 @@ import numpy as np
 
 from hybridserve.pallas_kernels import grouped_matmul
 from hybridserve.pallas_kernels.common.examples import Scenario, padded
-from hybridserve.pallas_kernels.common.op import BackendName, Op, Work
+from hybridserve.pallas_kernels.common.gpus import Gpu
+from hybridserve.pallas_kernels.common.op import Backend, Op, Work
 from hybridserve.pallas_kernels.common.shapes import MlpShape
 from hybridserve.pallas_kernels.grouped_matmul.gpu_paths import path_of, steps_for
-from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, MOST_OUTPUTS, MOST_ROWS
-from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity, activations_of
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, MOST_OUTPUTS, tallest_tile
+from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity, abstract_matrix, activations_of
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 from hybridserve.pallas_kernels.grouped_mlp.operands import Mlps
 from hybridserve.pallas_kernels.grouped_mlp.tiled_rows import TiledRows
@@ -36,7 +37,7 @@ _LONG_SORT = 1024
 """From this many tokens on, a block of the GPU's sort takes several."""
 
 
-def _as_served(shape: MlpShape, backend: BackendName) -> MlpShape:
+def _as_served(shape: MlpShape, backend: Backend) -> MlpShape:
     gate_up, down = (grouped_matmul.as_served(matmul, backend) for matmul in (shape.gate_up, shape.down))
     return dataclasses.replace(shape, gate_up=gate_up, down=down)
 
@@ -80,17 +81,18 @@ def _work(shape: MlpShape, scenario: Scenario) -> Work:
     return Work(flops, (int(used.sum()) + shape.shared) * stored + moved)
 
 
-def _gpu_checks(shape: MlpShape) -> list[tuple[MlpShape, Scenario]]:
+def _gpu_checks(shape: MlpShape, gpu: Gpu) -> list[tuple[MlpShape, Scenario]]:
     """An example holds only a few groups of real size, so a step over all of them has narrow ones."""
     gate_up, down, groups = shape.gate_up, shape.down, grouped_matmul.example_groups(shape.gate_up)
+    tallest = tallest_tile(gpu, abstract_matrix(gate_up), abstract_matrix(down))
 
     def paths(tokens: int) -> set[Hashable]:
-        rows, tile, sort = tokens, row_tile(tokens, 1, FEWEST_ROWS, MOST_ROWS), None
+        rows, tile, sort = tokens, row_tile(tokens, 1, FEWEST_ROWS, tallest), None
         if shape.chosen:
-            tiled = TiledRows(tokens, shape.chosen, groups, shape.shared)
+            tiled = TiledRows(tokens, shape.chosen, groups, shape.shared, tallest)
             rows, tile, sort = tiled.count, tiled.tile, tokens >= _LONG_SORT
-        first = path_of(gate_up, rows, tile, Nonlinearity(shape.gated), activations_of(down))
-        return {("gate_up", first), ("down", path_of(down, rows, tile)), sort}
+        first = path_of(gate_up, rows, tile, gpu, Nonlinearity(shape.gated), activations_of(down))
+        return {("gate_up", first), ("down", path_of(down, rows, tile, gpu)), sort}
 
     checks = [(shape, step) for step in steps_for(paths)]
     if not shape.chosen:

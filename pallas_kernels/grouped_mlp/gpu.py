@@ -10,10 +10,10 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.shapes import MlpShape
 from hybridserve.pallas_kernels.grouped_matmul import gpu as matmul
-from hybridserve.pallas_kernels.grouped_matmul.blocks import padded_weights
-from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import Plan
+from hybridserve.pallas_kernels.grouped_matmul.gpu_padding import SIDE, as_served
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs
-from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, WGMMA_ROWS, Launch
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import Plan
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, Launch, tallest_tile
 from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
 from hybridserve.pallas_kernels.grouped_mlp.gpu_sort import Sorting, sort
@@ -36,16 +36,18 @@ def run(
     residual: Array | None = None,
     *,
     interpret: bool,
+    gpu: Gpu,
     most_rows: int = TILES["most_rows"][0],
     most_outputs: int = TILES["most_outputs"][0],
 ) -> Array:
     (tokens, hidden), groups = x.shape, len(mlps.down.weights)
-    gate_up, down = _in_whole_blocks(mlps)
-    shared_gate_up, shared_down = _in_whole_blocks(shared) if shared else (None, None)
-    x, residual = jax.tree.map(lambda rows: jnp.pad(rows, ((0, 0), (0, -hidden % WGMMA_ROWS))), (x, residual))
+    gate_up, down = _as_served(mlps, gpu)
+    most_rows = min(most_rows, tallest_tile(gpu, gate_up, down))
+    shared_gate_up, shared_down = _as_served(shared, gpu) if shared else (None, None)
+    x, residual = jax.tree.map(lambda rows: jnp.pad(rows, ((0, 0), (0, -hidden % SIDE))), (x, residual))
 
     def through_mlps(rows: Inputs, plan: Plan | None, tile: int) -> Array:
-        launch = Launch(tile, most_outputs, x.dtype, interpret)
+        launch = Launch(tile, most_outputs, x.dtype, gpu, interpret)
         inner = matmul.multiply(
             gate_up, shared_gate_up, rows, plan, launch, mlps.nonlinearity, down.activations
         )
@@ -61,14 +63,5 @@ def run(
     return weighted_sum(results, places, routing, sorting.shared, residual, interpret)[:, :hidden]
 
 
-def _in_whole_blocks(mlps: Mlps) -> tuple[Matrix, Matrix]:
-    """This changes only a tiny model's weights. A gate and what it gates are padded apart."""
-
-    def padded(matrix: Matrix, parts: int) -> Matrix:
-        groups = len(matrix.weights)
-        apart = jax.tree.map(lambda array: array.reshape(groups * parts, -1, array.shape[2]), matrix[:2])
-        whole = padded_weights(apart[0], apart[1], WGMMA_ROWS)
-        weights, scales = jax.tree.map(lambda array: array.reshape(groups, -1, array.shape[2]), whole)
-        return Matrix(weights, scales, matrix.activations)
-
-    return padded(mlps.gate_up, mlps.nonlinearity.parts), padded(mlps.down, 1)
+def _as_served(mlps: Mlps, gpu: Gpu) -> tuple[Matrix, Matrix]:
+    return as_served(mlps.gate_up, gpu, parts=mlps.nonlinearity.parts), as_served(mlps.down, gpu)

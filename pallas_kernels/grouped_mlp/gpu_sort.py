@@ -20,8 +20,8 @@ from jaxtyping import Array, Float, Int
 from hybridserve.pallas_kernels.common.gpu_layouts import LANES, WARPS, warp_per_row
 from hybridserve.pallas_kernels.common.mosaic_gpu import compiler_params, interpret_params, load, store
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.grouped_matmul.gpu_kernel import Plan
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs, in_runs, read_row, room_for
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import Plan
 from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations
 from hybridserve.pallas_kernels.grouped_mlp.tiled_rows import TiledRows
 

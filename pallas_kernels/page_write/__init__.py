@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common.examples import MIXED, Scenario, decodes
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Queries, Rotation
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
@@ -69,7 +70,7 @@ def _work(shape: AttentionShape, scenario: Scenario) -> Work:
     return Work(0, channels * (shape.heads * sizes[0] + shape.kv_heads * sum(sizes)))
 
 
-def _gpu_checks(shape: AttentionShape) -> list[tuple[AttentionShape, Scenario]]:
+def _gpu_checks(shape: AttentionShape, gpu: Gpu) -> list[tuple[AttentionShape, Scenario]]:
     """A lone row's queries are taken a token at a time, whatever its window."""
     return [(shape, decodes(7)), (shape, MIXED)]
 

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.qkv import Qkv, Queries
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
@@ -46,7 +47,7 @@ def _work(shape: AttentionShape, scenario: Scenario) -> Work:
     )
 
 
-def _gpu_checks(shape: AttentionShape) -> list[tuple[AttentionShape, Scenario]]:
+def _gpu_checks(shape: AttentionShape, gpu: Gpu) -> list[tuple[AttentionShape, Scenario]]:
     """One context has more pieces than the merge loads at once."""
     rows = *DECODES.rows, ExampleRow("decode", 1, 500)
     return [(shape, dataclasses.replace(DECODES, rows=rows)), (shape, MIXED)]

@@ -17,6 +17,7 @@ from hybridserve.pallas_kernels.common import linear_recurrence
 from hybridserve.pallas_kernels.common.columns import Columns, View
 from hybridserve.pallas_kernels.common.examples import DECODES, Scenario
 from hybridserve.pallas_kernels.common.gates import GatedNorm
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 
@@ -39,10 +40,10 @@ def _work(shape: RecurrentShape, scenario: Scenario) -> Work:
     return Work(*linear_recurrence.least_work(shape, scenario.of_kind("decode")))
 
 
-def _gpu_checks(shape: RecurrentShape) -> list[tuple[RecurrentShape, Scenario]]:
+def _gpu_checks(shape: RecurrentShape, gpu: Gpu) -> list[tuple[RecurrentShape, Scenario]]:
     """With a norm, DECODES takes whole heads, so a step of 16 rows stands for the middle sizes."""
     middle = dataclasses.replace(DECODES, padded_tokens=16, padded_rows=16)
-    return linear_recurrence.gpu_checks(shape) + [(shape, middle)] * (shape.rule != "mamba2")
+    return linear_recurrence.gpu_checks(shape, gpu) + [(shape, middle)] * (shape.rule != "mamba2")
 
 
 OP = Op("recurrent_decode", _example, _work, serves=("decode",), gpu_checks=_gpu_checks)

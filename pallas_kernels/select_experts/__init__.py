@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from hybridserve.pallas_kernels.common.examples import MIXED, Scenario, padded
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Op, Work
 from hybridserve.pallas_kernels.common.shapes import RouterShape
 
@@ -36,7 +37,7 @@ def _work(shape: RouterShape, scenario: Scenario) -> Work:
     return Work(2 * tokens * shape.experts * shape.hidden, (tokens + shape.experts) * shape.hidden * itemsize)
 
 
-def _gpu_checks(shape: RouterShape) -> list[tuple[RouterShape, Scenario]]:
+def _gpu_checks(shape: RouterShape, gpu: Gpu) -> list[tuple[RouterShape, Scenario]]:
     """A block takes one, two or four tokens."""
     return [(shape, scenario) for scenario in (padded(1), padded(2), MIXED)]
 

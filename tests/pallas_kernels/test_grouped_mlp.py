@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import jax
@@ -11,11 +12,11 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario, padded
+from hybridserve.pallas_kernels.common.gpus import H100, Gpu
 from hybridserve.pallas_kernels.common.op import Backend
-from hybridserve.pallas_kernels.common.shapes import MatmulShape, MlpShape
-from hybridserve.pallas_kernels.grouped_matmul import example_groups
-from hybridserve.pallas_kernels.grouped_matmul import gpu as gpu_matmul
-from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs
+from hybridserve.pallas_kernels.common.shapes import MlpShape
+from hybridserve.pallas_kernels.grouped_matmul import example_groups, gpu_mma, gpu_wgmma
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import Grid, room_for_results
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import Launch
 from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity, abstract_matrix
 from hybridserve.pallas_kernels.grouped_mlp import OP, gpu
@@ -27,9 +28,10 @@ from hybridserve.setup.kernel_checks import checks_of
 from scripts.gpu_dumps import kernels_of
 from tests import deviceless
 from tests.pallas_kernels.checks import assert_matches_reference
+from tests.pallas_kernels.matmul_forms import stored_as
 
 XLA, GPU, TPU = Backend("xla"), Backend("gpu", True), Backend("tpu", True)
-STORED = {"in_fp8": "float8_e4m3fn", "widened": "float8_e4m3fn", "int8": "int8"}
+MMA = Backend("gpu", True, gpu=dataclasses.replace(H100, prefers_mma=True))
 IDLE = Scenario((), 4, 4)
 POISONED = Scenario(
     (ExampleRow("prefill", 3), ExampleRow("prefill", 2, poisoned=True), ExampleRow("prefill", 5)), 12, 4
@@ -37,12 +39,9 @@ POISONED = Scenario(
 
 
 def mlp(groups, hidden, inner, weights="plain", *, dtype="bfloat16", gated=True, **others):
-    def matmul(parts, outputs, inputs):
-        block = None if weights == "plain" else (math.gcd(outputs, 128), math.gcd(inputs, 128))
-        stored = STORED.get(weights, dtype)
-        return MatmulShape(groups, parts * outputs, inputs, dtype, stored, block, weights == "in_fp8")
-
-    return MlpShape(matmul(1 + gated, inner, hidden), matmul(1, hidden, inner), **others)
+    gate_up = stored_as(weights, groups, inner, hidden, dtype)
+    gate_up = dataclasses.replace(gate_up, outputs=(1 + gated) * inner)
+    return MlpShape(gate_up, stored_as(weights, groups, hidden, inner, dtype), **others)
 
 
 CASES = {
@@ -60,20 +59,14 @@ CASES = {
 }
 
 
-NVFP4 = {
-    "weight_dtype": "float4_e2m1fn",
-    "block": (1, 16),
-    "scale_dtype": "float8_e4m3fn",
-    "row_scales": True,
-}
-TINY_NVFP4 = MlpShape(
-    MatmulShape(4, 64, 48, "float32", **NVFP4), MatmulShape(4, 48, 32, "float32", **NVFP4), None, 2, True
-)
+TINY_NVFP4 = mlp(4, 48, 32, "nvfp4", dtype="float32", chosen=2, shared=True)
 
 
 def cases():
-    for backend in XLA, TPU:
+    for backend in XLA, GPU, TPU:
         yield pytest.param(backend, TINY_NVFP4, POISONED, id=f"{backend.name}-tiny_nvfp4")
+    for name in "tiny", "idle", "decodes_in_fp8", "mixed", "relu2_in_fp8", "dense_widened":
+        yield pytest.param(MMA, *CASES[name], id=f"gpu-mma-{name}", marks=pytest.mark.slow)
     for name, (shape, scenario) in CASES.items():
         for backend in (XLA, GPU, TPU) if name in ("tiny", "decodes_in_fp8") else (XLA, GPU):
             marks = () if backend == XLA or name in ("tiny", "decodes_in_fp8") else pytest.mark.slow
@@ -165,26 +158,41 @@ REAL_SHAPES = {
     "nemotron-nano": mlp(128, 2688, 1856, gated=False, chosen=6),
     "27b-fp8": mlp(1, 5120, 17408, "in_fp8"),
 }
+UNPACKED = {
+    "35b-gptq": mlp(256, 2048, 512, "gptq", chosen=8, shared=True),
+    "35b-nvfp4-among-8": mlp(256, 2048, 64, "nvfp4", chosen=8, shared=True),
+    "nemotron-nano-nvfp4": mlp(128, 2688, 1856, "nvfp4", gated=False, chosen=6),
+    "27b-nvfp4": mlp(1, 5120, 17408, "nvfp4"),
+    "27b-awq-among-8": mlp(1, 5120, 2176, "awq", dtype="float16"),
+    "27b-fp8-by-row": mlp(1, 5120, 17408, "fp8_by_row"),
+}
+EVERY_FORM = REAL_SHAPES | UNPACKED
 
 
-@pytest.mark.parametrize("name", REAL_SHAPES)
-def test_the_start_up_check_takes_every_tiling_that_a_bucket_does(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *((name, H100) for name in EVERY_FORM),
+        *((name, Gpu((8, 6), 82)) for name in ("35b-fp8", "35b-gptq", "nemotron-nano", "27b-nvfp4")),
+    ],
+)
+def test_the_start_up_check_takes_every_tiling_that_a_bucket_does(name, target, monkeypatch):
     def tilings(steps):
         taken = set()
 
         def run_kernel(matrix, shared, x, plan, tiling, launch, dtype):
             taken.add((dataclasses.replace(tiling, splits=min(tiling.splits, 2)), dtype))
-            rows, outputs = len(x.values), matrix.weights.shape[1] // (1 + tiling.gated)
-            scales = jnp.zeros((outputs // tiling.width, rows)) if tiling.quantises else None
-            return Inputs(jnp.zeros((tiling.splits, rows, outputs), dtype), scales)
+            out = room_for_results(matrix, Grid.of(matrix, x, tiling), tiling, dtype)
+            return jax.tree.map(jnp.zeros_like, out)
 
-        monkeypatch.setattr(gpu_matmul, "run_kernel", run_kernel)
+        for module in gpu_mma, gpu_wgmma:
+            monkeypatch.setattr(module, "run_kernel", run_kernel)
         for arguments in steps:
-            jax.eval_shape(functools.partial(gpu.run, interpret=False), *arguments)
+            jax.eval_shape(functools.partial(gpu.run, interpret=False, gpu=target), *arguments)
         return taken
 
     monkeypatch.setattr(plgpu, "kernel", kernel_of_zeros)
-    shape, checks = REAL_SHAPES[name], checks_of(OP, Backend("gpu"), REAL_SHAPES[name])
+    shape, checks = EVERY_FORM[name], checks_of(OP, Backend("gpu", gpu=target), EVERY_FORM[name])
     buckets = [bucket for window in (1, 2, 3) for bucket in Buckets(256, 8192, window, few=True).all()]
     served = tilings(abstract_arguments(shape, tokens) for tokens in {bucket.tokens for bucket in buckets})
     checked = tilings(
@@ -216,6 +224,25 @@ def test_gpu_kernels_compile_with_no_spill_and_multiply_in_the_right_type(name, 
     operands = ".f32.e4m3.e4m3" if shape.down.fp8_activations else ".f32.bf16.bf16"
     products = [line for kernel in kernels for line in kernel.ptx.splitlines() if "wgmma.mma_async" in line]
     assert products and all(operands in line for line in products)
+
+
+def compiled_cases():
+    """Each generation takes a third of the forms, at one size each. The other cases are exhaustive."""
+    names, sizes = ["35b", "35b-fp8", "35b-int8", *UNPACKED], [1, 32, 96, 8192]
+    for turn, chip in enumerate([*deviceless.MMA_GPUS, "h100"]):
+        for (index, name), tokens in itertools.product(enumerate(names), sizes):
+            is_chosen = (index + turn) % 3 == 0 and tokens == sizes[(index // 3 + turn) % len(sizes)]
+            yield pytest.param(chip, name, tokens, marks=() if is_chosen else pytest.mark.exhaustive)
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize(("chip", "name", "tokens"), list(compiled_cases()))
+def test_every_generation_compiles_every_form_with_no_spill(chip, name, tokens):
+    shape = EVERY_FORM[name]
+    assert OP.unsupported("gpu", shape, deviceless.device(chip)) is None
+    kernels = deviceless.gpu_kernels(chip, OP, abstract_arguments(shape, tokens))
+    assert not [kernel.name for kernel in kernels if kernel.spilled_bytes]
+    assert sum("mma.sync" in kernel.ptx or "wgmma" in kernel.ptx for kernel in kernels) == 2
 
 
 @pytest.mark.compile

@@ -1,0 +1,46 @@
+"""Fits a matrix to the GPU's kernels. Only a tiny model's is copied: no such shape is offered on a chip."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from hybridserve.pallas_kernels.common.gpus import Gpu
+from hybridserve.pallas_kernels.grouped_matmul.blocks import padded_weights
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix
+
+SIDE = 64
+"""A matrix has at least this many outputs, and a multiple of this many inputs."""
+
+
+def as_served(matrix: Matrix, gpu: Gpu, multiple: int = SIDE, parts: int = 1) -> Matrix:
+    """Each of `parts`, such as a gate and what it gates, is padded to a `multiple` of outputs.
+
+    Only `wgmma` multiplies in FP8, so the other kernel leaves the rows as they are.
+    """
+    matrix = matrix if gpu.wgmma else matrix._replace(activations=None)
+    groups, outputs = len(matrix.weights), matrix.weights.shape[1] // parts
+    if matrix.has_block_scales:
+        apart = (
+            array.reshape(groups * parts, -1, array.shape[2]) for array in (matrix.weights, matrix.scales)
+        )
+        whole = padded_weights(*apart, side=SIDE)
+        weights, scales = jax.tree.map(lambda array: array.reshape(groups, -1, array.shape[2]), whole)
+        return matrix._replace(weights=weights, scales=scales)
+
+    def padded(array: Array | None, output_axis: int, input_axis: int | None = None) -> Array | None:
+        if array is None:
+            return None
+        before, after = array.shape[:output_axis], array.shape[output_axis + 1 :]
+        padding = [(0, 0)] * array.ndim
+        if input_axis:
+            padding[input_axis] = 0, -matrix.inputs % SIDE * array.shape[input_axis] // matrix.inputs
+        padding[output_axis : output_axis + 1] = (0, 0), (0, max(-outputs % multiple, SIDE - outputs))
+        array = jnp.pad(array.reshape(*before, parts, outputs, *after), padding)
+        return array.reshape(*array.shape[:output_axis], -1, *array.shape[output_axis + 2 :])
+
+    return matrix._replace(
+        weights=padded(matrix.weights, 1, 2),
+        scales=padded(matrix.scales, 2, 1),
+        zeros=padded(matrix.zeros, 2, 1),
+        row_scales=padded(matrix.row_scales, 1),
+    )
