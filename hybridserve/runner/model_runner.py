@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from hybridserve.models.model import Model
 from hybridserve.models.vision import Tower
 from hybridserve.runner.background import BackgroundCompiler
+from hybridserve.runner.memory_orders import put_in_order
 from hybridserve.runner.program_table import PROGRAMS, ProgramKey, Variant
 from hybridserve.runner.state import DeviceState, zeros
 
@@ -43,6 +44,7 @@ class ModelRunner:
         self.model, self.compiler, self.shapes = model, background.compiler, background.compiler.shapes
         self.sizes, self.kernels, self.mesh = self.shapes.sizes, self.shapes.kernels, self.shapes.mesh
         like = self.shapes.state
+        put_in_order(model, like.model)
         pools, table, request_slots, seen, hidden = zeros((like.pools, *like.buffers))
         self.state = DeviceState(
             jax.tree.leaves(model), pools, table, request_slots, seen, hidden, like.paged

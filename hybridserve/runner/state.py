@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.experimental.layout import Format
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
@@ -19,6 +20,7 @@ from hybridserve.models.pools import Cache, Pools
 from hybridserve.models.weights import weights_of
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.runner import portable
+from hybridserve.runner.memory_orders import tpu_orders
 from hybridserve.runner.packing import SETTINGS_WIDTH, Sizes
 
 
@@ -128,6 +130,7 @@ class Shapes:
 
     def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
         self.sizes, self.buckets, self.kernels, self.mesh = sizes, sizes.buckets, kernels, mesh
+        self._has_tpu_kernels = any(choice.backend.name == "tpu" for choice in kernels.choices)
         self.model: Model = self._abstract(model)
         self.layout = model.layout
         self.by_rank = NamedSharding(mesh, PartitionSpec(self.layout.mesh_axes("requests") or None))
@@ -167,13 +170,13 @@ class Shapes:
         return (len(self.model.paged_groups), 1 + pages) if kind == "paged" else (1, 2)
 
     def _abstract(self, module: nnx.Module) -> Any:
-        weights = (
-            jax.ShapeDtypeStruct(
-                w.source.global_shape, w.get_value().dtype, sharding=w.source.sharding(self.mesh)
-            )
-            for w in weights_of(module)
-        )
-        return jax.tree.unflatten(jax.tree.structure(module), weights)
+        orders = tpu_orders(module) if self._has_tpu_kernels else {}
+
+        def shape_of(weight: nnx.Param) -> jax.ShapeDtypeStruct:
+            placed = Format(orders.get(id(weight)), weight.source.sharding(self.mesh))
+            return jax.ShapeDtypeStruct(weight.source.global_shape, weight.get_value().dtype, sharding=placed)
+
+        return jax.tree.unflatten(jax.tree.structure(module), map(shape_of, weights_of(module)))
 
     def _pool(self, units: int, cache: Cache) -> Any:
         shape = [units * self.layout.data, *cache.shape]
@@ -197,8 +200,7 @@ class Shapes:
             for layer, caches in enumerate(model.caches())
         ]
         slot_pages = self.array(sizes.num_slots, layout.state_pages) if layout.state_pages else None
-        tiled = any(choice.backend.name == "tpu" for choice in self.kernels.choices)
-        return Pools(arrays, slot_pages, layout, tiled)
+        return Pools(arrays, slot_pages, layout, tiled=self._has_tpu_kernels)
 
     def _state(self, model: Model, paged: list[tuple[int, str]]) -> DeviceState:
         sizes, buckets, array = self.sizes, self.buckets, self.array

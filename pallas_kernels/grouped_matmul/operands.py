@@ -14,6 +14,7 @@ from hybridserve.pallas_kernels.common.shapes import MatmulShape
 
 FP8 = jnp.float8_e4m3fn
 _LARGEST = float(jnp.finfo(FP8).max)
+_LANES = 128
 _SMALLEST_PEAK = 1e-10
 """So that a block of zeros is not divided by zero."""
 
@@ -118,6 +119,14 @@ class Matrix(NamedTuple):
     def is_plain(self) -> bool:
         """Whether the weights are stored as the numbers that they stand for."""
         return self.scales is None and self.row_scales is None
+
+    @property
+    def is_transposed_on_a_tpu(self) -> bool:
+        """Whether a TPU's kernel reads it as [inputs, outputs], in which order it takes any sizes."""
+        if self.nibbles or self.row_scales is not None:
+            return True
+        sides = self.weights.shape[-2:]
+        return self.is_plain and min(sides) >= _LANES and any(side % _LANES for side in sides)
 
 
 def abstract_matrix(shape: MatmulShape) -> Matrix:

@@ -1,4 +1,4 @@
-"""The grouped matmul in Mosaic TPU: JAX's megablox for plain weights, and our own kernel for the others."""
+"""The grouped matmul in Mosaic TPU: JAX's megablox for plain weights in whole tiles, or else our kernel."""
 
 from typing import Any
 
@@ -15,7 +15,13 @@ from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, PACKED_SUBLANES,
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul import tpu_bands
 from hybridserve.pallas_kernels.grouped_matmul.blocks import in_whole_blocks
-from hybridserve.pallas_kernels.grouped_matmul.operands import Float32Results, Matrix, after, result_dtype
+from hybridserve.pallas_kernels.grouped_matmul.operands import (
+    Float32Results,
+    Matrix,
+    abstract_matrix,
+    after,
+    result_dtype,
+)
 from hybridserve.pallas_kernels.grouped_matmul.tpu_scaled import scaled_bands
 from hybridserve.pallas_kernels.grouped_matmul.tpu_unpacked import unpacked_bands
 from hybridserve.pallas_kernels.grouped_matmul.visits import row_tile
@@ -34,7 +40,7 @@ def unsupported(shape: MatmulShape, device: jax.Device) -> str | None:
     outputs, inputs = shape.block or (shape.outputs, shape.inputs)
     if shape.is_four_bit and inputs % (2 * SUBLANES):
         return f"needs four-bit weights in groups of a multiple of {2 * SUBLANES}, not {inputs}"
-    if not (shape.is_four_bit or shape.row_scales) and (outputs % LANES or inputs % LANES):
+    if not abstract_matrix(shape).is_transposed_on_a_tpu and (outputs % LANES or inputs % LANES):
         return f"needs weights in blocks of a multiple of {LANES} each way, not {outputs}x{inputs}"
     return mosaic_tpu.unsupported(device, shape.dtype)
 
@@ -56,7 +62,7 @@ def run(
         tile = row_tile(rows, groups, PACKED_SUBLANES, max(most_rows, PACKED_SUBLANES))
         return mosaic_tpu.pad_axis(x, 0, tile), tile
 
-    if matrix.nibbles or matrix.row_scales is not None:
+    if matrix.is_transposed_on_a_tpu:
         x, tile = in_tiles(x, unpacked_rows)
         out = tpu_bands.multiply(unpacked_bands(matrix, tile, interpret), x, sizes, tile, dtype, interpret)
         return after(leading, out[:rows])

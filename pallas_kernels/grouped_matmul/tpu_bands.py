@@ -28,7 +28,7 @@ class Bands(NamedTuple):
     operands: Sequence[tuple[Array, pl.BlockSpec]]
     """The index maps take `(band, visit, visits)`."""
     sums: Callable[..., Array]
-    """`sums(band, strip, x_ref, *operand_refs)` is the product with one of the band's strips, in float32."""
+    """`sums(group, band, strip, x_ref, *operand_refs)` is the product with one strip, in float32."""
 
 
 def multiply(bands: Bands, x: Array, sizes: Array, rows: int, dtype: DTypeLike, interpret: bool) -> Array:
@@ -61,7 +61,7 @@ def _multiply_band(bands: Bands, visits: Visits, *refs: Ref) -> None:
     (*operand_refs, out_ref), band, visit = refs, pl.program_id(0), pl.program_id(1)
 
     def multiply_strip(strip: Array) -> None:
-        outputs, sums = span(strip, bands.strip), bands.sums(band, strip, *operand_refs)
+        outputs, sums = span(strip, bands.strip), bands.sums(visits.group[visit], band, strip, *operand_refs)
         row = visits.tile_start[visit] + iota(sums.shape, 0)
         is_own = (row >= visits.start[visit]) & (row < visits.end[visit])
         # The groups that share a tile visit it in turn, so it stays on the chip until the last has.

@@ -55,7 +55,9 @@ def _by_piece(scales: Array, tiling: _Tiling) -> Float[Array, "groups pieces blo
     return pieces.swapaxes(2, 3).reshape(len(scales), -1, wide * deep)
 
 
-def _sums(tiling: _Tiling, band: Array, strip: Array, x_ref: Ref, weights_ref: Ref, scales_ref: Ref) -> Array:
+def _sums(
+    tiling: _Tiling, group: Array, band: Array, strip: Array, x_ref: Ref, weights_ref: Ref, scales_ref: Ref
+) -> Array:
     strips, steps = tiling.band // tiling.piece_outputs, x_ref.shape[1] // tiling.piece_inputs
     outputs = span(strip, tiling.piece_outputs)
 

@@ -1,5 +1,7 @@
 """How the TPU's kernel fetches and widens four-bit weights, and eight-bit ones that have only row scales.
 
+Plain weights whose sides are not whole tiles, such as Nemotron's experts, come this way too.
+
 It reads the weights as [inputs, outputs]. Outputs then lie along a register's lanes, as their scales do, a
 byte's nibbles go to neighbouring rows, and a narrow or odd number of inputs needs no padding. The engine
 keeps these weights in that order on a TPU (see `memory_orders`), so the transposition here moves nothing.
@@ -16,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from hybridserve.pallas_kernels.common import mosaic_tpu
-from hybridserve.pallas_kernels.common.mosaic_tpu import LANES
+from hybridserve.pallas_kernels.common.mosaic_tpu import LANES, SUBLANES, quotient, remainder
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, Nibbles
 from hybridserve.pallas_kernels.grouped_matmul.tpu_bands import Bands, span
@@ -35,7 +37,8 @@ _RESULT_BYTES = 4 << 20
 
 
 def unpacked_bands(matrix: Matrix, rows: int, interpret: bool) -> Bands:
-    _, outputs, depth = matrix.weights.shape
+    groups, outputs, _ = matrix.weights.shape
+    depth = matrix.weights.shape[2] * matrix.weights.dtype.itemsize
     strip = min(_STRIP, mosaic_tpu.round_up(outputs, LANES))
     nbytes = min(max(_BAND_BYTES[0], 4 * rows * depth), _BAND_BYTES[1])
     most_strips = max(1, min(nbytes // depth, _RESULT_BYTES // (4 * rows)) // strip)
@@ -46,13 +49,22 @@ def unpacked_bands(matrix: Matrix, rows: int, interpret: bool) -> Bands:
         block = 1, array.shape[1], band  # a squeezed block could not be read as another type
         return array, pl.BlockSpec(block, lambda band, visit, plan: (plan.group[visit], 0, band))
 
-    row_scales = None if matrix.row_scales is None else matrix.row_scales[:, None]
-    arrays, tree = jax.tree.flatten(matrix._replace(weights=matrix.weights.mT, row_scales=row_scales))
+    arrays, tree = jax.tree.flatten(matrix._replace(weights=matrix.weights.mT, row_scales=None))
+    operands, together = [in_bands(array) for array in arrays], min(groups, SUBLANES)
+    if matrix.row_scales is not None:  # a block cannot be lower than a register, so it has several groups'
+        spec = pl.BlockSpec(
+            (together, band), lambda band, visit, plan: (quotient(plan.group[visit], together), band)
+        )
+        operands.append((matrix.row_scales, spec))
 
-    def sums(_: Array, index: Array, x_ref: Ref, *refs: Ref) -> Array:
-        return _sums(jax.tree.unflatten(tree, refs), x_ref, span(index, strip), interpret)
+    def sums(group: Array, _: Array, index: Array, x_ref: Ref, *refs: Ref) -> Array:
+        unscaled = _sums(jax.tree.unflatten(tree, refs[: len(arrays)]), x_ref, span(index, strip), interpret)
+        if matrix.row_scales is None:
+            return unscaled
+        row_scales: Array = refs[-1][pl.ds(remainder(group, together), 1), span(index, strip)]
+        return unscaled * row_scales
 
-    return Bands(outputs, band, strip, [in_bands(array) for array in arrays], sums)
+    return Bands(outputs, band, strip, operands, sums)
 
 
 def _sums(refs: Matrix, x_ref: Ref, outputs: pl.Slice, interpret: bool) -> Array:
@@ -66,9 +78,11 @@ def _sums(refs: Matrix, x_ref: Ref, outputs: pl.Slice, interpret: bool) -> Array
             each = inputs // ref.shape[1]
             start = index * (piece // each)
             start = start if isinstance(start, int) else pl.multiple_of(start, piece // each)
-            return _loaded(ref, (0, pl.Slice(start, count // each), outputs), interpret)
+            part = 0, pl.Slice(start, count // each), outputs
+            is_plain = ref is refs.weights and ref.dtype == x_ref.dtype
+            return jnp.asarray(ref[part]) if is_plain else _loaded(ref, part, interpret)
 
-        stored: Matrix = jax.tree.map(load, refs._replace(row_scales=None))
+        stored: Matrix = jax.tree.map(load, refs)
         weights = _unpacked(stored, x_ref.dtype, interpret) if refs.nibbles else stored.weights
         x = x_ref[:, pl.ds(index * piece, count) if isinstance(index, int) else span(index, piece)]
         return mosaic_tpu.matmul("mk,kn->mn", x, weights, x.dtype)
@@ -77,7 +91,7 @@ def _sums(refs: Matrix, x_ref: Ref, outputs: pl.Slice, interpret: bool) -> Array
     sums = product(whole, rest) if rest else jnp.zeros((rows, outputs.size), jnp.float32)
     if whole:
         sums = lax.fori_loop(0, whole, lambda index, sums: sums + product(index, piece), sums)
-    return sums if refs.row_scales is None else sums * refs.row_scales[0, :, outputs]
+    return sums
 
 
 def _loaded(ref: Ref, index: tuple[int, pl.Slice, pl.Slice], interpret: bool) -> Array:

@@ -44,7 +44,7 @@ CASES = {
 }
 E2M1 = "float4_e2m1fn"
 FORMS = {
-    "nvfp4": MatmulShape(4, 48, 96, "float32", E2M1, (1, 16), scale_dtype=FP8, row_scales=True),
+    "nvfp4": MatmulShape(11, 48, 96, "float32", E2M1, (1, 16), scale_dtype=FP8, row_scales=True),
     "int4": MatmulShape(1, 24, 64, "float32", "uint4", (1, 32), scale_dtype="bfloat16", leading=8),
     "int4_with_zeros": MatmulShape(
         4, 40, 256, "float32", "uint4", (1, 128), scale_dtype="float16", zeros=True
@@ -56,7 +56,8 @@ LONG_FORMS = {
     "long_nvfp4": MatmulShape(2, 2100, 1344, "float32", E2M1, (1, 16), scale_dtype=FP8, row_scales=True),
     "long_int4": MatmulShape(1, 320, 2176, "float32", "uint4", (1, 32), scale_dtype="float16", zeros=True),
     "long_fp8": MatmulShape(2, 600, 2100, "bfloat16", FP8, None, row_scales=True),
-    "block_fp8_head": MatmulShape(1, 256, 128, "bfloat16", FP8, BLOCK, float32_results=True),
+    "long_plain": MatmulShape(2, 320, 1088, "float32", "float32", None),
+    "block_fp8_head": MatmulShape(1, 640, 1024, "bfloat16", FP8, BLOCK, float32_results=True),
 }
 
 
@@ -175,6 +176,14 @@ def test_the_xla_form_widens_or_copies_only_one_group_at_a_time(weight_dtype):
     )
     compiled = OP.implementation(XLA).lower(*abstract_arguments(shape, 8)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 4 * shape.outputs * shape.inputs
+
+
+@pytest.mark.parametrize("groups", [1, 64])
+@pytest.mark.parametrize("form", ["nvfp4", "int4_with_zeros", "fp8_head"])
+def test_the_xla_form_widens_only_a_band_of_a_large_matrix(form, groups):
+    shape = dataclasses.replace(FORMS[form], groups=groups, outputs=24832, inputs=5120, dtype="bfloat16")
+    compiled = OP.implementation(XLA).lower(*abstract_arguments(shape, 4)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < shape.matrix_bytes / 8
 
 
 def test_the_start_up_check_of_many_experts_holds_only_a_few():
