@@ -114,10 +114,10 @@ class EngineOptions:
     scheduling_policy: Literal["fcfs", "priority"] = option(
         "fcfs", "With priority, a request may have a priority, and lower values start first."
     )
-    block_size: Literal[8, 16, 32, 64, 128, 256] = option(
-        16,
-        "Tokens in a page (a KV cache block). A hit can end inside a page. "
-        "It is raised if a kernel needs larger pages for recurrent states.",
+    block_size: Literal[8, 16, 32, 64, 128, 256] | None = option(
+        None,
+        "Tokens in a page (a KV cache block). Default: 128 on a TPU, and otherwise 16. A hit can end inside "
+        "a page. It is raised if a kernel needs larger pages for recurrent states.",
         low=1,
     )
     gpu_memory_utilization: float = option(

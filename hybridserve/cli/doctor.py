@@ -42,7 +42,7 @@ def doctor(
     print(f"\nOps, at the shapes of {model}:")
     healthy = True
     for choice in choose_kernels(
-        abstract_model(config, options).ops(), options.kernels, device, lambda *_: None
+        abstract_model(config, options, device.platform).ops(), options.kernels, device, lambda *_: None
     ).choices:
         problem = problem_with(choice.op, choice.backend, choice.shape)
         verdict = f"FAILED: {problem}" if problem else "matches its reference"

@@ -40,7 +40,12 @@ def layout_for(options: EngineOptions) -> Layout:
     return Layout(options.tensor_parallel_size, options.data_parallel_size, options.enable_expert_parallel)
 
 
-def formats_for(config: ModelConfig, options: EngineOptions) -> Formats:
+def page_size_for(options: EngineOptions, platform: str) -> int:
+    """A TPU fetches each page with a DMA of its own, and a small one takes longer to start than to run."""
+    return options.block_size or (128 if platform == "tpu" else 16)
+
+
+def formats_for(config: ModelConfig, options: EngineOptions, platform: str = "gpu") -> Formats:
     dtype = config.dtype if options.dtype == "auto" else options.dtype
     if dtype not in ("bfloat16", "float16", "float32"):
         raise ValueError(f"config.json gives the dtype {dtype!r}, which is not supported; set dtype.")
@@ -50,7 +55,7 @@ def formats_for(config: ModelConfig, options: EngineOptions) -> Formats:
     return Formats(
         dtype=dtype,
         kv_dtype={"auto": dtype, "fp8": FP8, "fp8_e4m3": FP8}.get(kv_dtype, kv_dtype),
-        page_size=options.block_size,
+        page_size=page_size_for(options, platform),
         window=options.window,
         state_dtype="float32" if state_dtype == "auto" else state_dtype,
         layout=layout_for(options),
@@ -99,7 +104,7 @@ def plan_model(
     tensors = None
     if folder:
         config, tensors = loading.settle(config, open_tensors(folder))
-    formats = formats_for(config, options)
+    formats = formats_for(config, options, platform)
     uses_xla = options.kernels == "xla" or (options.kernels == "auto" and platform == "cpu")
     formats = _with_state_page(config, formats, for_kernels=not uses_xla)
     target = Decoder(config, formats)

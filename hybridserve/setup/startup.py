@@ -31,7 +31,14 @@ from hybridserve.setup.devices import cache_folder, claim_mesh
 from hybridserve.setup.hosts import agreement
 from hybridserve.setup.hosts.joining import job_for
 from hybridserve.setup.kernel_checks import remembered_problem
-from hybridserve.setup.model import abstract_model, formats_for, layout_for, plan_model, plan_tower
+from hybridserve.setup.model import (
+    abstract_model,
+    formats_for,
+    layout_for,
+    page_size_for,
+    plan_model,
+    plan_tower,
+)
 from hybridserve.setup.tiers import build_tiers, connect_store
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
@@ -128,10 +135,8 @@ def _start(
     coordinator = coordinators[0]
     if options.enable_prefix_caching and coordinator.off_because:
         log.warning(f"Prefix caching is on, but {coordinator.off_because}.")
-    if sizes.page_size != options.block_size:
-        log.info(
-            f"A page holds {sizes.page_size} tokens, not {options.block_size}, so that states fit in pages."
-        )
+    if sizes.page_size != (wanted := page_size_for(options, executor.device.platform)):
+        log.info(f"A page holds {sizes.page_size} tokens, not {wanted}, so that states fit in pages.")
     if layout.longest_sequence < sizes.max_length:
         log.info(
             f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."

@@ -30,7 +30,7 @@ def compiler_for(target, kv_dtype):
     )
     model = abstract_model(FOUR_LAYERS, options)
     devices = jax.devices() if target == "cpu" else deviceless.devices(target, DEVICES)
-    sizes = Sizes(PAGES, options.block_size, SLOTS, 4096, Buckets(64, 2048, options.window))
+    sizes = Sizes(PAGES, model.target.page_size, SLOTS, 4096, Buckets(64, 2048, options.window))
     return Compiler(Shapes(model, sizes, Kernels(()), mesh_of(devices, model.layout)))
 
 

@@ -97,7 +97,7 @@ def find_config(model: str, options: EngineOptions | None = None) -> ModelConfig
 
 
 def make_plan(config: ModelConfig, options: EngineOptions, chip: Chip) -> MemoryPlan:
-    return _plan_for(abstract_model(config, options), config, options, chip)
+    return _plan_for(abstract_model(config, options, chip.platform), config, options, chip)
 
 
 def smallest_slice(config: ModelConfig, options: EngineOptions, chip: Chip, length: int) -> MemoryPlan | None:
@@ -108,7 +108,7 @@ def smallest_slice(config: ModelConfig, options: EngineOptions, chip: Chip, leng
             continue
         for candidate in _layouts(config, options, devices):
             try:
-                model = abstract_model(config, candidate)
+                model = abstract_model(config, candidate, chip.platform)
             except ValueError:  # the devices cannot share its heads or experts
                 continue
             if (plan := _plan_for(model, config, candidate, chip)).requests(length):
