@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 from jax.sharding import PartitionSpec
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled, Lowered, Traced
 
 from hybridserve.runner.program_table import PROGRAMS, ProgramKey, Variant
 from hybridserve.runner.state import Shapes
@@ -82,21 +82,7 @@ class Compiler:
         return {name: list(PROGRAMS[name].variants(self.shapes)) for name in names}
 
     def lower(self, name: str, *variant: int) -> Lowered:
-        program, shapes = PROGRAMS[name], self.shapes
-        args = [getattr(shapes.state, taken) for taken in program.takes]
-        uploads = filter(None, (program.upload, program.optional))
-        args += [shapes.array(*shape(shapes, *variant)) for shape in uploads]
-        if program.arrays:
-            args.append(program.arrays(shapes, *variant))
-        function: Callable[..., Any] = functools.partial(program.function, **program.static(shapes, *variant))
-        if isinstance(args[0], nnx.Module):
-            args[0], structure = jax.tree.flatten(args[0])
-            function = functools.partial(_with_module, function, structure)
-        function.__name__ = program.function.__name__  # for profiles
-        donated = tuple(map(program.takes.index, program.donates))
-        if shapes.mesh.size > 1:
-            function = self._on_every_device(function, args, donated, program.results_by_rank)
-        return jax.jit(function, donate_argnums=donated).lower(*args)
+        return trace(self.shapes, name, *variant).lower()
 
     def traced(self, name: str, *variant: int) -> Callable[[], Compiled]:
         """Does the half of `program` that holds the GIL. Calling the result does XLA's half."""
@@ -138,28 +124,48 @@ class Compiler:
         mesh, chosen = self.shapes.mesh, "xla_gpu_enable_command_buffer" in os.environ.get("XLA_FLAGS", "")
         return self._device.platform == "gpu" and mesh.size > 1 and not mesh.is_multi_process and not chosen
 
-    def _on_every_device(
-        self, function: Callable[..., Any], args: list[Any], donated: tuple[int, ...], by_rank: bool
-    ) -> Callable[..., Any]:
-        """Wraps a one-device function in `shard_map`. With `by_rank`, its results are all-gathered."""
-        in_specs = jax.tree.map(lambda x: x.sharding.spec, tuple(args))
-        out_specs = tuple(in_specs[index] for index in donated), PartitionSpec()
 
-        def on_one(*shares: Any) -> Any:
-            returned = function(*shares)
-            state, results = returned[: len(donated)], returned[len(donated) :]
-            if by_rank:
-                results = jax.tree.map(lambda x: self.shapes.layout.joined(x, "requests"), results)
-            return state, results
+def trace(shapes: Shapes, name: str, *variant: int) -> Traced:
+    """Traces a program. It needs no device, so the mesh may be abstract."""
+    program = PROGRAMS[name]
+    args = [getattr(shapes.state, taken) for taken in program.takes]
+    uploads = filter(None, (program.upload, program.optional))
+    args += [shapes.array(*shape(shapes, *variant)) for shape in uploads]
+    if program.arrays:
+        args.append(program.arrays(shapes, *variant))
+    function: Callable[..., Any] = functools.partial(program.function, **program.static(shapes, *variant))
+    if isinstance(args[0], nnx.Module):
+        args[0], structure = jax.tree.flatten(args[0])
+        function = functools.partial(_with_module, function, structure)
+    function.__name__ = program.function.__name__  # for profiles
+    donated = tuple(map(program.takes.index, program.donates))
+    if shapes.mesh.size > 1:
+        function = _on_every_device(shapes, function, args, donated, program.results_by_rank)
+    return jax.jit(function, donate_argnums=donated).trace(*args)
 
-        @functools.wraps(function)
-        def on_all(*whole: Any) -> Any:
-            state, results = jax.shard_map(
-                on_one, mesh=self.shapes.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-            )(*whole)
-            return *state, *results
 
-        return on_all
+def _on_every_device(
+    shapes: Shapes, function: Callable[..., Any], args: list[Any], donated: tuple[int, ...], by_rank: bool
+) -> Callable[..., Any]:
+    """Wraps a one-device function in `shard_map`. With `by_rank`, its results are all-gathered."""
+    in_specs = jax.tree.map(lambda x: x.sharding.spec, tuple(args))
+    out_specs = tuple(in_specs[index] for index in donated), PartitionSpec()
+
+    def on_one(*shares: Any) -> Any:
+        returned = function(*shares)
+        state, results = returned[: len(donated)], returned[len(donated) :]
+        if by_rank:
+            results = jax.tree.map(lambda x: shapes.layout.joined(x, "requests"), results)
+        return state, results
+
+    @functools.wraps(function)
+    def on_all(*whole: Any) -> Any:
+        state, results = jax.shard_map(
+            on_one, mesh=shapes.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )(*whole)
+        return *state, *results
+
+    return on_all
 
 
 def _with_module(function: Callable[..., Any], structure: Any, weights: list[Any], *args: Any) -> Any:
