@@ -13,7 +13,10 @@ from hybridserve.utils import checks
 from hybridserve.utils.checks import option
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
-Quantization = Literal["fp8", "int8"]
+Quantization = Literal[
+    "fp8", "int8", "modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors", "auto-round",
+    "gptq", "gptq_marlin", "awq", "awq_marlin", "moe_wna16",
+]  # fmt: skip
 ReasoningParser = Literal[
     "auto", "none", "qwen3", "nemotron_v3", "glm45",
     "qwen3-thinking", "deepseek_r1", "deepseek-r1", "nemotron_3", "nano_v3", "glm47", "kimi_k2",
@@ -73,7 +76,9 @@ class EngineOptions:
     )
     mamba_ssm_cache_dtype: Dtype = option("auto", "The type of recurrent states; auto is float32.")
     quantization: Quantization | None = option(
-        None, "Quantises the weights to 8 bits while they load. A block-fp8 checkpoint needs no option."
+        None,
+        "fp8 and int8 quantise the weights while they load. A quantised checkpoint needs no option, "
+        "and the other names only check that it is in that format.",
     )
     load_format: Literal["auto", "safetensors", "dummy"] = option(
         "auto", "With dummy, weights are random and only config.json is needed."

@@ -25,8 +25,7 @@ from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
 from hybridserve.models.model import Model
 from hybridserve.models.pools import KV_GROUP
-from hybridserve.models.quantisation import FP8, Quantisation
-from hybridserve.models.quantisation.blocks import DTYPES, Blocks
+from hybridserve.models.quantisation import FP8, Quantisation, chosen
 from hybridserve.models.sharding import Layout
 from hybridserve.models.vision import Tower
 from hybridserve.models.weights import weight_bytes
@@ -59,7 +58,7 @@ def formats_for(config: ModelConfig, options: EngineOptions, platform: str = "gp
         window=options.window,
         state_dtype="float32" if state_dtype == "auto" else state_dtype,
         layout=layout_for(options),
-        quantisation=_quantisation(config, options.quantization),
+        quantisation=chosen(config.quantisation, options.quantization),
         bodies=loading.naming_of(config).bodies,
     )
 
@@ -77,16 +76,6 @@ def _with_state_page(config: ModelConfig, formats: Formats, *, for_kernels: bool
     if for_kernels and page_size != formats.page_size and CHUNK % page_size == 0:
         return _with_state_page(config, dataclasses.replace(formats, page_size=page_size), for_kernels=False)
     return dataclasses.replace(formats, state_page=page)
-
-
-def _quantisation(config: ModelConfig, wanted: str | None) -> Quantisation | None:
-    if config.quantisation is None:
-        return Blocks(DTYPES[wanted], stored=False) if wanted else None
-    if wanted and DTYPES[wanted] != config.quantisation.name:
-        raise ValueError(
-            f"The checkpoint is in {config.quantisation.name} already, so quantization cannot be {wanted!r}."
-        )
-    return config.quantisation
 
 
 def abstract_model(config: ModelConfig, options: EngineOptions, platform: str = "gpu") -> Model:

@@ -17,12 +17,18 @@ from jax.sharding import Mesh
 
 from hybridserve.models.checkpoint import dummy
 from hybridserve.models.checkpoint.kv_scales import KV_SCALE, first_kv_scale, with_kv_scales
-from hybridserve.models.checkpoint.tensors import Derived, Renamed, Tensors, same_values, single_value
+from hybridserve.models.checkpoint.tensors import (
+    ACTIVATION_SCALES,
+    Derived,
+    Renamed,
+    Tensors,
+    same_values,
+    single_value,
+)
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import FAMILIES
 from hybridserve.models.parts import tensors_in
 from hybridserve.models.quantisation.blocks import Quantising
-from hybridserve.models.quantisation.rules import ACTIVATION_SCALES
 from hybridserve.models.quantisation.scheme import FLOATS, FP8, Quantisation, Scheme, module_of
 from hybridserve.models.quantisation.widening import widened
 from hybridserve.models.weights import Spelling, weight_bytes
@@ -213,9 +219,7 @@ def settle(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]
         quantisation, tensors = config.quantisation.settled(tensors, naming_of(config).bodies)
         config = dataclasses.replace(config, quantisation=quantisation)
     if unused := min(filter(ACTIVATION_SCALES.fullmatch, tensors.shapes), default=None):
-        log.info(
-            f"The checkpoint's scales of activations, such as {unused}, go unused: those stay unquantised."
-        )
+        log.info(f"The checkpoint's scales of activations, such as {unused}, go unused.")
     if not config.kv_scales and first_kv_scale(tensors.shapes):  # not every config declares them
         config = dataclasses.replace(config, kv_scales="FP8")
     return _settle_head(*_settle_tables(config, tensors))

@@ -12,6 +12,8 @@ type Region = tuple[range, ...]
 """A span of each dimension."""
 
 _NUMBERS_AT_ONCE = 1 << 22
+ACTIVATION_SCALES = re.compile(r".*\.(?:(?:input|output)_(?:scale|global_scale|zero_point)|(?:q|prob)_scale)")
+"""The tensors that serve only to quantise activations, which the engine does not use."""
 _ONE_EXPERTS = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _ONE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
 _REWRITES = [
@@ -124,6 +126,9 @@ class StackedExperts:
             else:
                 self.shapes[name], self.dtypes[name] = shape, tensors.dtypes[name]
         for name, module in module_of.items():
+            experts = (_of_expert(name, expert) for expert in range(counts[module]))
+            if ACTIVATION_SCALES.fullmatch(name) and not all(each in tensors.shapes for each in experts):
+                continue  # an expert that calibration never chose may have none
             first = self._require_alike(name, counts[module])
             self.shapes[name] = counts[module], *tensors.shapes[first]
             self.dtypes[name] = tensors.dtypes[first]

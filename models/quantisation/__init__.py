@@ -13,7 +13,7 @@ from hybridserve.models.quantisation.scheme import FP8, Quantisation, Scheme
 from hybridserve.models.quantisation.section import Section
 from hybridserve.utils.checks import read_json
 
-__all__ = ["FP8", "SIDE_FILES", "Quantisation", "Scheme", "kv_scale_type", "read", "with_side_file"]
+__all__ = ["FP8", "SIDE_FILES", "Quantisation", "Scheme", "chosen", "kv_scale_type", "read", "with_side_file"]
 
 SIDE_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 """They may hold the format in place of config.json, or add to what that says."""
@@ -32,6 +32,8 @@ _OTHER_SPELLINGS = {
     **dict.fromkeys(("auto_round", "intel/auto-round"), "auto-round"),
     "compressed_tensors": "compressed-tensors",
 }
+_BY_KERNEL = {"gptq_marlin": ("gptq",), "awq_marlin": ("awq",), "moe_wna16": ("gptq", "awq")}
+"""vLLM's `quantization` may name a kernel, which serves these formats."""
 
 
 def read(given: Any) -> Quantisation | None:
@@ -51,6 +53,24 @@ def kv_scale_type(given: Any) -> str | None:
     if isinstance(declared, dict):
         return f"{'FP' if declared.get('type', 'float') == 'float' else 'INT'}{declared.get('num_bits', 8)}"
     return str(declared).upper() if declared else None
+
+
+def chosen(stored: Quantisation | None, option: str | None) -> Quantisation | None:
+    """What a model is built with, given its checkpoint's quantisation and the option `quantization`."""
+    if option is None:
+        return stored
+    if stored is None and option in blocks.DTYPES:
+        return blocks.Blocks(blocks.DTYPES[option], stored=False)
+    if stored is None:
+        raise ValueError(
+            f"quantization is {option!r}, but the checkpoint is not quantised. "
+            f"Only {' and '.join(blocks.DTYPES)} can be applied while loading."
+        )
+    if stored.name not in _BY_KERNEL.get(option, [(blocks.DTYPES | _OTHER_SPELLINGS).get(option, option)]):
+        raise ValueError(
+            f"The checkpoint is in {stored.name} already, so quantization cannot be {option!r}; leave it out."
+        )
+    return stored
 
 
 def with_side_file(config: dict[str, Any], folder: Path) -> dict[str, Any]:

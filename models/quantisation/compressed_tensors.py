@@ -11,15 +11,20 @@ from hybridserve.models.quantisation.section import Section
 _EMBEDDING = r".*(?:embed_tokens|embeddings|pos_embed)$"
 _CLASSES = {"Embedding": _EMBEDDING, "Linear": f"(?!{_EMBEDDING})"}
 _MIXED = "mixed-precision"
+_INT4, _NVFP4, _FP8 = ("pack-quantized",), ("nvfp4-pack-quantized",), ("float-quantized", "naive-quantized")
 
 
-def read(config: Section) -> Rules:
+def read(config: Section) -> Rules | None:
     config.require_unset("transform_config")
     config.section("sparsity_config").choice("format", ("dense",), "dense")
     groups = config.section("config_groups")
     packings: dict[str, Packing | None] = {}
     for group in map(groups.section, groups.values):
         packings |= dict.fromkeys(group.names("targets"), _packing(group, config))
+    if not any(packings.values()):
+        if not config.values.get("kv_cache_scheme"):
+            raise ValueError(f"{config.where} has no config_groups that quantise weights.")
+        return None
     # Where groups overlap, the library takes a name before a pattern before a class, each in sorted order.
     ordered = sorted(packings, key=lambda target: (target in _CLASSES, target.startswith("re:"), target))
     runs = itertools.groupby(ordered, packings.__getitem__)
@@ -36,21 +41,23 @@ def _rule(packing: Packing | None, targets: list[str], config: Section, key: str
 def _packing(group: Section, config: Section) -> Packing | None:
     if not (weights := group.section("weights")).values:
         return None  # it quantises activations or the cache
+    for level in config, group:
+        level.choice("format", (*_INT4, *_NVFP4, *_FP8, _MIXED), _MIXED)
     packing: Packing
     formats: tuple[str, ...]
     if weights.choice("type", ("int", "float"), "int") == "int":
-        packing, formats = _int4(weights), ("pack-quantized",)
+        packing, formats = _int4(weights), _INT4
     elif weights.choice("num_bits", (4, 8), 8) == 4:
         weights.choice("group_size", (Nvfp4.GROUP,))
         weights.choice("strategy", ("tensor_group",))
         packing = Nvfp4("weight_packed", "weight_global_scale", divides=True)
-        formats = ("nvfp4-pack-quantized",)
+        formats = _NVFP4
     else:
         strategy = weights.choice("strategy", ("tensor", "channel", "block"), "tensor")
         packing = Fp8(
             strategy == "channel", weights.block("block_structure") if strategy == "block" else None
         )
-        formats = "float-quantized", "naive-quantized"
+        formats = _FP8
     if not isinstance(packing, PackedInt4):
         weights.choice("symmetric", (True,), True)
     if weights.values.get("actorder"):  # "static" and "weight" leave the inputs in their order

@@ -11,6 +11,7 @@ from hybridserve.models.quantisation.scheme import (
     E2M1,
     FP8,
     UINT4,
+    WHOLE_ROW,
     Role,
     Scheme,
     cells_over,
@@ -18,6 +19,8 @@ from hybridserve.models.quantisation.scheme import (
 )
 from hybridserve.models.quantisation.widening import DEFAULT_ZERO
 
+OPTIONAL_LEAVES = "weight_shape", "g_idx"
+"""They only repeat what the config says."""
 _SCALE_TYPES = "float32", "float16", "bfloat16"
 _PLAIN_ORDER, _AWQ_ORDER = tuple(range(8)), (0, 2, 4, 6, 1, 3, 5, 7)
 """Which of its eight numbers each nibble of a word holds, from the lowest."""
@@ -30,7 +33,6 @@ class Expected(NamedTuple):
 
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[str, ...]
-    required: bool = True
 
 
 _ONE_FLOAT = Expected(((), (1,), (1, 1)), _SCALE_TYPES)
@@ -77,6 +79,11 @@ class Packing(abc.ABC):
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
         """The module's tensors, by the last word of their names. The weights come first, then the scales."""
 
+    @property
+    def leaves(self) -> list[str]:
+        """The keys of `expected`, which no size changes."""
+        return list(self.expected(0, 0))
+
     @abc.abstractmethod
     def read(self, module: Module, role: Role, rows: range, columns: range) -> np.ndarray:
         """A region of one tensor of the common layout."""
@@ -99,7 +106,7 @@ class Fp8(Packing):
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
         scales = _ONE_FLOAT
         if self.block or self.by_channel:
-            shape = in_cells((outputs, inputs), self.block or (1, inputs))
+            shape = in_cells((outputs, inputs), self.block or (1, WHOLE_ROW))
             scales = Expected((shape,), _SCALE_TYPES)
         return {"weight": Expected(((outputs, inputs),), (FP8,)), "weight_scale": scales}
 
@@ -169,7 +176,7 @@ class PackedInt4(_Int4):
         return {
             "weight_packed": Expected(((outputs, inputs // 8),), ("int32",)),
             "weight_scale": Expected(((outputs, groups),), _SCALE_TYPES),
-            "weight_shape": Expected(((2,),), ("int64", "int32"), required=False),
+            "weight_shape": Expected(((2,),), ("int64", "int32")),
         } | ({} if self.symmetric else zeros)
 
     def read(self, module: Module, role: Role, rows: range, columns: range) -> np.ndarray:
@@ -226,7 +233,7 @@ class Gptq(_Transposed):
         return columns, 8 * rows
 
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
-        groups = Expected(((inputs,),), ("int32", "int64"), required=False)
+        groups = Expected(((inputs,),), ("int32", "int64"))
         return self._expected((inputs // 8, outputs), outputs, inputs) | {"g_idx": groups}
 
     def _weights(self, module: Module, rows: range, columns: range) -> np.ndarray:

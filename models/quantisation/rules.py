@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hybridserve.models.checkpoint.tensors import Computed, Derived, Region, Tensors
-from hybridserve.models.quantisation.packings import Expected, Module, Packing
+from hybridserve.models.quantisation.packings import OPTIONAL_LEAVES, Expected, Module, Packing
 from hybridserve.models.quantisation.scheme import (
     FLOATS,
     Quantisation,
@@ -21,8 +21,6 @@ from hybridserve.models.quantisation.scheme import (
 
 EVERY_MODULE = ("",)
 """Patterns that match any name."""
-ACTIVATION_SCALES = re.compile(r".*\.(?:(?:input|output)_(?:scale|global_scale|zero_point)|(?:q|prob)_scale)")
-"""The tensors that serve only to quantise activations."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +68,11 @@ class Rules:
                 continue
             name = module_of(module)
             packing = self._packing(_aliases(name, bodies)) or self._packing([name])
-            if packing is None or present.isdisjoint(packing.expected(0, 0)):
+            if packing is None or present.isdisjoint(packing.leaves):
                 continue
             scheme, shape = _checked(tensors, module, packing)
             schemes[name] = scheme
-            hidden |= {f"{module}.{leaf}" for leaf in packing.expected(0, 0)}
+            hidden |= {f"{module}.{leaf}" for leaf in packing.leaves}
             for role, part in scheme.parts.items():
                 read = functools.partial(_read, tensors, module, packing, role)
                 computed[f"{module}.weight{part.suffix}"] = Computed(part.shape(shape), part.dtype, read)
@@ -92,8 +90,8 @@ def _aliases(module: str, bodies: Sequence[str]) -> list[str]:
 
 def _checked(tensors: Tensors, module: str, packing: Packing) -> tuple[Scheme, tuple[int, ...]]:
     """Checks a module's tensors against each other. Returns its scheme, and the shape of its weight."""
-    named = {f"{module}.{leaf}": tensor for leaf, tensor in packing.expected(0, 0).items()}
-    if missing := [name for name, tensor in named.items() if tensor.required and name not in tensors.shapes]:
+    named = [f"{module}.{leaf}" for leaf in packing.leaves if leaf not in OPTIONAL_LEAVES]
+    if missing := [name for name in named if name not in tensors.shapes]:
         raise ValueError(f"The checkpoint lacks the tensor{'s' * (len(missing) > 1)} {', '.join(missing)}.")
     weights, scales, *_ = named
     if len(stored := tensors.shapes[weights]) < 2:

@@ -1,0 +1,234 @@
+"""Whole checkpoints: what the tensors settle, wrong tensors, conversions and the memory that weights take."""
+
+import hashlib
+import json
+import logging
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from hybridserve import LLM
+from hybridserve.models.checkpoint import loading
+from hybridserve.models.checkpoint.converted import MANIFEST
+from hybridserve.models.checkpoint.files import open_tensors, read_model_config
+from hybridserve.models.families import read_config
+from hybridserve.models.weights import weight_bytes, weights_of
+from hybridserve.options import EngineOptions
+from hybridserve.pallas_kernels.grouped_matmul.widening import widened
+from hybridserve.setup.devices import mesh_of
+from hybridserve.setup.model import abstract_model, plan_model, plan_tower
+from hybridserve.tools.convert import convert
+from hybridserve.tools.plan.roofline import step_work
+from hybridserve.tools.presets import PRESETS
+from tests.models.editing import assert_same_weights, edit_config, edit_tensors, loaded
+from tests.models.quantisation import packing
+from tests.models.quantisation.packing import GPTQ, INT4, NVFP4, write_packed
+from tests.recorded import FIXTURES, MODELS, replay
+
+LIBRARIES, MTP = FIXTURES / "quantised", {"speculative_config": {"method": "mtp"}}
+SMALL = {"dtype": "float32", "kv_cache_memory_bytes": 1 << 20, "max_model_len": 256}
+UP = "model.layers.0.mlp.up_proj"
+
+
+def packed_llama(parent, pack, config, modules=r".*_proj"):
+    return write_packed(MODELS["llama"], parent, modules, pack, config)[0]
+
+
+def without(name):
+    return lambda tensors: {key: tensor for key, tensor in tensors.items() if key != name}
+
+
+def changed(name, change):
+    return lambda tensors: tensors | {name: np.array(change(tensors[name]), order="C")}
+
+
+WRONG = {
+    "no-scales": (packing.gptq, GPTQ, without(f"{UP}.scales"), f"lacks the tensor {UP}.scales"),
+    "no-weights": (packing.gptq, GPTQ, without(f"{UP}.qweight"), f"lacks the tensor {UP}.qweight"),
+    "no-global-scale": (
+        packing.nvfp4,
+        NVFP4,
+        without(f"{UP}.weight_scale_2"),
+        f"lacks.* {UP}.weight_scale_2",
+    ),
+    "no-zeros": (
+        packing.packed_int4,
+        INT4,
+        without(f"{UP}.weight_zero_point"),
+        f"lacks.* {UP}.weight_zero_point",
+    ),
+    "unused-scale": (
+        packing.nvfp4,
+        NVFP4,
+        lambda t: t | {f"{UP}.pre_quant_scale": t[f"{UP}.weight_scale"]},
+        f"has the tensor {UP}.pre_quant_scale",
+    ),
+    "scale-of-plain": (
+        packing.nvfp4,
+        NVFP4,
+        lambda t: t | {"lm_head.weight_scale": t[f"{UP}.weight_scale"]},
+        "has the tensor lm_head.weight_scale",
+    ),
+    "unused-zeros": (
+        packing.packed_int4,
+        packing.compressed(type="int", num_bits=4, group_size=32),
+        dict,
+        "has the tensors .*weight_zero_point",
+    ),
+    "other-group": (packing.gptq, GPTQ | {"group_size": 16}, dict, r"\.scales has shape"),
+    "other-type": (packing.nvfp4, NVFP4 | {"quant_algo": "FP8"}, dict, r"_proj\.weight is stored as uint8"),
+    "excluded": (packing.gptq, GPTQ | {"dynamic": {f"-:{UP}": {}}}, dict, f"{UP}.g_idx, but no quantisation"),
+    "no-config": (packing.awq, None, dict, r"\.qweight, but no quantisation config"),
+    "reordered": (packing.gptq, GPTQ, changed(f"{UP}.g_idx", lambda g: g[::-1]), f"{UP}.g_idx.*desc_act"),
+    "not-symmetric": (packing.gptq, GPTQ | {"sym": True}, dict, r"\.qzeros has other zero points"),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_tensor_that_contradicts_the_config_fails_by_name(tmp_path, name):
+    pack, config, change, cause = WRONG[name]
+    edit_tensors(folder := packed_llama(tmp_path, pack, config), change)
+    with pytest.raises(ValueError, match=cause):
+        loaded(folder)
+
+
+def test_scales_keep_the_files_type_and_what_is_stored_plain_stays_so(tmp_path):
+    mlp = loaded(packed_llama(tmp_path, packing.packed_int4, INT4, UP), dtype="float16").target.blocks[0].mlp
+    (up,) = mlp.gate_up.quantised
+    assert (up.kernel.dtype, up.scales.dtype, mlp.gate_up.kernel.dtype) == ("uint8", "bfloat16", "float16")
+    assert not mlp.down.quantised
+
+
+def test_scales_of_activations_go_unused_with_one_message_even_if_an_expert_has_none(tmp_path, caplog):
+    folder = shutil.copytree(LIBRARIES / "modelopt_nvfp4", tmp_path / "model")
+    names = open_tensors(folder).shapes
+    lost = next(name for name in names if name.endswith("*.up_proj.input_scale")).replace("*", "1")
+    edit_tensors(folder, without(lost))
+    with caplog.at_level(logging.INFO, "hybridserve"):
+        plan_model(read_model_config(folder), EngineOptions(**MTP), folder)
+    assert caplog.text.count("scales of activations") == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("kimi_linear", r".*(kv_b_proj|\.gate|embed_tokens)"),
+        ("qwen3_5_moe", r".*(shared_expert_gate|visual.*_fc\d)"),
+    ],
+)
+def test_weights_that_no_matmul_kernel_takes_are_widened_as_they_load(tmp_path, family, modules):
+    def weights(folder):
+        config, options = read_model_config(folder), EngineOptions(dtype="float32", tensor_parallel_size=2)
+        model = loaded(folder, dtype="float32", tensor_parallel_size=2)
+        load = (
+            plan_tower(model, options, folder, None, config.quantisation) if model.vision else lambda _: None
+        )
+        return model, load(mesh_of(jax.devices(), model.layout))
+
+    packed, twin = write_packed(MODELS[family], tmp_path, modules, packing.packed_int4, INT4)
+    convert(str(packed), str(tmp_path / "out"))
+    assert "uint8" in open_tensors(tmp_path / "out").dtypes.values()
+    for folder in packed, tmp_path / "out":
+        assert_same_weights(weights(folder), weights(twin))
+
+
+def fp8_table(parent, config):
+    """Returns a checkpoint whose n-gram table is in FP8, and its dequantised twin."""
+    packed, twin = (shutil.copytree(MODELS["qwen4_exp"], parent / name) for name in ("packed", "twin"))
+    scale = np.array(0.0137, "bfloat16")
+
+    def rounded(tensors, factor=None):
+        for name in [name for name in tensors if ".ngram_embedding." in name]:
+            tensors[name] = (tensors[name].astype(np.float32) / np.float32(scale)).astype(packing.FP8)
+            if factor:
+                tensors[name] = tensors[name].astype(np.float32) * factor
+            else:
+                tensors[name.split(".ngram_embedding.")[0] + ".ngram_embedding.weight_scale"] = scale
+        return tensors
+
+    edit_tensors(packed, rounded)
+    edit_tensors(twin, lambda tensors: rounded(tensors, np.float32(scale)))
+    edit_config(packed, lambda given: given | {"quantization_config": config})
+    return packed, twin
+
+
+def embedded(model):
+    layer = next(block.ngrams for block in model.target.blocks if block.ngrams)
+    ngrams = np.arange(4 * layer.config.longest).reshape(4, -1)
+    return jax.jit(type(layer)._embedded)(layer, ngrams)
+
+
+def test_an_fp8_ngram_table_stays_in_fp8_and_needs_its_scale(tmp_path):
+    packed, twin = fp8_table(tmp_path, NVFP4 | {"ignore": ["*.ple.*"]})
+    convert(str(packed), str(tmp_path / "out"))
+    ours, again, theirs = (loaded(folder, dtype="float32") for folder in (packed, tmp_path / "out", twin))
+    assert_same_weights(ours, again)
+    assert 4 * weight_bytes(ours, on_host=True) == weight_bytes(theirs, on_host=True) > 0
+    np.testing.assert_array_equal(embedded(ours), embedded(theirs))
+    edit_tensors(packed, lambda tensors: {n: t for n, t in tensors.items() if not n.endswith("weight_scale")})
+    with pytest.raises(ValueError, match=r"lacks the tensor.*ngram_embedding\.weight_scale"):
+        loaded(packed)
+
+
+@pytest.mark.parametrize("name", ["awq", "modelopt_mixed_mamba", "compressed_fp8"])
+def test_a_conversion_holds_its_sources_weights_bit_for_bit(tmp_path, name):
+    convert(str(LIBRARIES / name), str(tmp_path))
+    options = MTP | {"tensor_parallel_size": 2}
+    assert_same_weights(loaded(tmp_path, **options), loaded(LIBRARIES / name, **options))
+    assert json.loads((tmp_path / MANIFEST).read_text())["format"] == 2
+
+
+def test_eight_bit_blocks_are_still_written_in_the_first_format(tmp_path):
+    convert(MODELS["llama"], str(tmp_path), "int8")
+    assert json.loads((tmp_path / MANIFEST).read_text())["format"] == 1
+
+
+SAMPLE = json.loads((FIXTURES / "converted" / "format-2.json").read_text())
+
+
+def test_the_second_format_still_opens_whole(tmp_path):
+    shutil.unpack_archive(FIXTURES / "converted" / "format-2.zip", tmp_path)
+    tensors = open_tensors(tmp_path)
+    arrays = (tensors.read(name, tuple(map(range, shape))) for name, shape in sorted(tensors.shapes.items()))
+    assert hashlib.sha256(b"".join(a.tobytes() for a in arrays)).hexdigest() == SAMPLE["tensors_sha256"]
+    assert loaded(tmp_path, tensor_parallel_size=2).target.head.matrices.shape.is_four_bit
+
+
+@pytest.mark.slow
+def test_the_second_format_still_gives_its_answer(tmp_path):
+    shutil.unpack_archive(FIXTURES / "converted" / "format-2.zip", tmp_path)
+    replay(LLM(tmp_path, **SMALL), [SAMPLE])
+
+
+@pytest.mark.parametrize("config", [GPTQ, NVFP4, NVFP4 | {"quant_algo": "FP8"}], ids=["int4", "nvfp4", "fp8"])
+def test_dummy_weights_are_as_large_as_plain_ones_and_centred(config):
+    given = json.loads((FIXTURES / "llama" / "config.json").read_text()) | {"quantization_config": config}
+    model = abstract_model(read_config(given), EngineOptions())
+    (matrices,) = model.target.blocks[0].mlp.gate_up.quantised
+    mesh = mesh_of(jax.devices(), model.layout)
+    loading.load_weights(loading.plan_random_loads(matrices, 0), mesh, lambda _: None)
+    numbers = np.asarray(widened(matrices.operand()))
+    assert abs(numbers.mean()) < 0.002 and 0.015 < numbers.std() < 0.025
+
+
+@pytest.mark.parametrize(
+    ("preset", "plain", "bits"),
+    [
+        ("qwen3.5-27b-int4", "qwen3.5-27b", 4 + 16 / 128),
+        ("qwen3.6-27b-nvfp4", "qwen3.5-27b", 4 + 8 / 16),
+        ("qwen3.5-35b-a3b-gptq-int4", "qwen3.5-35b-a3b", 4 + 16 / 128),
+        ("qwen3.6-35b-a3b-nvfp4", "qwen3.5-35b-a3b", 4 + 8 / 16),
+    ],
+)
+def test_four_bit_weights_take_their_bits_and_count_as_the_same_arithmetic(preset, plain, bits):
+    cut = {"num_hidden_layers": 4, "layer_types": None}
+    ours, theirs = (
+        abstract_model(read_config(PRESETS[name] | cut), EngineOptions()) for name in (preset, plain)
+    )
+    narrow = [w for w in weights_of(ours) if w.source.quantised and w.source.quantised.scheme.is_four_bit]
+    each = 8 * sum(map(weight_bytes, narrow)) / sum(w.source.parameters for w in narrow)
+    assert bits <= each < bits + 0.04 < 0.3 * 16
+    flops = [[work.flops for work in step_work(model, 1, 1, 1, 1, 1)] for model in (ours, theirs)]
+    assert flops[0] == flops[1]
