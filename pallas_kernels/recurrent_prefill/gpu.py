@@ -1,4 +1,4 @@
-"""The chunked recurrences on Hopper's matrix units.
+"""The chunked recurrences on a GPU's matrix units. `gpu_hardware` has what differs between generations.
 
 With S the state before a chunk and G the running sum of g within it, the chunk computes
 
@@ -21,19 +21,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from hybridserve.pallas_kernels.common import mosaic_gpu
 from hybridserve.pallas_kernels.common.gpu_states import unsupported_page
 from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots, split_into_chunks
 from hybridserve.pallas_kernels.common.shapes import RecurrentShape
 from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Operands
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_hardware import hardware_of
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_scan import scan_rows
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_solve import Places, solve_tiles
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import WGMMA_ROWS
 
 _TOKEN_ALIGNMENT = 16
-"""Tiled copies see the token axis as groups of 8, and need more than one group."""
+"""TMA sees the token axis as groups of 8, and needs more than one group."""
 
 
 def unsupported(shape: RecurrentShape, gpu: Gpu) -> str | None:
@@ -43,7 +43,7 @@ def unsupported(shape: RecurrentShape, gpu: Gpu) -> str | None:
     if shape.key_dim not in key_dims or shape.value_dim % WGMMA_ROWS:
         return f"needs key_dim to be one of {key_dims}, and value_dim a multiple of {WGMMA_ROWS}"
     piece = WGMMA_ROWS * shape.key_dim
-    return unsupported_page(shape.page, piece, shape.state_dtype) or mosaic_gpu.needs_hopper(gpu)
+    return unsupported_page(shape.page, piece, shape.state_dtype)
 
 
 def run(
@@ -57,13 +57,15 @@ def run(
     slots: StateSlots,
     *,
     interpret: bool,
+    gpu: Gpu,
     chunk_size: int = WGMMA_ROWS,
 ) -> tuple[StatePool, Array]:
     """`chunk_size` is a power of two from 64 up. Only 64 fits a chip's registers."""
     num_tokens, (value_heads, value_dim, key_dim) = len(v), pool.shape
     chunks = _split_at_tiles(rows, slots.snapshot, chunk_size)
     # Real heads and buckets are multiples already, so only tiny models pay for padding.
-    padded = (_pad(x, _TOKEN_ALIGNMENT, 1, WGMMA_ROWS) for x in (q, k, v))
+    alignment = _TOKEN_ALIGNMENT if gpu.wgmma else chunk_size  # only TMA stops at an array's end
+    padded = (_pad(x, alignment, 1, WGMMA_ROWS) for x in (q, k, v))
     operands = Operands(*(x.reshape(len(x), -1) for x in padded))
     per_head = jnp.concatenate([x for x in (beta, g) if x is not None and x.ndim == 2], axis=1)
     gates = _pad(per_head, chunk_size, 1).T.reshape(-1, g.shape[1], num_tokens + -num_tokens % chunk_size)
@@ -72,8 +74,11 @@ def run(
         operands = operands._replace(log_decay=_sum_within_chunks(gates[0], places))
     else:
         channel_g = _pad(g, chunk_size, 1, WGMMA_ROWS) if g.ndim == 3 else None
-        operands = solve_tiles(operands, gates, channel_g, places, key_dim + -key_dim % WGMMA_ROWS, interpret)
-    pool, out = scan_rows(pool, operands, rows, slots, chunks, chunk_size, interpret)
+        padded_key_dim = key_dim + -key_dim % WGMMA_ROWS
+        operands = solve_tiles(
+            operands, gates, channel_g, places, padded_key_dim, hardware_of(gpu), interpret
+        )
+    pool, out = scan_rows(pool, operands, rows, slots, chunks, chunk_size, gpu, interpret)
     return pool, out.reshape(len(out), value_heads, -1)[:num_tokens, :, :value_dim]
 
 

@@ -18,16 +18,14 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import store
 from hybridserve.pallas_kernels.common.op import Ref
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_hardware import Hardware, Sum
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     TILE,
-    accumulator,
     fine_type,
     in_columns,
     indices,
     keep_columns,
     keep_rows,
-    matmul,
-    publish,
     stage,
     transposed,
 )
@@ -54,7 +52,9 @@ def summable(g: Array, dtype: DTypeLike) -> Array:
     return jnp.where(g > _FORGETS_ALL, g, _FORGETS_ALL).astype(fine_type(dtype))
 
 
-def overlap_and_decay(smem: Channels, start: Array, end: Array, levels: Array) -> tuple[Array, Array]:
+def overlap_and_decay(
+    hardware: Hardware, smem: Channels, start: Array, end: Array, levels: Array
+) -> tuple[Array, Array]:
     """Q K' and K K', with each key decayed until the row's token. Only the lower triangles mean anything.
 
     It also decays `smem.q` and `smem.k` from each row's `start`, and fills `smem.k_to_end` up to its `end`.
@@ -66,28 +66,27 @@ def overlap_and_decay(smem: Channels, start: Array, end: Array, levels: Array) -
 
     def decay(first: Array, last: Array, *moves: tuple[list[Ref], list[Ref]]) -> None:
         """Multiplies each row by its decay over the tokens from `first` up to `last`."""
-        publish(smem.runs, keep_columns(plgpu.layout_cast(jnp.ones(row.shape), TILE), first, last))
+        hardware.publish(smem.runs, keep_columns(plgpu.layout_cast(jnp.ones(row.shape), TILE), first, last))
         for index, strip in enumerate(strips):
-            factors = jnp.exp(matmul(smem.runs, smem.g.at[:, strip]))
+            factors = jnp.exp(hardware.matmul(smem.runs, smem.g.at[:, strip]))
             for source, target in moves:
                 stage(target[index], factors * plgpu.load(source[index], layout=TILE).astype(jnp.float32))
-        plgpu.commit_smem()
+        hardware.commit()
 
     def join(level: Array, nearer: tuple[Array, Array]) -> tuple[Array, Array]:
         half = 1 << level
         middle = (row & (-2 * half)) + half
         decay(jnp.minimum(row + 1, middle), jnp.maximum(row + 1, middle), (q, q_spare), (k, k_spare))
 
-        def multiply(queries: Ref, keys: Ref) -> tuple[Array, Array]:
-            for product, probes in ((queries, q_spare), (keys, k_spare)):
-                for probe, key in zip(probes, k_spare, strict=True):
-                    plgpu.wgmma(product, probe, transposed(key))
+        def multiply(queries: Sum, keys: Sum) -> tuple[Array, Array]:
+            for query, key in zip(q_spare, k_spare, strict=True):
+                hardware.multiply((queries, query, transposed(key)), (keys, key, transposed(key)))
             farther = in_columns(row.shape, 0, row & -half)
-            return jnp.where(farther, queries[...], nearer[0]), jnp.where(farther, keys[...], nearer[1])
+            return jnp.where(farther, queries.read(), nearer[0]), jnp.where(farther, keys.read(), nearer[1])
 
-        return pl.run_scoped(multiply, accumulator(*row.shape), accumulator(*row.shape))
+        return hardware.with_sums(multiply, row.shape, row.shape)
 
-    undecayed = matmul(smem.q, transposed(smem.k))  # right on the diagonal, where K K' is not needed
+    undecayed = hardware.matmul(smem.q, transposed(smem.k))  # right on the diagonal, where K K' is not needed
     overlaps = lax.fori_loop(0, levels, join, (undecayed, undecayed))
     decay(row + 1, end, (k, k_spare))
     decay(start, row + 1, (q, q), (k, k))

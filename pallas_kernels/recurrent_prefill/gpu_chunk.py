@@ -1,6 +1,6 @@
 """What one chunk does to 64 value channels of a head's state, and the outputs that it gives.
 
-Each product is started one step before it is read, so the matrix units and the ALUs overlap.
+Each product is started one step before it is read, so on Hopper the matrix units and the ALUs overlap.
 """
 
 import dataclasses
@@ -14,19 +14,17 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import load
 from hybridserve.pallas_kernels.common.op import Ref
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_hardware import Hardware, Sum
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     PER_COLUMN,
     PER_ROW,
     TILE,
-    accumulator,
     by_column,
     by_row,
     decay_between,
     indices,
     keep_columns,
     keep_rows,
-    matmul,
-    publish,
     stage,
     transposed,
 )
@@ -62,72 +60,80 @@ class Workspace(NamedTuple):
 class Chunk:
     """Some rows of a tile that has arrived. The other rows belong to its neighbours, and may be NaN."""
 
+    hardware: Hardware
     tile: Operands
     smem: Workspace
     offset: Array
     length: Array
+    release: Callable[[], None]
+    """Is called once nothing more will be read of the tile but the written keys and the decays."""
     finish: Callable[[Array], None]
     """Takes the tile of outputs, while the state's change is being multiplied."""
 
     def advance(self, state: Array, *, in_place: bool) -> Array:
-        """The state after the chunk. `smem.state` must hold the state before it.
+        """The state after the chunk. `smem.state` must hold the state before it, or as much as fits.
 
         `in_place` makes the state the last product's accumulator, which saves registers but starts it later.
         """
-        out = self._write_values() if self.tile.mixers is None else self._correct_errors()
+        out = self._write_values(state) if self.tile.mixers is None else self._correct_errors()
+        self.release()
 
-        def add_change(total: Ref) -> None:
-            plgpu.wgmma(total, transposed(self.smem.updates), self._written_keys)
+        def add_change(total: Sum) -> None:
+            self.hardware.multiply((total, transposed(self.smem.updates), self._written_keys))
             self.finish(out)
 
-        def update(change: Ref) -> Array:
+        def update(change: Sum) -> Array:
             add_change(change)
-            return self._decay(state) + change[...]
+            return self._decay(state) + change.read()
 
         if in_place:
-            return pl.run_state(add_change)(plgpu.ACC.init(self._decay(state)))
-        return pl.run_scoped(update, accumulator(*state.shape))
+            return self.hardware.add_to(self._decay(state), add_change)
+        return self.hardware.with_sums(update, state.shape)
 
     def _correct_errors(self) -> Array:
         """The delta rule and KDA. Leaves M_state E in `smem.updates`, and returns the outputs."""
-        tile, smem, shape = self.tile, self.smem, self.tile.v.shape
+        hardware, tile, smem, shape = self.hardware, self.tile, self.smem, self.tile.v.shape
         self._clear_neighbours(self._written_keys)
 
-        def read_state(recalled: Ref, old_out: Ref) -> Array:
-            plgpu.wgmma(recalled, tile.k, transposed(smem.state))
-            plgpu.wgmma(old_out, tile.q, transposed(smem.state))
+        def read_state(recalled: Sum, old_out: Sum) -> Array:
+            state = transposed(smem.state)
+            hardware.multiply((recalled, tile.k, state), (old_out, tile.q, state))
             v = plgpu.load(tile.v, layout=TILE).astype(jnp.float32)
             decay = 1.0 if tile.log_decay is None else by_row(jnp.exp(load(tile.log_decay, PER_ROW)), shape)
-            publish(smem.mixed, self._only_own(v - decay * plgpu.wgmma_accumulator_load(recalled, wait_n=1)))
-            return decay * old_out[...]
+            hardware.publish(smem.mixed, self._only_own(v - decay * recalled.read(pending=1)))
+            return decay * old_out.read()
 
-        def mix_errors(updates: Ref, new_out: Ref) -> Array:
-            plgpu.wgmma(updates, tile.mixers.at[0], smem.mixed)
-            plgpu.wgmma(new_out, tile.mixers.at[1], smem.mixed)
-            publish(smem.updates, self._only_own(plgpu.wgmma_accumulator_load(updates, wait_n=1)))
-            return new_out[...]
+        def mix_errors(updates: Sum, new_out: Sum) -> Array:
+            to_state, to_output = tile.mixers.at[0], tile.mixers.at[1]
+            hardware.multiply((updates, to_state, smem.mixed), (new_out, to_output, smem.mixed))
+            hardware.publish(smem.updates, self._only_own(updates.read(pending=1)))
+            return new_out.read()
 
-        out = pl.run_scoped(read_state, accumulator(*shape), accumulator(*shape))
-        return out + pl.run_scoped(mix_errors, accumulator(*shape), accumulator(*shape))
+        out = hardware.with_sums(read_state, shape, shape)
+        return out + hardware.with_sums(mix_errors, shape, shape)
 
-    def _write_values(self) -> Array:
+    def _write_values(self, state: Array) -> Array:
         """Mamba-2, whose mixers are cheaper to make than to fetch. Leaves M_state V in `smem.updates`."""
-        tile, smem, shape = self.tile, self.smem, self.tile.v.shape
+        hardware, tile, smem, shape = self.hardware, self.tile, self.smem, self.tile.v.shape
         self._clear_neighbours(tile.k, tile.v)
 
-        def read_state(overlaps: Ref, old_out: Ref) -> Array:
-            plgpu.wgmma(overlaps, tile.q, transposed(tile.k))
-            plgpu.wgmma(old_out, tile.q, transposed(smem.state))
+        def read_state(overlaps: Sum, old_out: Sum) -> Array:
+            hardware.multiply((overlaps, tile.q, transposed(tile.k)))
+            width = smem.state.shape[1]
+            for first in range(0, state.shape[1], width):
+                if first:
+                    hardware.publish(smem.state, state[:, first : first + width])
+                hardware.multiply((old_out, tile.q.at[:, first : first + width], transposed(smem.state)))
             log_decay = load(tile.log_decay, PER_ROW)
             to_end = by_row(jnp.exp(self._last_log_decay() - log_decay), shape)
             stage(smem.updates, self._only_own(to_end * plgpu.load(tile.v, layout=TILE).astype(jnp.float32)))
-            mixer = plgpu.wgmma_accumulator_load(overlaps, wait_n=1)
+            mixer = overlaps.read(pending=1)
             mixer *= decay_between(log_decay, tile.log_decay)
-            publish(smem.mixed, keep_columns(mixer, self.offset, indices(mixer.shape, 0) + 1))
-            return by_row(jnp.exp(log_decay), shape) * old_out[...]
+            hardware.publish(smem.mixed, keep_columns(mixer, self.offset, indices(mixer.shape, 0) + 1))
+            return by_row(jnp.exp(log_decay), shape) * old_out.read()
 
-        out = pl.run_scoped(read_state, accumulator(*smem.mixed.shape), accumulator(*shape))
-        return out + matmul(smem.mixed, tile.v)
+        out = hardware.with_sums(read_state, smem.mixed.shape, shape)
+        return out + hardware.matmul(smem.mixed, tile.v)
 
     @property
     def _written_keys(self) -> Ref:
@@ -151,4 +157,4 @@ class Chunk:
         def _() -> None:
             for ref in refs:
                 stage(ref, self._only_own(plgpu.load(ref, layout=TILE)))
-            plgpu.commit_smem()
+            self.hardware.commit()

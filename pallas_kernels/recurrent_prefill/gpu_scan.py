@@ -1,10 +1,12 @@
 """The sequential pass: a block carries 64 value channels of one head's state along one row.
 
 The state stays in float32 registers. While one chunk is computed, the next one or two are on their way.
+Where shared memory holds only one, each buffer is refilled once its chunk has finished with it.
 """
 
-import functools
-from typing import NamedTuple
+import itertools
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,27 +17,28 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common import mosaic_gpu
 from hybridserve.pallas_kernels.common.gpu_states import Pieces, SlotPages
+from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, Chunks, Rows, StateSlots
 from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Chunk, Operands, Workspace
-from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
-    TILE,
-    WGMMA_ROWS,
-    operand,
-    publish,
-    unhoisted,
-)
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_hardware import Hardware, hardware_of
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import TILE, WGMMA_ROWS
 
 _MAX_BLOCKS = 512
 """A block fills a multiprocessor's shared memory, so even a dead one makes others wait."""
+_MMA_STATE_WIDTH = 128
+"""The most key channels of the state that are in shared memory at once, where there is little of it."""
+_MMA_WORKSPACE = 2 * WGMMA_ROWS * _MMA_STATE_WIDTH + 2048
+"""Bytes for those, which the rest of the workspace reuses, and for the decays."""
 
 
 class _ScanScratch(NamedTuple):
     stages: Operands
-    arrived: Ref
-    work: Workspace
+    copies: Any
+    work: Any
+    """The workspace's buffers, in the groups that are used in turn."""
 
 
 class _Table(NamedTuple):
@@ -55,6 +58,7 @@ def scan_rows(
     slots: StateSlots,
     chunks: Chunks,
     size: int,
+    gpu: Gpu,
     interpret: bool,
 ) -> tuple[StatePool, Array]:
     """Returns the pool, and outputs shaped as `operands.v`."""
@@ -64,14 +68,15 @@ def scan_rows(
     pieces = Pieces(pool, (min(value_dim, WGMMA_ROWS), key_dim))
 
     def kernel(table: _Table, inputs: Operands, out_ref: Ref, smem: _ScanScratch) -> None:
+        hardware = hardware_of(gpu)(smem.copies, interpret)
         first, end = (table.row_span[side] * value_heads * parts for side in range(2))
 
         @pl.loop(first + lax.axis_index("block"), end, step=blocks)
         def _(item: Array) -> None:
             row, piece = mosaic_gpu.unravel(item, [value_heads * parts])
-            _scan_row(pieces, table, inputs, out_ref, smem, row, piece, value_heads, interpret)
+            _scan_row(hardware, pieces, table, inputs, out_ref, smem, row, piece, value_heads, gpu, interpret)
 
-        plgpu.wait_smem_to_gmem(0)
+        hardware.wait_for_writes()
 
     table = _Table(
         jnp.stack([rows.num_decodes, rows.num_rows]),
@@ -85,7 +90,7 @@ def scan_rows(
     out = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct(operands.v.shape, operands.v.dtype),
-        scratch_types=[_scratch(operands, size, key_dim + -key_dim % WGMMA_ROWS)],
+        scratch_types=[_scratch(operands, size, key_dim + -key_dim % WGMMA_ROWS, gpu, interpret)],
         grid=(blocks,),
         grid_names=("block",),
         kernel_name="recurrent_scan",
@@ -95,34 +100,43 @@ def scan_rows(
     return pieces.updated_pool(), out
 
 
-def _scratch(operands: Operands, size: int, key_dim: int) -> _ScanScratch:
-    dtype = operands.v.dtype
-    # A third stage fits in shared memory only beside two tiles of keys' width, of 128 channels each.
-    count = 3 if key_dim * (2 if operands.k_to_end is None else 3) <= 256 else 2
-    keys, values = operand((count, size, key_dim), dtype), operand((size, WGMMA_ROWS), dtype)
+def _stages(operands: Operands, size: int, key_dim: int, gpu: Gpu) -> int:
+    """How many chunks' operands, of 16 bits, shared memory holds beside the workspace."""
+    keys = key_dim * (2 if operands.k_to_end is None else 3)
+    if gpu.wgmma:
+        return 3 if keys <= 256 else 2
+    stage = 2 * size * (keys + WGMMA_ROWS + (0 if operands.mixers is None else 2 * size))
+    return 2 if 2 * stage + _MMA_WORKSPACE <= gpu.shared_memory else 1
+
+
+def _scratch(operands: Operands, size: int, key_dim: int, gpu: Gpu, interpret: bool) -> _ScanScratch:
+    dtype, form, count = operands.v.dtype, hardware_of(gpu), _stages(operands, size, key_dim, gpu)
+    keys, values = form.operand((count, size, key_dim), dtype), form.operand((size, WGMMA_ROWS), dtype)
     buffers = Operands(
         q=keys,
         k=keys,
-        v=operand((count, size, WGMMA_ROWS), dtype),
-        mixers=operand((count, 2, size, size), dtype),
+        v=form.operand((count, size, WGMMA_ROWS), dtype),
+        mixers=form.operand((count, 2, size, size), dtype),
         log_decay=plgpu.SMEM((count, size), jnp.float32),
         k_to_end=keys,
         chunk_decay=plgpu.SMEM((count, key_dim), jnp.float32),
     )
+    work = Workspace(
+        state=form.operand((WGMMA_ROWS, key_dim if gpu.wgmma else min(key_dim, _MMA_STATE_WIDTH)), dtype),
+        mixed=form.operand((size, size), dtype) if operands.mixers is None else values,
+        updates=values,
+        out=values,
+        unswizzled_out=plgpu.SMEM((size, WGMMA_ROWS), dtype),
+    )
     return _ScanScratch(
         Operands._make(None if x is None else buffer for x, buffer in zip(operands, buffers, strict=True)),
-        arrived=plgpu.Barrier(num_arrivals=sum(x is not None for x in operands), num_barriers=count),
-        work=Workspace(
-            state=operand((WGMMA_ROWS, key_dim), dtype),
-            mixed=operand((size, size), dtype) if operands.mixers is None else values,
-            updates=values,
-            out=values,
-            unswizzled_out=plgpu.SMEM((size, WGMMA_ROWS), dtype),
-        ),
+        copies=form.scratch(sum(x is not None for x in operands), count, interpret),
+        work=form.in_turn([work.state], [work.mixed, work.updates], [work.out], [work.unswizzled_out]),
     )
 
 
 def _scan_row(
+    hardware: Hardware,
     pieces: Pieces,
     table: _Table,
     inputs: Operands,
@@ -131,6 +145,7 @@ def _scan_row(
     row: Array,
     piece: Array,
     value_heads: int,
+    gpu: Gpu,
     interpret: bool,
 ) -> None:
     """`piece` counts the runs of 64 value channels, through all heads."""
@@ -140,11 +155,15 @@ def _scan_row(
     keys = pl.ds(lax.div(head, group) * key_dim, key_dim)
     values = pl.ds(piece * WGMMA_ROWS, WGMMA_ROWS)
     first, end = table.first_chunk[row], table.first_chunk[row + 1]
+    workspace = Workspace._make(itertools.chain(*smem.work))
+    lead = max(stages - 1, 1)
+    read_last = "k" if inputs.k_to_end is None else "k_to_end", "log_decay", "chunk_decay"
     crowded = key_dim > 128  # the state takes half of the registers
-    in_place = crowded and not (interpret and jax.__version_info__ < (0, 12))  # that interpreter cannot
+    # That interpreter cannot start a `wgmma` accumulator from an array.
+    in_place = not gpu.wgmma or (crowded and not (interpret and jax.__version_info__ < (0, 12)))
 
     # Only a tiny model's piece is smaller than the tile, and its kernel is interpreted.
-    held, tile_shape = pieces.ref.shape[1:], smem.work.state.shape
+    held, tile_shape = pieces.ref.shape[1:], (WGMMA_ROWS, key_dim)
 
     def restore(source: Array) -> Array:
         state = load(pieces.ref.at[source], TILE).astype(jnp.float32)
@@ -154,7 +173,7 @@ def _scan_row(
         state = state if held == tile_shape else state[*map(slice, held)]
         pl.when(target != NULL_SLOT)(lambda: store(pieces.ref.at[target], state.astype(pieces.ref.dtype)))
 
-    def fetch(chunk: Array) -> None:
+    def fetch(chunk: Array, names: Collection[str] = Operands._fields) -> None:
         start, stage = table.starts[chunk], lax.rem(chunk, stages)
         tile = lax.div(start, size)
         tokens = pl.ds(tile * size, size)
@@ -167,35 +186,43 @@ def _scan_row(
             k_to_end=(tokens, keys),
             chunk_decay=(start, keys),
         )
-        for source, index, buffer in zip(inputs, where, smem.stages, strict=True):
-            if source is not None:
-                plgpu.copy_gmem_to_smem(source.at[index], buffer.at[stage], smem.arrived.at[stage])
+        parts = zip(Operands._fields, inputs, where, smem.stages, strict=True)
+        copies = [
+            (x.at[index], buffer.at[stage])
+            for name, x, index, buffer in parts
+            if x is not None and name in names
+        ]
+        hardware.fetch(copies, stage)
 
     def advance(chunk: Array, state: Array) -> Array:
         start, length = table.starts[chunk], table.lengths[chunk]
         snapshot = pieces.locate(table.snapshot, chunk, piece)
-        work = Workspace._make(unhoisted(ref, chunk) for ref in smem.work) if crowded else smem.work
-        stage, ahead = lax.rem(chunk, stages), chunk + stages - 1
-        prefetch = functools.partial(pl.when(ahead < end), lambda: fetch(ahead))
+        work = Workspace._make(hardware.unhoisted(ref, chunk) for ref in workspace) if crowded else workspace
+        stage, ahead = lax.rem(chunk, stages), chunk + lead
+
+        def prefetch(if_stages: int, names: Collection[str] = Operands._fields) -> None:
+            if stages == if_stages:
+                pl.when(ahead < end)(lambda: fetch(ahead, names))
+
+        def release() -> None:
+            prefetch(if_stages=1, names=set(Operands._fields).difference(read_last))
 
         def finish(out: Array) -> None:
-            if (
-                stages > 2
-            ):  # Not among the products: across a branch, ptxas makes a wait for one wait for both.
-                prefetch()
-            _write_outputs(out.astype(out_ref.dtype), out_ref, values, start, length, work)
+            # Not among the products: across a branch, ptxas makes a wait for one wait for both.
+            prefetch(if_stages=3)
+            _write_outputs(hardware, out.astype(out_ref.dtype), out_ref, values, start, length, work)
 
-        publish(work.state, state)
-        if stages == 2:  # the very next chunk cannot wait that long
-            prefetch()
-        plgpu.barrier_wait(smem.arrived.at[stage])
+        hardware.publish(work.state, state[:, : work.state.shape[1]])
+        hardware.wait(stage, lambda: prefetch(if_stages=2))  # the very next chunk cannot wait for `finish`
         tile = Operands._make(None if buffer is None else buffer.at[stage] for buffer in smem.stages)
-        state = Chunk(tile, work, lax.rem(start, size), length, finish).advance(state, in_place=in_place)
+        offset = lax.rem(start, size)
+        state = Chunk(hardware, tile, work, offset, length, release, finish).advance(state, in_place=in_place)
+        prefetch(if_stages=1, names=read_last)
         save(snapshot, state)
         return state
 
-    plgpu.commit_smem()  # the block's previous row has read its last decay from these buffers
-    pl.loop(first, jnp.minimum(first + stages - 1, end))(fetch)
+    hardware.commit()  # the block's previous row has read its last decay from these buffers
+    pl.loop(first, jnp.minimum(first + lead, end))(fetch)
     read = pieces.locate(table.read, row, piece)
     state = lax.cond(
         read == NULL_SLOT,
@@ -207,19 +234,25 @@ def _scan_row(
 
 
 def _write_outputs(
-    out: Array, out_ref: Ref, values: pl.Slice, start: Array, length: Array, smem: Workspace
+    hardware: Hardware,
+    out: Array,
+    out_ref: Ref,
+    values: pl.Slice,
+    start: Array,
+    length: Array,
+    smem: Workspace,
 ) -> None:
     """Writes the chunk's rows of the tile `out`, and none of its neighbours'."""
     size = len(out)
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    hardware.wait_for_writes(only_buffers=True)
 
     def whole() -> None:
-        publish(smem.out, out)
-        plgpu.copy_smem_to_gmem(smem.out, out_ref.at[pl.ds(start, size), values])
+        hardware.publish(smem.out, out)
+        hardware.write(smem.out, out_ref.at[pl.ds(start, size), values])
 
     def part() -> None:
         store(smem.unswizzled_out, out)
-        plgpu.commit_smem()
+        hardware.commit()
         for bit in range(size.bit_length() - 1):
             copy_if_set(1 << bit)
 
@@ -230,6 +263,6 @@ def _write_outputs(
         @pl.when((length & count) != 0)
         def _() -> None:
             rows = smem.unswizzled_out.at[pl.ds(lax.rem(first, size), count)]
-            plgpu.copy_smem_to_gmem(rows, out_ref.at[pl.ds(first, count), values])
+            hardware.write(rows, out_ref.at[pl.ds(first, count), values], swizzled=False)
 
     lax.cond(length == size, whole, part)

@@ -12,7 +12,8 @@ Every matrix is block diagonal, one block per chunk. Zeros are selected, never m
 stays in its own chunk.
 """
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ from hybridserve.pallas_kernels.recurrent_prefill.gpu_channels import (
     summable,
 )
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_chunk import Operands
+from hybridserve.pallas_kernels.recurrent_prefill.gpu_hardware import Hardware
 from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     PER_COLUMN,
     PER_ROW,
@@ -40,13 +42,9 @@ from hybridserve.pallas_kernels.recurrent_prefill.gpu_tiles import (
     fine_type,
     indices,
     keep_columns,
-    matmul,
     narrow,
-    operand,
-    publish,
     stage,
     transposed,
-    unhoisted,
 )
 
 _MAX_BLOCKS = 4096
@@ -98,7 +96,6 @@ class _Inputs(NamedTuple):
 
 
 class _Buffers(NamedTuple):
-    arrived: Ref
     q: Ref
     k: Ref
     lower: Ref
@@ -110,12 +107,20 @@ class _Buffers(NamedTuple):
     k_to_end: Ref
 
 
+class _Scratch(NamedTuple):
+    copies: Any
+    in_turn: Any
+    """The first of the buffers: q and k, and then those that are written only once q and k are done with."""
+    others: tuple[Ref, ...]
+
+
 def solve_tiles(
     given: Operands,
     gates: Float[Array, "kinds value_heads T"],
     channel_g: Float[Array, "T value_heads key_dim"] | None,
     places: Places,
     key_dim: int,
+    form: type[Hardware],
     interpret: bool,
 ) -> Operands:
     """Adds what the scan needs to q, k and v, for the tiles that hold prefill tokens.
@@ -127,7 +132,11 @@ def solve_tiles(
     by_channel = channel_g is not None
     blocks = mosaic_gpu.grid_size(min(tiles * value_heads, _MAX_BLOCKS), interpret)
 
-    def kernel(span_ref: Ref, bounds_ref: Ref, inputs: _Inputs, out: dict[str, Ref], smem: _Buffers) -> None:
+    def kernel(
+        span_ref: Ref, bounds_ref: Ref, inputs: _Inputs, out: dict[str, Ref], scratch: _Scratch
+    ) -> None:
+        hardware = form(scratch.copies, interpret)
+        smem = _Buffers(*itertools.chain(*scratch.in_turn, scratch.others))
         first, end = span_ref[0], span_ref[1]
         first_item = lax.div(first, size) * value_heads + lax.axis_index("block")
 
@@ -135,21 +144,19 @@ def solve_tiles(
         def _(item: Array) -> None:
             index, head = mosaic_gpu.unravel(item, [value_heads])
             tokens, channels = pl.ds(index * size, size), pl.ds(lax.div(head, group) * key_dim, key_dim)
-            for source, buffer in (inputs.q, smem.q), (inputs.k, smem.k), (inputs.channel_g, smem.g):
-                if source is not None:
-                    plgpu.copy_gmem_to_smem(source.at[tokens, channels], buffer, smem.arrived)
+            pairs = (inputs.q, smem.q), (inputs.k, smem.k), (inputs.channel_g, smem.g)
+            hardware.fetch([(x.at[tokens, channels], buffer) for x, buffer in pairs if x is not None])
             live = jnp.maximum(first - index * size, 0), jnp.minimum(end - index * size, size)
             vectors = bounds_ref.at[0, tokens], bounds_ref.at[1, tokens], inputs.gates.at[0, head, tokens]
             spread = (by_row(load(ref, PER_ROW), (size, size)) for ref in vectors)
             tile = _HeadTile(head, tokens, channels, *live, bounds_ref.at[1, tokens], *spread)
-            item_smem = (
-                _Buffers(smem.arrived, *(unhoisted(ref, item) for ref in smem[1:])) if by_channel else smem
-            )
-            overlaps = (_overlap_by_channel if by_channel else _overlap_by_head)(tile, inputs, out, item_smem)
-            _mix(tile, overlaps, inputs.gates.at[0, head, tokens], item_smem)
-            plgpu.copy_smem_to_gmem(smem.mixers, out["mixers"].at[index, head])
+            item_smem = _Buffers._make(hardware.unhoisted(ref, item) for ref in smem) if by_channel else smem
+            overlap = _overlap_by_channel if by_channel else _overlap_by_head
+            overlaps = overlap(hardware, tile, inputs, out, item_smem)
+            _mix(hardware, tile, overlaps, inputs.gates.at[0, head, tokens], item_smem)
+            hardware.write(smem.mixers, out["mixers"].at[index, head])
 
-        plgpu.wait_smem_to_gmem(0)
+        hardware.wait_for_writes()
 
     results = {"mixers": jax.ShapeDtypeStruct((tiles, value_heads, 2, size, size), dtype)}
     if channel_g is not None:
@@ -161,7 +168,7 @@ def solve_tiles(
     (solved,) = plgpu.kernel(
         kernel,
         out_type=(results,),
-        scratch_types=[_scratch(size, key_dim, dtype, by_channel)],
+        scratch_types=[_scratch(form, size, key_dim, dtype, by_channel, interpret)],
         grid=(blocks,),
         grid_names=("block",),
         kernel_name="recurrent_solve",
@@ -171,23 +178,29 @@ def solve_tiles(
     return given._replace(**solved)
 
 
-def _scratch(size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool) -> _Buffers:
-    square = operand((size, size), fine_type(dtype))  # the inverse's entries are at most about 1
-    keys = operand((size, key_dim), dtype)
-    return _Buffers(
+def _scratch(
+    form: type[Hardware], size: int, key_dim: int, dtype: jnp.dtype, by_channel: bool, interpret: bool
+) -> _Scratch:
+    square = form.operand((size, size), fine_type(dtype))  # the inverse's entries are at most about 1
+    keys = form.operand((size, key_dim), dtype)
+    buffers = _Buffers(
         q=keys,
         k=keys,
-        arrived=plgpu.Barrier(num_arrivals=3 if by_channel else 2),
         lower=square,
         inverse=square,
         product=square,
-        mixers=operand((2, size, size), dtype),
-        g=operand((size, key_dim), fine_type(dtype)) if by_channel else plgpu.SMEM((size,), jnp.float32),
+        mixers=form.operand((2, size, size), dtype),
+        g=form.operand((size, key_dim), fine_type(dtype)) if by_channel else plgpu.SMEM((size,), jnp.float32),
         k_to_end=keys if by_channel else None,
     )
+    end = _Buffers._fields.index("product" if by_channel else "g")  # KDA's first products borrow two buffers
+    copies = form.scratch(3 if by_channel else 2, 1, interpret)
+    return _Scratch(copies, form.in_turn(buffers[:2], buffers[2:end]), buffers[end:])
 
 
-def _overlap_by_head(tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _Buffers) -> _Overlaps:
+def _overlap_by_head(
+    hardware: Hardware, tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _Buffers
+) -> _Overlaps:
     """Also writes G."""
     start, end = tile.starts, tile.ends
     row = indices(start.shape, 0)
@@ -197,44 +210,46 @@ def _overlap_by_head(tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem
     store(smem.g, log_decay)  # and read back, to turn it from a column into a row
     decay = decay_between(log_decay, smem.g)
     store(out["log_decay"].at[tile.head, tile.tokens], log_decay)
-    plgpu.barrier_wait(smem.arrived)
-    queries, keys = (decay * matmul(probes, transposed(smem.k)) for probes in (smem.q, smem.k))
+    hardware.wait()
+    queries, keys = (decay * hardware.matmul(probes, transposed(smem.k)) for probes in (smem.q, smem.k))
     return _Overlaps(queries, keys, to_end)
 
 
-def _overlap_by_channel(tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _Buffers) -> _Overlaps:
+def _overlap_by_channel(
+    hardware: Hardware, tile: _HeadTile, inputs: _Inputs, out: dict[str, Ref], smem: _Buffers
+) -> _Overlaps:
     """Also writes the decayed queries and keys, and each chunk's whole decay."""
     where = tile.tokens, tile.channels
-    plgpu.barrier_wait(smem.arrived)
+    hardware.wait()
     store_chunk_decays(out["chunk_decay"].at[where], smem.g, tile.ends_ref, tile.first_live, tile.end_live)
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # for the previous tile's mixers
+    hardware.wait_for_writes(only_buffers=True)  # for the previous tile's mixers
     buffers = Channels(smem.q, smem.k, smem.g, smem.k_to_end, runs=smem.product, spare=smem.mixers)
-    queries, keys = overlap_and_decay(buffers, tile.starts, tile.ends, tile.levels)
+    queries, keys = overlap_and_decay(hardware, buffers, tile.starts, tile.ends, tile.levels)
     for name, buffer in (("q", smem.q), ("k", smem.k), ("k_to_end", smem.k_to_end)):
-        plgpu.copy_smem_to_gmem(buffer, out[name].at[where])
+        hardware.write(buffer, out[name].at[where])
     return _Overlaps(queries, keys, None)
 
 
-def _mix(tile: _HeadTile, overlaps: _Overlaps, beta_ref: Ref, smem: _Buffers) -> None:
+def _mix(hardware: Hardware, tile: _HeadTile, overlaps: _Overlaps, beta_ref: Ref, smem: _Buffers) -> None:
     """Leaves one head's mixers in `smem.mixers`, ready to be copied out."""
     shape, start = smem.inverse.shape, tile.starts
     row = indices(shape, 0)
     attention = narrow(keep_columns(overlaps.queries, start, row + 1), smem.product.dtype)
-    inverse = _invert(tile.beta * overlaps.keys, start, tile.levels, smem)
+    inverse = _invert(hardware, tile.beta * overlaps.keys, start, tile.levels, smem)
 
     stage(smem.inverse, inverse)
-    publish(smem.product, attention)
+    hardware.publish(smem.product, attention)
     column_beta = by_column(load(beta_ref, PER_COLUMN), shape)
-    to_output = matmul(smem.product, smem.inverse)
+    to_output = hardware.matmul(smem.product, smem.inverse)
     to_state = inverse.astype(jnp.float32)
     if overlaps.to_end is not None:
         to_state *= by_row(overlaps.to_end, shape)
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # which also frees KDA's q and k for the next tile
+    hardware.wait_for_writes(only_buffers=True)  # which also frees KDA's q and k for the next tile
     stage(smem.mixers.at[0], keep_columns(to_state * column_beta, start, row + 1))
-    publish(smem.mixers.at[1], keep_columns(to_output * column_beta, start, row + 1))
+    hardware.publish(smem.mixers.at[1], keep_columns(to_output * column_beta, start, row + 1))
 
 
-def _invert(matrix: Array, start: Array, levels: Array, smem: _Buffers) -> Array:
+def _invert(hardware: Hardware, matrix: Array, start: Array, levels: Array, smem: _Buffers) -> Array:
     """The inverse of I + L, where each row of L is `matrix`'s from column `start` up to the diagonal.
 
     Each level joins pairs of inverted diagonal blocks, whose corner is -X22 L21 X11. That is block
@@ -246,9 +261,9 @@ def _invert(matrix: Array, start: Array, levels: Array, smem: _Buffers) -> Array
         return keep_columns(x, jnp.maximum(start, row & (-2 * block)), row & -block)
 
     def join(level: Array, inverse: Array) -> Array:
-        publish(smem.inverse, inverse)
-        publish(smem.product, corners(matmul(smem.lower, smem.inverse), 1 << level))
-        return inverse - narrow(corners(matmul(smem.inverse, smem.product), 1 << level), dtype)
+        hardware.publish(smem.inverse, inverse)
+        hardware.publish(smem.product, corners(hardware.matmul(smem.lower, smem.inverse), 1 << level))
+        return inverse - narrow(corners(hardware.matmul(smem.inverse, smem.product), 1 << level), dtype)
 
     stage(smem.lower, keep_columns(matrix, start, row))
     pairs = jnp.where(row == indices(matrix.shape, 1), 1, -corners(matrix, 1))

@@ -1,10 +1,7 @@
-"""Tiles as Hopper's matrix units take them: operands in shared memory, results in registers."""
-
-from typing import Any
+"""Tiles as the matrix units take them: operands in shared memory, results in registers."""
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -15,15 +12,7 @@ from hybridserve.pallas_kernels.common.op import Ref
 WGMMA_ROWS = 64
 TILE = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
-_SWIZZLE_BYTES = 128
 _COLUMN_GROUP = 8
-
-
-def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory that `wgmma` can read, either way round."""
-    tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    swizzle = plgpu.SwizzleTransform(_SWIZZLE_BYTES)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def fine_type(dtype: DTypeLike) -> DTypeLike:
@@ -37,39 +26,12 @@ def narrow(tile: Array, dtype: DTypeLike) -> Array:
 
 
 def stage(ref: Ref, value: Array) -> None:
-    """Stores an operand, which a later `publish` makes visible."""
+    """Stores an operand, which a later `commit` makes visible."""
     store(ref, narrow(value, ref.dtype), swizzled=True)
-
-
-def publish(ref: Ref, value: Array) -> None:
-    """Stores an operand, with the fence that the matrix units and the copy engine need to see it."""
-    stage(ref, value)
-    plgpu.commit_smem()
-
-
-def unhoisted(ref: Ref, counter: Array) -> Ref:
-    """The same operand, at an address that seems to depend on a loop's counter.
-
-    Otherwise the compiler works out every address in it before the loop, and spills them.
-    """
-    zero = counter >> 30
-    return ref.at[pl.ds(zero * WGMMA_ROWS, ref.shape[0])]
 
 
 def transposed(ref: Ref) -> Ref:
     return ref.transpose((1, 0))
-
-
-def accumulator(rows: int, columns: int) -> Any:
-    return plgpu.ACC((rows, columns), jnp.float32)
-
-
-def matmul(left: Ref, right: Ref) -> Array:
-    def multiply(product: Ref) -> Array:
-        plgpu.wgmma(product, left, right)
-        return product[...]
-
-    return pl.run_scoped(multiply, accumulator(left.shape[0], right.shape[1]))
 
 
 def by_row(values: Array, shape: tuple[int, ...]) -> Array:

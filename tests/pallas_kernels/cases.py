@@ -61,7 +61,7 @@ FAMILY = {
     causal_conv.OP: ConvShape,
     causal_conv_verify.OP: ConvShape,
 }
-MMA_OPS = paged_attention.OP, latent_attention.OP
+MMA_OPS = paged_attention.OP, latent_attention.OP, recurrent_prefill.OP
 """Those of them that have a second GPU kernel, for the generations other than Hopper."""
 
 # Few heads, so that interpreting is quick. "wide" has real models' head sizes.

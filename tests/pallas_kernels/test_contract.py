@@ -42,7 +42,7 @@ from tests.pallas_kernels.cases import (
 from tests.pallas_kernels.checks import assert_matches_reference, silent_interpreter
 
 BACKENDS = {"xla": Backend("xla"), "gpu": Backend("gpu", True), "tpu": Backend("tpu", True)}
-MMA_SHAPES = "tiny", "wide", "wide_k1", "wide_k2"
+MMA_SHAPES = "tiny", "wide", "wide_k1", "wide_k2", "wide_kda", "wide_mamba_256"
 IDLE_STEPS = {"no_rows": (0, 0), "only_ended_requests": (0, 2), "only_decodes": (2, 2)}
 """What a data-parallel rank may bring to any bucket: how many rows are live, and how many are listed."""
 
