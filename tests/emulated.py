@@ -25,7 +25,6 @@ _COMPILED = {}
 
 
 def compare_emulated(chip, op, shape, scenario):
-    """The op's kernels must take every array as an argument, and none as a `jax.new_ref`."""
     return deviceless.compiled_for(chip, _compare, chip, op.name, shape, scenario)
 
 
@@ -42,23 +41,37 @@ def emulating(chip):
 
 
 def _emulated_kernel(chip, body, *, out_type, grid=(), **options):
-    kernel = jax.jit(_KERNEL(body, out_type=out_type, grid=grid, **options), keep_unused=True)
-
-    def on_host(code, order, shared_bytes, *arguments):
-        nan = jax.tree.map(lambda x: np.full(x.size * x.dtype.itemsize, 0xFF, np.uint8), out_type)
-        results = jax.tree.map(lambda bits, x: bits.view(x.dtype).reshape(x.shape), nan, out_type)
-        arrays = [*map(np.array, arguments), *jax.tree.leaves(results)]
-        ptx.run(code, [arrays[index] for index in order], grid, shared_bytes)
-        return results
+    kernel = _KERNEL(body, out_type=out_type, grid=grid, **options)
 
     def call(*arguments):
-        lowered = kernel.lower(*deviceless.placed_on(chip, arguments))
+        traced, arguments = jax.make_jaxpr(kernel)(*arguments), jax.tree.leaves(arguments)
+        updated = traced.consts  # each a `jax.new_ref` that the kernel's body names
+
+        def pure(arguments, values):
+            refs = list(map(jax.new_ref, values))
+            return jax.core.eval_jaxpr(traced.jaxpr, refs, *arguments), list(map(jax.freeze, refs))
+
+        inputs = arguments, [ref[...] for ref in updated]
+        lowered = jax.jit(pure, keep_unused=True).lower(*deviceless.placed_on(chip, inputs))
         if (text := lowered.as_text()) not in _COMPILED:
             _COMPILED[text] = _compile(lowered)
-        run = functools.partial(on_host, *_COMPILED[text])
-        return jax.pure_callback(run, out_type, *jax.tree.leaves(arguments))
+        run = functools.partial(_on_host, *_COMPILED[text], grid, out_type)
+        results, values = jax.pure_callback(run, (out_type, inputs[1]), *inputs)
+        for ref, value in zip(updated, values, strict=True):
+            ref[...] = value
+        return results
 
     return call
+
+
+def _on_host(code, order, shared_bytes, grid, out_type, arguments, values):
+    def unwritten(array):
+        return np.full(array.size * array.dtype.itemsize, 0xFF, np.uint8).view(array.dtype).reshape(array.shape)
+
+    results, values = jax.tree.map(unwritten, out_type), list(map(np.array, values))
+    arrays = [*map(np.array, arguments), *values, *jax.tree.leaves(results)]
+    ptx.run(code, [arrays[index] for index in order], grid, shared_bytes)
+    return results, values
 
 
 def _compile(lowered):

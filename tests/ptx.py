@@ -254,7 +254,8 @@ class _Block:
     def _ld(self, name, results, address):
         if name[1].startswith("param"):
             number = int(address[0].strip("[]").rpartition("_")[2]) + 1
-            return self._set(*results, np.full(THREADS, number << _ARRAY_BITS))
+            self._set(*results, np.full(THREADS, number << _ARRAY_BITS))
+            return
         dtype = np.dtype(_TYPES[name[-1].replace("f", "b")])
         places = self._places(address, len(results) * dtype.itemsize)
         loaded = np.zeros((THREADS, places.shape[1]), np.uint8)
