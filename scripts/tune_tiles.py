@@ -40,7 +40,8 @@ def with_size(backend: Backend, name: str, size: int) -> Backend:
 
 def tune(machine: Machine, choice: KernelChoice, table: Path) -> None:
     """Starts from the kernel's own sizes, prints a row for each other, and records the best in `table`."""
-    op, shape, label, best = choice.op, choice.shape, label_of(choice), Backend(choice.backend.name)
+    op, shape, label = choice.op, choice.shape, label_of(choice)
+    best = dataclasses.replace(choice.backend, tiles=())
     timers = [OpTimer(machine, op, shape, scenario) for scenario in workloads(machine, op, shape).values()]
     for name, (_, *sizes) in candidates(machine, choice).items():
         rivals = {}

@@ -1,7 +1,7 @@
 """The stages that check answers: each kernel, tiny models against transformers, and real-sized layers."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +24,27 @@ from tests.pallas_kernels.cases import SCENARIOS
 _BATCHES = "mixed", "decodes", "several_chunks", "one_long_decode", "poisoned_neighbours"
 _TINY_ENGINE = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 512}
 
-_FP8_TOLERANCE = 0.1
-"""The kernels round activations to FP8 and the XLA forms do not, which also changes some routes."""
+_QUANTISED_TOLERANCE = 0.1
+"""The kernels and the XLA forms round activations or weights differently, which also changes some routes."""
 
 
 def kernels(machine: Machine) -> Iterator[Job]:
     drafting = subjects.other_uses(machine, speculative_config={"method": "ngram"})
-    choices = machine.kernels(subjects.qwen_uses(machine) + subjects.other_uses(machine) + drafting).choices
+    uses = subjects.qwen_uses(machine) + subjects.other_uses(machine) + drafting
+    return _kernel_checks(machine, machine.kernels(uses).choices)
+
+
+def portable_kernels(machine: Machine) -> Iterator[Job]:
+    return _kernel_checks(machine, subjects.portable_choices(machine))
+
+
+def _kernel_checks(machine: Machine, choices: Sequence[KernelChoice]) -> Iterator[Job]:
     for batch in _BATCHES[: 1 if machine.tiny else None]:
         for choice in choices:
             if choice.op.applies_to(choice.shape, SCENARIOS[batch]):
-                yield job(f"{label_of(choice)}, {batch}", _check_kernel, machine, choice, batch)
+                yield job(
+                    f"{label_of(choice)}, {choice.backend}, {batch}", _check_kernel, machine, choice, batch
+                )
 
 
 def _check_kernel(machine: Machine, choice: KernelChoice, batch: str) -> None:
@@ -76,8 +86,20 @@ def _check_parity(machine: Machine, name: str, keywords: dict[str, Any]) -> None
 
 def whole_steps(machine: Machine) -> Iterator[Job]:
     """Tiny float32 models use few of a chip's kernels, so four real-sized layers run on all of them."""
-    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 2048, "max_model_len": 2048}
     cases = (subjects.SMALL, {}), (subjects.EXPERTS, {}), (subjects.SMALL, subjects.MTP)
+    return _step_checks(machine, cases)
+
+
+def portable_steps(machine: Machine) -> Iterator[Job]:
+    *_, int4, nvfp4 = subjects.FOUR_BIT
+    mma = {"kernels": "gpu-mma"} if machine.device.platform == "gpu" else {}
+    return _step_checks(
+        machine, [(int4, {}), (nvfp4, mma | {"kv_cache_dtype": "fp8"}), (subjects.SMALL, mma)]
+    )
+
+
+def _step_checks(machine: Machine, cases: Sequence[tuple[str, dict[str, Any]]]) -> Iterator[Job]:
+    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 2048, "max_model_len": 2048}
     for name, keywords in cases[: 1 if machine.tiny else None]:
         subject = subjects.few_layers(machine, name, 4, kv_cache_memory_bytes=1 << 29, **limits, **keywords)
         yield job(subject.name, _check_against_xla, machine, subject)
@@ -91,7 +113,7 @@ def _check_against_xla(machine: Machine, subject: Subject) -> None:
         return
     (ours, backends), (xla, _) = (_logprobs_along_replies(machine, each) for each in both)
     error = np.abs(ours - xla).max() / np.ptp(xla)
-    allowed = _FP8_TOLERANCE if subject.config.quantisation else TOLERANCE["bfloat16"]
+    allowed = _QUANTISED_TOLERANCE if subject.config.quantisation else TOLERANCE["bfloat16"]
     print(f"- {subject.name}: logprobs differ from the XLA forms' by {error:.1e} of their range")
     print(f"  ({allowed} is allowed; {backends})")
     if not error <= allowed:

@@ -1,6 +1,6 @@
 """The stages that time each kernel by itself: beside its XLA form and its roofline, and with other tiles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from hybridserve.pallas_kernels.common.dispatch import KernelChoice
 from hybridserve.pallas_kernels.common.examples import Scenario
@@ -15,11 +15,24 @@ from scripts.device.timers import measure_peak
 
 
 def kernel_speed(machine: Machine) -> Iterator[Job]:
+    uses = subjects.qwen_uses(machine) + subjects.other_uses(machine)
+    return _timings(machine, machine.kernels(uses).choices)
+
+
+def portable_speed(machine: Machine) -> Iterator[Job]:
+    """Attention comes first, since it has a target."""
+    choices = subjects.portable_choices(machine)
+    return _timings(machine, sorted(choices, key=lambda choice: choice.op.name != "paged_attention"))
+
+
+def _timings(machine: Machine, choices: Sequence[KernelChoice]) -> Iterator[Job]:
     if not machine.absent:
         yield job("the peaks", lambda: print(f"The rooflines are for the measured {measure_peak(machine)}."))
-    for choice in machine.kernels(subjects.qwen_uses(machine) + subjects.other_uses(machine)).choices:
+    for choice in choices:
         for work, scenario in workloads(machine, choice.op, choice.shape).items():
-            yield job(f"{label_of(choice)}, {work}", _time_kernel, machine, choice, work, scenario)
+            yield job(
+                f"{label_of(choice)}, {choice.backend}, {work}", _time_kernel, machine, choice, work, scenario
+            )
 
 
 def _time_kernel(machine: Machine, choice: KernelChoice, work: str, scenario: Scenario) -> None:
@@ -34,6 +47,6 @@ def _time_kernel(machine: Machine, choice: KernelChoice, work: str, scenario: Sc
 
 
 def tile_sizes(machine: Machine) -> Iterator[Job]:
-    for choice in machine.kernels(subjects.qwen_uses(machine)).choices:
+    for choice in machine.kernels(subjects.qwen_uses(machine) + subjects.four_bit_uses(machine)).choices:
         if tune_tiles.candidates(machine, choice) and choice.op.name not in TUNED_IN_A_STEP:
             yield job(label_of(choice), tune_tiles.tune, machine, choice, machine.table)

@@ -11,6 +11,7 @@ import jax
 
 from hybridserve.pallas_kernels.common import tiles
 from hybridserve.pallas_kernels.common.dispatch import KernelChoice, Kernels, Use, choose_kernels
+from hybridserve.pallas_kernels.common.gpus import H100, Gpu
 from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.tools.plan import deviceless
 from hybridserve.tools.plan.chips import Chip
@@ -53,10 +54,21 @@ class Machine:
         choices = choose_kernels(uses, "auto", self.device, verify=lambda *_: None).choices
         return Kernels(tuple(map(self._despite_the_table, choices)))
 
+    def mma_kernels(self, uses: Iterable[Use]) -> list[KernelChoice]:
+        """The other generations' forms of these ops, if it is a Hopper GPU. A CPU stands in with its own."""
+        gpu = Gpu.of(self.device, prefers_mma=True)
+        if not (gpu and gpu.prefers_mma):
+            return list(self.kernels(uses).choices) if self.tiny else []
+        return [
+            KernelChoice(op, shape, Backend("gpu", gpu=gpu))
+            for op, shape in dict.fromkeys(uses)
+            if not op.unsupported("gpu", shape, self.device, prefers_mma=True)
+        ]
+
     def _despite_the_table(self, choice: KernelChoice) -> KernelChoice:
         name: Any = self.device.platform
         if choice.reason and not choice.op.unsupported(name, choice.shape, self.device):
-            return KernelChoice(choice.op, choice.shape, Backend(name))
+            return KernelChoice(choice.op, choice.shape, Backend(name, gpu=Gpu.of(self.device) or H100))
         return choice
 
     def each[Item, Result](self, compile_: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -35,6 +35,9 @@ def _choices(jobs: str, model: str, processes: int, gigabytes: int) -> Stage:
     return Stage(f"choices.{jobs}", f"Open choices, {model}", intro, columns, processes, gigabytes, weight=3)
 
 
+_ERRORS = "Op", "Back end", "Batch", "Error", "Allowed"
+_TIMES = "Op", "Work", "Back end", "us", "XLA form, us", "Roofline, us", "Of roofline"
+
 RUNS: dict[str, list[list[Stage]]] = {
     "answers": [
         [
@@ -42,7 +45,7 @@ RUNS: dict[str, list[list[Stage]]] = {
                 "answers.kernels",
                 "Kernels against their references",
                 "At the shapes that real models declare, in bfloat16.",
-                ("Op", "Back end", "Batch", "Error", "Allowed"),
+                _ERRORS,
                 processes=7,
                 job_seconds=60,
                 weight=3,
@@ -56,7 +59,7 @@ RUNS: dict[str, list[list[Stage]]] = {
                 "kernel_speed.kernel_speed",
                 "Kernel speed",
                 "Calls take turns among copies of their arrays, so that none finds them in the L2 cache.",
-                ("Op", "Work", "Back end", "us", "XLA form, us", "Roofline, us", "Of roofline"),
+                _TIMES,
                 processes=10,
                 job_seconds=90,
                 weight=2,
@@ -74,6 +77,33 @@ RUNS: dict[str, list[list[Stage]]] = {
             )
         ],
         [Stage("targets.expert_throughput", "Qwen3.5-35B-A3B-FP8", weight=3)],
+    ],
+    "portable": [
+        [
+            Stage(
+                "answers.portable_kernels",
+                "Four-bit and mma kernels against their references",
+                columns=_ERRORS,
+                processes=9,
+                job_seconds=60,
+                weight=3,
+            ),
+            Stage(
+                "answers.portable_steps", "Those kernels in a whole step", processes=3, gigabytes=10, weight=3
+            ),
+        ],
+        [
+            Stage(
+                "kernel_speed.portable_speed",
+                "Their speed",
+                "The target for attention's decodes is 75% of the roofline.",
+                _TIMES,
+                processes=10,
+                job_seconds=90,
+                weight=2,
+            )
+        ],
+        [Stage("targets.four_bit_decode", "Qwen3.5-27B in four bits and in bfloat16", weight=3)],
     ],
     "choices": [
         [
@@ -100,6 +130,7 @@ RUNS: dict[str, list[list[Stage]]] = {
 PURPOSES = {
     "answers": "Checks the kernels and whole steps, and times the kernels and a lone request's decode.",
     "speed": "Times a dense model and a mixture of experts under load.",
+    "portable": "Checks and times the 4-bit kernels, and on Hopper those of the other GPUs.",
     "choices": "Times other ways to run a step, and writes a tuned tiles.json.",
 }
 

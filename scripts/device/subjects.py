@@ -21,6 +21,10 @@ from scripts.device.machine import Machine
 from tests.recorded import FIXTURES
 
 SMALL, DENSE, EXPERTS = "qwen3.5-4b", "qwen3.5-9b", "qwen3.5-35b-a3b-fp8"
+LARGE, LARGE_INT4 = "qwen3.5-27b", "qwen3.5-27b-int4"
+FOUR_BIT = LARGE_INT4, "qwen3.6-27b-nvfp4", "qwen3.5-35b-a3b-gptq-int4", "qwen3.6-35b-a3b-nvfp4"
+_MATMULS = "grouped_matmul", "grouped_mlp"
+_WITH_MMA_FORMS = "paged_attention", "latent_attention", "page_write", "recurrent_prefill", *_MATMULS
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 SMALL_VOCABULARY = 4096
 
@@ -146,6 +150,26 @@ def other_uses(machine: Machine, **keywords: Any) -> list[Use]:
         settings = json.loads((FIXTURES / family / "config.json").read_text()) | widths
         models.append(Subject(family, settings, keywords))
     return [] if machine.tiny else [use for model in models for use in _one_shape_each(model.uses())]
+
+
+def four_bit_uses(machine: Machine) -> list[Use]:
+    """The matmuls of the models with 4-bit weights."""
+    uses = [
+        use for name in FOUR_BIT for use in few_layers(machine, name, 4).uses() if use[0].name in _MATMULS
+    ]
+    return _one_shape_each(uses) if machine.tiny else uses
+
+
+def mma_uses(machine: Machine) -> list[Use]:
+    """The ops that multiply or convert otherwise on the other generations of GPU than on Hopper."""
+    fp8_cache = few_layers(machine, LARGE, 4, kv_cache_dtype="fp8").uses()
+    uses = [*qwen_uses(machine), *fp8_cache, *_one_shape_each(four_bit_uses(machine)), *other_uses(machine)]
+    uses = [use for use in uses if use[0].name in _WITH_MMA_FORMS]
+    return _one_shape_each(uses) if machine.tiny else uses
+
+
+def portable_choices(machine: Machine) -> list[KernelChoice]:
+    return [*machine.kernels(four_bit_uses(machine)).choices, *machine.mma_kernels(mma_uses(machine))]
 
 
 def _one_shape_each(uses: list[Use]) -> list[Use]:

@@ -16,6 +16,8 @@ from hybridserve import LLM, SamplingParams
 from hybridserve.models.weights import weight_bytes
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.state import DeviceState
+from hybridserve.setup.devices import memory_of
+from hybridserve.setup.model import abstract_model
 from hybridserve.tools.bench import engine
 from hybridserve.tools.reporting import table
 from scripts.device import steps, subjects, timers
@@ -28,6 +30,12 @@ from scripts.device.worker import run_jobs
 from tests.recorded import ids
 
 _LISTED_KERNELS = 14
+_ONE_REQUEST = {
+    "max_num_seqs": 1,
+    "max_num_batched_tokens": 16,
+    "max_model_len": 512,
+    "kv_cache_memory_bytes": 1 << 29,
+}
 
 
 class Load(NamedTuple):
@@ -55,8 +63,7 @@ class Load(NamedTuple):
 
 
 def decode(machine: Machine) -> Iterator[Job]:
-    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 512}
-    subject = subjects.preset(machine, subjects.SMALL, kv_cache_memory_bytes=1 << 29, **limits)
+    subject = subjects.preset(machine, subjects.SMALL, **_ONE_REQUEST)
     yield job(subject.name, _decode, machine, subject)
 
 
@@ -69,16 +76,46 @@ def _decode(machine: Machine, subject: Subject) -> None:
         return
     peak, compiler = timers.measure_peak(machine), Compiler(steps.model_and_shapes(machine, wide, wanted)[1])
     with subject.engine() as llm:
-        llm.warm_up()
-        executor, prompt = llm._engine.executor, list(engine.TOKEN_IDS[:16])
-        with alone():
-            seconds = engine.decode_step_seconds(llm, [prompt], 8 if machine.tiny else 128, repeats=3)
+        executor, seconds = llm._engine.executor, _decode_seconds(machine, llm)
         share = weight_bytes(executor.model) / peak.bytes_per_second / seconds
         print(f"- On {machine.device.device_kind}, which reaches {peak}.")
         print(f"- Decode at batch 1: {1 / seconds:,.0f} tokens/s, or {share:.0%} of the weights' roofline.")
         print("  The target is 80%.")
         state = steps.new_state(compiler.shapes, executor.runner.state.model)
         _go_on(llm, [job(str(s), _time_step, machine, wide, compiler, state, s) for s in wanted])
+
+
+def _decode_seconds(machine: Machine, llm: LLM) -> float:
+    llm.warm_up()
+    with alone():
+        return engine.decode_step_seconds(
+            llm, [list(engine.TOKEN_IDS[:16])], 8 if machine.tiny else 128, repeats=3
+        )
+
+
+def four_bit_decode(machine: Machine) -> Iterator[Job]:
+    yield job(subjects.LARGE_INT4, _four_bit_decode, machine)
+
+
+def _four_bit_decode(machine: Machine) -> None:
+    """Where the bfloat16 model does not fit, the time to read its weights stands in for it."""
+    plain, packed = (
+        subjects.preset(machine, name, **_ONE_REQUEST) for name in (subjects.LARGE, subjects.LARGE_INT4)
+    )
+    if machine.absent:
+        packed.shallow(4).compile_engine(machine)
+        return
+    peak, nbytes = timers.measure_peak(machine), weight_bytes(abstract_model(plain.config, plain.options))
+    with packed.engine() as llm:
+        ours = _decode_seconds(machine, llm)
+        print(f"- In four bits: {1 / ours:,.0f} tokens/s at batch 1 ({subjects.backends_of(llm)}).")
+    if (found := memory_of(machine.device)) and found.limit - found.in_use < 1.1 * nbytes:
+        theirs, source = nbytes / peak.bytes_per_second, "at its roofline, since it does not fit"
+    else:
+        with plain.engine() as llm:
+            theirs, source = _decode_seconds(machine, llm), "measured"
+    print(f"- In bfloat16: {1 / theirs:,.0f} tokens/s, {source}.")
+    print(f"- Four bits are {theirs / ours:.2f} times as fast. The target is 2.")
 
 
 def dense_throughput(machine: Machine) -> Iterator[Job]:

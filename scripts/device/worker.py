@@ -4,6 +4,7 @@ Usage: python -m scripts.device.worker STAGE [--compile-for h100]
 """
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
@@ -69,7 +70,8 @@ def main() -> int:
     else:
         machine = Machine(claim_device(DEFAULT_UTILIZATION), args.output)
     jobs = jobs_of(args.stage, machine)[args.part :: args.parts]
-    return 0 if run_jobs(remaining(jobs, lambda job: job.label)) else 1
+    with deviceless.compiling_for(chip) if chip else contextlib.nullcontext():
+        return 0 if run_jobs(remaining(jobs, lambda job: job.label)) else 1
 
 
 if __name__ == "__main__":
