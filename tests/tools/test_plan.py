@@ -71,6 +71,12 @@ def test_only_a_default_step_shrinks_where_the_weights_nearly_fill_the_device(ch
     assert (buckets.max_tokens, buckets.max_rows) == (tokens, rows)
 
 
+@pytest.mark.parametrize("card", ["rtx3090", "rtx4090", "l4 --gpu-memory-utilization 0.93"])
+def test_the_27b_in_nvfp4_with_32000_tokens_fits_a_24_gb_card(plan, card):
+    code, out = plan(f"qwen3.6-27b-nvfp4 --device {card} --kv-cache-dtype fp8 --max-model-len 32000")
+    assert code == 0 and "It fits. Requests of 32,000 tokens at once: 1," in out
+
+
 def test_a_model_too_large_is_told_the_slice_that_holds_it_and_nothing_is_allocated(plan):
     before = {id(array) for array in jax.live_arrays()}
     code, out = plan(f"{LARGE} --device tpu7x --tp-size 2")
