@@ -13,7 +13,17 @@ type HloType = tuple[str, tuple[int, ...]]
 
 _INSTRUCTION = re.compile(r"\n +(?:ROOT )?(%\S+) = (?:(\w+)\[([\d,]*)\]\S*|\(.*?\)) ([\w-]+)\((%[^,)]+)?")
 _MOVES = "copy", "transpose", "all-gather", "all-gather-start", "all-to-all", "collective-permute-start"
-_HLO_TYPES = {"bfloat16": "bf16", "float32": "f32", "float8_e4m3fn": "f8e4m3fn", "int32": "s32"}
+_HLO_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float32": "f32",
+    "float8_e4m3fn": "f8e4m3fn",
+    "int32": "s32",
+    "int8": "s8",
+    "uint8": "u8",
+}
+_QUANTISED_WEIGHT = re.compile(r"(%weights\S*) = (?:u8|s8|f8e4m3fn)\[\S+ parameter")
+_OPERANDS = re.compile(r" (%\S+) = (?:\S+|\(.*?\)) ([\w-]+)\(([^)]*)\)")
 
 
 def glue_bytes(program: Compiled) -> int:
@@ -53,6 +63,19 @@ def moved(program: Compiled, compiler: Compiler, *, weights: bool = True) -> set
     if not {kind for kind, _ in forbidden} & {*types.values()}:
         raise ValueError("The compiled program's text was not understood.")
     return done & forbidden
+
+
+def quantised_readers(program: Compiled) -> set[str]:
+    """The kinds of instruction, other than our GPU kernels, that read a weight of four or eight bits."""
+    text = program.as_text() or ""
+    held, readers = set(_QUANTISED_WEIGHT.findall(text)), set()
+    for line in text[text.index("\nENTRY ") :].splitlines():
+        if (found := _OPERANDS.search(line)) and held.intersection(re.findall(r"%[\w.-]+", found[3])):
+            if found[2] == "bitcast":
+                held.add(found[1])
+            elif 'custom_call_target="mosaic_gpu' not in line:
+                readers.add(found[2])
+    return readers
 
 
 def _hlo_type(dtype: str, shape: Iterable[int | str]) -> HloType:

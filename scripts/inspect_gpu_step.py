@@ -24,7 +24,7 @@ from hybridserve.tools.plan.fit import make_plan
 from hybridserve.tools.presets import PRESETS
 from hybridserve.tools.reporting import table
 from scripts.gpu_dumps import Dump, Kernel, dumped
-from scripts.hlo import glue_bytes, moved
+from scripts.hlo import glue_bytes, moved, quantised_readers
 
 DENSE, EXPERTS, FP8_EXPERTS, PREFILL = "qwen3.5-4b", "qwen3.5-35b-a3b", "qwen3.5-35b-a3b-fp8", "qwen3.5-9b"
 RECURRENT, ATTENTION = "linear_attention", "full_attention"
@@ -58,7 +58,7 @@ class Inspection:
             {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts}} if drafts else {}
         )
         base, *longer = (
-            self._decode(compiler_of(DENSE, layers, **options), decodes).launches
+            self.decode(compiler_of(DENSE, layers, **options), decodes).launches
             for layers in (PAIR, (RECURRENT, *PAIR), (*PAIR, ATTENTION))
         )
         step = f"decode of {decodes}" + f", MTP window of {drafts + 1}" * bool(drafts)
@@ -72,13 +72,13 @@ class Inspection:
     def experts(self, preset: str, decodes: int) -> Figure:
         """The launches that a step loses when its last layer has no MLP."""
         whole, without = (
-            self._decode(compiler_of(preset, (*PAIR, RECURRENT), last_mlp=has), decodes).launches
+            self.decode(compiler_of(preset, (*PAIR, RECURRENT), last_mlp=has), decodes).launches
             for has in (True, False)
         )
         return Figure(f"Block of experts, {preset}, decode of {decodes}", whole - without, EXPERT_LAUNCHES)
 
     def command_buffers(self, preset: str, devices: int) -> Figure:
-        step = self._decode(compiler_of(preset, PAIR, tensor_parallel_size=devices), 64)
+        step = self.decode(compiler_of(preset, PAIR, tensor_parallel_size=devices), 64)
         return Figure(f"Command buffers, {preset} on {devices} devices, decode of 64", len(step.outermost), 1)
 
     def glue(self) -> Figure:
@@ -90,7 +90,7 @@ class Inspection:
 
     def mixed(self, compiler: Compiler) -> Dump:
         buckets = compiler.shapes.buckets
-        return self._compile(compiler, buckets.mixed(buckets.max_tokens).variant)
+        return self.compile(compiler, buckets.mixed(buckets.max_tokens).variant)
 
     def by_kernel(self) -> list[tuple[str, int, int]]:
         """Each kernel's name, its most spills and its fewest buffers."""
@@ -100,32 +100,34 @@ class Inspection:
             rows.append((name, max(kernel.spilled_bytes for kernel in named), min(map(stages, named))))
         return rows
 
-    def _decode(self, compiler: Compiler, decodes: int) -> Dump:
-        step = self._compile(compiler, compiler.shapes.buckets.decoding(decodes).variant)
+    def decode(self, compiler: Compiler, decodes: int) -> Dump:
+        step = self.compile(compiler, compiler.shapes.buckets.decoding(decodes).variant)
         if step.outermost != ["kCommandBuffer"]:
             self.faults.append(f"A decode of {decodes} is not one command buffer: {step.outermost}")
         return step
 
-    def _compile(self, compiler: Compiler, variant: tuple[int, ...]) -> Dump:
-        step = dumped(compiler, functools.partial(compiler.program, "forward", *variant))
+    def compile(self, compiler: Compiler, variant: tuple[int, ...], name: str = "forward") -> Dump:
+        step = dumped(compiler, functools.partial(compiler.program, name, *variant))
         self.kernels += step.kernels
         self.faults += [f"{kernel.name} spills." for kernel in step.kernels if kernel.spilled_bytes]
-        self.faults += [
-            f"A {op} of {kind} repeats a weight or pool." for kind, op in moved(step.program, compiler)
-        ]
+        copies = moved(step.program, compiler) if name == "forward" else ()
+        self.faults += [f"A {op} of {kind} repeats a weight or pool." for kind, op in copies]
+        self.faults += [f"A {op} reads a quantised weight." for op in quantised_readers(step.program)]
         self.faults += [
             f"{c.op.name} runs in XLA: {c.reason}" for c in compiler.shapes.kernels.choices if c.reason
         ]
         return step
 
 
-def compiler_of(preset: str, layers: tuple[str, ...] = (), last_mlp: bool = True, **options: Any) -> Compiler:
+def compiler_of(
+    preset: str, layers: tuple[str, ...] = (), last_mlp: bool = True, chip: str = "h100", **options: Any
+) -> Compiler:
     shorter = {"num_hidden_layers": len(layers), "layer_types": list(layers)} if layers else {}
     config = read_config(PRESETS[preset] | shorter)
     if not last_mlp:
         *others, last = config.layers
         config = dataclasses.replace(config, layers=(*others, dataclasses.replace(last, mlp=None)))
-    return compiler_for(make_plan(config, EngineOptions(**options), CHIPS["h100"]))[0]
+    return compiler_for(make_plan(config, EngineOptions(**options), CHIPS[chip]))[0]
 
 
 def stages(kernel: Kernel) -> int:
