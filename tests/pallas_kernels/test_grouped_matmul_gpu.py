@@ -24,8 +24,7 @@ from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import Grid, Plan, room_
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import MOST_OUTPUTS, Launch, choose_tiling
 from hybridserve.pallas_kernels.grouped_matmul.gpu_unpack import E2M1_SHORTFALL, Unpacker
 from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity
-from tests import deviceless
-from tests.pallas_kernels import ptx
+from tests import deviceless, ptx
 from tests.pallas_kernels.checks import assert_matches_reference
 from tests.pallas_kernels.matmul_forms import stored_as
 

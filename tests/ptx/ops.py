@@ -16,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from hybridserve.pallas_kernels.common.check import compare
 from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Backend
-from tests import deviceless, ptx
+from tests import deviceless
+from tests.ptx.block import run_kernel
 
 _KERNEL = plgpu.kernel
 _CORES = 2
@@ -66,11 +67,13 @@ def _emulated_kernel(chip, body, *, out_type, grid=(), **options):
 
 def _on_host(code, order, shared_bytes, grid, out_type, arguments, values):
     def unwritten(array):
-        return np.full(array.size * array.dtype.itemsize, 0xFF, np.uint8).view(array.dtype).reshape(array.shape)
+        return (
+            np.full(array.size * array.dtype.itemsize, 0xFF, np.uint8).view(array.dtype).reshape(array.shape)
+        )
 
     results, values = jax.tree.map(unwritten, out_type), list(map(np.array, values))
     arrays = [*map(np.array, arguments), *values, *jax.tree.leaves(results)]
-    ptx.run(code, [arrays[index] for index in order], grid, shared_bytes)
+    run_kernel(code, [arrays[index] for index in order], grid, shared_bytes)
     return results, values
 
 
