@@ -102,7 +102,8 @@ class LatentAttention(Layer):
             )
         else:
             out = batch.kernels(latent_attention.OP, self.shape)(pages, q, extra, batch.rows, table)
-        out = self._scaled(product("thl,hvl->thv", out, to_values), jnp.multiply).astype(x.dtype)
+        to_values = self._scaled(to_values, jnp.multiply)  # on the result, it would take a launch of its own
+        out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
         return Mixed(self.out(out.reshape(len(x), -1), batch.kernels, x.residual), pools, blocks)
 
     def record(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> LayerPools:

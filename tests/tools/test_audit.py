@@ -112,6 +112,14 @@ def test_a_case_saved_in_each_format_still_replays(audit, version):
     assert code == 0 and "PASSED. The saved fault did not recur" in text, text
 
 
+def test_a_replay_on_a_local_copy_keeps_the_saved_overrides_and_drops_the_revision(audit, tmp_path):
+    record = json.loads((FIXTURES / "audit" / "format-2.json").read_text())
+    record["options"] |= {"revision": "v1", "hf_overrides": {"sliding_window": 4}}
+    (tmp_path / "pinned.json").write_text(json.dumps(record))
+    code, text = audit("--replay", tmp_path / "pinned.json", MODELS["qwen3_5"])
+    assert code == 2 and "hf_overrides sets sliding_window" in text, text
+
+
 def test_each_configured_tier_has_a_row_with_its_own_hits(audit, tmp_path):
     only = "--only", "preemptions", "--only", "host", "--only", "storage"
     code, text = audit("--hicache-storage", tmp_path, *only)
