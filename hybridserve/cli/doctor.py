@@ -29,14 +29,14 @@ def doctor(
     from hybridserve.setup.devices import claim_device
     from hybridserve.setup.kernel_checks import problem_with
     from hybridserve.setup.model import abstract_model
-    from hybridserve.setup.startup import open_model
+    from hybridserve.setup.startup import open_config
     from hybridserve.tools.reporting import describe_machine
 
     device = claim_device(options.gpu_memory_utilization)
     interpreted = device.platform == "cpu" and options.kernels not in ("auto", "xla")
     model = model or ("demo" if interpreted else DOCTOR_PRESET)
     with model_or_preset(model) as (source, _):
-        _, config = open_model(source, options)
+        _, config = open_config(source, options)
     print("\n".join(describe_machine()), flush=True)
 
     print(f"\nOps, at the shapes of {model}:")

@@ -38,7 +38,7 @@ def evaluate(
     only: str | None = None,
 ) -> bool:
     """Prints the report, and returns whether every item ran and every configuration held the cold score."""
-    _, config = startup.open_model(model, options)
+    _, config = startup.open_config(model, options)
     matrix = configurations(options, config, chosen, only)
     # The last configuration needs the most files. It runs first, so that a failure to start comes early.
     files = settings.ModelFiles(model, [*matrix.values()][-1])

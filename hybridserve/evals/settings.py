@@ -42,7 +42,7 @@ class ModelFiles:
 
     def _present_stamps(self) -> dict[Path, FileStamp | None]:
         options = self._options
-        folder, _ = startup.open_model(self._model, options, weights=True)
+        folder, _ = startup.open_model(self._model, options)
         files = _files_of(folder) + _files_of(
             startup.find_tokenizer(self._model, folder, options), _TOKENIZER_FILES
         )

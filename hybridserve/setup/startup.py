@@ -56,23 +56,26 @@ from hybridserve.utils import console
 from hybridserve.utils.console import log
 
 
-def open_model(
-    model: str | os.PathLike[str], options: EngineOptions | None = None, *, weights: bool = False
-) -> tuple[Path, ModelConfig]:
-    """Finds a checkpoint and reads its config. With `weights`, checks the options and then fetches those."""
+def open_config(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Path, ModelConfig]:
+    """Finds a checkpoint at `revision`, and reads its config with `hf_overrides`. It fetches no weights."""
     if not isinstance(model, str | os.PathLike):
         raise ValueError(f'model must be a hub name, a folder or "demo", not {model!r}.')
-    name, options = os.fspath(model), options or EngineOptions()
-    folder = files.find_checkpoint(name, weights=False, revision=options.revision)
-    config = files.read_model_config(folder, options.overrides)
-    if not weights or options.load_format == "dummy":
+    folder = files.find_checkpoint(os.fspath(model), weights=False, revision=options.revision)
+    return folder, files.read_model_config(folder, options.overrides)
+
+
+def open_model(
+    model: str | os.PathLike[str], options: EngineOptions | None = None
+) -> tuple[Path, ModelConfig]:
+    """Like `open_config`. Given `options`, it checks them before a long download, and fetches the weights."""
+    folder, config = open_config(model, options or EngineOptions())
+    if options is None or options.load_format == "dummy":
         return folder, config
-    # So that bad options fail before a download:
-    find_tokenizer(name, folder, options)
+    find_tokenizer(model, folder, options)
     memory.longest_request(config, options)
     abstract_model(config, options)
-    folder = files.find_checkpoint(name, weights=True, revision=options.revision)  # a branch may have moved
-    return folder, files.read_model_config(folder, options.overrides)
+    folder = files.find_checkpoint(os.fspath(model), weights=True, revision=options.revision)
+    return folder, files.read_model_config(folder, options.overrides)  # a branch may have moved meanwhile
 
 
 def find_tokenizer(model: str | os.PathLike[str], folder: Path, options: EngineOptions) -> Path:
@@ -108,7 +111,7 @@ def _start(
     model: str | os.PathLike[str], options: EngineOptions, store: Store | None
 ) -> tuple[Engine, InputProcessor]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
-    folder, config = open_model(model, options, weights=True)
+    folder, config = open_model(model, options)
     generation = files.generation_settings(folder, options.overrides)
     defaults = sampling_defaults(generation)
     tokenizer = load_tokenizer(tokenizer_folder := find_tokenizer(model, folder, options), template)

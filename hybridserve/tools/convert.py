@@ -25,7 +25,7 @@ from hybridserve.models.quantisation.blocks import Blocks
 from hybridserve.models.quantisation.scheme import StoredSchemes, module_of
 from hybridserve.options import EngineOptions, Quantization
 from hybridserve.setup.model import formats_for, plan_model
-from hybridserve.setup.startup import find_tokenizer, open_model, require_fitting
+from hybridserve.setup.startup import find_tokenizer, open_config, require_fitting
 from hybridserve.text.tokenizer import load_tokenizer
 from hybridserve.utils import console
 from hybridserve.utils.checks import read_json
@@ -52,7 +52,7 @@ def convert(model: str, out: str, quantization: Quantization | None = None, **ch
         raise ValueError("OUT is empty; give a folder, or a gs:// or s3:// address.")
     store = CheckpointStore(out)
     converted_writer.require_vacant(store)
-    folder, config = open_model(model, options)
+    folder, config = open_config(model, options)
     formats_for(config, options)
     if (tokenizer_folder := find_tokenizer(model, folder, options)) != folder:
         require_fitting(load_tokenizer(tokenizer_folder), config)

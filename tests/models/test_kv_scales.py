@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from hybridserve import LLM
+from hybridserve.models.checkpoint.files import TensorFiles
 from hybridserve.models.checkpoint.stamps import Watch
 from hybridserve.models.families import read_config
 from hybridserve.options import EngineOptions
@@ -74,10 +75,12 @@ def test_each_layer_and_the_head_get_their_own_scales_also_once_converted(tmp_pa
         np.testing.assert_allclose(found, [[0.0037, 0.0021], [0.25, 0.5], [1, 0.0043]])
 
 
-def test_the_scales_that_modelopt_wrote_are_loaded():
-    model = loaded(FIXTURES / "quantised" / "modelopt_fp8", kv_cache_dtype="fp8")
-    ((k, v),) = scales_in(model)
-    assert 0 < k < 0.1 and 0 < v < 0.1 and k != v
+@pytest.mark.parametrize("name", ["modelopt_fp8", "modelopt_mixed", "compressed_mixed"])
+def test_the_scales_that_each_library_calibrated_are_loaded(name):
+    files = TensorFiles(folder := FIXTURES / "quantised" / name)
+    names = sorted(name for name in files.shapes if name.endswith((".k_scale", ".v_scale")))
+    stored = [float(files.read(name, tuple(map(range, files.shapes[name]))).item()) for name in names]
+    assert len(stored) == 2 and scales_in(loaded(folder, kv_cache_dtype="fp8")) == [stored]
 
 
 @on_worker_of("llama")

@@ -12,7 +12,7 @@ from hybridserve.models.checkpoint.stamps import Watch
 from hybridserve.models.families import read_config
 from hybridserve.models.overrides import apply_overrides
 from hybridserve.options import EngineOptions
-from hybridserve.setup.startup import open_model
+from hybridserve.setup.startup import open_config
 from hybridserve.setup.tiers import _identities
 from tests import commands
 from tests.models.editing import tokenizer_of
@@ -38,7 +38,7 @@ def config_of(family, **changes):
 
 def identities(model=MODELS["qwen3_5"], **options):
     options = EngineOptions(kv_cache_dtype="fp8", speculative_config={"method": "mtp"}, **options)
-    folder, config = open_model(model, options)
+    folder, config = open_config(model, options)
     return [key.hex() for key in _identities(config, options, Watch(folder))]
 
 

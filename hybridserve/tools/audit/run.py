@@ -51,7 +51,7 @@ def replay(model: str, options: EngineOptions, case: Case, measured: Tolerance) 
 def _run(
     model: str, options: EngineOptions, kinds: Collection[Kind], cases: CaseMaker, measured: Tolerance | None
 ) -> Report:
-    _, config = startup.open_model(model, options)
+    _, config = startup.open_config(model, options)
     formats = formats_for(config, options)
     rows = {kind: KindTotals() for kind in Kind if kind in kinds}
     report = Report(rows, Tolerance("float32"), speculates=bool(options.speculation), replays=bool(measured))

@@ -19,7 +19,7 @@ from hybridserve.setup import memory
 from hybridserve.setup.devices import Memory
 from hybridserve.setup.memory import scratch_bytes
 from hybridserve.setup.model import abstract_model
-from hybridserve.setup.startup import open_model
+from hybridserve.setup.startup import open_config
 from hybridserve.tools.plan.chips import Chip
 from hybridserve.tools.presets import PRESETS, model_or_preset
 from hybridserve.utils.checks import read_json
@@ -89,7 +89,7 @@ def find_config(model: str, options: EngineOptions | None = None) -> ModelConfig
         return read_config(apply_overrides(with_side_file(read_json(path), path.parent), options.overrides))
     with model_or_preset(model) as (source, _):
         try:
-            return open_model(source, options)[1]
+            return open_config(source, options)[1]
         except ValueError as error:
             if "/" in source or Path(source).exists() or source == "demo":
                 raise
