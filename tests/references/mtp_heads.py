@@ -77,22 +77,23 @@ LAYOUTS = {
 }
 
 
-def counterparts(fixture: Path) -> dict[str, str]:
+def counterparts(fixture: Path, layout: Layout) -> dict[str, str]:
     """For each of the head's tensors that has one, the model's tensor of the same kind."""
     with safe_open(fixture / "model.safetensors", "numpy") as file:
         names = file.keys()
     return {
         own + name.removeprefix(other): name
-        for own, other in LAYOUTS[fixture.name].like.items()
+        for own, other in layout.like.items()
         for name in names
         if name.startswith(other)
     }
 
 
-def head_tensors(fixture: Path) -> dict[str, np.ndarray]:
-    layout = LAYOUTS[fixture.name]
+def head_tensors(fixture: Path, layout: Layout | None = None) -> dict[str, np.ndarray]:
+    layout = layout or LAYOUTS[fixture.name]
+    like = counterparts(fixture, layout)
     with safe_open(fixture / "model.safetensors", "numpy") as file:
-        shapes = {own: file.get_slice(other).get_shape() for own, other in counterparts(fixture).items()}
+        shapes = {own: file.get_slice(other).get_shape() for own, other in like.items()}
     shapes |= {f"{module}.weight": shape for module, shape in layout.mixing.items()}
     return {name: _draw(name, shape, layout).astype(np.float32) for name, shape in shapes.items()}
 
