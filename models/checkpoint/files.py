@@ -172,7 +172,7 @@ def weight_files(folder: Path) -> list[Path]:
     if named := _named_in_config(folder):
         return _shards(named) if named.name.endswith(".index.json") else [named]
     if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
+        return _with_extra_files(folder)
     paths = _shards(folder / _INDEX) if (folder / _INDEX).exists() else sorted(folder.glob("*.safetensors"))
     if not paths and (folder / "_METADATA").exists():
         raise ValueError(
@@ -181,6 +181,15 @@ def weight_files(folder: Path) -> list[Path]:
     if not paths:
         raise ValueError(f"{folder} holds no safetensors files.")
     return paths
+
+
+def _with_extra_files(folder: Path) -> list[Path]:
+    """The single file, and those that an index lists with it. AutoRound saves an MTP head in such a file."""
+    try:
+        listed = _shards(folder / _INDEX)
+    except ValueError:  # there is no usable index
+        listed = []
+    return [path for path in listed if path.exists()] if folder / _SINGLE in listed else [folder / _SINGLE]
 
 
 def _named_in_config(folder: Path) -> Path | None:

@@ -29,7 +29,8 @@ def read(config: Section) -> Rules:
         Rule(packing, patterns=(rf"(?:.*\.)?(?:{_either(sorted(some))})(?:\.|$)",))
         for packing, some in names.items()
     )
-    return Rules("auto-round", (*exact, *by_pattern, *in_part, Rule(default, patterns=(_blocks(config),))))
+    rules = *exact, *by_pattern, *in_part, Rule(default, patterns=(_blocks(config),))
+    return Rules("auto-round", rules, unlisted=default)  # it packs mtp.fc, which is in none of its blocks
 
 
 def _packing(config: Section) -> Packing | None:

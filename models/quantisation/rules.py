@@ -47,6 +47,8 @@ class Rules:
 
     name: str
     rules: tuple[Rule, ...]
+    unlisted: Packing | None = None
+    """Of a module that the rules leave plain, but whose tensors are packed."""
 
     def scheme(self, names: Sequence[str]) -> Scheme | None:
         packing = self._packing(names)
@@ -67,7 +69,7 @@ class Rules:
             if tensors.dtypes.get(f"{module}.weight") in FLOATS or module.endswith(".ngram_embedding"):
                 continue
             name = module_of(module)
-            packing = self._packing(_aliases(name, bodies)) or self._packing([name])
+            packing = self._packing(_aliases(name, bodies)) or self._packing([name]) or self.unlisted
             if packing is None or present.isdisjoint(packing.leaves):
                 continue
             scheme, shape = _checked(tensors, module, packing)

@@ -152,6 +152,14 @@ def test_an_index_whose_shards_are_gone_is_no_obstacle(llama):
     assert_same_weights(loaded(llama), loaded(LLAMA))
 
 
+def test_a_file_that_the_index_lists_beside_the_single_one_is_loaded(llama):
+    shard(llama)
+    (llama / "model-0.safetensors").rename(llama / "model.safetensors")
+    index = llama / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model-0.", "model."))
+    assert_same_weights(loaded(llama), loaded(LLAMA))
+
+
 def test_the_file_that_the_config_names_is_loaded_and_hashed(llama, tmp_path):
     shutil.copy(llama / "model.safetensors", llama / "final.safetensors")
     edit_tensors(llama, trained)
