@@ -21,7 +21,7 @@ type Patches = Float[Array, "N width"]
 
 
 class Tower(nnx.Module):
-    """The vision encoder. It is built with shapes in place of weights, and is never quantised."""
+    """The vision encoder. It is built with shapes in place of weights, which are always plain."""
 
     def __init__(self, config: VisionConfig, formats: Formats) -> None:
         name, hidden, side = config.name, config.hidden_size, config.patch_size

@@ -93,7 +93,7 @@ class StoredSchemes:
     """The schemes of tensors that are in the common layout."""
 
     name: str
-    schemes: dict[str, Scheme]
+    schemes: dict[str, Scheme] = dataclasses.field(hash=False)
     """By module. The first expert stands for all."""
 
     def scheme(self, names: Sequence[str]) -> Scheme | None:
