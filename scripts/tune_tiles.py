@@ -82,7 +82,8 @@ def main() -> None:
     if (machine := Machine(claim_device(DEFAULT_UTILIZATION), tiles.TABLE.parent)).tiny:
         parser.error("JAX sees no GPU or TPU, and a CPU runs no kernel that has tiles.")
     options = EngineOptions.from_keywords(args.options)
-    uses = [use for model in args.models for use in abstract_model(find_config(model), options).ops()]
+    models = [abstract_model(find_config(model), options, machine.device.platform) for model in args.models]
+    uses = [use for model in models for use in model.ops()]
     for choice in machine.kernels(uses).choices:
         if candidates(machine, choice):
             tune(machine, choice, tiles.TABLE)

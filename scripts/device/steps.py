@@ -12,6 +12,7 @@ from hybridserve.models.checkpoint import loading
 from hybridserve.models.model import Model
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 from hybridserve.runner.batch import DecodeRow, PrefillRow, Sampling, ScheduledBatch
+from hybridserve.runner.memory_orders import put_in_order
 from hybridserve.runner.packing import Bucket, Buckets, pack, pack_settings
 from hybridserve.runner.program_table import PROGRAMS
 from hybridserve.runner.state import DeviceState, Shapes, zeros
@@ -67,6 +68,7 @@ def model_and_shapes(machine: Machine, subject: Subject, steps: list[Step]) -> t
 
 def random_weights(model: Model, shapes: Shapes) -> list[jax.Array]:
     loading.load_weights(loading.plan_random_loads(model, 0), shapes.mesh, lambda _: None)
+    put_in_order(model, shapes.model)
     return jax.tree.leaves(model)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from hybridserve import LLM
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
@@ -94,7 +96,8 @@ class Subject(NamedTuple):
         return EngineOptions(**self.keywords)
 
     def uses(self) -> list[Use]:
-        return abstract_model(self.config, self.options).ops()
+        platform = "tpu" if jax.default_backend() == "tpu" else "gpu"  # a rehearsal has a GPU's pages
+        return abstract_model(self.config, self.options, platform).ops()
 
     def shallow(self, layers: int) -> "Subject":
         """With at most that many layers."""
