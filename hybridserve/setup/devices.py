@@ -49,13 +49,16 @@ def claim_device(utilization: float) -> jax.Device:
     return device
 
 
-def claim_mesh(layout: Layout, utilization: float, hosts: int = 1) -> Mesh:
+def claim_mesh(layout: Layout, utilization: float, hosts: int = 1, *, may_interpret: bool = False) -> Mesh:
     """The engine's mesh, over one host's first devices or over all the devices of several hosts.
 
     A CPU simulates as many as are wanted, if JAX has not started yet.
     """
     if layout.devices > 1 and not xla_bridge.backends_are_initialized() and not _cpu_devices_are_set():
         jax.config.update("jax_num_cpu_devices", max(layout.devices // hosts, 1))
+    if may_interpret and layout.devices > 1:
+        # Each simulated device waits for the interpreter on a thread of XLA's, and that needs threads too.
+        os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, layout.devices + 2)))
     device = claim_device(utilization)
     if hosts > 1:
         if jax.device_count() != layout.devices:

@@ -171,7 +171,8 @@ def build_executor(
     job = job_for(options)
     dummy = options.load_format == "dummy"
     agreement.agree_on_settings(job, config, options)
-    mesh = claim_mesh(layout_for(options), options.gpu_memory_utilization, job.size)
+    named = options.kernels not in ("auto", "xla")
+    mesh = claim_mesh(layout_for(options), options.gpu_memory_utilization, job.size, may_interpret=named)
     device = mesh.local_devices[0]
     with watch.explaining():
         if files.read_model_config(folder, options.overrides) != config:
