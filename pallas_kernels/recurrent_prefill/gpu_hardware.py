@@ -27,8 +27,6 @@ type Shape = tuple[int, ...]
 
 _STEP = 32
 """How much of its inner dimension an `mma` product loads at a time. It is one swizzled tile."""
-_MOST_LOADED = 4096
-"""Numbers of a right operand, which take 64 registers."""
 
 
 class Sum(Protocol):
@@ -142,7 +140,7 @@ class _Hopper(Hardware):
         return groups  # a product or a write may still be reading the last group
 
     def with_sums[T](self, body: Callable[..., T], *shapes: Shape) -> T:
-        accumulators = (plgpu.ACC(shape, jnp.float32) for shape in shapes)
+        accumulators = (plgpu.ACC((rows, columns), jnp.float32) for rows, columns in shapes)
         return pl.run_scoped(lambda *refs: body(*map(_WgmmaSum, refs)), *accumulators)
 
     def add_to(self, initial: Array, body: Callable[[Sum], None]) -> Array:
@@ -212,16 +210,15 @@ class _Ampere(Hardware):
         """The products take each step together, and so load a right operand that they share only once."""
         totals, lefts, rights = zip(*products, strict=True)
         layouts = mma_layouts(lefts[0].dtype)
-        depth = min(_STEP, _MOST_LOADED // rights[0].shape[1])
 
         def add(step: Array, values: list[Array]) -> list[Array]:
-            inner = pl.ds(step * depth, depth)
+            inner = pl.ds(step * _STEP, _STEP)
             a = [plgpu.load(left.at[:, inner], layout=layouts.lhs) for left in lefts]
             b = [plgpu.load(right.at[inner], layout=layouts.rhs) for right in rights]
             return [mma(*operands, self._interpret) for operands in zip(values, a, b, strict=True)]
 
         # Unrolled, ptxas would make all the loads first, and run out of registers.
-        values = lax.fori_loop(0, lefts[0].shape[1] // depth, add, [total.value for total in totals])
+        values = lax.fori_loop(0, lefts[0].shape[1] // _STEP, add, [total.value for total in totals])
         for total, value in zip(totals, values, strict=True):
             total.value = value
 
@@ -241,7 +238,7 @@ class _Ampere(Hardware):
                 layout = plgpu.Layout.SMEM_GMEM_COPY(matrix.shape, matrix.dtype, self.swizzle)
                 store(place, plgpu.load(matrix, layout=layout))
             else:
-                store(place, load(matrix, warp_per_row(*matrix.shape, vector=2)))
+                store(place, load(matrix, warp_per_row(matrix.shape[0], matrix.shape[1], vector=2)))
 
     def wait_for_writes(self, *, only_buffers: bool = False) -> None:
         """A write has read its buffer when it returns."""

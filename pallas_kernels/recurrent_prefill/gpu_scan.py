@@ -159,7 +159,7 @@ def _scan_row(
     lead = max(stages - 1, 1)
     read_last = "k" if inputs.k_to_end is None else "k_to_end", "log_decay", "chunk_decay"
     crowded = key_dim > 128  # the state takes half of the registers
-    # That interpreter cannot start a `wgmma` accumulator from an array.
+    # With `mma` the operands need registers too. JAX 0.11's interpreter cannot start a `wgmma` sum in place.
     in_place = not gpu.wgmma or (crowded and not (interpret and jax.__version_info__ < (0, 12)))
 
     # Only a tiny model's piece is smaller than the tile, and its kernel is interpreted.

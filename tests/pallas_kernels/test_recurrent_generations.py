@@ -1,4 +1,4 @@
-"""A recurrent layer's kernels, compiled at real shapes for each generation of GPU but Hopper."""
+"""A recurrent layer's kernels, on each generation of GPU: compiled at real shapes, and their PTX emulated."""
 
 import dataclasses
 
@@ -13,11 +13,20 @@ from hybridserve.pallas_kernels import (
     recurrent_verify,
 )
 from hybridserve.pallas_kernels.common.columns import Columns
-from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
+from hybridserve.pallas_kernels.common.examples import MIXED, ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.shapes import ConvShape, GatedNormShape, RecurrentShape
 from hybridserve.pallas_kernels.common.states import Page
 from tests import deviceless
-from tests.pallas_kernels.cases import LATENT_PAGE, PAGE, delta_inputs, mamba_inputs
+from tests.pallas_kernels.cases import (
+    FAMILY,
+    LATENT_PAGE,
+    PAGE,
+    SCENARIOS,
+    SHAPES,
+    delta_inputs,
+    mamba_inputs,
+)
+from tests.ptx.ops import compare_emulated
 
 pytestmark = pytest.mark.compile
 
@@ -48,12 +57,9 @@ LAYERS = {
 IN_CI = {
     ("a100", "kimi"),
     ("rtx3090", "27b"),
-    ("rtx3090", "nemotron"),
-    ("rtx4090", "kimi"),
-    ("b200", "nemotron"),
-    ("rtx5090", "27b"),
+    ("rtx5090", "nemotron"),
 }
-"""Each rule with one stage and with two. The whole steps' tests compile the 4B and the 35B for every GPU."""
+"""One of each rule. The whole steps' tests compile the 4B and the 35B for every GPU."""
 
 for_each_layer = pytest.mark.parametrize(
     ("chip", "model"),
@@ -108,3 +114,57 @@ def test_the_other_kernels_do_not_spill(chip, model):
 @pytest.mark.parametrize("chip", deviceless.MMA_GPUS)
 def test_the_widest_gated_norm_does_not_spill(chip):
     assert compiled(chip, gated_norm.OP, GatedNormShape(Columns(0, 8192), 16768, False, BF16), ONE_DECODE)
+
+
+WIDE = SHAPES[RecurrentShape]
+EMULATED = [
+    ("rtx3090", WIDE["wide"], "mixed"),
+    ("rtx4090", WIDE["wide_kda"], "poisoned_neighbours"),
+    ("b200", WIDE["wide_mamba"], "mixed"),
+]
+ALSO_EMULATED = [
+    ("a100", WIDE["wide"], "several_chunks"),
+    ("a100", WIDE["wide_kda"], "mixed"),
+    ("rtx3090", WIDE["wide_mamba_256"], "mixed"),
+    ("rtx3090", RecurrentShape(1, 1, 64, 64, "float16"), "full_bucket"),
+    ("rtx3090", RecurrentShape(1, 1, 64, 64, "float16", rule="kda"), "several_chunks"),
+    ("rtx5090", WIDE["wide_k1"], "mixed"),
+    ("dgx-spark", WIDE["wide_kda"], "mixed"),
+    ("h100", WIDE["wide"], "poisoned_neighbours"),
+]
+
+
+@pytest.mark.parametrize(
+    ("chip", "shape", "scenario"),
+    [
+        pytest.param(
+            chip,
+            shape,
+            scenario,
+            id=f"{chip}-{shape.rule}-{shape.key_dim}-{scenario}",
+            marks=[pytest.mark.exhaustive] * (index >= len(EMULATED)),
+        )
+        for index, (chip, shape, scenario) in enumerate(EMULATED + ALSO_EMULATED)
+    ],
+)
+def test_the_compiled_prefill_matches_the_reference(chip, shape, scenario):
+    """This checks what the interpreter replaces: the products' registers, the copies and the barriers."""
+    comparison = compare_emulated(chip, recurrent_prefill.OP, shape, SCENARIOS[scenario])
+    assert comparison.passed, comparison
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [
+        (recurrent_decode.OP, "wide"),
+        (recurrent_verify.OP, "wide_k1"),
+        (causal_conv.OP, "wide_no_pages"),
+        (causal_conv_verify.OP, "wide_k1"),
+    ],
+    ids=lambda each: getattr(each, "name", each),
+)
+def test_the_other_kernels_as_compiled_for_ampere_match_their_references(op, shape):
+    """Ampere has less arithmetic in bfloat16 than Hopper, so its instructions differ."""
+    comparison = compare_emulated("rtx3090", op, SHAPES[FAMILY[op]][shape], MIXED)
+    assert comparison.passed, comparison

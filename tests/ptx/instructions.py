@@ -68,6 +68,8 @@ def instruction(name, *operands):
         halves = [operands[:1], operands[1:]] if kind == "cvt" else [[x >> width for x in operands], operands]
         return instruction(single, *halves[0]) << width | instruction(single, *halves[1])
     numbers = [_numbers(each, source) for each in operands]
+    if name == "clz.b32":
+        return _bits(32 - np.frexp(numbers[0])[1], "u32")
     if "wide" in suffixes:
         target = f"{source[0]}{2 * int(source[1:])}"
         numbers[2:] = [_numbers(each, target) for each in operands[2:]]

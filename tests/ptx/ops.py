@@ -41,7 +41,7 @@ def emulating(chip):
     return mock.patch.object(plgpu, "kernel", functools.partial(_emulated_kernel, chip))
 
 
-def _emulated_kernel(chip, body, *, out_type, grid=(), **options):
+def _emulated_kernel(chip, body, *, out_type=(), grid=(), **options):
     kernel = _KERNEL(body, out_type=out_type, grid=grid, **options)
 
     def call(*arguments):
