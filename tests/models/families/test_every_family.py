@@ -173,7 +173,7 @@ def test_the_audit_passes(family, tmp_path):
     [
         pytest.param(family, kernels, marks=SLOW if (family, kernels) in INTERPRETED_IN_CI else EXHAUSTIVE)
         for family in FAMILIES
-        for kernels in ("gpu", "tpu")
+        for kernels in ("gpu", "gpu-mma", "tpu")
     ],
 )
 def test_on_the_interpreted_kernels(name, kernels):
