@@ -37,8 +37,11 @@ _MAX_SPLITS = 64
 _FEWEST_PREFILL_LINES = 64
 _INTERPRETED_BLOCKS = 1
 """The interpreter runs blocks one after another, so more would only cost time."""
-TILES = {"decode_pieces": (4, 1, 2, 8), "prefill_pieces": (2, 1, 4)}
-"""For each block. Several short pieces share out more evenly than one long one, but cost more to merge."""
+TILES = {"decode_pieces": (4, 1, 2, 8), "prefill_pieces": (2, 1, 4), "blocks_per_core": (2, 1)}
+"""Several short pieces for each block share out more evenly than one long one, but cost more to merge.
+
+The `mma` kernel can give a core two blocks where they fit, or one with a longer ring.
+"""
 
 
 class Kernel(Protocol):
@@ -86,6 +89,7 @@ def run(
     gpu: Gpu,
     interpret: bool,
     splits: int | None = None,
+    blocks_per_core: int = TILES["blocks_per_core"][0],
     **tiles: int,
 ) -> Array:
     """`splits` is the most pieces into which a long context is cut, to be read by several cores at once.
@@ -94,12 +98,11 @@ def run(
     a decode's pieces, and so its rounding, depend on its own length alone.
     """
     head_dim, page_size = gates.head_dim, pages.shape[2]
+    entries = _entries(head_dim, page_size, pages.dtype)
     kernel: Kernel = (
         WgmmaKernel(gpu_wgmma_consumers.method(head_dim, page_size))
         if gpu.wgmma
-        else MmaKernel(
-            "paged_attention", _entries(head_dim, page_size, pages.dtype), math.sqrt(head_dim), gpu
-        )
+        else MmaKernel("paged_attention", entries, math.sqrt(head_dim), gpu, blocks_per_core)
     )
     return attend(
         kernel, pages, queries, gates, rows, table, gpu=gpu, interpret=interpret, splits=splits, **tiles

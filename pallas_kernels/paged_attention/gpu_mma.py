@@ -32,7 +32,12 @@ from hybridserve.pallas_kernels.common.mosaic_gpu import compiler_params, interp
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.common.rows import BlockTable
 from hybridserve.pallas_kernels.common.xla_support import as_type
-from hybridserve.pallas_kernels.paged_attention.gpu_mma_tiles import Entries, MmaTile, choose_tile
+from hybridserve.pallas_kernels.paged_attention.gpu_mma_tiles import (
+    MOST_BLOCKS,
+    Entries,
+    MmaTile,
+    choose_tile,
+)
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import (
     Results,
     Tile,
@@ -57,9 +62,10 @@ class MmaKernel:
     divisor: float
     """Of the scores."""
     gpu: Gpu
+    most_blocks: int = MOST_BLOCKS
 
     def tile(self, lines: int) -> Tile:
-        tile = choose_tile(self.entries, lines, self.gpu)
+        tile = choose_tile(self.entries, lines, self.gpu, self.most_blocks)
         return Tile(tile.lines, tile.keys, tile.blocks_per_core)
 
     def launch(
@@ -73,7 +79,7 @@ class MmaKernel:
         blocks: int,
         interpret: bool,
     ) -> Results:
-        tile, dtype = choose_tile(self.entries, tiling.lines, self.gpu), queries.dtype
+        tile, dtype = choose_tile(self.entries, tiling.lines, self.gpu, self.most_blocks), queries.dtype
         config = _Config(tile, tiling, self.divisor, len(queries), table.first, dtype, interpret)
         pool = pages.reshape(-1, pages.shape[-1])
         if (missing := tile.lines - queries.shape[1]) > 0:  # plain loads must stay in bounds
@@ -246,9 +252,9 @@ def _load_queries(config: _Config, refs: _Refs, head: Array, first_line: Array) 
 def _multiply_keys(config: _Config, queries: _Queries, buffer: Ref) -> Float[Array, "lines keys"]:
     tile, words = config.tile, config.tile.entries.key_words
     width = math.gcd(words, _STRIP)
-    # In a short tile, a warp's products would each wait for the one before, if they had only one sum.
+    # If a warp's scores are one `mma` wide, two sums keep each product from waiting for the one before.
     sums = [plgpu.layout_cast(jnp.zeros((tile.lines, tile.keys), jnp.float32), tile.layouts.acc)]
-    sums *= 1 + tile.exchanges_scores
+    sums *= 2 if tile.keys == tile.columns else 1
     for word in range(0, words, width):
         keys = _widened(config, buffer.at[:, pl.ds(word, width)].transpose((1, 0)))
         for query, key in zip(queries(word), keys, strict=True):

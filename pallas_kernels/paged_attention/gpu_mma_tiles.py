@@ -16,14 +16,14 @@ _WARP_LINES, _WARP_COLUMNS = 16, 8
 """The result of one `mma`."""
 _MAX_LINES = _WARPS * _WARP_LINES
 """Twice as many would spill registers."""
-_OUTPUT_REGISTERS = 128
-"""Of a thread's 255."""
-_SUM_REGISTERS = 160
-"""The most for the output together with a strip of a step's keys, which takes one for each key."""
 _HELD_REGISTERS = 128
-"""The most for the output and the queries together. Otherwise the queries lie in shared memory."""
+"""The most of a thread's 255 for the output and the queries. Queries that do not fit lie in shared memory."""
+_SUM_REGISTERS = 160
+"""The most for those together with a strip of a step's keys, which takes up to one for each key."""
 _MAX_STAGE_BYTES = 40 * 1024
 _MAX_STAGES = 4
+MOST_BLOCKS = 2
+"""On a core. Its registers hold no more of these."""
 _RESERVED_BYTES = 1024
 """The driver keeps this much of a core's shared memory for each block, and Mosaic may add as much again."""
 
@@ -74,6 +74,11 @@ class MmaTile:
         return self.lines // _WARP_LINES
 
     @property
+    def columns(self) -> int:
+        """Those of a product that the warps take with one `mma` each."""
+        return _WARP_COLUMNS * _WARPS // self.line_warps
+
+    @property
     def exchanges_scores(self) -> bool:
         return self.line_warps < _WARPS
 
@@ -91,10 +96,13 @@ class MmaTile:
         return self.lines * self.entries.value_dim // _THREADS
 
     @property
+    def query_registers(self) -> int:
+        """Warps that share their lines each hold a copy."""
+        return self.lines * self.entries.key_dim * (_WARPS // self.line_warps) // (2 * _THREADS)
+
+    @property
     def holds_queries(self) -> bool:
-        """In registers."""
-        queries = self.lines * self.entries.key_dim * (_WARPS // self.line_warps) // (2 * _THREADS)
-        return self.output_registers + queries <= _HELD_REGISTERS
+        return self.output_registers + self.query_registers <= _HELD_REGISTERS
 
     @property
     def keys_per_copy(self) -> int:
@@ -120,27 +128,28 @@ class MmaTile:
 
     def fits(self, gpu: Gpu) -> bool:
         room = (gpu.shared_memory + _RESERVED_BYTES) // self.blocks_per_core - 2 * _RESERVED_BYTES
-        columns = _WARP_COLUMNS * _WARPS // self.line_warps
         return (
             self.shared_bytes <= room
             and self.stage_bytes <= _MAX_STAGE_BYTES
-            and self.keys % columns == 0
-            and self.output_registers + self.keys <= _SUM_REGISTERS
+            and self.keys % self.columns == 0
+            and self.output_registers + self.holds_queries * self.query_registers + self.keys
+            <= _SUM_REGISTERS
         )
 
 
-def choose_tile(entries: Entries, lines: int, gpu: Gpu) -> MmaTile:
+def choose_tile(entries: Entries, lines: int, gpu: Gpu, most_blocks: int = MOST_BLOCKS) -> MmaTile:
     """The shortest tile that holds `lines` lines, or else the tallest.
 
     A second block on a core works while the first waits at a barrier, so two come before long steps.
     """
-    tallest = min(1 << (_OUTPUT_REGISTERS * _THREADS // entries.value_dim).bit_length() - 1, _MAX_LINES)
+    tallest = min(1 << (_HELD_REGISTERS * _THREADS // entries.value_dim).bit_length() - 1, _MAX_LINES)
     # Narrow values have too few channels for four warps to divide.
     column_warps = math.gcd(pl.cdiv(entries.value_words, _WARP_COLUMNS), _WARPS)
-    height = min(max(pl.next_power_of_2(lines), _MAX_LINES // column_warps), tallest)
-    steps = (2, 64), (2, 32), (1, 64), (1, 32), (1, 16)
+    wanted = min(max(pl.next_power_of_2(lines), _MAX_LINES // column_warps), tallest)
+    steps = (most_blocks, 64), (most_blocks, 32), (1, 64), (1, 32), (1, 16)
     tiles = (
         MmaTile(entries, height, keys, stages, blocks)
+        for height in (wanted, wanted // 2)  # the widest queries may leave no room for a ring
         for (blocks, keys), stages in itertools.product(steps, range(_MAX_STAGES, 1, -1))
     )
     return next(tile for tile in tiles if tile.fits(gpu))
