@@ -15,6 +15,7 @@ from hybridserve.pallas_kernels.common.examples import ExampleRow, Scenario
 from hybridserve.pallas_kernels.common.gpu_mma import mma_layouts
 from hybridserve.pallas_kernels.common.mosaic_gpu import compiler_params, load, store
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, LatentShape
+from hybridserve.pallas_kernels.latent_attention import gpu as latent_gpu
 from hybridserve.pallas_kernels.paged_attention import gpu
 from hybridserve.pallas_kernels.paged_attention.gpu_mma_tiles import Entries, choose_tile
 from hybridserve.tools.plan.chips import CHIPS
@@ -141,6 +142,17 @@ def test_a_decode_has_a_memory_latencys_worth_of_keys_in_flight_on_each_core(chi
         tile = choose_tile(Entries(head_dim, head_dim, head_dim, 16, dtype), 8, CHIPS[chip].gpu)
         in_flight = tile.blocks_per_core * (tile.stages - 1) * tile.stage_bytes
         assert in_flight * CHIPS[chip].gpu.cores >= 0.75 * CHIPS[chip].bytes_per_second * 1e-6
+
+
+@pytest.mark.parametrize("chip", ["rtx3090", "a100", "b200"])
+def test_every_size_of_entry_has_tiles_at_the_default_page_size(chip):
+    for dtype in BF16, FP8:
+        heads = (AttentionShape(8, 1, dim, 16, BF16, dtype) for dim in range(32, 257, 32))
+        sizes = itertools.product(range(64, 513, 64), range(0, 513, 64))
+        latents = (LatentShape(8, *size, 16, BF16, dtype) for size in sizes if sum(size) <= 576)
+        for shape in *heads, *latents:
+            module = latent_gpu if isinstance(shape, LatentShape) else gpu
+            assert module.unsupported(shape, CHIPS[chip].gpu) is None, shape
 
 
 def test_pages_too_small_for_a_copy_are_refused_with_the_option_to_set():
