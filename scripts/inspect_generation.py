@@ -15,7 +15,6 @@ import jax
 
 from hybridserve.tools.plan import deviceless
 from hybridserve.tools.plan.chips import CHIPS
-from hybridserve.tools.reporting import table
 from scripts.inspect_gpu_step import DENSE, PAIR, Inspection, compiler_of
 
 MODELS: dict[str, dict[str, Any]] = {
@@ -26,17 +25,20 @@ MODELS: dict[str, dict[str, Any]] = {
 
 
 def inspect(preset: str, chip: str, every_program: bool) -> Inspection:
-    """One layer of each kind has all the kernels of the whole model."""
+    """One layer of each kind has all the kernels of the whole model. A quantised head is in `sample`."""
     inspection, compiler = Inspection(), compiler_of(preset, PAIR, chip=chip, **MODELS[preset])
     buckets = compiler.shapes.buckets
-    decodes = buckets.row_counts() if every_program else [1]
-    for rows in decodes:
-        inspection.decode(compiler, rows)
-    inspection.mixed(compiler)
-    done = {("forward", buckets.decoding(rows).variant) for rows in decodes}
-    done.add(("forward", buckets.mixed(buckets.max_tokens).variant))
-    for name, variant in compiler.everything() if every_program else ():
-        if (name, variant) not in done:
+    decodes = {("forward", buckets.decoding(rows).variant): rows for rows in buckets.row_counts()}
+    samplers = [key for key in compiler.everything() if key[0] == "sample"]
+    few = [
+        min(decodes, key=decodes.__getitem__),
+        ("forward", buckets.mixed(buckets.max_tokens).variant),
+        min(samplers),
+    ]
+    for name, variant in compiler.everything() if every_program else few:
+        if (name, variant) in decodes:
+            inspection.decode(compiler, decodes[name, variant])
+        else:
             inspection.compile(compiler, variant, name)
     return inspection
 
@@ -46,20 +48,19 @@ def main() -> int:
     parser.add_argument("device", choices=[name for name, chip in CHIPS.items() if chip.gpu])
     parser.add_argument("--model", action="append", choices=MODELS, help="can be repeated (default: all)")
     parser.add_argument(
-        "--every-program", action="store_true", help="not just a lone decode and the largest step"
+        "--every-program",
+        action="store_true",
+        help="not just a lone decode, its sampler and the largest step",
     )
     args = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
     with deviceless.compiling_for(CHIPS[args.device]):
         found = {preset: inspect(preset, args.device, args.every_program) for preset in args.model or MODELS}
-    rows = []
-    for preset, inspection in found.items():
-        kernels = inspection.kernels
-        targets = {target for kernel in kernels for target in re.findall(r"\.target (\w+)", kernel.ptx)}
-        spilled = sum(kernel.spilled_bytes for kernel in kernels)
-        names = sorted({kernel.name for kernel in kernels})
-        rows.append((preset, ", ".join(targets), len(kernels), spilled, ", ".join(names)))
-    print(table(["Model", "Compiled for", "New kernels", "Bytes spilled", "Their names"], rows))
+    kernels = [kernel for inspection in found.values() for kernel in inspection.kernels]
+    targets = {target for kernel in kernels for target in re.findall(r"\.target (\w+)", kernel.ptx)}
+    print(f"Compiled {len(kernels)} kernels of {', '.join(found)} for {', '.join(targets)}.")
+    print(f"They spill {sum(kernel.spilled_bytes for kernel in kernels)} bytes.")
+    print(f"Their kinds: {', '.join(sorted({kernel.name for kernel in kernels}))}.")
     faults = [f"{preset}: {fault}" for preset, inspection in found.items() for fault in inspection.faults]
     for fault in dict.fromkeys(faults):
         print(fault, file=sys.stderr)

@@ -8,8 +8,12 @@ import jax
 import pytest
 
 from hybridserve.runner.batch import SamplerKind
+from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import compiler_for
-from scripts.hlo import moved
+from scripts import inspect_generation
+from scripts.hlo import moved, quantised_readers
+from scripts.inspect_gpu_step import compiler_of
+from tests.deviceless import MMA_GPUS
 from tests.runner.test_whole_step_compiles import SMALL, SMALL_STEPS, planned
 
 pytestmark = pytest.mark.compile
@@ -33,6 +37,28 @@ def test_gpu_steps_keep_their_limits_on_launches_traffic_spills_and_copies():
         "causal_conv_tiles",
     ):
         assert kernel in done.stdout
+
+
+def generations_and_models():
+    """Each generation takes the dense model and one 4-bit one. The other is for an exhaustive run."""
+    dense, *four_bit = inspect_generation.MODELS
+    for index, gpu in enumerate((*MMA_GPUS, "h100")):
+        yield gpu, [four_bit[index % 2], *[dense] * (gpu != "h100")]
+        yield pytest.param(gpu, [four_bit[1 - index % 2]], marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("gpu", "models"), list(generations_and_models()), ids=str)
+def test_each_generation_compiles_whole_steps_with_no_fallback_spill_or_widened_weight(gpu, models):
+    command = sys.executable, "-m", "scripts.inspect_generation", gpu, *(f"--model={m}" for m in models)
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    assert "for sm_{}{}".format(*CHIPS[gpu].gpu.capability) in done.stdout
+    assert all(kind in done.stdout for kind in ("paged_attention", "recurrent_scan", "grouped_matmul"))
+
+
+def test_a_widened_copy_of_quantised_weights_would_be_seen():
+    compiler = compiler_of("qwen3.5-27b-int4", ("full_attention",), kernels="xla", max_num_seqs=1)
+    assert quantised_readers(compiler.program("forward", *compiler.shapes.buckets.decoding(1).variant))
 
 
 @pytest.mark.parametrize("target", ["h100", "v6e"])

@@ -31,7 +31,7 @@ gpu_device_info {{
   shared_memory_per_block: 49152  shared_memory_per_block_optin: {gpu.shared_memory}
   shared_memory_per_core: {shared_memory_per_core}  l2_cache_size: 52428800
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  device_memory_size: {chip.memory}  memory_bandwidth: {chip.bytes_per_second:.0f}
+  device_memory_size: {memory}  memory_bandwidth: {chip.bytes_per_second:.0f}
   driver_version: "13.0.0"  runtime_version: "13.0.0"  compile_time_toolkit_version: "13.0.0"
 }}
 runtime_version {{ major: 13  minor: 0 }}
@@ -89,6 +89,7 @@ def _gpus(chip: Chip, hosts: int) -> list[jax.Device]:
     target = _TARGET.format(
         chip=chip,
         gpu=chip.gpu,
+        memory=chip.memory * 5 // 4,  # with no allocator to ask, XLA takes 80% of this as its limit
         name=chip.name.upper(),
         features="feature_extension: ACCELERATED_FEATURES" if chip.gpu.capability >= (9, 0) else "",
         threads=2048 if chip.gpu.shared_memory > 128 << 10 else 1536,
