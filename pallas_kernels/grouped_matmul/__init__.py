@@ -138,7 +138,7 @@ def _work(shape: MatmulShape, scenario: Scenario) -> Work:
 
 
 def _gpu_checks(shape: MatmulShape, gpu: Gpu) -> list[tuple[MatmulShape, Scenario]]:
-    tallest = tallest_tile(gpu, abstract_matrix(shape))
+    tallest = tallest_tile(abstract_matrix(shape), gpu)
     steps = steps_for(lambda rows: {path_of(shape, rows, row_tile(rows, 1, FEWEST_ROWS, tallest), gpu)})
     return [(shape, step) for step in steps]
 

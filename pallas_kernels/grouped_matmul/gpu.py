@@ -6,18 +6,17 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.shapes import MatmulShape
 from hybridserve.pallas_kernels.grouped_matmul import gpu_mma, gpu_wgmma
-from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import RUN, SHARE
-from hybridserve.pallas_kernels.grouped_matmul.gpu_padding import as_served
+from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import SHARE, in_fragment_order
+from hybridserve.pallas_kernels.grouped_matmul.gpu_padding import SIDE, as_served, multiples_for
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs, quantise
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import Plan
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import (
     FEWEST_ROWS,
     MOST_OUTPUTS,
     MOST_ROWS,
-    WGMMA_ROWS,
     Launch,
     choose_tiling,
-    output_multiple,
+    takes_wgmma,
     tallest_tile,
 )
 from hybridserve.pallas_kernels.grouped_matmul.operands import (
@@ -44,10 +43,11 @@ def unsupported(shape: MatmulShape, gpu: Gpu) -> str | None:
     matrix, outputs, inputs = abstract_matrix(shape), shape.outputs, shape.inputs
     if shape.block and not shape.is_four_bit:
         outputs, inputs = shape.block
-    multiple = output_multiple(matrix, gpu)
-    if outputs < WGMMA_ROWS or outputs % multiple or inputs % RUN:
-        wanted = f"a multiple of {multiple} outputs, at least {WGMMA_ROWS}, and of {RUN} inputs"
-        return f"needs weights, or blocks of eight-bit ones, with {wanted}, not {outputs}x{inputs}"
+    by_output, by_input = multiples_for(matrix)
+    if min(outputs, inputs) < SIDE or outputs % by_output or inputs % by_input:
+        what = "blocks of weights" if matrix.has_block_scales else "weights"
+        sizes = f"a multiple of {by_output}x{by_input}, from {SIDE}x{SIDE} on"
+        return f"needs {what} of {sizes}, not {outputs}x{inputs}"
     return None
 
 
@@ -64,10 +64,11 @@ def run(
     most_outputs: int = TILES["most_outputs"][0],
 ) -> Array:
     rows, (groups, outputs, _) = len(x), matrix.weights.shape
-    matrix = as_served(matrix, gpu, output_multiple(matrix, gpu))
+    matrix = as_served(matrix, gpu, multiples_for(matrix))
     x = jnp.pad(x, ((0, 0), (0, matrix.inputs - x.shape[1])))
-    tile = row_tile(rows, groups, FEWEST_ROWS, min(most_rows, tallest_tile(gpu, matrix)))
+    tile = row_tile(rows, groups, FEWEST_ROWS, min(most_rows, tallest_tile(matrix, gpu)))
     launch = Launch(tile, most_outputs, result_dtype(x, results), gpu, interpret)
+    x = ordered_for(matrix, x, launch)
     if groups == 1:
         margin = 0 if leading is None else leading.shape[1]
         out: Array = multiply(matrix, None, Inputs(x), None, launch, margin=margin).values
@@ -82,6 +83,15 @@ def run(
     row = jnp.arange(rows)
     visit = jnp.searchsorted(visits.end, row, side="right", method="compare_all")
     return after(leading, out[visit * tile + row - visits.start[visit], :outputs])
+
+
+def ordered_for(matrix: Matrix, x: Array, launch: Launch, parts: int = 1) -> Array:
+    """The rows with their inputs in the order that `multiply` takes.
+
+    `wgmma` reads them from memory, so they must lie there in the order that unpacked nibbles have.
+    """
+    is_needed = matrix.nibbles and takes_wgmma(matrix, launch.gpu, launch.rows, parts)
+    return in_fragment_order(x) if is_needed else x
 
 
 def multiply(

@@ -1,6 +1,7 @@
 """The warpgroups of Hopper's matmul that compute: each sums its share of a tile, and stores it."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -13,15 +14,17 @@ from jaxtyping import Array
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of
+from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import RUN, weight_fragments
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import SUMS, Tile, turned
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import Tiling
-from hybridserve.pallas_kernels.grouped_matmul.operands import scaled_for_fp8
+from hybridserve.pallas_kernels.grouped_matmul.operands import Matrix, scaled_for_fp8
 
 
 class Buffers(NamedTuple):
     """A block's shared memory."""
 
-    weight_ring: Ref
+    matrix_ring: Matrix
+    """By slot and part."""
     row_ring: Ref
     results: Ref
     slot_filled: list[Ref]
@@ -37,6 +40,10 @@ class Buffers(NamedTuple):
     def slot(self, tile: Tile, step: Array) -> Array:
         return lax.rem(tile.turn + step, self.slots)
 
+    def part(self, slot: Array, part: int) -> Matrix:
+        buffers: Matrix = jax.tree.map(lambda ring: ring.at[slot, part], self.matrix_ring)
+        return buffers
+
 
 @dataclasses.dataclass(frozen=True)
 class Consumer:
@@ -48,13 +55,24 @@ class Consumer:
     interpret: bool
 
     def run(self) -> None:
-        sums = self._plain_sums() if self.tile.refs.matrix.scales is None else self._scaled_sums()
-        for part, result in enumerate(self.tile.results(sums, None)):
-            self._store(result, self.tile.column * self.tiling.results + part)
+        row_scales = self.tile.row_scales(self._offsets[1], self.tiling.share[1])
+        matrix = self.tile.refs.matrix
+        by_step = matrix.has_block_scales or (self._lacks_registers and not matrix.is_plain)
+        sums = self._scaled_sums() if by_step else self._plain_sums()
+        for part, result in enumerate(self.tile.results(sums, row_scales)):
+            overlap = self.tile.output_overlap(part)  # which another tile stores
+            pl.when(overlap is None or self._offsets[1] >= overlap)(
+                functools.partial(self._store, result, part)
+            )
 
     @property
     def tiling(self) -> Tiling:
         return self.tile.tiling
+
+    @property
+    def _lacks_registers(self) -> bool:
+        """JAX 0.11's interpreter cannot give `wgmma` an operand in registers."""
+        return self.interpret and jax.__version_info__ < (0, 12)
 
     @property
     def _row_axis(self) -> int:
@@ -116,7 +134,8 @@ class Consumer:
 
     def _scales(self, step: Array | int) -> tuple[list[Array], Array | None]:
         """One for each part's weights, and those of the rows if they have any."""
-        refs, weight_scales = self.tile.refs, self.tile.block_scales(step)
+        refs, ones = self.tile.refs, [jnp.float32(1)] * self.tiling.parts
+        weight_scales = self.tile.block_scales(step) if refs.matrix.has_block_scales else ones
         if refs.x.scales is None:
             return weight_scales, None
         block = lax.div(self.tile.first_input(step), block_of(refs.matrix.weights, refs.matrix.scales)[1])
@@ -125,19 +144,29 @@ class Consumer:
     def _for_each_row(self, values: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(values, self._shape, (self._row_axis,)), SUMS)
 
-    def _operands(self, slot: Array, part: int) -> tuple[Ref, Ref]:
-        weights_ref, rows_ref = self.buffers.weight_ring.at[slot, part], self.buffers.row_ring.at[slot]
-        left, right = (rows_ref, weights_ref) if self.tiling.rows_on_left else (weights_ref, rows_ref)
-        return left.at[pl.ds(self._offsets[self._row_axis], self._shape[0])], right
+    def _operands(self, slot: Array, part: int) -> tuple[Ref | Array, Ref]:
+        matrix, rows_ref = self.buffers.part(slot, part), self.buffers.row_ring.at[slot]
+        left, right = (rows_ref, matrix.weights) if self.tiling.rows_on_left else (matrix.weights, rows_ref)
+        own = pl.ds(self._offsets[self._row_axis], self._shape[0])
+        left = left.at[own]
+        if matrix.nibbles:
+            scales, zeros = (ref if ref is None else ref.at[:, own] for ref in (matrix.scales, matrix.zeros))
+            left = self._unpacked(matrix._replace(weights=left, scales=scales, zeros=zeros), right.dtype)
+        elif left.dtype != right.dtype:
+            left = _widened(left, right.dtype)
+        return left, right
+
+    def _unpacked(self, matrix: Matrix, dtype: jnp.dtype) -> Array:
+        inputs = self.tiling.inputs
+        runs = [
+            weight_fragments(matrix, run, inputs, dtype, SUMS, self.interpret) for run in range(inputs // RUN)
+        ]
+        plgpu.commit_smem()  # the next copy reaches these buffers through the async proxy
+        return jnp.concatenate(runs, axis=1)
 
     def _product(self, slot: Array, part: int) -> Array:
         left, right = self._operands(slot, part)
-        if left.dtype != right.dtype:
-            left = _widened(left, right.dtype)
-        if self.interpret and jax.__version_info__ < (
-            0,
-            12,
-        ):  # that interpreter cannot give `wgmma` registers
+        if self._lacks_registers:
             product = jnp.dot(left[...], right[...].T, preferred_element_type=jnp.float32)
             plgpu.commit_smem()
             return product
@@ -148,12 +177,11 @@ class Consumer:
 
         return pl.run_scoped(multiply, plgpu.ACC(self._shape, jnp.float32))
 
-    def _store(self, result: Array, block: Array) -> None:
-        """`block` counts the output's columns in parts."""
+    def _store(self, result: Array, part: int) -> None:
         tiling, out = self.tiling, self.tile.refs.out
         if tiling.quantises:
             result, scales = scaled_for_fp8(result, 1 - self._row_axis, self._for_each_row)
-            store(out.scales.at[block, self._rows], scales)
+            store(out.scales.at[self.tile.column * tiling.results + part, self._rows], scales)
         results_ref = self.buffers.results.at[self.warpgroup]
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last result is still leaving this buffer
         if tiling.rows_on_left:
@@ -161,7 +189,7 @@ class Consumer:
         else:
             store(results_ref.transpose((1, 0)), turned(result, results_ref.dtype))
         plgpu.commit_smem()
-        columns = pl.ds(tiling.margin + block * tiling.width + self._offsets[1], tiling.share[1])
+        columns = pl.ds(tiling.margin + self.tile.first_output(part) + self._offsets[1], tiling.share[1])
         plgpu.copy_smem_to_gmem(results_ref, out.values.at[self.tile.split, self._rows, columns])
 
 

@@ -43,14 +43,24 @@ def shortfall(matrix: Matrix) -> int:
     return E2M1_SHORTFALL if matrix.nibbles is Nibbles.E2M1 else 1
 
 
+def in_fragment_order(array: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
+    """Puts the inputs in the order that the fragments of four-bit weights have."""
+    by_nibble = array.reshape(len(array), -1, _QUAD, 2, 2, 4)  # run, lane, word, half of the word, nibble
+    return by_nibble.transpose(0, 1, 3, 5, 2, 4).reshape(array.shape)
+
+
 def weight_fragments(
-    stored: Matrix, run: int, inputs: int, dtype: np.dtype, interpret: bool
+    stored: Matrix, run: int, inputs: int, dtype: np.dtype, layout: Any, interpret: bool
 ) -> Float[Array, "outputs RUN"]:
-    """One run of a tile that has so many `inputs`. `stored` holds references, or one scale for all."""
+    """One run of a tile that has so many `inputs`. `stored` holds references, or one scale for all.
+
+    `layout` is that of `mma`'s or of `wgmma`'s left operand.
+    """
     loaded, layouts = _load_run(stored, run, inputs)
     if interpret:
-        return (widened(jax.tree.map(jnp.atleast_2d, loaded)) / shortfall(stored)).astype(dtype)
-    result = plgpu.ShapeDtypeStruct((len(loaded.weights), RUN), dtype, layout=mma_layouts(dtype).lhs)
+        numbers = (widened(jax.tree.map(jnp.atleast_2d, loaded)) / shortfall(stored)).astype(dtype)
+        return in_fragment_order(numbers) if stored.nibbles else numbers
+    result = plgpu.ShapeDtypeStruct((len(loaded.weights), RUN), dtype, layout=layout)
 
     @plgpu.inline_mgpu(arg_types=(layouts,), return_type=result)
     def unpack(_: Any, matrix: Matrix) -> Any:
@@ -60,13 +70,17 @@ def weight_fragments(
     return unpack(loaded)
 
 
-def row_fragments(rows_ref: Ref, nibbles: Nibbles | None, interpret: bool) -> Float[Array, "RUN rows"]:
-    """One run of the rows, in the order that weights with such nibbles have."""
+def row_fragments(
+    rows_ref: Ref, skipped: Array | None, nibbles: Nibbles | None, interpret: bool
+) -> Float[Array, "RUN rows"]:
+    """One run of the rows, in the order that weights with such nibbles have. `skipped` inputs become 0."""
     dtype, vector = rows_ref.dtype, _LOAD_BYTES // rows_ref.dtype.itemsize
     layout = _layout(((8, RUN), (SHARE,), (vector,)), (plgpu.Replicated(4),), (-4, -3))
     rows = load(rows_ref, layout)
+    if skipped is not None:
+        rows = jnp.where(plgpu.broadcasted_iota(jnp.int32, rows.shape, 1, layout=layout) < skipped, 0, rows)
     if interpret:
-        return rows.T
+        return (in_fragment_order(rows) if nibbles else rows).T
     result = plgpu.ShapeDtypeStruct((RUN, len(rows)), dtype, layout=mma_layouts(dtype).rhs)
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)

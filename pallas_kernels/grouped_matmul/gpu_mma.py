@@ -7,6 +7,7 @@ in registers, and multiplies them by all the rows.
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -19,9 +20,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.gpu_copies import AsyncCopies
-from hybridserve.pallas_kernels.common.gpu_mma import mma
+from hybridserve.pallas_kernels.common.gpu_mma import mma, mma_layouts
 from hybridserve.pallas_kernels.common.mosaic_gpu import compiler_params, interpret_params, store
-from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import (
     RUN,
     SHARE,
@@ -36,6 +36,7 @@ from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import (
     Refs,
     Tile,
     for_each_tile,
+    room_for_a_part,
     room_for_results,
     turned,
 )
@@ -49,9 +50,9 @@ _LOAD_BYTES = 16
 
 
 class _Ring(NamedTuple):
-    """Each array's first axis is the slot, and the matrix's second is the part."""
+    """Each array's first axis is the slot."""
 
-    matrix: Matrix
+    parts: list[Matrix]
     rows: Any
 
 
@@ -74,11 +75,8 @@ def run_kernel(
     slots = min(2 if launch.interpret else max(fitting, 2), _MOST_SLOTS, grid.steps)
 
     def grouped_matmul_mma(operands: tuple[Any, ...], out: Inputs, ring: _Ring, waits: Any) -> None:
-        copies = AsyncCopies(waits)
-        refs = Refs._make((*operands, out))
-        for_each_tile(
-            tiling, refs, grid, blocks, lambda tile: _Block(tile, ring, copies, launch.interpret).run()
-        )
+        block = functools.partial(_Block, ring, AsyncCopies(waits), launch.interpret)
+        for_each_tile(tiling, Refs._make((*operands, out)), grid, blocks, lambda tile: block(tile).run())
 
     written: Inputs
     (written,) = plgpu.kernel(
@@ -98,47 +96,41 @@ def run_kernel(
 
 
 def _slot(matrix: Matrix, x: Inputs, tiling: Tiling) -> _Ring:
-    """The shapes of what one step reads."""
-    packed = 2 if matrix.nibbles else 1
-    weights = _padded(
-        (tiling.parts, tiling.width), tiling.inputs // packed, SHARE // packed, matrix.weights.dtype
-    )
-    scales = zeros = None
-    if matrix.nibbles:
-        groups = pl.cdiv(tiling.inputs, matrix.group_size)
-        # Lanes read four groups' scales at once, which the padding puts in different banks.
-        scales, zeros = jax.tree.map(
-            lambda each: jax.ShapeDtypeStruct((tiling.parts, groups, tiling.width + 16), each.dtype),
-            (matrix.scales, matrix.zeros),
-        )
-    rows = _padded((tiling.rows,), tiling.inputs, SHARE, x.values.dtype)
-    return _Ring(Matrix(weights, scales, zeros=zeros, nibbles=matrix.nibbles), rows)
+    """The shapes of what one step reads, with gaps between their rows."""
+    part = room_for_a_part(matrix, tiling)
+    # Lanes read four groups' scales at once, which a gap puts in different banks.
+    spaced = jax.tree.map(lambda each: each.update(shape=(len(each), each.shape[1] + 16)), part)
+    spaced = spaced._replace(weights=_spaced(part.weights, SHARE // 2 if matrix.nibbles else SHARE))
+    rows = jax.ShapeDtypeStruct((tiling.rows, tiling.inputs), x.values.dtype)
+    return _Ring([spaced] * tiling.parts, _spaced(rows, SHARE))
 
 
-def _padded(rows: tuple[int, ...], columns: int, share: int, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
+def _spaced(matrix: jax.ShapeDtypeStruct, share: int) -> jax.ShapeDtypeStruct:
     """Rows are spaced so that lanes, each loading `share` consecutive numbers, read different banks.
 
     Four lanes read a row. If each takes one load, the next row must start where they end, or an odd multiple
     of that on. If each takes two, the next row fills the gaps between their first loads.
     """
+    (rows, columns), dtype = matrix.shape, matrix.dtype
     own = share * dtype.itemsize
     spacing = (_LOAD_BYTES if own > _LOAD_BYTES else 4 * own) // dtype.itemsize
-    return jax.ShapeDtypeStruct((*rows, (columns // spacing | 1) * spacing), dtype)
+    return jax.ShapeDtypeStruct((rows, (columns // spacing | 1) * spacing), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
     """A block at work on a tile. Its sums are [outputs, rows]."""
 
-    tile: Tile
     ring: _Ring
     copies: AsyncCopies
     interpret: bool
+    tile: Tile
 
     def run(self) -> None:
         tile, tiling, out = self.tile, self.tile.tiling, self.tile.refs.out.values
         pl.loop(0, jnp.minimum(self._slots, self._steps))(self._fetch)
         row_scales = tile.row_scales(0, tiling.width)  # they load while the ring fills
+        # Tiles that overlap store the same numbers, so it does not matter which is the last.
         for part, result in enumerate(tile.results(self._sums(), row_scales)):
             outputs = pl.ds(tiling.margin + tile.first_output(part), tiling.width)
             target = out.at[tile.split, pl.ds(tile.first_row, tiling.rows), outputs]
@@ -150,44 +142,40 @@ class _Block:
 
     @property
     def _steps(self) -> Array:
-        tile = self.tile
-        return jnp.minimum(
-            tile.refs.matrix.inputs // tile.tiling.inputs - tile.split * tile.steps, tile.steps
-        )
+        tile, in_all = self.tile, pl.cdiv(self.tile.refs.matrix.inputs, self.tile.tiling.inputs)
+        return jnp.minimum(in_all - tile.split * tile.steps, tile.steps)
+
+    def _buffers(self, step: Array) -> _Ring:
+        """A step's slot, without the gaps."""
+        tile, slot = self.tile, lax.rem(step, self._slots)
+        room = room_for_a_part(tile.refs.matrix, tile.tiling)
+        parts = [
+            jax.tree.map(lambda ref, used: ref.at[slot, :, : used.shape[1]], part, room)
+            for part in self.ring.parts
+        ]
+        return _Ring(parts, self.ring.rows.at[slot, :, : tile.tiling.inputs])
 
     def _fetch(self, step: Array) -> None:
-        self.tile.with_group(lambda matrix, group: self.copies.start(*self._copies(matrix, group, step)))
+        tile, tiling, x, buffers = self.tile, self.tile.tiling, self.tile.refs.x.values, self._buffers(step)
+        height = min(tiling.rows, x.shape[0])
+        rows = x.at[pl.ds(tile.first_row, height), pl.ds(tile.first_input(step), tiling.inputs)]
 
-    def _copies(self, matrix: Matrix, group: Array | int, step: Array) -> list[tuple[Ref, Ref]]:
-        tile, tiling, ring, x = self.tile, self.tile.tiling, self.ring.matrix, self.tile.refs.x.values
-        slot, first = lax.rem(step, self._slots), tile.first_input(step)
-        rows, packed = min(tiling.rows, x.shape[0]), 2 if matrix.nibbles else 1
-        columns = pl.ds(lax.div(first, packed), tiling.inputs // packed)
-        copies = []
-        for part in range(tiling.parts):
-            outputs = pl.ds(tile.first_output(part), tiling.width)
-            copies.append(
-                (matrix.weights.at[group, outputs, columns], ring.weights.at[slot, part, :, : columns.size])
-            )
-            for source, target in (matrix.scales, ring.scales), (matrix.zeros, ring.zeros):
-                if target is not None:
-                    groups = pl.ds(lax.div(first, matrix.group_size), target.shape[2])
-                    copies.append(
-                        (source.at[group, groups, outputs], target.at[slot, part, :, : tiling.width])
-                    )
-        source = x.at[pl.ds(tile.first_row, rows), pl.ds(first, tiling.inputs)]
-        return [*copies, (source, self.ring.rows.at[slot, :rows, : tiling.inputs])]
+        def fetch(matrix: Matrix, group: Array | int) -> None:
+            copies = (tile.copies(matrix, group, step, *part) for part in enumerate(buffers.parts))
+            self.copies.start(*itertools.chain(*copies), (rows, buffers.rows.at[:height]))
+
+        tile.with_group(fetch)
 
     def _sums(self) -> list[Array]:
         tiling, steps = self.tile.tiling, self._steps
-        per_step = 1 + tiling.parts * len(jax.tree.leaves(self.ring.matrix))
+        per_step = len(jax.tree.leaves(self.ring))
         waits = [functools.partial(self.copies.wait, ahead * per_step) for ahead in range(self._slots)]
         type Carry = tuple[list[Array], list[Array] | None]
 
         def add_step(step: Array, carry: Carry) -> Carry:
             next_scales = self._block_scales(jnp.minimum(step + 1, steps - 1))  # they load during this step
             lax.switch(steps - 1 - step, waits)  # the count must be a constant
-            sums = self._add_products(lax.rem(step, self._slots), *carry)
+            sums = self._add_products(step, *carry)
             pl.when(step + self._slots < steps)(lambda: self._fetch(step + self._slots))
             return sums, next_scales
 
@@ -197,19 +185,16 @@ class _Block:
     def _block_scales(self, step: Array | int) -> list[Array] | None:
         return self.tile.block_scales(step) if self.tile.refs.matrix.has_block_scales else None
 
-    def _add_products(self, slot: Array, sums: list[Array], block_scales: list[Array] | None) -> list[Array]:
-        tiling, ring, sums = self.tile.tiling, self.ring.matrix, list(sums)
-        for run in range(tiling.inputs // RUN):
+    def _add_products(self, step: Array, sums: list[Array], block_scales: list[Array] | None) -> list[Array]:
+        tile, (parts, rows_ref), sums = self.tile, self._buffers(step), list(sums)
+        if block_scales:
+            parts = [part._replace(scales=scale) for part, scale in zip(parts, block_scales, strict=True)]
+        inputs, nibbles, layout = tile.tiling.inputs, parts[0].nibbles, mma_layouts(rows_ref.dtype).lhs
+        for run in range(inputs // RUN):
             rows = row_fragments(
-                self.ring.rows.at[slot, :, pl.ds(run * RUN, RUN)], ring.nibbles, self.interpret
+                rows_ref.at[:, pl.ds(run * RUN, RUN)], tile.input_overlap(step), nibbles, self.interpret
             )
-            for part in range(tiling.parts):
-                scales, zeros = (
-                    ref if ref is None else ref.at[slot, part, :, : tiling.width]
-                    for ref in (ring.scales, ring.zeros)
-                )
-                scales = block_scales[part] if block_scales else scales
-                stored = ring._replace(weights=ring.weights.at[slot, part], scales=scales, zeros=zeros)
-                weights = weight_fragments(stored, run, tiling.inputs, rows.dtype, self.interpret)
-                sums[part] = mma(sums[part], weights, rows, self.interpret)
+            for index, part in enumerate(parts):
+                weights = weight_fragments(part, run, inputs, rows.dtype, layout, self.interpret)
+                sums[index] = mma(sums[index], weights, rows, self.interpret)
         return sums

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, unravel
+from hybridserve.pallas_kernels.common.op import Ref
 from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of
 from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import shortfall
 from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs
@@ -44,7 +45,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix, x: Inputs, tiling: Tiling) -> "Grid":
-        visits, steps = pl.cdiv(len(x.values), tiling.rows), matrix.inputs // tiling.inputs
+        visits, steps = pl.cdiv(len(x.values), tiling.rows), pl.cdiv(matrix.inputs, tiling.inputs)
         columns = pl.cdiv(matrix.weights.shape[1], tiling.width * tiling.parts)
         return cls(visits, columns, tiling.splits, pl.cdiv(steps, tiling.splits))
 
@@ -60,6 +61,19 @@ def room_for_results(matrix: Matrix, grid: Grid, tiling: Tiling, dtype: DTypeLik
         jax.ShapeDtypeStruct((tiling.splits, rows, tiling.margin + outputs), dtype),
         jax.ShapeDtypeStruct((outputs // tiling.width, rows), jnp.float32) if tiling.quantises else None,
     )
+
+
+def room_for_a_part(matrix: Matrix, tiling: Tiling) -> Matrix:
+    """The shapes of what a step copies of the matrix, for each part."""
+    columns = tiling.inputs * matrix.weights.shape[2] // matrix.inputs
+    weights = jax.ShapeDtypeStruct((tiling.width, columns), matrix.weights.dtype)
+    if not matrix.nibbles:
+        return Matrix(weights)
+    shape = pl.cdiv(tiling.inputs, matrix.group_size), tiling.width
+    scales, zeros = jax.tree.map(
+        lambda each: jax.ShapeDtypeStruct(shape, each.dtype), (matrix.scales, matrix.zeros)
+    )
+    return Matrix(weights, scales, zeros=zeros, nibbles=matrix.nibbles)
 
 
 class Refs(NamedTuple):
@@ -94,19 +108,46 @@ class Tile(NamedTuple):
         return result
 
     def first_input(self, step: Array | int) -> Array:
-        return (self.split * self.steps + step) * self.tiling.inputs
+        first, overlap = (self.split * self.steps + step) * self.tiling.inputs, self.input_overlap(step)
+        return first if overlap is None else first - overlap
+
+    def input_overlap(self, step: Array | int) -> Array | None:
+        """If the inputs do not divide into steps, the last step starts early, by this many."""
+        inputs, each = self.refs.matrix.inputs, self.tiling.inputs
+        return jnp.maximum((self.split * self.steps + step + 1) * each - inputs, 0) if inputs % each else None
 
     def first_output(self, part: int) -> Array:
-        """As a row of the weights.
+        """As a row of the weights."""
+        first, overlap = self._unshifted(part), self.output_overlap(part)
+        first = first if overlap is None else first - overlap
+        return first + part * self._outputs if self.tiling.gated else first
 
-        If the outputs do not divide into tiles, the last one overlaps its neighbour, and both store the same.
-        """
-        tiling = self.tiling
-        outputs = self.refs.matrix.weights.shape[1] // (1 + tiling.gated)
-        first = (self.column if tiling.gated else self.column * tiling.parts + part) * tiling.width
-        if outputs % (tiling.width * tiling.results):
-            first = jnp.minimum(first, outputs - tiling.width)
-        return first + part * outputs if tiling.gated else first
+    def output_overlap(self, part: int) -> Array | None:
+        """If the outputs do not divide into tiles, the last tile starts early, by this many."""
+        width, is_ragged = self.tiling.width, self._outputs % (self.tiling.width * self.tiling.results)
+        return jnp.maximum(self._unshifted(part) + width - self._outputs, 0) if is_ragged else None
+
+    @property
+    def _outputs(self) -> int:
+        return int(self.refs.matrix.weights.shape[1]) // (1 + self.tiling.gated)
+
+    def _unshifted(self, part: int) -> Array:
+        return (
+            self.column if self.tiling.gated else self.column * self.tiling.parts + part
+        ) * self.tiling.width
+
+    def copies(
+        self, matrix: Matrix, group: Array | int, step: Array, part: int, room: Matrix
+    ) -> list[tuple[Ref, Ref]]:
+        """The (source, target) of what a step reads of the matrix for a part. `room` holds the targets."""
+        first, outputs = self.first_input(step), pl.ds(self.first_output(part), self.tiling.width)
+        columns = pl.ds(lax.div(first, 2) if matrix.nibbles else first, room.weights.shape[1])
+        copies = [(matrix.weights.at[group, outputs, columns], room.weights)]
+        for source, target in (matrix.scales, room.scales), (matrix.zeros, room.zeros):
+            if target is not None:
+                groups = pl.ds(lax.div(first, matrix.group_size), target.shape[0])
+                copies.append((source.at[group, groups, outputs], target))
+        return copies
 
     def block_scales(self, step: Array | int) -> list[Array]:
         """For each part, the scale that a step's eight-bit weights share."""

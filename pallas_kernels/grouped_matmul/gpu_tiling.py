@@ -8,6 +8,7 @@ import jax
 
 from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.grouped_matmul.blocks import block_of
+from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import RUN
 from hybridserve.pallas_kernels.grouped_matmul.operands import Fp8Activations, Matrix, Nonlinearity
 
 WGMMA_ROWS = 64
@@ -24,8 +25,8 @@ _NARROWEST_COPY = 16
 """The 16-bit columns that the smallest swizzle spans."""
 _FEWEST_STEPS = 4
 """A shorter share of the inputs would not repay the cost of storing and adding its sum."""
-_FEWEST_GATED_SPLITS = 4
-"""Fewer would not repay the launches that the nonlinearity then takes."""
+_FEWEST_GATED_SPLITS = {True: 4, False: 8}
+"""With `wgmma` and without. Fewer would not repay the launches that the nonlinearity then takes."""
 
 
 class Launch(NamedTuple):
@@ -93,18 +94,16 @@ class Tiling:
         return (WGMMA_ROWS, self.width) if self.rows_on_left else (self.rows, self.width // self.consumers)
 
 
-def has_wgmma_form(matrix: Matrix, gpu: Gpu) -> bool:
-    return gpu.wgmma and matrix.nibbles is None and matrix.row_scales is None
+def takes_wgmma(matrix: Matrix, gpu: Gpu, rows: int, parts: int = 1) -> bool:
+    """For tiles of so many rows. With scales by output, `mma` is as good until the product is the bound."""
+    outputs = matrix.weights.shape[1] // parts
+    if not gpu.wgmma or outputs % WGMMA_ROWS or matrix.inputs % WGMMA_ROWS:
+        return False
+    return not matrix.has_scales_by_output or (rows > _MOST_MMA_ROWS and outputs >= _WIDEST)
 
 
-def output_multiple(matrix: Matrix, gpu: Gpu) -> int:
-    """The `mma` kernel's tiles may overlap, as long as their scales start at a multiple of 16 bytes."""
-    return WGMMA_ROWS if matrix.has_block_scales or has_wgmma_form(matrix, gpu) else 16
-
-
-def tallest_tile(gpu: Gpu, *matrices: Matrix) -> int:
-    """The most rows in a tile that all of these can multiply."""
-    return MOST_ROWS if all(has_wgmma_form(matrix, gpu) for matrix in matrices) else _MOST_MMA_ROWS
+def tallest_tile(matrix: Matrix, gpu: Gpu, parts: int = 1) -> int:
+    return MOST_ROWS if takes_wgmma(matrix, gpu, MOST_ROWS, parts) else _MOST_MMA_ROWS
 
 
 def blocks_per_core(rows: int) -> int:
@@ -120,37 +119,42 @@ def choose_tiling(
     then: Fp8Activations | None,
 ) -> Tiling:
     """The tiling has the nonlinearity, and quantises for the next matmul, only where that is the faster."""
-    tiling_with = _wgmma_tiling if has_wgmma_form(matrix, launch.gpu) else _mma_tiling
+    wgmma = takes_wgmma(matrix, launch.gpu, launch.rows, nonlinearity.parts if nonlinearity else 1)
+    tiling_with = _wgmma_tiling if wgmma else _mma_tiling
     if nonlinearity:
         fused = tiling_with(matrix, visits, launch, nonlinearity)
-        # Widened weights take the registers that a second sum would need.
-        crowded = fused.gated and not fused.rows_on_left and launch.rows > WGMMA_ROWS
-        if fused.splits < _FEWEST_GATED_SPLITS * (1 if fused.wgmma else 2) and not crowded:
+        # Widened weights, and a product that awaits its scale, take the registers of a second sum.
+        crowded = (
+            fused.gated and matrix.has_block_scales and not fused.rows_on_left and launch.rows > WGMMA_ROWS
+        )
+        if fused.splits < _FEWEST_GATED_SPLITS[wgmma] and not crowded:
             quantises = bool(then and matrix.activations) and then == Fp8Activations(fused.width)
             return dataclasses.replace(fused, splits=1, quantises=quantises)
     return tiling_with(matrix, visits, launch, None)
 
 
 def _wgmma_tiling(matrix: Matrix, visits: int, launch: Launch, nonlinearity: Nonlinearity | None) -> Tiling:
-    weights, scales, activations = matrix.weights, matrix.scales, matrix.activations
     parts = nonlinearity.parts if nonlinearity else 1
-    outputs, inputs = weights.shape[1] // parts, weights.shape[2]
-    rows_on_left = launch.rows >= WGMMA_ROWS and (scales is None or activations is not None)
-    if scales is not None:
-        width, step = (math.gcd(side, _WIDEST) for side in block_of(weights, scales))
+    outputs, inputs = matrix.weights.shape[1] // parts, matrix.inputs
+    rows_on_left = launch.rows >= WGMMA_ROWS and (matrix.is_plain or matrix.activations is not None)
+    if matrix.has_scales_by_output:
+        width, step = _WIDEST, _shortest_step(matrix)
+    elif matrix.has_block_scales:
+        width, step = (math.gcd(side, _WIDEST) for side in block_of(matrix.weights, matrix.scales))
     elif rows_on_left:
         width, step = math.gcd(outputs, _WIDEST), WGMMA_ROWS
     else:
         width, step = math.gcd(outputs, _WIDEST // parts), math.gcd(inputs, _WIDEST)
 
-    tiles = visits * (outputs // width)
+    tiles, steps = visits * -(-outputs // width), inputs // step
     # A tile twice as wide reads its rows half as often, which pays once every core has several.
-    if rows_on_left and parts == 1 and 2 * width <= launch.most_outputs and outputs % (2 * width) == 0:
-        parts += tiles >= 4 * launch.cores
-    steps = inputs // step
-    splits = max(
-        count for count in range(1, _most_splits(launch.cores, tiles, steps) + 1) if steps % count == 0
+    has_room = (
+        outputs >= 2 * width if matrix.has_scales_by_output else rows_on_left and not outputs % (2 * width)
     )
+    if has_room and parts == 1 and 2 * width <= launch.most_outputs:
+        parts += tiles >= 4 * launch.cores
+    most_splits = _most_splits(launch.cores, tiles, steps)
+    splits = max(count for count in range(1, most_splits + 1) if steps % count == 0)
     return Tiling(launch.rows, width, parts, step, splits, rows_on_left, nonlinearity=nonlinearity)
 
 
@@ -163,14 +167,20 @@ def _mma_tiling(matrix: Matrix, visits: int, launch: Launch, nonlinearity: Nonli
     width = min(widest, _WIDEST // parts)
     tiles = visits * -(-outputs // width)
     # A tile twice as wide reads its rows half as often, which pays if it leaves no core short of blocks.
+    # Experts that have so many rows are many.
+    are_many = tiles >= 2 * blocks or matrix.weights.shape[0] > 1
     can_widen = outputs >= 2 * width and 2 * width * parts <= launch.most_outputs
-    if can_widen and launch.rows == _MOST_MMA_ROWS and tiles >= 2 * blocks:
-        width, parts = (min(2 * width, widest), 2) if parts == 2 else (width, 2)
-    # Where memory is the bound, a step reads at least 64 bytes of each output's weights.
-    step = math.gcd(matrix.inputs, 128 if matrix.nibbles and is_short else 64)
-    steps = matrix.inputs // step
+    if are_many and can_widen and launch.rows == _MOST_MMA_ROWS:
+        width, parts, tiles = min(parts * width, widest), 2, tiles // 2
+    step = _shortest_step(matrix) if is_short else RUN  # taller tiles have no room for more
+    steps = -(-matrix.inputs // step)
     steps_each = -(-steps // _most_splits(blocks, tiles, steps))
     return Tiling(launch.rows, width, parts, step, -(-steps // steps_each), False, False, nonlinearity)
+
+
+def _shortest_step(matrix: Matrix) -> int:
+    """If it can, it reads 64 bytes of each output's weights, which is what memory delivers at a time."""
+    return 2 * RUN if matrix.nibbles and matrix.inputs % (2 * RUN) == 0 else RUN
 
 
 def _most_splits(blocks: int, tiles: int, steps: int) -> int:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -26,6 +27,7 @@ from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import (
     Refs,
     Tile,
     for_each_tile,
+    room_for_a_part,
     room_for_results,
 )
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import FEWEST_ROWS, WGMMA_ROWS, Launch, Tiling
@@ -50,13 +52,17 @@ def run_kernel(
     grid = Grid.of(matrix, x, tiling)
     blocks, out = min(launch.cores, grid.tiles), room_for_results(matrix, grid, tiling, dtype)
 
-    weight_slot, row_slot = (tiling.parts, tiling.width, tiling.inputs), (tiling.rows, tiling.inputs)
-    results = tiling.consumers, *tiling.share
+    part, row_slot = room_for_a_part(matrix, tiling), (tiling.rows, tiling.inputs)
+    results, copies = (tiling.consumers, *tiling.share), jax.tree.leaves(part)
     room = _BUFFER_BYTES - math.prod(results) * out.values.dtype.itemsize
-    slot_bytes = math.prod(weight_slot) * matrix.weights.dtype.itemsize
+    slot_bytes = tiling.parts * sum(each.size * each.dtype.itemsize for each in copies)
     slot_bytes += math.prod(row_slot) * x.values.dtype.itemsize
     # The interpreter has no latency to hide and pays for each barrier, and a short ring wraps sooner.
     slots = 2 if launch.interpret else min(room // slot_bytes, _MAX_SLOTS)
+    matrix_ring = jax.tree.map(lambda each: plgpu.SMEM((slots, tiling.parts, *each.shape), each.dtype), part)
+    if not matrix.nibbles:  # those are read by runs, which are narrower than a swizzle
+        matrix_ring = Matrix(_swizzled(matrix_ring.weights.shape, matrix.weights.dtype))
+    arrivals = [len(copies) + (index == 0) for index in range(tiling.parts)]
 
     def grouped_matmul(operands: tuple[Any, ...], out_refs: Inputs, *scratch: Ref) -> None:
         each_tile = functools.partial(for_each_tile, tiling, Refs._make((*operands, out_refs)), grid, blocks)
@@ -67,12 +73,12 @@ def run_kernel(
         grouped_matmul,
         out_type=(out,),
         scratch_types=(
-            _swizzled((slots, *weight_slot), matrix.weights.dtype),
+            matrix_ring,
             _swizzled((slots, *row_slot), x.values.dtype),
             _swizzled(results, out.values.dtype, tiling.margin)
             if tiling.rows_on_left
             else plgpu.SMEM(results, dtype),
-            [plgpu.Barrier(num_barriers=slots, num_arrivals=copies) for copies in (2, 1)[: tiling.parts]],
+            [plgpu.Barrier(num_barriers=slots, num_arrivals=count) for count in arrivals],
             plgpu.Barrier(num_barriers=slots, num_arrivals=tiling.consumers),
         ),
         grid=(blocks,),
@@ -131,5 +137,5 @@ def _fetch(buffers: Buffers, tile: Tile, matrix: Matrix, group: Array | int) -> 
         filled = [barriers.at[slot] for barriers in buffers.slot_filled]
         plgpu.copy_gmem_to_smem(tile.refs.x.values.at[rows, inputs], buffers.row_ring.at[slot], filled[0])
         for part in range(tiling.parts):
-            source = matrix.weights.at[group, pl.ds(tile.first_output(part), tiling.width), inputs]
-            plgpu.copy_gmem_to_smem(source, buffers.weight_ring.at[slot, part], filled[part])
+            for source, target in tile.copies(matrix, group, step, part, buffers.part(slot, part)):
+                plgpu.copy_gmem_to_smem(source, target, filled[part])

@@ -116,6 +116,11 @@ class Matrix(NamedTuple):
         return self.scales is not None and self.nibbles is None
 
     @property
+    def has_scales_by_output(self) -> bool:
+        """Whether neighbouring outputs have different scales, as with four bits or row scales."""
+        return self.nibbles is not None or self.row_scales is not None
+
+    @property
     def is_plain(self) -> bool:
         """Whether the weights are stored as the numbers that they stand for."""
         return self.scales is None and self.row_scales is None

@@ -84,7 +84,9 @@ def _work(shape: MlpShape, scenario: Scenario) -> Work:
 def _gpu_checks(shape: MlpShape, gpu: Gpu) -> list[tuple[MlpShape, Scenario]]:
     """An example holds only a few groups of real size, so a step over all of them has narrow ones."""
     gate_up, down, groups = shape.gate_up, shape.down, grouped_matmul.example_groups(shape.gate_up)
-    tallest = tallest_tile(gpu, abstract_matrix(gate_up), abstract_matrix(down))
+    tallest = min(
+        tallest_tile(abstract_matrix(gate_up), gpu, 1 + shape.gated), tallest_tile(abstract_matrix(down), gpu)
+    )
 
     def paths(tokens: int) -> set[Hashable]:
         rows, tile, sort = tokens, row_tile(tokens, 1, FEWEST_ROWS, tallest), None

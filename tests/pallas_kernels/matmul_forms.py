@@ -1,8 +1,9 @@
 """The forms of weight that checkpoints give the matmuls."""
 
+import dataclasses
 import math
 
-from hybridserve.pallas_kernels.common.shapes import MatmulShape
+from hybridserve.pallas_kernels.common.shapes import MatmulShape, MlpShape
 
 FP8 = "float8_e4m3fn"
 
@@ -21,3 +22,9 @@ def stored_as(form, groups, outputs, inputs, dtype="bfloat16", **others):
         "int4": ("uint4", (1, 64), {}),
     }[form]
     return MatmulShape(groups, outputs, inputs, dtype, stored, block, **fields, **others)
+
+
+def mlp(groups, hidden, inner, weights="plain", *, dtype="bfloat16", gated=True, **others):
+    gate_up = stored_as(weights, groups, inner, hidden, dtype)
+    gate_up = dataclasses.replace(gate_up, outputs=(1 + gated) * inner)
+    return MlpShape(gate_up, stored_as(weights, groups, hidden, inner, dtype), **others)

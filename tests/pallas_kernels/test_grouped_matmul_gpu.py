@@ -1,32 +1,29 @@
 """What only the GPU's matmul has: its unpacking of weights, its `mma` kernel and that kernel's tiles."""
 
 import dataclasses
-import functools
-import os
-import re
-import tempfile
-from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from hybridserve.pallas_kernels.common.check import TOLERANCE
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario, padded
-from hybridserve.pallas_kernels.common.gpus import H100, Gpu
+from hybridserve.pallas_kernels.common.gpus import H100
+from hybridserve.pallas_kernels.common.mosaic_gpu import compiler_params, interpret_params, store
 from hybridserve.pallas_kernels.common.op import Backend
-from hybridserve.pallas_kernels.grouped_matmul import OP, example_matrix, gpu_mma
-from hybridserve.pallas_kernels.grouped_matmul.gpu_rows import Inputs
-from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import Grid, Plan, room_for_results
-from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import MOST_OUTPUTS, Launch, choose_tiling
+from hybridserve.pallas_kernels.grouped_matmul import OP, example_matrix
+from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import RUN, weight_fragments
+from hybridserve.pallas_kernels.grouped_matmul.gpu_paths import path_of
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import SUMS
+from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import Launch
 from hybridserve.pallas_kernels.grouped_matmul.gpu_unpack import E2M1_SHORTFALL, Unpacker
-from hybridserve.pallas_kernels.grouped_matmul.operands import Nonlinearity
-from tests import deviceless, ptx
+from hybridserve.pallas_kernels.grouped_mlp import OP as MLP
+from tests import ptx
 from tests.pallas_kernels.checks import assert_matches_reference
-from tests.pallas_kernels.matmul_forms import stored_as
+from tests.pallas_kernels.matmul_forms import mlp, stored_as
+from tests.ptx.ops import compare_emulated, emulating
 
 DTYPES = [np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)]
 BYTES = np.arange(256, dtype=np.uint8)
@@ -103,67 +100,63 @@ def test_the_interpreted_mma_kernel_matches_the_reference(name, capfd):
     assert_matches_reference(OP, MMA, *INTERPRETED[name], capfd)
 
 
+TALL = {
+    "nvfp4-widest-and-ragged": stored_as("nvfp4", 1, 576, 128, leading=16),
+    "awq": stored_as("awq", 1, 128, 192, "float16"),
+    "fp8-head": stored_as("fp8_by_row", 1, 192, 128, float32_results=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", TALL.values(), ids=TALL)
+def test_hopper_multiplies_tall_tiles_with_wgmma(shape, capfd):
+    assert path_of(shape, 128, 128, H100).wgmma
+    assert_matches_reference(OP, Backend("gpu", True), shape, padded(128), capfd)
+
+
 @pytest.mark.slow
 def test_the_last_split_of_the_inputs_may_be_shorter(monkeypatch, capfd):
     monkeypatch.setattr(Launch, "cores", 2)
     assert_matches_reference(OP, MMA, stored_as("nvfp4", 1, 64, 9 * 64, "float32"), DECODES, capfd)
 
 
-def ptx_of(chip, arguments, *options):
-    """Returns the kernel's PTX, and which of the call's arrays each of its parameters is."""
-    run = jax.jit(lambda *arrays: gpu_mma.run_kernel(*arrays, *options))
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
-        run.lower(*deviceless.placed_on(chip, arguments)).compile()
-        (text,), (passes,) = ([p.read_text() for p in Path(folder).glob(each)] for each in ("*.ptx", "*.log"))
-    # The host's code loads the arrays' addresses in turn, and passes them in the order of their first use.
-    passed = [int(value) for value in re.findall(r"%(\d+)", re.search(r"launch_func.* args(.*)", passes)[1])]
-    return text, np.argsort(np.argsort(passed))
+def fragments_of(matrix, interpret=False):
+    def unpack(refs, out_ref):
+        stored = jax.tree.map(lambda ref: ref.at[0], refs)
+        store(out_ref, weight_fragments(stored, 0, RUN, out_ref.dtype, SUMS, interpret))
+
+    out = jax.ShapeDtypeStruct((64, RUN), jnp.bfloat16)
+    params = {"compiler_params": compiler_params(), "interpret": interpret_params(interpret)}
+    return plgpu.kernel(unpack, out_type=out, **params)(matrix)
 
 
-GATED = Nonlinearity(gated=True)
+@pytest.mark.compile
+def test_wgmma_gets_its_weights_in_the_order_that_the_interpreter_assumes():
+    matrix = example_matrix(np.random.default_rng(0), stored_as("nvfp4", 1, 64, RUN), np.ones(1, bool))
+    matrix = matrix._replace(row_scales=None)
+    with emulating("h100"):
+        compiled = jax.jit(fragments_of)(matrix)
+    np.testing.assert_array_equal(np.float32(compiled), np.float32(fragments_of(matrix, interpret=True)))
+
+
 EMULATED = {
-    "nvfp4-lone-row-split": (stored_as("nvfp4", 1, 144, 1152), 1, None, 2),
-    "nvfp4-float16-gated": (stored_as("nvfp4", 2, 160, 192, "float16"), 16, GATED, 1),
-    "nvfp4-widest": (stored_as("nvfp4", 2, 512, 192), 64, GATED, 1),
-    "gptq": (stored_as("gptq", 1, 64, 512), 8, None, 1),
-    "gptq-half-a-group-a-step": (stored_as("gptq", 1, 64, 256, "float16"), 32, None, 1),
-    "awq-relu2": (stored_as("awq", 2, 128, 128), 8, Nonlinearity(gated=False), 1),
-    "groups-of-64": (stored_as("int4", 1, 64, 256), 4, None, 1),
-    "fp8-by-row": (stored_as("fp8_by_row", 1, 80, 128, "float16"), 8, None, 1),
-    "fp8-by-block": (stored_as("widened", 2, 256, 384), 8, GATED, 1),
-    "int8-by-block": (stored_as("int8", 1, 256, 256), 32, None, 1),
-    "plain": (stored_as("plain", 2, 128, 448), 16, None, 1),
+    "nvfp4-lone-row-split": (OP, stored_as("nvfp4", 1, 144, 1152), padded(1)),
+    "gptq-head": (OP, stored_as("gptq", 1, 64, 512, float32_results=True), DECODES),
+    "gptq-half-a-group-a-step": (OP, stored_as("gptq", 1, 64, 256, "float16"), padded(32)),
+    "groups-of-64": (OP, stored_as("int4", 1, 64, 256), DECODES),
+    "fp8-by-row-after-columns": (OP, stored_as("fp8_by_row", 1, 80, 128, "float16", leading=16), DECODES),
+    "int8": (OP, stored_as("int8", 1, 256, 256), padded(32)),
+    "plain": (OP, stored_as("plain", 2, 128, 448), RAGGED),
+    "nvfp4-widest-experts": (MLP, mlp(2, 256, 256, "nvfp4", chosen=1, shared=True), padded(64)),
+    "nvfp4-ragged-experts": (MLP, mlp(2, 64, 160, "nvfp4", dtype="float16", chosen=1), DECODES),
+    "awq-relu2-experts": (MLP, mlp(2, 128, 128, "awq", gated=False, chosen=1), DECODES),
+    "block-fp8-experts": (MLP, mlp(2, 256, 128, "in_fp8", chosen=1, shared=True), DECODES),
 }
 
 
 @pytest.mark.compile
 @pytest.mark.parametrize("chip", ["rtx3090", pytest.param("h100", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize(("shape", "rows", "nonlinearity", "cores"), EMULATED.values(), ids=EMULATED)
-def test_the_compiled_mma_kernel_computes_the_product(shape, rows, nonlinearity, cores, chip):
-    """With several groups, the rows' first tile is the shared group's, and a third tile is not planned."""
-    rng, grouped = np.random.default_rng(0), shape.groups > 1
-    matrix, shared = (
-        example_matrix(rng, shape, np.array(used)) for used in ([False] * grouped + [True], [True])
-    )
-    x = rng.standard_normal((rows * (3 if grouped else 1), shape.inputs)).astype(shape.dtype)
-    plan = Plan(np.array([2], np.int32), np.array([2, 1, 0], np.int32)) if grouped else None
-    arguments = matrix, shared if grouped else None, Inputs(x), plan
-
-    gpu = dataclasses.replace(Gpu.of(deviceless.device(chip), prefers_mma=True), cores=cores)
-    launch = Launch(max(rows, 8), MOST_OUTPUTS, shape.dtype, gpu, interpret=False)
-    tiling = choose_tiling(matrix, 3 if grouped else 1, launch, nonlinearity, None)
-    grid, dtype = Grid.of(matrix, Inputs(x), tiling), shape.dtype if tiling.splits == 1 else "float32"
-    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
-    text, order = deviceless.compiled_for(chip, ptx_of, chip, shapes, tiling, launch, dtype)
-    out = np.full(room_for_results(matrix, grid, tiling, dtype).values.shape, np.nan, dtype)
-    arrays = jax.tree.leaves((plan, *arguments[:3], out))
-    ptx.run_kernel(text, [arrays[index] for index in order], grid.tiles)
-
-    reference = functools.partial(OP.implementation(Backend("reference")), sizes=np.array([rows], np.int32))
-    wide = np.float32(x).reshape(-1, rows, shape.inputs)
-    visited = [shared, jax.tree.map(lambda array: array[1:], matrix)] if grouped else [matrix]
-    expected = jnp.concatenate([reference(each, tile) for each, tile in zip(visited, wide, strict=False)])
-    expected = nonlinearity(expected) if nonlinearity else expected
-    error = np.abs(np.float32(out).sum(axis=0)[: len(expected)] - expected).max()
-    assert error < TOLERANCE[shape.dtype] * np.abs(expected).max()
-    assert np.isnan(np.float32(out[:, max(len(expected), 8) :])).all()
+@pytest.mark.parametrize(("op", "shape", "scenario"), EMULATED.values(), ids=EMULATED)
+def test_the_compiled_mma_kernel_matches_the_reference(op, shape, scenario, chip):
+    comparison = compare_emulated(chip, op, shape, scenario)
+    assert comparison.passed, comparison

@@ -14,7 +14,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario, padded
 from hybridserve.pallas_kernels.common.gpus import H100, Gpu
 from hybridserve.pallas_kernels.common.op import Backend
-from hybridserve.pallas_kernels.common.shapes import MlpShape
 from hybridserve.pallas_kernels.grouped_matmul import example_groups, gpu_mma, gpu_wgmma
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import Grid, room_for_results
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import Launch
@@ -28,7 +27,7 @@ from hybridserve.setup.kernel_checks import checks_of
 from scripts.gpu_dumps import kernels_of
 from tests import deviceless
 from tests.pallas_kernels.checks import assert_matches_reference
-from tests.pallas_kernels.matmul_forms import stored_as
+from tests.pallas_kernels.matmul_forms import mlp
 
 XLA, GPU, TPU = Backend("xla"), Backend("gpu", True), Backend("tpu", True)
 MMA = Backend("gpu", True, gpu=dataclasses.replace(H100, prefers_mma=True))
@@ -36,12 +35,6 @@ IDLE = Scenario((), 4, 4)
 POISONED = Scenario(
     (ExampleRow("prefill", 3), ExampleRow("prefill", 2, poisoned=True), ExampleRow("prefill", 5)), 12, 4
 )
-
-
-def mlp(groups, hidden, inner, weights="plain", *, dtype="bfloat16", gated=True, **others):
-    gate_up = stored_as(weights, groups, inner, hidden, dtype)
-    gate_up = dataclasses.replace(gate_up, outputs=(1 + gated) * inner)
-    return MlpShape(gate_up, stored_as(weights, groups, hidden, inner, dtype), **others)
 
 
 CASES = {
@@ -55,6 +48,8 @@ CASES = {
     "relu2_in_fp8": (mlp(2, 128, 512, "in_fp8", gated=False, chosen=1), MIXED),
     "half_blocks_in_fp8": (mlp(4, 128, 192, "in_fp8", chosen=2), POISONED),
     "dense_in_fp8": (mlp(1, 256, 256, "in_fp8", limit=1.0), MIXED),
+    "mixed_nvfp4": (mlp(2, 128, 128, "nvfp4", chosen=1, shared=True), MIXED),
+    "ragged_inner": (mlp(2, 64, 96, chosen=1), DECODES),
     "dense_widened": (mlp(1, 128, 128, "widened"), DECODES),
 }
 
@@ -162,6 +157,7 @@ UNPACKED = {
     "35b-gptq": mlp(256, 2048, 512, "gptq", chosen=8, shared=True),
     "35b-nvfp4-among-8": mlp(256, 2048, 64, "nvfp4", chosen=8, shared=True),
     "nemotron-nano-nvfp4": mlp(128, 2688, 1856, "nvfp4", gated=False, chosen=6),
+    "nemotron-nano-nvfp4-among-2": mlp(128, 2688, 928, "nvfp4", gated=False, chosen=6),
     "27b-nvfp4": mlp(1, 5120, 17408, "nvfp4"),
     "27b-awq-among-8": mlp(1, 5120, 2176, "awq", dtype="float16"),
     "27b-fp8-by-row": mlp(1, 5120, 17408, "fp8_by_row"),
