@@ -1,4 +1,4 @@
-"""What the Mosaic GPU kernels share: how they are interpreted, and which devices can run them."""
+"""What the Mosaic GPU kernels share: how they are compiled and interpreted, and small helpers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,10 +7,7 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from hybridserve.pallas_kernels.common.gpus import Gpu
 from hybridserve.pallas_kernels.common.op import Ref
-
-_H100_CORES = 132
 
 
 def interpret_params(interpret: bool) -> plgpu.InterpretGPUParams | None:
@@ -21,11 +18,6 @@ def interpret_params(interpret: bool) -> plgpu.InterpretGPUParams | None:
 def compiler_params(**options: Any) -> plgpu.CompilerParams:
     """For kernels that state every layout. The hardware's `exp` is good to two units in the last place."""
     return plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, **options)
-
-
-def core_count() -> int:
-    """The GPU's cores, or an H100's when compiling with no device."""
-    return getattr(jax.local_devices()[0], "core_count", _H100_CORES)
 
 
 def grid_size(blocks: int, interpret: bool) -> int:
@@ -73,8 +65,3 @@ def store(ref: Ref, value: jax.Array, *, swizzled: bool = False) -> None:
         plgpu.store(ref, value, optimized=swizzled)
     else:
         ref[...] = value
-
-
-def needs_hopper(gpu: Gpu) -> str | None:
-    """Why `gpu` cannot run a kernel that has only a `wgmma` form, or None."""
-    return None if gpu.wgmma else "needs an NVIDIA Hopper GPU"

@@ -36,12 +36,13 @@ def run(
     x: Array,
     *,
     interpret: bool,
+    gpu: Gpu,
     cluster: int = TILES["cluster"][0],
     band: int = TILES["band"][0],
 ) -> Array:
     (tokens, inputs), width = x.shape, len(weight) // 2
     # The interpreter cannot copy to two blocks at once, and runs them one after another.
-    cluster, cores = (1, 2) if interpret else (cluster, mosaic_gpu.core_count())
+    cluster, cores = (1, 2) if interpret else (cluster, gpu.cores)
     x = jnp.pad(x, ((0, -tokens % (cluster * TILE)), (0, 0)))
     tiles = len(x) // (cluster * TILE), width // TILE
 

@@ -2,7 +2,7 @@
 
 The matrix unit gives a thread inputs that lie apart, in pairs. But a product's inputs may come in any order
 if both operands agree. So of each `RUN` inputs a thread loads 16 consecutive ones, which take one or two
-loads and share a scale, and puts them where its pairs belong.
+loads and share a scale, and puts them where its pairs belong. Plain weights need none of this.
 
 The interpreter has no registers. There the same loads are followed by plain arithmetic.
 """
@@ -56,6 +56,8 @@ def weight_fragments(
 
     `layout` is that of `mma`'s or of `wgmma`'s left operand.
     """
+    if stored.weights.dtype == dtype and stored.scales is None:
+        return load(stored.weights.at[:, pl.ds(run * RUN, RUN)], layout)
     loaded, layouts = _load_run(stored, run, inputs)
     if interpret:
         numbers = (widened(jax.tree.map(jnp.atleast_2d, loaded)) / shortfall(stored)).astype(dtype)
@@ -71,14 +73,23 @@ def weight_fragments(
 
 
 def row_fragments(
-    rows_ref: Ref, skipped: Array | None, nibbles: Nibbles | None, interpret: bool
+    rows_ref: Ref, skipped: Array | None, stored: Matrix, interpret: bool
 ) -> Float[Array, "RUN rows"]:
-    """One run of the rows, in the order that weights with such nibbles have. `skipped` inputs become 0."""
-    dtype, vector = rows_ref.dtype, _LOAD_BYTES // rows_ref.dtype.itemsize
-    layout = _layout(((8, RUN), (SHARE,), (vector,)), (plgpu.Replicated(4),), (-4, -3))
-    rows = load(rows_ref, layout)
-    if skipped is not None:
-        rows = jnp.where(plgpu.broadcasted_iota(jnp.int32, rows.shape, 1, layout=layout) < skipped, 0, rows)
+    """One run of the rows, in the order that these weights' fragments have. `skipped` inputs become 0."""
+
+    def loaded(ref: Ref, layout: Any, axis: int) -> Array:
+        rows = load(ref, layout)
+        if skipped is None:
+            return rows
+        return jnp.where(
+            plgpu.broadcasted_iota(jnp.int32, rows.shape, axis, layout=layout) < skipped, 0, rows
+        )
+
+    dtype, nibbles = rows_ref.dtype, stored.nibbles
+    if stored.weights.dtype == dtype:
+        return loaded(rows_ref.transpose((1, 0)), mma_layouts(dtype).rhs, 0)
+    layout = _layout(((8, RUN), (SHARE,), (_LOAD_BYTES // dtype.itemsize,)), (plgpu.Replicated(4),), (-4, -3))
+    rows = loaded(rows_ref, layout, 1)
     if interpret:
         return (in_fragment_order(rows) if nibbles else rows).T
     result = plgpu.ShapeDtypeStruct((RUN, len(rows)), dtype, layout=mma_layouts(dtype).rhs)
@@ -113,8 +124,6 @@ def _load_run(stored: Matrix, run: int, inputs: int) -> tuple[Matrix, Matrix]:
 
 def _weight_pairs(unpacker: Unpacker, matrix: Matrix, stored: np.dtype, output: int) -> list[Word]:
     words = _words(matrix.weights, output)
-    if stored == unpacker.dtype:
-        return words
     if matrix.nibbles:
         scale = _word(_register(matrix.scales, 0, output))
     else:

@@ -75,8 +75,14 @@ def run_kernel(
     slots = min(2 if launch.interpret else max(fitting, 2), _MOST_SLOTS, grid.steps)
 
     def grouped_matmul_mma(operands: tuple[Any, ...], out: Inputs, ring: _Ring, waits: Any) -> None:
-        block = functools.partial(_Block, ring, AsyncCopies(waits), launch.interpret)
-        for_each_tile(tiling, Refs._make((*operands, out)), grid, blocks, lambda tile: block(tile).run())
+        refs, copies = Refs._make((*operands, out)), AsyncCopies(waits)
+
+        def work(tile: Tile, matrix: Matrix, group: Array | int) -> None:
+            # The shared group has code of its own, since registers could not hold both matrices' addresses.
+            tile = tile._replace(refs=refs._replace(matrix=matrix, shared=None), group=group)
+            _Block(tile, ring, copies, launch.interpret).run()
+
+        for_each_tile(tiling, refs, grid, blocks, lambda tile: tile.with_group(functools.partial(work, tile)))
 
     written: Inputs
     (written,) = plgpu.kernel(
@@ -121,10 +127,10 @@ def _spaced(matrix: jax.ShapeDtypeStruct, share: int) -> jax.ShapeDtypeStruct:
 class _Block:
     """A block at work on a tile. Its sums are [outputs, rows]."""
 
+    tile: Tile
     ring: _Ring
     copies: AsyncCopies
     interpret: bool
-    tile: Tile
 
     def run(self) -> None:
         tile, tiling, out = self.tile, self.tile.tiling, self.tile.refs.out.values
@@ -159,12 +165,10 @@ class _Block:
         tile, tiling, x, buffers = self.tile, self.tile.tiling, self.tile.refs.x.values, self._buffers(step)
         height = min(tiling.rows, x.shape[0])
         rows = x.at[pl.ds(tile.first_row, height), pl.ds(tile.first_input(step), tiling.inputs)]
-
-        def fetch(matrix: Matrix, group: Array | int) -> None:
-            copies = (tile.copies(matrix, group, step, *part) for part in enumerate(buffers.parts))
-            self.copies.start(*itertools.chain(*copies), (rows, buffers.rows.at[:height]))
-
-        tile.with_group(fetch)
+        of_parts = (
+            tile.copies(tile.refs.matrix, tile.group, step, *part) for part in enumerate(buffers.parts)
+        )
+        self.copies.start(*itertools.chain(*of_parts), (rows, buffers.rows.at[:height]))
 
     def _sums(self) -> list[Array]:
         tiling, steps = self.tile.tiling, self._steps
@@ -189,10 +193,10 @@ class _Block:
         tile, (parts, rows_ref), sums = self.tile, self._buffers(step), list(sums)
         if block_scales:
             parts = [part._replace(scales=scale) for part, scale in zip(parts, block_scales, strict=True)]
-        inputs, nibbles, layout = tile.tiling.inputs, parts[0].nibbles, mma_layouts(rows_ref.dtype).lhs
+        inputs, layout = tile.tiling.inputs, mma_layouts(rows_ref.dtype).lhs
         for run in range(inputs // RUN):
             rows = row_fragments(
-                rows_ref.at[:, pl.ds(run * RUN, RUN)], tile.input_overlap(step), nibbles, self.interpret
+                rows_ref.at[:, pl.ds(run * RUN, RUN)], tile.input_overlap(step), parts[0], self.interpret
             )
             for index, part in enumerate(parts):
                 weights = weight_fragments(part, run, inputs, rows.dtype, layout, self.interpret)

@@ -90,12 +90,12 @@ class Refs(NamedTuple):
 class Tile(NamedTuple):
     tiling: Tiling
     refs: Refs
-    group: Array
+    group: Array | int
     first_row: Array
     column: Array
     split: Array
     steps: int
-    turn: Array
+    turn: Array | int
     """How many steps the block has taken before the tile's first."""
 
     def with_group[Result](self, use: Callable[[Matrix, Array | int], Result]) -> Result:
@@ -188,20 +188,23 @@ def for_each_tile(tiling: Tiling, refs: Refs, grid: Grid, blocks: int, work: Cal
     block, visits = lax.axis_index("block"), refs.plan.total[0] if refs.plan else jnp.int32(grid.visits)
     per_visit = grid.columns * grid.splits
     tiles = visits * per_visit
-    # Every round has as many tiles, since a last round of only a few could not use the memory's bandwidth.
-    rounds = jnp.maximum(pl.cdiv(tiles, blocks), 1)
-    busy = jnp.maximum(pl.cdiv(tiles, rounds), 1)
-    own_tiles = jnp.where(block < busy, pl.cdiv(tiles - block, busy), 0)
 
-    @pl.loop(0, own_tiles)
-    def take(index: Array) -> None:
-        band, within = unravel(index * busy + block, (_BAND * per_visit,))
+    def take(number: Array, turn: Array | int) -> None:
+        band, within = unravel(number, (_BAND * per_visit,))
         height = jnp.minimum(visits - band * _BAND, _BAND)
         visit = band * _BAND + lax.rem(within, height)
         column, split = unravel(lax.div(within, height), (grid.splits,))
         group = refs.plan.group[visit] if refs.plan else jnp.int32(0)
-        work(Tile(tiling, refs, group, visit * tiling.rows, column, split, grid.steps, index * grid.steps))
+        work(Tile(tiling, refs, group, visit * tiling.rows, column, split, grid.steps, turn * grid.steps))
 
+    if blocks == grid.tiles and not tiling.wgmma:  # a loop would hold its constants in registers
+        pl.when(block < tiles)(lambda: take(block, 0))
+        return jnp.where(block < tiles, grid.steps, 0)
+    # Every round has as many tiles, since a last round of only a few could not use the memory's bandwidth.
+    rounds = jnp.maximum(pl.cdiv(tiles, blocks), 1)
+    busy = jnp.maximum(pl.cdiv(tiles, rounds), 1)
+    own_tiles = jnp.where(block < busy, pl.cdiv(tiles - block, busy), 0)
+    pl.loop(0, own_tiles)(lambda turn: take(turn * busy + block, turn))
     return own_tiles * grid.steps
 
 

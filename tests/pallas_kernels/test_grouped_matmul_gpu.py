@@ -10,17 +10,18 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED, ExampleRow, Scenario, padded
-from hybridserve.pallas_kernels.common.gpus import H100
+from hybridserve.pallas_kernels.common.gpus import H100, Gpu
 from hybridserve.pallas_kernels.common.mosaic_gpu import compiler_params, interpret_params, store
 from hybridserve.pallas_kernels.common.op import Backend
-from hybridserve.pallas_kernels.grouped_matmul import OP, example_matrix
+from hybridserve.pallas_kernels.grouped_matmul import OP, example_matrix, gpu
 from hybridserve.pallas_kernels.grouped_matmul.gpu_fragments import RUN, weight_fragments
 from hybridserve.pallas_kernels.grouped_matmul.gpu_paths import path_of
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tile import SUMS
 from hybridserve.pallas_kernels.grouped_matmul.gpu_tiling import Launch
 from hybridserve.pallas_kernels.grouped_matmul.gpu_unpack import E2M1_SHORTFALL, Unpacker
+from hybridserve.pallas_kernels.grouped_matmul.operands import abstract_matrix, results_of
 from hybridserve.pallas_kernels.grouped_mlp import OP as MLP
-from tests import ptx
+from tests import deviceless, ptx
 from tests.pallas_kernels.checks import assert_matches_reference
 from tests.pallas_kernels.matmul_forms import mlp, stored_as
 from tests.ptx.ops import compare_emulated, emulating
@@ -118,6 +119,42 @@ def test_hopper_multiplies_tall_tiles_with_wgmma(shape, capfd):
 def test_the_last_split_of_the_inputs_may_be_shorter(monkeypatch, capfd):
     monkeypatch.setattr(Launch, "cores", 2)
     assert_matches_reference(OP, MMA, stored_as("nvfp4", 1, 64, 9 * 64, "float32"), DECODES, capfd)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        (stored_as("nvfp4", 128, 2688, 464), "a multiple of 16x32, from 64x64 on, not 2688x464"),
+        (stored_as("gptq", 1, 48, 128), "not 48x128"),
+        (stored_as("int8", 1, 128, 96), "blocks of weights of a multiple of 64x64"),
+        (dataclasses.replace(stored_as("gptq", 1, 64, 64), block=(1, 8)), "groups of a multiple of 16"),
+    ],
+)
+def test_a_shape_that_would_need_padded_weights_is_refused(shape, reason):
+    assert reason in gpu.unsupported(shape, H100)
+
+
+REAL = {
+    "nvfp4-head": (stored_as("nvfp4", 1, 248320, 5120, float32_results=True), 256),
+    "fp8-head-among-8": (stored_as("fp8_by_row", 1, 31040, 5120, float32_results=True), 1),
+    "awq-delta-net": (stored_as("awq", 1, 16480, 5120), 64),
+    "fp8-mamba": (stored_as("fp8_by_row", 1, 10304, 2688), 128),
+}
+
+
+def temporary_bytes(chip, shape, rows):
+    backend = Backend("gpu", gpu=Gpu.of(deviceless.device(chip)))
+    x, sizes = jax.ShapeDtypeStruct((rows, shape.inputs), shape.dtype), jax.ShapeDtypeStruct((1,), "int32")
+    arguments = deviceless.placed_on(chip, (abstract_matrix(shape), x, sizes, None, results_of(shape)))
+    return OP.implementation(backend).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("chip", ["h100", "rtx3090"])
+@pytest.mark.parametrize(("shape", "rows"), REAL.values(), ids=REAL)
+def test_real_shapes_that_do_not_divide_into_tiles_copy_no_weights(shape, rows, chip):
+    assert OP.unsupported("gpu", shape, deviceless.device(chip)) is None
+    assert deviceless.compiled_for(chip, temporary_bytes, chip, shape, rows) < shape.matrix_bytes / 2
 
 
 def fragments_of(matrix, interpret=False):

@@ -49,3 +49,11 @@ def test_kernel_compiles(router, tokens):
     assert OP.unsupported("gpu", ROUTERS[router], deviceless.device("h100")) is None
     arguments = deviceless.placed_on("h100", OP.example(ROUTERS[router], decodes(*[1] * tokens)))
     assert "mosaic_gpu" in OP.implementation(Backend("gpu")).lower(*arguments).compile().as_text()
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize("chip", deviceless.MMA_GPUS)
+def test_every_generation_compiles_it_with_no_spill(chip):
+    assert OP.unsupported("gpu", ROUTERS["qwen"], deviceless.device(chip)) is None
+    (kernel,) = deviceless.gpu_kernels(chip, OP, OP.example(ROUTERS["qwen"], decodes(*[1] * 6)))
+    assert not kernel.spilled_bytes
