@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from hybridserve.pallas_kernels.common.mosaic_gpu import load, store
 from hybridserve.pallas_kernels.common.op import Ref
-from hybridserve.pallas_kernels.paged_attention import gpu_wgmma_band as gpu_band
+from hybridserve.pallas_kernels.paged_attention import gpu_wgmma_band
 from hybridserve.pallas_kernels.paged_attention.gpu_plan import WorkPieces
 from hybridserve.pallas_kernels.paged_attention.gpu_softmax import Softmax
 from hybridserve.pallas_kernels.paged_attention.gpu_wgmma import (
@@ -59,9 +59,9 @@ def _attend_piece(config: Config, refs: Refs, index: Array, head: Array, turn: A
     piece = WorkPieces._make(field[index] for field in refs.pieces)
 
     def lead() -> None:
-        gpu_band.load_queries(config, refs, _BAND, head, piece.first_line)
+        gpu_wgmma_band.load_queries(config, refs, _BAND, head, piece.first_line)
         softmax = _sum_half(config, refs, piece, turn, leads=True)
-        gpu_band.send_result(config, refs, _BAND, softmax, head, piece.result)
+        gpu_wgmma_band.send_result(config, refs, _BAND, softmax, head, piece.result)
 
     def follow() -> None:
         _sum_half(config, refs, piece, turn, leads=False)
@@ -81,8 +81,8 @@ def _sum_half(config: Config, refs: Refs, piece: WorkPieces, first_turn: Array, 
         if leads:
             # Always 0. If the compiler knew, it would keep 36 addresses of queries in registers, and spill.
             band = jnp.minimum(step, _BAND)
-            scores = gpu_band.multiply_keys(refs.tile.at[band], refs.ring.at[slot])
-            softmax, weights = gpu_band.weigh(config, softmax, scores, step, piece.diagonal, 1)
+            scores = gpu_wgmma_band.multiply_keys(refs.tile.at[band], refs.ring.at[slot])
+            softmax, weights = gpu_wgmma_band.weigh(config, softmax, scores, step, piece.diagonal, 1)
             weights = weights.astype(refs.ring.dtype)
             _give(handover, softmax, weights)
         else:
@@ -90,8 +90,8 @@ def _sum_half(config: Config, refs: Refs, piece: WorkPieces, first_turn: Array, 
 
         # The scores are done, so the entries are now only values, and this half has one reader.
         values_ref, live = refs.ring.at[slot, :, half], piece.row_end - step * config.tiling.keys
-        pl.when(live < config.tiling.keys)(lambda: gpu_band.clear_values(values_ref, live))
-        out = gpu_band.add_values(softmax.out, weights, values_ref, config.interpret)
+        pl.when(live < config.tiling.keys)(lambda: gpu_wgmma_band.clear_values(values_ref, live))
+        out = gpu_wgmma_band.add_values(softmax.out, weights, values_ref, config.interpret)
         plgpu.barrier_arrive(refs.slot_freed.at[slot])
         if leads:
             plgpu.barrier_wait(handover.taken)
@@ -101,7 +101,7 @@ def _sum_half(config: Config, refs: Refs, piece: WorkPieces, first_turn: Array, 
     softmax: Softmax = lax.fori_loop(piece.first_step, piece.end_step, attend_step, start)
     refs.tile[_BAND, :, half] = softmax.normalized().astype(refs.tile.dtype)
     plgpu.commit_smem()
-    gpu_band.meet(refs)
+    gpu_wgmma_band.meet(refs)
     return softmax
 
 

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections import Counter
 
 import numpy as np
 
@@ -40,6 +41,11 @@ def _parse(ptx):
             guard, name, rest = re.fullmatch(r"(?:@(\S+)\s+)?(\S+)\s*(.*)", statement, re.DOTALL).groups()
             operands = [re.findall(r"[^\s,{}]+", x) for x in re.findall(r"\{.*?\}|[^\s,]+", rest, re.DOTALL)]
             program.append((guard, name.split("."), *operands))
+    # JAX 0.11's stores first load the old values, which nothing uses, so no race is in them.
+    mentions = Counter(re.findall(r"%\w+", body))
+    for place, (_, name, *operands) in enumerate(program):
+        if name[0] == "ldmatrix" and all(mentions[result] == 1 for result in operands[0]):
+            program[place] = None, ["fence"]
     return program, labels
 
 
