@@ -62,9 +62,12 @@ def test_with_mtp_on_two_devices_the_drafts_are_too(name):
 
 
 def byte_arrays(tree):
-    """Quantised weights are among them."""
-    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
-    return {(array.dtype.name, array.size) for array in arrays if array.dtype.itemsize == 1}
+    """The types and sizes of quantised weights, but for an n-gram table, which no matmul reads."""
+    return {
+        (leaf.dtype.name, leaf.size)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if hasattr(leaf, "dtype") and leaf.dtype.itemsize == 1 and "table" not in jax.tree_util.keystr(path)
+    }
 
 
 @contextlib.contextmanager
