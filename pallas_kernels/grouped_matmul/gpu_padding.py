@@ -27,10 +27,8 @@ def as_served(matrix: Matrix, gpu: Gpu, multiples: tuple[int, int], parts: int =
     sides = zip((outputs, matrix.inputs), multiples, strict=True)
     more_outputs, more_inputs = (max(-side % multiple, SIDE - side) for side, multiple in sides)
     if matrix.has_block_scales:
-        apart = (
-            array.reshape(groups * parts, -1, array.shape[2]) for array in (matrix.weights, matrix.scales)
-        )
-        whole = padded_weights(*apart, side=SIDE)
+        apart = jax.tree.map(lambda array: array.reshape(groups * parts, -1, array.shape[2]), matrix[:2])
+        whole = padded_weights(apart[0], apart[1], SIDE)
         weights, scales = jax.tree.map(lambda array: array.reshape(groups, -1, array.shape[2]), whole)
         return matrix._replace(weights=weights, scales=scales)
 

@@ -74,8 +74,9 @@ class Unpacker:
         return self.ptx(f"cvt.rn.{self._pair_type}.f32", scale, scale)
 
     def e4m3_scale(self, scale: Word) -> Word:
-        """`scale` holds a float32 of less than 256."""
-        return self._times(self.float_scale(scale), self._power_of_two(self._bias - _E4M3_BIAS))
+        """`scale` holds a float32 of less than 256. It grows before it is rounded, as float16 needs."""
+        factor = int(np.float32(2.0 ** (self._bias - _E4M3_BIAS)).view(np.uint32))
+        return self.float_scale(self.ptx("mul.f32", scale, factor))
 
     def e2m1_scale(self, scale: Word) -> Word:
         """`scale`'s lowest byte is a number in FP8. One factor could not hold both powers of two."""

@@ -79,6 +79,12 @@ def test_every_byte_unpacks_and_is_rounded_once(dtype, stored):
     np.testing.assert_array_equal(numbers_in(pairs, dtype).reshape(-1, 4), expected.astype(np.float64))
 
 
+def test_a_block_scale_too_small_for_float16_keeps_its_digits():
+    unpacker, scale = Unpacker(np.dtype(np.float16), ptx.instruction), np.float32(1e-6)
+    pairs = unpacker.e4m3(np.uint64(0x7E7E7E7E), unpacker.e4m3_scale(scale.view(np.uint32)))
+    np.testing.assert_allclose(numbers_in(pairs, np.float16), 448 * scale, rtol=2**-10)
+
+
 MMA = Backend("gpu", True, gpu=dataclasses.replace(H100, prefers_mma=True))
 RAGGED = Scenario(tuple(ExampleRow("prefill", length) for length in (3, 0, 19, 1, 4)), 30, 8)
 INTERPRETED = {
