@@ -10,6 +10,9 @@ WARP, LANE = np.divmod(np.arange(THREADS), 32)
 GROUP, MEMBER = np.divmod(LANE, 4)
 """The ISA's `groupID` and `threadID_in_group`."""
 _FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+with np.errstate(invalid="ignore"):
+    _BFLOAT16 = np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float64)
+"""Converted beforehand, since XLA's threads, which may run a kernel, flush subnormal numbers to zero."""
 _ARITHMETIC = {
     "mov": lambda a: a,
     "cvta": lambda a: a,
@@ -85,6 +88,8 @@ def _either_is_nan(a, b):
 
 
 def _numbers(bits, kind):
+    if kind == "bf16":
+        return _BFLOAT16[bits & 0xFFFF]
     if kind in _FLOATS:
         return bits.astype(f"u{np.dtype(_FLOATS[kind]).itemsize}").view(_FLOATS[kind]).astype(np.float64)
     if kind == "pred":
