@@ -119,7 +119,8 @@ class MixtureOfExperts(Layer):
         routed = tokens * ranks * self.config.chosen * row
         if platform == "gpu":
             rows = TiledRows(tokens * ranks, self.config.chosen, down.groups, self.shape.shared).count
-            routed = max(routed, rows * (down.outputs + down.inputs))
+            inner = (1 + down.is_four_bit) * down.inputs  # Hopper copies them into the nibbles' order
+            routed = max(routed, rows * (down.outputs + inner))
         routed += 2 * tokens * (ranks - 1) * self.hidden
         return max(routed, self.shared.scratch(tokens, platform) if self.shared else 0)
 
