@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 import jax
 
 MOST_BYTES = 4 * 10**9
+_PROGRAM = re.compile(r".+-[0-9a-f]{64}-(?:cache|atime)")
+_TUNINGS = "xla_gpu_per_fusion_autotune_cache_dir"
 
 
 def use_program_cache(folder: Path) -> None:
@@ -23,14 +26,15 @@ def use_program_cache(folder: Path) -> None:
 def trim(folder: Path, most_bytes: int) -> None:
     """Deletes the files that were least recently read or written, until `most_bytes` hold the rest.
 
+    It counts only what JAX writes, since the folder may be a link to one that holds other things too.
     It needs no lock: a process that misses a program compiles it again.
     """
     files = []
-    for parent, _, names in os.walk(folder):  # XLA's autotuner has a folder inside
-        for path in (os.path.join(parent, name) for name in names):
-            with contextlib.suppress(OSError):  # another process has deleted it
-                stat = os.lstat(path)
-                files.append((max(stat.st_atime, stat.st_mtime), stat.st_size, path))
+    programs = (path for path in folder.glob("*") if _PROGRAM.fullmatch(path.name))
+    for path in *programs, *(folder / _TUNINGS).glob("*.textproto"):
+        with contextlib.suppress(OSError):  # another process has deleted it
+            stat = path.lstat()
+            files.append((max(stat.st_atime, stat.st_mtime), stat.st_size, path))
     total = 0
     for _, size, path in sorted(files, reverse=True):
         if (total := total + size) > most_bytes:

@@ -1,19 +1,24 @@
 """The folder of compiled programs stays within its size, unless it is the user's own."""
 
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 from hybridserve.setup import program_cache
 
-USES = {"old-cache": (1, 1), "autotuned/old": (2, 2), "read-lately-cache": (9, 0), "new-cache": (5, 5)}
+OLD, READ_LATELY, NEW = (f"jit_step-{digit * 64}-cache" for digit in "abc")
+TUNING = "xla_gpu_per_fusion_autotune_cache_dir/old.textproto"
+FOREIGN = {"model.safetensors", "pip-cache", f"other/{OLD}", "other/old.textproto"}
+USES = {OLD: (1, 1), TUNING: (2, 2), READ_LATELY: (9, 0), NEW: (5, 5)} | dict.fromkeys(FOREIGN, (0, 0))
 """When each file was last read, and written."""
 
 
 @pytest.fixture
 def left_after_start(tmp_path, monkeypatch):
-    """Fills a folder with twice its limit, and starts with these settings of JAX's."""
+    """Fills a folder past its limit, and starts with these settings of JAX's."""
     for name, times in USES.items():
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         path.touch()
@@ -31,8 +36,8 @@ def left_after_start(tmp_path, monkeypatch):
     return start
 
 
-def test_the_programs_that_were_used_least_lately_go(left_after_start):
-    assert left_after_start() == {"read-lately-cache", "new-cache"}
+def test_the_programs_that_were_used_least_lately_go_and_other_files_stay(left_after_start):
+    assert left_after_start() == {READ_LATELY, NEW, *FOREIGN}
 
 
 def test_a_folder_or_a_limit_that_the_user_gave_jax_is_left_to_it(left_after_start, tmp_path):
@@ -43,4 +48,13 @@ def test_files_that_another_process_deletes_meanwhile_are_no_error(left_after_st
     unlink = os.unlink
     with monkeypatch.context() as patched:
         patched.setattr(os, "unlink", lambda path: (unlink(path), unlink(path)))
-        assert len(left_after_start()) == 2
+        assert left_after_start() == {READ_LATELY, NEW, *FOREIGN}
+
+
+def test_the_names_that_jax_gives_its_programs_are_recognised(tmp_path):
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    program = "import jax; jax.jit(abs)(1)"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | settings, check=True)
+    assert any(tmp_path.iterdir())
+    program_cache.trim(tmp_path, 0)
+    assert not any(tmp_path.iterdir())
