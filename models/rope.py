@@ -27,8 +27,10 @@ class Rope:
 
     @classmethod
     def from_parameters(cls, parameters: dict[str, Any], head_dim: int) -> Self:
-        share = _number(parameters, "partial_rotary_factor", low=0, high=1)
-        theta, rotated = _number(parameters, "rope_theta", 10000.0, low=1), int(head_dim * share)
+        share = checks.number(
+            "partial_rotary_factor in config.json", parameters["partial_rotary_factor"], 0, 1
+        )
+        theta, rotated = _positive(parameters, "rope_theta", 10000.0), int(head_dim * share)
         # In float32, as transformers has it: at long contexts the rounding shows in the angles.
         exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
         periods = np.float32(theta) ** exponents
@@ -45,6 +47,7 @@ class Rope:
             raise ValueError(f"config.json gives YaRN {unused[0]}, which is not supported.")
         original = checks.integer(f"{_ORIGINAL_LENGTH} in config.json", parameters.get(_ORIGINAL_LENGTH), 1)
         factor = checks.number("YaRN's factor in config.json", parameters.get("factor"), 1)
+        checks.number("With YaRN, rope_theta in config.json", theta, 1, above=True)
         kept = 1 - _yarn_ramp(parameters, rotated, theta, original)
         frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
         return cls(tuple(frequencies.tolist()), _yarn_gain(parameters, factor), int(original * factor))
@@ -62,19 +65,16 @@ class Rope:
         return self.at(positions)(x)
 
 
-def _number(
-    parameters: dict[str, Any], key: str, default: float | None = None, *, low: float, high: float = math.inf
-) -> float:
-    """A parameter that must be above `low`."""
+def _positive(parameters: dict[str, Any], key: str, default: float | None = None) -> float:
     value = default if parameters.get(key) is None else parameters[key]
-    return checks.number(f"RoPE's {key} in config.json", value, low, high, above=True)
+    return checks.number(f"RoPE's {key} in config.json", value, 0, above=True)
 
 
 def _stretch_long_waves(frequencies: np.ndarray, parameters: dict[str, Any]) -> np.ndarray:
     keys = "factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_LENGTH
     if missing := {*keys} - parameters.keys():
         raise ValueError(f"The llama3 RoPE scaling in config.json lacks {', '.join(sorted(missing))}.")
-    factor, low, high, original = (_number(parameters, key, low=0) for key in keys)
+    factor, low, high, original = (_positive(parameters, key) for key in keys)
     turns = original * frequencies / (2 * np.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return frequencies * (kept + (1 - kept) / factor)
@@ -85,7 +85,7 @@ def _yarn_ramp(parameters: dict[str, Any], rotated: int, theta: float, original:
 
     It is 0 for a pair that turns over `beta_fast` times in the original context, and 1 under `beta_slow`.
     """
-    fast, slow = _number(parameters, "beta_fast", 32, low=0), _number(parameters, "beta_slow", 1, low=0)
+    fast, slow = _positive(parameters, "beta_fast", 32), _positive(parameters, "beta_slow", 1)
     if fast < slow:
         raise ValueError(f"YaRN's beta_fast ({fast:g}) in config.json is under its beta_slow ({slow:g}).")
     first, last = (
@@ -106,4 +106,4 @@ def _yarn_gain(parameters: dict[str, Any], factor: float) -> float:
         for key in ("mscale", "mscale_all_dim")
     ]
     above, below = (1 + 0.1 * weight * math.log(factor) for weight in (weights if all(weights) else (1, 0)))
-    return _number(parameters, "attention_factor", above / below, low=0)
+    return _positive(parameters, "attention_factor", above / below)

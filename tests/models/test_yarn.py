@@ -102,3 +102,11 @@ def test_a_rope_scaling_that_would_lose_the_base_is_refused():
     config = PRESETS["qwen3.5-4b"] | {"rope_parameters": {"rope_theta": 1e7}, "rope_scaling": YARN}
     with pytest.raises(ValueError, match="lacks their rope_theta"):
         read_config(config)
+
+
+def test_only_yarn_needs_a_base_above_one_and_no_channel_need_rotate():
+    assert Rope.from_parameters({"partial_rotary_factor": 0}, 8).frequencies == ()
+    flat = {"partial_rotary_factor": 1, "rope_theta": 1}
+    assert Rope.from_parameters(flat, 4).frequencies == (1, 1)
+    with pytest.raises(ValueError, match="With YaRN, rope_theta"):
+        Rope.from_parameters(flat | YARN | {"original_max_position_embeddings": 64}, 4)
