@@ -105,6 +105,7 @@ class Formats:
     """With `bodies`, what the blanks in a module's name may stand for."""
 
     def scheme(self, *names: str) -> Scheme | None:
-        """How the module that has one of these names is quantised. None if it is plain."""
+        """How the module that has one of these names is quantised on the device. None if it is plain."""
         filled = [name.format(body=body, layer=self.layer) for name in names for body in self.bodies]
-        return self.quantisation.scheme(filled) if self.quantisation else None
+        scheme = self.quantisation.scheme(filled) if self.quantisation else None
+        return scheme if scheme and scheme.has_matmul else None

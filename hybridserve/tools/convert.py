@@ -32,7 +32,7 @@ from hybridserve.utils.checks import read_json
 from hybridserve.utils.console import log
 
 _LICENCES = "LICENSE*", "NOTICE*"
-_MODEL_FILES = "config.json", "generation_config.json", "*processor_config.json", *SIDE_FILES, *_LICENCES
+_MODEL_FILES = "config.json", "generation_config.json", "*processor_config.json", *_LICENCES
 _TOKENIZER_FILES = (
     *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "tiktoken.model", "tokenization_*.py"),
@@ -68,7 +68,9 @@ def convert(model: str, out: str, quantization: Quantization | None = None, **ch
             stored = dataclasses.replace(stored, stored=True)
         assert isinstance(stored, Blocks | StoredSchemes | None)
         kept = _tensors_to_keep(folder, source, stored, config, options)
-        files = _small_files(folder, _MODEL_FILES)
+        files = _small_files(
+            folder, _MODEL_FILES + SIDE_FILES * bool(config.quantisation or config.kv_scales)
+        )
         files |= _small_files(find_tokenizer(model, folder, options), _TOKENIZER_FILES)
         if options.overrides:
             files["config.json"] = json.dumps(read_settings(folder, options.overrides), indent=2).encode()
@@ -98,13 +100,9 @@ def _tensors_to_keep(
     for param, tensors, spelling in plan_model(config, options, folder)[1]:
         for name, extents in param.source.stored_extents(spelling).items():
             kept[name] = SourceTensor(tensors, extents)
-            is_widened = tensors.dtypes[name] != source.dtypes.get(name) and not param.source.quantised
-            if (
-                is_widened
-                and name in source.shapes
-                and stored
-                and (scheme := stored.scheme([module_of(name)]))
-            ):
+            has_other_type = name in source.dtypes and tensors.dtypes[name] != source.dtypes[name]
+            is_widened = has_other_type and not param.source.quantised
+            if is_widened and stored and (scheme := stored.scheme([module_of(name)])):
                 parts = (name + part.suffix for part in scheme.parts.values())
                 kept |= {part: SourceTensor(source, source.shapes[part]) for part in parts}
     kept |= as_stored(_VISION_TOWER) | as_stored(KV_SCALE.pattern)  # the cache's type is chosen on loading

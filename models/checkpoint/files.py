@@ -16,6 +16,7 @@ import safetensors
 
 from hybridserve.models import quantisation
 from hybridserve.models.checkpoint import converted, hub, tensors
+from hybridserve.models.checkpoint.kv_scales import KV_SCALE
 from hybridserve.models.checkpoint.tensors import Region, Tensors, same_values, slices
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
@@ -39,6 +40,7 @@ _DTYPES = {
     "I8": "int8",
     "U8": "uint8",
 }
+_PLAIN_DTYPES = "F64", "F32", "F16", "BF16", "I64"
 _FORMER_DEFAULTS = {"do_sample": False, "top_k": 50}
 """Older versions of transformers wrote these into config.json, whether or not anyone chose them."""
 _NOT_APPLIED = {
@@ -92,7 +94,7 @@ def needless_revision() -> ValueError:
 
 def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The keys of config.json and of any quantisation config beside it, with `hf_overrides` applied."""
-    given = quantisation.with_side_file(read_json(folder / "config.json"), folder)
+    given = quantisation.with_side_file(read_json(folder / "config.json"), folder, lambda: _is_plain(folder))
     settings = apply_overrides(given, overrides)
     if converted.is_converted(folder) and _format_in(settings) != _format_in(given):
         raise ValueError(
@@ -100,6 +102,17 @@ def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> d
             "convert its source again with that override."
         )
     return settings
+
+
+def _is_plain(folder: Path) -> bool:
+    """Whether the weights are at hand, and have no quantised tensor and no KV scale."""
+    try:
+        entries = (entry for path in weight_files(folder) for entry in _read_header(path)[0].items())
+        return all(
+            entry["dtype"] in _PLAIN_DTYPES and not KV_SCALE.fullmatch(name) for name, entry in entries
+        )
+    except ValueError:
+        return False
 
 
 def _format_in(settings: dict[str, Any]) -> Any:

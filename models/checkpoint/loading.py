@@ -166,8 +166,14 @@ def _widened_as_asked(
     """Widens the quantised weights of routers, embeddings and the like, which are used as plain numbers."""
     plain = (s for param, s in spelled if not param.source.quantised and param.get_value().dtype.itemsize > 1)
     names = [name for spelling in plain for name, _ in spelling if tensors.dtypes.get(name) in _BYTES]
-    schemes = {name: quantisation.scheme([module_of(name)]) for name in names}
-    return widened(tensors, {name: scheme for name, scheme in schemes.items() if scheme and scheme.stored})
+    found = ((name, quantisation.scheme([module_of(name)])) for name in names)
+    schemes = {name: scheme for name, scheme in found if scheme and scheme.stored}
+    if grouped := [name for name, scheme in schemes.items() if not scheme.has_matmul]:
+        log.info(
+            f"No kernel takes 8-bit integers in groups, so {_listed(grouped, 1)} will be dequantised, "
+            "to the size of plain weights."
+        )
+    return widened(tensors, schemes)
 
 
 def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
@@ -181,7 +187,7 @@ def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
     left = (name for name in tensors.shapes if name not in expected and not ACTIVATION_SCALES.fullmatch(name))
     if not first_kv_scale(expected):  # the cache is not in FP8
         unused += f"|{KV_SCALE.pattern}"
-    if extra := [name for name in left if not re.fullmatch(unused, name)]:
+    if extra := [name for name in left if not (re.fullmatch(unused, name) or _is_zero_bias(tensors, name))]:
         raise ValueError(f"The checkpoint has {_listed(extra)}, which its config.json gives no place to.")
     for name, (shape, types) in expected.items():
         if tensors.shapes[name] != shape:
@@ -193,6 +199,12 @@ def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
                 f"The tensor {name} is stored as {tensors.dtypes[name]}, but config.json implies "
                 f"{' or '.join(types)}."
             )
+
+
+def _is_zero_bias(tensors: Tensors, name: str) -> bool:
+    """AutoGPTQ gives such a bias to every projection that has none."""
+    is_bias = name.endswith(".bias") and tensors.dtypes[name] in FLOATS
+    return is_bias and not tensors.read(name, tuple(map(range, tensors.shapes[name]))).any()
 
 
 def _in_their_place(missing: Iterable[str], tensors: Tensors) -> str:
@@ -236,9 +248,7 @@ def _settle_tables(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, 
 
 def _settle_head(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
     """Decides whether the output head is tied to the embedding."""
-    if _HEAD not in tensors.shapes:
-        return config, tensors
-    if not config.tied_embeddings:
+    if _HEAD not in tensors.shapes or not config.tied_embeddings:
         return config, tensors
     embedding = f"{body_in(tensors, naming_of(config))}{config.embedding_name}.weight"
     if embedding not in tensors.shapes:

@@ -73,15 +73,21 @@ def chosen(stored: Quantisation | None, option: str | None) -> Quantisation | No
     return stored
 
 
-def with_side_file(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Adds what a file beside config.json says of the format. Where both give a key, config.json wins."""
+def with_side_file(config: dict[str, Any], folder: Path, is_plain: Callable[[], bool]) -> dict[str, Any]:
+    """Adds what a file beside config.json says of the format. Where both give a key, config.json wins.
+
+    Such a file is often left beside weights that have been dequantised. `is_plain` tells if they have.
+    """
     text = config.get("text_config")
     if isinstance(text, dict) and text.get(_KEY):
-        return config | {"text_config": with_side_file(text, folder)}
+        return config | {"text_config": with_side_file(text, folder, is_plain)}
     given = config.get(_KEY) or {}
     if not isinstance(given, dict) or _method(given) == "fp8":
         return config
-    for path in filter(Path.exists, (folder / name for name in SIDE_FILES)):
+    paths = [path for name in SIDE_FILES if (path := folder / name).exists()]
+    if paths and not given and is_plain():
+        return config
+    for path in paths:
         side = _flattened(Section(read_json(path), path.name))
         if not given or _method(side) == _method(given):
             return config | {_KEY: side | _flattened(Section(given, _KEY))}

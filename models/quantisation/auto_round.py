@@ -34,13 +34,15 @@ def read(config: Section) -> Rules:
 
 
 def _packing(config: Section) -> Packing | None:
-    if config.choice("bits", (4, 16, 32)) != 4:
+    if config.choice("bits", (4, 8, 16, 32)) > 8:
         return None
     config.choice("data_type", ("int", "int_sym", "int_asym"), "int")
     key = config.spelling("packing_format", "backend")
     layout = config.choice(key, (*_AS_GPTQ, *_AS_GPTQ_V2, *_AS_AWQ), _AS_GPTQ[0])
     group, symmetric = config.group_size("group_size", 128), config.flag("sym", True)
-    return Awq(group, symmetric) if layout in _AS_AWQ else Gptq(group, symmetric, layout in _AS_GPTQ)
+    if layout in _AS_AWQ:
+        return Awq(group, symmetric, config.choice("bits", (4,)))
+    return Gptq(group, symmetric, config.bits("bits", symmetric=symmetric), zeros_less_one=layout in _AS_GPTQ)
 
 
 def _blocks(config: Section) -> str:

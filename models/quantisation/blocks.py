@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 
 from hybridserve.models.checkpoint.tensors import Region, Tensors, published
-from hybridserve.models.quantisation.scheme import FP8, Quantisation, Scheme, in_cells
+from hybridserve.models.quantisation.scheme import FP8, INT8, Quantisation, Scheme, in_cells
 from hybridserve.models.quantisation.section import Section
 from hybridserve.models.quantisation.widening import widened
 
-DTYPES = {"fp8": FP8, "int8": "int8"}
+DTYPES = {"fp8": FP8, "int8": INT8}
 _HEAD = "lm_head.weight"
-_LARGEST = {FP8: float(ml_dtypes.finfo(FP8).max), "int8": 127.0}
+_LARGEST = {FP8: float(ml_dtypes.finfo(FP8).max), INT8: 127.0}
 
 _KEPT_WHILE_LOADING = frozenset(
     {
@@ -110,7 +110,7 @@ class Quantising:
         blocks /= self._scales(blocks)
         values = blocks.reshape(len(blocks) * height, -1)[rows.start % height :, columns.start % width :]
         values = values[: len(rows), : len(columns)].clip(-largest, largest)
-        return np.rint(values) if self._dtype == "int8" else values
+        return np.rint(values) if self._dtype == INT8 else values
 
     def _blocks(self, name: str, matrix: list[range], rows: range, columns: range) -> np.ndarray:
         """[rows, height, columns, width], for rows and columns of blocks. Those at an edge are padded."""

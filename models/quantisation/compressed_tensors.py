@@ -1,17 +1,18 @@
-"""Reads the config of compressed-tensors, which llm-compressor writes: INT4, NVFP4 and FP8."""
+"""Reads the config of compressed-tensors, which llm-compressor writes: INT4, INT8, NVFP4 and FP8."""
 
 import itertools
 
 from hybridserve.models.checkpoint.tensors import published
-from hybridserve.models.quantisation.packings import Fp8, Nvfp4, PackedInt4, Packing
+from hybridserve.models.quantisation.packings import BY_CHANNEL, Bytes, Nvfp4, Packing, PackQuantized
 from hybridserve.models.quantisation.rules import Rule, Rules
-from hybridserve.models.quantisation.scheme import WHOLE_ROW
+from hybridserve.models.quantisation.scheme import FP8, INT8, WHOLE_ROW
 from hybridserve.models.quantisation.section import Section
 
 _EMBEDDING = r".*(?:embed_tokens|embeddings|pos_embed)$"
 _CLASSES = {"Embedding": _EMBEDDING, "Linear": f"(?!{_EMBEDDING})"}
 _MIXED = "mixed-precision"
-_INT4, _NVFP4, _FP8 = ("pack-quantized",), ("nvfp4-pack-quantized",), ("float-quantized", "naive-quantized")
+_IN_WORDS, _NVFP4 = "pack-quantized", "nvfp4-pack-quantized"
+_IN_BYTES = "float-quantized", "int-quantized", "naive-quantized"
 
 
 def read(config: Section) -> Rules | None:
@@ -42,33 +43,31 @@ def _packing(group: Section, config: Section) -> Packing | None:
     if not (weights := group.section("weights")).values:
         return None  # it quantises activations or the cache
     for level in config, group:
-        level.choice("format", (*_INT4, *_NVFP4, *_FP8, _MIXED), _MIXED)
-    packing: Packing
-    formats: tuple[str, ...]
-    if weights.choice("type", ("int", "float"), "int") == "int":
-        packing, formats = _int4(weights), _INT4
-    elif weights.choice("num_bits", (4, 8), 8) == 4:
-        weights.choice("group_size", (Nvfp4.GROUP,))
-        weights.choice("strategy", ("tensor_group",))
-        packing = Nvfp4("weight_packed", "weight_global_scale", divides=True)
-        formats = _NVFP4
-    else:
-        strategy = weights.choice("strategy", ("tensor", "channel", "block"), "tensor")
-        packing = Fp8(
-            strategy == "channel", weights.block("block_structure") if strategy == "block" else None
-        )
-        formats = _FP8
-    if not isinstance(packing, PackedInt4):
-        weights.choice("symmetric", (True,), True)
+        level.choice("format", (_IN_WORDS, _NVFP4, *_IN_BYTES, _MIXED), _MIXED)
     if weights.values.get("actorder"):  # "static" and "weight" leave the inputs in their order
         weights.choice("actorder", ("static", "weight"))
-    (group if "format" in group.values else config).choice("format", (*formats, _MIXED), _MIXED)
-    return packing
+    stored = group if "format" in group.values else config
+    if weights.choice("type", ("int", "float"), "int") == "int":
+        return _integers(weights, stored, weights_only="input_activations" not in group.values)
+    weights.choice("symmetric", (True,), True)
+    if weights.choice("num_bits", (4, 8), 8) == 4:
+        stored.choice("format", (_NVFP4, _MIXED), _MIXED)
+        weights.choice("group_size", (Nvfp4.GROUP,))
+        weights.choice("strategy", ("tensor_group",))
+        return Nvfp4("weight_packed", "weight_global_scale", divides=True)
+    stored.choice("format", (*_IN_BYTES, _MIXED), _MIXED)
+    if (strategy := weights.choice("strategy", ("tensor", "channel", "block"), "tensor")) == "block":
+        return Bytes(FP8, weights.block("block_structure"))
+    return Bytes(FP8, BY_CHANNEL if strategy == "channel" else None)
 
 
-def _int4(weights: Section) -> PackedInt4:
-    weights.choice("num_bits", (4,))
+def _integers(weights: Section, stored: Section, *, weights_only: bool) -> Packing:
+    """`stored` gives the format. Where it does not, the library packs unless activations are quantised."""
+    symmetric = weights.flag("symmetric", True)
+    bits = weights.bits("num_bits", symmetric=symmetric)
     by_group = weights.choice("strategy", ("group", "channel"), "group") == "group"
-    return PackedInt4(
-        weights.group_size("group_size") if by_group else WHOLE_ROW, weights.flag("symmetric", True)
-    )
+    group = weights.group_size("group_size") if by_group else WHOLE_ROW
+    given = stored.choice("format", (_IN_WORDS, _MIXED, *(_IN_BYTES if bits == 8 else ())), _MIXED)
+    if bits == 4 or given == _IN_WORDS or (given == _MIXED and weights_only):
+        return PackQuantized(group, symmetric, bits)
+    return Bytes(INT8, (1, group))

@@ -25,16 +25,17 @@ def _gptq(config: Section) -> Gptq:
         raise config.unsupported(
             "desc_act", "it scatters each group's inputs, so use a checkpoint without it"
         )
-    return Gptq(group, config.flag("sym", True), zeros_less_one=version == "gptq")
+    symmetric = config.flag("sym", True)
+    return Gptq(group, symmetric, config.bits("bits", symmetric=symmetric), zeros_less_one=version == "gptq")
 
 
 def _awq(config: Section) -> Awq:
     config.choice(config.spelling("version", "checkpoint_format", "format"), ("gemm",), "gemm")
+    config.choice(config.spelling("bits", "w_bit"), (4,))
     return Awq(_group(config), symmetric=not config.flag("zero_point", True))
 
 
 def _group(config: Section) -> int:
-    config.choice(config.spelling("bits", "w_bit"), (4,))
     return config.group_size(config.spelling("group_size", "q_group_size"), 128)
 
 

@@ -5,20 +5,27 @@ import re
 from collections import defaultdict
 
 from hybridserve.models.checkpoint.tensors import published
-from hybridserve.models.quantisation.packings import Fp8, Nvfp4, Packing
+from hybridserve.models.quantisation.packings import BY_CHANNEL, Bytes, Nvfp4, Packing
 from hybridserve.models.quantisation.rules import EVERY_MODULE, Rule, Rules
+from hybridserve.models.quantisation.scheme import FP8
 from hybridserve.models.quantisation.section import Section
 
 _NVFP4 = Nvfp4("weight", "weight_scale_2")
-_PACKINGS: dict[str, Packing] = {"FP8": Fp8(), "NVFP4": _NVFP4, "W4A16_NVFP4": _NVFP4}
+_BLOCK = 128
+_IN_BLOCKS = Bytes(FP8, (_BLOCK, _BLOCK))
+_PACKINGS: dict[str, Packing] = {
+    "FP8": Bytes(FP8),
+    "FP8_PER_CHANNEL_PER_TOKEN": Bytes(FP8, BY_CHANNEL),
+    **dict.fromkeys(("FP8_PB_WO", "FP8_BLOCK_SCALES"), _IN_BLOCKS),
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _NVFP4),
+}
+_GROUP_SIZES: dict[Packing, int] = {_NVFP4: Nvfp4.GROUP, _IN_BLOCKS: _BLOCK}
+_CACHE_KEYS = {"kv_cache_quant_algo", "kv_cache_scheme"}
 _MIXED = "MIXED_PRECISION"
 
 
 def read(config: Section) -> Rules | None:
-    if "quant_algo" not in config.values and config.values.keys() & {
-        "kv_cache_quant_algo",
-        "kv_cache_scheme",
-    }:
+    if "quant_algo" not in config.values and config.values.keys() & _CACHE_KEYS:
         return None  # only the cache is quantised
     if config.choice("quant_algo", (*_PACKINGS, _MIXED)) == _MIXED:
         return Rules("modelopt", _listed(config))
@@ -28,8 +35,8 @@ def read(config: Section) -> Rules | None:
 
 def _packing(config: Section) -> Packing:
     packing = _PACKINGS[config.choice("quant_algo", _PACKINGS)]
-    if packing == _NVFP4:
-        config.choice("group_size", (Nvfp4.GROUP,), Nvfp4.GROUP)
+    if size := _GROUP_SIZES.get(packing):
+        config.choice("group_size", (size,), size)
     return packing
 
 

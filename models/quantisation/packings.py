@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from hybridserve.models.checkpoint.tensors import Region, Tensors
 from hybridserve.models.quantisation.scheme import (
     E2M1,
     FP8,
+    INT8,
     UINT4,
     WHOLE_ROW,
     Role,
@@ -17,10 +19,10 @@ from hybridserve.models.quantisation.scheme import (
     cells_over,
     in_cells,
 )
-from hybridserve.models.quantisation.widening import DEFAULT_ZERO
 
 OPTIONAL_LEAVES = "weight_shape", "g_idx"
 """They only repeat what the config says."""
+BY_CHANNEL = 1, WHOLE_ROW
 _SCALE_TYPES = "float32", "float16", "bfloat16"
 _PLAIN_ORDER, _AWQ_ORDER = tuple(range(8)), (0, 2, 4, 6, 1, 3, 5, 7)
 """Which of its eight numbers each nibble of a word holds, from the lowest."""
@@ -55,12 +57,14 @@ class Module(NamedTuple):
         rest = map(range, self.tensors.shapes[name][len(self.experts) + len(spans) :])
         return self.tensors.read(name, (*self.experts, *spans, *rest))
 
+    def matrix(self, leaf: str) -> np.ndarray:
+        """A whole tensor in float32, with two dimensions after the experts' however many it is stored in."""
+        values, depth = self.read(leaf).astype(np.float32), len(self.experts)
+        return values.reshape(*values.shape[:depth], *(values.shape[depth : depth + 1] or [1]), -1)
+
     def for_rows(self, leaf: str, rows: range) -> np.ndarray:
-        """Repeats a tensor's single value for each row, in float32."""
-        experts = tuple(map(len, self.experts))
-        return np.broadcast_to(
-            self.read(leaf).astype(np.float32).reshape(*experts, 1, 1), (*experts, len(rows), 1)
-        )
+        """Repeats a tensor's single value for each row."""
+        return self.matrix(leaf).repeat(len(rows), -2)
 
 
 class Packing(abc.ABC):
@@ -84,38 +88,54 @@ class Packing(abc.ABC):
         """The keys of `expected`, which no size changes."""
         return list(self.expected(0, 0))
 
+    def spelled_as(self, leaves: Collection[str]) -> Self:
+        """Where a format has several names for a tensor, takes the one that a module has."""
+        return self
+
     @abc.abstractmethod
     def read(self, module: Module, role: Role, rows: range, columns: range) -> np.ndarray:
         """A region of one tensor of the common layout."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Fp8(Packing):
-    """FP8 with one scale for the tensor, for each channel or for each block."""
+class Bytes(Packing):
+    """FP8 or int8, one weight to an element."""
 
-    by_channel: bool = False
-    block: tuple[int, int] | None = None
+    dtype: str
+    cell: tuple[int, int] | None = None
+    """The outputs and inputs that share a scale. With None, the whole tensor does."""
+    scales: str = "weight_scale"
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(FP8, self.block, row_scales=not self.block)
+        return _eight_bits(self.dtype, self.cell or BY_CHANNEL)
 
     def size(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, columns
 
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
         scales = _ONE_FLOAT
-        if self.block or self.by_channel:
-            shape = in_cells((outputs, inputs), self.block or (1, WHOLE_ROW))
-            scales = Expected((shape,), _SCALE_TYPES)
-        return {"weight": Expected(((outputs, inputs),), (FP8,)), "weight_scale": scales}
+        if self.cell:
+            rows, columns = in_cells((outputs, inputs), self.cell)
+            as_in_modelopt = (rows,) if self.cell == BY_CHANNEL else (rows, 1, columns, 1)
+            scales = Expected(((rows, columns), as_in_modelopt), _SCALE_TYPES)
+        return {"weight": Expected(((outputs, inputs),), (self.dtype,)), self.scales: scales}
+
+    def spelled_as(self, leaves: Collection[str]) -> Self:
+        """Modules that were copied from a block-FP8 release keep its name for their scales."""
+        is_copied = self.dtype == FP8 and self.scheme.block and "weight_scale_inv" in leaves
+        return dataclasses.replace(self, scales="weight_scale_inv") if is_copied else self
 
     def read(self, module: Module, role: Role, rows: range, columns: range) -> np.ndarray:
         if role == "weights":
             return module.read("weight", rows, columns)
-        if self.block or self.by_channel:
-            return module.read("weight_scale", rows, columns).astype(np.float32)
-        return module.for_rows("weight_scale", rows)
+        if self.cell:
+            return module.matrix(self.scales)[..., rows.start : rows.stop, columns.start : columns.stop]
+        return module.for_rows(self.scales, rows)
+
+
+def _eight_bits(dtype: str, cell: tuple[int, int]) -> Scheme:
+    return Scheme(dtype, row_scales=True) if cell == BY_CHANNEL else Scheme(dtype, cell)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,73 +167,94 @@ class Nvfp4(Packing):
         if role != "row_scales":
             return module.read(self.weights if role == "weights" else "weight_scale", rows, columns)
         scales = module.for_rows(self.global_scale, rows)
-        return 1 / scales if self.divides else scales
+        with np.errstate(divide="ignore"):  # an infinite scale is refused by name
+            return 1 / scales if self.divides else scales
 
 
 @dataclasses.dataclass(frozen=True)
-class _Int4(Packing):
+class _InWords(Packing):
+    """Unsigned integers in 32-bit words. They have four bits, or eight if they are symmetric."""
+
     group: int
     symmetric: bool
+    bits: int = 4
 
     @property
     def scheme(self) -> Scheme:
+        if self.bits == 8:
+            return _eight_bits(INT8, (1, self.group))
         return Scheme(UINT4, (1, self.group), "float16", zeros=not self.symmetric)
+
+    @property
+    def _in_a_word(self) -> int:
+        return 32 // self.bits
 
     def _groups(self, inputs: int) -> int:
         return -(-inputs // self.group)
 
+    def _as_weights(self, words: np.ndarray, columns: range) -> np.ndarray:
+        """Words along the inputs are the common layout's bytes, but for the sign of eight bits."""
+        stored = _cut(words.view(np.uint8), columns, 4)
+        return stored if self.bits == 4 else (stored ^ np.uint8(128)).view(np.int8)
+
+    def _as_scales(self, scales: np.ndarray) -> np.ndarray:
+        return scales if self.bits == 4 else scales.astype(np.float32)
+
 
 @dataclasses.dataclass(frozen=True)
-class PackedInt4(_Int4):
-    """The INT4 of compressed-tensors. Its words, as bytes, are the common layout's weights."""
+class PackQuantized(_InWords):
+    """The packed integers of compressed-tensors."""
 
     def size(self, rows: int, columns: int) -> tuple[int, int]:
-        return rows, 8 * columns
+        return rows, self._in_a_word * columns
 
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
         groups = self._groups(inputs)
         zeros = {"weight_zero_point": Expected(((-(-outputs // 8), groups),), ("int32",))}
         return {
-            "weight_packed": Expected(((outputs, inputs // 8),), ("int32",)),
+            "weight_packed": Expected(((outputs, inputs // self._in_a_word),), ("int32",)),
             "weight_scale": Expected(((outputs, groups),), _SCALE_TYPES),
             "weight_shape": Expected(((2,),), ("int64", "int32")),
         } | ({} if self.symmetric else zeros)
 
     def read(self, module: Module, role: Role, rows: range, columns: range) -> np.ndarray:
         if role == "weights":
-            return _cut(module.read("weight_packed", rows, cells_over(columns, 4)).view(np.uint8), columns, 4)
-        if role == "scales":
-            return module.read("weight_scale", rows, columns)
+            return self._as_weights(module.read("weight_packed", rows, cells_over(columns, 4)), columns)
+        if role != "zeros":
+            return self._as_scales(module.read("weight_scale", rows, columns))
         words = module.read("weight_zero_point", cells_over(rows, 8), columns).swapaxes(-1, -2)
         return _cut(_nibbles(words, _PLAIN_ORDER), rows, 8).swapaxes(-1, -2)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Transposed(_Int4):
+class _Transposed(_InWords):
     """What GPTQ and AWQ share: scales and zero points that have the outputs last."""
 
     def read(self, module: Module, role: Role, rows: range, columns: range) -> np.ndarray:
         if role == "weights":
             return self._weights(module, rows, columns)
+        zeros = module.read("qzeros", columns, cells_over(rows, self._in_a_word)).view(np.uint32)
         if role == "zeros":
-            return self._zeros(module, rows, columns)
-        if self.symmetric and (self._zeros(module, rows, columns) != DEFAULT_ZERO).any():
+            return _cut(self._unpacked_zeros(zeros), rows, 8).swapaxes(-1, -2)
+        if self.symmetric:
+            self._require_centred(module, zeros)
+        return self._as_scales(module.read("scales", columns, rows).swapaxes(-1, -2))
+
+    def _require_centred(self, module: Module, zeros: np.ndarray) -> None:
+        """Symmetric files store the middle value or one less, not always as `checkpoint_format` says."""
+        middle, ones = 1 << self.bits - 1, 0xFFFFFFFF // (2**self.bits - 1)
+        if not ((zeros == middle * ones) | (zeros == (middle - 1) * ones)).all():
             raise ValueError(
                 f"The checkpoint is said to be symmetric, but {module.name}.qzeros has other zero points "
-                f"than {DEFAULT_ZERO}. Its config may give the wrong sym or checkpoint_format."
+                f"than {middle}. Its config may give the wrong sym."
             )
-        return module.read("scales", columns, rows).swapaxes(-1, -2)
 
     def _expected(self, weights: tuple[int, int], outputs: int, inputs: int) -> dict[str, Expected]:
         return {
             "qweight": Expected((weights,), ("int32",)),
             "scales": Expected(((self._groups(inputs), outputs),), _SCALE_TYPES),
-            "qzeros": Expected(((self._groups(inputs), -(-outputs // 8)),), ("int32",)),
+            "qzeros": Expected(((self._groups(inputs), -(-outputs // self._in_a_word)),), ("int32",)),
         }
-
-    def _zeros(self, module: Module, rows: range, columns: range) -> np.ndarray:
-        words = module.read("qzeros", columns, cells_over(rows, 8))
-        return _cut(self._unpacked_zeros(words), rows, 8).swapaxes(-1, -2)
 
     @abc.abstractmethod
     def _weights(self, module: Module, rows: range, columns: range) -> np.ndarray: ...
@@ -230,14 +271,14 @@ class Gptq(_Transposed):
     """As in version 1."""
 
     def size(self, rows: int, columns: int) -> tuple[int, int]:
-        return columns, 8 * rows
+        return columns, self._in_a_word * rows
 
     def expected(self, outputs: int, inputs: int) -> dict[str, Expected]:
         groups = Expected(((inputs,),), ("int32", "int64"))
-        return self._expected((inputs // 8, outputs), outputs, inputs) | {"g_idx": groups}
+        return self._expected((inputs // self._in_a_word, outputs), outputs, inputs) | {"g_idx": groups}
 
     def _weights(self, module: Module, rows: range, columns: range) -> np.ndarray:
-        inputs = range(2 * columns.start, 2 * columns.stop)
+        inputs = range(columns.start * 8 // self.bits, columns.stop * 8 // self.bits)
         if module.has("g_idx") and (module.read("g_idx", inputs) != np.array(inputs) // self.group).any():
             raise ValueError(
                 f"{module.name}.g_idx puts the inputs in another order, as desc_act does. "
@@ -248,16 +289,16 @@ class Gptq(_Transposed):
         for expert in np.ndindex(words.shape[:-2]):
             for start in range(0, words.shape[-2], _BAND):
                 out[expert][:, start : start + _BAND] = words[expert][start : start + _BAND].T
-        return _cut(out.view(np.uint8), columns, 4)
+        return self._as_weights(out, columns)
 
     def _unpacked_zeros(self, words: np.ndarray) -> np.ndarray:
         # Ones were subtracted from the whole word, so a zero point of 0 has borrowed from its neighbour.
-        return _nibbles(words.view(np.uint32) + np.uint32(0x11111111 * self.zeros_less_one), _PLAIN_ORDER)
+        return _nibbles(words + np.uint32(0x11111111 * self.zeros_less_one), _PLAIN_ORDER)
 
 
 @dataclasses.dataclass(frozen=True)
 class Awq(_Transposed):
-    """Packed along the outputs, in an order of its own."""
+    """Four bits, packed along the outputs in an order of its own."""
 
     def size(self, rows: int, columns: int) -> tuple[int, int]:
         return 8 * columns, rows

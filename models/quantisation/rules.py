@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from hybridserve.models.checkpoint.tensors import Computed, Derived, Region, Tensors
@@ -72,6 +73,7 @@ class Rules:
             packing = self._packing(_aliases(name, bodies)) or self._packing([name]) or self.unlisted
             if packing is None or present.isdisjoint(packing.leaves):
                 continue
+            packing = packing.spelled_as(present)
             scheme, shape = _checked(tensors, module, packing)
             schemes[name] = scheme
             hidden |= {f"{module}.{leaf}" for leaf in packing.leaves}
@@ -122,4 +124,14 @@ def _require(tensors: Tensors, name: str, expected: Expected, experts: tuple[int
 
 
 def _read(tensors: Tensors, module: str, packing: Packing, role: Role, index: Region) -> np.ndarray:
-    return packing.read(Module(tensors, module, index[:-2]), role, *index[-2:])
+    values = packing.read(Module(tensors, module, index[:-2]), role, *index[-2:])
+    if role in ("scales", "row_scales") and not _are_finite(values):
+        raise ValueError(f"{module} has a scale that is NaN or infinite, so the checkpoint is damaged.")
+    return values
+
+
+def _are_finite(values: np.ndarray) -> bool:
+    """It compares bits, which is far faster than NumPy's test for narrow floats."""
+    bits = f"u{values.itemsize}"
+    magnitudes = values.view(bits) & np.iinfo(bits).max >> 1
+    return bool(magnitudes.max(initial=0) <= ml_dtypes.finfo(values.dtype).max.view(bits))

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from hybridserve.models.checkpoint.tensors import Tensors
 
-FP8, UINT4, E2M1 = "float8_e4m3fn", "uint4", "float4_e2m1fn"
+FP8, INT8, UINT4, E2M1 = "float8_e4m3fn", "int8", "uint4", "float4_e2m1fn"
 FLOATS = "float64", "float32", "float16", "bfloat16"
 WHOLE_ROW = 1 << 30
 """A number of inputs that no weight exceeds."""
@@ -43,7 +43,7 @@ class Scheme:
 
     dtype: str
     block: tuple[int, int] | None = None
-    """The outputs and inputs that share a scale. For four bits, that is (1, the group size)."""
+    """The outputs and inputs that share a scale. For a group, that is (1, its size)."""
     scale_dtype: str = "float32"
     zeros: bool = False
     row_scales: bool = False
@@ -55,6 +55,11 @@ class Scheme:
     @property
     def is_four_bit(self) -> bool:
         return self.dtype in (UINT4, E2M1)
+
+    @property
+    def has_matmul(self) -> bool:
+        """No kernel takes int8 in groups, so such a weight is widened as it loads."""
+        return not (self.dtype == INT8 and self.block and self.block[0] == 1)
 
     @property
     def parts(self) -> dict[Role, Part]:

@@ -37,6 +37,12 @@ class Section:
     def flag(self, key: str, default: bool) -> bool:
         return self.choice(key, (True, False), default)
 
+    def bits(self, key: str, *, symmetric: bool) -> int:
+        """Of an integer weight."""
+        if (bits := self.choice(key, (4, 8))) == 8 and not symmetric:
+            raise self.unsupported(key, "integers of 8 bits must be symmetric")
+        return bits
+
     def group_size(self, key: str, default: int | None = None) -> int:
         size = self.values.get(key, default)
         if type(size) is not int or not (size == -1 or (size > 0 and size % 2 == 0)):

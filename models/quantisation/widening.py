@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from hybridserve.models.checkpoint.tensors import Computed, Derived, Region, Tensors
+from hybridserve.models.checkpoint.tensors import Computed, Derived, Region, Tensors, bands
 from hybridserve.models.quantisation.scheme import E2M1, UINT4, Part, Scheme, cells_over
 
 _NIBBLES = {
@@ -44,6 +44,15 @@ def spread(tensors: Tensors, name: str, cell: tuple[int, int], index: Region) ->
 
 
 def _numbers(tensors: Tensors, name: str, scheme: Scheme, index: Region) -> np.ndarray:
+    """It works in bands, since the scales are spread to the size of the result."""
+    out = np.empty([len(span) for span in index], np.float32)
+    for band, *_ in bands(out.shape):
+        at = slice(band.start, band.stop)
+        out[at] = _of_band(tensors, name, scheme, (index[0][at], *index[1:]))
+    return out
+
+
+def _of_band(tensors: Tensors, name: str, scheme: Scheme, index: Region) -> np.ndarray:
     def read(part: Part) -> np.ndarray:
         return spread(tensors, name + part.suffix, part.cell, index)
 

@@ -16,6 +16,7 @@ def stored_as(form, groups, outputs, inputs, dtype="bfloat16", **others):
         "widened": (FP8, block, {}),
         "int8": ("int8", block, {}),
         "fp8_by_row": (FP8, None, {"row_scales": True}),
+        "int8_by_row": ("int8", None, {"row_scales": True}),
         "nvfp4": ("float4_e2m1fn", (1, 16), {"scale_dtype": FP8, "row_scales": True}),
         "gptq": ("uint4", (1, block[1]), {"scale_dtype": "float16"}),
         "awq": ("uint4", (1, 32), {"scale_dtype": "bfloat16", "zeros": True}),

@@ -49,6 +49,7 @@ FORMS = {
     "int4_with_zeros": MatmulShape(
         4, 40, 256, "float32", "uint4", (1, 128), scale_dtype="float16", zeros=True
     ),
+    "int8_by_row": MatmulShape(3, 72, 48, "float32", "int8", None, row_scales=True),
     "fp8_head": MatmulShape(1, 72, 48, "bfloat16", FP8, None, row_scales=True, float32_results=True),
 }
 # A TPU takes these in several bands, strips and pieces, of which the last are partly filled.

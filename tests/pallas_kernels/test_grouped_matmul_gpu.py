@@ -188,6 +188,7 @@ EMULATED = {
     "gptq-half-a-group-a-step": (OP, stored_as("gptq", 1, 64, 256, "float16"), padded(32)),
     "groups-of-64": (OP, stored_as("int4", 1, 64, 256), DECODES),
     "fp8-by-row-after-columns": (OP, stored_as("fp8_by_row", 1, 80, 128, "float16", leading=16), DECODES),
+    "int8-by-row": (OP, stored_as("int8_by_row", 1, 80, 128), DECODES),
     "int8": (OP, stored_as("int8", 1, 256, 256), padded(32)),
     "plain": (OP, stored_as("plain", 2, 128, 448), RAGGED),
     "nvfp4-widest-experts": (MLP, mlp(2, 256, 256, "nvfp4", chosen=1, shared=True), padded(64)),

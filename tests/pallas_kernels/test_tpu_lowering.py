@@ -64,6 +64,7 @@ FORMS = {
     "nvfp4": {"weight_dtype": "float4_e2m1fn", "block": (1, 16), "scale_dtype": FP8, "row_scales": True},
     "awq": {"weight_dtype": "uint4", "block": (1, 128), "scale_dtype": "float16", "zeros": True},
     "int4": {"weight_dtype": "uint4", "block": (1, 32), "scale_dtype": BF16},
+    "int8_by_row": {"weight_dtype": "int8", "block": None, "row_scales": True},
     "fp8_by_row": {"weight_dtype": FP8, "block": None, "row_scales": True},
     "block_fp8": {"weight_dtype": FP8, "block": (128, 128)},
     "plain": {"weight_dtype": BF16, "block": None},
@@ -71,7 +72,7 @@ FORMS = {
 # A model's share, its (outputs, inputs), and the forms that it is lowered in.
 DENSE = [
     ("27b-gate_up", (34816, 5120), "nvfp4 block_fp8"),
-    ("27b-down", (5120, 17408), "nvfp4 awq fp8_by_row"),
+    ("27b-down", (5120, 17408), "nvfp4 awq fp8_by_row int8_by_row"),
     ("27b-tp8-down", (5120, 2176), "int4"),
     ("27b-head", (248320, 5120), "nvfp4 fp8_by_row"),
     ("27b-tp8-head", (31040, 5120), "awq"),

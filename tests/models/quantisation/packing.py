@@ -50,6 +50,26 @@ def packed_int4(rng, shape, group=32):
     return packed | {"weight_scale": scales, "weight_shape": np.array(shape)}, numbers
 
 
+def int8(rng, shape, group=32):
+    """As `int-quantized` stores it."""
+    values, of_input = rng.integers(-128, 128, shape, np.int8), np.arange(shape[1]) // group
+    scales = rng.uniform(0.001, 0.002, (shape[0], -(-shape[1] // group))).astype(np.float16)
+    return {"weight": values, "weight_scale": scales}, values * scales.astype(np.float32)[:, of_input]
+
+
+def packed_int8(rng, shape, group=32):
+    stored, numbers = int8(rng, shape, group)
+    unsigned = (stored.pop("weight").astype(np.int32) + 128).reshape(shape[0], -1, 4)
+    return stored | {"weight_packed": (unsigned << [0, 8, 16, 24]).sum(-1).astype(np.int32)}, numbers
+
+
+def gptq_int8(rng, shape, group=32):
+    stored, numbers = packed_int8(rng, shape, group)
+    scales, g_idx = stored["weight_scale"].T, np.arange(shape[1], dtype=np.int32) // group
+    qzeros = np.full((len(scales), shape[0] // 4), 0x7F7F7F7F, np.int32)
+    return {"qweight": stored["weight_packed"].T, "qzeros": qzeros, "scales": scales, "g_idx": g_idx}, numbers
+
+
 def nvfp4(rng, shape):
     codes, overall = rng.integers(0, 16, shape, np.uint8), np.array(rng.uniform(0.01, 0.03), np.float32)
     scales = rng.uniform(0.5, 2, (shape[0], shape[1] // 16)).astype(FP8)
@@ -68,6 +88,19 @@ def fp8(rng, shape, scale_shape=(), block=(1, 1)):
     )
     spread = np.kron(scales, np.ones(block, np.float32))[: shape[0], : shape[1]]
     return {"weight": stored, "weight_scale": scales}, stored.astype(np.float32) * spread
+
+
+def modelopt_blocks(rng, shape, leaf="weight_scale"):
+    """ModelOpt's own scales have four dimensions. Those that it copies from a block-FP8 release have two."""
+    rows, columns = (-(-side // 128) for side in shape)
+    stored, numbers = fp8(rng, shape, (rows, columns), (128, 128))
+    scales = stored.pop("weight_scale")
+    return stored | {leaf: scales.reshape(rows, 1, columns, 1) if leaf == "weight_scale" else scales}, numbers
+
+
+def modelopt_channels(rng, shape):
+    stored, numbers = fp8(rng, shape, (shape[0], 1), (1, shape[1]))
+    return stored | {"weight_scale": stored["weight_scale"][:, 0]}, numbers
 
 
 def compressed(**weights):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hybridserve import LLM
-from hybridserve.models.checkpoint import loading
+from hybridserve.models.checkpoint import fingerprint, loading
 from hybridserve.models.checkpoint.converted import MANIFEST
 from hybridserve.models.checkpoint.files import open_tensors, read_model_config
 from hybridserve.models.families import read_config
@@ -82,6 +82,24 @@ WRONG = {
     "excluded": (packing.gptq, GPTQ | {"dynamic": {f"-:{UP}": {}}}, dict, f"{UP}.g_idx, but no quantisation"),
     "no-config": (packing.awq, None, dict, r"\.qweight, but no quantisation config"),
     "reordered": (packing.gptq, GPTQ, changed(f"{UP}.g_idx", lambda g: g[::-1]), f"{UP}.g_idx.*desc_act"),
+    "nan-scale": (
+        packing.nvfp4,
+        NVFP4,
+        changed(f"{UP}.weight_scale", lambda s: np.where(np.eye(*s.shape), s * np.nan, s).astype(s.dtype)),
+        f"{UP} has a scale that is NaN",
+    ),
+    "infinite-scale": (
+        packing.awq,
+        packing.AWQ,
+        changed(f"{UP}.scales", lambda s: s - np.inf),
+        "or infinite",
+    ),
+    "unused-bias": (
+        packing.gptq,
+        GPTQ,
+        lambda t: t | {f"{UP}.bias": t[f"{UP}.scales"][0]},
+        f"has.* {UP}.bias",
+    ),
     "not-symmetric": (packing.gptq, GPTQ | {"sym": True}, dict, r"\.qzeros has other zero points"),
 }
 
@@ -99,6 +117,41 @@ def test_scales_keep_the_files_type_and_what_is_stored_plain_stays_so(tmp_path):
     (up,) = mlp.gate_up.quantised
     assert (up.kernel.dtype, up.scales.dtype, mlp.gate_up.kernel.dtype) == ("uint8", "bfloat16", "float16")
     assert not mlp.down.quantised
+
+
+@pytest.mark.parametrize("left", [GPTQ, {"quant_method": "hqq"}])
+def test_a_formats_file_beside_plain_weights_changes_nothing(tmp_path, left):
+    folder = shutil.copytree(MODELS["llama"], tmp_path / "model")
+    before = read_model_config(folder), fingerprint.of_config(folder)
+    (folder / "quantize_config.json").write_text(json.dumps(left))
+    convert(str(folder), str(tmp_path / "out"))
+    for each in folder, tmp_path / "out":
+        assert (read_model_config(each), fingerprint.of_config(each)) == before
+
+
+def test_a_formats_file_beside_packed_weights_is_read(tmp_path):
+    (packed_llama(tmp_path, packing.gptq, None) / "quantize_config.json").write_text(json.dumps(GPTQ))
+    convert(str(tmp_path / "packed"), str(tmp_path / "out"))
+    assert all(loaded(tmp_path / name).target.blocks[0].mlp.down.quantised for name in ("packed", "out"))
+
+
+def test_a_bias_of_zeros_needs_no_place(tmp_path):
+    clean = loaded(folder := packed_llama(tmp_path, packing.gptq, GPTQ))
+    edit_tensors(folder, lambda t: t | {f"{UP}.bias": np.zeros_like(t[f"{UP}.scales"][0])})
+    assert_same_weights(loaded(folder), clean)
+
+
+def test_int8_in_groups_is_widened_with_a_message_and_converts_as_it_is(tmp_path, caplog):
+    config = {"quant_method": "auto-round", "bits": 4, "group_size": 32}
+    config["extra_config"] = {name: {"bits": 8} for name in (".*_proj", "lm_head")}
+    modules = r"(?!.*visual).*_proj|lm_head"
+    packed, twin = write_packed(MODELS["qwen3_5_moe"], tmp_path, modules, packing.gptq_int8, config)
+    convert(str(packed), str(tmp_path / "out"))
+    assert "int8" in open_tensors(tmp_path / "out").dtypes.values()
+    with caplog.at_level(logging.INFO, "hybridserve"):
+        for folder in packed, tmp_path / "out":
+            assert_same_weights(*(loaded(each, tensor_parallel_size=2, **MTP) for each in (folder, twin)))
+    assert "8-bit integers in groups" in caplog.text
 
 
 def test_scales_of_activations_go_unused_with_one_message_even_if_an_expert_has_none(tmp_path, caplog):

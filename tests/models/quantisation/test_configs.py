@@ -131,7 +131,7 @@ def mixed(**layers):
         (INT4 | {"ignore": ["re:("]}, r"ignore has the invalid pattern '\('"),
         (INT4 | {"transform_config": {"config_groups": {"u": {}}}}, "sets transform_config"),
         (INT4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "'sparse-24-bitmask'"),
-        (compressed(type="int", num_bits=8, strategy="channel"), "all.weights.num_bits is 8"),
+        (compressed(num_bits=8, strategy="channel", symmetric=False), "num_bits is 8.*must be symmetric"),
         (compressed(type="int", num_bits=4, group_size=32, actorder="group"), "actorder is 'group'"),
         (compressed(**BY_CHANNEL, symmetric=False), "symmetric is False"),
         (GPTQ | {"desc_act": True}, "desc_act is True"),
@@ -141,7 +141,8 @@ def mixed(**layers):
         (GPTQ | {"dynamic": {"lm_head": {"bits": 8}}}, "dynamic.lm_head.bits is 8"),
         (AWQ | {"version": "gemv"}, "version is 'gemv'"),
         (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "'auto_round:llm_compressor'"),
-        (AUTO_ROUND | {"extra_config": {"mlp.gate": {"bits": 8}}}, "extra_config.mlp.gate.bits is 8"),
+        (AUTO_ROUND | {"extra_config": {"mlp.gate": {"bits": 3}}}, "extra_config.mlp.gate.bits is 3"),
+        (AUTO_ROUND | {"bits": 8, "packing_format": "auto_round:auto_awq"}, "bits is 8"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(config, cause):

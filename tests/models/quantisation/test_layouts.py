@@ -24,6 +24,12 @@ from tests.models.quantisation.packing import AWQ, GPTQ, INT4, NVFP4, compressed
 LAYOUTS = {
     "gptq": (packing.gptq, GPTQ),
     "gptq-symmetric": (partial(packing.gptq, symmetric=True), GPTQ | {"sym": True}),
+    "gptq-symmetric-mislabelled": (partial(packing.gptq, symmetric=True, offset=0), GPTQ | {"sym": True}),
+    "gptq-int8": (packing.gptq_int8, GPTQ | {"bits": 8, "sym": True}),
+    "gptq-int8-by-row": (
+        partial(packing.gptq_int8, group=999),
+        GPTQ | {"bits": 8, "sym": True, "group_size": -1},
+    ),
     "gptq-v2-ragged": (
         partial(packing.gptq, group=128, offset=0),
         GPTQ | {"checkpoint_format": "gptq_v2", "group_size": 128},
@@ -31,7 +37,19 @@ LAYOUTS = {
     "gptq-by-row": (partial(packing.gptq, group=999), GPTQ | {"group_size": -1, "desc_act": True}),
     "awq": (packing.awq, AWQ),
     "int4": (packing.packed_int4, INT4),
+    "int8": (packing.packed_int8, compressed(num_bits=8, group_size=32)),
+    "int8-channel": (partial(packing.packed_int8, group=999), compressed(num_bits=8, strategy="channel")),
+    "w8a8": (
+        partial(packing.int8, group=999),
+        compressed(num_bits=8, strategy="channel") | {"format": "int-quantized"},
+    ),
     "nvfp4": (packing.nvfp4, NVFP4),
+    "modelopt-channel": (packing.modelopt_channels, NVFP4 | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}),
+    "modelopt-block": (packing.modelopt_blocks, NVFP4 | {"quant_algo": "FP8_PB_WO"}),
+    "modelopt-copied-block": (
+        partial(packing.modelopt_blocks, leaf="weight_scale_inv"),
+        NVFP4 | {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128},
+    ),
     "fp8-tensor": (packing.fp8, NVFP4 | {"quant_algo": "FP8"}),
     "fp8-channel": (
         lambda rng, shape: packing.fp8(rng, shape, (shape[0], 1), (1, shape[1])),
@@ -93,7 +111,8 @@ def test_any_slice_of_the_common_layout_stands_for_the_files_numbers(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq", "gptq-v2-ragged", "gptq-by-row", "awq", "int4", "nvfp4", "fp8-block"]
+    "name",
+    ["gptq", "gptq-v2-ragged", "gptq-by-row", "awq", "int4", "nvfp4", "fp8-block", "gptq-int8", "w8a8"],
 )
 def test_a_share_of_the_inputs_may_end_inside_a_group(name):
     pack, config = LAYOUTS[name]
