@@ -110,6 +110,7 @@ def test_the_interpreted_mma_kernel_matches_the_reference(name, capfd):
 TALL = {
     "nvfp4-widest-and-ragged": stored_as("nvfp4", 1, 576, 128, leading=16),
     "awq": stored_as("awq", 1, 128, 192, "float16"),
+    "int8-by-row": stored_as("int8_by_row", 1, 128, 128),
     "fp8-head": stored_as("fp8_by_row", 1, 192, 128, float32_results=True),
 }
 

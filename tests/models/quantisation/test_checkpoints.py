@@ -1,19 +1,23 @@
 """Whole checkpoints: what the tensors settle, wrong tensors, conversions and the memory that weights take."""
 
+import functools
 import hashlib
 import json
 import logging
+import re
 import shutil
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from hybridserve import LLM
 from hybridserve.models.checkpoint import fingerprint, loading
 from hybridserve.models.checkpoint.converted import MANIFEST
 from hybridserve.models.checkpoint.files import open_tensors, read_model_config
 from hybridserve.models.families import read_config
+from hybridserve.models.layers.experts import MixtureOfExperts
 from hybridserve.models.weights import weight_bytes, weights_of
 from hybridserve.options import EngineOptions
 from hybridserve.pallas_kernels.grouped_matmul.widening import widened
@@ -285,3 +289,45 @@ def test_four_bit_weights_take_their_bits_and_count_as_the_same_arithmetic(prese
     assert bits <= each < bits + 0.04 < 0.3 * 16
     flops = [[work.flops for work in step_work(model, 1, 1, 1, 1, 1)] for model in (ours, theirs)]
     assert flops[0] == flops[1]
+
+
+def test_an_mtp_layers_experts_may_be_fused_and_plain_beside_packed_ones(tmp_path):
+    """Exporters copy the MTP layer from the source, and do not list it among their exceptions."""
+
+    def fused(tensors):
+        def stacked(part):
+            names = sorted(name for name in tensors if re.fullmatch(rf"{experts}\.\d\.{part}\.weight", name))
+            return np.stack([tensors.pop(name) for name in names])
+
+        gate_up = np.concatenate([stacked("gate_proj"), stacked("up_proj")], axis=1)
+        return {f"{experts}.gate_up_proj": gate_up, f"{experts}.down_proj": stacked("down_proj")} | tensors
+
+    experts, folder = "mtp.layers.0.mlp.experts", shutil.copytree(LIBRARIES / "gptq", tmp_path / "model")
+    edit_tensors(folder, fused)
+    edit_config(folder, lambda given: given | {"quantization_config": GPTQ | {"sym": True, "dynamic": {}}})
+    assert_same_weights(loaded(folder, **MTP), loaded(LIBRARIES / "gptq", **MTP))
+
+
+@pytest.mark.parametrize("leaf", ["scales", "qzeros"])
+def test_other_scales_or_zero_points_give_another_key(tmp_path, leaf):
+    folder = packed_llama(tmp_path, packing.gptq, GPTQ)
+    before = fingerprint.of_weights(folder, tmp_path / "receipts")
+    edit_tensors(folder, changed(f"{UP}.{leaf}", lambda values: values[:, ::-1]))
+    assert fingerprint.of_weights(folder, tmp_path / "receipts") != before
+
+
+def test_experts_in_fp8_blocks_load_from_a_mixed_checkpoint_and_its_conversion(tmp_path):
+    """Such are the MTP layer's in NVIDIA's Qwen3.8-Flash-Next."""
+    listed = {"mtp.layers.0.mlp.experts": {"quant_algo": "FP8_PB_WO", "group_size": 128}}
+    config = NVFP4 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
+    pack = functools.partial(packing.modelopt_blocks, leaf="weight_scale_inv")
+    packed, twin = write_packed(MODELS["qwen3_5_moe"], tmp_path, r"mtp.*\.experts\..*", pack, config)
+    convert(str(packed), str(tmp_path / "out"))
+
+    def experts(folder):
+        nodes = (node for _, node in nnx.iter_graph(loaded(folder, dtype="float32", **MTP).drafter))
+        return next(node for node in nodes if isinstance(node, MixtureOfExperts)).gate_up.operand()
+
+    for ours in map(experts, (packed, tmp_path / "out")):
+        assert ours.weights.dtype == packing.FP8
+        np.testing.assert_array_equal(widened(ours), experts(twin).weights)
