@@ -1,9 +1,10 @@
 """What a kernel needs to know about the NVIDIA GPU that it is compiled for."""
 
 import dataclasses
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import jax
+if TYPE_CHECKING:  # the command line lists the chips before it imports jax
+    import jax
 
 type Capability = tuple[int, int]
 
@@ -23,7 +24,7 @@ class Gpu:
     """Whether a Hopper GPU is to run the other generations' kernels, so as to check them."""
 
     @classmethod
-    def of(cls, device: jax.Device, prefers_mma: bool = False) -> Self | None:
+    def of(cls, device: "jax.Device", prefers_mma: bool = False) -> Self | None:
         """None unless it is NVIDIA's, from Ampere on. AMD's report a name, such as "gfx942"."""
         major, _, minor = str(getattr(device, "compute_capability", "")).partition(".")
         if device.platform != "gpu" or not major.isdigit() or int(major) < _AMPERE:
