@@ -51,7 +51,7 @@ def test_states_are_spread_evenly():
     [
         ("gpu", {}, 16),
         ("gpu", {"tensor_parallel_size": 4}, 32),
-        ("tpu", {"tensor_parallel_size": 4, "kv_cache_dtype": "fp8"}, 64),
+        ("tpu", {"tensor_parallel_size": 4, "kv_cache_dtype": "fp8", "block_size": 16}, 64),
         ("gpu", {"tensor_parallel_size": 4, "block_size": 128}, 128),
         ("cpu", {"tensor_parallel_size": 4}, 16),
     ],
