@@ -38,6 +38,15 @@ NO_TIERS: dict[str, Any] = {
     "hicache_timeout": _STORE_SECONDS,
 }
 """The options that turn every lower tier off."""
+_GIVEN_OTHERWISE = {
+    **{
+        key: f'give it as hf_overrides={{"{key}": ...}}'
+        for key in ("rope_scaling", "rope_parameters", "rope_theta")
+    },
+    "tokenizer_revision": "revision also applies to the model's own tokenizer. For another revision, "
+    "download the tokenizer and give its folder",
+}
+"""Keywords that people bring from vLLM, and what to do here."""
 REMOVED_OPTIONS = {"state_memory_fraction": "pages and states now share one budget"}
 """With the reasons. The nearest name in spelling would be bad advice."""
 
@@ -78,7 +87,7 @@ class EngineOptions:
     quantization: Quantization | None = option(
         None,
         "fp8 and int8 quantise the weights while they load. A quantised checkpoint needs no option, "
-        "and the other names only check that it is in that format.",
+        "and the other names only check its quant_method, so modelopt_fp4 passes on any ModelOpt one.",
     )
     load_format: Literal["auto", "safetensors", "dummy"] = option(
         "auto", "With dummy, weights are random and only config.json is needed."
@@ -291,6 +300,8 @@ class EngineOptions:
             raise ValueError(
                 f"{(name := min(removed))} is gone, since {REMOVED_OPTIONS[name]}; leave it out."
             )
+        if elsewhere := keywords.keys() & _GIVEN_OTHERWISE:
+            raise ValueError(f"There is no option {(name := min(elsewhere))!r}; {_GIVEN_OTHERWISE[name]}.")
         checks.known_names("option", keywords, [field.name for field in dataclasses.fields(cls)])
 
     @classmethod

@@ -10,10 +10,14 @@ from hybridserve.models.settings import FLAT_ROPE_KEYS
 
 type Keys = dict[str, Any]
 
-_ROPE, _TEXT = "rope_parameters", "text_config"
+_ROPE, _TEXT, _FORMAT = "rope_parameters", "text_config", "quantization_config"
 _ROPE_SECTIONS = _ROPE, "rope_scaling"
 _UNSCALED_ROPE_KEYS = *FLAT_ROPE_KEYS, "mrope_section", "mrope_interleaved"
 """These belong to the model, whatever the scaling."""
+_SCALING_KEYS = (
+    *("factor", "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow"),
+    *("mscale", "mscale_all_dim", "truncate", "low_freq_factor", "high_freq_factor"),
+)
 _KINDS = {bool: "true or false", int: "a number", float: "a number", str: "a string", list: "a list"}
 _MALFORMED = ValueError, TypeError, KeyError, AttributeError, ArithmeticError
 """A family's reader can raise any of these for a value that no checkpoint has."""
@@ -24,6 +28,7 @@ def apply_overrides(config: Keys, overrides: Mapping[str, Any] | None) -> Keys:
 
     As in vLLM, `text_config` and `vision_config` are merged at every depth, and any other key is replaced.
     But a key reaches the text model at whichever level it is given, and new RoPE scaling keeps the base.
+    A `quantization_config` that names no method is merged too.
     """
     if not overrides:
         return config
@@ -32,7 +37,7 @@ def apply_overrides(config: Keys, overrides: Mapping[str, Any] | None) -> Keys:
         after = copy.deepcopy(before)
         for key, value in overrides.items():
             if key != _TEXT:
-                _set(after, key, value, merges=key == "vision_config")
+                _set(after, key, value, merges=key == "vision_config" or _amends_format(key, value))
         for key, value in _section(_TEXT, overrides.get(_TEXT)).items():
             _set(after, key, value, merges=True)
         changes = list(_changes(_flat(before), _flat(after)))
@@ -43,9 +48,30 @@ def apply_overrides(config: Keys, overrides: Mapping[str, Any] | None) -> Keys:
         if not (_only_for_images(path, new) or _is_read(_flat(after), path, old)):
             raise ValueError(
                 f"hf_overrides sets {'.'.join(path)}, which has no effect on this {after['model_type']} "
-                "model here; check its name, or leave it out."
+                f"model here{_why_unread(_flat(after), path)}."
             )
     return after
+
+
+def format_amendment(overrides: Mapping[str, Any] | None) -> Keys | None:
+    """The keys that overrides set in the checkpoint's `quantization_config`. None if they replace it."""
+    top = overrides or {}
+    if _FORMAT in top and not _amends_format(_FORMAT, top[_FORMAT]):
+        return None
+    inner = _section(_TEXT, top.get(_TEXT)).get(_FORMAT, {})
+    return top.get(_FORMAT, {}) | inner if isinstance(inner, dict) else None
+
+
+def _amends_format(key: str, value: Any) -> bool:
+    return key == _FORMAT and isinstance(value, dict) and bool(value) and "quant_method" not in value
+
+
+def _why_unread(config: Keys, path: tuple[str, ...]) -> str:
+    if path[0] == _ROPE and not _is_read(config, (_ROPE, "rope_type"), "nonsense"):
+        return ", since it has no RoPE; leave it out"
+    if path[0] == _ROPE and path[-1] in _SCALING_KEYS and config[_ROPE].get("rope_type") in (None, "default"):
+        return ', since no scaling is chosen; also give a rope_type, such as "yarn"'
+    return "; check its name, or leave it out"
 
 
 def _levels(config: Keys) -> list[Keys]:
@@ -121,7 +147,7 @@ def _changes(
         elif old not in (None, "auto") and _KINDS.get(type(new), "a JSON object") != kind:
             raise ValueError(f"{'.'.join(path)} must be {kind}, not {new!r}.")
         # A format's section also has notes, such as who produced it.
-        if isinstance(new, dict) and key != "quantization_config":
+        if isinstance(new, dict) and key != _FORMAT:
             yield from _changes(old if isinstance(old, dict) else {}, new, path)
         else:
             yield path, old, new

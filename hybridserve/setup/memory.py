@@ -76,7 +76,8 @@ def longest_request(config: ModelConfig, options: EngineOptions) -> int:
     max_length = options.max_model_len or config.context_length
     if max_length > config.context_length:
         raise ValueError(
-            f"max_model_len ({max_length}) is past the model's context length ({config.context_length})."
+            f"max_model_len ({max_length}) is past the model's context length ({config.context_length}). "
+            "A model that has RoPE can be extended with YaRN, through hf_overrides."
         )
     return max_length
 

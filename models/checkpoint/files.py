@@ -20,7 +20,7 @@ from hybridserve.models.checkpoint.kv_scales import KV_SCALE
 from hybridserve.models.checkpoint.tensors import Region, Tensors, same_values, slices
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
-from hybridserve.models.overrides import apply_overrides
+from hybridserve.models.overrides import apply_overrides, format_amendment
 from hybridserve.models.quantisation.blocks import Blocks
 from hybridserve.models.settings import Settings
 from hybridserve.utils.checks import read_json
@@ -92,9 +92,13 @@ def needless_revision() -> ValueError:
     return ValueError("revision is only for a model on the hub, not a folder, URL or preset; leave it out.")
 
 
-def read_settings(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def read_settings(
+    folder: Path, overrides: Mapping[str, Any] | None = None, name: str = "config.json"
+) -> dict[str, Any]:
     """The keys of config.json and of any quantisation config beside it, with `hf_overrides` applied."""
-    given = quantisation.with_side_file(read_json(folder / "config.json"), folder, lambda: _is_plain(folder))
+    amendment = None if converted.is_converted(folder) else format_amendment(overrides)
+    given = read_json(folder / name)
+    given = quantisation.with_side_file(given, folder, lambda: _is_plain(folder), amendment)
     settings = apply_overrides(given, overrides)
     if converted.is_converted(folder) and _format_in(settings) != _format_in(given):
         raise ValueError(

@@ -28,6 +28,7 @@ from hybridserve.models.checkpoint.tensors import (
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import FAMILIES
 from hybridserve.models.parts import tensors_in
+from hybridserve.models.quantisation import SIDE_FILES
 from hybridserve.models.quantisation.blocks import Quantising
 from hybridserve.models.quantisation.scheme import FLOATS, FP8, Quantisation, Scheme, module_of
 from hybridserve.models.quantisation.widening import widened
@@ -188,6 +189,9 @@ def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
     if not first_kv_scale(expected):  # the cache is not in FP8
         unused += f"|{KV_SCALE.pattern}"
     if extra := [name for name in left if not (re.fullmatch(unused, name) or _is_zero_bias(tensors, name))]:
+        plain = (name for name, (_, types) in expected.items() if types == FLOATS)
+        if packed := min((name for name in plain if tensors.dtypes[name] in _BYTES), default=None):
+            raise ValueError(f"{_uncovered(f'{packed} in {tensors.dtypes[packed]}')}.")
         raise ValueError(f"The checkpoint has {_listed(extra)}, which its config.json gives no place to.")
     for name, (shape, types) in expected.items():
         if tensors.shapes[name] != shape:
@@ -212,7 +216,14 @@ def _in_their_place(missing: Iterable[str], tensors: Tensors) -> str:
     modules = {name.removesuffix(".weight") for name in missing}
     found = (n for n in tensors.shapes if n.rpartition(".")[0] in modules and tensors.dtypes[n] not in FLOATS)
     name = min(found, default=None)
-    return f". It has {name}, but no quantisation config says that this module is quantised" if name else ""
+    return f". {_uncovered(name)}" if name else ""
+
+
+def _uncovered(tensor: str) -> str:
+    return (
+        f"The weights look quantised: there is {tensor}, but no quantisation config covers that module. "
+        f"It would be quantization_config in config.json, or a file beside it: {' or '.join(SIDE_FILES)}"
+    )
 
 
 def _stored_types(dtype: np.dtype) -> tuple[str, ...]:

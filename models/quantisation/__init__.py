@@ -34,6 +34,12 @@ _OTHER_SPELLINGS = {
 }
 _BY_KERNEL = {"gptq_marlin": ("gptq",), "awq_marlin": ("awq",), "moe_wna16": ("gptq", "awq")}
 """vLLM's `quantization` may name a kernel, which serves these formats."""
+_DECISIVE = (
+    *(("bits", "w_bit"), ("group_size", "q_group_size"), ("checkpoint_format", "format")),
+    ("packing_format", "backend"),
+    *((key,) for key in ("quant_algo", "sym", "zero_point", "desc_act", "static_groups", "version")),
+)
+"""The settings that say what the stored numbers mean, each with its spellings in the order they are read."""
 
 
 def read(given: Any) -> Quantisation | None:
@@ -73,14 +79,19 @@ def chosen(stored: Quantisation | None, option: str | None) -> Quantisation | No
     return stored
 
 
-def with_side_file(config: dict[str, Any], folder: Path, is_plain: Callable[[], bool]) -> dict[str, Any]:
+def with_side_file(
+    config: dict[str, Any], folder: Path, is_plain: Callable[[], bool], amendment: dict[str, Any] | None
+) -> dict[str, Any]:
     """Adds what a file beside config.json says of the format. Where both give a key, config.json wins.
+
+    They may not disagree on what the weights mean, unless `amendment`, from `hf_overrides`, settles it.
+    If that is None, the format is settled already.
 
     Such a file is often left beside weights that have been dequantised. `is_plain` tells if they have.
     """
     text = config.get("text_config")
     if isinstance(text, dict) and text.get(_KEY):
-        return config | {"text_config": with_side_file(text, folder, is_plain)}
+        return config | {"text_config": with_side_file(text, folder, is_plain, amendment)}
     given = config.get(_KEY) or {}
     if not isinstance(given, dict) or _method(given) == "fp8":
         return config
@@ -90,8 +101,36 @@ def with_side_file(config: dict[str, Any], folder: Path, is_plain: Callable[[], 
     for path in paths:
         side = _flattened(Section(read_json(path), path.name))
         if not given or _method(side) == _method(given):
-            return config | {_KEY: side | _flattened(Section(given, _KEY))}
+            own = _flattened(Section(given, _KEY))
+            if amendment is not None:
+                _require_agreement(own, side, path.name, amendment)
+            return config | {_KEY: side | own}
     return config
+
+
+def _require_agreement(
+    own: dict[str, Any], side: dict[str, Any], file: str, amendment: dict[str, Any]
+) -> None:
+    merged = side | own | amendment
+
+    def meaning(spellings: tuple[str, ...], value: Any) -> Quantisation | None:
+        try:
+            return read(merged | dict.fromkeys(spellings, value))
+        except ValueError:
+            return None
+
+    for spellings in _DECISIVE:
+        ours, theirs, key = (next((k for k in spellings if k in each), "") for each in (own, side, merged))
+        if not (ours and theirs) or own[ours] == side[theirs] or key in amendment:
+            continue
+        if merged.get("sym", True) and {str(own[ours]), str(side[theirs])} == {"gptq", "gptq_v2"}:
+            continue  # symmetric zero points load in either version
+        if meaning(spellings, own[ours]) != meaning(spellings, side[theirs]):
+            raise ValueError(
+                f"config.json sets {ours} to {own[ours]!r}, but {file} sets {theirs} to {side[theirs]!r}, "
+                "which changes what the weights mean. Correct the wrong file, or give the right value in "
+                f'hf_overrides, as {{"{_KEY}": {{"{key}": ...}}}}.'
+            )
 
 
 def _flattened(config: Section) -> dict[str, Any]:

@@ -2,14 +2,16 @@
 
 import dataclasses
 import fnmatch
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
 
-from hybridserve.models.checkpoint.tensors import Region, Tensors, published
-from hybridserve.models.quantisation.scheme import FP8, INT8, Quantisation, Scheme, in_cells
+from hybridserve.models.checkpoint.tensors import Computed, Derived, Region, Tensors, published
+from hybridserve.models.quantisation.rules import finite_scales
+from hybridserve.models.quantisation.scheme import FLOATS, FP8, INT8, Quantisation, Scheme, in_cells
 from hybridserve.models.quantisation.section import Section
 from hybridserve.models.quantisation.widening import widened
 
@@ -51,6 +53,7 @@ class Blocks:
 
     def settled(self, tensors: Tensors, bodies: Sequence[str]) -> tuple[Quantisation, Tensors]:
         """Only its scales tell whether the head is quantised."""
+        tensors = _with_checked_scales(tensors)
         in_blocks = _HEAD in tensors.shapes and scale_name(_HEAD) in tensors.shapes
         return self, widened(tensors, {_HEAD: Scheme(self.dtype, self.block)} if in_blocks else {})
 
@@ -74,6 +77,18 @@ def read(config: Section) -> Blocks:
 
 def scale_name(weight: str) -> str:
     return f"{weight}_scale_inv"
+
+
+def _with_checked_scales(tensors: Tensors) -> Tensors:
+    def read_scales(name: str, index: Region) -> np.ndarray:
+        return finite_scales(name.rpartition(".")[0], tensors.read(name, index))
+
+    checked = {
+        name: Computed(tensors.shapes[name], dtype, functools.partial(read_scales, name))
+        for name, dtype in tensors.dtypes.items()
+        if name.endswith(scale_name("")) and dtype in FLOATS
+    }
+    return Derived(tensors, checked) if checked else tensors
 
 
 class Quantising:

@@ -125,7 +125,11 @@ def _require(tensors: Tensors, name: str, expected: Expected, experts: tuple[int
 
 def _read(tensors: Tensors, module: str, packing: Packing, role: Role, index: Region) -> np.ndarray:
     values = packing.read(Module(tensors, module, index[:-2]), role, *index[-2:])
-    if role in ("scales", "row_scales") and not _are_finite(values):
+    return finite_scales(module, values) if role in ("scales", "row_scales") else values
+
+
+def finite_scales(module: str, values: np.ndarray) -> np.ndarray:
+    if not _are_finite(values):
         raise ValueError(f"{module} has a scale that is NaN or infinite, so the checkpoint is damaged.")
     return values
 

@@ -116,15 +116,15 @@ def test_what_repeats_the_checkpoint_or_a_default_is_accepted():
         ("qwen3_5", {"eos_token_id": ["2"]}, "must be a token id"),
         ("qwen3_5", {"hidden_act": "gelu"}, "With hf_overrides applied: config.json sets hidden_act"),
         ("qwen3_5", {"rope_paramters": YARN}, "sets rope_paramters.factor, which has no effect"),
-        ("qwen3_5", {"rope_parameters": {"factor": 4}}, "sets rope_parameters.factor, which has no"),
+        ("qwen3_5", {"rope_parameters": {"factor": 4}}, "since no scaling is chosen; also give a"),
         ("qwen3_5", {"rope_parameters": YARN | {"beta_fats": 4}}, "sets rope_parameters.beta_fats"),
         ("qwen3_5", {"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved, which has no"),
         ("qwen3_5", {"architectures": ["Qwen3_5ForSequenceClassification"]}, "sets architectures"),
         ("llama", {"sliding_window": 32}, "sets sliding_window"),
         ("qwen3_next", {"mlp_only_layers": 3}, "With hf_overrides applied"),
         ("qwen3_5_moe", {"is_causal": "false"}, "is_causal in config.json must be true or false"),
-        ("nemotron_h", {"rope_scaling": YARN}, "has no effect on this nemotron_h model"),
-        ("kimi_linear", {"rope_scaling": YARN}, "has no effect on this kimi_linear model"),
+        ("nemotron_h", {"rope_scaling": YARN}, "this nemotron_h model here, since it has no RoPE"),
+        ("kimi_linear", {"rope_scaling": YARN}, "this kimi_linear model here, since it has no RoPE"),
     ],
 )
 def test_what_is_malformed_or_would_be_ignored_is_refused(family, overrides, words):
@@ -159,3 +159,16 @@ def test_plan_takes_a_longer_context_only_with_yarn(command):
     overrides = json.dumps({"text_config": {"rope_parameters": yarn}})
     code, text, errors = command(*line, "--json-model-override-args", overrides)
     assert code == 0 and "1,010,000" in text, errors
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"rope_scaling": YARN}, 'give it as hf_overrides={"rope_scaling"'),
+        ({"tokenizer_revision": "v1"}, "download the tokenizer"),
+        ({"max_model_len": 10**6}, "YaRN, through hf_overrides"),
+    ],
+)
+def test_other_ways_to_ask_are_told_the_right_one(keywords, words):
+    with pytest.raises(ValueError, match=re.escape(words)):
+        LLM(MODELS["qwen3_5"], **keywords)

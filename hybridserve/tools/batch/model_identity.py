@@ -41,7 +41,7 @@ class ModelIdentity:
             for name in _MODEL_FILES
         )
         files = {path.name: short_digest(path.read_bytes()) for path in paths if path.exists()}
-        config = fingerprint.of_config(folder)
+        config = fingerprint.of_config(folder, self._options.overrides)
         if self._watch:
             self._watch.require_unchanged()
         return short_digest(json.dumps([config, weights, files]).encode())

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hybridserve.models.checkpoint.files import needless_revision
+from hybridserve.models.checkpoint.files import needless_revision, read_settings
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.families import read_config
 from hybridserve.models.model import Model
-from hybridserve.models.overrides import apply_overrides
-from hybridserve.models.quantisation import with_side_file
 from hybridserve.models.weights import weight_bytes
 from hybridserve.options import EngineOptions
 from hybridserve.runner.packing import Sizes
@@ -22,7 +20,6 @@ from hybridserve.setup.model import abstract_model
 from hybridserve.setup.startup import open_config
 from hybridserve.tools.plan.chips import Chip
 from hybridserve.tools.presets import PRESETS, model_or_preset
-from hybridserve.utils.checks import read_json
 
 _NARROWEST_EXPERT = 128
 """A TPU has no kernel for an expert that is sliced narrower than this."""
@@ -86,7 +83,7 @@ def find_config(model: str, options: EngineOptions | None = None) -> ModelConfig
     if (path := Path(model).expanduser()).suffix == ".json" and not path.is_dir():
         if options.revision:
             raise needless_revision()
-        return read_config(apply_overrides(with_side_file(read_json(path), path.parent), options.overrides))
+        return read_config(read_settings(path.parent, options.overrides, path.name))
     with model_or_preset(model) as (source, _):
         try:
             return open_config(source, options)[1]

@@ -85,6 +85,7 @@ WRONG = {
     "other-type": (packing.nvfp4, NVFP4 | {"quant_algo": "FP8"}, dict, r"_proj\.weight is stored as uint8"),
     "excluded": (packing.gptq, GPTQ | {"dynamic": {f"-:{UP}": {}}}, dict, f"{UP}.g_idx, but no quantisation"),
     "no-config": (packing.awq, None, dict, r"\.qweight, but no quantisation config"),
+    "no-config-of-bytes": (packing.nvfp4, None, dict, "look quantised.* in uint8.*hf_quant_config.json"),
     "reordered": (packing.gptq, GPTQ, changed(f"{UP}.g_idx", lambda g: g[::-1]), f"{UP}.g_idx.*desc_act"),
     "nan-scale": (
         packing.nvfp4,
@@ -137,6 +138,35 @@ def test_a_formats_file_beside_packed_weights_is_read(tmp_path):
     (packed_llama(tmp_path, packing.gptq, None) / "quantize_config.json").write_text(json.dumps(GPTQ))
     convert(str(tmp_path / "packed"), str(tmp_path / "out"))
     assert all(loaded(tmp_path / name).target.blocks[0].mlp.down.quantised for name in ("packed", "out"))
+
+
+def test_an_override_of_one_key_mends_a_mislabelled_checkpoint_and_its_conversion(tmp_path):
+    folder = shutil.copytree(LIBRARIES / "gptq_v2", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    side = config["quantization_config"] | {"checkpoint_format": "gptq"}
+    (folder / "quantize_config.json").write_text(json.dumps(side))
+    mended = {"quantization_config": {"checkpoint_format": "gptq_v2"}}
+    convert(str(folder), str(tmp_path / "out"), hf_overrides=mended)
+    assert_same_weights(loaded(tmp_path / "out"), loaded(LIBRARIES / "gptq_v2"))
+    with LLM(str(folder), hf_overrides=mended, **SMALL):
+        pass
+
+
+def test_a_block_scale_that_is_nan_is_refused(tmp_path):
+    def in_blocks(tensors):
+        weight = tensors[f"{UP}.weight"].astype("float8_e4m3fn")
+        return tensors | {
+            f"{UP}.weight": weight,
+            f"{UP}.weight_scale_inv": np.full((1, 1), np.nan, "float32"),
+        }
+
+    others = [f"{part}_proj" for part in (*"qkvo", "gate", "down")] + [f"layers.{n}" for n in range(1, 9)]
+    fp8 = {"quant_method": "fp8", "weight_block_size": [512, 512], "modules_to_not_convert": others}
+    edit_tensors(folder := shutil.copytree(MODELS["llama"], tmp_path / "model"), in_blocks)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": fp8}))
+    with pytest.raises(ValueError, match=f"{UP} has a scale that is NaN"):
+        loaded(folder)
 
 
 def test_a_bias_of_zeros_needs_no_place(tmp_path):

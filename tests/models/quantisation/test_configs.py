@@ -175,13 +175,54 @@ def test_the_format_may_be_in_a_file_of_its_own(tmp_path, file, content, same_as
 
 
 @pytest.mark.parametrize("nested", [False, True])
-def test_config_json_wins_and_the_other_file_adds_to_it(tmp_path, nested):
-    given, side = {"quantization_config": NVFP4}, {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+def test_the_other_file_adds_to_config_json(tmp_path, nested):
+    given, side = {"quantization_config": NVFP4}, {"quant_algo": "W4A16_NVFP4", "kv_cache_quant_algo": "FP8"}
     folder = saved(
         tmp_path, {"text_config": given} if nested else given, hf_quant_config={"quantization": side}
     )
     config = read_model_config(folder)
     assert (config.quantisation, config.kv_scales) == (quantisation.read(NVFP4), "FP8")
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "ours", "spelling", "theirs"),
+    [
+        (GPTQ, "checkpoint_format", "gptq", "checkpoint_format", "gptq_v2"),
+        (GPTQ, "checkpoint_format", "gptq", "format", "gptq_v2"),
+        (GPTQ, "bits", 4, "bits", 8),
+        (GPTQ, "sym", False, "sym", True),
+        (GPTQ, "desc_act", False, "desc_act", True),
+        (AWQ, "group_size", 32, "q_group_size", 64),
+        (NVFP4, "quant_algo", "NVFP4", "quant_algo", "FP8"),
+    ],
+)
+def test_files_that_disagree_are_refused_until_an_override_settles_it(
+    tmp_path, config, key, ours, spelling, theirs
+):
+    side = {name: value for name, value in config.items() if name != key} | {spelling: theirs}
+    given = config | {key: ours}
+    folder = saved(tmp_path, {"quantization_config": given}, quantize_config=side)
+    for overrides in None, {"quantization_config": {"lm_head": True}}:
+        with pytest.raises(
+            ValueError, match=f"config.json sets {key} .* quantize_config.json sets {spelling}"
+        ):
+            read_model_config(folder, overrides)
+    amendment = {"quantization_config": {key: ours}}
+    for overrides in amendment, {"text_config": amendment}, {"quantization_config": given}:
+        assert read_model_config(folder, overrides).quantisation == quantisation.read(given)
+
+
+@pytest.mark.parametrize(
+    ("config", "differences"),
+    [
+        (GPTQ | {"sym": True, "checkpoint_format": "gptq"}, {"checkpoint_format": "gptq_v2"}),
+        (GPTQ | {"group_size": -1, "desc_act": False}, {"desc_act": True, "damp_percent": 0.1}),
+        (AWQ | {"version": "gemm"}, {"version": "GEMM"}),
+    ],
+)
+def test_files_may_differ_where_the_numbers_do_not(tmp_path, config, differences):
+    folder = saved(tmp_path, {"quantization_config": config}, quantize_config=config | differences)
+    assert read_model_config(folder).quantisation == quantisation.read(config)
 
 
 def test_that_file_is_watched_and_is_part_of_the_tiers_key_if_it_counts(tmp_path):
