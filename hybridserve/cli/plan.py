@@ -1,6 +1,7 @@
 """`hybridserve plan`: estimates whether a model fits an accelerator, and how fast it could run there."""
 
 import dataclasses
+import re
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,10 @@ from hybridserve.utils import checks
 from hybridserve.utils.console import log
 
 _USUAL_LENGTH = 8192
+
+
+def _bare(device: str) -> str:
+    return re.sub(r"[\s_-]", "", device).lower()
 
 
 @with_flags("engine", EngineOptions, without=HOST_OPTIONS)
@@ -36,8 +41,9 @@ def plan(
 ) -> None:
     """Show what a model needs of an accelerator, from its config alone. Exits with 1 if it does not fit."""
     options = EngineOptions(**engine)
-    checks.one_of("--device", device.lower(), tuple(CHIPS))
-    chip = CHIPS[device.lower()]
+    device = next((name for name in CHIPS if _bare(name) == _bare(device)), device)
+    checks.one_of("--device", device, tuple(CHIPS))
+    chip = CHIPS[device]
     if device_memory is not None:
         checks.number("--device-memory", device_memory, 0, 1e6, above=True)
         chip = dataclasses.replace(chip, memory=round(device_memory * 1e9))

@@ -115,12 +115,33 @@ PRESETS = {
     )
     | {"quantization_config": _BLOCK_FP8},
 }
+_AS_NVIDIAS = "its mixers in FP8, and its MLPs and head in NVFP4, as in NVIDIA's release"
+_AS_QWENS = "its projections in block FP8, as in Qwen's release"
+_WEIGHTS = {
+    "qwen3.5-27b-int4": "attention and MLPs alike in INT4, unlike Qwen's larger GPTQ-Int4 release",
+    "qwen3.5-35b-a3b-gptq-int4": "only its routed experts in INT4, as in Qwen's release",
+    **dict.fromkeys(("qwen3.6-27b-nvfp4", "qwen3.6-35b-a3b-nvfp4"), _AS_NVIDIAS),
+    **dict.fromkeys(("qwen3.5-35b-a3b-fp8", "qwen3.5-397b-a17b-fp8"), _AS_QWENS),
+}
+
+
+def is_preset(name: str) -> bool:
+    """A folder wins over a preset."""
+    return name.lower() in PRESETS and not Path(name).is_dir()
+
+
+def describe_preset(name: str) -> str:
+    weights = _WEIGHTS.get(name.lower(), "its weights in bfloat16")
+    return (
+        f"This preset has {weights}.\n"
+        "It has no vision tower, so the real checkpoint needs --language-model-only to match."
+    )
 
 
 @contextlib.contextmanager
 def model_or_preset(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields the model to give `LLM`, and any options that it needs. A folder wins over a preset."""
-    if name.lower() not in PRESETS or Path(name).is_dir():
+    """Yields the model to give `LLM`, and any options that it needs."""
+    if not is_preset(name):
         yield name, {}
         return
     with tempfile.TemporaryDirectory() as folder:

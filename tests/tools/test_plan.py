@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 import sys
 from types import SimpleNamespace
 
@@ -40,7 +41,7 @@ def plan(monkeypatch, capsys):
     """Returns the exit code, and all that was printed."""
 
     def run(line):
-        monkeypatch.setattr(sys, "argv", ["hybridserve", "plan", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["hybridserve", "plan", *shlex.split(line)])
         with pytest.raises(SystemExit) as exit_:
             main()
         return exit_.value.code, "".join(capsys.readouterr())
@@ -75,6 +76,19 @@ def test_only_a_default_step_shrinks_where_the_weights_nearly_fill_the_device(ch
 def test_the_27b_in_nvfp4_with_32000_tokens_fits_a_24_gb_card(plan, card):
     code, out = plan(f"qwen3.6-27b-nvfp4 --device {card} --kv-cache-dtype fp8 --max-model-len 32000")
     assert code == 0 and "It fits. Requests of 32,000 tokens at once: 1," in out
+
+
+def test_a_request_too_long_is_told_the_longest_that_fits_and_only_flags_that_are_not_set(plan):
+    line = "qwen3.5-0.8b --device 'RTX 3090' --device-memory 3 --max-num-seqs 1"
+    code, out = plan(f"{line} --max-model-len 200000")
+    assert code == 1 and "on 1 x rtx3090" in out and "and 1 request a step" in out
+    assert "--kv-cache-dtype fp8" in out and "--gpu-memory-utilization" in out
+    assert "It has no vision tower" in out and "leaves out the vision tower" not in out
+    longest = int(re.search(r"--max-model-len (\d+)", out)[1])
+    assert plan(f"{line} --max-model-len {longest}")[0] == 0
+    assert plan(f"{line} --max-model-len 200000 --request-len {longest + 1}")[0] == 1
+    code, out = plan(f"{line} --max-model-len 200000 --kv-cache-dtype fp8")
+    assert code == 1 and "--kv-cache-dtype" not in out
 
 
 def test_a_model_too_large_is_told_the_slice_that_holds_it_and_nothing_is_allocated(plan):
