@@ -33,9 +33,10 @@ def placed_on(name, tree):
 
 
 def compiled_for(name, function, *arguments):
-    """Calls a module's `function` in the process that compiles for that GPU, and returns its result."""
-    if CHIPS[name].gpu.wgmma:
-        return function(*arguments)
+    """Calls a module's `function` in the process that compiles for that GPU, and returns its result.
+
+    An H100 has one too, since Mosaic would not dump a kernel that another test had compiled.
+    """
     return _process_for(name).submit(_call_for, name, function, *arguments).result()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hybridserve.pallas_kernels.common.op import Backend
 from hybridserve.pallas_kernels.common.shapes import AttentionShape, ConvShape, RecurrentShape
 from hybridserve.runner.packing import Buckets
 from hybridserve.setup.kernel_checks import checks_of
+from hybridserve.tools.plan.chips import CHIPS
 from tests.pallas_kernels.cases import FAMILY, PAGE, QWEN, delta_inputs, takes
 
 OUR_FOLDER = str(Path(pallas_kernels.__file__).parent)
@@ -21,9 +23,10 @@ TOOL = 4
 """An id that no debugger or coverage tool uses."""
 
 
-def branches(op, shape, scenario):
+def branches(op, gpu, shape, scenario):
     """The jumps in our code while the kernel is traced for a chip."""
     run, taken = importlib.import_module(f"{pallas_kernels.__name__}.{op.name}.gpu").run, set()
+    target = {"gpu": gpu} if "gpu" in inspect.signature(run).parameters else {}
     arguments, monitoring = op.example(shape, scenario.widened(shape.window, op.serves)), sys.monitoring
 
     def note(code, source, target):
@@ -35,7 +38,7 @@ def branches(op, shape, scenario):
     monitoring.register_callback(TOOL, monitoring.events.BRANCH, note)
     monitoring.set_events(TOOL, monitoring.events.BRANCH)
     try:
-        jax.eval_shape(functools.partial(run, interpret=False), *arguments)
+        jax.eval_shape(functools.partial(run, interpret=False, **target), *arguments)
     finally:
         monitoring.set_events(TOOL, 0)
         monitoring.free_tool_id(TOOL)
@@ -52,17 +55,21 @@ def cases():
         )
         for op in FAMILY:
             if {"decode", "window"} & set(op.serves):
-                yield from (pytest.param(op, s, id=f"{op.name}-{window}") for s in shapes if takes(op, s))
+                for name in ("h100", "rtx3090") if op.name == "paged_attention" else ("h100",):
+                    gpu, label = CHIPS[name].gpu, f"{op.name}-{window}-{name}"
+                    yield from (pytest.param(op, gpu, s, id=label) for s in shapes if takes(op, s))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "shape"), list(cases()))
-def test_no_bucket_takes_a_branch_that_the_check_does_not(op, shape):
-    checked = set().union(*(branches(op, *check) for check in checks_of(op, Backend("gpu"), shape)))
+@pytest.mark.parametrize(("op", "gpu", "shape"), list(cases()))
+def test_no_bucket_takes_a_branch_that_the_check_does_not(op, gpu, shape):
+    checked = set().union(
+        *(branches(op, gpu, *check) for check in checks_of(op, Backend("gpu", gpu=gpu), shape))
+    )
     buckets = Buckets(max_rows=256, max_tokens=256, few=True)
     for bucket in *map(buckets.decoding, (1, 16, 256)), *map(buckets.mixed, (64, 256)):
         rows = ExampleRow("decode", 1, 9), *[ExampleRow("prefill", 9)] * (not bucket.decode_only)
         step = Scenario(rows, bucket.tokens, bucket.rows)
         if bucket.decode_only and shape.window > 1 and "window" not in op.serves:
             continue
-        assert branches(op, shape, step) <= checked, bucket
+        assert branches(op, gpu, shape, step) <= checked, bucket
