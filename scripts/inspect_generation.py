@@ -24,18 +24,19 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 
 
-def inspect(preset: str, chip: str, every_program: bool) -> Inspection:
+def inspect(preset: str, chip: str, every_bucket: bool) -> Inspection:
     """One layer of each kind has all the kernels of the whole model. A quantised head is in `sample`."""
     inspection, compiler = Inspection(), compiler_of(preset, PAIR, chip=chip, **MODELS[preset])
     buckets = compiler.shapes.buckets
     decodes = {("forward", buckets.decoding(rows).variant): rows for rows in buckets.row_counts()}
-    samplers = [key for key in compiler.everything() if key[0] == "sample"]
-    few = [
-        min(decodes, key=decodes.__getitem__),
-        ("forward", buckets.mixed(buckets.max_tokens).variant),
-        min(samplers),
-    ]
-    for name, variant in compiler.everything() if every_program else few:
+    steps, samplers = (
+        [key for key in compiler.everything() if key[0] == name] for name in ("forward", "sample")
+    )
+    if not every_bucket:
+        steps = [
+            ("forward", each.variant) for each in (buckets.decoding(1), buckets.mixed(buckets.max_tokens))
+        ]
+    for name, variant in *steps, min(samplers):
         if (name, variant) in decodes:
             inspection.decode(compiler, decodes[name, variant])
         else:
@@ -48,14 +49,14 @@ def main() -> int:
     parser.add_argument("device", choices=[name for name, chip in CHIPS.items() if chip.gpu])
     parser.add_argument("--model", action="append", choices=MODELS, help="can be repeated (default: all)")
     parser.add_argument(
-        "--every-program",
+        "--every-bucket",
         action="store_true",
-        help="not just a lone decode, its sampler and the largest step",
+        help="not just a lone decode and the largest step",
     )
     args = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)
     with deviceless.compiling_for(CHIPS[args.device]):
-        found = {preset: inspect(preset, args.device, args.every_program) for preset in args.model or MODELS}
+        found = {preset: inspect(preset, args.device, args.every_bucket) for preset in args.model or MODELS}
     kernels = [kernel for inspection in found.values() for kernel in inspection.kernels]
     targets = {target for kernel in kernels for target in re.findall(r"\.target (\w+)", kernel.ptx)}
     print(f"Compiled {len(kernels)} kernels of {', '.join(found)} for {', '.join(targets)}.")
