@@ -170,7 +170,9 @@ def _mma_tiling(matrix: Matrix, visits: int, launch: Launch, nonlinearity: Nonli
     # Experts that have so many rows are many.
     are_many = tiles >= 2 * blocks or matrix.weights.shape[0] > 1
     can_widen = outputs >= 2 * width and 2 * width * parts <= launch.most_outputs
-    if are_many and can_widen and launch.rows == _MOST_MMA_ROWS:
+    # A B200's assembler needs more registers than there are for a wide gate of four-bit weights.
+    would_spill = launch.gpu.capability[0] == 10 and parts == 2 and matrix.nibbles is not None
+    if are_many and can_widen and not would_spill and launch.rows == _MOST_MMA_ROWS:
         width, parts, tiles = min(parts * width, widest), 2, tiles // 2
     step = _shortest_step(matrix) if is_short else RUN  # taller tiles have no room for more
     steps = -(-matrix.inputs // step)
