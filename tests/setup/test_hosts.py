@@ -188,7 +188,7 @@ def test_a_fine_tune_on_one_host_is_refused_on_every_host(start, tmp_path):
 
 def test_a_mismatch_is_refused_on_every_host(start):
     for host in start(UNCOMPILED, block_size=32):
-        host.assert_exits(1, "ValueError: Hosts 0 and 1 differ in block_size: None and 32.")
+        host.assert_exits(1, "ValueError: Hosts 0 and 1 differ in block_size: null and 32.")
 
 
 def test_one_hosts_missing_file_is_an_error_on_every_host(start, tmp_path):
