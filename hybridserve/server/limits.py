@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
@@ -16,15 +17,15 @@ MAX_STOP_STRINGS = 256
 """Limited because each is searched for after every token, on the engine's thread."""
 MAX_FIELDS = 200
 """Limited because each unknown field costs a search for the nearest name, and a line of the log."""
+_ESCAPES = re.compile(rb"\\(?:\\|u(?i:d[89ab]..)\\u(?i:d[c-f]..)|(u(?i:d[89a-f][0-9a-f]{2})))")
+"""A backslash, a pair of surrogates, or in its group a lone one."""
 
 
 def read_json(body: bytes | bytearray, options: ServerOptions) -> dict[str, Any]:
     """Parses a request's body, and checks it against the limits on depth, size and counts."""
     too_deep = f"The body nests more than {options.max_json_depth} levels deep (--max-json-depth)."
-    try:  # this parser refuses invalid UTF-8 and lone surrogates, which the standard one lets through
-        values = pydantic_core.from_json(
-            body[len(BOM_UTF8) :] if body.startswith(BOM_UTF8) else body, allow_inf_nan=False
-        )
+    try:  # this parser refuses invalid UTF-8, which the standard one lets through
+        values = pydantic_core.from_json(_well_formed(body.removeprefix(BOM_UTF8)), allow_inf_nan=False)
     except ValueError as error:
         deep = _too_deep_to_parse(body, options.max_json_depth)
         raise ApiError(400, too_deep if deep else f"The body is not valid JSON ({error}).") from None
@@ -41,6 +42,13 @@ def read_json(body: bytes | bytearray, options: ServerOptions) -> dict[str, Any]
     if isinstance(stop := values.get("stop"), list) and len(stop) > MAX_STOP_STRINGS:
         raise ApiError(400, f"stop must hold at most {MAX_STOP_STRINGS} strings.", param="stop")
     return values
+
+
+def _well_formed(body: bytes | bytearray) -> bytes | bytearray:
+    """Writes U+FFFD for each lone surrogate, which JavaScript leaves where it cuts a string in an emoji."""
+    if b"\\ud" not in body and b"\\uD" not in body:
+        return body
+    return _ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], body)
 
 
 def _too_deep_to_parse(body: bytes | bytearray, max_depth: int) -> bool:

@@ -44,7 +44,6 @@ def malformed_requests(model: str) -> dict[str, Malformed]:
         "messages as text": chat(messages="Hello", stream=True),
         "no role": chat(messages=[{"content": "Hello"}]),
         "a number as content": chat(messages=[{"role": "user", "content": 7}]),
-        "half a surrogate pair": chat(messages=[{"role": "user", "content": "\ud83d"}]),
         "an image": chat(messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
         "a negative temperature": chat(temperature=-1, stream=True),
         "NaN": chat(top_p=float("nan")),
