@@ -2,7 +2,17 @@
 
 
 class ContextLengthError(ValueError):
-    """The prompt leaves no room for a reply in the model's context."""
+    """The prompt leaves no room for a reply in the model's context, or in the cache's pool."""
+
+    def __init__(self, message: str, length: int, limit: int) -> None:
+        super().__init__(message, length, limit)  # all, so that it can be pickled
+        self.length = length
+        """The prompt's tokens. If it is far too long, only those that were counted."""
+        self.limit = limit
+        """The most tokens that a prompt and its reply can have together."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class EngineDeadError(RuntimeError):
@@ -14,6 +24,8 @@ def engine_stopped(cause: Exception) -> EngineDeadError:
 
 
 def about_prompt(error: ValueError, index: int, num_prompts: int) -> ValueError:
-    """Names the prompt at fault if there are several. The error keeps its type if that is defined here."""
-    kind = type(error) if type(error).__module__ == __name__ else ValueError
-    return kind(f"Prompt at index {index}: {error}" if num_prompts > 1 else str(error))
+    """Names the prompt at fault if there are several. A `ContextLengthError` keeps its type."""
+    message = f"Prompt at index {index}: {error}" if num_prompts > 1 else str(error)
+    if isinstance(error, ContextLengthError):
+        return ContextLengthError(message, error.length, error.limit)
+    return ValueError(message)

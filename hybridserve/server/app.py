@@ -1,34 +1,26 @@
-"""The routes, and the sending of their replies, whole or as server-sent events."""
+"""The routes."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from hybridserve.errors import EngineDeadError
 from hybridserve.server.errors import ApiError, as_api_error, refusal
-from hybridserve.server.middleware import Keys, Middleware
+from hybridserve.server.middleware import Middleware
 from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
-from hybridserve.server.protocol import Body, Exchange, Json, Outputs, to_json
-from hybridserve.server.service import Service
+from hybridserve.server.protocol import Body, Caller, Exchange, Json, Outputs, to_json
+from hybridserve.server.service import RunningRequests, Service
+from hybridserve.server.streaming import EventStream
 from hybridserve.server.tokenizer_api import DetokenizeBody, TokenizeBody
 
 EXCHANGES: tuple[type[Exchange], ...] = ChatExchange, CompletionExchange
 """One for each route that generates."""
-
-type _RunningRequests = AbstractAsyncContextManager[AsyncIterator[Outputs]]
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
 
 
 def build_app(service: Service) -> ASGIApp:
@@ -44,7 +36,7 @@ def build_app(service: Service) -> ASGIApp:
 
     def card(name: str) -> Json:
         fields = {"id": name, "object": "model", "created": created, "owned_by": "hybridserve"}
-        return fields | {"max_model_len": input_processor.limits.context}
+        return fields | {"max_model_len": input_processor.limits.longest}
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -60,9 +52,11 @@ def build_app(service: Service) -> ASGIApp:
             return _json_response(body.answer(input_processor, options.template_defaults))
 
         upload = request.scope["upload"]
-        body = await service.read(upload, TokenizeBody, lambda body, _: body)
+        body, images = await service.read(
+            upload, TokenizeBody, lambda body, _: (body, service.images_in(body.messages or ()))
+        )
         with service.queue.holding(1):
-            return await service.prepare(body, upload, answer)
+            return await service.prepare(images, upload, answer)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -103,25 +97,29 @@ def build_app(service: Service) -> ASGIApp:
     return Middleware(app, options, service.uploads, service.metrics.note_response, _error_response)
 
 
+async def _read_exchange[Kind: Exchange](service: Service, kind: type[Kind], request: Request) -> Kind:
+    def start(body: Body, model: str) -> Kind:
+        key = request.scope["key"]
+        exchange = kind(body, Caller(model, service.options.template_defaults, key))
+        exchange.cache_salt = service.keys.salt(key, exchange.cache_salt)
+        exchange.images = service.images_in(exchange.messages)
+        return exchange
+
+    return await service.read(request.scope["upload"], kind.body_type, start)
+
+
 def _generation_route(service: Service, kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
-    keys = Keys(service.options.keys)
-
     async def generate(request: Request) -> Response:
-        def start_exchange(body: Body, model: str) -> Exchange:
-            exchange = kind(body, model, service.options.template_defaults)
-            exchange.cache_salt = keys.salt(request.headers, exchange.cache_salt)
-            return exchange
-
         upload, arrived = request.scope["upload"], time.perf_counter()
         service.require_alive()
-        exchange = await service.read(upload, kind.body_type, start_exchange)
+        exchange = await _read_exchange(service, kind, request)
         run = service.run(exchange, upload, arrived)
-        return _EventStream(exchange, run) if exchange.streams else await _whole_reply(exchange, run)
+        return EventStream(exchange, run) if exchange.streams else await _whole_reply(exchange, run)
 
     return generate
 
 
-async def _whole_reply(exchange: Exchange, run: _RunningRequests) -> Response:
+async def _whole_reply(exchange: Exchange, run: RunningRequests) -> Response:
     finished: Outputs = {}
     async with run as arrivals:
         async for outputs in arrivals:
@@ -129,35 +127,6 @@ async def _whole_reply(exchange: Exchange, run: _RunningRequests) -> Response:
     if exchange.params.logprobs is None and exchange.params.prompt_logprobs is None:
         return _json_response(exchange.whole(finished))
     return await asyncio.to_thread(lambda: _json_response(exchange.whole(finished)))  # it can take seconds
-
-
-class _EventStream(Response):
-    """A streamed reply. Its status waits until the engine has the request, so a refusal is a plain error."""
-
-    def __init__(self, exchange: Exchange, run: _RunningRequests) -> None:
-        super().__init__()
-        self._exchange, self._run = exchange, run
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_chunks(chunks: Iterable[str], *, more: bool) -> None:
-            if (body := "".join(chunks).encode()) or not more:
-                await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        started = False
-        try:
-            async with self._run as arrivals:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                started = True
-                async for outputs in arrivals:
-                    await send_chunks(self._exchange.chunks(outputs), more=True)
-        except Exception as error:
-            if not started:
-                raise
-            await send_chunks(self._exchange.closing_chunks(as_api_error(error)), more=False)
-            if not isinstance(error, ApiError):
-                raise
-        else:
-            await send_chunks(self._exchange.closing_chunks(None), more=False)
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

@@ -6,7 +6,6 @@ from hybridserve.errors import ContextLengthError, EngineDeadError
 
 _MAX_MESSAGE_LENGTH = 1000  # a message can quote the value that it refuses
 _STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {
-    ContextLengthError: (400, "context_length_exceeded"),  # agents look for this code, and shorten the chat
     EngineDeadError: (503, "engine_stopped"),
     ValueError: (400, None),
 }
@@ -30,8 +29,19 @@ class ApiError(Exception):
         self.status, self.param, self.code, self.headers = status, param, code, headers
 
 
+class PromptTooLong(ApiError):
+    """A `ContextLengthError` for a client. Agents look for its code or its opening, and shorten the chat."""
+
+    def __init__(self, error: ContextLengthError) -> None:
+        message = f"This model's maximum context length is {error.limit} tokens. {error}"
+        super().__init__(400, message, code="context_length_exceeded")
+        self.length, self.limit = error.length, error.limit
+
+
 def refusal(error: Exception) -> ApiError:
     """Returns the answer to a request that `error` kept from running."""
+    if isinstance(error, ContextLengthError):
+        return PromptTooLong(error)
     for kind, (status, code) in _STATUS_AND_CODE.items():
         if isinstance(error, kind):
             return ApiError(status, str(error), code=code)

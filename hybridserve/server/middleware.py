@@ -21,6 +21,7 @@ _JSON = re.compile(r"application/([\w.-]+\+)?json\s*(;.*)?", re.IGNORECASE)
 class Middleware:
     """Checks a request, reads its body into `scope["upload"]`, and cancels its route if the client leaves.
 
+    `scope["key"]` gets the digest of its API key.
     It is plain ASGI, since Starlette's middleware class would put a queue in the way of every token.
     """
 
@@ -45,8 +46,7 @@ class Middleware:
         headers = Headers(scope=scope)
         with self._uploads.opened() as upload:
             try:
-                if self._keys and scope["path"] != "/health":
-                    self._keys.require(headers)
+                key = self._keys.require(headers) if self._keys and scope["path"] != "/health" else b""
                 if not self._keys and "origin" in headers and _came_by_loopback(scope):
                     _refuse_rebinding(headers, self._host)
                 if not await self._uploads.read(upload, headers, receive):
@@ -56,7 +56,7 @@ class Middleware:
             except ApiError as error:
                 await self._error_response(scope["path"], error)(scope, receive, counted)
             else:
-                await self._serve_while_connected({**scope, "upload": upload}, receive, counted)
+                await self._serve_while_connected({**scope, "upload": upload, "key": key}, receive, counted)
 
     async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs the route, and cancels it if the client disconnects, which aborts its request."""
@@ -94,16 +94,17 @@ class Keys:
         return len(self._digests)
 
     def require(self, headers: Headers) -> bytes:
-        """Returns the digest of the request's key."""
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip().encode("latin-1"))
-        matches = [hmac.compare_digest(given, known) for known in self._digests]  # all, in constant time
-        if scheme.lower() != "bearer" or not any(matches):
-            message = 'This server needs a valid API key, sent as "Authorization: Bearer KEY".'
-            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        return given
+        """Returns the digest of the request's key. Anthropic's clients can send two, and one may be stale."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+            given = _digest(key.strip().encode("latin-1"))
+            matches = [hmac.compare_digest(given, known) for known in self._digests]  # all, in constant time
+            if any(matches):
+                return given
+        message = 'This server needs a valid API key, as "Authorization: Bearer KEY" or "x-api-key: KEY".'
+        raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
-    def salt(self, headers: Headers, cache_salt: str | None) -> str | None:
+    def salt(self, key: bytes, cache_salt: str | None) -> str | None:
         """Returns the salt to cache a request under, which differs between keys.
 
         On a shared prefix, `cached_tokens` would reveal another key's prompt. The names of stored prefixes
@@ -111,7 +112,7 @@ class Keys:
         """
         if len(self) < 2 or cache_salt == "":  # the engine refuses an empty one
             return cache_salt
-        return hmac.digest(self.require(headers), json.dumps(cache_salt).encode(), "sha256").hex()
+        return hmac.digest(key, json.dumps(cache_salt).encode(), "sha256").hex()
 
 
 def _digest(key: bytes) -> bytes:

@@ -21,7 +21,7 @@ from hybridserve.errors import about_prompt
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
 from hybridserve.server.errors import ApiError
-from hybridserve.server.protocol import Body, Exchange, Json, Outputs, to_json
+from hybridserve.server.protocol import Body, Caller, Exchange, Json, Outputs, to_json
 from hybridserve.text.detokenizer import TokenPieces
 from hybridserve.text.events import CallArguments, CallStart, Finish, ReasoningDelta, ReplyEvent, TextDelta
 from hybridserve.text.grammars.builder import may_constrain
@@ -325,16 +325,16 @@ class ChatExchange(OpenAIExchange):
     body_type, renderer_type = ChatBody, _ChatRenderer
     body: ChatBody
 
-    def __init__(self, body: ChatBody, model: str, template_defaults: dict[str, Any]) -> None:
+    def __init__(self, body: ChatBody, caller: Caller) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true.")
         max_tokens = body.max_completion_tokens or body.max_tokens
         params = body.sampling(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
-        super().__init__(body, model, params, num_prompts=1)
-        self._template_kwargs = body.template_kwargs(template_defaults)
+        super().__init__(body, caller.model, params, num_prompts=1)
+        self.messages, self._template_kwargs = body.messages, body.template_kwargs(caller.template_defaults)
 
     def _request(self, processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
-        chat, tools, variables = self.body.messages, self.body.tools, self._template_kwargs
+        chat, tools, variables = self.messages, self.body.tools, self._template_kwargs
         return processor.from_chat(self._id, chat, params, tools, variables, self.cache_salt, clamp=True)
 
     def _prompt_fields(self) -> Json:
@@ -414,14 +414,15 @@ class CompletionExchange(OpenAIExchange):
     body_type, renderer_type = CompletionBody, _CompletionRenderer
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, model: str, template_defaults: dict[str, Any]) -> None:
+    def __init__(self, body: CompletionBody, caller: Caller) -> None:
         self._prompts = _prompt_list(body.prompt)
         # The engine always samples a token, which a request that only scores its prompt never sees.
         self._only_echoes = body.echo and body.max_tokens == 0
         fields: dict[str, Any] = {"max_tokens": 1 if self._only_echoes else body.max_tokens}
         if body.echo and body.logprobs is not None:
             fields["prompt_logprobs"] = body.logprobs
-        super().__init__(body, model, body.sampling(logprobs=body.logprobs, **fields), len(self._prompts))
+        params = body.sampling(logprobs=body.logprobs, **fields)
+        super().__init__(body, caller.model, params, len(self._prompts))
 
     def _request(self, processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
         given = self._prompts[prompt]

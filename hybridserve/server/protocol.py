@@ -4,10 +4,12 @@ To add a protocol, write a module with one of each, and list its exchange in `ap
 """
 
 import abc
+import dataclasses
 import difflib
 import functools
 import json
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import pydantic
@@ -17,7 +19,8 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
-from hybridserve.text.chat import image_parts
+from hybridserve.text.events import ReplyEvent
+from hybridserve.text.grammars.builder import may_constrain
 from hybridserve.text.input_processor import InputProcessor
 from hybridserve.utils.console import log
 
@@ -38,11 +41,6 @@ class Body(pydantic.BaseModel):
     """Further accepted fields, which are passed to `SamplingParams` and checked there."""
 
     model: str | None = None
-
-    @functools.cached_property
-    def images(self) -> list[dict[str, Any]]:
-        """The parts of its messages that hold an image."""
-        return list(image_parts(getattr(self, "messages", None) or ()))
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
@@ -77,6 +75,17 @@ def _warn_of(name: str) -> None:
     log.warning(f"Requests have a field {name!r}, which is unknown here and ignored.")
 
 
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    """What the server knows of a call, apart from its body."""
+
+    model: str
+    """The served name that it asked for."""
+    template_defaults: Json = dataclasses.field(default_factory=dict)
+    key: bytes = b""
+    """The digest of its API key. It is empty if the server has no keys."""
+
+
 class Exchange(abc.ABC):
     """One call of a route that generates. It makes the engine's requests, and renders their replies' events.
 
@@ -89,11 +98,15 @@ class Exchange(abc.ABC):
     num_prompts: int
     streams: bool
     cache_salt: str | None
+    messages: Sequence[Any] = ()
+    """Its chat, in OpenAI's form."""
+    images: Sequence[Json] = ()
+    """The parts of `messages` that hold an image. The app finds them, and fetches them in place."""
     constrained: bool
     """Whether it may have a grammar or a thinking budget, which can be slow to build."""
 
     @abc.abstractmethod
-    def __init__(self, body: Any, model: str, template_defaults: dict[str, Any]) -> None: ...
+    def __init__(self, body: Any, caller: Caller) -> None: ...
 
     @abc.abstractmethod
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
@@ -102,6 +115,18 @@ class Exchange(abc.ABC):
     @abc.abstractmethod
     def whole(self, outputs: Outputs) -> Json:
         """Returns the reply to a call that does not stream."""
+
+    def opening_chunks(self) -> Iterable[str]:
+        """Returns the server-sent events that start the stream, before there is any output."""
+        return ()
+
+    def keep_alive(self) -> str:
+        """Returns what a silent stream sends, so that its client and any proxy go on waiting."""
+        return ": keep-alive\n\n"
+
+    def streams_refusal(self, error: ApiError) -> bool:
+        """Whether a stream that is refused so still gets status 200, and the error as its closing chunks."""
+        return False
 
     @abc.abstractmethod
     def chunks(self, outputs: Outputs) -> Iterable[str]:
@@ -114,3 +139,44 @@ class Exchange(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def error_body(error: ApiError) -> Json: ...
+
+
+class ConversationExchange(Exchange):
+    """A call for one reply to one chat. Its protocol translates the body, and renders the reply's events."""
+
+    num_prompts = 1
+    output: RequestOutput
+    """The newest output that `events` has read."""
+
+    def __init__(
+        self, messages: list[Any], tools: list[Any] | None, params: SamplingParams, template_kwargs: Json
+    ) -> None:
+        self.messages, self.tools, self.params, self.template_kwargs = (
+            messages,
+            tools,
+            params,
+            template_kwargs,
+        )
+        self.constrained = may_constrain(params, tools)
+
+    def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
+        variables, salt = self.template_kwargs, self.cache_salt
+        self.request = processor.from_chat(
+            uuid.uuid4().hex, self.messages, params[0], self.tools, variables, salt, clamp=True
+        )
+        self._reader = processor.reader(self.request)
+        return [self.request]
+
+    def count_tokens(self, processor: InputProcessor) -> int:
+        """Counts the prompt's tokens, on a worker thread."""
+        return len(processor.chat_tokens(self.messages, self.tools, self.template_kwargs))
+
+    def events(self, outputs: Outputs) -> list[ReplyEvent]:
+        """Returns the reply's events since the last call."""
+        self.output = outputs[0]
+        return self._reader.events(self.output.outputs[0])
+
+
+def named_event(data: Json) -> str:
+    """Returns a server-sent event that is named after its data's type."""
+    return f"event: {data['type']}\ndata: {to_json(data)}\n\n"

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
 
 from hybridserve.async_llm import AsyncLLM, OutputStream, engine_of
 from hybridserve.engine.request import Request
@@ -14,9 +15,13 @@ from hybridserve.server.fetching import fetch_into
 from hybridserve.server.lanes import Kind, Lanes
 from hybridserve.server.limits import RequestQueue, read_json
 from hybridserve.server.metrics import Metrics
+from hybridserve.server.middleware import Keys
 from hybridserve.server.options import ServerOptions
-from hybridserve.server.protocol import Body, Exchange, Outputs
+from hybridserve.server.protocol import Body, Exchange, Json, Outputs
 from hybridserve.server.uploads import Upload, Uploads
+from hybridserve.text.chat import image_parts
+
+type RunningRequests = contextlib.AbstractAsyncContextManager[AsyncIterator[Outputs]]
 
 _REPLY_BYTES = 256
 """Preparing one more reply takes about as long as tokenising so many bytes."""
@@ -32,6 +37,7 @@ class Service:
         self.input_processor, engine = self._engine.input_processor, self._engine.thread.engine
         max_running = engine.executor.sizes.buckets.max_rows * len(engine.schedulers)
         self.queue = RequestQueue(max_running + options.max_queued_requests)
+        self.keys = Keys(options.keys)
         self.uploads = Uploads(options)
         self.metrics = Metrics(engine, self.queue, self.uploads)
         self._streams: set[OutputStream] = set()
@@ -62,24 +68,34 @@ class Service:
 
         def work() -> Result:
             body = kind.parse(read_json(upload.data, self.options))
-            if (count := len(body.images)) > self.options.max_images:
-                limit = f"the limit is {self.options.max_images:,} (--max-images)"
-                raise ApiError(400, f"The chat has {count:,} images, and {limit}.", param="messages")
-            if count:  # before any is fetched
-                self.input_processor.require_images()
             return build(body, self.model_name(body.model))
 
         with self.queue.holding(1):  # until the body says how many
             return await self._run_in_lane(work, "text", len(upload.data))
 
+    def images_in(self, messages: Sequence[Any]) -> list[Json]:
+        """Returns the parts of a chat that hold an image. Call it in `read`, so before any is fetched."""
+        images = list(image_parts(messages))
+        if len(images) > self.options.max_images:
+            limit = f"the limit is {self.options.max_images:,} (--max-images)"
+            raise ApiError(400, f"The chat has {len(images):,} images, and {limit}.", param="messages")
+        if images:
+            self.input_processor.require_images()
+        return images
+
     async def prepare[Result](
-        self, body: Body, upload: Upload, work: Callable[[], Result], kind: Kind = "text", replies: int = 1
+        self,
+        images: Sequence[Json],
+        upload: Upload,
+        work: Callable[[], Result],
+        kind: Kind = "text",
+        replies: int = 1,
     ) -> Result:
-        """Fetches the body's images, and then runs `work`, which makes its prompts, on a worker thread."""
-        if body.images:
-            await fetch_into(body.images, self.options)
+        """Fetches the images, and then runs `work`, which makes the prompts, on a worker thread."""
+        if images:
+            await fetch_into(images, self.options)
         size = len(upload.data) + replies * _REPLY_BYTES
-        result = await self._run_in_lane(work, "images" if body.images else kind, size)
+        result = await self._run_in_lane(work, "images" if images else kind, size)
         upload.release()
         return result
 
@@ -92,7 +108,7 @@ class Service:
             params = [self._engine.seeded(exchange.params) for _ in range(exchange.num_prompts)]
             make_requests = functools.partial(exchange.requests, self.input_processor, params)
             kind: Kind = "grammar" if exchange.constrained else "text"
-            requests = await self.prepare(exchange.body, upload, make_requests, kind, replies)
+            requests = await self.prepare(exchange.images, upload, make_requests, kind, replies)
             _check_prompt_logprobs(requests)
             self.require_alive()
             on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())

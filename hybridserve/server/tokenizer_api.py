@@ -23,11 +23,9 @@ class TokenizeBody(TemplatedBody):
         elif self.add_special_tokens:
             raise ValueError("add_special_tokens is for a prompt; a chat's template adds its own.")
         else:
-            variables = self.template_kwargs(template_defaults)
-            chat = processor.chat(self.messages, self.tools, variables)
-            tokens = processor.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens
+            tokens = processor.chat_tokens(self.messages, self.tools, self.template_kwargs(template_defaults))
         strs = list(map(processor.require_backend().id_to_token, tokens)) if self.return_token_strs else None
-        context = processor.limits.context
+        context = processor.limits.longest
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": strs}
 
 

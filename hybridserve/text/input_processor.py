@@ -43,6 +43,11 @@ class TokenLimits:
     pool: int
     """The most tokens that the page pool can hold for one request."""
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt and its reply that can really be served."""
+        return min(self.context, self.pool)
+
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the sampling values of generation_config.json, with neutral ones for those that it omits."""
@@ -93,7 +98,7 @@ class InputProcessor:
         """Replaces each image's placeholder by one for each of its tokens, and shifts the hints to match."""
         if not images:
             return ExpandedPrompt(tokens, (), hints)
-        return self.require_images().expand(tokens, list(images), hints, self.limits.context)
+        return self.require_images().expand(tokens, list(images), hints, self.limits.longest)
 
     @functools.cached_property
     def tokenizer_for_users(self) -> Any | None:
@@ -106,7 +111,7 @@ class InputProcessor:
 
     @functools.cached_property
     def _length_guard(self) -> LengthGuard:
-        return LengthGuard(self.require_backend(), self.limits.context)
+        return LengthGuard(self.require_backend(), self.limits.longest)
 
     def from_prompt(
         self, request_id: str, prompt: Prompt, params: SamplingParams, *, clamp: bool = False
@@ -143,7 +148,7 @@ class InputProcessor:
     ) -> Request:
         """Builds the request for a chat. `clamp` is as in `from_prompt`."""
         chat = self.chat(messages, tools, template_kwargs)
-        fits = chat.length < self.limits.context  # finding snapshot hints renders it several times more
+        fits = chat.length < self.limits.longest  # finding snapshot hints renders it several times more
         text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
         expanded = self.expand(tokens, chat.images, hints)
         request = self._request(request_id, text, expanded, params, salt, clamp)
@@ -169,6 +174,11 @@ class InputProcessor:
         """Renders and tokenises a chat, unless it is far over the context."""
         require_template(self.tokenizer)
         return Chat(self.tokenizer, messages, tools, template_kwargs, self._length_guard)
+
+    def chat_tokens(self, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None) -> list[int]:
+        """Returns the tokens of a chat's prompt, with those of its images."""
+        chat = self.chat(messages, tools, template_kwargs)
+        return self.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Tokenises a text, unless it is far over the context."""
@@ -287,20 +297,21 @@ class InputProcessor:
         )
 
     def _require_room(self, prompt_length: int) -> None:
-        if prompt_length >= self.limits.context:
-            raise ContextLengthError(
-                f"The prompt has {prompt_length:,} tokens, "
-                f"which leaves no room for a reply in a context of {self.limits.context:,}."
-            )
+        if prompt_length < (longest := self.limits.longest):
+            return
+        room = f"a context of {longest:,}"
+        if longest < self.limits.context:
+            room += ", which is all that the cache's pool holds; kv_cache_memory_bytes sets that"
+        message = f"The prompt has {prompt_length:,} tokens, which leaves no room for a reply in {room}."
+        raise ContextLengthError(message, prompt_length, longest)
 
     def _max_length(self, prompt_length: int, max_tokens: int | None, clamp: bool) -> int:
         """Returns the most tokens that the prompt and its reply may have together."""
         context, pool = self.limits.context, self.limits.pool
         self._require_room(prompt_length)
-        fitting = max(pool, prompt_length + 1)
-        wanted = fitting if max_tokens is None else prompt_length + int(max_tokens)
+        wanted = pool if max_tokens is None else prompt_length + int(max_tokens)
         if clamp:
-            wanted = min(wanted, fitting)
+            wanted = min(wanted, pool)
         if (length := min(wanted, context)) > pool:
             raise ValueError(
                 f"The prompt and its reply can reach {length:,} tokens, but the cache's pool holds {pool:,}; "

@@ -44,7 +44,9 @@ class LengthGuard:
             if count > self._max_tokens:
                 raise ContextLengthError(
                     f"The prompt has over {self._max_tokens:,} tokens, "
-                    f"which leaves no room for a reply in a context of {self._context:,}."
+                    f"which leaves no room for a reply in a context of {self._context:,}.",
+                    count,
+                    self._context,
                 )
             bytes_left -= _size(text[start : start + characters])
             start += characters

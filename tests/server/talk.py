@@ -31,7 +31,7 @@ def cached(url, key, route=COMPLETIONS, **fields):
 def events(text):
     *lines, last, nothing = text.split("\n\n")
     assert (last, nothing) == ("data: [DONE]", "")
-    return [json.loads(line.removeprefix("data: ")) for line in lines]
+    return [json.loads(line.removeprefix("data: ")) for line in lines if not line.startswith(":")]
 
 
 def joined_stream(url, route, body):

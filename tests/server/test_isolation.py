@@ -53,7 +53,8 @@ def test_a_stored_prefix_hits_for_a_lone_key_and_otherwise_only_for_the_key_that
 
 def test_the_salt_under_which_a_keys_prefixes_are_stored_never_changes():
     """The value is openssl's: an HMAC of the request's salt, in JSON, under the SHA-256 of the key."""
-    salt = Keys(["alice", "bob"]).salt(Headers({"Authorization": "Bearer alice"}), "a")
+    keys = Keys(["alice", "bob"])
+    salt = keys.salt(keys.require(Headers({"Authorization": "Bearer alice"})), "a")
     assert salt == "5ce8a0cd480e90a220c53ea4f2464b2f6559cdf10bd80a7d484c8f36e59df364"
 
 

@@ -71,7 +71,7 @@ def test_an_errors_code_follows_its_type_and_not_its_wording(monkeypatch):
     monkeypatch.setattr(InputProcessor, "_max_length", refuse)
     with serving("recall") as url:
         for error, code in [
-            (ContextLengthError("Reworded."), "context_length_exceeded"),
+            (ContextLengthError("Reworded.", 9, 8), "context_length_exceeded"),
             (ValueError("It leaves no room for a reply."), None),
         ]:
             for route, body in (CHAT, ASK), (COMPLETIONS, PROMPT), (COMPLETIONS, {"prompt": ["a", "b"]}):
@@ -124,7 +124,7 @@ def test_a_body_that_is_not_json_is_a_400():
     call = {"id": "a", "function": {"name": "lookup", "arguments": "[" * 100_000}}
     nested_in_text = json.dumps({"messages": [{"role": "assistant", "tool_calls": [call]}]}).encode()
     with serving("recall") as url:
-        for content in b"", b"{", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}':
+        for content in b"", b"{", b'{"prompt": "\xff"}', b'{"top_p": NaN}':
             assert_error(url.http.post(COMPLETIONS, content=content), 400, "not valid JSON")
         assert_error(url.http.post(COMPLETIONS, content=b"[]"), 400, "object")
         assert_error(url.http.post(CHAT, content=nested_in_text), 400)

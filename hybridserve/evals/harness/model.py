@@ -51,7 +51,7 @@ class HarnessModel(TemplateLM):
         if self.tokenizer is None:
             raise ValueError("This checkpoint has no tokenizer, which lm-eval needs.")
         limits = self.llm._input_processor.limits
-        self.max_length = min(limits.context, limits.pool, options.get("max_model_len") or limits.context)
+        self.max_length = min(limits.longest, options.get("max_model_len") or limits.context)
         self.generated_tokens: Counter[tuple[str, int]] = Counter()
         self.finish_reasons: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
         """This and `generated_tokens` are keyed by task and document."""

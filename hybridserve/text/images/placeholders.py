@@ -80,7 +80,9 @@ class ImageInputs:
             if (total := total + image.tokens) >= context:
                 raise ContextLengthError(
                     f"The prompt's images take at least {total:,} tokens, which leaves no room for a reply "
-                    f"in a context of {context:,}; send fewer or smaller ones, or lower max_image_tokens."
+                    f"in a context of {context:,}; send fewer or smaller ones, or lower max_image_tokens.",
+                    total,
+                    context,
                 )
             if image.tokens > self.max_tokens:
                 raise ValueError(

@@ -33,7 +33,7 @@ def audit(model: str, options: EngineOptions, only: Collection[Kind] = ()) -> Re
 
     def make_cases(engine: Engine, input_processor: InputProcessor) -> list[Case]:
         sizes, limits = engine.executor.sizes, input_processor.limits
-        room = min(limits.context, limits.pool)
+        room = limits.longest
         boundaries = Boundaries(options.window, sizes.page_size, sizes.buckets.max_tokens, room)
         # A CPU compiles each batch size when it first meets it.
         burst_size = 8 if engine.executor.device.platform == "cpu" else 40

@@ -9,7 +9,7 @@ from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError, refusal
 from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
-from hybridserve.server.protocol import Exchange
+from hybridserve.server.protocol import Caller, Exchange
 from hybridserve.text.images.placeholders import images_in
 from hybridserve.text.input_processor import InputProcessor
 from hybridserve.tools.batch.entries import CHAT_URL, PROMPT_FIELDS, InputRow
@@ -76,7 +76,7 @@ class CallRow:
         fields = self.entry.fields
         kind: type[Exchange] = ChatExchange if fields["url"] == CHAT_URL else CompletionExchange
         body = kind.body_type.parse(fields["body"])
-        exchange = kind(body, body.model or self._model, {})
+        exchange = kind(body, Caller(body.model or self._model))
         if exchange.streams:
             raise ApiError(400, "A batch's replies cannot be streamed.", param="stream")
         self._exchange, params = exchange, exchange.params
