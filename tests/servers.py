@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 
 import httpx
@@ -63,3 +64,30 @@ def serving(name, **options):
     llm = engine(name, front=AsyncLLM, **options)
     with running(llm, **{"served_model_name": MODEL} | server_options) as root, connected(root, llm) as url:
         yield url
+
+
+class Brake:
+    """Lets the engine take only so many steps. Requests still arrive and are aborted."""
+
+    def __init__(self, llm, steps):
+        self.steps, self.error, self._step = steps, None, llm._engine.step
+        llm._engine.step = self
+
+    def __call__(self):
+        if self.error:
+            error, self.error = self.error, None
+            raise error
+        if self.steps <= 0:
+            time.sleep(0.01)
+            return []
+        self.steps -= 1
+        return self._step()
+
+
+@contextlib.contextmanager
+def braked(llm, steps):
+    brake = Brake(llm, steps)
+    try:
+        yield brake
+    finally:
+        brake.steps = math.inf

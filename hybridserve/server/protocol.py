@@ -117,7 +117,7 @@ class Exchange(abc.ABC):
         """Returns the reply to a call that does not stream."""
 
     def opening_chunks(self) -> Iterable[str]:
-        """Returns the server-sent events that start the stream, before there is any output."""
+        """Returns the server-sent events that start the stream. `requests` may not have run yet."""
         return ()
 
     def keep_alive(self) -> str:

@@ -19,7 +19,7 @@ from hybridserve.text.input_processor import InputProcessor
 from tests.engines import on_worker_of, used_engine
 from tests.server.talk import ASK, CHAT, COMPLETIONS, LOOK_UP, PROMPT, answer, assert_error
 from tests.server.test_lifecycle import braked, outcome, sent
-from tests.servers import serving, wait_until
+from tests.servers import braked, serving, wait_until
 
 pytestmark = on_worker_of("recall")
 SHORT = PROMPT | {"max_tokens": 1}

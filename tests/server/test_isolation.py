@@ -91,3 +91,17 @@ def test_a_page_whose_name_resolves_to_an_open_local_server_is_a_403():
     close_all()
     with serving("recall", api_key="alice") as url:
         assert status("ui.example", "https://ui.example", Authorization="Bearer alice") == 200
+
+
+def test_a_key_in_anthropics_header_is_the_same_key():
+    def post(**headers):
+        return url.http.post(CHAT, json=ASK | {"max_tokens": 1}, headers=headers)
+
+    def hits(**headers):
+        return post(**headers).json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with serving("recall", api_key=["alice", "bob"]) as url:
+        assert cached(url, "alice", CHAT) == 0 < hits(**{"x-api-key": "alice"})
+        assert hits(**{"x-api-key": "bob", "Authorization": "Bearer stale"}) == 0
+        assert_error(post(**{"x-api-key": "carol"}), 401, "x-api-key")
+        assert_error(post(**{"x-api-key": ""}), 401)

@@ -6,7 +6,6 @@ import http.client
 import json
 import math
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,37 +16,10 @@ from hybridserve.server.options import ServerOptions
 from tests.engines import MAX_REQUESTS, engine, on_worker_of
 from tests.recorded import greedy
 from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, events, joined_stream
-from tests.servers import MODEL, connected, serving, wait_until
+from tests.servers import MODEL, braked, connected, serving, wait_until
 
 pytestmark = on_worker_of("recall")
 LONG = PROMPT | {"max_tokens": 900, "ignore_eos": True}
-
-
-class Brake:
-    """Lets the engine take only so many steps. Requests still arrive and are aborted."""
-
-    def __init__(self, llm, steps):
-        self.steps, self.error, self._step = steps, None, llm._engine.step
-        llm._engine.step = self
-
-    def __call__(self):
-        if self.error:
-            error, self.error = self.error, None
-            raise error
-        if self.steps <= 0:
-            time.sleep(0.01)
-            return []
-        self.steps -= 1
-        return self._step()
-
-
-@contextlib.contextmanager
-def braked(llm, steps):
-    brake = Brake(llm, steps)
-    try:
-        yield brake
-    finally:
-        brake.steps = math.inf
 
 
 def sent(url, route, body):

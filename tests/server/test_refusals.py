@@ -8,7 +8,9 @@ import pytest
 from hybridserve import SamplingParams
 from hybridserve.errors import ContextLengthError
 from hybridserve.server.errors import ApiError
+from hybridserve.server.limits import read_json
 from hybridserve.server.openai_api import ChatBody, CompletionBody
+from hybridserve.server.options import ServerOptions
 from hybridserve.text.input_processor import InputProcessor
 from tests.engines import on_worker_of
 from tests.server.talk import ASK, CHAT, COMPLETIONS, LOOK_UP, PROMPT, answer, assert_error
@@ -178,3 +180,13 @@ def test_a_key_guards_every_route_but_health():
             assert_error(url.http.get("/v1/models", headers={b"Authorization": wrong}), 401)
         for key in "first", "second":
             assert url.client.with_options(api_key=key).models.list().data
+
+
+def test_half_a_character_in_a_body_becomes_the_replacement_character():
+    """The right values are those of JavaScript's `toWellFormed`."""
+    for written, text in [
+        (r"cut \ud83d", "cut \ufffd"),
+        (r"\uDE00\uD83D\uDE00\ud83d\ud83d", "\ufffd\U0001f600\ufffd\ufffd"),
+        (r"\\ud83d \\\ud83d \ud7ff", "\\ud83d \\\ufffd \ud7ff"),
+    ]:
+        assert read_json(f'{{"prompt": "{written}"}}'.encode(), ServerOptions()) == {"prompt": text}
