@@ -149,20 +149,22 @@ class ConversationExchange(Exchange):
     """The newest output that `events` has read."""
 
     def __init__(
-        self, messages: list[Any], tools: list[Any] | None, params: SamplingParams, template_kwargs: Json
+        self,
+        messages: list[Any],
+        tools: list[Any] | None,
+        params: SamplingParams,
+        template_kwargs: Json,
+        callable_tools: list[Any] | None = None,
     ) -> None:
-        self.messages, self.tools, self.params, self.template_kwargs = (
-            messages,
-            tools,
-            params,
-            template_kwargs,
-        )
-        self.constrained = may_constrain(params, tools)
+        """The template lists `tools`. Give `callable_tools` too if the messages add or remove some."""
+        self.messages, self.params, self.template_kwargs = messages, params, template_kwargs
+        self.tools, self._callable_tools = tools, tools if callable_tools is None else callable_tools
+        self.constrained = may_constrain(params, self._callable_tools)
 
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
-        variables, salt = self.template_kwargs, self.cache_salt
+        given = self.messages, params[0], self.tools, self.template_kwargs, self.cache_salt
         self.request = processor.from_chat(
-            uuid.uuid4().hex, self.messages, params[0], self.tools, variables, salt, clamp=True
+            uuid.uuid4().hex, *given, clamp=True, callable_tools=self._callable_tools
         )
         self._reader = processor.reader(self.request)
         return [self.request]

@@ -145,14 +145,18 @@ class InputProcessor:
         salt: str | None = None,
         *,
         clamp: bool = False,
+        callable_tools: Any = None,
     ) -> Request:
-        """Builds the request for a chat. `clamp` is as in `from_prompt`."""
+        """Builds the request for a chat. `clamp` is as in `from_prompt`.
+
+        The template lists `tools`. Where messages add or remove some, the reply may call `callable_tools`.
+        """
         chat = self.chat(messages, tools, template_kwargs)
         fits = chat.length < self.limits.longest  # finding snapshot hints renders it several times more
         text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
         expanded = self.expand(tokens, chat.images, hints)
         request = self._request(request_id, text, expanded, params, salt, clamp)
-        shape = self._reply_shape(text, tools, request.params)
+        shape = self._reply_shape(text, tools if callable_tools is None else callable_tools, request.params)
         return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
 
     def with_priority(self, request: Request, priority: Any) -> Request:
