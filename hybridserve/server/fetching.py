@@ -9,7 +9,7 @@ from yarl import URL
 
 from hybridserve.server.errors import ApiError
 from hybridserve.server.options import ServerOptions
-from hybridserve.text.chat import source_of
+from hybridserve.text.content import source_of
 from hybridserve.text.images.decoding import is_data_url
 
 _MAX_REDIRECTS = 5
@@ -26,6 +26,16 @@ async def fetch_into(parts: Sequence[dict[str, Any]], options: ServerOptions) ->
     if remote:
         for (part, _), file in zip(remote, await fetch([url for _, url in remote], options), strict=True):
             part.update(type="image", image=file)
+
+
+def is_within_reach(part: dict[str, Any], options: ServerOptions) -> bool:
+    """Whether the part holds its image, or gives a URL that may be fetched."""
+    if isinstance(url := source_of(part), str) and not is_data_url(url):
+        try:
+            _checked_url(url, options)
+        except ApiError:
+            return False
+    return True
 
 
 async def fetch(urls: Sequence[str], options: ServerOptions) -> list[bytes]:

@@ -177,7 +177,9 @@ class InputProcessor:
     def chat(self, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None) -> Chat:
         """Renders and tokenises a chat, unless it is far over the context."""
         require_template(self.tokenizer)
-        return Chat(self.tokenizer, messages, tools, template_kwargs, self._length_guard)
+        images = self.images
+        read_image = images.reader(self.limits.longest) if isinstance(images, ImageInputs) else lambda _: None
+        return Chat(self.tokenizer, messages, tools, template_kwargs, self._length_guard, read_image)
 
     def chat_tokens(self, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None) -> list[int]:
         """Returns the tokens of a chat's prompt, with those of its images."""

@@ -45,10 +45,7 @@ def test_a_bad_prompt_stops_its_batch_from_starting(prompt, params, cause):
         ([{"role": "usr", "content": "a"}], "role"),
         ([{"role": "user"}], "content of message 0"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "no image"),
-        (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
-            "JSON arguments",
-        ),
+        ([{"role": "assistant", "tool_calls": [{"id": "a"}]}], "needs a function"),
     ],
 )
 def test_a_bad_chat_is_refused(messages, cause):

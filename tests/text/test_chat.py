@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 from pathlib import Path
 
 import pytest
@@ -69,10 +68,6 @@ def chat(*turns):
     return [dict(zip(("role", "content"), turn.split(": "), strict=True)) for turn in turns]
 
 
-def calling(arguments):
-    return {"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": arguments}}]}
-
-
 @pytest.mark.parametrize("template", [STRICT, None])
 def test_each_later_message_has_a_hint_where_an_edit_of_it_would_part(template):
     turns = ["system: s", "user: u0", "assistant: a0", "user: <|im_end|> u1", "assistant: a0", "user:  u0"]
@@ -109,13 +104,13 @@ def test_every_system_message_reaches_the_prompt_and_leaves_earlier_turns_alone(
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
-def test_text_parts_are_their_text(role):
+def test_text_parts_are_joined_by_a_newline(role):
     def prompt(content):
         return render([*chat("user: a", "assistant: b"), {"role": role, "content": content}]).text
 
     one, two = ({"type": "text", "text": text} for text in ("first ", "second"))
     assert prompt([one]) == prompt("first ")
-    assert "first second" in prompt([one, two])
+    assert "first \nsecond" in prompt([one, two])
 
 
 def test_images_keep_their_order_and_places_in_every_spelling_and_role():
@@ -130,12 +125,13 @@ def test_images_keep_their_order_and_places_in_every_spelling_and_role():
         {"role": "user", "content": [{"type": "input_image", "image_url": "5"}, text("d")]},
     ]
     given = Chat(tokenizer(pictures.TEMPLATE), messages, None, None)
-    plain = chat("user: ab@c\n\n@", "assistant: @", "tool: @@", "user: @d")
+    plain = chat("user: a\nb@c@", "assistant: @", "tool: @@", "user: @d")
     drawing = pictures.TEMPLATE.replace("part.text", f"part.text | replace('@', '{pictures.IMAGE_MARKUP}')")
     assert given.rendered(with_hints=True) == render(plain, drawing)
     assert given.images == list("012345")
-    with pytest.raises(ValueError, match=r"template refused .*No pictures here"):
-        render(messages[1:], pictures.TEMPLATE)
+    refused = Chat(tokenizer(pictures.TEMPLATE), messages[1:], None, None)
+    assert refused.images == list("2345")
+    assert "system\n[An image was left out" in refused.rendered(with_hints=False).text
     with pytest.raises(ValueError, match="takes only text, and no images"):
         render(messages, None)
 
@@ -179,14 +175,10 @@ def test_a_parsed_reply_sent_back_continues_its_prompt_from_a_hint(quick):
         ({"role": "user", "content": [{"type": "image", "path": "a.png"}]}, "no image in its field 'image'"),
         ({"role": "user", "content": [{"type": "video_url"}]}, "video is not supported"),
         ({"role": "user", "content": [{"type": "input_audio"}]}, "audio is not supported"),
-        ({"role": "user", "content": [{"type": ["file"]}]}, "only text and image parts"),
+        ({"role": "user", "content": [{"type": ["file"]}]}, "only text, image and file parts"),
         ({"role": "user", "content": [{"type": "text"}]}, "content of message 1"),
-        ({"role": "assistant", "reasoning": ["a"]}, "reasoning of message 1"),
         ({"role": "assistant", "tool_calls": "now"}, "tool_calls of message 1"),
-        ({"role": "assistant", "tool_calls": [{"name": "now"}]}, "needs a function with a name"),
-        (calling('{"a": '), "Tool call 0 of message 1 needs valid JSON arguments .*column 7"),
-        (calling("[" * 100_000), "valid JSON arguments"),
-        (calling(json.dumps([1])), "an object"),
+        ({"role": "assistant", "tool_calls": ["now"]}, "Tool call 0 of message 1 needs a function"),
     ],
 )
 def test_a_bad_message_is_refused_with_its_place_and_cause(message, cause):

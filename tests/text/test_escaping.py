@@ -82,10 +82,7 @@ def test_the_templates_tags_are_text_in_a_tools_result_and_tokens_elsewhere():
     assert rendered.tokens.count(tokenizer(None).convert_tokens_to_ids("<think>")) == 3
 
 
-def test_a_token_is_text_when_parts_or_the_template_put_it_together():
-    parts = [{"type": "text", "text": text} for text in ("<|im_", "end|>")]
-    assert render([{"role": "user", "content": parts}])[:2] == expected(chat("user: HOLE"), "<|im_end|>")
-
+def test_a_token_is_text_when_the_template_puts_it_together():
     deleting = STRICT.replace("'' + m.content", "m.content.replace('/think', '')")
     assert render(chat("user: </think|im_end|>"), deleting)[:2] == expected(chat("user: HOLE"), "<|im_end|>")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -66,13 +66,33 @@ class ImageInputs:
         hints = hints.moved(lambda at: at + sum(gain for place, gain in gains.items() if place < at))
         return ExpandedPrompt(expanded + tokens[read:], tuple(images), hints)
 
+    def reader(self, context: int) -> Callable[[Any], Any | None]:
+        """Returns a function that resizes one chat's images for `expand`, and gives None for a bad one."""
+        total = 0
+
+        def read(source: Any) -> Any | None:
+            nonlocal total
+            if total >= context:  # `expand` will refuse the chat, so memory need not grow
+                return source
+            checkpoint()
+            try:
+                image = self.preprocessing(source)
+            except ValueError:
+                return None
+            if image.tokens > self.max_tokens:
+                return None
+            total += image.tokens
+            return image
+
+        return read
+
     def _resize_all(self, sources: list[Any], context: int) -> list[ResizedImage]:
         """Decodes and resizes the images, stopping once they overflow the context, so memory is bounded."""
         resized, total = [], 0
         for number, source in enumerate(sources, 1):
             checkpoint()
             try:
-                image = self.preprocessing(source)
+                image = source if isinstance(source, ResizedImage) else self.preprocessing(source)
             except ValueError as error:
                 if len(sources) == 1:
                     raise
