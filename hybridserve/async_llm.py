@@ -111,9 +111,8 @@ type _Arrival = tuple[OutputStream, RequestOutput | Exception]
 class OutputStream:
     """The outputs of requests submitted together. Each item maps a request's index to its newest output."""
 
-    def __init__(self, requests: list[Request], on_end: Callable[[RequestOutput], None] | None) -> None:
+    def __init__(self, requests: list[Request]) -> None:
         self.unfinished = {request.id: index for index, request in enumerate(requests)}
-        self._on_end = on_end
         self._latest: dict[int, RequestOutput] = {}
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
@@ -140,8 +139,6 @@ class OutputStream:
         self._latest[self.unfinished[value.request_id]] = value
         if value.finished:
             del self.unfinished[value.request_id]
-            if self._on_end:
-                self._on_end(value)
 
 
 class AsyncEngine:
@@ -160,11 +157,13 @@ class AsyncEngine:
 
     @contextlib.asynccontextmanager
     async def run(
-        self, requests: list[Request], *, streams: bool, on_end: Callable[[RequestOutput], None] | None = None
+        self, requests: list[Request], *, streams: bool, arrived_at: float | None = None
     ) -> AsyncIterator[OutputStream]:
-        """Runs the requests, and aborts any unfinished on exit. `on_end` gets each one's last output."""
-        requests = [dataclasses.replace(request, streams=streams) for request in requests]
-        stream, loop = OutputStream(requests, on_end), asyncio.get_running_loop()
+        """Runs the requests, and aborts any unfinished on exit."""
+        requests = [
+            dataclasses.replace(request, streams=streams, arrived_at=arrived_at) for request in requests
+        ]
+        stream, loop = OutputStream(requests), asyncio.get_running_loop()
 
         def listener(value: RequestOutput | Exception) -> None:
             if not self._arrivals:

@@ -1,9 +1,10 @@
 """What the engine returns."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 type FinishReason = Literal["stop", "length", "abort", "error"]
+FINISH_REASONS: tuple[FinishReason, ...] = get_args(FinishReason.__value__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,3 +100,4 @@ class Stats:
     accepted_tokens: int = 0
     preemptions: int = 0
     compilations: int = 0
+    generation_tokens: int = 0

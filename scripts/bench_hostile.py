@@ -47,8 +47,10 @@ async def plain_body(target: Target) -> dict[str, Any]:
     """Returns a request whose prompt is not on the device. If the server has a store, it is there."""
     body = PLAIN | {"prompt": PROMPT * (20 if target.store else 1), "cache_salt": uuid.uuid4().hex}
     if target.store:
-        written = await target.metric("storage_written_bytes_total")
-        while await target.metric("storage_written_bytes_total") == written:  # writes pause after a failure
+        written = await target.metric("hybridserve:storage_written_bytes_total")
+        while (
+            await target.metric("hybridserve:storage_written_bytes_total") == written
+        ):  # writes pause after a failure
             body["cache_salt"] = uuid.uuid4().hex
             await target.client.stream("completions", body | {"max_tokens": 1})
             async with target.client.session.post(f"{target.url}/reset_prefix_cache", raise_for_status=True):
@@ -60,17 +62,17 @@ async def time_plain(target: Target, case: Case, hostile: bool, timeout: float) 
     """Times one plain request under the load, and again if a program was compiled meanwhile."""
     while True:
         body = await plain_body(target)
-        compilations = await target.metric("compilations_total")
+        compilations = await target.metric("hybridserve:compilations_total")
         async with case.load(target, hostile):
             try:
                 reply = await asyncio.wait_for(target.client.stream("completions", body), timeout)
             except TimeoutError:
                 raise RequestFailedError(f"no whole answer in {timeout} s") from None
-        await target.wait_for("num_requests_in_flight", lambda replies: replies == 0)
-        await target.wait_for("num_requests_running", lambda replies: replies == 0)
+        await target.wait_for("hybridserve:num_requests_in_flight", lambda replies: replies == 0)
+        await target.wait_for("vllm:num_requests_running", lambda replies: replies == 0)
         if target.store and not reply.cached_tokens:
             raise RequestFailedError("its prompt was not read from the store")
-        if await target.metric("compilations_total") == compilations:
+        if await target.metric("hybridserve:compilations_total") == compilations:
             rate = (reply.output_tokens - 1) / (reply.last_token - reply.first_token)
             return Timing(reply.first_token, rate)
 

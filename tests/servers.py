@@ -22,13 +22,17 @@ class Url(str):
     """A server's root URL, which also has `llm`, an httpx client `http` and an OpenAI `client`."""
 
     def metrics(self):
-        """By name, as in "pool_used{attention}"."""
+        """By name with no prefix, as in "pool_used{attention}", and summed over the ranks."""
+        totals = {}
+        for sample in self.samples():
+            labels = (value for name, value in sample.labels.items() if name not in ("model_name", "engine"))
+            name = sample.name.rpartition(":")[2] + "".join(f"{{{value}}}" for value in labels)
+            totals[name] = totals.get(name, 0) + sample.value
+        return totals
+
+    def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return {
-            s.name.removeprefix("hybridserve:") + "".join(f"{{{v}}}" for v in s.labels.values()): s.value
-            for family in families
-            for s in family.samples
-        }
+        return [sample for family in families for sample in family.samples]
 
     def wait_for(self, **wanted):
         wait_until(lambda: wanted.items() <= self.metrics().items())

@@ -56,7 +56,12 @@ class Engine:
     @property
     def num_waiting(self) -> int:
         """How many samples have yet to start, or were preempted."""
-        return self._intake.unqueued + sum(len(scheduler.waiting) for scheduler in self.schedulers)
+        return sum(self.waiting_by_rank())
+
+    def waiting_by_rank(self) -> list[int]:
+        """`num_waiting` for each rank. The samples that no scheduler has yet are shared out evenly."""
+        each, left = divmod(self._intake.unqueued, len(self.schedulers))
+        return [len(rank.waiting) + each + (index < left) for index, rank in enumerate(self.schedulers)]
 
     def add(self, request: Request, caller: Hashable | None = None) -> None:
         """Queues the request's `n` samples, all on one rank. Requests with one `caller` have one share."""
@@ -70,6 +75,7 @@ class Engine:
         if (accepted := self._requests.pop(request_id, None)) is None:
             return None
         self._masked.discard(request_id)
+        (accepted.scheduler or self.schedulers[0]).recorded.endings["abort"] += accepted.unqueued
         self._intake.abort(accepted)
         return accepted.outputs.last_output()
 
@@ -116,14 +122,16 @@ class Engine:
 
     def _move_data(self, steps: list[ScheduledStep | None]) -> None:
         """Saves read a state slot's old pages, and loads write its new ones."""
-        for rank, step in enumerate(steps):
-            if step and self.tiers:
-                self.tiers.transfer(rank, step.saves, [])
+        if self.tiers:
+            for rank, step in enumerate(steps):
+                if step:
+                    self.tiers.transfer(rank, step.saves, [])
         if any(placements := [step.placements if step else [] for step in steps]):
             self.executor.place_states(placements)
-        for rank, step in enumerate(steps):
-            if step and self.tiers:
-                self.tiers.transfer(rank, [], step.loads)
+        if self.tiers:
+            for rank, step in enumerate(steps):
+                if step:
+                    self.tiers.transfer(rank, [], step.loads)
 
     def _complete(self, in_flight: _InFlight | None) -> list[RequestOutput]:
         """Waits for a step. Returns the outputs of the streams that it advanced and the requests it ended."""
@@ -142,7 +150,9 @@ class Engine:
             if output := self._requests[request_id].outputs.after_step(sequences):
                 outputs.append(output)
                 if output.finished:
-                    del self._requests[request_id]
+                    scheduler = self._requests.pop(request_id).scheduler
+                    assert scheduler is not None
+                    scheduler.recorded.note_request(output)
                     self._masked.discard(request_id)
         return outputs
 

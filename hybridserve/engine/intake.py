@@ -101,4 +101,6 @@ def _next_sequence(accepted: Accepted, caller: Hashable, coordinator: Coordinato
         images=request.images,
         priority=request.priority,
         caller=caller,
+        arrived_at=request.arrived_at or accepted.outputs.submitted_at,
+        queued_at=accepted.outputs.submitted_at,
     )

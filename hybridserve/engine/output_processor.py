@@ -22,7 +22,7 @@ class OutputProcessor:
         self.request = request
         self.sequences: list[Sequence] = []
         """Those of its samples that have been queued."""
-        self._submitted = time.perf_counter()
+        self.submitted_at = time.perf_counter()
         self._time_to_first_token: float | None = None
         self._unfinished = request.params.n
         self._streamed: list[CompletionOutput] = []
@@ -37,7 +37,7 @@ class OutputProcessor:
         changed is the same object as before.
         """
         if self._time_to_first_token is None:
-            self._time_to_first_token = time.perf_counter() - self._submitted
+            self._time_to_first_token = time.perf_counter() - self.submitted_at
             if self.request.streams:
                 self._streamed = [self._unstarted(index, None) for index in range(self.request.params.n)]
         for sequence in advanced:

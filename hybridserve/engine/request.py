@@ -75,6 +75,8 @@ class Request:
     """Whether it has an output after every step, or only when it finishes."""
     priority: int = 0
     """A lower one starts sooner, and is preempted later."""
+    arrived_at: float | None = None
+    """When a server received it, by `time.perf_counter`. Its latencies are timed from then."""
 
     def cache_tokens(self) -> list[int]:
         """The prompt as the prefix cache sees it, with an image's hash for each of that image's tokens."""
@@ -115,6 +117,17 @@ class Sequence:
     """What the prefix cache did when it was first admitted."""
     restored_from: str | None = None
     """The slowest lower tier from which its prefix was copied."""
+
+    # For its rank's stats. The times are `time.perf_counter`'s.
+    resident_tokens: int = 0
+    """The length of its hit before a lower tier added to it."""
+    preemptions: int = 0
+    arrived_at: float = 0.0
+    queued_at: float = 0.0
+    started_at: float = 0.0
+    first_token_at: float = 0.0
+    paused_at: float = 0.0
+    """When it got its last token before a step that gave it none."""
 
     # The scheduler's state.
     arrival: int = -1

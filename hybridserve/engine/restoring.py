@@ -63,6 +63,8 @@ class Restorer:
         if load is None:
             return RestoreStatus.BLOCKED
         self._loads.append(load)
+        if sequence.restored_from is None:
+            sequence.resident_tokens = match.position
         if sequence.restored_from != "storage":
             sequence.restored_from = offer.tier
         return RestoreStatus.RESTORED if load.end == offer.end else RestoreStatus.BLOCKED

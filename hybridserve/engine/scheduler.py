@@ -20,9 +20,9 @@ from hybridserve.engine.hits import Hits
 from hybridserve.engine.padding import BucketEdges, Chunks, cut_to
 from hybridserve.engine.request import Sequence
 from hybridserve.engine.restoring import MAX_FETCHES, Restorer, RestoreStatus
+from hybridserve.engine.stats import RankStats
 from hybridserve.engine.thrashing import ThrashGuard
 from hybridserve.engine.waiting import WINDOW, WaitingQueue
-from hybridserve.outputs import Stats
 from hybridserve.runner.batch import DecodeRow, NewPage, NewRequest, PrefillRow, ScheduledBatch, StepResult
 
 _OVERLOAD_FACTOR, _OVERLOAD_SLACK = 1.25, 8
@@ -72,7 +72,8 @@ class Scheduler:
         # With tiers, an evicted prefix is copied back, which costs too little to hold a request for.
         self.waiting = WaitingQueue(self._hits, None if tiers else ThrashGuard(coordinator))
         self.running: dict[Sequence, Allocation] = {}  # in order of admission
-        self.stats = Stats()
+        self.recorded = RankStats((group.name for group in coordinator.groups), coordinator.layout.drafts)
+        self.stats = self.recorded.totals
         self._restorer = tiers and Restorer(coordinator, tiers)
         self._token_budget = max_tokens
         self._page_size, self._drafts = coordinator.layout.page_size, coordinator.layout.drafts
@@ -104,6 +105,7 @@ class Scheduler:
         if sequence.finish_reason:
             return
         sequence.finish("abort")
+        self.recorded.note_abort(sequence)
         if sequence not in self.running:
             self.waiting.remove(sequence)
             if self._restorer:
@@ -235,6 +237,7 @@ class Scheduler:
         self._release(sequence, preempted=True)
         self.waiting.add(sequence)
         self.stats.preemptions += 1
+        sequence.preemptions += 1
 
     def _admit(self, budget: TokenBudget) -> list[NewRequest]:
         """Starts waiting sequences while there is room, and gives them their first chunks.
@@ -337,8 +340,7 @@ class Scheduler:
             tier = match.report.tier and (sequence.restored_from or match.report.tier)
             sequence.cache = dataclasses.replace(match.report, tier=tier)
             sequence.cached_tokens = resume.position
-            self.stats.prompt_tokens += len(sequence.tokens)
-            self.stats.cached_tokens += resume.position
+            self.recorded.note_start(sequence)
         tables, copies = [pages.table for pages in resume.pages], [pages.copy for pages in resume.pages]
         tokens = sequence.input_ids(0, sequence.prefill_end)
         shift = sum(image.shift for image in sequence.images)
@@ -383,7 +385,7 @@ class Scheduler:
 
     def complete(self, step: ScheduledStep, result: StepResult) -> list[Sequence]:
         """Takes a step's results, like vLLM's `update_from_output`. Returns the sequences with new tokens."""
-        advanced = []
+        advanced, finished = [], []
         self._in_flight.popleft()
         for sequence, advance in step.rows.items():
             if (allocation := self.running.get(sequence)) is None:
@@ -402,22 +404,29 @@ class Scheduler:
                 advanced.append(sequence)
             ended, is_prefill = sequence.finish_reason is not None, advance.end <= sequence.prefill_end
             self.coordinator.settle(allocation, advance, publish=is_prefill, ended=ended, accepted=appended)
-            # After a stop string the device still runs the next row, which needs the sequence's memory.
-            by_stop_string = sequence.finish_reason == "stop" and isinstance(sequence.stop_reason, str)
-            if ended and not (by_stop_string and self._has_row_in_flight(sequence)):
-                self._release(sequence)
+            if ended:
+                finished.append(sequence)
+                # After a stop string the device still runs the next row, which needs the sequence's memory.
+                by_stop_string = sequence.finish_reason == "stop" and isinstance(sequence.stop_reason, str)
+                if not (by_stop_string and self._has_row_in_flight(sequence)):
+                    self._release(sequence)
+        if (prefills := step.batch.prefills) or advanced:
+            prefilled = sum(len(row.tokens) for row in prefills) if prefills else 0
+            self.recorded.note_step(advanced, finished, prefilled)
         return advanced
 
     def _append_tokens(self, sequence: Sequence, result: StepResult) -> int:
         """Appends a row's sampled tokens, up to the one that ends the sequence. Returns how many."""
-        tokens, scores = result.tokens[sequence.request_slot], result.scores.get(sequence.request_slot)
-        count = 0
-        while count < len(tokens) and not sequence.finish_reason:
-            sequence.append_token(tokens[count], scores[count] if scores else None)
+        slot, count = sequence.request_slot, 0
+        tokens, scores = result.tokens[slot], result.scores.get(slot)
+        for token in tokens:
+            sequence.append_token(token, scores[count] if scores else None)
             count += 1
-        if drafts := result.drafts.get(sequence.request_slot):
-            self.stats.draft_tokens += min(len(drafts), count) if sequence.finish_reason else len(drafts)
-            self.stats.accepted_tokens += common_length(drafts, tokens[:count])
+            if sequence.finish_reason:
+                break
+        if drafts := result.drafts.get(slot):
+            drafted = min(len(drafts), count) if sequence.finish_reason else len(drafts)
+            self.recorded.note_drafts(drafted, common_length(drafts, tokens[:count]), count)
         return count
 
     def _discard_row(self, sequence: Sequence, allocation: Allocation, advance: Advance) -> None:

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from hybridserve.errors import EngineDeadError
 from hybridserve.server.errors import ApiError, as_api_error, refusal
+from hybridserve.server.http_metrics import HttpMetrics
 from hybridserve.server.middleware import Middleware
 from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
 from hybridserve.server.protocol import Body, Caller, Exchange, Json, Outputs, to_json
@@ -94,7 +95,8 @@ def build_app(service: Service) -> ASGIApp:
         await service.llm.reset_prefix_cache()
         return Response()
 
-    return Middleware(app, options, service.uploads, service.metrics.note_response, _error_response)
+    checked = Middleware(app, options, service.uploads, _error_response)
+    return HttpMetrics(checked, app.routes, service.metrics.registry)
 
 
 async def _read_exchange[Kind: Exchange](service: Service, kind: type[Kind], request: Request) -> Kind:

@@ -79,6 +79,7 @@ class RequestQueue:
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
+        self.refusals = 0  # of calls that found it full
         self._calls: Counter[int] = Counter()  # by their number of replies
 
     def require_room(self, replies: int) -> None:
@@ -86,6 +87,7 @@ class RequestQueue:
             limit = f"the server holds at most {self.capacity:,} (--max-queued-requests)"
             raise ApiError(400, f"The request asks for {replies:,} replies, and {limit}.", param="n")
         if sum(min(size, replies) * calls for size, calls in self._calls.items()) + replies > self.capacity:
+            self.refusals += 1
             message = f"The queue is full, with {self.length:,} replies under way; try again shortly."
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 

@@ -30,23 +30,18 @@ class Middleware:
         app: ASGIApp,
         options: ServerOptions,
         uploads: Uploads,
-        on_response: Callable[[int], None],
         error_response: Callable[[str, ApiError], ASGIApp],
     ) -> None:
-        self._app, self._on_response, self._error_response = app, on_response, error_response
+        self._app, self._error_response = app, error_response
         self._uploads, self._host = uploads, options.host
         self._keys = Keys(options.keys)
+        self._public = {"/health", "/metrics"} if options.public_metrics else {"/health"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counted(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._on_response(message["status"])
-            await send(message)
-
         headers = Headers(scope=scope)
         with self._uploads.opened() as upload:
             try:
-                key = self._keys.require(headers) if self._keys and scope["path"] != "/health" else b""
+                key = self._keys.require(headers) if self._keys and scope["path"] not in self._public else b""
                 if not self._keys and "origin" in headers and _came_by_loopback(scope):
                     _refuse_rebinding(headers, self._host)
                 if not await self._uploads.read(upload, headers, receive):
@@ -54,9 +49,9 @@ class Middleware:
                 if scope["method"] == "POST":
                     _require_json(headers, upload.data)
             except ApiError as error:
-                await self._error_response(scope["path"], error)(scope, receive, counted)
+                await self._error_response(scope["path"], error)(scope, receive, send)
             else:
-                await self._serve_while_connected({**scope, "upload": upload, "key": key}, receive, counted)
+                await self._serve_while_connected({**scope, "upload": upload, "key": key}, receive, send)
 
     async def _serve_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Runs the route, and cancels it if the client disconnects, which aborts its request."""

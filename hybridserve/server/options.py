@@ -28,6 +28,9 @@ class ServerOptions:
         "One or more keys, which share no cached prefix. Every route but /health then needs one of them "
         "as its bearer token. Default: VLLM_API_KEY.",
     )
+    public_metrics: bool = option(
+        False, "Whether /metrics needs no API key, as in vLLM. It shows the sizes and timing of requests."
+    )
     default_chat_template_kwargs: str | None = option(
         None, "A JSON object of chat template variables, for requests that do not set them."
     )

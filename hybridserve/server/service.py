@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import math
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
@@ -40,7 +39,8 @@ class Service:
         self.queue = RequestQueue(max_running + options.max_queued_requests)
         self.keys = Keys(options.keys)
         self.uploads = Uploads(options)
-        self.metrics = Metrics(engine, self.queue, self.uploads)
+        context = self.input_processor.limits.context
+        self.metrics = Metrics(engine, self.queue, self.uploads, options.names[0], context)
         self._streams: set[OutputStream] = set()
         self._interrupted = False
         self._lanes = Lanes()
@@ -123,9 +123,8 @@ class Service:
             requests = await self.prepare(exchange.images, upload, make_requests, kind, replies)
             _check_prompt_logprobs(requests)
             self.require_alive()
-            on_end = functools.partial(self.metrics.note_end, arrived, time.perf_counter())
             try:
-                async with self._engine.run(requests, streams=exchange.streams, on_end=on_end) as stream:
+                async with self._engine.run(requests, streams=exchange.streams, arrived_at=arrived) as stream:
                     self._streams.add(stream)
                     try:
                         yield self._unless_stopped(stream)

@@ -36,7 +36,7 @@ class Target:
     store: Path | None
 
     async def metric(self, name: str) -> float:
-        return (await scrape(self.client.session, self.url)).totals[f"hybridserve:{name}"]
+        return (await scrape(self.client.session, self.url)).totals[name]
 
     async def wait_for(self, name: str, reached: Callable[[float], bool]) -> None:
         while not reached(await self.metric(name)):
@@ -84,7 +84,7 @@ async def many_samples(target: Target, hostile: bool) -> AsyncIterator[None]:
     """The twin is a request for each row of the batch, but for the plain request's."""
     bodies = [_ENDLESS | {"n": 2000}] if hostile else [_ENDLESS] * (MAX_ROWS - 1)
     async with target.asking(*bodies):
-        await target.wait_for("num_requests_running", lambda running: running >= MAX_ROWS - 1)
+        await target.wait_for("vllm:num_requests_running", lambda running: running >= MAX_ROWS - 1)
         await asyncio.sleep(0.3)
         yield
 
@@ -105,7 +105,7 @@ async def slow_grammar(target: Target, hostile: bool) -> AsyncIterator[None]:
     body = {"prompt": PROMPT, "max_tokens": 4000, "temperature": 1, "n": 4}
     body |= {"structured_outputs": {"grammar": _SLOW_GRAMMAR}} if hostile else {"ignore_eos": True}
     async with target.repeating(lambda: body):
-        await target.wait_for("num_requests_running", lambda running: running >= 4)
+        await target.wait_for("vllm:num_requests_running", lambda running: running >= 4)
         await asyncio.sleep(1)  # its masks get slower as the reply grows
         yield
 
@@ -138,17 +138,19 @@ async def locked_store(target: Target, hostile: bool) -> AsyncIterator[None]:
     def new_prompt() -> dict[str, Any]:
         return _ENDLESS | {"prompt": random.choices(range(20, 600), k=1100), "max_tokens": 200}
 
-    failures = await target.metric("storage_failures_total")
+    failures = await target.metric("hybridserve:storage_failures_total")
     with open(target.store / "hybridserve-usage", "rb") as usage:
         if hostile:
             fcntl.flock(usage, fcntl.LOCK_EX)
         async with target.repeating(new_prompt):
             if hostile:
-                await target.wait_for("storage_failures_total", lambda now: now >= failures + _WRITE_FAILURES)
+                await target.wait_for(
+                    "hybridserve:storage_failures_total", lambda now: now >= failures + _WRITE_FAILURES
+                )
             else:
                 await asyncio.sleep(1)
         async with target.asking(_ENDLESS):
-            await target.wait_for("num_requests_running", lambda running: running == 1)
+            await target.wait_for("vllm:num_requests_running", lambda running: running == 1)
             yield
 
 

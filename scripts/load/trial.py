@@ -15,10 +15,10 @@ MEMORY_ALLOWANCE = 16 << 20
 """The allocator's slack. Over 2,000 requests, a leak of 12 KiB each would exceed it."""
 IDLE_SECONDS = 10
 _GAUGES = [
-    "hybridserve:num_requests_running",
-    "hybridserve:num_requests_waiting",
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
     "hybridserve:num_requests_in_flight",
-    "hybridserve:kv_cache_usage_perc",
+    "vllm:kv_cache_usage_perc",
     "hybridserve:pool_used",
 ]
 _READINGS = 40
@@ -110,10 +110,10 @@ def _busy(totals: dict[str, float]) -> str:
 def _exercised(totals: dict[str, float]) -> Check:
     """Checks that the cache and the drafter were used, or equal answers would show nothing."""
     prompt, reused, drafted, accepted, preemptions = (
-        int(totals[f"hybridserve:{name}_total"])
+        int(totals.get(f"vllm:{name}_total", 0))
         for name in (
             "prompt_tokens",
-            "prefix_cache_hits",
+            "prompt_tokens_cached",
             "spec_decode_num_draft_tokens",
             "spec_decode_num_accepted_tokens",
             "num_preemptions",
@@ -126,7 +126,7 @@ def _exercised(totals: dict[str, float]) -> Check:
 def _pressed(metrics: ScrapedMetrics) -> Check:
     """Checks that requests were preempted, and that prefixes came back from both tiers."""
     host, storage = (metrics.tier_hits.get(tier, 0) for tier in ("host", "storage"))
-    passed = min(host, storage, metrics.totals["hybridserve:num_preemptions_total"]) > 0
+    passed = min(host, storage, metrics.totals["vllm:num_preemptions_total"]) > 0
     return Check("Pressure", passed, f"{host:,} tokens reused from host memory and {storage:,} from storage")
 
 

@@ -18,7 +18,7 @@ from hybridserve.text.grammars.vocabulary import Vocabulary
 from hybridserve.text.input_processor import InputProcessor
 from tests.engines import on_worker_of, used_engine
 from tests.server.talk import ASK, CHAT, COMPLETIONS, LOOK_UP, PROMPT, answer, assert_error
-from tests.server.test_lifecycle import braked, outcome, sent
+from tests.server.test_lifecycle import outcome, sent
 from tests.servers import braked, serving, wait_until
 
 pytestmark = on_worker_of("recall")

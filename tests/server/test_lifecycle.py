@@ -1,4 +1,4 @@
-"""Queues, disconnects, metrics, draining and the engine's death."""
+"""Queues, disconnects, draining and the engine's death."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from hybridserve.server import address, lifecycle
 from hybridserve.server.options import ServerOptions
 from tests.engines import MAX_REQUESTS, engine, on_worker_of
 from tests.recorded import greedy
-from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, events, joined_stream
+from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, assert_error, events, joined_stream
 from tests.servers import MODEL, braked, connected, serving, wait_until
 
 pytestmark = on_worker_of("recall")
@@ -80,6 +80,7 @@ def test_a_full_queue_refuses_at_once_but_a_large_call_leaves_room_for_small_one
             held.append(sent(url, COMPLETIONS, short))
             url.wait_for(num_requests_in_flight=capacity + plain, num_requests_waiting=capacity + plain)
         assert_error(url.http.post(COMPLETIONS, json=short), 429)
+        assert url.metrics()["admission_rejections_total{max_num_queued_reqs}"] == 4
         brake.steps = math.inf
         assert {outcome(connection)[0] for connection in held} == {200}
 
@@ -115,23 +116,6 @@ def test_large_prompts_being_tokenised_hold_up_nobody_else(monkeypatch):
         finally:
             release.set()
         assert {outcome(connection)[0] for connection in large} == {200}
-
-
-def test_metrics_agree_with_the_replies():
-    with serving("recall+mtp1") as url:
-        usages = [answer(url, CHAT, ASK)["usage"] for _ in range(2)]
-        url.wait_until_idle()
-        metrics = url.metrics()
-    cached = usages[1]["prompt_tokens_details"]["cached_tokens"]
-    assert metrics["prefix_cache_hits_total"] == metrics["prefix_cache_tier_hits_total{device}"] == cached > 0
-    assert all(metrics[f"prefix_cache_group_hits_total{{{g}}}"] >= cached for g in ("attention", "recurrent"))
-    assert metrics["prompt_tokens_total"] == sum(usage["prompt_tokens"] for usage in usages)
-    assert metrics["generation_tokens_total"] == sum(usage["completion_tokens"] for usage in usages)
-    assert (
-        metrics["spec_decode_num_draft_tokens_total"] >= metrics["spec_decode_num_accepted_tokens_total"] > 0
-    )
-    assert metrics["time_to_first_token_seconds_count"] == metrics["e2e_request_latency_seconds_count"] == 2
-    assert 0 < metrics["pool_cached{recurrent}"] < metrics["pool_size{recurrent}"]
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError("boom"), SystemExit("boom")])

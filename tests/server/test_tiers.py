@@ -29,6 +29,14 @@ def test_metrics_follow_each_tier_from_the_start(tmp_path, monkeypatch):
         assert cold == 0 < host == storage
         url.wait_for(**{f"{HITS}{{host}}": host, f"{HITS}{{storage}}": storage})
         metrics = url.metrics()
+        sources = [
+            metrics[f"prompt_tokens_cached_by_source_total{{{s}}}"] for s in ("device", "host", "disk")
+        ]
+        assert sources == [0, host, storage] and metrics["prefix_cache_hits_total"] == 0
+        assert (
+            metrics["external_prefix_cache_hits_total"] == metrics["prompt_tokens_cached_total"] == 2 * host
+        )
+        assert metrics["external_prefix_cache_queries_total"] == metrics["prompt_tokens_total"]
         assert 0 < metrics["storage_read_bytes_total"] < metrics["storage_written_bytes_total"]
         assert metrics["host_tier_used_bytes"] > metrics["storage_read_bytes_total"]
 
@@ -46,4 +54,4 @@ def test_metrics_follow_each_tier_from_the_start(tmp_path, monkeypatch):
 
 def test_a_tier_that_is_not_configured_has_no_metrics(tmp_path):
     with serving("recall", hicache_size=0, hicache_storage=tmp_path) as url:
-        assert not [name for name in url.metrics() if "host" in name]
+        assert not [name for name in url.metrics() if "host" in name and "by_source" not in name]

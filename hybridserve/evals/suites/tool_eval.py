@@ -118,8 +118,12 @@ def _endings(url: str, key: str) -> Counter[str]:
     request = urllib.request.Request(f"{url}/metrics", headers={"Authorization": f"Bearer {key}"})
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         families = text_string_to_metric_families(response.read().decode())
-    samples = (s for family in families for s in family.samples if s.name.endswith("request_success_total"))
-    return Counter({sample.labels["finished_reason"]: int(sample.value) for sample in samples})
+    endings = Counter[str]()
+    for sample in (
+        s for family in families for s in family.samples if s.name == "vllm:request_success_total"
+    ):
+        endings[sample.labels["finished_reason"]] += int(sample.value)  # each rank has its own
+    return endings
 
 
 def _outcome(scenario: dict[str, Any], finish_reason: str | None) -> Outcome:
