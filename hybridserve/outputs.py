@@ -23,7 +23,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str
-    """The text of a JSON object."""
+    """The text of a JSON object. If the reply finished with "length", it may be only the start of one."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from hybridserve.cache.tree import common_length
 from hybridserve.text.escaping import escaper_for, unmarked
 from hybridserve.text.lengths import LengthGuard
 from hybridserve.text.messages import ChatMessage, normalised
-from hybridserve.text.parsers.reply import functions_of
+from hybridserve.text.parsers.shape import functions_of
 from hybridserve.text.template import ChatTemplate, ImageReader
 from hybridserve.utils.cancellation import checkpoint
 

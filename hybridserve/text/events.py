@@ -25,7 +25,7 @@ class TextDelta:
 
 @dataclasses.dataclass(slots=True)
 class CallStart:
-    """Starts a tool call. It waits until the call is whole, since a malformed one is text instead."""
+    """Starts a tool call, as soon as its name is known. Calls never interleave."""
 
     index: int
     id: str
@@ -34,7 +34,7 @@ class CallStart:
 
 @dataclasses.dataclass(slots=True)
 class CallArguments:
-    """A piece of a call's arguments. Joined, the pieces are a JSON object."""
+    """More of a call's arguments. They start with `{`, and only a whole call gets the last `}`."""
 
     index: int
     text: str
@@ -42,6 +42,12 @@ class CallArguments:
 
 @dataclasses.dataclass(slots=True)
 class CallEnd:
+    """Ends a whole call, whose pieces join to a JSON object.
+
+    A call without one was cut off or is beyond repair. It keeps its partial arguments, ends at the next
+    event of another kind, and makes the reply finish with "length".
+    """
+
     index: int
 
 

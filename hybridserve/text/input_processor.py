@@ -21,7 +21,8 @@ from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.images.placeholders import ExpandedPrompt, ImageInputs, images_in
 from hybridserve.text.lengths import LengthGuard
 from hybridserve.text.parsers.formats import ReplyFormat
-from hybridserve.text.parsers.reply import ChatRequest, ReplyReader, ReplyShape
+from hybridserve.text.parsers.reply import ChatRequest, ReplyReader
+from hybridserve.text.parsers.shape import ReplyShape
 from hybridserve.utils import checks
 from hybridserve.utils.cancellation import checkpoint
 from hybridserve.utils.console import log

@@ -11,7 +11,7 @@ from hybridserve import SamplingParams
 from hybridserve.cache.tree import common_length
 from hybridserve.text.chat import Chat
 from hybridserve.text.parsers.formats import choose_format
-from hybridserve.text.parsers.reply import ReplyShape
+from hybridserve.text.parsers.shape import ReplyShape
 from hybridserve.text.tokenizer import load_tokenizer
 from tests import pictures
 from tests.text.parsers.replies import TOOLS, call, parse

@@ -11,7 +11,8 @@ from hybridserve.text.detokenizer import IncrementalDetokenizer
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.parsers.formats import choose_format
-from hybridserve.text.parsers.reply import ChatRequest, ParsedReply, ReplyReader, ReplyShape
+from hybridserve.text.parsers.reply import ChatRequest, ParsedReply, ReplyReader
+from hybridserve.text.parsers.shape import ReplyShape
 from hybridserve.text.tokenizer import keep_in_text, load_tokenizer, template_text
 from tests.text.parsers.replies import TOOLS, call, calls, strict
 

@@ -14,8 +14,9 @@ from hybridserve.text.grammars.cache import GrammarCache
 from hybridserve.text.grammars.lark import ANYTHING, LarkWriter, literal, regex
 from hybridserve.text.grammars.masks import Constraints, ThinkingBudget
 from hybridserve.text.grammars.matchers import CompiledGrammar, Matcher, run_with_large_stack
-from hybridserve.text.parsers.reply import ReplyShape, is_strict
-from hybridserve.text.parsers.tool_calls import CallSyntax, strict_json
+from hybridserve.text.parsers.loose_json import strict_json
+from hybridserve.text.parsers.shape import ReplyShape, is_strict
+from hybridserve.text.parsers.tool_calls import CallSyntax
 from hybridserve.utils import checks
 
 if TYPE_CHECKING:

@@ -52,6 +52,17 @@ class AllowedValues:
             return cls.of({}, {})
 
 
+def parameter_names(root: Schema) -> tuple[set[str], set[str]]:
+    """Returns the names that a function declares, and those that every call needs. A faulty one has none."""
+    try:
+        forms = branches(root, root)
+        needed = [set(form.get("required", ())) for form in forms]
+        declared = {name for form in forms for name in form.get("properties", {})}
+        return declared.union(*needed), set.intersection(*needed)
+    except (ValueError, TypeError, AttributeError):
+        return set(), set()
+
+
 def type_of(value: Any) -> str:
     kinds = type(None), bool, int | float, str, list | tuple, object
     return next(name for name, kind in zip(_TYPES, kinds, strict=True) if isinstance(value, kind))

@@ -13,7 +13,7 @@ from hybridserve.text.grammars import cache, matchers
 from hybridserve.text.grammars.builder import ConstraintBuilder, grammar_for
 from hybridserve.text.grammars.vocabulary import Vocabulary
 from hybridserve.text.parsers.formats import choose_format
-from hybridserve.text.parsers.reply import ReplyShape
+from hybridserve.text.parsers.shape import ReplyShape
 from hybridserve.text.tokenizer import load_tokenizer
 from hybridserve.utils.cancellation import run_until
 from scripts.fixtures.corpus import LOOKUP_TOOL

@@ -4,10 +4,14 @@ import json
 from collections import namedtuple
 
 from hybridserve import SamplingParams
+from hybridserve.text.events import CallArguments, CallEnd, CallStart, TextDelta
 from hybridserve.text.parsers.formats import choose_format
-from hybridserve.text.parsers.reply import ParsedReply, ReplyParser, ReplyShape
+from hybridserve.text.parsers.parser import ReplyParser
+from hybridserve.text.parsers.reply import ParsedReply
+from hybridserve.text.parsers.shape import ReplyShape
 
 Parsed = namedtuple("Parsed", "reasoning content calls reasoning_end")
+PARTIAL = "not a whole object"
 SYNTAXES = "qwen3_coder", "hermes", "nemotron_json", "glm47", "kimi_k2"
 UNQUOTED = "qwen3_coder", "glm47"
 THINKING, NOT_THINKING, UNDECIDED = "assistant\n<think>\n", "<think>\n\n</think>\n\n", "assistant\n"
@@ -37,15 +41,21 @@ def shape_of(
     parallel=True,
     constrained=False,
     reasoning="qwen3",
+    continued="",
 ):
     reply_format = choose_format(None, reasoning, syntax)
     response_format = {"type": "json_object"} if constrained else None
     params = SamplingParams(tool_choice=choice, parallel_tool_calls=parallel, response_format=response_format)
-    return ReplyShape.of(reply_format, prompt, tools, params)
+    return ReplyShape.of(reply_format, prompt + continued, tools, params, continued)
 
 
 def strict(tools):
     return [{**each, "function": {**each["function"], "strict": True}} for each in tools]
+
+
+def wrapped(syntax, inside):
+    markers = shape_of(syntax).call_syntax
+    return markers.opening + inside + markers.closing
 
 
 def call(syntax, name, **arguments):
@@ -85,9 +95,46 @@ def calls(syntax, *made):
     return f"<|tool_calls_section_begin|>{section}<|tool_calls_section_end|>"
 
 
-def events_of(shape, *pieces):
+def events_of(shape, *pieces, cut_off=False):
     parser = ReplyParser(shape, "")
-    return [event for piece in pieces for event in parser.feed(piece)] + parser.finish(), parser.reasoning_end
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut_off=cut_off)
+    require_order(events)
+    started, ended = (sum(isinstance(event, kind) for event in events) for kind in (CallStart, CallEnd))
+    assert parser.has_unfinished_call == (started > ended)
+    return events, parser.reasoning_end
+
+
+def require_order(events):
+    """Calls count up and never interleave, and just those that end have a JSON object for arguments."""
+    arguments, ended, current = [], set(), None
+    for event in events:
+        match event:
+            case CallStart(index):
+                assert index == len(arguments)
+                arguments.append("")
+                current = index
+            case CallArguments(index, text):
+                assert index == current and text
+                arguments[index] += text
+            case CallEnd(index):
+                assert index == current
+                ended.add(index)
+                current = None
+            case _:
+                assert event != TextDelta("")
+                current = None
+    for index, text in enumerate(arguments):
+        assert text.startswith("{") and (decoded(text) is not PARTIAL) == (index in ended), text
+
+
+def decoded(arguments):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    try:
+        return json.loads(arguments, parse_constant=refuse)
+    except json.JSONDecodeError:
+        return PARTIAL
 
 
 def summed(events, reasoning_end=None):
@@ -97,12 +144,12 @@ def summed(events, reasoning_end=None):
     return Parsed(reply.reasoning, reply.content, made, reasoning_end)
 
 
-def parse(shape, *pieces):
-    return summed(*events_of(shape, *pieces))
+def parse(shape, *pieces, cut_off=False):
+    return summed(*events_of(shape, *pieces, cut_off=cut_off))
 
 
 def result(shape, text):
     """The reasoning, content and calls, which must be the same whole and by the character."""
     whole, streamed = parse(shape, text), parse(shape, *text)
     assert whole == streamed
-    return whole[0], whole[1], [(name, json.loads(arguments)) for name, arguments in whole[2]]
+    return whole[0], whole[1], [(name, decoded(arguments)) for name, arguments in whole[2]]

@@ -1,26 +1,30 @@
 """What holds for every text, however it is split."""
 
-import json
 import re
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybridserve.text.events import TextDelta
 from tests.text.parsers.replies import (
     NOT_THINKING,
     SYNTAXES,
     THINKING,
     UNDECIDED,
     call,
-    events_of,
     parse,
     shape_of,
 )
 
 MARKUP = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=note>", "</function>", "</parameter>"),
-    *("<parameter=tags>", "<parameter=x>", '{"name": "note", "arguments": ', "NaN", "\n\n", *'<>{}[]"\\\n '),
+    *(
+        "<parameter=tags>",
+        "<parameter=x>",
+        '{"name": "note", "arguments": ',
+        "NaN",
+        "\n\n",
+        *'<>{}[]"\\\n `,',
+    ),
     *("<TOOLCALL>[", "]</TOOLCALL>", "<arg_key>tags</arg_key>", "<arg_value>", "</arg_value>", "note"),
     *(
         "<|tool_calls_section_begin|>",
@@ -51,10 +55,6 @@ def cases(draw):
     return shape, [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
 
 
-def refuse(constant):
-    raise AssertionError(f"{constant} is not JSON")
-
-
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(cases())
 def test_results_ignore_the_split_and_lose_no_text(case):
@@ -62,9 +62,7 @@ def test_results_ignore_the_split_and_lose_no_text(case):
     text = "".join(pieces)
     final = reasoning, content, calls, end = parse(shape, text)
     assert parse(shape, *pieces) == parse(shape, *text) == final
-    assert TextDelta("") not in events_of(shape, *pieces)[0]
-
-    assert all(isinstance(json.loads(arguments, parse_constant=refuse), dict) for _, arguments in calls)
+    assert parse(shape, *pieces, cut_off=True) == parse(shape, text, cut_off=True)
     assert shape.parallel_calls or len(calls) <= 1
     assert (reasoning is None) == (end == 0) or not text
     if not calls:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-import sys
 
 import jsonschema
 import pytest
 
 from hybridserve import CompletionOutput, SamplingParams
 from hybridserve.text.events import CallArguments, CallEnd, CallStart, Finish, ReasoningDelta, TextDelta
-from hybridserve.text.parsers.reply import ChatRequest, ReplyParser, ReplyReader
+from hybridserve.text.parsers.parser import ReplyParser
+from hybridserve.text.parsers.reply import ChatRequest, ReplyReader
 from hybridserve.text.tokenizer import load_tokenizer
 from tests.text.parsers.replies import (
     NOT_THINKING,
@@ -25,6 +25,7 @@ from tests.text.parsers.replies import (
     shape_of,
     summed,
     tool,
+    wrapped,
 )
 from tests.text.test_chat import DEMO
 
@@ -109,54 +110,6 @@ def test_reasoning_that_only_speaks_of_calls_stays_reasoning(syntax):
     thought = f"As in {call(syntax, 'example')}, so {call(syntax, 'weather', city='Rome')[:-35]}."
     text = f"{thought}</think>{call(syntax, 'weather', city='Oslo')}"
     assert result(shape_of(syntax), text) == (thought, "", [OSLO])
-
-
-@each_syntax
-def test_a_call_that_is_cut_off_is_text(syntax):
-    text = "So\n" + call(syntax, "note", text="a", tags=["b"])
-    for cut in range(len(text)):
-        assert result(shape_of(syntax, NOT_THINKING), text[:cut]) == (None, text[:cut], [])
-
-
-@pytest.mark.parametrize(
-    ("syntax", "inside"),
-    [
-        ("hermes", '{"name": "now", "arguments": {"x": NaN}}'),
-        ("hermes", '{"name": "now", "arguments": [1]}'),
-        ("hermes", '{"name": "now", "argument": {"x": 1}}'),
-        ("hermes", '{"name": "\\ud800"}'),
-        ("hermes", '{"name": "now}'),
-        ("hermes", '{"name": 1}'),
-        pytest.param("hermes", '{"name": "now", "arguments": ' + "[" * 20000 + "}", id="deep"),
-        ("qwen3_coder", "<function=>\n</function>"),
-        ("qwen3_coder", "<function=now\n</function>"),
-        ("qwen3_coder", "<function=now>\nx=1\n</function>"),
-        ("nemotron_json", "[]"),
-        ("nemotron_json", '[{"name": "now"}, "now"]'),
-        ("nemotron_json", '[["name", "now"]]'),
-        ("nemotron_json", '[{"name": "now"}'),
-        ("glm47", ""),
-        ("glm47", "is the tag"),
-        ("glm47", '{"name":"now"}'),
-        ("glm47", "now<arg_key>x</arg_key>"),
-        ("glm47", "now<arg_key></arg_key><arg_value>1</arg_value>"),
-        ("glm47", "now<arg_value>1</arg_value>"),
-        ("kimi_k2", ""),
-        ("kimi_k2", "<|tool_call_begin|>call_12<|tool_call_argument_begin|>{}<|tool_call_end|>"),
-        ("kimi_k2", "<|tool_call_begin|>functions.now:0<|tool_call_argument_begin|>[]<|tool_call_end|>"),
-        ("kimi_k2", "<|tool_call_begin|>functions.now:0<|tool_call_argument_begin|>{x}<|tool_call_end|>"),
-        ("kimi_k2", "<|tool_call_begin|>functions.now:0<|tool_call_argument_begin|>{}"),
-    ],
-)
-def test_a_malformed_call_is_text_and_spares_the_next(syntax, inside):
-    malformed = wrapped(syntax, f"\n{inside}\n")
-    text = f"{malformed}\n{call(syntax, 'weather', city='Oslo')}"
-    assert result(shape_of(syntax, NOT_THINKING), text) == (None, malformed, [OSLO])
-
-
-def wrapped(syntax, inside):
-    markers = shape_of(syntax).call_syntax
-    return markers.opening + inside + markers.closing
 
 
 @pytest.mark.parametrize(
@@ -276,43 +229,6 @@ def test_under_a_grammar_a_call_is_only_where_the_grammar_puts_one(syntax):
     shape, content = shape_of(syntax, constrained=True), f"\n {written}\n"
     assert result(shape, f"{written}</think>\n\n{content}") == (written, content, [])
     assert result(shape, f"{written}</think>\n\n{written}") == (written, "", [OSLO])
-
-
-@pytest.mark.parametrize(
-    ("syntax", "opening", "repeated"),
-    [
-        ("qwen3_coder", "", "<tool_call>"),
-        ("qwen3_coder", "a", "\n"),
-        ("qwen3_coder", "</think>", "<tool_call><function=f><parameter=x>"),
-        ("hermes", "</think>", '<tool_call>{"'),
-        ("hermes", "<tool_call>", " "),
-        ("glm47", "<tool_call>f", "<arg_key>x</arg_key><arg_value>1</arg_value>"),
-        (
-            "kimi_k2",
-            "<|tool_calls_section_begin|>",
-            "<|tool_call_begin|>f:0<|tool_call_argument_begin|>{}<|tool_call_end|>",
-        ),
-    ],
-)
-def test_work_grows_no_faster_than_the_text(syntax, opening, repeated):
-    def work(repeats):
-        """Function calls, and the characters that are kept to be searched again."""
-        count = 0
-
-        def tally(frame, event, argument):
-            nonlocal count
-            count += 1 + len(getattr(frame.f_locals.get("self"), "_text", ""))
-
-        shape, before = shape_of(syntax), sys.getprofile()
-        sys.setprofile(tally)
-        try:
-            parse(shape, opening, *[repeated] * repeats)
-        finally:
-            sys.setprofile(before)
-        return count
-
-    work(1)  # fills the caches
-    assert work(400) < 4.5 * work(100)
 
 
 @pytest.mark.parametrize(

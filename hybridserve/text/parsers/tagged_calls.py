@@ -1,0 +1,322 @@
+"""Reads tool calls that have each argument between tags: Qwen3-Coder's and GLM's.
+
+A value has no quotes and no escapes. So only its schema tells 123 from "123", and only what is around a tag
+tells markup from a file that has such a tag in it. `grammars/arguments.py` ends values at the same places.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hybridserve.text.grammars.schema import AllowedValues, parameter_names, type_of
+from hybridserve.text.parsers import json_calls, loose_json
+from hybridserve.text.parsers.call import CALL_CLOSE, CALL_OPEN, NAME, Call, skip_all, take_spaced
+from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
+
+_LABEL = re.compile(r"[^<>\n]*")
+_IDENTIFIER = re.compile(r"\w[\w.:/-]*")
+_BRACKETS = {"[": "array", "{": "object"}
+_TAIL_LENGTH = 80
+
+
+class Tags(NamedTuple):
+    """A syntax's opening and closing tags."""
+
+    function: tuple[str, str]
+    key: tuple[str, str]
+    value: tuple[str, str]
+    padding: str
+    """Before and after a value, and after its closing tag."""
+    read_name: Callable[[Cursor], Reading[str | None]]
+    """Reads the function's name, after its opening tag."""
+
+
+def _read_label(cursor: Cursor, closing: str) -> Reading[str | None]:
+    """Reads a name and the markup that closes it."""
+    name = yield from cursor.run(_LABEL)
+    return name if (yield from cursor.take(closing)) and NAME.fullmatch(name) else None
+
+
+def _read_glm_name(cursor: Cursor) -> Reading[str | None]:
+    yield from cursor.space()
+    name = yield from cursor.run(_LABEL)
+    return name if NAME.fullmatch(name) else None
+
+
+QWEN_TAGS = Tags(
+    ("<function=", "</function>"),
+    ("<parameter=", ">"),
+    ("", "</parameter>"),
+    "\n",
+    lambda c: _read_label(c, ">"),
+)
+GLM_TAGS = Tags(
+    (CALL_OPEN, CALL_CLOSE), ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>"), "", _read_glm_name
+)
+
+
+def read_qwen(cursor: Cursor, call: Call) -> Reading[bool]:
+    """Reads <function=f><parameter=x>1</parameter></function>, which has a line for each part."""
+    if not (yield from take_spaced(cursor, QWEN_TAGS.function[0])):
+        return (yield from json_calls.read_object(cursor, call))  # as the family's earlier models wrote it
+    name = yield from QWEN_TAGS.read_name(cursor)
+    if name is None:
+        return False
+    as_in_template = not call.bare and (yield from cursor.peek("\n"))
+    if not (as_in_template or (yield from cursor.look(_take_body(cursor, QWEN_TAGS)))):
+        return False
+    return (yield from _ArgumentsReader(cursor, call, QWEN_TAGS, name).read())
+
+
+def read_glm(cursor: Cursor, call: Call) -> Reading[bool]:
+    """Reads f<arg_key>x</arg_key><arg_value>1</arg_value>."""
+    if (yield from cursor.look(take_spaced(cursor, "{"))):
+        return (yield from json_calls.read_object(cursor, call))
+    name = yield from GLM_TAGS.read_name(cursor)
+    # Nothing marks the name, so prose between the tags would otherwise pass for one.
+    if name is None:
+        return False
+    if name not in call.functions and name.rstrip() in call.functions:
+        name = name.rstrip()
+    offered = name in call.functions
+    if not (offered or _IDENTIFIER.fullmatch(name)):
+        return False
+    if not (
+        (yield from cursor.look(_take_body(cursor, GLM_TAGS))) or (offered and (yield from cursor.at_end()))
+    ):
+        return False
+    return (yield from _ArgumentsReader(cursor, call, GLM_TAGS, name).read())
+
+
+def close(cursor: Cursor, closing: str) -> Reading[bool]:
+    yield from take_spaced(cursor, QWEN_TAGS.function[1])
+    if (yield from cursor.look(take_spaced(cursor, "}", "]", ","))):
+        return (yield from json_calls.close_object(cursor, closing))
+    yield from skip_all(cursor, closing)
+    return False
+
+
+def _take_body(cursor: Cursor, tags: Tags) -> Reading[str | None]:
+    """Moves over the tag that follows a function's name in a call, and not in prose that mentions one."""
+    return take_spaced(cursor, tags.key[0], tags.function[1])
+
+
+class _ArgumentsReader:
+    """Reads one call's arguments, up to its closing tag."""
+
+    def __init__(self, cursor: Cursor, call: Call, tags: Tags, function: str) -> None:
+        call.start(function)
+        self._cursor, self._call, self._tags = cursor, call, tags
+        self._schema = call.functions.get(function, {})
+        self._declared, self._required = parameter_names(self._schema)
+        self._given: dict[str, str] = {}
+        self._guessed = False
+        """Whether a tag was missing, or was taken for text. Then a missing argument shows a wrong guess."""
+        self._closer_stem = tags.value[1].removesuffix(">")
+        # Of the value that is being read:
+        self._name = self._tail = ""
+        self._padded = self._has_key = self._has_closer = False
+
+    def read(self) -> Reading[bool]:
+        cursor, call, tags = self._cursor, self._call, self._tags
+        while name := (yield from cursor.attempt(self._read_key())):
+            if name in self._given:
+                again: list[str] = []
+                # Of two values that differ, either may be the wrong one.
+                if (
+                    not (yield from self._read_value(name, again.append))
+                    or "".join(again) != self._given[name]
+                ):
+                    return False
+                continue
+            call.write(f'{", " if self._given else ""}"{loose_json.escaped(name)}": ')
+            start = len(call.pieces)
+            if not (yield from self._read_value(name, call.write)):
+                return False
+            self._given[name] = "".join(call.pieces[start:])
+        if not (yield from cursor.look(take_spaced(cursor, tags.function[1], CALL_CLOSE))):
+            if not (yield from cursor.look(self._call_is_over())):
+                return False
+            self._guessed = True
+        return not self._guessed or self._required <= self._given.keys()
+
+    def _read_key(self) -> Reading[str | None]:
+        cursor, tags = self._cursor, self._tags
+        if not (yield from take_spaced(cursor, tags.key[0])):
+            return None
+        name = yield from _read_label(cursor, tags.key[1])
+        if name and tags.value[0]:
+            yield from take_spaced(cursor, tags.value[0])  # GLM sometimes drops it
+        return name
+
+    def _read_value(self, name: str, sink: Sink) -> Reading[bool]:
+        """Reads a value and its closing tag, and passes it on as the type that its schema allows."""
+        cursor, values = self._cursor, AllowedValues.of_property(self._schema, name)
+        self._padded = bool((yield from cursor.take(self._tags.padding)))
+        self._name, self._has_key, self._has_closer = name, False, False
+        if values.other_types:
+            start, typed = cursor.position, _TypedValue(sink, may_be_string=bool(values.other_strings))
+            if (yield from cursor.holding(self._read_typed(values, typed))):
+                typed.release()
+                return True
+            if typed.released:
+                return False
+            cursor.go_back(start)
+        return (yield from self._read_string(sink))
+
+    def _read_typed(self, values: AllowedValues, typed: "_TypedValue") -> Reading[bool]:
+        """Reads a value that is not a string. Where a string is allowed, it must be exactly JSON."""
+        cursor, exact, start = self._cursor, bool(values.other_strings), self._cursor.position
+        if not exact:
+            yield from cursor.space()
+        if bracket := (yield from cursor.peek(*_BRACKETS)):
+            if _BRACKETS[bracket] not in values.other_types:
+                return False
+            if not (yield from loose_json.read_value(cursor, typed.write)):
+                return False
+            if exact and typed.text != cursor.since(start):
+                return False
+        elif (word := (yield from loose_json.read_word(cursor))) and type_of(
+            json.loads(word)
+        ) in values.other_types:
+            typed.write(word)
+        else:
+            return False
+        if not typed.released and cursor.since(start) in values.listed_strings:
+            return False
+        if not exact:
+            yield from cursor.space()
+        yield from cursor.take(self._tags.padding)
+        self._tail = cursor.since(cursor.position - 1) if exact else "\n"
+        return (yield from self._end_value())
+
+    def _read_string(self, sink: Sink) -> Reading[bool]:
+        cursor, tags = self._cursor, self._tags
+        self._tail, held = "\n" if self._padded else "", ""
+
+        def add(text: str) -> None:
+            nonlocal held
+            self._tail = (self._tail + text[-_TAIL_LENGTH:])[-_TAIL_LENGTH:]
+            body = text.removesuffix(tags.padding)
+            sink(loose_json.escaped(held + body))
+            held = text[len(body) :]
+
+        sink('"')
+        while tag := (
+            yield from cursor.until(add, self._closer_stem, tags.key[0], *tags.function, CALL_CLOSE)
+        ):
+            if (yield from self._end_value()):
+                sink('"')
+                return True
+            if tag == tags.key[0] and (yield from cursor.look(self._next_key_follows())):
+                return False  # this value's closing tag is missing, or was one of those taken for text
+            if tag == tags.function[0] and (yield from cursor.look(self._read_header())):
+                # The value has a call in it, whose tags are all text.
+                yield from cursor.until(add, tag := tags.function[1])
+                self._has_closer = True
+            self._has_key = self._has_key or tag == tags.key[0]
+            self._has_closer = self._has_closer or bool((yield from cursor.peek(tags.value[1])))
+            self._guessed = self._guessed or self._has_key or self._has_closer
+            yield from cursor.take(tag, sink=add)
+        return False
+
+    def _end_value(self) -> Reading[bool]:
+        """Whether the value ends here. If so, this moves over its closing tag."""
+        cursor = self._cursor
+        if (yield from cursor.attempt(self._take_closer())):
+            return True
+        last_line = self._tail.rstrip().rpartition("\n")[2]
+        if self._has_closer or self._closer_stem in last_line or last_line.endswith(f"</{self._name}>"):
+            return False  # what looks like a closing tag may have been meant as this value's
+        if (yield from cursor.peek(self._tags.function[1], CALL_CLOSE)):
+            ends = not self._call.enforced and (yield from cursor.look(self._call_is_over()))
+        else:
+            ends = yield from cursor.look(self._next_key_follows())
+        self._guessed = self._guessed or ends
+        return ends
+
+    def _take_closer(self) -> Reading[bool]:
+        cursor = self._cursor
+        if not (yield from cursor.take(self._tags.value[1])):
+            misspelt = (
+                not self._call.enforced and self._starts_line and (yield from cursor.take(self._closer_stem))
+            )
+            if not (misspelt and ((yield from cursor.take("/>")) or (yield from cursor.peek("\n")))):
+                return False
+        return (yield from cursor.look(self._markup_follows()))
+
+    def _markup_follows(self) -> Reading[bool]:
+        """Whether the call goes on as it should after a value's closing tag."""
+        cursor, tags, enforced = self._cursor, self._tags, self._call.enforced
+        if self._starts_line or (yield from cursor.peek("\n")):
+            yield from cursor.space()
+            if (yield from cursor.peek(tags.key[0])):
+                # After one quoted parameter, the next is quoted too unless it is the function's own.
+                return not self._has_key or self._is_declared((yield from self._read_key()))
+            if (yield from cursor.peek(tags.function[1])) or (
+                not enforced and (yield from cursor.peek(CALL_CLOSE))
+            ):
+                return True
+        return not enforced and (yield from self._call_is_over())
+
+    def _next_key_follows(self) -> Reading[bool]:
+        """Whether another of the function's parameters starts here, laid out as the last one was."""
+        cursor, starts_line = self._cursor, self._starts_line
+        if not (yield from cursor.peek(self._tags.key[0])):
+            return False
+        name = yield from self._read_key()
+        if not self._is_declared(name) or name in self._given or name == self._name:
+            return False
+        if self._padded and not (yield from cursor.take("\n")):
+            return False
+        return starts_line or not (yield from cursor.peek(self._tags.value[1]))
+
+    def _call_is_over(self) -> Reading[bool]:
+        """Whether only the call's closing tags, if even those, come before the next call or the end."""
+        cursor, function = self._cursor, self._tags.function
+        yield from take_spaced(cursor, function[1])
+        yield from take_spaced(cursor, CALL_CLOSE)
+        if function[0] != CALL_OPEN:
+            yield from take_spaced(cursor, CALL_OPEN)
+        yield from cursor.space()
+        return (yield from cursor.at_end()) or (yield from self._read_header())
+
+    def _read_header(self) -> Reading[bool]:
+        """Whether a call starts here."""
+        cursor, tags = self._cursor, self._tags
+        name = (yield from cursor.take(tags.function[0])) and (yield from tags.read_name(cursor))
+        named = name and _IDENTIFIER.fullmatch(name)
+        return bool(named and (yield from _take_body(cursor, tags)))
+
+    def _is_declared(self, name: str | None) -> bool:
+        return name is not None and (name in self._declared or not self._declared)
+
+    @property
+    def _starts_line(self) -> bool:
+        """Where a value has lines of its own, so has the markup. A tag within a line is then text."""
+        return not self._padded or self._tail.endswith("\n")
+
+
+class _TypedValue:
+    """Holds a value's JSON while the value may yet turn out to be a string."""
+
+    def __init__(self, sink: Sink, *, may_be_string: bool) -> None:
+        self._sink, self._may_be_string = sink, may_be_string
+        self._held: list[str] = []
+        self.released = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self._held)
+
+    def write(self, text: str) -> None:
+        self._held.append(text)
+        # Something like [a, b] goes to the tool as a string, so that its error can tell the model.
+        if self.released or (not self._may_be_string and text.startswith(('"', ","))):
+            self.release()
+
+    def release(self) -> None:
+        self._sink(self.text)
+        self._held.clear()
+        self.released = True
