@@ -50,8 +50,12 @@ def joined_stream(url, route, body):
             choice["message"] = dict.fromkeys(("content", "reasoning", "reasoning_content")) | choice.pop(
                 "delta"
             )
-            calls = choice["message"].get("tool_calls", [])
-            assert [call.pop("index") for call in calls] == list(range(len(calls)))
+            if pieces := choice["message"].get("tool_calls"):
+                calls = {}
+                for piece in pieces:
+                    _extend(calls.setdefault(piece.pop("index"), {}), piece)
+                assert list(calls) == list(range(len(calls)))
+                choice["message"]["tool_calls"] = list(calls.values())
     return chunks[0] | closing | {"choices": [choices[index] | {"index": index} for index in sorted(choices)]}
 
 
