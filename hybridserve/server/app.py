@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -16,12 +17,14 @@ from hybridserve.server.http_metrics import HttpMetrics
 from hybridserve.server.middleware import Middleware
 from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
 from hybridserve.server.protocol import Body, Caller, Exchange, Json, Outputs, to_json
+from hybridserve.server.responses.api import ResponsesBody, ResponsesExchange
+from hybridserve.server.responses.conversation import Conversation
 from hybridserve.server.service import RunningRequests, Service
 from hybridserve.server.streaming import EventStream
 from hybridserve.server.tokenizer_api import DetokenizeBody, TokenizeBody
 
 EXCHANGES: tuple[type[Exchange], ...] = ChatExchange, CompletionExchange
-"""One for each route that generates."""
+"""One for each route that generates, apart from `/v1/responses`, which also needs the store."""
 
 
 def build_app(service: Service) -> ASGIApp:
@@ -33,7 +36,9 @@ def build_app(service: Service) -> ASGIApp:
     handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, Exception), _handle_error)
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)
     for kind in EXCHANGES:
-        app.post(kind.body_type.route)(_generation_route(service, kind))
+        read = functools.partial(_read_exchange, service, kind)
+        app.post(kind.body_type.route)(_generation_route(service, read))
+    _add_responses_routes(app, service)
 
     def card(name: str) -> Json:
         fields = {"id": name, "object": "model", "created": created, "owned_by": "hybridserve"}
@@ -99,22 +104,67 @@ def build_app(service: Service) -> ASGIApp:
     return HttpMetrics(checked, app.routes, service.metrics.registry)
 
 
+def _add_responses_routes(app: FastAPI, service: Service) -> None:
+    route, store = ResponsesBody.route, service.responses
+    app.post(route)(_generation_route(service, functools.partial(_read_response, service)))
+
+    @app.post(route + "/input_tokens")
+    async def input_tokens(request: Request) -> Response:
+        exchange = await _read_response(service, request)
+        count = functools.partial(exchange.count_tokens, service.input_processor)
+        with service.queue.holding(1):
+            tokens = await service.prepare(exchange.images, request.scope["upload"], count)
+        return _json_response({"object": "response.input_tokens", "input_tokens": tokens})
+
+    @app.get(route + "/{response_id}")
+    async def retrieve(request: Request, response_id: str) -> Response:
+        if request.query_params.get("stream") == "true":
+            message = "A stored response cannot be streamed here."
+            raise ApiError(400, message, param="stream", code="unsupported_parameter")
+        return Response(store.response(request.scope["key"], response_id), media_type="application/json")
+
+    @app.delete(route + "/{response_id}")
+    async def delete(request: Request, response_id: str) -> Response:
+        store.delete(request.scope["key"], response_id)
+        return _json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+
+async def _read_response(service: Service, request: Request) -> ResponsesExchange:
+    def find(body: ResponsesBody, model: str) -> tuple[ResponsesBody, str, Conversation]:
+        previous = body.previous_response_id
+        return body, model, Conversation(service.responses, key, previous, body.input, body.store)
+
+    def start() -> ResponsesExchange:
+        caller = Caller(model, service.options.template_defaults, key)
+        return _admitted(service, ResponsesExchange(body, caller, conversation, service.options), key)
+
+    upload, key = request.scope["upload"], request.scope["key"]
+    body, model, conversation = await service.read(upload, ResponsesBody, find)
+    return await service.recall(upload, conversation.recalled_bytes, start)
+
+
 async def _read_exchange[Kind: Exchange](service: Service, kind: type[Kind], request: Request) -> Kind:
     def start(body: Body, model: str) -> Kind:
         key = request.scope["key"]
-        exchange = kind(body, Caller(model, service.options.template_defaults, key))
-        exchange.cache_salt = service.keys.salt(key, exchange.cache_salt)
-        exchange.images = service.images_in(exchange.messages)
-        return exchange
+        return _admitted(service, kind(body, Caller(model, service.options.template_defaults, key)), key)
 
     return await service.read(request.scope["upload"], kind.body_type, start)
 
 
-def _generation_route(service: Service, kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
+def _admitted[Kind: Exchange](service: Service, exchange: Kind, key: bytes) -> Kind:
+    """Keeps the exchange to its key's cached prefixes, and checks its images."""
+    exchange.cache_salt = service.keys.salt(key, exchange.cache_salt)
+    exchange.images = service.images_in(exchange.messages)
+    return exchange
+
+
+def _generation_route(
+    service: Service, read: Callable[[Request], Awaitable[Exchange]]
+) -> Callable[[Request], Awaitable[Response]]:
     async def generate(request: Request) -> Response:
         upload, arrived = request.scope["upload"], time.perf_counter()
         service.require_alive()
-        exchange = await _read_exchange(service, kind, request)
+        exchange = await read(request)
         run = service.run(exchange, upload, arrived)
         return EventStream(exchange, run) if exchange.streams else await _whole_reply(exchange, run)
 

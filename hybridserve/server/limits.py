@@ -35,13 +35,18 @@ def read_json(body: bytes | bytearray, options: ServerOptions) -> dict[str, Any]
         raise ApiError(400, f"The body must have at most {MAX_FIELDS} fields.")
     if _depth(values) > options.max_json_depth:
         raise ApiError(400, too_deep)
-    for name in "tools", "response_format", "structured_outputs":
-        if name in values and (size := len(pydantic_core.to_json(values[name]))) > options.max_schema_bytes:
-            limit = f"the limit is {options.max_schema_bytes:,} (--max-schema-bytes)"
-            raise ApiError(400, f"{name} takes {size:,} bytes, and {limit}.", param=name)
+    for name in "tools", "tool_choice", "response_format", "structured_outputs", "text":
+        if name in values:
+            check_schema_size(name, values[name], options)
     if isinstance(stop := values.get("stop"), list) and len(stop) > MAX_STOP_STRINGS:
         raise ApiError(400, f"stop must hold at most {MAX_STOP_STRINGS} strings.", param="stop")
     return values
+
+
+def check_schema_size(name: str, value: Any, options: ServerOptions) -> None:
+    if (size := len(pydantic_core.to_json(value))) > options.max_schema_bytes:
+        limit = f"the limit is {options.max_schema_bytes:,} (--max-schema-bytes)"
+        raise ApiError(400, f"{name} takes {size:,} bytes, and {limit}.", param=name)
 
 
 def _well_formed(body: bytes | bytearray) -> bytes | bytearray:

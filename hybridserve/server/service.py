@@ -18,6 +18,7 @@ from hybridserve.server.metrics import Metrics
 from hybridserve.server.middleware import Keys
 from hybridserve.server.options import ServerOptions
 from hybridserve.server.protocol import Body, Exchange, Json, Outputs
+from hybridserve.server.responses.store import ResponseStore
 from hybridserve.server.uploads import Upload, Uploads
 from hybridserve.text.content import image_parts, left_out
 
@@ -39,6 +40,7 @@ class Service:
         self.queue = RequestQueue(max_running + options.max_queued_requests)
         self.keys = Keys(options.keys)
         self.uploads = Uploads(options)
+        self.responses = ResponseStore(options.max_stored_response_bytes)
         context = self.input_processor.limits.context
         self.metrics = Metrics(engine, self.queue, self.uploads, options.names[0], context)
         self._streams: set[OutputStream] = set()
@@ -74,6 +76,12 @@ class Service:
         with self.queue.holding(1):  # until the body says how many
             return await self._run_in_lane(work, "text", len(upload.data))
 
+    async def recall[Result](self, upload: Upload, size: int, work: Callable[[], Result]) -> Result:
+        """Runs `work`, which loads `size` bytes from the store, under the limits of a body so much larger."""
+        with self.queue.holding(1):
+            await self.uploads.extend(upload, size)
+            return await self._run_in_lane(work, "text", upload.size)
+
     def images_in(self, messages: Sequence[Any]) -> list[Json]:
         """Returns the parts of a chat that hold an image. Call it in `read`, so before any is fetched.
 
@@ -106,7 +114,7 @@ class Service:
         """Fetches the images, and then runs `work`, which makes the prompts, on a worker thread."""
         if images:
             await fetch_into(images, self.options)
-        size = len(upload.data) + replies * _REPLY_BYTES
+        size = upload.size + replies * _REPLY_BYTES
         result = await self._run_in_lane(work, "images" if images else kind, size)
         upload.release()
         return result

@@ -23,6 +23,12 @@ class Upload:
         self._uploads = uploads
         self.data = bytearray()
         self.room = 0
+        self.recalled_bytes = 0
+        """The stored conversation that it continues, which counts as part of it."""
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + self.recalled_bytes
 
     def release(self) -> None:
         """Drops the bytes, once the request has been prepared."""
@@ -74,6 +80,17 @@ class Uploads:
             more = message.get("more_body", False)
         raise ApiError(413, f"The body is larger than {self._max_bytes:,} bytes (--max-body-bytes).")
 
+    async def extend(self, upload: Upload, recalled_bytes: int) -> None:
+        """Gets room for the stored conversation that a body continues, as if the client had sent it."""
+        upload.recalled_bytes = recalled_bytes
+        if upload.size > self._max_bytes:
+            limit = f"{self._max_bytes:,} bytes (--max-body-bytes)"
+            raise ApiError(413, f"With the stored items that it refers to, the body is larger than {limit}.")
+        if upload.size > SMALL_BODY and not upload.room:
+            await self._wait_for_room(upload, upload.size)
+        elif upload.room and not self._take(upload, recalled_bytes):  # waiting with room could deadlock
+            raise _no_room()
+
     def resize(self, upload: Upload, room: int) -> None:
         """Shrinks an upload's room, and gives what is freed to those that wait."""
         if room < upload.room:
@@ -87,7 +104,7 @@ class Uploads:
         """A body may take a quarter of what is free, so that larger ones cannot shut out smaller ones."""
         if fits := 4 * room <= self.capacity - self.used:
             self.used += room
-            upload.room = room
+            upload.room += room
         return fits
 
     async def _wait_for_room(self, upload: Upload, room: int) -> float:
@@ -99,8 +116,12 @@ class Uploads:
         try:
             await asyncio.wait_for(granted.wait(), self._timeout)
         except TimeoutError:
-            message = "The server has no room for more large bodies; try again shortly."
-            raise ApiError(429, message, code="uploads_full", headers={"Retry-After": "1"}) from None
+            raise _no_room() from None
         finally:
             del self._waiting[upload]
         return loop.time() - began
+
+
+def _no_room() -> ApiError:
+    message = "The server has no room for more large bodies; try again shortly."
+    return ApiError(429, message, code="uploads_full", headers={"Retry-After": "1"})

@@ -1,0 +1,287 @@
+"""OpenAI's `/v1/responses`: its fields, and the response that wraps a reply's items.
+
+A whole response is the last event of the stream that it would have been, so the two cannot differ.
+"""
+
+import collections
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import pydantic
+
+from hybridserve.engine.request import Request
+from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, SamplingParams
+from hybridserve.server.errors import ApiError, PromptTooLong
+from hybridserve.server.limits import MAX_FIELDS, check_schema_size
+from hybridserve.server.openai_api import OpenAIExchange
+from hybridserve.server.options import ServerOptions
+from hybridserve.server.protocol import Body, Caller, ConversationExchange, Json, Outputs, named_event
+from hybridserve.server.responses.conversation import Conversation
+from hybridserve.server.responses.history import History
+from hybridserve.server.responses.logprobs import TextLogprobs
+from hybridserve.server.responses.output import OutputWriter
+from hybridserve.server.responses.store import new_response_id
+from hybridserve.server.responses.tools import Toolset
+from hybridserve.text.events import TextDelta
+from hybridserve.text.input_processor import InputProcessor
+
+_NEAREST = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+    "logprobs": "top_logprobs",
+    "conversation": "previous_response_id",
+    "prompt": "instructions",
+    "background": "stream",
+}
+_REFUSED: dict[str, Any] = {
+    **dict.fromkeys((*_NEAREST, "moderation", "prompt_logprobs", "logprob_token_ids")),
+    "background": False,
+    "logprobs": False,
+    "truncation": "disabled",
+    "context_management": [],
+    "n": 1,
+    "prompt_logprobs_start": 0,
+}
+"""The fields that cannot be honoured, each with the value that asks for nothing."""
+_HINTS = frozenset(
+    (
+        *("client_metadata", "stream_options", "prompt_cache_options", "storage_routing", "access_programs"),
+        *("background_options", "image", "max_tool_calls"),  # the last counts only built-in tools
+    )
+)
+_ECHOED = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"
+
+
+class Reasoning(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True)
+
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class Text(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True)
+
+    format: dict[str, Any] | None = None
+
+    def response_format(self) -> Json | None:
+        """Returns the format as a chat would give it."""
+        match self.format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return {"type": "json_object"}
+            case {"type": "json_schema", "schema": dict(schema)}:
+                return {"type": "json_schema", "json_schema": {"schema": schema}}
+        message = (
+            'text.format must have the type text or json_object, or json_schema and a "schema" beside it.'
+        )
+        raise ApiError(400, message, param="text.format")
+
+
+class ResponsesBody(Body):
+    route = "/v1/responses"
+    passed_on = frozenset(field.name for field in dataclasses.fields(SamplingParams)).difference(_REFUSED)
+
+    input: Any = pydantic.Field(default=[])
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    tools: list[Any] = pydantic.Field(default=[])
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Reasoning = Reasoning()
+    text: Text = Text()
+    max_output_tokens: int | None = pydantic.Field(None, ge=1)
+    include: list[str] = pydantic.Field(default=[], fail_fast=True)
+    top_logprobs: int = pydantic.Field(0, ge=0, le=MAX_LOGPROBS)
+    metadata: dict[str, str] = pydantic.Field(default={}, max_length=MAX_FIELDS, fail_fast=True)
+    logit_bias: dict[str, float] = pydantic.Field(default={}, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = pydantic.Field(default={})
+    cache_salt: str | None = None
+    priority: int = 0
+
+    @classmethod
+    def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
+        if name in _REFUSED and value not in (None, _REFUSED[name]):
+            setting = f"{name}: {value}" if name == "truncation" else name
+            hint = f"; the nearest is {_NEAREST[name]}" if name in _NEAREST else ""
+            message = f"{setting} is not supported on {cls.route}{hint}."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+        if name not in _REFUSED and name not in _HINTS:
+            super()._refuse_or_ignore(name, value, known)
+
+    def updated(self, settings: Json) -> "ResponsesBody":
+        """Returns the body with the fields that the conversation's items set."""
+        changes = self.parse(settings)
+        return self.model_copy(update={name: getattr(changes, name) for name in settings})
+
+    def sampling(self, tool_choice: Any) -> SamplingParams:
+        scores = self.top_logprobs or "message.output_text.logprobs" in self.include
+        try:
+            biases = {int(token): bias for token, bias in self.logit_bias.items()}
+        except ValueError:
+            raise ValueError("The keys of logit_bias must be token ids.") from None
+        return SamplingParams(
+            **{**FROM_CHECKPOINT, **(self.model_extra or {})},
+            max_tokens=self.max_output_tokens,
+            logprobs=self.top_logprobs if scores else None,
+            logit_bias=biases or None,
+            response_format=self.text.response_format(),
+            tool_choice=tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+    def template_kwargs(self, defaults: Json) -> Json:
+        effort = self.reasoning.effort
+        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return defaults | thinking | self.chat_template_kwargs
+
+
+class ResponsesExchange(ConversationExchange):
+    body_type = ResponsesBody
+    body: ResponsesBody
+    error_body = staticmethod(OpenAIExchange.error_body)
+
+    def __init__(
+        self, body: ResponsesBody, caller: Caller, conversation: Conversation, options: ServerOptions
+    ) -> None:
+        history = History(conversation.load())
+        self.body = body = body.updated(history.settings)
+        if history.tools or history.settings:  # these were not among the body's own fields
+            check_schema_size("tools", body.tools + history.tools, options)
+            check_schema_size("text", body.text.format, options)
+        instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        if not (messages := instructions + history.messages):
+            raise ApiError(400, "input is required.", param="input")
+        toolset = Toolset(body.tools, history.tools)
+        tools = toolset.for_chat(body.tool_choice)
+        variables = body.template_kwargs(caller.template_defaults)
+        super().__init__(messages, tools.listed, body.sampling(tools.choice), variables, tools.callable)
+        self.streams, self.cache_salt = body.stream, body.cache_salt
+        self._conversation, self._head = conversation, self._settings(caller, toolset, conversation.stores)
+        packs = "reasoning.encrypted_content" in body.include
+        self._writer = OutputWriter(self._head["id"], toolset, packs_reasoning=packs)
+        self._logprobs: TextLogprobs | None = None
+        self._sequence = itertools.count()
+
+    def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
+        (request,) = super().requests(processor, params)
+        self._longest = processor.limits.longest
+        self._head |= {"temperature": request.sampling.temperature, "top_p": request.sampling.top_p}
+        if self.params.logprobs is not None:
+            self._logprobs = TextLogprobs(processor.pieces, self.params.logprobs)
+        return [processor.with_priority(request, self.body.priority)]
+
+    def whole(self, outputs: Outputs) -> Json:
+        collections.deque(self._write(outputs), maxlen=0)
+        return self._finished()
+
+    def opening_chunks(self) -> Iterator[str]:
+        yield self._numbered({"type": "response.created", "response": self._response("in_progress")})
+        yield self.keep_alive()
+
+    def keep_alive(self) -> str:
+        """Codex waits for an event, and a comment is none. Some clients take this one's output as theirs."""
+        return self._numbered({"type": "response.in_progress", "response": self._response("in_progress")})
+
+    def streams_refusal(self, error: ApiError) -> bool:
+        return isinstance(error, PromptTooLong)  # Codex takes a 400 as a bad request, and does not compact
+
+    def chunks(self, outputs: Outputs) -> Iterator[str]:
+        return map(self._numbered, self._write(outputs))
+
+    def closing_chunks(self, error: ApiError | None) -> Iterator[str]:
+        response = self._failed(_code_of(error), str(error)) if error else self._finished()
+        yield self._numbered({"type": f"response.{response['status']}", "response": response})
+
+    def _write(self, outputs: Outputs) -> Iterator[Json]:
+        if self._logprobs is None:
+            yield from self._writer.write(self.events(outputs))
+            return
+        for step in self._logprobs.steps(outputs[0]):
+            events = self.events({0: step})
+            text = "".join(event.text for event in events if isinstance(event, TextDelta))
+            scores = self._logprobs.take(text, continues=self._writer.in_text) if text else []
+            yield from self._writer.write(events, scores)
+
+    def _finished(self) -> Json:
+        """Returns the response at its end. It is stored first, so the client can go on from it at once."""
+        finish = self._writer.finish
+        assert finish
+        usage = self._usage(finish.num_reasoning_tokens)
+        if finish.reason == "error":
+            return self._failed("server_error", str(finish.stop_reason)) | {"usage": usage}
+        if finish.reason == "stop":
+            response = self._response("completed", usage=usage, completed_at=int(time.time()))
+        elif self.streams and self._filled_context(usage):  # or Codex would ask again, to the same end
+            message = (
+                f"This model's maximum context length is {self._longest} tokens, and the reply filled it."
+            )
+            return self._failed("context_length_exceeded", message) | {"usage": usage}
+        else:
+            response = self._response("incomplete", usage=usage)
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._conversation.save(response)
+        return response | {"output": self._writer.output(with_logprobs=True)}
+
+    def _filled_context(self, usage: Json) -> bool:
+        return usage["total_tokens"] >= self._longest and usage["output_tokens"] != self.params.max_tokens
+
+    def _failed(self, code: str, message: str) -> Json:
+        self._writer.cut_off()
+        return self._response("failed", error={"code": code, "message": message})
+
+    def _response(self, status: str, **fields: Any) -> Json:
+        absent = dict.fromkeys(("error", "incomplete_details", "usage", "completed_at"))
+        return {**self._head, "status": status, "output": self._writer.output(), **absent, **fields}
+
+    def _usage(self, reasoning_tokens: int) -> Json:
+        prompt, reply = len(self.output.prompt_token_ids), len(self.output.outputs[0].token_ids)
+        return {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": self.output.num_cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": reply,
+            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
+            "total_tokens": prompt + reply,
+        }
+
+    def _settings(self, caller: Caller, toolset: Toolset, stores: bool) -> Json:
+        """Returns the fields of the response that the reply does not change."""
+        body = self.body
+        text_format = body.text.format or {"type": "text"}
+        if text_format["type"] == "json_schema":  # a client's types need the name
+            text_format = {"name": "output"} | text_format
+        return {
+            "id": new_response_id(),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": caller.model,
+            **{name: getattr(body, name) for name in (*_ECHOED, "tool_choice", "top_logprobs")},
+            "tools": toolset.offered,
+            "reasoning": {"effort": body.reasoning.effort, "summary": None},
+            "text": {"format": text_format},
+            "temperature": self.params.temperature,
+            "top_p": self.params.top_p,
+            "store": stores,
+            "background": False,
+            "truncation": "disabled",
+        }
+
+    def _numbered(self, event: Json) -> str:
+        return named_event(event | {"sequence_number": next(self._sequence)})
+
+
+def _code_of(error: ApiError) -> str:
+    """Returns a failed response's code, by which Codex decides to compact, to retry or to give up."""
+    if isinstance(error, PromptTooLong):
+        return "context_length_exceeded"
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "server_error" if error.status >= 500 else "invalid_prompt"
