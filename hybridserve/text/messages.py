@@ -101,7 +101,8 @@ def _parsed(text: str) -> Any:
         return json.loads(escaped, strict=False)
     except json.JSONDecodeError as error:
         # The partial parser ignores what follows a value, so it gets only texts that end too soon.
-        is_cut = error.msg.startswith("Unterminated") or _LEFT_OF_A_WORD.fullmatch(escaped, error.pos)
+        near_end = error.msg.startswith("Unterminated") or _LEFT_OF_A_WORD.fullmatch(escaped, error.pos)
+        is_cut = near_end and error.msg != "Extra data"
     except (ValueError, RecursionError):
         return text
     try:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 import string
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +111,24 @@ def test_a_later_turn_resumes_past_the_images_and_another_image_does_not(folder)
         cold, usage = ask(url, user(url_part(PNG)), *later, salt="cold")
         assert cached(usage) == 0 and warm == near(cold)
         assert cached(ask(url, user(url_part(MIRRORED)), *later)[1]) <= 2 + len("user\nWhat is this?")
+
+
+def screenshots(url, *parts):
+    """Whether the model is shown each of these results of a tool."""
+    messages = [user(), *({"role": "tool", "content": [part]} for part in parts)]
+    tokens = url.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    prompt = url.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    return [found == "<|vision_start|>" for found in re.findall(r"<\|vision_start\|>|was left out", prompt)]
+
+
+def test_a_tools_image_that_cannot_be_shown_is_left_out_in_words(folder):
+    good = url_part(PNG)
+    with site() as host, serving("qwen3_5", model=folder, max_images=4) as url:
+        assert screenshots(url, url_part(PNG[:200]), good, url_part(host.url)) == [False, True, False]
+        for count, left_out in (4, 0), (5, 2), (6, 2), (7, 4):  # so the prefix changes at every other turn
+            assert screenshots(url, *[good] * count) == [False] * left_out + [True] * (count - left_out)
+        assert ask(url, user(), {"role": "tool", "content": [good]})[1].prompt_tokens > PHOTO_TOKENS
+        assert host.asked == []
 
 
 def test_a_bad_image_is_a_400_and_a_slow_one_holds_up_no_text(folder, monkeypatch):

@@ -50,10 +50,25 @@ class ReplyFormat:
 
 def choose_format(template: str | None, reasoning_parser: str, tool_call_parser: str) -> ReplyFormat:
     """Returns the named parsers. "auto" looks for each one's markers in the chat template."""
-    template = (template or "").replace("\\n", "\n")
-    reasoning = _reasoning_of(template) if reasoning_parser == "auto" else reasoning_parser
-    calls = _calls_of(template) if tool_call_parser == "auto" else tool_call_parser
-    return ReplyFormat(_REASONING.get(reasoning), _CALLS.get(calls))  # neither has "none"
+    source = (template or "").replace("\\n", "\n")
+    reasoning = _REASONING.get(_reasoning_of(source) if reasoning_parser == "auto" else reasoning_parser)
+    calls = _CALLS.get(_calls_of(source) if tool_call_parser == "auto" else tool_call_parser)
+    return ReplyFormat(_spaced(reasoning, template) if reasoning and template else reasoning, calls)
+
+
+def _spaced(syntax: ReasoningSyntax, template: str) -> ReasoningSyntax:
+    """Takes the gap from the template's rendering of a reply, if that shows the reasoning."""
+    from transformers.utils.chat_template_utils import render_jinja_template  # takes seconds
+
+    reply = {"role": "assistant", "reasoning_content": "(reasoning)", "content": "(answer)"}
+    chat: Any = [{"role": "user", "content": "(question)"}, reply]
+    variables: Any = {"enable_thinking": True, "bos_token": "", "eos_token": ""}
+    try:
+        text = render_jinja_template([chat], chat_template=template, **variables)[0][0]
+    except Exception:  # a template can raise anything, and each chat will report that
+        return syntax
+    found = re.search(rf"\(reasoning\)\s*{syntax.markers[1]}(\s*)\(answer\)", text)
+    return syntax._replace(gap=found[1]) if found else syntax
 
 
 def _reasoning_of(template: str) -> str:
