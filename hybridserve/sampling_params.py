@@ -55,7 +55,7 @@ class SamplingParams:
     )
     min_tokens: int = option(0, "Nothing ends the reply before this many tokens.", low=0)
     stop: str | Sequence[str] | None = option(
-        None, "Strings that end the reply, and are left out of its text."
+        None, "Strings that end the reply, and are left out of its text. A chat's apply only to its answer."
     )
     stop_token_ids: Sequence[int] | None = option(
         None, "Tokens that end the reply, besides the model's end tokens."

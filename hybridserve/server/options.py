@@ -52,7 +52,9 @@ class ServerOptions:
     max_stored_response_bytes: int = option(
         256 << 20, "The memory for responses that previous_response_id can continue. 0 stores none.", low=0
     )
-    max_images: int = option(64, "A chat with more images, over all its turns, gets 400.", low=0)
+    max_images: int = option(
+        64, "The most images in a chat. More from users get 400, and tools' oldest are left out.", low=0
+    )
     allowed_media_domains: list[str] | None = option(
         None, "One or more hosts from which images may be fetched. Default: none, so only data: URLs work."
     )

@@ -180,7 +180,7 @@ def test_a_request_takes_the_checkpoints_sampling_values_for_those_that_it_leave
         assert reply() == reply(temperature=0) != reply(top_k=0)
 
 
-def test_a_model_without_vision_serves_a_history_with_a_screenshot_but_not_a_users_image():
+def test_a_template_for_text_serves_a_history_with_a_screenshot_but_not_a_users_image():
     call = {"id": "a", "function": {"name": "lookup", "arguments": '{"name": "wo'}}
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": [image]}]
@@ -188,4 +188,4 @@ def test_a_model_without_vision_serves_a_history_with_a_screenshot_but_not_a_use
         body = ASK | {"messages": [*history, *ASK["messages"]], "max_tokens": 1}
         assert url.http.post(CHAT, json=body).status_code == 200
         refused = url.http.post(CHAT, json={"messages": [{"role": "user", "content": [image]}]})
-        assert refused.status_code == 400 and "takes no images" in refused.text
+        assert refused.status_code == 400 and "no images" in refused.text

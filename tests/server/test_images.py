@@ -129,6 +129,9 @@ def test_a_tools_image_that_cannot_be_shown_is_left_out_in_words(folder):
             assert screenshots(url, *[good] * count) == [False] * left_out + [True] * (count - left_out)
         assert ask(url, user(), {"role": "tool", "content": [good]})[1].prompt_tokens > PHOTO_TOKENS
         assert host.asked == []
+    with serving("qwen3_5", model=folder, language_model_only=True) as url:
+        assert screenshots(url, good) == [False]
+        assert_error(url.http.post(CHAT, json={"messages": [user(good)]}), 400, "takes no images")
 
 
 def test_a_bad_image_is_a_400_and_a_slow_one_holds_up_no_text(folder, monkeypatch):
