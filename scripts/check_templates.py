@@ -20,7 +20,9 @@ from hybridserve.text.chat import Chat
 from hybridserve.text.grammars.builder import grammar_for
 from hybridserve.text.grammars.vocabulary import Vocabulary
 from hybridserve.text.parsers.formats import choose_format
-from hybridserve.text.parsers.reply import ParsedReply, ReplyParser, ReplyShape
+from hybridserve.text.parsers.parser import ReplyParser
+from hybridserve.text.parsers.reply import ParsedReply
+from hybridserve.text.parsers.shape import ReplyShape
 from hybridserve.text.tokenizer import load_tokenizer
 
 type Message = dict[str, Any]
@@ -123,6 +125,7 @@ ODD_TOOLS = {
     "a tool with only a name": tool(),
     "a tool with nulls": tool(description=None, parameters=None),
     "a tool with no properties": tool(parameters={"type": "object"}),
+    "true as the parameters": tool(parameters=True),
     "boolean schemas": tool(parameters={"type": "object", "properties": {"path": True, "lines": False}}),
 }
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
@@ -131,6 +134,7 @@ _ARGUMENTS = [{"path": "a b\nc", "lines": 3, "force": True, "tags": ["x", "é"]}
 REPLIES: dict[str, tuple[str, list[Any], dict[str, Any]]] = {
     "content in a format": ('{"a": 1}', [], {"response_format": {"type": "json_object"}}),
     "one call": ("", _ARGUMENTS[:1], {"tool_choice": "required"}),
+    "a call in place of a format": ("", _ARGUMENTS[:1], {"response_format": {"type": "json_object"}}),
     "two calls": ("", _ARGUMENTS, {"tool_choice": "required"}),
     "content and calls": ("I will save it.", _ARGUMENTS, {}),
 }

@@ -8,6 +8,8 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.text.parsers.shape import ReplyShape
+from hybridserve.text.stop_strings import StopFinder
 
 _CONTEXT_TOKENS = 6
 """How much of the prompt the decoder sees. Some tokenizers drop a space that starts a text."""
@@ -16,20 +18,23 @@ _CONTEXT_TOKENS = 6
 class IncrementalDetokenizer:
     """Builds one reply's text token by token, and cuts it at a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams) -> None:
-        self._tokenizer, self._params, self._stop_strings = tokenizer, params, params.stop_strings
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], params: SamplingParams, shape: ReplyShape | None = None
+    ) -> None:
+        """`shape` is that of a chat's reply, and None for a raw prompt."""
+        self._tokenizer, self._params = tokenizer, params
         context = prompt[-_CONTEXT_TOKENS:]
         whole = not tokenizer.decode(context).endswith("\ufffd")
         self._stream = DecodeStream(context if whole else [], params.skip_special_tokens)
         self._undecoded: list[int] = []
         self._text = ""
-        self._held_back = max(map(len, self._stop_strings), default=1) - 1
-        self.can_stop = bool(self._stop_strings)
+        self._stops = StopFinder(params.stop_strings, shape) if params.stop_strings else None
+        self.can_stop = self._stops is not None
 
     @property
     def settled(self) -> str:
         """The text so far, less an ending that could still become a stop string. It only ever grows."""
-        return self._text[: -self._held_back] if self._held_back else self._text
+        return self._text[: self._stops.settled] if self._stops else self._text
 
     def add(self, token: int, *, may_stop: bool) -> str | None:
         """Appends a token's text, and returns the stop string that it completes, if any."""
@@ -42,25 +47,17 @@ class IncrementalDetokenizer:
             self._undecoded.append(token)
             return None
         self._undecoded.clear()
-        known = len(self._text)
         self._text += piece
-        return self._cut_at_stop(known) if may_stop and self.can_stop else None
+        if not (found := self._stops and self._stops.find(self._text, may_stop=may_stop)):
+            return None
+        self._text = self._text[: found.end if self._params.include_stop_str_in_output else found.start]
+        return found.stop
 
     def finish(self) -> None:
         """Releases the text that was held back."""
         self._text += self._tokenizer.decode(self._undecoded, self._params.skip_special_tokens)
         self._undecoded.clear()
-        self._held_back = 0
-
-    def _cut_at_stop(self, known: int) -> str | None:
-        """Cuts at the stop string that is completed first, wherever in the new text that is."""
-        starts = ((self._text.find(stop, max(known - len(stop) + 1, 0)), stop) for stop in self._stop_strings)
-        found = [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
-        if not found:
-            return None
-        end, start, stop = min(found)
-        self._text = self._text[: end if self._params.include_stop_str_in_output else start]
-        return stop
+        self._stops = None
 
 
 class TokenPiece(NamedTuple):

@@ -158,6 +158,8 @@ class InputProcessor:
         expanded = self.expand(tokens, chat.images, hints)
         request = self._request(request_id, text, expanded, params, salt, clamp)
         shape = self._reply_shape(text, tools if callable_tools is None else callable_tools, request.params)
+        new_detokenizer = functools.partial(IncrementalDetokenizer, self.require_backend(), shape=shape)
+        request = dataclasses.replace(request, new_detokenizer=new_detokenizer)
         return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
 
     def with_priority(self, request: Request, priority: Any) -> Request:

@@ -110,7 +110,8 @@ def grammar_for(shape: ReplyShape | None, response_format: Any, structured_outpu
     lark, bodies = LarkWriter(), []
     free_text = kind is None and not must_call
     if shape is not None and shape.call_syntax is not None:
-        bodies.append(_calls(lark, shape, shape.call_syntax, after_text=free_text))
+        space = f"{literal(shape.before_call)}? " if shape.before_call and not free_text else ""
+        bodies.append(space + _calls(lark, shape, shape.call_syntax, after_text=free_text))
     with _errors_about("The tools" if must_call or free_text else "The format of the reply"):
         if not must_call:
             bodies.append(_content(lark, kind, value))

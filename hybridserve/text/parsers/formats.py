@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hybridserve.text.parsers import tool_calls
 from hybridserve.text.parsers.tool_calls import CALL_OPEN, FUNCTION_OPEN, KEY_OPEN, CallSyntax
@@ -14,6 +14,8 @@ class ReasoningSyntax(NamedTuple):
     gap: str
     """The text between the closing marker and the content, in the template and so in grammars."""
     markers: tuple[str, str] = _THINK
+    call_gap: str = ""
+    """The text between the closing marker and a call that has no content before it."""
 
 
 # Each syntax by its name here, and then by vLLM's and SGLang's other names for it.
@@ -53,22 +55,28 @@ def choose_format(template: str | None, reasoning_parser: str, tool_call_parser:
     source = (template or "").replace("\\n", "\n")
     reasoning = _REASONING.get(_reasoning_of(source) if reasoning_parser == "auto" else reasoning_parser)
     calls = _CALLS.get(_calls_of(source) if tool_call_parser == "auto" else tool_call_parser)
-    return ReplyFormat(_spaced(reasoning, template) if reasoning and template else reasoning, calls)
+    return ReplyFormat(_spaced(reasoning, calls, template) if reasoning and template else reasoning, calls)
 
 
-def _spaced(syntax: ReasoningSyntax, template: str) -> ReasoningSyntax:
-    """Takes the gap from the template's rendering of a reply, if that shows the reasoning."""
+def _spaced(syntax: ReasoningSyntax, calls: CallSyntax | None, template: str) -> ReasoningSyntax:
+    """Takes the gaps from the template's rendering of two replies, if that shows their reasoning."""
     from transformers.utils.chat_template_utils import render_jinja_template  # takes seconds
 
-    reply = {"role": "assistant", "reasoning_content": "(reasoning)", "content": "(answer)"}
-    chat: Any = [{"role": "user", "content": "(question)"}, reply]
-    variables: Any = {"enable_thinking": True, "bos_token": "", "eos_token": ""}
-    try:
-        text = render_jinja_template([chat], chat_template=template, **variables)[0][0]
-    except Exception:  # a template can raise anything, and each chat will report that
-        return syntax
-    found = re.search(rf"\(reasoning\)\s*{syntax.markers[1]}(\s*)\(answer\)", text)
-    return syntax._replace(gap=found[1]) if found else syntax
+    def gap_before(text: str, reply: dict[str, Any]) -> str | None:
+        reply = {"role": "assistant", "reasoning_content": "(reasoning)", **reply}
+        chat: Any = [{"role": "user", "content": "(question)"}, reply]
+        variables: Any = {"enable_thinking": True, "bos_token": "", "eos_token": ""}
+        try:
+            rendered = render_jinja_template([chat], chat_template=template, **variables)[0][0]
+        except Exception:  # a template can raise anything, and each chat will report that
+            return None
+        found = re.search(rf"\(reasoning\)\s*{syntax.markers[1]}(\s*){re.escape(text)}", rendered)
+        return found[1] if found else None
+
+    call = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
+    gap = gap_before("(answer)", {"content": "(answer)"})
+    call_gap = calls and gap_before(calls.opening, {"content": "", "tool_calls": [call]})
+    return syntax._replace(gap=syntax.gap if gap is None else gap, call_gap=call_gap or "")
 
 
 def _reasoning_of(template: str) -> str:

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hybridserve.text.events import CallArguments, CallEnd, CallStart, ReasoningDelta, ReplyEvent, TextDelta
 from hybridserve.text.parsers.call import Call
@@ -19,9 +19,14 @@ _MAX_REREADS = 8
 class ReplyParser:
     """Parses one chat reply. The sum of its events does not depend on how the text is split."""
 
-    def __init__(self, shape: ReplyShape, prompt: str) -> None:
-        """Takes the prompt because some syntaxes continue its numbering in their calls' ids."""
-        self.shape = shape
+    def __init__(
+        self, shape: ReplyShape, prompt: str, on_content: Callable[[range], object] | None = None
+    ) -> None:
+        """Takes the prompt because some syntaxes continue its numbering in their calls' ids.
+
+        `on_content` is told where in the reply each piece of content stands, before its event is ready.
+        """
+        self.shape, self._on_content = shape, on_content
         self.reasoning_end = 0
         """How many characters belong to the reasoning, with its markers. It is 0 until that has ended."""
         self._events: list[ReplyEvent] = []
@@ -35,6 +40,11 @@ class ReplyParser:
     @property
     def has_unfinished_call(self) -> bool:
         return self._calls.any_unfinished
+
+    @property
+    def position(self) -> int:
+        """How many characters of the reply it has passed. The rest may be the start of a tag."""
+        return self._cursor.position - len(self.shape.prefill)
 
     def feed(self, text: str) -> list[ReplyEvent]:
         self._cursor.feed(text)
@@ -83,7 +93,7 @@ class ReplyParser:
             return True
         if not syntax.opening.startswith(prefill):
             yield from cursor.characters(len(prefill))
-        return bool((yield from cursor.peek(syntax.opening)))
+        return bool((yield from cursor.peek(syntax.opening, self.shape.before_call + syntax.opening)))
 
     def _read_reasoning(self, cursor: Cursor, closing: str) -> Reading[None]:
         self._events.append(ReasoningDelta(""))
@@ -99,7 +109,11 @@ class ReplyParser:
         def emit(text: str) -> None:
             self._events.append(kind(text))
 
-        return _Prose(emit, leading, trailing, self._cursor, len(self.shape.prefill))
+        def note(text: str) -> None:
+            if text and kind is TextDelta and self._on_content:
+                self._on_content(range(self.position - len(text), self.position))
+
+        return _Prose(emit, note, leading, trailing, self._cursor, len(self.shape.prefill))
 
     def _read_text(
         self, cursor: Cursor, prose: "_Prose", syntax: CallSyntax | None, ends: tuple[str, ...]
@@ -271,11 +285,13 @@ class _CallEvents:
 class _Prose:
     """Passes on reasoning or content, less the prompt's part of it, and follows its Markdown code marks.
 
-    It drops `leading` characters, and holds `trailing` ones until more follows.
+    It drops `leading` characters, and holds `trailing` ones until more follows. `note` gets the text at once.
     """
 
-    def __init__(self, sink: Sink, leading: str, trailing: str, cursor: Cursor, prefilled: int) -> None:
-        self._sink, self._leading, self._trailing = sink, leading, trailing
+    def __init__(
+        self, sink: Sink, note: Sink, leading: str, trailing: str, cursor: Cursor, prefilled: int
+    ) -> None:
+        self._sink, self._note, self._leading, self._trailing = sink, note, leading, trailing
         self._cursor, self._prefilled = cursor, prefilled
         self._held: list[str] = []
         self._tail, self._backticks = "\n", 0
@@ -294,6 +310,7 @@ class _Prose:
         if text := text.lstrip(self._leading):
             self._leading = ""
         text = text[max(self._prefilled - (self._cursor.position - len(text)), 0) :]
+        self._note(text)
         if body := text.rstrip(self._trailing):
             self._held.append(body)
             self.flush()

@@ -19,6 +19,8 @@ class ReplyShape:
     reasoning_markers: tuple[str, str] | None
     """What opens and closes the reasoning. None if this reply cannot reason."""
     after_reasoning: str
+    before_call: str
+    """More whitespace that the template puts before a call with no content before it."""
     starts_in_reasoning: bool
     prefill: str
     """What the prompt already has of the reasoning, if the reply starts in it, or else of what follows it."""
@@ -47,9 +49,12 @@ class ReplyShape:
 
         reasoning = reply_format.reasoning
         start = _start_of(prompt, continued, reasoning.markers if reasoning else None)
+        gap, call_gap = (reasoning.gap, reasoning.call_gap) if reasoning else ("", "")
+        written = gap if start.can_reason else prompt[len(prompt.rstrip()) :]
         return cls(
             reasoning_markers=reasoning.markers if reasoning and start.can_reason else None,
-            after_reasoning=reasoning.gap if reasoning else "",
+            after_reasoning=gap,
+            before_call=call_gap.removeprefix(written),
             starts_in_reasoning=start.in_reasoning,
             prefill=start.prefill,
             call_syntax=syntax,
@@ -107,6 +112,8 @@ def functions_of(tools: Any) -> dict[str, Schema]:
         if name in functions:
             raise ValueError(f"Two tools are named {name!r}.")
         parameters = tool["function"].get("parameters")
+        if parameters is True:  # the schema that allows anything
+            parameters = {}
         if not isinstance(parameters, Mapping | None) or (parameters or {}).get("type", "object") != "object":
             raise ValueError(f"The parameters of tool {name!r} must be the JSON schema of an object.")
         functions[name] = parameters or {}

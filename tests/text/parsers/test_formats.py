@@ -4,14 +4,15 @@ import pytest
 
 from hybridserve.options import EngineOptions
 from hybridserve.text.parsers import tool_calls
-from hybridserve.text.parsers.formats import ReplyFormat, choose_format
+from hybridserve.text.parsers.formats import ReasoningSyntax, ReplyFormat, choose_format
+from tests.text.test_template import FORMS
 
 XML = "{{ '<tool_call>\\n<function=' ~ f.name }}"
 GAPS = {"qwen3": "\n\n", "nemotron_v3": "\n", "glm45": ""}
 
 
 def named(reasoning, calls):
-    thinking = reasoning and (GAPS[reasoning], ("<think>", "</think>"))
+    thinking = reasoning and ReasoningSyntax(GAPS[reasoning])
     return ReplyFormat(thinking, calls and getattr(tool_calls, calls.upper()))
 
 
@@ -55,6 +56,15 @@ def test_parsers_are_chosen_by_the_template(template, reasoning, calls):
 )
 def test_other_engines_names_overrule_the_template(flags, expected):
     assert choose_format("</think>" + XML, *flags) == named(*expected)
+
+
+@pytest.mark.parametrize("name", ["auto", *GAPS])
+@pytest.mark.parametrize(
+    ("form", "gaps"), [("tight_reasoning", ("", "\n")), ("query_first", ("\n\n", "\n\n"))]
+)
+def test_the_gaps_after_the_reasoning_are_the_templates_whatever_the_name(name, form, gaps):
+    syntax = choose_format(FORMS[form], name, "auto").reasoning
+    assert (syntax.gap, syntax.call_gap) == gaps
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():
