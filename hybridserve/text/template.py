@@ -147,23 +147,24 @@ class ChatTemplate:
     def _with_named_calls(self, turns: list[ChatMessage]) -> list[ChatMessage]:
         """Gives every call and result an id. It names the function, if the template shows only ids."""
         result, numbers = [], itertools.count()
-        new_ids: dict[str, Any] = {}
-        in_order: collections.deque[Any] = collections.deque()  # for results that have no id
+        new_ids: dict[str, str] = {}
+        in_order: collections.deque[str] = collections.deque()  # for results that have no id
         for message in turns:
+            if message["role"] == "tool":
+                following = in_order.popleft() if in_order else ""
+                given = str(message.get("tool_call_id") or "")
+                message = message | {"tool_call_id": new_ids.get(given, given) if given else following}
             if calls := message.get("tool_calls"):
                 ids = [self._call_id(call, next(numbers)) for call in calls]
                 pairs, in_order = list(zip(calls, ids, strict=True)), collections.deque(ids)
                 new_ids |= {str(call.get("id")): new for call, new in pairs}
                 message = message | {"tool_calls": [call | {"id": new} for call, new in pairs]}
-            elif message["role"] == "tool":
-                given, following = message.get("tool_call_id"), in_order.popleft() if in_order else ""
-                message = message | {"tool_call_id": new_ids.get(str(given), given) if given else following}
             result.append(message)
         return result
 
-    def _call_id(self, call: ChatMessage, number: int) -> Any:
-        given, start = call.get("id"), f"functions.{call['function']['name']}:"
-        if not str(given).startswith(start) and self._shows_only_ids:
+    def _call_id(self, call: ChatMessage, number: int) -> str:
+        given, start = str(call.get("id") or ""), f"functions.{call['function']['name']}:"
+        if not given.startswith(start) and self._shows_only_ids:
             return f"{start}{number}"
         return given or f"call{number:05}"
 

@@ -3,9 +3,22 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hybridserve.text.chat import Chat
-from scripts.check_templates import TOOLS, calling, faults_of, prompt_of, result, said, text, tool
+from scripts.check_templates import (
+    HISTORIES,
+    TOOLS,
+    calling,
+    check_history,
+    faults_of,
+    prompt_of,
+    result,
+    said,
+    text,
+    tool,
+)
 from tests.pictures import url_part
 from tests.text.test_chat import tokenizer
 
@@ -18,6 +31,13 @@ LOOP = [calling("{}", reasoning_content="HM"), result("DONE")]
 @pytest.mark.parametrize("form", FORMS)
 def test_a_template_serves_every_history_and_its_own_replies_parse_back(form):
     assert faults_of(FORMS[form]) == []
+
+
+@pytest.mark.parametrize("form", FORMS)
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([m for messages, _ in HISTORIES.values() for m in messages]), min_size=1))
+def test_messages_in_any_order_are_served_and_later_turns_keep_them(form, messages):
+    check_history(FORMS[form], messages, "save")
 
 
 @pytest.mark.parametrize("form", FORMS)
