@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, Literal, Self, cast
+from typing import Any, Concatenate, Literal, Self, cast, get_args
 
 from hybridserve.utils import checks
 from hybridserve.utils.checks import option
@@ -27,6 +27,11 @@ ToolCallParser = Literal[
 ]  # fmt: skip
 """In both, the second line has vLLM's and SGLang's other names for the parsers in the first."""
 
+BlockSize = Literal[8, 16, 32, 64, 128, 256]
+BLOCK_SIZES = get_args(BlockSize)
+
+LONGEST_THAT_FITS = -1
+"""The max_model_len that "auto" stands for, as in vLLM."""
 MAX_DRAFTS = 8
 DEFAULT_UTILIZATION = 0.9
 DEFAULT_HICACHE_RATIO = 2
@@ -108,10 +113,10 @@ class EngineOptions:
     node_rank: int = option(0, "Which of the nnodes hosts this is. Host 0 schedules, and the others follow.")
     master_addr: str = option("127.0.0.1", "The name or address at which the other hosts reach host 0.")
     master_port: int = option(29501, "The port on host 0 at which the hosts meet.", low=1, high=65535)
-    max_model_len: int | None = option(
+    max_model_len: int | Literal["auto"] | None = option(
         None,
-        "The most tokens in a prompt and its reply together. Default: the checkpoint's context length.",
-        low=1,
+        "The most tokens in a prompt and its reply together. auto or -1 is the longest that fits memory. "
+        "Default: the checkpoint's context length.",
     )
     max_num_seqs: int | None = option(
         None,
@@ -128,7 +133,7 @@ class EngineOptions:
     scheduling_policy: Literal["fcfs", "priority"] = option(
         "fcfs", "With priority, a request may have a priority, and lower values start first."
     )
-    block_size: Literal[8, 16, 32, 64, 128, 256] | None = option(
+    block_size: BlockSize | None = option(
         None,
         "Tokens in a page (a KV cache block). Default: 128 on a TPU, and otherwise 16. A hit can end inside "
         "a page. It is raised if a kernel needs larger pages for recurrent states.",
@@ -208,10 +213,22 @@ class EngineOptions:
     chat_template: str | os.PathLike[str] | None = option(
         None, "A Jinja file, or a template's text, in place of the checkpoint's chat template."
     )
+    generation_config: str | os.PathLike[str] = option(
+        "auto",
+        "Where sampling defaults come from: the checkpoint (auto), nowhere (vllm), "
+        "or the generation_config.json in a folder.",
+    )
+    override_generation_config: Mapping[str, Any] | str | None = option(
+        None,
+        'Sampling defaults that win over those, as in {"temperature": 0.5}. '
+        "A max_new_tokens here, or in that folder, limits every reply.",
+    )
     seed: int = option(0, "Seeds the requests that have no seed of their own, and dummy weights.", low=0)
 
     def __post_init__(self) -> None:
-        checks.declared_options(self, skip=["node_rank"])  # whose bound is nnodes
+        checks.declared_options(self, skip=["node_rank", "max_model_len"])  # which are checked below
+        self._check_length()
+        self._check_generation_config()
         if not isinstance(self.chat_template, str | os.PathLike | None):
             raise ValueError(
                 f"chat_template must be a file's path or Jinja text, not {self.chat_template!r}."
@@ -225,12 +242,27 @@ class EngineOptions:
         self._check_tiers()
         _ = self.speculation  # so that a bad one fails here
 
+    def _check_length(self) -> None:
+        if self.max_model_len == "auto":
+            object.__setattr__(self, "max_model_len", LONGEST_THAT_FITS)
+        elif self.max_model_len is not None and self.max_model_len != LONGEST_THAT_FITS:
+            checks.integer("max_model_len", self.max_model_len, low=1)
+
+    def _check_generation_config(self) -> None:
+        if not isinstance(source := self.generation_config, str | os.PathLike) or source == "":
+            raise ValueError(f"generation_config must be auto, vllm or a folder, not {source!r}.")
+        object.__setattr__(self, "generation_config", os.fspath(source))
+        self._make_plain("override_generation_config", '{"temperature": 0.5}')
+
+    def _make_plain(self, name: str, example: str) -> None:
+        """Gives an object one form, so that hosts, jobs and evaluations compare it however it was written."""
+        object.__setattr__(self, name, _plain_object(name, getattr(self, name), example))
+
     def _check_checkpoint(self) -> None:
         _check_revision("revision", self.revision)
         if not isinstance(self.tokenizer, str | os.PathLike | None) or self.tokenizer == "":
             raise ValueError(f"tokenizer must be a hub name or a folder, not {self.tokenizer!r}.")
-        # One form, so that hosts, jobs and evaluations compare them however they were written.
-        object.__setattr__(self, "hf_overrides", _plain_overrides(self.hf_overrides))
+        self._make_plain("hf_overrides", '{"text_config": {"rope_theta": 1000000}}')
 
     def _check_hosts(self) -> None:
         given = [name for name in HOST_OPTIONS[1:] if getattr(self, name) != getattr(EngineOptions, name)]
@@ -269,6 +301,11 @@ class EngineOptions:
         """Whether the cache has a tier below the devices: host memory, storage or both."""
         by_default = self.enable_hierarchical_cache and self.hicache_size is None
         return bool(by_default or self.hicache_size or self.hicache_ratio or self.hicache_storage)
+
+    @property
+    def fixed_model_len(self) -> int | None:
+        """`max_model_len`, if it is a number of tokens."""
+        return None if self.max_model_len == LONGEST_THAT_FITS else cast(int | None, self.max_model_len)
 
     @property
     def overrides(self) -> dict[str, Any] | None:
@@ -382,15 +419,15 @@ def _check_revision(name: str, revision: Any) -> None:
         raise ValueError(f"{name} must be a string that names a branch, a tag or a commit, not {revision!r}.")
 
 
-def _plain_overrides(given: Any) -> dict[str, Any] | None:
+def _plain_object(name: str, given: Any, example: str) -> dict[str, Any] | None:
     """A copy in JSON's own types, with sorted keys."""
     if given is None:
         return None
-    values = _as_mapping("hf_overrides", given, '{"text_config": {"rope_theta": 1000000}}')
+    values = _as_mapping(name, given, example)
     try:
         text = json.dumps(values, sort_keys=True, allow_nan=False, default=dict)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"hf_overrides may hold only what JSON can, unlike {given!r}.") from error
+        raise ValueError(f"{name} may hold only what JSON can, unlike {given!r}.") from error
     return json.loads(text) or None
 
 

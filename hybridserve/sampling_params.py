@@ -14,7 +14,7 @@ MAX_STOP_TOKENS = 128
 MAX_LOGIT_BIASES = 1024
 
 FROM_CHECKPOINT: Mapping[str, Any] = dict.fromkeys(
-    ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 )
 """The fields that a checkpoint's generation config can set, each None, which asks for that value."""
 
@@ -25,7 +25,7 @@ class SamplingParams:
 
     As in vLLM, a field that is left out is neutral, whatever the checkpoint's generation config says.
 
-    None for temperature, top_p, top_k, min_p or repetition_penalty asks for the checkpoint's value.
+    None for temperature, top_p, top_k, min_p or a penalty asks for the checkpoint's value.
     """
 
     n: int = option(1, "How many replies to sample.", low=1, high=MAX_SAMPLES)
@@ -38,10 +38,10 @@ class SamplingParams:
     repetition_penalty: float | None = option(
         1.0, "Above 1, discourages tokens of the prompt and the reply.", low=0.001, high=1000
     )
-    presence_penalty: float = option(
+    presence_penalty: float | None = option(
         0.0, "Subtracted from the logit of each token in the reply so far.", low=-2, high=2
     )
-    frequency_penalty: float = option(
+    frequency_penalty: float | None = option(
         0.0, "Subtracted from a logit for each time its token is in the reply.", low=-2, high=2
     )
     logit_bias: Mapping[int, float] | None = option(None, "Added to the logits of these token ids.")
@@ -51,7 +51,7 @@ class SamplingParams:
         "in 16 bits, rounding can change it.",
     )
     max_tokens: int | None = option(
-        16, "The most tokens in a reply. None runs to the end of the context.", low=1
+        16, "The most tokens in a reply. None runs to max_new_tokens, or to the context's end.", low=1
     )
     min_tokens: int = option(0, "Nothing ends the reply before this many tokens.", low=0)
     stop: str | Sequence[str] | None = option(

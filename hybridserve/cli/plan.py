@@ -56,7 +56,7 @@ def plan(
         deviceless.require_compiler(chip)
     config = fit.find_config(model, options)
     planned = fit.make_plan(config, options, chip)
-    length = options.max_model_len or min(_USUAL_LENGTH, config.context_length)
+    length = options.fixed_model_len or min(_USUAL_LENGTH, config.context_length)
     if request_len is not None:
         length = checks.integer("--request-len", request_len, 1, planned.sizes.max_length)
     smallest = fit.smallest_slice(config, options, chip, length)

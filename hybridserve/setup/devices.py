@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from jax.sharding import Mesh
 from hybridserve.models.sharding import MESH_AXES, Layout
 from hybridserve.setup.program_cache import use_program_cache
 from hybridserve.utils import host_memory
+from hybridserve.utils.folders import cache_folder
 
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_DEFAULT_FRACTION = 0.75
@@ -29,10 +29,6 @@ class Memory(NamedTuple):
     limit: int
     """How much of it JAX may allocate."""
     in_use: int
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hybridserve"
 
 
 def claim_device(utilization: float) -> jax.Device:

@@ -73,7 +73,7 @@ def plan_sizes(model: Model, config: ModelConfig, options: EngineOptions, device
 
 
 def longest_request(config: ModelConfig, options: EngineOptions) -> int:
-    max_length = options.max_model_len or config.context_length
+    max_length = options.fixed_model_len or config.context_length
     if max_length > config.context_length:
         raise ValueError(
             f"max_model_len ({max_length}) is past the model's context length ({config.context_length}). "

@@ -17,7 +17,7 @@ from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.quantisation import FP8
 from hybridserve.models.weights import weight_bytes, weights_of
-from hybridserve.options import EngineOptions
+from hybridserve.options import LONGEST_THAT_FITS, EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
 from hybridserve.runner.background import BackgroundCompiler
 from hybridserve.runner.compiler import Compiler
@@ -27,7 +27,7 @@ from hybridserve.runner.model_runner import TowerLoader
 from hybridserve.runner.packing import Sizes
 from hybridserve.runner.state import Shapes
 from hybridserve.setup import memory, sharing
-from hybridserve.setup.devices import cache_folder, claim_mesh
+from hybridserve.setup.devices import claim_mesh
 from hybridserve.setup.hosts import agreement
 from hybridserve.setup.hosts.joining import job_for
 from hybridserve.setup.kernel_checks import remembered_problem
@@ -40,9 +40,10 @@ from hybridserve.setup.model import (
     plan_tower,
 )
 from hybridserve.setup.tiers import build_tiers, connect_store
+from hybridserve.text.generation_config import GenerationConfig
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.images.placeholders import ImageInputs
-from hybridserve.text.input_processor import InputProcessor, TokenLimits, sampling_defaults
+from hybridserve.text.input_processor import InputProcessor, TokenLimits
 from hybridserve.text.parsers.formats import choose_format
 from hybridserve.text.tokenizer import (
     has_tokenizer,
@@ -54,6 +55,7 @@ from hybridserve.text.tokenizer import (
 from hybridserve.tiers.stores import Store
 from hybridserve.utils import console
 from hybridserve.utils.console import log
+from hybridserve.utils.folders import cache_folder
 
 
 def open_config(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Path, ModelConfig]:
@@ -111,9 +113,10 @@ def _start(
     model: str | os.PathLike[str], options: EngineOptions, store: Store | None
 ) -> tuple[Engine, InputProcessor]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
+    generation_config = GenerationConfig(options)
     folder, config = open_model(model, options)
     generation = files.generation_settings(folder, options.overrides)
-    defaults = sampling_defaults(generation)
+    defaults, reply_length = generation_config.defaults(generation)
     tokenizer = load_tokenizer(tokenizer_folder := find_tokenizer(model, folder, options), template)
     if tokenizer_folder != folder:
         require_fitting(tokenizer, config)
@@ -140,10 +143,7 @@ def _start(
         log.warning(f"Prefix caching is on, but {coordinator.off_because}.")
     if sizes.page_size != (wanted := page_size_for(options, executor.device.platform)):
         log.info(f"A page holds {sizes.page_size} tokens, not {wanted}, so that states fit in pages.")
-    if layout.longest_sequence < sizes.max_length:
-        log.info(
-            f"The cache limits one request to {layout.longest_sequence:,} of {sizes.max_length:,} tokens."
-        )
+    context = _context_length(options, sizes.max_length, layout.longest_sequence)
 
     tiers = build_tiers(executor, config, options, store, watch) if options.tiered else None
     engine = Engine(executor, coordinators, tiers)
@@ -151,8 +151,9 @@ def _start(
         executor.load_tower()
     input_processor = InputProcessor(
         tokenizer=tokenizer,
-        limits=TokenLimits(config.vocab_size, sizes.max_length, layout.longest_sequence),
+        limits=TokenLimits(config.vocab_size, context, layout.longest_sequence),
         defaults=defaults,
+        reply_length=reply_length,
         end_tokens=end_tokens,
         wants_hints=bool(coordinator.recurrent or tiers) and not coordinator.off_because,
         seeds=random.Random(options.seed),
@@ -162,6 +163,17 @@ def _start(
         takes_priorities=options.scheduling_policy == "priority",
     )
     return engine, input_processor
+
+
+def _context_length(options: EngineOptions, longest: int, in_cache: int) -> int:
+    """The most tokens in a prompt and its reply. It logs what the cache's size does to that."""
+    if options.max_model_len == LONGEST_THAT_FITS:
+        fitting = min(longest, in_cache)
+        log.info(f"max_model_len is {fitting:,}: that many of the model's {longest:,} tokens fit in memory.")
+        return fitting
+    if in_cache < longest:
+        log.info(f"The cache limits one request to {in_cache:,} of {longest:,} tokens.")
+    return longest
 
 
 def build_executor(

@@ -13,7 +13,6 @@ from hybridserve.options import DEFAULT_HICACHE_RATIO, EngineOptions
 from hybridserve.runner.executor import Executor
 from hybridserve.runner.transfers import STAGING_BYTES, DeviceMover
 from hybridserve.setup import memory
-from hybridserve.setup.devices import cache_folder
 from hybridserve.setup.model import formats_for
 from hybridserve.tiers.keys import identity
 from hybridserve.tiers.stores import Store, open_store
@@ -21,6 +20,7 @@ from hybridserve.tiers.tiers import Tiers
 from hybridserve.utils import console, host_memory
 from hybridserve.utils.buffers import size_of
 from hybridserve.utils.console import log
+from hybridserve.utils.folders import cache_folder
 
 GB = 10**9
 

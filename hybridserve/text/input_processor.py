@@ -13,9 +13,10 @@ from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.engine.request import Request
 from hybridserve.errors import ContextLengthError
 from hybridserve.runner.batch import Sampling
-from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_STOP_TOKENS, SamplingParams
+from hybridserve.sampling_params import MAX_STOP_TOKENS, SamplingParams
 from hybridserve.text.chat import Chat, require_template, require_unicode
 from hybridserve.text.detokenizer import IncrementalDetokenizer, TokenPieces
+from hybridserve.text.generation_config import ReplyLength
 from hybridserve.text.grammars.builder import ConstraintBuilder
 from hybridserve.text.grammars.masks import TokenMasker
 from hybridserve.text.images.placeholders import ExpandedPrompt, ImageInputs, images_in
@@ -31,7 +32,6 @@ type Prompt = str | Mapping[str, Any]
 """Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "multi_modal_data" and "cache_salt"."""
 
 _PROMPT_FIELDS = "prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"
-_NEUTRAL_SAMPLING = {name: getattr(SamplingParams, name) for name in FROM_CHECKPOINT}
 _GREEDY_BELOW = 1e-5
 _NO_HINTS = SnapshotHints()
 
@@ -50,23 +50,6 @@ class TokenLimits:
         return min(self.context, self.pool)
 
 
-def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the sampling values of generation_config.json, with neutral ones for those that it omits."""
-    given = {name: value for name in _NEUTRAL_SAMPLING if (value := generation_config.get(name)) is not None}
-    if generation_config.get("do_sample") is False:
-        given["temperature"] = 0.0
-    try:
-        SamplingParams(**given)
-    except ValueError as error:
-        raise ValueError(f"In generation_config.json, {error}") from error
-    if changed := [f"{name}={value}" for name, value in given.items() if value != _NEUTRAL_SAMPLING[name]]:
-        log.info(
-            f"The checkpoint's sampling defaults ({', '.join(changed)}) apply on the server, in commands, "
-            "and to calls with no SamplingParams."
-        )
-    return _NEUTRAL_SAMPLING | given
-
-
 @dataclasses.dataclass
 class InputProcessor:
     """Builds requests on the caller's thread. Bad input raises ValueError here, and never in a step."""
@@ -74,6 +57,7 @@ class InputProcessor:
     tokenizer: Any | None
     limits: TokenLimits
     defaults: dict[str, Any]
+    reply_length: ReplyLength
     end_tokens: frozenset[int]
     wants_hints: bool
     """Whether the cache uses snapshot hints."""
@@ -86,7 +70,10 @@ class InputProcessor:
     _warned_of_tools: bool = dataclasses.field(default=False, init=False)
 
     def default_params(self, **overrides: Any) -> SamplingParams:
-        return SamplingParams(**self.defaults | overrides)
+        length: dict[str, Any] = (
+            {"max_tokens": self.reply_length.default} if self.reply_length.default else {}
+        )
+        return SamplingParams(**self.defaults | length | overrides)
 
     def require_images(self) -> ImageInputs:
         if isinstance(self.images, str):
@@ -291,13 +278,11 @@ class InputProcessor:
             raise ValueError(
                 f"stop_token_ids and the model's end tokens must be at most {MAX_STOP_TOKENS} in all."
             )
-        max_length = self._max_length(prompt_length, params.max_tokens, clamp)
+        max_length = self._max_length(prompt_length, self.reply_length.allowed(params.max_tokens), clamp)
         return Sampling(
             prompt_length=prompt_length,
             min_length=min(prompt_length + params.min_tokens, max_length),
             max_length=max_length,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
             logit_bias=tuple((params.logit_bias or {}).items()),
             seed=self.seeds.getrandbits(64) if params.seed is None else int(params.seed),
             stop_tokens=stop_tokens,

@@ -15,6 +15,7 @@ from lm_eval.utils import get_rolling_token_windows, hash_string, make_disjoint_
 from hybridserve.evals.harness import arguments, passwords, scoring
 from hybridserve.evals.journal import Journal
 from hybridserve.llm import LLM
+from hybridserve.options import EngineOptions
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.text.chat import require_template
@@ -51,7 +52,8 @@ class HarnessModel(TemplateLM):
         if self.tokenizer is None:
             raise ValueError("This checkpoint has no tokenizer, which lm-eval needs.")
         limits = self.llm._input_processor.limits
-        self.max_length = min(limits.longest, options.get("max_model_len") or limits.context)
+        wanted = EngineOptions(max_model_len=options.get("max_model_len")).fixed_model_len
+        self.max_length = min(limits.longest, wanted or limits.context)
         self.generated_tokens: Counter[tuple[str, int]] = Counter()
         self.finish_reasons: defaultdict[tuple[str, int], set[str]] = defaultdict(set)
         """This and `generated_tokens` are keyed by task and document."""
@@ -191,7 +193,7 @@ def _reply(output: RequestOutput, _: SamplingParams) -> list[Any]:
 def _engine(pretrained: str | LLM | None, options: Mapping[str, Any]) -> LLM:
     if pretrained is None:
         raise ValueError('model_args must give pretrained: a hub name, a folder or "demo".')
-    if (length := options.get("max_model_len")) is not None:
+    if (length := options.get("max_model_len")) not in (None, "auto", -1):
         checks.integer("max_model_len", length, low=3)
     if not isinstance(pretrained, LLM):
         return LLM(pretrained, **options)

@@ -25,7 +25,7 @@ from hybridserve.runner.packing import Sizes
 
 _MAY_DIFFER = (
     *HOST_OPTIONS,
-    *("gpu_memory_utilization", "kv_cache_memory_bytes", "tokenizer", "chat_template"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "tokenizer", "chat_template", "generation_config"),
     "hicache_storage",  # only host 0 opens it, and a refusal would print its password
 )
 _LONGEST_SHOWN = 200

@@ -8,9 +8,9 @@ from hybridserve.models.checkpoint import fingerprint
 from hybridserve.models.checkpoint.files import find_checkpoint
 from hybridserve.models.checkpoint.stamps import Watch, changed_error
 from hybridserve.options import EngineOptions
-from hybridserve.setup.devices import cache_folder
 from hybridserve.setup.startup import find_tokenizer
 from hybridserve.tools.batch.job import short_digest
+from hybridserve.utils.folders import cache_folder
 
 _MODEL_FILES = (
     *("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json", "merges.txt"),

@@ -1,0 +1,8 @@
+"""Where hybridserve keeps its own files."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hybridserve"
