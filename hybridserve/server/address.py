@@ -1,8 +1,53 @@
 """The server's socket. It is bound before the model loads, so this imports nothing slow."""
 
+import contextlib
 import errno
 import ipaddress
+import os
 import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from hybridserve.server.options import ServerOptions
+
+_LONGEST_SOCKET_PATH = 103  # on macOS; Linux allows four bytes more
+
+
+@contextlib.contextmanager
+def bound(options: ServerOptions) -> Iterator[socket.socket]:
+    """Holds the server's port or Unix socket."""
+    with _bind_path(options.uds) if options.uds else bind(options.host, options.port) as sock:
+        yield sock
+
+
+def check_socket_path(uds: str) -> None:
+    if not (path := Path(uds)).parent.is_dir():
+        raise ValueError(f"Cannot listen on {uds}: there is no folder {path.parent}.")
+    if len(os.fsencode(uds)) > _LONGEST_SOCKET_PATH:
+        raise ValueError(f"Cannot listen on {uds}: a socket's path has at most {_LONGEST_SOCKET_PATH} bytes.")
+    if path.exists() and not path.is_socket():
+        raise ValueError(f"Cannot listen on {uds}: it exists, and is not a socket.")
+
+
+@contextlib.contextmanager
+def _bind_path(uds: str) -> Iterator[socket.socket]:
+    check_socket_path(uds)
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(uds) == errno.ECONNREFUSED:  # a server that was killed has left it
+            os.unlink(uds)
+    with socket.socket(socket.AF_UNIX) as sock:
+        try:
+            sock.bind(uds)
+        except OSError as error:
+            raise OSError(f"Cannot listen on {uds} ({error.strerror}).") from None
+        ours = os.stat(uds)
+        try:
+            yield sock
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(ours, os.stat(uds)):  # the next server may have taken the path already
+                    os.unlink(uds)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -36,10 +81,12 @@ def listen(sock: socket.socket) -> None:
     sock.listen(socket.SOMAXCONN)
 
 
-def url_of(sock: socket.socket) -> str:
-    host, port = sock.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url_of(sock: socket.socket, *, secure: bool = False) -> str:
+    if sock.family == socket.AF_UNIX:
+        return f"unix:{sock.getsockname()}"
+    scheme, (host, port) = "https" if secure else "http", sock.getsockname()[:2]
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def is_loopback(sock: socket.socket) -> bool:
-    return ipaddress.ip_address(sock.getsockname()[0]).is_loopback
+def is_local(sock: socket.socket) -> bool:
+    return sock.family == socket.AF_UNIX or ipaddress.ip_address(sock.getsockname()[0]).is_loopback

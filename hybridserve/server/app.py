@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from hybridserve.errors import EngineDeadError
 from hybridserve.server.errors import ApiError, as_api_error, refusal
 from hybridserve.server.http_metrics import HttpMetrics
-from hybridserve.server.middleware import Middleware
+from hybridserve.server.middleware import Middleware, with_cors, with_root_path
 from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
 from hybridserve.server.protocol import Body, Caller, Exchange, Json, Outputs, to_json
 from hybridserve.server.responses.api import ResponsesBody, ResponsesExchange
@@ -101,7 +101,8 @@ def build_app(service: Service) -> ASGIApp:
         return Response()
 
     checked = Middleware(app, options, service.uploads, _error_response)
-    return HttpMetrics(checked, app.routes, service.metrics.registry)
+    counted = HttpMetrics(with_cors(checked, options), app.routes, service.metrics.registry)
+    return with_root_path(counted, options)
 
 
 def _add_responses_routes(app: FastAPI, service: Service) -> None:

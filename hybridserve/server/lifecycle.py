@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import ssl
 import threading
 import time
 import traceback
@@ -14,7 +15,7 @@ from typing import Any
 import uvicorn
 
 from hybridserve.async_llm import AsyncLLM
-from hybridserve.server import address
+from hybridserve.server import address, tls
 from hybridserve.server.app import build_app
 from hybridserve.server.options import ServerOptions
 from hybridserve.server.service import Service
@@ -31,8 +32,11 @@ def serve(llm: AsyncLLM, sock: socket.socket, options: ServerOptions) -> bool:
     """Serves until a signal comes or the engine dies, and returns whether the engine lived."""
     server = _Server(Service(llm, options), outlives_engine=False)
     address.listen(sock)
-    log.info(f"Serving {', '.join(options.names)} at {address.url_of(sock)}")
-    if not (options.keys or address.is_loopback(sock)):
+    url = address.url_of(sock, secure=bool(options.ssl_certfile))
+    log.info(f"Serving {', '.join(options.names)} at {url}")
+    if "*" in options.origins and not options.keys:
+        log.warning("Any web page that a user opens can use the server; --api-key would guard it.")
+    if not (options.keys or address.is_local(sock) or options.ssl_cert_reqs == ssl.CERT_REQUIRED):
         log.warning("Anyone who can reach this address can use the server; --api-key would guard it.")
     server.run([sock])
     if failure := server.service.failure:
@@ -49,11 +53,11 @@ def running(llm: AsyncLLM, *, served_model_name: str | list[str], **server_optio
     settings: dict[str, Any] = {"port": 0, "access_log": False, "shutdown_timeout": 0, **server_options}
     names = [served_model_name] if isinstance(served_model_name, str) else served_model_name
     options = ServerOptions(served_model_name=names, **settings)
-    with address.bind(options.host, options.port) as sock:
+    with address.bound(options) as sock:
         server = _Server(Service(llm, options), outlives_engine=True)
         address.listen(sock)
         thread = threading.Thread(target=server.run, args=[[sock]], name="hybridserve-http", daemon=True)
-        url = address.url_of(sock)
+        url = address.url_of(sock, secure=bool(options.ssl_certfile))
         thread.start()
         try:
             yield url
@@ -65,8 +69,9 @@ def running(llm: AsyncLLM, *, served_model_name: str | list[str], **server_optio
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, *, outlives_engine: bool) -> None:
         options = service.options
-        _use_our_log_handlers("uvicorn.error", logging.WARNING)
-        if options.access_log:
+        level = logging.getLevelNamesMapping()[options.log_level.upper()]
+        _use_our_log_handlers("uvicorn.error", max(level, logging.WARNING))
+        if logs_requests := options.access_log and level <= logging.INFO:
             _use_our_log_handlers("uvicorn.access", logging.INFO)
         config = uvicorn.Config(
             build_app(service),
@@ -74,11 +79,13 @@ class _Server(uvicorn.Server):
             lifespan="off",
             ws="none",
             log_config=None,
-            access_log=options.access_log,
+            access_log=logs_requests,
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
+        config.load()
+        config.ssl = tls.ssl_context(options)
         super().__init__(config)
         self.service, self._outlives_engine = service, outlives_engine
         self._shutdown_timeout = options.shutdown_timeout

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hybridserve.server.errors import ApiError
@@ -16,6 +17,32 @@ from hybridserve.server.options import ServerOptions
 from hybridserve.server.uploads import Uploads
 
 _JSON = re.compile(r"application/([\w.-]+\+)?json\s*(;.*)?", re.IGNORECASE)
+
+
+def with_cors(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """Goes outside `Middleware`, since a preflight has no key, and a page must be able to read a refusal."""
+    if not options.origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=options.origins,
+        allow_methods=options.cors_methods,
+        allow_headers=options.cors_headers,
+        allow_credentials=options.allow_credentials,
+        expose_headers=["Retry-After"],
+    )
+
+
+def with_root_path(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """Takes a proxy's prefix off each path that has it, so that all that follows sees the route's own."""
+    prefix = options.root_path.rstrip("/")
+
+    async def stripped(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(f"{prefix}/"):
+            scope = {**scope, "path": scope["path"].removeprefix(prefix)}
+        await app(scope, receive, send)
+
+    return stripped if prefix else app
 
 
 class Middleware:
@@ -35,19 +62,21 @@ class Middleware:
         self._app, self._error_response = app, error_response
         self._uploads, self._host = uploads, options.host
         self._keys = Keys(options.keys)
+        self._origins = options.origins if {"*", "POST"} & {*options.cors_methods} else []
         self._public = {"/health", "/metrics"} if options.public_metrics else {"/health"}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        from_strange_page = "origin" in headers and not {"*", headers["origin"]}.intersection(self._origins)
         with self._uploads.opened() as upload:
             try:
                 key = self._keys.require(headers) if self._keys and scope["path"] not in self._public else b""
-                if not self._keys and "origin" in headers and _came_by_loopback(scope):
+                if not self._keys and from_strange_page and _came_by_loopback(scope):
                     _refuse_rebinding(headers, self._host)
                 if not await self._uploads.read(upload, headers, receive):
                     return
                 if scope["method"] == "POST":
-                    _require_json(headers, upload.data)
+                    _require_json(headers, upload.data, from_strange_page)
             except ApiError as error:
                 await self._error_response(scope["path"], error)(scope, receive, send)
             else:
@@ -76,7 +105,8 @@ class Middleware:
 
 
 def _came_by_loopback(scope: Scope) -> bool:
-    return ipaddress.ip_address(scope["server"][0]).is_loopback
+    host, port = scope["server"] or (None, None)  # a Unix socket has no port, and no browser reaches it
+    return port is not None and ipaddress.ip_address(str(host)).is_loopback
 
 
 class Keys:
@@ -115,10 +145,10 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _require_json(headers: Headers, body: bytearray) -> None:
+def _require_json(headers: Headers, body: bytearray, from_strange_page: bool) -> None:
     """Refuses text, forms and untyped bytes. A web page can post those anywhere, but not JSON."""
     kind = headers.get("content-type", "")
-    if not _JSON.fullmatch(kind) and ("origin" in headers or (kind and body)):
+    if not _JSON.fullmatch(kind) and (from_strange_page or (kind and body)):
         given = f", not {kind!r}" if kind else ""
         message = f'A POST needs the header "Content-Type: application/json"{given}.'
         raise ApiError(415, message, code="unsupported_media_type")

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import re
-from typing import Any
+from typing import Any, Literal
 
 from hybridserve.utils import checks
 from hybridserve.utils.checks import option
@@ -13,6 +13,8 @@ type Domain = tuple[str, int | None]
 """A host and its port, which is None for the scheme's default."""
 
 _DOMAIN = re.compile(r"(?:([a-z0-9_.-]+)|\[([0-9a-f:.]+)\])(?::([0-9]{1,5}))?")
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
+_ROOT_PATH = re.compile(r"(/[^\s?#]*)?")
 _MAX_JSON_DEPTH = 190  # the parser has a limit of its own, a little beyond this
 
 
@@ -20,6 +22,8 @@ _MAX_JSON_DEPTH = 190  # the parser has a limit of its own, a little beyond this
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines connect.")
     port: int = option(8000, "The port to listen on. 0 takes any free one.", low=0, high=65535)
+    uds: str | None = option(None, "A Unix socket's path to listen on, in place of host and port.")
+    root_path: str = option("", "A proxy's path prefix, such as /llm. Routes answer with it and without it.")
     served_model_name: list[str] | None = option(
         None, "One or more names that requests may give as their model. Default: MODEL as it was written."
     )
@@ -31,6 +35,20 @@ class ServerOptions:
     public_metrics: bool = option(
         False, "Whether /metrics needs no API key, as in vLLM. It shows the sizes and timing of requests."
     )
+    ssl_certfile: str | None = option(None, "Serves HTTPS with the certificate chain in this PEM file.")
+    ssl_keyfile: str | None = option(None, "The certificate's private key. Default: the one in its own file.")
+    ssl_keyfile_password: str | None = option(None, "The password of an encrypted key.", secret=True)
+    ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
+    ssl_cert_reqs: Literal[0, 1, 2] = option(
+        0, "Whether a client's certificate is ignored (0), checked if it sends one (1), or required (2)."
+    )
+    ssl_ciphers: str | None = option(None, "OpenSSL's list of the ciphers for TLS 1.2.")
+    allowed_origins: list[str] | None = option(
+        None, "Turns on CORS for web pages of these origins, such as https://chat.example.com, or * for all."
+    )
+    allowed_methods: list[str] | None = option(None, "The methods that those pages may use. Default: all.")
+    allowed_headers: list[str] | None = option(None, "The headers that they may send. Default: all.")
+    allow_credentials: bool = option(False, "Whether they may send cookies and client certificates.")
     default_chat_template_kwargs: str | None = option(
         None, "A JSON object of chat template variables, for requests that do not set them."
     )
@@ -68,6 +86,9 @@ class ServerOptions:
         300.0, "The seconds that requests, and then writes to a store, have after SIGTERM.", low=0
     )
     access_log: bool = option(True, "Whether each request is logged.")
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = option(
+        "info", "The least that is logged. Above info, requests are not."
+    )
 
     def __post_init__(self) -> None:
         checks.declared_options(self, skip=["access_log"])  # which may be any true or false value
@@ -76,6 +97,41 @@ class ServerOptions:
             if not all(value.strip() for value in values):
                 raise ValueError(f"{name} must not be empty.")
         _ = self.template_defaults, self.media_domains  # so that bad ones fail here
+        if self.uds == "":
+            raise ValueError("uds must not be empty.")
+        if not _ROOT_PATH.fullmatch(self.root_path):
+            raise ValueError(f"root_path must be a path that starts with /, not {self.root_path!r}.")
+        for origin in self.origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError(
+                    "Each of allowed_origins must be * or SCHEME://HOST[:PORT], with no path, slash or "
+                    f"wildcard after it, not {origin!r}."
+                )
+        self._check_tls()
+
+    def _check_tls(self) -> None:
+        """A setting that is empty or alone must not leave the server on plain HTTP."""
+        for field in dataclasses.fields(self):
+            if field.name.startswith("ssl_") and (value := getattr(self, field.name)) != field.default:
+                if value == "":
+                    raise ValueError(f"{field.name} must not be empty.")
+                if self.ssl_certfile is None:
+                    raise ValueError(f"{field.name} is a setting of TLS, so it needs ssl_certfile.")
+        if self.ssl_cert_reqs and self.ssl_ca_certs is None:
+            raise ValueError("ssl_cert_reqs needs ssl_ca_certs, to check clients' certificates against.")
+
+    @property
+    def origins(self) -> list[str]:
+        """The allowed origins, in lower case as browsers send them."""
+        return [origin.lower() for origin in _listed(self.allowed_origins)]
+
+    @property
+    def cors_methods(self) -> list[str]:
+        return [method.upper() for method in _listed(self.allowed_methods)] or ["*"]
+
+    @property
+    def cors_headers(self) -> list[str]:
+        return _listed(self.allowed_headers) or ["*"]
 
     @property
     def names(self) -> list[str]:
