@@ -7,6 +7,7 @@ import typer
 
 from hybridserve.cli import audit, bench, chat, convert, demo, doctor, generate, plan, serve
 from hybridserve.cli.eval import evaluate
+from hybridserve.cli.flags import Version
 
 app = typer.Typer(
     help="An inference engine for hybrid attention and recurrent models.",
@@ -21,6 +22,11 @@ app.command(cls=serve.ServeCommand)(serve.serve)
 app.command(cls=serve.ServeCommand)(plan.plan)
 app.command("eval")(evaluate)
 app.command()(convert.convert)
+
+
+@app.callback()
+def _before_any_command(version: Version = False) -> None:
+    """Gives the program itself its flags."""
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import inspect
 import json
 import re
@@ -13,7 +14,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from hybridserve.options import EngineOptions
+from hybridserve.options import LONGEST_THAT_FITS, EngineOptions
 from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
 from hybridserve.utils import checks
 
@@ -29,6 +30,18 @@ SIZE_SUFFIXES = {
     "kv_cache_memory_bytes": _SUFFIXES | _BYTE_SUFFIXES,
 }
 """The options whose flags take a suffix."""
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(importlib.metadata.version("hybridserve"))
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool,
+    typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True),
+]
 
 
 def with_flags(
@@ -94,11 +107,11 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
     """The parameter from which typer makes an option's flag."""
     choices = [choice for choice in checks.choices_of(field) if choice is not None]
     inherited = " Default: the checkpoint's." * (field.name in FROM_CHECKPOINT)
-    suffixes = SIZE_SUFFIXES.get(field.name)
+    is_size = field.name in SIZE_SUFFIXES
     option = typer.Option(
         help=field.metadata["help"] + inherited,
-        metavar="<size>" if suffixes else "|".join(map(str, choices)) or None,
-        parser=functools.partial(parse_size, suffixes) if suffixes else None,
+        metavar="<size>" if is_size else "|".join(map(str, choices)) or None,
+        parser=functools.partial(parse_size, field.name) if is_size else None,
     )
     kind = type(choices[0]) if choices else _flag_type(checks.types_of(field))
     return inspect.Parameter(
@@ -106,8 +119,11 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
     )
 
 
-def parse_size(suffixes: dict[str, int], text: str | int) -> int:
+def parse_size(option: str, text: str | int) -> int:
     """Reads a size such as 4096, 32k or 1.5G. A flag's default comes as an integer."""
+    suffixes = SIZE_SUFFIXES[option]
+    if option == "max_model_len" and str(text).lower() == "auto":
+        return LONGEST_THAT_FITS
     with contextlib.suppress(ValueError):
         return int(text)
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-zA-Z]+)", str(text))

@@ -5,12 +5,14 @@ import dataclasses
 import gc
 import os
 import socket
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from hybridserve.cli.flags import MODEL_HELP, engine_flags, with_flags
+from hybridserve.cli.flags import MODEL_HELP, Version, engine_flags, with_flags
+from hybridserve.cli.serve import preflight
 from hybridserve.cli.serve.foreign_flags import translate
 from hybridserve.options import EngineOptions
 from hybridserve.server import address
@@ -19,7 +21,7 @@ from hybridserve.utils.console import log
 
 
 class ServeCommand(TyperCommand):
-    """A command that also takes vLLM's and SGLang's spellings of its flags."""
+    """A command that also takes vLLM's and SGLang's flags, and their --config file."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [parameter for parameter in self.params if isinstance(parameter, TyperOption)]
@@ -34,21 +36,34 @@ def serve(
     *,
     server: dict[str, Any],
     engine: dict[str, Any],
-    trust_remote_code: Annotated[
-        bool, typer.Option(help="Changes nothing: no checkpoint's code is ever run.")
+    config: Annotated[  # `ServeCommand` has read it by now
+        str | None,
+        typer.Option(help="A YAML file of flags. The command line wins over it.", metavar="<file>"),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the flags, print the options that they set, and exit.")
     ] = False,
-    enable_auto_tool_choice: Annotated[
-        bool, typer.Option("--enable-auto-tool-choice", help="Changes nothing: it is always on.")
-    ] = False,
+    download_dir: Annotated[
+        str | None, typer.Option(help="The folder for models from the hub. Default: HF_HUB_CACHE.")
+    ] = None,
+    hf_token: Annotated[str | None, typer.Option(help="The token for the hub. Default: HF_TOKEN.")] = None,
+    version: Version = False,
 ) -> None:
-    """Serve OpenAI's API over HTTP. vLLM's and SGLang's spellings of these options work too."""
+    """Serve OpenAI's and Anthropic's APIs over HTTP. vLLM's and SGLang's flags work too."""
     options = ServerOptions(**server)
-    keys = options.keys or _key_in_environment()
-    options = dataclasses.replace(options, served_model_name=options.names or [model], api_key=keys)
+    log.setLevel(options.log_level.upper())
+    for variable, value in ("HF_HUB_CACHE", download_dir), ("HF_TOKEN", hf_token):
+        if value:  # the hub's client reads them when it is imported
+            os.environ[variable] = value
+    options = dataclasses.replace(options, api_key=options.keys or _key_in_environment())
     engine_options = EngineOptions.from_keywords(engine)  # so that a mistake shows before the slow imports
-    if trust_remote_code:
-        log.info("--trust-remote-code changes nothing: no checkpoint's code is ever run here.")
-    with _leaders_socket(options, engine_options) or contextlib.nullcontext() as sock:
+    preflight.check_server(options)
+    if dry_run:
+        preflight.check_engine(model, engine_options)
+        print(preflight.described(model, options, engine_options, download_dir, hf_token), end="")
+        return
+    options = dataclasses.replace(options, served_model_name=options.names or [model])
+    with _leaders_socket(options, engine_options) as sock:
         from hybridserve.async_llm import AsyncLLM
         from hybridserve.server import lifecycle
 
@@ -71,12 +86,15 @@ def _key_in_environment() -> list[str] | None:
     return [key]
 
 
-def _leaders_socket(options: ServerOptions, engine: EngineOptions) -> socket.socket | None:
+@contextlib.contextmanager
+def _leaders_socket(options: ServerOptions, engine: EngineOptions) -> Iterator[socket.socket | None]:
     """Binds the port on the leader. The hosts join first, so that all of them hear if the port is taken."""
-    if not engine.many_hosts:
-        return address.bind(options.host, options.port)
-    from hybridserve.setup.hosts.joining import job_for
+    with contextlib.ExitStack() as stack:
+        if engine.many_hosts:
+            from hybridserve.setup.hosts.joining import job_for
 
-    job = job_for(engine)
-    with job.starting():
-        return address.bind(options.host, options.port) if job.leads else None
+            with (job := job_for(engine)).starting():
+                sock = stack.enter_context(address.bound(options)) if job.leads else None
+        else:
+            sock = stack.enter_context(address.bound(options))
+        yield sock

@@ -1,28 +1,28 @@
 """Translates a vLLM or SGLang command line into hybridserve's flags."""
 
 import contextlib
-import difflib
 import json
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlencode
 
-import typer
-
-from hybridserve.cli.flags import SIZE_SUFFIXES, json_object, parse_size
-from hybridserve.options import REMOVED_OPTIONS
+from hybridserve.cli.serve.known_flags import (
+    OBJECTS,
+    SEVERAL_VALUES,
+    FlagPath,
+    KnownFlags,
+    foreign_flag,
+)
+from hybridserve.cli.serve.launch_line import Setting, Settings, add_setting, read_settings
+from hybridserve.options import BLOCK_SIZES
 from hybridserve.tiers.stores import redacted
 from hybridserve.tiers.stores.locations import require_scheme_for_address, scheme_of
 from hybridserve.utils import checks
+from hybridserve.utils.console import log
+from hybridserve.utils.folders import cache_folder
 
-_CONFIG, _ALGORITHM = "--speculative-config", "--speculative-algorithm"
-_DRAFT_MODEL, _STEPS = "--speculative-draft-model-path", "--speculative-num-steps"
-_WINDOW, _BRANCHES = "--speculative-num-draft-tokens", "--speculative-eagle-topk"
-_DRAFT_REVISION = "--speculative-draft-model-revision"
-SPECULATION_FLAGS = _ALGORITHM, _DRAFT_MODEL, _DRAFT_REVISION, _STEPS, _WINDOW, _BRANCHES
-
-_OVERRIDES = "--hf-overrides"
+_SPECULATION, _ALGORITHM = "--speculative-config", "--speculative-algorithm"
+_STEPS, _WINDOW = "--speculative-num-steps", "--speculative-num-draft-tokens"
 
 # With no draft model, SGLang's EAGLE runs the checkpoint's own MTP head.
 _METHODS = {"NEXTN": "mtp", "EAGLE": "mtp", "EAGLE3": "eagle3", "STANDALONE": "draft_model", "NGRAM": "ngram"}
@@ -44,234 +44,148 @@ _MOONCAKE_SETTINGS = {
     "global_segment_size": "segment_size",
 }
 
-_MODEL = "MODEL"
-_DIST_INIT_ADDR = "--dist-init-addr"
-_MEDIA_LIMITS = "--limit-mm-per-prompt"
-_ALIASES = {
-    **dict.fromkeys(("--model", "--model-path"), _MODEL),
-    **dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"),
-    **dict.fromkeys(("-dp", "--dp", "--dp-size"), "--data-parallel-size"),
-    "-ep": "--enable-expert-parallel",
-    "-n": "--nnodes",
-    "-r": "--node-rank",
-    "--nccl-init-addr": _DIST_INIT_ADDR,
-    "-q": "--quantization",
-    "--tokenizer-path": "--tokenizer",
-    "--json-model-override-args": _OVERRIDES,
-    "--rope-scaling": f"{_OVERRIDES}.rope_scaling",
-    "--rope-theta": f"{_OVERRIDES}.rope_theta",
-    "--limit-mm-per-prompt.image": "--max-images",
-    "--limit-mm-data-per-request": _MEDIA_LIMITS,
-    "--mamba-ssm-dtype": "--mamba-ssm-cache-dtype",
-    "-sc": "--speculative-config",
-    "--speculative-algo": "--speculative-algorithm",
-    "--speculative-draft-model": "--speculative-draft-model-path",
-    "--mem-fraction-static": "--gpu-memory-utilization",
-    "--context-length": "--max-model-len",
-    "--max-running-requests": "--max-num-seqs",
-    "--chunked-prefill-size": "--max-num-batched-tokens",
-    "--page-size": "--block-size",
-    "--random-seed": "--seed",
-    "--disable-radix-cache": "--no-enable-prefix-caching",
-    "--disable-uvicorn-access-log": "--no-access-log",
-    "-h": "--help",
-}
-_SEVERAL_VALUES = "--served-model-name", "--api-key", "--allowed-media-domains"
-_FOLDED_INTO_OURS = _DIST_INIT_ADDR, _MEDIA_LIMITS, *SPECULATION_FLAGS, BACKEND, EXTRA_CONFIG
-
-_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_VALUE_ALIASES = {"--dtype": _DTYPES, "--kv-cache-dtype": _DTYPES, "--mamba-ssm-cache-dtype": _DTYPES}
-
-# These ask for what is always so.
-_ALWAYS_ON = (
-    *("--enable-chunked-prefill", "--async-scheduling", "--enable-metrics"),
-    *("--enable-cache-report", "--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"),
-    *("--disable-log-requests", "--no-enable-log-requests", "--disable-log-stats"),
-)
-_ONLY_VALUE = {
-    **dict.fromkeys(("--pipeline-parallel-size", "-pp", "--pp-size"), "1"),
-    **dict.fromkeys(("--limit-mm-per-prompt.video", "--limit-mm-per-prompt.audio"), "0"),
-    **dict.fromkeys(("--generation-config", "--tokenizer-mode"), "auto"),
-    "--grammar-backend": "llguidance",
-    "--hicache-mem-layout": "page_first",
-    "--hicache-storage-prefetch-policy": "timeout",
-    "--hicache-write-policy": "write_through",
-    "--schedule-policy": "fcfs",
-}
-
-# Where the nearest flag in meaning is not the nearest in spelling.
-_NEAREST = {
-    **dict.fromkeys(("--enforce-eager", "--disable-cuda-graph", "--compilation-config"), "--kernels"),
-    **dict.fromkeys(("--attention-backend", "--device"), "--kernels"),
-    **dict.fromkeys(("--max-total-tokens", "--num-gpu-blocks-override"), "--kv-cache-memory-bytes"),
-    "--cpu-offload-gb": "--kv-cache-memory-bytes",
-    **dict.fromkeys(("--swap-space", "--kv-offloading-size"), "--hicache-size"),
-    **dict.fromkeys(("--mamba-full-memory-ratio", "--max-mamba-cache-size"), "--kv-cache-memory-bytes"),
-    **dict.fromkeys(("--mamba-scheduler-strategy", "--mamba-block-size"), "--mamba-cache-mode"),
-    **dict.fromkeys(("--ep-size", "--ep", "--expert-parallel-size"), "--enable-expert-parallel"),
-    "--enable-dp-attention": "--data-parallel-size",
-    **dict.fromkeys(("--log-level", "--uvicorn-log-level", "--log-requests"), "--access-log"),
-    **dict.fromkeys(("--tokenizer-revision", "--code-revision"), "--revision"),
-    "--hf-config-path": _OVERRIDES,
-    **dict.fromkeys(("--hicache-io-backend", "--enable-lmcache"), "--enable-hierarchical-cache"),
-    "--max-prefill-tokens": "--max-num-batched-tokens",
-    "--enable-reasoning": "--reasoning-parser",
-    "--allowed-local-media-path": "--allowed-media-domains",
-}
-
 
 def translate(arguments: list[str], takes_value: Mapping[str, bool], command: str = "serve") -> list[str]:
-    """Returns the arguments in our spelling. `takes_value` has an entry for each of our flags."""
-    if {"--help", "-h"} & {*arguments}:
+    """Returns the arguments in our spelling, and logs those that have no effect.
+
+    `takes_value` has an entry for each of our flags.
+    """
+    if any(word == "-h" or word.partition("=")[0] == "--help" for word in arguments):
         return ["--help"]
-    settings: dict[str, Any] = {}
-    spellings: dict[str, str] = {}
-    for written, name, value in _read(arguments, takes_value):
-        if name in _SEVERAL_VALUES:
-            settings.setdefault(name, []).extend(value)
-        elif settings.setdefault(name, value) != value:
-            raise ValueError(f"{spellings[name]} conflicts with {written}.")
-        spellings[name] = written
-    if (model := settings.pop(_MODEL, None)) is None:
-        greedy = next((name for name in _SEVERAL_VALUES if len(settings.get(name, ())) > 1), None)
-        hint = f" Put it before {greedy}, which takes several values." if greedy else ""
-        raise ValueError(f'{command} needs a MODEL: a hub name, a folder or "demo".{hint}')
-    speculation = {name: settings.pop(name) for name in list(settings) if name.startswith("--speculative-")}
-    if speculation:
-        settings["--speculative-config"] = json.dumps(speculative_config(speculation))
-    if overrides := {name: settings.pop(name) for name in list(settings) if name.startswith(_OVERRIDES)}:
-        settings[_OVERRIDES] = json.dumps(_joined_overrides(overrides, spellings))
-    if settings.keys() & {BACKEND, EXTRA_CONFIG}:
-        given = (settings.pop(name, None) for name in (BACKEND, STORAGE, EXTRA_CONFIG))
-        settings[STORAGE] = storage_location(*given)
-    return [*(word for name, value in settings.items() for word in _words(name, value)), "--", model]
+    if "--version" in arguments and "--version" in takes_value:
+        return ["--version"]
+    settings = read_settings(arguments, KnownFlags(takes_value))
+    model = _take_model(settings, command)
+    idle = {path: each for path, each in settings.items() if _has_no_effect(path, settings, takes_value)}
+    settings = {path: each for path, each in settings.items() if path not in idle}
+    _fold_parallelism(settings)
+    _fold_speculation(settings)
+    _fold_storage(settings)
+    values = _joined(settings, takes_value)
+    words = [word for name, value in values.items() for word in _words(name, value, takes_value)]
+    _log_idle(idle)
+    return [*words, "--", model]
 
 
-def _read(arguments: list[str], takes_value: Mapping[str, bool]) -> Iterator[tuple[str, str, Any]]:
-    """Yields each setting's text (with passwords redacted), our name for it, and its value."""
-    rest = arguments[::-1]
-    while rest:
-        if not _is_flag(word := rest.pop()):
-            yield f"the model {redacted(word)}", _MODEL, word
-            continue
-        flag, equals, inline = word.partition("=")
-        name = _ALIASES.get(dashed := flag.replace("_", "-"), dashed)
-        if name in _ALWAYS_ON or takes_value.get(name) is False:
-            if equals:
-                raise ValueError(f"{flag} takes no value.")
-            if name in takes_value:
-                yield flag, name.replace("--no-", "--", 1), not name.startswith("--no-")
-            continue
-        if reason := REMOVED_OPTIONS.get(_option_of(name)):
-            raise ValueError(f"{flag} is gone, since {reason}; leave it out.")
-        dotted = name.startswith((f"{_CONFIG}.", f"{_OVERRIDES}."))
-        if not (dotted or name in (_MODEL, *takes_value, *_ONLY_VALUE, *_FOLDED_INTO_OURS)):
-            raise ValueError(f"There is no option {flag} here; the nearest is {_nearest(name, takes_value)}.")
-        if not equals and (not rest or _is_flag(rest[-1])):
-            raise ValueError(f"{flag} needs a value.")
-        value = inline if equals else rest.pop()
-        if name in _SEVERAL_VALUES:
-            values = [value]
-            while not equals and rest and not _is_flag(rest[-1]):
-                values.append(rest.pop())
-            yield flag, name, values
-        elif name == _DIST_INIT_ADDR:
-            host, _, port = value.rpartition(":")
-            if not (host and port.isdigit()):
-                raise ValueError(f"{flag} must be HOST:PORT, not {value!r}.")
-            yield f"{flag} {value}", "--master-addr", host
-            yield f"{flag} {value}", "--master-port", port
-        elif name == _MEDIA_LIMITS:
-            limits = json_object(flag, value) or {}
-            images = limits.pop("image", None)
-            if other := next((medium for medium, most in limits.items() if most), None):
-                raise ValueError(f"{flag} allows {other}, which is not supported.")
-            if images is not None:
-                yield f"{flag} {value}", "--max-images", str(images)
-        elif name not in _ONLY_VALUE:
-            yield flag if name == EXTRA_CONFIG else f"{flag} {redacted(value)}", name, _our_value(name, value)
-        elif value != _ONLY_VALUE[name]:
-            raise ValueError(f"This release supports only {flag} {_ONLY_VALUE[name]}.")
+def _take_model(settings: Settings, command: str) -> str:
+    if model := settings.pop(("--model",), None):
+        return str(model.value)
+    lists = (each.flag for each in settings.values() if isinstance(each.value, list) and len(each.value) > 1)
+    hint = f" Put it before {greedy}, which takes several values." if (greedy := next(lists, None)) else ""
+    raise ValueError(f'{command} needs a MODEL: a hub name, a folder or "demo".{hint}')
 
 
-def _is_flag(word: str) -> bool:
-    return bool(re.match("--?[a-zA-Z]", word))
+def _has_no_effect(path: FlagPath, settings: Settings, ours: Mapping[str, bool]) -> bool:
+    """Raises `ValueError` for a setting that is refused."""
+
+    def value_of(name: str, default: str | None = None) -> Any:
+        return settings[name,].value if (name,) in settings else default
+
+    setting = settings[path]
+    match path:
+        case ("--block-size",):
+            return setting.value.isdecimal() and int(setting.value) not in (0, *BLOCK_SIZES)
+        case ("--headless",) if value_of("--node-rank", "0") != "0":  # only host 0 ever listens
+            return True
+        case ("--tokenizer-revision",) if setting.value == value_of("--revision", "main"):
+            if value_of("--tokenizer") is None:
+                return True
+        case (name,) if name == _WINDOW:  # in a chain of drafts, SGLang too lets the steps decide
+            steps = value_of(_STEPS, "")
+            return steps.isdecimal() and setting.value != str(int(steps) + 1)
+    if (found := foreign_flag(path)) is None:
+        return False
+    name, flag = found
+    is_neutral = _is_among(setting.value, flag.neutral)
+    if name in ours:
+        return is_neutral and flag.refusal is None
+    asks_nothing = setting.value is False or setting.value in (None, "", "None", {})
+    if flag.refusal is None or is_neutral or asks_nothing:
+        return True
+    written = name if "." in name else setting.flag
+    only = f" except as {' or '.join(flag.neutral)}" if flag.neutral else ""
+    raise ValueError(f"{written} is refused{only}: {flag.refusal}.")
 
 
-def _option_of(flag: str) -> str:
-    return flag.removeprefix("--").replace("-", "_")
+def _is_among(value: Any, texts: list[str]) -> bool:
+    with contextlib.suppress(ValueError, TypeError):
+        return float(value) in map(float, texts)
+    return str(value).lower() in texts
 
 
-def _our_value(name: str, value: str) -> str:
-    if suffixes := SIZE_SUFFIXES.get(_option_of(name)):
-        with contextlib.suppress(typer.BadParameter):  # the flag's own parser reports that
-            return str(parse_size(suffixes, value))
-    return _VALUE_ALIASES.get(name, {}).get(value, value)
+def _log_idle(idle: Settings) -> None:
+    """Names the flags without their values, which may be secret."""
+    keys = (found[0] if path[0] in OBJECTS and (found := foreign_flag(path)) else None for path in idle)
+    names = dict.fromkeys(key or setting.flag for key, setting in zip(keys, idle.values(), strict=True))
+    if names:
+        runs_code = any(name.replace("_", "-").endswith(("plugin", "remote-code")) for name in names)
+        never_run = " No plug-in and no checkpoint's code is ever run." * runs_code
+        log.info(f"These flags have no effect here: {', '.join(names)}.{never_run}")
 
 
-def _nearest(name: str, takes_value: Mapping[str, bool]) -> str:
-    known = [flag for flag in (*takes_value, *_ALIASES, *_FOLDED_INTO_OURS) if flag not in ("-h", "--help")]
-    return _NEAREST.get(name) or difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+def _fold_parallelism(settings: Settings) -> None:
+    if address := settings.pop(("--dist-init-addr",), None):
+        host, _, port = address.value.rpartition(":")
+        if not (host and port.isdigit()):
+            raise ValueError(f"{address.flag} must be HOST:PORT, not {address.value!r}.")
+        add_setting(settings, ("--master-addr",), address._replace(value=host))
+        add_setting(settings, ("--master-port",), address._replace(value=port))
+    if (experts := settings.pop(("--ep-size",), None)) and _integer(experts, low=1) > 1:
+        add_setting(settings, ("--enable-expert-parallel",), experts._replace(value=True))
 
 
-def _words(name: str, value: Any) -> list[str]:
+def _fold_speculation(settings: Settings) -> None:
+    """Turns SGLang's flags into keys of --speculative-config."""
+    if algorithm := settings.pop((_ALGORITHM,), None):
+        checks.one_of(_ALGORITHM, name := algorithm.value.upper(), list(_METHODS))
+        if name == "EAGLE" and (_SPECULATION, "model") in settings:
+            raise ValueError(
+                f"There is no {_ALGORITHM} EAGLE with a draft model here; the nearest is EAGLE3."
+            )
+        add_setting(settings, (_SPECULATION, "method"), algorithm._replace(value=_METHODS[name]))
+    for flag, extra in (_STEPS, 0), (_WINDOW, 1):  # the window counts the token before the drafts too
+        if count := settings.pop((flag,), None):
+            if (_SPECULATION, "method") not in settings:
+                raise ValueError(f"{flag} needs {_ALGORITHM}.")
+            drafts = count._replace(value=_integer(count, low=1 + extra) - extra)
+            add_setting(settings, (_SPECULATION, "num_speculative_tokens"), drafts)
+
+
+def _integer(setting: Setting, low: int) -> int:
+    return checks.integer(setting.flag, int(text) if (text := setting.value).isdecimal() else text, low)
+
+
+def _fold_storage(settings: Settings) -> None:
+    if settings.keys() & {(BACKEND,), (EXTRA_CONFIG,)}:
+        given = [settings.pop((name,), None) for name in (BACKEND, STORAGE, EXTRA_CONFIG)]
+        location = storage_location(*(each.value if each else None for each in given))
+        settings[STORAGE,] = Setting(location, STORAGE, STORAGE)
+
+
+def _joined(settings: Settings, ours: Mapping[str, bool]) -> dict[str, Any]:
+    """Returns the value of each of our flags. The keys of a JSON object are put together again."""
+    values: dict[str, Any] = {}
+    for path, setting in sorted(settings.items(), key=lambda item: len(item[0])):
+        if path[0] not in ours or (len(path) > 1 and path[0] not in OBJECTS):
+            if setting.value in ({}, None):
+                continue
+            raise ValueError(f"There is no option {'.'.join(path) if len(path) > 1 else setting.shown} here.")
+        section = values
+        for parent in path[:-1]:
+            if not isinstance(section := section.setdefault(parent, {}), dict):
+                raise ValueError(f"{setting.shown} conflicts with another value of {parent}.")
+        section[path[-1]] = setting.value
+    return values
+
+
+def _words(name: str, value: Any, ours: Mapping[str, bool]) -> list[str]:
     if isinstance(value, bool):
-        return [name if value else name.replace("--", "--no-", 1)]
-    return [f"{name}={each}" for each in (value if isinstance(value, list) else [value])]
-
-
-def _joined_overrides(flags: dict[str, str], spellings: Mapping[str, str]) -> dict[str, Any]:
-    """Merges --hf-overrides with vLLM's flags for one key, such as --hf-overrides.text_config.rope_theta."""
-    overrides = json_object(_OVERRIDES, flags.pop(_OVERRIDES, None)) or {}
-    for flag, text in flags.items():
-        _, *parents, key = flag.replace("-", "_").split(".")
-        value: Any = text
-        with contextlib.suppress(ValueError):  # a word needs no quotes
-            value = json.loads(text)
-        section: Any = overrides
-        for parent in parents:
-            section = section.setdefault(parent, {}) if isinstance(section, dict) else None
-        if not isinstance(section, dict) or section.setdefault(key, value) != value:
-            raise ValueError(f"{spellings[flag]} conflicts with another override.")
-    return overrides
-
-
-def speculative_config(flags: dict[str, str]) -> dict[str, Any]:
-    """Merges vLLM's and SGLang's --speculative-* flags into one config."""
-    config: dict[str, Any] = {}
-    sources: dict[str, str] = {}
-    for flag, text in flags.items():
-        for key, value in _entries(flag, text):
-            if config.setdefault(key, value) != value:
-                raise ValueError(f"{sources[key]} conflicts with {flag} {text}.")
-            sources[key] = f"{flag} {text}"
-    if "method" not in config and flags.keys() & {*SPECULATION_FLAGS}:
-        raise ValueError(f"{next(iter(flags))} needs {_ALGORITHM}.")
-    if flags.get(_ALGORITHM, "").upper() == "EAGLE" and "model" in config:
-        raise ValueError(f"There is no {_ALGORITHM} EAGLE with a draft model here; the nearest is EAGLE3.")
-    return config
-
-
-def _entries(flag: str, text: str) -> Iterator[tuple[str, Any]]:
-    value: Any = int(text) if text.isdecimal() else text
-    if flag == _CONFIG:
-        yield from (json_object(flag, text) or {}).items()
-    elif flag == _ALGORITHM:
-        checks.one_of(flag, text.upper(), list(_METHODS))
-        yield "method", _METHODS[text.upper()]
-    elif flag == _DRAFT_MODEL:
-        yield "model", text
-    elif flag in (_DRAFT_REVISION, f"{_CONFIG}.revision"):
-        yield "revision", text
-    elif flag == _STEPS:
-        yield "num_speculative_tokens", checks.integer(flag, value, low=1)
-    elif flag == _WINDOW:  # SGLang counts the token before the drafts too
-        yield "num_speculative_tokens", checks.integer(flag, value, low=2) - 1
-    elif flag == _BRANCHES:
-        if value != 1:
-            raise ValueError(f"Drafts are a chain and not a tree here, so {flag} must be 1.")
-    else:
-        yield flag.removeprefix(f"{_CONFIG}.").replace("-", "_"), value
+        return [word for word in [name if value else name.replace("--", "--no-", 1)] if word in ours]
+    if name not in SEVERAL_VALUES:
+        return [f"{name}={json.dumps(value) if name in OBJECTS else value}"]
+    if not value and name not in ("--allowed-origins", "--allowed-media-domains"):
+        raise ValueError(f"{name} needs a value.")
+    return [f"{name}={each}" for each in value]
 
 
 def storage_location(backend: str | None, location: str | None, extra_config: str | None) -> str:
@@ -285,8 +199,6 @@ def storage_location(backend: str | None, location: str | None, extra_config: st
     if location is None:
         if backend != "file":
             raise ValueError(f"{BACKEND} {backend} needs its address, as in {STORAGE} {backend}://...")
-        from hybridserve.setup.devices import cache_folder
-
         return str(cache_folder() / "prefixes")
     require_scheme_for_address(location)
     if scheme_of(location) not in _SCHEMES[backend]:

@@ -2,6 +2,6 @@
 
 from hybridserve.tiers.stores.interface import Store, StoreError
 from hybridserve.tiers.stores.locations import redacted
-from hybridserve.tiers.stores.opening import open_store
+from hybridserve.tiers.stores.opening import check_location, open_store
 
-__all__ = ["Store", "StoreError", "open_store", "redacted"]
+__all__ = ["Store", "StoreError", "check_location", "open_store", "redacted"]

@@ -24,6 +24,26 @@ _CLIENTS = {  # scheme: module and extra
     **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
     "mooncake": ("mooncake", "mooncake"),
 }
+_ANY_FILESYSTEM = "fsspec", "s3"
+
+
+def check_location(location: str) -> None:
+    """Raises ValueError for what is wrong with a location that shows without reaching it."""
+    if not location.strip():
+        raise ValueError("The store's location is empty: give a folder or a URL.")
+    require_scheme_for_address(location)
+    if (scheme := scheme_of(location)) is None:
+        return
+    try:
+        require_clear_url(location)
+        module, extra = _CLIENTS.get(scheme, _ANY_FILESYSTEM)
+        if importlib.util.find_spec(module) is None:
+            raise ValueError(f"it needs {module}; in hybridserve's clone, run `pip install '.[{extra}]'`")
+    except ValueError as error:
+        cause = str(error)
+    else:
+        return
+    raise ValueError(f"Cannot use {redacted(location)} as a store: {cause}.")
 
 
 def open_store(location: str, *, size: int, timeout: float) -> Store:
@@ -31,9 +51,7 @@ def open_store(location: str, *, size: int, timeout: float) -> Store:
 
     `size` is a folder's limit in bytes, and `timeout` the seconds that any later call may take.
     """
-    if not location.strip():
-        raise ValueError("The store's location is empty: give a folder or a URL.")
-    require_scheme_for_address(location)
+    check_location(location)
     try:
         return Guarded(_open(location, size, timeout), location, timeout)
     except Exception as error:  # each client has errors of its own
@@ -45,13 +63,10 @@ def open_store(location: str, *, size: int, timeout: float) -> Store:
 def _open(location: str, size: int, timeout: float) -> Store:
     if (scheme := scheme_of(location)) is None:
         return FolderStore(location, size)
-    require_clear_url(location)
     rest = location.strip().partition("://")[2]
     if scheme in ("file", "local"):
         return FolderStore(unquote(rest), size)
-    module, extra = _CLIENTS.get(scheme, ("fsspec", "s3"))
-    if importlib.util.find_spec(module) is None:
-        raise ValueError(f"it needs {module}; in hybridserve's clone, run `pip install '.[{extra}]'`")
+    module, _ = _CLIENTS.get(scheme, _ANY_FILESYSTEM)
     starter = Workers("store-start")
     connecting = starter.submit(lambda: _connect(module, f"{scheme}://{rest}", timeout))
     starter.close()
