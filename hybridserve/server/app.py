@@ -8,22 +8,25 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 from hybridserve.errors import EngineDeadError
+from hybridserve.server.anthropic_api.exchange import CountExchange, MessagesExchange, model_card
 from hybridserve.server.errors import ApiError, as_api_error, refusal
 from hybridserve.server.http_metrics import HttpMetrics
+from hybridserve.server.limits import check_schema_size
 from hybridserve.server.middleware import Middleware, with_cors, with_root_path
 from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
-from hybridserve.server.protocol import Body, Caller, Exchange, Json, Outputs, to_json
+from hybridserve.server.protocol import Body, Caller, ConversationExchange, Exchange, Json, Outputs, to_json
 from hybridserve.server.responses.api import ResponsesBody, ResponsesExchange
 from hybridserve.server.responses.conversation import Conversation
 from hybridserve.server.service import RunningRequests, Service
 from hybridserve.server.streaming import EventStream
 from hybridserve.server.tokenizer_api import DetokenizeBody, TokenizeBody
 
-EXCHANGES: tuple[type[Exchange], ...] = ChatExchange, CompletionExchange
+EXCHANGES: tuple[type[Exchange], ...] = ChatExchange, CompletionExchange, MessagesExchange
 """One for each route that generates, apart from `/v1/responses`, which also needs the store."""
 
 
@@ -40,17 +43,27 @@ def build_app(service: Service) -> ASGIApp:
         app.post(kind.body_type.route)(_generation_route(service, read))
     _add_responses_routes(app, service)
 
-    def card(name: str) -> Json:
+    @app.post(CountExchange.body_type.route)
+    async def count_tokens(request: Request) -> Response:
+        exchange = await _read_exchange(service, CountExchange, request)
+        return _json_response({"input_tokens": await _count_tokens(service, exchange, request)})
+
+    def card(name: str, request: Request) -> Json:
+        if _is_anthropic_client(request.scope):
+            return model_card(name, created, input_processor.limits.longest)
         fields = {"id": name, "object": "model", "created": created, "owned_by": "hybridserve"}
         return fields | {"max_model_len": input_processor.limits.longest}
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        return _json_response({"object": "list", "data": list(map(card, options.names))})
+    async def models(request: Request) -> Response:
+        names = options.names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        fields = page if _is_anthropic_client(request.scope) else {"object": "list"}
+        return _json_response({**fields, "data": [card(name, request) for name in names]})
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        return _json_response(card(service.model_name(name)))
+    async def model(name: str, request: Request) -> Response:
+        return _json_response(card(service.model_name(name), request))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -111,10 +124,7 @@ def _add_responses_routes(app: FastAPI, service: Service) -> None:
 
     @app.post(route + "/input_tokens")
     async def input_tokens(request: Request) -> Response:
-        exchange = await _read_response(service, request)
-        count = functools.partial(exchange.count_tokens, service.input_processor)
-        with service.queue.holding(1):
-            tokens = await service.prepare(exchange.images, request.scope["upload"], count)
+        tokens = await _count_tokens(service, await _read_response(service, request), request)
         return _json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
     @app.get(route + "/{response_id}")
@@ -153,10 +163,18 @@ async def _read_exchange[Kind: Exchange](service: Service, kind: type[Kind], req
 
 
 def _admitted[Kind: Exchange](service: Service, exchange: Kind, key: bytes) -> Kind:
-    """Keeps the exchange to its key's cached prefixes, and checks its images."""
+    """Keeps the exchange to its key's cached prefixes, and checks its images and its messages' tools."""
+    if isinstance(exchange, ConversationExchange) and exchange.callable_tools is not exchange.tools:
+        check_schema_size("tools", exchange.callable_tools, service.options)
     exchange.cache_salt = service.keys.salt(key, exchange.cache_salt)
     exchange.images = service.images_in(exchange.messages)
     return exchange
+
+
+async def _count_tokens(service: Service, exchange: ConversationExchange, request: Request) -> int:
+    count = functools.partial(exchange.count_tokens, service.input_processor)
+    with service.queue.holding(1):
+        return await service.prepare(exchange.images, request.scope["upload"], count)
 
 
 def _generation_route(
@@ -188,12 +206,18 @@ async def _handle_error(request: Request, error: Exception) -> Response:
         if allowed := (error.headers or {}).get("Allow"):
             message += f" It takes {allowed}."
         error = ApiError(error.status_code, message, headers=error.headers)
-    return _error_response(request.scope["path"], as_api_error(error))
+    return _error_response(request.scope, as_api_error(error))
 
 
-def _error_response(path: str, error: ApiError) -> Response:
-    """Renders an error in the shape of the protocol at that path, and elsewhere in OpenAI's."""
-    kind = next((kind for kind in EXCHANGES if path.startswith(kind.body_type.route)), OpenAIExchange)
+def _is_anthropic_client(scope: Scope) -> bool:
+    """Tells the protocol on a route that both have, such as `/v1/models`."""
+    return "anthropic-version" in Headers(scope=scope)
+
+
+def _error_response(scope: Scope, error: ApiError) -> Response:
+    """Renders an error in the shape of the protocol at that path, and elsewhere in the client's."""
+    otherwise = MessagesExchange if _is_anthropic_client(scope) else OpenAIExchange
+    kind = next((kind for kind in EXCHANGES if scope["path"].startswith(kind.body_type.route)), otherwise)
     return _json_response(kind.error_body(error), error.status, error.headers)
 
 

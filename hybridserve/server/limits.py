@@ -17,6 +17,10 @@ MAX_STOP_STRINGS = 256
 """Limited because each is searched for after every token, on the engine's thread."""
 MAX_FIELDS = 200
 """Limited because each unknown field costs a search for the nearest name, and a line of the log."""
+_SCHEMA_FIELDS = (
+    *("tools", "tool_choice", "response_format", "structured_outputs"),
+    *("text", "output_config", "output_format"),
+)
 _ESCAPES = re.compile(rb"\\(?:\\|u(?i:d[89ab]..)\\u(?i:d[c-f]..)|(u(?i:d[89a-f][0-9a-f]{2})))")
 """A backslash, a pair of surrogates, or in its group a lone one."""
 
@@ -35,7 +39,7 @@ def read_json(body: bytes | bytearray, options: ServerOptions) -> dict[str, Any]
         raise ApiError(400, f"The body must have at most {MAX_FIELDS} fields.")
     if _depth(values) > options.max_json_depth:
         raise ApiError(400, too_deep)
-    for name in "tools", "tool_choice", "response_format", "structured_outputs", "text":
+    for name in _SCHEMA_FIELDS:
         if name in values:
             check_schema_size(name, values[name], options)
     if isinstance(stop := values.get("stop"), list) and len(stop) > MAX_STOP_STRINGS:

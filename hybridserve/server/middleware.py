@@ -57,7 +57,7 @@ class Middleware:
         app: ASGIApp,
         options: ServerOptions,
         uploads: Uploads,
-        error_response: Callable[[str, ApiError], ASGIApp],
+        error_response: Callable[[Scope, ApiError], ASGIApp],
     ) -> None:
         self._app, self._error_response = app, error_response
         self._uploads, self._host = uploads, options.host
@@ -78,7 +78,7 @@ class Middleware:
                 if scope["method"] == "POST":
                     _require_json(headers, upload.data, from_strange_page)
             except ApiError as error:
-                await self._error_response(scope["path"], error)(scope, receive, send)
+                await self._error_response(scope, error)(scope, receive, send)
             else:
                 await self._serve_while_connected({**scope, "upload": upload, "key": key}, receive, send)
 

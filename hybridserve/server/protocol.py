@@ -158,13 +158,13 @@ class ConversationExchange(Exchange):
     ) -> None:
         """The template lists `tools`. Give `callable_tools` too if the messages add or remove some."""
         self.messages, self.params, self.template_kwargs = messages, params, template_kwargs
-        self.tools, self._callable_tools = tools, tools if callable_tools is None else callable_tools
-        self.constrained = may_constrain(params, self._callable_tools)
+        self.tools, self.callable_tools = tools, tools if callable_tools is None else callable_tools
+        self.constrained = may_constrain(params, self.callable_tools)
 
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         given = self.messages, params[0], self.tools, self.template_kwargs, self.cache_salt
         self.request = processor.from_chat(
-            uuid.uuid4().hex, *given, clamp=True, callable_tools=self._callable_tools
+            uuid.uuid4().hex, *given, clamp=True, callable_tools=self.callable_tools
         )
         self._reader = processor.reader(self.request)
         return [self.request]

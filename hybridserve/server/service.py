@@ -21,6 +21,7 @@ from hybridserve.server.protocol import Body, Exchange, Json, Outputs
 from hybridserve.server.responses.store import ResponseStore
 from hybridserve.server.uploads import Upload, Uploads
 from hybridserve.text.content import image_parts, left_out
+from hybridserve.utils.console import log
 
 type RunningRequests = contextlib.AbstractAsyncContextManager[AsyncIterator[Outputs]]
 
@@ -61,6 +62,8 @@ class Service:
         names = self.options.names
         if asked and asked not in names:
             message = f"There is no model {asked!r} here; this server has {', '.join(map(repr, names))}."
+            if asked.startswith("claude-"):
+                message += f" {_advice_for_claude_code(names[0])}"
             raise ApiError(404, message, param="model", code="model_not_found")
         return asked or names[0]
 
@@ -188,6 +191,17 @@ def _newest(images: list[Json], room: int, batch: int) -> list[Json]:
     batch = min(batch, max(room, 1))
     batches = math.ceil(max(len(images) - room, 0) / batch)
     return images[batches * batch :]
+
+
+@functools.cache
+def _advice_for_claude_code(name: str) -> str:
+    """Logs the advice too, once, since Claude Code does not show the message of a 404."""
+    advice = (
+        "To use Claude Code, set ANTHROPIC_MODEL and "
+        f"ANTHROPIC_DEFAULT_{{OPUS,SONNET,HAIKU,FABLE}}_MODEL to {name!r}."
+    )
+    log.warning(f"A request for a Claude model got 404. {advice}")
+    return advice
 
 
 def _check_prompt_logprobs(requests: list[Request]) -> None:

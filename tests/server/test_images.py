@@ -1,6 +1,7 @@
 """Chats with images, through the real server. tests/engine holds the answers to transformers'."""
 
 import asyncio
+import base64
 import io
 import json
 import re
@@ -17,6 +18,7 @@ from hybridserve.text.images import preprocessing
 from tests.engines import engine, on_worker_of
 from tests.pictures import IMAGE_MARKUP, PHOTO, PNG, TEMPLATE, claiming, file_of, site, url_part
 from tests.recorded import LOGPROB_TOLERANCE, MODELS, answer_of, greedy
+from tests.server.anthropic_api.talk import COUNT, MESSAGES
 from tests.server.talk import CHAT, answer, assert_error
 from tests.servers import MODEL, serving
 from tests.tiers.servers import mooncake
@@ -195,3 +197,12 @@ def test_text_and_images_are_answered_with_mtp_and_mooncake(folder):
                 assert metrics["spec_decode_num_draft_tokens_total"] > 0
                 assert bool(metrics["prefix_cache_tier_hits_total{storage}"]) == from_store
             url.llm.close()
+
+
+def test_anthropics_images_make_the_same_prompt_as_a_chats(folder):
+    source = {"type": "base64", "media_type": "image/jpeg", "data": base64.b64encode(PNG).decode()}
+    body = {"messages": [user({"type": "image", "source": source})], "max_tokens": 1}
+    with serving("qwen3_5", model=folder) as url:
+        length = answer(url, CHAT, body | {"messages": [user(url_part(PNG))]})["usage"]["prompt_tokens"]
+        assert answer(url, MESSAGES, body)["usage"]["cache_read_input_tokens"] == length - 1
+        assert answer(url, COUNT, body) == {"input_tokens": length}

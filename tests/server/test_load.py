@@ -69,7 +69,7 @@ def test_a_wrong_answer_fails_the_run():
 def test_a_5xx_a_stuck_gauge_and_growing_memory_each_fail_the_run(monkeypatch):
     cold, respond = cold_answers()[:1], app._error_response
     monkeypatch.setattr(trial, "IDLE_SECONDS", 0)
-    monkeypatch.setattr(app, "_error_response", lambda path, _: respond(path, ApiError(500, "It broke.")))
+    monkeypatch.setattr(app, "_error_response", lambda scope, _: respond(scope, ApiError(500, "It broke.")))
     monkeypatch.setattr(
         RequestQueue, "require_room", lambda queue, _: setattr(queue, "length", queue.length + 1)
     )

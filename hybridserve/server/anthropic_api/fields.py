@@ -1,0 +1,136 @@
+"""The fields of a request to `/v1/messages`, and the sampling and template variables that they ask for."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
+from hybridserve.server.errors import ApiError
+from hybridserve.server.limits import MAX_STOP_STRINGS
+from hybridserve.server.protocol import Body, Json
+
+_NO_EFFECT = frozenset(
+    (
+        *("anthropic_version", "anthropic_beta", "betas", "cache_control", "container", "diagnostics"),
+        *("fallbacks", "inference_geo", "speed"),
+    )
+)
+NO_THREADS = "thread_unsupported_request"
+"""On this code, the tool runner of Anthropic's client goes on without a thread."""
+_KEEP_ALL_THINKING = {"preserve_thinking": True, "truncate_history_thinking": False, "clear_thinking": False}
+"""How Qwen's, Nemotron's and GLM's templates are told to keep the reasoning of earlier turns."""
+
+
+class _Object(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True)
+
+
+class Thinking(_Object):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: int | None = pydantic.Field(None, ge=0)
+    display: str | None = None
+
+    @property
+    def on(self) -> bool:
+        return self.type in ("enabled", "adaptive")
+
+
+class ToolChoice(_Object):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def in_chat_form(self) -> str | Json:
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
+
+
+class OutputFormat(_Object):
+    type: Literal["json_schema"]
+    json_schema: Json = pydantic.Field(alias="schema")
+
+
+class OutputConfig(_Object):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: OutputFormat | None = None
+
+
+class Message(_Object):
+    role: Literal["user", "assistant", "system"]
+    content: Any = None
+    output_config: OutputConfig | None = None
+
+
+class CountBody(Body):
+    route = "/v1/messages/count_tokens"
+    passed_on = frozenset(FROM_CHECKPOINT) | {
+        *("seed", "presence_penalty", "frequency_penalty", "min_tokens", "ignore_eos", "stop_token_ids")
+    }
+
+    messages: list[Message] = pydantic.Field(min_length=1, fail_fast=True)
+    system: Any = None
+    tools: list[Any] = pydantic.Field(default=[])
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    """Where `output_config.format` was during its beta."""
+    context_management: Json = pydantic.Field(default={})
+    max_tokens: int | None = pydantic.Field(None, ge=0)
+    stop_sequences: list[Annotated[str, pydantic.Field(min_length=1)]] = pydantic.Field(
+        default=[], max_length=MAX_STOP_STRINGS, fail_fast=True
+    )
+    stream: bool = False
+    chat_template_kwargs: Json = pydantic.Field(default={})
+    cache_salt: str | None = None
+    priority: int = 0
+
+    @classmethod
+    def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
+        if name == "thread":
+            message = "This server holds no thread; send the whole conversation in messages."
+            raise ApiError(400, message, code=NO_THREADS)
+        if name == "compaction":
+            raise ApiError(400, "compaction is not supported here; ask the model for a summary instead.")
+        if name not in _NO_EFFECT:
+            super()._refuse_or_ignore(name, value, known)
+
+    def sampling(self) -> SamplingParams:
+        values: Json = {**FROM_CHECKPOINT, **(self.model_extra or {})}
+        if wanted := self.output_config.format or self.output_format:
+            values["response_format"] = {"type": "json_schema", "json_schema": {"schema": wanted.json_schema}}
+        max_tokens = self.max_tokens or 1  # the engine samples a token even when it only fills the cache
+        budget = self.thinking.budget_tokens if self.thinking and self.thinking.on else None
+        # A budget costs a mask for every token, and Claude Code's is often one that max_tokens makes moot.
+        if budget is not None and budget < max_tokens - 1:
+            values["thinking_token_budget"] = budget
+        return SamplingParams(
+            **values,
+            max_tokens=max_tokens,
+            stop=self.stop_sequences or None,
+            tool_choice=self.tool_choice.in_chat_form(),
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+        )
+
+    def template_kwargs(self, defaults: Json) -> Json:
+        kwargs = dict(defaults)
+        for config in self.output_config, *(message.output_config for message in self.messages):
+            if config and config.effort:
+                kwargs["reasoning_effort"] = config.effort
+        if self.thinking:
+            kwargs["enable_thinking"] = self.thinking.on
+            if not self.thinking.on:
+                kwargs["reasoning_effort"] = "none"
+        edits = self.context_management.get("edits")
+        for edit in edits if isinstance(edits, list) else ():
+            match edit:
+                case {"type": "clear_thinking_20251015", "keep": "all" | {"type": "all"}}:
+                    kwargs |= _KEEP_ALL_THINKING
+        return kwargs | self.chat_template_kwargs
+
+
+class MessagesBody(CountBody):
+    route = "/v1/messages"
+
+    max_tokens: int = pydantic.Field(ge=0)
