@@ -65,6 +65,18 @@ class Chat:
     def length(self) -> int:
         return len(self._encoding)
 
+    @property
+    def continued(self) -> str | None:
+        """The content of the assistant's message that the reply continues, which is empty for a new one.
+
+        It is None if the prompt ends in someone else's message.
+        """
+        last = self._messages[-1]
+        if last["role"] != "assistant":
+            return "" if self._variables["add_generation_prompt"] else None
+        continues = self._variables.get("continue_final_message") and isinstance(last["content"], str)
+        return last["content"] if continues else ""
+
     def rendered(self, *, with_hints: bool) -> RenderedChat:
         hints = self._snapshot_hints() if with_hints else SnapshotHints()
         return RenderedChat(unmarked(self._text), self._encoding.ids, hints)

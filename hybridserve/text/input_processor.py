@@ -144,7 +144,8 @@ class InputProcessor:
         text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
         expanded = self.expand(tokens, chat.images, hints)
         request = self._request(request_id, text, expanded, params, salt, clamp)
-        shape = self._reply_shape(text, tools if callable_tools is None else callable_tools, request.params)
+        callable_tools = tools if callable_tools is None else callable_tools
+        shape = self._reply_shape(text, chat.continued, callable_tools, request.params)
         new_detokenizer = functools.partial(IncrementalDetokenizer, self.require_backend(), shape=shape)
         request = dataclasses.replace(request, new_detokenizer=new_detokenizer)
         return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
@@ -190,13 +191,15 @@ class InputProcessor:
             raise ValueError("This checkpoint has no tokenizer, so it serves only token ids.")
         return self.tokenizer.backend_tokenizer
 
-    def _reply_shape(self, prompt: str, tools: Any, params: SamplingParams) -> ReplyShape:
+    def _reply_shape(
+        self, prompt: str, continued: str | None, tools: Any, params: SamplingParams
+    ) -> ReplyShape:
         if params.thinking_token_budget is not None and self.reply_format.reasoning is None:
             raise ValueError("thinking_token_budget needs a reasoning_parser, and none is in use.")
         if tools and self.reply_format.tool_calls is None and not self._warned_of_tools:
             self._warned_of_tools = True
             log.warning("A chat has tools, but no tool_call_parser is in use, so calls stay in the content.")
-        return ReplyShape.of(self.reply_format, prompt, tools, params)
+        return ReplyShape.of(self.reply_format, prompt, tools, params, continued)
 
     def _with_constraints(self, request: Request, shape: ReplyShape | None) -> Request:
         """Gives the request a token masker, if it has a grammar or a thinking budget."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import re
@@ -14,10 +15,12 @@ from hybridserve.text.grammars.cache import GrammarCache
 from hybridserve.text.grammars.lark import ANYTHING, LarkWriter, literal, regex
 from hybridserve.text.grammars.masks import Constraints, ThinkingBudget
 from hybridserve.text.grammars.matchers import CompiledGrammar, Matcher, run_with_large_stack
+from hybridserve.text.grammars.schema import Schema, loosened
 from hybridserve.text.parsers.loose_json import strict_json
 from hybridserve.text.parsers.shape import ReplyShape, is_strict
 from hybridserve.text.parsers.tool_calls import CallSyntax
 from hybridserve.utils import checks
+from hybridserve.utils.console import log
 
 if TYPE_CHECKING:
     from hybridserve.text.grammars.vocabulary import Vocabulary
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 _MAX_CHARACTERS = 1 << 20
 _ANY_OBJECT = {"type": "object"}
 _MAX_CAUSE_LENGTH = 300
+_SCHEMA_ERRORS = ValueError, TypeError, AttributeError, RecursionError
 
 
 class ConstraintBuilder:
@@ -41,7 +45,7 @@ class ConstraintBuilder:
         grammar, budget = self._compile(shape, params), self._budget(shape, params.thinking_token_budget)
         if grammar is None and budget is None:
             return None
-        return Constraints(self._vocabulary(), Matcher(grammar) if grammar else None, budget)
+        return Constraints(self._vocabulary(), _matcher_after(grammar, shape) if grammar else None, budget)
 
     def _compile(self, shape: ReplyShape | None, params: SamplingParams) -> CompiledGrammar | None:
         """Returns a request's grammar, if it has one. It is compiled unless the cache has it."""
@@ -77,6 +81,26 @@ class ConstraintBuilder:
             return self._built
 
 
+def _matcher_after(grammar: CompiledGrammar, shape: ReplyShape | None) -> Matcher:
+    """Returns a matcher that has read the prompt's part of the reply, or starts after it if that is prose."""
+    if shape is None or not (prefill := shape.prefill):
+        return Matcher(grammar)
+    syntax = shape.call_syntax
+    last_call = prefill[prefill.rindex(syntax.opening) :] if syntax and syntax.opening in prefill else ""
+    for text in filter(None, (prefill, last_call)):
+        matcher = Matcher(grammar)
+        for token in grammar.vocabulary.encode(text):
+            matcher.consume_token(token)
+        matcher.compute_bitmask()
+        if not matcher.is_error():
+            return matcher
+    if syntax and last_call and syntax.closing not in last_call:
+        raise ValueError("The message to continue ends in a call that does not fit its tool's schema.")
+    if shape.constrained and not shape.must_call and (prefill[0] in "{[" or prefill.rstrip()[-1] in "{["):
+        raise ValueError("The message to continue does not fit the reply's format. JSON must be on one line.")
+    return Matcher(grammar)
+
+
 def may_constrain(params: SamplingParams, tools: Any) -> bool:
     """Whether a request that has not been checked yet may need a grammar or a thinking budget."""
     forces_call = params.tool_choice not in ("none", "auto")
@@ -97,7 +121,7 @@ def _key(shape: ReplyShape | None, formats: Any) -> bytes:
         text = json.dumps([formats, shape and shape.functions], ensure_ascii=False, default=as_dict)
     if len(text) > _MAX_CHARACTERS:
         raise ValueError(f"A reply's schemas and grammar may have {_MAX_CHARACTERS:,} characters in all.")
-    rest = repr(shape and dataclasses.replace(shape, functions={}))
+    rest = repr(shape and dataclasses.replace(shape, functions={}, prefill=""))
     return hashlib.sha256((text + rest).encode(errors="surrogatepass")).digest()
 
 
@@ -130,16 +154,50 @@ def _calls(lark: LarkWriter, shape: ReplyShape, syntax: CallSyntax, *, after_tex
     functions = []
     for name, parameters in shape.functions.items():
         with _errors_about(f"The parameters of tool {name!r}"):
-            LarkWriter.check(parameters)
-            functions.append(syntax.grammar(lark, name, parameters))
-    opening, call = literal(syntax.opening), lark.either(functions)
-    start, end = literal(syntax.padding[0]), literal(syntax.padding[1] + syntax.closing)
-    first = f"{lark.lazy(f'{ANYTHING} {opening}' if after_text else opening)} {start} {call}"
-    another = call if syntax.grouped else f"{lark.lazy(opening)} {start} {call} {end}"
+            enforced = _enforceable(syntax, name, parameters, strict=name in shape.strict)
+            functions.append(syntax.grammar(lark, name, enforced))
+    opening, bare, function = (
+        literal(syntax.opening),
+        literal(syntax.bare_opening or ""),
+        lark.either(functions),
+    )
+    start = f"{literal(syntax.padding[0])} {bare}"
+    end = "" if syntax.closes_itself else literal(syntax.padding[1] + syntax.closing)
+    starts = [f"{lark.lazy(f'{ANYTHING} {opening}' if after_text else opening)} {start}"]
+    if after_text and syntax.bare_opening:
+        starts.append(lark.lazy(f"({ANYTHING} {literal('\n')})? {bare}"))
+    first = f"{lark.either(starts)} {function}"
+    another = f"{bare} {function}" if syntax.grouped else f"{lark.lazy(opening)} {start} {function} {end}"
     more = f"({literal(syntax.separator)} {another})*" if shape.parallel_calls else ""
     calls = f"{first} {more} {end}" if syntax.grouped else f"{first} {end} {more}"
     # Some models end every call with a newline, which must not commit them to another.
     return f"{calls} {literal('\n')}?"
+
+
+def _enforceable(syntax: CallSyntax, name: str, parameters: Schema, *, strict: bool) -> Schema:
+    """Returns a function's schema, or as much of it as a grammar can enforce, unless it is strict."""
+
+    def fault(schema: Schema) -> Exception | None:
+        try:
+            LarkWriter.check(schema)
+            (lark := LarkWriter()).grammar(syntax.grammar(lark, name, schema))
+        except _SCHEMA_ERRORS as error:
+            return error
+        return None
+
+    if strict:
+        LarkWriter.check(parameters)
+    elif error := fault(parameters):
+        _warn_of_loose_tool(name[:80], _cause(error))
+        return next((schema for schema in loosened(parameters) if not fault(schema)), parameters)
+    return parameters
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_of_loose_tool(name: str, cause: str) -> None:
+    log.warning(
+        f"Calls of the tool {name!r}, which is not strict, are held to only part of its schema ({cause})."
+    )
 
 
 def _content(lark: LarkWriter, kind: str | None, value: Any) -> str:
@@ -218,9 +276,12 @@ def _errors_about(subject: str) -> Iterator[None]:
     """Rewrites an error from building a grammar as one line about `subject`."""
     try:
         yield
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        # llguidance adds a position in, and an excerpt of, a grammar that the user never saw.
-        cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|(?s:.*)", "", str(error))
-        cause = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", cause)  # an option that users cannot reach
-        cause = " ".join(cause.split())[:_MAX_CAUSE_LENGTH].rstrip(".")
-        raise ValueError(f"{subject} cannot be enforced ({cause}).") from error
+    except _SCHEMA_ERRORS as error:
+        raise ValueError(f"{subject} cannot be enforced ({_cause(error)}).") from error
+
+
+def _cause(error: Exception) -> str:
+    # llguidance adds a position in, and an excerpt of, a grammar that the user never saw.
+    cause = re.sub(r"^at \d+\(\d+\): |\n *\d+ \|(?s:.*)", "", str(error))
+    cause = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", cause)  # an option that users cannot reach
+    return " ".join(cause.split())[:_MAX_CAUSE_LENGTH].rstrip(".")

@@ -1,7 +1,7 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from hybridserve.text.grammars.closing import closed
 from hybridserve.text.grammars.schema import Schema
@@ -31,12 +31,12 @@ def regex(pattern: str) -> str:
 
 
 def text_without(tag: str) -> str:
-    """Returns a regex for any text that lacks `tag`.
+    """Returns a regex for any text in which `tag` is never followed by another tag or by the end.
 
     It avoids llguidance's `~`, which exhausts the lexer mid-reply when intersected with a long maxLength.
     """
-    near_misses = (f"{tag[1:at]}([^<{tag[at]}][^<]*)?" for at in range(1, len(tag)))
-    return regex(f"[^<]*(<({'|'.join(near_misses)}))*")
+    near_misses = [f"{tag[1:at]}([^<{tag[at]}][^<]*)?" for at in range(1, len(tag))]
+    return regex(rf"[^<]*(<({'|'.join(near_misses)}|{tag[1:]}[ \t\r\n]*[^< \t\r\n][^<]*))*")
 
 
 class LarkWriter:
@@ -44,6 +44,8 @@ class LarkWriter:
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
+        self._named: dict[Hashable, str] = {}
+        self._defined: list[str] = []
         self._nested: list[dict[str, str]] = []
         self._characters = 0
         self._forcing = True
@@ -63,7 +65,27 @@ class LarkWriter:
 
     def json(self, schema: Schema) -> str:
         """Adds a JSON schema, with its objects closed. `check` it first: closing can hide a bad oneOf."""
-        return self._json(closed(schema))
+        return self.exact_json(closed(schema))
+
+    def exact_json(self, schema: Schema) -> str:
+        styled = {**schema, "x-guidance": _JSON_STYLE}
+        return self._add("json", "%json " + json.dumps(styled, allow_nan=False))
+
+    def new_name(self) -> str:
+        """Returns a name for `define`, by which rules can refer to each other."""
+        return self._named.setdefault(object(), f"named{len(self._named)}")
+
+    def define(self, name: str, options: Iterable[str]) -> None:
+        body = " | ".join(options)
+        self._count(body)
+        self._defined.append(f"{name}: {body}")
+
+    def recursive(self, key: Hashable, options: Callable[[], Iterable[str]]) -> str:
+        """Adds one rule for each key. Its options may ask for the same rule."""
+        if key not in self._named:
+            name = self._named[key] = f"named{len(self._named)}"
+            self.define(name, options())
+        return self._named[key]
 
     def nested(self, lark: str) -> str:
         name = f"nested{len(self._nested)}"
@@ -82,6 +104,7 @@ class LarkWriter:
             f"%llguidance {json.dumps({'no_forcing': not self._forcing})}",
             f"start: {start}",
             *(f"{name}{options}: {body}" for (options, body), name in self._names.items()),
+            *self._defined,
         ]
         grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *self._nested]})
         checkpoint()
@@ -94,14 +117,13 @@ class LarkWriter:
     def check(cls, schema: Schema) -> None:
         """Raises ValueError if llguidance cannot compile the schema as it was given."""
         lark = cls()
-        lark.grammar(lark._json(schema))
-
-    def _json(self, schema: Schema) -> str:
-        styled = {**schema, "x-guidance": _JSON_STYLE}
-        return self._add("json", "%json " + json.dumps(styled, allow_nan=False))
+        lark.grammar(lark.exact_json(schema))
 
     def _add(self, kind: str, body: str, options: str = "") -> str:
+        self._count(body)
+        return self._names.setdefault((options, body), f"{kind}{len(self._names)}")
+
+    def _count(self, body: str) -> None:
         self._characters += len(body)
         if self._characters > _MAX_CHARACTERS:
             raise ValueError("The grammar would be too large.")
-        return self._names.setdefault((options, body), f"{kind}{len(self._names)}")

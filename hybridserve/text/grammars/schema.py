@@ -1,16 +1,20 @@
-"""Inspects JSON schemas, for the tool call syntaxes whose values are not JSON and so carry no type."""
+"""Inspects the JSON schemas of tools: which types a value may have, and what a grammar can enforce."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 type Schema = Mapping[str, Any]
 
-_TYPES = "null", "boolean", "number", "string", "array", "object"
+TYPES = "null", "boolean", "number", "string", "array", "object"
 _COMBINERS = "$ref", "allOf", "anyOf", "oneOf"
+_PLAIN_LIMITS = "type", "enum", "const", "required", "$ref", "minimum", "maximum", "minItems", "maxItems"
+_PLAIN_PARTS = "allOf", "anyOf", "oneOf", "items", "additionalProperties"
+_PLAIN_GROUPS = "properties", "$defs", "definitions"
 _MAX_STEPS = 2000
 """Limits the work, since references can be circular or expand into billions of branches."""
 
@@ -24,6 +28,10 @@ class AllowedValues:
     other_types: set[str]
     words: set[str]
     """The allowed ones of "true", "false" and "null"."""
+
+    @property
+    def types(self) -> set[str]:
+        return self.other_types | ({"string"} if self.listed_strings or self.other_strings else set())
 
     @classmethod
     def of(cls, schema: Any, root: Schema) -> "AllowedValues":
@@ -53,19 +61,25 @@ class AllowedValues:
 
 
 def parameter_names(root: Schema) -> tuple[set[str], set[str]]:
-    """Returns the names that a function declares, and those that every call needs. A faulty one has none."""
+    """Returns the names that a function declares, and those that every call needs."""
     try:
-        forms = branches(root, root)
-        needed = [set(form.get("required", ())) for form in forms]
-        declared = {name for form in forms for name in form.get("properties", {})}
-        return declared.union(*needed), set.intersection(*needed)
+        forms = branches(root, root) or [root]
     except (ValueError, TypeError, AttributeError):
-        return set(), set()
+        forms = [root]
+
+    def names(form: Schema, key: str) -> set[str]:
+        listed = form.get(key)
+        return (
+            {n for n in listed if isinstance(n, str)} if isinstance(listed, Mapping | list | tuple) else set()
+        )
+
+    needed = [names(form, "required") for form in forms]
+    return set().union(*needed, *(names(form, "properties") for form in forms)), set.intersection(*needed)
 
 
 def type_of(value: Any) -> str:
     kinds = type(None), bool, int | float, str, list | tuple, object
-    return next(name for name, kind in zip(_TYPES, kinds, strict=True) if isinstance(value, kind))
+    return next(name for name, kind in zip(TYPES, kinds, strict=True) if isinstance(value, kind))
 
 
 def property_of(form: Schema, name: str) -> Any:
@@ -128,10 +142,10 @@ def _both(first: Schema, second: Schema) -> Schema:
 
 
 def _types_of(schema: Schema) -> set[str]:
-    named = schema.get("type", _TYPES)
+    named = schema.get("type", TYPES)
     listed = [named] if isinstance(named, str) else named
     names = {"number" if name == "integer" else name for name in listed}
-    if not names <= set(_TYPES):
+    if not names <= set(TYPES):
         raise ValueError(f"A schema has the unknown type {named!r}.")
     return names
 
@@ -175,3 +189,31 @@ def as_arguments(parameters: Schema) -> Schema:
         required: Schema = {name: {} for name in parameters.get("required", ())}
         return {"type": "object", **parameters, "properties": required, "additionalProperties": False}
     return {"type": "object", **parameters}
+
+
+def loosened(parameters: Schema) -> Iterator[Schema]:
+    """Yields ever looser schemas for a function's arguments. Any grammar can enforce the last."""
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, list | tuple):
+            return list(map(plain, node))
+        if not isinstance(node, Mapping):
+            return node
+        kept = {key: value for key, value in node.items() if key in _PLAIN_LIMITS}
+        for key, value in node.items():
+            if key in _PLAIN_PARTS and not (key == "additionalProperties" and "patternProperties" in node):
+                kept["anyOf" if key == "oneOf" else key] = plain(value)
+            elif key in _PLAIN_GROUPS and isinstance(value, Mapping):
+                kept[key] = {name: plain(part) for name, part in value.items()}
+        if "prefixItems" in node:
+            kept.pop("items", None)
+        return kept | ({"additionalProperties": True} if "patternProperties" in node else {})
+
+    with contextlib.suppress(RecursionError):
+        yield plain(parameters)
+    declared, required = parameter_names(parameters)
+    names = sorted(name for name in declared if name and name.isprintable() and not {*name} & {*"<>"})
+    properties = {
+        name: {"type": sorted(AllowedValues.of_property(parameters, name).types or TYPES)} for name in names
+    }
+    yield {"properties": properties, "required": sorted(required & properties.keys())}

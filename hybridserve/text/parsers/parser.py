@@ -132,7 +132,7 @@ class ReplyParser:
     def _is_quoted(self, prose: "_Prose", *, bare: bool) -> bool:
         """Whether the marker that comes next is text, whatever follows it."""
         if self.shape.has_grammar:
-            return bare  # the grammar has not held it to its schema
+            return bare and not prose.starts_line  # where the grammar has not held it to its schema
         return prose.in_code if bare else prose.opens_code_span
 
     def _read_call(
@@ -295,6 +295,10 @@ class _Prose:
         self._cursor, self._prefilled = cursor, prefilled
         self._held: list[str] = []
         self._tail, self._backticks = "\n", 0
+
+    @property
+    def starts_line(self) -> bool:
+        return self._tail.endswith("\n")
 
     @property
     def in_code(self) -> bool:

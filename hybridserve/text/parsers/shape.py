@@ -37,9 +37,14 @@ class ReplyShape:
 
     @classmethod
     def of(
-        cls, reply_format: ReplyFormat, prompt: str, tools: Any, params: SamplingParams, continued: str = ""
+        cls,
+        reply_format: ReplyFormat,
+        prompt: str,
+        tools: Any,
+        params: SamplingParams,
+        continued: str | None = "",
     ) -> "ReplyShape":
-        """`continued` is the content of an assistant's message that the prompt ends in."""
+        """`continued` is as `Chat.continued`. With None, the prompt's last tags are not the model's."""
         functions = _chosen(functions_of(tools), params.tool_choice)
         must_call = params.tool_choice not in ("none", "auto")
         if must_call and reply_format.tool_calls is None:
@@ -48,7 +53,8 @@ class ReplyShape:
         strict = tuple(_function_name(tool) or "" for tool in tools if is_strict(tool)) if syntax else ()
 
         reasoning = reply_format.reasoning
-        start = _start_of(prompt, continued, reasoning.markers if reasoning else None)
+        markers = reasoning.markers if reasoning else None
+        start = _start_of("" if continued is None else prompt, continued or "", markers)
         gap, call_gap = (reasoning.gap, reasoning.call_gap) if reasoning else ("", "")
         written = gap if start.can_reason else prompt[len(prompt.rstrip()) :]
         return cls(

@@ -15,7 +15,8 @@ from hybridserve.text.parsers.call import CALL_CLOSE, CALL_OPEN, NAME, Call, ski
 from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
 
 _LABEL = re.compile(r"[^<>\n]*")
-_IDENTIFIER = re.compile(r"\w[\w.:/-]*")
+_IDENTIFIER = re.compile(r"\w[\w.:/-]*", re.ASCII)
+_SPACE = r"[ \t\r\n]*"
 _BRACKETS = {"[": "array", "{": "object"}
 _TAIL_LENGTH = 80
 
@@ -30,6 +31,8 @@ class Tags(NamedTuple):
     """Before and after a value, and after its closing tag."""
     read_name: Callable[[Cursor], Reading[str | None]]
     """Reads the function's name, after its opening tag."""
+    header: str
+    """A regex for what lies between that tag and the first key's."""
 
 
 def _read_label(cursor: Cursor, closing: str) -> Reading[str | None]:
@@ -45,14 +48,20 @@ def _read_glm_name(cursor: Cursor) -> Reading[str | None]:
 
 
 QWEN_TAGS = Tags(
-    ("<function=", "</function>"),
-    ("<parameter=", ">"),
-    ("", "</parameter>"),
-    "\n",
-    lambda c: _read_label(c, ">"),
+    function=("<function=", "</function>"),
+    key=("<parameter=", ">"),
+    value=("", "</parameter>"),
+    padding="\n",
+    read_name=lambda cursor: _read_label(cursor, ">"),
+    header=f"{_IDENTIFIER.pattern}>{_SPACE}",
 )
 GLM_TAGS = Tags(
-    (CALL_OPEN, CALL_CLOSE), ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>"), "", _read_glm_name
+    function=(CALL_OPEN, CALL_CLOSE),
+    key=("<arg_key>", "</arg_key>"),
+    value=("<arg_value>", "</arg_value>"),
+    padding="",
+    read_name=_read_glm_name,
+    header=rf"{_SPACE}{_IDENTIFIER.pattern}(\n{_SPACE})?",
 )
 
 
@@ -249,7 +258,7 @@ class _ArgumentsReader:
     def _markup_follows(self) -> Reading[bool]:
         """Whether the call goes on as it should after a value's closing tag."""
         cursor, tags, enforced = self._cursor, self._tags, self._call.enforced
-        if self._starts_line or (yield from cursor.peek("\n")):
+        if (self._starts_line and not (enforced and self._padded)) or (yield from cursor.peek("\n")):
             yield from cursor.space()
             if (yield from cursor.peek(tags.key[0])):
                 # After one quoted parameter, the next is quoted too unless it is the function's own.

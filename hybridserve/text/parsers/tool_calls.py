@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hybridserve.text.grammars.arguments import tagged_arguments
+from hybridserve.text.grammars.arguments import json_arguments, tagged_arguments
 from hybridserve.text.grammars.lark import LarkWriter, literal, regex
-from hybridserve.text.grammars.schema import Schema, as_arguments
+from hybridserve.text.grammars.schema import Schema
 from hybridserve.text.parsers import json_calls, tagged_calls
 from hybridserve.text.parsers.call import CALL_CLOSE, CALL_OPEN, Call
 from hybridserve.text.parsers.cursor import Cursor, Reading
@@ -34,12 +34,14 @@ class CallSyntax(NamedTuple):
     close: Callable[[Cursor, str], Reading[bool]]
     """Moves over the markup after a call. Returns whether another follows before the closing marker."""
     grammar: Callable[[LarkWriter, str, Schema], str]
-    """Returns the Lark expression for a valid call of one function."""
+    """Returns the Lark expression for a valid call of one function, after any `bare_opening`."""
     padding: tuple[str, str] = "", ""
     """The text just inside each marker."""
     separator: str = ""
     grouped: bool = False
     """Whether a reply's calls share one pair of markers."""
+    closes_itself: bool = False
+    """Whether `grammar` includes the closing marker."""
     inner_markers: tuple[str, ...] = ()
     bare_opening: str | None = None
     """The inner marker that starts each call. It is enough where a model has left out the opening marker."""
@@ -53,7 +55,7 @@ class CallSyntax(NamedTuple):
 
 def _json_grammar(lark: LarkWriter, name: str, parameters: Schema) -> str:
     opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
-    return f"{literal(opening)} {lark.json(as_arguments(parameters))} {literal('}')}"
+    return f"{literal(opening)} {json_arguments(lark, parameters)} {literal('}')}"
 
 
 HERMES = CallSyntax(
@@ -71,8 +73,7 @@ NEMOTRON_JSON = HERMES._replace(
 
 
 def _qwen_grammar(lark: LarkWriter, name: str, parameters: Schema) -> str:
-    arguments = tagged_arguments(lark, QWEN_TAGS, parameters)
-    return f"{literal(f'{FUNCTION_OPEN}{name}>\n')} {arguments} {literal(QWEN_TAGS.function[1])}"
+    return f"{literal(f'{name}>\n')} {tagged_arguments(lark, QWEN_TAGS, parameters)}"
 
 
 QWEN3_CODER = CallSyntax(
@@ -98,6 +99,7 @@ GLM47 = CallSyntax(
     tagged_calls.read_glm,
     tagged_calls.close,
     _glm_grammar,
+    closes_itself=True,
     inner_markers=(*GLM_TAGS.key, *GLM_TAGS.value),
 )
 
@@ -105,8 +107,8 @@ GLM47 = CallSyntax(
 def _kimi_grammar(lark: LarkWriter, name: str, parameters: Schema) -> str:
     # The markers that can follow a call start alike. Forced, that start would rule out both their tokens.
     lark.allow_any_tokens()
-    label = f"{literal(f'{KIMI_BEGIN}functions.{name}:')} {regex('[0-9]{1,4}')}"
-    return f"{label} {literal(KIMI_ARGUMENTS)} {lark.json(as_arguments(parameters))} {literal(KIMI_END)}"
+    label = f"{literal(f'functions.{name}:')} {regex('[0-9]{1,4}')}"
+    return f"{label} {literal(KIMI_ARGUMENTS)} {json_arguments(lark, parameters)} {literal(KIMI_END)}"
 
 
 def _kimi_id(name: str, number: int) -> str:

@@ -333,6 +333,6 @@ def test_a_bad_format_is_refused_in_one_line(response_format, structured_outputs
     ],
 )
 def test_a_tool_that_cannot_be_enforced_is_named(properties, more, cause):
-    shape = shape_of(tools=[*TOOLS, tool("odd", properties, **more)], choice="required")
+    shape = shape_of(tools=[*TOOLS, *strict([tool("odd", properties, **more)])], choice="required")
     with pytest.raises(ValueError, match=f"tool 'odd' cannot be enforced.*{cause}"):
         grammar_for(shape, None, None)

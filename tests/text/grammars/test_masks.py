@@ -50,6 +50,38 @@ def test_a_chat_reply_comes_parsed(name):
     assert llm.generate("Notes:", greedy(2))[0].outputs[0].content is None
 
 
+def continued(content, role="assistant", tools=None, **fields):
+    messages = [CHAT[0], {"role": "user", "content": "Look up lynx."}, {"role": role, "content": content}]
+    kwargs = {"continue_final_message": True}
+    outputs = used_engine("recall").chat(messages, params(**fields), tools=tools, chat_template_kwargs=kwargs)
+    return outputs[0].outputs[0]
+
+
+def test_a_grammar_starts_where_the_continued_message_ends():
+    written = '{"name": "otter", "code": 4'
+    reply = continued(written, response_format=FORMAT)
+    jsonschema.validate(json.loads(written + reply.content), SCHEMA)
+    jsonschema.validate(json.loads(continued("Here it is:", response_format=FORMAT).content), SCHEMA)
+    for written in "Let me see.", "Well.\n\n<tool_call>\n<function=lookup>\n<parameter=name>\nott":
+        reply = continued(written, tools=[TOOL], tool_choice="required", parallel_tool_calls=False)
+        assert (reply.finish_reason, reply.content) == ("stop", "")
+        jsonschema.validate(json.loads(reply.tool_calls[0].arguments), SCHEMA)
+    assert json.loads(reply.tool_calls[0].arguments)["name"] == "otter"
+
+
+def test_a_continued_message_that_breaks_its_grammar_is_refused():
+    with pytest.raises(ValueError, match="does not fit the reply's format"):
+        continued('{"colour": ', response_format=FORMAT)
+    with pytest.raises(ValueError, match="does not fit its tool's schema"):
+        continued("<tool_call>\n<function=other>", tools=[TOOL], tool_choice="required")
+
+
+def test_only_the_assistants_own_tag_opens_the_reasoning():
+    assert continued("<think>\nI need", max_tokens=2).reasoning is not None
+    no_think = {used_engine("recall").get_tokenizer().encode("<think>")[0]: -100}
+    assert continued("What is <think>", "user", max_tokens=1, logit_bias=no_think).reasoning is None
+
+
 @pytest.mark.parametrize("name", ["recall+mtp1", pytest.param("recall+mtp4", marks=pytest.mark.slow)])
 def test_content_follows_its_schema_wherever_in_a_window_the_reasoning_ends(name):
     each = [
