@@ -26,6 +26,7 @@ SECTIONS = {
     "caching": "scripts.bench_caching",
     "compile": "scripts.bench_compile",
     "growth": "scripts.bench_growth",
+    "parsing": "scripts.bench_parsing",
     "tiers": "scripts.bench_tiers",
     "http": "scripts.bench_http_overhead --seconds 400",
     "hostile": "scripts.bench_hostile",
