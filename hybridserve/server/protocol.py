@@ -8,6 +8,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import re
 import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
@@ -30,6 +31,7 @@ type Outputs = dict[int, RequestOutput]
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 """Writes ASCII, so that no character of a reply can break a line of a stream or fail to encode."""
+_PYDANTIC_WORDS = re.compile(r"^(Input|List|String) | or instance of \w+| after validation")
 
 
 class Body(pydantic.BaseModel):
@@ -54,7 +56,7 @@ class Body(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             first = error.errors(include_input=False)[0]
             name = ".".join(map(str, first["loc"]))
-            problem = "is required" if first["type"] == "missing" else first["msg"].removeprefix("Input ")
+            problem = "is required" if first["type"] == "missing" else _PYDANTIC_WORDS.sub("", first["msg"])
             raise ApiError(400, f"{name} {problem}.", param=name) from None
 
     @classmethod

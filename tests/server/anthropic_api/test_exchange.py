@@ -85,6 +85,7 @@ def test_the_clients_tool_runner_calls_a_python_function(url):
 def test_however_a_reply_is_cut_its_stream_adds_up_to_it(url):
     body = LOOK_UP | GREEDY
     length = answer(url, MESSAGES, body)["usage"]["output_tokens"]
+    cut_calls = set()
     for max_tokens in range(length + 1):
         whole = answer(url, MESSAGES, body | {"max_tokens": max_tokens})
         events = checked_events(
@@ -101,10 +102,18 @@ def test_however_a_reply_is_cut_its_stream_adds_up_to_it(url):
         for block, streamed in zip(whole["content"], streamed_blocks(events), strict=True):
             if block["type"] == "tool_use":
                 partial = streamed["partial_json"]
-                assert block["input"] in ({"name": "wolf"}, {"INVALID_JSON": partial})
-                assert "name" not in block["input"] or json.loads(partial) == block["input"]
+                if "name" in block["input"]:
+                    assert block["input"] == json.loads(partial) == {"name": "wolf"}
+                else:
+                    assert block["input"] == {"INVALID_JSON": partial}
+                    assert (
+                        reply(url, LOOK_UP | {"max_tokens": max_tokens}, stream=True).stop_reason
+                        == stop_reason
+                    )
+                    cut_calls.add(partial)
             else:
                 assert block == streamed
+    assert "{" in cut_calls and any("wolf" in partial for partial in cut_calls)
 
 
 def test_a_ping_before_the_first_token_follows_message_start():
@@ -186,7 +195,7 @@ def test_bad_requests_are_refused_by_name(url):
     for fields, words in (
         ({"max_tokens": None}, "max_tokens"),
         ({"max_tokens": -1}, "max_tokens"),
-        ({"messages": []}, "messages"),
+        ({"messages": []}, "messages should have at least 1 item, not 0."),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
         ({"system": 5}, "system should be a string or a list"),
         (saying("words"), "messages.1.content.0"),
