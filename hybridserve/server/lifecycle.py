@@ -110,20 +110,29 @@ class _Server(uvicorn.Server):
             if connection.cycle is None or connection.cycle.response_complete:
                 key = connection, connection.cycle  # a new request starts the time again
                 self._idle_since[key] = before.get(key, now)
-                if now - self._idle_since[key] > _KEEP_ALIVE_SECONDS:
+                if (
+                    now - self._idle_since[key] > _KEEP_ALIVE_SECONDS
+                    and not connection.transport.is_closing()
+                ):
                     connection.transport.close()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.service.queue.length and self._shutdown_timeout and not self.service.failure:
             log.info("Finishing the requests under way. A second signal ends them now.")
         deadline = asyncio.create_task(self._enforce_deadline())
+        farewells = asyncio.create_task(_skip_tls_farewells(self._tls_sockets()))
         try:
             await super().shutdown(sockets)
             if not self._outlives_engine:
                 await self.service.finish_saving()  # here, where a signal can still cut it short
         finally:
             deadline.cancel()
+            farewells.cancel()
             self.service.close()
+
+    def _tls_sockets(self) -> dict[asyncio.Transport, socket.socket]:
+        transports = [connection.transport for connection in self.server_state.connections]
+        return {each: each.get_extra_info("socket") for each in transports} if self.config.ssl else {}
 
     async def _enforce_deadline(self) -> None:
         start = time.monotonic()
@@ -135,6 +144,20 @@ class _Server(uvicorn.Server):
         await asyncio.sleep(_GRACE_SECONDS)
         for connection in list(self.server_state.connections):  # clients that neither read nor finish sending
             connection.transport.abort()
+
+
+async def _skip_tls_farewells(sockets: dict[asyncio.Transport, socket.socket]) -> None:
+    """Stops reading from each connection that we have closed. What we wrote to it is still sent.
+
+    The event loop would wait 30 seconds for the client to close its side, which an idle one never does.
+    """
+    while sockets:
+        await asyncio.sleep(1 / _TICKS_PER_SECOND)
+        for transport in [each for each in sockets if each.is_closing()]:
+            if sock := sockets.pop(transport):
+                # The client may have gone already. uvloop's stand-in for a socket can only be copied.
+                with contextlib.suppress(OSError), sock.dup() as copy:
+                    copy.shutdown(socket.SHUT_RD)
 
 
 def _use_our_log_handlers(name: str, level: int) -> None:

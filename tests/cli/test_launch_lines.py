@@ -241,6 +241,16 @@ def test_a_dry_run_reads_no_model_binds_no_port_and_imports_no_jax():
     assert yaml.safe_load(done.stdout)["model"] == "org/absent"
 
 
+def test_the_hubs_client_gets_the_folder_and_the_token(tmp_path):
+    program = (
+        "from hybridserve.cli import app; app(standalone_mode=False); "
+        "from huggingface_hub import constants, get_token; print(constants.HF_HUB_CACHE, get_token())"
+    )
+    line = ["serve", "org/absent", "--dry-run", "--download-dir", str(tmp_path), "--hf-token", "made-up"]
+    done = subprocess.run([sys.executable, "-c", program, *line], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1] == f"{tmp_path} made-up", done.stderr
+
+
 @pytest.mark.parametrize("line", ["--version", "serve --version", "serve demo --enable-lora --version"])
 def test_the_version_is_the_packages(run, line):
     assert run(line)[:2] == (0, importlib.metadata.version("hybridserve") + "\n")

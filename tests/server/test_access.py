@@ -18,6 +18,7 @@ from hybridserve import AsyncLLM
 from hybridserve.server import address, tls
 from hybridserve.server.lifecycle import running
 from hybridserve.server.options import ServerOptions
+from hybridserve.server.service import Service
 from tests.engines import engine, on_worker_of
 from tests.server.talk import COMPLETIONS, PROMPT, assert_error
 
@@ -151,6 +152,15 @@ def test_the_openai_client_streams_over_tls_and_plain_http_gets_nothing(pem):
         assert chunks[-1].choices[0].finish_reason == "length"
         with client(root.replace("https", "http")) as plain, pytest.raises(httpx.TransportError):
             plain.get("/health")
+
+
+def test_an_idle_tls_client_does_not_hold_up_the_servers_exit(pem, monkeypatch):
+    cut_off = []
+    monkeypatch.setattr(Service, "interrupt", lambda service: cut_off.append(service))
+    files = {"ssl_certfile": pem["server.crt"], "ssl_keyfile": pem["server.key"]}
+    with client("", verify=trusting(pem)) as idle, served(**files, shutdown_timeout=25) as root:
+        assert idle.get(f"{root}/health").status_code == 200
+    assert not cut_off
 
 
 def test_a_client_certificate_can_be_required(pem):
