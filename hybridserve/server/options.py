@@ -60,7 +60,7 @@ class ServerOptions:
         64, "A body whose arrays and objects nest deeper gets 400.", low=1, high=_MAX_JSON_DEPTH
     )
     max_schema_bytes: int = option(
-        256 << 10, "A larger tools, response_format or structured_outputs, as compact JSON, gets 400.", low=1
+        256 << 10, "A larger tools, tool_choice or format of the output, as compact JSON, gets 400.", low=1
     )
     max_queued_requests: int = option(
         2048,

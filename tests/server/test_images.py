@@ -104,6 +104,28 @@ def test_an_image_gives_one_answer_however_it_is_sent(folder):
         assert answer(url, "/tokenize", {"messages": [message]})["tokens"] == output.prompt_token_ids
 
 
+def test_a_response_sees_images_in_its_input_and_in_the_response_that_it_continues(folder):
+    def respond(*items, **fields):
+        extra = {"ignore_eos": True}
+        return url.client.responses.create(
+            model=MODEL, input=items, max_output_tokens=REPLY, temperature=0, extra_body=extra, **fields
+        )
+
+    with (
+        site() as host,
+        serving("qwen3_5", model=folder, allowed_media_domains=host.domain, max_images=2) as url,
+    ):
+        image = {"type": "input_image", "image_url": f"{host.url}/photo", "detail": "auto"}
+        _, chat = ask(url, user(url_part(PNG)))
+        first = respond(user(image))
+        assert first.usage.input_tokens == chat.prompt_tokens
+        second = respond(user(image), previous_response_id=first.id)
+        for response in first, second:  # a hit needs the same pixels
+            assert response.usage.input_tokens_details.cached_tokens >= chat.prompt_tokens - 2
+        with pytest.raises(openai.BadRequestError, match="3 images"):
+            respond(user(image), previous_response_id=second.id)
+
+
 def test_a_later_turn_resumes_past_the_images_and_another_image_does_not(folder):
     later = {"role": "assistant", "content": "A cat."}, user(url_part(MIRRORED))
     with serving("qwen3_5", model=folder) as url:

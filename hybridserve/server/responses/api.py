@@ -154,8 +154,7 @@ class ResponsesExchange(ConversationExchange):
     ) -> None:
         history = History(conversation.load())
         self.body = body = body.updated(history.settings)
-        if history.tools or history.settings:  # these were not among the body's own fields
-            check_schema_size("tools", body.tools + history.tools, options)
+        if "text" in history.settings:  # it was not among the body's own fields
             check_schema_size("text", body.text.format, options)
         instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
         if not (messages := instructions + history.messages):

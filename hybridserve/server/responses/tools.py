@@ -35,7 +35,8 @@ def definitions_of(tools: list[Any]) -> list[Json]:
 class ChatTools(NamedTuple):
     listed: list[Json]
     """Those that the template lists."""
-    callable: list[Json]
+    callable: list[Json] | None
+    """Those that the reply may call, if they differ."""
     choice: Any
 
 
@@ -88,7 +89,8 @@ class Toolset:
                     "tool_choice must be none, auto, required, a tool's type and name, or allowed_tools."
                 )
                 raise ApiError(400, message, param="tool_choice")
-        return ChatTools(_chat_form(listed), _chat_form(functions), tool_choice)
+        others = None if functions == listed else _chat_form(functions)
+        return ChatTools(_chat_form(listed), others, tool_choice)
 
     def _named(self, name: str, whole_namespace: bool) -> list[str]:
         """Returns the functions that a tool of `tool_choice` stands for."""
