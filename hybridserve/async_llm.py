@@ -18,7 +18,7 @@ from hybridserve.errors import engine_stopped
 from hybridserve.llm import BaseLLM, Messages
 from hybridserve.options import EngineArgs, with_signature_of
 from hybridserve.outputs import CompletionOutput, RequestOutput
-from hybridserve.sampling_params import SamplingParams
+from hybridserve.sampling_params import SamplingParams, with_tokenization
 from hybridserve.text.input_processor import InputProcessor, Prompt
 
 
@@ -41,11 +41,13 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
         """Streams the continuation of one prompt, which takes any of the forms in `LLM.generate`."""
         prepare = functools.partial(self._input_processor.from_prompt, prompt=prompt)
-        return self._stream(prepare, self._or_default(sampling_params), request_id, priority)
+        params = with_tokenization(self._or_default(sampling_params), tokenization_kwargs)
+        return self._stream(prepare, params, request_id, priority)
 
     def chat(
         self,
@@ -55,6 +57,7 @@ class AsyncLLM(BaseLLM):
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
@@ -66,7 +69,8 @@ class AsyncLLM(BaseLLM):
             template_kwargs=chat_template_kwargs,
             salt=cache_salt,
         )
-        return self._stream(prepare, self._or_default(sampling_params, chat=True), request_id, priority)
+        params = with_tokenization(self._or_default(sampling_params, chat=True), tokenization_kwargs)
+        return self._stream(prepare, params, request_id, priority)
 
     async def abort(self, request_id: str) -> None:
         """Ends the request's stream with the finish reason "abort". An unknown id is ignored."""

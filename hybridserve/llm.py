@@ -15,7 +15,7 @@ from hybridserve.errors import about_prompt, engine_stopped
 from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.background import wait_for
-from hybridserve.sampling_params import SamplingParams
+from hybridserve.sampling_params import SamplingParams, with_tokenization
 from hybridserve.setup.startup import start
 from hybridserve.text.input_processor import Prompt
 from hybridserve.utils import console
@@ -32,7 +32,7 @@ class BaseLLM:
         EngineOptions.check_names(options)
         # Not `from_keywords`: editors that use jedi list the options by following this `**`.
         self._engine, self._input_processor = start(model, EngineOptions(**options))
-        self._thread = EngineThread(self._engine)
+        self._model, self._thread = os.fspath(model), EngineThread(self._engine)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A new `SamplingParams` with the checkpoint's values, to change and pass."""
@@ -86,6 +86,7 @@ class LLM(BaseLLM):
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: Priorities = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
@@ -93,9 +94,10 @@ class LLM(BaseLLM):
 
         A dict may also have "cache_salt", and images as in "multi_modal_data": {"image": [...]}.
         `priority` is one for all prompts or one for each, and needs `scheduling_policy="priority"`.
+        `tokenization_kwargs` may set `truncate_prompt_tokens`, `truncation_side` and `add_special_tokens`.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
-        params = self._or_default(sampling_params)
+        params = with_tokenization(self._or_default(sampling_params), tokenization_kwargs)
         return self._run(self._input_processor.from_prompt, batch, params, priority, use_tqdm)
 
     def chat(
@@ -105,6 +107,7 @@ class LLM(BaseLLM):
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         priority: Priorities = None,
         use_tqdm: bool = True,
@@ -117,7 +120,7 @@ class LLM(BaseLLM):
             template_kwargs=chat_template_kwargs,
             salt=cache_salt,
         )
-        params = self._or_default(sampling_params, chat=True)
+        params = with_tokenization(self._or_default(sampling_params, chat=True), tokenization_kwargs)
         return self._run(prepare, messages if several else [messages], params, priority, use_tqdm)
 
     def warm_up(self) -> None:

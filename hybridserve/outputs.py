@@ -12,7 +12,8 @@ class Logprob:
     """A token's raw log-probability, before temperature, penalties and bias."""
 
     logprob: float
-    rank: int
+    rank: int | None
+    """1 is the likeliest. It is None for one of `logprob_token_ids` that is not among the 20 likeliest."""
     decoded_token: str | None
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from hybridserve import unsupported
 from hybridserve.utils import checks
@@ -12,11 +12,16 @@ MAX_SAMPLES = 16384
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 128
 MAX_LOGIT_BIASES = 1024
+MAX_LOGPROB_TOKENS = 256
+MAX_ALLOWED_TOKENS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 32768
 
 FROM_CHECKPOINT: Mapping[str, Any] = dict.fromkeys(
     ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 )
 """The fields that a checkpoint's generation config can set, each None, which asks for that value."""
+_TOKENIZATION = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -45,6 +50,10 @@ class SamplingParams:
         0.0, "Subtracted from a logit for each time its token is in the reply.", low=-2, high=2
     )
     logit_bias: Mapping[int, float] | None = option(None, "Added to the logits of these token ids.")
+    allowed_token_ids: Sequence[int] | None = option(None, "The only tokens that a reply may take.")
+    bad_words: Sequence[str] | None = option(
+        None, "Words or phrases that a reply may not complete, with or without a space before them."
+    )
     seed: int | None = option(
         None,
         "Fixes the random draws. In float32 the reply is then the same in any batch; "
@@ -68,6 +77,9 @@ class SamplingParams:
         "Reports each sampled token's logprob, and this many of the likeliest.",
         low=0,
         high=MAX_LOGPROBS,
+    )
+    logprob_token_ids: Sequence[int] | None = option(
+        None, "Reports the logprobs of these tokens at each position of a reply, in place of the likeliest."
     )
     prompt_logprobs: int | None = option(
         None,
@@ -94,6 +106,16 @@ class SamplingParams:
         "auto", "In a chat with tools: none, auto, required, or OpenAI's object that names a function."
     )
     parallel_tool_calls: bool = option(True, "Whether a reply may make more than one tool call.")
+    truncate_prompt_tokens: int | None = option(
+        None, "Cuts a longer prompt to this many tokens. -1 leaves room for one token of reply.", low=-1
+    )
+    truncation_side: Literal["left", "right"] | None = option(
+        None, "The side that a cut prompt loses. By default it is the left, so the prompt's end is kept."
+    )
+    add_special_tokens: bool | None = option(
+        None,
+        "Adds the tokenizer's tokens, such as BOS. By default text gets them, and a chat does not.",
+    )
 
     def __post_init__(self) -> None:
         self.check()
@@ -126,6 +148,10 @@ class SamplingParams:
         checks.declared_options(self)
         self._check_logit_bias()
         self._check_ending()
+        self._check_token_lists()
+        self._check_bad_words()
+        if self.truncate_prompt_tokens == 0:
+            raise ValueError("truncate_prompt_tokens must be -1 or at least 1, not 0.")
         for name in "response_format", "structured_outputs":
             if not isinstance(getattr(self, name), Mapping | None):
                 raise ValueError(f"{name} must be a dict or JSON object, not {getattr(self, name)!r}.")
@@ -146,9 +172,46 @@ class SamplingParams:
         listed = self.stop is None or isinstance(self.stop, Sequence)
         if not listed or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise ValueError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
-        if not (self.stop_token_ids is None or isinstance(self.stop_token_ids, Sequence)):
-            raise ValueError(f"stop_token_ids must be a list of token ids, not {self.stop_token_ids!r}.")
-        if len(self.stop_token_ids or ()) > MAX_STOP_TOKENS:
-            raise ValueError(f"stop_token_ids must be at most {MAX_STOP_TOKENS} in all.")
-        for token in self.stop_token_ids or ():
-            checks.integer("Each of stop_token_ids", token, low=0)
+
+    def _check_token_lists(self) -> None:
+        _check_token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS)
+        _check_token_ids("allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKENS)
+        _check_token_ids("logprob_token_ids", self.logprob_token_ids, MAX_LOGPROB_TOKENS)
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise ValueError("allowed_token_ids must not be empty.")
+        if self.logprob_token_ids and self.logprobs not in (None, 0, len(self.logprob_token_ids)):
+            raise ValueError("logprob_token_ids takes the place of the likeliest tokens; leave logprobs out.")
+
+    def _check_bad_words(self) -> None:
+        if (words := self.bad_words) is None:
+            return
+        listed = isinstance(words, Sequence) and not isinstance(words, str) and len(words) <= MAX_BAD_WORDS
+        if not listed or not all(isinstance(word, str) and word for word in words):
+            raise ValueError(f"bad_words must be a list of at most {MAX_BAD_WORDS:,} non-empty strings.")
+        if sum(map(len, words)) > MAX_BAD_WORD_CHARACTERS:
+            raise ValueError(f"bad_words may have {MAX_BAD_WORD_CHARACTERS:,} characters in all.")
+
+
+def with_tokenization(params: Any, tokenization_kwargs: Any) -> Any:
+    """Sets vLLM's `tokenization_kwargs` in a copy of the params, or of each of a list of them."""
+    if tokenization_kwargs is None:
+        return params
+    if not isinstance(tokenization_kwargs, Mapping):
+        raise ValueError("tokenization_kwargs must be a dict.")
+    checks.known_names("tokenization option", tokenization_kwargs, _TOKENIZATION)
+    if isinstance(params, list | tuple):
+        return [with_tokenization(each, tokenization_kwargs) for each in params]
+    return (
+        dataclasses.replace(params, **tokenization_kwargs) if isinstance(params, SamplingParams) else params
+    )
+
+
+def _check_token_ids(name: str, tokens: Any, most: int) -> None:
+    if tokens is None:
+        return
+    if not isinstance(tokens, Sequence):
+        raise ValueError(f"{name} must be a list of token ids, not {tokens!r}.")
+    if len(tokens) > most:
+        raise ValueError(f"{name} must be at most {most:,} in all.")
+    for token in tokens:
+        checks.integer(f"Each of {name}", token, low=0)

@@ -17,12 +17,12 @@ _GRAMMARS = (
     *("structural_tag", "json_schema", "regex", "ebnf", "grammar"),
 )
 _NO_EQUIVALENT = (
-    *("audio", "web_search_options", "truncate_prompt_tokens", "prompt_embeds", "logits_processors"),
+    *("audio", "web_search_options", "prompt_embeds", "logits_processors"),
     *("lora_path", "custom_logit_processor", "mm_processor_kwargs", "kv_transfer_params", "typical_p"),
-    *("truncation_side", "repetition_detection", "ec_transfer_params", "session_params"),
+    *("repetition_detection", "ec_transfer_params", "session_params"),
 )
 _EXTRA_OUTPUTS = (
-    *("return_hidden_states", "return_prompt_text", "return_weight_versions", "return_token_offsets"),
+    *("return_hidden_states", "return_weight_versions", "return_token_offsets"),
     "return_routed_experts",
 )
 
@@ -31,14 +31,13 @@ _UNSUPPORTED: dict[str, tuple[Any, str | None]] = {
     "best_of": (1, "n"),
     "use_beam_search": (False, "n"),
     "length_penalty": (1, None),
-    "echo": (False, None),
+    **dict.fromkeys(("echo", "return_prompt_text"), (False, None)),
     "suffix": ("", None),
     "functions": ([], "tools"),
     "function_call": ("none", "tool_choice"),
     "modalities": (["text"], None),
     "verbosity": ("medium", "max_tokens"),
     "chat_template": (None, "the flag --chat-template"),
-    "add_special_tokens": (False, None),
     "spaces_between_special_tokens": (True, None),
     "separate_reasoning": (True, "the flag --reasoning-parser none"),
     "no_stop_trim": (False, "include_stop_str_in_output"),
@@ -48,9 +47,8 @@ _UNSUPPORTED: dict[str, tuple[Any, str | None]] = {
     "sampling_params": ({}, "each of its fields, at the top level"),
     "thinking_budget": (None, "thinking_token_budget"),
     "documents": ([], "chat_template_kwargs"),
-    "bad_words": ([], "logit_bias"),
-    "allowed_token_ids": (None, "logit_bias"),
-    "logprob_token_ids": ([], "logprobs"),
+    "prompt_logprob_token_ids": (None, "prompt_logprobs"),
+    "prompt_logprob_start": (None, "prompt_logprobs_start"),
     "extra_key": (None, "cache_salt"),
     "sampling_seed": (None, "seed"),
     "watermarking": (False, None),

@@ -14,7 +14,8 @@ from typing import Any
 
 from hybridserve.outputs import CompletionOutput
 from hybridserve.sampling_params import SamplingParams
-from hybridserve.server.openai_api import ChatBody, _ChatRenderer
+from hybridserve.server.openai_api.bodies import ChatBody
+from hybridserve.server.openai_api.chat import _ChatRenderer
 from hybridserve.server.protocol import to_json
 from hybridserve.text.detokenizer import TokenPieces
 from hybridserve.text.parsers.formats import choose_format

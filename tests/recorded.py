@@ -52,6 +52,19 @@ def assert_answers(output, expected):
     assert all(error <= LOGPROB_TOLERANCE for error in errors), f"logprobs differ by {errors}"
 
 
+def assert_token_lists_hold(llm, case):
+    """Allowing only the recorded tokens keeps the answer, and each has its recorded logprob in its place."""
+    prompt, tokens = ids(case["prompt_token_ids"]), case["token_ids"]
+    listed = {"logprob_token_ids": tokens, "logprobs": None}
+    others = [token for token in range(3, 250) if token != tokens[0]]
+    params = [greedy(len(tokens), allowed_token_ids=each, **listed) for each in (tokens, others)]
+    kept, changed = llm.generate([prompt] * 2, params, use_tqdm=False)
+    assert_answers(kept, case)
+    assert all(entry.keys() == {*tokens} for entry in kept.outputs[0].logprobs)
+    assert {*changed.outputs[0].token_ids} <= {*others}
+    assert abs(changed.outputs[0].logprobs[0][tokens[0]].logprob - case["logprobs"][0]) <= LOGPROB_TOLERANCE
+
+
 def shortened(case, tokens):
     return case | {key: case[key][:tokens] for key in ("token_ids", "logprobs")}
 

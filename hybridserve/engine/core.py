@@ -200,7 +200,7 @@ class Engine:
 
 
 def _masked_sequences(step: ScheduledStep) -> list[Sequence]:
-    """The sequences that sample in this step under a grammar or a thinking budget."""
+    """The sequences that sample in this step under a mask."""
     return [
         sequence
         for sequence, advance in step.rows.items()

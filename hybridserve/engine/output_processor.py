@@ -75,7 +75,7 @@ class OutputProcessor:
         )
 
     def _unstarted(self, index: int, finish_reason: FinishReason | None) -> CompletionOutput:
-        if self.request.params.logprobs is None:
+        if self.request.sampling.logprobs is None:
             return CompletionOutput(index, "", [], None, None, finish_reason, None)
         return CompletionOutput(index, "", [], 0.0, [], finish_reason, None)
 
@@ -84,10 +84,12 @@ class OutputProcessor:
         tokens: Any = ListView(sequence.tokens, len(self.request.tokens))
         logprobs: Any = None
         total, stop = None, sequence.stop_reason
-        if params.logprobs is not None:
+        if (top := sequence.sampling.logprobs) is not None:
             entries = self._logprobs[index]
             fresh = sequence.scores[len(entries) :]
-            entries += self._logprob_dicts(tokens[len(entries) :], fresh, params.logprobs)
+            entries += self._logprob_dicts(
+                tokens[len(entries) :], fresh, top, sequence.sampling.logprob_tokens
+            )
             for scores in fresh:
                 self._cumulative_logprobs[index] += scores.logprob
             total, logprobs = self._cumulative_logprobs[index], ListView(entries)
@@ -96,13 +98,21 @@ class OutputProcessor:
         text = sequence.detokenizer.settled if sequence.detokenizer else ""
         return CompletionOutput(index, text, tokens, total, logprobs, sequence.finish_reason, stop_reason)
 
-    def _logprob_dicts(self, tokens: list[int], scored: list[Scores], top: int) -> list[dict[int, Logprob]]:
+    def _logprob_dicts(
+        self, tokens: list[int], scored: list[Scores], top: int, listed: tuple[int, ...] = ()
+    ) -> list[dict[int, Logprob]]:
         decode, entries = self.request.decode_token, []
         for token, scores in zip(tokens, scored, strict=False):
             entry = {token: Logprob(scores.logprob, scores.rank, decode(token))}
             likeliest = zip(scores.top_tokens[:top], scores.top_logprobs, strict=False)
             for rank, (other, logprob) in enumerate(likeliest, 1):
                 entry.setdefault(other, Logprob(logprob, rank, decode(other)))
+            if listed:
+                ranks = {other: rank for rank, other in enumerate(scores.top_tokens, 1)}
+                for other, logprob in zip(
+                    listed, scores.top_logprobs[len(scores.top_tokens) :], strict=False
+                ):
+                    entry.setdefault(other, Logprob(logprob, ranks.get(other), decode(other)))
             entries.append(entry)
         return entries
 

@@ -29,7 +29,7 @@ class Detokenizer(Protocol):
 
 
 class Masker(Protocol):
-    """Says which tokens one sample may take next, under a grammar or a budget for its reasoning.
+    """Says which tokens one sample may take next, under a grammar, a thinking budget or a token filter.
 
     Only `masks` may be slow. It runs on any thread, but never beside that of a sample with the same grammar.
     """

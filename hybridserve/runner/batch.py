@@ -84,8 +84,10 @@ class Sampling:
     """Its index among a request's `n` samples."""
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
+    logprob_tokens: tuple[int, ...] = ()
+    """Further tokens to score at each position."""
     masked: bool = False
-    """Whether a grammar may mask its tokens."""
+    """Whether a mask, such as a grammar's, may forbid some of its tokens."""
 
     @property
     def penalised(self) -> bool:
@@ -186,6 +188,7 @@ class Scores(NamedTuple):
     rank: int
     top_tokens: list[int]
     top_logprobs: list[float]
+    """Those of `top_tokens`, and then those of the request's `logprob_tokens`."""
 
 
 class StepResult(NamedTuple):

@@ -24,6 +24,7 @@ from hybridserve.runner.packing import (
 )
 from hybridserve.runner.programs import NOTHING, SCORED_AT_ONCE
 from hybridserve.runner.sampling import ScoreArrays
+from hybridserve.sampling_params import MAX_LOGPROBS
 
 
 class Launched(NamedTuple):
@@ -33,6 +34,8 @@ class Launched(NamedTuple):
     tokens: Any
     """If nothing was sampled, any array that is ready once the step has run."""
     scores: ScoreArrays | None
+    score_width: int
+    """How many of each row's `top_logprobs` any request wants."""
     scored_requests: list[list[int]]
     """The request slot of each prompt token that was scored."""
     prompt_scores: list[ScoreArrays]
@@ -53,8 +56,8 @@ class Launched(NamedTuple):
                 if drafts[0] != NOTHING:
                     result.drafts[slot] = _unpadded(drafts)
         if self.scores is not None:
-            arrays = (array[:, :rows] for array in self._scores_of(rank, self.scores))
-            by_offset = map(_by_row, zip(*arrays, strict=True))
+            *arrays, logprobs = (array[:, :rows] for array in self._scores_of(rank, self.scores))
+            by_offset = map(_by_row, zip(*arrays, logprobs[..., : self.score_width], strict=True))
             result.scores.update(zip(slots, map(list, zip(*by_offset, strict=True)), strict=True))
         scored = itertools.chain.from_iterable(_by_row(self._scores_of(rank, s)) for s in self.prompt_scores)
         for slot, scores in zip(self.scored_requests[rank], scored, strict=False):
@@ -94,8 +97,8 @@ class Executor:
         self._held_images: dict[int, tuple[int, str | None]] = {}
         """By rank, the identity of the image whose vectors it has."""
         self._sampler_kinds: dict[tuple[int, int], SamplerKind] = {}
-        self._wants_scores: dict[tuple[int, int], bool] = {}
-        """Both are by rank and request slot."""
+        self._score_widths: dict[tuple[int, int], int] = {}
+        """Both are by rank and request slot. A width is 0 if the request wants no logprobs."""
 
     def commit(self, batches: Sequence[ScheduledBatch]) -> None:
         """Applies accepted drafts to the recurrent states that the step, or a tier, is about to read."""
@@ -121,19 +124,20 @@ class Executor:
         """Starts sampling, prompt logprobs and drafting."""
         sampled = [batch.sampled_requests for batch in batches]
         slots = [(rank, slot) for rank, of_rank in enumerate(sampled) for slot in of_rank]
-        tokens, scores, proposed = forwarded, None, None
+        tokens, scores, width, proposed = forwarded, None, 0, None
         if slots:
             needs = max(map(len, sampled)), max(map(self._sampler_kinds.__getitem__, slots))
             sampler = self._sampler("sample", *needs)
             bitmasks = self._pack_masks(sampler[0], sampled, masks)
             tokens, scores = self.runner.run(ProgramCall("sample", sampler, optional=bitmasks))
-            scores = scores if any(map(self._wants_scores.__getitem__, slots)) else None
+            width = max(map(self._score_widths.__getitem__, slots))
+            scores = scores if width else None
         scored_requests, prompt_scores = self._score_prompts(batches)
         for array in jax.tree.leaves((tokens, scores, prompt_scores)):
             array.copy_to_host_async()
         if slots and self.model.drafts:  # last, so that the host has its tokens while the devices draft
             (proposed,) = self.runner.run(ProgramCall("propose", self._sampler("propose", *needs)))
-        return Launched(sampled, tokens, scores, scored_requests, prompt_scores, proposed)
+        return Launched(sampled, tokens, scores, width, scored_requests, prompt_scores, proposed)
 
     def ready_sizes(self) -> list[int]:
         """The numbers of tokens that a step with prefills can be padded to now."""
@@ -179,8 +183,10 @@ class Executor:
             self.runner.run(ProgramCall("add_request", (), _joined(packed, for_no_request), optional=seen))
         for rank, batch in enumerate(batches):
             for new_request in batch.new_requests:
-                self._sampler_kinds[rank, new_request.request_slot] = new_request.sampling.sampler_kind
-                self._wants_scores[rank, new_request.request_slot] = new_request.sampling.logprobs is not None
+                slot, sampling = (rank, new_request.request_slot), new_request.sampling
+                self._sampler_kinds[slot] = sampling.sampler_kind
+                width = MAX_LOGPROBS + len(sampling.logprob_tokens)
+                self._score_widths[slot] = 0 if sampling.logprobs is None else width
 
     def _place_images(self, batches: Sequence[ScheduledBatch]) -> None:
         by_rank = (images.spans_in(batch, self.sizes.buckets.window) for batch in batches)

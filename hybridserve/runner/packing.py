@@ -13,7 +13,7 @@ import numpy as np
 
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT
 from hybridserve.runner.batch import NewPage, NewRequest, PlacedImage, SamplerKind, Sampling, ScheduledBatch
-from hybridserve.sampling_params import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from hybridserve.sampling_params import MAX_LOGIT_BIASES, MAX_LOGPROB_TOKENS, MAX_STOP_TOKENS
 
 NO_REQUEST = 1 << 30
 """Out of range, so that a scatter drops the rows that have it."""
@@ -277,18 +277,20 @@ FLOAT_SETTINGS = (
     "presence_penalty",
     "frequency_penalty",
 )
+_LIST_WIDTHS = MAX_STOP_TOKENS, MAX_LOGPROB_TOKENS, MAX_LOGIT_BIASES, MAX_LOGIT_BIASES
 *SETTINGS_SPLITS, SETTINGS_WIDTH = itertools.accumulate(
-    [len(INTEGER_SETTINGS), len(FLOAT_SETTINGS), 2, MAX_STOP_TOKENS, MAX_LOGIT_BIASES, MAX_LOGIT_BIASES]
+    [len(INTEGER_SETTINGS), len(FLOAT_SETTINGS), 2, *_LIST_WIDTHS]
 )
 
 
 def pack_settings(sampling: Sampling) -> np.ndarray:
     row = np.full(SETTINGS_WIDTH, NO_TOKEN, np.int32)
-    integers, floats, seed, stop_tokens, bias_tokens, bias_values = np.split(row, SETTINGS_SPLITS)
+    integers, floats, seed, stop_tokens, scored, bias_tokens, bias_values = np.split(row, SETTINGS_SPLITS)
     integers[:] = [getattr(sampling, name) for name in INTEGER_SETTINGS]
     floats.view(np.float32)[:] = [getattr(sampling, name) for name in FLOAT_SETTINGS]
     seed.view(np.uint32)[:] = divmod(sampling.seed % 2**64, 2**32)
     stop_tokens[: len(sampling.stop_tokens)] = sorted(sampling.stop_tokens)
+    scored[: len(sampling.logprob_tokens)] = sampling.logprob_tokens
     for index, (token, bias) in enumerate(sampling.logit_bias):
         bias_tokens[index], bias_values.view(np.float32)[index] = token, bias
     return row

@@ -165,7 +165,7 @@ def sample(
         lengths, scores = (computed + offset)[:, None], None
         tokens = sampling.choose(logits, settings, seen[slots], lengths, sampler_kind, mask)
         if sampler_kind is not SamplerKind.ARGMAX:
-            scores = sampling.score(logits, tokens)
+            scores = sampling.score(logits, tokens, settings.logprob_tokens)
             seen = seen.at[jnp.where(goes_on, slots, NO_REQUEST), tokens].add(2, mode="drop")
         ended |= goes_on & jnp.any(
             (settings.stop_tokens == tokens[:, None]) | (lengths + 1 >= settings.max_length), axis=1

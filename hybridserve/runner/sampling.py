@@ -34,19 +34,20 @@ class SamplingTensors(NamedTuple):
     frequency_penalty: Array
     seed: Array
     stop_tokens: Array
+    logprob_tokens: Array
     bias_tokens: Array
     bias_values: Array
 
 
 def unpack_settings(rows: Int[Array, "rows width"]) -> SamplingTensors:
     """The inverse of `pack_settings`, on the device."""
-    integers, floats, seed, stop_tokens, bias_tokens, bias_values = jnp.split(rows, SETTINGS_SPLITS, axis=1)
+    integers, floats, seed, *token_lists, bias_values = jnp.split(rows, SETTINGS_SPLITS, axis=1)
     floats, bias_values = (jax.lax.bitcast_convert_type(x, jnp.float32) for x in (floats, bias_values))
     columns = [
         *jnp.split(integers, len(INTEGER_SETTINGS), axis=1),
         *jnp.split(floats, len(FLOAT_SETTINGS), axis=1),
     ]
-    return SamplingTensors._make([*columns, seed.astype(jnp.uint32), stop_tokens, bias_tokens, bias_values])
+    return SamplingTensors._make([*columns, seed.astype(jnp.uint32), *token_lists, bias_values])
 
 
 _BLOCK = 128
@@ -63,15 +64,20 @@ class ScoreArrays(NamedTuple):
     logprob: Float[Array, "rows"]
     rank: Int[Array, "rows"]
     top_tokens: Int[Array, "rows top"]
-    top_logprobs: Float[Array, "rows top"]
+    top_logprobs: Float[Array, "rows top+listed"]
 
 
-def score(logits: Logits, tokens: Int[Array, "rows"]) -> ScoreArrays:
-    """The logprob and rank of each row's token, and the row's likeliest tokens."""
+def score(logits: Logits, tokens: Int[Array, "rows"], listed: Array | None = None) -> ScoreArrays:
+    """The logprob and rank of each row's token, and the row's likeliest tokens.
+
+    The `listed` tokens' logprobs follow the likeliest in one array, so a GPU launches no more kernels.
+    """
     blocks, chosen = _blocks(logits), jnp.take_along_axis(logits, tokens[:, None], axis=1)
     ahead = (blocks > chosen[..., None]).astype(jnp.int32)
     maxima, masses, counts = jax.lax.platform_dependent(blocks, ahead, cuda=_online_sums, default=_block_sums)
     values, top_tokens = _largest(logits, maxima, MAX_LOGPROBS)
+    if listed is not None:
+        values = jnp.concatenate([values, jnp.take_along_axis(logits, listed, axis=1, mode="clip")], axis=1)
     normaliser = jax.nn.logsumexp(maxima, b=masses, axis=1, keepdims=True)
     return ScoreArrays((chosen - normaliser)[:, 0], 1 + counts.sum(axis=1), top_tokens, values - normaliser)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import importlib.metadata
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -18,16 +19,31 @@ from hybridserve.server.errors import ApiError, as_api_error, refusal
 from hybridserve.server.http_metrics import HttpMetrics
 from hybridserve.server.limits import check_schema_size
 from hybridserve.server.middleware import Middleware, with_cors, with_root_path
-from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
+from hybridserve.server.openai_api.chat import ChatExchange
+from hybridserve.server.openai_api.completions import CompletionExchange
+from hybridserve.server.openai_api.exchange import OpenAIExchange
 from hybridserve.server.protocol import Body, Caller, ConversationExchange, Exchange, Json, Outputs, to_json
 from hybridserve.server.responses.api import ResponsesBody, ResponsesExchange
 from hybridserve.server.responses.conversation import Conversation
 from hybridserve.server.service import RunningRequests, Service
 from hybridserve.server.streaming import EventStream
 from hybridserve.server.tokenizer_api import DetokenizeBody, TokenizeBody
+from hybridserve.tiers.stores.locations import redacted, scheme_of
 
 EXCHANGES: tuple[type[Exchange], ...] = ChatExchange, CompletionExchange, MessagesExchange
 """One for each route that generates, apart from `/v1/responses`, which also needs the store."""
+
+_PERMISSION = {
+    "id": "modelperm-hybridserve",
+    "object": "model_permission",
+    **dict.fromkeys(("allow_sampling", "allow_logprobs", "allow_view"), True),
+    **dict.fromkeys(
+        ("allow_create_engine", "allow_search_indices", "allow_fine_tuning", "is_blocking"), False
+    ),
+    "organization": "*",
+    "group": None,
+}
+"""OpenAI once described a model so, and clients that were written against vLLM may still require it."""
 
 
 def build_app(service: Service) -> ASGIApp:
@@ -48,10 +64,14 @@ def build_app(service: Service) -> ASGIApp:
         exchange = await _read_exchange(service, CountExchange, request)
         return _json_response({"input_tokens": await _count_tokens(service, exchange, request)})
 
+    source, version = service.llm._model, importlib.metadata.version("hybridserve")
+    root = redacted(source) if scheme_of(source) else source  # a URL may hold a password
+
     def card(name: str, request: Request) -> Json:
         if _is_anthropic_client(request.scope):
             return model_card(name, created, input_processor.limits.longest)
         fields = {"id": name, "object": "model", "created": created, "owned_by": "hybridserve"}
+        fields |= {"root": root, "parent": None, "permission": [_PERMISSION | {"created": created}]}
         return fields | {"max_model_len": input_processor.limits.longest}
 
     @app.get("/v1/models")
@@ -92,11 +112,20 @@ def build_app(service: Service) -> ASGIApp:
         names = "bos_token", "eos_token", "pad_token", "chat_template"
         return _json_response({name: getattr(input_processor.tokenizer, name) for name in names})
 
+    @app.api_route("/ping", methods=["GET", "POST"])  # SageMaker's name for it
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if service.failure:  # the cause is not for callers without a key
             raise refusal(EngineDeadError("The engine has stopped."))
         return Response()
+
+    @app.get("/version")
+    async def get_version() -> Response:
+        return _json_response({"version": version})
+
+    @app.get("/load")
+    async def load() -> Response:
+        return _json_response({"server_load": service.queue.calls})
 
     @app.get("/server_info")
     async def server_info() -> Response:

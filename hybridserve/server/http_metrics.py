@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Summary
 from starlette.routing import BaseRoute, Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_PROBES = {"/metrics", "/health", "/load", "/version", "/server_info"}
+_PROBES = {"/metrics", "/health", "/ping", "/load", "/version", "/server_info"}
 """Machines poll these routes, which would drown the users' requests."""
 _FINE_SECONDS = (
     0.01,

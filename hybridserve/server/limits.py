@@ -91,6 +91,10 @@ class RequestQueue:
         self.refusals = 0  # of calls that found it full
         self._calls: Counter[int] = Counter()  # by their number of replies
 
+    @property
+    def calls(self) -> int:
+        return self._calls.total()
+
     def require_room(self, replies: int) -> None:
         if replies > self.capacity:  # trying again would never help
             limit = f"the server holds at most {self.capacity:,} (--max-queued-requests)"

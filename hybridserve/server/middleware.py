@@ -63,7 +63,7 @@ class Middleware:
         self._uploads, self._host = uploads, options.host
         self._keys = Keys(options.keys)
         self._origins = options.origins if {"*", "POST"} & {*options.cors_methods} else []
-        self._public = {"/health", "/metrics"} if options.public_metrics else {"/health"}
+        self._public = {"/health", "/ping"} | ({"/metrics"} if options.public_metrics else set())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)

@@ -29,8 +29,8 @@ class ServerOptions:
     )
     api_key: list[str] | None = option(
         None,
-        "One or more keys, which share no cached prefix. Every route but /health then needs one of them "
-        "as its bearer token. Default: VLLM_API_KEY.",
+        "One or more keys, which share no cached prefix. Every route but /health and /ping then needs "
+        "one of them as its bearer token. Default: VLLM_API_KEY.",
     )
     public_metrics: bool = option(
         False, "Whether /metrics needs no API key, as in vLLM. It shows the sizes and timing of requests."

@@ -8,6 +8,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import math
 import re
 import uuid
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,7 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
+from hybridserve.server.integers import with_integers
 from hybridserve.text.events import ReplyEvent
 from hybridserve.text.grammars.builder import may_constrain
 from hybridserve.text.input_processor import InputProcessor
@@ -32,10 +34,12 @@ type Outputs = dict[int, RequestOutput]
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 """Writes ASCII, so that no character of a reply can break a line of a stream or fail to encode."""
 _PYDANTIC_WORDS = re.compile(r"^(Input|List|String) | or instance of \w+| after validation")
+_LOGPROB_FLOOR = -9999.0
+"""OpenAI's logprob for an impossible token."""
 
 
 class Body(pydantic.BaseModel):
-    """The fields of a request. A field that is null has its default."""
+    """The fields of a request. A field that is null has its default, and 20.0 is an integer."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="allow")
     route: ClassVar[str]
@@ -51,8 +55,12 @@ class Body(pydantic.BaseModel):
         known = cls.model_fields.keys() | cls.passed_on
         for name in given.keys() - known - unsupported.HARMLESS:
             cls._refuse_or_ignore(name, given[name], known)
+        fields = with_integers({name: value for name, value in given.items() if name in known}, cls)
+        fields |= {
+            name: with_integers(fields[name], int, list[int]) for name in cls.passed_on & fields.keys()
+        }
         try:
-            return cls.model_validate({name: value for name, value in given.items() if name in known})
+            return cls.model_validate(fields)
         except pydantic.ValidationError as error:
             first = error.errors(include_input=False)[0]
             name = ".".join(map(str, first["loc"]))
@@ -184,3 +192,8 @@ class ConversationExchange(Exchange):
 def named_event(data: Json) -> str:
     """Returns a server-sent event that is named after its data's type."""
     return f"event: {data['type']}\ndata: {to_json(data)}\n\n"
+
+
+def finite(logprob: float) -> float:
+    """Returns a logprob that JSON can hold, since it has no infinity."""
+    return max(logprob, _LOGPROB_FLOOR) if math.isfinite(logprob) else _LOGPROB_FLOOR

@@ -4,7 +4,7 @@ from typing import Any
 
 import pydantic
 
-from hybridserve.server.openai_api import TemplatedBody
+from hybridserve.server.openai_api.bodies import TemplatedBody
 from hybridserve.server.protocol import Body, Json
 from hybridserve.text.input_processor import InputProcessor
 
@@ -20,10 +20,9 @@ class TokenizeBody(TemplatedBody):
             raise ValueError("Give either prompt or messages.")
         if self.prompt is not None:
             tokens = processor.encode(self.prompt, add_special_tokens=self.add_special_tokens is not False)
-        elif self.add_special_tokens:
-            raise ValueError("add_special_tokens is for a prompt; a chat's template adds its own.")
         else:
-            tokens = processor.chat_tokens(self.messages, self.tools, self.template_kwargs(template_defaults))
+            variables, adds = self.template_kwargs(template_defaults), bool(self.add_special_tokens)
+            tokens = processor.chat_tokens(self.messages, self.tools, variables, add_special_tokens=adds)
         strs = list(map(processor.require_backend().id_to_token, tokens)) if self.return_token_strs else None
         context = processor.limits.longest
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": strs}

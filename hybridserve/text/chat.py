@@ -15,6 +15,7 @@ from hybridserve.text.lengths import LengthGuard
 from hybridserve.text.messages import ChatMessage, normalised
 from hybridserve.text.parsers.shape import functions_of
 from hybridserve.text.template import ChatTemplate, ImageReader
+from hybridserve.text.truncation import Truncation
 from hybridserve.utils.cancellation import checkpoint
 
 _TOKEN_VARIABLES = "bos_token", "eos_token"
@@ -43,8 +44,12 @@ class Chat:
         template_kwargs: Mapping[str, Any] | None,
         guard: LengthGuard | None = None,
         read_image: ImageReader = lambda source: source,
+        truncation: Truncation | None = None,
     ) -> None:
-        """`read_image` gets the images that are not a user's, which are left out if it returns None."""
+        """`read_image` gets the images that are not a user's, which are left out if it returns None.
+
+        With a `truncation`, a long chat is not refused, and may lose some of the tokens that will be cut.
+        """
         require_template(tokenizer)
         functions_of(tools)  # or the template would trip over a bad one, and blame the messages
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, tools, template_kwargs)
@@ -52,14 +57,16 @@ class Chat:
         self._escaper, self._escapes = escaper_for(tokenizer), False
         self._messages, self.images = self._template.fitted(normalised(messages), read_image)
         self._text = self._render(self._messages)
-        if guard:
+        if guard and not truncation:
             guard.check(self._text)
         marked = self._render_marked(self._messages)
         if self._escaper.has_typed_tokens(self._text, marked):
             self._text, self._escapes = self._escaper.escaped(marked), True
-            if guard:  # as text, a special token is several
+            if guard and not truncation:  # as text, a special token is several
                 guard.check(self._text, self._escaper.backend)
-        self._encoding = self._encode(self._text)
+        backend = self._escaper.backend if self._escapes else None
+        text = guard.shortened(self._text, truncation, backend) if guard and truncation else self._text
+        self._encoding = self._encode(text)
 
     @property
     def length(self) -> int:

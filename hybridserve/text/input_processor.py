@@ -4,13 +4,13 @@ import copy
 import dataclasses
 import functools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hybridserve.cache.allocation import SnapshotHints
-from hybridserve.engine.request import Request
+from hybridserve.engine.request import Masker, Request
 from hybridserve.errors import ContextLengthError
 from hybridserve.runner.batch import Sampling
 from hybridserve.sampling_params import MAX_STOP_TOKENS, SamplingParams
@@ -24,6 +24,8 @@ from hybridserve.text.lengths import LengthGuard
 from hybridserve.text.parsers.formats import ReplyFormat
 from hybridserve.text.parsers.reply import ChatRequest, ReplyReader
 from hybridserve.text.parsers.shape import ReplyShape
+from hybridserve.text.token_filter import FilterMasker, TokenFilter, Tokens, spellings_of
+from hybridserve.text.truncation import Truncation, cuts_an_image
 from hybridserve.utils import checks
 from hybridserve.utils.cancellation import checkpoint
 from hybridserve.utils.console import log
@@ -34,6 +36,7 @@ type Prompt = str | Mapping[str, Any]
 _PROMPT_FIELDS = "prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"
 _GREEDY_BELOW = 1e-5
 _NO_HINTS = SnapshotHints()
+_FILTERS_KEPT = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +51,16 @@ class TokenLimits:
     def longest(self) -> int:
         """The most tokens in a prompt and its reply that can really be served."""
         return min(self.context, self.pool)
+
+
+def _checked_copy(params: Any) -> SamplingParams:
+    """Checks params, and copies them, so that the caller may go on to change its own."""
+    if not isinstance(params, SamplingParams):
+        raise ValueError(f"Sampling parameters must be a SamplingParams, not {type(params).__name__}.")
+    params.check()
+    # These can be large, and a call's prompts share them. They are read only to build the masks.
+    shared = params.response_format, params.structured_outputs, params.allowed_token_ids, params.bad_words
+    return copy.deepcopy(params, {id(each): each for each in shared})
 
 
 @dataclasses.dataclass
@@ -101,6 +114,24 @@ class InputProcessor:
     def _length_guard(self) -> LengthGuard:
         return LengthGuard(self.require_backend(), self.limits.longest)
 
+    @functools.cached_property
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """The tokens that `add_special_tokens` puts before a text, and after it."""
+        probe = self.require_backend().encode("a")
+        added = probe.special_tokens_mask
+        start, end = added.index(0), len(added) - added[::-1].index(0)
+        return probe.ids[:start], probe.ids[end:]
+
+    @functools.cached_property
+    def _token_filter(self) -> Callable[[Tokens, tuple[str, ...]], TokenFilter]:
+        """Builds a filter from allowed tokens and bad words, once for all the prompts that have them."""
+
+        def build(allowed: Tokens, words: tuple[str, ...]) -> TokenFilter:
+            spellings = spellings_of(words, self.require_backend()) if words else []
+            return TokenFilter(self.limits.vocab_size, allowed, spellings)
+
+        return functools.lru_cache(_FILTERS_KEPT)(build)
+
     def from_prompt(
         self, request_id: str, prompt: Prompt, params: SamplingParams, *, clamp: bool = False
     ) -> Request:
@@ -112,12 +143,15 @@ class InputProcessor:
         if not isinstance(fields, Mapping) or not ("prompt" in fields or "prompt_token_ids" in fields):
             raise ValueError('A prompt must be a string, or a dict with "prompt" or "prompt_token_ids".')
         checks.known_names("prompt field", fields, _PROMPT_FIELDS)
-        text = fields.get("prompt")
+        text, params = fields.get("prompt"), _checked_copy(params)
+        adds_special = "prompt_token_ids" not in fields and params.add_special_tokens is not False
+        truncation = self._truncation(params, adds_special)
         if "prompt_token_ids" in fields:
-            tokens = self._checked_token_ids(fields["prompt_token_ids"])
+            tokens = self._checked_token_ids(fields["prompt_token_ids"], truncation)
         else:
-            tokens = self._prompt_tokens(text)
-        expanded = self.expand(tokens, images_in(fields.get("multi_modal_data")))
+            tokens = self._prompt_tokens(text, adds_special, truncation)
+        images = images_in(fields.get("multi_modal_data"))
+        text, expanded = self._fitted(text, tokens, images, _NO_HINTS, truncation)
         request = self._request(request_id, text, expanded, params, fields.get("cache_salt"), clamp)
         if params.thinking_token_budget is not None or params.tool_choice not in ("auto", "none"):
             raise ValueError("thinking_token_budget and forced tool calls are for chats, not raw prompts.")
@@ -139,13 +173,21 @@ class InputProcessor:
 
         The template lists `tools`. Where messages add or remove some, the reply may call `callable_tools`.
         """
-        chat = self.chat(messages, tools, template_kwargs)
-        fits = chat.length < self.limits.longest  # finding snapshot hints renders it several times more
-        text, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
-        expanded = self.expand(tokens, chat.images, hints)
+        params = _checked_copy(params)
+        truncation = self._truncation(params, bool(params.add_special_tokens))
+        chat = self.chat(messages, tools, template_kwargs, truncation)
+        # Finding snapshot hints renders it several times more.
+        fits = chat.length <= (truncation.length if truncation else self.limits.longest - 1)
+        whole, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
+        if params.add_special_tokens:
+            before, after = self._special_tokens
+            tokens, hints = before + tokens + after, hints.moved(lambda at: at + len(before))
+        text, expanded = self._fitted(whole, tokens, chat.images, hints, truncation)
         request = self._request(request_id, text, expanded, params, salt, clamp)
         callable_tools = tools if callable_tools is None else callable_tools
-        shape = self._reply_shape(text, chat.continued, callable_tools, request.params)
+        lost_end = params.truncation_side == "right" and text != whole
+        ending, continued = (text, None) if lost_end else (whole, chat.continued)
+        shape = self._reply_shape(ending, continued, callable_tools, params)
         new_detokenizer = functools.partial(IncrementalDetokenizer, self.require_backend(), shape=shape)
         request = dataclasses.replace(request, new_detokenizer=new_detokenizer)
         return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
@@ -165,21 +207,42 @@ class InputProcessor:
         """Returns what turns the request's outputs into events."""
         return ReplyReader(request, self.tokenizer)
 
-    def chat(self, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None) -> Chat:
-        """Renders and tokenises a chat, unless it is far over the context."""
+    def chat(
+        self,
+        messages: Any,
+        tools: Any,
+        template_kwargs: Mapping[str, Any] | None,
+        truncation: Truncation | None = None,
+    ) -> Chat:
+        """Renders and tokenises a chat, unless it is far over the context and will not be truncated."""
         require_template(self.tokenizer)
         images = self.images
         read_image = images.reader(self.limits.longest) if isinstance(images, ImageInputs) else lambda _: None
-        return Chat(self.tokenizer, messages, tools, template_kwargs, self._length_guard, read_image)
+        return Chat(
+            self.tokenizer, messages, tools, template_kwargs, self._length_guard, read_image, truncation
+        )
 
-    def chat_tokens(self, messages: Any, tools: Any, template_kwargs: Mapping[str, Any] | None) -> list[int]:
+    def chat_tokens(
+        self,
+        messages: Any,
+        tools: Any,
+        template_kwargs: Mapping[str, Any] | None,
+        *,
+        add_special_tokens: bool = False,
+    ) -> list[int]:
         """Returns the tokens of a chat's prompt, with those of its images."""
         chat = self.chat(messages, tools, template_kwargs)
-        return self.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens
+        before, after = self._special_tokens if add_special_tokens else ([], [])
+        return before + self.expand(chat.rendered(with_hints=False).tokens, chat.images).tokens + after
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Tokenises a text, unless it is far over the context."""
-        self._length_guard.check(text)
+    def encode(
+        self, text: str, *, add_special_tokens: bool, truncation: Truncation | None = None
+    ) -> list[int]:
+        """Tokenises a text. One that is far over the context is refused, or with a truncation shortened."""
+        if truncation:
+            text = self._length_guard.shortened(text, truncation)
+        else:
+            self._length_guard.check(text)
         # Of the library's methods, only those for batches release the GIL.
         return self.require_backend().encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -202,44 +265,87 @@ class InputProcessor:
         return ReplyShape.of(self.reply_format, prompt, tools, params, continued)
 
     def _with_constraints(self, request: Request, shape: ReplyShape | None) -> Request:
-        """Gives the request a token masker, if it has a grammar or a thinking budget."""
-        if (constraints := self.constraints.build(shape, request.params)) is None:
-            return request
-        if constraints.grammar and request.params.ignore_eos:
+        """Gives the request a masker, if it has a grammar, a thinking budget or a token filter."""
+        params, end_tokens = request.params, self.end_tokens
+        constraints = self.constraints.build(shape, params)
+        if constraints and constraints.grammar and params.ignore_eos:
             raise ValueError("A constrained reply ends with its grammar, so ignore_eos does not go with it.")
+        allowed, words = tuple(params.allowed_token_ids or ()), tuple(params.bad_words or ())
+        new_masker: Callable[[], Masker]
+        if allowed or words:
+            token_filter = self._token_filter(allowed, words)
+            new_masker = functools.partial(FilterMasker, token_filter, constraints, end_tokens)
+        elif constraints:
+            new_masker = functools.partial(TokenMasker, constraints)
+        else:
+            return request
         sampling = dataclasses.replace(request.sampling, masked=True)
-        new_masker = functools.partial(TokenMasker, constraints)
         return dataclasses.replace(request, sampling=sampling, new_masker=new_masker)
 
-    def _prompt_tokens(self, text: Any) -> list[int]:
+    def _truncation(self, params: SamplingParams, adds_special: bool) -> Truncation | None:
+        if (length := params.truncate_prompt_tokens) is None:
+            return None
+        if length > (longest := self.limits.longest):
+            raise ValueError(
+                f"truncate_prompt_tokens is {length:,}, which is more than the context of {longest:,}; "
+                "-1 keeps as many as fit."
+            )
+        before, after = self._special_tokens if adds_special else ([], [])
+        side = params.truncation_side or "left"
+        return Truncation(longest - 1 if length == -1 else int(length), side, (len(before), len(after)))
+
+    def _fitted(
+        self,
+        text: Any,
+        tokens: list[int],
+        images: list[Any],
+        hints: SnapshotHints,
+        truncation: Truncation | None,
+    ) -> tuple[Any, ExpandedPrompt]:
+        """Expands a prompt's images, and then truncates it. If it is cut, its text is too."""
+        too_long = truncation is not None and len(tokens) > truncation.length
+        if too_long and images and tokens.count(self.require_images().placeholder) < len(images):
+            raise cuts_an_image()  # it was in the text that was never tokenised
+        prompt = self.expand(tokens, images, hints)
+        if truncation is None or len(prompt.tokens) <= truncation.length:
+            return text, prompt
+        prompt = truncation.cut(prompt)
+        self.require_in_vocabulary("the prompt", prompt.tokens)
+        has_text = text is not None and self.tokenizer is not None
+        return self.decode(truncation.text_tokens(prompt.tokens)) if has_text else None, prompt
+
+    def _prompt_tokens(self, text: Any, adds_special: bool, truncation: Truncation | None) -> list[int]:
         if not isinstance(text, str):
             raise ValueError(f"A prompt's text must be a string, not {type(text).__name__}.")
         if self.tokenizer is None:
             raise ValueError(
                 'This checkpoint has no tokenizer, so prompts must be given as "prompt_token_ids".'
             )
-        return self.encode(require_unicode(text), add_special_tokens=True) if text else []
+        if not text:
+            return []
+        return self.encode(require_unicode(text), add_special_tokens=adds_special, truncation=truncation)
 
-    def _checked_token_ids(self, tokens: Any) -> list[int]:
+    def _checked_token_ids(self, tokens: Any, truncation: Truncation | None) -> list[int]:
         tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
         if not isinstance(tokens, Sequence) or isinstance(tokens, str | bytes):
             raise ValueError("prompt_token_ids must be a list of integers.")
-        self._require_room(len(tokens))
+        if truncation is None:
+            self._require_room(len(tokens))
         if set(map(type, tokens)) <= {int}:
             return list(tokens)
         return [checks.integer("Each of prompt_token_ids", token) for token in tokens]
 
     def _request(
-        self, request_id: str, text: str | None, prompt: ExpandedPrompt, params: Any, salt: Any, clamp: bool
+        self,
+        request_id: str,
+        text: str | None,
+        prompt: ExpandedPrompt,
+        params: SamplingParams,
+        salt: Any,
+        clamp: bool,
     ) -> Request:
         checkpoint()
         tokens, images, hints = prompt
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"Sampling parameters must be a SamplingParams, not {type(params).__name__}.")
-        params.check()
-        # The formats can be large, and a call's prompts share them. They are read only to find the grammar.
-        formats = params.response_format, params.structured_outputs
-        params = copy.deepcopy(params, {id(each): each for each in formats})
         if not tokens:
             raise ValueError("The prompt is empty.")
         if salt is not None and not (isinstance(salt, str) and salt):
@@ -247,8 +353,8 @@ class InputProcessor:
         if params.stop_strings and self.tokenizer is None:
             raise ValueError("This checkpoint has no tokenizer, so it cannot look for stop strings.")
         self.require_in_vocabulary("the prompt", tokens)
-        self.require_in_vocabulary("stop_token_ids", params.stop_token_ids)
-        self.require_in_vocabulary("logit_bias", params.logit_bias)
+        for name in "stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids":
+            self.require_in_vocabulary(name, getattr(params, name))
         sampling = self._sampling(len(tokens), params, clamp)
         images = tuple(dataclasses.replace(image, salt=salt) for image in images)
         backend = None if self.tokenizer is None else self.tokenizer.backend_tokenizer
@@ -289,7 +395,8 @@ class InputProcessor:
             logit_bias=tuple((params.logit_bias or {}).items()),
             seed=self.seeds.getrandbits(64) if params.seed is None else int(params.seed),
             stop_tokens=stop_tokens,
-            logprobs=params.logprobs,
+            logprobs=0 if params.logprob_token_ids else params.logprobs,
+            logprob_tokens=tuple(map(int, params.logprob_token_ids or ())),
             **sampler_fields,
         )
 

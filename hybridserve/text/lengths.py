@@ -1,4 +1,4 @@
-"""Refuses a text that is far over the context, without tokenising all of it.
+"""Refuses or shortens a text that is far over the context, without tokenising all of it.
 
 Tokenising takes about a second and 100 MB for each 400 KB. A text's size says little of its tokens, since
 one token can be hundreds of bytes and a normalizer can drop any number. So they are counted a window at a
@@ -13,6 +13,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from hybridserve.errors import ContextLengthError
+from hybridserve.text.truncation import Truncation
 from hybridserve.utils.cancellation import checkpoint
 
 MIN_COUNTED = 1 << 16
@@ -50,6 +51,22 @@ class LengthGuard:
                 )
             bytes_left -= _size(text[start : start + characters])
             start += characters
+
+    def shortened(self, text: str, truncation: Truncation, backend: Tokenizer | None = None) -> str:
+        """Drops most of what a truncation will drop. What is left has more tokens than that will keep."""
+        if len(text) <= 2 * self._window or self._drops_by_regex:
+            return text
+        backend, keeps_end, count = backend or self._backend, truncation.side == "left", 0
+        for size in range(self._window, len(text) - self._window, self._window):
+            checkpoint()
+            start = len(text) - size if keeps_end else size - self._window
+            window = text[start : start + self._window]
+            window = window.strip() if self._stripping_tokens else window  # one outside it may swallow that
+            (tokens,) = backend.encode_batch_fast([window], add_special_tokens=False)
+            if (count := count + max(len(tokens) - _TOKENS_PER_CUT, 0)) > truncation.length:
+                size += self._window  # so that the tokens which this cut changes are dropped too
+                return text[-size:] if keeps_end else text[:size]
+        return text
 
     def _count(self, window: str, backend: Tokenizer) -> tuple[int, int]:
         """Returns how many tokens start the window whatever follows it, and the characters that they cover.

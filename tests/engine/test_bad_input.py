@@ -71,6 +71,18 @@ def test_a_bad_chat_is_refused(messages, cause):
         {"stop_token_ids": 3},
         {"logit_bias": {"a": 1}},
         {"seed": "1"},
+        {"allowed_token_ids": []},
+        {"allowed_token_ids": range(1025)},
+        {"logprob_token_ids": range(257)},
+        {"logprob_token_ids": [-1]},
+        {"logprob_token_ids": [1, 2], "logprobs": 5},
+        {"bad_words": "otter"},
+        {"bad_words": [""]},
+        pytest.param({"bad_words": ["a"] * 1025}, id="many words"),
+        pytest.param({"bad_words": ["a" * 20_000] * 2}, id="long words"),
+        {"truncate_prompt_tokens": 0},
+        {"truncate_prompt_tokens": -2},
+        {"truncation_side": "middle"},
     ],
     ids=str,
 )
@@ -82,7 +94,7 @@ def test_a_bad_parameter_is_refused_by_name(params):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("bad_words", ["otter"], "bad_words is not supported.*logit_bias"),
+        ("stop_regex", "otter", "stop_regex is not supported.*stop"),
         ("temprature", 0, "did you mean 'temperature'"),
     ],
 )
@@ -93,9 +105,9 @@ def test_an_attribute_that_is_no_option_is_refused_by_name(name, value, cause):
 
 def test_an_attribute_that_asks_for_nothing_is_taken_but_cannot_be_filled_later():
     params = SamplingParams()
-    params.bad_words = []
-    with pytest.raises(AttributeError, match="bad_words"):
-        params.bad_words.append("a")
+    params.documents = []
+    with pytest.raises(AttributeError, match="documents"):
+        params.documents.append("a")
 
 
 def test_a_parameter_spoiled_after_construction_is_refused():

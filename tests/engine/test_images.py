@@ -241,3 +241,15 @@ def test_the_checkpoints_own_narrow_type_takes_images_too():
         answer = answer_of(llm.generate(prompt_of(case), greedy(1))[0])
     assert answer["token_ids"] == case["token_ids"][:1]
     assert answer["logprobs"] == pytest.approx(case["logprobs"][:1], abs=0.1)
+
+
+@on_worker_of(DENSE)
+def test_truncation_counts_an_images_tokens_and_never_cuts_it():
+    llm, case = used_engine(DENSE), image_cases(DENSE)[0]
+    tokens, images = case["prompt_token_ids"], prompt_of(case)["multi_modal_data"]["image"]
+    for side, padded in ("left", [9] * 5 + tokens), ("right", tokens + [9] * 5):
+        params = greedy(len(case["token_ids"]), truncate_prompt_tokens=case["length"], truncation_side=side)
+        assert_answers(llm.generate(with_images(padded, *images), params)[0], case)
+        params.truncate_prompt_tokens = A_TOKENS
+        with pytest.raises(ValueError, match="would cut or drop an image"):
+            llm.generate(with_images([9, PLACEHOLDER, 9], A), params)

@@ -7,7 +7,7 @@ import pytest
 
 from hybridserve import SamplingParams
 from tests.engines import engine, on_worker_of, random_tokens, used_engine
-from tests.recorded import cases, greedy, ids
+from tests.recorded import assert_token_lists_hold, cases, greedy, ids
 
 NAME = "llama"
 pytestmark = on_worker_of(NAME)
@@ -106,3 +106,19 @@ def test_stop_tokens_end_a_reply_but_not_before_min_tokens():
 def test_a_reply_ends_with_the_context():
     reply = used_engine(NAME).generate(ids(random_tokens(1020, 0)), greedy(50))[0].outputs[0]
     assert (len(reply.token_ids), reply.finish_reason) == (4, "length")
+
+
+def test_listed_tokens_have_the_logprobs_that_they_would_have_if_sampled():
+    llm, listed = used_engine(NAME), [77, CASE["token_ids"][0], *range(100, 250)]
+    forced = [greedy(1, logit_bias={token: 100}) for token in listed[:8]]
+    each = [greedy(1, logprob_token_ids=listed, logprobs=None), greedy(1, logprobs=20), *forced]
+    named, top, *alone = (out.outputs[0].logprobs[0] for out in llm.generate([PROMPT] * len(each), each))
+    assert named.keys() == {*listed} and len(top) == 20
+    for entry in alone:
+        ((token, expected),) = entry.items()
+        assert named[token].logprob == pytest.approx(expected.logprob, abs=1e-4)
+    assert all(named[token].rank == (top[token].rank if token in top else None) for token in listed)
+
+
+def test_allowed_and_listed_tokens_need_no_tokenizer():
+    assert_token_lists_hold(used_engine(NAME), CASE)

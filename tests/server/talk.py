@@ -13,6 +13,10 @@ LOOK_UP = {
     "temperature": 0,
 }
 PROMPT = {"prompt": "Notes: otter 482. heron 907. otter", "temperature": 0}
+NULL_ONLY_IF_WHOLE = (
+    *("service_tier", "system_fingerprint", "kv_transfer_params", "ec_transfer_params", "metrics"),
+    *("routed_experts", "weight_versions", "prompt_logprobs", "refusal", "audio", "function_call"),
+)
 
 
 def answer(url, route, body):
@@ -63,7 +67,7 @@ def _extend(whole, part):
     for key, value in part.items():
         if isinstance(value, dict):
             _extend(whole.setdefault(key, {}), value)
-        else:
+        elif value is not None or key not in whole:
             whole[key] = value if whole.get(key) is None else whole[key] + value
 
 
@@ -71,7 +75,8 @@ def comparable(value):
     """Without what rightly differs between two runs of one request."""
     if isinstance(value, dict):
         varying = "id", "object", "created", "cached_tokens"
-        return {key: comparable(each) for key, each in value.items() if key not in varying}
+        kept = {key: each for key, each in value.items() if each is not None or key not in NULL_ONLY_IF_WHOLE}
+        return {key: comparable(each) for key, each in kept.items() if key not in varying}
     if isinstance(value, list):
         return list(map(comparable, value))
     return _Near(value) if isinstance(value, float) else value

@@ -189,3 +189,73 @@ def test_a_template_for_text_serves_a_history_with_a_screenshot_but_not_a_users_
         assert url.http.post(CHAT, json=body).status_code == 200
         refused = url.http.post(CHAT, json={"messages": [{"role": "user", "content": [image]}]})
         assert refused.status_code == 400 and "no images" in refused.text
+
+
+def test_other_servers_switches_for_reasoning_reach_the_template():
+    template = "{{ enable_thinking }} {{ reasoning_effort }}."
+    with serving("recall", chat_template=template) as url:
+        for fields, variables in [
+            ({}, " ."),
+            ({"enable_thinking": False}, "False ."),
+            ({"enable_thinking": False, "reasoning_effort": "low"}, "False low."),
+            ({"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}, "True ."),
+            ({"thinking": {"type": "disabled"}, "reasoning_effort": "low"}, "False low."),
+            ({"thinking": {"type": "adaptive", "effort": "low"}}, "True low."),
+            ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "True ."),
+            ({"thinking": False}, "False ."),
+            ({"reasoning": {"effort": "low", "summary": "auto"}}, "True low."),
+            ({"reasoning": {"effort": "none"}}, "False none."),
+            ({"reasoning": {"enabled": False}}, "False ."),
+            ({"reasoning": True}, "True ."),
+        ]:
+            assert prompt_of(url, **fields) == variables, fields
+            tokens = answer(url, "/tokenize", {"messages": ASK["messages"]} | fields)["tokens"]
+            assert answer(url, "/detokenize", {"tokens": tokens})["prompt"] == variables
+
+
+def test_other_servers_budgets_end_the_reasoning(url):
+    for fields in {"thinking": {"budget_tokens": 2.0}}, {"reasoning": {"max_tokens": 2, "exclude": True}}:
+        reply = answer(url, CHAT, ASK | fields | {"max_tokens": 6})
+        assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 2
+        assert (reply["choices"][0]["message"]["reasoning"] is None) == ("reasoning" in fields)
+
+
+def test_echo_repeats_the_last_message_only_if_the_reply_has_its_role(url):
+    parts = [{"type": "text", "text": text} for text in ("It", "is")]
+    begun = {"messages": [*ASK["messages"], {"role": "assistant", "content": parts}]}
+    for fields, echoed in (begun | {"continue_final_message": True}, "It\nis"), (begun, "It\nis"), ({}, ""):
+        body = ASK | fields | {"echo": True, "n": 2, "max_tokens": 20}
+        whole = answer(url, CHAT, body)
+        assert comparable(joined_stream(url, CHAT, body)) == comparable(whole)
+        plain = message(url, body | {"echo": False})["content"] or ""
+        assert [choice["message"]["content"] for choice in whole["choices"]] == [echoed + plain] * 2
+
+
+def test_listed_tokens_take_the_place_of_the_likeliest(url):
+    body = (
+        ASK | DETAILED | {"logprob_token_ids": [7, 8, 9], "return_tokens_as_token_ids": True, "max_tokens": 4}
+    )
+    whole = answer(url, CHAT, body)
+    assert comparable(joined_stream(url, CHAT, body)) == comparable(whole)
+    for entry in whole["choices"][0]["logprobs"]["content"]:
+        names = {top["token"] for top in entry["top_logprobs"]}
+        assert names == {entry["token"], "token_id:7", "token_id:8", "token_id:9"}
+
+
+def test_a_reply_has_the_fields_that_vllm_sends_as_null(url):
+    reply = url.client.chat.completions.create(model=MODEL, **ASK, max_tokens=1)
+    assert (
+        reply.prompt_logprobs
+        is reply.prompt_token_ids
+        is reply.prompt_text
+        is reply.kv_transfer_params
+        is None
+    )
+    assert reply.choices[0].token_ids is reply.choices[0].stop_reason is None
+    assert {"service_tier", "system_fingerprint"} <= reply.model_fields_set
+    assert {"refusal", "audio", "function_call"} <= reply.choices[0].message.model_fields_set
+    for chunk in url.client.chat.completions.create(model=MODEL, **ASK, max_tokens=2, stream=True):
+        assert chunk.choices[0].token_ids is chunk.choices[0].stop_reason is None
+    assert answer(url, CHAT, ASK | {"return_prompt_text": True, "max_tokens": 1})["prompt_text"] == prompt_of(
+        url
+    )

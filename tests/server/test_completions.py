@@ -1,5 +1,6 @@
 """`/v1/completions`, and the routes about tokens."""
 
+import importlib.metadata
 import math
 import shutil
 
@@ -7,12 +8,13 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
-from hybridserve.server.openai_api import finite
+from hybridserve.server.lifecycle import running
+from hybridserve.server.protocol import finite
 from hybridserve.text.detokenizer import TokenPieces
 from tests.engines import on_worker_of
 from tests.recorded import cases
 from tests.server.talk import ASK, CHAT, COMPLETIONS, PROMPT, answer, assert_error, comparable, joined_stream
-from tests.servers import MODEL, serving
+from tests.servers import MODEL, braked, connected, serving, wait_until
 
 pytestmark = on_worker_of("recall")
 CASE = cases("recall")[0]
@@ -137,3 +139,38 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
 
 def test_logprobs_that_json_cannot_hold_become_the_floor():
     assert [finite(value) for value in (-math.inf, math.nan, -1.5)] == [-9999.0, -9999.0, -1.5]
+
+
+def test_a_completion_takes_vllms_token_lists_and_truncation(url):
+    body = PROMPT | {"max_tokens": 3, "return_tokens_as_token_ids": True, "logprobs": 5, "echo": True}
+    lists = {"allowed_token_ids": [7], "logprob_token_ids": [8], "truncate_prompt_tokens": 2}
+    (choice,) = answer(url, COMPLETIONS, body | lists)["choices"]
+    assert choice["text"].startswith(". otter") and choice["logprobs"]["tokens"][2:] == ["token_id:7"] * 3
+    assert choice["logprobs"]["top_logprobs"][-1].keys() == {"token_id:7", "token_id:8"}
+    assert choice["prompt_logprobs"] is choice["prompt_token_ids"] is choice["token_ids"] is None
+
+
+def test_a_whole_number_may_be_written_as_a_float(url):
+    def body(number):
+        counts = dict.fromkeys(("top_k", "n", "seed", "max_tokens", "min_tokens", "logprobs"), number(2))
+        return counts | {"prompt": [[number(5), 6]], "stop_token_ids": [number(9)], "temperature": 1}
+
+    floats, integers = (comparable(answer(url, COMPLETIONS, body(number))) for number in (float, int))
+    assert floats == integers
+    assert answer(url, "/detokenize", {"tokens": [70.0]}) == answer(url, "/detokenize", {"tokens": [70]})
+
+
+def test_the_server_describes_itself_as_vllm_does(url):
+    (card,) = url.client.models.list()
+    assert (card.root, card.parent, card.permission[0]["allow_sampling"]) == ("demo", None, True)
+    assert url.http.get("/version").json() == {"version": importlib.metadata.version("hybridserve")}
+    body = PROMPT | {"n": 3, "stream": True}
+    with braked(url.llm, 0), url.http.stream("POST", COMPLETIONS, json=body):
+        assert url.http.get("/load").json() == {"server_load": 1}
+    wait_until(lambda: url.http.get("/load").json() == {"server_load": 0})
+
+
+def test_root_leaves_out_a_urls_secrets(url, monkeypatch):
+    monkeypatch.setattr(url.llm, "_model", "s3://me:secret@bucket/model?token=secret")
+    with running(url.llm, served_model_name=MODEL) as root, connected(root) as other:
+        assert other.client.models.retrieve(MODEL).root == "s3://bucket/model"

@@ -9,7 +9,7 @@ from hybridserve import SamplingParams
 from hybridserve.errors import ContextLengthError
 from hybridserve.server.errors import ApiError
 from hybridserve.server.limits import read_json
-from hybridserve.server.openai_api import ChatBody, CompletionBody
+from hybridserve.server.openai_api.bodies import ChatBody, CompletionBody
 from hybridserve.server.options import ServerOptions
 from hybridserve.text.input_processor import InputProcessor
 from tests.engines import on_worker_of
@@ -36,7 +36,17 @@ BAD_FIELDS = [
     (CHAT, ASK | {str(number): 1 for number in range(200)}, "200 fields"),
     (CHAT, ASK | {"thinking_budget": 2}, "the nearest is thinking_token_budget"),
     (CHAT, ASK | {"tools": [{"type": "function", "name": "lookup"}]}, "Tool 0 must be"),
-    (CHAT, ASK | {"echo": True}, "echo is not supported"),
+    (CHAT, ASK | {"top_k": 20.5}, "top_k must be an integer"),
+    (CHAT, ASK | {"thinking": {"type": "on"}}, "thinking.type"),
+    (CHAT, ASK | {"reasoning": "high"}, "reasoning should"),
+    (CHAT, ASK | {"logprob_token_ids": [7]}, "needs logprobs"),
+    (CHAT, ASK | {"allowed_token_ids": [99999]}, "vocabulary"),
+    (CHAT, ASK | {"truncate_prompt_tokens": 1025}, "context of 1,024"),
+    (
+        COMPLETIONS,
+        PROMPT | {"logprob_token_ids": [7], "logprobs": 1, "echo": True, "max_tokens": 0},
+        "not be 0",
+    ),
     (CHAT, ASK | {"guided_json": {}}, "the nearest is structured_outputs"),
     (CHAT, ASK | {"chat_template": "x"}, "--chat-template"),
     (CHAT, ASK | {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
@@ -90,14 +100,14 @@ def test_serving_an_engine_leaves_its_python_callers_refusals_alone():
 @pytest.mark.parametrize(
     ("kind", "name", "value", "neutral"),
     [
-        (ChatBody, "logprob_token_ids", [7], None),
+        (ChatBody, "prompt_logprob_token_ids", [[7]], None),
         (ChatBody, "watermarking", True, False),
         (ChatBody, "repetition_detection", {"min_count": 3}, None),
-        (ChatBody, "return_prompt_text", True, False),
+        (CompletionBody, "return_prompt_text", True, False),
         (ChatBody, "vllm_xargs", {"a": 1}, {}),
         (ChatBody, "extra_key", "team-a", None),
         (ChatBody, "prompt", "Notes:", None),
-        (CompletionBody, "truncation_side", "left", None),
+        (CompletionBody, "enable_thinking", False, None),
         (CompletionBody, "max_completion_tokens", 100, None),
         (CompletionBody, "top_logprobs", 3, 0),
         (CompletionBody, "tools", LOOK_UP["tools"], []),
@@ -170,10 +180,20 @@ def test_size_and_depth_have_limits():
 
 def test_a_key_guards_every_route_but_health():
     posts = CHAT, COMPLETIONS, "/tokenize", "/detokenize", "/reset_prefix_cache"
-    gets = "/v1/models", "/metrics", "/tokenizer_info", "/server_info", "/nowhere", "/health/"
+    gets = (
+        "/v1/models",
+        "/version",
+        "/load",
+        "/metrics",
+        "/tokenizer_info",
+        "/server_info",
+        "/nowhere",
+        "/health/",
+    )
     with serving("recall", api_key=["first", "second"]) as url:
         assert url.startswith("http://127.0.0.1:")
-        assert url.http.get("/health").status_code == 200
+        for method, route in ("GET", "/health"), ("GET", "/ping"), ("POST", "/ping"):
+            assert url.http.request(method, route).status_code == 200
         for method, route in [("POST", route) for route in posts] + [("GET", route) for route in gets]:
             assert_error(url.http.request(method, route), 401)
         for wrong in b"Bearer firs", b"Bearer firstt", b"Bearer", b"first", b"Basic first", b"Bearer \xe9":

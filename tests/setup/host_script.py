@@ -20,7 +20,7 @@ from hybridserve.setup.memory import pool_bytes
 from hybridserve.setup.sharing import SharedPrograms
 from tests import recorded_images
 from tests.engines import SMALL
-from tests.recorded import cases, replay, shortened
+from tests.recorded import assert_token_lists_hold, cases, replay, shortened
 
 FEW_BUCKETS = EngineOptions(**SMALL, kv_cache_memory_bytes=16 << 20)
 
@@ -48,6 +48,7 @@ def count_reads():
 def answer(llm):
     recorded = [shortened(case, 6) for case in cases("qwen3_5_moe")[2:]]
     cached = [replay(llm, recorded)[-1].num_cached_tokens for _ in range(2)]
+    assert_token_lists_hold(llm, recorded[0])
     recorded_images.replay(llm, recorded_images.image_cases("qwen3_5_moe")[1:4])
     return {"cached": cached, "ranks": [dataclasses.asdict(s.stats) for s in llm._engine.schedulers]}
 

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from hybridserve.errors import ContextLengthError
 from hybridserve.text import lengths
 from hybridserve.text.lengths import LengthGuard
+from hybridserve.text.truncation import Truncation
 
 WORDS = (
     "otter",
@@ -76,6 +77,8 @@ class Metered:
         self.characters += sum(map(len, texts))
         return self.backend.encode_batch(texts, **options)
 
+    encode_batch_fast = encode_batch
+
 
 @pytest.fixture
 def no_slack(monkeypatch):
@@ -136,3 +139,21 @@ def test_an_ordinary_text_that_fits_is_not_tokenised_twice():
     metered = Metered(tokenizer("bytes"))
     LengthGuard(tokenizer("bytes"), 262_144).check(" heron" * 170_000, metered)
     assert metered.characters == 0
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["bytes", "no words", "unknowns", "strips", "drops comments"])
+def test_a_text_that_is_shortened_keeps_the_tokens_that_its_truncation_keeps(kind, side, no_slack):
+    backend, text = tokenizer(kind), text_of(random.Random(1), 20_000, 20) + "<right>" + " " * 3000 + "ab"
+    whole = backend.encode(text).ids
+    for length in 1, 300, 1000, len(whole) - 1:
+        shorter = LengthGuard(backend, 0).shortened(text, Truncation(length, side))
+        tokens, kept = backend.encode(shorter).ids, slice(-length, None) if side == "left" else slice(length)
+        assert len(tokens) > length and tokens[kept] == whole[kept]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncating_a_huge_text_tokenises_little_of_it(side):
+    metered = Metered(backend := tokenizer("bytes"))
+    shorter = LengthGuard(backend, 1000).shortened("otter 907 " * 800_000, Truncation(1000, side), metered)
+    assert metered.characters + len(shorter) < 100_000

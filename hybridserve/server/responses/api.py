@@ -16,7 +16,7 @@ from hybridserve.engine.request import Request
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, SamplingParams
 from hybridserve.server.errors import ApiError, PromptTooLong
 from hybridserve.server.limits import MAX_FIELDS, check_schema_size
-from hybridserve.server.openai_api import OpenAIExchange
+from hybridserve.server.openai_api.exchange import OpenAIExchange
 from hybridserve.server.options import ServerOptions
 from hybridserve.server.protocol import Body, Caller, ConversationExchange, Json, Outputs, named_event
 from hybridserve.server.responses.conversation import Conversation

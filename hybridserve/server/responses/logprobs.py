@@ -5,8 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from hybridserve.outputs import Logprob, RequestOutput
-from hybridserve.server.openai_api import finite
-from hybridserve.server.protocol import Json
+from hybridserve.server.protocol import Json, finite
 from hybridserve.text.detokenizer import TokenPieces
 
 

@@ -8,7 +8,9 @@ from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError, refusal
-from hybridserve.server.openai_api import ChatExchange, CompletionExchange, OpenAIExchange
+from hybridserve.server.openai_api.chat import ChatExchange
+from hybridserve.server.openai_api.completions import CompletionExchange
+from hybridserve.server.openai_api.exchange import OpenAIExchange
 from hybridserve.server.protocol import Caller, Exchange
 from hybridserve.text.images.placeholders import images_in
 from hybridserve.text.input_processor import InputProcessor

@@ -140,7 +140,7 @@ def test_max_completion_tokens_is_max_tokens(tmp_path):
 
 @pytest.mark.parametrize(
     "field",
-    [{"bad_words": ["a"]}, {"best_of": 2}, {"guided_regex": "a"}, {"top_logprobs": 2}, {"echo": True}],
+    [{"stop_regex": "a"}, {"best_of": 2}, {"guided_regex": "a"}, {"top_logprobs": 2}, {"echo": True}],
 )
 def test_an_option_that_would_do_nothing_is_refused_by_name(tmp_path, field):
     with pytest.raises(ValueError, match=f"line 1: {next(iter(field))} is not"):
