@@ -1,9 +1,10 @@
-"""Starts a server on the demo model with MTP, and loads it with good, malformed and abandoned requests.
+"""Starts a server on the demo model with MTP, and loads it with good, bad and abandoned requests.
 
 Usage: python -m scripts.load_server [OPTIONS] [-- FLAGS FOR THE SERVER]
 
 It exits with 1 unless there is no 5xx, each answer equals the cold one, each malformed request is refused
-in OpenAI's shape, the gauges return to zero and the server's memory is level.
+in its protocol's shape, the gauges return to zero and the server's memory is level. The requests go to every
+route that generates: chat, completions, messages and responses.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import aiohttp
 
 from hybridserve import LLM
 from hybridserve.utils.console import log
-from scripts.load.cases import LoadAnswer, LoadCase, cold_answer, make_cases
+from scripts.load.cases import ColdCase, cold_answers, make_cases
 from scripts.load.clients import Clients
 from scripts.load.process import resident_bytes, started
 from scripts.load.trial import Check, run_trial
@@ -30,6 +31,7 @@ SERVE = [
     *(MODEL, "--dtype=float32", '--speculative-config={"method": "mtp"}'),
     # Few request slots keep requests queueing. Small steps leave few programs to compile.
     *("--max-num-seqs=16", "--max-num-batched-tokens=64"),
+    f"--max-stored-response-bytes={2 << 20}",  # so that the warm-up fills the store
 ]
 SMALL_CACHE = [f"--kv-cache-memory-bytes={16 << 20}"]
 """It keeps prefixes being evicted."""
@@ -38,12 +40,12 @@ PRESSURE = [f"--kv-cache-memory-bytes={1 << 20}", "--block-size=8", "--hicache-s
 FAULTS_SHOWN = 10
 
 
-def cold_answers(cases: list[LoadCase]) -> list[tuple[LoadCase, LoadAnswer]]:
+def cold_cases(count: int, rng: random.Random) -> list[ColdCase]:
     with LLM(
         MODEL, dtype="float32", enable_prefix_caching=False, max_num_seqs=1, max_num_batched_tokens=64
     ) as llm:
-        log.info(f"Computing {len(cases)} cold answers.")
-        return [(case, cold_answer(llm, case)) for case in cases]
+        log.info("Computing the cold answers.")
+        return cold_answers(llm, make_cases(count, rng), rng)
 
 
 def stop(server: subprocess.Popen[bytes], messages: Path) -> Check:
@@ -60,7 +62,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--warm-up", type=int, default=500, help="requests before memory is watched")
-    parser.add_argument("--distinct", type=int, default=120, help="different good requests to draw from")
+    parser.add_argument("--distinct", type=int, default=136, help="different good requests to draw from")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--pressure", action="store_true", help="force preemptions, and use both tiers")
     parser.add_argument("server_flags", nargs="*")
@@ -70,7 +72,7 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is not left behind
     rng = random.Random(args.seed)
-    cold = cold_answers(make_cases(args.distinct, rng))
+    cold = cold_cases(args.distinct, rng)
     with tempfile.TemporaryDirectory() as folder:
         messages = Path(folder, "messages.txt")
         cache = [*PRESSURE, f"--hicache-storage={folder}/store"] if args.pressure else SMALL_CACHE

@@ -17,6 +17,7 @@ from hybridserve.cache.coordinator import Usage
 from hybridserve.engine.core import Engine
 from hybridserve.engine.stats import LENGTHS, Histogram, RankStats
 from hybridserve.server.limits import RequestQueue
+from hybridserve.server.responses.store import ResponseStore
 from hybridserve.server.uploads import Uploads
 from hybridserve.tiers.tiers import Tiers
 
@@ -27,9 +28,15 @@ class Metrics(Collector):
     """Reads the engine's numbers at each scrape. They are plain numbers, so a step may run meanwhile."""
 
     def __init__(
-        self, engine: Engine, queue: RequestQueue, uploads: Uploads, model_name: str, context: int
+        self,
+        engine: Engine,
+        queue: RequestQueue,
+        uploads: Uploads,
+        responses: ResponseStore,
+        model_name: str,
+        context: int,
     ) -> None:
-        self._engine, self._queue, self._uploads = engine, queue, uploads
+        self._engine, self._queue, self._uploads, self._responses = engine, queue, uploads, responses
         self._model_name, self._context = model_name, context
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -95,6 +102,7 @@ class Metrics(Collector):
         for name, description, value in (
             ("num_requests_in_flight", "Replies accepted and not yet sent.", self._queue.length),
             ("upload_bytes", "The room held by bodies that are not yet prepared.", self._uploads.used),
+            ("stored_response_bytes", "The memory that stored responses take.", self._responses.size),
             ("compilations_pending", "Programs still compiling in the background.", compiling),
         ):
             yield GaugeMetricFamily(f"hybridserve:{name}", description, value)

@@ -43,7 +43,7 @@ class Service:
         self.uploads = Uploads(options)
         self.responses = ResponseStore(options.max_stored_response_bytes)
         context = self.input_processor.limits.context
-        self.metrics = Metrics(engine, self.queue, self.uploads, options.names[0], context)
+        self.metrics = Metrics(engine, self.queue, self.uploads, self.responses, options.names[0], context)
         self._streams: set[OutputStream] = set()
         self._interrupted = False
         self._lanes = Lanes()

@@ -1,4 +1,4 @@
-"""Good requests to the demo model, and their answers in one form, from Python or over HTTP."""
+"""Good requests to the demo model, and their answers from Python."""
 
 import dataclasses
 import json
@@ -29,16 +29,8 @@ class LoadCase:
     """The "prompt", or the "messages" and perhaps "tools"."""
     params: JsonObject
     """The sampling parameters, by the names that `SamplingParams` and HTTP share."""
-
-    @property
-    def route(self) -> str:
-        return "/v1/chat/completions" if "messages" in self.given else "/v1/completions"
-
-    def body(self, model: str, *, stream: bool) -> JsonObject:
-        body = {"model": model, **self.given, **self.params}
-        if "messages" in body and "logprobs" in body:
-            body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
-        return body | ({"stream": True, "stream_options": {"include_usage": True}} if stream else {})
+    previous: "ColdCase | None" = None
+    """The turn before. Its chat is that turn's, then that turn's reply, and then one more message."""
 
 
 @dataclasses.dataclass
@@ -58,10 +50,13 @@ class LoadAnswer:
     completion_tokens: int
     cached_tokens: int = dataclasses.field(compare=False)
 
-    def equals(self, other: "LoadAnswer") -> bool:
+    def equals(self, other: "LoadAnswer", *, logprobs: bool) -> bool:
         ours, theirs = ([p for _, c in sorted(a.choices.items()) for p in c.logprobs] for a in (self, other))
         close = all(abs(a - b) <= LOGPROB_TOLERANCE for a, b in zip(ours, theirs, strict=False))
-        return self == other and len(ours) == len(theirs) and close
+        return self == other and (not logprobs or (len(ours) == len(theirs) and close))
+
+
+type ColdCase = tuple[LoadCase, LoadAnswer]
 
 
 def make_cases(count: int, rng: random.Random) -> list[LoadCase]:
@@ -102,10 +97,39 @@ def _one_of_each(facts: dict[str, str], rng: random.Random) -> list[LoadCase]:
         LoadCase("completion", text, greedy | {"max_tokens": rng.randint(1, 12), "logprobs": 1}),
         LoadCase("sampled completion", text, sampled | {"presence_penalty": 0.5}),
         LoadCase("token ids", {"prompt": rng.choices(range(10, 250), k=rng.randint(1, 70))}, sampled),
+        LoadCase("cut-off call", {"messages": asked, **tools}, greedy | {"max_tokens": rng.randint(12, 20)}),
+        LoadCase("bad words", chat(0), greedy | {"bad_words": ["It is", "notes"]}),
+        LoadCase("allowed tokens", text, sampled | {"allowed_token_ids": rng.sample(range(10, 250), 30)}),
+        LoadCase("truncated", chat(2), greedy | {"truncate_prompt_tokens": rng.randint(20, 60)}),
+        LoadCase("chosen logprobs", text, greedy | {"logprobs": 2, "logprob_token_ids": [20, 30]}),
     ]
 
 
-def cold_answer(llm: LLM, case: LoadCase) -> LoadAnswer:
+def cold_answers(llm: LLM, cases: list[LoadCase], rng: random.Random) -> list[ColdCase]:
+    """Answers the cases, and then the next two turns of each plain chat and tool call."""
+    answered = [(case, _cold_answer(llm, case)) for case in cases]
+    for turn in [turn for turn in answered if turn[0].kind in ("chat", "tool call")]:
+        for _ in range(2):
+            if turn[1].choices[0].finish_reason == "length":
+                break
+            case = _next_turn(turn, rng)
+            answered.append(turn := (case, _cold_answer(llm, case)))
+    return answered
+
+
+def _next_turn(previous: ColdCase, rng: random.Random) -> LoadCase:
+    case, reply = previous[0], previous[1].choices[0]
+    said: JsonObject = {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning}
+    then = corpus.question(rng.choice(corpus.NAMES))
+    if reply.calls:
+        functions = [{"name": name, "arguments": arguments} for name, arguments in reply.calls]
+        said["tool_calls"] = [{"id": "a", "type": "function", "function": each} for each in functions]
+        then = {"role": "tool", "tool_call_id": "a", "content": f"Found it {rng.randrange(100, 1000)}."}
+    messages = [*case.given["messages"], said, then]
+    return LoadCase("next turn", case.given | {"messages": messages}, case.params, previous)
+
+
+def _cold_answer(llm: LLM, case: LoadCase) -> LoadAnswer:
     """Answers a case through the Python API, so that it shares no fault with the server."""
     params, given = SamplingParams(**{**FROM_CHECKPOINT, **case.params}), case.given
     if "messages" in given:
@@ -125,23 +149,3 @@ def cold_answer(llm: LLM, case: LoadCase) -> LoadAnswer:
     }
     generated = sum(len(reply.token_ids) for reply in output.outputs)
     return LoadAnswer(choices, len(output.prompt_token_ids), generated, output.num_cached_tokens)
-
-
-def served_answer(events: list[JsonObject]) -> LoadAnswer:
-    """Assembles an answer from a stream's events, or from a whole response as the only event."""
-    choices: dict[int, ReplyChoice] = {}
-    for part in (part for event in events for part in event["choices"]):
-        choice = choices.setdefault(part["index"], ReplyChoice())
-        message, logprobs = part.get("message") or part.get("delta") or {}, part.get("logprobs") or {}
-        choice.content += part.get("text") or message.get("content") or ""
-        choice.reasoning += message.get("reasoning_content") or ""
-        for call in message.get("tool_calls") or ():
-            if name := call["function"].get("name"):
-                choice.calls.append([name, ""])
-            choice.calls[-1][1] += call["function"].get("arguments") or ""
-        choice.logprobs += logprobs.get("token_logprobs") or []
-        choice.logprobs += [entry["logprob"] for entry in logprobs.get("content") or ()]
-        choice.finish_reason = part.get("finish_reason") or choice.finish_reason
-    usage = events[-1]["usage"]
-    cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return LoadAnswer(choices, usage["prompt_tokens"], usage["completion_tokens"], cached)

@@ -1,12 +1,11 @@
-"""Requests that the server must refuse, each with a 4xx in OpenAI's shape."""
+"""Requests that the server must refuse, each with a 4xx in its protocol's shape."""
 
 import dataclasses
 import json
 from typing import Any
 
 from scripts.fixtures.corpus import LOOKUP_TOOL
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+from scripts.load.protocols import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +23,12 @@ def malformed_requests(model: str) -> dict[str, Malformed]:
 
     def completion(**fields: Any) -> Malformed:
         return Malformed(json.dumps({"model": model, "prompt": "Hello"} | fields).encode(), COMPLETIONS)
+
+    def message(route: str = MESSAGES, **fields: Any) -> Malformed:
+        return dataclasses.replace(chat(**fields), route=route)
+
+    def response(**fields: Any) -> Malformed:
+        return Malformed(json.dumps({"model": model, "input": "Hello"} | fields).encode(), RESPONSES)
 
     def schema(value: Any) -> dict[str, Any]:
         return {"type": "json_schema", "json_schema": {"name": "it", "schema": value}}
@@ -62,13 +67,25 @@ def malformed_requests(model: str) -> dict[str, Malformed]:
         "a token outside the vocabulary": completion(prompt=[5, 2**70]),
         "a negative token": completion(prompt=[-1], stream=True),
         "tokens as text": Malformed(json.dumps({"model": model, "tokens": "5"}).encode(), "/detokenize"),
+        "no allowed tokens": completion(allowed_token_ids=[]),
+        "an allowed token outside the vocabulary": chat(allowed_token_ids=[999_999], stream=True),
+        "a logprob outside the vocabulary": completion(logprobs=1, logprob_token_ids=[999_999]),
+        "an empty bad word": chat(bad_words=[""]),
+        "truncating to nothing": chat(truncate_prompt_tokens=0),
+        "half a message": Malformed(good[: len(good) // 2], MESSAGES),
+        "a message with no max_tokens": message(max_tokens=None),
+        "a message for an unknown model": message(model="another"),
+        "a block with no type": message(messages=[{"role": "user", "content": [{}]}], stream=True),
+        "a message beyond the context": message(system="1" * 40_000, stream=True),
+        "a choice of an absent tool in a message": message(tool_choice={"type": "tool", "name": "other"}),
+        "counting no messages": message(f"{MESSAGES}/count_tokens", messages=[]),
+        "getting a message": Malformed(b"", MESSAGES, "GET"),
+        "half a response": Malformed(good[: len(good) // 2], RESPONSES),
+        "a number as input": response(input=7, stream=True),
+        "a response beyond the context": response(input="1" * 40_000),
+        "an unknown previous response": response(previous_response_id="resp_0", stream=True),
+        "an unknown item": response(input=[{"type": "item_reference", "id": "msg_0_0"}]),
+        "a chat's tool in a response": response(tools=[LOOKUP_TOOL]),
+        "getting an unknown response": Malformed(b"", f"{RESPONSES}/resp_0", "GET"),
+        "deleting an unknown response": Malformed(b"", f"{RESPONSES}/resp_0", "DELETE"),
     }
-
-
-def has_openai_shape(text: str) -> bool:
-    try:
-        error = json.loads(text)["error"]
-        named = all(isinstance(error[field], str) and error[field] for field in ("message", "type"))
-        return named and {"param", "code"} <= error.keys()
-    except (ValueError, TypeError, KeyError):
-        return False

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hybridserve.utils.console import progress
-from scripts.load.clients import GOOD, HUNG_UP, MALFORMED, Clients, ScrapedMetrics
+from scripts.load.clients import CHAINED, FUZZED, GOOD, HUNG_UP, MALFORMED, Clients, ScrapedMetrics
 
 MEMORY_ALLOWANCE = 16 << 20
 """The allocator's slack. Over 2,000 requests, a leak of 12 KiB each would exceed it."""
@@ -20,6 +20,7 @@ _GAUGES = [
     "hybridserve:num_requests_in_flight",
     "vllm:kv_cache_usage_perc",
     "hybridserve:pool_used",
+    "hybridserve:upload_bytes",
 ]
 _READINGS = 40
 
@@ -64,7 +65,10 @@ async def run_trial(
         Check("Requests", ended == requests, f"{pace}, after {warm_up:,} to warm up"),
         Check("Statuses", max(metrics.statuses) < 500, statuses),
         all_passed("Answers", GOOD, "equal the cold ones"),
-        all_passed("Malformed", MALFORMED, "got a 4xx in OpenAI's shape"),
+        all_passed("Chains", CHAINED, "equal the cold ones at every turn"),
+        await _stored(clients, metrics),
+        all_passed("Malformed", MALFORMED, "got a 4xx in their protocol's shape"),
+        all_passed("Fuzzed", FUZZED, "were served, or refused in that shape"),
         all_passed("Hang-ups", HUNG_UP, "met no error before they left"),
         _exercised(metrics.totals),
         *[_pressed(metrics)] * pressure,
@@ -121,6 +125,15 @@ def _exercised(totals: dict[str, float]) -> Check:
     )
     seen = f"{reused:,} of {prompt:,} prompt tokens reused, {accepted:,} of {drafted:,} drafts accepted"
     return Check("Engine", reused > 0 and accepted > 0, f"{seen}, {preemptions:,} preemptions")
+
+
+async def _stored(clients: Clients, metrics: ScrapedMetrics) -> Check:
+    """Checks that stored responses were continued, and that the store filled and let its oldest go."""
+    stored, continued = clients.tally.stored, clients.tally.continued
+    evicted = bool(stored) and not await clients.is_stored(stored[0])
+    size = metrics.totals["hybridserve:stored_response_bytes"]
+    seen = f"{continued:,} turns continued, {size / 2**20:.1f} MiB held, and the oldest "
+    return Check("Store", continued > 0 and evicted, seen + ("evicted" if evicted else "still there"))
 
 
 def _pressed(metrics: ScrapedMetrics) -> Check:

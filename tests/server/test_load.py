@@ -8,13 +8,16 @@ import random
 import re
 
 import aiohttp
+import pytest
 
 from hybridserve.server import app
 from hybridserve.server.errors import ApiError
 from hybridserve.server.limits import RequestQueue
 from scripts.load import clients, trial
-from scripts.load.cases import cold_answer, make_cases
+from scripts.load.cases import cold_answers, make_cases
+from scripts.load.fuzzing import SEEDS, fuzzed
 from scripts.load.malformed import malformed_requests
+from scripts.load.protocols import PROTOCOLS
 from tests.engines import close_all, engine, on_worker_of
 from tests.servers import MODEL, serving
 
@@ -22,9 +25,9 @@ pytestmark = on_worker_of("recall")
 
 
 @functools.cache
-def cold_answers():
-    llm = engine("recall", enable_prefix_caching=False)
-    answers = [(case, cold_answer(llm, case)) for case in make_cases(12, random.Random(0))]
+def cold_cases():
+    llm, rng = engine("recall", enable_prefix_caching=False), random.Random(0)
+    answers = cold_answers(llm, make_cases(17, rng), rng)
     close_all()
     return answers
 
@@ -36,43 +39,81 @@ def load(url, cold, requests, memory=lambda: 0):
     return [check.name for check in checks if not check.passed], crowd.tally.faults
 
 
+def sent_in_turn(url, jobs):
+    async def send_all():
+        async with aiohttp.ClientSession(url) as session:
+            return [await job(session) for job in jobs]
+
+    return asyncio.run(send_all())
+
+
 def test_answers_equal_cold_among_malformed_and_abandoned_requests():
-    cold = cold_answers()
-    with serving("recall+mtp1") as url:
+    cold = cold_cases()
+    with serving("recall+mtp1", max_stored_response_bytes=100_000) as url:
         assert load(url, cold, 10 * len(clients.MOMENTS)) == ([], [])
 
 
-def test_each_malformed_request_is_refused_in_openais_shape():
-    async def send_all(url):
-        async with aiohttp.ClientSession(url) as session:
-            for request in malformed_requests(MODEL).values():
-                await clients.be_refused(request, session)
-
+def test_every_protocol_gives_each_cold_answer_and_counts_its_prompt():
+    jobs = [
+        functools.partial(
+            clients.be_answered, protocol, protocol.body(case, stream=stream), cold, counts=True
+        )
+        for (case, cold), protocol, stream in itertools.product(cold_cases(), PROTOCOLS, (False, True))
+        if protocol.takes(case)
+    ]
     with serving("recall+mtp1") as url:
-        asyncio.run(send_all(url))
+        assert all(sent_in_turn(url, jobs))
+
+
+def test_each_malformed_request_is_refused_in_its_protocols_shape():
+    jobs = [functools.partial(clients.be_refused, request) for request in malformed_requests(MODEL).values()]
+    with serving("recall+mtp1") as url:
+        sent_in_turn(url, jobs)
+
+
+@pytest.mark.parametrize("each", [10, pytest.param(200, marks=pytest.mark.slow)])
+def test_each_seed_is_served_and_no_damage_to_it_gets_a_5xx(each):
+    def jobs(changes):
+        return [
+            functools.partial(clients.be_served_or_refused, route, fuzzed(route, seed, rng, changes))
+            for route, seed in SEEDS
+        ]
+
+    rng = random.Random(0)
+    with serving("recall+mtp1") as url:
+        assert sent_in_turn(url, jobs(0)) == [200] * len(SEEDS)
+        statuses = sent_in_turn(url, [job for count in range(each) for job in jobs(1 + count % 3)])
+    assert {200, 400} <= set(statuses)
 
 
 def test_a_wrong_answer_fails_the_run():
-    cold = copy.deepcopy(cold_answers()[:4])
-    chat, later_turn, _, tool_call = (answer.choices[0] for _, answer in cold)
+    cold = copy.deepcopy([*cold_cases()[:4], cold_cases()[-1]])
+    chat, _, sampled, tool_call, next_turn = (answer.choices[0] for _, answer in cold)
     chat.content += "!"
-    later_turn.logprobs[-1] += 0.01
+    sampled.finish_reason = "error"
     tool_call.calls[0][1] = "{}"
+    next_turn.reasoning += "!"
     with serving("recall+mtp1") as url:
         failed, faults = load(url, cold, 10)
-    assert failed == ["Answers"]
-    assert sorted(re.match(r"good, ([\w ]+)", fault)[1] for fault in faults) == sorted(
-        ["chat", "later turn", "tool call"] * 2
-    )
+    assert failed == ["Answers", "Chains", "Store"]
+    wrong = {re.match(r"\w+, ([\w ]+)", fault)[1] for fault in faults}
+    assert wrong == {"chat", "sampled chat", "tool call", "next turn"}
+
+
+def test_a_wrong_logprob_is_a_wrong_answer():
+    _, later_turn = cold_cases()[1]
+    wrong = copy.deepcopy(later_turn)
+    wrong.choices[0].logprobs[-1] += 0.01
+    assert not wrong.equals(later_turn, logprobs=True)
 
 
 def test_a_5xx_a_stuck_gauge_and_growing_memory_each_fail_the_run(monkeypatch):
-    cold, respond = cold_answers()[:1], app._error_response
+    cold, respond = [cold_cases()[0], cold_cases()[-1]], app._error_response
     monkeypatch.setattr(trial, "IDLE_SECONDS", 0)
     monkeypatch.setattr(app, "_error_response", lambda scope, _: respond(scope, ApiError(500, "It broke.")))
     monkeypatch.setattr(
         RequestQueue, "require_room", lambda queue, _: setattr(queue, "length", queue.length + 1)
     )
-    with serving("recall+mtp1") as url:
+    with serving("recall+mtp1", max_stored_response_bytes=30_000) as url:
         failed, _ = load(url, cold, 10, memory=itertools.count(0, 4 << 20).__next__)
-    assert failed == ["Statuses", "Malformed", "Gauges", "Memory"]
+    assert set(failed) - {"Fuzzed"} == {"Statuses", "Malformed", "Gauges", "Memory"}
