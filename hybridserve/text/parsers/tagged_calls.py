@@ -263,15 +263,14 @@ class _ArgumentsReader:
             if (yield from cursor.peek(tags.key[0])):
                 # After one quoted parameter, the next is quoted too unless it is the function's own.
                 return not self._has_key or self._is_declared((yield from self._read_key()))
-            if (yield from cursor.peek(tags.function[1])) or (
-                not enforced and (yield from cursor.peek(CALL_CLOSE))
-            ):
+            complete = all(name in self._given or name == self._name for name in self._required)
+            if (enforced or complete) and (yield from cursor.peek(tags.function[1])):
                 return True
         return not enforced and (yield from self._call_is_over())
 
     def _next_key_follows(self) -> Reading[bool]:
         """Whether another of the function's parameters starts here, laid out as the last one was."""
-        cursor, starts_line = self._cursor, self._starts_line
+        cursor = self._cursor
         if not (yield from cursor.peek(self._tags.key[0])):
             return False
         name = yield from self._read_key()
@@ -279,7 +278,7 @@ class _ArgumentsReader:
             return False
         if self._padded and not (yield from cursor.take("\n")):
             return False
-        return starts_line or not (yield from cursor.peek(self._tags.value[1]))
+        return not (self._padded and (yield from cursor.peek(self._tags.value[1])))
 
     def _call_is_over(self) -> Reading[bool]:
         """Whether only the call's closing tags, if even those, come before the next call or the end."""

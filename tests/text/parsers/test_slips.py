@@ -70,6 +70,14 @@ def test_closing_tags_within_a_line_of_a_value_are_text():
         assert read("qwen3_coder", calls("qwen3_coder", made))[2] == [made]
 
 
+@pytest.mark.parametrize("syntax", UNQUOTED)
+def test_the_tags_that_end_a_call_are_text_while_a_required_parameter_is_to_come(syntax):
+    ending = call(syntax, "save", text="@").partition("@")[2]
+    for text in f"End with{ending} and stop.", "<parameter=mode>":
+        made = "save", {"text": text, "path": "a"}
+        assert read(syntax, calls(syntax, made))[2] == [made]
+
+
 CLOSERS = r"</parameter>\n|</function>\n|</tool_call>|</arg_value>|</TOOLCALL>|<\|tool_call\w*_end\|>"
 
 
