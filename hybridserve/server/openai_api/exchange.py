@@ -144,11 +144,12 @@ class ChoiceRenderer(abc.ABC):
         finish = events[-1] if events and isinstance(events[-1], Finish) else None
         if self.finish or not (reply.token_ids or finish):
             return None
-        tokens = reply.token_ids[self._sent_tokens :]
+        has_tokens = len(reply.token_ids) > self._sent_tokens
         shows_tokens = self._params.logprobs is not None or self._body.return_token_ids
         delta = self._delta(events)
-        if self._started and not (delta or finish or (tokens and shows_tokens)):
+        if self._started and not (delta or finish or (has_tokens and shows_tokens)):
             return None
+        tokens = reply.token_ids[self._sent_tokens :]  # only now, as text can be held back for long
         fields = self._fields(delta, tokens, output, reply)
         fields |= {"index": self._index, "finish_reason": None, "stop_reason": None}
         if finish:

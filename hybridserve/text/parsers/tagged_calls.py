@@ -169,7 +169,7 @@ class _ArgumentsReader:
             if (yield from cursor.holding(self._read_typed(values, typed))):
                 typed.release()
                 return True
-            if typed.released:
+            if typed.released or (self._guessed and "string" not in values.types):
                 return False
             cursor.go_back(start)
         return (yield from self._read_string(sink))

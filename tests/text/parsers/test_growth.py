@@ -8,7 +8,7 @@ from scripts.bench_parsing import REPLIES, serve
 
 
 def work(reply, length, *, stream):
-    """Counts calls, and the characters that the cursor copies or that a tokenizer decodes."""
+    """Counts calls, and the characters and tokens that are copied or decoded."""
     count = 0
 
     def tally(frame, event, argument):
@@ -24,7 +24,11 @@ def work(reply, length, *, stream):
             if cursor._text is not copied[0]:
                 copied[0] = cursor._text
                 count += len(cursor._text)
-        elif event == "return" and name in ("since", "decode") and isinstance(argument, str):
+        elif (
+            event == "return"
+            and name in ("since", "decode", "__getitem__")
+            and isinstance(argument, str | list)
+        ):
             count += len(argument)
 
     text, copied, before = reply.text(length), [""], sys.getprofile()
@@ -40,7 +44,7 @@ def work(reply, length, *, stream):
 @pytest.mark.parametrize("name", REPLIES)
 def test_work_grows_no_faster_than_the_reply(name, stream):
     serve(REPLIES[name].syntax, REPLIES[name].text(100), stream=stream)  # fills the caches
-    short, long = (work(REPLIES[name], length, stream=stream) for length in (1000, 4000))
+    short, long = (work(REPLIES[name], length, stream=stream) for length in (1500, 6000))
     assert long < 4.5 * short
 
 
