@@ -121,7 +121,7 @@ def _key(shape: ReplyShape | None, formats: Any) -> bytes:
         text = json.dumps([formats, shape and shape.functions], ensure_ascii=False, default=as_dict)
     if len(text) > _MAX_CHARACTERS:
         raise ValueError(f"A reply's schemas and grammar may have {_MAX_CHARACTERS:,} characters in all.")
-    rest = repr(shape and dataclasses.replace(shape, functions={}, prefill=""))
+    rest = repr(shape and dataclasses.replace(shape, functions={}, prefill="", budgeted=False))
     return hashlib.sha256((text + rest).encode(errors="surrogatepass")).digest()
 
 

@@ -158,7 +158,7 @@ class ReplyParser:
         if ends:
             # Reasoning quotes examples, and drops drafts. A call there counts if it is closed or was cut off.
             _, reasoning_ended, after = cursor.since(start).partition(ends[0])
-            if not (offered and whole):
+            if not (offered and whole) or (reasoning_ended and self.shape.budgeted):
                 counts = offered and cursor.starved and not reasoning_ended
             else:
                 counts = syntax.opening not in after and (

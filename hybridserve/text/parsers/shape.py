@@ -22,6 +22,8 @@ class ReplyShape:
     before_call: str
     """More whitespace that the template puts before a call with no content before it."""
     starts_in_reasoning: bool
+    budgeted: bool
+    """Whether the engine may write the reasoning's closing marker, even in the middle of a call."""
     prefill: str
     """What the prompt already has of the reasoning, if the reply starts in it, or else of what follows it."""
     call_syntax: CallSyntax | None
@@ -62,6 +64,7 @@ class ReplyShape:
             after_reasoning=gap,
             before_call=call_gap.removeprefix(written),
             starts_in_reasoning=start.in_reasoning,
+            budgeted=params.thinking_token_budget is not None,
             prefill=start.prefill,
             call_syntax=syntax,
             functions=functions,

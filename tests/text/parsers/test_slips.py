@@ -1,5 +1,6 @@
 """Calls as models really write them: what has one meaning is read, and nothing gives wrong arguments."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -256,6 +257,12 @@ def test_a_draft_that_the_reasoning_drops_is_reasoning(syntax):
         for answer, made in (calls(syntax, OSLO), [OSLO]), (call(syntax, "now"), [("now", {})]), ("No.", []):
             content = "" if made else answer
             assert read(syntax, f"{thought}</think>\n\n{answer}", THINKING) == (thought, content, made)
+
+
+@each_syntax
+def test_the_end_of_the_reasoning_that_a_budget_forces_is_never_an_argument(syntax):
+    shape = dataclasses.replace(shape_of(syntax), budgeted=True)
+    assert result(shape, call(syntax, "note", text="Dear</think>Sam"))[2] == []
 
 
 @each_syntax
