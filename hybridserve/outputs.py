@@ -1,6 +1,7 @@
 """What the engine returns."""
 
 import dataclasses
+import json
 from typing import Any, Literal, get_args
 
 type FinishReason = Literal["stop", "length", "abort", "error"]
@@ -25,6 +26,14 @@ class ToolCall:
     name: str
     arguments: str
     """The text of a JSON object. If the reply finished with "length", it may be only the start of one."""
+
+    @property
+    def parsed_arguments(self) -> dict[str, Any] | None:
+        """The arguments as a dict, or None if the call is unfinished."""
+        try:
+            return json.loads(self.arguments)
+        except ValueError:
+            return None
 
 
 @dataclasses.dataclass(frozen=True)

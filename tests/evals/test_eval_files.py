@@ -88,3 +88,11 @@ def test_tool_calls_must_be_the_expected_ones_in_any_order():
         met(fields, "", *calls) for calls in ([one], [one, other, other], [("f", {"x": 1}), other])
     )
     assert met({"expected_tool_calls": []}, "") and not met({"expected_tool_calls": []}, "", one)
+
+
+def test_a_call_that_was_cut_off_is_a_wrong_answer():
+    expectation = Expectation.from_fields(
+        {"messages": [], "expected_tool_calls": [{"name": "f", "arguments": {}}]}
+    )
+    cut_off = [ToolCall("0", "f", "{")]
+    assert not expectation.met_by(CompletionOutput(0, "", [], None, None, "length", None, "", None, cut_off))

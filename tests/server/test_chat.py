@@ -58,6 +58,14 @@ def test_however_a_reply_ends_streaming_and_drafting_change_nothing():
         assert [comparable(joined_stream(url, CHAT, body)) for body in bodies] == plain
         assert url.metrics()["spec_decode_num_accepted_tokens_total"] > 0
 
+    choices = [reply["choices"][0] for reply in plain]
+    made = {
+        (call["function"]["arguments"], choice["finish_reason"])
+        for choice in choices
+        for call in choice["message"].get("tool_calls", ())
+    }
+    assert {('{"name": "wolf', "length"), ('{"name": "wolf"}', "tool_calls")} <= made
+
     thinking = [reply["usage"] for reply in plain[:4]]
     assert [usage["completion_tokens_details"]["reasoning_tokens"] for usage in thinking] == [1, 2, 3, 4]
     for usage in (reply["usage"] for reply in plain):

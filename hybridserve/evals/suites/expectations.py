@@ -46,7 +46,7 @@ class Expectation:
         said = unicodedata.normalize("NFC", reply.text if reply.content is None else reply.content).strip()
         if self.answers is not None and not any(self._matches(said, answer) for answer in self.answers):
             return False
-        made = [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
+        made: list[Any] = [(call.name, call.parsed_arguments) for call in reply.tool_calls]
         return self.calls is None or all(made.count(c) == self.calls.count(c) for c in made + self.calls)
 
     def _matches(self, said: str, answer: str) -> bool:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import json
 import random
 import re
 from collections.abc import Generator, Iterator
@@ -136,7 +135,7 @@ def _converse(name: str, script: Script) -> Generator[list[Message], CompletionO
 
 
 def _result(call: ToolCall, script: Script) -> Message:
-    name = str(json.loads(call.arguments).get("name")).strip().lower()
+    name = str((call.parsed_arguments or {}).get("name")).strip().lower()
     if call.name == "lookup" and name in script.directory:
         return recall_notes.lookup_result(name, script.directory[name]) | {"tool_call_id": call.id}
     return {"role": "tool", "content": "Not found.", "tool_call_id": call.id}
