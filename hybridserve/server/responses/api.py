@@ -152,14 +152,14 @@ class ResponsesExchange(ConversationExchange):
     def __init__(
         self, body: ResponsesBody, caller: Caller, conversation: Conversation, options: ServerOptions
     ) -> None:
-        history = History(conversation.load())
+        history = History(conversation.load(), body.tools)
         self.body = body = body.updated(history.settings)
-        if "text" in history.settings:  # it was not among the body's own fields
-            check_schema_size("text", body.text.format, options)
+        for name, value in ("tools", history.listed_tools), ("text", body.text.format):  # items may set them
+            check_schema_size(name, value, options)
         instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
         if not (messages := instructions + history.messages):
             raise ApiError(400, "input is required.", param="input")
-        toolset = Toolset(body.tools, history.tools)
+        toolset = Toolset(history.listed_tools, history.loaded_tools)
         tools = toolset.for_chat(body.tool_choice)
         variables = body.template_kwargs(caller.template_defaults)
         super().__init__(messages, tools.listed, body.sampling(tools.choice), variables, tools.callable)

@@ -5,6 +5,7 @@ A client sends its history again on every turn. So an item of any kind is served
 
 import base64
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from hybridserve.server.errors import ApiError
@@ -53,10 +54,12 @@ def reasoning_of(item: Json) -> str:
 class History:
     """The chat that a list of items stands for, and the settings that they change."""
 
-    def __init__(self, items: list[Json]) -> None:
+    def __init__(self, items: list[Json], tools: Sequence[Any] = ()) -> None:
         self.messages: list[Json] = []
-        self.tools: list[Any] = []
-        """The tools that its items add."""
+        self.listed_tools = list(tools)
+        """The request's tools, or else an item's first. A template needs some, to teach calls."""
+        self.loaded_tools: list[Any] = []
+        """The other tools that its items add."""
         self.settings: Json = {}
         """The `reasoning` and `text` that its items set."""
         self._turn: _Turn | None = None
@@ -83,6 +86,8 @@ class History:
                 self._say("user", _text_of(item.get("content"), "\n"))
             case "current_time_reminder":
                 self._say("developer", f"The time is {item.get('current_time')}.")
+            case "additional_tools" if not self.listed_tools:
+                self.listed_tools += _listed(item.get("tools"))
             case "additional_tools":
                 self._say("developer", self._load_tools(item))
             case "tool_search_output":
@@ -104,7 +109,7 @@ class History:
 
     def _load_tools(self, item: Json) -> str:
         """Returns the tools' definitions as text. In the template's list they would change the prefix."""
-        self.tools += (tools := _listed(item.get("tools")))
+        self.loaded_tools += (tools := _listed(item.get("tools")))
         return f"These tools can be called from now on: {as_json(definitions_of(tools))}"
 
     def _add_reply_text(self, content: Any) -> None:

@@ -74,7 +74,7 @@ class OutputWriter:
         match event:
             case CallStart(_, call_id, name):
                 tool = self._tools.called(name)
-                yield from self._start((_CustomCall if tool.custom else _FunctionCall)(call_id, tool))
+                yield from self._start(_CALLS[tool.kind](call_id, tool))
             case CallEnd():
                 yield from self._close("completed")
             case Finish(reason):
@@ -262,6 +262,26 @@ class _CustomCall(_Call):
         if len(self._unread) > _MAX_OPENING_LENGTH:  # the input has ended, or is not the first parameter
             self._decoding = False
         return decoded
+
+
+class _ToolSearchCall(_Call):
+    """A search that the client runs among its deferred tools. It has no events of its own."""
+
+    type, id_prefix = "tool_search_call", "tsc"
+
+    def extend(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
+        self._pieces.append(text)
+        return iter(())
+
+    def closing(self) -> Iterator[Json]:
+        return iter(())
+
+    def _fields(self, with_logprobs: bool) -> Json:
+        arguments = json.loads(self.text) if self.status == "completed" else self.text
+        return {"call_id": self._call_id, "execution": "client", "arguments": arguments}
+
+
+_CALLS = {"function": _FunctionCall, "custom": _CustomCall, "tool_search": _ToolSearchCall}
 
 
 def _brief(entry: Json) -> Json:

@@ -15,12 +15,12 @@ _RUNNABLE = "function", "custom", "namespace"
 
 
 class Tool(NamedTuple):
-    """A function or a custom tool, as the client knows it."""
+    """A tool that the client runs, as the client knows it."""
 
     name: str
     namespace: str | None = None
-    custom: bool = False
-    """Whether it takes free text, which the model writes as the one parameter `input`."""
+    kind: str = "function"
+    """Or "tool_search", or "custom", whose free text the model writes as the one parameter `input`."""
 
 
 def function_name(name: str, namespace: Any) -> str:
@@ -109,15 +109,18 @@ def _chat_form(functions: dict[str, tuple[Tool, Json]]) -> list[Json]:
 
 
 def _reference(tool: Json) -> tuple[str, bool]:
-    return function_name(str(tool.get("name")), tool.get("namespace")), tool["type"] == "namespace"
+    return function_name(str(tool.get("name", tool["type"])), tool.get("namespace")), tool[
+        "type"
+    ] == "namespace"
 
 
 def _is_runnable(tool: Any) -> bool:
     if not isinstance(tool, dict) or not isinstance(kind := tool.get("type"), str):
         raise ApiError(400, "Each tool must be an object with a type.", param="tools")
-    if kind not in _RUNNABLE:
-        _warn_of(kind[:80])
-    return kind in _RUNNABLE
+    if kind in _RUNNABLE or (kind == "tool_search" and tool.get("execution") == "client"):
+        return True
+    _warn_of(kind[:80])
+    return False
 
 
 @functools.lru_cache(maxsize=256)
@@ -142,7 +145,8 @@ def _flattened(tools: list[Json]) -> Iterator[tuple[Tool, Json]]:
 
 
 def _function(tool: Json, namespace: str | None, introduction: str) -> tuple[Tool, Json]:
-    name, custom = _name_of(tool), tool["type"] == "custom"
+    kind = tool["type"]
+    name = kind if kind == "tool_search" else _name_of(tool)
     paragraphs = [introduction, _description_of(tool)]
     match tool:
         case {"type": "custom", "format": {"syntax": str(syntax), "definition": str(definition)}}:
@@ -150,12 +154,10 @@ def _function(tool: Json, namespace: str | None, introduction: str) -> tuple[Too
     fields = {
         "name": function_name(name, namespace),
         "description": "\n\n".join(filter(None, paragraphs)) or None,
-        "parameters": _CUSTOM_PARAMETERS if custom else tool.get("parameters"),
+        "parameters": _CUSTOM_PARAMETERS if kind == "custom" else tool.get("parameters"),
         "strict": tool.get("strict") or None,
     }
-    return Tool(name, namespace, custom), {
-        field: value for field, value in fields.items() if value is not None
-    }
+    return Tool(name, namespace, kind), {field: value for field, value in fields.items() if value is not None}
 
 
 def _name_of(tool: Json) -> str:
@@ -167,5 +169,5 @@ def _name_of(tool: Json) -> str:
 
 def _description_of(tool: Json) -> str:
     if not isinstance(description := tool.get("description") or "", str):
-        raise ApiError(400, f"The description of tool {tool['name']!r} must be a string.", param="tools")
+        raise ApiError(400, "A tool's description must be a string.", param="tools")
     return description

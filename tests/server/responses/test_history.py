@@ -106,12 +106,10 @@ def test_tools_are_flattened_into_functions():
         {"type": "mcp", "server_label": "far"},
         {"type": "custom", "name": "patch", "format": grammar},
     ]
-    loaded = History(
-        [{"type": "additional_tools", "tools": [{"type": "function", "name": "c"}, declared[0]]}]
-    )
-    tools, callable_tools, choice = Toolset(declared, loaded.tools).for_chat(
-        {"type": "function", "name": "zoo.b"}
-    )
+    additions = declared, [{"type": "function", "name": "c"}, declared[0]]
+    loaded = History([{"type": "additional_tools", "tools": tools} for tools in additions])
+    toolset = Toolset(loaded.listed_tools, loaded.loaded_tools)
+    tools, callable_tools, choice = toolset.for_chat({"type": "function", "name": "zoo.b"})
     first, second, patch = (tool["function"] for tool in tools)
     assert (first, second) == ({"name": "zoo__a", "description": "Zoo.\n\nA."}, {"name": "zoo__b"})
     assert "start: /x+/" in patch["description"] and '"input"' in json.dumps(patch["parameters"])

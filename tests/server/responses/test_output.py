@@ -60,3 +60,12 @@ def test_a_custom_tools_input_streams_however_its_arguments_are_cut():
 def test_a_custom_tool_gets_what_the_model_wrote_under_any_name():
     for arguments, text in ('{"diff": "x"}', "x"), ('{"n": 1, "input": "x"}', "x"), ('{"n": 1}', '{"n": 1}'):
         assert written(*call("patch", *arguments), CallEnd(0), STOP)[0][0][2] == text
+
+
+def test_a_search_for_tools_is_the_clients_to_run():
+    tools = Toolset([{"type": "tool_search", "execution": "client"}, {"type": "tool_search"}], [])
+    writer = OutputWriter("resp_1", tools, packs_reasoning=False)
+    added, done = writer.write([*call("tool_search", '{"query"', ': "q"}'), CallEnd(0), STOP])
+    for event in added, done:
+        assert_typed(event | {"sequence_number": 0})
+    assert (done["item"]["type"], done["item"]["arguments"]) == ("tool_search_call", {"query": "q"})
