@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
@@ -16,6 +16,7 @@ from hybridserve.engine.request import Request
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, SamplingParams
 from hybridserve.server.errors import ApiError, PromptTooLong
 from hybridserve.server.limits import MAX_FIELDS, check_schema_size
+from hybridserve.server.openai_api.bodies import ChatBody, Effort
 from hybridserve.server.openai_api.exchange import OpenAIExchange
 from hybridserve.server.options import ServerOptions
 from hybridserve.server.protocol import Body, Caller, ConversationExchange, Json, Outputs, named_event
@@ -34,21 +35,23 @@ _NEAREST = {
     "max_completion_tokens": "max_output_tokens",
     "response_format": "text.format",
     "reasoning_effort": "reasoning.effort",
+    "enable_thinking": "reasoning.effort",
+    "thinking": "reasoning.effort",
     "logprobs": "top_logprobs",
     "conversation": "previous_response_id",
     "prompt": "instructions",
     "background": "stream",
 }
 _REFUSED: dict[str, Any] = {
+    **{name: field.default for name, field in ChatBody.model_fields.items()},
     **dict.fromkeys((*_NEAREST, "moderation", "prompt_logprobs", "logprob_token_ids")),
     "background": False,
     "logprobs": False,
     "truncation": "disabled",
     "context_management": [],
-    "n": 1,
     "prompt_logprobs_start": 0,
 }
-"""The fields that cannot be honoured, each with the value that asks for nothing."""
+"""The fields that cannot be honoured, each with the value that asks for nothing. A body's own come first."""
 _HINTS = frozenset(
     (
         *("client_metadata", "stream_options", "prompt_cache_options", "storage_routing", "access_programs"),
@@ -61,7 +64,7 @@ _ECHOED = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls"
 class Reasoning(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True)
 
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class Text(pydantic.BaseModel):
@@ -109,13 +112,15 @@ class ResponsesBody(Body):
 
     @classmethod
     def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
-        if name in _REFUSED and value not in (None, _REFUSED[name]):
+        if name in _HINTS:
+            return
+        if name not in _REFUSED:
+            super()._refuse_or_ignore(name, value, known)
+        elif value not in (None, _REFUSED[name]):
             setting = f"{name}: {value}" if name == "truncation" else name
             hint = f"; the nearest is {_NEAREST[name]}" if name in _NEAREST else ""
             message = f"{setting} is not supported on {cls.route}{hint}."
             raise ApiError(400, message, param=name, code="unsupported_parameter")
-        if name not in _REFUSED and name not in _HINTS:
-            super()._refuse_or_ignore(name, value, known)
 
     def updated(self, settings: Json) -> "ResponsesBody":
         """Returns the body with the fields that the conversation's items set."""

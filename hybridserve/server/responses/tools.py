@@ -147,6 +147,8 @@ def _flattened(tools: list[Json]) -> Iterator[tuple[Tool, Json]]:
 def _function(tool: Json, namespace: str | None, introduction: str) -> tuple[Tool, Json]:
     kind = tool["type"]
     name = kind if kind == "tool_search" else _name_of(tool)
+    if not isinstance(tool.get("strict"), bool | None):
+        raise ApiError(400, f"The strict of tool {name!r} must be true or false.", param="tools")
     paragraphs = [introduction, _description_of(tool)]
     match tool:
         case {"type": "custom", "format": {"syntax": str(syntax), "definition": str(definition)}}:
