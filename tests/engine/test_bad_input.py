@@ -14,7 +14,7 @@ pytestmark = on_worker_of("recall")
     [
         ("", greedy(1), "prompt is empty"),
         (ids([]), greedy(1), "prompt is empty"),
-        (ids([5] * 1024), greedy(1), "context of 1,024"),
+        (ids([5] * 304), greedy(1), "context of 304, which is all that the cache.s pool holds"),
         (ids([5] * 100), greedy(400), "pool holds 304"),
         (ids([5, 640]), greedy(1), "token id 640 in the prompt"),
         (ids([-1]), greedy(1), "token id -1 in the prompt"),

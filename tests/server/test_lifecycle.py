@@ -106,7 +106,7 @@ def test_a_lower_priority_value_starts_first_and_needs_the_policy():
 def test_large_prompts_being_tokenised_hold_up_nobody_else(monkeypatch):
     release = threading.Event()
     with serving("recall") as url:
-        monkeypatch.setattr(url.llm._input_processor, "_prompt_tokens", lambda text: release.wait() and [5])
+        monkeypatch.setattr(url.llm._input_processor, "_prompt_tokens", lambda *_: release.wait() and [5])
         large = [sent(url, COMPLETIONS, {"prompt": "a" * 300_000, "max_tokens": 1}) for _ in range(6)]
         try:
             url.wait_for(num_requests_in_flight=len(large))
