@@ -1,6 +1,7 @@
-"""Downloads the images that a chat gives by URL, only from hosts in --allowed-media-domains."""
+"""A chat's images: chooses those to show, and downloads URLs from the hosts in --allowed-media-domains."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ from yarl import URL
 
 from hybridserve.server.errors import ApiError
 from hybridserve.server.options import ServerOptions
-from hybridserve.text.content import source_of
+from hybridserve.server.protocol import Json
+from hybridserve.text.content import image_parts, left_out, source_of
 from hybridserve.text.images.decoding import is_data_url
+from hybridserve.text.input_processor import InputProcessor
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = 301, 302, 303, 307, 308
@@ -18,7 +21,36 @@ _MAX_CONNECTIONS = 4
 _HEADERS = {"Accept-Encoding": "identity", "User-Agent": "hybridserve"}
 
 
-async def fetch_into(parts: Sequence[dict[str, Any]], options: ServerOptions) -> None:
+def images_to_show(messages: Sequence[Any], processor: InputProcessor, options: ServerOptions) -> list[Json]:
+    """Returns the parts of a chat that hold an image.
+
+    A user's image that cannot be taken is an error. Any other is replaced by words, in place.
+    """
+    found, most = list(image_parts(messages)), options.max_images
+    if (from_user := sum(role == "user" for role, _ in found)) > most:
+        limit = f"the limit is {most:,} (--max-images)"
+        raise ApiError(400, f"The chat has {from_user:,} images, and {limit}.", param="messages")
+    if from_user:
+        processor.require_images()
+    sees = not isinstance(processor.images, str)
+    others = [part for role, part in found if role != "user"]
+    usable = [part for part in others if sees and _is_within_reach(part, options)]
+    kept = set(map(id, _newest(usable, most - from_user, max(most // 2, 1))))
+    for part in others:
+        if id(part) not in kept:
+            part.clear()
+            part.update(type="text", text=left_out("An image"))
+    return [part for _, part in found if part["type"] != "text"]
+
+
+def _newest(images: list[Json], room: int, batch: int) -> list[Json]:
+    """Returns the last images that fit. Old ones go a batch at a time, since each loss is a cache miss."""
+    batch = min(batch, max(room, 1))
+    batches = math.ceil(max(len(images) - room, 0) / batch)
+    return images[batches * batch :]
+
+
+async def fetch_into(parts: Sequence[Json], options: ServerOptions) -> None:
     """Replaces each remote URL in these message parts by the downloaded file."""
     remote = [
         (part, url) for part in parts if isinstance(url := source_of(part), str) and not is_data_url(url)
@@ -28,7 +60,7 @@ async def fetch_into(parts: Sequence[dict[str, Any]], options: ServerOptions) ->
             part.update(type="image", image=file)
 
 
-def is_within_reach(part: dict[str, Any], options: ServerOptions) -> bool:
+def _is_within_reach(part: Json, options: ServerOptions) -> bool:
     """Whether the part holds its image, or gives a URL that may be fetched."""
     if isinstance(url := source_of(part), str) and not is_data_url(url):
         try:

@@ -17,7 +17,7 @@ from hybridserve.cache.coordinator import Usage
 from hybridserve.engine.core import Engine
 from hybridserve.engine.stats import LENGTHS, Histogram, RankStats
 from hybridserve.server.limits import RequestQueue
-from hybridserve.server.responses.store import ResponseStore
+from hybridserve.server.responses_api.store import ResponseStore
 from hybridserve.server.uploads import Uploads
 from hybridserve.tiers.tiers import Tiers
 

@@ -1,6 +1,6 @@
 """What a protocol defines: a `Body` for the fields of a request, and an `Exchange` that answers it.
 
-To add a protocol, write a module with one of each, and list its exchange in `app.EXCHANGES`.
+To add a protocol, write a module with one of each, and list its exchange in `generation.EXCHANGES`.
 """
 
 import abc
@@ -155,6 +155,7 @@ class ConversationExchange(Exchange):
     """A call for one reply to one chat. Its protocol translates the body, and renders the reply's events."""
 
     num_prompts = 1
+    priority: int
     output: RequestOutput
     """The newest output that `events` has read."""
 
@@ -173,11 +174,11 @@ class ConversationExchange(Exchange):
 
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         given = self.messages, params[0], self.tools, self.template_kwargs, self.cache_salt
-        self.request = processor.from_chat(
+        request = processor.from_chat(
             uuid.uuid4().hex, *given, clamp=True, callable_tools=self.callable_tools
         )
-        self._reader = processor.reader(self.request)
-        return [self.request]
+        self._reader, self.longest = processor.reader(request), processor.limits.longest
+        return [prioritised(processor, request, self.priority)]
 
     def count_tokens(self, processor: InputProcessor) -> int:
         """Counts the prompt's tokens, on a worker thread."""
@@ -187,6 +188,21 @@ class ConversationExchange(Exchange):
         """Returns the reply's events since the last call."""
         self.output = outputs[0]
         return self._reader.events(self.output.outputs[0])
+
+    @property
+    def filled_context(self) -> bool:
+        """Whether the reply ran out of context before it reached its `max_tokens`."""
+        written = len(self.output.outputs[0].token_ids)
+        return (
+            len(self.output.prompt_token_ids) + written >= self.longest and written != self.params.max_tokens
+        )
+
+
+def prioritised(processor: InputProcessor, request: Request, priority: int) -> Request:
+    try:
+        return processor.with_priority(request, priority)
+    except ValueError as error:
+        raise ApiError(400, str(error), param="priority") from None
 
 
 def named_event(data: Json) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
@@ -11,16 +10,15 @@ from hybridserve.async_llm import AsyncLLM, OutputStream, engine_of
 from hybridserve.engine.request import Request
 from hybridserve.errors import engine_stopped
 from hybridserve.server.errors import ApiError, refusal
-from hybridserve.server.fetching import fetch_into, is_within_reach
+from hybridserve.server.fetching import fetch_into, images_to_show
 from hybridserve.server.lanes import Kind, Lanes
 from hybridserve.server.limits import RequestQueue, read_json
 from hybridserve.server.metrics import Metrics
 from hybridserve.server.middleware import Keys
 from hybridserve.server.options import ServerOptions
 from hybridserve.server.protocol import Body, Exchange, Json, Outputs
-from hybridserve.server.responses.store import ResponseStore
+from hybridserve.server.responses_api.store import ResponseStore
 from hybridserve.server.uploads import Upload, Uploads
-from hybridserve.text.content import image_parts, left_out
 from hybridserve.utils.console import log
 
 type RunningRequests = contextlib.AbstractAsyncContextManager[AsyncIterator[Outputs]]
@@ -86,25 +84,8 @@ class Service:
             return await self._run_in_lane(work, "text", upload.size)
 
     def images_in(self, messages: Sequence[Any]) -> list[Json]:
-        """Returns the parts of a chat that hold an image. Call it in `read`, so before any is fetched.
-
-        A user's image that cannot be taken is an error. Any other is replaced by words, in place.
-        """
-        found, most = list(image_parts(messages)), self.options.max_images
-        if (from_user := sum(role == "user" for role, _ in found)) > most:
-            limit = f"the limit is {most:,} (--max-images)"
-            raise ApiError(400, f"The chat has {from_user:,} images, and {limit}.", param="messages")
-        if from_user:
-            self.input_processor.require_images()
-        sees = not isinstance(self.input_processor.images, str)
-        others = [part for role, part in found if role != "user"]
-        usable = [part for part in others if sees and is_within_reach(part, self.options)]
-        kept = set(map(id, _newest(usable, most - from_user, max(most // 2, 1))))
-        for part in others:
-            if id(part) not in kept:
-                part.clear()
-                part.update(type="text", text=left_out("An image"))
-        return [part for _, part in found if part["type"] != "text"]
+        """Call it in `read`, so before any image is fetched."""
+        return images_to_show(messages, self.input_processor, self.options)
 
     async def prepare[Result](
         self,
@@ -184,13 +165,6 @@ class Service:
             raise ApiError(400, "A number in the request is too large.") from None
         except RecursionError:  # JSON within a string, such as a call's arguments
             raise ApiError(400, "A value in the request nests too deeply.") from None
-
-
-def _newest(images: list[Json], room: int, batch: int) -> list[Json]:
-    """Returns the last images that fit. Old ones go a batch at a time, since each loss is a cache miss."""
-    batch = min(batch, max(room, 1))
-    batches = math.ceil(max(len(images) - room, 0) / batch)
-    return images[batches * batch :]
 
 
 @functools.cache

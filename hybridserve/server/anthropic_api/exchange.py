@@ -39,7 +39,8 @@ class MessagesExchange(ConversationExchange):
             variables |= {"continue_final_message": True, "add_generation_prompt": False}
         offered = toolbox.offered(body.tool_choice)
         super().__init__(chat, toolbox.listed, body.sampling(), variables, callable_tools=offered)
-        self.body, self.streams, self.cache_salt = body, body.stream, body.cache_salt
+        self.body, self.streams = body, body.stream
+        self.cache_salt, self.priority = body.cache_salt, body.priority
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
         self._head["model"] = caller.model
         self._content = Content(_display(body.thinking))
@@ -50,8 +51,8 @@ class MessagesExchange(ConversationExchange):
         if processor.reply_format.reasoning is None:  # a model that never reasons is within any budget
             params = [dataclasses.replace(params[0], thinking_token_budget=None)]
         (request,) = super().requests(processor, params)
-        self._prompt_tokens, self._longest = len(request.tokens), processor.limits.longest
-        return [processor.with_priority(request, self.body.priority)]
+        self._prompt_tokens = len(request.tokens)
+        return [request]
 
     def whole(self, outputs: Outputs) -> Json:
         self._render(outputs)
@@ -108,9 +109,7 @@ class MessagesExchange(ConversationExchange):
         if reason == "error":
             name = "schema_enforcement_failed"
         elif reason == "length":
-            is_full = self._prompt_tokens + self._output_tokens >= self._longest
-            wanted_more = self._output_tokens < (self.body.max_tokens or 0)
-            name = "model_context_window_exceeded" if is_full and wanted_more else "max_tokens"
+            name = "model_context_window_exceeded" if self.filled_context else "max_tokens"
         elif self._content.has_calls:
             name = "tool_use"
         elif isinstance(self._finish.stop_reason, str):

@@ -93,11 +93,7 @@ class GenerationBody(Body):
             if values["logprobs"] is None:
                 raise ValueError("logprob_token_ids needs logprobs to be set too.")
             values["logprobs"] = 0
-        try:
-            biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
-        except ValueError:
-            raise ValueError("The keys of logit_bias must be token ids.") from None
-        return SamplingParams(**values, logit_bias=biases or None)
+        return SamplingParams(**values, logit_bias=biases_by_id(self.logit_bias or {}))
 
 
 class TemplatedBody(Body):
@@ -185,3 +181,11 @@ class CompletionBody(GenerationBody):
     prompt: Any
     max_tokens: int | None = 16
     logprobs: int | None = None
+
+
+def biases_by_id(logit_bias: dict[str, float]) -> dict[int, float] | None:
+    """JSON's keys are strings, and `SamplingParams` takes integers."""
+    try:
+        return {int(token): bias for token, bias in logit_bias.items()} or None
+    except ValueError:
+        raise ValueError("The keys of logit_bias must be token ids.") from None

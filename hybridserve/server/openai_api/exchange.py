@@ -15,7 +15,7 @@ from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.server.openai_api.bodies import GenerationBody
-from hybridserve.server.protocol import Exchange, Json, Outputs, finite, to_json
+from hybridserve.server.protocol import Exchange, Json, Outputs, finite, prioritised, to_json
 from hybridserve.text.detokenizer import TokenPieces
 from hybridserve.text.events import Finish, ReplyEvent
 from hybridserve.text.grammars.builder import may_constrain
@@ -50,10 +50,7 @@ class OpenAIExchange(Exchange):
 
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         requests = [self._request(processor, prompt, each) for prompt, each in enumerate(params)]
-        try:
-            requests = [processor.with_priority(request, self.body.priority) for request in requests]
-        except ValueError as error:
-            raise ApiError(400, str(error), param="priority") from None
+        requests = [prioritised(processor, request, self.body.priority) for request in requests]
         self._readers = list(map(processor.reader, requests))
         self._renderers = [
             self.renderer_type(index, self.body, self.params, processor.pieces)

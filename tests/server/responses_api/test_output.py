@@ -2,10 +2,10 @@
 
 import json
 
-from hybridserve.server.responses.output import OutputWriter
-from hybridserve.server.responses.tools import Toolset
+from hybridserve.server.responses_api.output import OutputWriter
+from hybridserve.server.responses_api.tools import Toolset
 from hybridserve.text.events import CallArguments, CallEnd, CallStart, Finish, ReasoningDelta, TextDelta
-from tests.server.responses.talk import assert_add_up, assert_typed, text_of
+from tests.server.responses_api.talk import assert_add_up, assert_typed, text_of
 
 TOOLS = Toolset([{"type": "custom", "name": "patch"}, {"type": "function", "name": "save"}], [])
 STOP, LENGTH = Finish("stop", None, 0), Finish("length", None, 0)

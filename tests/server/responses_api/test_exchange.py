@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.engines import on_worker_of
-from tests.server.responses.talk import (
+from tests.server.responses_api.talk import (
     ASK,
     LOOK_UP,
     LOOKUP,

@@ -10,7 +10,7 @@ from typing import Any
 
 from hybridserve.server.errors import ApiError
 from hybridserve.server.protocol import Json
-from hybridserve.server.responses.tools import definitions_of, function_name
+from hybridserve.server.responses_api.tools import definitions_of, function_name
 from hybridserve.text.content import as_json
 from hybridserve.utils.cancellation import checkpoint
 from hybridserve.utils.console import log

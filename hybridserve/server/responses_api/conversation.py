@@ -5,8 +5,8 @@ from typing import Any
 
 from hybridserve.server.errors import ApiError
 from hybridserve.server.protocol import Json, to_json
-from hybridserve.server.responses.history import kind_of, reasoning_of
-from hybridserve.server.responses.store import ResponseStore, not_stored
+from hybridserve.server.responses_api.history import kind_of, reasoning_of
+from hybridserve.server.responses_api.store import ResponseStore, not_stored
 
 MAX_ITEMS = 32768
 """Limited because storing a response visits each item, on the event loop."""

@@ -14,7 +14,16 @@ from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.server import streaming
 from scripts.fixtures.corpus import LOOKUP_TOOL, question
 from tests.engines import on_worker_of
-from tests.server.responses.talk import ASK, LOOK_UP, LOOKUP, RESPONSES, respond, result_of, stream, text_of
+from tests.server.responses_api.talk import (
+    ASK,
+    LOOK_UP,
+    LOOKUP,
+    RESPONSES,
+    respond,
+    result_of,
+    stream,
+    text_of,
+)
 from tests.server.talk import NOTES, assert_error
 from tests.servers import MODEL, serving
 

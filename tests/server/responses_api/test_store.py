@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from hybridserve.server.errors import ApiError
-from hybridserve.server.responses.store import ResponseStore, item_id, new_response_id
+from hybridserve.server.responses_api.store import ResponseStore, item_id, new_response_id
 
 
 def add(store, key, given, reply=b"reply"):

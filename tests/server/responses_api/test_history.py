@@ -7,8 +7,8 @@ from openai.types.responses import ResponseInputItemParam
 from transformers import AutoTokenizer
 
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
-from hybridserve.server.responses.history import History
-from hybridserve.server.responses.tools import Toolset
+from hybridserve.server.responses_api.history import History
+from hybridserve.server.responses_api.tools import Toolset
 from hybridserve.text.chat import Chat
 
 USER = {"role": "user", "content": "U"}

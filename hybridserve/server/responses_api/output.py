@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from hybridserve.server.protocol import Json
-from hybridserve.server.responses.history import packed
-from hybridserve.server.responses.store import item_id
-from hybridserve.server.responses.tools import Tool, Toolset
+from hybridserve.server.responses_api.history import packed
+from hybridserve.server.responses_api.store import item_id
+from hybridserve.server.responses_api.tools import Tool, Toolset
 from hybridserve.text.events import (
     CallArguments,
     CallEnd,

@@ -1,152 +1,32 @@
-"""OpenAI's `/v1/responses`: its fields, and the response that wraps a reply's items.
+"""Answers `/v1/responses`: the response that wraps a reply's items, its usage, and how it ends.
 
 A whole response is the last event of the stream that it would have been, so the two cannot differ.
 """
 
 import collections
-import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
-import pydantic
-
 from hybridserve.engine.request import Request
-from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, SamplingParams
+from hybridserve.sampling_params import SamplingParams
 from hybridserve.server.errors import ApiError, PromptTooLong
-from hybridserve.server.limits import MAX_FIELDS, check_schema_size
-from hybridserve.server.openai_api.bodies import ChatBody, Effort
+from hybridserve.server.limits import check_schema_size
 from hybridserve.server.openai_api.exchange import OpenAIExchange
 from hybridserve.server.options import ServerOptions
-from hybridserve.server.protocol import Body, Caller, ConversationExchange, Json, Outputs, named_event
-from hybridserve.server.responses.conversation import Conversation
-from hybridserve.server.responses.history import History
-from hybridserve.server.responses.logprobs import TextLogprobs
-from hybridserve.server.responses.output import OutputWriter
-from hybridserve.server.responses.store import new_response_id
-from hybridserve.server.responses.tools import Toolset
+from hybridserve.server.protocol import Caller, ConversationExchange, Json, Outputs, named_event
+from hybridserve.server.responses_api.conversation import Conversation
+from hybridserve.server.responses_api.fields import ResponsesBody
+from hybridserve.server.responses_api.history import History
+from hybridserve.server.responses_api.logprobs import TextLogprobs
+from hybridserve.server.responses_api.output import OutputWriter
+from hybridserve.server.responses_api.store import new_response_id
+from hybridserve.server.responses_api.tools import Toolset
 from hybridserve.text.events import TextDelta
 from hybridserve.text.input_processor import InputProcessor
 
-_NEAREST = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "max_completion_tokens": "max_output_tokens",
-    "response_format": "text.format",
-    "reasoning_effort": "reasoning.effort",
-    "enable_thinking": "reasoning.effort",
-    "thinking": "reasoning.effort",
-    "logprobs": "top_logprobs",
-    "conversation": "previous_response_id",
-    "prompt": "instructions",
-    "background": "stream",
-}
-_REFUSED: dict[str, Any] = {
-    **{name: field.default for name, field in ChatBody.model_fields.items()},
-    **dict.fromkeys((*_NEAREST, "moderation", "prompt_logprobs", "logprob_token_ids")),
-    "background": False,
-    "logprobs": False,
-    "truncation": "disabled",
-    "context_management": [],
-    "prompt_logprobs_start": 0,
-}
-"""The fields that cannot be honoured, each with the value that asks for nothing. A body's own come first."""
-_HINTS = frozenset(
-    (
-        *("client_metadata", "stream_options", "prompt_cache_options", "storage_routing", "access_programs"),
-        *("background_options", "image", "max_tool_calls"),  # the last counts only built-in tools
-    )
-)
 _ECHOED = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"
-
-
-class Reasoning(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True)
-
-    effort: Effort | None = None
-
-
-class Text(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True)
-
-    format: dict[str, Any] | None = None
-
-    def response_format(self) -> Json | None:
-        """Returns the format as a chat would give it."""
-        match self.format:
-            case None | {"type": "text"}:
-                return None
-            case {"type": "json_object"}:
-                return {"type": "json_object"}
-            case {"type": "json_schema", "schema": dict(schema)}:
-                return {"type": "json_schema", "json_schema": {"schema": schema}}
-        message = (
-            'text.format must have the type text or json_object, or json_schema and a "schema" beside it.'
-        )
-        raise ApiError(400, message, param="text.format")
-
-
-class ResponsesBody(Body):
-    route = "/v1/responses"
-    passed_on = frozenset(field.name for field in dataclasses.fields(SamplingParams)).difference(_REFUSED)
-
-    input: Any = pydantic.Field(default=[])
-    instructions: str | None = None
-    previous_response_id: str | None = None
-    store: bool = True
-    stream: bool = False
-    tools: list[Any] = pydantic.Field(default=[])
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
-    text: Text = Text()
-    max_output_tokens: int | None = pydantic.Field(None, ge=1)
-    include: list[str] = pydantic.Field(default=[], fail_fast=True)
-    top_logprobs: int = pydantic.Field(0, ge=0, le=MAX_LOGPROBS)
-    metadata: dict[str, str] = pydantic.Field(default={}, max_length=MAX_FIELDS, fail_fast=True)
-    logit_bias: dict[str, float] = pydantic.Field(default={}, fail_fast=True)
-    chat_template_kwargs: dict[str, Any] = pydantic.Field(default={})
-    cache_salt: str | None = None
-    priority: int = 0
-
-    @classmethod
-    def _refuse_or_ignore(cls, name: str, value: Any, known: set[str]) -> None:
-        if name in _HINTS:
-            return
-        if name not in _REFUSED:
-            super()._refuse_or_ignore(name, value, known)
-        elif value not in (None, _REFUSED[name]):
-            setting = f"{name}: {value}" if name == "truncation" else name
-            hint = f"; the nearest is {_NEAREST[name]}" if name in _NEAREST else ""
-            message = f"{setting} is not supported on {cls.route}{hint}."
-            raise ApiError(400, message, param=name, code="unsupported_parameter")
-
-    def updated(self, settings: Json) -> "ResponsesBody":
-        """Returns the body with the fields that the conversation's items set."""
-        changes = self.parse(settings)
-        return self.model_copy(update={name: getattr(changes, name) for name in settings})
-
-    def sampling(self, tool_choice: Any) -> SamplingParams:
-        scores = self.top_logprobs or "message.output_text.logprobs" in self.include
-        try:
-            biases = {int(token): bias for token, bias in self.logit_bias.items()}
-        except ValueError:
-            raise ValueError("The keys of logit_bias must be token ids.") from None
-        return SamplingParams(
-            **{**FROM_CHECKPOINT, **(self.model_extra or {})},
-            max_tokens=self.max_output_tokens,
-            logprobs=self.top_logprobs if scores else None,
-            logit_bias=biases or None,
-            response_format=self.text.response_format(),
-            tool_choice=tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-        )
-
-    def template_kwargs(self, defaults: Json) -> Json:
-        effort = self.reasoning.effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return defaults | thinking | self.chat_template_kwargs
 
 
 class ResponsesExchange(ConversationExchange):
@@ -168,7 +48,7 @@ class ResponsesExchange(ConversationExchange):
         tools = toolset.for_chat(body.tool_choice)
         variables = body.template_kwargs(caller.template_defaults)
         super().__init__(messages, tools.listed, body.sampling(tools.choice), variables, tools.callable)
-        self.streams, self.cache_salt = body.stream, body.cache_salt
+        self.streams, self.cache_salt, self.priority = body.stream, body.cache_salt, body.priority
         self._conversation, self._head = conversation, self._settings(caller, toolset, conversation.stores)
         packs = "reasoning.encrypted_content" in body.include
         self._writer = OutputWriter(self._head["id"], toolset, packs_reasoning=packs)
@@ -177,11 +57,10 @@ class ResponsesExchange(ConversationExchange):
 
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         (request,) = super().requests(processor, params)
-        self._longest = processor.limits.longest
         self._head |= {"temperature": request.sampling.temperature, "top_p": request.sampling.top_p}
         if self.params.logprobs is not None:
             self._logprobs = TextLogprobs(processor.pieces, self.params.logprobs)
-        return [processor.with_priority(request, self.body.priority)]
+        return [request]
 
     def whole(self, outputs: Outputs) -> Json:
         collections.deque(self._write(outputs), maxlen=0)
@@ -224,9 +103,9 @@ class ResponsesExchange(ConversationExchange):
             return self._failed("server_error", str(finish.stop_reason)) | {"usage": usage}
         if finish.reason == "stop":
             response = self._response("completed", usage=usage, completed_at=int(time.time()))
-        elif self.streams and self._filled_context(usage):  # or Codex would ask again, to the same end
+        elif self.streams and self.filled_context:  # or Codex would ask again, to the same end
             message = (
-                f"This model's maximum context length is {self._longest} tokens, and the reply filled it."
+                f"This model's maximum context length is {self.longest} tokens, and the reply filled it."
             )
             return self._failed("context_length_exceeded", message) | {"usage": usage}
         else:
@@ -234,9 +113,6 @@ class ResponsesExchange(ConversationExchange):
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         self._conversation.save(response)
         return response | {"output": self._writer.output(with_logprobs=True)}
-
-    def _filled_context(self, usage: Json) -> bool:
-        return usage["total_tokens"] >= self._longest and usage["output_tokens"] != self.params.max_tokens
 
     def _failed(self, code: str, message: str) -> Json:
         self._writer.cut_off()
