@@ -1,6 +1,7 @@
 """The `hybridserve` command. Each subcommand imports the engine only when it runs."""
 
 import os
+import re
 import sys
 
 import typer
@@ -35,5 +36,6 @@ def main() -> None:
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError) as error:
-        print(f"hybridserve: error: {error}", file=sys.stderr)
+        message = re.sub(r"(?<=://)[^\s/]*@", "", str(error))  # a URL that it quotes may have a password
+        print(f"hybridserve: error: {message}", file=sys.stderr)
         sys.exit(2)

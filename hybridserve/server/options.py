@@ -14,6 +14,8 @@ type Domain = tuple[str, int | None]
 
 _DOMAIN = re.compile(r"(?:([a-z0-9_.-]+)|\[([0-9a-f:.]+)\])(?::([0-9]{1,5}))?")
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
+_DEFAULT_PORT = re.compile(r"\A(http://.*):80\Z|\A(https://.*):443\Z")
+_HTTP_NAME = re.compile(r"\*|[\w.-]+")
 _ROOT_PATH = re.compile(r"(/[^\s?#]*)?")
 _MAX_JSON_DEPTH = 190  # the parser has a limit of its own, a little beyond this
 
@@ -31,6 +33,7 @@ class ServerOptions:
         None,
         "One or more keys, which share no cached prefix. Every route but /health and /ping then needs "
         "one of them as its bearer token. Default: VLLM_API_KEY.",
+        secret=True,
     )
     public_metrics: bool = option(
         False, "Whether /metrics needs no API key, as in vLLM. It shows the sizes and timing of requests."
@@ -101,13 +104,21 @@ class ServerOptions:
             raise ValueError("uds must not be empty.")
         if not _ROOT_PATH.fullmatch(self.root_path):
             raise ValueError(f"root_path must be a path that starts with /, not {self.root_path!r}.")
+        self._check_cors()
+        self._check_tls()
+
+    def _check_cors(self) -> None:
+        """Refuses what no browser would ever send, and which would thus shut every page out."""
         for origin in self.origins:
             if not _ORIGIN.fullmatch(origin):
                 raise ValueError(
                     "Each of allowed_origins must be * or SCHEME://HOST[:PORT], with no path, slash or "
                     f"wildcard after it, not {origin!r}."
                 )
-        self._check_tls()
+        for name, values in ("allowed_methods", self.cors_methods), ("allowed_headers", self.cors_headers):
+            for value in values:
+                if not _HTTP_NAME.fullmatch(value):
+                    raise ValueError(f"Each of {name} must be * or one name, not {value!r}.")
 
     def _check_tls(self) -> None:
         """A setting that is empty or alone must not leave the server on plain HTTP."""
@@ -122,8 +133,8 @@ class ServerOptions:
 
     @property
     def origins(self) -> list[str]:
-        """The allowed origins, in lower case as browsers send them."""
-        return [origin.lower() for origin in _listed(self.allowed_origins)]
+        """The allowed origins, as browsers send them: in lower case, and without a default port."""
+        return [_DEFAULT_PORT.sub(r"\1\2", origin.lower()) for origin in _listed(self.allowed_origins)]
 
     @property
     def cors_methods(self) -> list[str]:

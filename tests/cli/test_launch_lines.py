@@ -163,6 +163,15 @@ def test_another_engines_spelling_sets_our_option(options, line, wanted):
         ("--max-num 5", "no option --max-num here."),
         ("--max-model-len -2", "max_model_len must be an integer that is at least 1"),
         ("--ssl-keyfile-password hunter2 --ssl-keyfile-password b", "conflicts"),
+        ("--api-key a -hunter2", "must be written --api-key=VALUE"),
+        ("--api-key a --prot 1", "the nearest is --port"),
+        ("--api-key=a hunter2", "the extra word after --api-key"),
+        ("--ssl-keyfile-password my hunter2", "the extra word after --ssl-keyfile-password"),
+        ("'--api-key hunter2'", "--api-key and its value must be two arguments"),
+        ("--chat-template https://user:hunter2@host/t.jinja", "chat template https://host/t.jinja"),
+        ("""--kv-transfer-config '{"a": "hunter2"}' --kv-transfer-config {}""", "conflicts"),
+        ("--chat-template-content-format openai", "refused except as auto or string"),
+        ("--allowed-origins '*' --allowed-methods GET,POST", "must be * or one name"),
         ("--allowed-origins https://a.example/", "no path, slash"),
         ("--allowed-origins '[*]'", "must be a JSON list"),
         ("--api-key", "--api-key needs a value"),
@@ -272,6 +281,7 @@ speculative-config:
   method: ngram
   prompt_lookup_max: 3
 allowed-origins: '["*"]'
+override-generation-config: {min_p: 5e-2}
 """
 FROM_CONFIG = {
     "model": "org/a",
@@ -283,6 +293,7 @@ FROM_CONFIG = {
     "enable-prefix-caching": False,
     "speculative-config": {"method": "ngram", "prompt_lookup_max": 3},
     "allowed-origins": ["*"],
+    "override-generation-config": {"min_p": 0.05},
 }
 
 
@@ -331,6 +342,7 @@ def test_the_command_line_wins_over_the_file_under_any_name(options, tmp_path, l
         (b"host: caf\xe9", "not text in UTF-8"),
         (b"api-key:\nport: 1", "api-key has no value"),
         (b"api-key: []", "--api-key needs a value"),
+        (b"api-key: [hunter2, null]", "an item of api-key has no value"),
         (b"prot: 1", "In serve.yaml: There is no option --prot here; the nearest is --port"),
         (b"port: 1\nport: 2", "--port 1 conflicts with --port 2"),
         (b"enforce-eager: perhaps", "must be true or false"),

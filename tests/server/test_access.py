@@ -71,7 +71,7 @@ def test_an_allowed_page_needs_no_key_to_ask_and_can_read_replies_and_refusals()
 
 
 def test_the_guards_against_pages_hold_for_all_but_the_allowed_ones():
-    with served(allowed_origins=[PAGE]) as root, client(root) as http:
+    with served(allowed_origins=[f"{PAGE}:443"]) as root, client(root) as http:
         for origin, same_host, untyped in (PAGE, 200, 200), (STRANGER, 403, 415):
             behind_its_name = {"Origin": origin, "Host": origin.removeprefix("https://")}
             assert http.get("/v1/models", headers=behind_its_name).status_code == same_host

@@ -205,6 +205,11 @@ def test_the_key_comes_from_vllms_variable_unless_a_flag_gives_one(launch, monke
     assert (code, settings) == (2, {}) and "VLLM_API_KEY must not be empty" in errors
 
 
+def test_the_default_name_lacks_the_login_of_the_models_url(launch):
+    settings = launch("s3://user:hunter2@bucket/model")[2]
+    assert settings["served_model_name"] == ["s3://bucket/model"] and "hunter2" in settings["model"]
+
+
 def test_trusting_remote_code_is_said_to_change_nothing(launch, caplog):
     assert launch("demo --trust-remote-code")[0] == 0
     assert "no checkpoint's code" in caplog.text

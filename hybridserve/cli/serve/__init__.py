@@ -1,4 +1,4 @@
-"""`hybridserve serve`: the OpenAI-compatible server."""
+"""`hybridserve serve`: the HTTP server."""
 
 import contextlib
 import dataclasses
@@ -62,7 +62,8 @@ def serve(
         preflight.check_engine(model, engine_options)
         print(preflight.described(model, options, engine_options, download_dir, hf_token), end="")
         return
-    options = dataclasses.replace(options, served_model_name=options.names or [model])
+    names = options.names or [preflight.without_logins(model)]  # the log, clients and metrics all show it
+    options = dataclasses.replace(options, served_model_name=names)
     with _leaders_socket(options, engine_options) as sock:
         from hybridserve.async_llm import AsyncLLM
         from hybridserve.server import lifecycle

@@ -86,6 +86,8 @@ class KnownFlags:
 
     def find(self, written: str) -> Flag:
         """Raises `ValueError` for a flag that no engine has."""
+        if joined := re.match(r"[\w.-]+(?=[\s:])", written):  # as in a container's list of arguments
+            raise ValueError(f"{joined[0]} and its value must be two arguments, or be joined by =.")
         name, *keys = written.removesuffix("+").split(".")
         name = name.replace("_", "-")
         if reason := REMOVED_OPTIONS.get(name.removeprefix("--").replace("-", "_")):

@@ -13,7 +13,7 @@ from hybridserve.cli.serve.config_file import read_config
 from hybridserve.cli.serve.known_flags import JSON_LISTS, OBJECTS, RENAMED, Flag, FlagPath, KnownFlags, Takes
 from hybridserve.tiers.stores import redacted
 
-_SECRET = re.compile(r"key|token\b|password|extra.config")
+_SECRET = re.compile(r"(key|token|password|extra-config)$")
 _SWITCH_VALUES = {
     **dict.fromkeys(("true", "yes", "on"), True),
     **dict.fromkeys(("false", "no", "off"), False),
@@ -68,12 +68,20 @@ def _gathered(found: Iterable[tuple[FlagPath, Setting]]) -> Settings:
 
 def _in_arguments(arguments: list[str], known: KnownFlags) -> _Found:
     rest = arguments[::-1]
+    secret_flag = None  # the flag just before, if a stray word after it may be a part of its secret
     while rest:
         if not _is_flag(word := rest.pop()):
-            yield ("--model",), Setting(word, "MODEL", f"the model {redacted(word)}")
+            shown = f"the extra word after {secret_flag}" if secret_flag else f"the model {redacted(word)}"
+            yield ("--model",), Setting(word, "MODEL", shown)
             continue
         written, equals, inline = re.sub(r"\A-O(?=\w)", "-O=", word).partition("=")  # as in -O3
-        flag, values = known.find(written), [inline] if equals else []
+        try:
+            flag, values = known.find(written), [inline] if equals else []
+        except ValueError:
+            if secret_flag and not word.startswith("--"):
+                raise ValueError(f"A value that starts with - must be written {secret_flag}=VALUE.") from None
+            raise
+        secret_flag = written if _SECRET.search(flag.path[0]) else None
         if flag.takes is Takes.NOTHING and equals:
             raise ValueError(f"{written} takes no value.")
         most = {Takes.NOTHING: 0, Takes.ONE: 1, Takes.SEVERAL: len(arguments)}[flag.takes]
@@ -106,7 +114,8 @@ def _settings_of(written: str, flag: Flag, values: list[str], known: KnownFlags)
     if not values:
         raise ValueError(f"{written} needs a value.")
     (text,) = values
-    shown = written if _SECRET.search(name) else f"{written} {redacted(text)}"
+    is_object = text.lstrip().startswith("{")  # which may have a secret under any key
+    shown = written if is_object or _SECRET.search(name) else f"{written} {redacted(text)}"
     if name in OBJECTS:
         for path, value in _keys(flag.path, _json_value(written, flag.path, text)):
             if (renamed := RENAMED.get(".".join(path))) and value not in ({}, None):

@@ -48,7 +48,7 @@ def described(
     """Returns the options that are not at their defaults, as the YAML that --config reads."""
     given = {"model": model, **_changed(engine), **_changed(server)}
     given |= {"download_dir": download_dir, "hf_token": hf_token}
-    shown = {_flag(name): _without_logins(value) for name, value in given.items() if name not in _SECRETS}
+    shown = {_flag(name): without_logins(value) for name, value in given.items() if name not in _SECRETS}
     text = yaml.safe_dump(
         {name: value for name, value in shown.items() if value is not None}, sort_keys=False
     )
@@ -70,9 +70,9 @@ def _changed(options: EngineOptions | ServerOptions) -> dict[str, Any]:
     return changed
 
 
-def _without_logins(value: Any) -> Any:
+def without_logins(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_logins(each) for key, each in value.items()}
+        return {key: without_logins(each) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_without_logins, value))
+        return list(map(without_logins, value))
     return redacted(value) if isinstance(value, str) and scheme_of(value) else value
