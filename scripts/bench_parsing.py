@@ -58,6 +58,8 @@ REPLIES = {
     "A list of numbers": Reply("qwen3_coder", _ITEMS + "[", "1234, ", "1]" + _QWEN_END),
     "A value of open type": Reply("qwen3_coder", _ANY + "[", '"word", ', "and text" + _QWEN_END),
     "Closing tags in a value": Reply("qwen3_coder", _TEXT, "</parameter>\n</x>", _QWEN_END),
+    "Ends of calls in a value": Reply("qwen3_coder", _TEXT, f"a{_QWEN_END}\n", _QWEN_END),
+    "Text after a call": Reply("qwen3_coder", f"{_TEXT}a{_QWEN_END}", "So </parameter> ends it.\n"),
     "Spaces after a closing tag": Reply("qwen3_coder", _TEXT + "</parameter>", " ", "x" + _QWEN_END),
     "A file inside the reasoning": Reply("qwen3_coder", _QWEN.format("text"), _CODE, _QWEN_END),
     "Drafts that never close": Reply("qwen3_coder", "", _QWEN.format("text"), "</think>No."),

@@ -11,6 +11,15 @@ from typing import Any
 type Schema = Mapping[str, Any]
 
 TYPES = "null", "boolean", "number", "string", "array", "object"
+_OTHER_TYPE_NAMES = {
+    **dict.fromkeys(("integer", "int", "float"), "number"),
+    "none": "null",
+    "bool": "boolean",
+    "str": "string",
+    "list": "array",
+    "dict": "object",
+}
+"""Tools that are written by hand often have Python's names for types, or Gemini's in capitals."""
 _COMBINERS = "$ref", "allOf", "anyOf", "oneOf"
 _PLAIN_LIMITS = "type", "enum", "const", "required", "$ref", "minimum", "maximum", "minItems", "maxItems"
 _PLAIN_PARTS = "allOf", "anyOf", "oneOf", "items", "additionalProperties"
@@ -28,15 +37,28 @@ class AllowedValues:
     other_types: set[str]
     words: set[str]
     """The allowed ones of "true", "false" and "null"."""
+    forms: list[Schema]
 
     @property
     def types(self) -> set[str]:
         return self.other_types | ({"string"} if self.listed_strings or self.other_strings else set())
 
+    def allows_scalar(self, value: float | None) -> bool:
+        """Whether a number, a boolean or null is allowed, by its type and any `enum`."""
+
+        def allows(form: Schema) -> bool:
+            if "enum" in form:
+                return any(each == value and type_of(each) == type_of(value) for each in form["enum"])
+            named = form.get("type", TYPES)
+            only_whole = "integer" in named and "number" not in named
+            return type_of(value) in _types_of(form) and not (only_whole and isinstance(value, float))
+
+        return any(map(allows, self.forms))
+
     @classmethod
     def of(cls, schema: Any, root: Schema) -> "AllowedValues":
-        values = cls([], [], set(), set())
-        for branch in branches(schema, root):
+        values = cls([], [], set(), set(), branches(schema, root))
+        for branch in values.forms:
             types = _types_of(branch)
             if "enum" in branch:
                 samples = [value for value in branch["enum"] if type_of(value) in types]
@@ -144,7 +166,7 @@ def _both(first: Schema, second: Schema) -> Schema:
 def _types_of(schema: Schema) -> set[str]:
     named = schema.get("type", TYPES)
     listed = [named] if isinstance(named, str) else named
-    names = {"number" if name == "integer" else name for name in listed}
+    names = {_OTHER_TYPE_NAMES.get(name.lower(), name.lower()) for name in listed}
     if not names <= set(TYPES):
         raise ValueError(f"A schema has the unknown type {named!r}.")
     return names

@@ -15,13 +15,15 @@ class Call:
     """What a syntax has read of one call. It ignores whatever is concluded from the end of a cut-off text."""
 
     def __init__(
-        self, cursor: Cursor, functions: Mapping[str, Schema], *, bare: bool, enforced: bool
+        self, cursor: Cursor, functions: Mapping[str, Schema], *, bare: bool, enforced: bool, may_wait: bool
     ) -> None:
         self._cursor, self.functions = cursor, functions
         self.bare = bare
         """Whether its opening marker is missing."""
         self.enforced = enforced
         """Whether a grammar wrote it, so that no closing tag can be missing."""
+        self.may_wait = may_wait
+        """Whether the text after it may be held back, to see if that is still part of its last value."""
         self.name: str | None = None
         self.pieces: list[str] = []
         """The JSON of its arguments so far, without the outer braces."""

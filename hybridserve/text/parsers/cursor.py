@@ -119,6 +119,13 @@ class Cursor:
         self.go_back(start)
         return result
 
+    def glance[T](self, reading: Reading[T]) -> Reading[T]:
+        """Like `look`, for what is taken not to come if the text is cut off."""
+        starved = self.starved
+        result = yield from self.look(reading)
+        self.starved = starved
+        return result
+
     def holding[T](self, reading: Reading[T]) -> Reading[T]:
         """Reads, and keeps the text. Until the parser next waits, it can use `since` and `go_back`."""
         self._holds += 1

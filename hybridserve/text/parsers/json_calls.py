@@ -9,7 +9,7 @@ from hybridserve.text.parsers.cursor import Cursor, Reading, discard
 # Hermes and Nemotron: {"name": "f", "arguments": {"x": 1}}, alone or in a list.
 
 _FENCE = "```"
-_LANGUAGE, _BLANKS = re.compile(r"\w*"), re.compile(r"[ \t\r]*")
+_LANGUAGE = re.compile(r"\w*")
 _ARGUMENTS_KEYS = "arguments", "parameters"
 _OTHER_KEYS = "id", "type", "index"
 """What OpenAI's protocol has beside a call's name. Any other key may be a misplaced argument."""
@@ -40,7 +40,9 @@ def read_object(cursor: Cursor, call: Call) -> Reading[bool]:
         if not (yield from take_spaced(cursor, ",")) or (yield from cursor.look(take_spaced(cursor, "}"))):
             break
     closed = yield from take_spaced(cursor, "}")
-    return bool(closed or has_arguments) and not misplaced and (yield from cursor.look(_json_ends(cursor)))
+    if misplaced or not (closed or has_arguments):
+        return False
+    return (yield from cursor.look(_json_ends(cursor, object_may_follow=has_arguments)))
 
 
 def close_object(cursor: Cursor, closing: str) -> Reading[bool]:
@@ -57,14 +59,18 @@ def _another_object(cursor: Cursor) -> Reading[bool]:
     return bool((yield from cursor.look(take_spaced(cursor, "{"))))
 
 
-def _json_ends(cursor: Cursor) -> Reading[bool]:
-    """Whether the JSON is over. If it goes on, a quote or a brace too many has closed the arguments early."""
-    yield from cursor.over(_BLANKS, discard)
-    while (yield from cursor.take("}")):
-        yield from cursor.over(_BLANKS, discard)
-    if (yield from cursor.take(",")):
+def _json_ends(cursor: Cursor, *, object_may_follow: bool) -> Reading[bool]:
+    """Whether the JSON is over. If it goes on, a quote or a brace too many has closed the arguments early.
+
+    An object that follows is the next call only if `object_may_follow`. Otherwise it may be the arguments.
+    """
+    yield from skip_all(cursor, "}")
+    if (yield from take_spaced(cursor, ",")):
         return bool((yield from take_spaced(cursor, "{", "]", "<")))
-    return bool((yield from cursor.peek("\n", "<", "]", "{", "`"))) or (yield from cursor.at_end())
+    yield from cursor.space()
+    if (yield from cursor.peek("{")):
+        return object_may_follow
+    return bool((yield from cursor.peek("<", "]", "`"))) or (yield from cursor.at_end())
 
 
 def _skip_fence(cursor: Cursor) -> Reading[None]:
@@ -97,7 +103,7 @@ def read_kimi(cursor: Cursor, call: Call) -> Reading[bool]:
     if (yield from cursor.peek(KIMI_END)):
         return True
     whole = yield from loose_json.read_members(cursor, call.write)
-    return whole and (yield from cursor.look(_json_ends(cursor)))
+    return whole and (yield from cursor.look(_json_ends(cursor, object_may_follow=False)))
 
 
 def close_kimi(cursor: Cursor, closing: str) -> Reading[bool]:

@@ -151,7 +151,11 @@ class ReplyParser:
             return (yield from syntax.read(cursor, call))
 
         start, cursor.starved = cursor.position, False
-        call = Call(cursor, self.shape.functions, bare=bare, enforced=self.shape.has_grammar)
+        # The rest of the reasoning must stream, and a stop string must be seen as soon as it is written.
+        may_wait = not ends and self._on_content is None
+        call = Call(
+            cursor, self.shape.functions, bare=bare, enforced=self.shape.has_grammar, may_wait=may_wait
+        )
         self._calls.begin(call, in_reasoning=bool(ends))
         whole = (yield from cursor.holding(read())) and not cursor.starved
         offered = call.name in self.shape.functions

@@ -6,19 +6,23 @@ tells markup from a file that has such a tag in it. `grammars/arguments.py` ends
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from hybridserve.text.grammars.schema import AllowedValues, parameter_names, type_of
 from hybridserve.text.parsers import json_calls, loose_json
 from hybridserve.text.parsers.call import CALL_CLOSE, CALL_OPEN, NAME, Call, skip_all, take_spaced
-from hybridserve.text.parsers.cursor import Cursor, Reading, Sink
+from hybridserve.text.parsers.cursor import Cursor, Reading, Sink, discard
 
 _LABEL = re.compile(r"[^<>\n]*")
 _IDENTIFIER = re.compile(r"\w[\w.:/-]*", re.ASCII)
 _SPACE = r"[ \t\r\n]*"
 _BRACKETS = {"[": "array", "{": "object"}
 _TAIL_LENGTH = 80
+_MISSPELT_CLOSER = re.compile(r"</?(param|arg_|invoke|function|tool_call)")
+_MISSPELT_KEY = re.compile(r"""(?:\w+(?: name)?[=: ]+)?["']?([\w-]+)["']?""")
+"""What stands in a tag such as <text> or <parameter name="text">."""
+_NOT_IN_A_NAME = re.compile(r"""["'= ]""")
 
 
 class Tags(NamedTuple):
@@ -39,6 +43,12 @@ def _read_label(cursor: Cursor, closing: str) -> Reading[str | None]:
     """Reads a name and the markup that closes it."""
     name = yield from cursor.run(_LABEL)
     return name if (yield from cursor.take(closing)) and NAME.fullmatch(name) else None
+
+
+def _unquoted(name: str, known: Collection[str]) -> str:
+    """Drops the quotes and spaces around a name, if that makes it a known one."""
+    bare = name.strip("\"' ")
+    return bare if name not in known and bare in known else name
 
 
 def _read_glm_name(cursor: Cursor) -> Reading[str | None]:
@@ -75,7 +85,7 @@ def read_qwen(cursor: Cursor, call: Call) -> Reading[bool]:
     as_in_template = not call.bare and (yield from cursor.peek("\n"))
     if not (as_in_template or (yield from cursor.look(_take_body(cursor, QWEN_TAGS)))):
         return False
-    return (yield from _ArgumentsReader(cursor, call, QWEN_TAGS, name).read())
+    return (yield from _ArgumentsReader(cursor, call, QWEN_TAGS, _unquoted(name, call.functions)).read())
 
 
 def read_glm(cursor: Cursor, call: Call) -> Reading[bool]:
@@ -83,12 +93,11 @@ def read_glm(cursor: Cursor, call: Call) -> Reading[bool]:
     if (yield from cursor.look(take_spaced(cursor, "{"))):
         return (yield from json_calls.read_object(cursor, call))
     name = yield from GLM_TAGS.read_name(cursor)
-    # Nothing marks the name, so prose between the tags would otherwise pass for one.
     if name is None:
         return False
-    if name not in call.functions and name.rstrip() in call.functions:
-        name = name.rstrip()
+    name = _unquoted(name, call.functions)
     offered = name in call.functions
+    # Nothing marks the name, so prose between the tags would otherwise pass for one.
     if not (offered or _IDENTIFIER.fullmatch(name)):
         return False
     if not (
@@ -122,10 +131,17 @@ class _ArgumentsReader:
         self._given: dict[str, str] = {}
         self._guessed = False
         """Whether a tag was missing, or was taken for text. Then a missing argument shows a wrong guess."""
+        self._suspected: set[str] = set()
+        """Parameters whose misspelt tags may be in another's value. Unless they come, they are."""
+        self._end_unclear = False
+        """Whether tags that end the call were taken for text, but may have been repeated or early instead."""
         self._closer_stem = tags.value[1].removesuffix(">")
         # Of the value that is being read:
         self._name = self._tail = ""
-        self._padded = self._has_key = self._has_closer = False
+        self._padded = False
+        """Whether it starts on a line of its own."""
+        self._has_key = self._has_closer = False
+        """Whether a parameter's opening tag, or its closing tag, has been taken for text."""
 
     def read(self) -> Reading[bool]:
         cursor, call, tags = self._cursor, self._call, self._tags
@@ -148,14 +164,25 @@ class _ArgumentsReader:
             if not (yield from cursor.look(self._call_is_over())):
                 return False
             self._guessed = True
-        return not self._guessed or self._required <= self._given.keys()
+        elif (yield from cursor.glance(self._key_follows_the_end())):
+            return False
+        due = self._suspected | (self._required if self._guessed else set())
+        return due <= self._given.keys() and not self._end_unclear
+
+    def _key_follows_the_end(self) -> Reading[str | None]:
+        closed = yield from take_spaced(self._cursor, QWEN_TAGS.function[1])
+        return closed and (yield from take_spaced(self._cursor, self._tags.key[0]))
 
     def _read_key(self) -> Reading[str | None]:
         cursor, tags = self._cursor, self._tags
         if not (yield from take_spaced(cursor, tags.key[0])):
             return None
-        name = yield from _read_label(cursor, tags.key[1])
-        if name and tags.value[0]:
+        if (name := (yield from _read_label(cursor, tags.key[1]))) is None:
+            return None
+        name = _unquoted(name, self._declared)
+        if not self._is_declared(name) and _NOT_IN_A_NAME.search(name):
+            return None  # as in <parameter=path=a.txt>
+        if tags.value[0]:
             yield from take_spaced(cursor, tags.value[0])  # GLM sometimes drops it
         return name
 
@@ -172,7 +199,8 @@ class _ArgumentsReader:
             if typed.released or (self._guessed and "string" not in values.types):
                 return False
             cursor.go_back(start)
-        return (yield from self._read_string(sink))
+        # Text goes to the tool even where its schema wants another type, but not text with markup in it.
+        return (yield from self._read_string(sink)) and ("string" in values.types or not self._has_closer)
 
     def _read_typed(self, values: AllowedValues, typed: "_TypedValue") -> Reading[bool]:
         """Reads a value that is not a string. Where a string is allowed, it must be exactly JSON."""
@@ -186,18 +214,19 @@ class _ArgumentsReader:
                 return False
             if exact and typed.text != cursor.since(start):
                 return False
-        elif (word := (yield from loose_json.read_word(cursor))) and type_of(
-            json.loads(word)
-        ) in values.other_types:
-            typed.write(word)
         else:
-            return False
+            word = yield from loose_json.read_word(cursor)
+            if not word or type_of(value := json.loads(word)) not in values.other_types:
+                return False
+            if exact and not values.allows_scalar(value):  # such as the version 1.10, for a string or integer
+                return False
+            typed.write(word)
         if not typed.released and cursor.since(start) in values.listed_strings:
             return False
         if not exact:
             yield from cursor.space()
         yield from cursor.take(self._tags.padding)
-        self._tail = cursor.since(cursor.position - 1) if exact else "\n"
+        self._tail = cursor.since(start)[-_TAIL_LENGTH:] + ("" if exact else "\n")
         return (yield from self._end_value())
 
     def _read_string(self, sink: Sink) -> Reading[bool]:
@@ -225,10 +254,22 @@ class _ArgumentsReader:
                 yield from cursor.until(add, tag := tags.function[1])
                 self._has_closer = True
             self._has_key = self._has_key or tag == tags.key[0]
-            self._has_closer = self._has_closer or bool((yield from cursor.peek(tags.value[1])))
+            if (yield from cursor.peek(tags.value[1])):
+                self._has_closer = True
+                if self._starts_line and (name := (yield from cursor.look(self._read_misspelt_key()))):
+                    self._suspected |= {name} & self._declared
             self._guessed = self._guessed or self._has_key or self._has_closer
             yield from cursor.take(tag, sink=add)
         return False
+
+    def _read_misspelt_key(self) -> Reading[str | None]:
+        """Moves over a value's closing tag, and returns the name in whatever tag comes next."""
+        cursor = self._cursor
+        yield from cursor.take(self._tags.value[1])
+        yield from cursor.space()
+        yield from cursor.take("<")
+        found = _MISSPELT_KEY.fullmatch((yield from cursor.run(_LABEL)))
+        return found[1] if found and (yield from cursor.peek(">", self._tags.key[1])) else None
 
     def _end_value(self) -> Reading[bool]:
         """Whether the value ends here. If so, this moves over its closing tag."""
@@ -236,8 +277,10 @@ class _ArgumentsReader:
         if (yield from cursor.attempt(self._take_closer())):
             return True
         last_line = self._tail.rstrip().rpartition("\n")[2]
-        if self._has_closer or self._closer_stem in last_line or last_line.endswith(f"</{self._name}>"):
+        if self._has_closer or _MISSPELT_CLOSER.search(last_line) or last_line.endswith(f"</{self._name}>"):
             return False  # what looks like a closing tag may have been meant as this value's
+        if not last_line:
+            return False  # the value is missing too
         if (yield from cursor.peek(self._tags.function[1], CALL_CLOSE)):
             ends = not self._call.enforced and (yield from cursor.look(self._call_is_over()))
         else:
@@ -265,18 +308,35 @@ class _ArgumentsReader:
                 return not self._has_key or self._is_declared((yield from self._read_key()))
             complete = all(name in self._given or name == self._name for name in self._required)
             if (enforced or complete) and (yield from cursor.peek(tags.function[1])):
-                return True
+                return enforced or not (
+                    self._call.may_wait and (yield from cursor.glance(self._closes_again()))
+                )
         return not enforced and (yield from self._call_is_over())
 
+    def _closes_again(self) -> Reading[bool]:
+        """Whether the text after the call's closing tags closes a value before it opens another call."""
+        cursor, tags = self._cursor, self._tags
+        inner = key, closer = tags.key[0], tags.value[1]
+        yield from skip_all(cursor, tags.function[1], CALL_CLOSE)
+        yield from cursor.space()
+        unclear = bool((yield from cursor.peek(closer)))
+        while (tag := (yield from cursor.until(discard, *inner, CALL_OPEN, tags.function[0]))) in inner:
+            yield from cursor.take(*inner)
+            unclear = unclear or tag == key
+            if tag == closer and (yield from _take_body(cursor, tags)):
+                self._end_unclear = self._end_unclear or unclear
+                return True
+        return False
+
     def _next_key_follows(self) -> Reading[bool]:
-        """Whether another of the function's parameters starts here, laid out as the last one was."""
+        """Whether another of the function's parameters starts here, on a new line if this value did."""
         cursor = self._cursor
         if not (yield from cursor.peek(self._tags.key[0])):
             return False
         name = yield from self._read_key()
         if not self._is_declared(name) or name in self._given or name == self._name:
             return False
-        if self._padded and not (yield from cursor.take("\n")):
+        if self._padded and not ((yield from cursor.take("\n")) or self._starts_line):
             return False
         return not (self._padded and (yield from cursor.peek(self._tags.value[1])))
 
@@ -288,14 +348,14 @@ class _ArgumentsReader:
         if function[0] != CALL_OPEN:
             yield from take_spaced(cursor, CALL_OPEN)
         yield from cursor.space()
-        return (yield from cursor.at_end()) or (yield from self._read_header())
+        return (yield from cursor.at_end()) or (yield from self._read_header()) in self._call.functions
 
-    def _read_header(self) -> Reading[bool]:
-        """Whether a call starts here."""
+    def _read_header(self) -> Reading[str | None]:
+        """Returns the function's name, if a call starts here."""
         cursor, tags = self._cursor, self._tags
         name = (yield from cursor.take(tags.function[0])) and (yield from tags.read_name(cursor))
         named = name and _IDENTIFIER.fullmatch(name)
-        return bool(named and (yield from _take_body(cursor, tags)))
+        return name if named and (yield from _take_body(cursor, tags)) else None
 
     def _is_declared(self, name: str | None) -> bool:
         return name is not None and (name in self._declared or not self._declared)

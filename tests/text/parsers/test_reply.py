@@ -172,6 +172,10 @@ def read_as(schema, written, syntax="qwen3_coder", **more):
         ({"oneOf": [{"$ref": "#/$defs/code"}, {"type": "boolean"}]}, "7", "7"),
         ({"type": ["number", "null"]}, " 1.5 ", 1.5),
         ({"type": ["string", "integer"]}, "12", 12),
+        ({"type": ["string", "integer"]}, "1.10", "1.10"),
+        ({"type": ["string", "integer"]}, "12e4567", "12e4567"),
+        ({"anyOf": [{"type": "string"}, {"const": False}]}, "true", "true"),
+        ({"anyOf": [{"type": "string"}, {"enum": [0, True]}]}, "1", "1"),
         ({"type": "string"}, '{"a": true', '{"a": true'),
         ({"type": "string"}, "\n true\n", "\n true\n"),
         ({"type": "string"}, "", ""),
@@ -190,6 +194,11 @@ def test_a_parameter_has_its_schemas_type(syntax, schema, written, value):
     jsonschema.validate(arguments, parameters)
 
 
+@pytest.mark.parametrize(("kind", "value"), [("str", "1"), ("STRING", "1"), ("int", 1), ("bool", "1")])
+def test_a_type_may_have_pythons_name_or_geminis(kind, value):
+    assert read_as({"type": kind}, "1")[0] == {"x": value}
+
+
 @pytest.mark.parametrize("written", ["NaN", "-Infinity", "[NaN]", "three"])
 def test_a_value_that_does_not_fit_its_type_is_a_string(written):
     assert read_as({"type": ["number", "array"]}, written)[0] == {"x": written}
@@ -201,7 +210,7 @@ def test_a_value_that_does_not_fit_its_type_is_a_string(written):
         {"$ref": "#/properties/x"},
         {"$ref": "#/no"},
         {"$ref": 1},
-        {"type": "int"},
+        {"type": "whole"},
         {"anyOf": 1},
         {"enum": 1},
         1,

@@ -16,6 +16,7 @@ from tests.text.parsers.replies import (
     UNQUOTED,
     call,
     calls,
+    parse,
     result,
     shape_of,
     tool,
@@ -79,6 +80,65 @@ def test_the_tags_that_end_a_call_are_text_while_a_required_parameter_is_to_come
         assert read(syntax, calls(syntax, made))[2] == [made]
 
 
+@pytest.mark.parametrize("syntax", UNQUOTED)
+def test_the_tags_that_end_a_call_are_text_if_their_value_is_closed_again(syntax):
+    ending = call(syntax, "save", text="@").partition("@")[2]
+    for text in f'1{ending}"""\nassert parse(text)', f"a{ending}\nb{ending}\nc":
+        made = "save", {"path": "a", "text": text}
+        assert read(syntax, calls(syntax, made, OSLO)) == (None, "", [made, OSLO])
+    stutter = calls(syntax, OSLO) + ending
+    assert read(syntax, stutter)[2] == [("weather", PARTIAL)]
+
+
+@each_syntax
+@pytest.mark.parametrize("cut_off", [False, True])
+def test_text_after_a_call_leaves_the_call_whole(syntax, cut_off):
+    after = "\nIt ends with </parameter> or </arg_value>, as ever"
+    reply = parse(shape_of(syntax, NOT_THINKING), *calls(syntax, OSLO), after, cut_off=cut_off)
+    assert reply[:3] == (None, after, [("weather", '{"city": "Oslo"}')])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "right", "slip"),
+    [
+        *(
+            ("qwen3_coder", f"{value}\n</parameter>", f"{value}\n{closer}")
+            for value in ("Dear", "Sam")
+            for closer in ("</param>", "<parameter>", "</invoke>")
+        ),
+        ("qwen3_coder", "Sam\n</parameter>", "Sam\n</to>"),
+        *(
+            ("qwen3_coder", "<parameter=to>", key)
+            for key in ('<parameter name="to">', "<to>", "to>", "<parameter=to=Sam>")
+        ),
+        ("qwen3_coder", "<parameter=to>", "</function>\n<parameter=to>"),
+        ("qwen3_coder", "<parameter=text>", "</function>\n<parameter=text>"),
+        ("qwen3_coder", "7\n", "7\n</parameter>\n"),
+        ("qwen3_coder", "Sam\n</parameter>\n", ""),
+        ("glm47", "Dear</arg_value>", "Dear</arg_key>"),
+        ("glm47", "<arg_key>to", "to"),
+        ("glm47", "<arg_key>to", "</tool_call><arg_key>to"),
+        ("glm47", "<arg_value>Sam</arg_value>", ""),
+        ("hermes", ', "to"', '}}\n, "to"'),
+        ("hermes", ', "to"', '}\n"to"'),
+        ("hermes", ', "arguments": ', "}\n"),
+        ("hermes", "Dear", 'x = "}}\nDear'),
+        ("kimi_k2", '{"text"', '{}{"text"'),
+    ],
+)
+def test_no_slip_loses_an_optional_argument_or_puts_markup_in_one(syntax, right, slip):
+    shape = shape_of(syntax, NOT_THINKING, [tool("f", {"text": TEXT, "n": {"type": "integer"}, "to": TEXT})])
+    text = call(syntax, "f", text="Dear", n=7, to="Sam").replace(right, slip)
+    assert result(shape, text)[2] == [("f", PARTIAL)]
+
+
+def test_a_parameter_on_one_line_ends_a_value_that_lacks_its_closing_tag():
+    text = call("qwen3_coder", "weather", city="Oslo").replace(
+        "</parameter>", "<parameter=days>2</parameter>"
+    )
+    assert read("qwen3_coder", text)[2] == [("weather", {"city": "Oslo", "days": 2})]
+
+
 CLOSERS = r"</parameter>\n|</function>\n|</tool_call>|</arg_value>|</TOOLCALL>|<\|tool_call\w*_end\|>"
 
 
@@ -112,6 +172,8 @@ def test_a_call_may_lack_any_one_or_two_of_its_closing_tags(syntax):
         ),
         ("qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter\n</function>"),
         ("qwen3_coder", "<function=weather>" + "<parameter=city>Oslo</parameter>" * 2 + "</function>"),
+        ("qwen3_coder", call("qwen3_coder", '"weather"', **{'"city"': "Oslo"})),
+        ("glm47", call("glm47", "weather ", **{" city": "Oslo"})),
         ("qwen3_coder", call("hermes", "weather", city="Oslo")),
         ("glm47", call("hermes", "weather", city="Oslo")),
         ("glm47", "<tool_call>weather<arg_key>city</arg_key>Oslo</arg_value></tool_call></tool_call>"),

@@ -27,6 +27,7 @@ from tests.text.parsers.replies import (
 )
 
 each_syntax = pytest.mark.parametrize("syntax", SYNTAXES)
+ENDS = "}", '"}'
 WORDS = (
     "word",
     " ",
@@ -81,7 +82,11 @@ def test_wherever_a_reply_is_cut_off_it_keeps_the_start_of_the_whole(syntax):
         for cut in range(1, len(text)):
             so_far += streamed.feed(text[cut - 1])
             reasoning, content, made, _ = parse(shape, text[:cut], cut_off=True)
-            assert made == summed(so_far).calls
+            sent = summed(so_far).calls  # whose last may wait for what follows its closing tags
+            assert made in (
+                sent,
+                *([*sent[:-1], (name, partial + end)] for name, partial in sent[-1:] for end in ENDS),
+            )
             if not made:  # nothing is lost
                 assert "".join(f"{reasoning}{content}".split()) == "".join(
                     text[:cut].replace("</think>", "", 1).split()
