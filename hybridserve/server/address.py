@@ -32,8 +32,8 @@ def check_socket_path(uds: str) -> None:
 @contextlib.contextmanager
 def _bind_path(uds: str) -> Iterator[socket.socket]:
     check_socket_path(uds)
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
+    # A server that is still loading would refuse a stream too, but it gives a datagram probe another error.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         if probe.connect_ex(uds) == errno.ECONNREFUSED:  # a server that was killed has left it
             os.unlink(uds)
     with socket.socket(socket.AF_UNIX) as sock:

@@ -110,6 +110,9 @@ def test_a_unix_socket_replaces_a_dead_one_but_no_live_one_and_is_removed():
                 pass
             assert http.post(COMPLETIONS, json=BODY, headers={"Origin": PAGE}).status_code == 200
         assert not Path(path).exists()
+        loading = address.bound(ServerOptions(uds=path))  # which does not listen yet
+        with loading, pytest.raises(OSError, match="in use"), address.bound(ServerOptions(uds=path)):
+            pass
         Path(path).write_text("precious")
         with pytest.raises(ValueError, match="is not a socket"), address.bound(ServerOptions(uds=path)):
             pass
