@@ -144,16 +144,23 @@ def _pressed(metrics: ScrapedMetrics) -> Check:
 
 
 def _level(readings: list[MemorySample]) -> Check:
-    """Checks that memory did not grow, leaving out the intervals in which a program was compiled."""
+    """Checks that memory did not grow, leaving out the intervals in which a program was compiled.
+
+    If those are most intervals, they count too, or a server that never stops compiling could not fail.
+    """
+    intervals = list(itertools.pairwise(readings))
+    compiled = [after.compilations != before.compilations for before, after in intervals]
+    spared = 2 * sum(compiled) <= len(intervals)
     changes = (
-        after.resident_bytes - before.resident_bytes if after.compilations == before.compilations else 0
-        for before, after in itertools.pairwise(readings)
+        0 if compiling and spared else after.resident_bytes - before.resident_bytes
+        for (before, after), compiling in zip(intervals, compiled, strict=True)
     )
     levels, quarter = list(itertools.accumulate(changes, initial=0)), max(1, len(readings) // 4)
     growth = statistics.median(levels[-quarter:]) - statistics.median(levels[:quarter])
     first, last = readings[0], readings[-1]
     seen = (
-        f"{growth / 2**20:+.1f} MiB from the first quarter to the last, compiling aside; "
+        f"{growth / 2**20:+.1f} MiB from the first quarter to the last, "
+        f"compiling {'aside' if spared else 'included'}; "
         f"{first.resident_bytes / 2**20:,.0f} to {last.resident_bytes / 2**20:,.0f} MiB in all, "
         f"with {last.compilations - first.compilations} programs compiled"
     )

@@ -117,3 +117,10 @@ def test_a_5xx_a_stuck_gauge_and_growing_memory_each_fail_the_run(monkeypatch):
     with serving("recall+mtp1", max_stored_response_bytes=30_000) as url:
         failed, _ = load(url, cold, 10, memory=itertools.count(0, 4 << 20).__next__)
     assert set(failed) - {"Fuzzed"} == {"Statuses", "Malformed", "Gauges", "Memory"}
+
+
+@pytest.mark.parametrize(("compiling", "passes"), [(5, True), (40, False)])
+def test_compiling_excuses_growth_only_if_it_ends(compiling, passes):
+    counts = [min(max(reading - 15, 0), compiling) for reading in range(41)]
+    programs = [trial.MemorySample(count * trial.MEMORY_ALLOWANCE, count) for count in counts]
+    assert trial._level(programs).passed == passes
