@@ -11,27 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 _PROBES = {"/metrics", "/health", "/ping", "/load", "/version", "/server_info"}
 """Machines poll these routes, which would drown the users' requests."""
 _FINE_SECONDS = (
-    0.01,
-    0.025,
-    0.05,
-    0.075,
-    0.1,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    1.5,
-    2,
-    2.5,
-    3,
-    3.5,
-    4,
-    4.5,
-    5,
-    7.5,
-    10,
-    30,
-    60,
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75),
+    *(1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 7.5, 10, 30, 60),
 )
 
 
