@@ -6,13 +6,12 @@ To add a protocol, write a module with one of each, and list its exchange in `ge
 import abc
 import dataclasses
 import difflib
-import functools
 import json
 import math
 import re
 import uuid
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -30,18 +29,27 @@ from hybridserve.utils.console import log
 type Json = dict[str, Any]
 type Outputs = dict[int, RequestOutput]
 """The engine's outputs, not yet parsed, by the index of their prompt."""
+type Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 """Writes ASCII, so that no character of a reply can break a line of a stream or fail to encode."""
 _PYDANTIC_WORDS = re.compile(r"^(Input|List|String) | or instance of \w+| after validation")
 _LOGPROB_FLOOR = -9999.0
 """OpenAI's logprob for an impossible token."""
+_MAX_WARNINGS = 1000
+_warned: set[str] = set()
 
 
-class Body(pydantic.BaseModel):
+class Strict(pydantic.BaseModel):
+    """An object in a request. Its values are never converted to their fields' types."""
+
+    model_config = pydantic.ConfigDict(strict=True)
+
+
+class Body(Strict):
     """The fields of a request. A field that is null has its default, and 20.0 is an integer."""
 
-    model_config = pydantic.ConfigDict(strict=True, extra="allow")
+    model_config = pydantic.ConfigDict(extra="allow")
     route: ClassVar[str]
     passed_on: ClassVar[frozenset[str]] = frozenset()
     """Further accepted fields, which are passed to `SamplingParams` and checked there."""
@@ -77,12 +85,20 @@ class Body(pydantic.BaseModel):
             message = f"There is no field {name!r}; did you mean {close[0]!r}?"
             raise ApiError(400, message, param=name, code="unknown_parameter")
         else:
-            _warn_of(name[:80])
+            warn_once(f"Requests have a field {name[:80]!r}, which is unknown here and ignored.")
 
 
-@functools.lru_cache(maxsize=1024)
-def _warn_of(name: str) -> None:
-    log.warning(f"Requests have a field {name!r}, which is unknown here and ignored.")
+def warn_once(message: str) -> None:
+    """Logs something that requests have. Only so many are logged, since one body can name any number."""
+    if message not in _warned and len(_warned) < _MAX_WARNINGS:
+        _warned.add(message)
+        log.warning(message)
+
+
+def thinking_variables(thinks: bool | None, effort: Effort | None) -> Json:
+    """Returns the template's variables for what a request says about reasoning. None leaves the default."""
+    asked = {"enable_thinking": thinks, "reasoning_effort": effort}
+    return {name: value for name, value in asked.items() if value is not None}
 
 
 @dataclasses.dataclass(frozen=True)

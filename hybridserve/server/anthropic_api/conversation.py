@@ -10,8 +10,8 @@ from typing import Any
 
 from hybridserve.server.anthropic_api.content import arguments_of, reasoning_of
 from hybridserve.server.anthropic_api.fields import Message
-from hybridserve.server.anthropic_api.tools import Toolbox, warn_of_leaving_out
-from hybridserve.server.protocol import Json
+from hybridserve.server.anthropic_api.tools import Toolbox
+from hybridserve.server.protocol import Json, warn_once
 from hybridserve.text.content import left_out
 from hybridserve.utils.cancellation import checkpoint
 
@@ -185,4 +185,4 @@ def _refuse_or_leave_out(block: Json, place: str) -> None:
     """Refuses a malformed block. The list of types is open, so an unknown one is served."""
     if (kind := block["type"]) in _NEEDS:
         raise ValueError(f"{place} is a block of type {kind!r}, which needs {_NEEDS[kind]}.")
-    warn_of_leaving_out("block", kind[:80])
+    warn_once(f"Requests have a block of type {kind[:80]!r}, which is left out of the prompt.")

@@ -7,7 +7,7 @@ import pydantic
 from hybridserve.sampling_params import FROM_CHECKPOINT, SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.server.limits import MAX_STOP_STRINGS
-from hybridserve.server.protocol import Body, Json
+from hybridserve.server.protocol import Body, Effort, Json, Strict, thinking_variables
 
 _NO_EFFECT = frozenset(
     (
@@ -21,11 +21,7 @@ _KEEP_ALL_THINKING = {"preserve_thinking": True, "truncate_history_thinking": Fa
 """How Qwen's, Nemotron's and GLM's templates are told to keep the reasoning of earlier turns."""
 
 
-class _Object(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True)
-
-
-class Thinking(_Object):
+class Thinking(Strict):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: int | None = pydantic.Field(None, ge=0)
     display: str | None = None
@@ -35,7 +31,7 @@ class Thinking(_Object):
         return self.type in ("enabled", "adaptive")
 
 
-class ToolChoice(_Object):
+class ToolChoice(Strict):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -46,17 +42,17 @@ class ToolChoice(_Object):
         return "required" if self.type == "any" else self.type
 
 
-class OutputFormat(_Object):
+class OutputFormat(Strict):
     type: Literal["json_schema"]
     json_schema: Json = pydantic.Field(alias="schema")
 
 
-class OutputConfig(_Object):
+class OutputConfig(Strict):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: OutputFormat | None = None
 
 
-class Message(_Object):
+class Message(Strict):
     role: Literal["user", "assistant", "system"]
     content: Any = None
     output_config: OutputConfig | None = None
@@ -113,15 +109,15 @@ class CountBody(Body):
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
         )
 
+    @property
+    def effort(self) -> Effort | None:
+        """The newest that a message sets, or else the request's."""
+        configs = *(message.output_config for message in reversed(self.messages)), self.output_config
+        return next((config.effort for config in configs if config and config.effort), None)
+
     def template_kwargs(self, defaults: Json) -> Json:
-        kwargs = dict(defaults)
-        for config in self.output_config, *(message.output_config for message in self.messages):
-            if config and config.effort:
-                kwargs["reasoning_effort"] = config.effort
-        if self.thinking:
-            kwargs["enable_thinking"] = self.thinking.on
-            if not self.thinking.on:
-                kwargs["reasoning_effort"] = "none"
+        thinks = self.thinking.on if self.thinking else None
+        kwargs = defaults | thinking_variables(thinks, "none" if thinks is False else self.effort)
         edits = self.context_management.get("edits")
         for edit in edits if isinstance(edits, list) else ():
             match edit:

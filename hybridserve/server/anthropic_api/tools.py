@@ -4,13 +4,11 @@ A template lists the tools at the prompt's start, so changing that list would sp
 that comes or goes later is announced in words instead, at the place where it does.
 """
 
-import functools
-import json
 from typing import Any
 
 from hybridserve.server.anthropic_api.fields import ToolChoice
-from hybridserve.server.protocol import Json
-from hybridserve.utils.console import log
+from hybridserve.server.protocol import Json, warn_once
+from hybridserve.text.content import as_json
 
 
 class Toolbox:
@@ -49,7 +47,7 @@ class Toolbox:
         if self._described.get(name) is tool:  # or a short body could make a prompt of gigabytes
             return f"The tool {name} is available."
         self._described[name] = tool
-        return f"The tool {name} is now available: {json.dumps(tool['function'], ensure_ascii=False)}"
+        return f"The tool {name} is now available: {as_json(tool['function'])}"
 
     def remove(self, name: str) -> str:
         """Withdraws a tool from here on, and returns the words that say so."""
@@ -80,7 +78,7 @@ def _in_chat_form(definition: Any, place: str) -> Json | None:
             if not isinstance(description, str):
                 raise ValueError(f"{place}.description should be a string.")
             if examples := definition.get("input_examples"):
-                description += f"\nExamples of its input: {json.dumps(examples, ensure_ascii=False)}"
+                description += f"\nExamples of its input: {as_json(examples)}"
             function: Json = {"name": name, "description": description, "parameters": schema}
             if not description:
                 del function["description"]
@@ -91,10 +89,5 @@ def _in_chat_form(definition: Any, place: str) -> Json | None:
             raise ValueError(f"{place} is in OpenAI's form; here a tool has a name and an input_schema.")
     if (kind := _kind(definition)) == "custom":
         raise ValueError(f"{place} needs a name and an input_schema.")
-    warn_of_leaving_out("tool", kind[:80])
+    warn_once(f"Requests have a tool of type {kind[:80]!r}, which is not supported here and is left out.")
     return None
-
-
-@functools.lru_cache(maxsize=1024)
-def warn_of_leaving_out(what: str, kind: str) -> None:
-    log.warning(f"Requests to /v1/messages have a {what} of type {kind!r}, which is left out of the prompt.")

@@ -8,7 +8,7 @@ import pydantic
 
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
 from hybridserve.server.errors import ApiError
-from hybridserve.server.protocol import Body
+from hybridserve.server.protocol import Body, Effort, Strict, thinking_variables
 from hybridserve.text.content import content_of
 
 _SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
@@ -18,30 +18,22 @@ _NEAREST_COMPLETION_FIELD = {
     "messages": "prompt",
 }
 
-type Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-
-class StreamOptions(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True)
-
+class StreamOptions(Strict):
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
 
 
-class Thinking(pydantic.BaseModel):
+class Thinking(Strict):
     """Anthropic's way to ask for reasoning, which DeepSeek, GLM and Kimi use in OpenAI's chats too."""
-
-    model_config = pydantic.ConfigDict(strict=True)
 
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
     effort: Effort | None = None
     budget_tokens: pydantic.NonNegativeInt | None = None
 
 
-class Reasoning(pydantic.BaseModel):
+class Reasoning(Strict):
     """OpenRouter's way, which extends that of OpenAI's Responses."""
-
-    model_config = pydantic.ConfigDict(strict=True)
 
     enabled: bool | None = None
     effort: Effort | None = None
@@ -133,8 +125,7 @@ class TemplatedBody(Body):
         return (self.thinking and self.thinking.effort) or self.reasoning.effort or self.reasoning_effort
 
     def template_kwargs(self, defaults: dict[str, Any]) -> dict[str, Any]:
-        asked = {"reasoning_effort": self.effort, "enable_thinking": self.thinks}
-        kwargs = defaults | {name: value for name, value in asked.items() if value is not None}
+        kwargs = defaults | thinking_variables(self.thinks, self.effort)
         if self.continue_final_message:
             kwargs |= {"continue_final_message": True, "add_generation_prompt": False}
         if self.add_generation_prompt is not None:

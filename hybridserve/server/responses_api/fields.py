@@ -8,8 +8,8 @@ import pydantic
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.server.limits import MAX_FIELDS
-from hybridserve.server.openai_api.bodies import ChatBody, Effort, biases_by_id
-from hybridserve.server.protocol import Body, Json
+from hybridserve.server.openai_api.bodies import ChatBody, biases_by_id
+from hybridserve.server.protocol import Body, Effort, Json, Strict, thinking_variables
 
 _NEAREST = {
     "messages": "input",
@@ -42,15 +42,11 @@ _HINTS = frozenset(
 )
 
 
-class Reasoning(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True)
-
+class Reasoning(Strict):
     effort: Effort | None = None
 
 
-class Text(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True)
-
+class Text(Strict):
     format: dict[str, Any] | None = None
 
     def response_format(self) -> Json | None:
@@ -122,5 +118,5 @@ class ResponsesBody(Body):
 
     def template_kwargs(self, defaults: Json) -> Json:
         effort = self.reasoning.effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return defaults | thinking | self.chat_template_kwargs
+        thinks = None if effort is None else effort != "none"
+        return defaults | thinking_variables(thinks, effort) | self.chat_template_kwargs

@@ -4,16 +4,14 @@ A client sends its history again on every turn. So an item of any kind is served
 """
 
 import base64
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from hybridserve.server.errors import ApiError
-from hybridserve.server.protocol import Json
+from hybridserve.server.protocol import Json, warn_once
 from hybridserve.server.responses_api.tools import definitions_of, function_name
 from hybridserve.text.content import as_json
 from hybridserve.utils.cancellation import checkpoint
-from hybridserve.utils.console import log
 
 _PACKED = "hybridserve:"
 _ROLES = "user", "assistant", "system", "developer"
@@ -47,7 +45,7 @@ def reasoning_of(item: Json) -> str:
         try:
             return base64.b64decode(encoded.removeprefix(_PACKED), validate=True).decode()
         except ValueError:
-            _warn_of("reasoning whose encrypted_content is damaged")
+            warn_once("Requests have a damaged encrypted_content, which is left out of the prompt.")
     return _text_of(item.get("summary"), "\n\n")
 
 
@@ -103,7 +101,7 @@ class History:
                 if kind not in _RUN_BY_CLIENT:
                     self._add_result(item, _result(item))
             case str():
-                _warn_of(f"an item of type {kind[:80]!r}")
+                warn_once(f"Requests have an item of type {kind[:80]!r}, which is left out of the prompt.")
             case _:
                 raise ApiError(400, "An item's type must be a string.", param="input")
 
@@ -198,8 +196,3 @@ def _listed(value: Any) -> list[Any]:
 
 def _unsupported(subject: str) -> ApiError:
     return ApiError(400, f"{subject} cannot be served here.", param="input", code="unsupported_parameter")
-
-
-@functools.lru_cache(maxsize=256)
-def _warn_of(subject: str) -> None:
-    log.warning(f"Requests have {subject}, which the model cannot read, so it is left out.")

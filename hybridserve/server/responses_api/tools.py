@@ -1,13 +1,11 @@
 """Translates the Responses API's tools into the functions that a chat template shows the model."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hybridserve.server.errors import ApiError
-from hybridserve.server.protocol import Json
-from hybridserve.utils.console import log
+from hybridserve.server.protocol import Json, warn_once
 
 _MAX_NAMESPACE_LENGTH = 128  # each of its tools repeats it
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -109,9 +107,9 @@ def _chat_form(functions: dict[str, tuple[Tool, Json]]) -> list[Json]:
 
 
 def _reference(tool: Json) -> tuple[str, bool]:
-    return function_name(str(tool.get("name", tool["type"])), tool.get("namespace")), tool[
-        "type"
-    ] == "namespace"
+    """Returns the name of a tool in `tool_choice`, and whether it is a whole namespace."""
+    name = function_name(str(tool.get("name", tool["type"])), tool.get("namespace"))
+    return name, tool["type"] == "namespace"
 
 
 def _is_runnable(tool: Any) -> bool:
@@ -119,13 +117,8 @@ def _is_runnable(tool: Any) -> bool:
         raise ApiError(400, "Each tool must be an object with a type.", param="tools")
     if kind in _RUNNABLE or (kind == "tool_search" and tool.get("execution") == "client"):
         return True
-    _warn_of(kind[:80])
+    warn_once(f"Requests have a tool of type {kind[:80]!r}, which is not supported here and is left out.")
     return False
-
-
-@functools.lru_cache(maxsize=256)
-def _warn_of(kind: str) -> None:
-    log.warning(f"Requests have a tool of type {kind!r}, which is not supported here and is left out.")
 
 
 def _flattened(tools: list[Json]) -> Iterator[tuple[Tool, Json]]:
