@@ -1,6 +1,7 @@
 """The limits on what a request may hold, and on how many may wait."""
 
 import contextlib
+import itertools
 import json
 import re
 from codecs import BOM_UTF8
@@ -17,6 +18,10 @@ MAX_STOP_STRINGS = 256
 """Limited because each is searched for after every token, on the engine's thread."""
 MAX_FIELDS = 200
 """Limited because each unknown field costs a search for the nearest name, and a line of the log."""
+_MIN_VALUES, _BYTES_PER_VALUE = 1 << 18, 32
+"""A body may have so many values, or one for each so many bytes of the largest body. To make a prompt takes
+microseconds and hundreds of bytes for each value, and other large bodies wait meanwhile."""
+_TOKEN_ID_FIELDS = "prompt", "tokens"
 _SCHEMA_FIELDS = (
     *("tools", "tool_choice", "response_format", "structured_outputs"),
     *("text", "output_config", "output_format"),
@@ -37,6 +42,9 @@ def read_json(body: bytes | bytearray, options: ServerOptions) -> dict[str, Any]
         raise ApiError(400, "The body must be a JSON object.")
     if len(values) > MAX_FIELDS:
         raise ApiError(400, f"The body must have at most {MAX_FIELDS} fields.")
+    max_values = max(_MIN_VALUES, options.max_body_bytes // _BYTES_PER_VALUE)
+    if _holds_more({name: each for name, each in values.items() if name not in _TOKEN_ID_FIELDS}, max_values):
+        raise ApiError(400, f"The body holds more than {max_values:,} values; --max-body-bytes raises that.")
     if _depth(values) > options.max_json_depth:
         raise ApiError(400, too_deep)
     for name in _SCHEMA_FIELDS:
@@ -70,14 +78,22 @@ def _too_deep_to_parse(body: bytes | bytearray, max_depth: int) -> bool:
         return False
 
 
+def _holds_more(root: Any, max_values: int) -> bool:
+    counts = itertools.accumulate(sum(map(len, level)) for level in _levels(root))
+    return any(count > max_values for count in counts)
+
+
 def _depth(root: Any) -> int:
+    return sum(1 for _ in _levels(root))
+
+
+def _levels(root: Any) -> Iterator[list[Any]]:
+    """Yields the objects and lists at each depth."""
     level = [root] if isinstance(root, (dict, list)) else []
-    depth = 0
     while level:
+        yield level
         children = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for each in children for child in each if isinstance(child, (dict, list))]
-        depth += 1
-    return depth
 
 
 class RequestQueue:

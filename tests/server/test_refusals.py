@@ -210,3 +210,14 @@ def test_half_a_character_in_a_body_becomes_the_replacement_character():
         (r"\\ud83d \\\ud83d \ud7ff", "\\ud83d \\\ufffd \ud7ff"),
     ]:
         assert read_json(f'{{"prompt": "{written}"}}'.encode(), ServerOptions()) == {"prompt": text}
+
+
+def test_a_body_of_very_many_values_is_refused_unless_they_are_token_ids():
+    many = [0] * 300_000
+    result = {"type": "tool_result", "tool_use_id": "a", "content": many}
+    body = json.dumps({"messages": [{"role": "user", "content": [result]}]}).encode()
+    with pytest.raises(ApiError, match=r"262,144 values.*--max-body-bytes"):
+        read_json(body, ServerOptions())
+    assert read_json(body, ServerOptions(max_body_bytes=16 << 20))
+    for fields in {"prompt": [many]}, {"tokens": many}:
+        assert read_json(json.dumps(fields).encode(), ServerOptions()) == fields
