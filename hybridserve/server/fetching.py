@@ -10,7 +10,7 @@ from yarl import URL
 
 from hybridserve.server.errors import ApiError
 from hybridserve.server.options import ServerOptions
-from hybridserve.server.protocol import Json
+from hybridserve.server.protocol import Json, ShownImage
 from hybridserve.text.content import image_parts, left_out, source_of
 from hybridserve.text.images.decoding import is_data_url
 from hybridserve.text.input_processor import InputProcessor
@@ -21,26 +21,32 @@ _MAX_CONNECTIONS = 4
 _HEADERS = {"Accept-Encoding": "identity", "User-Agent": "hybridserve"}
 
 
-def images_to_show(messages: Sequence[Any], processor: InputProcessor, options: ServerOptions) -> list[Json]:
-    """Returns the parts of a chat that hold an image.
+def images_to_show(
+    messages: Sequence[Any], processor: InputProcessor, options: ServerOptions
+) -> list[ShownImage]:
+    """Returns the parts of a chat that hold an image. Those that cannot be taken are replaced, in place.
 
-    A user's image that cannot be taken is an error. Any other is replaced by words, in place.
+    Only those that a user has sent since the model's last reply are required. A client sends the others
+    again with every turn, so a refusal would end its conversation.
     """
-    found, most = list(image_parts(messages)), options.max_images
-    if (from_user := sum(role == "user" for role, _ in found)) > most:
+    earlier = enumerate(messages[:-1], 1)  # an assistant's message at the end may be the reply's start
+    replies = (count for count, each in earlier if isinstance(each, dict) and each.get("role") == "assistant")
+    start_of_turn = max(replies, default=0)
+    found = [ShownImage(part, False) for _, part in image_parts(messages[:start_of_turn])]
+    found += [ShownImage(part, role == "user") for role, part in image_parts(messages[start_of_turn:])]
+    others, most = [part for part, required in found if not required], options.max_images
+    if (new := len(found) - len(others)) > most:
         limit = f"the limit is {most:,} (--max-images)"
-        raise ApiError(400, f"The chat has {from_user:,} images, and {limit}.", param="messages")
-    if from_user:
+        raise ApiError(400, f"The user's turn has {new:,} images, and {limit}.", param="messages")
+    if new:
         processor.require_images()
     sees = not isinstance(processor.images, str)
-    others = [part for role, part in found if role != "user"]
     usable = [part for part in others if sees and _is_within_reach(part, options)]
-    kept = set(map(id, _newest(usable, most - from_user, max(most // 2, 1))))
+    kept = set(map(id, _newest(usable, most - new, max(most // 2, 1))))
     for part in others:
         if id(part) not in kept:
-            part.clear()
-            part.update(type="text", text=left_out("An image"))
-    return [part for _, part in found if part["type"] != "text"]
+            _leave_out(part)
+    return [image for image in found if image.part["type"] != "text"]
 
 
 def _newest(images: list[Json], room: int, batch: int) -> list[Json]:
@@ -50,19 +56,18 @@ def _newest(images: list[Json], room: int, batch: int) -> list[Json]:
     return images[batches * batch :]
 
 
-async def fetch_into(parts: Sequence[Json], options: ServerOptions) -> None:
-    """Replaces each remote URL in these message parts by the downloaded file."""
-    remote = [
-        (part, url) for part in parts if isinstance(url := source_of(part), str) and not is_data_url(url)
-    ]
-    if remote:
-        for (part, _), file in zip(remote, await fetch([url for _, url in remote], options), strict=True):
-            part.update(type="image", image=file)
+def _leave_out(part: Json) -> None:
+    part.clear()
+    part.update(type="text", text=left_out("An image"))
+
+
+def _remote_url(part: Json) -> str | None:
+    return url if isinstance(url := source_of(part), str) and not is_data_url(url) else None
 
 
 def _is_within_reach(part: Json, options: ServerOptions) -> bool:
     """Whether the part holds its image, or gives a URL that may be fetched."""
-    if isinstance(url := source_of(part), str) and not is_data_url(url):
+    if (url := _remote_url(part)) is not None:
         try:
             _checked_url(url, options)
         except ApiError:
@@ -70,9 +75,27 @@ def _is_within_reach(part: Json, options: ServerOptions) -> bool:
     return True
 
 
-async def fetch(urls: Sequence[str], options: ServerOptions) -> list[bytes]:
-    """Downloads the files. The limits on time and size are for all of them together."""
-    allowed = {text: _checked_url(text, options) for text in urls}  # all, before any is asked for
+async def fetch_into(images: Sequence[ShownImage], options: ServerOptions) -> None:
+    """Replaces each remote URL in these message parts by the downloaded file."""
+    remote = [(image, url) for image in images if (url := _remote_url(image.part)) is not None]
+    if not remote:
+        return
+    required = [url for image, url in remote if image.required]
+    newest_first = [url for image, url in reversed(remote) if not image.required]
+    files = await fetch(required, newest_first, options)
+    for image, url in remote:
+        if url in files:
+            image.part.update(type="image", image=files[url])
+        else:
+            _leave_out(image.part)
+
+
+async def fetch(required: Sequence[str], optional: Sequence[str], options: ServerOptions) -> dict[str, bytes]:
+    """Returns the files by their URLs, without the optional ones that failed.
+
+    The limits on time and size are for all of them together, so the required ones go first.
+    """
+    urls = {text: _checked_url(text, options) for text in (*required, *optional)}  # before any is asked for
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -80,16 +103,29 @@ async def fetch(urls: Sequence[str], options: ServerOptions) -> list[bytes]:
         auto_decompress=False,  # a few bytes could inflate to any number
         headers=_HEADERS,
     )
-    downloads = _Downloads(session, options)
+    downloads, files = _Downloads(session, options), dict[str, bytes]()
+
+    async def download(text: str) -> None:
+        try:
+            files[text] = await downloads.get(urls[text])
+        except ApiError:
+            if text in required:
+                raise
+
     try:
-        async with session, asyncio.timeout(options.fetch_timeout), asyncio.TaskGroup() as group:
-            tasks = {text: group.create_task(downloads.get(url)) for text, url in allowed.items()}
+        async with session, asyncio.timeout(options.fetch_timeout):
+            for texts in required, optional:
+                async with asyncio.TaskGroup() as group:
+                    for text in dict.fromkeys(texts):
+                        if text not in files:
+                            group.create_task(download(text))
     except TimeoutError:
-        limit = f"{options.fetch_timeout:g} seconds (--fetch-timeout)"
-        raise _refusal(f"The images were not fetched within {limit}.") from None
+        if not files.keys() >= set(required):
+            limit = f"{options.fetch_timeout:g} seconds (--fetch-timeout)"
+            raise _refusal(f"The images were not fetched within {limit}.") from None
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    return [tasks[text].result() for text in urls]
+    return files
 
 
 class _Downloads:

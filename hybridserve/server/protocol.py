@@ -11,7 +11,7 @@ import math
 import re
 import uuid
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import pydantic
 
@@ -36,6 +36,7 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _PYDANTIC_WORDS = re.compile(r"^(Input|List|String) | or instance of \w+| after validation")
 _LOGPROB_FLOOR = -9999.0
 """OpenAI's logprob for an impossible token."""
+_INPUT_FIELDS = {"messages", "input", "system", "chat_template_kwargs", "context_management"}
 _MAX_WARNINGS = 1000
 _warned: set[str] = set()
 
@@ -112,6 +113,14 @@ class Caller:
     """The digest of its API key. It is empty if the server has no keys."""
 
 
+class ShownImage(NamedTuple):
+    """A part of a message that holds an image."""
+
+    part: Json
+    required: bool
+    """Whether it is an error if it cannot be shown. Otherwise it is replaced by words."""
+
+
 class Exchange(abc.ABC):
     """One call of a route that generates. It makes the engine's requests, and renders their replies' events.
 
@@ -126,8 +135,9 @@ class Exchange(abc.ABC):
     cache_salt: str | None
     messages: Sequence[Any] = ()
     """Its chat, in OpenAI's form."""
-    images: Sequence[Json] = ()
-    """The parts of `messages` that hold an image. The app finds them, and fetches them in place."""
+    images: Sequence[ShownImage] = ()
+    """The app finds them in `messages`, and fetches them in place."""
+    template_kwargs: Json
     constrained: bool
     """Whether it may have a grammar or a thinking budget, which can be slow to build."""
 
@@ -137,6 +147,12 @@ class Exchange(abc.ABC):
     @abc.abstractmethod
     def requests(self, processor: InputProcessor, params: list[SamplingParams]) -> list[Request]:
         """Makes a request for each prompt. This tokenises, so it runs on a worker thread."""
+
+    def drop_input(self) -> None:
+        """Frees the messages and their images after `requests`, since a reply can wait and run for long."""
+        self.messages, self.images, self.template_kwargs = (), (), {}
+        for name in _INPUT_FIELDS & type(self.body).model_fields.keys():
+            setattr(self.body, name, None)
 
     @abc.abstractmethod
     def whole(self, outputs: Outputs) -> Json:
@@ -219,6 +235,15 @@ def prioritised(processor: InputProcessor, request: Request, priority: int) -> R
         return processor.with_priority(request, priority)
     except ValueError as error:
         raise ApiError(400, str(error), param="priority") from None
+
+
+def parsed_arguments(text: str) -> Json | None:
+    """Returns a call's arguments as an object that can be sent, or None."""
+    try:
+        to_json(arguments := json.loads(text))  # Python cannot write all that it reads, such as 1e999
+    except (ValueError, RecursionError):
+        return None
+    return arguments
 
 
 def named_event(data: Json) -> str:

@@ -16,7 +16,7 @@ from hybridserve.server.limits import RequestQueue, read_json
 from hybridserve.server.metrics import Metrics
 from hybridserve.server.middleware import Keys
 from hybridserve.server.options import ServerOptions
-from hybridserve.server.protocol import Body, Exchange, Json, Outputs
+from hybridserve.server.protocol import Body, Exchange, Outputs, ShownImage
 from hybridserve.server.responses_api.store import ResponseStore
 from hybridserve.server.uploads import Upload, Uploads
 from hybridserve.utils.console import log
@@ -83,13 +83,13 @@ class Service:
             await self.uploads.extend(upload, size)
             return await self._run_in_lane(work, "text", upload.size)
 
-    def images_in(self, messages: Sequence[Any]) -> list[Json]:
+    def images_in(self, messages: Sequence[Any]) -> list[ShownImage]:
         """Call it in `read`, so before any image is fetched."""
         return images_to_show(messages, self.input_processor, self.options)
 
     async def prepare[Result](
         self,
-        images: Sequence[Json],
+        images: Sequence[ShownImage],
         upload: Upload,
         work: Callable[[], Result],
         kind: Kind = "text",
@@ -113,6 +113,7 @@ class Service:
             make_requests = functools.partial(exchange.requests, self.input_processor, params)
             kind: Kind = "grammar" if exchange.constrained else "text"
             requests = await self.prepare(exchange.images, upload, make_requests, kind, replies)
+            exchange.drop_input()
             _check_prompt_logprobs(requests)
             self.require_alive()
             try:

@@ -24,8 +24,10 @@ def unlisted():
         assert server.asked == []
 
 
-def fetched(urls, *domains, **options):
-    return asyncio.run(fetch(urls, ServerOptions(allowed_media_domains=list(domains), **options)))
+def fetched(urls, *domains, optional=(), **options):
+    options = ServerOptions(allowed_media_domains=list(domains), **options)
+    files = asyncio.run(fetch(urls, optional, options))
+    return [files.get(url) for url in (*urls, *optional)]
 
 
 def assert_refused(cause, urls, *domains, **options):
@@ -78,3 +80,11 @@ def test_a_failed_fetch_is_the_requests_fault(listed):
         deaf.bind(("127.0.0.1", 0))
         domain = f"127.0.0.1:{deaf.getsockname()[1]}"
         assert_refused("could not be fetched", [f"http://{domain}/"], domain)
+
+
+def test_an_optional_file_that_fails_takes_no_other_with_it(listed):
+    photo, echo = f"{listed.url}/photo", f"{listed.url}/echo?a"
+    for page, limit in ("missing", {}), ("endless?1", {"fetch_timeout": 1}):
+        optional = [f"{listed.url}/{page}", echo]
+        assert fetched([photo], listed.domain, optional=optional, **limit) == [PNG, None, b"a"]
+    assert fetched([photo], listed.domain, optional=[echo], max_fetched_bytes=len(PNG)) == [PNG, None]

@@ -122,8 +122,9 @@ def test_a_response_sees_images_in_its_input_and_in_the_response_that_it_continu
         second = respond(user(image), previous_response_id=first.id)
         for response in first, second:  # a hit needs the same pixels
             assert response.usage.input_tokens_details.cached_tokens >= chat.prompt_tokens - 2
+        assert respond(user(image), previous_response_id=second.id)  # over the limit, without the oldest
         with pytest.raises(openai.BadRequestError, match="3 images"):
-            respond(user(image), previous_response_id=second.id)
+            respond(user(image, image, image), previous_response_id=second.id)
 
 
 def test_a_later_turn_resumes_past_the_images_and_another_image_does_not(folder):
@@ -139,7 +140,10 @@ def test_a_later_turn_resumes_past_the_images_and_another_image_does_not(folder)
 
 def screenshots(url, *parts):
     """Whether the model is shown each of these results of a tool."""
-    messages = [user(), *({"role": "tool", "content": [part]} for part in parts)]
+    return shown(url, user(), *({"role": "tool", "content": [part]} for part in parts))
+
+
+def shown(url, *messages):
     tokens = url.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
     prompt = url.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
     return [found == "<|vision_start|>" for found in re.findall(r"<\|vision_start\|>|was left out", prompt)]
@@ -156,6 +160,21 @@ def test_a_tools_image_that_cannot_be_shown_is_left_out_in_words(folder):
     with serving("qwen3_5", model=folder, language_model_only=True) as url:
         assert screenshots(url, good) == [False]
         assert_error(url.http.post(CHAT, json={"messages": [user(good)]}), 400, "takes no images")
+
+
+def test_an_image_that_the_model_has_answered_never_ends_the_conversation(folder):
+    good, reply = url_part(PNG), {"role": "assistant", "content": "A cat."}
+    with site() as host:
+        photo, gone, page = (url_part(f"{host.url}/{path}") for path in ("photo", "missing", "echo?html"))
+        with serving("qwen3_5", model=folder, allowed_media_domains=host.domain, max_images=3) as url:
+            assert screenshots(url, gone, photo, page) == [False, True, False]
+            assert shown(url, user(gone, photo), reply, user(photo)) == [False, True, True]
+            assert shown(url, user(good, good), reply, user(good, good)) == [False, True, True, True]
+            assert_error(url.http.post(CHAT, json={"messages": [user(), reply, user(gone)]}), 400, "404")
+    with serving("qwen3_5", model=folder, language_model_only=True) as url:
+        assert shown(url, user(good), reply, user()) == [False]
+        prefilled = {"messages": [user(good), reply], "continue_final_message": True}
+        assert_error(url.http.post(CHAT, json=prefilled), 400, "takes no images")
 
 
 def test_a_bad_image_is_a_400_and_a_slow_one_holds_up_no_text(folder, monkeypatch):

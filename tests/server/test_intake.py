@@ -7,6 +7,7 @@ import json
 import socket
 import sys
 import threading
+import tracemalloc
 
 import pytest
 
@@ -238,3 +239,19 @@ def test_headers_that_never_end_and_the_rest_of_a_refused_body_are_timed_out_but
             assert headers.recv(1) == b"" and b" 413 " in body.makefile("rb").read()
         brake.steps = 1000
         assert outcome(waiting)[0] == 200
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/messages", "/v1/responses"])
+def test_a_request_that_waits_for_the_engine_no_longer_holds_its_messages(route):
+    content = [{"type": "text", "text": "otter", "padding": "x" * 4_000_000}]
+    messages = [{"role": "user", "content": content}]
+    body = {"input": messages} if route == "/v1/responses" else {"messages": messages, "max_tokens": 1}
+    with serving("recall") as url, braked(url.llm, 0):
+        tracemalloc.start()
+        try:
+            with contextlib.closing(sent(url, route, body | {"store": False})):
+                url.wait_for(num_requests_waiting=1)
+                held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert held < 2_000_000

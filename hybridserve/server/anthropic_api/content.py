@@ -2,12 +2,11 @@
 
 import base64
 import hashlib
-import json
 import string
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from hybridserve.server.protocol import Json, to_json
+from hybridserve.server.protocol import Json, parsed_arguments
 from hybridserve.text.events import CallArguments, CallEnd, CallStart, ReasoningDelta, ReplyEvent, TextDelta
 
 type Display = Literal["shown", "omitted", "dropped"]
@@ -112,12 +111,8 @@ class Content:
         return base64.b64encode(hashlib.sha256(reasoning.encode()).digest()).decode()
 
 
-def _input(arguments: str) -> Any:
-    try:
-        to_json(value := json.loads(arguments))  # Python cannot write all that it reads, such as 1e999
-    except (ValueError, RecursionError):
-        return {_CUT_OFF: arguments}
-    return value
+def _input(arguments: str) -> Json:
+    return {_CUT_OFF: arguments} if (value := parsed_arguments(arguments)) is None else value
 
 
 def reasoning_of(block: Json) -> str:

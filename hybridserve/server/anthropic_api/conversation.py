@@ -117,8 +117,11 @@ def _result(block: Json, place: str, toolbox: Toolbox) -> Json:
 def _result_parts(value: Any, place: str, toolbox: Toolbox, label: str = "") -> Iterator[Json]:
     """Each hosted tool has results of its own shape. Their fields are shown one to a line."""
     match value:
-        case {"type": "text" | "image" | "document" | "tool_reference"}:
-            yield from _parts([(value, place)], toolbox)
+        case {"type": "text" | "image" | "document" | "tool_reference" as kind}:
+            try:
+                yield from _parts([(value, place)], toolbox)
+            except ValueError:  # the client would send the tool's result again with every turn
+                yield from _text(left_out(f"A malformed {kind} block"))
         case dict():
             for name, each in value.items():
                 if name not in _UNREADABLE:

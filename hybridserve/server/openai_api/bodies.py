@@ -1,7 +1,6 @@
 """The fields of a chat or completion request."""
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
 import pydantic
@@ -154,9 +153,8 @@ class ChatBody(GenerationBody, TemplatedBody):
         budgets = self.thinking and self.thinking.budget_tokens, self.reasoning.max_tokens
         return next((budget for budget in budgets if isinstance(budget, int) and self.thinks), None)
 
-    @functools.cached_property
     def echoed(self) -> str:
-        """What `echo` puts before the reply: the last message's text, if the reply goes on in its role."""
+        """Returns what `echo` puts first: the last message's text, if the reply goes on in its role."""
         last, variables = self.messages[-1], self.template_kwargs({})
         starts_turn = variables.get("add_generation_prompt", not variables.get("continue_final_message"))
         if not self.echo or (starts_turn and last["role"] != "assistant"):

@@ -13,6 +13,7 @@ from hybridserve.server.openai_api.exchange import (
     likeliest_first,
 )
 from hybridserve.server.protocol import Caller, Json, finite
+from hybridserve.text.detokenizer import TokenPieces
 from hybridserve.text.events import CallArguments, CallStart, Finish, ReasoningDelta, ReplyEvent, TextDelta
 from hybridserve.text.input_processor import InputProcessor
 
@@ -23,10 +24,15 @@ _NULL_IN_MESSAGE = dict.fromkeys(
 
 class _ChatRenderer(ChoiceRenderer):
     _body: ChatBody
-    _empty = True
+
+    def __init__(
+        self, index: int, body: ChatBody, params: SamplingParams, pieces: TokenPieces, echoed: str
+    ) -> None:
+        super().__init__(index, body, params, pieces)
+        self._echoed, self._empty = echoed, True
 
     def _delta(self, events: list[ReplyEvent]) -> Json:
-        reasoning, content = "", self._body.echoed if self._body.echo and not self._started else ""
+        reasoning, content = "", "" if self._started else self._echoed
         calls: dict[int, Json] = {}
         for event in events:
             match event:
@@ -73,7 +79,7 @@ class _ChatRenderer(ChoiceRenderer):
 
 class ChatExchange(OpenAIExchange):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    body_type, renderer_type = ChatBody, _ChatRenderer
+    body_type = ChatBody
     body: ChatBody
 
     def __init__(self, body: ChatBody, caller: Caller) -> None:
@@ -83,15 +89,20 @@ class ChatExchange(OpenAIExchange):
         params = body.sampling(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
         super().__init__(body, caller.model, params, num_prompts=1)
         self.constrained |= body.reasoning_budget is not None
-        self.messages, self._template_kwargs = body.messages, body.template_kwargs(caller.template_defaults)
+        self.messages, self.template_kwargs = body.messages, body.template_kwargs(caller.template_defaults)
 
     def _request(self, processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
-        chat, tools, variables = self.messages, self.body.tools, self._template_kwargs
+        chat, tools, variables = self.messages, self.body.tools, self.template_kwargs
         # A model that never reasons is within any budget, though `thinking_token_budget` is refused for it.
         if params.thinking_token_budget is None and processor.reply_format.reasoning is not None:
             params = copy.copy(params)
             params.thinking_token_budget = self.body.reasoning_budget
-        return processor.from_chat(self._id, chat, params, tools, variables, self.cache_salt, clamp=True)
+        request = processor.from_chat(self._id, chat, params, tools, variables, self.cache_salt, clamp=True)
+        self._echoed = self.body.echoed()  # only now are the messages known to be valid
+        return request
+
+    def _renderer(self, index: int, pieces: TokenPieces) -> ChoiceRenderer:
+        return _ChatRenderer(index, self.body, self.params, pieces, self._echoed)
 
     def _prompt_fields(self) -> Json:
         output = self._outputs[0]

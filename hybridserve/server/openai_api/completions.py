@@ -91,7 +91,7 @@ class _CompletionRenderer(ChoiceRenderer):
 
 class CompletionExchange(OpenAIExchange):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    body_type, renderer_type = CompletionBody, _CompletionRenderer
+    body_type = CompletionBody
     body: CompletionBody
 
     def __init__(self, body: CompletionBody, caller: Caller) -> None:
@@ -117,6 +117,9 @@ class CompletionExchange(OpenAIExchange):
         if self.body.echo and request.prompt is None and processor.tokenizer is not None:
             return dataclasses.replace(request, prompt=processor.decode(request.tokens))
         return request
+
+    def _renderer(self, index: int, pieces: TokenPieces) -> ChoiceRenderer:
+        return _CompletionRenderer(index, self.body, self.params, pieces)
 
     def _visible(self, output: RequestOutput) -> RequestOutput:
         if not self._only_echoes:

@@ -35,7 +35,6 @@ class OpenAIExchange(Exchange):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    renderer_type: ClassVar[type["ChoiceRenderer"]]
     body: GenerationBody
 
     def __init__(self, body: GenerationBody, model: str, params: SamplingParams, num_prompts: int) -> None:
@@ -52,10 +51,8 @@ class OpenAIExchange(Exchange):
         requests = [self._request(processor, prompt, each) for prompt, each in enumerate(params)]
         requests = [prioritised(processor, request, self.body.priority) for request in requests]
         self._readers = list(map(processor.reader, requests))
-        self._renderers = [
-            self.renderer_type(index, self.body, self.params, processor.pieces)
-            for index in range(self.num_prompts * self.body.n)
-        ]
+        choices = range(self.num_prompts * self.body.n)
+        self._renderers = [self._renderer(index, processor.pieces) for index in choices]
         return requests
 
     def whole(self, outputs: Outputs) -> Json:
@@ -90,6 +87,9 @@ class OpenAIExchange(Exchange):
 
     @abc.abstractmethod
     def _request(self, processor: InputProcessor, prompt: int, params: SamplingParams) -> Request: ...
+
+    @abc.abstractmethod
+    def _renderer(self, index: int, pieces: TokenPieces) -> "ChoiceRenderer": ...
 
     def _visible(self, output: RequestOutput) -> RequestOutput:
         """Returns the output as the client is to see it."""

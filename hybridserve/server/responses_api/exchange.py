@@ -39,7 +39,9 @@ class ResponsesExchange(ConversationExchange):
     ) -> None:
         history = History(conversation.load(), body.tools)
         self.body = body = body.updated(history.settings)
-        for name, value in ("tools", history.listed_tools), ("text", body.text.format):  # items may set them
+        # Items may set the first two, and every keep-alive repeats all three.
+        repeated = {"tools": history.listed_tools, "text": body.text.format, "metadata": body.metadata}
+        for name, value in repeated.items():
             check_schema_size(name, value, options)
         instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
         if not (messages := instructions + history.messages):

@@ -10,7 +10,7 @@ from typing import Any
 from hybridserve.server.errors import ApiError
 from hybridserve.server.protocol import Json, warn_once
 from hybridserve.server.responses_api.tools import definitions_of, function_name
-from hybridserve.text.content import as_json
+from hybridserve.text.content import as_json, left_out
 from hybridserve.utils.cancellation import checkpoint
 
 _PACKED = "hybridserve:"
@@ -65,6 +65,7 @@ class History:
             checkpoint()
             self._add(item)
         self._end_turn()
+        _leave_out_uploaded_images(self.messages)
         if items and kind_of(items[-1]) == "compaction_trigger":
             raise _unsupported("An item of type compaction_trigger")
 
@@ -75,7 +76,7 @@ class History:
             case "message" if item["role"] == "assistant":
                 self._add_reply_text(item.get("content"))
             case "message":
-                self._say(item["role"], _content(item.get("content")))
+                self._say(item["role"], item.get("content"))
             case "reasoning":
                 if self._turn and self._turn.text and not self._turn.calls:
                     self._end_turn()
@@ -175,12 +176,17 @@ def _result(item: Json) -> Any:
     return result
 
 
-def _content(content: Any) -> Any:
-    for part in _listed(content):
-        match part:
-            case {"type": "input_image", "file_id": str()} if not part.get("image_url"):
-                raise _unsupported("An image's file_id")
-    return content
+def _leave_out_uploaded_images(messages: list[Json]) -> None:
+    """Only OpenAI has the file that a `file_id` names. In a user's newest turn, that is an error."""
+    answered = False
+    for message in reversed(messages):
+        answered |= message["role"] == "assistant"
+        for index, part in enumerate(_listed(message["content"])):
+            match part:
+                case {"type": "input_image", "file_id": str()} if not part.get("image_url"):
+                    if message["role"] == "user" and not answered:
+                        raise _unsupported("An image's file_id")
+                    message["content"][index] = {"type": "text", "text": left_out("An image")}
 
 
 def _text_of(content: Any, separator: str) -> str:

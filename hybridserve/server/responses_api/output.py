@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from hybridserve.server.protocol import Json
+from hybridserve.server.protocol import Json, parsed_arguments
 from hybridserve.server.responses_api.history import packed
 from hybridserve.server.responses_api.store import item_id
 from hybridserve.server.responses_api.tools import Tool, Toolset
@@ -277,8 +277,9 @@ class _ToolSearchCall(_Call):
         return iter(())
 
     def _fields(self, with_logprobs: bool) -> Json:
-        arguments = json.loads(self.text) if self.status == "completed" else self.text
-        return {"call_id": self._call_id, "execution": "client", "arguments": arguments}
+        arguments = parsed_arguments(self.text) if self.status == "completed" else None
+        shown = self.text if arguments is None else arguments
+        return {"call_id": self._call_id, "execution": "client", "arguments": shown}
 
 
 _CALLS = {"function": _FunctionCall, "custom": _CustomCall, "tool_search": _ToolSearchCall}
@@ -292,7 +293,7 @@ def _brief(entry: Json) -> Json:
 
 def _input_of(arguments: str) -> str:
     """Returns a custom tool's input. If the model wrote anything but one string, the tool gets it all."""
-    values = json.loads(arguments)
+    values = parsed_arguments(arguments) or {}
     match [values["input"]] if "input" in values else list(values.values()):
         case [str(text)]:
             return text

@@ -210,3 +210,10 @@ def test_a_request_to_keep_all_thinking_reaches_the_template():
 
     assert variables("all").items() >= {"preserve_thinking": True, "truncate_history_thinking": False}.items()
     assert variables({"type": "thinking_turns", "value": 1}) == {}
+
+
+def test_a_malformed_block_from_a_tool_is_left_out_in_words():
+    as_in_mcp = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
+    blocks = [as_in_mcp, {"type": "text", "text": None}, text("Done.")]
+    notes = [left_out(f"A malformed {kind} block") for kind in ("image", "text")]
+    assert chat(by("user", result("a", blocks))) == [("tool", "\n".join([*notes, "Done."]))]

@@ -163,7 +163,7 @@ def test_stored_items_count_towards_the_limits_as_if_they_were_sent():
 
         schema = {"format": {"type": "json_schema", "name": "n", "schema": {"description": "x" * 500}}}
         large = [LOOKUP | {"description": "x" * 500}]
-        for fields in {"text": schema}, {"tools": large}:
+        for fields in {"text": schema}, {"tools": large}, {"metadata": {"note": "x" * 500}}:
             assert_error(post(url, ASK | fields), 400, "--max-schema-bytes")
         for item in (
             {"type": "configuration_update", "text": schema},

@@ -10,6 +10,7 @@ from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.server.responses_api.history import History
 from hybridserve.server.responses_api.tools import Toolset
 from hybridserve.text.chat import Chat
+from hybridserve.text.content import left_out
 
 USER = {"role": "user", "content": "U"}
 
@@ -117,3 +118,8 @@ def test_tools_are_flattened_into_functions():
     # A tool that is added later is described where it was added, so the prompt's start stays the same.
     assert callable_tools == [*tools, {"type": "function", "function": {"name": "c"}}]
     assert '{"name": "c"}' in loaded.messages[0]["content"]
+
+
+def test_an_uploaded_image_that_has_been_answered_is_left_out_in_words():
+    image = {"role": "user", "content": [{"type": "input_image", "file_id": "file-1"}]}
+    assert outline(image, reply("A"), USER)[0][2] == [{"type": "text", "text": left_out("An image")}]

@@ -69,3 +69,12 @@ def test_a_search_for_tools_is_the_clients_to_run():
     for event in added, done:
         assert_typed(event | {"sequence_number": 0})
     assert (done["item"]["type"], done["item"]["arguments"]) == ("tool_search_call", {"query": "q"})
+
+
+def test_a_number_that_python_cannot_write_is_passed_on_as_text():
+    tools = Toolset([{"type": "tool_search", "execution": "client"}, {"type": "custom", "name": "patch"}], [])
+    for name in "tool_search", "patch":
+        for number in "1e999", "9" * 5000:
+            writer, arguments = OutputWriter("resp_1", tools, packs_reasoning=False), f'{{"n": {number}}}'
+            *_, done = writer.write([*call(name, arguments), CallEnd(0), STOP])
+            assert text_of(done["item"]) == arguments
