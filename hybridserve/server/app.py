@@ -87,10 +87,11 @@ def build_app(service: Service) -> ASGIApp:
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
         """Answers lm-eval, when it uses a remote tokenizer."""
-        if input_processor.tokenizer is None:
+        if (tokenizer := input_processor.tokenizer) is None:
             raise ApiError(404, "This checkpoint has no tokenizer.")
         names = "bos_token", "eos_token", "pad_token", "chat_template"
-        return json_response({name: getattr(input_processor.tokenizer, name) for name in names})
+        fields = {name: getattr(tokenizer, name) for name in names}
+        return json_response(fields | {"tokenizer_class": type(tokenizer).__name__})
 
     @app.api_route("/ping", methods=["GET", "POST"])  # SageMaker's name for it
     @app.api_route("/health", methods=["GET", "HEAD"])

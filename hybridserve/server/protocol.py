@@ -19,6 +19,7 @@ from hybridserve import unsupported
 from hybridserve.engine.request import Request
 from hybridserve.outputs import RequestOutput
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.server.billing_header import without_billing_header
 from hybridserve.server.errors import ApiError
 from hybridserve.server.integers import with_integers
 from hybridserve.text.events import ReplyEvent
@@ -200,7 +201,8 @@ class ConversationExchange(Exchange):
         callable_tools: list[Any] | None = None,
     ) -> None:
         """The template lists `tools`. Give `callable_tools` too if the messages add or remove some."""
-        self.messages, self.params, self.template_kwargs = messages, params, template_kwargs
+        self.messages, self.params = without_billing_header(messages), params
+        self.template_kwargs = template_kwargs
         self.tools, self.callable_tools = tools, tools if callable_tools is None else callable_tools
         self.constrained = may_constrain(params, self.callable_tools)
 

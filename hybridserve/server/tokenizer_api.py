@@ -4,6 +4,7 @@ from typing import Any
 
 import pydantic
 
+from hybridserve.server.billing_header import without_billing_header
 from hybridserve.server.openai_api.bodies import TemplatedBody
 from hybridserve.server.protocol import Body, Json
 from hybridserve.text.input_processor import InputProcessor
@@ -22,7 +23,8 @@ class TokenizeBody(TemplatedBody):
             tokens = processor.encode(self.prompt, add_special_tokens=self.add_special_tokens is not False)
         else:
             variables, adds = self.template_kwargs(template_defaults), bool(self.add_special_tokens)
-            tokens = processor.chat_tokens(self.messages, self.tools, variables, add_special_tokens=adds)
+            messages = without_billing_header(self.messages or ())
+            tokens = processor.chat_tokens(messages, self.tools, variables, add_special_tokens=adds)
         strs = list(map(processor.require_backend().id_to_token, tokens)) if self.return_token_strs else None
         context = processor.limits.longest
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": strs}

@@ -154,3 +154,17 @@ def test_litellm_and_langchain_recognise_an_overflow():
     with serving("recall") as url:
         command = [sys.executable, "-c", _OVERFLOWS, url, MODEL]
         subprocess.run(command, env={"PATH": os.environ["PATH"], **_OFFLINE}, check=True, timeout=300)
+
+
+def test_claude_codes_billing_header_reaches_no_prompt_through_a_gateway():
+    header, user = "x-anthropic-billing-header: cc_version=2.1; cch=7adab;", question("heron")
+    parts = [{"type": "text", "text": text} for text in (header, NOTES["content"])]
+    with serving("recall+mtp1") as url:
+        length = answer(url, "/tokenize", {"messages": [NOTES, user]})["count"]
+        for contents in [parts], [f"{header}\n{NOTES['content']}"], [header, NOTES["content"]]:
+            chat = [*({"role": "system", "content": content} for content in contents), user]
+            assert answer(url, "/tokenize", {"messages": chat})["count"] == length
+            assert answer(url, CHAT, {"messages": chat, "max_tokens": 1})["usage"]["prompt_tokens"] == length
+            assert answer(url, "/v1/responses/input_tokens", {"input": chat})["input_tokens"] == length
+        quoted = user | {"content": f"{header}\n{user['content']}"}
+        assert answer(url, "/tokenize", {"messages": [NOTES, quoted]})["count"] > length

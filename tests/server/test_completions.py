@@ -109,7 +109,8 @@ def test_tokenize_agrees_with_the_engine(url):
     result = answer(url, "/tokenize", {"model": MODEL, "prompt": text, "return_token_strs": True})
     assert result["count"] == len(result["token_strs"]) > result["max_model_len"] == 1024
     assert answer(url, "/detokenize", {"tokens": result["tokens"]}) == {"prompt": text}
-    assert url.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+    info = url.http.get("/tokenizer_info").json()
+    assert info["eos_token"] == "<|im_end|>" and "Tokenizer" in info["tokenizer_class"]
 
 
 def test_a_checkpoint_with_no_tokenizer_serves_token_ids(tmp_path):

@@ -30,7 +30,7 @@ BAD_FIELDS = [
     (CHAT, ASK | {"n": 0}, "n should"),
     (CHAT, ASK | {"max_tokens": 0}, "max_tokens"),
     (CHAT, ASK | {"top_logprobs": 2}, "needs logprobs"),
-    (CHAT, ASK | {"logit_bias": {"owl": 1}}, "token ids"),
+    (CHAT, ASK | {"logit_bias": {"owl": 1}}, "token ids, not 'owl'"),
     (CHAT, ASK | {"logit_bias": {"99999": 1}}, "vocabulary"),
     (CHAT, ASK | {"stop": ["a"] * 257}, "256"),
     (CHAT, ASK | {str(number): 1 for number in range(200)}, "200 fields"),

@@ -4,7 +4,6 @@ A message is translated without a look at later ones, so a longer conversation s
 """
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,8 +17,6 @@ from hybridserve.utils.cancellation import checkpoint
 type _Blocks = Iterable[tuple[Json, str]]
 """Content blocks, each with its place in the body, such as `messages.2.content.0`."""
 
-_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:.*\n*")
-"""Claude Code's first line. It differs between conversations, so no prefix after it could be shared."""
 _NEEDS = {
     "text": "a text",
     "image": "a source of type base64 or url",
@@ -51,11 +48,7 @@ def is_prefill(message: Json) -> bool:
 
 
 def _system(blocks: _Blocks, toolbox: Toolbox) -> Iterator[Json]:
-    parts = []
-    for part in _parts(blocks, toolbox):
-        header = _BILLING_HEADER.match(part.get("text", ""))
-        parts += _text(part["text"][header.end() :]) if header else [part]
-    if parts:
+    if parts := list(_parts(blocks, toolbox)):
         yield {"role": "system", "content": parts}
 
 

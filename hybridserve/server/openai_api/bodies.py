@@ -1,6 +1,7 @@
 """The fields of a chat or completion request."""
 
 import dataclasses
+import re
 from typing import Any, Literal
 
 import pydantic
@@ -11,6 +12,7 @@ from hybridserve.server.protocol import Body, Effort, Strict, thinking_variables
 from hybridserve.text.content import content_of
 
 _SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
+_TOKEN_ID = re.compile(r"\s*\d{1,20}\s*")
 _NEAREST_COMPLETION_FIELD = {
     "max_completion_tokens": "max_tokens",
     "top_logprobs": "logprobs",
@@ -174,7 +176,6 @@ class CompletionBody(GenerationBody):
 
 def biases_by_id(logit_bias: dict[str, float]) -> dict[int, float] | None:
     """JSON's keys are strings, and `SamplingParams` takes integers."""
-    try:
-        return {int(token): bias for token, bias in logit_bias.items()} or None
-    except ValueError:
-        raise ValueError("The keys of logit_bias must be token ids.") from None
+    if bad := [key for key in logit_bias if not _TOKEN_ID.fullmatch(key)]:
+        raise ValueError(f"The keys of logit_bias must be token ids, not {', '.join(map(repr, bad))}.")
+    return {int(token): bias for token, bias in logit_bias.items()} or None

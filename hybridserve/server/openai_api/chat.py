@@ -5,6 +5,7 @@ import copy
 from hybridserve.engine.request import Request
 from hybridserve.outputs import CompletionOutput, Logprob, RequestOutput
 from hybridserve.sampling_params import SamplingParams
+from hybridserve.server.billing_header import without_billing_header
 from hybridserve.server.openai_api.bodies import ChatBody
 from hybridserve.server.openai_api.exchange import (
     ChoiceRenderer,
@@ -89,7 +90,8 @@ class ChatExchange(OpenAIExchange):
         params = body.sampling(max_tokens=max_tokens, logprobs=body.top_logprobs if body.logprobs else None)
         super().__init__(body, caller.model, params, num_prompts=1)
         self.constrained |= body.reasoning_budget is not None
-        self.messages, self.template_kwargs = body.messages, body.template_kwargs(caller.template_defaults)
+        self.messages = without_billing_header(body.messages)
+        self.template_kwargs = body.template_kwargs(caller.template_defaults)
 
     def _request(self, processor: InputProcessor, prompt: int, params: SamplingParams) -> Request:
         chat, tools, variables = self.messages, self.body.tools, self.template_kwargs
