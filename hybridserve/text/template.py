@@ -8,13 +8,13 @@ import collections
 import functools
 import inspect
 import itertools
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from hybridserve.text.content import Content, joined, left_out
 from hybridserve.text.escaping import unmarked
 from hybridserve.text.messages import ChatMessage
+from hybridserve.text.parsers.loose_json import SURROGATE
 from hybridserve.utils import checks
 from hybridserve.utils.cancellation import checkpoint
 
@@ -24,7 +24,6 @@ type ImageReader = Callable[[Any], Any | None]
 _ENDINGS = "add_generation_prompt", "continue_final_message"
 """The arguments of `apply_chat_template` that a request may set. They only choose where the prompt ends."""
 _EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 _SYSTEM, _USER, _REPLY = (
     {"role": role, "content": f"(probe {role})"} for role in ("system", "user", "assistant")
@@ -259,7 +258,7 @@ def _checked_variables(tokenizer: Any, given: Any) -> dict[str, Any]:
 
 def _well_formed(text: str) -> str:
     """Writes U+FFFD for half a surrogate pair, which JavaScript leaves where it cuts a string in an emoji."""
-    if text.isascii() or not _SURROGATE.search(text):
+    if text.isascii() or not SURROGATE.search(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

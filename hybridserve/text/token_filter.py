@@ -1,16 +1,15 @@
 """Enforces `allowed_token_ids` and `bad_words`, with token masks like a grammar's."""
 
-import re
 from collections.abc import Collection, Hashable, Iterable
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from hybridserve.text.grammars.masks import Constraints, TokenMasker
+from hybridserve.text.parsers.loose_json import SURROGATE
 
 MAX_WORD_TOKENS = 128
 """Limited because a reply's ending is looked up once for each length of word, after every token."""
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 type Tokens = tuple[int, ...]
 
@@ -18,7 +17,7 @@ type Tokens = tuple[int, ...]
 def spellings_of(words: Iterable[str], tokenizer: Tokenizer) -> list[Tokens]:
     """Returns each word's tokens twice: as it starts a text, and as it follows a space."""
     texts = [space + (word.lstrip() or word) for word in words for space in ("", " ")]
-    if _SURROGATE.search("".join(texts)):
+    if SURROGATE.search("".join(texts)):
         raise ValueError("bad_words has an invalid character.")
     spellings = [tuple(each.ids) for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
     if not all(0 < len(spelling) <= MAX_WORD_TOKENS for spelling in spellings):

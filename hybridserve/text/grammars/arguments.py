@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hybridserve.text.grammars.closing import closed
 from hybridserve.text.grammars.lark import ANYTHING, LarkWriter, literal, regex, text_without
 from hybridserve.text.grammars.schema import (
+    COMBINERS,
     TYPES,
     AllowedValues,
     Schema,
@@ -69,7 +70,6 @@ def _any_order(lark: LarkWriter, members: list[_Member], separator: str, end: st
 
 _COMMA, _COLON = "/, ?/", "/: ?/"
 _PLAIN_KEY = r'/"[^"\\\x00-\x1f]*"/'
-_COMBINERS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
 _OF_CONTAINERS = frozenset(
     {"properties", "required", "additionalProperties", "items", "minItems", "maxItems"}
 )
@@ -104,18 +104,18 @@ class _JsonRules:
     def _value(self, node: Any, types: frozenset[str] = frozenset(TYPES)) -> str:
         """Returns the rule of the node's values that have one of these types."""
         node = node if isinstance(node, Mapping) else {}
-        keys = node.keys() & (_COMBINERS | _OF_CONTAINERS | _OF_SCALARS | _INTRICATE)
+        keys = node.keys() & (COMBINERS | _OF_CONTAINERS | _OF_SCALARS | _INTRICATE)
         types &= self._types(node)
         if keys == {"$ref"} and "integer" not in node.get("type", ()):
             return self._reference(node["$ref"], types)
-        if len(keys) == 1 and keys <= _COMBINERS - {"$ref"} and "integer" not in node.get("type", ()):
+        if len(keys) == 1 and keys <= COMBINERS - {"$ref"} and "integer" not in node.get("type", ()):
             (key,) = keys
             if key != "allOf" or len(node[key]) == 1:
                 return self._lark.either(
                     self._value(each, types) for each in node[key] if types & self._types(each)
                 )
         options = []
-        if not keys & (_COMBINERS | _INTRICATE):
+        if not keys & (COMBINERS | _INTRICATE):
             if "object" in types and node.get("properties"):
                 options.append(self._object(node))
                 types -= {"object"}

@@ -20,7 +20,7 @@ _OTHER_TYPE_NAMES = {
     "dict": "object",
 }
 """Tools that are written by hand often have Python's names for types, or Gemini's in capitals."""
-_COMBINERS = "$ref", "allOf", "anyOf", "oneOf"
+COMBINERS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
 _PLAIN_LIMITS = "type", "enum", "const", "required", "$ref", "minimum", "maximum", "minItems", "maxItems"
 _PLAIN_PARTS = "allOf", "anyOf", "oneOf", "items", "additionalProperties"
 _PLAIN_GROUPS = "properties", "$defs", "definitions"
@@ -120,7 +120,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         step()
         if not isinstance(node, Mapping):
             return [] if node is False else [{}]
-        base = {key: value for key, value in node.items() if key not in _COMBINERS}
+        base = {key: value for key, value in node.items() if key not in COMBINERS}
         if "const" in base:
             base["enum"] = [base.pop("const")]
         factors = [expand(part) for part in node.get("allOf", ())]
@@ -206,7 +206,7 @@ def standalone(part: Schema, root: Schema) -> Schema:
 
 def as_arguments(parameters: Schema) -> Schema:
     """Returns the schema of a function's arguments. A function that names no parameter takes none."""
-    empty = parameters.keys().isdisjoint(_COMBINERS) and not parameters.get("properties")
+    empty = parameters.keys().isdisjoint(COMBINERS) and not parameters.get("properties")
     if empty and "additionalProperties" not in parameters:
         required: Schema = {name: {} for name in parameters.get("required", ())}
         return {"type": "object", **parameters, "properties": required, "additionalProperties": False}

@@ -5,7 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 from hybridserve.text.parsers import tool_calls
-from hybridserve.text.parsers.tool_calls import CALL_OPEN, FUNCTION_OPEN, KEY_OPEN, CallSyntax
+from hybridserve.text.parsers.call import CALL_OPEN
+from hybridserve.text.parsers.tool_calls import FUNCTION_OPEN, KEY_OPEN, CallSyntax
 
 _THINK = "<think>", "</think>"
 

@@ -23,7 +23,7 @@ _NUMERALS, _WORD = re.compile(r"[-+.0-9eE]*"), re.compile(r"\w*")
 _PLAIN = {'"': re.compile(r'[^"\\]*'), "'": re.compile(r"[^'\\]*")}
 _NEEDS_ESCAPE = re.compile(r'["\x00-\x1f]')
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]+")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def strict_json(text: str) -> Any:
@@ -91,7 +91,7 @@ def read_members(cursor: Cursor, sink: Sink) -> Reading[bool]:
 
     def feed(piece: str) -> None:
         # The halves of a surrogate pair come apart, so they stay escaped.
-        inner.feed(_SURROGATE.sub(lambda half: json.dumps(half[0])[1:-1], json.loads(f'"{piece}"')))
+        inner.feed(SURROGATE.sub(lambda half: json.dumps(half[0])[1:-1], json.loads(f'"{piece}"')))
 
     inner = Cursor(read_inner)
     if not (yield from _read_string(cursor, feed)):

@@ -2,8 +2,13 @@
 
 A value has no quotes and no escapes. So only its schema tells 123 from "123", and only what is around a tag
 tells markup from a file that has such a tag in it. `grammars/arguments.py` ends values at the same places.
+
+A closing tag ends a value if the next parameter or the call's end follows it. Any other is text. If none
+comes, the value ends where one of the function's other parameters starts or the call is over. That is a
+guess, which is not made after anything that may have been meant as the closing tag.
 """
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Collection
@@ -120,6 +125,39 @@ def _take_body(cursor: Cursor, tags: Tags) -> Reading[str | None]:
     return take_spaced(cursor, tags.key[0], tags.function[1])
 
 
+def _fits(scalar: float | None, values: AllowedValues) -> bool:
+    """Whether a number, a boolean or null is read as such, rather than as a string."""
+    if "string" in values.types:
+        return values.allows_scalar(scalar)  # so the version 1.10 is no integer
+    return scalar is None or type_of(scalar) in values.other_types  # models write null for "none given"
+
+
+@dataclasses.dataclass
+class _Value:
+    """What is known of the value that is being read."""
+
+    name: str
+    padded: bool
+    """Whether it starts on a line of its own."""
+    tail: str = ""
+    has_key: bool = False
+    """Whether a parameter's opening tag has been taken for its text."""
+    has_closer: bool = False
+    """The same for a closing tag."""
+
+    @property
+    def starts_line(self) -> bool:
+        """Where a value has lines of its own, so has the markup. A tag within a line is then text."""
+        return not self.padded or self.tail.endswith("\n")
+
+    @property
+    def may_lack_closer(self) -> bool:
+        """Whether it has some text, and nothing that may have been meant as its closing tag."""
+        last_line = self.tail.rstrip().rpartition("\n")[2]
+        misspelt = _MISSPELT_CLOSER.search(last_line) or last_line.endswith(f"</{self.name}>")
+        return bool(last_line) and not (self.has_closer or misspelt)
+
+
 class _ArgumentsReader:
     """Reads one call's arguments, up to its closing tag."""
 
@@ -132,16 +170,11 @@ class _ArgumentsReader:
         self._guessed = False
         """Whether a tag was missing, or was taken for text. Then a missing argument shows a wrong guess."""
         self._suspected: set[str] = set()
-        """Parameters whose misspelt tags may be in another's value. Unless they come, they are."""
+        """Parameters whose misspelt tags may be in another's value. The call is whole only if they come."""
         self._end_unclear = False
         """Whether tags that end the call were taken for text, but may have been repeated or early instead."""
         self._closer_stem = tags.value[1].removesuffix(">")
-        # Of the value that is being read:
-        self._name = self._tail = ""
-        self._padded = False
-        """Whether it starts on a line of its own."""
-        self._has_key = self._has_closer = False
-        """Whether a parameter's opening tag, or its closing tag, has been taken for text."""
+        self._value = _Value("", padded=False)
 
     def read(self) -> Reading[bool]:
         cursor, call, tags = self._cursor, self._call, self._tags
@@ -189,8 +222,7 @@ class _ArgumentsReader:
     def _read_value(self, name: str, sink: Sink) -> Reading[bool]:
         """Reads a value and its closing tag, and passes it on as the type that its schema allows."""
         cursor, values = self._cursor, AllowedValues.of_property(self._schema, name)
-        self._padded = bool((yield from cursor.take(self._tags.padding)))
-        self._name, self._has_key, self._has_closer = name, False, False
+        self._value = value = _Value(name, padded=bool((yield from cursor.take(self._tags.padding))))
         if values.other_types:
             start, typed = cursor.position, _TypedValue(sink, may_be_string=bool(values.other_strings))
             if (yield from cursor.holding(self._read_typed(values, typed))):
@@ -200,7 +232,7 @@ class _ArgumentsReader:
                 return False
             cursor.go_back(start)
         # Text goes to the tool even where its schema wants another type, but not text with markup in it.
-        return (yield from self._read_string(sink)) and ("string" in values.types or not self._has_closer)
+        return (yield from self._read_string(sink)) and ("string" in values.types or not value.has_closer)
 
     def _read_typed(self, values: AllowedValues, typed: "_TypedValue") -> Reading[bool]:
         """Reads a value that is not a string. Where a string is allowed, it must be exactly JSON."""
@@ -214,28 +246,25 @@ class _ArgumentsReader:
                 return False
             if exact and typed.text != cursor.since(start):
                 return False
-        else:
-            word = yield from loose_json.read_word(cursor)
-            if not word or type_of(value := json.loads(word)) not in values.other_types:
-                return False
-            if exact and not values.allows_scalar(value):  # such as the version 1.10, for a string or integer
-                return False
+        elif (word := (yield from loose_json.read_word(cursor))) and _fits(json.loads(word), values):
             typed.write(word)
+        else:
+            return False
         if not typed.released and cursor.since(start) in values.listed_strings:
             return False
         if not exact:
             yield from cursor.space()
         yield from cursor.take(self._tags.padding)
-        self._tail = cursor.since(start)[-_TAIL_LENGTH:] + ("" if exact else "\n")
+        self._value.tail = cursor.since(start)[-_TAIL_LENGTH:] + ("" if exact else "\n")
         return (yield from self._end_value())
 
     def _read_string(self, sink: Sink) -> Reading[bool]:
-        cursor, tags = self._cursor, self._tags
-        self._tail, held = "\n" if self._padded else "", ""
+        cursor, tags, value = self._cursor, self._tags, self._value
+        value.tail, held = "\n" if value.padded else "", ""
 
         def add(text: str) -> None:
             nonlocal held
-            self._tail = (self._tail + text[-_TAIL_LENGTH:])[-_TAIL_LENGTH:]
+            value.tail = (value.tail + text[-_TAIL_LENGTH:])[-_TAIL_LENGTH:]
             body = text.removesuffix(tags.padding)
             sink(loose_json.escaped(held + body))
             held = text[len(body) :]
@@ -252,13 +281,13 @@ class _ArgumentsReader:
             if tag == tags.function[0] and (yield from cursor.look(self._read_header())):
                 # The value has a call in it, whose tags are all text.
                 yield from cursor.until(add, tag := tags.function[1])
-                self._has_closer = True
-            self._has_key = self._has_key or tag == tags.key[0]
+                value.has_closer = True
+            value.has_key = value.has_key or tag == tags.key[0]
             if (yield from cursor.peek(tags.value[1])):
-                self._has_closer = True
-                if self._starts_line and (name := (yield from cursor.look(self._read_misspelt_key()))):
+                value.has_closer = True
+                if value.starts_line and (name := (yield from cursor.look(self._read_misspelt_key()))):
                     self._suspected |= {name} & self._declared
-            self._guessed = self._guessed or self._has_key or self._has_closer
+            self._guessed = self._guessed or value.has_key or value.has_closer
             yield from cursor.take(tag, sink=add)
         return False
 
@@ -276,11 +305,8 @@ class _ArgumentsReader:
         cursor = self._cursor
         if (yield from cursor.attempt(self._take_closer())):
             return True
-        last_line = self._tail.rstrip().rpartition("\n")[2]
-        if self._has_closer or _MISSPELT_CLOSER.search(last_line) or last_line.endswith(f"</{self._name}>"):
-            return False  # what looks like a closing tag may have been meant as this value's
-        if not last_line:
-            return False  # the value is missing too
+        if not self._value.may_lack_closer:
+            return False
         if (yield from cursor.peek(self._tags.function[1], CALL_CLOSE)):
             ends = not self._call.enforced and (yield from cursor.look(self._call_is_over()))
         else:
@@ -292,7 +318,9 @@ class _ArgumentsReader:
         cursor = self._cursor
         if not (yield from cursor.take(self._tags.value[1])):
             misspelt = (
-                not self._call.enforced and self._starts_line and (yield from cursor.take(self._closer_stem))
+                not self._call.enforced
+                and self._value.starts_line
+                and (yield from cursor.take(self._closer_stem))
             )
             if not (misspelt and ((yield from cursor.take("/>")) or (yield from cursor.peek("\n")))):
                 return False
@@ -300,17 +328,16 @@ class _ArgumentsReader:
 
     def _markup_follows(self) -> Reading[bool]:
         """Whether the call goes on as it should after a value's closing tag."""
-        cursor, tags, enforced = self._cursor, self._tags, self._call.enforced
-        if (self._starts_line and not (enforced and self._padded)) or (yield from cursor.peek("\n")):
+        cursor, tags, value, enforced = self._cursor, self._tags, self._value, self._call.enforced
+        if (value.starts_line and not (enforced and value.padded)) or (yield from cursor.peek("\n")):
             yield from cursor.space()
             if (yield from cursor.peek(tags.key[0])):
                 # After one quoted parameter, the next is quoted too unless it is the function's own.
-                return not self._has_key or self._is_declared((yield from self._read_key()))
-            complete = all(name in self._given or name == self._name for name in self._required)
+                return not value.has_key or self._is_declared((yield from self._read_key()))
+            complete = all(name in self._given or name == value.name for name in self._required)
             if (enforced or complete) and (yield from cursor.peek(tags.function[1])):
-                return enforced or not (
-                    self._call.may_wait and (yield from cursor.glance(self._closes_again()))
-                )
+                looks_on = self._call.may_wait and not enforced
+                return not (looks_on and (yield from cursor.glance(self._closes_again())))
         return not enforced and (yield from self._call_is_over())
 
     def _closes_again(self) -> Reading[bool]:
@@ -330,15 +357,15 @@ class _ArgumentsReader:
 
     def _next_key_follows(self) -> Reading[bool]:
         """Whether another of the function's parameters starts here, on a new line if this value did."""
-        cursor = self._cursor
+        cursor, value = self._cursor, self._value
         if not (yield from cursor.peek(self._tags.key[0])):
             return False
         name = yield from self._read_key()
-        if not self._is_declared(name) or name in self._given or name == self._name:
+        if not self._is_declared(name) or name in self._given or name == value.name:
             return False
-        if self._padded and not ((yield from cursor.take("\n")) or self._starts_line):
+        if value.padded and not ((yield from cursor.take("\n")) or value.starts_line):
             return False
-        return not (self._padded and (yield from cursor.peek(self._tags.value[1])))
+        return not (value.padded and (yield from cursor.peek(self._tags.value[1])))
 
     def _call_is_over(self) -> Reading[bool]:
         """Whether only the call's closing tags, if even those, come before the next call or the end."""
@@ -359,11 +386,6 @@ class _ArgumentsReader:
 
     def _is_declared(self, name: str | None) -> bool:
         return name is not None and (name in self._declared or not self._declared)
-
-    @property
-    def _starts_line(self) -> bool:
-        """Where a value has lines of its own, so has the markup. A tag within a line is then text."""
-        return not self._padded or self._tail.endswith("\n")
 
 
 class _TypedValue:

@@ -199,6 +199,12 @@ def test_a_type_may_have_pythons_name_or_geminis(kind, value):
     assert read_as({"type": kind}, "1")[0] == {"x": value}
 
 
+@pytest.mark.parametrize("written", ["null", "None"])
+def test_null_is_text_only_where_text_is_allowed(written):
+    assert read_as({"type": "integer"}, written)[0] == {"x": None}
+    assert read_as({"type": ["integer", "string"]}, written)[0] == {"x": written}
+
+
 @pytest.mark.parametrize("written", ["NaN", "-Infinity", "[NaN]", "three"])
 def test_a_value_that_does_not_fit_its_type_is_a_string(written):
     assert read_as({"type": ["number", "array"]}, written)[0] == {"x": written}
