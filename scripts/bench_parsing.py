@@ -106,7 +106,8 @@ def serve(syntax: str, text: str, *, stream: bool) -> ParsedReply:
     shape = ReplyShape.of(choose_format(None, "qwen3", syntax), "<think>", _TOOLS, params)
     unused: Any = types.SimpleNamespace()
     reader = ReplyReader(ChatRequest("0", "", [], params, unused, unused, None, shape=shape), Pieces(text))
-    renderer = _ChatRenderer(0, ChatBody.parse({"messages": [], "stream": stream}), params, TokenPieces(None))
+    body = ChatBody.parse({"messages": [], "stream": stream})
+    renderer = _ChatRenderer(0, body, params, TokenPieces(None), echoed="")
     parsed = ParsedReply()
     for output in _outputs(text, stream=stream):
         parsed.add(events := reader.events(output))
