@@ -30,11 +30,15 @@ class ApiError(Exception):
 
 
 class PromptTooLong(ApiError):
-    """A `ContextLengthError` for a client. Agents look for its code or its opening, and shorten the chat."""
+    """A `ContextLengthError` for a client. Agents look for its code or its opening, and shorten the chat.
+
+    The code is in the message too, since LangChain reads only that.
+    """
 
     def __init__(self, error: ContextLengthError) -> None:
-        message = f"This model's maximum context length is {error.limit} tokens. {error}"
-        super().__init__(400, message, code="context_length_exceeded")
+        code = "context_length_exceeded"
+        message = f"This model's maximum context length is {error.limit} tokens ({code}). {error}"
+        super().__init__(400, message, code=code)
         self.length, self.limit = error.length, error.limit
 
 

@@ -111,6 +111,7 @@ def test_a_prompt_over_the_caches_pool_is_an_overflow_on_every_route():
             with pytest.raises(openai.BadRequestError, match=f"context length is {longest} tok") as refused:
                 url.client.chat.completions.create(model=MODEL, messages=over, stream=stream)
             assert refused.value.code == "context_length_exceeded"
+            assert "context_length_exceeded" in refused.value.body["message"]  # where LangChain looks
             with pytest.raises(anthropic.BadRequestError) as refused:
                 claude.messages.create(model=MODEL, messages=over, max_tokens=9, stream=stream)
             message = refused.value.body["error"]["message"]
