@@ -17,6 +17,7 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 _DEFAULT_PORT = re.compile(r"\A(http://.*):80\Z|\A(https://.*):443\Z")
 _HTTP_NAME = re.compile(r"\*|[\w.-]+")
 _ROOT_PATH = re.compile(r"(/[^\s?#]*)?")
+_VARIABLE = re.compile(r"\$([A-Z_][A-Z0-9_]*|\{.+\}|\(.+\))")
 _MAX_JSON_DEPTH = 190  # the parser has a limit of its own, a little beyond this
 
 
@@ -99,6 +100,10 @@ class ServerOptions:
         for name, values in ("host", [self.host]), ("api_key", self.keys), ("served_model_name", self.names):
             if not all(value.strip() for value in values):
                 raise ValueError(f"{name} must not be empty.")
+        if any(map(_VARIABLE.fullmatch, self.keys)):  # anyone could guess that key
+            raise ValueError(
+                "api_key is a variable that was not expanded. Give the key, or set VLLM_API_KEY."
+            )
         _ = self.template_defaults, self.media_domains  # so that bad ones fail here
         if self.uds == "":
             raise ValueError("uds must not be empty.")

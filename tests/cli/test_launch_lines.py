@@ -341,6 +341,7 @@ def test_the_command_line_wins_over_the_file_under_any_name(options, tmp_path, l
         (b"- port", "must hold flags and their values"),
         (b"host: caf\xe9", "not text in UTF-8"),
         (b"api-key:\nport: 1", "api-key has no value"),
+        (b"api-key: ${VLLM_API_KEY}", "a variable that was not expanded"),
         (b"api-key: []", "--api-key needs a value"),
         (b"api-key: [hunter2, null]", "an item of api-key has no value"),
         (b"prot: 1", "In serve.yaml: There is no option --prot here; the nearest is --port"),

@@ -56,7 +56,7 @@ def translate(arguments: list[str], takes_value: Mapping[str, bool], command: st
         return ["--version"]
     settings = read_settings(arguments, KnownFlags(takes_value))
     model = _take_model(settings, command)
-    idle = {path: each for path, each in settings.items() if _has_no_effect(path, settings, takes_value)}
+    idle = _idle(settings, takes_value)
     settings = {path: each for path, each in settings.items() if path not in idle}
     _fold_parallelism(settings)
     _fold_speculation(settings)
@@ -73,6 +73,20 @@ def _take_model(settings: Settings, command: str) -> str:
     lists = (each.flag for each in settings.values() if isinstance(each.value, list) and len(each.value) > 1)
     hint = f" Put it before {greedy}, which takes several values." if (greedy := next(lists, None)) else ""
     raise ValueError(f'{command} needs a MODEL: a hub name, a folder or "demo".{hint}')
+
+
+def _idle(settings: Settings, ours: Mapping[str, bool]) -> Settings:
+    """Returns the settings that have no effect. Raises one `ValueError` for all that are refused."""
+    idle, refusals = {}, []
+    for path, setting in settings.items():
+        try:
+            if _has_no_effect(path, settings, ours):
+                idle[path] = setting
+        except ValueError as refusal:
+            refusals.append(str(refusal))
+    if refusals:
+        raise ValueError("\n".join(dict.fromkeys(refusals)))
+    return idle
 
 
 def _has_no_effect(path: FlagPath, settings: Settings, ours: Mapping[str, bool]) -> bool:
