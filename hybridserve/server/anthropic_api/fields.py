@@ -1,5 +1,6 @@
 """The fields of a request to `/v1/messages`, and the sampling and template variables that they ask for."""
 
+import dataclasses
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -15,6 +16,14 @@ _NO_EFFECT = frozenset(
         *("fallbacks", "inference_geo", "speed"),
     )
 )
+_NEUTRAL = {field.name: field.default for field in dataclasses.fields(SamplingParams)} | {"logprobs": False}
+"""A chat's sampling fields that this route lacks are refused, unless they have these values."""
+_NEAREST = {
+    "stop": "stop_sequences",
+    "thinking_token_budget": "thinking.budget_tokens",
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+    **dict.fromkeys(("response_format", "structured_outputs"), "output_config.format"),
+}
 NO_THREADS = "thread_unsupported_request"
 """On this code, the tool runner of Anthropic's client goes on without a thread."""
 _KEEP_ALL_THINKING = {"preserve_thinking": True, "truncate_history_thinking": False, "clear_thinking": False}
@@ -61,7 +70,8 @@ class Message(Strict):
 class CountBody(Body):
     route = "/v1/messages/count_tokens"
     passed_on = frozenset(FROM_CHECKPOINT) | {
-        *("seed", "presence_penalty", "frequency_penalty", "min_tokens", "ignore_eos", "stop_token_ids")
+        *("seed", "min_tokens", "ignore_eos", "stop_token_ids", "allowed_token_ids", "bad_words"),
+        *("truncate_prompt_tokens", "truncation_side"),
     }
 
     messages: list[Message] = pydantic.Field(min_length=1, fail_fast=True)
@@ -89,7 +99,11 @@ class CountBody(Body):
             raise ApiError(400, message, code=NO_THREADS)
         if name == "compaction":
             raise ApiError(400, "compaction is not supported here; ask the model for a summary instead.")
-        if name not in _NO_EFFECT:
+        if name in _NEUTRAL:
+            if value not in (_NEUTRAL[name], [], {}):
+                hint = f"; the nearest is {_NEAREST[name]}" if name in _NEAREST else ""
+                raise ApiError(400, f"{name} is not supported on {cls.route}{hint}.")
+        elif name not in _NO_EFFECT:
             super()._refuse_or_ignore(name, value, known)
 
     def sampling(self) -> SamplingParams:

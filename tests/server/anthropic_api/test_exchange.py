@@ -215,8 +215,24 @@ def test_bad_requests_are_refused_by_name(url):
         ({"temperature": -1}, "temperature"),
         ({"temprature": 1}, "did you mean"),
         ({"compaction": {"type": "summarize"}}, "compaction"),
+        ({"stop": ["x"]}, "the nearest is stop_sequences"),
+        ({"logit_bias": {"5": 1}}, "logit_bias is not supported on /v1/messages"),
     ):
         assert_error(url.http.post(MESSAGES, json=ASK | {"stream": True} | fields), 400, INVALID, words)
+
+
+def test_token_filters_and_truncation_work_as_in_a_chat(url):
+    def said(**fields):
+        reply = answer(url, MESSAGES, ASK | GREEDY | fields)
+        usage = reply["usage"]
+        texts = [block.get("text", "") for block in reply["content"]]
+        return "".join(texts), usage["input_tokens"] + usage["cache_read_input_tokens"]
+
+    plain = said(n=1, logprobs=False)
+    assert plain[0] == "It is heron 907."
+    assert "heron" not in said(bad_words=["heron"])[0]
+    assert said(allowed_token_ids=[7, 8])[0] != plain[0]
+    assert said(truncate_prompt_tokens=10)[1] == 10 < plain[1]
 
 
 def test_every_refusal_has_anthropics_shape_and_type(monkeypatch):
