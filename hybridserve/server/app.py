@@ -55,6 +55,7 @@ def build_app(service: Service) -> ASGIApp:
         return fields | {"max_model_len": input_processor.limits.longest}
 
     @app.get("/v1/models")
+    @app.get("/v1/models/")  # or that would be the model with an empty name
     async def models(request: Request) -> Response:
         names = options.names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}

@@ -45,6 +45,10 @@ def _add_responses_routes(app: FastAPI, service: Service) -> None:
         tokens = await _count_tokens(service, await _read_response(service, request), request)
         return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
+    @app.post(route + "/compact")  # or it would be taken for a response's id
+    async def compact() -> Response:
+        raise ApiError(404, "This server does not compact a conversation; ask the model for a summary.")
+
     @app.get(route + "/{response_id}")
     async def retrieve(request: Request, response_id: str) -> Response:
         if request.query_params.get("stream") == "true":

@@ -148,6 +148,8 @@ def test_routes_methods_and_models_that_do_not_exist_are_errors_of_the_same_shap
         assert_error(url.http.get(CHAT), 405)
         assert_error(url.http.post(CHAT, json=ASK | {"model": MODEL}), 404, "'a/b', 'c'")
         assert_error(url.http.get("/v1/models/d"), 404)
+        assert url.http.get("/v1/models/").json() == url.http.get("/v1/models").json()
+        assert_error(url.http.post("/v1/responses/compact", json={}), 404, "does not compact")
         assert [model.id for model in url.client.models.list()] == ["a/b", "c"]
         assert url.client.models.retrieve("a/b").max_model_len == 1024
         assert url.http.get("/server_info").json() == {"served_model_name": "a/b"}
