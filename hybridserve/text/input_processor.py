@@ -261,7 +261,10 @@ class InputProcessor:
             raise ValueError("thinking_token_budget needs a reasoning_parser, and none is in use.")
         if tools and self.reply_format.tool_calls is None and not self._warned_of_tools:
             self._warned_of_tools = True
-            log.warning("A chat has tools, but no tool_call_parser is in use, so calls stay in the content.")
+            log.warning(
+                "A chat has tools, but no tool_call_parser is in use, so calls stay in the content. "
+                "If the model's chat template has no place for tools, the model does not see them at all."
+            )
         return ReplyShape.of(self.reply_format, prompt, tools, params, continued)
 
     def _with_constraints(self, request: Request, shape: ReplyShape | None) -> Request:

@@ -50,7 +50,10 @@ class ReplyShape:
         functions = _chosen(functions_of(tools), params.tool_choice)
         must_call = params.tool_choice not in ("none", "auto")
         if must_call and reply_format.tool_calls is None:
-            raise ValueError("tool_choice can force a call only with a tool_call_parser, and there is none.")
+            raise ValueError(
+                "tool_choice can force a call only with a tool_call_parser, and there is none. "
+                "Name one, or use a model whose chat template has tool calls."
+            )
         syntax = reply_format.tool_calls if functions else None
         strict = tuple(_function_name(tool) or "" for tool in tools if is_strict(tool)) if syntax else ()
 
