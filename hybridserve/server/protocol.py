@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import pydantic
+import pydantic_core
 
 from hybridserve import unsupported
 from hybridserve.engine.request import Request
@@ -40,6 +41,17 @@ _LOGPROB_FLOOR = -9999.0
 _INPUT_FIELDS = {"messages", "input", "system", "chat_template_kwargs", "context_management"}
 _MAX_WARNINGS = 1000
 _warned: set[str] = set()
+
+
+def max_entries(limit: int) -> pydantic.BeforeValidator:
+    """Limits an object's size. `max_length` would first make an error for each bad value, holding the GIL."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > limit:
+            raise pydantic_core.PydanticCustomError("too_long", f"must have at most {limit:,} entries")
+        return value
+
+    return pydantic.BeforeValidator(check)
 
 
 class Strict(pydantic.BaseModel):

@@ -11,6 +11,7 @@ from hybridserve.server.errors import ApiError
 from hybridserve.server.limits import read_json
 from hybridserve.server.openai_api.bodies import ChatBody, CompletionBody
 from hybridserve.server.options import ServerOptions
+from hybridserve.server.responses_api.fields import ResponsesBody
 from hybridserve.text.input_processor import InputProcessor
 from tests.engines import on_worker_of
 from tests.server.talk import ASK, CHAT, COMPLETIONS, LOOK_UP, PROMPT, answer, assert_error
@@ -212,6 +213,15 @@ def test_half_a_character_in_a_body_becomes_the_replacement_character():
         (r"\\ud83d \\\ud83d \ud7ff", "\\ud83d \\\ufffd \ud7ff"),
     ]:
         assert read_json(f'{{"prompt": "{written}"}}'.encode(), ServerOptions()) == {"prompt": text}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(CompletionBody, "logit_bias"), (ResponsesBody, "logit_bias"), (ResponsesBody, "metadata")],
+)
+def test_a_large_object_is_refused_before_its_values_are_checked(kind, name):
+    with pytest.raises(ApiError, match=rf"^{name} must have at most [\d,]+ entries\.$"):
+        kind.parse({name: dict.fromkeys(map(str, range(1025)))})
 
 
 def test_a_body_of_very_many_values_is_refused_unless_they_are_token_ids():

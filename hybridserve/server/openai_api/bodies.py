@@ -2,14 +2,22 @@
 
 import dataclasses
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
-from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, MAX_SAMPLES, SamplingParams
+from hybridserve.sampling_params import (
+    FROM_CHECKPOINT,
+    MAX_LOGIT_BIASES,
+    MAX_LOGPROBS,
+    MAX_SAMPLES,
+    SamplingParams,
+)
 from hybridserve.server.errors import ApiError
-from hybridserve.server.protocol import Body, Effort, Strict, thinking_variables
+from hybridserve.server.protocol import Body, Effort, Strict, max_entries, thinking_variables
 from hybridserve.text.content import content_of
+
+type LogitBias = Annotated[dict[str, float], max_entries(MAX_LOGIT_BIASES)]
 
 _SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(SamplingParams))
 _TOKEN_ID = re.compile(r"\s*\d{1,20}\s*")
@@ -48,7 +56,7 @@ class GenerationBody(Body):
     passed_on = _SAMPLING_FIELDS
 
     n: int = pydantic.Field(1, ge=1, le=MAX_SAMPLES)
-    logit_bias: dict[str, float] | None = None
+    logit_bias: LogitBias | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = None

@@ -1,15 +1,15 @@
 """The fields of a request to `/v1/responses`, and the sampling and template variables that they ask for."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
 from hybridserve.sampling_params import FROM_CHECKPOINT, MAX_LOGPROBS, SamplingParams
 from hybridserve.server.errors import ApiError
 from hybridserve.server.limits import MAX_FIELDS
-from hybridserve.server.openai_api.bodies import ChatBody, biases_by_id
-from hybridserve.server.protocol import Body, Effort, Json, Strict, thinking_variables
+from hybridserve.server.openai_api.bodies import ChatBody, LogitBias, biases_by_id
+from hybridserve.server.protocol import Body, Effort, Json, Strict, max_entries, thinking_variables
 
 _NEAREST = {
     "messages": "input",
@@ -81,8 +81,8 @@ class ResponsesBody(Body):
     max_output_tokens: int | None = pydantic.Field(None, ge=1)
     include: list[str] = pydantic.Field(default=[], fail_fast=True)
     top_logprobs: int = pydantic.Field(0, ge=0, le=MAX_LOGPROBS)
-    metadata: dict[str, str] = pydantic.Field(default={}, max_length=MAX_FIELDS, fail_fast=True)
-    logit_bias: dict[str, float] = pydantic.Field(default={}, fail_fast=True)
+    metadata: Annotated[dict[str, str], max_entries(MAX_FIELDS)] = pydantic.Field(default={})
+    logit_bias: LogitBias = pydantic.Field(default={})
     chat_template_kwargs: dict[str, Any] = pydantic.Field(default={})
     cache_salt: str | None = None
     priority: int = 0
