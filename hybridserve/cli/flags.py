@@ -111,7 +111,7 @@ def _flag(field: dataclasses.Field[Any], default: Any) -> inspect.Parameter:
     option = typer.Option(
         help=field.metadata["help"] + inherited,
         metavar="<size>" if is_size else "|".join(map(str, choices)) or None,
-        parser=functools.partial(parse_size, field.name) if is_size else None,
+        parser=(lambda text: parse_size(field.name, text)) if is_size else None,  # click needs a __name__
     )
     kind = type(choices[0]) if choices else _flag_type(checks.types_of(field))
     return inspect.Parameter(
