@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -44,16 +45,20 @@ class Decoder(nnx.Module):
         return [layer for block in self.blocks for layer in block.layers()]
 
     def __call__(
-        self, pools: Pools, batch: ForwardBatch, taps: Sequence[int] = ()
+        self, pools: Pools, batch: ForwardBatch, taps: Sequence[int] = (), *, remat: bool = False
     ) -> tuple[Float[Array, "T hidden"], list[Array], Pools]:
-        """Returns the final hidden vectors, the inputs of the layers named in `taps`, and the pools."""
+        """Returns the final hidden vectors, the inputs of the layers named in `taps`, and the pools.
+
+        With `remat`, a backward pass keeps only each block's input, and computes the rest again.
+        """
+        run = jax.checkpoint(Block.__call__) if remat else Block.__call__
         x = self.embed(batch.tokens)
         if batch.images is not None:
             x = jnp.where(batch.images.where[:, None], batch.images.vectors, x)
         inputs, chosen = [jnp.tile(x, self.streams)], None
         for layer, block in enumerate(self.blocks):
             layer_batch = dataclasses.replace(batch, blocks=chosen) if block.reuses_blocks else batch
-            x, layer_pools, blocks = block(inputs[-1], pools[layer], layer_batch)
+            x, layer_pools, blocks = run(block, inputs[-1], pools[layer], layer_batch)
             chosen = chosen if blocks is None else blocks
             inputs.append(x)
             pools = pools.put(layer, layer_pools)

@@ -6,6 +6,7 @@ what the tiers store are all derived from those declarations.
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from hybridserve.models.pools import KV_GROUP, Cache, LayerPools
+from hybridserve.pallas_kernels.common import xla_sparse_attention
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.rows import NULL_SLOT, BlockTable, Rows, StateSlots, Windows
 
@@ -77,6 +79,10 @@ class ForwardBatch:
     images: ImageTokens | None = None
     paged_groups: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
     """The groups whose rows lie end to end in `table`. It is empty for a drafter, which has one table."""
+    attend_to_blocks: Callable[..., Array] = dataclasses.field(
+        default=xla_sparse_attention.attend_to_blocks, metadata={"static": True}
+    )
+    """Sparse attention, which has no kernel and so is not among `kernels`."""
 
     def for_layer(self, layer: Layer) -> "ForwardBatch":
         """The batch with the block table of the layer's cache group. All of a layer's pages are in one."""

@@ -22,7 +22,6 @@ from hybridserve.pallas_kernels.common.qkv import QkNorms, Qkv, Queries
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.shapes import AttentionShape
 from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
-from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blocks
 
 
 def kv_scales_of(module: str, model: ModelConfig, formats: Formats) -> nnx.Param | None:
@@ -106,7 +105,7 @@ class Attention(Layer):
         if self.indexer:
             blocks, pools = self.indexer(x.normed, pools, batch)
             dim, size = self.shape.head_dim, self.indexer.config.block_size
-            out = attend_to_blocks(
+            out = batch.attend_to_blocks(
                 pools["kv"],
                 queries.by_token(),
                 blocks,

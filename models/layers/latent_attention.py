@@ -25,7 +25,6 @@ from hybridserve.pallas_kernels.common.qkv import Qkv
 from hybridserve.pallas_kernels.common.rows import Windows
 from hybridserve.pallas_kernels.common.shapes import LatentShape
 from hybridserve.pallas_kernels.common.xla_attention import EntryLayout
-from hybridserve.pallas_kernels.common.xla_sparse_attention import attend_to_blocks
 from hybridserve.pallas_kernels.common.xla_support import product
 
 
@@ -97,7 +96,7 @@ class LatentAttention(Layer):
             assert blocks is not None
             q, size = jnp.concatenate([q, extra], axis=-1), config.indexer.block_size
             entry = EntryLayout(0, config.latent_dim)
-            out = attend_to_blocks(
+            out = batch.attend_to_blocks(
                 pages, q, blocks, batch.rows, table, block_size=size, entry=entry, scale=1.0
             )
         else:

@@ -37,6 +37,7 @@ class NgramEmbedding(Layer):
             weight_from(source, FP8 if model.fp8_tables else formats.dtype),
             formats.dtype,
         )
+        self.on_host = source.on_host
         self.table_scale = weight({f"{table}_scale": (1,)}, "float32") if model.fp8_tables else None
         multipliers = f"{name}.ple_embedding.layer_multipliers", (config.longest,)
         self.multipliers = weight_from(
@@ -96,7 +97,8 @@ class NgramEmbedding(Layer):
         )
         table = self.table.get_value()
         held = (rows >= 0) & (rows < table.shape[0])
-        found = _rows_of(table, jnp.where(held, rows, 0).reshape(-1)).reshape(*rows.shape, -1)
+        wanted = jnp.where(held, rows, 0).reshape(-1)
+        found = (_rows_of(table, wanted) if self.on_host else table[wanted]).reshape(*rows.shape, -1)
         if self.table_scale is not None:
             found = (found.astype(jnp.float32) * self.table_scale[...]).astype(self.dtype)
         return self.layout.total(jnp.where(held[..., None], found, 0).reshape(len(rows), -1))

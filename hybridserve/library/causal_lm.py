@@ -1,0 +1,110 @@
+"""A language model as a function from token ids to logits."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from hybridserve.library.weights import CheckpointWeights, Cut, Path
+from hybridserve.library.whole_sequences import DifferentiableKernels, step_for
+from hybridserve.models.config import ModelConfig
+from hybridserve.models.decoder import Decoder
+
+type TokenIds = Int[Array | np.ndarray, "*batch length"] | list[Any]
+type Logits = Float[Array, "*batch length vocab"]
+
+
+class CausalLMOutput(NamedTuple):
+    logits: Logits
+    hidden_states: tuple[Float[Array, "*batch length hidden"], ...]
+    """As in transformers: the input of each layer, and then the last one's output after the final norm."""
+
+
+class CausalLM(nnx.Module):
+    """What `load_model` returns. It is a pytree whose leaves are all floating-point arrays."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        config: ModelConfig,
+        tensors: tuple[tuple[str, Path, Cut], ...],
+        gradient_checkpointing: bool,
+    ) -> None:
+        self.decoder, self.gradient_checkpointing = decoder, gradient_checkpointing
+        self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
+        self.context_length = config.context_length
+        self._tensors = nnx.static(tensors)
+
+    @overload
+    def __call__(self, tokens: TokenIds, *, output_hidden_states: Literal[False] = False) -> Logits: ...
+
+    @overload
+    def __call__(self, tokens: TokenIds, *, output_hidden_states: Literal[True]) -> CausalLMOutput: ...
+
+    def __call__(self, tokens: TokenIds, *, output_hidden_states: bool = False) -> Logits | CausalLMOutput:
+        """The float32 logits of each next token. Every sequence starts at position 0, so pad on the right.
+
+        An id outside the vocabulary raises `ValueError`. Under `jit` or `vmap`, where that cannot be, it
+        makes its sequence's results NaN from there on.
+        """
+        output: CausalLMOutput = _forward(self, self._checked(tokens), bool(output_hidden_states))
+        return output if output_hidden_states else output.logits
+
+    def compute_logits(self, hidden: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
+        """The output head, for any part of the last hidden state. A loss can then take a piece at a time."""
+        if jnp.shape(hidden)[-1:] != (self.hidden_size,):
+            raise ValueError(
+                f"hidden must have the shape [..., {self.hidden_size}], not {jnp.shape(hidden)}."
+            )
+        rows = hidden.reshape(-1, self.hidden_size).astype(self.decoder.embedding.dtype)
+        return self.decoder.logits(rows, DifferentiableKernels()).reshape(*hidden.shape[:-1], self.vocab_size)
+
+    def weights(self, *, stacked: bool = False) -> Mapping[str, Array]:
+        """The present weights under the checkpoint's names, in its shapes, and in the parameters' types.
+
+        Each is made when it is looked up. With `stacked`, experts that the checkpoint stores one by one come
+        as one tensor, `experts.*.x`.
+        """
+        nodes = dict(nnx.iter_graph(self.decoder))
+        tensors = {name: (nodes[path].get_value(), cut) for name, path, cut in self._tensors}
+        return CheckpointWeights(tensors, stacked=stacked)
+
+    def _checked(self, tokens: TokenIds) -> Array | np.ndarray:
+        try:
+            ids = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
+        except jax.errors.TracerArrayConversionError:  # a list that was an argument of a jitted function
+            ids = jnp.asarray(tokens)
+        except ValueError as error:
+            raise ValueError("The sequences of tokens differ in length; pad them on the right.") from error
+        if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
+            given = "text" if ids.dtype.kind in "US" else type(tokens).__name__ if not ids.ndim else ids.dtype
+            raise ValueError(f"tokens must be an array of integer token ids, not {given}.")
+        if not (ids.ndim and ids.size):
+            raise ValueError(
+                f"tokens must have the shape [batch, length] and not be empty, but has {ids.shape}."
+            )
+        if ids.shape[-1] > self.context_length:
+            raise ValueError(
+                f"The sequences have {ids.shape[-1]:,} tokens, and the model's context is {self.context_length:,}."
+            )
+        if isinstance(ids, np.ndarray) and (bad := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
+            raise ValueError(f"The token id {bad[0]} is outside the vocabulary, 0 to {self.vocab_size - 1}.")
+        return ids
+
+
+@functools.partial(jax.jit, static_argnames="with_layers")
+def _forward(model: CausalLM, tokens: Int[Array, "*batch length"], with_layers: bool) -> CausalLMOutput:
+    decoder, ids = model.decoder, tokens.astype(jnp.int32)
+    is_known = (ids >= 0) & (ids < model.vocab_size) & (ids.astype(tokens.dtype) == tokens)
+    pools, batch = step_for(decoder, jnp.where(is_known, ids, 0).reshape(-1, tokens.shape[-1]))
+    taps = range(len(decoder.blocks) * with_layers)
+    last, inputs, _ = decoder(pools, batch, taps, remat=model.gradient_checkpointing)
+    # A product, and not a selection, so that the gradients are NaN too.
+    poison = jnp.where(jnp.cumsum(~is_known, axis=-1) > 0, jnp.nan, 1).astype(last.dtype)[..., None]
+    hidden = tuple(x.reshape(*tokens.shape, -1) * poison for x in (*inputs, last))
+    return CausalLMOutput(model.compute_logits(hidden[-1]), hidden if with_layers else ())

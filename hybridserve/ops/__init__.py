@@ -1,0 +1,1 @@
+"""The engine's kernels as functions of plain arrays."""
