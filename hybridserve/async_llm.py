@@ -15,11 +15,13 @@ from hybridserve.engine.core import EngineThread
 from hybridserve.engine.output_processor import changed_replies, with_lists
 from hybridserve.engine.request import Request
 from hybridserve.errors import engine_stopped
+from hybridserve.inputs import Prompt
 from hybridserve.llm import BaseLLM, Messages
 from hybridserve.options import EngineArgs, with_signature_of
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams, with_tokenization
-from hybridserve.text.input_processor import InputProcessor, Prompt
+from hybridserve.text.input_processor import InputProcessor
+from hybridserve.text.template import with_ending
 
 
 class AsyncLLM(BaseLLM):
@@ -56,17 +58,21 @@ class AsyncLLM(BaseLLM):
         request_id: str | None = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
-        """Streams the reply to one chat. With no `sampling_params`, it runs to its end."""
+        """Streams the reply to one chat. The arguments are as in `LLM.chat`."""
         prepare = functools.partial(
             self._input_processor.from_chat,
             messages=messages,
             tools=tools,
-            template_kwargs=chat_template_kwargs,
+            template=chat_template,
+            template_kwargs=with_ending(chat_template_kwargs, add_generation_prompt, continue_final_message),
             salt=cache_salt,
         )
         params = with_tokenization(self._or_default(sampling_params, chat=True), tokenization_kwargs)

@@ -7,28 +7,28 @@ import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
-
 from hybridserve.engine.core import EngineThread
 from hybridserve.engine.request import Request
 from hybridserve.errors import about_prompt, engine_stopped
+from hybridserve.inputs import Array, Prompt, as_batch
 from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.background import wait_for
 from hybridserve.sampling_params import SamplingParams, with_tokenization
 from hybridserve.setup.startup import start
-from hybridserve.text.input_processor import Prompt
-from hybridserve.utils import console
+from hybridserve.text.template import with_ending
+from hybridserve.utils import arrays, console
 
 type Messages = Sequence[Mapping[str, Any]]
 type Params = SamplingParams | Sequence[SamplingParams] | None
-type Priorities = int | Sequence[int] | np.ndarray | None
+type Priorities = int | Sequence[int] | Array | None
 
 
 class BaseLLM:
     """Starts an engine on its thread, and has the methods that are the same in `LLM` and `AsyncLLM`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        EngineOptions.drop_idle(options)
         EngineOptions.check_names(options)
         # Not `from_keywords`: editors that use jedi list the options by following this `**`.
         self._engine, self._input_processor = start(model, EngineOptions(**options))
@@ -90,15 +90,14 @@ class LLM(BaseLLM):
         priority: Priorities = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Continues each prompt: text, or a dict with "prompt" or "prompt_token_ids".
+        """Continues each prompt: text, token ids, or a dict with "prompt" or "prompt_token_ids".
 
         A dict may also have "cache_salt", and images as in "multi_modal_data": {"image": [...]}.
         `priority` is one for all prompts or one for each, and needs `scheduling_policy="priority"`.
         `tokenization_kwargs` may set `truncate_prompt_tokens`, `truncation_side` and `add_special_tokens`.
         """
-        batch = prompts if isinstance(prompts, list | tuple) else [prompts]
         params = with_tokenization(self._or_default(sampling_params), tokenization_kwargs)
-        return self._run(self._input_processor.from_prompt, batch, params, priority, use_tqdm)
+        return self._run(self._input_processor.from_prompt, as_batch(prompts), params, priority, use_tqdm)
 
     def chat(
         self,
@@ -106,18 +105,26 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         priority: Priorities = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Answers one chat, or each of a list. With no `sampling_params`, a reply runs to its end."""
+        """Answers one chat, or each of a list. With no `sampling_params`, a reply runs to its end.
+
+        `chat_template` is Jinja text or a file, in place of the engine's template. The prompt opens a new
+        reply unless `add_generation_prompt` is False, or `continue_final_message` goes on with the last one.
+        """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         prepare = functools.partial(
             self._input_processor.from_chat,
             tools=tools,
-            template_kwargs=chat_template_kwargs,
+            template=chat_template,
+            template_kwargs=with_ending(chat_template_kwargs, add_generation_prompt, continue_final_message),
             salt=cache_salt,
         )
         params = with_tokenization(self._or_default(sampling_params, chat=True), tokenization_kwargs)
@@ -177,8 +184,7 @@ class LLM(BaseLLM):
 
 
 def _one_for_each(batch: Sequence[Any], given: Any, name: str) -> Sequence[Any]:
-    if isinstance(given, np.ndarray):
-        given = given.tolist()
+    given = arrays.plain(name, given)
     values = given if isinstance(given, list | tuple | range) else [given] * len(batch)
     if len(values) != len(batch):
         raise ValueError(f"There are {len(batch)} prompts but {len(values)} {name}.")

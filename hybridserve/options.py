@@ -9,8 +9,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Literal, Self, cast, get_args
 
-from hybridserve.utils import checks
+from hybridserve.utils import arrays, checks, foreign_keywords
 from hybridserve.utils.checks import option
+from hybridserve.utils.console import log
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal[
@@ -50,6 +51,7 @@ _GIVEN_OTHERWISE = {
     },
     "tokenizer_revision": "revision also applies to the model's own tokenizer. For another revision, "
     "download the tokenizer and give its folder",
+    "hf_token": "set HF_TOKEN in the environment",
 }
 """Keywords that people bring from vLLM, and what to do here."""
 REMOVED_OPTIONS = {"state_memory_fraction": "pages and states now share one budget"}
@@ -226,6 +228,7 @@ class EngineOptions:
     seed: int = option(0, "Seeds the requests that have no seed of their own, and dummy weights.", low=0)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", arrays.plain_seed(self.seed))
         checks.declared_options(self, skip=["node_rank", "max_model_len"])  # which are checked below
         self._check_length()
         self._check_generation_config()
@@ -339,7 +342,21 @@ class EngineOptions:
             )
         if elsewhere := keywords.keys() & _GIVEN_OTHERWISE:
             raise ValueError(f"There is no option {(name := min(elsewhere))!r}; {_GIVEN_OTHERWISE[name]}.")
-        checks.known_names("option", keywords, [field.name for field in dataclasses.fields(cls)])
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name, value in keywords.items():
+            if name not in names and (refusal := foreign_keywords.refusal(name, value)):
+                raise ValueError(refusal)
+        checks.known_names("option", keywords, names)
+
+    @classmethod
+    def drop_idle(cls, keywords: dict[str, Any]) -> None:
+        """Removes the keywords of vLLM's that have no effect here, and logs their names."""
+        foreign = sorted(keywords.keys() - {field.name for field in dataclasses.fields(cls)})
+        if idle := [name for name in foreign if foreign_keywords.has_no_effect(name, keywords[name])]:
+            never_run = " No checkpoint's code is ever run." * bool(keywords.get("trust_remote_code"))
+            log.info(f"These options have no effect here: {', '.join(idle)}.{never_run}")
+        for name in idle:
+            del keywords[name]
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:

@@ -1,11 +1,13 @@
 """How one request's reply is sampled, and when it ends."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from hybridserve import unsupported
-from hybridserve.utils import checks
+from hybridserve.utils import arrays, checks
 from hybridserve.utils.checks import option
 
 MAX_SAMPLES = 16384
@@ -22,8 +24,55 @@ FROM_CHECKPOINT: Mapping[str, Any] = dict.fromkeys(
 )
 """The fields that a checkpoint's generation config can set, each None, which asks for that value."""
 _TOKENIZATION = "truncate_prompt_tokens", "truncation_side", "add_special_tokens"
+_TOKEN_LISTS = "stop_token_ids", "allowed_token_ids", "logprob_token_ids"
+_FORMATS = "json", "regex", "choice", "grammar", "json_object"
 
 
+@dataclasses.dataclass
+class StructuredOutputsParams:
+    """The format that a reply must follow, as in vLLM. Give exactly one of the first five fields."""
+
+    json: str | Mapping[str, Any] | None = None
+    """A JSON schema."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """In Lark or GBNF."""
+    json_object: bool | None = None
+    # vLLM's other fields, which are refused unless they ask for nothing.
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
+
+    def __post_init__(self) -> None:
+        self.as_dict()
+
+    def as_dict(self) -> dict[str, Any]:
+        """The same as a request's `structured_outputs`. The format itself is checked on submission."""
+        given = {name: each for name, each in vars(self).items() if each is not None and each is not False}
+        if others := given.keys() - {*_FORMATS}:
+            raise ValueError(f"{min(others)} is not supported here.")
+        if len(given) != 1:
+            raise ValueError(f"StructuredOutputsParams must have exactly one of {', '.join(_FORMATS)}.")
+        return given
+
+
+def _setting_other_keywords[Class: type](cls: Class) -> Class:
+    """Has a dataclass pass unknown keywords to its `__setattr__`. Editors still see only its fields."""
+    init, fields = vars(cls)["__init__"], vars(cls)["__dataclass_fields__"]
+
+    @functools.wraps(init)
+    def __init__(self: Any, **keywords: Any) -> None:
+        for name in sorted(keywords.keys() - fields.keys()):
+            setattr(self, name, keywords.pop(name))
+        init(self, **keywords)
+
+    cls.__init__ = __init__  # type: ignore[misc]
+    return cls
+
+
+@_setting_other_keywords
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
     """One request's sampling settings.
@@ -31,6 +80,7 @@ class SamplingParams:
     As in vLLM, a field that is left out is neutral, whatever the checkpoint's generation config says.
 
     None for temperature, top_p, top_k, min_p or a penalty asks for the checkpoint's value.
+    Numbers and lists of token ids may be NumPy or JAX arrays, and `seed` may be a PRNG key.
     """
 
     n: int = option(1, "How many replies to sample.", low=1, high=MAX_SAMPLES)
@@ -72,6 +122,7 @@ class SamplingParams:
     ignore_eos: bool = option(False, "Keeps generating past the model's end tokens.")
     include_stop_str_in_output: bool = option(False, "Keeps the stop string in the text.")
     skip_special_tokens: bool = option(True, "Leaves special tokens out of the text.")
+    detokenize: bool = option(True, "Whether a reply's tokens are turned into text. If not, it is empty.")
     logprobs: int | None = option(
         None,
         "Reports each sampled token's logprob, and this many of the likeliest.",
@@ -99,7 +150,7 @@ class SamplingParams:
         None,
         'As in OpenAI\'s API: its "type" is text, json_object or json_schema. It holds after any reasoning.',
     )
-    structured_outputs: Mapping[str, Any] | None = option(
+    structured_outputs: Mapping[str, Any] | StructuredOutputsParams | None = option(
         None, 'The same in vLLM\'s form: one of "json", "json_object", "regex", "choice" and "grammar".'
     )
     tool_choice: str | Mapping[str, Any] = option(
@@ -121,13 +172,17 @@ class SamplingParams:
         self.check()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Refuses a name that is not a field, which would do nothing here, though vLLM may act on it."""
+        """Stores arrays as plain values. Refuses a name that is not a field, unless it changes no answer."""
         if name in self.__dataclass_fields__:
-            object.__setattr__(self, name, value)
-        elif message := unsupported.refusal(name, value):
+            object.__setattr__(self, name, _plain(name, value))
+        elif message := unsupported.sampling_refusal(name, arrays.plain(name, value)):
             raise ValueError(message)
-        elif name not in unsupported.NAMES:
+        elif name not in unsupported.SAMPLING_NAMES:
             checks.known_names("sampling option", [name], self.__dataclass_fields__)
+
+    def clone(self) -> Self:
+        """A copy that shares nothing with this one."""
+        return copy.deepcopy(self)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -152,8 +207,8 @@ class SamplingParams:
         self._check_bad_words()
         if self.truncate_prompt_tokens == 0:
             raise ValueError("truncate_prompt_tokens must be -1 or at least 1, not 0.")
-        for name in "response_format", "structured_outputs":
-            if not isinstance(getattr(self, name), Mapping | None):
+        for name, other in ("response_format", None), ("structured_outputs", StructuredOutputsParams):
+            if not isinstance(getattr(self, name), Mapping | other | None):
                 raise ValueError(f"{name} must be a dict or JSON object, not {getattr(self, name)!r}.")
 
     def _check_logit_bias(self) -> None:
@@ -172,6 +227,8 @@ class SamplingParams:
         listed = self.stop is None or isinstance(self.stop, Sequence)
         if not listed or not all(isinstance(stop, str) and stop for stop in self.stop_strings):
             raise ValueError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
+        if self.stop_strings and not self.detokenize:
+            raise ValueError("stop strings are found in the text, so they need detokenize=True.")
 
     def _check_token_lists(self) -> None:
         _check_token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS)
@@ -204,6 +261,14 @@ def with_tokenization(params: Any, tokenization_kwargs: Any) -> Any:
     return (
         dataclasses.replace(params, **tokenization_kwargs) if isinstance(params, SamplingParams) else params
     )
+
+
+def _plain(name: str, value: Any) -> Any:
+    if name == "seed":
+        return arrays.plain_seed(value)
+    if name in _TOKEN_LISTS and isinstance(value, list | tuple) and any(map(arrays.is_array, value)):
+        return [arrays.plain(name, token) for token in value]
+    return arrays.plain(name, value)
 
 
 def _check_token_ids(name: str, tokens: Any, most: int) -> None:

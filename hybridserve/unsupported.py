@@ -61,12 +61,34 @@ _UNSUPPORTED: dict[str, tuple[Any, str | None]] = {
 }
 NAMES = frozenset(_UNSUPPORTED)
 
+IDLE_SAMPLING_OPTIONS = frozenset(("flat_logprobs", "skip_clone", "stream_interval"))
+"""Arguments of vLLM's `SamplingParams` that only save it time, and are accepted and ignored."""
+_SAMPLING_OPTIONS: dict[str, tuple[Any, str | None]] = {
+    "extra_args": ({}, None),
+    "logits_processors": ([], None),
+    "guided_decoding": (None, "structured_outputs"),
+    "output_kind": (None, None),
+    "skip_reading_prefix_cache": (False, "cache_salt"),
+    "trace_decode_token_ids": (None, "prompt_logprobs"),
+}
+"""Those that it has beyond a request's fields, in the same form as above."""
+SAMPLING_NAMES = NAMES.union(_SAMPLING_OPTIONS, IDLE_SAMPLING_OPTIONS)
+
 
 def refusal(name: str, value: Any) -> str | None:
     """The message that refuses this field. None if the field is not listed, or its value is neutral."""
-    if name not in _UNSUPPORTED or value is None:
+    return _refusal(name, value, _UNSUPPORTED)
+
+
+def sampling_refusal(name: str, value: Any) -> str | None:
+    """Like `refusal`, for an argument of `SamplingParams`."""
+    return _refusal(name, value, _UNSUPPORTED | _SAMPLING_OPTIONS)
+
+
+def _refusal(name: str, value: Any, table: dict[str, tuple[Any, str | None]]) -> str | None:
+    if name not in table or value is None:
         return None
-    neutral, nearest = _UNSUPPORTED[name]
+    neutral, nearest = table[name]
     if neutral is not None and value == neutral:
         return None
     only = "" if neutral is None else f" except as {json.dumps(neutral)}"

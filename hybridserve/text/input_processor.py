@@ -3,17 +3,17 @@
 import copy
 import dataclasses
 import functools
+import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from hybridserve.cache.allocation import SnapshotHints
 from hybridserve.engine.request import Masker, Request
 from hybridserve.errors import ContextLengthError
+from hybridserve.inputs import Prompt, is_token_ids
 from hybridserve.runner.batch import Sampling
-from hybridserve.sampling_params import MAX_STOP_TOKENS, SamplingParams
+from hybridserve.sampling_params import MAX_STOP_TOKENS, SamplingParams, StructuredOutputsParams
 from hybridserve.text.chat import Chat, require_template, require_unicode
 from hybridserve.text.detokenizer import IncrementalDetokenizer, TokenPieces
 from hybridserve.text.generation_config import ReplyLength
@@ -25,18 +25,16 @@ from hybridserve.text.parsers.formats import ReplyFormat
 from hybridserve.text.parsers.reply import ChatRequest, ReplyReader
 from hybridserve.text.parsers.shape import ReplyShape
 from hybridserve.text.token_filter import FilterMasker, TokenFilter, Tokens, spellings_of
+from hybridserve.text.tokenizer import read_template, with_template
 from hybridserve.text.truncation import Truncation, cuts_an_image
-from hybridserve.utils import checks
+from hybridserve.utils import arrays, checks
 from hybridserve.utils.cancellation import checkpoint
 from hybridserve.utils.console import log
-
-type Prompt = str | Mapping[str, Any]
-"""Text, or a dict with "prompt" or "prompt_token_ids", and perhaps "multi_modal_data" and "cache_salt"."""
 
 _PROMPT_FIELDS = "prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"
 _GREEDY_BELOW = 1e-5
 _NO_HINTS = SnapshotHints()
-_FILTERS_KEPT = 16
+_FILTERS_KEPT, _TEMPLATES_KEPT = 16, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +58,10 @@ def _checked_copy(params: Any) -> SamplingParams:
     params.check()
     # These can be large, and a call's prompts share them. They are read only to build the masks.
     shared = params.response_format, params.structured_outputs, params.allowed_token_ids, params.bad_words
-    return copy.deepcopy(params, {id(each): each for each in shared})
+    params = copy.deepcopy(params, {id(each): each for each in shared})
+    if isinstance(params.structured_outputs, StructuredOutputsParams):
+        params.structured_outputs = params.structured_outputs.as_dict()
+    return params
 
 
 @dataclasses.dataclass
@@ -132,6 +133,11 @@ class InputProcessor:
 
         return functools.lru_cache(_FILTERS_KEPT)(build)
 
+    @functools.cached_property
+    def _tokenizer_with(self) -> Callable[[str], Any]:
+        """Returns the tokenizer with another chat template. It is kept, since its escaper is slow to make."""
+        return functools.lru_cache(_TEMPLATES_KEPT)(functools.partial(with_template, self.tokenizer))
+
     def from_prompt(
         self, request_id: str, prompt: Prompt, params: SamplingParams, *, clamp: bool = False
     ) -> Request:
@@ -139,9 +145,13 @@ class InputProcessor:
 
         With `clamp`, a `max_tokens` that the page pool cannot hold is lowered, rather than refused.
         """
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if is_token_ids(prompt):
+            fields = {"prompt_token_ids": prompt}
         if not isinstance(fields, Mapping) or not ("prompt" in fields or "prompt_token_ids" in fields):
-            raise ValueError('A prompt must be a string, or a dict with "prompt" or "prompt_token_ids".')
+            raise ValueError(
+                'A prompt must be a string, token ids, or a dict with "prompt" or "prompt_token_ids".'
+            )
         checks.known_names("prompt field", fields, _PROMPT_FIELDS)
         text, params = fields.get("prompt"), _checked_copy(params)
         adds_special = "prompt_token_ids" not in fields and params.add_special_tokens is not False
@@ -168,14 +178,16 @@ class InputProcessor:
         *,
         clamp: bool = False,
         callable_tools: Any = None,
+        template: str | os.PathLike[str] | None = None,
     ) -> Request:
         """Builds the request for a chat. `clamp` is as in `from_prompt`.
 
         The template lists `tools`. Where messages add or remove some, the reply may call `callable_tools`.
+        A `template` replaces the engine's for the prompt. The reply's parsers stay the same.
         """
         params = _checked_copy(params)
         truncation = self._truncation(params, bool(params.add_special_tokens))
-        chat = self.chat(messages, tools, template_kwargs, truncation)
+        chat = self.chat(messages, tools, template_kwargs, truncation, template)
         # Finding snapshot hints renders it several times more.
         fits = chat.length <= (truncation.length if truncation else self.limits.longest - 1)
         whole, tokens, hints = chat.rendered(with_hints=self.wants_hints and fits)
@@ -188,13 +200,14 @@ class InputProcessor:
         lost_end = params.truncation_side == "right" and text != whole
         ending, continued = (text, None) if lost_end else (whole, chat.continued)
         shape = self._reply_shape(ending, continued, callable_tools, params)
-        new_detokenizer = functools.partial(IncrementalDetokenizer, self.require_backend(), shape=shape)
-        request = dataclasses.replace(request, new_detokenizer=new_detokenizer)
+        if request.new_detokenizer:
+            new_detokenizer = functools.partial(IncrementalDetokenizer, self.require_backend(), shape=shape)
+            request = dataclasses.replace(request, new_detokenizer=new_detokenizer)
         return ChatRequest(**vars(self._with_constraints(request, shape)), shape=shape)
 
     def with_priority(self, request: Request, priority: Any) -> Request:
         """Gives a request its priority. As in vLLM, only the priority policy takes one other than 0."""
-        if not (priority := checks.integer("priority", priority)):
+        if not (priority := checks.integer("priority", arrays.plain("priority", priority))):
             return request
         if not self.takes_priorities:
             raise ValueError(
@@ -213,14 +226,14 @@ class InputProcessor:
         tools: Any,
         template_kwargs: Mapping[str, Any] | None,
         truncation: Truncation | None = None,
+        template: str | os.PathLike[str] | None = None,
     ) -> Chat:
         """Renders and tokenises a chat, unless it is far over the context and will not be truncated."""
-        require_template(self.tokenizer)
+        tokenizer = self.tokenizer if template is None else self._tokenizer_with(read_template(template))
+        require_template(tokenizer)
         images = self.images
         read_image = images.reader(self.limits.longest) if isinstance(images, ImageInputs) else lambda _: None
-        return Chat(
-            self.tokenizer, messages, tools, template_kwargs, self._length_guard, read_image, truncation
-        )
+        return Chat(tokenizer, messages, tools, template_kwargs, self._length_guard, read_image, truncation)
 
     def chat_tokens(
         self,
@@ -329,14 +342,15 @@ class InputProcessor:
         return self.encode(require_unicode(text), add_special_tokens=adds_special, truncation=truncation)
 
     def _checked_token_ids(self, tokens: Any, truncation: Truncation | None) -> list[int]:
-        tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
+        tokens = arrays.plain("prompt_token_ids", tokens)
         if not isinstance(tokens, Sequence) or isinstance(tokens, str | bytes):
             raise ValueError("prompt_token_ids must be a list of integers.")
         if truncation is None:
             self._require_room(len(tokens))
         if set(map(type, tokens)) <= {int}:
             return list(tokens)
-        return [checks.integer("Each of prompt_token_ids", token) for token in tokens]
+        name = "Each of prompt_token_ids"
+        return [checks.integer(name, arrays.plain(name, token)) for token in tokens]
 
     def _request(
         self,
@@ -360,7 +374,9 @@ class InputProcessor:
             self.require_in_vocabulary(name, getattr(params, name))
         sampling = self._sampling(len(tokens), params, clamp)
         images = tuple(dataclasses.replace(image, salt=salt) for image in images)
-        backend = None if self.tokenizer is None else self.tokenizer.backend_tokenizer
+        backend = (
+            self.tokenizer.backend_tokenizer if self.tokenizer is not None and params.detokenize else None
+        )
         new_detokenizer = functools.partial(IncrementalDetokenizer, backend) if backend else None
         decode_token = functools.cache(lambda token: backend.decode([token], False) if backend else None)
         return Request(

@@ -241,6 +241,16 @@ class ChatTemplate:
             return ""
 
 
+def with_ending(template_kwargs: Any, add_generation_prompt: Any, continue_final_message: Any) -> Any:
+    """Adds the arguments that say where a prompt ends to `chat_template_kwargs`, which win, as in vLLM."""
+    if not isinstance(template_kwargs, Mapping | None):
+        return template_kwargs  # to be refused with the chat
+    ending = {} if add_generation_prompt is None else {"add_generation_prompt": add_generation_prompt}
+    if continue_final_message is not False:
+        ending["continue_final_message"] = continue_final_message
+    return {**ending, **(template_kwargs or {})}
+
+
 def _checked_variables(tokenizer: Any, given: Any) -> dict[str, Any]:
     """Checks `chat_template_kwargs`, which must not override arguments of `apply_chat_template`."""
     if not isinstance(given, Mapping | None):

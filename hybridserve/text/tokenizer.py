@@ -1,5 +1,6 @@
 """Loads a checkpoint's tokenizer and chat template through transformers."""
 
+import copy
 import json
 import os
 from collections.abc import Collection
@@ -15,6 +16,7 @@ from hybridserve.utils.checks import read_json
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it laments that torch is missing
 
 _FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_NEEDS_TOKENIZER = "This checkpoint has no tokenizer, so it cannot use a chat_template."
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -25,7 +27,7 @@ def load_tokenizer(folder: Path, template: str | None = None) -> Any | None:
     """Loads the folder's tokenizer. Returns None if it has none, and the engine then serves token ids."""
     if not has_tokenizer(folder):
         if template:
-            raise ValueError("This checkpoint has no tokenizer, so it cannot use a chat_template.")
+            raise ValueError(_NEEDS_TOKENIZER)
         return None
     from transformers import AutoTokenizer, PreTrainedTokenizerFast  # takes seconds
 
@@ -82,10 +84,21 @@ def copy_with_flags(backend: Tokenizer, changed: Collection[str], **flags: Any) 
     return copied
 
 
+def with_template(tokenizer: Any | None, template: str) -> Any:
+    """Returns a copy of the tokenizer that has another chat template. It shares the vocabulary."""
+    if tokenizer is None:
+        raise ValueError(_NEEDS_TOKENIZER)
+    copied = copy.copy(tokenizer)
+    copied.chat_template = template
+    return copied
+
+
 def read_template(given: str | os.PathLike[str]) -> str:
     """Returns a checked chat template, given its Jinja source or its file's path."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
+    if not isinstance(given, str | os.PathLike):
+        raise ValueError(f"chat_template must be a file's path or Jinja text, not {given!r}.")
     text = os.fspath(given)
     try:
         text = text if "{{" in text or "{%" in text else Path(text).read_text(encoding="utf-8-sig")

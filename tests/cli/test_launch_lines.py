@@ -11,8 +11,9 @@ import yaml
 
 from hybridserve.cli import app, main
 from hybridserve.cli.serve import foreign_flags
-from hybridserve.cli.serve.known_flags import FOREIGN, RENAMED, KnownFlags, Takes
+from hybridserve.cli.serve.known_flags import KnownFlags
 from hybridserve.utils.console import log
+from hybridserve.utils.foreign_flags import FOREIGN, RENAMED, Takes
 
 SERVE = typer.main.get_command(app).commands["serve"]
 OURS = {flag: not each.is_flag for each in SERVE.params[1:] for flag in (*each.opts, *each.secondary_opts)}

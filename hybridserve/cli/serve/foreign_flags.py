@@ -1,18 +1,11 @@
 """Translates a vLLM or SGLang command line into hybridserve's flags."""
 
-import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlencode
 
-from hybridserve.cli.serve.known_flags import (
-    OBJECTS,
-    SEVERAL_VALUES,
-    FlagPath,
-    KnownFlags,
-    foreign_flag,
-)
+from hybridserve.cli.serve.known_flags import OBJECTS, SEVERAL_VALUES, KnownFlags
 from hybridserve.cli.serve.launch_line import Setting, Settings, add_setting, read_settings
 from hybridserve.options import BLOCK_SIZES
 from hybridserve.tiers.stores import redacted
@@ -20,6 +13,7 @@ from hybridserve.tiers.stores.locations import require_scheme_for_address, schem
 from hybridserve.utils import checks
 from hybridserve.utils.console import log
 from hybridserve.utils.folders import cache_folder
+from hybridserve.utils.foreign_flags import FlagPath, foreign_flag
 
 _SPECULATION, _ALGORITHM = "--speculative-config", "--speculative-algorithm"
 _STEPS, _WINDOW = "--speculative-num-steps", "--speculative-num-draft-tokens"
@@ -110,21 +104,13 @@ def _has_no_effect(path: FlagPath, settings: Settings, ours: Mapping[str, bool])
     if (found := foreign_flag(path)) is None:
         return False
     name, flag = found
-    is_neutral = _is_among(setting.value, flag.neutral)
+    is_neutral = flag.is_neutral(setting.value)
     if name in ours:
         return is_neutral and flag.refusal is None
     asks_nothing = setting.value is False or setting.value in (None, "", "None", {})
     if flag.refusal is None or is_neutral or asks_nothing:
         return True
-    written = name if "." in name else setting.flag
-    only = f" except as {' or '.join(flag.neutral)}" if flag.neutral else ""
-    raise ValueError(f"{written} is refused{only}: {flag.refusal}.")
-
-
-def _is_among(value: Any, texts: list[str]) -> bool:
-    with contextlib.suppress(ValueError, TypeError):
-        return float(value) in map(float, texts)
-    return str(value).lower() in texts
+    raise ValueError(flag.refused(name if "." in name else setting.flag))
 
 
 def _log_idle(idle: Settings) -> None:

@@ -1,48 +1,12 @@
 """Looks a flag up among ours, and those of vLLM and SGLang in foreign_flags.toml."""
 
 import difflib
-import enum
 import re
-import tomllib
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from hybridserve.options import REMOVED_OPTIONS
-
-type FlagPath = tuple[str, ...]
-"""A flag and the keys after its dots, as in ("--speculative-config", "method")."""
-
-
-class Takes(enum.Enum):
-    NOTHING = enum.auto()
-    ONE = enum.auto()
-    SEVERAL = enum.auto()
-
-
-class ForeignFlag(NamedTuple):
-    takes: Takes
-    neutral: list[str]
-    """The values at which it has no effect."""
-    refusal: str | None
-    """Why it is refused at any other value."""
-
-
-_TABLE = tomllib.loads(Path(__file__).with_name("foreign_flags.toml").read_text(encoding="utf-8"))
-
-
-def _foreign_flags() -> Iterator[tuple[str, ForeignFlag]]:
-    for section in "refused", "no_effect":
-        for heading, entries in _TABLE[section].items():
-            for entry in entries.split():
-                name, equals, values = entry.partition("=")
-                takes = Takes.SEVERAL if values == "..." else Takes.ONE if equals else Takes.NOTHING
-                neutral = values.split("|") if values and takes is Takes.ONE else []
-                yield name, ForeignFlag(takes, neutral, heading if section == "refused" else None)
-
-
-FOREIGN = dict(_foreign_flags())
-RENAMED: dict[str, str] = _TABLE["renamed"]
+from hybridserve.utils.foreign_flags import FOREIGN, RENAMED, FlagPath, Takes
 
 OBJECTS = (
     *("--speculative-config", "--hf-overrides", "--override-generation-config"),
@@ -132,9 +96,3 @@ def _opposite(name: str) -> str:
         if name.startswith(prefix):
             return other + name.removeprefix(prefix)
     return name
-
-
-def foreign_flag(path: FlagPath) -> tuple[str, ForeignFlag] | None:
-    """Returns the table's entry for a flag or one of its keys, with its name there."""
-    names = (".".join(path[:length]) for length in range(len(path), 0, -1))
-    return next(((name, FOREIGN[name]) for name in names if name in FOREIGN), None)

@@ -10,8 +10,9 @@ import typer
 
 from hybridserve.cli.flags import SIZE_SUFFIXES, json_object, parse_size
 from hybridserve.cli.serve.config_file import read_config
-from hybridserve.cli.serve.known_flags import JSON_LISTS, OBJECTS, RENAMED, Flag, FlagPath, KnownFlags, Takes
+from hybridserve.cli.serve.known_flags import JSON_LISTS, OBJECTS, Flag, KnownFlags
 from hybridserve.tiers.stores import redacted
+from hybridserve.utils.foreign_flags import RENAMED, FlagPath, Takes
 
 _SECRET = re.compile(r"(key|token|password|extra-config)$")
 _SWITCH_VALUES = {
