@@ -14,6 +14,7 @@ from hybridserve.library.weights import CheckpointWeights, Cut, Path
 from hybridserve.library.whole_sequences import DifferentiableKernels, step_for
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.decoder import Decoder
+from hybridserve.models.parts import MixedStreams
 
 type TokenIds = Int[Array | np.ndarray, "*batch length"] | list[Any]
 type Logits = Float[Array, "*batch length vocab"]
@@ -38,6 +39,8 @@ class CausalLM(nnx.Module):
         self.decoder, self.gradient_checkpointing = decoder, gradient_checkpointing
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.context_length = config.context_length
+        # transformers gives these streams an axis, and leaves gated ones end to end.
+        self._stream_axis = (config.streams.count,) if isinstance(config.streams, MixedStreams) else ()
         self._tensors = nnx.static(tensors)
 
     @overload
@@ -90,7 +93,7 @@ class CausalLM(nnx.Module):
             )
         if ids.shape[-1] > self.context_length:
             raise ValueError(
-                f"The sequences have {ids.shape[-1]:,} tokens, and the model's context is {self.context_length:,}."
+                f"A sequence has {ids.shape[-1]:,} tokens, over the model's {self.context_length:,}."
             )
         if isinstance(ids, np.ndarray) and (bad := ids[(ids < 0) | (ids >= self.vocab_size)]).size:
             raise ValueError(f"The token id {bad[0]} is outside the vocabulary, 0 to {self.vocab_size - 1}.")
@@ -106,5 +109,6 @@ def _forward(model: CausalLM, tokens: Int[Array, "*batch length"], with_layers: 
     last, inputs, _ = decoder(pools, batch, taps, remat=model.gradient_checkpointing)
     # A product, and not a selection, so that the gradients are NaN too.
     poison = jnp.where(jnp.cumsum(~is_known, axis=-1) > 0, jnp.nan, 1).astype(last.dtype)[..., None]
-    hidden = tuple(x.reshape(*tokens.shape, -1) * poison for x in (*inputs, last))
-    return CausalLMOutput(model.compute_logits(hidden[-1]), hidden if with_layers else ())
+    *inputs, last = (x.reshape(*tokens.shape, -1) * poison for x in (*inputs, last))
+    inputs = [x.reshape(*tokens.shape, *model._stream_axis, -1) for x in inputs]
+    return CausalLMOutput(model.compute_logits(last), (*inputs, last))

@@ -105,7 +105,7 @@ def _load(decoder: Decoder, loads: list[loading.WeightLoad]) -> tuple[tuple[str,
             setattr(owner, attribute, nnx.static(_Words(tuple(map(tuple, value.tolist())))))
             continue
         kind = Buffer if isinstance(owner, Router) and attribute == "bias" else nnx.Param
-        # The array is tied to no device, so it can meet arrays of any sharding. Waiting frees the host's copy.
+        # Committed to no device, it can meet arrays of any sharding. Waiting frees the host's copy.
         setattr(owner, attribute, kind(jnp.asarray(value).block_until_ready()))
         tensors += [(name, path, cut) for name, cut in cuts_of(source, load.spelling).items()]
     return tuple(tensors)

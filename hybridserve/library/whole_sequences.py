@@ -19,6 +19,7 @@ from hybridserve.models.decoder import Decoder
 from hybridserve.models.interface import ForwardBatch
 from hybridserve.models.pools import Cache, Pools, lay_out_states
 from hybridserve.ops import chunked
+from hybridserve.ops.backends import prefill_rows
 from hybridserve.ops.convolution import shifted_sums
 from hybridserve.pallas_kernels import page_write
 from hybridserve.pallas_kernels.common.conv_inputs import ConvInputs
@@ -39,9 +40,7 @@ def step_for(decoder: Decoder, tokens: Int[Array, "batch length"]) -> tuple[Pool
     batch = ForwardBatch(
         tokens=tokens.reshape(-1),
         positions=jnp.tile(jnp.arange(length, dtype=jnp.int32), count),
-        rows=Rows(
-            jnp.int32(0), jnp.int32(count), row * length, jnp.full_like(row, length), decode_only=False
-        ),
+        rows=prefill_rows(count, length),
         table=BlockTable(jnp.arange(count * pages, dtype=jnp.int32).reshape(count, pages), row, 0 * row),
         slots=StateSlots(no_slots, no_slots, jnp.repeat(no_slots, length)),
         kernels=DifferentiableKernels(),
