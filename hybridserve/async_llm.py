@@ -11,15 +11,17 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from hybridserve.engine.core import EngineThread
 from hybridserve.engine.output_processor import changed_replies, with_lists
 from hybridserve.engine.request import Request
+from hybridserve.engine.thread import EngineThread
 from hybridserve.errors import engine_stopped
 from hybridserve.inputs import Prompt
-from hybridserve.llm import BaseLLM, Messages
+from hybridserve.llm import BaseLLM, Messages, Weights
+from hybridserve.lora_request import LoRARequest
 from hybridserve.options import EngineArgs, with_signature_of
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams, with_tokenization
+from hybridserve.setup.adapters import AdapterReader
 from hybridserve.text.input_processor import InputProcessor
 from hybridserve.text.template import with_ending
 
@@ -34,7 +36,7 @@ class AsyncLLM(BaseLLM):
     @with_signature_of(EngineArgs)
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
-        self._async = AsyncEngine(self._thread, self._input_processor)
+        self._async = AsyncEngine(self._thread, self._input_processor, self._read_adapter)
         self._preparing: dict[str, asyncio.Event] = {}  # set once a request has reached the engine
 
     def generate(
@@ -43,13 +45,14 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
         """Streams the continuation of one prompt, which takes any of the forms in `LLM.generate`."""
         prepare = functools.partial(self._input_processor.from_prompt, prompt=prompt)
         params = with_tokenization(self._or_default(sampling_params), tokenization_kwargs)
-        return self._stream(prepare, params, request_id, priority)
+        return self._stream(prepare, params, request_id, lora_request, priority)
 
     def chat(
         self,
@@ -57,6 +60,7 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool | None = None,
@@ -76,7 +80,7 @@ class AsyncLLM(BaseLLM):
             salt=cache_salt,
         )
         params = with_tokenization(self._or_default(sampling_params, chat=True), tokenization_kwargs)
-        return self._stream(prepare, params, request_id, priority)
+        return self._stream(prepare, params, request_id, lora_request, priority)
 
     async def abort(self, request_id: str) -> None:
         """Ends the request's stream with the finish reason "abort". An unknown id is ignored."""
@@ -92,8 +96,23 @@ class AsyncLLM(BaseLLM):
     async def reset_prefix_cache(self) -> None:
         await asyncio.wrap_future(self._thread.call(self._engine.reset_prefix_cache))
 
+    async def update_weights(self, weights: Weights) -> None:
+        """As `LLM.update_weights`. Streams that are under way finish first, on the old weights."""
+        await asyncio.wrap_future(await asyncio.to_thread(self._update_weights, weights))
+
+    async def sleep(self, level: int = 1) -> None:
+        await asyncio.wrap_future(self._sleep(level))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await asyncio.wrap_future(self._wake_up(tags))
+
     async def _stream(
-        self, prepare: Callable[..., Request], params: SamplingParams, request_id: str | None, priority: int
+        self,
+        prepare: Callable[..., Request],
+        params: SamplingParams,
+        request_id: str | None,
+        lora_request: LoRARequest | None,
+        priority: int,
     ) -> AsyncGenerator[RequestOutput]:
         request_id, params = request_id or uuid.uuid4().hex, self._async.seeded(params)
         self._preparing[request_id] = started = asyncio.Event()
@@ -101,6 +120,9 @@ class AsyncLLM(BaseLLM):
             try:
                 request = await asyncio.to_thread(prepare, request_id, params=params)
                 request = self._input_processor.with_priority(request, priority)
+                if lora_request is not None:
+                    adapter = await asyncio.to_thread(self._read_adapter, lora_request)
+                    request = dataclasses.replace(request, adapter=adapter)
                 stream = await stack.enter_async_context(self._async.run([request], streams=True))
             finally:
                 self._preparing.pop(request_id, None)
@@ -154,8 +176,10 @@ class OutputStream:
 class AsyncEngine:
     """Submits requests to the engine's thread, and carries their outputs to the caller's event loop."""
 
-    def __init__(self, thread: EngineThread, input_processor: InputProcessor) -> None:
-        self.thread, self.input_processor = thread, input_processor
+    def __init__(
+        self, thread: EngineThread, input_processor: InputProcessor, read_adapter: AdapterReader
+    ) -> None:
+        self.thread, self.input_processor, self.read_adapter = thread, input_processor, read_adapter
         self._arrivals: dict[asyncio.AbstractEventLoop, list[_Arrival]] = defaultdict(list)
 
     def seeded(self, params: SamplingParams) -> SamplingParams:

@@ -19,6 +19,10 @@ class EngineDeadError(RuntimeError):
     """The engine has failed or was closed, and takes no more requests."""
 
 
+class EngineAsleepError(RuntimeError):
+    """The engine is asleep, or lacks weights that it dropped. It takes requests again once it has them."""
+
+
 def engine_stopped(cause: Exception) -> EngineDeadError:
     return EngineDeadError(f"The engine has stopped: {cause}")
 

@@ -1,38 +1,65 @@
 """`LLM`, the blocking front end, and the base class that it shares with `AsyncLLM`."""
 
+import dataclasses
 import functools
 import itertools
 import os
 import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from concurrent.futures import Future
+from typing import Any, Protocol, Self, runtime_checkable
 
-from hybridserve.engine.core import EngineThread
+import jax
+
 from hybridserve.engine.request import Request
+from hybridserve.engine.thread import EngineThread
 from hybridserve.errors import about_prompt, engine_stopped
 from hybridserve.inputs import Array, Prompt, as_batch
+from hybridserve.lora_request import LoRARequest
 from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.background import wait_for
 from hybridserve.sampling_params import SamplingParams, with_tokenization
+from hybridserve.setup.adapters import AdapterReader
+from hybridserve.setup.devices import chosen_devices
 from hybridserve.setup.startup import start
 from hybridserve.text.template import with_ending
-from hybridserve.utils import arrays, console
+from hybridserve.utils import arrays, checks, console
 
 type Messages = Sequence[Mapping[str, Any]]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type Priorities = int | Sequence[int] | Array | None
+type LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+
+_WAKE_TAGS = "weights", "kv_cache"
+
+
+@runtime_checkable
+class HasWeights(Protocol):
+    """A model from `load_model`."""
+
+    def weights(self, *, stacked: bool) -> Mapping[str, Any]: ...
+
+
+type Weights = Mapping[str, Any] | HasWeights
 
 
 class BaseLLM:
     """Starts an engine on its thread, and has the methods that are the same in `LLM` and `AsyncLLM`."""
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, devices: Any = None, mesh: Any = None, **options: Any
+    ) -> None:
         EngineOptions.drop_idle(options)
         EngineOptions.check_names(options)
-        # Not `from_keywords`: editors that use jedi list the options by following this `**`.
-        self._engine, self._input_processor = start(model, EngineOptions(**options))
+        devices = chosen_devices(devices, mesh, options)
+        with jax.set_mesh(None):  # a trainer's mesh may have other devices
+            # Not `from_keywords`: editors that use jedi list the options by following this `**`.
+            self._engine, self._input_processor = start(model, EngineOptions(**options), devices)
         self._model, self._thread = os.fspath(model), EngineThread(self._engine)
+        executor = self._engine.executor
+        assert executor.catalogue
+        self._read_adapter = AdapterReader(executor.runner.shapes.lora, executor.catalogue.bodies)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """A new `SamplingParams` with the checkpoint's values, to change and pass."""
@@ -45,6 +72,13 @@ class BaseLLM:
     def stats(self) -> Stats:
         """Totals since start-up."""
         return self._engine.stats()
+
+    def weight_specs(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape and type of each tensor that `update_weights` takes, by its name in the checkpoint."""
+        return self._engine.weights.specs()
+
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
 
     def close(self) -> None:
         """Aborts the requests that are running, and frees the devices' memory."""
@@ -61,6 +95,28 @@ class BaseLLM:
         if params is not None:
             return params
         return self._input_processor.default_params(**{"max_tokens": None} if chat else {})
+
+    def _update_weights(self, weights: Weights) -> Future[None]:
+        """Checks them on this thread, while requests go on."""
+        given = weights.weights(stacked=True) if isinstance(weights, HasWeights) else weights
+        if not isinstance(given, Mapping):
+            raise ValueError(
+                "update_weights takes a model from load_model, or a dict of arrays by the names in "
+                f"weight_specs(), not {type(weights).__name__}."
+            )
+        update = self._engine.weights.check(dict(given) if isinstance(given, dict) else given)
+        return self._thread.call_in_turn(lambda: self._engine.update_weights(update), when_idle=True)
+
+    def _sleep(self, level: int) -> Future[None]:
+        drop = checks.integer("level", level, 1, 2) == 2
+        return self._thread.call_in_turn(lambda: self._engine.sleep(drop_weights=drop), when_idle=True)
+
+    def _wake_up(self, tags: Sequence[str] | None) -> Future[None]:
+        tags = _WAKE_TAGS if tags is None else [tags] if isinstance(tags, str) else tags
+        for tag in tags:
+            checks.one_of("Each of tags", tag, _WAKE_TAGS)
+        wake = functools.partial(self._engine.wake_up, weights="weights" in tags, pools="kv_cache" in tags)
+        return self._thread.call_in_turn(wake)
 
     def _finish_compiling(self) -> None:
         """For measurements: waits for any programs that compile in the background, but starts none."""
@@ -86,6 +142,7 @@ class LLM(BaseLLM):
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         *,
+        lora_request: LoRARequests = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: Priorities = None,
         use_tqdm: bool = True,
@@ -93,17 +150,20 @@ class LLM(BaseLLM):
         """Continues each prompt: text, token ids, or a dict with "prompt" or "prompt_token_ids".
 
         A dict may also have "cache_salt", and images as in "multi_modal_data": {"image": [...]}.
-        `priority` is one for all prompts or one for each, and needs `scheduling_policy="priority"`.
+        `lora_request` is one for all prompts or one for each, and needs `enable_lora`.
+        So is `priority`, which needs `scheduling_policy="priority"`.
         `tokenization_kwargs` may set `truncate_prompt_tokens`, `truncation_side` and `add_special_tokens`.
         """
         params = with_tokenization(self._or_default(sampling_params), tokenization_kwargs)
-        return self._run(self._input_processor.from_prompt, as_batch(prompts), params, priority, use_tqdm)
+        prepare = self._input_processor.from_prompt
+        return self._run(prepare, as_batch(prompts), params, lora_request, priority, use_tqdm)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         *,
+        lora_request: LoRARequests = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         add_generation_prompt: bool | None = None,
@@ -128,7 +188,9 @@ class LLM(BaseLLM):
             salt=cache_salt,
         )
         params = with_tokenization(self._or_default(sampling_params, chat=True), tokenization_kwargs)
-        return self._run(prepare, messages if several else [messages], params, priority, use_tqdm)
+        return self._run(
+            prepare, messages if several else [messages], params, lora_request, priority, use_tqdm
+        )
 
     def warm_up(self) -> None:
         """Waits until every program is compiled, while other threads' requests go on.
@@ -141,21 +203,48 @@ class LLM(BaseLLM):
         """Empties the prefix cache on the devices. Host memory and storage keep theirs."""
         self._thread.call(self._engine.reset_prefix_cache).result()
 
+    def update_weights(self, weights: Weights) -> None:
+        """Replaces some or all of the weights: by a model from `load_model`, or by arrays with their names.
+
+        Requests that were sent earlier finish first, on the old weights. Bad weights raise `ValueError`, and
+        change nothing. The engine keeps copies, so the arrays may be changed or donated afterwards.
+        """
+        self._update_weights(weights).result()
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the devices' memory, once the requests sent so far have finished.
+
+        Level 1 moves the weights to host memory. Level 2 drops them, until `update_weights` gives others.
+        """
+        self._sleep(level).result()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes the devices' memory back: all of it, or only that for "weights" or for the "kv_cache"."""
+        self._wake_up(tags).result()
+
     def _run(
         self,
         prepare: Callable[[str, Any, Any], Request],
         batch: Sequence[Any],
         params: Any,
+        lora_request: Any,
         priority: Any,
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         """Makes a request of each item, and runs them only if all are valid. Returns the outputs in order."""
         params = _one_for_each(batch, params, "SamplingParams")
         priorities = _one_for_each(batch, 0 if priority is None else priority, "priorities")
+        lora_requests = _one_for_each(batch, lora_request, "LoRA requests")
+        # Once each, so that a batch has one version of an adapter that is being saved again.
+        adapters = {
+            key: self._read_adapter(each) for key, each in {_key(r): r for r in lora_requests}.items()
+        }
         requests = []
         for index, item in enumerate(batch):
             try:
                 request = prepare(str(next(self._ids)), item, params[index])
+                if adapter := adapters[_key(lora_requests[index])]:
+                    request = dataclasses.replace(request, adapter=adapter)
                 requests.append(self._input_processor.with_priority(request, priorities[index]))
             except ValueError as error:
                 raise about_prompt(error, index, len(batch)) from None
@@ -181,6 +270,10 @@ class LLM(BaseLLM):
         except BaseException:  # such as Ctrl-C, after which the engine must stay usable
             self._thread.abort(list(unfinished))
             raise
+
+
+def _key(lora_request: Any) -> object:
+    return lora_request.lora_path if isinstance(lora_request, LoRARequest) else id(lora_request)
 
 
 def _one_for_each(batch: Sequence[Any], given: Any, name: str) -> Sequence[Any]:

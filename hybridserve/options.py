@@ -6,12 +6,15 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, Literal, Self, cast, get_args
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, Self, cast, get_args
 
 from hybridserve.utils import arrays, checks, foreign_keywords
 from hybridserve.utils.checks import option
 from hybridserve.utils.console import log
+
+if TYPE_CHECKING:
+    import jax
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 Quantization = Literal[
@@ -27,6 +30,8 @@ ToolCallParser = Literal[
     "qwen3_xml", "qwen", "qwen25", "granite4", "glm45", "glm",
 ]  # fmt: skip
 """In both, the second line has vLLM's and SGLang's other names for the parsers in the first."""
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 BlockSize = Literal[8, 16, 32, 64, 128, 256]
 BLOCK_SIZES = get_args(BlockSize)
@@ -192,6 +197,16 @@ class EngineOptions:
     )
     speculative_config: Mapping[str, Any] | str | None = option(
         None, 'Turns on speculative decoding, as in {"method": "mtp", "num_speculative_tokens": 1}.'
+    )
+    enable_lora: bool = option(False, "Lets requests use LoRA adapters. It makes every step slower.")
+    max_loras: int = option(
+        4, "With enable_lora, the most adapters in one batch. Requests for others wait.", low=1, high=256
+    )
+    max_lora_rank: int = option(16, "With enable_lora, the highest rank of an adapter.", low=1, high=512)
+    logprobs_mode: LogprobsMode = option(
+        "raw_logprobs",
+        "Whether a reply's logprobs are the model's own (raw), or those that its tokens were drawn with, "
+        "after penalties, temperature, top-k, top-p and min-p (processed).",
     )
     language_model_only: bool = option(
         False, "Refuses images, so that no memory or start-up time goes to the vision encoder."
@@ -369,6 +384,8 @@ class EngineArgs(EngineOptions):
     """A model and its options. Only its signature is used: `LLM` and `AsyncLLM` take it for theirs."""
 
     model: str | os.PathLike[str]
+    devices: "Sequence[jax.Device] | None" = dataclasses.field(default=None, kw_only=True)
+    mesh: "jax.sharding.Mesh | None" = dataclasses.field(default=None, kw_only=True)
 
 
 def with_signature_of[**Arguments](

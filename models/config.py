@@ -103,6 +103,8 @@ class Formats:
     bodies: tuple[str, ...] = ("",)
     layer: int | None = None
     """With `bodies`, what the blanks in a module's name may stand for."""
+    lora: bool = False
+    """Whether adapters may add to its projections, which then cannot be fused with what follows them."""
 
     def scheme(self, *names: str) -> Scheme | None:
         """How the module that has one of these names is quantised on the device. None if it is plain."""

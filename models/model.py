@@ -10,6 +10,7 @@ from hybridserve.models.decoder import Decoder
 from hybridserve.models.drafters.base import Drafter, Drafts, Tips
 from hybridserve.models.interface import ForwardBatch, Layer
 from hybridserve.models.layers.linear import linear_ops
+from hybridserve.models.lora import LoraLayout, LoraLimits
 from hybridserve.models.pools import (
     DRAFT_GROUP,
     KV_GROUP,
@@ -35,9 +36,11 @@ class Model(nnx.Module):
         drafts: int = 0,
         sidecar: bool = False,
         vision: VisionConfig | None = None,
+        lora: LoraLimits | None = None,
     ) -> None:
         """With `sidecar`, the drafter's pages form a group of their own. With `vision`, it takes images."""
         self.target, self.drafter, self.vision = target, drafter, vision
+        self.lora = lora
         self.drafts, self.sidecar, self.layout = drafts, sidecar, target.embedding.layout
         named = [
             cache.group for layer in target.caches() for cache in layer.values() if cache.kind == "paged"
@@ -52,6 +55,9 @@ class Model(nnx.Module):
         assert self.vision
         dtype = self.target.embedding.dtype
         return Tower(self.vision, Formats(dtype, dtype, page_size=0, layout=self.layout))
+
+    def lora_layout(self) -> LoraLayout | None:
+        return LoraLayout(self.target, self.lora) if self.lora else None
 
     def layers(self) -> list[Layer]:
         return self.target.layers() + (self.drafter.layers() if self.drafter else [])

@@ -15,6 +15,8 @@ class Namespace:
     """Everything but the tokens on which cached data depends. Namespaces share nothing."""
 
     salt: str | None = None
+    adapter: str | None = None
+    """A hash of the LoRA adapter's content."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -1,12 +1,9 @@
-"""The step loop. `Engine.step` is its body, and `EngineThread` runs it while there are requests."""
+"""The engine. `Engine.step` is the body of the step loop, which `thread.py` runs."""
 
-import atexit
-import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Hashable
 
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.engine.intake import Accepted, Intake
@@ -14,10 +11,12 @@ from hybridserve.engine.masking import MaskWorkers
 from hybridserve.engine.padding import BucketEdges
 from hybridserve.engine.request import Request, Sequence
 from hybridserve.engine.scheduler import ScheduledStep, Scheduler
-from hybridserve.errors import EngineDeadError, engine_stopped
+from hybridserve.errors import EngineAsleepError
+from hybridserve.models.checkpoint.loading import listed
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.batch import IDLE, Masks
 from hybridserve.runner.executor import Executor, Launched
+from hybridserve.runner.weights import LiveWeights, Update
 from hybridserve.tiers.tiers import Tiers
 
 type _InFlight = tuple[list[ScheduledStep | None], Launched]
@@ -41,8 +40,9 @@ class Engine:
         max_rows, max_tokens = executor.sizes.buckets.max_rows, executor.sizes.buckets.max_tokens
         self._masks, self._intake = MaskWorkers(), Intake(max_rows * len(coordinators))
         edges = BucketEdges(executor.ready_sizes, executor.sizes.buckets.expert_ratio)
+        adapter_slots = executor.model.lora.slots if executor.model.lora else 0
         self.schedulers = [
-            Scheduler(cache, max_rows, max_tokens, tiers, self._masks.may_sample, edges)
+            Scheduler(cache, max_rows, max_tokens, tiers, self._masks.may_sample, edges, adapter_slots)
             for cache in coordinators
         ]
         self._requests: dict[str, Accepted] = {}
@@ -178,7 +178,7 @@ class Engine:
             coordinator.reset()
 
     def forget_every_prefix(self) -> None:
-        """For measurements: resets the cache so that nothing hits, not even in host memory or storage."""
+        """Resets the cache so that nothing hits, not even in host memory or storage."""
         self.reset_prefix_cache()
         if self.tiers:
             self.tiers.start_afresh()
@@ -191,6 +191,48 @@ class Engine:
             for rank, coordinator in enumerate(self.coordinators):
                 self.tiers.transfer(rank, coordinator.take_saves(), [])
             self.tiers.flush(timeout)
+
+    @property
+    def weights(self) -> LiveWeights:
+        if self.executor.runner.mesh.is_multi_process:
+            raise ValueError("An engine on several hosts cannot sleep, or take new weights.")
+        assert self.executor.weights
+        return self.executor.weights
+
+    @property
+    def is_sleeping(self) -> bool:
+        return not self.executor.has_pools or bool(self.executor.weights and self.executor.weights.are_away)
+
+    def require_awake(self) -> None:
+        if self.is_sleeping:
+            raise EngineAsleepError("The engine is asleep; call wake_up() first.")
+        if self.executor.weights and (missing := self.executor.weights.missing):
+            raise EngineAsleepError(
+                f"The engine lacks {listed(missing, 2)}, after sleep(level=2) or an update that failed; "
+                "give them to update_weights()."
+            )
+
+    # The next three need an idle engine, so that no reply is made with two sets of weights.
+
+    def update_weights(self, update: Update) -> None:
+        if update.has_tower:
+            self.executor.load_tower()
+        self.weights.restore()
+        self.forget_every_prefix()
+        self.executor.forget_images()
+        self.weights.apply(update)
+
+    def sleep(self, *, drop_weights: bool) -> None:
+        weights = self.weights
+        self.reset_prefix_cache()
+        self.executor.free_pools()
+        weights.offload(drop=drop_weights)
+
+    def wake_up(self, *, weights: bool, pools: bool) -> None:
+        if weights:
+            self.weights.restore()
+        if pools:
+            self.executor.allocate_pools()
 
     def close(self) -> None:
         self._masks.close()
@@ -206,143 +248,3 @@ def _masked_sequences(step: ScheduledStep) -> list[Sequence]:
         for sequence, advance in step.rows.items()
         if sequence.masker and sequence.masker.active and advance.end >= sequence.prefill_end
     ]
-
-
-type Listener = Callable[[RequestOutput | Exception], None]
-"""A callback, run on the engine's thread, that gets each output or the error that stopped the engine."""
-
-
-class EngineThread:
-    """Runs an engine on its own thread, so that callers can share it and Ctrl-C cannot interrupt a step.
-
-    Steps and commands share one queue. Each step queues the next, so a command runs between two steps.
-    """
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.failure: Exception | None = None  # the error that stopped the engine for good
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="hybridserve")
-        self._listeners: dict[str, Listener] = {}  # by request id
-        self._deferred: list[Callable[[], None]] = []
-        self._stepping = False
-        self._closed = False
-        self._unfinished_at_exit: list[str] | None = None
-        if engine.tiers:
-            atexit.register(self._save_at_exit)
-
-    def call[Result](self, command: Callable[[], Result]) -> Future[Result]:
-        """Runs `command` on the engine's thread, between two steps."""
-        if self._closed:
-            raise EngineDeadError("This engine has been closed.")
-        return self._executor.submit(command)
-
-    def submit(self, requests: list[Request], listener: Listener) -> Future[None]:
-        """Adds the requests in one command, so that a batch is scheduled the same way on every run.
-
-        All the requests with one listener count as one caller's, and get one share of the batch.
-        """
-        return self.call(lambda: self._add(requests, listener))
-
-    def abort(self, request_ids: Iterable[str], listener: Listener | None = None) -> Future[None]:
-        """Aborts requests. Given a listener, it spares another caller's request that has reused an id."""
-        if self._closed:
-            done: Future[None] = Future()
-            done.set_result(None)
-            return done
-        return self.call(lambda: self._abort(request_ids, listener))
-
-    def defer(self, callback: Callable[[], None]) -> None:
-        """Lets a listener run `callback` once all of the current step's outputs have been delivered."""
-        self._deferred.append(callback)
-
-    def close(self) -> None:
-        """Aborts every request, closes the engine and ends the thread."""
-        if not self._closed:
-            closing = self.call(self._close)
-            self._closed = True
-            self._executor.shutdown()
-            closing.result()
-
-    # The rest runs on the engine's thread, except for `_save_at_exit`.
-
-    def _add(self, requests: list[Request], listener: Listener) -> None:
-        if self.failure:
-            raise engine_stopped(self.failure) from self.failure
-        if taken := [request.id for request in requests if request.id in self._listeners]:
-            raise ValueError(f"The request id {taken[0]!r} is already in use.")
-        if any(request.images for request in requests):
-            self.engine.executor.load_tower()  # here, since a failure inside a step would stop the engine
-        for request in requests:
-            self.engine.add(request, caller=listener)
-            self._listeners[request.id] = listener
-        if not self._stepping:
-            self._queue_next_step()
-
-    def _queue_next_step(self) -> None:
-        self._stepping = self.engine.has_work and not self.failure
-        if self._stepping:
-            try:
-                self._executor.submit(self._step)
-            except RuntimeError as error:
-                if not self._closed:  # Python is exiting, and would hang on a thread that awaits an output
-                    self._unfinished_at_exit = list(self._listeners)
-                    self._fail(error)
-
-    def _step(self) -> None:
-        with self._delivering():
-            for output in [] if self.failure else self.engine.step():
-                self._deliver(output)
-        self._queue_next_step()
-
-    def _abort(self, request_ids: Iterable[str], listener: Listener | None) -> None:
-        with self._delivering():
-            for request_id in request_ids:
-                current = self._listeners.get(request_id)
-                if current and listener in (None, current) and (output := self.engine.abort(request_id)):
-                    self._deliver(output)
-
-    def _deliver(self, output: RequestOutput) -> None:
-        listener = self._listeners[output.request_id]
-        if output.finished:
-            del self._listeners[output.request_id]
-        listener(output)
-
-    @contextlib.contextmanager
-    def _delivering(self) -> Iterator[None]:
-        """Stops the engine if the body raises, and afterwards runs what the listeners deferred."""
-        try:
-            yield
-        except Exception as error:  # the cache's arrays were donated to the failed step, and are lost
-            self._fail(error)
-        except BaseException as error:  # a panic in a Rust library is not an Exception
-            self._fail(RuntimeError(repr(error)))
-        self._run_deferred()
-
-    def _run_deferred(self) -> None:
-        while self._deferred:
-            self._deferred.pop()()
-
-    def _fail(self, error: Exception) -> None:
-        self.failure = error
-        for listener in self._listeners.values():
-            listener(error)
-        self._listeners.clear()
-        self._run_deferred()
-
-    def _close(self) -> None:
-        self._abort(list(self._listeners), None)
-        while not self.failure and self.engine.has_work:
-            self.engine.step()
-        self.failure = self.failure or RuntimeError("it was closed")
-        atexit.unregister(self._save_at_exit)
-        self.engine.close()
-
-    def _save_at_exit(self) -> None:
-        """Finishes saving to the tiers, if a script never calls `close`. The engine's thread has ended."""
-        if self.failure and self._unfinished_at_exit is None:
-            return
-        for request_id in self._unfinished_at_exit or ():
-            self.engine.abort(request_id)
-        while self.engine.has_work:  # a reply is delivered a step before its last snapshot is taken
-            self.engine.step()
-        self.engine.finish_saving()

@@ -8,7 +8,7 @@ from hybridserve.cache.allocation import Allocation, Marks, SnapshotHints
 from hybridserve.cache.coordinator import Limit
 from hybridserve.cache.tree import Namespace
 from hybridserve.outputs import CacheReport, FinishReason
-from hybridserve.runner.batch import PlacedImage, Sampling, Scores
+from hybridserve.runner.batch import Adapter, PlacedImage, Sampling, Scores
 from hybridserve.sampling_params import SamplingParams
 
 
@@ -77,6 +77,7 @@ class Request:
     """A lower one starts sooner, and is preempted later."""
     arrived_at: float | None = None
     """When a server received it, by `time.perf_counter`. Its latencies are timed from then."""
+    adapter: Adapter | None = None
 
     def cache_tokens(self) -> list[int]:
         """The prompt as the prefix cache sees it, with an image's hash for each of that image's tokens."""
@@ -103,6 +104,7 @@ class Sequence:
     first_scored: int = 1
     masker: Masker | None = None
     images: tuple[PlacedImage, ...] = ()
+    adapter: Adapter | None = None
     priority: int = 0
     caller: Hashable = dataclasses.field(default_factory=object)
     """Equal for all the sequences of one call. Callers get equal shares of the batch."""
@@ -138,6 +140,8 @@ class Sequence:
     """How many of its first tokens a recent request is known to have had."""
     held_steps: int = 0
     """For how many steps it has been held back, because those tokens were evicted."""
+    adapter_waits: int = 0
+    """How often it could not start, because other adapters had all the slots."""
     shares_tokens: bool = True
     """Whether `tokens` is still its request's list. Thousands of waiting samples need no copies."""
     has_new_pages: bool = False

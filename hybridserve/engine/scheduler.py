@@ -15,6 +15,7 @@ from hybridserve.cache.coordinator import Coordinator, Match
 from hybridserve.cache.pool import Placement
 from hybridserve.cache.transfers import Load, LowerTiers, Save
 from hybridserve.cache.tree import common_length
+from hybridserve.engine.adapters import AdapterSlots
 from hybridserve.engine.budget import TokenBudget
 from hybridserve.engine.hits import Hits
 from hybridserve.engine.padding import BucketEdges, Chunks, cut_to
@@ -62,6 +63,7 @@ class Scheduler:
         tiers: LowerTiers | None = None,
         may_sample: Callable[[Sequence, bool], bool] = lambda sequence, in_flight: True,
         edges: BucketEdges | None = None,
+        adapter_slots: int = 0,
     ) -> None:
         """`may_sample` says whether a sequence's mask will be in time. Its flag is for a row in flight.
 
@@ -80,6 +82,7 @@ class Scheduler:
         self._verify_window = 1 + self._drafts  # the tokens in a decode row
         self._free_request_slots = list(range(min(max_sequences, max_tokens // self._verify_window)))[::-1]
         self._may_sample, self._edges = may_sample, edges
+        self._adapters = AdapterSlots(adapter_slots)
         self._preemption_forced = False
         self._blocked: Sequence | None = None  # the one that the last step had too few pages to start
         self._leaving: dict[Sequence, bool] = {}
@@ -245,6 +248,7 @@ class Scheduler:
         One whose prefix is still being computed, or fetched from storage, is skipped and keeps its place.
         """
         new_requests, fetching = [], 0
+        self._adapters.start_step()
         for sequence in self._candidates(budget):
             # The prefix cache decides how long the hit is.
             match = self._hits.lookup(sequence)
@@ -287,7 +291,7 @@ class Scheduler:
                 if not most and self.waiting.has_one_caller:
                     return
                 skipped, priority = skipped + 1, sequence.priority
-            elif self._sits_out(sequence):
+            elif self._sits_out(sequence) or not self._adapters.admits(sequence):
                 skipped += 1
             else:
                 yield sequence
@@ -344,7 +348,8 @@ class Scheduler:
         tables, copies = [pages.table for pages in resume.pages], [pages.copy for pages in resume.pages]
         tokens = sequence.input_ids(0, sequence.prefill_end)
         shift = sum(image.shift for image in sequence.images)
-        return NewRequest(sequence.request_slot, sequence.sampling, tokens, tables, copies, shift)
+        adapter = sequence.adapter, self._adapters.take(sequence)
+        return NewRequest(sequence.request_slot, sequence.sampling, tokens, tables, copies, shift, *adapter)
 
     def _add_decode_rows(self, step: ScheduledStep, decodes: list[Sequence]) -> None:
         for sequence in decodes:
@@ -443,6 +448,7 @@ class Scheduler:
     def _release(self, sequence: Sequence, *, preempted: bool = False) -> None:
         self.coordinator.release(self.running.pop(sequence), preempted=preempted)
         self._free_request_slots.append(sequence.request_slot)
+        self._adapters.release(sequence)
         self._leaving.pop(sequence, None)
         self.waiting.note_stop(sequence)
 

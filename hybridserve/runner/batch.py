@@ -52,6 +52,18 @@ class PlacedImage:
         return max(self.rows, self.columns) - self.rows * self.columns
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter, ready to be uploaded."""
+
+    digest: str
+    """A hash of its content."""
+    packed: "np.ndarray"
+
+
+NO_ADAPTER = -1
+"""The adapter slot of a request for the base model."""
+
 SHORTLIST = 64
 """Up to this top_k, the sampler finds its cut-offs among the likeliest tokens alone."""
 
@@ -115,6 +127,8 @@ class NewRequest(NamedTuple):
     """In each such group, the source and destination of a page to copy on write, if any."""
     shift: int = 0
     """The offset that its images add to its reply's rotary positions."""
+    adapter: Adapter | None = None
+    adapter_slot: int = NO_ADAPTER
 
 
 class NewPage(NamedTuple):

@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from hybridserve.models.checkpoint.updates import Catalogue
 from hybridserve.runner import images
-from hybridserve.runner.batch import Masks, PlacedImage, SamplerKind, ScheduledBatch, Scores, StepResult
+from hybridserve.runner.batch import (
+    Masks,
+    NewRequest,
+    PlacedImage,
+    SamplerKind,
+    ScheduledBatch,
+    Scores,
+    StepResult,
+)
 from hybridserve.runner.model_runner import ModelRunner, ProgramCall
 from hybridserve.runner.packing import (
     NO_REQUEST,
@@ -24,6 +33,7 @@ from hybridserve.runner.packing import (
 )
 from hybridserve.runner.programs import NOTHING, SCORED_AT_ONCE
 from hybridserve.runner.sampling import ScoreArrays
+from hybridserve.runner.weights import LiveWeights
 from hybridserve.sampling_params import MAX_LOGPROBS
 
 
@@ -88,14 +98,21 @@ def _joined(by_rank: Sequence[np.ndarray | None], idle: Callable[[np.ndarray], n
 class Executor:
     """What the engine calls to run a step: `commit`, `launch` and `finish`, none of which waits."""
 
-    def __init__(self, runner: ModelRunner, sizes: Sizes | None = None) -> None:
+    def __init__(
+        self, runner: ModelRunner, sizes: Sizes | None = None, catalogue: Catalogue | None = None
+    ) -> None:
         """`sizes` limit the scheduler and the cache. With shared programs, they can be below the runner's."""
         self.runner, self.compiler, self.device = runner, runner.compiler, runner.mesh.local_devices[0]
         self.model, self.sizes, self.kernels = runner.model, sizes or runner.sizes, runner.kernels
         self._buckets, self._samplers = runner.sizes.buckets.all(), runner.sizes.buckets.samplers()
+        self.catalogue = catalogue
+        self.weights = catalogue and LiveWeights(runner.state, runner.shapes, catalogue)
+        self.has_pools = True
         self.forward_passes = self.images_encoded = 0
         self._held_images: dict[int, tuple[int, str | None]] = {}
         """By rank, the identity of the image whose vectors it has."""
+        self._held_adapters: dict[tuple[int, int], str] = {}
+        """By rank and adapter slot, the digest of the adapter that is there."""
         self._sampler_kinds: dict[tuple[int, int], SamplerKind] = {}
         self._score_widths: dict[tuple[int, int], int] = {}
         """Both are by rank and request slot. A width is 0 if the request wants no logprobs."""
@@ -153,8 +170,24 @@ class Executor:
         self.runner.run(ProgramCall("warm_up"))
         return self.runner.under_way()
 
+    def free_pools(self) -> None:
+        self.has_pools = False
+        self.runner.free_pools()
+        self._held_adapters.clear()
+        self.forget_images()
+
+    def allocate_pools(self) -> None:
+        if not self.has_pools:
+            self.runner.allocate_pools()
+            self.has_pools = True
+
+    def forget_images(self) -> None:
+        self._held_images.clear()
+
     def close(self) -> None:
         self.runner.run(ProgramCall("close"))
+        if self.weights:
+            self.weights.forget()
 
     def _sampler(self, program: str, rows: int, kind: SamplerKind) -> tuple[int, SamplerKind]:
         """The cheapest one that is ready and can serve. They all draw the same tokens."""
@@ -181,12 +214,26 @@ class Executor:
                 _joined([r and pack_seen(r, vocab_size) for r in turn], np.zeros_like) if penalised else None
             )
             self.runner.run(ProgramCall("add_request", (), _joined(packed, for_no_request), optional=seen))
+            if self.model.lora:
+                self._assign_adapters(turn)
         for rank, batch in enumerate(batches):
             for new_request in batch.new_requests:
                 slot, sampling = (rank, new_request.request_slot), new_request.sampling
                 self._sampler_kinds[slot] = sampling.sampler_kind
                 width = MAX_LOGPROBS + len(sampling.logprob_tokens)
                 self._score_widths[slot] = 0 if sampling.logprobs is None else width
+
+    def _assign_adapters(self, by_rank: Sequence[NewRequest | None]) -> None:
+        """Gives each rank's new request its adapter, which is uploaded unless its slot has it already."""
+        for rank, request in enumerate(by_rank):
+            if request and (adapter := request.adapter):
+                if self._held_adapters.get((rank, request.adapter_slot)) == adapter.digest:
+                    continue
+                slots = np.where(np.arange(len(by_rank)) == rank, request.adapter_slot, NO_REQUEST)
+                self.runner.run(ProgramCall("load_adapter", (), slots.astype(np.int32), (adapter.packed,)))
+                self._held_adapters[rank, request.adapter_slot] = adapter.digest
+        pairs = [(r.request_slot, r.adapter_slot) if r else (NO_REQUEST, 0) for r in by_rank]
+        self.runner.run(ProgramCall("assign_adapter", (), np.array(pairs, np.int32).ravel()))
 
     def _place_images(self, batches: Sequence[ScheduledBatch]) -> None:
         by_rank = (images.spans_in(batch, self.sizes.buckets.window) for batch in batches)

@@ -3,6 +3,7 @@
 It knows nothing of requests. A call is plain data, so another host can be sent it and do the same.
 """
 
+import dataclasses
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,9 +18,12 @@ from hybridserve.models.vision import Tower
 from hybridserve.runner.background import BackgroundCompiler
 from hybridserve.runner.memory_orders import put_in_order
 from hybridserve.runner.program_table import PROGRAMS, ProgramKey, Variant
-from hybridserve.runner.state import DeviceState, zeros
+from hybridserve.runner.state import zeros
 
 type TowerLoader = Callable[[Mesh], Tower]
+
+_REBUILT = "pools", "table", "request_slots", "seen", "hidden", "held_image", "adapters"
+"""The arrays of `DeviceState` that an idle engine can do without."""
 
 
 class ProgramCall(NamedTuple):
@@ -45,10 +49,8 @@ class ModelRunner:
         self.sizes, self.kernels, self.mesh = self.shapes.sizes, self.shapes.kernels, self.shapes.mesh
         like = self.shapes.state
         put_in_order(model, like.model)
-        pools, table, request_slots, seen, hidden = zeros((like.pools, *like.buffers))
-        self.state = DeviceState(
-            jax.tree.leaves(model), pools, table, request_slots, seen, hidden, like.paged
-        )
+        self.state = dataclasses.replace(like, model=jax.tree.leaves(model), tower=None)
+        self.allocate_pools()
         self._background, self._tower_loader = background, load_tower
         self.compiling = {program: [future] for program, future in background.futures.items()}
         """For each program, a future of each host's compilation."""
@@ -93,10 +95,19 @@ class ModelRunner:
             setattr(state, donated, array)
         return returned[len(program.donates) :]
 
+    def allocate_pools(self) -> None:
+        """Makes the pools and every other array but the weights. If memory runs out, none is kept."""
+        like = self.shapes.state
+        vars(self.state).update(zeros({name: getattr(like, name) for name in _REBUILT}))
+
+    def free_pools(self) -> None:
+        """The inverse of `allocate_pools`."""
+        _delete(([getattr(self.state, name) for name in _REBUILT], self._default_uploads))
+        self._default_uploads.clear()
+
     def _load_tower(self) -> None:
         if self._tower_loader:
             self.state.tower, self._tower_loader = jax.tree.leaves(self._tower_loader(self.mesh)), None
-            self.state.held_image = zeros(self.shapes.state.held_image)
 
     def _warm_up(self) -> None:
         self._load_tower()
@@ -104,9 +115,7 @@ class ModelRunner:
 
     def _close(self) -> None:
         self._background.stop()
-        for array in jax.tree.leaves((vars(self.state), self._default_uploads)):
-            if isinstance(array, jax.Array):
-                array.delete()
+        _delete((vars(self.state), self._default_uploads))
 
     def _default_upload(self, shape: tuple[int, ...]) -> jax.Array:
         if shape not in self._default_uploads:
@@ -124,3 +133,9 @@ class ModelRunner:
 
     def _uploaded(self, array: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(array.shape, self.shapes.by_rank, array.__getitem__)
+
+
+def _delete(tree: Any) -> None:
+    for array in jax.tree.leaves(tree):
+        if isinstance(array, jax.Array):
+            array.delete()

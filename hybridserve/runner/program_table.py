@@ -74,7 +74,7 @@ def _transfer_static(shapes: Shapes, kind: int) -> dict[str, Any]:
 PROGRAMS: dict[str, Program] = {
     "forward": Program(
         function=programs.forward,
-        takes=("model", "pools", "table", "request_slots", "hidden"),
+        takes=("model", "pools", "table", "request_slots", "hidden", "adapters"),
         donates=("pools", "table", "request_slots", "hidden"),
         upload=lambda s, *variant: (s.buckets.named(*variant).packed_size,),
         static=lambda s, *variant: {"bucket": s.buckets.named(*variant), "kernels": s.kernels},
@@ -106,7 +106,12 @@ PROGRAMS: dict[str, Program] = {
         takes=("model", "request_slots", "seen", "hidden"),
         donates=("request_slots", "seen"),
         optional=lambda s, rows, _: s.mask_shape(rows),  # -1 allows every token
-        static=lambda s, rows, kind: {"rows": rows, "sampler_kind": SamplerKind(kind), "kernels": s.kernels},
+        static=lambda s, rows, kind: {
+            "rows": rows,
+            "sampler_kind": SamplerKind(kind),
+            "kernels": s.kernels,
+            "processed_logprobs": s.logprobs_mode == "processed_logprobs",
+        },
         variants=lambda s: s.buckets.samplers(),
         last_covers_all=True,
     ),
@@ -142,6 +147,24 @@ PROGRAMS: dict[str, Program] = {
         upload=lambda s: (new_request_size(len(s.model.paged_groups), s.sizes.max_pages),),
         optional=lambda s: (s.vocab_size,),
         static=lambda s: {"groups": s.paged_groups},
+        in_plan=_never,
+    ),
+    "load_adapter": Program(
+        function=programs.load_adapter,
+        takes=("adapters",),
+        donates=("adapters",),
+        upload=lambda _: (1,),
+        arrays=lambda s: (jax.ShapeDtypeStruct((s.lora.packed_size,), s.lora.dtype, sharding=s.everywhere),),
+        static=lambda s: {"layout": s.lora},
+        variants=lambda s: [()] if s.lora else [],
+        in_plan=_never,
+    ),
+    "assign_adapter": Program(
+        function=programs.assign_adapter,
+        takes=("request_adapters",),
+        donates=("request_adapters",),
+        upload=lambda _: (2,),
+        variants=lambda s: [()] if s.lora else [],
         in_plan=_never,
     ),
     "place_states": Program(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from hybridserve.models import lora
 from hybridserve.models.drafters.base import Drafts, Tips
 from hybridserve.models.interface import ForwardBatch, ImageTokens
 from hybridserve.models.model import Model
@@ -29,7 +30,7 @@ from hybridserve.pallas_kernels.common.xla_support import overwrite
 from hybridserve.runner import sampling
 from hybridserve.runner.batch import SamplerKind
 from hybridserve.runner.packing import NO_REQUEST, NO_TOKEN, SETTINGS_WIDTH, Bucket, unpack
-from hybridserve.runner.state import Hidden, RequestSlots
+from hybridserve.runner.state import Adapters, Hidden, RequestSlots
 
 NOTHING = -1
 """Pads a row's tokens and its drafts."""
@@ -71,12 +72,24 @@ def place_states(slot_pages: Array, packed: Int[Array, "placements 1+state_pages
     return (slot_pages.at[packed[:, 0]].set(packed[:, 1:], mode="drop"),)
 
 
+def load_adapter(
+    adapters: Adapters, slot: Int[Array, "1"], arrays: tuple[Array], *, layout: lora.LoraLayout
+) -> tuple[Adapters]:
+    return (adapters._replace(factors=layout.written(adapters.factors, slot[0], *arrays)),)
+
+
+def assign_adapter(request_adapters: Array, packed: Int[Array, "2"]) -> tuple[Array]:
+    """Gives a request slot its adapter slot."""
+    return (request_adapters.at[packed[0]].set(packed[1], mode="drop"),)
+
+
 def forward(
     model: Model,
     pools: Pools,
     table: Array,
     requests: RequestSlots,
     hidden: Hidden,
+    adapters: Adapters | None,
     packed: Array,
     *,
     bucket: Bucket,
@@ -117,6 +130,8 @@ def forward(
         batch = dataclasses.replace(batch, rotary=batch.positions + shifts)
     if bucket.images:
         batch = _with_images(model, batch, step.images, hidden.vectors[: bucket.tokens])
+    if adapters:
+        lora.bind(model.target, adapters.factors, adapters.slots[slots[located.row]])
     vectors, pools = model(pools, batch, requests.table_rows(slots, model.draft_group))
 
     # So far only a verify window's first token is kept. `sample` adds the drafts that it accepts.
@@ -143,6 +158,7 @@ def sample(
     rows: int,
     sampler_kind: SamplerKind,
     kernels: Kernels,
+    processed_logprobs: bool,
 ) -> tuple[RequestSlots, Array, Int[Array, "2 rows W"], sampling.ScoreArrays | None]:
     """Samples each row's next token, and verifies its drafts.
 
@@ -165,6 +181,9 @@ def sample(
         lengths, scores = (computed + offset)[:, None], None
         tokens = sampling.choose(logits, settings, seen[slots], lengths, sampler_kind, mask)
         if sampler_kind is not SamplerKind.ARGMAX:
+            if processed_logprobs:  # XLA computes only once what `choose` has computed too
+                adjusted = sampling.adjust(logits, settings, seen[slots], lengths, mask)
+                logits = sampling.processed(adjusted, settings, sampler_kind)
             scores = sampling.score(logits, tokens, settings.logprob_tokens)
             seen = seen.at[jnp.where(goes_on, slots, NO_REQUEST), tokens].add(2, mode="drop")
         ended |= goes_on & jnp.any(

@@ -150,10 +150,16 @@ def adjust(
     return adjusted.at[row, settings.stop_tokens].min(ceiling, mode="drop")
 
 
-def draw(
-    logits: Logits, settings: SamplingTensors, lengths: Array, sampler_kind: SamplerKind
-) -> Int[Array, "rows"]:
-    """A Gumbel-max draw, keyed by (seed, sample, output position)."""
+def processed(logits: Logits, settings: SamplingTensors, sampler_kind: SamplerKind) -> Logits:
+    """The logits of the distribution that `draw` draws from. A greedy row keeps its own, as in vLLM."""
+    greedy, scaled, kept = _truncated(logits, settings, sampler_kind)
+    return jnp.where(greedy, logits, jnp.where(kept, scaled, -jnp.inf))
+
+
+def _truncated(
+    logits: Logits, settings: SamplingTensors, sampler_kind: SamplerKind
+) -> tuple[Array, Logits, Array]:
+    """Which rows are greedy, the logits over the temperature, and those that top-k, top-p and min-p keep."""
     greedy = settings.temperature == 0
     shortlist, _ = _largest(logits, _blocks(logits).max(axis=2), SHORTLIST)
     # Slicing the shortlist would turn a CPU's top-k into a sort.
@@ -163,7 +169,14 @@ def draw(
     if sampler_kind is SamplerKind.SEARCH:
         shortlisted = (settings.top_k > 0) & (settings.top_k <= SHORTLIST)
         kept = jnp.where(shortlisted, kept, scaled >= _searched_cutoff(scaled, settings))
-    kept &= scaled >= jnp.log(settings.min_p)
+    return greedy, scaled, kept & (scaled >= jnp.log(settings.min_p))
+
+
+def draw(
+    logits: Logits, settings: SamplingTensors, lengths: Array, sampler_kind: SamplerKind
+) -> Int[Array, "rows"]:
+    """A Gumbel-max draw, keyed by (seed, sample, output position)."""
+    greedy, scaled, kept = _truncated(logits, settings, sampler_kind)
 
     def noise(seed: Array, sample: Array, position: Array) -> Array:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")

@@ -15,9 +15,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from hybridserve.cache.transfers import CHUNK
+from hybridserve.models.lora import Factors
 from hybridserve.models.model import Model
 from hybridserve.models.pools import Cache, Pools
 from hybridserve.models.weights import weights_of
+from hybridserve.options import LogprobsMode
 from hybridserve.pallas_kernels.common.dispatch import Kernels
 from hybridserve.runner import portable
 from hybridserve.runner.memory_orders import tpu_orders
@@ -66,6 +68,12 @@ class Hidden(NamedTuple):
     """Where each of those rows' first vector to sample from lies in `vectors`."""
 
 
+class Adapters(NamedTuple):
+    factors: list[Factors]
+    slots: Int[Array, "request_slots"]
+    """The adapter slot of each request."""
+
+
 @dataclasses.dataclass
 class DeviceState:
     """The arrays that a `Program` can take or donate by name. `Shapes.state` is the same, but abstract."""
@@ -85,6 +93,7 @@ class DeviceState:
     """The vision tower, in the same form as `model`."""
     held_image: Any = None
     """The tower's vectors for the latest image."""
+    adapters: Adapters | None = None
 
     @property
     def buffers(self) -> tuple[Any, ...]:
@@ -109,6 +118,16 @@ class DeviceState:
         self.pools = dataclasses.replace(self.pools, slot_pages=slot_pages)
 
     @property
+    def request_adapters(self) -> Array:
+        assert self.adapters
+        return self.adapters.slots
+
+    @request_adapters.setter
+    def request_adapters(self, slots: Array) -> None:
+        assert self.adapters
+        self.adapters = self.adapters._replace(slots=slots)
+
+    @property
     def vectors(self) -> Array:
         return self.hidden.vectors
 
@@ -128,8 +147,16 @@ class Shapes:
     It holds no array, so programs can be compiled before the weights load, or for an absent device.
     """
 
-    def __init__(self, model: Model, sizes: Sizes, kernels: Kernels, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        model: Model,
+        sizes: Sizes,
+        kernels: Kernels,
+        mesh: Mesh,
+        logprobs_mode: LogprobsMode = "raw_logprobs",
+    ) -> None:
         self.sizes, self.buckets, self.kernels, self.mesh = sizes, sizes.buckets, kernels, mesh
+        self.logprobs_mode, self.lora = logprobs_mode, model.lora_layout()
         self._has_tpu_kernels = any(choice.backend.name == "tpu" for choice in kernels.choices)
         self.model: Model = self._abstract(model)
         self.layout = model.layout
@@ -149,7 +176,7 @@ class Shapes:
     def identity(self) -> tuple[Any, ...]:
         """A key that is equal for two engines only if the same compiled programs serve both."""
         weights, structure = jax.tree.flatten(self.model)
-        return structure, tuple(weights), self.sizes, self.kernels, self.mesh
+        return structure, tuple(weights), self.sizes, self.kernels, self.mesh, self.logprobs_mode
 
     @property
     def weights(self) -> list[Any]:
@@ -225,4 +252,5 @@ class Shapes:
             paged=paged,
             tower=self._abstract(model.tower()) if model.vision else None,
             held_image=array(buckets.max_image_tokens, width, dtype=dtype) if model.vision else None,
+            adapters=Adapters(self.lora.arrays(self.mesh), array(rows)) if self.lora else None,
         )

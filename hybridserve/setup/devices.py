@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from hybridserve.models.sharding import MESH_AXES, Layout
 from hybridserve.setup.program_cache import use_program_cache
-from hybridserve.utils import host_memory
+from hybridserve.utils import checks, host_memory
 from hybridserve.utils.folders import cache_folder
 
 _FRACTION_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -45,8 +45,39 @@ def claim_device(utilization: float) -> jax.Device:
     return device
 
 
-def claim_mesh(layout: Layout, utilization: float, hosts: int = 1, *, may_interpret: bool = False) -> Mesh:
-    """The engine's mesh, over one host's first devices or over all the devices of several hosts.
+def chosen_devices(devices: Any, mesh: Any, options: dict[str, Any]) -> list[jax.Device] | None:
+    """Checks the keywords `devices` and `mesh`. If `options` lack tensor_parallel_size, it uses them all."""
+    if mesh is not None:
+        if devices is not None:
+            raise ValueError("Give devices or mesh, and not both.")
+        if not isinstance(mesh, Mesh):
+            raise ValueError(f"mesh must be a jax.sharding.Mesh of real devices, not {mesh!r}.")
+        devices = mesh.devices
+    if devices is None:
+        return None
+    chosen = list(np.ravel(devices)) if isinstance(devices, list | tuple | np.ndarray) else [devices]
+    if not (chosen and all(isinstance(device, jax.Device) for device in chosen)):
+        raise ValueError(
+            f"devices must be a list of JAX devices, such as jax.devices()[:2], not {devices!r}."
+        )
+    if len(set(chosen)) < len(chosen) or len({device.device_kind for device in chosen}) > 1:
+        raise ValueError(f"The devices must all be different, and of one kind, unlike {chosen}.")
+    if foreign := [device for device in chosen if device.process_index != jax.process_index()]:
+        raise ValueError(f"The devices must be this process's own, unlike {foreign[0]}.")
+    ranks = checks.integer("data_parallel_size", options.get("data_parallel_size", 1), low=1)
+    options.setdefault("tensor_parallel_size", max(len(chosen) // ranks, 1))
+    return chosen
+
+
+def claim_mesh(
+    layout: Layout,
+    utilization: float,
+    hosts: int = 1,
+    *,
+    may_interpret: bool = False,
+    chosen: Sequence[jax.Device] | None = None,
+) -> Mesh:
+    """The engine's mesh: over the `chosen` devices, one host's first ones, or all those of several hosts.
 
     A CPU simulates as many as are wanted, if JAX has not started yet.
     """
@@ -56,6 +87,13 @@ def claim_mesh(layout: Layout, utilization: float, hosts: int = 1, *, may_interp
         # Each simulated device waits for the interpreter on a thread of XLA's, and that needs threads too.
         os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, layout.devices + 2)))
     device = claim_device(utilization)
+    if chosen:
+        if len(chosen) != layout.devices:
+            raise ValueError(
+                f"tensor_parallel_size times data_parallel_size is {layout.devices}, but {len(chosen)} "
+                "devices were given."
+            )
+        return mesh_of(chosen, layout)
     if hosts > 1:
         if jax.device_count() != layout.devices:
             raise ValueError(

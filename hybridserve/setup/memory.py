@@ -232,7 +232,8 @@ def reserve_bytes(options: EngineOptions) -> int:
 def working_bytes(model: Model, sizes: Sizes, platform: str) -> int:
     """An upper estimate of what programs hold besides weights and pools."""
     for_text = buffer_bytes(model, sizes, platform) + scratch_bytes(model, sizes.buckets, platform)
-    return for_text + image_bytes(model, sizes, platform)
+    adapters = lora.nbytes if (lora := model.lora_layout()) else 0
+    return for_text + image_bytes(model, sizes, platform) + adapters
 
 
 def image_bytes(model: Model, sizes: Sizes, platform: str) -> int:

@@ -23,6 +23,7 @@ from hybridserve.models.drafters.eagle3 import Eagle3
 from hybridserve.models.drafters.eagle3_config import Eagle3Config
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.drafters.ngram import Ngram
+from hybridserve.models.lora import LoraLimits
 from hybridserve.models.model import Model
 from hybridserve.models.pools import KV_GROUP
 from hybridserve.models.quantisation import FP8, Quantisation, chosen
@@ -96,17 +97,20 @@ def plan_model(
     formats = formats_for(config, options, platform)
     uses_xla = options.kernels == "xla" or (options.kernels == "auto" and platform == "cpu")
     formats = _with_state_page(config, formats, for_kernels=not uses_xla)
-    target = Decoder(config, formats)
+    target = Decoder(config, dataclasses.replace(formats, lora=options.enable_lora))
+    lora = LoraLimits(options.max_loras, options.max_lora_rank) if options.enable_lora else None
     loads = _loads(target, loading.naming_of(config), tensors, config)
     vision = None if options.language_model_only else config.vision
     if vision and tensors and not any(name.startswith(vision.name) for name in tensors.shapes):
         vision = None  # models that were tuned on text often keep its entry in config.json
     if (speculation := options.speculation) is None:
-        return Model(target, vision=vision), loads
+        return Model(target, vision=vision, lora=lora), loads
     # A draft's tokenizer is compared with the checkpoint's, unless the user has put that one aside.
     compared = None if options.tokenizer else folder
     drafter, draft_loads = _plan_drafter(speculation, config, formats, compared, tensors, watch)
-    model = Model(target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar, vision=vision)
+    model = Model(
+        target, drafter, drafts=speculation.drafts, sidecar=speculation.sidecar, vision=vision, lora=lora
+    )
     return model, loads + draft_loads
 
 

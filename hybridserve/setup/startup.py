@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from hybridserve.cache.coordinator import Coordinator, SnapshotMode
 from hybridserve.engine.core import Engine
 from hybridserve.models.checkpoint import files, loading, stamps
 from hybridserve.models.checkpoint.kv_scales import first_kv_scale
+from hybridserve.models.checkpoint.updates import Catalogue
 from hybridserve.models.config import ModelConfig
 from hybridserve.models.model import Model
 from hybridserve.models.quantisation import FP8
@@ -99,18 +101,25 @@ def require_fitting(tokenizer: Any, config: ModelConfig) -> None:
         raise ValueError(f"The tokenizer has {size:,} tokens, and the model only {config.vocab_size:,}.")
 
 
-def start(model: str | os.PathLike[str], options: EngineOptions) -> tuple[Engine, InputProcessor]:
+def start(
+    model: str | os.PathLike[str], options: EngineOptions, devices: Sequence[jax.Device] | None = None
+) -> tuple[Engine, InputProcessor]:
     """Starts an engine. Every host but host 0 follows that one to the end, and raises `SystemExit(0)`."""
+    if devices and options.many_hosts:
+        raise ValueError("An engine on several hosts uses all their devices, so it takes no devices or mesh.")
     with (job := job_for(options)).starting(), contextlib.ExitStack() as on_failure:
         if store := connect_store(options) if job.leads else None:
             on_failure.callback(store.close)
-        started = _start(model, options, store)
+        started = _start(model, options, store, devices)
         on_failure.pop_all()
         return started
 
 
 def _start(
-    model: str | os.PathLike[str], options: EngineOptions, store: Store | None
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    store: Store | None,
+    devices: Sequence[jax.Device] | None,
 ) -> tuple[Engine, InputProcessor]:
     template = read_template(options.chat_template) if options.chat_template is not None else None
     generation_config = GenerationConfig(options)
@@ -126,7 +135,7 @@ def _start(
     end_tokens = _end_tokens(config, generation, tokenizer)
     images = _image_inputs(folder, config, options)
     watch = stamps.Watch(folder)
-    executor = build_executor(folder, config, options, watch)
+    executor = build_executor(folder, config, options, watch, devices)
     if isinstance(images, ImageInputs) and not executor.model.vision:
         log.info(images := "This checkpoint lacks weights for its vision tower, so it takes no images.")
 
@@ -177,14 +186,20 @@ def _context_length(options: EngineOptions, longest: int, in_cache: int) -> int:
 
 
 def build_executor(
-    folder: Path, config: ModelConfig, options: EngineOptions, watch: stamps.Watch
+    folder: Path,
+    config: ModelConfig,
+    options: EngineOptions,
+    watch: stamps.Watch,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Executor:
     """Plans, compiles and loads. Every check comes before the weights load. A follower never returns."""
     job = job_for(options)
     dummy = options.load_format == "dummy"
     agreement.agree_on_settings(job, config, options)
     named = options.kernels not in ("auto", "xla")
-    mesh = claim_mesh(layout_for(options), options.gpu_memory_utilization, job.size, may_interpret=named)
+    mesh = claim_mesh(
+        layout_for(options), options.gpu_memory_utilization, job.size, may_interpret=named, chosen=devices
+    )
     device = mesh.local_devices[0]
     with watch.explaining():
         if files.read_model_config(folder, options.overrides) != config:
@@ -197,10 +212,13 @@ def build_executor(
     sizes = agreement.agree_on_devices(job, device, sizes, kernels)
     if shared := sharing.CURRENT.get():
         capacity = shared.sizes(model, config, options, mesh.local_devices)
-        compiler = Compiler(Shapes(model, capacity, kernels, mesh), shared.store, shared.xla_options)
+        compiler = Compiler(
+            Shapes(model, capacity, kernels, mesh, options.logprobs_mode), shared.store, shared.xla_options
+        )
         sizes = sizes.within(capacity)
     else:
-        compiler = Compiler(Shapes(model, sizes, kernels, mesh))
+        compiler = Compiler(Shapes(model, sizes, kernels, mesh, options.logprobs_mode))
+    catalogue = Catalogue(model, loading.naming_of(config), None if dummy else loads[0].tensors.shapes)
     if dummy:
         loads = loading.plan_random_loads(model, options.seed)
     background = BackgroundCompiler(compiler, transfers=options.tiered)
@@ -214,7 +232,7 @@ def build_executor(
         log.info(
             f"{later} programs are still compiling. Until they are ready, steps run in larger, slower ones."
         )
-    return Executor(model_runner_for(job, model, background, load_tower), sizes)
+    return Executor(model_runner_for(job, model, background, load_tower), sizes, catalogue)
 
 
 def _plan(

@@ -72,7 +72,7 @@ class Tiers:
         return ["host"] * bool(self.host.budget) + ["storage"] * (self.store is not None)
 
     def start_afresh(self) -> None:
-        """For measurements, when idle: nothing saved so far will hit. Others' entries stay in the store."""
+        """When idle: nothing saved so far will hit. Others' entries stay in the store."""
         self.host.clear()
         self._owners = [os.urandom(32) for _ in self._owners]
 

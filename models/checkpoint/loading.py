@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -68,9 +68,19 @@ def naming_of(config: ModelConfig) -> Naming:
     return Naming(family.BODY_PREFIXES, unused)
 
 
-def body_in(tensors: Tensors, naming: Naming) -> str:
-    present = (prefix for prefix in naming.bodies if any(n.startswith(prefix) for n in tensors.shapes))
+def body_in(names: Collection[str], naming: Naming) -> str:
+    present = (prefix for prefix in naming.bodies if any(name.startswith(prefix) for name in names))
     return next(present, naming.bodies[0])
+
+
+def spellings_in(
+    module: nnx.Module, body: str, names: Collection[str]
+) -> Iterator[tuple[nnx.Param, int, Spelling]]:
+    """Each parameter with the spelling that these names have, or else its first: by index, and filled in."""
+    for param, layer in _params(module):
+        spellings = [_filled(spelling, body, layer) for spelling in param.source.spellings]
+        found = (at for at, spelling in enumerate(spellings) if any(name in names for name, _ in spelling))
+        yield param, (choice := next(found, 0)), spellings[choice]
 
 
 def plan_loads(
@@ -80,11 +90,8 @@ def plan_loads(
 
     `tensors` and `quantisation` are as `settle` gives them.
     """
-    body, spelled = body_in(tensors, naming), []
-    for param, layer in _params(module):
-        spellings = [_filled(spelling, body, layer) for spelling in param.source.spellings]
-        found = (spelling for spelling in spellings if any(name in tensors.shapes for name, _ in spelling))
-        spelled.append((param, next(found, spellings[0])))
+    found = spellings_in(module, body_in(tensors.shapes, naming), tensors.shapes)
+    spelled = [(param, spelling) for param, _, spelling in found]
     tensors = with_kv_scales(tensors, (name for _, spelling in spelled for name, _ in spelling))
     tensors = _quantised_as_asked(spelled, tensors)
     if quantisation:
@@ -171,7 +178,7 @@ def _widened_as_asked(
     schemes = {name: scheme for name, scheme in found if scheme and scheme.stored}
     if grouped := [name for name, scheme in schemes.items() if not scheme.has_matmul]:
         log.info(
-            f"No kernel takes 8-bit integers in groups, so {_listed(grouped, 1)} will be dequantised, "
+            f"No kernel takes 8-bit integers in groups, so {listed(grouped, 1)} will be dequantised, "
             "to the size of plain weights."
         )
     return widened(tensors, schemes)
@@ -179,12 +186,12 @@ def _widened_as_asked(
 
 def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
     expected = {
-        name: (shape, _stored_types(param.get_value().dtype))
+        name: (shape, stored_types(param.get_value().dtype))
         for param, _, spelling in loads
         for name, shape in param.source.stored(spelling).items()
     }
     if missing := expected.keys() - tensors.shapes.keys():
-        raise ValueError(f"The checkpoint lacks {_listed(missing)}{_in_their_place(missing, tensors)}.")
+        raise ValueError(f"The checkpoint lacks {listed(missing)}{_in_their_place(missing, tensors)}.")
     left = (name for name in tensors.shapes if name not in expected and not ACTIVATION_SCALES.fullmatch(name))
     if not first_kv_scale(expected):  # the cache is not in FP8
         unused += f"|{KV_SCALE.pattern}"
@@ -192,7 +199,7 @@ def _check(loads: list[WeightLoad], tensors: Tensors, unused: str) -> None:
         plain = (name for name, (_, types) in expected.items() if types == FLOATS)
         if packed := min((name for name in plain if tensors.dtypes[name] in _BYTES), default=None):
             raise ValueError(f"{_uncovered(f'{packed} in {tensors.dtypes[packed]}')}.")
-        raise ValueError(f"The checkpoint has {_listed(extra)}, which its config.json gives no place to.")
+        raise ValueError(f"The checkpoint has {listed(extra)}, which its config.json gives no place to.")
     for name, (shape, types) in expected.items():
         if tensors.shapes[name] != shape:
             raise ValueError(
@@ -226,11 +233,11 @@ def _uncovered(tensor: str) -> str:
     )
 
 
-def _stored_types(dtype: np.dtype) -> tuple[str, ...]:
+def stored_types(dtype: np.dtype) -> tuple[str, ...]:
     return (dtype.name,) if dtype.itemsize == 1 else _INTEGERS if dtype.kind in "iu" else FLOATS
 
 
-def _listed(names: Iterable[str], most: int = 5) -> str:
+def listed(names: Iterable[str], most: int = 5) -> str:
     names = sorted(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:most])}{rest}"
@@ -261,7 +268,7 @@ def _settle_head(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Te
     """Decides whether the output head is tied to the embedding."""
     if _HEAD not in tensors.shapes or not config.tied_embeddings:
         return config, tensors
-    embedding = f"{body_in(tensors, naming_of(config))}{config.embedding_name}.weight"
+    embedding = f"{body_in(tensors.shapes, naming_of(config))}{config.embedding_name}.weight"
     if embedding not in tensors.shapes:
         if config.quantisation and tensors.dtypes[_HEAD] in _BYTES:
             scheme = config.quantisation.scheme([module_of(_HEAD)])

@@ -14,7 +14,7 @@ type Region = tuple[range, ...]
 _NUMBERS_AT_ONCE = 1 << 22
 ACTIVATION_SCALES = re.compile(r".*\.(?:(?:input|output)_(?:scale|global_scale|zero_point)|(?:q|prob)_scale)")
 """The tensors that serve only to quantise activations, which the engine does not use."""
-_ONE_EXPERTS = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
+ONE_EXPERTS = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _ONE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
 _REWRITES = [
     # torch.compile, FSDP, activation checkpointing and PEFT each put a module inside one of their own.
@@ -61,6 +61,16 @@ def same_values(one: Tensors, name: str, other: Tensors, other_name: str) -> boo
         return np.array_equal(a.astype(np.float64), b.astype(np.float64))
 
     return one.shapes[name] == other.shapes[other_name] and all(map(same_in, bands(one.shapes[name])))
+
+
+class InMemory:
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._arrays = arrays
+        self.shapes = {name: array.shape for name, array in arrays.items()}
+        self.dtypes = {name: array.dtype.name for name, array in arrays.items()}
+
+    def read(self, name: str, index: Region) -> np.ndarray:
+        return self._arrays[name][slices(index)]
 
 
 class Renamed:
@@ -119,7 +129,7 @@ class StackedExperts:
         counts: dict[str, int] = defaultdict(int)
         module_of = {}
         for name, shape in tensors.shapes.items():
-            if match := _ONE_EXPERTS.fullmatch(name):
+            if match := ONE_EXPERTS.fullmatch(name):
                 module, number, rest = match.groups()
                 counts[module] = max(counts[module], int(number) + 1)
                 module_of[f"{module}.*.{rest}"] = module

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,23 @@ from hybridserve.pallas_kernels.common.columns import Columns
 from hybridserve.pallas_kernels.common.dispatch import Kernels, Use
 from hybridserve.pallas_kernels.common.shapes import ProjectionShape
 from hybridserve.pallas_kernels.common.xla_projection import projected, swiglu
+from hybridserve.pallas_kernels.common.xla_support import product
+
+
+class LowRank(NamedTuple):
+    """Several LoRA adapters' updates to the projections of one `Linear`."""
+
+    down: Float[Array, "slots projections*rank inputs"]
+    up: Float[Array, "slots rank outputs"]
+    slots: Int[Array, "T"]
+    """The slot of each token's adapter, or -1."""
+
+    def __call__(self, x: Float[Array, "T inputs"], splits: Sequence[int]) -> Float[Array, "T outputs"]:
+        """In float32. A token meets every adapter, since a few thin matmuls cost less than sorting tokens."""
+        is_its_own = self.slots[:, None, None] == jnp.arange(len(self.down))[:, None]
+        narrow = jnp.where(is_its_own, product("ti,sri->tsr", x, self.down), 0).astype(x.dtype)
+        pairs = zip(jnp.split(narrow, len(splits) + 1, -1), jnp.split(self.up, splits, -1), strict=True)
+        return jnp.concatenate([product("tsr,sro->to", *pair) for pair in pairs], axis=-1)
 
 
 class Linear(nnx.Module):
@@ -68,7 +86,11 @@ class Linear(nnx.Module):
             [Matrices(source(some), formats.dtype, key, starts[some[0]]) for key, some in by_scheme.items()]
         )
         self.bias = weight({f"{n}.bias": (outputs[n],) for n in names}, "float32", layout) if bias else None
-        is_plain = not (by_scheme or bias or self.gains)
+        self.adaptable = inputs, tuple((name, outputs[name]) for name in names)
+        self.low_rank: LowRank | None = nnx.data(None)
+        """It is set inside a step."""
+        self.is_bare = not (bias or self.gains or formats.lora)
+        is_plain = self.is_bare and not by_scheme
         shape = ProjectionShape(self.outputs, layout.size(inputs), formats.dtype, swiglu)
         self.shape = shape if is_plain else None
         """Only a plain product has fused forms."""
@@ -109,6 +131,7 @@ class Linear(nnx.Module):
             y = y.astype(jnp.float32)
         else:
             y = projected(x, self.matrix(), jnp.float32)
+        y = y if self.low_rank is None else y + self.low_rank(x, self.splits)
         y = y if self.bias is None else y + self.bias[...] / self.summands
         return (
             y * np.concatenate([np.full(n, gain, np.float32) for gain, n in self.gains]) if self.gains else y

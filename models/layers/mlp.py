@@ -66,7 +66,7 @@ def _bare_product(linear: Linear) -> MatmulShape | None:
     """None if the projection is more than a product with one matrix."""
     if plain := linear.shape:
         return MatmulShape(1, plain.outputs, plain.inputs, plain.dtype, plain.dtype, None)
-    if len(linear.quantised) == 1 and linear.kernel is None and linear.bias is None and not linear.gains:
+    if len(linear.quantised) == 1 and linear.kernel is None and linear.is_bare:
         return linear.quantised[0].shape
     return None
 

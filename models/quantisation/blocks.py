@@ -17,7 +17,7 @@ from hybridserve.models.quantisation.widening import widened
 
 DTYPES = {"fp8": FP8, "int8": INT8}
 _HEAD = "lm_head.weight"
-_LARGEST = {FP8: float(ml_dtypes.finfo(FP8).max), INT8: 127.0}
+LARGEST = {FP8: float(ml_dtypes.finfo(FP8).max), INT8: 127.0}
 
 _KEPT_WHILE_LOADING = frozenset(
     {
@@ -119,7 +119,7 @@ class Quantising:
         return out
 
     def _quantised(self, name: str, matrix: list[range], rows: range, columns: range) -> np.ndarray:
-        (height, width), largest = self._block, _LARGEST[self._dtype]
+        (height, width), largest = self._block, LARGEST[self._dtype]
         cover = (range(s.start // n, -(-s.stop // n)) for s, n in ((rows, height), (columns, width)))
         blocks = self._blocks(name, matrix, *cover)
         blocks /= self._scales(blocks)
@@ -140,4 +140,4 @@ class Quantising:
 
     def _scales(self, blocks: np.ndarray) -> np.ndarray:
         peak = np.abs(blocks).max(axis=(1, 3), keepdims=True)
-        return np.where(peak > 0, peak / _LARGEST[self._dtype], 1)
+        return np.where(peak > 0, peak / LARGEST[self._dtype], 1)

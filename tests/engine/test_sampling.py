@@ -1,9 +1,12 @@
 """Sampling options, end to end."""
 
 import math
-from collections import Counter
+from collections import ChainMap, Counter
+from itertools import batched
 
+import numpy as np
 import pytest
+from scipy.special import log_softmax, softmax
 
 from hybridserve import SamplingParams
 from tests.engines import engine, on_worker_of, random_tokens, used_engine
@@ -122,3 +125,26 @@ def test_listed_tokens_have_the_logprobs_that_they_would_have_if_sampled():
 
 def test_allowed_and_listed_tokens_need_no_tokenizer():
     assert_token_lists_hold(used_engine(NAME), CASE)
+
+
+@pytest.mark.parametrize("name", [NAME, pytest.param("qwen3_5+mtp2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cut", [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 9, "min_p": 0.2}])
+def test_processed_logprobs_are_those_of_the_distribution_that_was_drawn_from(name, cut):
+    params = SamplingParams(temperature=0.7, seed=3, max_tokens=5, logprobs=8, ignore_eos=True, **cut)
+    reply = used_engine(name, logprobs_mode="processed_logprobs").generate(PROMPT, params)[0].outputs[0]
+    raw, vocabulary = used_engine(name), range(256)
+    assert reply.token_ids == raw.generate(PROMPT, params)[0].outputs[0].token_ids
+    prompt = ids(CASE["prompt_token_ids"] + reply.token_ids[:-1])
+    listing = [greedy(1, logprobs=None, logprob_token_ids=list(some)) for some in batched(vocabulary, 64)]
+    entries = [output.outputs[0].logprobs[0] for output in raw.generate([prompt] * len(listing), listing)]
+    logits = np.array([ChainMap(*entries)[token].logprob for token in vocabulary]) / 0.7
+
+    order = np.argsort(-logits)[: cut.get("top_k")]
+    shares = softmax(logits[order])
+    kept = order[
+        (np.cumsum(shares) - shares < cut.get("top_p", 2)) & (shares >= cut.get("min_p", 0) * shares[0])
+    ]
+    expected = dict(zip(kept.tolist(), log_softmax(logits[kept]), strict=True))
+    last = {token: entry for token, entry in reply.logprobs[-1].items() if entry.logprob > -math.inf}
+    assert last.keys() == {*kept[:8].tolist(), reply.token_ids[-1]}
+    assert all(entry.logprob == pytest.approx(expected[token], abs=1e-4) for token, entry in last.items())

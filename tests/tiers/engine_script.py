@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from hybridserve import LLM
-from hybridserve.engine.core import EngineThread
+from hybridserve.engine.thread import EngineThread
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.tiers.stores.folder import FolderStore
 from tests.engines import engine, options_for, random_tokens

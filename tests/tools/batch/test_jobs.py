@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tqdm import tqdm
 
-from hybridserve.engine.core import EngineThread
+from hybridserve.engine.thread import EngineThread
 from hybridserve.models.checkpoint.files import DEMO_FOLDER
 from hybridserve.text.input_processor import InputProcessor
 from tests import commands

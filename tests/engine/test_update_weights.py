@@ -1,0 +1,218 @@
+"""After `update_weights`, an engine must be the same as one that started on those weights."""
+
+import asyncio
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from hybridserve import AsyncLLM, load_model
+from hybridserve.errors import EngineAsleepError
+from hybridserve.models.checkpoint.files import TensorFiles
+from hybridserve.runner.weights import LiveWeights
+from tests.engines import engine, for_models, fp8_copy, on_worker_of, random_tokens, used_engine
+from tests.recorded import (
+    FAMILIES,
+    FIXTURES,
+    MODELS,
+    answer_of,
+    assert_answers,
+    cases,
+    greedy,
+    ids,
+    model_in,
+    replay,
+)
+from tests.tuned import Compiles, assert_same_weights, tensors_in, tuned, weights_in
+
+PROMPT = ids(random_tokens(300, seed=0))
+LAYER = "model.language_model.layers.0"
+NORM, GATE = f"{LAYER}.input_layernorm.weight", f"{LAYER}.mlp.gate_proj.weight"
+QWEN = on_worker_of("qwen3_5")
+
+
+def answer(llm, prompt=PROMPT, tokens=6):
+    (output,) = llm.generate(prompt, greedy(tokens))
+    return output
+
+
+def fresh_answer(name, tokens=6):
+    return answer_of(answer(engine(name, model=tuned(model_in(name))), tokens=tokens))
+
+
+@for_models("qwen3_5+mtp2", slow=["qwen3_5+mtp1@1x2"])
+def test_no_tier_serves_a_prefix_from_other_weights(name, tmp_path):
+    tiers = {"enable_hierarchical_cache": True, "hicache_storage": tmp_path}
+    llm, expected = engine(name, **tiers), fresh_answer(name)
+    old = answer(llm)
+    assert answer_of(old) != expected
+    llm.update_weights(tensors_in(tuned("qwen3_5")))
+    assert (first := answer(llm)).num_cached_tokens == 0
+    llm.reset_prefix_cache()
+    assert (second := answer(llm)).cache.tier == "host"
+    for output in first, second:
+        assert_answers(output, expected)
+
+    llm.close()
+    assert (restarted := answer(engine(name, **tiers))).cache.tier == "storage"
+    assert_answers(restarted, answer_of(old))
+    other = engine(name, **tiers)
+    other.update_weights(tensors_in(tuned("qwen3_5")))
+    assert answer(other).num_cached_tokens == 0
+
+
+@QWEN
+def test_requests_in_flight_finish_on_the_old_weights_and_later_ones_wait():
+    old, new = answer_of(answer(used_engine("qwen3_5"), tokens=60)), fresh_answer("qwen3_5")
+    llm = engine("qwen3_5", front=AsyncLLM)
+
+    async def last(stream):
+        return [output async for output in stream][-1]
+
+    async def run():
+        running = llm.generate(PROMPT, greedy(60))
+        endless = llm.generate(PROMPT, greedy(700), "endless")
+        await anext(running), await anext(endless)
+        update = asyncio.create_task(llm.update_weights(tensors_in(tuned("qwen3_5"))))
+        while not llm._thread._turns:
+            await asyncio.sleep(0.001)
+        later = asyncio.create_task(last(llm.generate(PROMPT, greedy(6))))
+        assert_answers(await last(running), old)
+        await llm.abort("endless")  # it must not wait for the update, which waits for this request
+        assert (await last(endless)).outputs[0].finish_reason == "abort"
+        await update
+        assert_answers(await later, new)
+
+    asyncio.run(run())
+
+
+@QWEN
+def test_a_bad_update_leaves_the_old_weights_serving():
+    llm, good = engine("qwen3_5"), tensors_in(tuned("qwen3_5"))
+    expected, before, gate = answer_of(answer(llm)), weights_in(llm), good[GATE]
+    (deleted := jnp.array(gate)).delete()
+    bad = {
+        "no tensor .*gate_prj.weight; the nearest is .*gate_proj": {GATE.replace("proj", "prj"): gate},
+        r"has shape \(\d+, 3\), but": {GATE: gate[:, :3]},
+        "is int32, but must be": {GATE: gate.astype(np.int32)},
+        "must be a JAX or NumPy array, not list": {GATE: [1.0]},
+        "has been deleted": {GATE: deleted},
+        "a NaN.* in the tensor .*gate_proj": {GATE: np.full_like(gate, np.nan)},
+        "both give": {GATE.replace(".language_model", ""): gate},
+        "must be strings": {0: gate},
+    }
+    for message, change in bad.items():
+        with pytest.raises(ValueError, match=message):
+            llm.update_weights(good | change)
+    for message, given in {"None of these": {}, "takes a model from load_model": [gate]}.items():
+        with pytest.raises(ValueError, match=message):
+            llm.update_weights(given)
+    with pytest.raises(ValueError, match="inside jit"):
+        jax.jit(lambda x: llm.update_weights({GATE: x}))(gate)
+    assert all(map(np.array_equal, weights_in(llm), before))
+    assert (output := answer(llm)).num_cached_tokens > 0
+    assert_answers(output, expected)
+
+
+@QWEN
+def test_an_update_that_fails_part_of_the_way_serves_nothing_until_it_is_given_again(monkeypatch):
+    llm, new, write = engine("qwen3_5"), tensors_in(tuned("qwen3_5")), LiveWeights._write
+
+    def out_of_memory(weights, target, tensor):
+        if target.entry.name == GATE:
+            raise MemoryError
+        return write(weights, target, tensor)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(LiveWeights, "_write", out_of_memory)
+        llm.update_weights(new)
+    with pytest.raises(EngineAsleepError, match="an update that failed"):
+        answer(llm)
+    llm.update_weights(new)
+    assert_answers(answer(llm), fresh_answer("qwen3_5"))
+
+
+@QWEN
+def test_one_part_of_a_fused_weight_is_copied_from_any_sharding_with_no_compile():
+    folder, llm = tuned("qwen3_5", only="up_proj"), engine("qwen3_5")
+    ups = {name: array for name, array in tensors_in(folder).items() if "up_proj" in name}
+    across = NamedSharding(Mesh(jax.devices()[4:], "fsdp"), PartitionSpec(None, "fsdp"))
+    llm.update_weights({name: jax.device_put(2 * array, across) for name, array in ups.items()})
+    given = jax.device_put(ups, across)
+    with Compiles() as compiles:
+        llm.update_weights(given)
+    assert compiles.count == 0
+    for array in given.values():
+        array.delete()
+    assert_same_weights(llm, engine("qwen3_5", model=folder))
+
+
+@QWEN
+def test_the_specs_are_the_checkpoints_tensors_that_are_in_use():
+    stored = {name: array.shape for name, array in tensors_in(MODELS["qwen3_5"]).items()}
+    assert {name: spec.shape for name, spec in used_engine("qwen3_5+mtp2").weight_specs().items()} == stored
+    specs = engine("qwen3_5", language_model_only=True).weight_specs()
+    assert specs.keys() == {name for name in stored if not name.startswith(("mtp.", "model.visual."))}
+
+
+@on_worker_of("recall")
+def test_a_tied_head_must_equal_the_embedding():
+    llm = engine("recall")
+    name, embedding = next(item for item in tensors_in("demo").items() if "embed_tokens" in item[0])
+    llm.update_weights({name: embedding, "lm_head.weight": embedding.copy()})
+    with pytest.raises(ValueError, match="is tied to"):
+        llm.update_weights({name: embedding, "lm_head.weight": 2 * embedding})
+
+
+MESHES = "qwen3_5_moe+mtp1@4x2ep", "qwen3_next@1x2", "nemotron_h@1x4", "kimi_linear@2x2ep", "qwen4_exp@1x2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*FAMILIES, *MESHES])
+def test_every_weight_equals_a_fresh_engines(name):
+    llm, folder = engine(name), tuned(model_in(name))
+    llm.update_weights(tensors_in(folder))
+    fresh = engine(name, model=folder)
+    fresh._engine.executor.load_tower()
+    assert_same_weights(llm, fresh)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "quantization"), [("qwen3_5_moe@1x2", "fp8"), ("nemotron_h", "int8")])
+def test_weights_are_quantised_as_they_are_while_loading(name, quantization):
+    options = {"quantization": quantization, "language_model_only": True}
+    llm, folder = engine(name, **options), tuned(model_in(name))
+    llm.update_weights(tensors_in(folder))
+    assert_same_weights(llm, engine(name, model=folder, **options))
+
+
+@pytest.mark.slow
+def test_an_fp8_checkpoint_takes_its_own_tensors_or_floats():
+    llm, files = engine("fp8@1x2", language_model_only=True), TensorFiles(fp8_copy()[0])
+    stored = {name: files.read(name, tuple(map(range, shape))) for name, shape in files.shapes.items()}
+    scale = next(name for name in llm.weight_specs() if name.endswith("_scale_inv"))
+    with pytest.raises(ValueError, match="must come with"):
+        llm.update_weights({scale: stored[scale]})
+    loaded = weights_in(llm)
+    for tensors in stored, tensors_in(fp8_copy()[1]):
+        llm.sleep(level=2)
+        llm.update_weights(tensors)
+        for ours, theirs in zip(weights_in(llm), loaded, strict=True):
+            np.testing.assert_allclose(ours.astype(np.float32), theirs.astype(np.float32), rtol=1e-6)
+
+
+def test_a_four_bit_weight_is_not_made_from_floats():
+    llm = engine("qwen3_5", model=str(FIXTURES / "quantised" / "gptq"))
+    name, spec = next(item for item in llm.weight_specs().items() if item[1].dtype == np.uint8)
+    with pytest.raises(ValueError, match="four bits"):
+        llm.update_weights({name: np.ones((spec.shape[0], 2 * spec.shape[1]), np.float32)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5+mtp2", "nemotron_h", "qwen4_exp"])
+def test_a_loaded_models_weights_go_in_with_one_call(name):
+    llm = engine(name, model=tuned(model_in(name)))
+    llm.update_weights(load_model(MODELS[model_in(name)], dtype="float32"))
+    replay(llm, cases(name)[:3])
