@@ -57,6 +57,7 @@ def test_keywords_that_cannot_change_an_answer_are_taken_and_logged(caplog):
         ({"limit_mm_per_prompt": {"image": 1, "video": 1}}, "limit_mm_per_prompt['video'] is refused"),
         ({"structured_outputs_config": {"backend": "auto", "new": 1}}, "structured_outputs_config"),
         ({"hf_token": "hf_secret"}, "set HF_TOKEN"),
+        ({"download_dir": "models"}, "set HF_HUB_CACHE"),
         ({"enforce_eagre": False}, "There is no option 'enforce_eagre'"),
     ],
 )

@@ -8,13 +8,14 @@ from typing import Any
 
 from hybridserve.utils.foreign_flags import FlagPath, ForeignFlag, Takes, foreign_flag
 
-_IDLE_IN_PYTHON = {
-    ("--served-model-name",),
-    ("--enable-sleep-mode",),  # `LLM.sleep` needs no option
-    ("--limit-mm-per-prompt", "image"),  # vLLM plans its memory by this
-}
-"""Flags that the server acts on or refuses, but that ask nothing of `LLM`."""
 _IDLE = ForeignFlag(Takes.ONE, [], None)
+_IN_PYTHON: dict[FlagPath, ForeignFlag] = {
+    ("--served-model-name",): _IDLE,
+    ("--enable-sleep-mode",): _IDLE,  # `LLM.sleep` needs no option
+    ("--limit-mm-per-prompt", "image"): _IDLE,  # vLLM plans its memory by this
+    ("--download-dir",): ForeignFlag(Takes.ONE, [], "set HF_HUB_CACHE in the environment"),
+}
+"""Flags that mean something else to `LLM` than to the server."""
 
 
 def has_no_effect(name: str, value: Any) -> bool:
@@ -40,8 +41,8 @@ def _entries(name: str, value: Any) -> Iterator[tuple[str, ForeignFlag | None, A
 
 
 def _entry(path: FlagPath) -> ForeignFlag | None:
-    if path in _IDLE_IN_PYTHON:
-        return _IDLE
+    if path in _IN_PYTHON:
+        return _IN_PYTHON[path]
     return found[1] if (found := foreign_flag(path)) else None
 
 
