@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hybridserve.pallas_kernels import causal_conv, grouped_matmul
-from hybridserve.pallas_kernels.common import tiles
+from hybridserve.pallas_kernels.common import shapes, tiles
 from hybridserve.pallas_kernels.common.dispatch import KernelChoice, choose_kernels
 from hybridserve.pallas_kernels.common.examples import DECODES, MIXED
 from hybridserve.pallas_kernels.common.op import Backend
@@ -42,6 +42,14 @@ def test_an_entry_serves_its_own_device_and_shape_alone(table):
     tiles.record(tiles.TABLE, "NVIDIA", "causal_conv", CONV, (("tile_tokens", 16),))
     assert served(CONV) == (("tile_tokens", 16),)
     assert served(CONV, "another") == served(dataclasses.replace(CONV, inputs=delta_inputs(2, 4))) == ()
+
+
+def test_every_entry_of_our_table_still_names_a_shape():
+    """A shape that gains a field no longer finds its entries, and nothing else would say so."""
+    ours = json.loads(tiles.TABLE.read_text())
+    ops = [op for part in ("devices", "xla") for ops in ours.get(part, {}).values() for op in ops.values()]
+    keys = [key for op in ops for key in op]
+    assert [repr(eval(key, dict(vars(shapes)))) for key in keys] == keys
 
 
 def test_a_size_that_the_kernel_does_not_offer_is_refused(table):
@@ -100,9 +108,9 @@ def test_processes_that_tune_at_once_lose_no_entry(tmp_path):
 
 
 def other_sizes():
-    shapes = {op: shapes_for(op) for op in FAMILY}
-    shapes[grouped_matmul.OP] = {"wide": MatmulShape(4, 256, 128, "bfloat16", "bfloat16", None)}
-    for (op, by_name), backend in itertools.product(shapes.items(), ("gpu", "tpu")):
+    by_op = {op: shapes_for(op) for op in FAMILY}
+    by_op[grouped_matmul.OP] = {"wide": MatmulShape(4, 256, 128, "bfloat16", "bfloat16", None)}
+    for (op, by_name), backend in itertools.product(by_op.items(), ("gpu", "tpu")):
         for name, (_, *sizes) in op.tile_candidates(backend).items():
             shape = next(shape for label, shape in by_name.items() if label.startswith("wide"))
             if name == "unpacked_rows":
