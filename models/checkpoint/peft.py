@@ -153,19 +153,24 @@ def _require_plain_lora(config: dict[str, Any]) -> None:
 
 def _require_targeted(config: dict[str, Any], module: str) -> None:
     """Refuses a pair that the config does not select. PEFT would ignore it, and vLLM would apply it."""
-    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
-    layer = re.search(r"\.(\d+)\.", module)
+    targets = config.get("target_modules")
     if targets and str(targets).lower() != "all-linear" and not _selects(config, "target_modules", module):
         key = "target_modules"
     elif config.get("exclude_modules") and _selects(config, "exclude_modules", module):
         key = "exclude_modules"
-    elif layers not in (None, []) and layer and not (isinstance(targets, list) and module in targets):
-        if int(layer[1]) in (layers if isinstance(layers, list) else [layers]):
-            return
+    elif not (_in_layers(config, module) or (isinstance(targets, list) and module in targets)):
         key = "layers_to_transform"
     else:
         return
     raise ValueError(f"It has weights for {module}, which its {key} leaves out; correct one or the other.")
+
+
+def _in_layers(config: dict[str, Any], module: str) -> bool:
+    given, layer = config.get("layers_to_transform"), re.search(r"\.(\d+)\.", module)
+    if given in (None, []) or layer is None:
+        return True
+    listed = given if isinstance(given, list) else [given]
+    return int(layer[1]) in [checks.integer("Each of layers_to_transform", each) for each in listed]
 
 
 def _selects(config: dict[str, Any], key: str, module: str) -> bool:
