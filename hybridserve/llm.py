@@ -6,7 +6,7 @@ import itertools
 import os
 import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
@@ -97,14 +97,16 @@ class BaseLLM:
         return self._input_processor.default_params(**{"max_tokens": None} if chat else {})
 
     def _update_weights(self, weights: Weights) -> Future[None]:
-        """Checks them on this thread, while requests go on."""
+        """Checks them while requests go on, and then queues the update."""
         given = weights.weights(stacked=True) if isinstance(weights, HasWeights) else weights
         if not isinstance(given, Mapping):
             raise ValueError(
                 "update_weights takes a model from load_model, or a dict of arrays by the names in "
                 f"weight_specs(), not {type(weights).__name__}."
             )
-        update = self._engine.weights.check(dict(given) if isinstance(given, dict) else given)
+        with ThreadPoolExecutor(1) as apart:  # from this thread's JAX settings, such as a trainer's mesh
+            check = self._engine.weights.check
+            update = apart.submit(check, dict(given) if isinstance(given, dict) else given).result()
         return self._thread.call_in_turn(lambda: self._engine.update_weights(update), when_idle=True)
 
     def _sleep(self, level: int) -> Future[None]:

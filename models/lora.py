@@ -80,13 +80,13 @@ class LoraLayout:
         for layer, _, outputs in self._adapted:
             for name, _ in outputs:
                 both = next(views).reshape(rank, -1), next(views).reshape(rank, -1)
-                places |= {name.format(body=body, layer=layer): both for body in bodies}
+                places |= {_one_name(name.format(body=body, layer=layer)): both for body in bodies}
         effective = {name: pair for name, pair in pairs.items() if pair[1].any()}  # PEFT starts B at zero
-        if refused := sorted(effective.keys() - places.keys()):
+        if refused := sorted(name for name in effective if _one_name(name) not in places):
             more = f" and {len(refused) - 1} more" * (len(refused) > 1)
             raise ValueError(f"It changes {refused[0]}{more}, which the engine cannot adapt in this model.")
         for name, (a, b) in effective.items():
-            down, up = places[name]
+            down, up = places[_one_name(name)]
             if (shape := (len(b), a.shape[1])) != (wanted := (up.shape[1], down.shape[1])):
                 raise ValueError(f"It is for another model: its {name} has shape {shape}, and not {wanted}.")
             with np.errstate(over="ignore"):
@@ -123,6 +123,11 @@ def bind(target: Decoder, factors: list[Factors], slots: Int[Array, "T"]) -> Non
     """Inside a program: gives each token the adapter in its slot. A token whose slot is -1 gets none."""
     for (_, linear), (down, up) in zip(_adaptable(target), factors, strict=True):
         linear.low_rank = nnx.data(LowRank(down, up, slots))
+
+
+def _one_name(module: str) -> str:
+    """One name for a module that transformers renames as it loads. An adapter may have either."""
+    return module.replace(".forget_gate.", ".").replace(".block_sparse_moe.", ".mlp.")
 
 
 def _adaptable(target: Decoder) -> Iterator[tuple[int, Linear]]:

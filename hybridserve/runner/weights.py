@@ -57,7 +57,7 @@ class LiveWeights:
 
     def check(self, arrays: Mapping[str, Any]) -> Update:
         """Raises `ValueError` for any bad name, shape, type or value. It changes nothing."""
-        catalogue = self._catalogue
+        catalogue, arrays = self._catalogue, updates.with_shards_joined(arrays)
         targets = {name: target for name in arrays if (target := catalogue.find(name))}
         if not targets:
             raise ValueError("None of these tensors is in use; weight_specs() lists those that are.")

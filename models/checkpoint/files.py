@@ -275,10 +275,11 @@ def _refuse_adapter_files(folder: Path, model: str) -> None:
         return
     if not (folder / "config.json").exists():
         raise ValueError(
-            f"{model} is an adapter for {_adapters_base(folder)}, not a whole model; {_MERGE_IT}."
+            f"{model} is an adapter for {_adapters_base(folder)}, not a whole model. Load that model, "
+            f"and give this as a LoRARequest or in --lora-modules; or {_MERGE_IT}."
         )
     raise ValueError(
-        f"{model} holds an adapter ({found[0]}), and the engine does not apply adapters; {_MERGE_IT}. "
+        f"{model} holds an adapter ({found[0]}) beside a model, where it would not be applied; {_MERGE_IT}. "
         "If its weights are merged already, use a copy without the adapter_* files."
     )
 

@@ -15,7 +15,7 @@ _NUMBERS_AT_ONCE = 1 << 22
 ACTIVATION_SCALES = re.compile(r".*\.(?:(?:input|output)_(?:scale|global_scale|zero_point)|(?:q|prob)_scale)")
 """The tensors that serve only to quantise activations, which the engine does not use."""
 ONE_EXPERTS = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
-_ONE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
+ONE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
 _REWRITES = [
     # torch.compile, FSDP, activation checkpointing and PEFT each put a module inside one of their own.
     (r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.", ""),
@@ -167,7 +167,7 @@ class JoinedShards:
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
-        matches = {name: _ONE_SHARD.fullmatch(name) for name in tensors.shapes}
+        matches = {name: ONE_SHARD.fullmatch(name) for name in tensors.shapes}
         self.shapes = {name: tensors.shapes[name] for name, match in matches.items() if not match}
         self.dtypes = {name: tensors.dtypes[name] for name in self.shapes}
         self._shards: dict[str, list[str]] = {}

@@ -14,7 +14,7 @@ from flax import nnx
 from hybridserve.models.checkpoint import loading
 from hybridserve.models.checkpoint.kv_scales import KV_SCALE
 from hybridserve.models.checkpoint.on_device import Place
-from hybridserve.models.checkpoint.tensors import ONE_EXPERTS, published
+from hybridserve.models.checkpoint.tensors import ONE_EXPERTS, ONE_SHARD, InMemory, JoinedShards, published
 from hybridserve.models.drafters.mtp import Mtp
 from hybridserve.models.model import Model
 from hybridserve.models.quantisation.scheme import FLOATS, Scheme
@@ -157,6 +157,16 @@ class Catalogue:
                 place, dtype = Place(source, choice, position), param.get_value().dtype
                 entries.append(Entry(name, owner, indices[id(param)], place, dtype, is_trained))
         return entries
+
+
+def with_shards_joined(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A checkpoint may store an n-gram table in shards, which the model has as one tensor in host memory."""
+    names = [name for name in arrays if isinstance(name, str) and ONE_SHARD.fullmatch(name)]
+    if not names:
+        return arrays
+    tables = JoinedShards(InMemory({name: np.asarray(arrays[name]) for name in names}))
+    joined = {name: tables.read(name, tuple(map(range, shape))) for name, shape in tables.shapes.items()}
+    return {name: array for name, array in arrays.items() if name not in names} | joined
 
 
 def is_to_be_quantised(target: Target, array: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -72,7 +73,11 @@ class MixtureOfExperts(Layer):
         name, form, width = f"{layer}.{config.name}", config.form, config.latent_size or hidden
         inner = Axis("expert channels", config.size)
         experts = self.experts = Axis("experts", config.count)
-        self.router = Router(name, config, hidden, formats.dtype)
+        # The shared expert's gate is a row of the router, unless an adapter may change it.
+        is_apart, plain = config.shared_gate and formats.lora, dataclasses.replace(formats, quantisation=None)
+        self.shared_gate = Linear(hidden, {f"{name}.shared_expert_gate": 1}, plain) if is_apart else None
+        routed = dataclasses.replace(config, shared_gate=False) if is_apart else config
+        self.router = Router(name, routed, hidden, formats.dtype)
         self.shared = Mlp(layer, config.shared, hidden, formats) if config.shared else None
         if config.latent_size:
             self.narrow = Linear(hidden, {f"{name}.fc1_latent_proj": width}, formats)
@@ -127,6 +132,10 @@ class MixtureOfExperts(Layer):
     def __call__(self, given: SublayerInput, batch: ForwardBatch) -> Float[Array, "T hidden"]:
         x, kernels = given.normed, batch.kernels
         routing = self.router(x, batch)
+        if self.shared_gate:
+            routing = routing._replace(
+                shared_weights=jax.nn.sigmoid(self.shared_gate.partial(x, kernels)[:, 0])
+            )
         if self.shared and self.shape.shared:
             if self.layout.tensor == 1:
                 return self._experts(kernels, x, routing, self.shared.operand(), given.residual)

@@ -117,7 +117,8 @@ def test_an_adapters_content_keys_its_prefixes_in_every_tier(tmp_path):
         assert answer(llm, altered(folder, scaled(len(tier)))).num_cached_tokens == 0
         llm.reset_prefix_cache()
         llm = engine(MAIN, **tiers) if tier == "host" else llm
-    assert (plain := answer(llm, None)).num_cached_tokens == 0
+    plain = answer(llm, None)
+    assert plain.num_cached_tokens == 0
     assert_answers(plain, case["base"])
 
 

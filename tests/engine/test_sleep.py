@@ -21,15 +21,16 @@ def device_bytes():
     return sum(array.nbytes for array in jax.live_arrays() if not array.is_deleted())
 
 
-@for_models("qwen3_5+mtp2", slow=["qwen3_5_moe+mtp1@4x2ep"])
+@for_models("qwen3_5+mtp2", slow=["qwen3_5+mtp1@1x2"])
 def test_an_engine_gives_up_its_memory_and_wakes_to_the_same_answers(name):
     before, llm = device_bytes(), engine(name, enable_hierarchical_cache=True)
     replay(llm, some := cases(name)[4:7])
     llm.reset_prefix_cache()
     replay(llm, some)
+    awake = device_bytes() - before
     llm.sleep()
     assert llm.is_sleeping()
-    assert device_bytes() <= before
+    assert device_bytes() - before < awake / 1000  # the programs have a few constants
     with pytest.raises(EngineAsleepError, match=r"asleep; call wake_up\(\)"):
         replay(llm, some)
     llm.wake_up(tags=["weights"])

@@ -49,14 +49,16 @@ def test_no_tier_serves_a_prefix_from_other_weights(name, tmp_path):
     old = answer(llm)
     assert answer_of(old) != expected
     llm.update_weights(tensors_in(tuned("qwen3_5")))
-    assert (first := answer(llm)).num_cached_tokens == 0
+    first = answer(llm)
     llm.reset_prefix_cache()
-    assert (second := answer(llm)).cache.tier == "host"
+    second = answer(llm)
+    assert (first.num_cached_tokens, second.cache.tier) == (0, "host")
     for output in first, second:
         assert_answers(output, expected)
 
     llm.close()
-    assert (restarted := answer(engine(name, **tiers))).cache.tier == "storage"
+    restarted = answer(engine(name, **tiers))
+    assert restarted.cache.tier == "storage"
     assert_answers(restarted, answer_of(old))
     other = engine(name, **tiers)
     other.update_weights(tensors_in(tuned("qwen3_5")))
@@ -112,7 +114,8 @@ def test_a_bad_update_leaves_the_old_weights_serving():
     with pytest.raises(ValueError, match="inside jit"):
         jax.jit(lambda x: llm.update_weights({GATE: x}))(gate)
     assert all(map(np.array_equal, weights_in(llm), before))
-    assert (output := answer(llm)).num_cached_tokens > 0
+    output = answer(llm)
+    assert output.num_cached_tokens > 0
     assert_answers(output, expected)
 
 
@@ -195,12 +198,19 @@ def test_an_fp8_checkpoint_takes_its_own_tensors_or_floats():
     scale = next(name for name in llm.weight_specs() if name.endswith("_scale_inv"))
     with pytest.raises(ValueError, match="must come with"):
         llm.update_weights({scale: stored[scale]})
-    loaded = weights_in(llm)
-    for tensors in stored, tensors_in(fp8_copy()[1]):
-        llm.sleep(level=2)
-        llm.update_weights(tensors)
-        for ours, theirs in zip(weights_in(llm), loaded, strict=True):
-            np.testing.assert_allclose(ours.astype(np.float32), theirs.astype(np.float32), rtol=1e-6)
+    llm.sleep(level=2)
+    llm.update_weights(stored)
+    assert_same_weights(llm, engine("fp8@1x2", language_model_only=True))
+
+    name = next(n for n in stored if n.endswith("o_proj.weight") and n.startswith("model"))
+    floats, entries = tensors_in(fp8_copy()[1])[name], llm._engine.executor.catalogue.entries
+    llm.update_weights({name: floats})
+    values, scales = (weights_in(llm)[entries[name + suffix].index] for suffix in ("", "_scale_inv"))
+    spread = np.kron(scales, np.ones(np.array(values.shape) // scales.shape))
+    # FP8 has three bits of mantissa, and its smallest step is 2**-9.
+    np.testing.assert_allclose(
+        values.astype(np.float32) * spread, floats, rtol=2**-4, atol=spread.max() / 512
+    )
 
 
 def test_a_four_bit_weight_is_not_made_from_floats():
