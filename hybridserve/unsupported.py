@@ -18,7 +18,7 @@ _GRAMMARS = (
 )
 _NO_EQUIVALENT = (
     *("audio", "web_search_options", "prompt_embeds", "logits_processors"),
-    *("lora_path", "custom_logit_processor", "mm_processor_kwargs", "kv_transfer_params", "typical_p"),
+    *("custom_logit_processor", "mm_processor_kwargs", "kv_transfer_params", "typical_p"),
     *("repetition_detection", "ec_transfer_params", "session_params"),
 )
 _EXTRA_OUTPUTS = (
@@ -49,6 +49,7 @@ _UNSUPPORTED: dict[str, tuple[Any, str | None]] = {
     "documents": ([], "chat_template_kwargs"),
     "prompt_logprob_token_ids": (None, "prompt_logprobs"),
     "prompt_logprob_start": (None, "prompt_logprobs_start"),
+    "lora_path": (None, "model, with a name from --lora-modules"),
     "extra_key": (None, "cache_salt"),
     "sampling_seed": (None, "seed"),
     "watermarking": (False, None),

@@ -44,7 +44,8 @@ def test_mypy_flags_a_misspelt_name_and_a_wrong_type(tmp_path):
 def test_help_and_notebooks_list_every_option_with_its_default(front_end):
     model, *keywords = inspect.signature(front_end).parameters.values()
     assert (model.name, model.kind) == ("model", model.POSITIONAL_OR_KEYWORD)
-    assert {keyword.name: keyword.default for keyword in keywords} == dataclasses.asdict(EngineOptions())
+    defaults = dataclasses.asdict(EngineOptions()) | {"devices": None, "mesh": None}
+    assert {keyword.name: keyword.default for keyword in keywords} == defaults
 
 
 def test_the_parser_options_offer_exactly_the_parsers_that_exist():

@@ -12,7 +12,15 @@ from hybridserve.cli.flags import MODEL_HELP, engine_flags, json_object, samplin
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams
 
-_UNUSED = "n", "logprobs", "prompt_logprobs", "prompt_logprobs_start", "tool_choice", "parallel_tool_calls"
+_UNUSED = (
+    "n",
+    "logprobs",
+    "prompt_logprobs",
+    "prompt_logprobs_start",
+    "tool_choice",
+    "parallel_tool_calls",
+    "detokenize",
+)
 _SOURCES = {"host": " from host memory", "storage": " from storage"}
 
 

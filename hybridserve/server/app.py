@@ -52,12 +52,14 @@ def build_app(service: Service) -> ASGIApp:
             return model_card(name, created, input_processor.limits.longest)
         fields = {"id": name, "object": "model", "created": created, "owned_by": "hybridserve"}
         fields |= {"root": root, "parent": None, "permission": [_PERMISSION | {"created": created}]}
+        if adapter := options.adapters.get(name):
+            fields |= {"root": adapter.lora_path, "parent": options.names[0]}
         return fields | {"max_model_len": input_processor.limits.longest}
 
     @app.get("/v1/models")
     @app.get("/v1/models/")  # or that would be the model with an empty name
     async def models(request: Request) -> Response:
-        names = options.names
+        names = service.names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         fields = page if _is_anthropic_client(request.scope) else {"object": "list"}
         return json_response({**fields, "data": [card(name, request) for name in names]})

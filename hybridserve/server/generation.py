@@ -69,7 +69,7 @@ async def _read_response(service: Service, request: Request) -> ResponsesExchang
 
     def start() -> ResponsesExchange:
         caller = Caller(model, service.options.template_defaults, key)
-        return _admitted(service, ResponsesExchange(body, caller, conversation, service.options), key)
+        return _admitted(service, ResponsesExchange(body, caller, conversation, service.options), caller)
 
     upload, key = request.scope["upload"], request.scope["key"]
     body, model, conversation = await service.read(upload, ResponsesBody, find)
@@ -78,17 +78,17 @@ async def _read_response(service: Service, request: Request) -> ResponsesExchang
 
 async def _read_exchange[Kind: Exchange](service: Service, kind: type[Kind], request: Request) -> Kind:
     def start(body: Body, model: str) -> Kind:
-        key = request.scope["key"]
-        return _admitted(service, kind(body, Caller(model, service.options.template_defaults, key)), key)
+        caller = Caller(model, service.options.template_defaults, request.scope["key"])
+        return _admitted(service, kind(body, caller), caller)
 
     return await service.read(request.scope["upload"], kind.body_type, start)
 
 
-def _admitted[Kind: Exchange](service: Service, exchange: Kind, key: bytes) -> Kind:
+def _admitted[Kind: Exchange](service: Service, exchange: Kind, caller: Caller) -> Kind:
     """Keeps the exchange to its key's cached prefixes, and checks its images and its messages' tools."""
     if isinstance(exchange, ConversationExchange) and exchange.callable_tools is not exchange.tools:
         check_schema_size("tools", exchange.callable_tools, service.options)
-    exchange.cache_salt = service.keys.salt(key, exchange.cache_salt)
+    exchange.model, exchange.cache_salt = caller.model, service.keys.salt(caller.key, exchange.cache_salt)
     exchange.images = service.images_in(exchange.messages)
     return exchange
 

@@ -33,7 +33,7 @@ def serve(llm: AsyncLLM, sock: socket.socket, options: ServerOptions) -> bool:
     server = _Server(Service(llm, options), outlives_engine=False)
     address.listen(sock)
     url = address.url_of(sock, secure=bool(options.ssl_certfile))
-    log.info(f"Serving {', '.join(options.names)} at {url}")
+    log.info(f"Serving {', '.join(server.service.names)} at {url}")
     if "*" in options.origins and not options.keys:
         log.warning("Any web page that a user opens can use the server; --api-key would guard it.")
     if not (options.keys or address.is_local(sock) or options.ssl_cert_reqs == ssl.CERT_REQUIRED):

@@ -6,6 +6,7 @@ import json
 import re
 from typing import Any, Literal
 
+from hybridserve.lora_request import LoRARequest
 from hybridserve.utils import checks
 from hybridserve.utils.checks import option
 
@@ -29,6 +30,11 @@ class ServerOptions:
     root_path: str = option("", "A proxy's path prefix, such as /llm. Routes answer with it and without it.")
     served_model_name: list[str] | None = option(
         None, "One or more names that requests may give as their model. Default: MODEL as it was written."
+    )
+    lora_modules: list[str] | None = option(
+        None,
+        "One or more LoRA adapters, each as NAME=FOLDER, for requests whose model is NAME. "
+        "It implies enable_lora.",
     )
     api_key: list[str] | None = option(
         None,
@@ -104,7 +110,7 @@ class ServerOptions:
             raise ValueError(
                 "api_key is a variable that was not expanded. Give the key, or set VLLM_API_KEY."
             )
-        _ = self.template_defaults, self.media_domains  # so that bad ones fail here
+        _ = self.template_defaults, self.media_domains, self.adapters  # so that bad ones fail here
         if self.uds == "":
             raise ValueError("uds must not be empty.")
         if not _ROOT_PATH.fullmatch(self.root_path):
@@ -158,6 +164,15 @@ class ServerOptions:
         return _listed(self.api_key)
 
     @functools.cached_property
+    def adapters(self) -> dict[str, LoRARequest]:
+        adapters: dict[str, LoRARequest] = {}
+        for number, (name, path) in enumerate(map(_lora_module, _listed(self.lora_modules)), 1):
+            if name in (*self.names, *adapters):
+                raise ValueError(f"lora_modules has the name {name!r}, which another model has too.")
+            adapters[name] = LoRARequest(name, number, path)
+        return adapters
+
+    @functools.cached_property
     def media_domains(self) -> frozenset[Domain]:
         return frozenset(map(_domain, _listed(self.allowed_media_domains)))
 
@@ -171,6 +186,20 @@ class ServerOptions:
         if not isinstance(values, dict):
             raise ValueError(f"default_chat_template_kwargs must be a JSON object, not {text!r}.")
         return values
+
+
+def _lora_module(text: str) -> tuple[str, str]:
+    """Reads NAME=FOLDER, or vLLM's other form: a JSON object with a name and a path."""
+    try:
+        fields = json.loads(text) if text.lstrip().startswith("{") else None
+        name, path = (fields["name"], fields["path"]) if fields else text.split("=", 1)
+    except (ValueError, KeyError):
+        name = path = None
+    if not (isinstance(name, str) and isinstance(path, str) and name.strip() and path.strip()):
+        raise ValueError(
+            f'Each of lora_modules must be NAME=FOLDER or {{"name": ..., "path": ...}}, not {text!r}.'
+        )
+    return name, path
 
 
 def _domain(text: str) -> Domain:

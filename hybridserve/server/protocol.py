@@ -146,6 +146,8 @@ class Exchange(abc.ABC):
     num_prompts: int
     streams: bool
     cache_salt: str | None
+    model: str
+    """The served name that it asked for, which may be an adapter's. The app sets it."""
     messages: Sequence[Any] = ()
     """Its chat, in OpenAI's form."""
     images: Sequence[ShownImage] = ()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
@@ -35,6 +36,9 @@ class Service:
         self.llm, self.options = llm, options
         self._engine = engine_of(llm)
         self.input_processor, engine = self._engine.input_processor, self._engine.thread.engine
+        self._adapters = {name: self._engine.read_adapter(each) for name, each in options.adapters.items()}
+        self.names = [*options.names, *self._adapters]
+        """Every model that a request may name."""
         max_running = engine.executor.sizes.buckets.max_rows * len(engine.schedulers)
         self.queue = RequestQueue(max_running + options.max_queued_requests)
         self.keys = Keys(options.keys)
@@ -57,7 +61,7 @@ class Service:
             raise ApiError(503, "The server is shutting down.", code="shutting_down")
 
     def model_name(self, asked: str | None) -> str:
-        names = self.options.names
+        names = self.names
         if asked and asked not in names:
             message = f"There is no model {asked!r} here; this server has {', '.join(map(repr, names))}."
             if asked.startswith("claude-"):
@@ -113,6 +117,8 @@ class Service:
             make_requests = functools.partial(exchange.requests, self.input_processor, params)
             kind: Kind = "grammar" if exchange.constrained else "text"
             requests = await self.prepare(exchange.images, upload, make_requests, kind, replies)
+            if adapter := self._adapters.get(exchange.model):
+                requests = [dataclasses.replace(request, adapter=adapter) for request in requests]
             exchange.drop_input()
             _check_prompt_logprobs(requests)
             self.require_alive()

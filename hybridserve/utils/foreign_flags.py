@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 type FlagPath = tuple[str, ...]
 """A flag and the keys after its dots, as in ("--speculative-config", "method")."""
 
-_FILE = Path(__file__).parents[1] / "cli" / "serve" / "foreign_flags.toml"
-_TABLE = tomllib.loads(_FILE.read_text(encoding="utf-8"))
+_TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
 
 class Takes(enum.Enum):

@@ -79,9 +79,12 @@ def refusal(run):
         ("demo --cudagraph-capture-sizes 1 2 4 --swap-space 16", "--cudagraph-capture-sizes, --swap-space"),
         ("demo --load-format fastsafetensors --block-size 528", "--load-format, --block-size"),
         ("demo --chunked-prefill-size -1 --page-size 1", "--chunked-prefill-size, --page-size"),
-        ("demo --cpu-offload-gb 0.0 --no-enable-lora -pp 1", "--cpu-offload-gb, --no-enable-lora, -pp"),
+        ("demo --cpu-offload-gb 0.0 --no-enable-lmcache -pp 1", "--cpu-offload-gb, --no-enable-lmcache, -pp"),
         ("demo --disable-sleep-mode --tokenizer-revision main", "--disable-sleep-mode, --tokenizer-revision"),
-        ("demo --max-loras 4 --allowed-local-media-path ''", "--max-loras, --allowed-local-media-path"),
+        (
+            "demo --max-cpu-loras 4 --allowed-local-media-path ''",
+            "--max-cpu-loras, --allowed-local-media-path",
+        ),
         (
             """demo --structured-outputs-config '{"backend": "xgrammar"}'""",
             "--structured-outputs-config.backend",
@@ -142,8 +145,8 @@ def test_another_engines_spelling_sets_our_option(options, line, wanted):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--enable-lora", "--enable-lora is refused: LoRA"),
-        ("--no-disable-lora", "--no-disable-lora is refused"),
+        ("--lora-target-modules q_proj", "--lora-target-modules is refused: a LoRA"),
+        ("--no-disable-lmcache", "--no-disable-lmcache is refused"),
         ("--cpu-offload-gb 6", "--cpu-offload-gb is refused except as 0: weights are not offloaded"),
         ("--kv-transfer-config.kv_role kv_both", "--kv-transfer-config.kv_role is refused"),
         ("--admin-api-key hunter2", "--admin-api-key is refused"),
@@ -261,7 +264,14 @@ def test_the_hubs_client_gets_the_folder_and_the_token(tmp_path):
     assert done.stdout.splitlines()[-1] == f"{tmp_path} made-up", done.stderr
 
 
-@pytest.mark.parametrize("line", ["--version", "serve --version", "serve demo --enable-lora --version"])
+def test_adapters_are_named_as_in_vllm_or_sglang(options, refusal):
+    expected = {"model": "demo", "enable-lora": True, "max-loras": 2, "lora-modules": ["a=x", "b=y"]}
+    assert options("demo --enable-lora --max-loras 2 --lora-modules a=x b=y") == expected
+    assert options("--model-path demo --lora-paths a=x b=y --max-loras-per-batch 2") == expected
+    assert "must be NAME=FOLDER" in refusal("demo --lora-modules x")
+
+
+@pytest.mark.parametrize("line", ["--version", "serve --version", "serve demo --enable-lmcache --version"])
 def test_the_version_is_the_packages(run, line):
     assert run(line)[:2] == (0, importlib.metadata.version("hybridserve") + "\n")
 
@@ -275,7 +285,7 @@ served-model-name: [3.10, "no"]
 revision: 0123
 enforce-eager: true
 disable-radix-cache: yes
-enable-lora: false
+enable-lmcache: false
 quantization: null
 pipeline-parallel-size: 1
 speculative-config:
@@ -348,7 +358,7 @@ def test_the_command_line_wins_over_the_file_under_any_name(options, tmp_path, l
         (b"prot: 1", "In serve.yaml: There is no option --prot here; the nearest is --port"),
         (b"port: 1\nport: 2", "--port 1 conflicts with --port 2"),
         (b"enforce-eager: perhaps", "must be true or false"),
-        (b"enable-lora: true", "--enable-lora is refused"),
+        (b"enable-lmcache: true", "--enable-lmcache is refused"),
         (b"config: serve.yaml", "cannot name another file"),
         (b"hf-overrides: {a: !!python/name:os.getcwd ''}", "not valid YAML"),
     ],

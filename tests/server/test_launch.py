@@ -172,7 +172,10 @@ def test_both_engines_launch_lines_work(launch, line, wanted):
         ("demo --tool-call-parser mistral", ["qwen3_coder", "mistral"]),
         ("demo --api-key ''", ["api_key must not be empty"]),
         *((f"demo --api-key '{key}'", ["was not expanded"]) for key in ("$KEY", "$(key)", "${KEY:-x}")),
-        ("demo --enable-lora --max-logprobs 5", ["--enable-lora is refused", "--max-logprobs is refused"]),
+        (
+            "demo --enable-lmcache --max-logprobs 5",
+            ["--enable-lmcache is refused", "--max-logprobs is refused"],
+        ),
         (f"demo {BACKEND} hf3fs", ["file, mooncake", "hf3fs"]),
         (f"demo {BACKEND} mooncake", ["--hicache-storage mooncake://"]),
         (f"demo {BACKEND} file --hicache-storage {REDIS}", ["file conflicts", "redis://127.0.0.1:1"]),

@@ -56,6 +56,8 @@ def serve(
         if value:  # the hub's client reads them when it is imported
             os.environ[variable] = value
     options = dataclasses.replace(options, api_key=options.keys or _key_in_environment())
+    if options.adapters:
+        engine["enable_lora"] = True
     engine_options = EngineOptions.from_keywords(engine)  # so that a mistake shows before the slow imports
     preflight.check_server(options)
     if dry_run:
@@ -66,8 +68,13 @@ def serve(
     options = dataclasses.replace(options, served_model_name=names)
     with _leaders_socket(options, engine_options) as sock:
         from hybridserve.async_llm import AsyncLLM
+        from hybridserve.models.checkpoint.peft import read_adapter
         from hybridserve.server import lifecycle
 
+        for adapter in (
+            options.adapters.values() if sock else ()
+        ):  # most faults then show before the model loads
+            read_adapter(adapter.lora_path, engine_options.max_lora_rank)
         with AsyncLLM(model, **engine) as llm:
             assert sock is not None  # a follower has exited by now
             gc.collect()

@@ -16,7 +16,7 @@ OBJECTS = (
 """The flags that take a JSON object whose keys are read one by one."""
 JSON_LISTS = "--allowed-origins", "--allowed-methods", "--allowed-headers"
 """vLLM takes these as one JSON list."""
-SEVERAL_VALUES = "--served-model-name", "--api-key", "--allowed-media-domains", *JSON_LISTS
+SEVERAL_VALUES = "--served-model-name", "--api-key", "--allowed-media-domains", "--lora-modules", *JSON_LISTS
 _FOLDED_INTO_OURS = (
     *("--model", "--config", "--dist-init-addr", "--ep-size", "--sampling-defaults"),
     *("--speculative-algorithm", "--speculative-num-steps", "--speculative-num-draft-tokens"),
