@@ -60,6 +60,11 @@ class LoraLayout:
         held = sum(math.prod(shape) for adapted in self._adapted for shape in self._shapes(adapted))
         return (held + self.packed_size) * self.dtype.itemsize
 
+    def scratch_bytes(self, tokens: int) -> int:
+        """Beyond a plain step's: a projection's update and its sum, and what lies between the factors."""
+        shapes = map(self._shapes, self._adapted)
+        return 4 * tokens * max(2 * (up[2] + down[0] * down[1]) for down, up in shapes)
+
     def arrays(self, mesh: Mesh) -> list[Any]:
         """The shapes of the `Factors`. Each data-parallel rank has slots of its own."""
         layout = self._layout

@@ -229,6 +229,7 @@ class Executor:
             if request and (adapter := request.adapter):
                 if self._held_adapters.get((rank, request.adapter_slot)) == adapter.digest:
                     continue
+                jax.block_until_ready(self.runner.state.adapters)  # there is room for one upload at a time
                 slots = np.where(np.arange(len(by_rank)) == rank, request.adapter_slot, NO_REQUEST)
                 self.runner.run(ProgramCall("load_adapter", (), slots.astype(np.int32), (adapter.packed,)))
                 self._held_adapters[rank, request.adapter_slot] = adapter.digest

@@ -232,8 +232,7 @@ def reserve_bytes(options: EngineOptions) -> int:
 def working_bytes(model: Model, sizes: Sizes, platform: str) -> int:
     """An upper estimate of what programs hold besides weights and pools."""
     for_text = buffer_bytes(model, sizes, platform) + scratch_bytes(model, sizes.buckets, platform)
-    adapters = lora.nbytes if (lora := model.lora_layout()) else 0
-    return for_text + image_bytes(model, sizes, platform) + adapters
+    return for_text + image_bytes(model, sizes, platform)
 
 
 def image_bytes(model: Model, sizes: Sizes, platform: str) -> int:
@@ -248,13 +247,14 @@ def image_bytes(model: Model, sizes: Sizes, platform: str) -> int:
 
 
 def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
-    """The arrays kept between steps: hidden vectors, token counts, page tables and default masks."""
+    """The arrays kept between steps: hidden vectors, token counts, page tables, masks and adapters."""
     buckets, embedding = sizes.buckets, model.target.embedding
     hidden = buckets.max_tokens * embedding.hidden_size * np.dtype(embedding.dtype).itemsize
     request_slot = 4 * (embedding.vocab_size + len(model.paged_groups) * sizes.max_pages + SETTINGS_WIDTH)
     masks = sum(buckets.row_counts()) * buckets.window * embedding.vocab_size // 8
     request_slot += _cache_bytes(model, "request_slot", platform)
-    return hidden + buckets.max_rows * request_slot + masks + 4 * sizes.num_slots * sizes.state_pages
+    adapters = lora.nbytes if (lora := model.lora_layout()) else 0
+    return hidden + buckets.max_rows * request_slot + masks + 4 * sizes.num_slots * sizes.state_pages + adapters
 
 
 def scratch_bytes(model: Model, buckets: Buckets, platform: str) -> int:
@@ -267,7 +267,8 @@ def _forward_bytes(model: Model, buckets: Buckets, platform: str) -> int:
     taps = model.drafter.taps if model.drafter else ()
     copies = _HIDDEN_COPIES + 2 * len(taps) + _STREAM_COPIES * streams * (streams > 1)
     elements = model.scratch(tokens, platform) + tokens * copies * embedding.hidden_size
-    return elements * np.dtype(embedding.dtype).itemsize
+    adapters = lora.scratch_bytes(tokens) if (lora := model.lora_layout()) else 0
+    return elements * np.dtype(embedding.dtype).itemsize + adapters
 
 
 def _sampling_bytes(model: Model, buckets: Buckets, platform: str) -> int:

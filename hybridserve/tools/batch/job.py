@@ -18,7 +18,7 @@ FORMAT = 1
 _ENGINE_SETTINGS = (
     *("dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype", "quantization", "max_model_len", "seed"),
     *("language_model_only", "max_image_tokens", "reasoning_parser", "tool_call_parser", "hf_overrides"),
-    *("generation_config", "override_generation_config"),
+    *("generation_config", "override_generation_config", "logprobs_mode"),
 )
 """`revision` and `tokenizer` count by their files. The other options change only speed and memory."""
 _LONGEST_SETTING = 60
