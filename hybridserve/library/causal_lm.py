@@ -78,6 +78,7 @@ class CausalLM(nnx.Module):
         return CheckpointWeights(tensors, stacked=stacked)
 
     def _checked(self, tokens: TokenIds) -> Array | np.ndarray:
+        ids: Array | np.ndarray
         try:
             ids = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
         except jax.errors.TracerArrayConversionError:  # a list that was an argument of a jitted function

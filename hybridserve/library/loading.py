@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -18,6 +19,7 @@ from hybridserve.models.config import ModelConfig
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.layers.experts import Router
 from hybridserve.models.layers.ngram_embedding import NgramEmbedding
+from hybridserve.models.weights import Spelling
 from hybridserve.options import Dtype, EngineOptions
 from hybridserve.setup.model import formats_for
 from hybridserve.setup.startup import open_config
@@ -59,13 +61,18 @@ def load_model(
     decoder = _plain_decoder(config, options)  # its errors come before a long download
     if load_format == "dummy":
         loads = loading.plan_random_loads(decoder, seed)
+        # Random tensors' names have no prefix, so these get the family's usual one, as the engine's do.
+        spellings = [
+            found[2] for found in loading.spellings_in(decoder, loading.naming_of(config).bodies[0], ())
+        ]
     else:
         folder = files.find_checkpoint(os.fspath(model), weights=True, revision=revision)
         config = files.read_model_config(folder, options.overrides)
         config, tensors = loading.settle(config, files.open_tensors(folder))
         decoder, tensors = _plain_decoder(config, options), _with_plain_tables(tensors)
         loads = loading.plan_loads(decoder, loading.naming_of(config), tensors, config.quantisation)
-    return CausalLM(decoder, config, _load(decoder, loads), bool(gradient_checkpointing))
+        spellings = [load.spelling for load in loads]
+    return CausalLM(decoder, config, _load(decoder, loads, spellings), bool(gradient_checkpointing))
 
 
 def _plain_decoder(config: ModelConfig, options: EngineOptions) -> Decoder:
@@ -92,12 +99,14 @@ def _with_plain_tables(tensors: Tensors) -> Tensors:
     return Derived(tensors, {table: plain(table) for table in tables}, hidden=scales)
 
 
-def _load(decoder: Decoder, loads: list[loading.WeightLoad]) -> tuple[tuple[str, Path, Cut], ...]:
+def _load(
+    decoder: Decoder, loads: list[loading.WeightLoad], spellings: list[Spelling]
+) -> tuple[tuple[str, Path, Cut], ...]:
     """Replaces each parameter by one with a value and no metadata. Returns where each tensor went."""
     nodes = dict(nnx.iter_graph(decoder))
     paths = {id(node): path for path, node in nodes.items()}
     tensors: list[tuple[str, Path, Cut]] = []
-    for load in loads:
+    for load, spelling in zip(loads, spellings, strict=True):
         source, path = load.param.source, paths[id(load.param)]
         owner, attribute = nodes[path[:-1]], str(path[-1])
         value = source.read(load.tensors, load.spelling, 0, load.param.get_value().dtype)
@@ -106,6 +115,6 @@ def _load(decoder: Decoder, loads: list[loading.WeightLoad]) -> tuple[tuple[str,
             continue
         kind = Buffer if isinstance(owner, Router) and attribute == "bias" else nnx.Param
         # Committed to no device, it can meet arrays of any sharding. Waiting frees the host's copy.
-        setattr(owner, attribute, kind(jnp.asarray(value).block_until_ready()))
-        tensors += [(name, path, cut) for name, cut in cuts_of(source, load.spelling).items()]
+        setattr(owner, attribute, kind(jax.block_until_ready(jnp.asarray(value))))
+        tensors += [(name, path, cut) for name, cut in cuts_of(source, spelling).items()]
     return tuple(tensors)

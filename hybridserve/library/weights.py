@@ -1,7 +1,7 @@
 """Shows a model's parameters as the checkpoint's tensors, by undoing what loading did to them."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array
 from hybridserve.models.sharding import whole_size
 from hybridserve.models.weights import Spelling, WeightSource
 
-type Path = tuple[str | int, ...]
+type Path = tuple[Hashable, ...]
 """Leads from a module to one of its parameters."""
 
 _EVERY_EXPERT = ".experts.*."

@@ -69,7 +69,7 @@ def paged_attention(
 def _in_range(table: Array, totals: Array, length: int, pages: int, page_size: int) -> Bool[Array, "batch"]:
     unused = np.arange(table.shape[1]) * page_size >= totals[:, None]
     has_pages = (unused | ((table >= 0) & (table < pages))).all(axis=1)
-    return has_pages & (totals >= length) & (totals <= table.shape[1] * page_size)
+    return (totals >= length) & (totals <= table.shape[1] * page_size) & has_pages
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -223,6 +223,7 @@ def test_random_weights_need_only_a_config_and_follow_the_seed(tmp_path):
         for seed in (1, 1, 2)
     )
     assert jax.eval_shape(lambda: first(TOKENS)).shape == (2, 9, 300)
+    assert first.weights().keys() == shared_model("llama").weights().keys()
     chex.assert_trees_all_equal(first, again)
     assert not any(jax.tree.leaves(jax.tree.map(np.array_equal, first, other)))
 
