@@ -1,8 +1,8 @@
 """Shows a model's parameters as the checkpoint's tensors, by undoing what loading did to them."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jaxtyping import Array
 from hybridserve.models.sharding import whole_size
 from hybridserve.models.weights import Spelling, WeightSource
 
-type Path = tuple[Hashable, ...]
+type Path = tuple[Any, ...]
 """Leads from a module to one of its parameters."""
 
 _EVERY_EXPERT = ".experts.*."

@@ -91,7 +91,8 @@ def backends_run(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
-        *((name, "auto") for name in OPS),
+        *((name, "auto") for name in OPS if name != "kda"),
+        slow("kda", "auto"),
         *(slow(name, kernels) for name in OPS for kernels in ("gpu", "tpu")),
         *(exhaustive(name, "gpu-mma") for name in OPS),
     ],
