@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from hybridserve.models.decoder import Decoder
 from hybridserve.models.layers.kda import Kda
+from hybridserve.models.layers.latent_attention import LatentAttention
 from hybridserve.models.layers.linear import Linear, LowRank
 from hybridserve.models.sharding import Extent, Layout, axes_in, whole_size
 from hybridserve.pallas_kernels.common.xla_support import overwrite
@@ -34,7 +35,7 @@ class LoraLimits:
 
 
 class _Adapted(NamedTuple):
-    """One `Linear`."""
+    """A `Linear`, or latent attention's expansion."""
 
     layer: int
     inputs: Extent
@@ -135,10 +136,10 @@ def _one_name(module: str) -> str:
     return module.replace(".forget_gate.", ".").replace(".block_sparse_moe.", ".mlp.")
 
 
-def _adaptable(target: Decoder) -> Iterator[tuple[int, Linear]]:
+def _adaptable(target: Decoder) -> Iterator[tuple[int, Linear | LatentAttention]]:
     for layer, block in enumerate(target.blocks):
         # With speculation, this one also projects the last step's tokens, whose adapters are not known.
         replayed = [m.decay for m in block.mixers if isinstance(m, Kda) and m.shape.window > 1]
         for _, node in nnx.iter_graph(block):
-            if isinstance(node, Linear) and not any(node is each for each in replayed):
+            if isinstance(node, Linear | LatentAttention) and not any(node is each for each in replayed):
                 yield layer, node

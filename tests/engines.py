@@ -57,6 +57,10 @@ def for_models(*names, slow=()):
     return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in marks])
 
 
+def exhaustive(*names):
+    return [pytest.param(name, marks=pytest.mark.exhaustive) for name in names]
+
+
 _scratch = tempfile.TemporaryDirectory()
 
 

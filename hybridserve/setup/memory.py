@@ -254,7 +254,9 @@ def buffer_bytes(model: Model, sizes: Sizes, platform: str) -> int:
     masks = sum(buckets.row_counts()) * buckets.window * embedding.vocab_size // 8
     request_slot += _cache_bytes(model, "request_slot", platform)
     adapters = lora.nbytes if (lora := model.lora_layout()) else 0
-    return hidden + buckets.max_rows * request_slot + masks + 4 * sizes.num_slots * sizes.state_pages + adapters
+    return (
+        hidden + buckets.max_rows * request_slot + masks + 4 * sizes.num_slots * sizes.state_pages + adapters
+    )
 
 
 def scratch_bytes(model: Model, buckets: Buckets, platform: str) -> int:

@@ -7,14 +7,15 @@ import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float
 
 from hybridserve.models.config import Formats, ModelConfig
 from hybridserve.models.interface import MIXER_COPIES, ForwardBatch, Layer, Mixed
 from hybridserve.models.layers.attention import kv_scales_of
-from hybridserve.models.layers.basic import RMSNorm, SublayerInput
+from hybridserve.models.layers.basic import RMSNorm, SublayerInput, added
 from hybridserve.models.layers.indexer import GatedIndexer, gathered_scratch
-from hybridserve.models.layers.linear import Linear
+from hybridserve.models.layers.linear import Linear, LowRank
 from hybridserve.models.parts import LatentConfig
 from hybridserve.models.pools import Cache, LayerPools
 from hybridserve.models.sharding import Axis, Extent
@@ -53,6 +54,9 @@ class LatentAttention(Layer):
         self.expand = weight(
             {f"{name}.kv_b_proj.weight": (both, config.latent_dim)}, formats.dtype, formats.layout
         )
+        self.adaptable = config.latent_dim, ((f"{name}.kv_b_proj", both),)
+        self.low_rank: LowRank | None = nnx.data(None)
+        """Adapters' updates to `expand`, as in a `Linear`."""
         self.out = Linear(heads.times(config.value_dim), {f"{name}.o_proj": hidden}, formats)
         self.indexer = (
             GatedIndexer(f"{name}.indexer", config.indexer, rank or hidden, hidden, formats)
@@ -85,7 +89,8 @@ class LatentAttention(Layer):
         to_keys, to_values = jnp.split(
             self.expand[...].reshape(heads, -1, config.latent_dim), [config.key_dim], axis=1
         )
-        q = product("thk,hkl->thl", q, to_keys).astype(x.dtype)
+        update = self.low_rank and self.low_rank.back_by_head(q, slice(config.key_dim))
+        q = added(update, product("thk,hkl->thl", q, to_keys)).astype(x.dtype)
 
         table = dataclasses.replace(batch.table, first=self.shape.first)
         blocks, pools = (
@@ -102,7 +107,9 @@ class LatentAttention(Layer):
         else:
             out = batch.kernels(latent_attention.OP, self.shape)(pages, q, extra, batch.rows, table)
         to_values = self._scaled(to_values, jnp.multiply)  # on the result, it would take a launch of its own
-        out = product("thl,hvl->thv", out, to_values).astype(x.dtype)
+        update = self.low_rank and self.low_rank.by_head(out, slice(config.key_dim, None))
+        update = None if update is None else self._scaled(update, jnp.multiply)
+        out = added(update, product("thl,hvl->thv", out, to_values)).astype(x.dtype)
         return Mixed(self.out(out.reshape(len(x), -1), batch.kernels, x.residual), pools, blocks)
 
     def record(self, x: SublayerInput, pools: LayerPools, batch: ForwardBatch) -> LayerPools:

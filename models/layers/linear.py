@@ -33,10 +33,23 @@ class LowRank(NamedTuple):
 
     def __call__(self, x: Float[Array, "T inputs"], splits: Sequence[int]) -> Float[Array, "T outputs"]:
         """In float32. A token meets every adapter, since a few thin matmuls cost less than sorting tokens."""
-        is_its_own = self.slots[:, None, None] == jnp.arange(len(self.down))[:, None]
-        narrow = jnp.where(is_its_own, product("ti,sri->tsr", x, self.down), 0).astype(x.dtype)
+        narrow = self._of_its_adapter(product("ti,sri->tsr", x, self.down))
         pairs = zip(jnp.split(narrow, len(splits) + 1, -1), jnp.split(self.up, splits, -1), strict=True)
         return jnp.concatenate([product("tsr,sro->to", *pair) for pair in pairs], axis=-1)
+
+    def by_head(self, x: Float[Array, "T heads inputs"], outputs: slice) -> Float[Array, "T heads some"]:
+        """For one projection whose outputs are heads: `outputs` of each head, from an input of its own."""
+        up = self.up.reshape(*self.up.shape[:2], x.shape[1], -1)[..., outputs]
+        return product("tsrh,srho->tho", self._of_its_adapter(product("thi,sri->tsrh", x, self.down)), up)
+
+    def back_by_head(self, y: Float[Array, "T heads some"], outputs: slice) -> Float[Array, "T heads inputs"]:
+        """The transpose of `by_head`."""
+        up = self.up.reshape(*self.up.shape[:2], y.shape[1], -1)[..., outputs]
+        return product("tsrh,sri->thi", self._of_its_adapter(product("tho,srho->tsrh", y, up)), self.down)
+
+    def _of_its_adapter(self, narrow: Float[Array, "T slots ..."]) -> Float[Array, "T slots ..."]:
+        is_its_own = self.slots[:, None] == jnp.arange(len(self.down))
+        return jnp.where(jnp.expand_dims(is_its_own, range(2, narrow.ndim)), narrow, 0).astype(self.up.dtype)
 
 
 class Linear(nnx.Module):

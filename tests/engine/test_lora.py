@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from hybridserve import LoRARequest
 from hybridserve.engine.adapters import PATIENCE
-from tests.engines import engine, for_models, fp8_copy, on_worker_of, used_engine
+from tests.engines import engine, exhaustive, for_models, fp8_copy, on_worker_of, used_engine
 from tests.recorded import FIXTURES, answer_of, assert_answers, greedy, ids, model_in
 from tests.tuned import Compiles
 
@@ -67,7 +67,7 @@ def test_an_adapter_gives_transformers_tokens_alone_and_beside_another_and_the_b
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["qwen3_next", "qwen3_5_moe@2x2ep", "nemotron_h@1x2", "falcon_h1", "kimi_linear"]
+    "name", ["qwen3_5_moe@2x2ep", "nemotron_h@1x2", "kimi_linear@1x2", *exhaustive("qwen3_next", "falcon_h1")]
 )
 def test_other_families_give_transformers_tokens(name):
     replay(engine(name, **LORA), model_in(name), base=True)

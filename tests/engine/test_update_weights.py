@@ -12,7 +12,7 @@ from hybridserve import AsyncLLM, load_model
 from hybridserve.errors import EngineAsleepError
 from hybridserve.models.checkpoint.files import TensorFiles
 from hybridserve.runner.weights import LiveWeights
-from tests.engines import engine, for_models, fp8_copy, on_worker_of, random_tokens, used_engine
+from tests.engines import engine, exhaustive, for_models, fp8_copy, on_worker_of, random_tokens, used_engine
 from tests.recorded import (
     FAMILIES,
     FIXTURES,
@@ -169,11 +169,11 @@ def test_a_tied_head_must_equal_the_embedding():
         llm.update_weights({name: embedding, "lm_head.weight": 2 * embedding})
 
 
-MESHES = "qwen3_5_moe+mtp1@4x2ep", "qwen3_next@1x2", "nemotron_h@1x4", "kimi_linear@2x2ep", "qwen4_exp@1x2"
+MESHES = "qwen3_5_moe+mtp1@4x2ep", "nemotron_h@1x4", "kimi_linear@2x2ep", "qwen4_exp@1x2"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*FAMILIES, *MESHES])
+@pytest.mark.parametrize("name", [*MESHES, *exhaustive(*FAMILIES)])
 def test_every_weight_equals_a_fresh_engines(name):
     llm, folder = engine(name), tuned(model_in(name))
     llm.update_weights(tensors_in(folder))
@@ -192,7 +192,7 @@ def test_weights_are_quantised_as_they_are_while_loading(name, quantization):
 
 
 @pytest.mark.slow
-def test_an_fp8_checkpoint_takes_its_own_tensors_or_floats():
+def test_an_fp8_checkpoint_takes_its_own_tensors():
     llm, files = engine("fp8@1x2", language_model_only=True), TensorFiles(fp8_copy()[0])
     stored = {name: files.read(name, tuple(map(range, shape))) for name, shape in files.shapes.items()}
     scale = next(name for name in llm.weight_specs() if name.endswith("_scale_inv"))
@@ -202,10 +202,19 @@ def test_an_fp8_checkpoint_takes_its_own_tensors_or_floats():
     llm.update_weights(stored)
     assert_same_weights(llm, engine("fp8@1x2", language_model_only=True))
 
-    name = next(n for n in stored if n.endswith("o_proj.weight") and n.startswith("model"))
-    floats, entries = tensors_in(fp8_copy()[1])[name], llm._engine.executor.catalogue.entries
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["block_fp8", "modelopt_fp8", "compressed_fp8"])
+def test_floats_are_quantised_to_a_checkpoints_own_scheme(folder):
+    llm = engine("qwen3_5", model=str(FIXTURES / "quantised" / folder))
+    catalogue = llm._engine.executor.catalogue
+    name = next(n for n, entry in catalogue.entries.items() if n.endswith("o_proj.weight") and entry.scheme)
+    floats = np.random.default_rng(0).standard_normal(llm.weight_specs()[name].shape, np.float32)
     llm.update_weights({name: floats})
-    values, scales = (weights_in(llm)[entries[name + suffix].index] for suffix in ("", "_scale_inv"))
+    values, scales = (
+        weights_in(llm)[part.entry.index] for part in catalogue.parts_with(catalogue.find(name))
+    )
+    scales = scales.reshape(len(scales), -1)
     spread = np.kron(scales, np.ones(np.array(values.shape) // scales.shape))
     # FP8 has three bits of mantissa, and its smallest step is 2**-9.
     np.testing.assert_allclose(
@@ -221,7 +230,7 @@ def test_a_four_bit_weight_is_not_made_from_floats():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5+mtp2", "nemotron_h", "qwen4_exp"])
+@pytest.mark.parametrize("name", ["qwen3_5+mtp2", *exhaustive("nemotron_h", "qwen4_exp")])
 def test_a_loaded_models_weights_go_in_with_one_call(name):
     llm = engine(name, model=tuned(model_in(name)))
     llm.update_weights(load_model(MODELS[model_in(name)], dtype="float32"))

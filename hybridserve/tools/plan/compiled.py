@@ -91,7 +91,13 @@ def resident_bytes(compiler: Compiler, plan: MemoryPlan) -> tuple[int, ...]:
         for name, pool in layer.items():
             pools[caches[name].kind].append(pool)
     masks = [shapes.array(*shapes.mask_shape(rows)) for rows in shapes.buckets.row_counts()]
-    buffers = pools["request_slot"], shapes.state.slot_pages, shapes.state.buffers, shapes.state.adapters, masks
+    buffers = (
+        pools["request_slot"],
+        shapes.state.slot_pages,
+        shapes.state.buffers,
+        shapes.state.adapters,
+        masks,
+    )
     return tuple(map(_laid_out, (shapes.weights, pools["paged"] + pools["state"], buffers)))
 
 
