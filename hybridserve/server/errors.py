@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from hybridserve.errors import ContextLengthError, EngineDeadError
+from hybridserve.errors import ContextLengthError, EngineAsleepError, EngineDeadError
 
 _MAX_MESSAGE_LENGTH = 1000  # a message can quote the value that it refuses
 _STATUS_AND_CODE: dict[type[Exception], tuple[int, str | None]] = {
     EngineDeadError: (503, "engine_stopped"),
+    EngineAsleepError: (503, "engine_asleep"),
     ValueError: (400, None),
 }
 """The first type that fits an error applies."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from hybridserve.async_llm import AsyncLLM, OutputStream, engine_of
 from hybridserve.engine.request import Request
-from hybridserve.errors import engine_stopped
+from hybridserve.errors import EngineAsleepError, engine_stopped
 from hybridserve.server.errors import ApiError, refusal
 from hybridserve.server.fetching import fetch_into, images_to_show
 from hybridserve.server.lanes import Kind, Lanes
@@ -129,6 +129,8 @@ class Service:
                         yield self._unless_stopped(stream)
                     finally:
                         self._streams.remove(stream)
+            except EngineAsleepError as error:
+                raise refusal(error) from None
             except RuntimeError:
                 self.require_alive()
                 raise
