@@ -1,5 +1,6 @@
-"""Runs each file of examples/."""
+"""Runs each file of examples/, and each program in the guide for researchers."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -10,6 +11,9 @@ import pytest
 from tests.tuned import Compiles
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+GUIDE = re.findall(
+    r"```python\n(.*?)```", (EXAMPLES.parent / "docs/guides/research.md").read_text(), re.DOTALL
+)
 pytestmark = pytest.mark.slow
 
 
@@ -39,3 +43,12 @@ def test_each_adapter_is_a_model_with_a_reply_of_its_own():
 
 def test_the_chex_tests_pass():
     assert "Ran 3 tests" in run("test_model_and_op.py").stderr
+
+
+@pytest.mark.parametrize("program", GUIDE, ids=range(len(GUIDE)))
+def test_a_program_of_the_guide_is_short_and_runs(program, capsys):
+    assert len(program.splitlines()) < 20
+    exec(program, names := {})
+    if "llm" in names:
+        names["llm"].close()
+    assert capsys.readouterr().out
