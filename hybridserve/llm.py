@@ -211,14 +211,14 @@ class LLM(BaseLLM):
         Requests that were sent earlier finish first, on the old weights. Bad weights raise `ValueError`, and
         change nothing. The engine keeps copies, so the arrays may be changed or donated afterwards.
         """
-        self._update_weights(weights).result()
+        _unless_interrupted(self._update_weights(weights))
 
     def sleep(self, level: int = 1) -> None:
         """Frees the devices' memory, once the requests sent so far have finished.
 
         Level 1 moves the weights to host memory. Level 2 drops them, until `update_weights` gives others.
         """
-        self._sleep(level).result()
+        _unless_interrupted(self._sleep(level))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Takes the devices' memory back: all of it, or only that for "weights" or for the "kv_cache"."""
@@ -272,6 +272,14 @@ class LLM(BaseLLM):
         except BaseException:  # such as Ctrl-C, after which the engine must stay usable
             self._thread.abort(list(unfinished))
             raise
+
+
+def _unless_interrupted(command: Future[None]) -> None:
+    """Waits for it. After Ctrl-C, one that has not begun never does."""
+    try:
+        command.result()
+    finally:
+        command.cancel()
 
 
 def _key(lora_request: Any) -> object:

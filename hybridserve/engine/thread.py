@@ -102,7 +102,7 @@ class EngineThread:
         self._take_turns()
 
     def _take_turns(self) -> None:
-        while self._turns and (self.failure or not (self._turns[0].needs_idle and self.engine.has_work)):
+        while self._turns and not self._must_wait(self._turns[0]):
             command, future, _ = self._turns.popleft()
             if future.set_running_or_notify_cancel():
                 try:
@@ -111,6 +111,9 @@ class EngineThread:
                     future.set_result(command())
                 except BaseException as error:  # it is the caller's, as with any future
                     future.set_exception(error)
+
+    def _must_wait(self, turn: _Turn) -> bool:
+        return turn.needs_idle and self.engine.has_work and not (self.failure or turn.future.cancelled())
 
     def _add(self, requests: list[Request], listener: Listener) -> None:
         self.engine.require_awake()

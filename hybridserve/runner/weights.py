@@ -61,12 +61,15 @@ class LiveWeights:
         targets = {name: target for name in arrays if (target := catalogue.find(name))}
         if not targets:
             raise ValueError("None of these tensors is in use; weight_specs() lists those that are.")
-        plain, finite, pace = set(), {}, _Pace(self._most_in_flight)
+        finite: dict[str, Any] = {}
+        plain, pace = set(), _Pace(self._most_in_flight)
         for name, target in targets.items():
             updates.check_array(name, array := arrays[name], target)
             if updates.is_to_be_quantised(target, array):
                 plain.add(name)
-            if not (target.entry.place.source.on_host or jnp.issubdtype(array.dtype, jnp.integer)):
+            if target.entry.place.source.on_host:
+                finite[name] = np.isfinite(array).all()
+            elif not jnp.issubdtype(array.dtype, jnp.integer):
                 dtype = np.dtype("float32") if name in plain else target.entry.dtype
                 placed = array if isinstance(array, jax.Array) else self._staged(target, array)
                 finite[name] = pace.after(on_device.is_finite(placed, dtype), array.nbytes)
@@ -134,7 +137,8 @@ class LiveWeights:
         entry, expert = target
         weights, source = getattr(self._state, entry.owner), entry.place.source
         if source.on_host or source.in_words:
-            weights[entry.index] = self._from_host(entry, np.asarray(tensor))
+            old, weights[entry.index] = weights[entry.index], self._from_host(entry, np.asarray(tensor))
+            old.delete()  # the module that it was loaded into still refers to it
         else:
             arguments = self._staged(target, tensor), *([] if expert is None else [np.int32(expert)])
             weights[entry.index] = self._writer(target).write(weights[entry.index], *arguments)

@@ -91,6 +91,24 @@ def test_requests_in_flight_finish_on_the_old_weights_and_later_ones_wait():
 
 
 @QWEN
+def test_an_update_that_is_cancelled_while_it_waits_holds_nothing_up():
+    expected, llm = answer_of(answer(used_engine("qwen3_5"))), engine("qwen3_5", front=AsyncLLM)
+
+    async def run():
+        endless = llm.generate(PROMPT, greedy(700))
+        await anext(endless)
+        update = asyncio.create_task(llm.update_weights(tensors_in(tuned("qwen3_5"))))
+        while not llm._thread._turns:
+            await asyncio.sleep(0.001)
+        update.cancel()
+        assert_answers([output async for output in llm.generate(PROMPT, greedy(6))][-1], expected)
+        assert not (await anext(endless)).finished
+        await endless.aclose()
+
+    asyncio.run(run())
+
+
+@QWEN
 def test_a_bad_update_leaves_the_old_weights_serving():
     llm, good = engine("qwen3_5"), tensors_in(tuned("qwen3_5"))
     expected, before, gate = answer_of(answer(llm)), weights_in(llm), good[GATE]

@@ -19,6 +19,7 @@ from hybridserve.setup import startup
 from hybridserve.setup.memory import pool_bytes
 from hybridserve.setup.sharing import SharedPrograms
 from tests import recorded_images
+from tests.engine import test_lora
 from tests.engines import SMALL
 from tests.recorded import assert_token_lists_hold, cases, replay, shortened
 
@@ -103,6 +104,15 @@ def measure_pools(llm):
     return pool_bytes(executor.model, executor.sizes)
 
 
+def adapt(llm):
+    """Returns why it cannot sleep."""
+    test_lora.replay(llm, "qwen3_5_moe", base=True)
+    try:
+        llm.sleep()
+    except ValueError as error:
+        return str(error)
+
+
 def refusal(options):
     try:
         LLM(**options)
@@ -126,6 +136,7 @@ def main(options):
         say(shares)
     orders = {
         "answer": answer,
+        "adapt": adapt,
         "get stuck": get_stuck,
         "measure pools": measure_pools,
         "start again": lambda _: refusal(options),

@@ -122,6 +122,13 @@ def test_the_leader_calls_no_program_until_every_host_has_it(start, tmp_path):
     follower.assert_exits(0, "FAILED to compile")
 
 
+@pytest.mark.exhaustive
+def test_two_hosts_apply_an_adapter_and_refuse_to_sleep(start):
+    leader, _ = start(options_for("qwen3_5_moe@2x2ep") | {"enable_lora": True})
+    leader.hear()
+    assert "several hosts cannot sleep" in leader.ask("adapt")
+
+
 def test_killing_an_idle_leader_ends_the_follower(start):
     leader, follower = start(UNCOMPILED)
     leader.hear()
