@@ -45,8 +45,7 @@ def remembered_problem(
     receipt = folder / hashlib.sha256(repr(subject).encode() + _kernel_sources()).hexdigest()
     if receipt.exists():
         return None
-    with jax.default_device(device):  # the first device may be a trainer's
-        problem = problem_with(op, backend, shape)
+    problem = problem_with(op, backend, shape)
     if problem is None:
         with contextlib.suppress(OSError):  # with a read-only home, each start checks again
             folder.mkdir(parents=True, exist_ok=True)

@@ -21,6 +21,7 @@ from hybridserve.models.quantisation import FP8
 from hybridserve.models.weights import weight_bytes, weights_of
 from hybridserve.options import LONGEST_THAT_FITS, EngineOptions
 from hybridserve.pallas_kernels.common.dispatch import Kernels, choose_kernels
+from hybridserve.pallas_kernels.common.op import Backend, Op
 from hybridserve.runner.background import BackgroundCompiler
 from hybridserve.runner.compiler import Compiler
 from hybridserve.runner.executor import Executor
@@ -207,8 +208,7 @@ def build_executor(
         model, loads, load_tower = _plan(config, options, None if dummy else folder, watch, device.platform)
         agreement.agree_on_weights(job, model, loads)
     sizes = memory.plan_sizes(model, config, options, mesh.local_devices)
-    verify = functools.partial(remembered_problem, cache_folder() / "kernel-checks", device)
-    kernels = choose_kernels(model.ops(), options.kernels, device, verify)
+    kernels = choose_kernels(model.ops(), options.kernels, device, functools.partial(_check_kernel, device))
     sizes = agreement.agree_on_devices(job, device, sizes, kernels)
     if shared := sharing.CURRENT.get():
         capacity = shared.sizes(model, config, options, mesh.local_devices)
@@ -233,6 +233,11 @@ def build_executor(
             f"{later} programs are still compiling. Until they are ready, steps run in larger, slower ones."
         )
     return Executor(model_runner_for(job, model, background, load_tower), sizes, catalogue)
+
+
+def _check_kernel(device: jax.Device, op: Op[Any], backend: Backend, shape: Any) -> str | None:
+    with jax.default_device(device):  # JAX's first device may be a trainer's
+        return remembered_problem(cache_folder() / "kernel-checks", device, op, backend, shape)
 
 
 def _plan(
