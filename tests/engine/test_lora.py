@@ -97,11 +97,18 @@ def test_more_adapters_than_slots_take_turns_even_after_a_sleep(tmp_path):
 
 @QWEN
 def test_a_stream_of_requests_for_the_resident_adapters_does_not_starve_another(tmp_path):
-    llm, busy = used_engine(MAIN, **LORA), [adapter("qwen3_5"), adapter("qwen3_5_text")] * 2 * PATIENCE
-    requests = [*busy[:2], altered(tmp_path, scaled(-1)), *busy]
-    params = [greedy(3 + index % 3) for index in range(len(requests))]
-    outputs = llm.generate([ids([5, 6])] * len(requests), params, lora_request=requests, use_tqdm=False)
-    assert outputs[2].time_to_first_token < outputs[-10].time_to_first_token
+    busy, long = adapter("qwen3_5"), adapter("qwen3_5_text")
+    # The busy adapter's requests overlap, so its slot is never free of them.
+    sent = [
+        (busy, 2),
+        (long, 300),
+        (altered(tmp_path, scaled(-1)), 1),
+        (busy, 5),
+        *[(busy, 9)] * 2 * PATIENCE,
+    ]
+    requests, params = [request for request, _ in sent], [greedy(tokens) for _, tokens in sent]
+    outputs = used_engine(MAIN, **LORA).generate([ids([5, 6])] * len(sent), params, lora_request=requests)
+    assert outputs[2].time_to_first_token < outputs[-1].time_to_first_token
 
 
 @QWEN

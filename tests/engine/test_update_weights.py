@@ -78,7 +78,7 @@ def test_requests_in_flight_finish_on_the_old_weights_and_later_ones_wait():
         endless = llm.generate(PROMPT, greedy(700), "endless")
         await anext(running), await anext(endless)
         update = asyncio.create_task(llm.update_weights(tensors_in(tuned("qwen3_5"))))
-        while not llm._thread._turns:
+        while not (llm._thread._turns or update.done()):
             await asyncio.sleep(0.001)
         later = asyncio.create_task(last(llm.generate(PROMPT, greedy(6))))
         assert_answers(await last(running), old)
@@ -98,7 +98,7 @@ def test_an_update_that_is_cancelled_while_it_waits_holds_nothing_up():
         endless = llm.generate(PROMPT, greedy(700))
         await anext(endless)
         update = asyncio.create_task(llm.update_weights(tensors_in(tuned("qwen3_5"))))
-        while not llm._thread._turns:
+        while not (llm._thread._turns or update.done()):
             await asyncio.sleep(0.001)
         update.cancel()
         assert_answers([output async for output in llm.generate(PROMPT, greedy(6))][-1], expected)
