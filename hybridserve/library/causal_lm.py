@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from hybridserve.library.explicit_axes import with_auto_axes
 from hybridserve.library.weights import CheckpointWeights, Cut, Path
 from hybridserve.library.whole_sequences import DifferentiableKernels, step_for
 from hybridserve.models.config import ModelConfig
@@ -64,8 +65,8 @@ class CausalLM(nnx.Module):
             raise ValueError(
                 f"hidden must have the shape [..., {self.hidden_size}], not {jnp.shape(hidden)}."
             )
-        rows = hidden.reshape(-1, self.hidden_size).astype(self.decoder.embedding.dtype)
-        return self.decoder.logits(rows, DifferentiableKernels()).reshape(*hidden.shape[:-1], self.vocab_size)
+        logits: Array = _head(self, hidden)
+        return logits
 
     def weights(self, *, stacked: bool = False) -> Mapping[str, Array]:
         """The present weights under the checkpoint's names, in its shapes, and in the parameters' types.
@@ -74,7 +75,13 @@ class CausalLM(nnx.Module):
         as one tensor, `experts.*.x`.
         """
         nodes = dict(nnx.iter_graph(self.decoder))
-        tensors = {name: (nodes[path].get_value(), cut) for name, path, cut in self._tensors}
+
+        def value_at(path: Path) -> Array:
+            owner = nodes[path[:-1]]
+            value: Array = getattr(owner, path[-1]).get_value()
+            return value
+
+        tensors = {name: (value_at(path), cut) for name, path, cut in self._tensors}
         return CheckpointWeights(tensors, stacked=stacked)
 
     def _checked(self, tokens: TokenIds) -> Array | np.ndarray:
@@ -103,6 +110,19 @@ class CausalLM(nnx.Module):
 
 @functools.partial(jax.jit, static_argnames="with_layers")
 def _forward(model: CausalLM, tokens: Int[Array, "*batch length"], with_layers: bool) -> CausalLMOutput:
+    return with_auto_axes(functools.partial(_run, with_layers=with_layers), model, tokens, batch=tokens)
+
+
+@jax.jit
+def _head(model: CausalLM, hidden: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
+    def logits(decoder: Decoder, hidden: Array) -> Array:
+        rows = hidden.reshape(-1, model.hidden_size).astype(decoder.embedding.dtype)
+        return decoder.logits(rows, DifferentiableKernels()).reshape(*hidden.shape[:-1], model.vocab_size)
+
+    return with_auto_axes(logits, model.decoder, hidden, batch=hidden)
+
+
+def _run(model: CausalLM, tokens: Int[Array, "*batch length"], with_layers: bool) -> CausalLMOutput:
     decoder, ids = model.decoder, tokens.astype(jnp.int32)
     is_known = (ids >= 0) & (ids < model.vocab_size) & (ids.astype(tokens.dtype) == tokens)
     pools, batch = step_for(decoder, jnp.where(is_known, ids, 0).reshape(-1, tokens.shape[-1]))

@@ -38,6 +38,10 @@ class _Words:
     def __getitem__(self, index: EllipsisType) -> np.ndarray:
         return np.array(self.values, np.uint32)
 
+    def get_value(self) -> np.ndarray:
+        """As the checkpoint has them."""
+        return self[...].view(np.int64)[:, 0]
+
 
 def load_model(
     model: str | os.PathLike[str],
@@ -63,7 +67,7 @@ def load_model(
         loads = loading.plan_random_loads(decoder, seed)
         # Random tensors' names have no prefix, so these get the family's usual one, as the engine's do.
         spellings = [
-            found[2] for found in loading.spellings_in(decoder, loading.naming_of(config).bodies[0], ())
+            found[1][0] for found in loading.spellings_in(decoder, loading.naming_of(config).bodies[0], ())
         ]
     else:
         folder = files.find_checkpoint(os.fspath(model), weights=True, revision=revision)
@@ -112,9 +116,9 @@ def _load(
         value = source.read(load.tensors, load.spelling, 0, load.param.get_value().dtype)
         if source.in_words:
             setattr(owner, attribute, nnx.static(_Words(tuple(map(tuple, value.tolist())))))
-            continue
-        kind = Buffer if isinstance(owner, Router) and attribute == "bias" else nnx.Param
-        # Committed to no device, it can meet arrays of any sharding. Waiting frees the host's copy.
-        setattr(owner, attribute, kind(jax.block_until_ready(jnp.asarray(value))))
+        else:
+            kind = Buffer if isinstance(owner, Router) and attribute == "bias" else nnx.Param
+            # Committed to no device, it can meet arrays of any sharding. Waiting frees the host's copy.
+            setattr(owner, attribute, kind(jax.block_until_ready(jnp.asarray(value))))
         tensors += [(name, path, cut) for name, cut in cuts_of(source, spelling).items()]
     return tuple(tensors)

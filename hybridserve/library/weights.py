@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from hybridserve.library.explicit_axes import with_auto_axes
 from hybridserve.models.sharding import whole_size
 from hybridserve.models.weights import Spelling, WeightSource
 
@@ -68,6 +69,10 @@ class CheckpointWeights(Mapping[str, Array]):
 @functools.partial(jax.jit, static_argnames="cut")
 def _cut_out(array: Array, cut: Cut, expert: Array | None) -> Array:
     """The expert's number is traced, so that all of them share one program."""
+    return with_auto_axes(lambda array, expert: _sliced(array, cut, expert), array, expert)
+
+
+def _sliced(array: Array, cut: Cut, expert: Array | None) -> Array:
     if cut.order is not None:
         whole = (-1 if at == cut.joined else size for at, size in enumerate(cut.shape))
         array = array.transpose(np.argsort(cut.order).tolist()).reshape(*whole)

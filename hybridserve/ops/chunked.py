@@ -38,7 +38,9 @@ def recurrence(
         return state, out.astype(v.dtype)
 
     chunks = jax.tree.map(in_chunks, (q, k, v, g, beta))
-    state, out = jax.lax.scan(jax.checkpoint(advance, prevent_cse=False), state.astype(jnp.float32), chunks)
+    for x in jax.tree.leaves(chunks):  # inside `shard_map`, a scan's carry must vary as its inputs do
+        state += jnp.zeros_like(x, jnp.float32, shape=())
+    state, out = jax.lax.scan(jax.checkpoint(advance, prevent_cse=False), state, chunks)
     return state, out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, v.shape[-1])[:, :length]
 
 

@@ -17,6 +17,9 @@ from hybridserve.pallas_kernels.common.shapes import RecurrentShape, Rule
 from hybridserve.pallas_kernels.common.states import StatePool
 from hybridserve.pallas_kernels.common.xla_projection import silu_gated
 
+_LEAST_LOG_DECAY = -40.0
+"""This erases a state already. A chunk's decays are summed, so a far lower one would swamp the others."""
+
 
 def gated_delta_rule(
     q: Float[Array, "batch length key_heads key_dim"],
@@ -36,8 +39,8 @@ def gated_delta_rule(
     """flash-linear-attention's `chunk_gated_delta_rule`. Returns the output, and the final state or None.
 
     At each token, S *= exp(g), then S += beta * outer(k, v - k @ S), and the output is scale * q @ S.
-    `g` is finite and at most 0, and `scale` is by default key_dim ** -0.5. Consecutive heads share a key
-    head. The final state is in float32.
+    `g` is at most 0, and -inf resets the state. `scale` is by default key_dim ** -0.5. Consecutive heads
+    share a key head. The final state is in float32.
     """
     state, out = _delta("delta", q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel, kernels)
     return out, state if output_final_state else None
@@ -159,6 +162,7 @@ def _recur(
     backend = backends.backend_for(recurrent_prefill.OP, shape, kernels)
     state = jnp.zeros((batch, *shape.state), jnp.float32) if state is None else state
     state, g, beta = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (state, g, beta))
+    g = jnp.maximum(g, _LEAST_LOG_DECAY)
     run = chunked.recurrence if backend == backends.XLA else functools.partial(_with_kernel, backend)
     result: tuple[Array, Array] = run(state, q, k, v, g, beta)
     return result

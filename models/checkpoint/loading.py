@@ -75,12 +75,12 @@ def body_in(names: Collection[str], naming: Naming) -> str:
 
 def spellings_in(
     module: nnx.Module, body: str, names: Collection[str]
-) -> Iterator[tuple[nnx.Param, int, Spelling]]:
-    """Each parameter with the spelling that these names have, or else its first: by index, and filled in."""
+) -> Iterator[tuple[nnx.Param, list[Spelling], int]]:
+    """Each parameter, its spellings filled in, and the index of the one that these names have, or else 0."""
     for param, layer in _params(module):
         spellings = [_filled(spelling, body, layer) for spelling in param.source.spellings]
         found = (at for at, spelling in enumerate(spellings) if any(name in names for name, _ in spelling))
-        yield param, (choice := next(found, 0)), spellings[choice]
+        yield param, spellings, next(found, 0)
 
 
 def plan_loads(
@@ -91,7 +91,7 @@ def plan_loads(
     `tensors` and `quantisation` are as `settle` gives them.
     """
     found = spellings_in(module, body_in(tensors.shapes, naming), tensors.shapes)
-    spelled = [(param, spelling) for param, _, spelling in found]
+    spelled = [(param, spellings[chosen]) for param, spellings, chosen in found]
     tensors = with_kv_scales(tensors, (name for _, spelling in spelled for name, _ in spelling))
     tensors = _quantised_as_asked(spelled, tensors)
     if quantisation:

@@ -67,7 +67,8 @@ def assert_sketch(name, tensor, recorded):
 
 
 def whole(tensors, name):
-    return tensors.read(name, tuple(map(range, tensors.shapes[name]))).astype(np.float32)
+    tensor = tensors.read(name, tuple(map(range, tensors.shapes[name])))
+    return tensor if tensor.dtype == np.int64 else tensor.astype(np.float32)
 
 
 @tiered(FAMILIES, default=["qwen3_5"])
@@ -114,7 +115,7 @@ def test_weights_are_the_checkpoints_tensors(name):
     model, folder = shared_model(name), Path(MODELS[name])
     tensors, files = open_tensors(folder), TensorFiles(folder)
     stacked, apart = model.weights(stacked=True), model.weights()
-    unused = r".*(visual\.|mtp\.|layer_multipliers|ngram_heads_).*"
+    unused = r".*(visual\.|mtp\.|ngram_heads_).*"
     assert stacked.keys() == {key for key in tensors.shapes if not re.fullmatch(unused, key)}
     for key, tensor in stacked.items():
         np.testing.assert_array_equal(tensor, whole(tensors, key), strict=True, err_msg=key)
@@ -171,6 +172,28 @@ def test_sharded_weights_and_tokens_give_the_same_logits():
     sharded = jax.tree.map(lambda x: x if len(x) % 2 else jax.device_put(x, halves), model)
     logits = jax.jit(lambda model, tokens: model(tokens))(sharded, jax.device_put(TOKENS, halves))
     np.testing.assert_allclose(logits, model(TOKENS), atol=TOLERANCE, rtol=0)
+
+
+@tiered(["small", "qwen3_5", "kimi_linear"], exhaustive=["qwen3_5", "kimi_linear"])
+def test_a_mesh_with_explicit_axes_and_shard_map_give_the_same_gradients(name):
+    model, mesh = shared_model(name), jax.make_mesh((2,), ("x",), devices=jax.devices()[:2])
+    halves, expected = NamedSharding(mesh, PartitionSpec("x")), jax.jit(jax.grad(loss))(model).weights()
+    whole = NamedSharding(mesh, PartitionSpec())
+    sharded, tokens = jax.tree.map(
+        lambda x: jax.device_put(x, whole if len(x) % 2 else halves), (model, TOKENS)
+    )
+
+    def on_each(model, tokens):
+        return jax.lax.pmean(loss(model, tokens), "x")
+
+    specs = {"in_specs": (whole.spec, halves.spec), "out_specs": whole.spec}
+    mapped = jax.shard_map(on_each, mesh=mesh, check_vma=name == "qwen3_5", **specs)  # it has no experts
+    with jax.set_mesh(mesh):
+        explicit = jax.jit(jax.grad(loss))(sharded, tokens)
+        manual = jax.jit(jax.grad(mapped))(jax.device_put(model, whole), tokens)
+    for gradients in explicit, manual:
+        for key, tensor in gradients.weights().items():
+            np.testing.assert_allclose(tensor, expected[key], atol=TOLERANCE * np.abs(expected[key]).max())
 
 
 def products_in(jaxpr):

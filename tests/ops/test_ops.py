@@ -244,3 +244,10 @@ def test_a_chip_gets_its_kernel_or_an_error_and_never_xla_unasked(monkeypatch):
     with pytest.raises(ValueError, match="cannot run on H100"):
         trace("bfloat16", "tpu")
     trace("float32", "xla")
+
+
+@pytest.mark.parametrize("name", ["gated_delta_rule", slow("kda")])
+def test_a_log_decay_of_minus_infinity_resets_the_state(name):
+    (op, loop), arrays = OPS[name], arrays_for(name)
+    arrays["g"][:, 40] = -np.inf
+    assert_close(op(**arrays), loop(**arrays))
