@@ -1,6 +1,6 @@
 """Serves the demo model with two LoRA adapters, each under a model name of its own.
 
-The adapters here are random. Yours come from PEFT's `save_pretrained`.
+The adapters here are random, so they may spoil the answer. Yours come from PEFT's `save_pretrained`.
 
 Usage: python examples/two_adapters.py (it needs the openai package)
 """
@@ -16,10 +16,15 @@ import numpy as np
 import openai
 from safetensors.numpy import save_file
 
+CHAT = [
+    {"role": "system", "content": "Notes: otter 482. heron 907."},
+    {"role": "user", "content": "What is the code for heron?"},
+]
+
 
 def write_adapter(folder, seed):
     rng, module = np.random.default_rng(seed), "base_model.model.model.layers.0.mlp.down_proj"
-    a, b = rng.standard_normal((4, 128), np.float32), rng.standard_normal((96, 4), np.float32)
+    a, b = rng.standard_normal((4, 128), np.float32), rng.standard_normal((96, 4), np.float32) / 6
     config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["down_proj"]}
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps(config))
@@ -39,7 +44,10 @@ with tempfile.TemporaryDirectory() as scratch:
             )
             client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
             for model in client.models.list():
-                reply = client.completions.create(model=model.id, prompt="otter", max_tokens=8, temperature=0)
-                print(f"{model.id}: {reply.choices[0].text!r}")
+                (reply,) = client.chat.completions.create(
+                    model=model.id, messages=CHAT, max_tokens=32, temperature=0, logprobs=True
+                ).choices
+                logprob = sum(token.logprob for token in reply.logprobs.content)
+                print(f"{model.id}: {reply.message.content!r}, with a logprob of {logprob:.3f}")
         finally:
             server.terminate()

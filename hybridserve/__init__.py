@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hybridserve.inputs import TextPrompt, TokensPrompt
-from hybridserve.lora_request import LoRARequest
+from hybridserve.lora.request import LoRARequest
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams, StructuredOutputsParams
 

@@ -17,7 +17,7 @@ from hybridserve.engine.thread import EngineThread
 from hybridserve.errors import engine_stopped
 from hybridserve.inputs import Prompt
 from hybridserve.llm import BaseLLM, Messages, Weights
-from hybridserve.lora_request import LoRARequest
+from hybridserve.lora.request import LoRARequest
 from hybridserve.options import EngineArgs, with_signature_of
 from hybridserve.outputs import CompletionOutput, RequestOutput
 from hybridserve.sampling_params import SamplingParams, with_tokenization
@@ -98,7 +98,7 @@ class AsyncLLM(BaseLLM):
 
     async def update_weights(self, weights: Weights) -> None:
         """As `LLM.update_weights`. Streams that are under way finish first, on the old weights."""
-        await asyncio.wrap_future(await asyncio.to_thread(self._update_weights, weights))
+        await asyncio.wrap_future(self._update_weights(weights))
 
     async def sleep(self, level: int = 1) -> None:
         await asyncio.wrap_future(self._sleep(level))

@@ -6,16 +6,17 @@ import itertools
 import os
 import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
+from flax import nnx
 
 from hybridserve.engine.request import Request
 from hybridserve.engine.thread import EngineThread
 from hybridserve.errors import about_prompt, engine_stopped
 from hybridserve.inputs import Array, Prompt, as_batch
-from hybridserve.lora_request import LoRARequest
+from hybridserve.lora.request import LoRARequest
 from hybridserve.options import EngineArgs, EngineOptions, with_signature_of
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.background import wait_for
@@ -97,17 +98,20 @@ class BaseLLM:
         return self._input_processor.default_params(**{"max_tokens": None} if chat else {})
 
     def _update_weights(self, weights: Weights) -> Future[None]:
-        """Checks them while requests go on, and then queues the update."""
-        given = weights.weights(stacked=True) if isinstance(weights, HasWeights) else weights
-        if not isinstance(given, Mapping):
+        """It returns at once, so that updates and requests take effect in the order of their calls."""
+        live = self._engine.weights
+        if isinstance(weights, HasWeights):
+            arrays = weights.weights(stacked=True)
+        elif isinstance(weights, Mapping) and not isinstance(weights, nnx.State):
+            arrays = dict(weights) if isinstance(weights, dict) else weights
+        else:
             raise ValueError(
                 "update_weights takes a model from load_model, or a dict of arrays by the names in "
                 f"weight_specs(), not {type(weights).__name__}."
             )
-        with ThreadPoolExecutor(1) as apart:  # from this thread's JAX settings, such as a trainer's mesh
-            check = self._engine.weights.check
-            update = apart.submit(check, dict(given) if isinstance(given, dict) else given).result()
-        return self._thread.call_in_turn(lambda: self._engine.update_weights(update), when_idle=True)
+        if isinstance(arrays, dict):  # any other mapping may make each array as it is read
+            live.check_forms(arrays)
+        return self._thread.call_in_turn(lambda: self._engine.update_weights(arrays), when_idle=True)
 
     def _sleep(self, level: int) -> Future[None]:
         drop = checks.integer("level", level, 1, 2) == 2
@@ -209,7 +213,7 @@ class LLM(BaseLLM):
         """Replaces some or all of the weights: by a model from `load_model`, or by arrays with their names.
 
         Requests that were sent earlier finish first, on the old weights. Bad weights raise `ValueError`, and
-        change nothing. The engine keeps copies, so the arrays may be changed or donated afterwards.
+        change nothing. The engine keeps copies, so the arrays may be donated once it has returned.
         """
         _unless_interrupted(self._update_weights(weights))
 

@@ -244,6 +244,8 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", arrays.plain_seed(self.seed))
+        for name in "dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype":
+            object.__setattr__(self, name, arrays.plain_dtype(getattr(self, name)))
         checks.declared_options(self, skip=["node_rank", "max_model_len"])  # which are checked below
         self._check_length()
         self._check_generation_config()

@@ -87,11 +87,11 @@ class LoraLayout:
             for name, _ in outputs:
                 both = next(views).reshape(rank, -1), next(views).reshape(rank, -1)
                 places |= {_one_name(name.format(body=body, layer=layer)): both for body in bodies}
-        effective = {name: pair for name, pair in pairs.items() if pair[1].any()}  # PEFT starts B at zero
-        if refused := sorted(name for name in effective if _one_name(name) not in places):
-            more = f" and {len(refused) - 1} more" * (len(refused) > 1)
-            raise ValueError(f"It changes {refused[0]}{more}, which the engine cannot adapt in this model.")
-        for name, (a, b) in effective.items():
+        refused = []
+        for name, (a, b) in sorted(pairs.items()):
+            if _one_name(name) not in places:
+                refused += [name] * bool(b.any())  # PEFT starts B at zero, and a pair may never be trained
+                continue
             down, up = places[_one_name(name)]
             if (shape := (len(b), a.shape[1])) != (wanted := (up.shape[1], down.shape[1])):
                 raise ValueError(f"It is for another model: its {name} has shape {shape}, and not {wanted}.")
@@ -99,6 +99,12 @@ class LoraLayout:
                 down[: len(a)], up[: len(a)] = a, b.T
             if not (np.isfinite(down).all() and np.isfinite(up).all()):  # it would spoil other adapters' rows
                 raise ValueError(f"Its {name} has numbers that are too large for {self.dtype}.")
+        if refused:
+            more = f" and {len(refused) - 1} more" * (len(refused) > 1)
+            raise ValueError(
+                f"It changes {refused[0]}{more}, which the engine cannot adapt. If it is for this model, "
+                "merge it with PEFT's merge_and_unload(), or train it without those modules."
+            )
         return packed
 
     def written(self, factors: list[Factors], slot: Array, packed: Array) -> list[Factors]:
@@ -137,9 +143,9 @@ def _one_name(module: str) -> str:
 
 
 def _adaptable(target: Decoder) -> Iterator[tuple[int, Linear | LatentAttention]]:
-    for layer, block in enumerate(target.blocks):
-        # With speculation, this one also projects the last step's tokens, whose adapters are not known.
-        replayed = [m.decay for m in block.mixers if isinstance(m, Kda) and m.shape.window > 1]
-        for _, node in nnx.iter_graph(block):
+    # With speculation, these also project the last step's tokens, whose adapters are not known.
+    replayed = [m.decay for m in target.layers() if isinstance(m, Kda) and m.shape.window > 1]
+    for layer, module in enumerate([*target.blocks, target.final]):
+        for _, node in nnx.iter_graph(module):
             if isinstance(node, Linear | LatentAttention) and not any(node is each for each in replayed):
                 yield layer, node

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import get_args
 
+import jax.numpy as jnp
 import pytest
 
 from hybridserve import LLM, AsyncLLM
@@ -58,3 +59,8 @@ def test_a_removed_option_is_not_mistaken_for_its_nearest_in_spelling():
         EngineOptions.from_keywords({"state_memory_fraction": 0.25})
     with pytest.raises(ValueError, match=r"^--state-memory-fraction is gone, .*; leave it out\.$"):
         foreign_flags.translate(["demo", "--state-memory-fraction", "0.25"], {})
+
+
+def test_a_dtype_may_be_one_of_jaxs_or_numpys():
+    options = EngineOptions(dtype=jnp.bfloat16, kv_cache_dtype=jnp.dtype("float16"))
+    assert (options.dtype, options.kv_cache_dtype) == ("bfloat16", "float16")

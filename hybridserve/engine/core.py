@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 from hybridserve.cache.coordinator import Coordinator
 from hybridserve.engine.intake import Accepted, Intake
@@ -16,7 +17,7 @@ from hybridserve.models.checkpoint.loading import listed
 from hybridserve.outputs import RequestOutput, Stats
 from hybridserve.runner.batch import IDLE, Masks
 from hybridserve.runner.executor import Executor, Launched
-from hybridserve.runner.weights import LiveWeights, Update
+from hybridserve.runner.weights import LiveWeights
 from hybridserve.tiers.tiers import Tiers
 
 type _InFlight = tuple[list[ScheduledStep | None], Launched]
@@ -214,7 +215,8 @@ class Engine:
 
     # The next three need an idle engine, so that no reply is made with two sets of weights.
 
-    def update_weights(self, update: Update) -> None:
+    def update_weights(self, arrays: Mapping[str, Any]) -> None:
+        update = self.weights.check(arrays)
         if update.has_tower:
             self.executor.load_tower()
         self.weights.restore()

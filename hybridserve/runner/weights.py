@@ -35,7 +35,7 @@ class Update:
 
 
 class LiveWeights:
-    """`check` and `specs` may be called on any thread. The rest need an engine that is idle."""
+    """`specs` and `check_forms` may be called on any thread. The rest need an engine that is idle."""
 
     def __init__(self, state: DeviceState, shapes: Shapes, catalogue: Catalogue) -> None:
         self._state, self._catalogue, self._mesh = state, catalogue, shapes.mesh
@@ -54,6 +54,9 @@ class LiveWeights:
 
     def specs(self) -> dict[str, jax.ShapeDtypeStruct]:
         return self._catalogue.specs()
+
+    def check_forms(self, arrays: Mapping[str, Any]) -> None:
+        updates.check_forms(self._catalogue, arrays)
 
     def check(self, arrays: Mapping[str, Any]) -> Update:
         """Raises `ValueError` for any bad name, shape, type or value. It changes nothing."""

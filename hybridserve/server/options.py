@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any, Literal
 
-from hybridserve.lora_request import LoRARequest
+from hybridserve.lora.request import LoRARequest
 from hybridserve.utils import checks
 from hybridserve.utils.checks import option
 

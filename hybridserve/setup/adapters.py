@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hybridserve.lora_request import LoRARequest
+from hybridserve.lora.request import LoRARequest
 from hybridserve.models.checkpoint import peft
 from hybridserve.models.checkpoint.stamps import FileStamp, stamp_of_file
 from hybridserve.models.lora import LoraLayout
@@ -33,18 +33,18 @@ class AdapterReader:
         if self._layout is None:
             raise ValueError(f"The adapter {request.lora_name!r} needs an engine with enable_lora.")
         path = os.fspath(request.lora_path)
-        try:
-            with self._lock:  # so that a burst of requests reads it once
-                return self._cached(path, _stamps(path))
-        except ValueError as error:
-            raise ValueError(f"The adapter {request.lora_name!r} cannot be used. {error}") from None
+        with self._lock:  # so that a burst of requests reads it once
+            return self._cached(path, _stamps(path))
 
     def _read(self, path: str, stamps: tuple[FileStamp | None, ...]) -> Adapter:
         assert self._layout
         adapter = peft.read_adapter(path, self._layout.limits.rank)
         if _stamps(path) != stamps:
             raise ValueError(f"The files in {path} changed while they were being read.")
-        return Adapter(adapter.digest.hex(), self._layout.pack(adapter.pairs, self._bodies))
+        try:
+            return Adapter(adapter.digest.hex(), self._layout.pack(adapter.pairs, self._bodies))
+        except ValueError as error:
+            raise ValueError(f"The adapter {path} cannot be used. {error}") from None
 
 
 def _stamps(path: str) -> tuple[FileStamp | None, ...]:

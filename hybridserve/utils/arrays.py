@@ -40,5 +40,11 @@ def plain_seed(value: Any) -> Any:
     return int.from_bytes(words if len(words) == 8 else hashlib.sha256(words).digest()[:8])
 
 
+def plain_dtype(value: Any) -> Any:
+    """Returns a type such as `jnp.bfloat16`, or an array's `dtype`, as its name."""
+    is_numpys = (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.dtype)
+    return value.name if is_numpys else value.__name__ if isinstance(value, type) else value
+
+
 def _is_typed_key(array: Any) -> bool:
     return str(array.dtype).startswith("key<")

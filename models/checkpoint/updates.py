@@ -38,6 +38,8 @@ class Entry:
     dtype: np.dtype
     is_trained: bool
     """Whether it is one of the language model's own, which a trainer has."""
+    is_listed: bool
+    """False if this checkpoint spells its weight another way, as with experts that are stacked or apart."""
 
     @property
     def scheme(self) -> Scheme | None:
@@ -99,7 +101,7 @@ class Catalogue:
         plain = np.dtype(self._model.target.embedding.dtype)
         for entry in self.entries.values() if entries is None else entries:
             is_plain = entry.scheme and not entry.scheme.stored
-            if entry.name == entry.base or not is_plain:
+            if entry.is_listed and (entry.name == entry.base or not is_plain):
                 dtype = (
                     np.dtype("int64") if entry.place.source.in_words else plain if is_plain else entry.dtype
                 )
@@ -133,6 +135,11 @@ class Catalogue:
         )
         return [Target(self.entries[target.entry.base + suffix], target.expert) for suffix in suffixes]
 
+    def names_for(self, entry: Entry, *, listed: bool) -> set[str]:
+        """All the tensors of its weight: in this checkpoint's spelling, or else in the other one."""
+        alike = (e for e in self.entries.values() if (e.owner, e.index) == (entry.owner, entry.index))
+        return {name for other in alike if other.is_listed == listed for name in Target(other, None).names}
+
     def _in_checkpoint(self, name: str) -> str:
         """Models that were saved with and without a vision tower begin their names differently."""
         name = published(name)
@@ -149,19 +156,20 @@ class Catalogue:
     def _entries_of(self, module: nnx.Module, owner: Owner, whole: nnx.Module) -> list[Entry]:
         indices = {id(param): index for index, param in enumerate(weights_of(whole))}
         entries = []
-        for param, choice, spelling in loading.spellings_in(module, self._body, self._stored or ()):
-            source = param.source
-            for position, name in enumerate(source.stored(spelling)):
-                is_constant = source.in_words or source.on_host or KV_SCALE.fullmatch(name)
-                is_trained = module is self._model.target and not is_constant
-                place, dtype = Place(source, choice, position), param.get_value().dtype
-                entries.append(Entry(name, owner, indices[id(param)], place, dtype, is_trained))
+        for param, spellings, chosen in loading.spellings_in(module, self._body, self._stored or ()):
+            source, at, dtype = param.source, indices[id(param)], param.get_value().dtype
+            for choice, spelling in enumerate(spellings):
+                for position, name in enumerate(source.stored(spelling)):
+                    is_constant = source.in_words or source.on_host or KV_SCALE.fullmatch(name)
+                    is_trained = module is self._model.target and not is_constant
+                    place = Place(source, choice, position)
+                    entries.append(Entry(name, owner, at, place, dtype, is_trained, choice == chosen))
         return entries
 
 
 def with_shards_joined(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
     """A checkpoint may store an n-gram table in shards, which the model has as one tensor in host memory."""
-    names = [name for name in arrays if isinstance(name, str) and ONE_SHARD.fullmatch(name)]
+    names = list(filter(_is_shard, arrays))
     if not names:
         return arrays
     tables = JoinedShards(InMemory({name: np.asarray(arrays[name]) for name in names}))
@@ -211,4 +219,26 @@ def check_together(catalogue: Catalogue, targets: Mapping[str, Target], plain: C
         parts = (each for part in catalogue.parts_with(target) for each in part.names)
         if lacking := next((each for each in parts if each not in given), None):
             raise ValueError(f"{name} is part of a quantised weight, so it must come with {lacking}.")
-    return set(given)
+    names = set(given)
+    parts_given = (part.entry for target in targets.values() for part in catalogue.parts_with(target))
+    for entry in {entry.name: entry for entry in parts_given if not entry.is_listed}.values():
+        theirs, ours = (catalogue.names_for(entry, listed=listed) for listed in (False, True))
+        if not theirs <= given.keys() or ours & given.keys():
+            raise ValueError(
+                f"The checkpoint has {min(ours)} in place of {entry.name}. Experts in another layout must "
+                "all come together, and only in that one."
+            )
+        names -= theirs
+        names |= ours
+    return names
+
+
+def check_forms(catalogue: Catalogue, arrays: Mapping[str, Any]) -> None:
+    """The quick checks, which read no value."""
+    for name, array in arrays.items():
+        if not _is_shard(name) and (target := catalogue.find(name)):
+            check_array(name, array, target)
+
+
+def _is_shard(name: Any) -> bool:
+    return isinstance(name, str) and bool(ONE_SHARD.fullmatch(name))

@@ -144,7 +144,7 @@ def test_what_cannot_be_applied_is_refused_by_name(tmp_path):
         },
     }
     for message, change in bad.items():
-        with pytest.raises(ValueError, match=f"The adapter 'altered' cannot be used. .*{message}"):
+        with pytest.raises(ValueError, match=f"The adapter {tmp_path} cannot be used. .*{message}"):
             answer(llm, altered(tmp_path, change))
     with pytest.raises(ValueError, match="must be a LoRARequest"):
         answer(llm, "qwen3_5")

@@ -19,12 +19,11 @@ from tests.recorded import (
     MODELS,
     answer_of,
     assert_answers,
-    cases,
     greedy,
     ids,
     model_in,
-    replay,
 )
+from tests.servers import braked
 from tests.tuned import Compiles, assert_same_weights, tensors_in, tuned, weights_in
 
 PROMPT = ids(random_tokens(300, seed=0))
@@ -66,26 +65,43 @@ def test_no_tier_serves_a_prefix_from_other_weights(name, tmp_path):
 
 
 @QWEN
-def test_requests_in_flight_finish_on_the_old_weights_and_later_ones_wait():
-    old, new = answer_of(answer(used_engine("qwen3_5"), tokens=60)), fresh_answer("qwen3_5")
-    llm = engine("qwen3_5", front=AsyncLLM)
+def test_requests_in_flight_finish_on_the_old_weights_and_later_calls_keep_their_order():
+    old, new = answer_of(answer(used_engine("qwen3_5"), tokens=20)), fresh_answer("qwen3_5")
+    llm, other = engine("qwen3_5", front=AsyncLLM), tensors_in(tuned("qwen3_5", only="up_proj"))
 
     async def last(stream):
         return [output async for output in stream][-1]
 
     async def run():
-        running = llm.generate(PROMPT, greedy(60))
-        endless = llm.generate(PROMPT, greedy(700), "endless")
-        await anext(running), await anext(endless)
-        update = asyncio.create_task(llm.update_weights(tensors_in(tuned("qwen3_5"))))
-        while not (llm._thread._turns or update.done()):
-            await asyncio.sleep(0.001)
-        later = asyncio.create_task(last(llm.generate(PROMPT, greedy(6))))
+        with braked(llm, steps=12):  # enough for each one's first token
+            running, endless = llm.generate(PROMPT, greedy(20)), llm.generate(PROMPT, greedy(700), "endless")
+            await asyncio.gather(anext(running), anext(endless))
+            updates = asyncio.gather(*map(llm.update_weights, [other, tensors_in(tuned("qwen3_5"))]))
+            later = asyncio.create_task(last(llm.generate(PROMPT, greedy(6))))
+            await asyncio.sleep(0)
         assert_answers(await last(running), old)
-        await llm.abort("endless")  # it must not wait for the update, which waits for this request
+        await llm.abort("endless")  # it must not wait for the updates, which wait for this request
         assert (await last(endless)).outputs[0].finish_reason == "abort"
-        await update
+        await updates
         assert_answers(await later, new)
+
+    asyncio.run(run())
+
+
+@QWEN
+def test_arrays_that_are_donated_while_an_update_waits_leave_the_old_weights_serving():
+    expected, llm = answer_of(answer(used_engine("qwen3_5"))), engine("qwen3_5", front=AsyncLLM)
+    new = jax.device_put(tensors_in(tuned("qwen3_5")))
+
+    async def run():
+        await anext(endless := llm.generate(PROMPT, greedy(700)))
+        update = asyncio.create_task(llm.update_weights(new))
+        await asyncio.sleep(0)
+        new[GATE].delete()
+        await endless.aclose()
+        with pytest.raises(ValueError, match="has been deleted"):
+            await update
+        assert_answers([output async for output in llm.generate(PROMPT, greedy(6))][-1], expected)
 
     asyncio.run(run())
 
@@ -98,8 +114,7 @@ def test_an_update_that_is_cancelled_while_it_waits_holds_nothing_up():
         endless = llm.generate(PROMPT, greedy(700))
         await anext(endless)
         update = asyncio.create_task(llm.update_weights(tensors_in(tuned("qwen3_5"))))
-        while not (llm._thread._turns or update.done()):
-            await asyncio.sleep(0.001)
+        await asyncio.sleep(0)
         update.cancel()
         assert_answers([output async for output in llm.generate(PROMPT, greedy(6))][-1], expected)
         assert not (await anext(endless)).finished
@@ -248,8 +263,19 @@ def test_a_four_bit_weight_is_not_made_from_floats():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5+mtp2", *exhaustive("nemotron_h", "qwen4_exp")])
-def test_a_loaded_models_weights_go_in_with_one_call(name):
-    llm = engine(name, model=tuned(model_in(name)))
-    llm.update_weights(load_model(MODELS[model_in(name)], dtype="float32"))
-    replay(llm, cases(name)[:3])
+@pytest.mark.parametrize("name", ["nemotron_h", "qwen4_exp", *exhaustive("qwen3_5", "kimi_linear@1x2")])
+def test_a_loaded_models_weights_replace_random_ones_in_one_call(name):
+    """Random weights have stacked experts, and Nemotron's checkpoint has them one by one."""
+    llm = engine(name, load_format="dummy", language_model_only=True)
+    llm.sleep(level=2)
+    llm.update_weights(load_model(MODELS[model_in(name)]))
+    llm.wake_up()
+    llm._engine.require_awake()
+    assert_same_weights(llm, engine(name, language_model_only=True))
+
+
+def test_experts_in_another_layout_must_all_come_together():
+    llm, tensors = engine("nemotron_h", load_format="dummy"), tensors_in(MODELS["nemotron_h"])
+    name = next(name for name in tensors if ".experts.1." in name)
+    with pytest.raises(ValueError, match="must all come together"):
+        llm.update_weights({name: tensors[name]})

@@ -15,6 +15,9 @@ class LoRARequest:
     """A number from 1 up."""
     lora_path: str | os.PathLike[str]
     """A folder that PEFT saved, or a hub name. The constructor makes it a string."""
+    base_model_name: str | None = None
+    load_inplace: bool = False
+    """Neither has an effect. A folder that has changed is always read again."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.lora_name, str) and self.lora_name):

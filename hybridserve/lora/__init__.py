@@ -1,0 +1,1 @@
+"""It has `LoRARequest` where vLLM has it."""
