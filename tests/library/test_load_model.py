@@ -105,7 +105,9 @@ def test_gradients_and_hidden_states_are_those_of_transformers(name):
     for state, expected in zip(hidden_states, recorded["hidden_states"], strict=True):
         assert_sketch("hidden", state, expected)
     tensors = {key: np.asarray(x) for key, x in gradients.weights(stacked=True).items()}
-    assert {key for key, x in tensors.items() if x.any()} == recorded["gradients"].keys()
+    assert {key for key, x in tensors.items() if x.dtype != np.int64 and x.any()} == recorded[
+        "gradients"
+    ].keys()
     for key, expected in recorded["gradients"].items():
         assert_sketch(key, tensors[key], expected)
 
