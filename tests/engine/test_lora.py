@@ -95,7 +95,7 @@ def test_more_adapters_than_slots_take_turns_even_after_a_sleep(tmp_path):
         assert_answers(output, cases[request])
 
 
-@QWEN
+@pytest.mark.slow
 def test_a_stream_of_requests_for_the_resident_adapters_does_not_starve_another(tmp_path):
     busy, long = adapter("qwen3_5"), adapter("qwen3_5_text")
     # The busy adapter's requests overlap, so its slot is never free of them.

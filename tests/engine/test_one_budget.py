@@ -62,6 +62,7 @@ def computed_for_each_new_token(llm, conversations, length):
     return computed / (conversations * (opening + TURNS * QUESTION))
 
 
+@pytest.mark.slow
 def test_three_quarters_of_the_budget_can_hold_the_pages_of_long_conversations(llm):
     assert computed_for_each_new_token(llm, 8, length=TOKENS * 3 // 4 // 8) <= 1.05
 

@@ -127,7 +127,8 @@ def test_allowed_and_listed_tokens_need_no_tokenizer():
     assert_token_lists_hold(used_engine(NAME), CASE)
 
 
-@pytest.mark.parametrize("name", [NAME, pytest.param("qwen3_5+mtp2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [NAME, "qwen3_5+mtp2"])
 @pytest.mark.parametrize("cut", [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 9, "min_p": 0.2}])
 def test_processed_logprobs_are_those_of_the_distribution_that_was_drawn_from(name, cut):
     params = SamplingParams(temperature=0.7, seed=3, max_tokens=5, logprobs=8, ignore_eos=True, **cut)
