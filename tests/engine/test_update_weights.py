@@ -175,7 +175,7 @@ def test_one_part_of_a_fused_weight_is_copied_from_any_sharding_with_no_compile(
     folder, llm = tuned("qwen3_5", only="up_proj"), engine("qwen3_5")
     ups = {name: array for name, array in tensors_in(folder).items() if "up_proj" in name}
     across = NamedSharding(Mesh(jax.devices()[4:], "fsdp"), PartitionSpec(None, "fsdp"))
-    llm.update_weights({name: jax.device_put(2 * array, across) for name, array in ups.items()})
+    llm.update_weights({name: jax.device_put(-array, across) for name, array in ups.items()})
     given = jax.device_put(ups, across)
     with Compiles() as compiles:
         llm.update_weights(given)
