@@ -181,7 +181,7 @@ def sample(
         lengths, scores = (computed + offset)[:, None], None
         tokens = sampling.choose(logits, settings, seen[slots], lengths, sampler_kind, mask)
         if sampler_kind is not SamplerKind.ARGMAX:
-            if processed_logprobs:  # XLA computes only once what `choose` has computed too
+            if processed_logprobs:
                 adjusted = sampling.adjust(logits, settings, seen[slots], lengths, mask)
                 logits = sampling.processed(adjusted, settings, sampler_kind)
             scores = sampling.score(logits, tokens, settings.logprob_tokens)

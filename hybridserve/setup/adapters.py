@@ -49,6 +49,4 @@ class AdapterReader:
 
 def _stamps(path: str) -> tuple[FileStamp | None, ...]:
     folder = Path(path).expanduser()
-    return tuple(
-        stamp_of_file(folder / name) for name in ("adapter_config.json", "adapter_model.safetensors")
-    )
+    return tuple(stamp_of_file(folder / name) for name in (peft.CONFIG, peft.WEIGHTS))

@@ -41,7 +41,7 @@ type ProgressCallback = Callable[[int], None]
 _INTEGERS, _BYTES = ("int64", "int32"), (FP8, "int8", "uint8")
 _READERS = 8
 _WORTH_RETURNING = 1 << 20
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -266,19 +266,19 @@ def _settle_tables(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, 
 
 def _settle_head(config: ModelConfig, tensors: Tensors) -> tuple[ModelConfig, Tensors]:
     """Decides whether the output head is tied to the embedding."""
-    if _HEAD not in tensors.shapes or not config.tied_embeddings:
+    if HEAD not in tensors.shapes or not config.tied_embeddings:
         return config, tensors
     embedding = f"{body_in(tensors.shapes, naming_of(config))}{config.embedding_name}.weight"
     if embedding not in tensors.shapes:
-        if config.quantisation and tensors.dtypes[_HEAD] in _BYTES:
-            scheme = config.quantisation.scheme([module_of(_HEAD)])
-            tensors = widened(tensors, {_HEAD: scheme} if scheme else {})
-        names = {embedding if name == _HEAD else name: name for name in tensors.shapes}
+        if config.quantisation and tensors.dtypes[HEAD] in _BYTES:
+            scheme = config.quantisation.scheme([module_of(HEAD)])
+            tensors = widened(tensors, {HEAD: scheme} if scheme else {})
+        names = {embedding if name == HEAD else name: name for name in tensors.shapes}
         return config, Renamed(tensors, names)
-    if same_values(tensors, embedding, tensors, _HEAD):
+    if same_values(tensors, embedding, tensors, HEAD):
         return config, tensors
     log.warning(
-        f"config.json sets tie_word_embeddings, but the stored {_HEAD} differs from the embedding, so it is "
+        f"config.json sets tie_word_embeddings, but the stored {HEAD} differs from the embedding, so it is "
         "used as the output head, as in transformers. Set tie_word_embeddings to false to say so."
     )
     return dataclasses.replace(config, tied_embeddings=False), tensors

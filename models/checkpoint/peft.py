@@ -16,7 +16,7 @@ import numpy as np
 from hybridserve.models.checkpoint import converted, files, tensors
 from hybridserve.utils import checks
 
-_CONFIG, _WEIGHTS, _PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+CONFIG, WEIGHTS, _PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _LFS_POINTER = b"version https://git-lfs"
 _FLOATS = "float64", "float32", "float16", "bfloat16"
 _MATRIX = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(?:\.(?P<adapter>[^.]+))?\.weight")
@@ -77,8 +77,8 @@ def read_adapter(path: str | os.PathLike[str], max_rank: int | None = None) -> A
     Every name and rank is checked before any value is read.
     """
     folder = _find(path)
-    config = checks.read_json(_present(folder / _CONFIG))
-    stored = files.TensorFiles(folder, [_present(folder / _WEIGHTS)])
+    config = checks.read_json(_present(folder / CONFIG))
+    stored = files.TensorFiles(folder, [_present(folder / WEIGHTS)])
     try:
         _require_plain_lora(config)
         modules = _matrices_by_module(stored.shapes)
@@ -104,17 +104,17 @@ def _find(path: str | os.PathLike[str]) -> Path:
         raise ValueError("An adapter must be a folder or a hub name, not a URL; download it first.")
     if not isinstance(path, str):  # a `Path` is never a hub name
         name = os.path.abspath(os.path.expanduser(name))
-    folder = files.find_folder(name, [_WEIGHTS])
-    if not (folder / _CONFIG).exists():
+    folder = files.find_folder(name, [WEIGHTS])
+    if not (folder / CONFIG).exists():
         # PEFT saves an adapter that has a name in a folder of that name, and trainers do so with checkpoints.
-        inner = min(folder.glob(f"*/{_CONFIG}"), default=None)
+        inner = min(folder.glob(f"*/{CONFIG}"), default=None)
         hint = f"; did you mean {inner.parent}?" if inner else "."
-        raise ValueError(f"{name} has no {_CONFIG}, so it is not an adapter that PEFT saved{hint}")
-    if not (folder / _WEIGHTS).exists():
+        raise ValueError(f"{name} has no {CONFIG}, so it is not an adapter that PEFT saved{hint}")
+    if not (folder / WEIGHTS).exists():
         # From the hub no pickle is fetched, so the advice is given whether or not one is here.
         raise ValueError(
-            f"{name} has no {_WEIGHTS}. An {_PICKLE} is a pickle, and is not read; convert it with "
-            f'safetensors.torch.save_file(torch.load("{_PICKLE}", weights_only=True), "{_WEIGHTS}").'
+            f"{name} has no {WEIGHTS}. An {_PICKLE} is a pickle, and is not read; convert it with "
+            f'safetensors.torch.save_file(torch.load("{_PICKLE}", weights_only=True), "{WEIGHTS}").'
         )
     return folder
 
@@ -224,7 +224,7 @@ def _matrices_by_module(names: Collection[str]) -> dict[str, dict[str, str]]:
         if (other := modules[_WRAPPERS.sub("", match["module"])].setdefault(match["side"], name)) != name:
             raise ValueError(f"The tensors {other} and {name} stand for the same weight; remove one of them.")
     if not modules:
-        raise ValueError(f"Its {_WEIGHTS} holds no tensors.")
+        raise ValueError(f"Its {WEIGHTS} holds no tensors.")
     return modules
 
 

@@ -22,8 +22,6 @@ from hybridserve.models.weights import weights_of
 
 type Owner = Literal["model", "tower"]
 
-HEAD = "lm_head.weight"
-
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
@@ -126,7 +124,7 @@ class Catalogue:
         raise ValueError(f"The model has no tensor {name}{hint}. weight_specs() lists them all.")
 
     def is_tied_head(self, name: str) -> bool:
-        return self._model.target.head is None and published(name) == HEAD
+        return self._model.target.head is None and published(name) == loading.HEAD
 
     def parts_with(self, target: Target) -> list[Target]:
         """The arrays that make its weight. A quantised one has the weights first, and then scales."""
