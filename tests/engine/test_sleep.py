@@ -16,21 +16,29 @@ from tests.tuned import Compiles, tensors_in
 QWEN = on_worker_of("qwen3_5")
 
 
-def device_bytes():
+def live_arrays(besides=()):
     gc.collect()
-    return sum(array.nbytes for array in jax.live_arrays() if not array.is_deleted())
+    known = {id(array) for array in besides}
+    return [array for array in jax.live_arrays() if id(array) not in known and not array.is_deleted()]
 
 
 @for_models("qwen3_5+mtp2", slow=["qwen3_5+mtp1@1x2"])
 def test_an_engine_gives_up_its_memory_and_wakes_to_the_same_answers(name):
-    before, llm = device_bytes(), engine(name, enable_hierarchical_cache=True)
-    replay(llm, some := cases(name)[4:7])
-    llm.reset_prefix_cache()
-    replay(llm, some)
-    awake = device_bytes() - before
+    some = cases(name)[4:7]
+
+    def used_with_its_host_tier():
+        llm = engine(name, enable_hierarchical_cache=True)
+        replay(llm, some)
+        llm.reset_prefix_cache()
+        replay(llm, some)
+        return llm
+
+    used_with_its_host_tier().close()  # it compiles the shared programs, which keep a few constants
+    before, llm = live_arrays(), used_with_its_host_tier()
+    assert live_arrays(besides=before)
     llm.sleep()
     assert llm.is_sleeping()
-    assert device_bytes() - before < awake / 1000  # the programs have a few constants
+    assert not live_arrays(besides=before)
     with pytest.raises(EngineAsleepError, match=r"asleep; call wake_up\(\)"):
         replay(llm, some)
     llm.wake_up(tags=["weights"])
@@ -87,16 +95,14 @@ def test_waking_can_be_tried_again_if_the_trainer_still_had_the_memory(monkeypat
 def test_an_engine_keeps_to_its_devices_inside_a_trainers_mesh(count):
     ours, theirs = jax.devices()[-count:], jax.make_mesh((4,), ("fsdp",), devices=jax.devices()[:4])
     given = {"devices": ours} if count == 1 else {"mesh": Mesh(ours, "x")}
-    gc.collect()
-    before = {id(array): array for array in jax.live_arrays()}
+    before = live_arrays()
     with jax.set_mesh(theirs):
         llm = engine("llama", **given)
         llm.sleep(level=2)
         llm.update_weights(tensors_in(MODELS["llama"]))
         llm.wake_up()
         replay(llm, cases("llama")[:3])
-    new = [array for array in jax.live_arrays() if id(array) not in before and not array.is_deleted()]
-    assert {device for array in new for device in array.devices()} == set(ours)
+    assert {device for array in live_arrays(besides=before) for device in array.devices()} == set(ours)
 
 
 def test_bad_devices_are_refused():
