@@ -52,8 +52,9 @@ def on_worker_of(name):
     return pytest.mark.xdist_group(model_in(name))
 
 
-def for_models(*names, slow=()):
+def for_models(*names, slow=(), exhaustive=()):
     marks = {name: [on_worker_of(name)] for name in names} | {name: [pytest.mark.slow] for name in slow}
+    marks |= {name: [pytest.mark.slow, pytest.mark.exhaustive] for name in exhaustive}
     return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in marks])
 
 

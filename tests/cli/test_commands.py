@@ -83,6 +83,7 @@ def test_bench_reuses_all_that_was_seen(command):
     assert figures["hit_rate"] == figures["best_possible_hit_rate"] > 0.5
 
 
+@pytest.mark.slow
 def test_bench_reports_what_speculation_gains(command):
     flags = "--input-len", 64, "--batch-size", 1, "--repeats", 1, "--speculative-config", '{"method": "mtp"}'
     code, out, _ = command("bench", "demo", *flags, "--prompt", "What is the code for yak?", "--json")

@@ -37,7 +37,9 @@ def encoded(llm):
     return llm._engine.executor.images_encoded
 
 
-def check_cold_and_warm(name):
+@for_models(DENSE, "qwen3_5+mtp2", slow=[MESH], exhaustive=["qwen3_5_moe", "qwen3_5+ngram3", "qwen3_5@1x4"])
+def test_answers_are_transformers_cold_and_warm(name):
+    """The last mesh has more devices than the tower has heads."""
     llm, cases = engine(name), image_cases(name)
     before = encoded(llm)
     replay(llm, cases)
@@ -45,24 +47,6 @@ def check_cold_and_warm(name):
     warm = replay(llm, cases)[1:]  # the first is too short to draw its request to a rank
     assert [output.num_cached_tokens for output in warm] == [case["length"] - 1 for case in cases[1:]]
     assert bool(llm.stats().draft_tokens) == ("+" in name)
-
-
-@for_models(DENSE, "qwen3_5+mtp2")
-def test_answers_are_transformers_cold_and_warm(name):
-    check_cold_and_warm(name)
-
-
-@pytest.mark.slow
-@for_models("qwen3_5_moe", "qwen3_5+ngram3", MESH)
-def test_further_engines_give_those_answers(name):
-    check_cold_and_warm(name)
-
-
-@pytest.mark.slow
-@pytest.mark.exhaustive
-@for_models("qwen3_5@1x4")
-def test_more_devices_than_the_tower_has_heads_give_those_answers(name):
-    check_cold_and_warm(name)
 
 
 @on_worker_of(DENSE)
@@ -151,7 +135,7 @@ def test_the_same_text_with_another_image_never_hits_past_its_start(tier, start,
     assert_answers(again, answer_of(first))
 
 
-@on_worker_of(MESH)
+@pytest.mark.slow
 def test_a_request_goes_to_the_rank_that_holds_its_image():
     llm, prompts = engine(MESH), [with_images([PLACEHOLDER, 7, 8], image) for image in (A, B)]
     llm.generate(prompts, greedy(1))

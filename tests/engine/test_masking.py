@@ -13,7 +13,9 @@ from tests.engines import engine, for_models, on_worker_of, used_engine
 from tests.recorded import answer_of, assert_answers
 
 pytestmark = on_worker_of("recall")
-BOTH = for_models("recall", "recall+mtp1", slow=("recall+ngram3", "recall+recall2", "recall+mtp1@4x2"))
+BOTH = for_models(
+    "recall", "recall+mtp1", slow=["recall+mtp1@4x2"], exhaustive=["recall+ngram3", "recall+recall2"]
+)
 PATIENCE = 60
 """Seconds after which a test that would hang fails."""
 

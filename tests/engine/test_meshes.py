@@ -13,6 +13,7 @@ from tests.engines import (
     SMALL,
     engine,
     fill_pools_with_nan,
+    for_models,
     fp8_copy,
     on_worker_of,
     options_for,
@@ -37,13 +38,6 @@ from tests.references.targets import Target
 ON_RANKS = "recall+mtp1@4x2"
 
 
-def named(default, slow, exhaustive=()):
-    marked = [pytest.param(name, marks=on_worker_of(name)) for name in default]
-    marked += [pytest.param(name, marks=pytest.mark.slow) for name in slow]
-    marked += [pytest.param(name, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for name in exhaustive]
-    return pytest.mark.parametrize("name", marked)
-
-
 def check_drafts(llm, folder, prompt):
     """A wrong head changes no answer, so its drafts are held to the reference."""
     llm.reset_prefix_cache()
@@ -53,11 +47,11 @@ def check_drafts(llm, folder, prompt):
     assert drafts == mtp_drafts(folder, whole(output), 1, list(drafts))
 
 
-@named(
-    ["qwen3_5_moe+mtp1@4x2ep"],
-    ["qwen3_5_moe+mtp1@1x1", "qwen3_5_moe+mtp1@1x8", "qwen3_5+mtp1@1x4"],
-    [
-        *(f"qwen3_5_moe+mtp1@{mesh}" for mesh in ("1x2", "1x4", "4x2", "1x8ep")),
+@for_models(
+    "qwen3_5_moe+mtp1@4x2ep",
+    slow=["qwen3_5_moe+mtp1@1x8", "qwen3_5+mtp1@1x4"],
+    exhaustive=[
+        *(f"qwen3_5_moe+mtp1@{mesh}" for mesh in ("1x1", "1x2", "1x4", "4x2", "1x8ep")),
         *(f"qwen3_5+mtp1@{mesh}" for mesh in ("1x2", "1x8", "4x2")),
         *("llama+speculators2@2x2", "qwen3_5+llama1@2x2"),
     ],
@@ -82,7 +76,7 @@ def assert_as_the_dequantised_twin(outputs):
         assert_answers(output, expected)
 
 
-@named([], ["fp8+mtp1@1x8", "fp8@1x1", "fp8@1x2", "fp8@1x4"], ["fp8+mtp1@4x2ep"])
+@for_models(slow=["fp8+mtp1@1x8", "fp8@1x2"], exhaustive=["fp8@1x1", "fp8@1x4", "fp8+mtp1@4x2ep"])
 def test_an_fp8_checkpoint_answers_as_its_dequantised_twin(name):
     """Most shares are narrower than a block: 4 channels of the shared expert on 8 devices."""
     llm, prompts = engine(name), [case["prompt_token_ids"] for case in cases("qwen3_5_moe")]
@@ -92,7 +86,9 @@ def test_an_fp8_checkpoint_answers_as_its_dequantised_twin(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernels", "name"), [("gpu", "fp8@2x1ep"), ("tpu", "fp8@1x2")])
+@pytest.mark.parametrize(
+    ("kernels", "name"), [("gpu", "fp8@2x1ep"), pytest.param("tpu", "fp8@1x2", marks=pytest.mark.exhaustive)]
+)
 def test_sharded_on_the_interpreted_kernels(kernels, name):
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 64}
     with LLM(**options_for(name) | sizes, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:

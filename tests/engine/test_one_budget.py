@@ -9,7 +9,7 @@ from hybridserve.tools.presets import PRESETS
 from tests.engines import random_tokens
 from tests.recorded import greedy, ids
 
-pytestmark = pytest.mark.xdist_group("heavy_state")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("heavy_state")]
 
 CONFIG = PRESETS["qwen3.5-4b"] | {
     "dtype": "float32",
@@ -62,7 +62,6 @@ def computed_for_each_new_token(llm, conversations, length):
     return computed / (conversations * (opening + TURNS * QUESTION))
 
 
-@pytest.mark.slow
 def test_three_quarters_of_the_budget_can_hold_the_pages_of_long_conversations(llm):
     assert computed_for_each_new_token(llm, 8, length=TOKENS * 3 // 4 // 8) <= 1.05
 

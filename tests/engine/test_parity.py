@@ -66,7 +66,7 @@ def test_in_bfloat16_the_recall_model_recalls_the_same_codes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernels", ["gpu", "tpu"])
+@pytest.mark.parametrize("kernels", ["gpu", pytest.param("tpu", marks=pytest.mark.exhaustive)])
 def test_the_recall_model_on_the_interpreted_kernels(kernels):
     some, options = [shortened(cases("recall")[0], 3)], {"max_num_seqs": 2, "max_model_len": 64}
     with LLM(MODELS["recall"], **SMALL | options, kernels=kernels, kv_cache_memory_bytes=1 << 20) as llm:

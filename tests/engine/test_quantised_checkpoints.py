@@ -20,8 +20,10 @@ NAMES = sorted(folder.name for folder in QUANTISED.iterdir())
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 KERNELS = "gpu", "gpu-mma", "tpu"
 QUICK = "awq", "compressed_int4_asymmetric", "compressed_mixed", "gptq", "gptq_v2", "modelopt_mixed"
-"""They hold every packing but block FP8's. CI runs the others with MTP on two devices."""
-INTERPRETED_IN_CI = "awq", "modelopt_mixed"
+"""They hold every packing but block FP8's."""
+SHARDED_IN_CI = "auto_round_gptq", "block_fp8", "modelopt_mixed", "modelopt_mixed_mamba"
+"""They hold each kind of weight. CI runs the others on one device."""
+INTERPRETED_IN_CI = {"gpu": "modelopt_mixed", "gpu-mma": "awq", "tpu": "modelopt_mixed"}
 """They hold four-bit integers, NVFP4 and FP8 with row scales. Block FP8 is in test_meshes.py."""
 
 SLOW, EXHAUSTIVE = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.exhaustive]
@@ -48,13 +50,13 @@ def started(name, **options):
         yield llm
 
 
-@for_names(lambda name: [] if name in QUICK else EXHAUSTIVE)
+@for_names(lambda name: [] if name in QUICK else EXHAUSTIVE if name in SHARDED_IN_CI else SLOW)
 def test_the_tokens_are_those_of_the_dequantised_copy(name):
     with started(name) as llm:
         replay(llm, recorded(name))
 
 
-@for_names(lambda name: [] if name == "modelopt_mixed" else EXHAUSTIVE if name in QUICK else SLOW)
+@for_names(lambda name: SLOW if name in SHARDED_IN_CI else EXHAUSTIVE)
 def test_with_mtp_on_two_devices_the_drafts_are_too(name):
     with started(name, speculative_config=MTP, tensor_parallel_size=2) as llm:
         for case in recorded(name):
@@ -87,8 +89,14 @@ def matmul_operands():
         yield seen
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
-@for_names(lambda name: SLOW if name in INTERPRETED_IN_CI else EXHAUSTIVE)
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        pytest.param(name, kernels, marks=SLOW if name == INTERPRETED_IN_CI[kernels] else EXHAUSTIVE)
+        for name in NAMES
+        for kernels in KERNELS
+    ],
+)
 def test_on_the_interpreted_kernels(name, kernels):
     with matmul_operands() as seen, started(name, kernels=kernels) as llm:
         replay(llm, [shortened(recorded(name)[0], 3)])
@@ -98,7 +106,7 @@ def test_on_the_interpreted_kernels(name, kernels):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("name", INTERPRETED_IN_CI)
+@pytest.mark.parametrize("name", ["awq", "modelopt_mixed"])
 def test_on_the_interpreted_kernels_with_mtp_on_two_devices(name, kernels):
     options = {"kernels": kernels, "speculative_config": MTP, "tensor_parallel_size": 2}
     with matmul_operands() as seen, started(name, **options) as llm:

@@ -133,7 +133,9 @@ def run_examples(machine, examples):
     )
 
 
-@pytest.mark.parametrize("examples", [120, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "examples", [120, pytest.param(400, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
 def test_any_traffic_gets_the_cold_replies_and_leaves_nothing_held(examples, monkeypatch):
     monkeypatch.setattr(thrashing, "TOKENS_PER_HELD_STEP", 1)  # or no prompt here would be long enough
     run_examples(Traffic, examples)

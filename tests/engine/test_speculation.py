@@ -36,10 +36,9 @@ LOOKUPS = ["qwen3_5+ngram2", "recall+ngram4", "llama+ngram8"]
 COVERING = [
     *("recall+mtp4", "recall+mtp2_sidecar"),
     *("qwen3_5+eagle2", "llama+speculators4"),
-    *("qwen3_5+qwen3_52", "llama+qwen3_51"),
-    *("recall+ngram4", "llama+ngram8"),
+    *("qwen3_5+qwen3_52", "llama+ngram8"),
 ]
-"""With `RANDOM` and `RECALL`: each method, draft cache and k, with and without recurrent layers."""
+"""With `RANDOM` and `RECALL`: each method, draft cache and k. test_every_family.py has n-grams on hybrids."""
 
 
 @contextlib.contextmanager

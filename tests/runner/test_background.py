@@ -29,7 +29,7 @@ from hybridserve.tools.bench.traffic.client import connect
 from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.fit import make_plan
 from hybridserve.tools.presets import PRESETS
-from tests.engines import SMALL, options_for, random_tokens
+from tests.engines import SMALL, for_models, options_for, random_tokens
 from tests.recorded import ids
 
 PATIENCE = 60
@@ -124,7 +124,7 @@ def answers(llm):
     return [out.outputs[0].token_ids for out in outputs], {call.args[0][:2] for call in run.call_args_list}
 
 
-@pytest.mark.parametrize("name", ["recall", pytest.param("recall+mtp1", marks=pytest.mark.slow)])
+@for_models(slow=["recall+mtp1"], exhaustive=["recall"])
 def test_the_first_programs_serve_every_request_with_the_same_answers(gate, name):
     with LLM(**options_for(name) | TINY | {"max_num_seqs": 2, "max_num_batched_tokens": 32}) as llm:
         first = set(llm._engine.executor.compiler.before_serving())

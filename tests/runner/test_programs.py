@@ -42,7 +42,7 @@ def planned(name, **options):
     ("model", "speculation"),
     [
         ("llama", None),
-        pytest.param("recall", None, marks=pytest.mark.slow),
+        pytest.param("recall", None, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         pytest.param("recall", {"method": "mtp"}, marks=pytest.mark.slow),
     ],
 )

@@ -1,5 +1,6 @@
 """Qwen3.5-4B's step, compiled for a full device: that is when a compiler trades time for memory."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from hybridserve.tools.plan.chips import CHIPS
 from hybridserve.tools.plan.compiled import compiler_for
 from scripts import inspect_generation
 from scripts.hlo import moved, quantised_readers
-from scripts.inspect_gpu_step import compiler_of
+from scripts.inspect_gpu_step import DENSE, compiler_of
 from tests.deviceless import MMA_GPUS
 from tests.runner.test_whole_step_compiles import SMALL, SMALL_STEPS, planned
 
@@ -40,20 +41,20 @@ def test_gpu_steps_keep_their_limits_on_launches_traffic_spills_and_copies():
 
 
 def generations_and_models():
-    """Each generation takes the dense model and one 4-bit one. The other is for an exhaustive run."""
-    dense, *four_bit = inspect_generation.MODELS
-    for index, gpu in enumerate((*MMA_GPUS, "h100")):
-        yield gpu, [four_bit[index % 2], *[dense] * (gpu != "h100")]
-        yield pytest.param(gpu, [four_bit[1 - index % 2]], marks=pytest.mark.exhaustive)
+    """CI compiles each model for one GPU. The tests of the experts' kernels take every generation."""
+    in_ci = set(zip(("a100", "rtx5090", "rtx3090"), inspect_generation.MODELS, strict=True))
+    for case in itertools.product((*MMA_GPUS, "h100"), inspect_generation.MODELS):
+        yield pytest.param(*case, marks=[pytest.mark.exhaustive] * (case not in in_ci))
 
 
-@pytest.mark.parametrize(("gpu", "models"), list(generations_and_models()), ids=str)
-def test_each_generation_compiles_whole_steps_with_no_fallback_spill_or_widened_weight(gpu, models):
-    command = sys.executable, "-m", "scripts.inspect_generation", gpu, *(f"--model={m}" for m in models)
+@pytest.mark.parametrize(("gpu", "model"), list(generations_and_models()))
+def test_each_generation_compiles_whole_steps_with_no_fallback_spill_or_widened_weight(gpu, model):
+    command = sys.executable, "-m", "scripts.inspect_generation", gpu, f"--model={model}"
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
     assert "for sm_{}{}".format(*CHIPS[gpu].gpu.capability) in done.stdout
-    assert all(kind in done.stdout for kind in ("paged_attention", "recurrent_scan", "grouped_matmul"))
+    matmul = "matvec" if model == DENSE else "grouped_matmul"
+    assert all(kind in done.stdout for kind in ("paged_attention", "recurrent_scan", matmul))
 
 
 def test_a_widened_copy_of_quantised_weights_would_be_seen():

@@ -15,6 +15,7 @@ from scripts.device.machine import Job, Machine
 from scripts.device.processes import Process, supervise
 from scripts.device.stages import RUNS, STAGES
 from scripts.device.worker import run_jobs
+from tests.engines import exhaustive
 
 ROOT = Path(__file__).parents[2]
 
@@ -193,7 +194,7 @@ def test_a_profile_with_no_gpu_in_it_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", ["answers", *exhaustive(*(run for run in RUNS if run != "answers"))])
 def test_a_run_goes_from_end_to_end_on_a_cpu(run, tmp_path):
     command = [ROOT / "scripts" / "check-device", run, f"--output={tmp_path}", "--minutes=60"]
     variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
@@ -215,7 +216,7 @@ def test_a_run_goes_from_end_to_end_on_a_cpu(run, tmp_path):
 @pytest.mark.parametrize(
     ("stage", "parts"),
     [
-        *((stage, 1000) for stage in ("kernels", "kernel_speed", "tile_sizes", "mtp_choices")),
+        *((stage, 1000) for stage in ("kernels", "kernel_speed")),
         *(pytest.param(stage, 1, marks=pytest.mark.exhaustive) for stage in STAGES),
     ],
 )

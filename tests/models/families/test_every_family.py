@@ -24,15 +24,10 @@ from tests.recorded import FAMILIES, MODELS, cases, greedy, ids, replay, shorten
 from tests.tiers.conversations import evict
 
 DRAFTS = 2
-QUICK = "falcon_h1", "llama", "qwen3_5"
-INTERPRETED_IN_CI = {
-    ("nemotron_h", "gpu"),
-    ("falcon_h1", "tpu"),
-    ("kimi_linear", "gpu"),
-    ("kimi_linear", "tpu"),
-}
-"""With the engine's own tests of Qwen3.5, they call every kernel of every rule."""
-SHARDED_IN_CI = "falcon_h1", "glm5_next", "nemotron_h", "qwen4_exp"
+QUICK = "llama", "qwen3_5"
+INTERPRETED_IN_CI = {("nemotron_h", "gpu"), ("kimi_linear", "tpu")}
+"""With the engine's own tests of Qwen3.5, they call every rule's ops. test_contract.py runs every kernel."""
+SHARDED_IN_CI = "glm5_next", "nemotron_h", "qwen4_exp"
 """With those same tests, they hold every kind of layer."""
 
 SLOW, EXHAUSTIVE = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.exhaustive]
