@@ -71,7 +71,7 @@ def test_each_malformed_request_is_refused_in_its_protocols_shape():
         sent_in_turn(url, jobs)
 
 
-@pytest.mark.parametrize("each", [10, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+@pytest.mark.parametrize("each", [10, pytest.param(200, marks=pytest.mark.slow)])
 def test_each_seed_is_served_and_no_damage_to_it_gets_a_5xx(each):
     def jobs(changes):
         return [
