@@ -153,7 +153,7 @@ def test_an_optimiser_lowers_the_loss_with_one_trace_and_leaves_routing_biases_a
 
     assert step(model, optimiser) > step(model, optimiser) > step(model, optimiser)
     kept = {key for key, tensor in model.weights().items() if np.array_equal(tensor, before[key])}
-    assert kept == {key for key in before if key.endswith("e_score_correction_bias")}
+    assert kept == {key for key in before if key.endswith(("e_score_correction_bias", "layer_multipliers"))}
 
 
 @tiered(["small", "qwen4_exp", "glm5_next"], exhaustive=["qwen4_exp", "glm5_next"])
