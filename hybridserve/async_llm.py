@@ -8,7 +8,8 @@ import functools
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
 from hybridserve.engine.output_processor import changed_replies, with_lists
@@ -16,7 +17,7 @@ from hybridserve.engine.request import Request
 from hybridserve.engine.thread import EngineThread
 from hybridserve.errors import engine_stopped
 from hybridserve.inputs import Prompt
-from hybridserve.llm import BaseLLM, Messages, Weights
+from hybridserve.llm import BaseLLM, Change, Messages, Weights
 from hybridserve.lora.request import LoRARequest
 from hybridserve.options import EngineArgs, with_signature_of
 from hybridserve.outputs import CompletionOutput, RequestOutput
@@ -37,7 +38,8 @@ class AsyncLLM(BaseLLM):
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
         self._async = AsyncEngine(self._thread, self._input_processor, self._read_adapter)
-        self._preparing: dict[str, asyncio.Event] = {}  # set once a request has reached the engine
+        # Requests are prepared on worker threads, so calls would otherwise reach the engine in any order.
+        self._unsent_requests, self._unsent_changes = _Unsent(), _Unsent()
 
     def generate(
         self,
@@ -84,8 +86,7 @@ class AsyncLLM(BaseLLM):
 
     async def abort(self, request_id: str) -> None:
         """Ends the request's stream with the finish reason "abort". An unknown id is ignored."""
-        if started := self._preparing.get(request_id):
-            await started.wait()
+        await _all_sent(self._unsent_requests.calls(request_id))
         await asyncio.wrap_future(self._thread.abort([request_id]))
 
     async def warm_up(self) -> None:
@@ -98,13 +99,23 @@ class AsyncLLM(BaseLLM):
 
     async def update_weights(self, weights: Weights) -> None:
         """As `LLM.update_weights`. Streams that are under way finish first, on the old weights."""
-        await asyncio.wrap_future(self._update_weights(weights))
+        await self._in_turn(self._updating(weights))
 
     async def sleep(self, level: int = 1) -> None:
-        await asyncio.wrap_future(self._sleep(level))
+        await self._in_turn(self._sleeping(level))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        await asyncio.wrap_future(self._wake_up(tags))
+        await self._in_turn(self._waking(tags))
+
+    async def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
+    async def _in_turn(self, change: Change) -> None:
+        earlier = self._unsent_requests.calls() + self._unsent_changes.calls()
+        with self._unsent_changes.sending():
+            await _all_sent(earlier)
+            done = change()
+        await asyncio.wrap_future(done)
 
     async def _stream(
         self,
@@ -115,18 +126,16 @@ class AsyncLLM(BaseLLM):
         priority: int,
     ) -> AsyncGenerator[RequestOutput]:
         request_id, params = request_id or uuid.uuid4().hex, self._async.seeded(params)
-        self._preparing[request_id] = started = asyncio.Event()
+        earlier_changes = self._unsent_changes.calls()
         async with contextlib.AsyncExitStack() as stack:
-            try:
+            with self._unsent_requests.sending(request_id):
                 request = await asyncio.to_thread(prepare, request_id, params=params)
                 request = self._input_processor.with_priority(request, priority)
                 if lora_request is not None:
                     adapter = await asyncio.to_thread(self._read_adapter, lora_request)
                     request = dataclasses.replace(request, adapter=adapter)
+                await _all_sent(earlier_changes)
                 stream = await stack.enter_async_context(self._async.run([request], streams=True))
-            finally:
-                self._preparing.pop(request_id, None)
-                started.set()
             reader, earlier = self._input_processor.reader(request), list[CompletionOutput]()
             replies: dict[int, CompletionOutput] = {}
             async for outputs in stream:
@@ -135,6 +144,33 @@ class AsyncLLM(BaseLLM):
                 replies |= {reply.index: reply for reply in output.outputs}
                 output.outputs = list(replies.values())
                 yield output
+
+
+class _Unsent:
+    """The calls of one kind that have begun, but have not reached the engine's thread."""
+
+    def __init__(self) -> None:
+        self._names: dict[Future[None], str | None] = {}
+
+    def calls(self, name: str | None = None) -> list[Future[None]]:
+        """A future for each, or for those with this name. It is done once the call is sent or has failed."""
+        return [sent for sent, its_name in self._names.copy().items() if name in (None, its_name)]
+
+    @contextlib.contextmanager
+    def sending(self, name: str | None = None) -> Iterator[None]:
+        sent = Future[None]()
+        sent.set_running_or_notify_cancel()  # so that cancelling one waiter does not release the others
+        self._names[sent] = name
+        try:
+            yield
+        finally:
+            del self._names[sent]
+            sent.set_result(None)
+
+
+async def _all_sent(calls: Iterable[Future[None]]) -> None:
+    for sent in calls:
+        await asyncio.wrap_future(sent)
 
 
 type _Arrival = tuple[OutputStream, RequestOutput | Exception]

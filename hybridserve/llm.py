@@ -43,6 +43,8 @@ class HasWeights(Protocol):
 
 
 type Weights = Mapping[str, Any] | HasWeights
+type Change = Callable[[], Future[None]]
+"""An update, a sleep or a waking, with its arguments checked. Calling it queues it on the engine's thread."""
 
 
 class BaseLLM:
@@ -78,9 +80,6 @@ class BaseLLM:
         """The shape and type of each tensor that `update_weights` takes, by its name in the checkpoint."""
         return self._engine.weights.specs()
 
-    def is_sleeping(self) -> bool:
-        return self._engine.is_sleeping
-
     def close(self) -> None:
         """Aborts the requests that are running, and frees the devices' memory."""
         self._thread.close()
@@ -97,8 +96,7 @@ class BaseLLM:
             return params
         return self._input_processor.default_params(**{"max_tokens": None} if chat else {})
 
-    def _update_weights(self, weights: Weights) -> Future[None]:
-        """It returns at once, so that updates and requests take effect in the order of their calls."""
+    def _updating(self, weights: Weights) -> Change:
         live = self._engine.weights
         if isinstance(weights, HasWeights):
             arrays = weights.weights(stacked=True)
@@ -111,18 +109,18 @@ class BaseLLM:
             )
         if isinstance(arrays, dict):  # any other mapping may make each array as it is read
             live.check_forms(arrays)
-        return self._thread.call_in_turn(lambda: self._engine.update_weights(arrays), when_idle=True)
+        return lambda: self._thread.call_in_turn(lambda: self._engine.update_weights(arrays), when_idle=True)
 
-    def _sleep(self, level: int) -> Future[None]:
-        drop = checks.integer("level", level, 1, 2) == 2
-        return self._thread.call_in_turn(lambda: self._engine.sleep(drop_weights=drop), when_idle=True)
+    def _sleeping(self, level: int) -> Change:
+        sleep = functools.partial(self._engine.sleep, drop_weights=checks.integer("level", level, 1, 2) == 2)
+        return lambda: self._thread.call_in_turn(sleep, when_idle=True)
 
-    def _wake_up(self, tags: Sequence[str] | None) -> Future[None]:
+    def _waking(self, tags: Sequence[str] | None) -> Change:
         tags = _WAKE_TAGS if tags is None else [tags] if isinstance(tags, str) else tags
         for tag in tags:
             checks.one_of("Each of tags", tag, _WAKE_TAGS)
         wake = functools.partial(self._engine.wake_up, weights="weights" in tags, pools="kv_cache" in tags)
-        return self._thread.call_in_turn(wake)
+        return lambda: self._thread.call_in_turn(wake)
 
     def _finish_compiling(self) -> None:
         """For measurements: waits for any programs that compile in the background, but starts none."""
@@ -215,18 +213,21 @@ class LLM(BaseLLM):
         Requests that were sent earlier finish first, on the old weights. Bad weights raise `ValueError`, and
         change nothing. The engine keeps copies, so the arrays may be donated once it has returned.
         """
-        _unless_interrupted(self._update_weights(weights))
+        _unless_interrupted(self._updating(weights))
 
     def sleep(self, level: int = 1) -> None:
         """Frees the devices' memory, once the requests sent so far have finished.
 
         Level 1 moves the weights to host memory. Level 2 drops them, until `update_weights` gives others.
         """
-        _unless_interrupted(self._sleep(level))
+        _unless_interrupted(self._sleeping(level))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Takes the devices' memory back: all of it, or only that for "weights" or for the "kv_cache"."""
-        self._wake_up(tags).result()
+        _unless_interrupted(self._waking(tags))
+
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
 
     def _run(
         self,
@@ -278,8 +279,9 @@ class LLM(BaseLLM):
             raise
 
 
-def _unless_interrupted(command: Future[None]) -> None:
-    """Waits for it. After Ctrl-C, one that has not begun never does."""
+def _unless_interrupted(change: Change) -> None:
+    """Queues it, and waits for it. After Ctrl-C, one that has not begun never does."""
+    command = change()
     try:
         command.result()
     finally:

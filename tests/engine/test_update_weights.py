@@ -1,6 +1,7 @@
 """After `update_weights`, an engine must be the same as one that started on those weights."""
 
 import asyncio
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +87,40 @@ def test_requests_in_flight_finish_on_the_old_weights_and_later_calls_keep_their
         assert_answers(await later, new)
 
     asyncio.run(run())
+
+
+@QWEN
+def test_no_call_passes_an_earlier_request_that_is_slow_to_prepare(monkeypatch):
+    old, new = answer_of(answer(used_engine("qwen3_5"))), fresh_answer("qwen3_5")
+    llm, released = engine("qwen3_5", front=AsyncLLM), threading.Event()
+    weights, prepare = tensors_in(tuned("qwen3_5")), llm._input_processor.from_prompt
+
+    def slowly(request_id, **rest):
+        assert request_id != "slow" or released.wait(60)
+        return prepare(request_id, **rest)
+
+    async def ask(request_id=None):
+        return [output async for output in llm.generate(PROMPT, greedy(6), request_id)][-1]
+
+    async def run():
+        slow, cancelled = asyncio.create_task(ask("slow")), asyncio.create_task(llm.sleep(2))
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        assert_answers(await ask(), old)  # another request need not wait for it
+        calls = asyncio.gather(llm.update_weights(weights), ask(), llm.sleep(), llm.wake_up(), ask())
+        await asyncio.sleep(0.05)
+        weights.clear()  # the update has what it was given
+        released.set()
+        assert_answers(await slow, old)
+        for output in (await calls)[1::3]:
+            assert_answers(output, new)
+        assert not await llm.is_sleeping()
+
+    monkeypatch.setattr(llm._input_processor, "from_prompt", slowly)
+    try:
+        asyncio.run(run())
+    finally:
+        released.set()
 
 
 @QWEN
