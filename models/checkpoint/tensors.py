@@ -140,6 +140,8 @@ class StackedExperts:
             if ACTIVATION_SCALES.fullmatch(name) and not all(each in tensors.shapes for each in experts):
                 continue  # an expert that calibration never chose may have none
             first = self._require_alike(name, counts[module])
+            if name in tensors.shapes:
+                raise _given_twice(name, first)
             self.shapes[name] = counts[module], *tensors.shapes[first]
             self.dtypes[name] = tensors.dtypes[first]
 
@@ -175,6 +177,8 @@ class JoinedShards:
             name, shards = f"{module}.weight", [f"{module}.shard_{n}.weight" for n in range(count)]
             if missing := [shard for shard in shards if shard not in tensors.shapes]:
                 raise ValueError(f"The checkpoint lacks the tensor {missing[0]}, and has later shards.")
+            if name in tensors.shapes:
+                raise _given_twice(name, shards[0])
             if len({(tensors.shapes[shard][1:], tensors.dtypes[shard]) for shard in shards}) > 1:
                 raise ValueError(f"The shards of {module} differ in width or type.")
             self.shapes[name] = sum(tensors.shapes[s][0] for s in shards), *tensors.shapes[shards[0]][1:]
@@ -193,6 +197,10 @@ class JoinedShards:
         return out
 
 
+def _given_twice(one: str, other: str) -> ValueError:
+    return ValueError(f"The tensors {one} and {other} stand for the same weight; remove one of them.")
+
+
 def _of_expert(stacked: str, expert: int) -> str:
     return stacked.replace("*", str(expert))
 
@@ -209,5 +217,5 @@ def by_published_name(stored: Iterable[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for name in sorted(stored):
         if (other := names.setdefault(published(name), name)) != name:
-            raise ValueError(f"The tensors {other} and {name} stand for the same weight; remove one of them.")
+            raise _given_twice(other, name)
     return names

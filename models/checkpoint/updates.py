@@ -172,6 +172,8 @@ def with_shards_joined(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
         return arrays
     tables = JoinedShards(InMemory({name: np.asarray(arrays[name]) for name in names}))
     joined = {name: tables.read(name, tuple(map(range, shape))) for name, shape in tables.shapes.items()}
+    if twice := min(filter(arrays.__contains__, joined), default=None):
+        raise ValueError(f"The update has {twice} both whole and in shards; give only one of them.")
     return {name: array for name, array in arrays.items() if name not in names} | joined
 
 

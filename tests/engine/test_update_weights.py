@@ -171,6 +171,7 @@ def test_a_bad_update_leaves_the_old_weights_serving():
         "has been deleted": {GATE: deleted},
         "a NaN.* in the tensor .*gate_proj": {GATE: np.full_like(gate, np.nan)},
         "both give": {GATE.replace(".language_model", ""): gate},
+        "both whole and in shards": {GATE.replace(".weight", ".shard_0.weight"): gate},
         "must be strings": {0: gate},
     }
     for message, change in bad.items():

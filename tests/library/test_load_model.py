@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shutil
 from pathlib import Path
 
 import chex
@@ -13,6 +14,7 @@ import optax
 import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from safetensors.flax import load_file, save_file
 
 from hybridserve import load_model
 from hybridserve.models.checkpoint.files import TensorFiles, open_tensors
@@ -125,6 +127,27 @@ def test_weights_are_the_checkpoints_tensors(name):
     assert apart.keys() == one_by_one | {key for key in stacked if "*" not in key}
     for key in one_by_one:
         np.testing.assert_array_equal(apart[key], whole(files, key), strict=True, err_msg=key)
+
+
+@tiered(["qwen3_5", "qwen4_exp", "nemotron_h", "quantised/gptq", "quantised/modelopt_nvfp4"])
+def test_a_model_that_is_saved_as_the_guide_says_loads_with_its_trained_weights(name, tmp_path):
+    source = Path(MODELS.get(name, FIXTURES / name))
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors*"))
+    config = json.loads((source / "config.json").read_text())
+    config.pop("quantization_config", None)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    trained = jax.tree.map(lambda x: jnp.asarray(np.asarray(x) + 0.03), load_model(source))
+    save_file(dict(trained.weights()), tmp_path / "model.safetensors")
+    chex.assert_trees_all_equal(jax.tree.leaves(load_model(tmp_path)), jax.tree.leaves(trained))
+
+
+@tiered(["qwen4_exp", "nemotron_h"])
+def test_a_tensor_that_is_saved_beside_its_old_shards_or_experts_is_refused(name, tmp_path):
+    shutil.copytree(MODELS[name], tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "model.safetensors"
+    save_file(load_file(path) | dict(shared_model(name).weights(stacked=True)), path)
+    with pytest.raises(ValueError, match=r"(shard_0|experts\.0)\S* stand for the same weight"):
+        load_model(tmp_path)
 
 
 def test_weights_compile_nothing_the_second_time(caplog):
