@@ -104,6 +104,8 @@ def _find(path: str | os.PathLike[str]) -> Path:
         raise ValueError("An adapter must be a folder or a hub name, not a URL; download it first.")
     if not isinstance(path, str):  # a `Path` is never a hub name
         name = os.path.abspath(os.path.expanduser(name))
+    if Path(name).expanduser().is_file():
+        raise ValueError(f"{name} is a file; give the adapter's folder.")
     folder = files.find_folder(name, [WEIGHTS])
     if not (folder / CONFIG).exists():
         # PEFT saves an adapter that has a name in a folder of that name, and trainers do so with checkpoints.

@@ -175,6 +175,11 @@ def test_a_trainers_folder_is_answered_with_the_adapter_inside_it(tmp_path):
         read_adapter(tmp_path)
 
 
+def test_a_file_is_answered_with_the_adapters_folder(tmp_path):
+    with pytest.raises(ValueError, match="give the adapter's folder"):
+        read_adapter(saved(tmp_path) / WEIGHTS)
+
+
 def test_only_a_string_can_be_a_hub_name(tmp_path, monkeypatch):
     monkeypatch.setattr(
         hub, "fetch", lambda name, further, _: saved(tmp_path) if WEIGHTS in further else None
