@@ -199,8 +199,9 @@ def test_sharded_weights_and_tokens_give_the_same_logits():
     np.testing.assert_allclose(logits, model(TOKENS), atol=TOLERANCE, rtol=0)
 
 
-@tiered(["small", "qwen3_5", "kimi_linear"], exhaustive=["qwen3_5", "kimi_linear"])
+@tiered(["small", "recall", "kimi_linear"], exhaustive=["recall", "kimi_linear"])
 def test_a_mesh_with_explicit_axes_and_shard_map_give_the_same_gradients(name):
+    """Not the random qwen3_5: float32 rounding alone moves its gradients by 1e-3, in transformers too."""
     model, mesh = shared_model(name), jax.make_mesh((2,), ("x",), devices=jax.devices()[:2])
     halves, expected = NamedSharding(mesh, PartitionSpec("x")), jax.jit(jax.grad(loss))(model).weights()
     whole = NamedSharding(mesh, PartitionSpec())
@@ -212,7 +213,7 @@ def test_a_mesh_with_explicit_axes_and_shard_map_give_the_same_gradients(name):
         return jax.lax.pmean(loss(model, tokens), "x")
 
     specs = {"in_specs": (whole.spec, halves.spec), "out_specs": whole.spec}
-    mapped = jax.shard_map(on_each, mesh=mesh, check_vma=name == "qwen3_5", **specs)  # it has no experts
+    mapped = jax.shard_map(on_each, mesh=mesh, check_vma=name == "recall", **specs)  # it has no experts
     with jax.set_mesh(mesh):
         explicit = jax.jit(jax.grad(loss))(sharded, tokens)
         manual = jax.jit(jax.grad(mapped))(jax.device_put(model, whole), tokens)
